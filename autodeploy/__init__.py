@@ -1,0 +1,52 @@
+"""Turns a Hugging Face language model into a fast inference engine."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autodeploy.args import KvCacheConfig, LlmArgs
+    from autodeploy.errors import AutoDeployError, CheckpointError, DeploymentError, OptionError, RequestError
+    from autodeploy.factories import ExportInfo, ModelFactory, ModelFactoryRegistry
+    from autodeploy.inputs import ADInputProcessor
+    from autodeploy.llm import LLM
+    from autodeploy.outputs import CompletionOutput, Logprob
+    from autodeploy.report import Report
+    from autodeploy.result import RequestOutput
+    from autodeploy.sampling_params import SamplingParams
+    from autodeploy.torch_llm import TorchLLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "ADInputProcessor",
+    "AutoDeployError",
+    "CheckpointError",
+    "CompletionOutput",
+    "DeploymentError",
+    "ExportInfo",
+    "KvCacheConfig",
+    "LlmArgs",
+    "Logprob",
+    "ModelFactory",
+    "ModelFactoryRegistry",
+    "OptionError",
+    "Report",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "TorchLLM",
+]
+
+# Searched in order, lightest first: importing PyTorch takes seconds.
+_MODULES = ("errors", "outputs", "report", "sampling_params", "args", "result", "inputs", "factories", "torch_llm", "llm")
+
+
+def __getattr__(name: str) -> Any:
+    for module in _MODULES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,234 @@
+"""The options of a deployment. docs/options.md explains each."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict, SettingsError
+
+from autodeploy.errors import OptionError, suggestion
+
+if TYPE_CHECKING:
+    from autodeploy.factories import ModelFactory
+
+_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+# Options whose feature does not exist here, with the values that ask for nothing.
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "world_size": (1,),
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "context_parallel_size": (1,),
+    "moe_tensor_parallel_size": (None, -1, 1),
+    "moe_expert_parallel_size": (None, -1, 1),
+    "runtime": ("trtllm",),
+    "mode": ("auto", "graph"),
+    "max_beam_width": (1,),
+    "guided_decoding_backend": (None,),
+    "speculative_config": (None,),
+    "lora_config": (None,),
+    "enable_lora": (False,),
+}
+_KV_SPELLINGS = {"free_mem_ratio": "free_gpu_memory_fraction", "attn_page_size": "tokens_per_block", "kv_cache_dtype": "dtype"}
+
+
+def _dtype_name(value: Any) -> str:
+    name = str(value).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype_name)]
+
+
+class KvCacheConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None  # 0.9 on a GPU, 0.5 on a CPU.
+    max_tokens: PositiveInt | None = None
+    tokens_per_block: PositiveInt = 32
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True  # A hint. Whole pages are reused.
+    dtype: Dtype = "auto"
+
+
+class CudaGraphConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    batch_sizes: list[PositiveInt] | None = None
+    max_batch_size: Annotated[int, Field(ge=0)] = 0
+    enable_padding: bool = True
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            options = yaml.safe_load(file) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise OptionError(f"Cannot read the options in {str(path)!r}: {' '.join(str(error).split())}") from None
+    if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
+        raise OptionError(f"{str(path)!r} must hold 'option: value' lines.")
+    return options
+
+
+def merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+    """`update` over `base`, with nested mappings merged by key."""
+    result = dict(base)
+    for key, value in update.items():
+        nested = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if nested else value
+    return result
+
+
+class _YamlFiles(InitSettingsSource):
+    """The files that keywords or the environment name."""
+
+    def __call__(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        for path in _as_list(self.current_state.get("yaml_default")) + _as_list(self.current_state.get("yaml_extra")):
+            options = merged(options, read_yaml(path))
+            if named := options.keys() & {"yaml_default", "yaml_extra"}:
+                raise OptionError(f"{str(path)!r} sets {named.pop()}, but one file cannot include another. List both.")
+        return options
+
+
+def _as_list(paths: Any) -> list[Any]:
+    return [_path_text(path) for path in paths] if isinstance(paths, list | tuple) else [_path_text(paths)] if paths else []
+
+
+class LlmArgs(BaseSettings):
+    """Keywords beat `AD_*` variables, which beat YAML files. None means that the size is chosen to fit."""
+
+    model_config = SettingsConfigDict(extra="forbid", env_prefix="AD_", env_nested_delimiter="__", protected_namespaces=())
+
+    model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
+    revision: str | None = None
+    model_factory: str = "AutoModelForCausalLM"
+    model_kwargs: dict[str, Any] = {}
+    skip_loading_weights: bool = False
+    trust_remote_code: bool = False
+    tokenizer: Annotated[Any, BeforeValidator(_path_text)] = None  # A name, a folder or a transformers tokenizer.
+    tokenizer_revision: str | None = None
+    tokenizer_mode: Literal["auto", "slow"] = "auto"
+    tokenizer_kwargs: dict[str, Any] = {}
+    skip_tokenizer_init: bool = False
+
+    backend: Literal["_autodeploy"] = "_autodeploy"
+    mode: str = "auto"
+    device: Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Dtype = "auto"
+    num_threads: Annotated[int, Field(gt=0, le=256)] | None = None
+    attn_backend: Literal["auto", "triton", "torch", "flashinfer", "trtllm"] = "auto"
+    compile_backend: Literal["torch-cudagraph", "torch-simple", "torch-compile", "torch-opt"] = "torch-cudagraph"
+    cuda_graph_batch_sizes: list[PositiveInt] | None = None
+    cuda_graph_config: CudaGraphConfig | None = None
+    transforms: dict[str, dict[str, Any]] = {}
+
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    max_input_len: PositiveInt | None = None
+    max_batch_size: PositiveInt | None = None
+    max_num_tokens: PositiveInt | None = None
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    enable_chunked_prefill: bool = True
+    disable_overlap_scheduler: bool | None = None
+    stream_interval: PositiveInt = 1
+    enable_iter_perf_stats: bool = True
+    return_perf_metrics: bool = False
+
+    yaml_default: Annotated[str | None, BeforeValidator(_path_text)] = None
+    yaml_extra: Annotated[list[str], BeforeValidator(_as_list)] = []
+
+    world_size: int = 1
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    context_parallel_size: int = 1
+    moe_tensor_parallel_size: int | None = None
+    moe_expert_parallel_size: int | None = None
+    runtime: str = "trtllm"
+    max_beam_width: int = 1
+    guided_decoding_backend: str | None = None
+    speculative_config: Any = None
+    lora_config: Any = None
+    enable_lora: bool = False
+
+    def __init__(self, /, **options: Any) -> None:
+        if isinstance(options.get("kv_cache_config"), KvCacheConfig):  # So that it merges by key with a file's.
+            options["kv_cache_config"] = options["kv_cache_config"].model_dump(exclude_unset=True)
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise OptionError(" ".join(map(_explain, error.errors()))) from None
+        except SettingsError as error:
+            raise OptionError(f"An AD_* variable must hold JSON: {error}.") from None
+
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        return sources["init_settings"], sources["env_settings"], _YamlFiles(settings_cls, {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _move_older_spellings(cls, options: dict[str, Any]) -> dict[str, Any]:
+        older = {new: options[old] for old, new in _KV_SPELLINGS.items() if options.get(old)}
+        options = {name: value for name, value in options.items() if name not in _KV_SPELLINGS}
+        config = options.get("kv_cache_config") or {}
+        if isinstance(config, Mapping):
+            if clash := [name for name in older if config.get(name, older[name]) != older[name]]:
+                raise ValueError(f"kv_cache_config.{clash[0]} is also set, differently, under its older name")
+            options["kv_cache_config"] = {**config, **older}
+        return options
+
+    @field_validator(*_ONLY)
+    @classmethod
+    def _refuse_absent_features(cls, value: Any, info: Any) -> Any:
+        if value not in _ONLY[info.field_name]:
+            raise ValueError(f"{value!r} is not supported; leave it at {_ONLY[info.field_name][0]!r}")
+        return value
+
+    @model_validator(mode="after")
+    def _take_dtype_from_model_kwargs(self) -> Self:
+        for key in self.model_kwargs.keys() & {"dtype", "torch_dtype"}:
+            name = _dtype_name(self.model_kwargs.pop(key))
+            if name not in ("auto", *_DTYPE_ALIASES.values()) or self.dtype not in ("auto", name):
+                raise ValueError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype")
+            self.dtype = name  # type: ignore[assignment]
+        return self
+
+    def create_factory(self) -> "ModelFactory":
+        from autodeploy.factories import ModelFactoryRegistry
+
+        return ModelFactoryRegistry.get(self.model_factory)(
+            model=self.model,
+            model_kwargs=self.model_kwargs,
+            tokenizer=self.tokenizer if isinstance(self.tokenizer, str) else None,
+            tokenizer_kwargs=self.tokenizer_kwargs | ({"use_fast": False} if self.tokenizer_mode == "slow" else {}),
+            skip_loading_weights=self.skip_loading_weights,
+            max_seq_len=self.max_seq_len,
+            revision=self.revision,
+            tokenizer_revision=self.tokenizer_revision,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+
+def _explain(error: Any) -> str:
+    path = [str(part) for part in error["loc"]]
+    name, reason = ".".join(path), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        owner = {"kv_cache_config": KvCacheConfig, "cuda_graph_config": CudaGraphConfig}.get(path[0] if path[1:] else "", LlmArgs)
+        return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"  # type: ignore[attr-defined]
+    if error["type"] in ("missing", "value_error"):
+        return f"Option {name}: {reason}." if name else f"{reason}."
+    return f"Option {name}={error['input']!r}: {reason}."

@@ -1,0 +1,1 @@
+"""C kernels, and the replay plan that strings them together."""

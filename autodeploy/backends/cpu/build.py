@@ -1,0 +1,32 @@
+"""Compiles the C kernels, once per instruction set. setup.py runs this file, so it needs only the standard library."""
+
+import os
+import platform
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+SOURCES = Path(__file__).parent / "csrc"
+FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
+SET_FLAGS = {
+    "avx512": ["-DAD_AVX512", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"],
+    "avx2": ["-DAD_AVX2", "-mavx2", "-mfma", "-mf16c"],
+    "neon": ["-DAD_NEON"],
+    "baseline": [],
+}
+
+
+def kernel_sets() -> list[str]:
+    """The sets that are built for this machine's architecture, fastest first."""
+    tuned = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
+    return [*tuned.get(platform.machine(), []), "baseline"]
+
+
+def compile_library(flags: Sequence[str], output: Path) -> None:
+    """Builds one shared library with $CC. A compiler that has no OpenMP gives kernels that run on one thread."""
+    command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *flags, "-shared", "-fPIC"]
+    command += [*map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(output)]
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if subprocess.run([*command, "-fopenmp"], check=False).returncode:
+        subprocess.run([*command, "-Wno-unknown-pragmas"], check=True)

@@ -1,0 +1,205 @@
+// Causal attention over paged keys and values, for prefill and decode alike.
+// A context is cut into segments at fixed positions. Each segment gives a partial softmax, and the partials are
+// merged in order. A query's result is thus the same in any tile, and whether or not threads share its segments.
+#include "functions.h"
+
+enum { SEGMENT = 256 };
+
+// Rows of one sequence that attend through one KV head. Row i is query head i % group of token i / group.
+typedef struct {
+  const Instruction *instruction;
+  const int32_t *pages;
+  int kv_head, group, first_row, rows;
+  int first_token, first_position; // Of the sequence's part of this step.
+} Queries;
+
+typedef struct {
+  float peak[ALIGNMENT], total[ALIGNMENT]; // For each row: the largest score, and the sum of exp(score - peak).
+  float values[];                          // Tiled, and weighted by exp(score - peak).
+} Partial;
+
+_Static_assert(TILE_ROWS * (3 * MAX_HEAD_DIM + SEGMENT) + 4 * ALIGNMENT <= OWN_FLOATS, "a tile fits a thread's scratch");
+
+INLINE int position_of(const Queries *queries, int r) {
+  return queries->first_position + (queries->first_row + r) / queries->group;
+}
+INLINE int token_of(const Queries *queries, int r) {
+  return queries->first_token + (queries->first_row + r) / queries->group;
+}
+INLINE int head_of(const Queries *queries, int r) {
+  return queries->kv_head * queries->group + (queries->first_row + r) % queries->group;
+}
+INLINE int first_visible(const Attention *op, int position) { return op->window ? max(0, position - op->window + 1) : 0; }
+INLINE int partial_floats(const Cache *cache) { return 2 * ALIGNMENT + TILE_ROWS * round_up(cache->value_dim, PANEL); }
+INLINE ptrdiff_t tiled_at(int rows, int r, int k) { return (k / PANEL * rows + r) * PANEL + k % PANEL; }
+
+INLINE const char *page_at(const Queries *queries, const void *base, int position) {
+  const Cache *cache = &queries->instruction->attention.cache;
+  return (const char *)base + queries->pages[position / cache->page_size] * cache->page_stride +
+         queries->kv_head * cache->head_stride;
+}
+
+// Turns the scores of positions start..end into weights.
+static void weigh(const Queries *queries, float *scores, int start, int end, Partial *partial) {
+  const Attention *op = &queries->instruction->attention;
+  for (int r = 0; r < queries->rows; r++) {
+    const int last = position_of(queries, r), first = first_visible(op, last);
+    vec peaks = splat(-INFINITY), totals = splat(0);
+    for (int t = start; t < end; t += LANES) {
+      float *at = scores + tiled_at(queries->rows, r, t - start);
+      vec score = load(at);
+      if (op->softcap) score = op->softcap * hyperbolic_tangent(score / op->softcap);
+      if (t < first || t + LANES > last + 1) {
+        ivec positions = lane_numbers() + t;
+        score = choose((positions >= first) & (positions <= last), score, splat(-INFINITY));
+      }
+      store(at, score);
+      peaks = larger(peaks, score);
+    }
+    const float peak = max_lanes(peaks), shift = peak == -INFINITY ? 0 : peak;
+    for (int t = start; t < end; t += LANES) {
+      float *at = scores + tiled_at(queries->rows, r, t - start);
+      vec weight = exponential(load(at) - shift);
+      store(at, weight);
+      totals += weight;
+    }
+    partial->peak[r] = peak, partial->total[r] = sum_lanes(totals);
+  }
+}
+
+static void attend_segment(const Queries *queries, const float *query, int segment, float *scores, Partial *partial) {
+  const Attention *op = &queries->instruction->attention;
+  const Cache *cache = &op->cache;
+  const int rows = queries->rows, size = cache->page_size, bytes = bytes_of(cache->type);
+  const int start = max(segment * SEGMENT, first_visible(op, position_of(queries, 0)) / PANEL * PANEL);
+  const int end = min((segment + 1) * SEGMENT, position_of(queries, rows - 1) + 1);
+  if (start >= end) {
+    memset(partial->total, 0, sizeof partial->total);
+    return;
+  }
+  // Pages lie anywhere, so each tile fetches its share of the page that is read next.
+  for (int t = start; t < end; t += PANEL) {
+    const int offset = t % size, next = t - offset + size;
+    const char *ahead = next < end ? page_at(queries, cache->keys, next) : page_at(queries, cache->values, start);
+    Tile tile = {query, page_at(queries, cache->keys, t) + offset * bytes, size * bytes, 0, scores + (t - start) * rows,
+                 cache->key_dim, false, ahead + offset * cache->key_dim * bytes, PANEL * bytes};
+    multiply(&tile, cache->type, rows, 1);
+  }
+  weigh(queries, scores, start, end, partial);
+  const int row_bytes = round_up(cache->value_dim, ALIGNMENT) * bytes;
+  for (int t = start, next; t < end; t = next) {
+    next = min(end, t - t % size + size);
+    const char *values = page_at(queries, cache->values, t) + t % size * row_bytes;
+    const char *ahead = next < end ? page_at(queries, cache->values, next)
+                                   : page_at(queries, cache->keys, start) + cache->head_stride;
+    for (int d = 0; d < cache->value_dim; d += PANEL) {
+      Tile tile = {scores + (t - start) * rows, values + d * bytes, row_bytes, 0, partial->values + d * rows, next - t,
+                   t > start, ahead + d * size * bytes, PANEL * bytes};
+      multiply(&tile, cache->type, rows, 1);
+    }
+  }
+}
+
+// A sink is a score with no value.
+static void begin(const Queries *queries, Partial *merged) {
+  const Attention *op = &queries->instruction->attention;
+  memset(merged->values, 0, queries->rows * round_up(op->cache.value_dim, PANEL) * sizeof(float));
+  for (int r = 0; r < queries->rows; r++) {
+    merged->peak[r] = op->sinks ? op->sinks[head_of(queries, r)] : -INFINITY;
+    merged->total[r] = op->sinks ? 1 : 0;
+  }
+}
+
+static void merge(const Queries *queries, Partial *merged, const Partial *partial) {
+  for (int r = 0; r < queries->rows; r++) {
+    if (partial->total[r] == 0) continue; // The row sees nothing of this segment.
+    const float peak = merged->peak[r] > partial->peak[r] ? merged->peak[r] : partial->peak[r];
+    vec kept = exponential(splat(merged->peak[r] - peak)), added = exponential(splat(partial->peak[r] - peak));
+    for (int d = 0; d < queries->instruction->attention.cache.value_dim; d += LANES) {
+      ptrdiff_t at = tiled_at(queries->rows, r, d);
+      store(merged->values + at, mul_add(load(merged->values + at), kept, load(partial->values + at) * added));
+    }
+    merged->peak[r] = peak, merged->total[r] = merged->total[r] * kept[0] + partial->total[r] * added[0];
+  }
+}
+
+static void write_out(const Queries *queries, const Partial *merged) {
+  const int dim = queries->instruction->attention.cache.value_dim;
+  for (int r = 0; r < queries->rows; r++) {
+    float *out = row_of(queries->instruction->out, token_of(queries, r)) + head_of(queries, r) * dim;
+    const float inverse = 1 / merged->total[r];
+    for (int d = 0; d < dim; d += LANES)
+      store_some(out + d, dim - d, load(merged->values + tiled_at(queries->rows, r, d)) * inverse);
+  }
+}
+
+static void tile_queries(const Queries *queries, float *tiled) {
+  const Attention *op = &queries->instruction->attention;
+  for (int r = 0; r < queries->rows; r++) {
+    const float *query = row_of(op->query, token_of(queries, r)) + head_of(queries, r) * op->cache.key_dim;
+    tile_row(tiled, queries->rows, r, query, op->cache.key_dim, op->scale);
+  }
+}
+
+INLINE int rows_of(const Attention *op, const Batch *batch, int sequence) {
+  return (batch->query_starts[sequence + 1] - batch->query_starts[sequence]) * (op->heads / op->cache.heads);
+}
+
+// Items run by sequence, then KV head, then tile. A thread's items mostly ascend, so the search resumes.
+typedef struct {
+  int sequence, first_item;
+} Cursor;
+
+static Queries find_item(const Instruction *instruction, const Batch *batch, Cursor *cursor, int item) {
+  const Attention *op = &instruction->attention;
+  if (item < cursor->first_item) *cursor = (Cursor){0, 0};
+  for (;; cursor->sequence++) {
+    const int s = cursor->sequence, rows = rows_of(op, batch, s), tiles = ceil_div(rows, TILE_ROWS);
+    const int index = item - cursor->first_item, first_row = index % tiles * TILE_ROWS;
+    if (index < tiles * op->cache.heads) {
+      const int tokens = batch->query_starts[s + 1] - batch->query_starts[s];
+      return (Queries){instruction, batch->pages + batch->page_starts[s], index / tiles, op->heads / op->cache.heads,
+                       first_row, min(TILE_ROWS, rows - first_row), batch->query_starts[s],
+                       batch->context_lengths[s] - tokens};
+    }
+    cursor->first_item += tiles * op->cache.heads;
+  }
+}
+
+void run_attention(const Instruction *instruction, int rows, Worker *worker) {
+  const Attention *op = &instruction->attention;
+  const Batch *batch = worker->batch;
+  int items = 0, segments = 1;
+  for (int s = 0; s < batch->num_sequences; s++) {
+    items += ceil_div(rows_of(op, batch, s), TILE_ROWS) * op->cache.heads;
+    segments = max(segments, ceil_div(batch->context_lengths[s], SEGMENT));
+  }
+  const ptrdiff_t floats = partial_floats(&op->cache);
+  float *scores = worker->own, *query = scores + TILE_ROWS * SEGMENT;
+  Partial *merged = (Partial *)(query + TILE_ROWS * round_up(op->cache.key_dim, PANEL));
+  Partial *own_partial = (Partial *)((float *)merged + floats);
+  Cursor cursor = {0, 0};
+
+  // With too few items to go round, as in one long decode, the threads first share out the segments.
+  const bool split = segments > 1 && worker->count > 1 && items < 4 * worker->count &&
+                     floats * items * segments <= worker->shared_floats;
+  if (split) {
+    for (int piece; (piece = claim(worker, items * segments)) >= 0;) {
+      Queries queries = find_item(instruction, batch, &cursor, piece / segments);
+      tile_queries(&queries, query);
+      attend_segment(&queries, query, piece % segments, scores, (Partial *)(worker->shared + piece * floats));
+    }
+    barrier(worker);
+  }
+  for (int item; (item = claim(worker, items)) >= 0;) {
+    Queries queries = find_item(instruction, batch, &cursor, item);
+    if (!split) tile_queries(&queries, query);
+    begin(&queries, merged);
+    const int last = position_of(&queries, queries.rows - 1) / SEGMENT;
+    for (int segment = first_visible(op, position_of(&queries, 0)) / SEGMENT; segment <= last; segment++) {
+      if (!split) attend_segment(&queries, query, segment, scores, own_partial);
+      merge(&queries, merged, split ? (Partial *)(worker->shared + (item * segments + segment) * floats) : own_partial);
+    }
+    write_out(&queries, merged);
+  }
+}

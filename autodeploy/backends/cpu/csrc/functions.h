@@ -1,0 +1,45 @@
+// Transcendental functions on vectors, good to about 2e-7. NaN goes through them.
+#pragma once
+#include "kernels.h"
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. It is exactly 0 below -80, which keeps slow subnormals out of sums.
+INLINE vec exponential(vec x) {
+  const float rounder = 0x1.8p23f; // Adding it leaves the nearest integer in the low bits.
+  x = choose(x > 88.0f, splat(88.0f), x);
+  vec shifted = mul_add(x, splat(1.44269504f), splat(rounder)), n = shifted - rounder;
+  vec r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+  vec series = mul_add(splat(1.0f / 720), r, splat(1.0f / 120));
+  series = mul_add(mul_add(series, r, splat(1.0f / 24)), r, splat(1.0f / 6));
+  series = mul_add(mul_add(mul_add(series, r, splat(0.5f)), r, splat(1.0f)), r, splat(1.0f));
+  return choose(x < -80.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+INLINE vec sigmoid(vec x) { return choose(x < -80.0f, splat(0), 1.0f / (1.0f + exponential(-x))); }
+
+// Near 0 the closed form cancels, so the series takes over.
+INLINE vec hyperbolic_tangent(vec x) {
+  vec square = x * x;
+  vec series = mul_add(mul_add(splat(-17.0f / 315), square, splat(2.0f / 15)), square, splat(-1.0f / 3));
+  return choose(square < 0.04f, mul_add(series * square, x, x), 2.0f * sigmoid(2.0f * x) - 1.0f);
+}
+
+// The standard normal distribution function, from formula 7.1.26 of Abramowitz and Stegun.
+INLINE vec normal_cdf(vec x) {
+  vec z = larger(x, -x) * 0.70710678f, t = 1.0f / mul_add(z, splat(0.3275911f), splat(1.0f));
+  vec series = mul_add(mul_add(splat(1.061405429f), t, splat(-1.453152027f)), t, splat(1.421413741f));
+  series = mul_add(mul_add(series, t, splat(-0.284496736f)), t, splat(0.254829592f));
+  vec tail = 0.5f * t * series * exponential(-z * z);
+  return choose(x < 0.0f, tail, 1.0f - tail);
+}
+
+INLINE vec activate(int activation, vec x) {
+  switch (activation) {
+  case SILU: return x * sigmoid(x);
+  case GELU: return x * normal_cdf(x);
+  case GELU_TANH: return x * sigmoid(1.59576912f * mul_add(0.044715f * x * x, x, x));
+  case RELU: return choose(x < 0.0f, splat(0), x);
+  case SIGMOID: return sigmoid(x);
+  case TANH: return hyperbolic_tangent(x);
+  default: return x;
+  }
+}

@@ -1,0 +1,121 @@
+// The interface between Python and the kernels. cffi reads this file too, so it holds plain declarations only.
+
+enum { FLOAT32, FLOAT16, BFLOAT16 };
+enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH };
+enum { LINEAR, NORM, ACTIVATE, ADD, MUL, EMBEDDING, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION, SAMPLE };
+enum {
+  MAX_THREADS = 256,
+  MAX_HEAD_DIM = 1024,
+  ALIGNMENT = 32,       // Every set's panel width divides this. Pages and cached values are multiples of it.
+  OWN_FLOATS = 1 << 16, // Scratch that a thread needs for any kernel but SAMPLE, which needs a padded row of logits.
+};
+
+// One float32 row per token. A stride of 0 repeats one row; a null `data` means that the operand is absent.
+typedef struct {
+  float *data;
+  int64_t stride;
+} Rows;
+
+// A [count, depth] matrix as [panel][depth][PANEL]. In bfloat16 the two halves of a panel's row are interleaved.
+typedef struct {
+  void *data;
+  int32_t type, count, depth;
+} Panels;
+
+// One layer's keys, [page][head][key_dim][page_size], and values, [page][head][page_size][padded value_dim].
+typedef struct {
+  void *keys, *values;
+  int64_t page_stride, head_stride; // In bytes.
+  int32_t type, page_size, heads, key_dim, value_dim;
+} Cache;
+
+typedef struct {
+  Rows cos, sin;
+  int32_t dim, interleaved; // The leading `dim` values of each head turn. 0 turns none.
+} Rotation;
+
+// When gated, the first half of each panel holds gate columns and the second half the matching up columns.
+typedef struct {
+  Rows x;
+  Panels weight;
+  float *bias; // In the order of the panels' columns.
+  int32_t activation, gated;
+} Linear;
+
+// With a residual, a row of the output is the normalised sum followed by the sum.
+typedef struct {
+  Rows x, residual;
+  float *weight, *bias;
+  float eps;
+  int32_t group, centered;
+} Norm;
+
+typedef struct {
+  Rows x, y;
+  int32_t activation;
+} Elementwise;
+
+typedef struct {
+  Panels table;
+  int32_t *ids;
+  int32_t packed; // Otherwise the table is row-major.
+} Embedding;
+
+// ROPE turns `query`. WRITE_CACHE also turns `key`, and stores it with `value`.
+typedef struct {
+  Rows query, key, value;
+  Rotation rotation;
+  Cache cache;
+  int32_t head_dim;
+} Rope;
+
+typedef struct {
+  Rows query;
+  Cache cache;
+  float *sinks;
+  float scale, softcap;
+  int32_t heads, window;
+} Attention;
+
+// `settings` holds temperature, top_k, top_p, min_p and a uniform draw for each row. Without it all rows are greedy.
+typedef struct {
+  Rows logits, settings;
+  int32_t *tokens;
+} Sample;
+
+typedef struct {
+  int32_t kernel;
+  int32_t on_logit_rows; // Otherwise it runs on every token of the step.
+  int32_t width;         // Of `out`, or of the logits for SAMPLE.
+  Rows out;
+  union {
+    Linear linear;
+    Norm norm;
+    Elementwise elementwise;
+    Embedding embedding;
+    Rope rope;
+    Attention attention;
+    Sample sample;
+  };
+} Instruction;
+
+// One step. The arrays are those of autodeploy.step.StepInput.
+typedef struct {
+  int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings;
+  int32_t *slots, *query_starts, *context_lengths, *page_starts, *pages, *logit_rows, *embedding_rows;
+  float *embeddings;
+} Batch;
+
+typedef struct {
+  float *shared, *own;
+  int64_t shared_floats, own_floats; // `own` holds `own_floats` for each thread.
+  int32_t threads;
+} Workspace;
+
+// Runs the instructions in order. `seconds`, where given, gains the time that each one took.
+void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, const Workspace *workspace,
+               double *seconds);
+int32_t ad_panel_width(void);
+int32_t ad_has_threads(void);
+int32_t ad_cpu_has_avx2(void);
+int32_t ad_cpu_has_avx512(void);

@@ -1,0 +1,123 @@
+// All that differs between instruction sets: the vector width, the tile height and four primitives.
+// Sources are built with -ffp-contract=off, so a sum rounds the same way wherever the compiler inlines it.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+// A tile keeps 2 * TILE_ROWS sums in registers, beside two vectors of weights and one broadcast input.
+#if defined(AD_AVX512) || defined(AD_AVX512_SHAPES)
+#define LANES 16
+#define TILE_ROWS 12
+#elif defined(AD_AVX2)
+#define LANES 8
+#define TILE_ROWS 6
+#elif defined(AD_NEON)
+#define LANES 4
+#define TILE_ROWS 12
+#else
+#define LANES 4
+#define TILE_ROWS 5
+#endif
+#define PANEL (2 * LANES)
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+#if defined(AD_AVX512)
+#include <immintrin.h>
+INLINE vec mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec from_half(hvec h) { return _mm512_cvtph_ps((__m256i)h); }
+INLINE hvec to_half(vec v) { return (hvec)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(AD_AVX2)
+#include <immintrin.h>
+INLINE vec mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec from_half(hvec h) { return _mm256_cvtph_ps((__m128i)h); }
+INLINE hvec to_half(vec v) { return (hvec)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(AD_NEON)
+#include <arm_neon.h>
+INLINE vec mul_add(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vec larger(vec a, vec b) { return (vec)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE vec from_half(hvec h) { return (vec)vcvt_f32_f16((float16x4_t)h); }
+INLINE hvec to_half(vec v) { return (hvec)vcvt_f16_f32((float32x4_t)v); }
+#else
+INLINE vec mul_add(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE vec from_half(hvec h) {
+  uvec bits = __builtin_convertvector(h, uvec), magnitude = (bits & 0x7fff) << 13;
+  vec finite = (vec)magnitude * 0x1p112f; // Moves the exponent's bias from 15 to 127, subnormals included.
+  vec value = choose((ivec)magnitude >= 0x0f800000, (vec)(magnitude | 0x7f800000), finite);
+  return (vec)((uvec)value | (bits & 0x8000) << 16);
+}
+
+INLINE hvec to_half(vec v) {
+  uvec magnitude = (uvec)v & 0x7fffffff;
+  vec size = (vec)magnitude;
+  uvec normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13; // Ties go to even.
+  uvec subnormal = (uvec)(size + 0.5f) & 0x7ff; // At 0.5 a float32 steps by 2^-24, as a subnormal half does.
+  uvec special = 0x7c00 | ((uvec)(size != size) & 0x200);
+  uvec bits = (uvec)choose(size < 0x1p-14f, (vec)subnormal, choose(size < 65520.0f, (vec)normal, (vec)special));
+  return __builtin_convertvector(bits | ((uvec)v >> 16 & 0x8000), hvec);
+}
+#endif
+
+INLINE vec load(const void *from) {
+  vec v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE vec load_half(const void *from) {
+  hvec h;
+  memcpy(&h, from, sizeof h);
+  return from_half(h);
+}
+
+INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+
+// The end of a row: only `count` values are there, and the other lanes read as `fill`.
+INLINE vec load_some(const float *from, int count, float fill) {
+  if (__builtin_expect(count >= LANES, 1)) return load(from);
+  vec v = splat(fill);
+  for (int i = 0; i < count; i++) v[i] = from[i];
+  return v;
+}
+
+INLINE void store_some(float *to, int count, vec v) {
+  if (__builtin_expect(count >= LANES, 1)) store(to, v);
+  else if (count > 0) memcpy(to, &v, count * sizeof(float));
+}
+
+INLINE ivec lane_numbers(void) {
+  ivec numbers = {0};
+  for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+INLINE float sum_lanes(vec v) {
+#pragma GCC unroll 4
+  for (int half = LANES / 2; half; half /= 2)
+#pragma GCC unroll 8
+    for (int i = 0; i < half; i++) v[i] += v[i + half];
+  return v[0];
+}
+
+INLINE float max_lanes(vec v) {
+#pragma GCC unroll 4
+  for (int half = LANES / 2; half; half /= 2)
+#pragma GCC unroll 8
+    for (int i = 0; i < half; i++) v[i] = v[i] > v[i + half] ? v[i] : v[i + half];
+  return v[0];
+}

@@ -1,0 +1,69 @@
+// The register tile, instantiated for each height, width and type of weight.
+#include "kernels.h"
+
+INLINE void load_panel(const char *b, const int type, vec *low, vec *high) {
+  if (type == BFLOAT16) { // A bfloat16 is the top half of a float32, so one load and two bit operations widen both.
+    uvec pairs = (uvec)load(b);
+    *low = (vec)(pairs << 16), *high = (vec)(pairs & 0xffff0000);
+  } else if (type == FLOAT16) {
+    *low = load_half(b), *high = load_half(b + 2 * LANES);
+  } else {
+    *low = load(b), *high = load(b + 4 * LANES);
+  }
+}
+
+#define UNROLLED _Pragma("GCC unroll 16") for
+
+INLINE void multiply_as(const Tile *tile, const int type, const int rows, const int panels) {
+  vec sums[TILE_ROWS][2]; // [panel * rows + row]
+  UNROLLED(int i = 0; i < panels * rows; i++) {
+    sums[i][0] = tile->resume ? load(tile->sums + i * PANEL) : splat(0);
+    sums[i][1] = tile->resume ? load(tile->sums + i * PANEL + LANES) : splat(0);
+  }
+  const float *block = tile->a;
+  const char *b = tile->b, *ahead = tile->ahead;
+  const ptrdiff_t b_step = tile->b_step, panel_step = tile->panel_step, ahead_step = tile->ahead_step;
+  for (int left = tile->depth; left > 0; left -= PANEL, block += rows * PANEL) {
+    for (const float *a = block, *end = a + min(left, PANEL); a < end; a++, b += b_step, ahead += ahead_step) {
+      UNROLLED(int p = 0; p < panels; p++) {
+        vec low, high;
+        __builtin_prefetch(ahead + p * panel_step, 0, 2);
+        load_panel(b + p * panel_step, type, &low, &high);
+        UNROLLED(int r = 0; r < rows; r++) {
+          vec x = splat(a[r * PANEL]);
+          sums[p * rows + r][0] = mul_add(x, low, sums[p * rows + r][0]);
+          sums[p * rows + r][1] = mul_add(x, high, sums[p * rows + r][1]);
+        }
+      }
+    }
+  }
+  float *out = tile->sums;
+  UNROLLED(int i = 0; i < panels * rows; i++) {
+    store(out + i * PANEL, sums[i][0]);
+    store(out + i * PANEL + LANES, sums[i][1]);
+  }
+}
+
+#define HEIGHT(n)                                                                                                      \
+  case n:                                                                                                              \
+    if (WIDE_PANELS(n) > 1 && panels > 1) multiply_as(tile, type, n, WIDE_PANELS(n));                                  \
+    else if (n <= TILE_ROWS) multiply_as(tile, type, n, 1);                                                            \
+    break;
+
+INLINE void multiply_type(const Tile *tile, const int type, int rows, int panels) {
+  switch (rows) {
+    HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
+    HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
+  }
+}
+
+void multiply(const Tile *tile, int type, int rows, int panels) {
+  if (type == BFLOAT16) multiply_type(tile, BFLOAT16, rows, panels);
+  else if (type == FLOAT16) multiply_type(tile, FLOAT16, rows, panels);
+  else multiply_type(tile, FLOAT32, rows, panels);
+}
+
+void tile_row(float *tiled, int rows, int row, const float *x, int depth, float scale) {
+  for (int k = 0; k < depth; k += LANES)
+    store(tiled + (k / PANEL * rows + row) * PANEL + k % PANEL, load_some(x + k, depth - k, 0) * scale);
+}

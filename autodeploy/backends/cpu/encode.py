@@ -1,0 +1,139 @@
+"""Writes each canonical op as an instruction of program.h, and loads the weights that it needs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.backends.cpu.library import Library
+from autodeploy.backends.cpu.memory import Arena, in_panels, pack
+from autodeploy.ops.state import PagedCache
+from autodeploy.plan import Node, Plan
+
+_TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
+Fields = dict[str, Any]
+
+
+def has_kernel(node: Node, plan: Plan, max_head_dim: int) -> bool:
+    if node.op not in _ENCODERS or node.dtype != torch.float32:
+        return False
+    if node.op == "embedding":  # The engine has checked these ids. PyTorch checks any that the model computes.
+        return node["ids"].op in ("token_ids", "positions")
+    if node.op in ("write_cache", "paged_attention"):
+        spec = plan.caches[node["cache"]["index"]]
+        if max(spec.key_dim, spec.value_dim) > max_head_dim:
+            return False
+    return all(x.dtype == torch.float32 for x in node.inputs)
+
+
+class Encoder:
+    def __init__(
+        self,
+        library: Library,
+        constants: Callable[[Node], Tensor],
+        buffers: Mapping[Node, Tensor],
+        caches: list[PagedCache],
+        steps: list[Node],
+    ) -> None:
+        self.library, self.constants, self.buffers, self.caches = library, constants, buffers, caches
+        self.weights = Arena()
+        self.multiplied = {node["weight"] for node in steps if node.op == "linear"}
+        self.packed: dict[tuple[Node, bool], Fields] = {}
+
+    def encode(self, node: Node, on_logit_rows: bool) -> Fields:
+        kernel, fields = _ENCODERS[node.op](self, node)
+        return {"kernel": self.enum(kernel), "on_logit_rows": on_logit_rows, "width": node.width, "out": self.rows(node), **fields}
+
+    def enum(self, name: str) -> int:
+        return getattr(self.library.c, name.upper())
+
+    def rows(self, node: Node | None) -> Fields:
+        if node is None or node.is_constant:
+            return {"data": self.vector(node), "stride": 0}
+        return {"data": self.library.pointer(self.buffers[node]), "stride": self.buffers[node].stride(0)}
+
+    def vector(self, node: Node | None) -> Any:
+        return self.library.pointer(node and self.weights.copy(self.constants(node), torch.float32))
+
+    def stored(self, node: Node) -> Tensor:
+        tensor = self.constants(node)
+        return tensor if tensor.dtype in _TYPES else tensor.float()
+
+    def matrix(self, data: Tensor, count: int, depth: int) -> Fields:
+        return {"data": self.library.pointer(data), "type": self.enum(_TYPES[data.dtype]), "count": count, "depth": depth}
+
+    def panels(self, weight: Node, gated: bool) -> Fields:
+        if (weight, gated) not in self.packed:
+            data = pack(self.weights, self.stored(weight), self.library.panel_width, gated)
+            self.packed[weight, gated] = self.matrix(data, len(data) * self.library.panel_width, weight.shape[1])
+        return self.packed[weight, gated]
+
+    def cache(self, node: Node) -> Fields:
+        keys, values = self.caches[node["index"]].keys, self.caches[node["index"]].values
+        return {
+            "keys": self.library.pointer(keys),
+            "values": self.library.pointer(values),
+            "page_stride": keys.stride(0) * keys.itemsize,
+            "head_stride": keys.stride(1) * keys.itemsize,
+            "type": self.enum(_TYPES[keys.dtype]),
+            "heads": keys.shape[1],
+            "page_size": keys.shape[2],
+            "key_dim": keys.shape[3],
+            "value_dim": values.shape[3],
+        }
+
+    def linear(self, node: Node) -> tuple[str, Fields]:
+        gated = node.op == "gated_linear"
+        fields = {"x": self.rows(node["x"]), "weight": self.panels(node["weight"], gated), "gated": gated}
+        if node["bias"] is not None:
+            bias = in_panels(self.constants(node["bias"]).unsqueeze(1), self.library.panel_width, gated)
+            fields["bias"] = self.library.pointer(self.weights.copy(bias, torch.float32))
+        return "linear", {"linear": fields | {"activation": self.enum(node["activation"] or "identity")}}
+
+    def norm(self, node: Node) -> tuple[str, Fields]:
+        fields = {name: self.rows(node[name]) for name in ("x", "residual")}
+        fields |= {name: self.vector(node[name]) for name in ("weight", "bias")}
+        return "norm", {"norm": fields | {name: node[name] for name in ("eps", "group", "centered")}}
+
+    def elementwise(self, node: Node) -> tuple[str, Fields]:
+        fields = {"x": self.rows(node["x"]), "y": self.rows(node["y"]), "activation": self.enum(node["activation"] or "identity")}
+        return node.op, {"elementwise": fields}
+
+    def embedding(self, node: Node) -> tuple[str, Fields]:
+        table, tied = node["table"], node["table"] in self.multiplied
+        if tied:
+            matrix = self.panels(table, gated=False)
+        else:
+            data = self.weights.copy(self.stored(table))
+            matrix = self.matrix(data, *data.shape)
+        return "embedding", {"embedding": {"table": matrix, "ids": self.library.pointer(self.buffers[node["ids"]]), "packed": tied}}
+
+    def rotation(self, node: Node) -> Fields:
+        if node["cos"] is None:
+            return {}
+        return {"cos": self.rows(node["cos"]), "sin": self.rows(node["sin"]), "dim": node["cos"].width, "interleaved": node["interleaved"]}
+
+    def rope(self, node: Node) -> tuple[str, Fields]:
+        return "rope", {"rope": {"query": self.rows(node["x"]), "rotation": self.rotation(node), "head_dim": node["head_dim"]}}
+
+    def write_cache(self, node: Node) -> tuple[str, Fields]:
+        cache, fields = self.cache(node["cache"]), {name: self.rows(node[name]) for name in ("query", "key", "value")}
+        return "write_cache", {"rope": fields | {"rotation": self.rotation(node), "cache": cache, "head_dim": cache["key_dim"]}}
+
+    def attention(self, node: Node) -> tuple[str, Fields]:
+        cache = self.cache(node["cache"])
+        fields = {"query": self.rows(node["query"]), "cache": cache, "sinks": self.vector(node["sinks"])}
+        options = {"scale": node["scale"], "softcap": node["softcap"] or 0, "window": min(node["window"] or 0, 2**30)}
+        return "attention", {"attention": fields | options | {"heads": node["query"].width // cache["key_dim"]}}
+
+
+_ENCODERS: dict[str, Callable[[Encoder, Node], tuple[str, Fields]]] = {
+    **dict.fromkeys(("linear", "gated_linear"), Encoder.linear),
+    **dict.fromkeys(("norm", "add_norm"), Encoder.norm),
+    **dict.fromkeys(("activate", "add", "mul", "overlay", "select_rows"), Encoder.elementwise),
+    "embedding": Encoder.embedding,
+    "rope": Encoder.rope,
+    "write_cache": Encoder.write_cache,
+    "paged_attention": Encoder.attention,
+}

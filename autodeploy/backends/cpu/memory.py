@@ -1,0 +1,65 @@
+"""Memory for the kernels, and the layouts that they read."""
+
+import math
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autodeploy.backends.program import Limits, aligned, head_size
+from autodeploy.ops.state import PagedCache
+from autodeploy.plan import CacheSpec
+
+_BLOCK_BYTES = 256 << 20
+
+
+class Arena:
+    """Hands out zeroed tensors, side by side on huge pages. The system commits a page when it is first touched."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+        self.blocks: list[Tensor] = []
+        self.used = 0
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= len(self._free):
+            block = mmap.mmap(-1, max(aligned(size + 1, 64), _BLOCK_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with suppress(AttributeError, OSError):  # Not every system has them.
+                block.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(block, dtype=torch.uint8)
+            self.blocks.append(self._free)
+        taken, self._free = self._free[:size], self._free[aligned(size, 64) :]
+        self.used += size
+        return taken.view(dtype).view(shape)
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.take(tuple(tensor.shape), dtype or tensor.dtype).copy_(tensor)
+
+
+def in_panels(matrix: Tensor, panel_width: int, gated: bool) -> Tensor:
+    """[outputs, depth] as [panel, half, lane, depth], padded with zeros. Gated, one half is gate and the other up."""
+    lanes, parts = panel_width // 2, matrix.unflatten(0, (2 if gated else 1, -1))
+    if padding := -parts.shape[1] % (lanes if gated else panel_width):
+        parts = functional.pad(parts, (0, 0, 0, padding))
+    return parts.unflatten(1, (-1, lanes)).transpose(0, 1) if gated else parts[0].unflatten(0, (-1, 2, lanes))
+
+
+def pack(arena: Arena, weight: Tensor, panel_width: int, gated: bool) -> Tensor:
+    """The `Panels` layout of program.h."""
+    panels = in_panels(weight, panel_width, gated)
+    return arena.copy(panels.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else panels.permute(0, 3, 1, 2))
+
+
+def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:
+    """The `Cache` layout of program.h. A page holds all layers, so the pages in use are one stretch of memory."""
+    size, widths = limits.page_size, [spec.heads * head_size(spec) * limits.page_size for spec in specs]
+    pool = arena.take((limits.num_pages, sum(widths)), limits.cache_dtype)
+    caches = []
+    for spec, layer in zip(specs, pool.split(widths, dim=1), strict=True):
+        heads = layer.unflatten(1, (spec.heads, -1))
+        keys = heads[..., : spec.key_dim * size].unflatten(2, (spec.key_dim, size)).transpose(2, 3)
+        caches.append(PagedCache(keys, heads[..., spec.key_dim * size :].unflatten(2, (size, -1))[..., : spec.value_dim]))
+    return caches

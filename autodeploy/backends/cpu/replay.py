@@ -1,0 +1,194 @@
+"""The replay plan: a plan as flat lists of instructions over buffers that are allocated once."""
+
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.backends.cpu.encode import Encoder, has_kernel
+from autodeploy.backends.cpu.library import Library, ffi
+from autodeploy.backends.cpu.memory import Arena, allocate_caches
+from autodeploy.backends.program import Limits, Program, aligned, fill_in_sampled
+from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
+from autodeploy.ops.state import INDEX_FIELDS, Batch
+from autodeploy.plan import INPUTS, Node, Plan, map_nodes
+from autodeploy.step import StepInput
+
+
+@dataclass
+class _Stretch:
+    """Ops that run in a row: in one native call if they have instructions, else one by one in PyTorch."""
+
+    nodes: list[Node]
+    instructions: Any = None
+
+
+class ReplayProgram(Program):
+    def __init__(
+        self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, library: Library, in_pytorch: Collection[str] = ()
+    ) -> None:
+        self.device, self.kernels, self.precision = torch.device("cpu"), library.name, limits.cache_dtype
+        self.library, self.limits, self.output = library, limits, plan.output
+        self.arena = Arena()
+        self.caches = allocate_caches(Arena(), plan.caches, limits)
+        steps = plan.steps()
+        native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library.c.MAX_HEAD_DIM)}
+        self.on_logit_rows: set[Node] = set()
+        for node in steps:
+            if node.op == "select_rows" or self.on_logit_rows.intersection(node.inputs):
+                self.on_logit_rows.add(node)
+        self._allocate_step(steps)
+        self.buffers = self._allocate_buffers(steps, native)
+
+        encoder = Encoder(library, constants, self.buffers, self.caches, steps)
+        working = [node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)]
+        self.stretches = []
+        for is_native, group in itertools.groupby(working, native.__contains__):
+            self.stretches.append(stretch := _Stretch(list(group)))
+            if is_native:
+                stretch.instructions = ffi.new("Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes])
+        left = [node for node in working if node not in native]
+        self.ended = last_uses(left)
+        self.constants = {x: constants(x).to(x.dtype, copy=True) for x in {x for n in left for x in n.inputs if x.is_constant}}
+        self.weights = encoder.weights
+        self.weight_bytes = self.weights.used + sum(tensor.nbytes for tensor in self.constants.values())
+        self.pytorch_ops = Counter(node.op for node in left if node.op not in FREE_OPS)
+        self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
+        self.vocab_size = min((n["table"].shape[0] for n in native if n.op == "embedding" and n["ids"].op == "token_ids"), default=2**31)
+
+    def _allocate_step(self, steps: list[Node]) -> None:
+        """The arrays that each step is copied into, and the kernels' scratch."""
+        limits, pointer = self.limits, self.library.pointer
+        axes = max((node.width for node in steps if node.op == "positions"), default=1)
+        sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
+        sizes["pages"] = limits.max_sequences * (limits.max_seq_len // limits.page_size + 2)
+        self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
+        self.arrays = {name: tensor.numpy() for name, tensor in self.indices.items()}
+        in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
+        self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
+        depth = max((node["x"].width for node in steps if node.op in ("linear", "gated_linear")), default=0)
+        shared = self.arena.take((max(limits.max_tokens * aligned(depth), 1 << 21),))
+        own = self.arena.take((limits.threads, max(self.library.c.OWN_FLOATS, aligned(self.output.width))))
+        self.workspace = ffi.new("Workspace *", [pointer(shared), pointer(own), len(shared), own.shape[1], limits.threads])
+
+    def _allocate_buffers(self, steps: list[Node], native: set[Node]) -> dict[Node, Tensor]:
+        """A buffer for each value that a kernel reads or writes. Values that are not alive together share one."""
+
+        def owner(node: Node) -> Node:
+            return owner(node["x"]) if node.op == "columns" else node
+
+        operands = [x for node in native for x in (node, *node.inputs) if x.shape and not x.is_constant]
+        buffered = {owner(node) for node in (*operands, self.output)}
+        last_use = {owner(x): node for node in steps for x in node.inputs}
+        buffers: dict[Node, Tensor] = {}
+        free: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        for node in (node for node in steps if owner(node) in buffered or node.inputs):
+            if node.op in INPUTS:
+                buffers[node] = self.indices[node.op].view(-1, 1)
+            elif node.op == "columns" and owner(node) in buffered:
+                buffers[node] = buffers[node["x"]][:, node["start"] : node["stop"]]
+            elif node in buffered:
+                shape = (self.limits.max_logit_rows if node in self.on_logit_rows else self.limits.max_tokens, node.width)
+                buffers[node] = free[shape].pop() if free[shape] else self.arena.take(shape)
+            for x in dict.fromkeys(map(owner, node.inputs)):
+                if last_use[x] is node and x in buffers and x.op not in INPUTS and x is not owner(self.output):
+                    free[tuple(buffers[x].shape)].append(buffers[x])
+        return buffers
+
+    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+        return self._run(step, sampled, None)
+
+    def profile(self, step: StepInput) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+        self._run(step, None, seconds)
+        return seconds
+
+    def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
+        """Copies the step in. A step that is too large for the arrays fails here, not in C."""
+        for name, array in self.arrays.items():
+            values = getattr(step, name)
+            array[: len(values)] = values
+        batch, count = self.batch, len(step.token_ids)
+        if sampled is not None:
+            self.indices["token_ids"][:count] = fill_in_sampled(self.indices["token_ids"][:count], sampled)
+        batch.num_tokens, batch.num_sequences = count, len(step.context_lengths)
+        batch.num_logit_rows, batch.num_embeddings = len(step.logit_rows), len(step.embedding_rows)
+        limits = self.limits
+        if not (
+            count <= limits.max_tokens
+            and batch.num_logit_rows <= limits.max_logit_rows
+            and max(step.context_lengths) <= limits.max_seq_len
+            and _all_below(self.arrays["token_ids"][:count], self.vocab_size)
+            and _all_below(self.arrays["pages"][: len(step.pages)], limits.num_pages)
+        ):
+            raise ValueError("A step has more tokens than the buffers, or an id or a page that does not exist.")
+        if step.embedding_rows:
+            shape = (len(step.embedding_rows), self.embedding_width)
+            if step.embeddings is None or step.embeddings.shape != shape or not 0 <= min(step.embedding_rows) <= max(step.embedding_rows) < count:
+                raise ValueError(f"A step's embeddings must have the shape {shape}, and belong to its tokens.")
+            self._embeddings = step.embeddings.float().contiguous()
+            batch.embeddings = self.library.pointer(self._embeddings)
+
+    def _run(self, step: StepInput, sampled: Tensor | None, seconds: dict[str, float] | None) -> Tensor:
+        self._stage(step, sampled)
+        values: dict[Node, Tensor] = {}
+        for stretch in self.stretches:
+            if stretch.instructions is None:
+                self._run_in_pytorch(stretch.nodes, step, values, seconds)
+            elif seconds is None:
+                self.library.replay(stretch.instructions, self.batch, self.workspace)
+            else:
+                times = ffi.new("double[]", len(stretch.nodes))
+                self.library.replay(stretch.instructions, self.batch, self.workspace, times)
+                for node, elapsed in zip(stretch.nodes, times, strict=True):
+                    seconds[node.op] += elapsed
+        return self.buffers[self.output][: len(step.logit_rows)]
+
+    def _run_in_pytorch(self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None) -> None:
+        staged = {name: tensor[: len(getattr(step, name))] for name, tensor in self.indices.items()}
+        batch = Batch(**staged, embeddings=step.embeddings)
+
+        def count(node: Node) -> int:
+            return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
+
+        def value(node: Node) -> Any:
+            if node.op in INPUTS:
+                return input_value(node, batch, self.caches)
+            if node in self.buffers:  # A copy, since a view of it could outlive the buffer's turn.
+                return self.buffers[node][: count(node)].clone()
+            return self.constants[node] if node.is_constant else values[node]
+
+        for node in filter(count, nodes):
+            start = time.perf_counter()
+            result = ops.run(node, map_nodes(node.args, value))
+            if node in self.buffers:
+                self.buffers[node][: count(node)] = result
+            else:
+                values[node] = result
+            for ended in self.ended.get(node, ()):
+                values.pop(ended, None)
+            if seconds is not None:
+                seconds[node.op] += time.perf_counter() - start
+
+    def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
+        assert logits.dtype == torch.float32
+        assert logits.stride(1) == 1
+        assert logits.shape[1] <= self.workspace.own_floats
+        tokens, pointer = torch.empty(len(logits), dtype=torch.int32), self.library.pointer
+        fields = {"logits": [pointer(logits), logits.stride(0)], "tokens": pointer(tokens)}
+        if settings is not None:
+            fields["settings"] = [pointer(settings), settings.stride(0)]
+        instruction = {"kernel": self.library.c.SAMPLE, "width": logits.shape[1], "sample": fields}
+        self.library.replay(ffi.new("Instruction[]", [instruction]), ffi.new("Batch *", [len(logits)]), self.workspace)
+        return tokens
+
+
+def _all_below(indices: "numpy.ndarray[Any, Any]", limit: int) -> bool:
+    return bool(indices.view(numpy.uint32).max(initial=0) < limit)  # Unsigned, a negative index is a huge one.

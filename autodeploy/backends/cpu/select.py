@@ -1,0 +1,72 @@
+"""Chooses the set of kernels. A tuned set must first agree with the baseline on this very CPU."""
+
+import logging
+import os
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from autodeploy.backends.cpu.library import Library, usable_libraries
+from autodeploy.backends.cpu.replay import ReplayProgram
+from autodeploy.backends.program import Limits
+from autodeploy.errors import OptionError
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import TOKENS, CacheSpec, Node, Plan
+from autodeploy.step import StepInput
+
+logger = logging.getLogger(__name__)
+
+VARIABLE = "AUTODEPLOY_CPU_KERNELS"
+
+
+def select_library() -> Library | None:
+    """The fastest set that works here, or the one that the environment names."""
+    libraries = usable_libraries()
+    wanted = os.environ.get(VARIABLE)
+    if wanted and wanted not in libraries:
+        raise OptionError(f"{VARIABLE}={wanted!r} cannot run here. Usable: {', '.join(libraries) or 'none'}.")
+    for name in [wanted, "baseline"] if wanted else libraries:
+        if agrees(libraries[name], libraries["baseline"]):
+            if not libraries[name].c.ad_has_threads():
+                logger.warning("The kernels run on one thread. Reinstall with CC set to a compiler that has OpenMP.")
+            return libraries[name]
+        logger.warning("The %s kernels disagree with the baseline on this CPU, and are not used.", name)
+    logger.warning("The C kernels are missing, so the slower PyTorch ops run. Install a C compiler, then reinstall.")
+    return None
+
+
+@cache
+def agrees(library: Library, baseline: Library) -> bool:
+    return library is baseline or torch.allclose(_run_layer(library), _run_layer(baseline), rtol=5e-3, atol=5e-3)
+
+
+def _run_layer(library: Library) -> Tensor:
+    """A small layer with every type of weight and ragged sizes, for each height of tile, and then the sampler."""
+    generator, tensors = torch.Generator().manual_seed(0), dict[str, Tensor]()
+
+    def constant(*shape: int, dtype: torch.dtype = torch.float32) -> Node:
+        tensors[name := str(len(tensors))] = (torch.randn(shape, generator=generator) / 6).to(dtype)
+        return Node("tensor", shape, name=name)
+
+    def op(name: str, width: int, **args: object) -> Node:
+        return Node(name, (TOKENS, width), **args)
+
+    table, state = constant(150, 40, dtype=torch.bfloat16), {"cache": Node("cache", (), index=0), "batch": Node("batch", ())}
+    x = op("embedding", 40, table=table, ids=Node("token_ids", (TOKENS, 1)))
+    x = op("norm", 40, x=x, group=40, eps=1e-5, centered=True)
+    key = op("linear", 20, x=x, weight=constant(20, 40, dtype=torch.float16), activation="gelu")
+    query = op("write_cache", 40, query=x, key=key, value=key, cos=key, sin=key, interleaved=False, **state)
+    x = op("paged_attention", 40, query=query, scale=0.2, softcap=5.0, **state)
+    x = op("gated_linear", 40, x=x, weight=constant(80, 40), bias=constant(80), activation="silu")
+    x = op("select_rows", 40, x=x, batch=state["batch"])
+    plan = Plan(op("linear", 150, x=x, weight=table), tensors, [CacheSpec(1, 20, 20)])
+    program = ReplayProgram(plan, Constants(tensors), Limits(16, 1, 16, 128, 4, 32, torch.float16), library)
+    results, start = [], 0
+    for count in range(1, 15):
+        step = StepInput(32)
+        step.add(range(start, start + count), start, [2, 0, 3, 1], count)
+        results.append(program.forward(step).flatten().clone())
+        start += count
+    settings = torch.tensor([[0, 0, 1, 0, 0], [0.8, 9, 0.9, 0.01, 0.5]])
+    return torch.cat([*results, program.sample(torch.randn(2, 150, generator=generator), settings)])

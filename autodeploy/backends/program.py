@@ -1,0 +1,70 @@
+"""What every back end gives the engine."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autodeploy.plan import CacheSpec
+from autodeploy.step import StepInput
+
+ALIGNMENT = 32  # Kernels take pages, and cached values, in multiples of this.
+
+
+def aligned(size: int, to: int = ALIGNMENT) -> int:
+    return -(-size // to) * to
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that one step may hold, and the size of the cache."""
+
+    max_tokens: int
+    max_sequences: int
+    max_logit_rows: int
+    max_seq_len: int
+    num_pages: int
+    page_size: int
+    cache_dtype: torch.dtype
+    threads: int = 1
+
+
+def head_size(spec: CacheSpec) -> int:
+    """Cached values for one token and one head."""
+    return spec.key_dim + aligned(spec.value_dim)
+
+
+def cache_bytes_per_token(caches: list[CacheSpec], dtype: torch.dtype) -> int:
+    return sum(spec.heads * head_size(spec) for spec in caches) * dtype.itemsize
+
+
+class Program(ABC):
+    """A plan with its weights loaded and its cache in place."""
+
+    device: torch.device
+    kernels: str
+    precision: torch.dtype  # The narrowest type that a computed value passes through.
+    weight_bytes: int
+    pytorch_ops: Counter[str]
+
+    @abstractmethod
+    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+        """Float32 logits for the step's `logit_rows`, valid until the next call. They may be edited in place.
+
+        `sampled` holds the tokens that the step's negative ids stand for.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
+        """As `ops.sampling.sample`."""
+
+    @abstractmethod
+    def profile(self, step: StepInput) -> dict[str, float]:
+        """Runs a step, and returns the seconds spent in each op."""
+
+
+def fill_in_sampled(token_ids: Tensor, sampled: Tensor) -> Tensor:
+    """Replaces the negative ids. A failed row's -1 becomes a valid id, whose result is thrown away."""
+    return torch.where(token_ids < 0, sampled[(-1 - token_ids).clamp(min=0)].clamp(min=0), token_ids)

@@ -1,0 +1,83 @@
+"""Runs a plan op by op, on the PyTorch functions that define the ops."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.backends.program import Limits, Program, fill_in_sampled
+from autodeploy.ops import sampling
+from autodeploy.ops.state import Batch, PagedCache
+from autodeploy.plan import INPUTS, Node, Plan, map_nodes
+from autodeploy.step import StepInput
+
+FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows"}  # They compute nothing.
+
+
+def input_value(node: Node, batch: Batch, caches: list[PagedCache]) -> Any:
+    if node.op == "cache":
+        return caches[node["index"]]
+    return batch if node.op == "batch" else getattr(batch, node.op).view(-1, node.width)
+
+
+def last_uses(steps: list[Node]) -> dict[Node, list[Node]]:
+    """For each step, the values that no later step reads."""
+    last = {source: node for node in steps for source in node.inputs if not source.is_constant}
+    ended = defaultdict(list)
+    for source, node in last.items():
+        ended[node].append(source)
+    return ended
+
+
+class PyTorchProgram(Program):
+    def __init__(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> None:
+        self.device, self.kernels, self.precision = torch.device("cpu"), "pytorch", limits.cache_dtype
+        self.steps = plan.steps()
+        self.ended = last_uses(self.steps)
+        needed = dict.fromkeys(x for node in self.steps for x in node.inputs if x.is_constant)
+        self.constants = {node: constants(node).to(node.dtype, copy=True) for node in needed}
+        self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
+        self.pytorch_ops = Counter(node.op for node in self.steps if node.op not in FREE_OPS)
+
+        def pages(heads: int, dim: int) -> Tensor:
+            return torch.empty(limits.num_pages, heads, limits.page_size, dim, dtype=limits.cache_dtype)
+
+        self.caches = [PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim)) for s in plan.caches]
+
+    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+        batch = Batch.of(step, self.device)
+        if sampled is not None:
+            batch.token_ids = fill_in_sampled(batch.token_ids, sampled)
+        if not step.logit_rows:  # Some ATen ops cannot take an empty tensor.
+            batch.logit_rows = batch.query_starts[:1]
+        return self.run(batch, ops.run)[: len(step.logit_rows)]
+
+    def run(self, batch: Batch, run_op: Callable[[Node, dict[str, Any]], Tensor]) -> Tensor:
+        values: dict[Node, Any] = dict(self.constants)
+        for node in self.steps:
+            if node.op in INPUTS:
+                values[node] = input_value(node, batch, self.caches)
+            else:
+                values[node] = run_op(node, map_nodes(node.args, values.__getitem__))
+            for ended in self.ended.get(node, ()):
+                del values[ended]
+        return values[self.steps[-1]].float()
+
+    def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
+        return sampling.sample(logits, settings)
+
+    def profile(self, step: StepInput) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+
+        def timed(node: Node, args: dict[str, Any]) -> Tensor:
+            start = time.perf_counter()
+            result = ops.run(node, args)
+            seconds[node.op] += time.perf_counter() - start
+            return result
+
+        self.run(Batch.of(step, self.device), timed)
+        return seconds

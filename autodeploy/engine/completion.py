@@ -1,0 +1,128 @@
+"""One answer in the making: when it stops, and how much of it the caller may see."""
+
+import random
+from bisect import bisect_left
+from collections.abc import Sequence as Items
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.engine.detokenizer import Detokenizer
+from autodeploy.engine.request import Request
+from autodeploy.engine.scheduler import Sequence
+from autodeploy.outputs import CompletionOutput, FinishReason, TokenLogprobs
+
+
+class Completion(Sequence):
+    def __init__(self, request: Request, index: int) -> None:
+        params, prompt = request.params, request.prompt
+        self.request, self.index = request, index
+        self.keeps_context_logits = params.return_context_logits and index == 0
+        self.scores_prompt = params.prompt_logprobs is not None or self.keeps_context_logits
+        super().__init__(list(prompt), request.max_length, 0 if self.scores_prompt else len(prompt) - 1, request.salt)
+        self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
+        self.random = None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.cumulative_logprob = 0.0
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.context_logits: list[Tensor] = []
+        self.generation_logits: list[Tensor] = []
+        self._detokenizer = request.decoder and Detokenizer(request.decoder, prompt)
+        self._text = ""  # Only what was not sent yet.
+        self._text_starts: list[int] = []  # Where the text of each token that was not sent yet starts in `_text`.
+        self._num_sent = 0
+        self._has_begun = False
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt)
+
+    def observe(self, token: int, logprobs: TokenLogprobs | None) -> None:
+        """Follows up the token that the scheduler has just appended."""
+        request, keep_stop = self.request, self.request.params.include_stop_str_in_output
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+            self.cumulative_logprob += logprobs[token].logprob
+        start = len(self._text)
+        self._text_starts.append(start)
+        ends = token in request.end_ids or token in request.stop_ids
+        if self._detokenizer and (keep_stop or not ends):
+            self._text += self._detokenizer.add(token)
+        if ends:
+            if token in request.stop_ids and not keep_stop:
+                self._text_starts.pop()
+            self.finish("stop", token if token in request.stop_ids else None)
+        elif request.stop_words and self.num_generated > (request.params.min_tokens or 0):
+            self._look_for_stop_words(start)
+        if not self.finish_reason and len(self.token_ids) == self.max_length:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if self._detokenizer and not isinstance(stop_reason, str):
+            self._text += self._detokenizer.flush()
+
+    def _look_for_stop_words(self, new_from: int) -> None:
+        """A stop string counts as text across token borders, and as tokens, since special ones may have no text."""
+        matches = []
+        for word, tokens in self.request.stop_words.items():
+            if (at := self._text.find(word, max(0, new_from - len(word) + 1))) >= 0:
+                matches.append((at + len(word), at, bisect_left(self._text_starts, at), word))
+            elif self._spells_special(tokens) and len(tokens) <= len(self._text_starts) and self.token_ids[-len(tokens) :] == tokens:
+                matches.append((len(self._text), self._text_starts[-len(tokens)], -len(tokens), word))
+        if matches:
+            end, start, first_token, word = min(matches)
+            if self.request.params.include_stop_str_in_output:
+                self._text = self._text[:end]
+            else:
+                self._text, self._text_starts = self._text[:start], self._text_starts[:first_token]
+            self.finish("stop", word)
+
+    def _spells_special(self, tokens: list[int]) -> bool:
+        decoder = self.request.decoder
+        return bool(decoder and not self.request.params.ignore_eos and decoder.skipped.intersection(tokens))
+
+    def _visible(self) -> tuple[int, int]:
+        """How many unsent characters and tokens can no longer turn out to be part of a stop string."""
+        characters, tokens = len(self._text), len(self._text_starts)
+        if self.finish_reason or not self.request.stop_words:
+            return characters, tokens
+        for word, spelling in self.request.stop_words.items():
+            characters = min(characters, len(self._text) - _overlap(self._text, word))
+            if self._spells_special(spelling):
+                tokens = min(tokens, max(0, len(self._text_starts) - _overlap(self.token_ids, spelling)))
+        if tokens < len(self._text_starts):
+            characters = min(characters, self._text_starts[tokens])
+        return characters, min(tokens, bisect_left(self._text_starts, characters))
+
+    def take_new(self) -> CompletionOutput:
+        """What the caller has not seen yet."""
+        request, params = self.request, self.request.params
+        characters, count = self._visible()
+        first = len(request.prompt) + self._num_sent
+        new = CompletionOutput(self.index, self._text[:characters], self.token_ids[first : first + count])
+        new.finish_reason, new.stop_reason = self.finish_reason, self.stop_reason
+        new.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        if self.wants_logprobs:
+            new.cumulative_logprob = self.cumulative_logprob
+            new.logprobs = self.logprobs[:count] if params.logprobs is not None else []
+            del self.logprobs[:count]
+        self._text, self._text_starts = self._text[characters:], [at - characters for at in self._text_starts[count:]]
+        self._num_sent += count
+        if self.generation_logits and self.finish_reason:
+            new.generation_logits = torch.stack(self.generation_logits)[: self._num_sent]
+        if not params.exclude_input_from_output and not self._has_begun:
+            new.token_ids = request.prompt + new.token_ids
+            if decoder := request.decoder:
+                new.text = decoder.decode([token for token in request.prompt if token not in decoder.skipped]) + new.text
+        self._has_begun = True
+        new.text = new.text if params.detokenize else ""
+        return new
+
+
+def _overlap(items: Items[Any], word: Items[Any]) -> int:
+    """The length of the longest end of `items` that starts `word` without completing it."""
+    return next((size for size in range(min(len(word) - 1, len(items)), 0, -1) if items[-size:] == word[:size]), 0)

@@ -1,0 +1,206 @@
+"""The step loop: schedule, run the model, sample, and tell the callers."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+
+from autodeploy.engine.completion import Completion
+from autodeploy.engine.deploy import Deployment
+from autodeploy.engine.pages import PagePool
+from autodeploy.engine.request import Request
+from autodeploy.engine.sampler import Outcome, Sampled, Sampler
+from autodeploy.engine.scheduler import Chunk, Scheduler
+from autodeploy.engine.stats import StepStats
+from autodeploy.errors import RequestError, describe
+from autodeploy.outputs import CompletionOutput, Update
+from autodeploy.step import StepInput
+
+_NO_DISTRIBUTION = (
+    "The logits give no token to choose: the request bans them all, or they are not finite."
+    ' If it bans none, values may have overflowed 16 bits; dtype="float32" avoids that.'
+)
+
+
+@dataclass
+class _Open:
+    """A request that has not ended."""
+
+    request: Request
+    completions: list[Completion]
+    num_unfinished: int
+    scheduled_time: float | None = None
+    first_token_time: float | None = None
+
+
+class Engine:
+    """Belongs to one thread."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        args = self.args = deployment.args
+        self.program, self.position_axes = deployment.program, deployment.position_axes
+        self.scheduler = Scheduler[Completion](
+            PagePool(deployment.num_pages),
+            args.kv_cache_config.tokens_per_block,
+            deployment.budget,
+            reuse=args.kv_cache_config.enable_block_reuse,
+            chunked=args.enable_chunked_prefill,
+        )
+        self.sampler = Sampler(self.program)
+        self.requests: dict[int, _Open] = {}
+        self.stats: deque[StepStats] = deque(maxlen=1000)
+        self._in_flight: Sampled | None = None
+        self._outbox: list[tuple[Request, Update]] = []
+        self._num_steps = self._num_completed = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.requests or self._in_flight)
+
+    def add(self, request: Request) -> None:
+        try:
+            completions = [Completion(request, index) for index in range(request.params.num_sequences)]
+        except Exception as error:
+            request.send(Update(finished=True, error=RequestError(f"The request cannot start ({describe(error)}).")))
+            return
+        self.requests[request.id] = _Open(request, completions, len(completions))
+        for completion in completions:
+            self.scheduler.add(completion)
+            self.sampler.add(completion)
+
+    def abort(self, request_id: int, error: RequestError | None = None) -> None:
+        """Ends a request now, if it is still open: with what it has, or with the error."""
+        if entry := self.requests.get(request_id):
+            self._end(entry, error)
+        self._send()
+
+    def step(self) -> None:
+        """With overlap, this step is on the device before the host reads the tokens of the one before."""
+        began, num_preempted = time.monotonic(), self.scheduler.num_preempted
+        chunks = self.scheduler.schedule()
+        if chunks:
+            step, sampled = self._pack(chunks, began)
+            logits = self.program.forward(step, sampled)
+        self._collect()
+        if chunks:
+            self._in_flight = self.sampler.sample(logits, chunks)
+        if self.args.disable_overlap_scheduler:
+            self._collect()
+        if self.args.enable_iter_perf_stats:
+            self._record(chunks, began, self.scheduler.num_preempted - num_preempted)
+        self._send()
+
+    def _pack(self, chunks: list[Chunk[Completion]], now: float) -> tuple[StepInput, torch.Tensor | None]:
+        """The step's input, and the tensor that holds those of its tokens which the host does not know yet."""
+        step, in_flight = StepInput(self.scheduler.page_size), self._in_flight
+        pending = {o.completion: -1 - o.row for o in in_flight.outcomes if o.row is not None} if in_flight else {}
+        for chunk in chunks:
+            completion = chunk.sequence
+            token_ids = completion.token_ids[chunk.start : chunk.stop] or [pending[completion]]
+            step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes)
+            if not completion.num_generated:
+                entry = self.requests[completion.request.id]
+                entry.scheduled_time = entry.scheduled_time or now
+        return step, in_flight.tokens if in_flight and pending else None
+
+    def _collect(self) -> None:
+        sampled, self._in_flight = self._in_flight, None
+        if sampled is None:
+            return
+        tokens = sampled.tokens.tolist()
+        for outcome in sampled.outcomes:
+            if not outcome.completion.finish_reason:
+                entry = self.requests[outcome.completion.request.id]
+                try:
+                    self._take(entry, outcome, None if outcome.row is None else tokens[outcome.row])
+                except RequestError as error:
+                    self._end(entry, error)
+
+    def _take(self, entry: _Open, outcome: Outcome, token: int | None) -> None:
+        completion = outcome.completion
+        if outcome.error or token == -1:
+            raise outcome.error or RequestError(_NO_DISTRIBUTION)
+        if outcome.prompt_scores:
+            completion.prompt_logprobs += outcome.prompt_scores.read()
+        if outcome.prompt_logits is not None:
+            completion.context_logits.append(outcome.prompt_logits)
+        if token is None:
+            return
+        if outcome.logits is not None:
+            completion.generation_logits.append(outcome.logits)
+        self.scheduler.commit(completion, [token])
+        completion.observe(token, outcome.scores.read()[0] if outcome.scores else None)
+        entry.first_token_time = entry.first_token_time or time.monotonic()
+        if completion.finish_reason:
+            self._retire(entry, completion)
+        count = completion.num_generated
+        if not entry.num_unfinished:
+            self._post(entry, [completion])
+        elif entry.request.streaming and (completion.finish_reason or count == 1 or count % self.args.stream_interval == 0):
+            self._post(entry, [completion])
+
+    def _retire(self, entry: _Open, completion: Completion) -> None:
+        self.scheduler.remove(completion)
+        self.sampler.remove(completion)
+        entry.num_unfinished -= 1
+
+    def _end(self, entry: _Open, error: RequestError | None) -> None:
+        unfinished = [completion for completion in entry.completions if not completion.finish_reason]
+        for completion in unfinished:
+            completion.finish("cancelled")
+            self._retire(entry, completion)
+        self._post(entry, unfinished, error)
+
+    def _post(self, entry: _Open, changed: list[Completion], error: RequestError | None = None) -> None:
+        request, first = entry.request, entry.completions[0]
+        outputs = [completion.take_new() for completion in (changed if request.streaming else entry.completions)]
+        update = Update(_best(outputs, request.params.n), not entry.num_unfinished, error, first.num_cached or 0)
+        if len(first.context_logits) > 1 and first.num_generated:
+            first.context_logits = [torch.cat(first.context_logits)]
+        if first.context_logits and first.num_generated:
+            update.context_logits = first.context_logits[0]
+        if update.finished:
+            del self.requests[request.id]
+            self._num_completed += 1
+            if request.params.return_perf_metrics or self.args.return_perf_metrics:
+                update.metrics = _metrics(entry)
+        self._outbox.append((request, update))
+
+    def _send(self) -> None:
+        """Last in a step, so that a caller who sees its request end also finds that step's stats."""
+        outbox, self._outbox = self._outbox, []
+        for request, update in outbox:
+            request.send(update)
+
+    def _record(self, chunks: list[Chunk[Completion]], began: float, num_preempted: int) -> None:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        prefills = [c.stop - c.start for c in chunks if c.start < len(c.sequence.request.prompt) or c.stop - c.start > 1]
+        self._num_steps += 1
+        self.stats.append(
+            StepStats(
+                *(self._num_steps, time.time(), time.monotonic() - began),
+                *(len(scheduler.running), len(scheduler.waiting), self._num_completed, scheduler.budget.sequences),
+                *(len(chunks), len(prefills), sum(prefills), num_preempted),
+                *(pool.num_pages, pool.num_free, scheduler.page_size, scheduler.num_reused_pages, scheduler.num_missed_pages),
+            )
+        )
+        self._num_completed = 0
+
+
+def _best(outputs: list[CompletionOutput], n: int) -> list[CompletionOutput]:
+    if len(outputs) > n:
+        outputs = sorted(outputs, key=lambda output: -(output.cumulative_logprob or 0))[:n]
+        for index, output in enumerate(outputs):
+            output.index = index
+    return outputs
+
+
+def _metrics(entry: _Open) -> dict[str, float]:
+    now, arrival = time.monotonic(), entry.request.arrival_time
+    metrics = {"e2e": now - arrival, "request_queue_time": (entry.scheduled_time or now) - arrival}
+    if entry.first_token_time:
+        metrics["ttft"] = entry.first_token_time - arrival
+        if (count := max(completion.num_generated for completion in entry.completions)) > 1:
+            metrics["tpot"] = (now - entry.first_token_time) / (count - 1)
+    return metrics

@@ -1,0 +1,135 @@
+"""A request as the engine takes it: checked against the deployment, with every option made concrete."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.engine.deploy import Deployment
+from autodeploy.engine.detokenizer import Decoder
+from autodeploy.errors import InvalidRequestError
+from autodeploy.outputs import Update
+from autodeploy.sampling_params import SamplingParams, as_list
+
+MAX_SEQUENCES = 1024  # For n and best_of.
+
+
+@dataclass(eq=False)
+class Request:
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    max_length: int
+    salt: bytes
+    streaming: bool
+    send: Callable[[Update], None]
+    decoder: Decoder | None  # None where no text is needed.
+    end_ids: frozenset[int]
+    stop_ids: frozenset[int]
+    stop_words: dict[str, list[int]]  # Each stop string, with the tokens that spell it.
+    bad_words: list[list[int]]
+    bias: Tensor | None
+    arrival_time: float = field(default_factory=time.monotonic)
+
+
+class RequestBuilder:
+    """Runs in the caller's thread, so that a bad request never reaches the engine."""
+
+    def __init__(self, deployment: Deployment, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
+        self.args, self.tokenizer = deployment.args, tokenizer
+        self.vocab_size, self.num_logits = deployment.vocab_size, deployment.num_logits
+        ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
+        self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
+        self.decoder = None if tokenizer is None else Decoder.of(tokenizer)
+
+    def build(
+        self,
+        request_id: int,
+        prompt: list[int],
+        params: SamplingParams,
+        cache_salt: str | None,
+        streaming: bool,
+        send: Callable[[Update], None],
+    ) -> Request:
+        self._check_ids("The prompt", prompt, self.vocab_size)
+        max_length = self._max_length(len(prompt), params)
+        self._check_options(params, cache_salt, streaming)
+        end_ids = self.end_ids if params.end_id is None else frozenset({params.end_id} - {-1})
+        stop_ids, bad_ids = as_list(params.stop_token_ids), as_list(params.bad_token_ids)
+        for name, ids in (("end_id", end_ids), ("stop_token_ids", stop_ids), ("bad_token_ids", bad_ids)):
+            self._check_ids(name, ids, self.num_logits)
+        # In running text a word mostly follows a space, and is then spelt with other tokens.
+        bad_words = [self._encode("bad", form) for word in as_list(params.bad) for form in (word, " " + word.lstrip())]
+        needs_text = self.decoder is not None and (params.detokenize or params.stop)
+        return Request(
+            id=request_id,
+            prompt=list(prompt),
+            params=params,
+            max_length=max_length,
+            salt=(cache_salt or "").encode(errors="surrogatepass"),
+            streaming=streaming,
+            send=send,
+            decoder=self.decoder.for_request(params) if self.decoder and needs_text else None,
+            end_ids=frozenset() if params.ignore_eos else end_ids,
+            stop_ids=frozenset(() if params.ignore_eos else stop_ids),
+            stop_words={word: self._encode("stop", word) for word in as_list(params.stop)},
+            bad_words=[word for word in bad_words if word and word[-1] < self.num_logits] + [[t] for t in bad_ids],
+            bias=self._bias(params.embedding_bias),
+        )
+
+    def _max_length(self, length: int, params: SamplingParams) -> int:
+        args = self.args
+        assert args.max_seq_len
+        assert args.max_num_tokens
+        if not length:
+            raise InvalidRequestError("The prompt is empty. It needs at least one token.")
+        limits = {
+            f"max_seq_len={args.max_seq_len}": args.max_seq_len - (params.min_tokens or 1),
+            f"max_input_len={args.max_input_len}": args.max_input_len or length,
+            f"max_num_tokens={args.max_num_tokens} without chunked prefill": length if args.enable_chunked_prefill else args.max_num_tokens,
+        }
+        for name, limit in limits.items():
+            if length > limit:
+                raise InvalidRequestError(
+                    f"The prompt has {length} tokens, and {name} leaves room for {max(limit, 0)}."
+                    " Shorten it, set truncate_prompt_tokens, or raise that limit."
+                )
+        return min(args.max_seq_len, length + (params.max_tokens or args.max_seq_len))
+
+    def _check_options(self, params: SamplingParams, cache_salt: Any, streaming: bool) -> None:
+        if not isinstance(cache_salt, str | None):
+            raise InvalidRequestError(f"cache_salt must be a string, not {type(cache_salt).__name__}.")
+        if streaming and params.num_sequences > params.n:
+            raise InvalidRequestError("best_of above n cannot stream, because the best answers are known only at the end.")
+        if params.num_sequences > MAX_SEQUENCES:
+            raise InvalidRequestError(f"n and best_of may be at most {MAX_SEQUENCES}. Send several requests.")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self.num_logits:
+                raise InvalidRequestError(f"{name} asks for more than the vocabulary's {self.num_logits} tokens.")
+
+    @staticmethod
+    def _check_ids(name: str, ids: Iterable[int], limit: int) -> None:
+        if (wrong := next((token for token in ids if not 0 <= token < limit), None)) is not None:
+            raise InvalidRequestError(f"{name} has the token id {wrong}, outside the vocabulary (0 to {limit - 1}).")
+
+    def _encode(self, name: str, text: str) -> list[int]:
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"{name} needs a tokenizer. Use {name}_token_ids instead.")
+        try:
+            return self.tokenizer.encode(text.encode().decode(), add_special_tokens=False)
+        except UnicodeEncodeError:
+            raise InvalidRequestError(f"{name} has a lone surrogate in {text!r}.") from None
+
+    def _bias(self, values: Any) -> Tensor | None:
+        if values is None:
+            return None
+        try:
+            bias = torch.as_tensor(values, dtype=torch.float32, device="cpu").detach().clone()
+            if bias.shape == (self.num_logits,) and (bias < torch.inf).all():
+                return bias
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        raise InvalidRequestError(f"embedding_bias must hold {self.num_logits} numbers, one per token, none NaN or +inf.")

@@ -1,0 +1,133 @@
+"""From a step's logits to tokens and logprobs. Nothing here waits for the device until the results are read."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from autodeploy.backends.program import Program
+from autodeploy.engine.completion import Completion
+from autodeploy.engine.penalties import LogitsEditor, edits_logits
+from autodeploy.engine.scheduler import Chunk
+from autodeploy.errors import RequestError
+from autodeploy.ops.sampling import Settings, token_weights
+from autodeploy.outputs import Logprob, TokenLogprobs
+
+
+class Scores:
+    """For rows of logits: the logprob and rank of a given token, and the `top` likeliest tokens."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
+        logprobs, ids = logits.log_softmax(-1), tokens.long().clamp(0, logits.shape[1] - 1).unsqueeze(1)
+        chosen = logprobs.gather(1, ids)
+        self.tensors = [ids, chosen, (logprobs > chosen).sum(1) + 1, *logprobs.topk(top)]
+
+    def read(self) -> list[TokenLogprobs]:
+        rows = []
+        for (token,), (logprob,), rank, values, ids in zip(*(tensor.tolist() for tensor in self.tensors), strict=True):
+            best = {i: Logprob(value, place) for place, (i, value) in enumerate(zip(ids, values, strict=True), 1)}
+            rows.append(best if token in best else best | {token: Logprob(logprob, rank)})
+        return rows
+
+
+@dataclass
+class Outcome:
+    """What a step gave one completion."""
+
+    completion: Completion
+    row: int | None = None  # Of its new token in `Sampled.tokens`.
+    scores: Scores | None = None
+    prompt_scores: Scores | None = None
+    logits: Tensor | None = None
+    prompt_logits: Tensor | None = None
+    error: RequestError | None = None
+
+
+@dataclass
+class Sampled:
+    tokens: Tensor
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+class Sampler:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._editors: dict[Completion, LogitsEditor] = {}
+
+    def add(self, completion: Completion) -> None:
+        if edits_logits(completion.request):
+            self._editors[completion] = LogitsEditor(completion, self.program.device)
+
+    def remove(self, completion: Completion) -> None:
+        self._editors.pop(completion, None)
+
+    def sample(self, logits: Tensor, chunks: list[Chunk[Completion]]) -> Sampled:
+        """All earlier tokens of these completions must be known by now. Those that have ended are passed over."""
+        outcomes, rows, settings, end = [], list[int](), list[Settings](), 0
+        unedited: list[tuple[Outcome, Chunk[Completion], Tensor]] = []
+        for chunk in chunks:
+            completion, params, end = chunk.sequence, chunk.sequence.request.params, end + chunk.num_logits
+            if not chunk.num_logits or completion.finish_reason:
+                continue
+            outcomes.append(outcome := Outcome(completion))
+            if completion.scores_prompt or completion.wants_logprobs or params.return_generation_logits:
+                unedited.append((outcome, chunk, logits[end - chunk.num_logits : end].clone()))
+            if chunk.num_sampled:
+                outcome.row = len(rows)
+                rows.append(end - 1)
+                settings.append(_settings(completion))
+                if editor := self._editors.get(completion):
+                    try:
+                        editor(logits[end - 1])
+                    except RequestError as error:
+                        outcome.error = error
+        drawn = logits if len(rows) == len(logits) else logits[self._upload(rows, torch.long)]
+        table = self._upload(settings, torch.float32) if any(row.temperature for row in settings) else None
+        sampled = Sampled(self.program.sample(drawn, table), outcomes)
+        for outcome, chunk, raw in unedited:
+            self._score_prompt(outcome, chunk, raw, sampled.tokens)
+            if outcome.row is not None:
+                row = slice(outcome.row, outcome.row + 1)
+                self._score_token(outcome, raw[-1:], drawn[row], settings[outcome.row], sampled.tokens[row])
+        return sampled
+
+    def _upload(self, values: list[int] | list[Settings], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(self.program.device, non_blocking=True)
+
+    def _score_prompt(self, outcome: Outcome, chunk: Chunk[Completion], raw: Tensor, tokens: Tensor) -> None:
+        """The row of each prompt position scores the token after it. For the last that is the first new token."""
+        completion, request = outcome.completion, outcome.completion.request
+        if chunk.stop > len(request.prompt):
+            return
+        if completion.keeps_context_logits:
+            outcome.prompt_logits = raw
+        if request.params.prompt_logprobs is not None:
+            targets = self._upload(request.prompt[chunk.stop - len(raw) + 1 : chunk.stop + 1], torch.int32)
+            if outcome.row is not None:
+                targets = torch.cat([targets, tokens[outcome.row : outcome.row + 1]])
+            outcome.prompt_scores = Scores(raw, targets, request.params.prompt_logprobs)
+
+    def _score_token(self, outcome: Outcome, raw: Tensor, edited: Tensor, settings: Settings, token: Tensor) -> None:
+        params = outcome.completion.request.params
+        if params.return_generation_logits:
+            outcome.logits = raw[0]
+        if outcome.completion.wants_logprobs:
+            logits = raw if params.logprobs_mode == "raw" else edited
+            if params.logprobs_mode == "processed" and settings.temperature:
+                kept = token_weights(edited, self._upload([settings], torch.float32)) > 0
+                kept.scatter_(1, token.long().clamp(min=0).unsqueeze(1), True)  # A kernel may round the cut otherwise.
+                logits = torch.where(kept, (edited - edited.max()) / settings.temperature, -torch.inf)
+            outcome.scores = Scores(logits, token, params.logprobs or 0)
+
+
+_GREEDY = Settings()
+
+
+def _settings(completion: Completion) -> Settings:
+    if completion.random is None:
+        return _GREEDY
+    params = completion.request.params
+    # One draw per token from the completion's own generator, so a seed gives the same text in any company.
+    uniform = completion.random.getrandbits(24) / 2**24
+    top_k = min(max(params.top_k or 0, 0), 2**30)
+    return Settings(max(params.temperature or 1, 1e-20), top_k, params.top_p or 1, params.min_p or 0, uniform)

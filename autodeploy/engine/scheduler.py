@@ -1,0 +1,174 @@
+"""Decides which tokens each step computes. It plans with integers, and knows no model.
+
+There are no prefill and decode phases: a sequence has tokens, some are computed, and a step computes more of them.
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from autodeploy.engine.pages import PagePool
+
+
+@dataclass(eq=False)
+class Sequence:
+    token_ids: list[int]  # The prompt, then what was generated.
+    max_length: int
+    logits_from: int  # Logits are still wanted for this position and all later ones.
+    salt: bytes = b""  # All that shapes the keys and values, besides the tokens.
+    draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, checked in the step that follows.
+    num_pending: int = 0  # Tokens that a step in flight is sampling.
+    num_computed: int = 0  # Tokens whose keys and values are written, or will be by a step in flight.
+    num_cached: int | None = None  # Tokens that the prefix cache held at first admission.
+    num_published: int = 0  # Pages.
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # Of its full pages, as far as they were needed.
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids) + self.num_pending
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass
+class Chunk(Generic[S]):
+    """Positions start..stop of a sequence. The last `num_logits` of them get logits."""
+
+    sequence: S
+    start: int
+    stop: int
+    num_logits: int
+    num_sampled: int  # The last of those rows give new tokens: one, and one more for each token of the draft.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For one step."""
+
+    tokens: int
+    sequences: int
+    logit_rows: int
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. When pages run out, the youngest sequence gives up its own and is computed again."""
+
+    def __init__(self, pool: PagePool, page_size: int, budget: Budget, reuse: bool = True, chunked: bool = True) -> None:
+        self.pool, self.page_size, self.budget, self.reuse, self.chunked = pool, page_size, budget, reuse, chunked
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: dict[S, None] = {}
+        self.num_preempted = self.num_reused_pages = self.num_missed_pages = 0
+
+    def add(self, sequence: S) -> None:
+        assert len(sequence.token_ids) < sequence.max_length <= self.pool.num_pages * self.page_size
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: S) -> None:
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.num_computed, sequence.num_published = [], 0, 0
+
+    def schedule(self) -> list[Chunk[S]]:
+        """The next step. The step before it may still be in flight."""
+        chunks: list[Chunk[S]] = []
+        tokens, rows, num_preempted = self.budget.tokens, self.budget.logit_rows, self.num_preempted
+        running = iter(list(self.running))
+        while tokens and rows:
+            sequence = next(running, None)
+            if sequence is None:
+                # After a preemption there is no room, and the victim may still be waiting for its token.
+                if num_preempted < self.num_preempted or (sequence := self._admit(tokens)) is None:
+                    break
+            elif sequence not in self.running or sequence.num_tokens == sequence.max_length or not self._grow(sequence):
+                continue
+            chunks.append(chunk := self._advance(sequence, tokens, rows))
+            tokens, rows = tokens - (chunk.stop - chunk.start), rows - chunk.num_logits
+        return chunks
+
+    def commit(self, sequence: S, token_ids: list[int]) -> None:
+        """Takes what a step sampled: the accepted part of the draft, and one token more. The rest is taken back."""
+        sequence.token_ids += token_ids
+        sequence.num_pending -= 1
+        if sequence.draft:
+            sequence.logits_from = sequence.num_tokens - 1
+            sequence.num_computed = min(sequence.num_computed, sequence.logits_from)
+            sequence.draft = []
+
+    def _pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def _grow(self, sequence: S) -> bool:
+        """Finds room for the sequence's next token, unless that takes its own preemption."""
+        while (missing := self._pages_for(sequence.num_tokens) - len(sequence.pages)) > 0:
+            if (pages := self.pool.take([], missing)) is not None:
+                sequence.pages += pages
+                break
+            victim = next(reversed(self.running))
+            self.remove(victim)
+            self.waiting[victim] = None
+            self.waiting.move_to_end(victim, last=False)
+            self.num_preempted += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _admit(self, tokens: int) -> S | None:
+        """Starts the oldest waiting sequence, if all of its tokens have room."""
+        if not self.waiting or len(self.running) >= self.budget.sequences:
+            return None
+        sequence, shared = next(iter(self.waiting)), list[int]()
+        # Logits are not cached, so the positions that need them are computed even if their page is there.
+        reusable = sequence.logits_from // self.page_size if self.reuse else 0
+        while len(shared) < reusable and (page := self.pool.find(self._key(sequence, len(shared)))) is not None:
+            shared.append(page)
+        num_cached = len(shared) * self.page_size
+        if not self.chunked and tokens < sequence.num_tokens - num_cached <= self.budget.tokens:
+            return None
+        if (pages := self.pool.take(shared, self._pages_for(sequence.num_tokens) - len(shared))) is None:
+            return None
+        sequence.pages, sequence.num_computed, sequence.num_published = pages, num_cached, len(shared)
+        if sequence.num_cached is None:
+            sequence.num_cached = num_cached
+        self.num_reused_pages += len(shared)
+        self.num_missed_pages += len(pages) - len(shared)
+        self.running[sequence] = self.waiting.pop(sequence)
+        return sequence
+
+    def _advance(self, sequence: S, tokens: int, rows: int) -> Chunk[S]:
+        start = sequence.num_computed
+        first_logit = max(start, sequence.logits_from)
+        limit = min(start + tokens, first_logit + rows)
+        stop, num_sampled = min(limit, sequence.num_tokens), 0
+        if stop == sequence.num_tokens:
+            if sequence.draft:
+                self._fit_draft(sequence, min(limit, sequence.max_length - 1) - stop)
+            stop, num_sampled = stop + len(sequence.draft), 1 + len(sequence.draft)
+            sequence.num_pending += 1
+        sequence.num_computed, sequence.logits_from = stop, max(sequence.logits_from, stop)
+        # A layer writes the whole step's keys before it attends, so a page can be shared in the step that fills it.
+        while self.reuse and (sequence.num_published + 1) * self.page_size <= min(stop, len(sequence.token_ids)):
+            self.pool.publish(sequence.pages[sequence.num_published], self._key(sequence, sequence.num_published))
+            sequence.num_published += 1
+        return Chunk(sequence, start, stop, max(0, stop - first_logit), num_sampled)
+
+    def _fit_draft(self, sequence: S, room: int) -> None:
+        """Cuts the draft to the budget and to the free pages. A guess is never worth a preemption."""
+        assert not sequence.num_pending
+        del sequence.draft[room:]
+        missing = self._pages_for(sequence.num_tokens + len(sequence.draft)) - len(sequence.pages)
+        sequence.pages += self.pool.take([], max(0, min(missing, self.pool.num_free))) or []
+        del sequence.draft[len(sequence.pages) * self.page_size - sequence.num_tokens :]
+
+    def _key(self, sequence: S, page: int) -> bytes:
+        """A digest of the salt and of all tokens up to the end of the page."""
+        keys = sequence.keys
+        while len(keys) <= page:
+            tokens = array("i", sequence.token_ids[len(keys) * self.page_size : (len(keys) + 1) * self.page_size])
+            before = keys[-1] if keys else hashlib.blake2b(sequence.salt, digest_size=16, person=b"salt").digest()
+            keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+        return keys[page]

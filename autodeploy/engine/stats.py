@@ -1,0 +1,52 @@
+"""The record of one step, under the names that TensorRT-LLM's clients read."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+
+class StepStats(NamedTuple):
+    """A tuple, since every step makes one and few are ever read."""
+
+    step: int
+    time: float
+    seconds: float
+    running: int
+    waiting: int
+    completed: int
+    max_running: int
+    scheduled: int
+    prefilling: int
+    prefill_tokens: int
+    preempted: int
+    pages: int
+    free_pages: int
+    page_size: int
+    reused_pages: int
+    missed_pages: int
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "iter": self.step,
+            "timestamp": datetime.fromtimestamp(self.time).strftime("%m-%d-%Y %H:%M:%S.%f"),
+            "iterLatencyMS": self.seconds * 1000,
+            "numActiveRequests": self.running,
+            "numQueuedRequests": self.waiting,
+            "numCompletedRequests": self.completed,
+            "maxNumActiveRequests": self.max_running,
+            "inflightBatchingStats": {
+                "numScheduledRequests": self.scheduled,
+                "numContextRequests": self.prefilling,
+                "numGenRequests": self.scheduled - self.prefilling,
+                "numPausedRequests": self.preempted,
+                "numCtxTokens": self.prefill_tokens,
+            },
+            "kvCacheStats": {
+                "maxNumBlocks": self.pages,
+                "freeNumBlocks": self.free_pages,
+                "usedNumBlocks": self.pages - self.free_pages,
+                "tokensPerBlock": self.page_size,
+                "reusedBlocks": self.reused_pages,
+                "missedBlocks": self.missed_pages,
+                "cacheHitRate": self.reused_pages / max(1, self.reused_pages + self.missed_pages),
+            },
+        }

@@ -1,0 +1,40 @@
+"""The errors that users see. Each message names the cause and, where there is one, the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AutoDeployError(Exception):
+    """The base of every error below."""
+
+
+class OptionError(AutoDeployError, ValueError):
+    """An option is unknown, has a bad value or cannot take effect."""
+
+
+class CheckpointError(AutoDeployError, OSError):
+    """A checkpoint cannot be found or read, or does not fit its config."""
+
+
+class DeploymentError(AutoDeployError, RuntimeError):
+    """The model cannot be captured, does not fit in memory or fails verification."""
+
+
+class RequestError(AutoDeployError, RuntimeError):
+    """One request failed. The others go on."""
+
+
+class InvalidRequestError(RequestError, ValueError):
+    """A request was refused before it started."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a misspelt one, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def describe(error: BaseException) -> str:
+    """Another library's error in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

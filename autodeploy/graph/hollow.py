@@ -1,0 +1,77 @@
+"""Runs a module that does not hold its weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+@contextmanager
+def _substituted(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+    """Swaps each entry of the state dict for `make(name, entry)`, and widens the other buffers. Ties are kept."""
+    names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    tables: list[dict[str, Any]] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    originals = [dict(table) for table in tables]
+    made: dict[int, Tensor] = {}
+    try:
+        for table in tables:
+            for key, tensor in table.items():
+                if tensor is not None:
+                    if id(tensor) not in made:
+                        name = names.get(id(tensor))
+                        made[id(tensor)] = make(name, tensor) if name else tensor.to(_widened(tensor.dtype), copy=True)
+                    table[key] = made[id(tensor)]
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)
+
+
+@contextmanager
+def with_placeholders(model: nn.Module) -> Iterator[dict[int, str]]:
+    """Every weight is float32 on the CPU and takes no memory. Yields the weights' names, by the placeholders' ids.
+
+    On the meta device, tracing would lose the values of the constants that the model makes as it runs.
+    """
+    names = {}
+
+    def placeholder(name: str, tensor: Tensor) -> Tensor:
+        hollow = torch.zeros((), dtype=_widened(tensor.dtype)).expand(tensor.shape)
+        hollow = nn.Parameter(hollow, requires_grad=False) if isinstance(tensor, nn.Parameter) else hollow
+        names[id(hollow)] = name
+        return hollow
+
+    with _substituted(model, placeholder):
+        yield names
+
+
+class _Streamed(Tensor):
+    """A weight that is read anew for each op that uses it."""
+
+    read: Callable[[], Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda weight: weight.read().to(weight.dtype), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> Iterator[None]:
+    """The module computes in float32 with its real weights, of which one at a time is in memory."""
+
+    def streamed(name: str, tensor: Tensor) -> Tensor:
+        weight = Tensor._make_wrapper_subclass(_Streamed, tensor.shape, dtype=_widened(tensor.dtype), device="cpu")
+        weight.read = lambda: read(name)
+        return weight
+
+    with _substituted(model, streamed), torch.no_grad():
+        yield

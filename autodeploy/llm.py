@@ -1,0 +1,60 @@
+"""The entry point: a model's name in, a running engine out."""
+
+import os
+from typing import Any
+
+from autodeploy.args import LlmArgs
+from autodeploy.engine.deploy import deploy
+from autodeploy.engine.executor import Executor
+from autodeploy.engine.loop import Engine
+from autodeploy.engine.request import RequestBuilder
+from autodeploy.inputs import ADInputProcessor
+from autodeploy.torch_llm import TorchLLM
+
+
+class LLM(TorchLLM):
+    """Deploys a model and serves requests on it. The keywords are the fields of `LlmArgs`.
+
+    `args` holds the options with every size filled in, and `report` says how the model was deployed.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
+        tokenizer_mode: str | None = None,
+        skip_tokenizer_init: bool | None = None,
+        trust_remote_code: bool | None = None,
+        tensor_parallel_size: int | None = None,
+        dtype: Any = None,
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        named = {
+            "model": model,
+            "tokenizer": tokenizer,
+            "tokenizer_mode": tokenizer_mode,
+            "skip_tokenizer_init": skip_tokenizer_init,
+            "trust_remote_code": trust_remote_code,
+            "tensor_parallel_size": tensor_parallel_size,
+            "dtype": dtype,
+            "revision": revision,
+            "tokenizer_revision": tokenizer_revision,
+        }
+        # What the caller left out must not hide a value from the environment or a YAML file.
+        args = LlmArgs(**{name: value for name, value in named.items() if value is not None}, **kwargs)
+        self.factory = args.create_factory()
+        self.factory.prefetch_checkpoint()
+        tokenizer, processor = None, None
+        if not args.skip_tokenizer_init:
+            tokenizer = self.factory.init_tokenizer() if isinstance(args.tokenizer, str | None) else args.tokenizer
+            processor = self.factory.init_processor()
+        input_processor = ADInputProcessor(tokenizer, processor)
+        if hasattr(self.factory, "init_input_processor"):
+            input_processor = self.factory.init_input_processor(input_processor)
+
+        deployment = deploy(args, self.factory)
+        self.report = deployment.report
+        builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
+        super().__init__(deployment.args, tokenizer, input_processor, builder, Executor(Engine(deployment)))

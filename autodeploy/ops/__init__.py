@@ -1,0 +1,32 @@
+"""The canonical ops. Each PyTorch function here defines what the kernels of every back end must compute.
+
+A value that depends on the tokens is a matrix with one row per token; heads lie side by side in a row.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autodeploy.ops import attention, dense, layout
+from autodeploy.plan import Node
+
+OPS: dict[str, Callable[..., torch.Tensor]] = {
+    function.__name__: function
+    for function in (
+        *(layout.to_rows, layout.from_rows, layout.columns, layout.select_rows, layout.overlay),
+        *(dense.embedding, dense.linear, dense.gated_linear, dense.norm, dense.add_norm),
+        *(dense.activate, dense.add, dense.mul),
+        *(attention.rope, attention.write_cache, attention.paged_attention),
+    )
+}
+
+
+def run(node: Node, args: dict[str, Any]) -> torch.Tensor:
+    """Computes a node in PyTorch, from its arguments with tensors in place of nodes."""
+    if node.op in OPS:
+        return OPS[node.op](**args)
+    namespace, name, overload = node.op.split(".")
+    function = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    result = function(**{key: value for key, value in args.items() if key != "item"})
+    return result[args["item"]] if "item" in args else result

@@ -1,0 +1,72 @@
+"""Rotary position embedding, and causal attention over a paged cache."""
+
+import torch
+from torch import Tensor
+
+from autodeploy.ops.state import Batch, PagedCache
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
+    """Turns the leading `cos.shape[1]` values of each head, in pairs of neighbours or of one from each half."""
+    heads = x.unflatten(1, (-1, head_dim))
+    turning, rest = heads[..., : cos.shape[1]], heads[..., cos.shape[1] :]
+    if interleaved:
+        partners = torch.stack([-turning[..., 1::2], turning[..., ::2]], dim=-1).flatten(-2)
+    else:
+        first, second = turning.chunk(2, dim=-1)
+        partners = torch.cat([-second, first], dim=-1)
+    turned = turning * cos[:, None] + partners * sin[:, None]
+    return torch.cat([turned.to(x.dtype), rest], dim=-1).flatten(1)
+
+
+def write_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: PagedCache,
+    batch: Batch,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    interleaved: bool = False,
+) -> Tensor:
+    """Stores the step's keys and values, and returns the queries. With `cos` and `sin`, turns queries and keys."""
+    _, heads, page_size, head_dim = cache.keys.shape
+    if cos is not None and sin is not None:
+        query, key = (rope(x, cos, sin, head_dim, interleaved) for x in (query, key))
+    pages, offsets = batch.slots // page_size, batch.slots % page_size
+    cache.keys[pages, :, offsets] = key.unflatten(1, (heads, -1)).to(cache.keys.dtype)
+    cache.values[pages, :, offsets] = value.unflatten(1, (heads, -1)).to(cache.values.dtype)
+    return query
+
+
+def paged_attention(
+    query: Tensor,
+    cache: PagedCache,
+    batch: Batch,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Each token attends to itself and to what precedes it in its sequence: `window` tokens in all, at the most.
+
+    Consecutive query heads share a KV head. A head's sink is one more score, which has no value.
+    """
+    _, heads, page_size, head_dim = cache.keys.shape
+    starts, outputs = batch.query_starts.tolist(), []
+    for index, (length, first_page) in enumerate(
+        zip(batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
+    ):
+        queries = query[starts[index] : starts[index + 1]].float().unflatten(1, (heads, -1, head_dim))
+        seen = torch.arange(length, device=query.device)
+        pages, offsets = batch.pages[first_page + seen // page_size], seen % page_size
+        scores = torch.einsum("qhgd,khd->hgqk", queries, cache.keys[pages, :, offsets].float()) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        distance = seen[length - len(queries) :, None] - seen
+        scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(heads, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+        weights = scores.softmax(-1)[..., :length]
+        outputs.append(torch.einsum("hgqk,khd->qhgd", weights, cache.values[pages, :, offsets].float()).flatten(1))
+    return torch.cat(outputs).to(query.dtype)

@@ -1,0 +1,36 @@
+"""Computes the nodes of a plan that never vary: weights as the passes rearranged them, and tables of positions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
+from autodeploy.plan import Node, in_order, map_nodes
+
+
+@dataclass
+class Constants:
+    """Nothing is kept between calls, so loading a model holds about one layer's weight at a time."""
+
+    tensors: Mapping[str, Tensor]
+    read_weight: Callable[[str], Tensor] = dict[str, Tensor]().__getitem__
+    max_positions: int = 0
+
+    def __call__(self, root: Node) -> Tensor:
+        """A weight that is only rearranged stays in its stored type. Arithmetic is done in the graph's type."""
+        values: dict[Node, Tensor] = {}
+        for node in in_order(root):
+            if node.op == "weight":
+                values[node] = self.read_weight(node["name"])
+            elif node.op == "tensor":
+                values[node] = self.tensors[node["name"]]
+            elif node.op == "all_positions":
+                values[node] = torch.arange(self.max_positions).unsqueeze(1)
+            elif node.op in ATEN_LAYOUTS | ATEN_JOINS:
+                values[node] = ops.run(node, map_nodes(node.args, values.__getitem__))
+            else:
+                values[node] = ops.run(node, map_nodes(node.args, lambda x: values[x].to(x.dtype)))
+        return values[root]

@@ -1,0 +1,72 @@
+"""Products, norms and element-wise ops. A weight may be stored narrower than the rows that it is applied to."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
+    return table.index_select(0, ids[:, 0])
+
+
+def activate(x: Tensor, activation: str | None) -> Tensor:
+    return x if activation is None else ACTIVATIONS[activation](x)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """`weight` is [outputs, inputs]."""
+    return activate(functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype)), activation)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """activation(gate) * up, where `weight` holds the gate's rows and then the up projection's."""
+    gate, up = linear(x, weight, bias).chunk(2, dim=-1)
+    return activate(gate, activation) * up
+
+
+def norm(
+    x: Tensor, group: int, eps: float, centered: bool, weight: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """RMS norm, or layer norm when `centered`, of each `group` values. `weight` and `bias` span the whole row."""
+    groups = x.float().unflatten(1, (-1, group))
+    if centered:
+        groups = groups - groups.mean(-1, keepdim=True)
+    out = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)).flatten(1)
+    out = out if weight is None else out * weight
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor,
+    group: int,
+    eps: float,
+    centered: bool,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Each row holds norm(x + residual), then x + residual."""
+    total = x + residual
+    return torch.cat([norm(total, group, eps, centered, weight, bias), total], dim=1)
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    """`y` is as large as `x`, or one constant row."""
+    return (x + y).to(x.dtype)
+
+
+def mul(x: Tensor, y: Tensor) -> Tensor:
+    """`y` is as large as `x`, or one constant row."""
+    return (x * y).to(x.dtype)

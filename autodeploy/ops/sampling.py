@@ -1,0 +1,46 @@
+"""Choosing a token from logits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Settings(NamedTuple):
+    """One row of the `settings` tensor. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: float = 0  # 0 keeps all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # The random draw, in [0, 1).
+
+
+def token_weights(logits: Tensor, settings: Tensor) -> Tensor:
+    """Probabilities up to a factor, after temperature, top-k, top-p and min-p in that order. Ties stay together."""
+    temperature, top_k, top_p, min_p, _ = settings.unsqueeze(-1).unbind(1)
+    logits, count = logits.float(), logits.shape[1]
+    ranked = logits.sort(descending=True).values
+    kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)
+
+    def weigh(values: Tensor) -> Tensor:
+        return ((values - ranked[:, :1]) / torch.where(temperature > 0, temperature, 1)).exp() * (values >= kth)
+
+    ranked_weights, weights = weigh(ranked), weigh(logits)
+    running = ranked_weights.cumsum(1)
+    last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1)
+    least = torch.where(top_p < 1, ranked.gather(1, last), -torch.inf)
+    return weights * ((logits >= least) & (weights >= min_p))
+
+
+def sample(logits: Tensor, settings: Tensor | None) -> Tensor:
+    """One int32 token per row, or -1 where the logits give no distribution. With no `settings` all rows are greedy.
+
+    A row takes the token at which the running sum of its weights, in vocabulary order, passes its draw.
+    """
+    peaks, tokens = logits.max(1)
+    if settings is not None:
+        running = token_weights(logits, settings).double().cumsum(1)
+        drawn = (running <= settings[:, -1:] * running[:, -1:]).sum(1)
+        tokens = torch.where(settings[:, 0] > 0, drawn, tokens)
+    return torch.where(peaks.isfinite(), tokens, -1).int()

@@ -1,0 +1,43 @@
+"""What ops get beside their operands: the layout of the step, and a layer's cache."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy
+import torch
+from torch import Tensor
+
+from autodeploy.step import StepInput
+
+
+@dataclass
+class Batch:
+    """The fields of a `StepInput`, as int32 tensors on the device."""
+
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    query_starts: Tensor
+    context_lengths: Tensor
+    page_starts: Tensor
+    pages: Tensor
+    logit_rows: Tensor
+    embedding_rows: Tensor
+    embeddings: Tensor | None = None
+
+    @classmethod
+    def of(cls, step: StepInput, device: torch.device) -> Self:
+        arrays = {name: torch.from_numpy(numpy.array(getattr(step, name), numpy.int32)) for name in INDEX_FIELDS}
+        embeddings = None if step.embeddings is None else step.embeddings.to(device)
+        return cls(**{name: values.to(device) for name, values in arrays.items()}, embeddings=embeddings)
+
+
+INDEX_FIELDS = tuple(field.name for field in fields(Batch) if field.name != "embeddings")
+
+
+@dataclass
+class PagedCache:
+    """Both are [page, head, offset in the page, dim], with the strides that suit the back end."""
+
+    keys: Tensor
+    values: Tensor

@@ -1,0 +1,66 @@
+"""What generation produces, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from autodeploy.errors import RequestError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 is the likeliest token.
+
+
+TokenLogprobs = dict[int, Logprob]
+
+
+@dataclass
+class CompletionOutput:
+    """One answer to a prompt, so far. The `_diff` properties give what the latest step of iteration added."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    generation_logits: "Tensor | None" = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    _last_text_len: int = field(default=0, repr=False, compare=False)
+    _last_token_ids_len: int = field(default=0, repr=False, compare=False)
+    _last_logprobs_len: int = field(default=0, repr=False, compare=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def text_diff(self) -> str:
+        return self.text[self._last_text_len :]
+
+    @property
+    def token_ids_diff(self) -> list[int]:
+        return self.token_ids[self._last_token_ids_len :]
+
+    @property
+    def logprobs_diff(self) -> list[TokenLogprobs]:
+        return self.logprobs[self._last_logprobs_len :]
+
+
+@dataclass
+class Update:
+    """One message from the engine about a request. Its outputs hold only what is new."""
+
+    outputs: list[CompletionOutput] = field(default_factory=list)
+    finished: bool = False
+    error: RequestError | None = None
+    cached_tokens: int = 0
+    context_logits: "Tensor | None" = None
+    metrics: dict[str, float] = field(default_factory=dict)

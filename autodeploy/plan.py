@@ -1,0 +1,150 @@
+"""A model as plain data: a graph of named ops, with no weights and no Python code.
+
+Capture makes a plan, the passes rewrite it, and a back end runs it.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import torch
+
+TOKENS = -1  # In a shape: the axis that has one entry per token of the step.
+
+
+class Varies(enum.IntEnum):
+    """What a value depends on. A node varies as much as the most varying of its inputs."""
+
+    NEVER = 0
+    WITH_POSITIONS = 1
+    WITH_TOKENS = 2
+
+
+INPUTS = {
+    "positions": Varies.WITH_POSITIONS,
+    "token_ids": Varies.WITH_TOKENS,
+    "batch": Varies.WITH_TOKENS,
+    "cache": Varies.WITH_TOKENS,
+}
+
+
+def map_nodes(value: Any, change: Callable[["Node"], Any]) -> Any:
+    """A copy of nested arguments, with `change` applied to each node in them."""
+    if isinstance(value, Node):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_nodes(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_nodes(item, change) for item in value]
+    return value
+
+
+class Node:
+    """One value. `op` is an ATen name such as "aten.mul.Tensor", a name from `autodeploy.ops`, or a source.
+
+    The sources are the INPUTS, "weight" (from the checkpoint), "tensor" (from `Plan.tensors`) and "all_positions".
+    Where an op has several results, the argument `item` says which one this is.
+    """
+
+    __slots__ = ("args", "dtype", "op", "shape", "varies")
+
+    def __init__(self, op: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32, /, **args: Any) -> None:
+        self.op, self.shape, self.dtype, self.args = op, tuple(shape), dtype, args
+        self.varies: Varies = max((node.varies for node in self.inputs), default=INPUTS.get(op, Varies.NEVER))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args.get(name)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {list(self.shape)}>"
+
+    @property
+    def inputs(self) -> list["Node"]:
+        found: list[Node] = []
+        map_nodes(self.args, found.append)
+        return found
+
+    @property
+    def is_constant(self) -> bool:
+        return self.varies == Varies.NEVER
+
+    @property
+    def width(self) -> int:
+        """The number of values for each token."""
+        return math.prod(size for size in self.shape if size != TOKENS)
+
+    def but(self, /, **args: Any) -> "Node":
+        """The same op, with some arguments changed."""
+        return Node(self.op, self.shape, self.dtype, **self.args | args)
+
+
+def in_order(root: Node, stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """`root` and all that it needs, inputs first. The inputs of a node that `stop` accepts are left out."""
+
+    def visit(node: Node) -> tuple[Node, Iterator[Node]]:
+        return node, iter(() if stop(node) else node.inputs)
+
+    order, seen, stack = [], {root}, [visit(root)]
+    while stack:
+        child = next((node for node in stack[-1][1] if node not in seen), None)
+        if child is None:
+            order.append(stack.pop()[0])
+        else:
+            seen.add(child)
+            stack.append(visit(child))
+    return order
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one attention call keeps between steps."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None = None
+    kind: str = "paged"
+
+
+@dataclass
+class Plan:
+    output: Node
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # Constants that no checkpoint holds.
+    caches: list[CacheSpec] = field(default_factory=list)
+    max_positions: int | None = None  # Where the captured code holds only up to some length.
+
+    def steps(self) -> list[Node]:
+        """The nodes that change from step to step, in the order in which they run."""
+        return [node for node in in_order(self.output, lambda node: node.is_constant) if not node.is_constant]
+
+    def to_data(self) -> dict[str, Any]:
+        """All but `tensors`, as values that JSON can hold."""
+        numbers = {node: number for number, node in enumerate(in_order(self.output))}
+
+        def encode(value: Any) -> Any:
+            if isinstance(value, Node):
+                return {"node": numbers[value]}
+            if isinstance(value, torch.dtype):
+                return {"dtype": str(value).removeprefix("torch.")}
+            return [encode(item) for item in value] if isinstance(value, list | tuple) else value
+
+        nodes = [
+            [node.op, node.shape, encode(node.dtype), {name: encode(value) for name, value in node.args.items()}]
+            for node in numbers
+        ]
+        return {"nodes": nodes, "caches": [asdict(spec) for spec in self.caches], "max_positions": self.max_positions}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Self:
+        nodes: list[Node] = []
+
+        def decode(value: Any) -> Any:
+            if isinstance(value, dict):
+                return nodes[value["node"]] if "node" in value else getattr(torch, value["dtype"])
+            return [decode(item) for item in value] if isinstance(value, list) else value
+
+        for op, shape, dtype, args in data["nodes"]:
+            nodes.append(Node(op, shape, decode(dtype), **{name: decode(value) for name, value in args.items()}))
+        return cls(nodes[-1], tensors, [CacheSpec(**spec) for spec in data["caches"]], data["max_positions"])

@@ -1,0 +1,43 @@
+"""The input of one forward pass, as plain data."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+
+def _ints() -> "array[int]":
+    return array("i")
+
+
+@dataclass
+class StepInput:
+    """Pieces of several sequences, packed into one row of tokens."""
+
+    page_size: int
+    # One entry per token. The id -1 - i stands for the i-th token that the step before sampled.
+    token_ids: "array[int]" = field(default_factory=_ints)
+    positions: "array[int]" = field(default_factory=_ints)  # [token][axis], where a model has several axes.
+    slots: "array[int]" = field(default_factory=_ints)  # page * page_size + offset: where its key and value go.
+    # One entry per sequence. Its tokens are query_starts[i]:query_starts[i + 1], and they end its context.
+    query_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
+    context_lengths: "array[int]" = field(default_factory=_ints)
+    page_starts: "array[int]" = field(default_factory=_ints)  # Where its pages begin in `pages`.
+    pages: "array[int]" = field(default_factory=_ints)
+    logit_rows: "array[int]" = field(default_factory=_ints)  # The tokens whose logits are wanted.
+    # Rows of `embeddings` take the place of these tokens' own embeddings.
+    embedding_rows: "array[int]" = field(default_factory=_ints)
+    embeddings: torch.Tensor | None = None
+
+    def add(self, token_ids: Sequence[int], start: int, pages: Sequence[int], num_logits: int, axes: int = 1) -> None:
+        """Appends a sequence's tokens from position `start` on, and asks for the logits of the last `num_logits`."""
+        size, positions = self.page_size, range(start, start + len(token_ids))
+        self.token_ids.extend(token_ids)
+        self.positions.extend(positions if axes == 1 else [position for position in positions for _ in range(axes)])
+        self.slots.extend([pages[position // size] * size + position % size for position in positions])
+        self.query_starts.append(len(self.token_ids))
+        self.context_lengths.append(positions.stop)
+        self.page_starts.append(len(self.pages))
+        self.pages.extend(pages)
+        self.logit_rows.extend(range(len(self.token_ids) - num_logits, len(self.token_ids)))

@@ -1,0 +1,194 @@
+"""The request API, over any executor."""
+
+import asyncio
+import itertools
+import weakref
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Number
+from typing import Any, NoReturn, Self
+
+from tqdm.auto import tqdm
+
+from autodeploy.args import LlmArgs
+from autodeploy.engine.executor import Executor
+from autodeploy.engine.request import Request, RequestBuilder
+from autodeploy.errors import InvalidRequestError, OptionError, RequestError
+from autodeploy.inputs import Prompt
+from autodeploy.result import Mailbox, RequestOutput
+from autodeploy.sampling_params import SamplingParams
+
+InputProcessor = Callable[[Prompt, SamplingParams], tuple[list[int], dict[str, Any] | None]]
+
+
+class TorchLLM:
+    """The counterpart of TensorRT-LLM's base class. A subclass deploys a model and hands over the parts."""
+
+    def __init__(
+        self, args: LlmArgs, tokenizer: Any, input_processor: InputProcessor, builder: RequestBuilder, executor: Executor
+    ) -> None:
+        self.args, self.tokenizer, self.input_processor = args, tokenizer, input_processor
+        self._builder, self._executor = builder, executor
+        self._request_ids = itertools.count(1)
+        self._finalizer = weakref.finalize(self, executor.shutdown)  # On deletion, and at exit.
+
+    def generate(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+        prompt_adapter_request: Any = None,
+        kv_cache_retention_config: Any = None,
+        disaggregated_params: Any = None,
+        scheduling_params: Any = None,
+        cache_salt: str | Sequence[str | None] | None = None,
+        *,
+        return_errors: bool = False,
+    ) -> Any:
+        """Completes one prompt into a `RequestOutput`, or a list of prompts into a list in the same order.
+
+        A bad prompt raises `RequestError` before any work starts. With `return_errors`, the error takes that prompt's
+        place and the rest finish.
+        """
+        _refuse(
+            lora_request=lora_request,
+            prompt_adapter_request=prompt_adapter_request,
+            kv_cache_retention_config=kv_cache_retention_config,
+            disaggregated_params=disaggregated_params,
+            scheduling_params=scheduling_params,
+        )
+        prompts, is_batch = _as_batch(inputs)
+        all_params = _per_prompt("sampling_params", sampling_params, len(prompts))
+        salts = _per_prompt("cache_salt", cache_salt, len(prompts))
+        requests: list[Request] = []
+        results: list[RequestOutput | RequestError] = []
+        for number, (prompt, params, salt) in enumerate(zip(prompts, all_params, salts, strict=True)):
+            try:
+                request, result = self._prepare(prompt, params, salt, streaming=False)
+                requests.append(request)
+                results.append(result)
+            except RequestError as error:
+                if not return_errors:
+                    raise (InvalidRequestError(f"Prompt {number}: {error}") if is_batch else error) from error.__cause__
+                results.append(error)
+        try:
+            self._executor.submit(requests)
+            progress = tqdm(results, desc="Processed requests", unit="request", disable=not use_tqdm)
+            results = [_awaited(result, return_errors) for result in progress]
+        except BaseException:  # Ctrl-C too: nobody is left to read the answers.
+            for request in requests:
+                self._executor.abort(request.id)
+            raise
+        return results if is_batch else results[0]
+
+    def generate_async(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        lora_request: Any = None,
+        prompt_adapter_request: Any = None,
+        streaming: bool = False,
+        kv_cache_retention_config: Any = None,
+        disaggregated_params: Any = None,
+        trace_headers: Mapping[str, str] | None = None,
+        _postproc_params: Any = None,
+        scheduling_params: Any = None,
+        cache_salt: str | None = None,
+    ) -> RequestOutput:
+        """Starts one request and returns at once. Iterate over the result, await it, or call its `result()`."""
+        _refuse(
+            lora_request=lora_request,
+            prompt_adapter_request=prompt_adapter_request,
+            kv_cache_retention_config=kv_cache_retention_config,
+            disaggregated_params=disaggregated_params,
+            trace_headers=trace_headers,
+            scheduling_params=scheduling_params,
+        )
+        request, result = self._prepare(inputs, sampling_params, cache_salt, streaming)
+        self._executor.submit([request])
+        return result
+
+    def _prepare(
+        self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None, streaming: bool
+    ) -> tuple[Request, RequestOutput]:
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        try:
+            params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
+        except OptionError as error:
+            raise InvalidRequestError(str(error)) from None
+        token_ids, extra = self.input_processor(prompt, params)
+        if extra:
+            raise InvalidRequestError(f"The input processor gave {', '.join(extra)}, which this model does not take.")
+        mailbox = Mailbox()
+        request = self._builder.build(next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put)
+        return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, mailbox, self._abort)
+
+    def _abort(self, request_id: int) -> None:
+        self._executor.abort(request_id)
+
+    def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
+        """One record for each step since the last call, up to 1,000. If work is running, waits that long for one."""
+        return self._executor.drain_stats(timeout)
+
+    async def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[dict[str, Any]]:
+        for record in await asyncio.to_thread(self.get_stats, timeout):
+            yield record
+
+    def get_kv_cache_events(self, timeout: float | None = 2) -> NoReturn:
+        raise OptionError("KV cache events are not supported. get_stats() gives the cache's use and hit rate.")
+
+    get_kv_cache_events_async = get_kv_cache_events
+
+    def shutdown(self) -> None:
+        """Fails the open requests and frees the model. Calling it again does nothing."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def __getstate__(self) -> NoReturn:
+        raise RuntimeError("An LLM cannot be pickled or copied. Pass its arguments instead, and make a new one.")
+
+
+def _refuse(**options: Any) -> None:
+    for name, value in options.items():
+        if any(value) if isinstance(value, list) else value:
+            raise OptionError(f"{name} is not supported; leave it unset.")
+
+
+def _as_batch(inputs: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether the caller gave several. A flat list of numbers is one prompt."""
+    if hasattr(inputs, "tolist"):
+        inputs = inputs.tolist()
+    if isinstance(inputs, str | bytes | Mapping) or not hasattr(inputs, "__iter__"):
+        return [inputs], False
+    items = list(inputs)
+    return ([items], False) if items and all(isinstance(item, Number) for item in items) else (items, True)
+
+
+def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise OptionError(f"{name} has {len(value)} entries for {count} prompts. Give one for all, or one for each.")
+    return value
+
+
+def _awaited(result: RequestOutput | RequestError, return_errors: bool) -> RequestOutput | RequestError:
+    try:
+        return result.result() if isinstance(result, RequestOutput) else result
+    except RequestError as error:
+        if return_errors:
+            return error
+        raise
+
+
+def _text_of(prompt: Prompt) -> str | None:
+    if isinstance(prompt, Mapping):
+        return prompt.get("prompt") if prompt.get("prompt_token_ids") is None and not prompt.get("messages") else None
+    return prompt if isinstance(prompt, str) else None

@@ -1,0 +1,147 @@
+"""The contract between the engine and a source of models."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from autodeploy.errors import OptionError
+
+
+def _plain_forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+    outputs = model(input_ids, position_ids)
+    return outputs if isinstance(outputs, Tensor) else outputs[0]
+
+
+@dataclass
+class ExportInfo:
+    """How to call the model for capture and verification."""
+
+    forward: Callable[[nn.Module, Tensor, Tensor], Tensor] = _plain_forward  # (model, input_ids, position_ids) -> logits
+    embedding: nn.Module | None = None  # The module whose output a step may replace with embeddings of its own.
+    position_axes: int = 1  # Above 1, position_ids is [axes, batch, sequence].
+    max_positions: int | None = None  # The longest sequence that the model is made for.
+
+
+@dataclass
+class OpenModel:
+    """A module, which need not hold its weights, and the way to read each entry of its state dict."""
+
+    module: nn.Module
+    read: Callable[[str], Tensor]
+    dtype: torch.dtype  # In which most of the weights are stored.
+
+
+class ModelFactory(ABC):
+    """A subclass needs only `_build_model` and `_load_checkpoint`. docs/architecture.md has the rest."""
+
+    def __init__(
+        self,
+        model: str,
+        model_kwargs: dict[str, Any] | None = None,
+        tokenizer: str | None = None,
+        tokenizer_kwargs: dict[str, Any] | None = None,
+        skip_loading_weights: bool = False,
+        max_seq_len: int | None = 512,
+        **kwargs: Any,
+    ) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self.model_kwargs = copy.deepcopy(model_kwargs or {})
+        self.tokenizer_kwargs = copy.deepcopy(tokenizer_kwargs or {})
+        self.skip_loading_weights, self.max_seq_len = skip_loading_weights, max_seq_len
+
+    @property
+    def model(self) -> str:
+        """The checkpoint's name, or its folder once it is fetched."""
+        return self._model
+
+    @property
+    def tokenizer(self) -> str:
+        return self._tokenizer or self.model
+
+    @property
+    def vocab_size_padded(self) -> int | None:
+        """The width of the logits, where the factory knows it before the model is built."""
+        return None
+
+    @abstractmethod
+    def _build_model(self, device: str) -> nn.Module:
+        """A module that maps `input_ids, position_ids`, both [batch, sequence], to outputs that start with logits."""
+
+    @abstractmethod
+    def _load_checkpoint(self, model: nn.Module, device: str) -> None: ...
+
+    def build_model(self, device: str) -> nn.Module:
+        return self._build_model(device).eval()
+
+    def load_or_random_init(self, model: nn.Module, device: str, disable_preload: bool = False) -> None:
+        """Gives the module its weights. With `skip_loading_weights` it keeps the random ones that it was built with."""
+        if not self.skip_loading_weights:
+            self._load_checkpoint(model, device)
+
+    def open_model(self) -> OpenModel:
+        """The model to deploy. This one is loaded whole; a factory for big models reads weights one at a time."""
+        module = self.build_model("cpu")
+        self.load_or_random_init(module, "cpu")
+        weights = module.state_dict()
+        return OpenModel(module, weights.__getitem__, max(weights.values(), key=Tensor.numel).dtype)
+
+    def get_export_infos(self, model: nn.Module) -> list[ExportInfo]:
+        """One entry, for the text model."""
+        return [ExportInfo()]
+
+    def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:  # noqa: B027
+        """Makes the checkpoint's files local."""
+
+    def init_tokenizer(self) -> Any:
+        return None
+
+    def init_processor(self) -> Any:
+        return None
+
+    def get_eos_token_ids(self) -> list[int]:
+        """Ids that end an answer, besides the tokenizer's."""
+        return []
+
+    def get_quant_config(self) -> dict[str, Any]:
+        """How the checkpoint is quantized. Anything but an empty answer is refused at start."""
+        return {}
+
+    def get_cache_config_updates(self) -> dict[str, Any]:
+        """The model's own defaults for fields of `KvCacheConfig`."""
+        return {}
+
+
+Factory = TypeVar("Factory", bound=type[ModelFactory])
+
+
+class ModelFactoryRegistry:
+    """The factories that `model_factory` can name."""
+
+    _factories: ClassVar[dict[str, type[ModelFactory]]] = {}
+
+    @classmethod
+    def register(cls, name: str) -> Callable[[Factory], Factory]:
+        def add(factory: Factory) -> Factory:
+            cls._factories[name] = factory
+            return factory
+
+        return add
+
+    @classmethod
+    def get(cls, name: str) -> type[ModelFactory]:
+        if not cls.has(name):
+            raise OptionError(f"Unknown model_factory {name!r}. Registered: {', '.join(cls.entries())}.")
+        return cls._factories[name]
+
+    @classmethod
+    def has(cls, name: str) -> bool:
+        return name in cls._factories
+
+    @classmethod
+    def entries(cls) -> list[str]:
+        return list(cls._factories)

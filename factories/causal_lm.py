@@ -1,0 +1,175 @@
+"""The factory for the text models of transformers."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from autodeploy.args import merged
+from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe, suggestion
+from autodeploy.factories import hub
+from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
+from autodeploy.factories.checkpoint import Checkpoint, random_weights
+from autodeploy.sampling_params import as_list
+
+
+@ModelFactoryRegistry.register("AutoModelForCausalLM")
+class AutoModelForCausalLMFactory(ModelFactory):
+    def __init__(
+        self,
+        *args: Any,
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.revision, self.tokenizer_revision, self.trust_remote_code = revision, tokenizer_revision, trust_remote_code
+        self._folder: Path | None = None
+        self._has_weights = False
+
+    @property
+    def model(self) -> str:
+        return str(self._folder or self._model)
+
+    @property
+    def vocab_size_padded(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:
+        weights = not (self.skip_loading_weights if skip_loading_weights is None else skip_loading_weights)
+        if force or self._folder is None or weights > self._has_weights:
+            self._folder = hub.fetch(self._model, self.revision, weights, code=self.trust_remote_code)
+            self._has_weights = weights
+
+    @cached_property
+    def config(self) -> Any:
+        """The transformers config, with `model_kwargs` applied."""
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        self.prefetch_checkpoint(skip_loading_weights=True)
+        path = Path(self.model, "config.json")
+        saved = hub.read_json(path)
+        if saved.get("model_type") not in CONFIG_MAPPING and saved.get("auto_map") and not self.trust_remote_code:
+            raise OptionError(f"{self._model!r} comes with code of its own. If you trust it, pass trust_remote_code=True.")
+        try:
+            config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
+        except Exception as error:
+            raise CheckpointError(f"transformers cannot use {str(path)!r} ({describe(error)})") from error
+        return _overridden(config, saved, self.model_kwargs) if self.model_kwargs else config
+
+    def init_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        config, folder = self.config, Path(self.model)  # A fault in the config is reported as that.
+        if self._tokenizer or self.tokenizer_revision:
+            folder = hub.fetch(self._tokenizer or self._model, self.tokenizer_revision, False, self.trust_remote_code)
+        options = {"trust_remote_code": self.trust_remote_code} | self.tokenizer_kwargs
+        if not (folder / "config.json").exists():
+            options.setdefault("config", config)
+        advice = "Name a tokenizer with tokenizer=..., or pass skip_tokenizer_init=True and send token ids."
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+        except Exception as error:
+            for path in folder.glob("*token*.json"):
+                hub.read_json(path)  # Names the file, if that is the cause.
+            raise CheckpointError(f"No tokenizer loads from {str(folder)!r}. {advice} ({describe(error)})") from error
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # With no files, transformers makes an empty one.
+            raise CheckpointError(f"{str(folder)!r} has no tokenizer files. {advice}")
+        return tokenizer
+
+    def get_eos_token_ids(self) -> list[int]:
+        config, path = self.config.get_text_config(), Path(self.model, "generation_config.json")
+        stated = hub.read_json(path).get("eos_token_id") if path.exists() and "eos_token_id" not in self.model_kwargs else None
+        return as_list(getattr(config, "eos_token_id", None) if stated is None else stated)
+
+    def get_quant_config(self) -> dict[str, Any]:
+        return dict(getattr(self.config, "quantization_config", None) or {})
+
+    def _build_model(self, device: str) -> nn.Module:
+        from transformers import AutoModelForCausalLM
+
+        config = self.config
+        # Eager attention is the definition: the other implementations leave out soft-capping.
+        options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
+        with _parameters_on_meta() if device == "meta" else torch.device(device):
+            try:
+                return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+            except Exception as error:
+                raise DeploymentError(
+                    f"transformers cannot build {self._model!r} as a causal language model ({describe(error)})"
+                ) from error
+
+    def _open(self, module: nn.Module) -> OpenModel:
+        if self.skip_loading_weights:
+            dtype = self.config.dtype or torch.float32
+            return OpenModel(module, random_weights(module, dtype), dtype)
+        self.prefetch_checkpoint()
+        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused=not self.model_kwargs)
+        return OpenModel(module, checkpoint.read, checkpoint.dtype)
+
+    def open_model(self) -> OpenModel:
+        return self._open(self.build_model("meta"))
+
+    def load_or_random_init(self, model: nn.Module, device: str, disable_preload: bool = False) -> None:
+        self._load_checkpoint(model, device)
+
+    def _load_checkpoint(self, model: nn.Module, device: str) -> None:
+        read = self._open(model).read
+        model.load_state_dict({name: read(name).to(like.dtype) for name, like in model.state_dict().items()}, assign=True)
+        model.to(device)
+
+    def get_export_infos(self, model: Any) -> list[ExportInfo]:
+        return [ExportInfo(_forward, model.get_input_embeddings(), max_positions=_max_positions(self.config.get_text_config()))]
+
+
+def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+    # Without a padding mask, transformers looks for sequence borders in the positions. The engine keeps those itself.
+    mask = torch.ones_like(input_ids)
+    return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False)[0]
+
+
+def _max_positions(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length LongRoPE turns every position by other angles, so all that is cached would be wrong.
+        return rope["original_max_position_embeddings"]
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
+def _overridden(config: Any, saved: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    """Builds the config anew from the saved fields, so that what it derives from them follows the overrides."""
+    overrides = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
+    for key in overrides:
+        if key not in saved and not hasattr(config, key):
+            raise OptionError(f"model_kwargs has {key!r}, which this model's config lacks.{suggestion(key, config.to_dict())}")
+    fields = merged(saved, overrides)
+    depth = overrides.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
+    if isinstance(depth, int) and fields.get("layer_types") and "layer_types" not in overrides:
+        fields["layer_types"] = fields["layer_types"][:depth]
+    try:
+        return type(config).from_dict(fields | {"name_or_path": config.name_or_path})
+    except Exception as error:
+        raise OptionError(f"model_kwargs give a config that is not valid: {' '.join(str(error).split())}") from error
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Parameters made by this thread take no memory. Buffers keep their values, which no checkpoint may hold."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if threading.get_ident() != thread or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield

@@ -1,0 +1,97 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
+from tqdm import tqdm
+
+from autodeploy.errors import CheckpointError, OptionError, describe
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference. Either may be sharded.
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    """For the small files, which are checked at every start."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise CheckpointError(f"{str(path)!r} is missing, so this is no complete Hugging Face checkpoint.") from None
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from None
+    if not isinstance(content, dict):
+        raise damaged(path, ValueError("it holds no JSON object"))
+    return content
+
+
+def damaged(path: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{str(path)!r} is damaged ({describe(error)}). Delete it, and download or save it again.")
+
+
+def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
+    """The checkpoint's folder. From the Hub come the small files and, if asked for, one format of weights."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise OptionError(f"revision={revision!r} applies to Hub names, and {name!r} is a folder.")
+        return folder
+    if folder.exists():
+        raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
+    folder = _download(name, revision, _SMALL_FILES + (["*.py"] if code else []), tqdm_class=_NoBar)
+    for file in _WEIGHT_FILES if weights else ():
+        files = _files_of(folder, file)
+        if not all(path.exists() for path in files):
+            _download(name, folder.name, [path.name for path in files])  # The folder's name is the commit.
+        if any(path.exists() for path in files):
+            break
+    return folder
+
+
+def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], **options))
+    except HFValidationError:
+        raise CheckpointError(f"{name!r} is neither an existing folder nor a Hub name like 'owner/model'.") from None
+    except RevisionNotFoundError:
+        raise CheckpointError(f"{name!r} has no revision {revision!r} on the Hub.") from None
+    except Exception as error:  # Which HTTP library's errors come through differs by release.
+        what = f"{name!r}" + (f" at revision {revision!r}" if revision else "")
+        if constants.HF_HUB_OFFLINE:
+            raise CheckpointError(f"{what} is not in the cache, and HF_HUB_OFFLINE is set. Run once without it.") from None
+        raise CheckpointError(
+            f"{what} is no folder, and the Hub did not give it. Check the spelling and the connection; for a gated or"
+            f" private model, get access and set HF_TOKEN. ({describe(error)})"
+        ) from None
+
+
+def _files_of(folder: Path, file: str) -> list[Path]:
+    """The file, or the shards that its index names."""
+    index = folder / f"{file}.index.json"
+    if (folder / file).exists() or not index.exists():
+        return [folder / file]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) and s == Path(s).name for s in shards.values()):
+        raise damaged(index, ValueError("its weight_map does not name files in the same folder"))
+    return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for file in _WEIGHT_FILES:
+        files = _files_of(folder, file)
+        missing = [path for path in files if not path.exists()]
+        if not missing:
+            return files
+        if missing != [folder / file]:
+            raise CheckpointError(f"The shard {str(missing[0])!r} is missing. Download or copy the checkpoint again.")
+    raise CheckpointError(
+        f"{str(folder)!r} has no {' or '.join(_WEIGHT_FILES)}. For random weights, pass skip_loading_weights=True."
+    )

@@ -1,0 +1,1 @@
+"""The shapes of other systems, over this engine. Imported as `autodeploy.shim`."""
