@@ -38,7 +38,18 @@ __all__ = [
 ]
 
 # Searched in order, lightest first: importing PyTorch takes seconds.
-_MODULES = ("errors", "outputs", "report", "sampling_params", "args", "result", "inputs", "factories", "torch_llm", "llm")
+_MODULES = (
+    "errors",
+    "outputs",
+    "report",
+    "sampling_params",
+    "args",
+    "result",
+    "inputs",
+    "factories",
+    "torch_llm",
+    "llm",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -40,7 +40,11 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "lora_config": (None,),
     "enable_lora": (False,),
 }
-_KV_SPELLINGS = {"free_mem_ratio": "free_gpu_memory_fraction", "attn_page_size": "tokens_per_block", "kv_cache_dtype": "dtype"}
+_KV_SPELLINGS = {
+    "free_mem_ratio": "free_gpu_memory_fraction",
+    "attn_page_size": "tokens_per_block",
+    "kv_cache_dtype": "dtype",
+}
 
 
 def _dtype_name(value: Any) -> str:
@@ -107,13 +111,21 @@ class _YamlFiles(InitSettingsSource):
 
 
 def _as_list(paths: Any) -> list[Any]:
-    return [_path_text(path) for path in paths] if isinstance(paths, list | tuple) else [_path_text(paths)] if paths else []
+    return (
+        [_path_text(path) for path in paths]
+        if isinstance(paths, list | tuple)
+        else [_path_text(paths)]
+        if paths
+        else []
+    )
 
 
 class LlmArgs(BaseSettings):
     """Keywords beat `AD_*` variables, which beat YAML files. None means that the size is chosen to fit."""
 
-    model_config = SettingsConfigDict(extra="forbid", env_prefix="AD_", env_nested_delimiter="__", protected_namespaces=())
+    model_config = SettingsConfigDict(
+        extra="forbid", env_prefix="AD_", env_nested_delimiter="__", protected_namespaces=()
+    )
 
     model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
     revision: str | None = None
@@ -227,7 +239,9 @@ def _explain(error: Any) -> str:
     path = [str(part) for part in error["loc"]]
     name, reason = ".".join(path), error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
-        owner = {"kv_cache_config": KvCacheConfig, "cuda_graph_config": CudaGraphConfig}.get(path[0] if path[1:] else "", LlmArgs)
+        owner = {"kv_cache_config": KvCacheConfig, "cuda_graph_config": CudaGraphConfig}.get(
+            path[0] if path[1:] else "", LlmArgs
+        )
         return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"  # type: ignore[attr-defined]
     if error["type"] in ("missing", "value_error"):
         return f"Option {name}: {reason}." if name else f"{reason}."

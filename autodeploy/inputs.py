@@ -78,7 +78,9 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
         return {"prompt" if isinstance(inputs, str) else "prompt_token_ids": inputs}
     prompt = {key: value for key, value in inputs.items() if value is not None}
     if unknown := [key for key in prompt if key not in _KEYS]:
-        hint = " Put messages in a dict: {'messages': [...]}." if "role" in prompt else suggestion(str(unknown[0]), _KEYS)
+        hint = (
+            " Put messages in a dict: {'messages': [...]}." if "role" in prompt else suggestion(str(unknown[0]), _KEYS)
+        )
         raise InvalidRequestError(f"Unknown key {unknown[0]!r} in a prompt.{hint}")
     if not prompt.keys() & {"prompt", "prompt_token_ids", "messages"}:
         raise InvalidRequestError("A prompt dict needs 'prompt', 'prompt_token_ids' or 'messages'.")
@@ -122,13 +124,17 @@ def _normalised(message: Any, number: int, as_parts: bool) -> dict[str, Any]:
     parts = content if isinstance(content, list | tuple) else [content]
     texts = [part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
-        raise InvalidRequestError(f"Message {number} has content that is not text, and this deployment takes text only.")
+        raise InvalidRequestError(
+            f"Message {number} has content that is not text, and this deployment takes text only."
+        )
     result["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)  # type: ignore[arg-type]
     if calls := result.pop("tool_calls", None):
         try:
             result["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
         except (ValueError, TypeError, AttributeError) as error:
-            raise InvalidRequestError(f"Message {number} has a tool call that is not valid ({describe(error)}).") from None
+            raise InvalidRequestError(
+                f"Message {number} has a tool call that is not valid ({describe(error)})."
+            ) from None
     return result
 
 

@@ -15,6 +15,7 @@ class Report:
     kv_cache_dtype: str = ""
     kv_cache_tokens: int = 0
     max_seq_len: int = 0
+    vocab_size: int = 0
     threads: int = 0
     matches: dict[str, int] = field(default_factory=dict)  # By pass.
     pytorch_ops: dict[str, int] = field(default_factory=dict)  # The ops of a step that have no kernel, with counts.

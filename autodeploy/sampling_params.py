@@ -128,7 +128,9 @@ class SamplingParams:
         if self.num_sequences < self.n:
             raise OptionError(f"SamplingParams.best_of={self.best_of} must be at least n={self.n}.")
         if self.num_sequences > 1 and self.is_greedy and not os.environ.get("TLLM_ALLOW_N_GREEDY_DECODING"):
-            raise OptionError("With greedy decoding, n or best_of above 1 gives copies of one answer. Set a temperature.")
+            raise OptionError(
+                "With greedy decoding, n or best_of above 1 gives copies of one answer. Set a temperature."
+            )
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise OptionError(f"SamplingParams.min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}.")
 

@@ -25,7 +25,12 @@ class TorchLLM:
     """The counterpart of TensorRT-LLM's base class. A subclass deploys a model and hands over the parts."""
 
     def __init__(
-        self, args: LlmArgs, tokenizer: Any, input_processor: InputProcessor, builder: RequestBuilder, executor: Executor
+        self,
+        args: LlmArgs,
+        tokenizer: Any,
+        input_processor: InputProcessor,
+        builder: RequestBuilder,
+        executor: Executor,
     ) -> None:
         self.args, self.tokenizer, self.input_processor = args, tokenizer, input_processor
         self._builder, self._executor = builder, executor

@@ -21,7 +21,9 @@ def _plain_forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) ->
 class ExportInfo:
     """How to call the model for capture and verification."""
 
-    forward: Callable[[nn.Module, Tensor, Tensor], Tensor] = _plain_forward  # (model, input_ids, position_ids) -> logits
+    forward: Callable[[nn.Module, Tensor, Tensor], Tensor] = (
+        _plain_forward  # (model, input_ids, position_ids) -> logits
+    )
     embedding: nn.Module | None = None  # The module whose output a step may replace with embeddings of its own.
     position_axes: int = 1  # Above 1, position_ids is [axes, batch, sequence].
     max_positions: int | None = None  # The longest sequence that the model is made for.

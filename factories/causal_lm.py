@@ -58,7 +58,9 @@ class AutoModelForCausalLMFactory(ModelFactory):
         path = Path(self.model, "config.json")
         saved = hub.read_json(path)
         if saved.get("model_type") not in CONFIG_MAPPING and saved.get("auto_map") and not self.trust_remote_code:
-            raise OptionError(f"{self._model!r} comes with code of its own. If you trust it, pass trust_remote_code=True.")
+            raise OptionError(
+                f"{self._model!r} comes with code of its own. If you trust it, pass trust_remote_code=True."
+            )
         try:
             config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
         except Exception as error:
@@ -87,7 +89,11 @@ class AutoModelForCausalLMFactory(ModelFactory):
 
     def get_eos_token_ids(self) -> list[int]:
         config, path = self.config.get_text_config(), Path(self.model, "generation_config.json")
-        stated = hub.read_json(path).get("eos_token_id") if path.exists() and "eos_token_id" not in self.model_kwargs else None
+        stated = (
+            hub.read_json(path).get("eos_token_id")
+            if path.exists() and "eos_token_id" not in self.model_kwargs
+            else None
+        )
         return as_list(getattr(config, "eos_token_id", None) if stated is None else stated)
 
     def get_quant_config(self) -> dict[str, Any]:
@@ -123,11 +129,17 @@ class AutoModelForCausalLMFactory(ModelFactory):
 
     def _load_checkpoint(self, model: nn.Module, device: str) -> None:
         read = self._open(model).read
-        model.load_state_dict({name: read(name).to(like.dtype) for name, like in model.state_dict().items()}, assign=True)
+        model.load_state_dict(
+            {name: read(name).to(like.dtype) for name, like in model.state_dict().items()}, assign=True
+        )
         model.to(device)
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
-        return [ExportInfo(_forward, model.get_input_embeddings(), max_positions=_max_positions(self.config.get_text_config()))]
+        return [
+            ExportInfo(
+                _forward, model.get_input_embeddings(), max_positions=_max_positions(self.config.get_text_config())
+            )
+        ]
 
 
 def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
@@ -150,7 +162,9 @@ def _overridden(config: Any, saved: dict[str, Any], overrides: dict[str, Any]) -
     overrides = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
     for key in overrides:
         if key not in saved and not hasattr(config, key):
-            raise OptionError(f"model_kwargs has {key!r}, which this model's config lacks.{suggestion(key, config.to_dict())}")
+            raise OptionError(
+                f"model_kwargs has {key!r}, which this model's config lacks.{suggestion(key, config.to_dict())}"
+            )
     fields = merged(saved, overrides)
     depth = overrides.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
     if isinstance(depth, int) and fields.get("layer_types") and "layer_types" not in overrides:

@@ -44,7 +44,9 @@ def _list_file(path: Path) -> dict[str, _Stored]:
             with safe_open(path, "pt") as file:
                 slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
                 return {
-                    key: _Stored(partial(_read_safetensor, path, key), torch.Size(s.get_shape()), _FLOATS.get(s.get_dtype()))
+                    key: _Stored(
+                        partial(_read_safetensor, path, key), torch.Size(s.get_shape()), _FLOATS.get(s.get_dtype())
+                    )
                     for key, s in slices.items()
                 }
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
@@ -103,8 +105,8 @@ class Checkpoint:
         if missing:
             raise CheckpointError(
                 f"The checkpoint in {self._folder!r} lacks {len(missing)} of the weights that its config needs:"
-                f" {', '.join(missing[:3])}{', ...' if missing[3:] else ''}. Check config.json (an output head is shared"
-                " only with tie_word_embeddings) and model_kwargs."
+                f" {', '.join(missing[:3])}{', ...' if missing[3:] else ''}. Check config.json (an output head"
+                " is shared only with tie_word_embeddings) and model_kwargs."
             )
 
     def _check_shape(self, name: str, shape: torch.Size | None) -> None:

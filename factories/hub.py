@@ -58,7 +58,9 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
 
 def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], **options))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], **options)
+        )
     except HFValidationError:
         raise CheckpointError(f"{name!r} is neither an existing folder nor a Hub name like 'owner/model'.") from None
     except RevisionNotFoundError:
@@ -66,7 +68,9 @@ def _download(name: str, revision: str | None, patterns: list[str], **options: A
     except Exception as error:  # Which HTTP library's errors come through differs by release.
         what = f"{name!r}" + (f" at revision {revision!r}" if revision else "")
         if constants.HF_HUB_OFFLINE:
-            raise CheckpointError(f"{what} is not in the cache, and HF_HUB_OFFLINE is set. Run once without it.") from None
+            raise CheckpointError(
+                f"{what} is not in the cache, and HF_HUB_OFFLINE is set. Run once without it."
+            ) from None
         raise CheckpointError(
             f"{what} is no folder, and the Hub did not give it. Check the spelling and the connection; for a gated or"
             f" private model, get access and set HF_TOKEN. ({describe(error)})"

@@ -22,7 +22,9 @@ class Completion(Sequence):
         self.scores_prompt = params.prompt_logprobs is not None or self.keeps_context_logits
         super().__init__(list(prompt), request.max_length, 0 if self.scores_prompt else len(prompt) - 1, request.salt)
         self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
-        self.random = None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
+        self.random = (
+            None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
+        )
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.cumulative_logprob = 0.0
@@ -71,7 +73,11 @@ class Completion(Sequence):
         for word, tokens in self.request.stop_words.items():
             if (at := self._text.find(word, max(0, new_from - len(word) + 1))) >= 0:
                 matches.append((at + len(word), at, bisect_left(self._text_starts, at), word))
-            elif self._spells_special(tokens) and len(tokens) <= len(self._text_starts) and self.token_ids[-len(tokens) :] == tokens:
+            elif (
+                self._spells_special(tokens)
+                and len(tokens) <= len(self._text_starts)
+                and self.token_ids[-len(tokens) :] == tokens
+            ):
                 matches.append((len(self._text), self._text_starts[-len(tokens)], -len(tokens), word))
         if matches:
             end, start, first_token, word = min(matches)
@@ -117,7 +123,9 @@ class Completion(Sequence):
         if not params.exclude_input_from_output and not self._has_begun:
             new.token_ids = request.prompt + new.token_ids
             if decoder := request.decoder:
-                new.text = decoder.decode([token for token in request.prompt if token not in decoder.skipped]) + new.text
+                new.text = (
+                    decoder.decode([token for token in request.prompt if token not in decoder.skipped]) + new.text
+                )
         self._has_begun = True
         new.text = new.text if params.detokenize else ""
         return new

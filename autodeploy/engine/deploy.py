@@ -45,7 +45,9 @@ class Deployment:
 def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
     report, skipped = Report(args.model), _skipped_passes(args)
     if method := factory.get_quant_config():
-        raise DeploymentError(f"{args.model!r} is quantized ({method.get('quant_method')}), which is not supported. Use its float checkpoint.")
+        raise DeploymentError(
+            f"{args.model!r} is quantized ({method.get('quant_method')}), which is not supported. Use a float one."
+        )
     with _stage(report, "build"):
         model = factory.open_model()
         (info,) = factory.get_export_infos(model.module)
@@ -59,7 +61,10 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
         plan = _make_plan(model, info, skipped, report)
         vocab_size = _vocab_size(plan)
     seq_len = sizing.wanted_seq_len(args, min(filter(None, (info.max_positions, plan.max_positions)), default=None))
-    page_size, token_bytes = args.kv_cache_config.tokens_per_block, cache_bytes_per_token(plan.caches, target.cache_dtype)
+    page_size, token_bytes = (
+        args.kv_cache_config.tokens_per_block,
+        cache_bytes_per_token(plan.caches, target.cache_dtype),
+    )
     num_pages = sizing.count_pages(args, seq_len, target.free_memory() - weight_bytes, token_bytes)
     seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
     budget = _budget(args, seq_len, target)
@@ -90,9 +95,11 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
     _trim_heap()
 
     report.verified, report.backend, report.kernels = True, program.device.type, program.kernels
-    report.weight_dtype, report.kv_cache_dtype = (str(t).removeprefix("torch.") for t in (target.held_dtype, target.cache_dtype))
+    report.weight_dtype, report.kv_cache_dtype = (
+        str(t).removeprefix("torch.") for t in (target.held_dtype, target.cache_dtype)
+    )
     report.kv_cache_tokens, report.max_seq_len, report.threads = num_pages * page_size, seq_len, limits.threads
-    report.pytorch_ops = dict(program.pytorch_ops)
+    report.vocab_size, report.pytorch_ops = vocab_size, dict(program.pytorch_ops)
     report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
     args = args.model_copy(update={"max_seq_len": seq_len, "max_num_tokens": budget.tokens})
     return Deployment(args, program, report, budget, num_pages, vocab_size, plan.output.width, info.position_axes)
@@ -129,7 +136,9 @@ def _budget(args: LlmArgs, seq_len: int, target: Target) -> Budget:
 def _skipped_passes(args: LlmArgs) -> list[str]:
     for name, options in args.transforms.items():
         if name not in passes.OPTIONAL:
-            raise OptionError(f"transforms has {name!r}.{suggestion(name, passes.OPTIONAL)} It takes: {', '.join(passes.OPTIONAL)}.")
+            raise OptionError(
+                f"transforms has {name!r}.{suggestion(name, passes.OPTIONAL)} It takes: {', '.join(passes.OPTIONAL)}."
+            )
         if options.keys() - {"enabled"} or not isinstance(options.get("enabled", True), bool):
             raise OptionError(f"transforms.{name} takes only 'enabled', as true or false.")
     return [name for name, options in args.transforms.items() if not options.get("enabled", True)]
@@ -148,7 +157,9 @@ def _explained(args: LlmArgs) -> Iterator[None]:
     try:
         yield
     except DeploymentError as error:
-        raise DeploymentError(f"{args.model!r} cannot run in graph mode: {str(error).rstrip('.')}.") from error.__cause__
+        raise DeploymentError(
+            f"{args.model!r} cannot run in graph mode: {str(error).rstrip('.')}."
+        ) from error.__cause__
 
 
 def _trim_heap() -> None:

@@ -19,7 +19,10 @@ class Decoder:
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
-        special = {*tokenizer.all_special_ids, *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)}
+        special = {
+            *tokenizer.all_special_ids,
+            *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special),
+        }
         if backend := getattr(tokenizer, "backend_tokenizer", None):  # Several times faster than its wrapper.
             return cls(partial(backend.decode, skip_special_tokens=False), frozenset(special), True)
         return cls(partial(tokenizer.decode, clean_up_tokenization_spaces=False), frozenset(special), False)
@@ -32,7 +35,7 @@ class Decoder:
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded in a short window that starts at a whole character."""
+    """A token's text depends on its neighbours, so each is decoded in a short window of whole characters."""
 
     def __init__(self, decoder: Decoder, prompt: list[int]) -> None:
         self._decoder = decoder

@@ -135,9 +135,10 @@ class Engine:
         if completion.finish_reason:
             self._retire(entry, completion)
         count = completion.num_generated
-        if not entry.num_unfinished:
-            self._post(entry, [completion])
-        elif entry.request.streaming and (completion.finish_reason or count == 1 or count % self.args.stream_interval == 0):
+        if not entry.num_unfinished or (
+            entry.request.streaming
+            and (completion.finish_reason or count == 1 or count % self.args.stream_interval == 0)
+        ):
             self._post(entry, [completion])
 
     def _retire(self, entry: _Open, completion: Completion) -> None:
@@ -175,14 +176,22 @@ class Engine:
 
     def _record(self, chunks: list[Chunk[Completion]], began: float, num_preempted: int) -> None:
         scheduler, pool = self.scheduler, self.scheduler.pool
-        prefills = [c.stop - c.start for c in chunks if c.start < len(c.sequence.request.prompt) or c.stop - c.start > 1]
+        prefills = [
+            c.stop - c.start for c in chunks if c.start < len(c.sequence.request.prompt) or c.stop - c.start > 1
+        ]
         self._num_steps += 1
         self.stats.append(
             StepStats(
                 *(self._num_steps, time.time(), time.monotonic() - began),
                 *(len(scheduler.running), len(scheduler.waiting), self._num_completed, scheduler.budget.sequences),
                 *(len(chunks), len(prefills), sum(prefills), num_preempted),
-                *(pool.num_pages, pool.num_free, scheduler.page_size, scheduler.num_reused_pages, scheduler.num_missed_pages),
+                *(
+                    pool.num_pages,
+                    pool.num_free,
+                    scheduler.page_size,
+                    scheduler.num_reused_pages,
+                    scheduler.num_missed_pages,
+                ),
             )
         )
         self._num_completed = 0

@@ -47,6 +47,8 @@ def available_memory(root: Path = Path("/")) -> int:
             case [limit, used] if limit.isdigit():
                 words = _words(folder / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
-                cached = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
+                cached = sum(
+                    int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file")
+                )
                 limits.append(int(limit) - int(used) + cached)
     return max(0, min(limits))

@@ -89,7 +89,9 @@ class RequestBuilder:
         limits = {
             f"max_seq_len={args.max_seq_len}": args.max_seq_len - (params.min_tokens or 1),
             f"max_input_len={args.max_input_len}": args.max_input_len or length,
-            f"max_num_tokens={args.max_num_tokens} without chunked prefill": length if args.enable_chunked_prefill else args.max_num_tokens,
+            f"max_num_tokens={args.max_num_tokens} without chunked prefill": length
+            if args.enable_chunked_prefill
+            else args.max_num_tokens,
         }
         for name, limit in limits.items():
             if length > limit:
@@ -103,7 +105,9 @@ class RequestBuilder:
         if not isinstance(cache_salt, str | None):
             raise InvalidRequestError(f"cache_salt must be a string, not {type(cache_salt).__name__}.")
         if streaming and params.num_sequences > params.n:
-            raise InvalidRequestError("best_of above n cannot stream, because the best answers are known only at the end.")
+            raise InvalidRequestError(
+                "best_of above n cannot stream, because the best answers are known only at the end."
+            )
         if params.num_sequences > MAX_SEQUENCES:
             raise InvalidRequestError(f"n and best_of may be at most {MAX_SEQUENCES}. Send several requests.")
         for name in ("logprobs", "prompt_logprobs"):
@@ -132,4 +136,6 @@ class RequestBuilder:
                 return bias
         except (TypeError, ValueError, RuntimeError):
             pass
-        raise InvalidRequestError(f"embedding_bias must hold {self.num_logits} numbers, one per token, none NaN or +inf.")
+        raise InvalidRequestError(
+            f"embedding_bias must hold {self.num_logits} numbers, one per token, none NaN or +inf."
+        )

@@ -57,7 +57,9 @@ class Budget:
 class Scheduler(Generic[S]):
     """First come, first served. When pages run out, the youngest sequence gives up its own and is computed again."""
 
-    def __init__(self, pool: PagePool, page_size: int, budget: Budget, reuse: bool = True, chunked: bool = True) -> None:
+    def __init__(
+        self, pool: PagePool, page_size: int, budget: Budget, reuse: bool = True, chunked: bool = True
+    ) -> None:
         self.pool, self.page_size, self.budget, self.reuse, self.chunked = pool, page_size, budget, reuse, chunked
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}

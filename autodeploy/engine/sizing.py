@@ -15,14 +15,16 @@ def check_weights_fit(args: LlmArgs, needed: int, available: int, could_be_narro
     if needed > available:
         narrower = 'dtype="bfloat16", which halves them, ' if could_be_narrower else ""
         raise DeploymentError(
-            f"The weights of {args.model!r} need {size_text(needed)}, and {size_text(available)} of memory is available."
-            f" Use {narrower}a smaller model, or a machine or container with more memory."
+            f"The weights of {args.model!r} need {size_text(needed)}, and {size_text(available)} of memory is"
+            f" available. Use {narrower}a smaller model, or a machine or container with more memory."
         )
 
 
 def wanted_seq_len(args: LlmArgs, model_limit: int | None) -> int:
     if args.max_seq_len and model_limit and args.max_seq_len > model_limit:
-        raise OptionError(f"max_seq_len={args.max_seq_len} exceeds the {model_limit} positions that this model can run. Lower it.")
+        raise OptionError(
+            f"max_seq_len={args.max_seq_len} exceeds the {model_limit} positions that this model can run. Lower it."
+        )
     return args.max_seq_len or model_limit or DEFAULT_SEQ_LEN
 
 
@@ -34,8 +36,8 @@ def count_pages(args: LlmArgs, seq_len: int, free_bytes: int, bytes_per_token: i
     affordable = int(free_bytes * config.free_gpu_memory_fraction) // max(1, bytes_per_token * size)
     if affordable < 1:
         raise DeploymentError(
-            f"Only {size_text(max(0, free_bytes))} is left for the KV cache. Lower max_num_tokens or max_batch_size, raise"
-            " kv_cache_config.free_gpu_memory_fraction, or use a smaller model."
+            f"Only {size_text(max(0, free_bytes))} is left for the KV cache. Lower max_num_tokens or max_batch_size,"
+            " raise kv_cache_config.free_gpu_memory_fraction, or use a smaller model."
         )
     wanted = -(-config.max_tokens // size) if config.max_tokens else args.max_batch_size * -(-seq_len // size)
     return min(affordable, wanted)
@@ -47,6 +49,10 @@ def fit_seq_len(args: LlmArgs, seq_len: int, capacity: int) -> int:
         return seq_len
     advice = "Raise kv_cache_config.max_tokens or kv_cache_config.free_gpu_memory_fraction"
     if args.max_seq_len:
-        raise OptionError(f"max_seq_len={seq_len} exceeds the KV cache's {capacity} tokens. {advice}, or lower max_seq_len.")
-    logger.warning("max_seq_len is lowered from %d to the KV cache's %d tokens. %s for more.", seq_len, capacity, advice)
+        raise OptionError(
+            f"max_seq_len={seq_len} exceeds the KV cache's {capacity} tokens. {advice}, or lower max_seq_len."
+        )
+    logger.warning(
+        "max_seq_len is lowered from %d to the KV cache's %d tokens. %s for more.", seq_len, capacity, advice
+    )
     return capacity

@@ -44,7 +44,9 @@ def _with_defaults(args: LlmArgs, device: str, batch_size: int, fraction: float,
             "num_threads": args.num_threads or machine.usable_threads(),
             "max_batch_size": args.max_batch_size or batch_size,
             "kv_cache_config": cache.model_copy(update=update),
-            "disable_overlap_scheduler": not overlap if args.disable_overlap_scheduler is None else args.disable_overlap_scheduler,
+            "disable_overlap_scheduler": not overlap
+            if args.disable_overlap_scheduler is None
+            else args.disable_overlap_scheduler,
         }
     )
 
@@ -63,10 +65,14 @@ class CpuTarget(Target):
         self.held_dtype = (self.weight_dtype or stored_dtype) if self.library else torch.float32
         self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
         if args.kv_cache_config.dtype == "bfloat16":
-            raise OptionError("On a CPU, kv_cache_config.dtype is float32 or float16, which is as small and more exact.")
+            raise OptionError(
+                "On a CPU, kv_cache_config.dtype is float32 or float16, which is as small and more exact."
+            )
         is_exact = args.dtype == "float32" or (self.weight_dtype or stored_dtype).itemsize > 2
         automatic = "float32" if is_exact else "float16"
-        self.cache_dtype = getattr(torch, automatic if args.kv_cache_config.dtype == "auto" else args.kv_cache_config.dtype)
+        self.cache_dtype = getattr(
+            torch, automatic if args.kv_cache_config.dtype == "auto" else args.kv_cache_config.dtype
+        )
         hints = {
             "attn_backend": args.attn_backend not in ("auto", "torch"),
             "compile_backend": args.compile_backend in ("torch-compile", "torch-opt"),

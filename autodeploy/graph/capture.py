@@ -75,7 +75,10 @@ class _Reader:
         self.lengths = {ids.meta["val"].shape[-1].node.expr, positions.meta["val"].shape[-1].node.expr}
         shape = self.shape_of(positions.meta["val"])
         self.positions = Node("positions", (TOKENS, shape[0] if len(shape) == 3 else 1), torch.int64)
-        self.inputs = [from_rows(Node("token_ids", (TOKENS, 1), torch.int64), (1, TOKENS)), from_rows(self.positions, shape)]
+        self.inputs = [
+            from_rows(Node("token_ids", (TOKENS, 1), torch.int64), (1, TOKENS)),
+            from_rows(self.positions, shape),
+        ]
 
     def read(self) -> Plan:
         specs = self.program.graph_signature.input_specs
@@ -97,7 +100,9 @@ class _Reader:
         return self.shared(Node("tensor", tuple(value.shape), value.dtype, name=name))
 
     def read_graph(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
-        values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder", sort=False), inputs, strict=True))
+        values: dict[fx.Node, Any] = dict(
+            zip(module.graph.find_nodes(op="placeholder", sort=False), inputs, strict=True)
+        )
         for node in module.graph.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":

@@ -65,7 +65,11 @@ def fuse_activation(node: Node, context: Context) -> Node | None:
 
 def fuse_qkv(plan: Plan) -> int:
     """linear(x, q), linear(x, k), linear(x, v) -> columns of linear(x, [q; k; v]), for any products of one input."""
-    groups = [[user for user in users if _is_plain_linear(user)] for x, users in Context(plan).users.items() if not x.is_constant]
+    groups = [
+        [user for user in users if _is_plain_linear(user)]
+        for x, users in Context(plan).users.items()
+        if not x.is_constant
+    ]
     groups = [group for group in groups if len(group) > 1]
     replacements = {}
     for group in groups:

@@ -17,7 +17,9 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 def _substituted(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
     """Swaps each entry of the state dict for `make(name, entry)`, and widens the other buffers. Ties are kept."""
     names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    tables: list[dict[str, Any]] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    tables: list[dict[str, Any]] = [
+        table for module in model.modules() for table in (module._parameters, module._buffers)
+    ]
     originals = [dict(table) for table in tables]
     made: dict[int, Tensor] = {}
     try:

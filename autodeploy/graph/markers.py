@@ -62,7 +62,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Mask):
         raise DeploymentError("its attention gets a mask that the model builds by itself")
-    if unknown := [name for name in options.keys() - _HARMLESS if options[name] is not None and options[name] is not False]:
+    if unknown := [
+        name for name in options.keys() - _HARMLESS if options[name] is not None and options[name] is not False
+    ]:
         raise DeploymentError(f"its attention takes {', '.join(sorted(unknown))}, which paged attention lacks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     mask = attention_mask

@@ -77,7 +77,9 @@ def check_tokens_apart(plan: Plan) -> int:
         if "." in node.op:
             tried += 1
             if not _keeps_tokens_apart(node, generator):
-                raise DeploymentError(f"its op {node.op} mixes tokens outside attention, so requests could not share a step")
+                raise DeploymentError(
+                    f"its op {node.op} mixes tokens outside attention, so requests could not share a step"
+                )
     return tried
 
 
@@ -105,7 +107,9 @@ def attach_caches(node: Node, context: Context) -> Node | None:
     caches, heads = context.plan.caches, node["kv_heads"]
     state = {"cache": Node("cache", (), index=len(caches)), "batch": Node("batch", ())}
     caches.append(CacheSpec(heads, node["key"].width // heads, node["value"].width // heads, node["window"]))
-    query = rows("write_cache", node["query"].width, **{name: node[name] for name in ("query", "key", "value")}, **state)
+    query = rows(
+        "write_cache", node["query"].width, **{name: node[name] for name in ("query", "key", "value")}, **state
+    )
     options = {name: node[name] for name in ("scale", "window", "softcap", "sinks")}
     return rows("paged_attention", node.width, query=query, **state, **options)
 

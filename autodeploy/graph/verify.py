@@ -55,7 +55,7 @@ def run_reference(
 
 
 def verify(probe: Probe, forward: Callable[[StepInput], Tensor], page_size: int, precision: torch.dtype) -> float:
-    """The largest error of any logprob in the vocabulary. `precision` is the narrowest type that values pass through."""
+    """The largest error of any logprob. `precision` is the narrowest type that values pass through."""
     pages, outputs = [[3, 1], [0], [2]], []
     for pieces in probe.pieces:
         step = StepInput(page_size)
@@ -71,6 +71,7 @@ def verify(probe: Probe, forward: Callable[[StepInput], Tensor], page_size: int,
     if not error <= tolerance:
         hint = "" if precision == torch.float32 else ' If rounding is the cause, dtype="float32" avoids it.'
         raise DeploymentError(
-            f"verification failed: logprobs differ from the model's own by {error:.3g}, and {tolerance:.3g} is allowed.{hint}"
+            f"verification failed: logprobs differ from the model's own by {error:.3g},"
+            f" and {tolerance:.3g} is allowed.{hint}"
         )
     return error

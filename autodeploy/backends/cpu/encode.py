@@ -43,7 +43,13 @@ class Encoder:
 
     def encode(self, node: Node, on_logit_rows: bool) -> Fields:
         kernel, fields = _ENCODERS[node.op](self, node)
-        return {"kernel": self.enum(kernel), "on_logit_rows": on_logit_rows, "width": node.width, "out": self.rows(node), **fields}
+        return {
+            "kernel": self.enum(kernel),
+            "on_logit_rows": on_logit_rows,
+            "width": node.width,
+            "out": self.rows(node),
+            **fields,
+        }
 
     def enum(self, name: str) -> int:
         return getattr(self.library.c, name.upper())
@@ -61,7 +67,12 @@ class Encoder:
         return tensor if tensor.dtype in _TYPES else tensor.float()
 
     def matrix(self, data: Tensor, count: int, depth: int) -> Fields:
-        return {"data": self.library.pointer(data), "type": self.enum(_TYPES[data.dtype]), "count": count, "depth": depth}
+        return {
+            "data": self.library.pointer(data),
+            "type": self.enum(_TYPES[data.dtype]),
+            "count": count,
+            "depth": depth,
+        }
 
     def panels(self, weight: Node, gated: bool) -> Fields:
         if (weight, gated) not in self.packed:
@@ -97,7 +108,11 @@ class Encoder:
         return "norm", {"norm": fields | {name: node[name] for name in ("eps", "group", "centered")}}
 
     def elementwise(self, node: Node) -> tuple[str, Fields]:
-        fields = {"x": self.rows(node["x"]), "y": self.rows(node["y"]), "activation": self.enum(node["activation"] or "identity")}
+        fields = {
+            "x": self.rows(node["x"]),
+            "y": self.rows(node["y"]),
+            "activation": self.enum(node["activation"] or "identity"),
+        }
         return node.op, {"elementwise": fields}
 
     def embedding(self, node: Node) -> tuple[str, Fields]:
@@ -107,19 +122,30 @@ class Encoder:
         else:
             data = self.weights.copy(self.stored(table))
             matrix = self.matrix(data, *data.shape)
-        return "embedding", {"embedding": {"table": matrix, "ids": self.library.pointer(self.buffers[node["ids"]]), "packed": tied}}
+        return "embedding", {
+            "embedding": {"table": matrix, "ids": self.library.pointer(self.buffers[node["ids"]]), "packed": tied}
+        }
 
     def rotation(self, node: Node) -> Fields:
         if node["cos"] is None:
             return {}
-        return {"cos": self.rows(node["cos"]), "sin": self.rows(node["sin"]), "dim": node["cos"].width, "interleaved": node["interleaved"]}
+        return {
+            "cos": self.rows(node["cos"]),
+            "sin": self.rows(node["sin"]),
+            "dim": node["cos"].width,
+            "interleaved": node["interleaved"],
+        }
 
     def rope(self, node: Node) -> tuple[str, Fields]:
-        return "rope", {"rope": {"query": self.rows(node["x"]), "rotation": self.rotation(node), "head_dim": node["head_dim"]}}
+        return "rope", {
+            "rope": {"query": self.rows(node["x"]), "rotation": self.rotation(node), "head_dim": node["head_dim"]}
+        }
 
     def write_cache(self, node: Node) -> tuple[str, Fields]:
         cache, fields = self.cache(node["cache"]), {name: self.rows(node[name]) for name in ("query", "key", "value")}
-        return "write_cache", {"rope": fields | {"rotation": self.rotation(node), "cache": cache, "head_dim": cache["key_dim"]}}
+        return "write_cache", {
+            "rope": fields | {"rotation": self.rotation(node), "cache": cache, "head_dim": cache["key_dim"]}
+        }
 
     def attention(self, node: Node) -> tuple[str, Fields]:
         cache = self.cache(node["cache"])

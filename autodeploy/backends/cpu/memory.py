@@ -61,5 +61,7 @@ def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> lis
     for spec, layer in zip(specs, pool.split(widths, dim=1), strict=True):
         heads = layer.unflatten(1, (spec.heads, -1))
         keys = heads[..., : spec.key_dim * size].unflatten(2, (spec.key_dim, size)).transpose(2, 3)
-        caches.append(PagedCache(keys, heads[..., spec.key_dim * size :].unflatten(2, (size, -1))[..., : spec.value_dim]))
+        caches.append(
+            PagedCache(keys, heads[..., spec.key_dim * size :].unflatten(2, (size, -1))[..., : spec.value_dim])
+        )
     return caches

@@ -32,7 +32,12 @@ class _Stretch:
 
 class ReplayProgram(Program):
     def __init__(
-        self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, library: Library, in_pytorch: Collection[str] = ()
+        self,
+        plan: Plan,
+        constants: Callable[[Node], Tensor],
+        limits: Limits,
+        library: Library,
+        in_pytorch: Collection[str] = (),
     ) -> None:
         self.device, self.kernels, self.precision = torch.device("cpu"), library.name, limits.cache_dtype
         self.library, self.limits, self.output = library, limits, plan.output
@@ -48,20 +53,28 @@ class ReplayProgram(Program):
         self.buffers = self._allocate_buffers(steps, native)
 
         encoder = Encoder(library, constants, self.buffers, self.caches, steps)
-        working = [node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)]
+        working = [
+            node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
+        ]
         self.stretches = []
         for is_native, group in itertools.groupby(working, native.__contains__):
             self.stretches.append(stretch := _Stretch(list(group)))
             if is_native:
-                stretch.instructions = ffi.new("Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes])
+                stretch.instructions = ffi.new(
+                    "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
+                )
         left = [node for node in working if node not in native]
         self.ended = last_uses(left)
-        self.constants = {x: constants(x).to(x.dtype, copy=True) for x in {x for n in left for x in n.inputs if x.is_constant}}
+        self.constants = {
+            x: constants(x).to(x.dtype, copy=True) for x in {x for n in left for x in n.inputs if x.is_constant}
+        }
         self.weights = encoder.weights
         self.weight_bytes = self.weights.used + sum(tensor.nbytes for tensor in self.constants.values())
         self.pytorch_ops = Counter(node.op for node in left if node.op not in FREE_OPS)
         self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
-        self.vocab_size = min((n["table"].shape[0] for n in native if n.op == "embedding" and n["ids"].op == "token_ids"), default=2**31)
+        self.vocab_size = min(
+            (n["table"].shape[0] for n in native if n.op == "embedding" and n["ids"].op == "token_ids"), default=2**31
+        )
 
     def _allocate_step(self, steps: list[Node]) -> None:
         """The arrays that each step is copied into, and the kernels' scratch."""
@@ -76,7 +89,9 @@ class ReplayProgram(Program):
         depth = max((node["x"].width for node in steps if node.op in ("linear", "gated_linear")), default=0)
         shared = self.arena.take((max(limits.max_tokens * aligned(depth), 1 << 21),))
         own = self.arena.take((limits.threads, max(self.library.c.OWN_FLOATS, aligned(self.output.width))))
-        self.workspace = ffi.new("Workspace *", [pointer(shared), pointer(own), len(shared), own.shape[1], limits.threads])
+        self.workspace = ffi.new(
+            "Workspace *", [pointer(shared), pointer(own), len(shared), own.shape[1], limits.threads]
+        )
 
     def _allocate_buffers(self, steps: list[Node], native: set[Node]) -> dict[Node, Tensor]:
         """A buffer for each value that a kernel reads or writes. Values that are not alive together share one."""
@@ -95,7 +110,10 @@ class ReplayProgram(Program):
             elif node.op == "columns" and owner(node) in buffered:
                 buffers[node] = buffers[node["x"]][:, node["start"] : node["stop"]]
             elif node in buffered:
-                shape = (self.limits.max_logit_rows if node in self.on_logit_rows else self.limits.max_tokens, node.width)
+                shape = (
+                    self.limits.max_logit_rows if node in self.on_logit_rows else self.limits.max_tokens,
+                    node.width,
+                )
                 buffers[node] = free[shape].pop() if free[shape] else self.arena.take(shape)
             for x in dict.fromkeys(map(owner, node.inputs)):
                 if last_use[x] is node and x in buffers and x.op not in INPUTS and x is not owner(self.output):
@@ -131,7 +149,11 @@ class ReplayProgram(Program):
             raise ValueError("A step has more tokens than the buffers, or an id or a page that does not exist.")
         if step.embedding_rows:
             shape = (len(step.embedding_rows), self.embedding_width)
-            if step.embeddings is None or step.embeddings.shape != shape or not 0 <= min(step.embedding_rows) <= max(step.embedding_rows) < count:
+            if (
+                step.embeddings is None
+                or step.embeddings.shape != shape
+                or not 0 <= min(step.embedding_rows) <= max(step.embedding_rows) < count
+            ):
                 raise ValueError(f"A step's embeddings must have the shape {shape}, and belong to its tokens.")
             self._embeddings = step.embeddings.float().contiguous()
             batch.embeddings = self.library.pointer(self._embeddings)
@@ -151,7 +173,9 @@ class ReplayProgram(Program):
                     seconds[node.op] += elapsed
         return self.buffers[self.output][: len(step.logit_rows)]
 
-    def _run_in_pytorch(self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None) -> None:
+    def _run_in_pytorch(
+        self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None
+    ) -> None:
         staged = {name: tensor[: len(getattr(step, name))] for name, tensor in self.indices.items()}
         batch = Batch(**staged, embeddings=step.embeddings)
 

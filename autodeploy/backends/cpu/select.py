@@ -52,7 +52,10 @@ def _run_layer(library: Library) -> Tensor:
     def op(name: str, width: int, **args: object) -> Node:
         return Node(name, (TOKENS, width), **args)
 
-    table, state = constant(150, 40, dtype=torch.bfloat16), {"cache": Node("cache", (), index=0), "batch": Node("batch", ())}
+    table, state = (
+        constant(150, 40, dtype=torch.bfloat16),
+        {"cache": Node("cache", (), index=0), "batch": Node("batch", ())},
+    )
     x = op("embedding", 40, table=table, ids=Node("token_ids", (TOKENS, 1)))
     x = op("norm", 40, x=x, group=40, eps=1e-5, centered=True)
     key = op("linear", 20, x=x, weight=constant(20, 40, dtype=torch.float16), activation="gelu")

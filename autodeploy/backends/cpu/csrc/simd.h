@@ -73,6 +73,18 @@ INLINE hvec to_half(vec v) {
 }
 #endif
 
+// A multiply-add with one factor from memory. AVX-512 broadcasts it within the instruction, which trades an
+// instruction for a load. A tile does that for all but its first BROADCAST_ROWS rows, to balance the two.
+#define BROADCAST_ROWS 7
+INLINE vec mul_add_from(const float *a, vec b, vec c) {
+#ifdef AD_AVX512
+  __asm__("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(*a));
+  return c;
+#else
+  return mul_add(splat(*a), b, c);
+#endif
+}
+
 INLINE vec load(const void *from) {
   vec v;
   memcpy(&v, from, sizeof v);

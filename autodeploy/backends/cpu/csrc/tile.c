@@ -14,27 +14,47 @@ INLINE void load_panel(const char *b, const int type, vec *low, vec *high) {
 
 #define UNROLLED _Pragma("GCC unroll 16") for
 
+// Adds the products of one k.
+INLINE void accumulate(vec sums[][2], const float *a, const char *b, ptrdiff_t panel_step, const int type,
+                       const int rows, const int panels) {
+  UNROLLED(int p = 0; p < panels; p++) {
+    vec low, high;
+    load_panel(b + p * panel_step, type, &low, &high);
+    UNROLLED(int r = 0; r < rows; r++) {
+      vec *pair = sums[p * rows + r];
+      if (panels == 1 && r >= BROADCAST_ROWS) {
+        pair[0] = mul_add_from(a + r * PANEL, low, pair[0]), pair[1] = mul_add_from(a + r * PANEL, high, pair[1]);
+      } else {
+        vec x = splat(a[r * PANEL]);
+        pair[0] = mul_add(x, low, pair[0]), pair[1] = mul_add(x, high, pair[1]);
+      }
+    }
+  }
+}
+
 INLINE void multiply_as(const Tile *tile, const int type, const int rows, const int panels) {
   vec sums[TILE_ROWS][2]; // [panel * rows + row]
   UNROLLED(int i = 0; i < panels * rows; i++) {
     sums[i][0] = tile->resume ? load(tile->sums + i * PANEL) : splat(0);
     sums[i][1] = tile->resume ? load(tile->sums + i * PANEL + LANES) : splat(0);
   }
+  // A tall tile is bound by the number of instructions, above all on a core that is shared with another thread.
+  const int unroll = 2 * rows > TILE_ROWS ? 4 : 1;
   const float *block = tile->a;
   const char *b = tile->b, *ahead = tile->ahead;
   const ptrdiff_t b_step = tile->b_step, panel_step = tile->panel_step, ahead_step = tile->ahead_step;
   for (int left = tile->depth; left > 0; left -= PANEL, block += rows * PANEL) {
-    for (const float *a = block, *end = a + min(left, PANEL); a < end; a++, b += b_step, ahead += ahead_step) {
-      UNROLLED(int p = 0; p < panels; p++) {
-        vec low, high;
-        __builtin_prefetch(ahead + p * panel_step, 0, 2);
-        load_panel(b + p * panel_step, type, &low, &high);
-        UNROLLED(int r = 0; r < rows; r++) {
-          vec x = splat(a[r * PANEL]);
-          sums[p * rows + r][0] = mul_add(x, low, sums[p * rows + r][0]);
-          sums[p * rows + r][1] = mul_add(x, high, sums[p * rows + r][1]);
-        }
+    const float *a = block, *end = a + min(left, PANEL);
+    for (; unroll > 1 && a <= end - unroll; a += unroll) {
+      UNROLLED(int k = 0; k < unroll; k++, b += b_step) {
+        if (k % 2 == 0) __builtin_prefetch(ahead, 0, 2), ahead += 2 * ahead_step;
+        accumulate(sums, a + k, b, panel_step, type, rows, panels);
       }
+    }
+#pragma GCC unroll 1
+    for (; a < end; a++, b += b_step, ahead += ahead_step) {
+      UNROLLED(int p = 0; p < panels; p++) __builtin_prefetch(ahead + p * panel_step, 0, 2);
+      accumulate(sums, a, b, panel_step, type, rows, panels);
     }
   }
   float *out = tile->sums;

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release of PyTorch that the checks run on. Any from 2.10 works: make test TORCH=torch==2.10.0
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test test-all lint clean
+
+demo: .venv/.installed
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/.installed
+	$(BIN)/pytest
+
+test-all: .venv/.installed
+	$(BIN)/pytest -m "heavy or not heavy"
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv build dist *.egg-info autodeploy/backends/cpu/*.so
+
+# Installing compiles the C kernels, so it is repeated when they change.
+.venv/.installed: pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wildcard autodeploy/backends/cpu/csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,45 @@
+"""autodeploy chat"""
+
+import argparse
+import sys
+from contextlib import suppress
+
+import autodeploy
+from autodeploy.cli import options, terminal
+from autodeploy.errors import RequestError
+
+
+def run(args: argparse.Namespace) -> int:
+    params = options.sampling_params(args)
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` editing and history.
+    with autodeploy.LLM(**options.engine_options(args)) as llm:
+        llm.input_processor(
+            {"messages": [*opening, {"role": "user", "content": "Hello"}]}, params
+        )  # Is there a template?
+        history, failed = opening, False
+        while (line := _read("> " if interactive else "")) != "/exit":
+            if line == "/clear":
+                history = opening
+            elif line:
+                messages = [*history, {"role": "user", "content": line}]
+                try:
+                    answer = terminal.stream(llm.generate_async({"messages": messages}, params, streaming=True))
+                    history = [*messages, {"role": "assistant", "content": answer}]
+                except RequestError as error:
+                    print(f"autodeploy: error: {error} /clear starts a new chat.", file=sys.stderr)
+                    failed = True
+                except KeyboardInterrupt:  # It ends the answer. At the prompt it ends the chat.
+                    if not interactive:
+                        raise
+                    print()
+    return 1 if failed and not interactive else 0
+
+
+def _read(prompt: str) -> str:
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        return "/exit"

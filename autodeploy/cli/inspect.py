@@ -1,0 +1,41 @@
+"""autodeploy inspect"""
+
+import argparse
+import json
+import statistics
+from dataclasses import asdict
+
+import torch
+
+from autodeploy.args import LlmArgs
+from autodeploy.cli import options
+from autodeploy.engine.deploy import Deployment, deploy
+from autodeploy.step import StepInput
+
+
+def run(args: argparse.Namespace) -> int:
+    llm_args = LlmArgs(**options.engine_options(args))
+    factory = llm_args.create_factory()
+    factory.prefetch_checkpoint()
+    deployment = deploy(llm_args, factory)
+    report = deployment.report
+    length = min(128, report.max_seq_len - 1, deployment.budget.tokens)
+    times = {"prefill": _time_ops(deployment, 0, length), "decode": _time_ops(deployment, length, 1)}
+    if args.json:
+        print(json.dumps(asdict(report) | {"prefill_tokens": length, "op_milliseconds": times}, indent=2))
+        return 0
+    print(report, "\nOne layer as captured, from its attention to the next:", *report.layer_before, sep="\n")
+    print("\nThe same after the passes:", *report.layer_after, sep="\n")
+    print(f"\n{'Milliseconds per step':<32}{f'prefill of {length}':>16}{'decode':>12}")
+    for op in sorted(times["decode"], key=lambda op: -times["decode"][op]):
+        print(f"{op:<32}{times['prefill'][op]:>16.3f}{times['decode'][op]:>12.3f}")
+    print(f"{'total':<32}{sum(times['prefill'].values()):>16.3f}{sum(times['decode'].values()):>12.3f}")
+    return 0
+
+
+def _time_ops(deployment: Deployment, start: int, count: int) -> dict[str, float]:
+    step = StepInput(deployment.args.kv_cache_config.tokens_per_block)
+    step.add([0] * count, start, range((start + count - 1) // step.page_size + 1), 1, deployment.position_axes)
+    with torch.no_grad():
+        runs = [deployment.program.profile(step) for _ in range(5)]
+    return {op: 1000 * statistics.median(run[op] for run in runs) for op in runs[0]}

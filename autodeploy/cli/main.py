@@ -1,0 +1,69 @@
+"""Parses the command line. Each command imports what it needs, so `--help` is quick."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from autodeploy import __version__
+from autodeploy.cli import options
+from autodeploy.errors import AutoDeployError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="autodeploy", description="Runs a Hugging Face language model, fast.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        options.add_engine_flags(subparser)
+        return subparser
+
+    generate = command("generate", "Complete prompts from the command line or from a file.")
+    generate.add_argument("prompts", nargs="*", metavar="PROMPT")
+    generate.add_argument(
+        "-i", "--input", metavar="FILE", help="a prompt on each line, as text or JSON; - is standard input"
+    )
+    generate.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here; - is standard output")
+    generate.add_argument("--chat", action="store_true", help="send each text as a user's message")
+    options.add_sampling_flags(generate, max_tokens=128)
+
+    chat = command("chat", "Talk to a model. /clear starts anew, and /exit or Ctrl-D leaves.")
+    chat.add_argument("--system", metavar="TEXT", help="the system message")
+    options.add_sampling_flags(chat, max_tokens=1024)
+
+    inspect = command("inspect", "Show the report, one layer before and after the passes, and the time per op.")
+    inspect.add_argument("--json", action="store_true", help="print all of it as JSON")
+
+    bench = command("bench", "Measure tokens per second for decode, prefill and a batch.")
+    bench.add_argument(
+        "--workload", nargs=3, type=options.count, metavar=("REQUESTS", "IN", "OUT"), help="run this one instead"
+    )
+    bench.add_argument("--repeats", type=options.count, default=3, help="runs to take the median of (default: 3)")
+    bench.add_argument("--json", action="store_true", help="print the figures as JSON")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args, rest = parser.parse_known_args(argv)
+    if args.command == "generate" and not any(word.startswith("-") for word in rest):
+        args.prompts += rest  # argparse takes no positional argument after a flag.
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    logging.basicConfig(format="autodeploy: %(message)s")
+    logging.getLogger("autodeploy").setLevel(logging.INFO if args.verbose else logging.WARNING)
+    try:
+        return importlib.import_module(f"autodeploy.cli.{args.command}").run(args)
+    except BrokenPipeError:  # The reader has gone, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (AutoDeployError, OSError) as error:
+        print(f"autodeploy: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130

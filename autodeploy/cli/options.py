@@ -1,0 +1,66 @@
+"""The flags that commands share."""
+
+import argparse
+from typing import Any
+
+from autodeploy.sampling_params import SamplingParams
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+_SWITCH = {"action": "store_true", "default": None}
+_ENGINE: dict[str, dict[str, Any]] = {
+    "revision": {"help": "a branch, tag or commit on the Hub"},
+    "tokenizer": {"help": "a name or folder, if not the model's own"},
+    "device": {"help": "auto, cpu, cuda or cuda:N"},
+    "dtype": {"help": "auto, float32, float16 or bfloat16"},
+    "max_seq_len": {"type": int, "metavar": "N", "help": "prompt and answer together"},
+    "max_batch_size": {"type": int, "metavar": "N", "help": "requests that run at once"},
+    "max_num_tokens": {"type": int, "metavar": "N", "help": "tokens in one step"},
+    "num_threads": {"type": int, "metavar": "N"},
+    "trust_remote_code": {**_SWITCH, "help": "run the code that comes with the checkpoint"},
+    "skip_loading_weights": {**_SWITCH, "help": "use random weights"},
+}
+_SAMPLING: dict[str, dict[str, Any]] = {
+    "temperature": {"type": float, "metavar": "T", "help": "without this, --top-k or --top-p, decoding is greedy"},
+    "top_k": {"type": int, "metavar": "K"},
+    "top_p": {"type": float, "metavar": "P"},
+    "min_p": {"type": float, "metavar": "P"},
+    "repetition_penalty": {"type": float, "metavar": "X"},
+    "seed": {"type": int},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end the answer here; may be repeated"},
+}
+
+
+def _add(group: Any, flags: dict[str, dict[str, Any]]) -> None:
+    for name, settings in flags.items():  # TensorRT-LLM's flags have underscores.
+        group.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), **settings)
+
+
+def _given(args: argparse.Namespace, flags: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument("-v", "--verbose", action="store_true", help="log each stage of the start")
+    group = parser.add_argument_group("engine")
+    group.add_argument("--config", action="append", metavar="FILE", help="YAML with any option of LLM; flags beat it")
+    _add(group, _ENGINE)
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    length = {"type": int, "default": max_tokens, "metavar": "N", "help": f"the longest answer (default: {max_tokens})"}
+    _add(parser.add_argument_group("sampling"), {"max_tokens": length} | _SAMPLING)
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"model": args.model, **_given(args, _ENGINE), **({"yaml_extra": args.config} if args.config else {})}
+
+
+def sampling_params(args: argparse.Namespace) -> SamplingParams:
+    return SamplingParams(max_tokens=args.max_tokens, **_given(args, _SAMPLING))

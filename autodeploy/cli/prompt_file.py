@@ -1,0 +1,49 @@
+"""Reads a file with one prompt on each line."""
+
+import io
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autodeploy.errors import OptionError
+
+
+@dataclass
+class Entry:
+    prompt: Any
+    labels: dict[str, Any]  # Copied to the result: the line's number, and its "id" if it has one.
+
+
+def read_prompts(name: str) -> list[Entry]:
+    """JSON Lines if the name says so, or if it does not say .txt and the first line is a JSON object. Else text."""
+    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise OptionError(
+            f"{name!r}, line {line}: this is not {error.encoding} text. Save the file as UTF-8."
+        ) from None
+    lines = {
+        number: line.removesuffix("\n")
+        for number, line in enumerate(io.StringIO(text, newline=None), 1)
+        if line.strip()
+    }
+    if not lines:
+        raise OptionError(f"{name!r} holds no prompt.")
+    suffix, first = Path(name).suffix.lower(), next(iter(lines.values())).lstrip()
+    if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and first.startswith('{"')):
+        return [_from_json(name, number, line) for number, line in lines.items()]
+    return [Entry(line, {"line": number}) for number, line in lines.items()]
+
+
+def _from_json(name: str, number: int, line: str) -> Entry:
+    try:
+        prompt = json.loads(line)
+    except ValueError as error:
+        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise OptionError(f"{name!r}, line {number}: {reason}. Each line must be one whole JSON value.") from None
+    labels = {"id": prompt.pop("id")} if isinstance(prompt, dict) and "id" in prompt else {}
+    return Entry(prompt, {"line": number, **labels})

@@ -1,0 +1,37 @@
+import os
+import shutil
+
+import pytest
+import tiny
+
+from autodeploy import LLM
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_options_from_the_environment():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AD_")]:
+            patch.delenv(name)
+        patch.setenv("AD_DEVICE", "cpu")
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def editable_checkpoint(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def reference(checkpoint):
+    return tiny.reference(checkpoint)
+
+
+@pytest.fixture(scope="session", params=["in turn", "overlapped"])
+def llm(request, checkpoint):
+    with LLM(checkpoint, max_num_tokens=48, disable_overlap_scheduler=request.param == "in turn") as llm:
+        yield llm

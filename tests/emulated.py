@@ -1,0 +1,44 @@
+"""The NEON kernels on an x86 machine: each call is carried, with all memory that it can reach, to qemu and back."""
+
+import ctypes
+import struct
+import subprocess
+from pathlib import Path
+
+from autodeploy.backends.cpu import build
+from autodeploy.backends.cpu.library import Library, ffi
+
+TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
+
+
+class EmulatedNeon(Library):
+    def __init__(self, folder, host):
+        self.name, self.c, self.panel_width = "neon", host.c, 8
+        self.program, self.tensors = folder / "neon", {}
+        sources = [Path(__file__).with_suffix(".c"), *build.SOURCES.glob("*.c")]
+        flags = [*build.FLAGS, *build.SET_FLAGS["neon"], "-fopenmp", "-static", f"-I{build.SOURCES}"]
+        subprocess.run([TOOLS[0], *flags, *sources, "-lm", "-o", self.program], check=True)
+
+    def pointer(self, tensor):
+        if tensor is not None:
+            size = max(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            storage = tensor.untyped_storage()
+            stop = min(tensor.data_ptr() + size * tensor.itemsize, storage.data_ptr() + storage.nbytes())
+            self.tensors[tensor.data_ptr(), stop] = tensor
+        return super().pointer(tensor)
+
+    def replay(self, instructions, batch, workspace, seconds=None):
+        spans = []
+        for start, stop in sorted(self.tensors):
+            if spans and start <= spans[-1][1]:
+                spans[-1][1] = max(spans[-1][1], stop)
+            else:
+                spans.append([start, stop])
+        regions = [(2**62, 1, bytes(ffi.buffer(argument))) for argument in (instructions, batch, workspace)]
+        regions += [(start, 0, ctypes.string_at(start, stop - start)) for start, stop in spans]
+        message = b"".join(struct.pack("3Q", address, len(data), flag) + data for address, flag, data in regions)
+        message = struct.pack("Q", len(regions)) + message
+        answer = subprocess.run([TOOLS[1], self.program], input=message, stdout=subprocess.PIPE, check=True).stdout
+        for start, stop in spans:
+            ctypes.memmove(start, answer, stop - start)
+            answer = answer[stop - start :]

@@ -1,0 +1,144 @@
+"""Small plans around each canonical op, with ragged sizes. Every back end is held against PyTorch on them."""
+
+import random
+
+import torch
+
+from autodeploy.backends.program import Limits
+from autodeploy.graph.nodes import columns, rows
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import TOKENS, CacheSpec, Node, Plan
+from autodeploy.step import StepInput
+
+NUM_IDS = 97
+BATCH = Node("batch", ())
+
+
+class Case:
+    """Builds a plan whose inputs are rows of random tables, picked by token id."""
+
+    def __init__(self, weight_dtype=torch.float32):
+        self.tensors, self.caches, self.weight_dtype = {}, [], weight_dtype
+        self.generator = torch.Generator().manual_seed(0)
+        self.ids = Node("token_ids", (TOKENS, 1), torch.int64)
+
+    def constant(self, *shape, scale=1.0, dtype=torch.float32):
+        name = str(len(self.tensors))
+        self.tensors[name] = (torch.randn(shape, generator=self.generator) * scale).to(dtype)
+        return Node("tensor", shape, name=name)
+
+    def weight(self, outputs, inputs):
+        return self.constant(outputs, inputs, scale=inputs**-0.5, dtype=self.weight_dtype)
+
+    def input(self, width, scale=1.0):
+        """Columns of something wider, so that a kernel must mind the stride."""
+        table = self.constant(NUM_IDS, width + 5, scale=scale, dtype=self.weight_dtype)
+        return columns(rows("embedding", width + 5, table=table, ids=self.ids), 3, 3 + width)
+
+    def attention(self, heads, kv_heads, key_dim, value_dim, rotary_dim=0, interleaved=False, sinks=False, **options):
+        state = {"cache": Node("cache", (), index=len(self.caches)), "batch": BATCH}
+        self.caches.append(CacheSpec(kv_heads, key_dim, value_dim, options.get("window")))
+        widths = {"query": heads * key_dim, "key": kv_heads * key_dim, "value": kv_heads * value_dim}
+        operands = {name: self.input(width) for name, width in widths.items()}
+        if rotary_dim:
+            operands |= {
+                "cos": self.input(rotary_dim, 0.7),
+                "sin": self.input(rotary_dim, 0.7),
+                "interleaved": interleaved,
+            }
+        query = rows("write_cache", heads * key_dim, **operands, **state)
+        options |= {"scale": key_dim**-0.5, "sinks": self.constant(heads) if sinks else None}
+        return rows("paged_attention", heads * value_dim, query=query, **state, **options)
+
+    def program(self, make, output, cache_dtype=torch.float32, page_size=32, threads=2, max_tokens=320):
+        plan = Plan(rows("select_rows", output.width, x=output, batch=BATCH), self.tensors, self.caches)
+        limits = Limits(max_tokens, 8, max_tokens, 1024, 2048 // page_size, page_size, cache_dtype, threads)
+        program = make(plan, Constants(self.tensors), limits)
+        for cache in program.caches:  # Whatever is read before it is written then shows.
+            cache.keys.fill_(torch.nan)
+            cache.values.fill_(torch.nan)
+        return program
+
+
+def run(program, *steps, page_size=32):
+    """Each step is a count of tokens for each sequence. Returns every token's row, sequence by sequence."""
+    shuffled = random.Random(0).sample(range(2048 // page_size), 2048 // page_size)
+    totals = [sum(counts) for counts in zip(*steps, strict=True)]
+    pages = [[shuffled.pop() for _ in range(-(-total // page_size))] for total in totals]
+    ids = [random.Random(index).choices(range(NUM_IDS), k=total) for index, total in enumerate(totals)]
+    results = [[] for _ in totals]
+    for counts in steps:
+        step, active = StepInput(page_size), [index for index, count in enumerate(counts) if count]
+        for index in active:
+            start = sum(map(len, results[index]))
+            step.add(ids[index][start : start + counts[index]], start, pages[index], counts[index])
+        pieces = program.forward(step).cpu().clone().split([counts[index] for index in active])
+        for index, piece in zip(active, pieces, strict=True):
+            results[index].append(piece)
+    return torch.cat([piece for pieces in results for piece in pieces])
+
+
+def _linear(case, op, outputs, inputs, bias, activation):
+    count = outputs * (2 if op == "gated_linear" else 1)
+    operands = {
+        "x": case.input(inputs),
+        "weight": case.weight(count, inputs),
+        "bias": case.constant(count) if bias else None,
+    }
+    return rows(op, outputs, **operands, activation=activation)
+
+
+def _norm(case, width, group, centered, residual=False, affine=True):
+    operands = {name: case.constant(width) for name in ("weight", "bias") if affine}
+    operands |= {"x": case.input(width), "group": group, "eps": 1e-2, "centered": centered}
+    return (
+        rows("add_norm", 2 * width, residual=case.input(width), **operands)
+        if residual
+        else rows("norm", width, **operands)
+    )
+
+
+def _tied(case):
+    table = case.weight(NUM_IDS, 37)
+    return rows("linear", NUM_IDS, x=rows("embedding", 37, table=table, ids=case.ids), weight=table)
+
+
+def _rope(case, dim, interleaved):
+    return rows(
+        "rope", 120, x=case.input(120), cos=case.input(dim), sin=case.input(dim), head_dim=40, interleaved=interleaved
+    )
+
+
+PRODUCTS = {
+    "plain": lambda case: _linear(case, "linear", 300, 70, False, None),
+    "one column": lambda case: _linear(case, "linear", 1, 3, True, None),
+    "deep": lambda case: _linear(case, "linear", 45, 2101, True, "gelu_tanh"),
+    "gated": lambda case: _linear(case, "gated_linear", 75, 33, True, "silu"),
+    "tied": _tied,
+}
+ROW_OPS = {
+    "rms norm": lambda case: _norm(case, 77, 77, False, affine=False),
+    "layer norm": lambda case: _norm(case, 77, 77, True),
+    "norm per head": lambda case: _norm(case, 60, 20, False),
+    "residual and norm": lambda case: _norm(case, 83, 83, True, residual=True),
+    "add": lambda case: rows("add", 35, x=case.input(35), y=case.input(35)),
+    "mul by a constant": lambda case: rows("mul", 35, x=case.input(35), y=case.constant(35)),
+    "rope": lambda case: _rope(case, 40, False),
+    "partial rope": lambda case: _rope(case, 10, False),
+    "interleaved rope": lambda case: _rope(case, 22, True),
+    **{
+        f"{name} at {scale}": lambda case, name=name, scale=scale: rows(
+            "activate", 99, x=case.input(99, scale), activation=name
+        )
+        for name in ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh")
+        for scale in (1, 100)
+    },
+}
+ATTENTIONS = {
+    "grouped": lambda case: case.attention(6, 2, 64, 64, rotary_dim=64),
+    "one head each": lambda case: case.attention(3, 3, 20, 20),
+    "large group": lambda case: case.attention(14, 1, 24, 40, rotary_dim=8, interleaved=True),
+    "window": lambda case: case.attention(4, 2, 16, 16, window=45),
+    "window of one": lambda case: case.attention(2, 1, 16, 16, window=1),
+    "soft cap and sinks": lambda case: case.attention(4, 2, 80, 80, softcap=1.5, sinks=True, window=270),
+}

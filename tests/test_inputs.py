@@ -1,0 +1,101 @@
+import copy
+
+import numpy
+import pytest
+import tiny
+from tiny import BOS
+
+from autodeploy import ADInputProcessor, RequestError, SamplingParams
+
+TOKENIZER = tiny.tokenizer()
+HELLO = [{"role": "user", "content": "Hello there"}]
+PARTS_TEMPLATE = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+
+
+def process(prompt, tokenizer=TOKENIZER, **params):
+    before = copy.deepcopy(prompt)
+    token_ids, extra = ADInputProcessor(tokenizer)(prompt, SamplingParams(**params))
+    assert extra is None
+    assert repr(prompt) == repr(before)
+    return token_ids
+
+
+def test_text_and_ids_in_every_form():
+    expected = TOKENIZER.encode("Hi")
+    forms = [
+        "Hi",
+        {"prompt": "Hi", "query_token_ids": None},
+        expected,
+        numpy.array(expected),
+        {"prompt": "no", "prompt_token_ids": expected},
+    ]
+    assert [process(form) for form in forms] == [expected] * 5
+    assert process({"prompt": "Hi", "multi_modal_data": {"image": []}}) == expected
+
+
+def test_a_chat_has_one_bos_and_the_ids_of_transformers():
+    token_ids = process({"messages": HELLO, "prompt": "overwritten"})
+    assert token_ids == TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert token_ids.count(BOS) == 1
+
+
+@pytest.mark.parametrize("template", [None, PARTS_TEMPLATE])
+def test_content_as_a_string_or_as_parts_is_the_same(template):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello there"}]}]
+    token_ids = process({"messages": HELLO, "chat_template": template})
+    assert token_ids == process({"messages": parts, "chat_template": template})
+    assert "Hello there" in TOKENIZER.decode(token_ids)
+
+
+def test_tools_calls_and_template_options_reach_the_template():
+    call = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "rain ", "tool_call_id": "c1"},
+    ]
+    text = TOKENIZER.decode(
+        process({"messages": messages, "tools": [{"name": "weather"}], "chat_template_kwargs": {"mood": "!"}})
+    )
+    assert text == '<s>[{"name": "weather"}]assistant: [c1 weather Oslo]<turn>tool: rain c1<turn>assistant!:'
+    assert TOKENIZER.decode(process({"messages": HELLO, "continue_final_message": True})) == "<s>user: Hello there"
+    assert TOKENIZER.decode(process({"messages": HELLO, "add_generation_prompt": False})).endswith("<turn>")
+
+
+def test_without_a_template_a_chat_says_how_to_supply_one_and_text_still_works():
+    bare = tiny.tokenizer()
+    bare.chat_template = None
+    with pytest.raises(RequestError, match=r"no chat template.*'chat_template'"):
+        process({"messages": HELLO}, bare)
+    assert process("Hi", bare) == TOKENIZER.encode("Hi")
+
+
+@pytest.mark.parametrize("prompt", ["A rather long text", list(range(20)), {"messages": HELLO}])
+def test_truncation_keeps_the_last_tokens(prompt):
+    assert process(prompt, truncate_prompt_tokens=8, add_special_tokens=False) == process(prompt)[-8:]
+    assert process("Hi", truncate_prompt_tokens=8, add_special_tokens=False) == process("Hi")[1:]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reason"),
+    [
+        (None, "A prompt is a string"),
+        (b"Hi", "A prompt is a string"),
+        ([1, 2.5], "integer token ids"),
+        ("a\ud800", "lone surrogate"),
+        ({}, "needs 'prompt'"),
+        ({"prompt": 3}, "must be a string"),
+        ({"promt": "Hi"}, "Did you mean 'prompt'"),
+        (HELLO[0], "Put messages in a dict"),
+        ({"prompt": "Hi", "tools": []}, "only together with 'messages'"),
+        ({"prompt": "Hi", "multi_modal_data": {"image": ["cat.png"]}}, "multi_modal_data"),
+        ({"messages": []}, "non-empty list"),
+        ({"messages": ["Hi"]}, "Message 0 must be a dict"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "no 'content'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "text only"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}, "tool call"),
+        ({"messages": HELLO, "chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),
+    ],
+)
+def test_a_bad_prompt_names_its_fault(prompt, reason):
+    with pytest.raises(RequestError, match=reason):
+        process(prompt)

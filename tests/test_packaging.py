@@ -1,0 +1,33 @@
+"""What is committed installs as one package, and runs the README's example on the C kernels from any folder."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CHECK = """
+import autodeploy, autodeploy.distributed, autodeploy.shim
+assert "installed" in autodeploy.__file__
+assert llm.report.kernels not in ("pytorch", "baseline") and not llm.report.pytorch_ops
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_example(source, tmp_path):
+    def run(*args):
+        return subprocess.run(args, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":  # By way of the source distribution.
+        run("git", "clone", "--quiet", ROOT, "clone")
+        run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
+        (package,) = (tmp_path / "dist").glob("*-py3-none-*.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "installed", package)
+    assert {path.name.split("-")[0] for path in (tmp_path / "installed").iterdir()} == {"autodeploy", "bin"}
+    program = "import sys; sys.path.insert(0, 'installed')\n" + (ROOT / "examples/quickstart.py").read_text() + CHECK
+    printed = run(sys.executable, "-c", program)
+    assert "Paris" in printed
+    assert "Rayleigh" in printed
