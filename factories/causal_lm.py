@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from autodeploy.args import merged
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe, suggestion
@@ -175,6 +176,17 @@ def _overridden(config: Any, saved: dict[str, Any], overrides: dict[str, Any]) -
         raise OptionError(f"model_kwargs give a config that is not valid: {' '.join(str(error).split())}") from error
 
 
+class _HugeOnMeta(TorchFunctionMode):
+    """A parameter is allocated before it is registered, and the largest would fail even that. No buffer is so large."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.empty, torch.zeros):
+            hollow = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if hollow.numel() > 2**26:
+                return hollow
+        return function(*args, **kwargs or {})
+
+
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
     """Parameters made by this thread take no memory. Buffers keep their values, which no checkpoint may hold."""
@@ -185,5 +197,5 @@ def _parameters_on_meta() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta), _HugeOnMeta():  # type: ignore[arg-type]
         yield

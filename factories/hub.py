@@ -18,7 +18,8 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
     """For the small files, which are checked at every start."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 def read_json(path: Path) -> dict[str, Any]:

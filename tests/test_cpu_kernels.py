@@ -82,11 +82,11 @@ def test_bits_depend_on_neither_batch_nor_chunks_nor_threads(native):
 
 def test_halves_round_as_in_pytorch(native):
     case = Case()
-    program = case.program(native, case.attention(1, 1, 16, 16), cache_dtype=torch.float16)
+    output = case.attention(1, 1, 16, 16)
     edges = [0.0, -0.0, 1e-9, 2**-25, 3 * 2**-25, 6.1e-5, 1 + 2**-11, 1 + 3 * 2**-11, 65519, 65520, -1e9, 0.1, -3e-6]
     values = torch.tensor([*edges, torch.inf, 2**-14, -2.5])
     case.tensors["2"][:, 3:19] = values
-    program = case.program(native, program.output["x"], cache_dtype=torch.float16)
+    program = case.program(native, output, cache_dtype=torch.float16)
     step = StepInput(32)
     step.add([0], 0, [0], 1)
     torch.testing.assert_close(program.forward(step)[0], values.half().float(), atol=0, rtol=0)

@@ -115,7 +115,7 @@ def test_bias_changes_the_token_but_not_its_raw_logprob(llm, reference):
     }
     assert output.token_ids == [9]
     assert {token: entry.rank for token, entry in output.logprobs[0].items()} == ranks
-    assert output.logprobs[0][9].logprob == pytest.approx(expected[9], abs=1e-4)
+    assert output.logprobs[0][9].logprob == pytest.approx(float(expected[9]), abs=1e-4)
 
 
 def test_processed_logprobs_are_those_drawn_from(llm, reference):
@@ -188,7 +188,7 @@ def test_prompt_logprobs_and_logits_survive_chunking_and_a_cached_prefix(llm, re
         output.prompt_logprobs, expected[:150].log_softmax(1), prompt[1:] + output.token_ids[:1], strict=True
     ):
         assert entry.keys() == {target, int(row.argmax())}
-        assert entry[target].logprob == pytest.approx(row[target], abs=1e-4)
+        assert entry[target].logprob == pytest.approx(float(row[target]), abs=1e-4)
 
 
 @pytest.mark.parametrize(

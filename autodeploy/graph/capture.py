@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 from torch import Tensor, fx, nn
@@ -42,8 +43,13 @@ def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = No
     """The plan of `forward`, in float32. It reads no weight."""
     example = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.long), position_ids(1, _EXAMPLE_TOKENS, position_axes)
     dynamic = [{tensor.ndim - 1: Dim.DYNAMIC} for tensor in example]
-    with with_placeholders(model) as weight_names, with_markers(model, embedding), torch.no_grad():
-        try:
+    with (
+        with_placeholders(model) as weight_names,
+        with_markers(model, embedding),
+        torch.no_grad(),
+        catch_warnings(action="ignore"),
+    ):
+        try:  # Its warnings are about the model's code and PyTorch's, which the user cannot act on.
             program = torch.export.export(_Traced(model, forward), example, dynamic_shapes=dynamic, strict=False)
             if _writes_in_place(program):
                 program = program.run_decompositions({})

@@ -71,7 +71,9 @@ def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> It
     """The module computes in float32 with its real weights, of which one at a time is in memory."""
 
     def streamed(name: str, tensor: Tensor) -> Tensor:
-        weight = Tensor._make_wrapper_subclass(_Streamed, tensor.shape, dtype=_widened(tensor.dtype), device="cpu")
+        weight = Tensor._make_wrapper_subclass(
+            _Streamed, tensor.shape, dtype=_widened(tensor.dtype), device=torch.device("cpu")
+        )
         weight.read = lambda: read(name)
         return weight
 

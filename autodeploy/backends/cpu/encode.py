@@ -60,7 +60,7 @@ class Encoder:
         return {"data": self.library.pointer(self.buffers[node]), "stride": self.buffers[node].stride(0)}
 
     def vector(self, node: Node | None) -> Any:
-        return self.library.pointer(node and self.weights.copy(self.constants(node), torch.float32))
+        return self.library.pointer(None if node is None else self.weights.copy(self.constants(node), torch.float32))
 
     def stored(self, node: Node) -> Tensor:
         tensor = self.constants(node)

@@ -12,7 +12,7 @@ from autodeploy.backends.cpu.build import SOURCES, kernel_sets
 
 logger = logging.getLogger(__name__)
 
-ffi = FFI()
+ffi: Any = FFI()
 ffi.cdef((SOURCES / "program.h").read_text())
 
 
