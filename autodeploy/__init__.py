@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autodeploy.args import KvCacheConfig, LlmArgs
+    from autodeploy.args import CudaGraphConfig, KvCacheConfig, LlmArgs
     from autodeploy.errors import AutoDeployError, CheckpointError, DeploymentError, OptionError, RequestError
     from autodeploy.factories import ExportInfo, ModelFactory, ModelFactoryRegistry
     from autodeploy.inputs import ADInputProcessor
@@ -22,6 +22,7 @@ __all__ = [
     "AutoDeployError",
     "CheckpointError",
     "CompletionOutput",
+    "CudaGraphConfig",
     "DeploymentError",
     "ExportInfo",
     "KvCacheConfig",

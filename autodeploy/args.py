@@ -64,7 +64,7 @@ class KvCacheConfig(BaseModel):
 
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None  # 0.9 on a GPU, 0.5 on a CPU.
     max_tokens: PositiveInt | None = None
-    tokens_per_block: PositiveInt = 32
+    tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True  # A hint. Whole pages are reused.
     dtype: Dtype = "auto"
@@ -210,6 +210,13 @@ class LlmArgs(BaseSettings):
             raise ValueError(f"{value!r} is not supported; leave it at {_ONLY[info.field_name][0]!r}")
         return value
 
+    @field_validator("tokenizer")
+    @classmethod
+    def _check_tokenizer(cls, value: Any) -> Any:
+        if not isinstance(value, str | None) and not hasattr(value, "added_tokens_decoder"):
+            raise ValueError(f"give a name, a folder or a transformers tokenizer, not {type(value).__name__}")
+        return value
+
     @model_validator(mode="after")
     def _take_dtype_from_model_kwargs(self) -> Self:
         for key in self.model_kwargs.keys() & {"dtype", "torch_dtype"}:
@@ -228,7 +235,7 @@ class LlmArgs(BaseSettings):
             tokenizer=self.tokenizer if isinstance(self.tokenizer, str) else None,
             tokenizer_kwargs=self.tokenizer_kwargs | ({"use_fast": False} if self.tokenizer_mode == "slow" else {}),
             skip_loading_weights=self.skip_loading_weights,
-            max_seq_len=self.max_seq_len,
+            max_seq_len=self.max_seq_len or 512,  # For a factory whose model has no limit of its own.
             revision=self.revision,
             tokenizer_revision=self.tokenizer_revision,
             trust_remote_code=self.trust_remote_code,

@@ -28,6 +28,15 @@ class InvalidRequestError(RequestError, ValueError):
     """A request was refused before it started."""
 
 
+def as_request_error(error: BaseException, doing: str) -> RequestError:
+    """Whatever goes wrong in the work for one request fails that request alone."""
+    if isinstance(error, RequestError):
+        return error
+    wrapped = RequestError(f"{doing} failed ({describe(error)}).")
+    wrapped.__cause__ = error
+    return wrapped
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a misspelt one, or nothing."""
     close = difflib.get_close_matches(name, list(known), n=1)

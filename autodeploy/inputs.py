@@ -5,8 +5,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from jinja2 import TemplateError
-
 from autodeploy.errors import InvalidRequestError, describe, suggestion
 from autodeploy.sampling_params import SamplingParams
 
@@ -62,15 +60,24 @@ class ADInputProcessor:
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidRequestError("'messages' must be a non-empty list of dicts with 'role' and 'content'.")
 
-        def render(messages: list[dict[str, Any]]) -> str:
-            return renderer.apply_chat_template(messages, tokenize=False, **options)
+        def render(messages: list[dict[str, Any]], **changes: Any) -> str:
+            return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
 
         as_parts = _wants_parts(render)
         normalised = [_normalised(message, number, as_parts) for number, message in enumerate(messages)]
         try:
-            return render(normalised)
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            text = render(normalised)
+            unused = [
+                key for key in ("tools", "documents") if options.get(key) and render(normalised, **{key: None}) == text
+            ]
+        except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequestError(f"The chat template rejects these messages ({describe(error)}).") from error
+        if unused:
+            raise InvalidRequestError(
+                f"The chat template does not use {unused[0]!r}, so the model would not see them. Give a 'chat_template'"
+                " that does, or put them in a message."
+            )
+        return text
 
 
 def _as_dict(inputs: Any) -> dict[str, Any]:

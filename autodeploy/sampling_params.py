@@ -1,4 +1,4 @@
-"""How one request is generated. docs/sampling.md explains each field."""
+"""How one request is generated. docs/requests.md explains each field."""
 
 import math
 import os
@@ -109,6 +109,8 @@ class SamplingParams:
                 what = "an integer" if kind is Integral else "a finite number"
                 bounds = "" if low <= -_HUGE else f" of at least {low:g}" if high >= _HUGE else f" from {low} to {high}"
                 raise OptionError(f"SamplingParams.{name} must be {what}{bounds}, not {value!r}.")
+            if value is not None:  # NumPy's integers wrap around, and PyTorch takes no huge Python integer.
+                setattr(self, name, int(value) if kind is Integral else float(value))
         self._check_lists()
         self._check_combinations()
 

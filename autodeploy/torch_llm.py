@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from autodeploy.args import LlmArgs
 from autodeploy.engine.executor import Executor
 from autodeploy.engine.request import Request, RequestBuilder
-from autodeploy.errors import InvalidRequestError, OptionError, RequestError
+from autodeploy.errors import InvalidRequestError, OptionError, RequestError, describe
 from autodeploy.inputs import Prompt
 from autodeploy.result import Mailbox, RequestOutput
 from autodeploy.sampling_params import SamplingParams
@@ -123,7 +123,12 @@ class TorchLLM:
             params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
         except OptionError as error:
             raise InvalidRequestError(str(error)) from None
-        token_ids, extra = self.input_processor(prompt, params)
+        try:
+            token_ids, extra = self.input_processor(prompt, params)
+        except RequestError:
+            raise
+        except Exception as error:  # It may be a factory's own.
+            raise InvalidRequestError(f"The input processor failed ({describe(error)}).") from error
         if extra:
             raise InvalidRequestError(f"The input processor gave {', '.join(extra)}, which this model does not take.")
         mailbox = Mailbox()

@@ -48,7 +48,7 @@ class ModelFactory(ABC):
         tokenizer: str | None = None,
         tokenizer_kwargs: dict[str, Any] | None = None,
         skip_loading_weights: bool = False,
-        max_seq_len: int | None = 512,
+        max_seq_len: int = 512,
         **kwargs: Any,
     ) -> None:
         self._model, self._tokenizer = model, tokenizer
@@ -94,7 +94,7 @@ class ModelFactory(ABC):
 
     def get_export_infos(self, model: nn.Module) -> list[ExportInfo]:
         """One entry, for the text model."""
-        return [ExportInfo()]
+        return [ExportInfo(max_positions=self.max_seq_len)]
 
     def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:  # noqa: B027
         """Makes the checkpoint's files local."""
@@ -112,6 +112,14 @@ class ModelFactory(ABC):
     def get_quant_config(self) -> dict[str, Any]:
         """How the checkpoint is quantized. Anything but an empty answer is refused at start."""
         return {}
+
+    def get_sharding_config(self) -> dict[str, Any]:
+        """What the model's authors say about splitting it. It is for callers: the engine does not read it."""
+        return {}
+
+    def get_example_inputs(self) -> dict[str, Tensor]:
+        """Arguments with which the module can be called."""
+        return {"input_ids": torch.zeros(1, 4, dtype=torch.long), "position_ids": torch.arange(4).unsqueeze(0)}
 
     def get_cache_config_updates(self) -> dict[str, Any]:
         """The model's own defaults for fields of `KvCacheConfig`."""

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from autodeploy.args import merged
-from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe, suggestion
+from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
 from autodeploy.factories.checkpoint import Checkpoint, random_weights
+from autodeploy.factories.overrides import overridden
 from autodeploy.sampling_params import as_list
 
 
@@ -66,7 +66,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
             config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
         except Exception as error:
             raise CheckpointError(f"transformers cannot use {str(path)!r} ({describe(error)})") from error
-        return _overridden(config, saved, self.model_kwargs) if self.model_kwargs else config
+        return overridden(config, saved, self.model_kwargs) if self.model_kwargs else config
 
     def init_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -86,16 +86,24 @@ class AutoModelForCausalLMFactory(ModelFactory):
             raise CheckpointError(f"No tokenizer loads from {str(folder)!r}. {advice} ({describe(error)})") from error
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # With no files, transformers makes an empty one.
             raise CheckpointError(f"{str(folder)!r} has no tokenizer files. {advice}")
+        if options.get("use_fast") is False and getattr(tokenizer, "is_fast", False):
+            raise OptionError("transformers has no slow tokenizer for this model. Leave tokenizer_mode at 'auto'.")
         return tokenizer
 
     def get_eos_token_ids(self) -> list[int]:
-        config, path = self.config.get_text_config(), Path(self.model, "generation_config.json")
-        stated = (
-            hub.read_json(path).get("eos_token_id")
-            if path.exists() and "eos_token_id" not in self.model_kwargs
-            else None
+        ids, path = (
+            getattr(self.config.get_text_config(), "eos_token_id", None),
+            Path(self.model, "generation_config.json"),
         )
-        return as_list(getattr(config, "eos_token_id", None) if stated is None else stated)
+        if path.exists() and "eos_token_id" not in self.model_kwargs:
+            stated = hub.read_json(path).get("eos_token_id")
+            if not all(isinstance(token, int) for token in as_list(stated)):
+                raise hub.damaged(path, ValueError(f"eos_token_id is {stated!r}"))
+            ids = ids if stated is None else stated
+        return as_list(ids)
+
+    def get_sharding_config(self) -> dict[str, Any]:
+        return {"tp_plan": getattr(self.config.get_text_config(), "base_model_tp_plan", None)}
 
     def get_quant_config(self) -> dict[str, Any]:
         return dict(getattr(self.config, "quantization_config", None) or {})
@@ -119,7 +127,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
             dtype = self.config.dtype or torch.float32
             return OpenModel(module, random_weights(module, dtype), dtype)
         self.prefetch_checkpoint()
-        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused=not self.model_kwargs)
+        is_cut_short = "num_hidden_layers" in self.model_kwargs
+        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused=not is_cut_short)
         return OpenModel(module, checkpoint.read, checkpoint.dtype)
 
     def open_model(self) -> OpenModel:
@@ -156,24 +165,6 @@ def _max_positions(config: Any) -> int | None:
         return rope["original_max_position_embeddings"]
     limit = getattr(config, "max_position_embeddings", None)
     return limit if limit and limit > 0 else None
-
-
-def _overridden(config: Any, saved: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    """Builds the config anew from the saved fields, so that what it derives from them follows the overrides."""
-    overrides = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
-    for key in overrides:
-        if key not in saved and not hasattr(config, key):
-            raise OptionError(
-                f"model_kwargs has {key!r}, which this model's config lacks.{suggestion(key, config.to_dict())}"
-            )
-    fields = merged(saved, overrides)
-    depth = overrides.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
-    if isinstance(depth, int) and fields.get("layer_types") and "layer_types" not in overrides:
-        fields["layer_types"] = fields["layer_types"][:depth]
-    try:
-        return type(config).from_dict(fields | {"name_or_path": config.name_or_path})
-    except Exception as error:
-        raise OptionError(f"model_kwargs give a config that is not valid: {' '.join(str(error).split())}") from error
 
 
 class _HugeOnMeta(TorchFunctionMode):

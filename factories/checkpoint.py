@@ -97,7 +97,10 @@ class Checkpoint:
         missing = []
         for name, tensor in self._expected.items():
             if name in self._entries:
-                self._check_shape(name, self._entries[name].shape)
+                entry = self._entries[name]
+                self._check_shape(name, entry.shape)
+                if entry.shape is not None and tensor.is_floating_point() and entry.dtype not in _FLOATS.values():
+                    raise CheckpointError(f"{name} in {self._folder!r} is quantized, which is not supported.")
             elif isinstance(tensor, nn.Parameter):
                 missing.append(name)
             else:  # A buffer keeps the value that the model gave it.
@@ -159,10 +162,11 @@ def random_weights(model: nn.Module, dtype: torch.dtype) -> Callable[[str], Tens
         like = expected[name]
         if not isinstance(like, nn.Parameter):
             return like
-        weight, generator = torch.empty(like.shape, dtype=dtype), torch.Generator().manual_seed(seeds[id(like)])
-        if like.ndim > 1:
-            bound = like.shape[-1] ** -0.5
-            return weight.uniform_(-bound, bound, generator=generator)
-        return weight.uniform_(-0.1, 0.1, generator=generator) + name.endswith("weight")
+        # Drawing billions of numbers would take minutes, so a big weight repeats a stretch of prime length.
+        count, generator = like.numel(), torch.Generator().manual_seed(seeds[id(like)])
+        bound = like.shape[-1] ** -0.5 if like.ndim > 1 else 0.1
+        stretch = torch.empty(min(count, 262_139)).uniform_(-bound, bound, generator=generator)
+        stretch += like.ndim <= 1 and name.endswith("weight")
+        return stretch.to(dtype).repeat(-(-count // max(1, len(stretch))))[:count].view(like.shape)
 
     return read

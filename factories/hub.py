@@ -43,7 +43,7 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision is not None:
-            raise OptionError(f"revision={revision!r} applies to Hub names, and {name!r} is a folder.")
+            raise OptionError(f"The revision {revision!r} applies to Hub names, and {name!r} is a folder.")
         return folder
     if folder.exists():
         raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")

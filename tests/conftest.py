@@ -2,6 +2,11 @@ import os
 import shutil
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, and transformers imports Triton.
+
 import tiny
 
 from autodeploy import LLM

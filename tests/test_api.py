@@ -251,3 +251,9 @@ def test_llm_calls_the_factorys_hooks(checkpoint):
     with LLM(checkpoint, model_factory="Shouting") as llm:
         assert isinstance(llm.factory, Shouting)
         assert llm.generate("hi").prompt_token_ids == llm.tokenizer.encode("HI")
+
+
+def test_in_a_forked_process_a_request_is_refused_and_does_not_hang(llm, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(RuntimeError, match="fork"):
+        llm.generate_async("Hi")

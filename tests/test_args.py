@@ -55,6 +55,8 @@ def test_other_spellings():
         ({"max_batch_size": 0}, "max_batch_size=0"),
         ({"dtype": "int3"}, "dtype='int3'"),
         ({"backend": "pytorch"}, "backend='pytorch'"),
+        ({"tokenizer": 5}, "transformers tokenizer, not int"),
+        ({"tokenizer_mode": "slow"}, "no slow tokenizer"),
         ({"device": "tpu"}, "device='tpu'"),
         ({"world_size": 2}, "world_size: 2 is not supported"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),

@@ -72,9 +72,9 @@ def cut(path):
     path.write_bytes(path.read_bytes()[:-200])
 
 
-def poison(folder):
+def replace_weight(folder, change):
     weights = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
-    weights["model.norm.weight"][0] = torch.nan
+    weights["model.norm.weight"] = change(weights["model.norm.weight"])
     save_file(weights, folder / "model.safetensors")
 
 
@@ -91,7 +91,11 @@ DAMAGE = {
     r"gate_proj\.weight has the shape \[100, 72\]": lambda folder: edit_config(folder, intermediate_size=64),
     r"cannot use.*no_such_type": lambda folder: edit_config(folder, model_type="no_such_type"),
     r"quantized \(gptq\)": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
-    r"weights are probably damaged": poison,
+    r"weights are probably damaged": lambda folder: replace_weight(folder, lambda weight: weight * torch.nan),
+    r"norm\.weight in .* is quantized": lambda folder: replace_weight(folder, lambda weight: weight.to(torch.int8)),
+    r"eos_token_id is '</s>'": lambda folder: (folder / "generation_config.json").write_text(
+        '{"eos_token_id": "</s>"}'
+    ),
 }
 
 
@@ -187,3 +191,27 @@ def test_offline_a_cached_name_loads_at_each_revision_without_the_network(tmp_pa
     to_bin(repository / "snapshots" / ("b" * 40), 1)
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     assert subprocess.run([sys.executable, "-c", OFFLINE], env=environment, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("older_file", [False, True])
+@pytest.mark.parametrize(
+    "overrides",
+    [{"rope_parameters": {"factor": 2.0, "rope_theta": 5.0}}, {"rope_scaling": {"factor": 2.0}, "rope_theta": 5.0}],
+)
+def test_rope_overrides_apply_in_either_spelling(editable_checkpoint, older_file, overrides):
+    rope = {"rope_type": "linear", "factor": 8.0}
+    older = {"rope_parameters": None, "rope_scaling": rope, "rope_theta": 9.0}
+    edit_config(editable_checkpoint, **older if older_file else {"rope_parameters": rope | {"rope_theta": 9.0}})
+    config = LlmArgs(model=editable_checkpoint, model_kwargs=overrides).create_factory().config
+    assert config.rope_parameters.items() >= {"rope_type": "linear", "factor": 2.0, "rope_theta": 5.0}.items()
+
+
+def test_derived_fields_follow_an_override_and_a_lost_override_is_refused(tmp_path):
+    def config(**overrides):
+        return LlmArgs(model=tmp_path, model_kwargs=overrides).create_factory().config
+
+    tiny.save(tmp_path, "qwen2")
+    windowed = config(use_sliding_window=True, sliding_window=4, max_window_layers=1)
+    assert windowed.layer_types == ["full_attention", "sliding_attention"]
+    with pytest.raises(OptionError, match="sets sliding_window, but"):
+        config(sliding_window=4)

@@ -106,7 +106,11 @@ def test_long_rope_is_held_to_the_length_at_which_its_angles_change(tmp_path):
             {"attention_chunk_size": 64, "moe_layers": [], "intermediate_size_mlp": 64},
             "neither causal nor a sliding",
         ),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}, "cannot trace"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}},
+            "branches on the values",
+        ),
     ],
 )
 def test_what_a_short_probe_would_miss_is_refused(model_type, fields, reason, tmp_path):
@@ -203,6 +207,22 @@ def test_a_custom_factory_runs_with_ops_that_have_no_kernel(twist):
         )
     assert "linear" not in llm.report.pytorch_ops
     assert twist != "no kernel" or llm.report.pytorch_ops["aten.softplus.default"] == 2
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(None, 512), (100, 100)])
+def test_the_smallest_factory_gets_a_length_and_is_held_to_its_table_of_positions(rows, expected):
+    @ModelFactoryRegistry.register("Smallest")
+    class Smallest(ModelFactory):
+        def _build_model(self, device):
+            toy = Toy(lambda x, positions: x + toy.places(positions))
+            toy.places = nn.Embedding(rows or self.max_seq_len, 16)
+            return toy
+
+        def _load_checkpoint(self, model, device):
+            pass
+
+    with LLM("any", model_factory="Smallest") as llm:
+        assert llm.generate([1] * (expected - 2)).outputs[0].length == 2
 
 
 @pytest.mark.parametrize("twist", list(TWISTS)[5:])

@@ -80,3 +80,8 @@ def test_kv_memory_is_committed_as_it_is_used(tmp_path):
         assert started - before < 250 * MIB
         tiny.generate(llm, tiny.prompts(*[320] * 10), max_tokens=1)  # 100 MiB of keys and values.
         assert 80 * MIB < process.memory_info().rss - started < 130 * MIB
+
+
+def test_step_buffers_that_cannot_fit_name_the_setting(checkpoint):
+    with pytest.raises(DeploymentError, match="Lower max_num_tokens"):
+        LLM(checkpoint, max_num_tokens=10**15)

@@ -1,5 +1,7 @@
+import sys
 from collections import Counter
 
+import numpy
 import pytest
 import tiny
 import torch
@@ -163,6 +165,7 @@ def test_a_logits_processor_sees_the_history_and_edits_in_place(llm):
             {"logits_processor": lambda _, logits, *__: logits.fill_(torch.nan), "temperature": 1, "logprobs": 1},
             "no token",
         ),
+        ({"logits_processor": lambda *_: sys.exit(3)}, "logits_processor failed .SystemExit"),
         ({"bad_token_ids": list(range(VOCAB))}, "bans them all"),
     ],
 )
@@ -234,3 +237,19 @@ def test_bad_or_unsupported_values_are_refused_by_name(params):
 def test_values_that_do_not_fit_the_vocabulary_are_refused_by_name(llm, params):
     with pytest.raises(RequestError, match=next(iter(params))):
         llm.generate(PROMPT, SamplingParams(**params))
+
+
+def test_numbers_of_any_type_and_size_are_taken_at_their_value(llm):
+    assert len(set(tokens(llm, presence_penalty=10**20, max_tokens=numpy.uint8(60)))) == 60
+    assert generate(llm, PROMPT, truncate_prompt_tokens=numpy.uint32(2)).prompt_token_ids == PROMPT[-2:]
+
+
+def test_banning_a_line_break_does_not_ban_the_space(llm):
+    space, a = llm.tokenizer.encode(" a", add_special_tokens=False)
+    assert tokens(llm, max_tokens=2, bad="\n", embedding_bias=bias_for(space)) == [space, space]
+    assert a not in tokens(llm, bad=" a", embedding_bias=bias_for(a))
+
+
+def test_a_flood_of_logprobs_is_refused(llm):
+    with pytest.raises(RequestError, match="return_context_logits"):
+        generate(llm, [1] * 300, prompt_logprobs=VOCAB, n=10, temperature=1)

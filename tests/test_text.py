@@ -7,9 +7,9 @@ import pytest
 import tiny
 from tiny import EOS, TURN
 from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from autodeploy import LLM, SamplingParams
+from autodeploy import LLM, RequestError, SamplingParams
 from autodeploy.engine.detokenizer import Decoder, Detokenizer
 
 ALPHABET = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -122,3 +122,11 @@ def test_every_eos_id_of_the_checkpoint_stops_and_so_does_the_tokenizers(editabl
             assert (output.token_ids, output.finish_reason, output.stop_reason) == ([40, end], "stop", None)
             assert say(llm, [40, end, 41], ignore_eos=True)[0].token_ids == [40, end, 41]
         assert say(llm, ALPHABET[:10])[1] == ["A", "BCD", "EFGH", "IJ"]
+
+
+def test_a_tokenizer_that_cannot_decode_an_id_fails_that_request_alone(tmp_path):
+    with LLM(tiny.save(tmp_path, vocab_size=448), tokenizer=ByT5Tokenizer()) as llm:
+        params = [SamplingParams(max_tokens=2, logits_processor=tiny.script([100, last])) for last in (440, 101)]
+        failed, fine = llm.generate(["a", "b"], params, return_errors=True)
+    assert isinstance(failed, RequestError)
+    assert fine.outputs[0].text == "ab"

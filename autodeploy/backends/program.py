@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,10 @@ class Limits:
     page_size: int
     cache_dtype: torch.dtype
     threads: int = 1
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return self.max_seq_len // self.page_size + 2  # Verification gives even the shortest sequence two.
 
 
 def head_size(spec: CacheSpec) -> int:
@@ -63,6 +68,21 @@ class Program(ABC):
     @abstractmethod
     def profile(self, step: StepInput) -> dict[str, float]:
         """Runs a step, and returns the seconds spent in each op."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """The tensor on the device. The host does not wait."""
+        return tensor
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """The tensor on the host. Its values are there once a later `fence` has been waited for."""
+        return tensor
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for the work queued so far."""
+        return lambda: None
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back memory that dropping the program would not."""
 
 
 def fill_in_sampled(token_ids: Tensor, sampled: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,29 +35,43 @@ def last_uses(steps: list[Node]) -> dict[Node, list[Node]]:
 
 
 class PyTorchProgram(Program):
-    def __init__(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> None:
-        self.device, self.kernels, self.precision = torch.device("cpu"), "pytorch", limits.cache_dtype
-        self.steps = plan.steps()
+    def __init__(
+        self,
+        plan: Plan,
+        constants: Callable[[Node], Tensor],
+        limits: Limits,
+        device: torch.device | str = "cpu",
+        dtypes: Mapping[Node, torch.dtype] | None = None,
+    ) -> None:
+        """`dtypes` names the constants that are held in another type than the plan's."""
+        self.device, self.kernels, self.precision = torch.device(device), "pytorch", limits.cache_dtype
+        self.steps, self.cache_specs = plan.steps(), plan.caches
         self.ended = last_uses(self.steps)
-        needed = dict.fromkeys(x for node in self.steps for x in node.inputs if x.is_constant)
-        self.constants = {node: constants(node).to(node.dtype, copy=True) for node in needed}
+        self.constants = {
+            node: constants(node).to(device, (dtypes or {}).get(node, node.dtype), copy=True).contiguous()
+            for node in dict.fromkeys(x for step in self.steps for x in step.inputs if x.is_constant)
+        }
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
         self.pytorch_ops = Counter(node.op for node in self.steps if node.op not in FREE_OPS)
+        self.caches = self.new_caches(limits)
 
+    def new_caches(self, limits: Limits) -> list[PagedCache]:
         def pages(heads: int, dim: int) -> Tensor:
-            return torch.empty(limits.num_pages, heads, limits.page_size, dim, dtype=limits.cache_dtype)
+            return torch.empty(
+                limits.num_pages, heads, limits.page_size, dim, dtype=limits.cache_dtype, device=self.device
+            )
 
-        self.caches = [PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim)) for s in plan.caches]
+        return [PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim)) for s in self.cache_specs]
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         batch = Batch.of(step, self.device)
         if sampled is not None:
             batch.token_ids = fill_in_sampled(batch.token_ids, sampled)
-        if not step.logit_rows:  # Some ATen ops cannot take an empty tensor.
-            batch.logit_rows = batch.query_starts[:1]
-        return self.run(batch, ops.run)[: len(step.logit_rows)]
+        return self.run(batch, self.run_op)[: len(step.logit_rows)].float()
 
     def run(self, batch: Batch, run_op: Callable[[Node, dict[str, Any]], Tensor]) -> Tensor:
+        if not len(batch.logit_rows):  # Some ops cannot take an empty tensor, so the first row goes on.
+            batch = replace(batch, logit_rows=batch.query_starts[:1])
         values: dict[Node, Any] = dict(self.constants)
         for node in self.steps:
             if node.op in INPUTS:
@@ -65,7 +80,10 @@ class PyTorchProgram(Program):
                 values[node] = run_op(node, map_nodes(node.args, values.__getitem__))
             for ended in self.ended.get(node, ()):
                 del values[ended]
-        return values[self.steps[-1]].float()
+        return values[self.steps[-1]]
+
+    def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
+        return ops.run(node, args)
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         return sampling.sample(logits, settings)
@@ -75,9 +93,10 @@ class PyTorchProgram(Program):
 
         def timed(node: Node, args: dict[str, Any]) -> Tensor:
             start = time.perf_counter()
-            result = ops.run(node, args)
+            result = self.run_op(node, args)
+            self.fence()()
             seconds[node.op] += time.perf_counter() - start
             return result
 
         self.run(Batch.of(step, self.device), timed)
-        return seconds
+        return {op: elapsed for op, elapsed in seconds.items() if op not in FREE_OPS}

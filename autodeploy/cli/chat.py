@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import autodeploy
 from autodeploy.cli import options, terminal
-from autodeploy.errors import RequestError
+from autodeploy.errors import OptionError, RequestError
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,3 +43,5 @@ def _read(prompt: str) -> str:
         return input(prompt).strip()
     except EOFError:
         return "/exit"
+    except UnicodeDecodeError as error:
+        raise OptionError(f"The input is not {error.encoding} text. Convert it, or set PYTHONIOENCODING.") from None

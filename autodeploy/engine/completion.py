@@ -64,8 +64,6 @@ class Completion(Sequence):
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, stop_reason
-        if self._detokenizer and not isinstance(stop_reason, str):
-            self._text += self._detokenizer.flush()
 
     def _look_for_stop_words(self, new_from: int) -> None:
         """A stop string counts as text across token borders, and as tokens, since special ones may have no text."""
@@ -107,6 +105,8 @@ class Completion(Sequence):
     def take_new(self) -> CompletionOutput:
         """What the caller has not seen yet."""
         request, params = self.request, self.request.params
+        if self.finish_reason and self._detokenizer and not isinstance(self.stop_reason, str):
+            self._text += self._detokenizer.flush()
         characters, count = self._visible()
         first = len(request.prompt) + self._num_sent
         new = CompletionOutput(self.index, self._text[:characters], self.token_ids[first : first + count])

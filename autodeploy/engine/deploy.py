@@ -6,13 +6,14 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from autodeploy.args import LlmArgs
-from autodeploy.backends.program import Limits, Program, aligned, cache_bytes_per_token
+from autodeploy.backends.program import Limits, Program, cache_bytes_per_token
 from autodeploy.engine import sizing
 from autodeploy.engine.scheduler import Budget
 from autodeploy.engine.targets import Target, choose_target
@@ -44,15 +45,14 @@ class Deployment:
 
 def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
     report, skipped = Report(args.model), _skipped_passes(args)
-    if method := factory.get_quant_config():
-        raise DeploymentError(
-            f"{args.model!r} is quantized ({method.get('quant_method')}), which is not supported. Use a float one."
-        )
+    if config := factory.get_quant_config():
+        method = config.get("quant_method")
+        raise DeploymentError(f"{args.model!r} is quantized ({method}), which is not supported. Use a float one.")
     with _stage(report, "build"):
         model = factory.open_model()
         (info,) = factory.get_export_infos(model.module)
     target = choose_target(args, model.dtype, factory.get_cache_config_updates())
-    args = target.args
+    args, page_size = target.args, target.args.kv_cache_config.tokens_per_block
     weight_bytes = sum(weight.numel() for weight in model.module.parameters()) * target.held_dtype.itemsize
     sizing.check_weights_fit(args, weight_bytes, target.free_memory(), target.can_hold_narrower)
     sizing.wanted_seq_len(args, info.max_positions)  # Fails before the slow part.
@@ -61,20 +61,18 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
         plan = _make_plan(model, info, skipped, report)
         vocab_size = _vocab_size(plan)
     seq_len = sizing.wanted_seq_len(args, min(filter(None, (info.max_positions, plan.max_positions)), default=None))
-    page_size, token_bytes = (
-        args.kv_cache_config.tokens_per_block,
-        cache_bytes_per_token(plan.caches, target.cache_dtype),
-    )
-    num_pages = sizing.count_pages(args, seq_len, target.free_memory() - weight_bytes, token_bytes)
-    seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
-    budget = _budget(args, seq_len, target)
+    token_bytes = cache_bytes_per_token(plan.caches, target.cache_dtype)
+    count_pages = partial(sizing.count_pages, args, seq_len, token_bytes)
+    most_pages = count_pages(target.free_memory() - weight_bytes)  # A GPU settles for fewer once it has measured.
+    longest = min(seq_len, most_pages * page_size)
+    budget = _budget(args, longest, target)
     limits = Limits(
         max_tokens=max(budget.tokens, verify.NUM_TOKENS),
         max_sequences=max(budget.sequences, verify.NUM_SEQUENCES),
         max_logit_rows=max(budget.logit_rows, verify.NUM_LOGIT_ROWS),
-        max_seq_len=seq_len,
-        num_pages=max(num_pages, verify.NUM_PAGES),
-        page_size=aligned(page_size),
+        max_seq_len=longest,
+        num_pages=max(most_pages, verify.NUM_PAGES),
+        page_size=page_size,
         cache_dtype=target.cache_dtype,
         threads=args.num_threads or 1,
     )
@@ -83,25 +81,31 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
         weight = model.read(name)
         return weight.to(target.weight_dtype) if target.weight_dtype and weight.is_floating_point() else weight
 
-    with _explained(args), torch.no_grad():
+    with torch.no_grad(), ExitStack() as on_failure:
         # The reference goes first, so that its memory is free again before the weights come in.
-        with _stage(report, "reference"):
-            probe = verify.run_reference(model.module, info.forward, read, vocab_size, seq_len, info.position_axes)
+        with _stage(report, "reference"), _explained(args):
+            probe = verify.run_reference(model.module, info.forward, read, vocab_size, longest, info.position_axes)
         _trim_heap()
         with _stage(report, "load"):
-            program = target.load(plan, Constants(plan.tensors, read, seq_len), limits)
-        with _stage(report, "verify"):
+            program = target.load(plan, Constants(plan.tensors, read, longest), limits)
+        on_failure.callback(program.close)
+        with _stage(report, "cache"):
+            num_pages = target.settle_cache(program, most_pages, count_pages)
+        seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
+        with _stage(report, "verify"), _explained(args):
             report.max_logprob_error = verify.verify(probe, program.forward, page_size, program.precision)
+        on_failure.pop_all()
     _trim_heap()
 
-    report.verified, report.backend, report.kernels = True, program.device.type, program.kernels
-    report.weight_dtype, report.kv_cache_dtype = (
-        str(t).removeprefix("torch.") for t in (target.held_dtype, target.cache_dtype)
-    )
+    report.verified, report.backend, report.kernels = True, target.name, program.kernels
+    report.weight_dtype = str(target.held_dtype).removeprefix("torch.")
+    report.kv_cache_dtype = str(target.cache_dtype).removeprefix("torch.")
     report.kv_cache_tokens, report.max_seq_len, report.threads = num_pages * page_size, seq_len, limits.threads
     report.vocab_size, report.pytorch_ops = vocab_size, dict(program.pytorch_ops)
     report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
-    args = args.model_copy(update={"max_seq_len": seq_len, "max_num_tokens": budget.tokens})
+    args = args.model_copy(
+        update={"max_seq_len": seq_len, "max_num_tokens": budget.tokens, "max_batch_size": budget.sequences}
+    )
     return Deployment(args, program, report, budget, num_pages, vocab_size, plan.output.width, info.position_axes)
 
 

@@ -1,6 +1,7 @@
 """Runs the engine on a thread of its own, and carries requests to it from any other."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ Order = Callable[[Engine], None]
 
 class Executor:
     def __init__(self, engine: Engine) -> None:
-        self._stats = engine.stats
+        self._stats, self._pid = engine.stats, os.getpid()
         self._orders: SimpleQueue[Order | None] = SimpleQueue()
         self._open: dict[int, Callable[[Update], None]] = {}  # Each of these is owed a final update.
         self._lock = threading.RLock()  # Re-entrant, since the garbage collector may call `shutdown` at any point.
@@ -31,6 +32,8 @@ class Executor:
 
     def submit(self, requests: list[Request]) -> None:
         """The requests reach the engine together, so they can share their first step."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("An LLM does not survive a fork. Make it in the process that uses it.")
         with self._lock:
             if self._stopped:
                 raise RuntimeError(f"{self._stopped} Make a new LLM.")
@@ -78,6 +81,7 @@ class Executor:
                 failure = RequestError(self._stopped)
                 failure.__cause__ = cause
                 self._open.pop(request_id)(Update(finished=True, error=failure))
+        engine.close()
 
     def _take_orders(self, engine: Engine) -> bool:
         """Sleeps until there is work. False means that it is time to stop."""

@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,7 +15,7 @@ from autodeploy.engine.request import Request
 from autodeploy.engine.sampler import Outcome, Sampled, Sampler
 from autodeploy.engine.scheduler import Chunk, Scheduler
 from autodeploy.engine.stats import StepStats
-from autodeploy.errors import RequestError, describe
+from autodeploy.errors import RequestError, as_request_error
 from autodeploy.outputs import CompletionOutput, Update
 from autodeploy.step import StepInput
 
@@ -28,8 +30,8 @@ class _Open:
     """A request that has not ended."""
 
     request: Request
-    completions: list[Completion]
-    num_unfinished: int
+    completions: list[Completion] = field(default_factory=list)
+    num_unfinished: int = 0
     scheduled_time: float | None = None
     first_token_time: float | None = None
 
@@ -59,21 +61,33 @@ class Engine:
         return bool(self.requests or self._in_flight)
 
     def add(self, request: Request) -> None:
-        try:
-            completions = [Completion(request, index) for index in range(request.params.num_sequences)]
-        except Exception as error:
-            request.send(Update(finished=True, error=RequestError(f"The request cannot start ({describe(error)}).")))
-            return
-        self.requests[request.id] = _Open(request, completions, len(completions))
-        for completion in completions:
-            self.scheduler.add(completion)
-            self.sampler.add(completion)
-
-    def abort(self, request_id: int, error: RequestError | None = None) -> None:
-        """Ends a request now, if it is still open: with what it has, or with the error."""
-        if entry := self.requests.get(request_id):
-            self._end(entry, error)
+        entry = self.requests[request.id] = _Open(request)
+        with self._alone(entry):
+            for index in range(request.params.num_sequences):
+                entry.completions.append(completion := Completion(request, index))
+                entry.num_unfinished += 1
+                self.scheduler.add(completion)
+                self.sampler.add(completion)
         self._send()
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request now with what it has, if it is still open."""
+        if entry := self.requests.get(request_id):
+            with self._alone(entry):
+                self._post(entry, self._cancel(entry))
+        self._send()
+
+    @contextmanager
+    def _alone(self, entry: _Open) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(entry, error)
+
+    def close(self) -> None:
+        """Drops all that holds memory on the device."""
+        self._in_flight, self.sampler = None, Sampler(self.program)
+        self.program.close()
 
     def step(self) -> None:
         """With overlap, this step is on the device before the host reads the tokens of the one before."""
@@ -108,14 +122,15 @@ class Engine:
         sampled, self._in_flight = self._in_flight, None
         if sampled is None:
             return
-        tokens = sampled.tokens.tolist()
+        sampled.wait()
+        tokens = sampled.host_tokens.tolist()
         for outcome in sampled.outcomes:
             if not outcome.completion.finish_reason:
                 entry = self.requests[outcome.completion.request.id]
                 try:
                     self._take(entry, outcome, None if outcome.row is None else tokens[outcome.row])
-                except RequestError as error:
-                    self._end(entry, error)
+                except Exception as error:  # As `_alone` does, without its cost for every token.
+                    self._fail(entry, error)
 
     def _take(self, entry: _Open, outcome: Outcome, token: int | None) -> None:
         completion = outcome.completion
@@ -146,27 +161,36 @@ class Engine:
         self.sampler.remove(completion)
         entry.num_unfinished -= 1
 
-    def _end(self, entry: _Open, error: RequestError | None) -> None:
+    def _cancel(self, entry: _Open) -> list[Completion]:
         unfinished = [completion for completion in entry.completions if not completion.finish_reason]
         for completion in unfinished:
             completion.finish("cancelled")
             self._retire(entry, completion)
-        self._post(entry, unfinished, error)
+        return unfinished
 
-    def _post(self, entry: _Open, changed: list[Completion], error: RequestError | None = None) -> None:
+    def _fail(self, entry: _Open, error: Exception) -> None:
+        self._cancel(entry)
+        self._close(entry, Update(finished=True, error=as_request_error(error, "The request")))
+
+    def _close(self, entry: _Open, update: Update) -> None:
+        del self.requests[entry.request.id]
+        self._num_completed += 1
+        if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
+            update.metrics = _metrics(entry)
+        self._outbox.append((entry.request, update))
+
+    def _post(self, entry: _Open, changed: list[Completion]) -> None:
         request, first = entry.request, entry.completions[0]
         outputs = [completion.take_new() for completion in (changed if request.streaming else entry.completions)]
-        update = Update(_best(outputs, request.params.n), not entry.num_unfinished, error, first.num_cached or 0)
+        update = Update(_best(outputs, request.params.n), not entry.num_unfinished, cached_tokens=first.num_cached or 0)
         if len(first.context_logits) > 1 and first.num_generated:
             first.context_logits = [torch.cat(first.context_logits)]
         if first.context_logits and first.num_generated:
             update.context_logits = first.context_logits[0]
         if update.finished:
-            del self.requests[request.id]
-            self._num_completed += 1
-            if request.params.return_perf_metrics or self.args.return_perf_metrics:
-                update.metrics = _metrics(entry)
-        self._outbox.append((request, update))
+            self._close(entry, update)
+        else:
+            self._outbox.append((request, update))
 
     def _send(self) -> None:
         """Last in a step, so that a caller who sees its request end also finds that step's stats."""

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from autodeploy.backends.program import Program
 from autodeploy.engine.completion import Completion
 from autodeploy.engine.request import Request
-from autodeploy.errors import RequestError, describe
+from autodeploy.errors import as_request_error
 from autodeploy.sampling_params import as_list
 
 
@@ -19,9 +20,9 @@ def edits_logits(request: Request) -> bool:
 class LogitsEditor:
     """For one completion. It follows the tokens as they come, so a step costs the same however long the text is."""
 
-    def __init__(self, completion: Completion, device: torch.device) -> None:
-        self.completion, self.request, self.device = completion, completion.request, device
-        self.bias = None if self.request.bias is None else self.request.bias.to(device)
+    def __init__(self, completion: Completion, program: Program) -> None:
+        self.completion, self.request, self.program = completion, completion.request, program
+        self.bias = None if self.request.bias is None else program.upload(self.request.bias)
         self.num_seen = 0
         self.counts: dict[int, int] = {}  # A token of the ignored start of the prompt is here with the count 0.
         self.followers: dict[tuple[int, ...], set[int]] = {}  # What came after each run of n - 1 tokens.
@@ -40,7 +41,7 @@ class LogitsEditor:
             logits.index_fill_(0, self._tensor([token for token in banned if token < len(logits)]), -torch.inf)
 
     def _tensor(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
+        return self.program.upload(torch.tensor(values, dtype=torch.long))
 
     def _catch_up(self) -> None:
         tokens, params = self.completion.token_ids, self.request.params
@@ -55,13 +56,13 @@ class LogitsEditor:
     def _run_processor(self, processor: object, logits: Tensor) -> None:
         assert callable(processor)
         view = logits.view(1, 1, -1)
-        stream = torch.cuda.current_stream(self.device).cuda_stream if logits.is_cuda else None
+        stream = torch.cuda.current_stream(logits.device).cuda_stream if logits.is_cuda else None
         try:
             result = processor(self.request.id, view, [list(self.completion.token_ids)], stream, None)
-            if isinstance(result, Tensor) and result is not view:
-                view.copy_(result)
-        except Exception as error:
-            raise RequestError(f"The request's logits_processor failed ({describe(error)}).") from error
+            if result is not None and result is not view:
+                view.copy_(torch.as_tensor(result))
+        except BaseException as error:  # On this thread even a SystemExit or a cancellation is the processor's own.
+            raise as_request_error(error, "The request's logits_processor") from error
 
     def _penalise(self, logits: Tensor) -> None:
         params = self.request.params

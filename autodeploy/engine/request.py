@@ -15,6 +15,7 @@ from autodeploy.outputs import Update
 from autodeploy.sampling_params import SamplingParams, as_list
 
 MAX_SEQUENCES = 1024  # For n and best_of.
+MAX_LOGPROBS = 500_000  # Each is a Python object, made while other requests wait.
 
 
 @dataclass(eq=False)
@@ -57,12 +58,12 @@ class RequestBuilder:
         self._check_ids("The prompt", prompt, self.vocab_size)
         max_length = self._max_length(len(prompt), params)
         self._check_options(params, cache_salt, streaming)
+        self._check_logprobs(params, {"prompt_logprobs": len(prompt), "logprobs": max_length - len(prompt)})
         end_ids = self.end_ids if params.end_id is None else frozenset({params.end_id} - {-1})
         stop_ids, bad_ids = as_list(params.stop_token_ids), as_list(params.bad_token_ids)
         for name, ids in (("end_id", end_ids), ("stop_token_ids", stop_ids), ("bad_token_ids", bad_ids)):
             self._check_ids(name, ids, self.num_logits)
-        # In running text a word mostly follows a space, and is then spelt with other tokens.
-        bad_words = [self._encode("bad", form) for word in as_list(params.bad) for form in (word, " " + word.lstrip())]
+        bad_words = [self._encode("bad", form) for word in as_list(params.bad) for form in _spellings(word)]
         needs_text = self.decoder is not None and (params.detokenize or params.stop)
         return Request(
             id=request_id,
@@ -110,9 +111,17 @@ class RequestBuilder:
             )
         if params.num_sequences > MAX_SEQUENCES:
             raise InvalidRequestError(f"n and best_of may be at most {MAX_SEQUENCES}. Send several requests.")
-        for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > self.num_logits:
+
+    def _check_logprobs(self, params: SamplingParams, lengths: dict[str, int]) -> None:
+        for name, length in lengths.items():
+            top = getattr(params, name) or 0
+            if top > self.num_logits:
                 raise InvalidRequestError(f"{name} asks for more than the vocabulary's {self.num_logits} tokens.")
+            if top > 20 and top * length * params.num_sequences > MAX_LOGPROBS:
+                raise InvalidRequestError(
+                    f"{name}={top} for {length} tokens could give over {MAX_LOGPROBS:,} entries. Ask for fewer, or for"
+                    " tensors with return_context_logits or return_generation_logits."
+                )
 
     @staticmethod
     def _check_ids(name: str, ids: Iterable[int], limit: int) -> None:
@@ -139,3 +148,9 @@ class RequestBuilder:
         raise InvalidRequestError(
             f"embedding_bias must hold {self.num_logits} numbers, one per token, none NaN or +inf."
         )
+
+
+def _spellings(word: str) -> set[str]:
+    """In running text a word mostly follows a space, and is then spelt with other tokens."""
+    bare = word.lstrip(" ")
+    return {word, bare, " " + bare} if word.strip() else {word}

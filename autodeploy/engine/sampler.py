@@ -1,6 +1,7 @@
 """From a step's logits to tokens and logprobs. Nothing here waits for the device until the results are read."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from autodeploy.backends.program import Program
 from autodeploy.engine.completion import Completion
 from autodeploy.engine.penalties import LogitsEditor, edits_logits
 from autodeploy.engine.scheduler import Chunk
-from autodeploy.errors import RequestError
+from autodeploy.errors import RequestError, as_request_error
 from autodeploy.ops.sampling import Settings, token_weights
 from autodeploy.outputs import Logprob, TokenLogprobs
 
@@ -17,10 +18,10 @@ from autodeploy.outputs import Logprob, TokenLogprobs
 class Scores:
     """For rows of logits: the logprob and rank of a given token, and the `top` likeliest tokens."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
+    def __init__(self, program: Program, logits: Tensor, tokens: Tensor, top: int) -> None:
         logprobs, ids = logits.log_softmax(-1), tokens.long().clamp(0, logits.shape[1] - 1).unsqueeze(1)
         chosen = logprobs.gather(1, ids)
-        self.tensors = [ids, chosen, (logprobs > chosen).sum(1) + 1, *logprobs.topk(top)]
+        self.tensors = list(map(program.download, [ids, chosen, (logprobs > chosen).sum(1) + 1, *logprobs.topk(top)]))
 
     def read(self) -> list[TokenLogprobs]:
         rows = []
@@ -45,8 +46,10 @@ class Outcome:
 
 @dataclass
 class Sampled:
-    tokens: Tensor
-    outcomes: list[Outcome] = field(default_factory=list)
+    tokens: Tensor  # On the device, for the next step.
+    host_tokens: Tensor
+    outcomes: list[Outcome]
+    wait: Callable[[], None]  # Until it returns, nothing that is on the host here may be read.
 
 
 class Sampler:
@@ -56,7 +59,7 @@ class Sampler:
 
     def add(self, completion: Completion) -> None:
         if edits_logits(completion.request):
-            self._editors[completion] = LogitsEditor(completion, self.program.device)
+            self._editors[completion] = LogitsEditor(completion, self.program)
 
     def remove(self, completion: Completion) -> None:
         self._editors.pop(completion, None)
@@ -79,20 +82,20 @@ class Sampler:
                 if editor := self._editors.get(completion):
                     try:
                         editor(logits[end - 1])
-                    except RequestError as error:
-                        outcome.error = error
+                    except Exception as error:
+                        outcome.error = as_request_error(error, "Editing the request's logits")
         drawn = logits if len(rows) == len(logits) else logits[self._upload(rows, torch.long)]
         table = self._upload(settings, torch.float32) if any(row.temperature for row in settings) else None
-        sampled = Sampled(self.program.sample(drawn, table), outcomes)
+        tokens = self.program.sample(drawn, table)
         for outcome, chunk, raw in unedited:
-            self._score_prompt(outcome, chunk, raw, sampled.tokens)
+            self._score_prompt(outcome, chunk, raw, tokens)
             if outcome.row is not None:
                 row = slice(outcome.row, outcome.row + 1)
-                self._score_token(outcome, raw[-1:], drawn[row], settings[outcome.row], sampled.tokens[row])
-        return sampled
+                self._score_token(outcome, raw[-1:], drawn[row], settings[outcome.row], tokens[row])
+        return Sampled(tokens, self.program.download(tokens), outcomes, self.program.fence())
 
     def _upload(self, values: list[int] | list[Settings], dtype: torch.dtype) -> Tensor:
-        return torch.tensor(values, dtype=dtype).to(self.program.device, non_blocking=True)
+        return self.program.upload(torch.tensor(values, dtype=dtype))
 
     def _score_prompt(self, outcome: Outcome, chunk: Chunk[Completion], raw: Tensor, tokens: Tensor) -> None:
         """The row of each prompt position scores the token after it. For the last that is the first new token."""
@@ -100,24 +103,24 @@ class Sampler:
         if chunk.stop > len(request.prompt):
             return
         if completion.keeps_context_logits:
-            outcome.prompt_logits = raw
+            outcome.prompt_logits = self.program.download(raw)
         if request.params.prompt_logprobs is not None:
             targets = self._upload(request.prompt[chunk.stop - len(raw) + 1 : chunk.stop + 1], torch.int32)
             if outcome.row is not None:
                 targets = torch.cat([targets, tokens[outcome.row : outcome.row + 1]])
-            outcome.prompt_scores = Scores(raw, targets, request.params.prompt_logprobs)
+            outcome.prompt_scores = Scores(self.program, raw, targets, request.params.prompt_logprobs)
 
     def _score_token(self, outcome: Outcome, raw: Tensor, edited: Tensor, settings: Settings, token: Tensor) -> None:
         params = outcome.completion.request.params
         if params.return_generation_logits:
-            outcome.logits = raw[0]
+            outcome.logits = self.program.download(raw[0])
         if outcome.completion.wants_logprobs:
             logits = raw if params.logprobs_mode == "raw" else edited
             if params.logprobs_mode == "processed" and settings.temperature:
                 kept = token_weights(edited, self._upload([settings], torch.float32)) > 0
                 kept.scatter_(1, token.long().clamp(min=0).unsqueeze(1), True)  # A kernel may round the cut otherwise.
                 logits = torch.where(kept, (edited - edited.max()) / settings.temperature, -torch.inf)
-            outcome.scores = Scores(logits, token, params.logprobs or 0)
+            outcome.scores = Scores(self.program, logits, token, params.logprobs or 0)
 
 
 _GREEDY = Settings()

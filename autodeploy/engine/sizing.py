@@ -23,12 +23,13 @@ def check_weights_fit(args: LlmArgs, needed: int, available: int, could_be_narro
 def wanted_seq_len(args: LlmArgs, model_limit: int | None) -> int:
     if args.max_seq_len and model_limit and args.max_seq_len > model_limit:
         raise OptionError(
-            f"max_seq_len={args.max_seq_len} exceeds the {model_limit} positions that this model can run. Lower it."
+            f"max_seq_len={args.max_seq_len} exceeds the {model_limit} positions that this model can run. Lower it, or"
+            " raise max_position_embeddings in model_kwargs if its RoPE scaling reaches further."
         )
     return args.max_seq_len or model_limit or DEFAULT_SEQ_LEN
 
 
-def count_pages(args: LlmArgs, seq_len: int, free_bytes: int, bytes_per_token: int) -> int:
+def count_pages(args: LlmArgs, seq_len: int, bytes_per_token: int, free_bytes: int) -> int:
     """As many as the share of free memory holds, but no more than a full batch of full sequences can use."""
     config, size = args.kv_cache_config, args.kv_cache_config.tokens_per_block
     assert args.max_batch_size

@@ -1,13 +1,17 @@
 """Traces a model over one row of tokens, and reads the trace into a plan."""
 
+import io
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 from warnings import catch_warnings
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autodeploy.errors import DeploymentError, describe
 from autodeploy.graph.hollow import with_placeholders
@@ -43,25 +47,31 @@ def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = No
     """The plan of `forward`, in float32. It reads no weight."""
     example = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.long), position_ids(1, _EXAMPLE_TOKENS, position_axes)
     dynamic = [{tensor.ndim - 1: Dim.DYNAMIC} for tensor in example]
-    with (
-        with_placeholders(model) as weight_names,
-        with_markers(model, embedding),
-        torch.no_grad(),
-        catch_warnings(action="ignore"),
-    ):
-        try:  # Its warnings are about the model's code and PyTorch's, which the user cannot act on.
-            program = torch.export.export(_Traced(model, forward), example, dynamic_shapes=dynamic, strict=False)
-            if _writes_in_place(program):
-                program = program.run_decompositions({})
-        except DeploymentError:
-            raise
-        except Exception as error:
-            raise DeploymentError(f"torch.export cannot trace it ({describe(error)})") from error
+    with with_placeholders(model) as weight_names, with_markers(model, embedding), torch.no_grad(), _tracing_quietly():
+        program = torch.export.export(_Traced(model, forward), example, dynamic_shapes=dynamic, strict=False)
+        if _writes_in_place(program):
+            program = program.run_decompositions({})
         plan = _Reader(program, weight_names).read()
     for node in in_order(plan.output):
         if _OTHER_SIZE in node.shape or node.shape.count(TOKENS) > 1 or any(x.op == "size" for x in node.inputs):
             raise DeploymentError(f"its op {node.op} depends on the length of the sequence")
     return plan
+
+
+@contextmanager
+def _tracing_quietly() -> Iterator[None]:
+    """Turns a failure into one line. The tracer's warnings and graph dumps are nothing that a user can act on."""
+    printed = io.StringIO()
+    try:
+        with catch_warnings(action="ignore"), redirect_stderr(printed):
+            yield
+    except DeploymentError:
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise DeploymentError("its code branches on the values in a tensor, so it cannot be traced") from error
+    except Exception as error:
+        raise DeploymentError(f"torch.export cannot trace it ({describe(error)})") from error
+    print(printed.getvalue(), end="", file=sys.stderr)  # Other threads may have written there.
 
 
 def _writes_in_place(program: ExportedProgram) -> bool:

@@ -40,6 +40,9 @@ def match_embeddings(node: Node, context: Context) -> Node | None:
     if node.op == "autodeploy.embedded.default" and _is_activations(node):
         return in_place_of(node, "overlay", x=to_rows(node["x"]), batch=Node("batch", ()))
     if node.op == "aten.embedding.default" and _is_constant(node["weight"]) and node["indices"].width == 1:
+        if node.varies == Varies.WITH_POSITIONS:  # Learnt positions end with their table.
+            plan, count = context.plan, node["weight"].shape[0]
+            plan.max_positions = min(plan.max_positions or count, count)
         return in_place_of(node, "embedding", table=node["weight"], ids=to_rows(node["indices"]))
     return None
 

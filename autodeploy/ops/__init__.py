@@ -3,6 +3,7 @@
 A value that depends on the tokens is a matrix with one row per token; heads lie side by side in a row.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +23,11 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+def function_of(op: str) -> Callable[..., Any]:
+    return OPS.get(op) or operator.attrgetter(op)(torch.ops)
+
+
 def run(node: Node, args: dict[str, Any]) -> torch.Tensor:
     """Computes a node in PyTorch, from its arguments with tensors in place of nodes."""
-    if node.op in OPS:
-        return OPS[node.op](**args)
-    namespace, name, overload = node.op.split(".")
-    function = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-    result = function(**{key: value for key, value in args.items() if key != "item"})
+    result = function_of(node.op)(**{key: value for key, value in args.items() if key != "item"})
     return result[args["item"]] if "item" in args else result

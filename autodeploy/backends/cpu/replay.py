@@ -81,7 +81,7 @@ class ReplayProgram(Program):
         limits, pointer = self.limits, self.library.pointer
         axes = max((node.width for node in steps if node.op == "positions"), default=1)
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
-        sizes["pages"] = limits.max_sequences * (limits.max_seq_len // limits.page_size + 2)
+        sizes["pages"] = limits.max_sequences * limits.pages_per_sequence
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
         self.arrays = {name: tensor.numpy() for name, tensor in self.indices.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.

@@ -1,0 +1,153 @@
+"""Runs a plan on a GPU: decode steps as CUDA graphs, and all others op by op."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.backends.cuda import attention, dense, rope
+from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.cuda.inductor import PIECE_OPS, with_compiled_pieces
+from autodeploy.backends.cuda.staging import Staging, padded
+from autodeploy.backends.program import Limits, fill_in_sampled
+from autodeploy.backends.pytorch import PyTorchProgram, last_uses
+from autodeploy.ops import sampling
+from autodeploy.ops.state import Batch
+from autodeploy.plan import Node, Plan
+from autodeploy.step import StepInput
+
+_SAMPLED_AT_ONCE = 64  # Rows. Sorting them takes ten times their own memory.
+_ONE_KERNEL = {"embedding", "select_rows", "overlay", "add", "mul"}  # PyTorch's own kernels are right for these.
+
+
+class CudaProgram(PyTorchProgram):
+    """It starts with a cache of one page. Measure what a step needs, then call `allocate_cache`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        constants: Callable[[Node], Tensor],
+        limits: Limits,
+        gpu: Gpu,
+        dtype: torch.dtype,
+        triton_attention: bool = True,
+        inductor: bool = False,
+    ) -> None:
+        self.gpu, self.dtype, self.limits = gpu, dtype, limits
+        super().__init__(plan, constants, replace(limits, num_pages=1), gpu.device, _narrow_constants(plan, dtype))
+        self.kernels = "triton and inductor" if inductor else "triton"
+        self.precision = max(dtype, limits.cache_dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        self.functions: dict[str, Callable[..., Any]] = {
+            "linear": dense.linear, "gated_linear": dense.gated_linear, "activate": dense.activate,
+            "norm": dense.norm, "add_norm": dense.norm, "rope": rope.rope, "write_cache": rope.write_cache,
+            **PIECE_OPS,
+        }
+        if triton_attention:
+            self.functions["paged_attention"] = partial(attention.paged_attention, multiprocessors=gpu.multiprocessors)
+        self.pytorch_ops = Counter(
+            {op: n for op, n in self.pytorch_ops.items() if op not in {*self.functions, *_ONE_KERNEL}}
+        )
+        self.position_axes = max((node.width for node in self.steps if node.op == "positions"), default=1)
+        if inductor:
+            self.steps = with_compiled_pieces(self.steps, dtype)
+            self.ended = last_uses(self.steps)
+        self.staging = Staging(gpu, limits, self.position_axes)
+        self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
+        self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
+        self.graphs: dict[int, Callable[[], None]] = {}
+        self.graph_sizes: list[int] = []
+        self.spare_page, self.pads = 0, True
+
+    def measure_step(self, decodes: int | None = None) -> int:
+        """The temporary memory of a step at every limit with its sampling, or of so many decodes. All share page 0."""
+        limits, step = self.limits, StepInput(self.limits.page_size)
+        if decodes:
+            return self.gpu.peak_memory(lambda: self.forward(padded(step, decodes, 0, self.position_axes)))
+        sequences = min(limits.max_sequences, limits.max_tokens)
+        for index in range(sequences):
+            count = min(limits.max_seq_len, (limits.max_tokens - len(step.token_ids)) // (sequences - index))
+            rows = min(count, (limits.max_logit_rows - len(step.logit_rows)) // (sequences - index))
+            step.add([0] * count, 0, [0] * -(-count // limits.page_size), rows, self.position_axes)
+        settings = self.upload(torch.tensor([sampling.Settings(1, 2, 0.5)] * len(step.logit_rows)))
+        return self.gpu.peak_memory(lambda: self.sample(self.forward(step), settings))
+
+    def allocate_cache(self, num_pages: int, graph_sizes: Sequence[int] = (), pads: bool = True) -> None:
+        """Graphs hold the cache's addresses, so they are captured here. The largest goes first, to lend its memory."""
+        self.caches = self.new_caches(replace(self.limits, num_pages=num_pages + 1))
+        self.spare_page, self.graph_sizes, self.pads = num_pages, sorted(graph_sizes), pads
+        with self.gpu.active():
+            for size in reversed(self.graph_sizes):
+                step = padded(StepInput(self.limits.page_size), size, self.spare_page, self.position_axes)
+                self.graphs[size] = self.gpu.capture(partial(self.compute, self.staging.batch(step)))
+
+    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+        with self.gpu.active():
+            if sampled is not None:
+                self.sampled[: len(sampled)] = sampled
+            if size := self._graph_size(step):
+                self.staging.send(padded(step, size, self.spare_page, self.position_axes))
+                self.graphs[size]()
+            else:
+                self.compute(self.staging.batch(step))
+        return self.logits[: len(step.logit_rows)]
+
+    def _graph_size(self, step: StepInput) -> int | None:
+        count = len(step.token_ids)
+        index = bisect_left(self.graph_sizes, count)
+        only_decodes = count == len(step.context_lengths) == len(step.logit_rows) and step.embeddings is None
+        if only_decodes and index < len(self.graph_sizes) and (self.pads or self.graph_sizes[index] == count):
+            return self.graph_sizes[index]
+        return None
+
+    def compute(self, batch: Batch) -> None:
+        """Reads and writes only buffers that never move, and never waits for the device."""
+        logits = self.run(replace(batch, token_ids=fill_in_sampled(batch.token_ids, self.sampled)), self.run_op)
+        self.logits[: len(logits)] = logits
+
+    def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
+        if function := self.functions.get(node.op):
+            return function(**args)
+        result = ops.run(node, args)  # ATen ops compute in float32, as they were captured.
+        return result.to(self.dtype).contiguous() if node.op == "to_rows" and result.is_floating_point() else result
+
+    def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
+        if settings is None:
+            return sampling.sample(logits, None)
+        pieces = zip(logits.split(_SAMPLED_AT_ONCE), settings.split(_SAMPLED_AT_ONCE), strict=True)
+        return torch.cat([sampling.sample(*piece) for piece in pieces])
+
+    def profile(self, step: StepInput) -> dict[str, float]:
+        with self.gpu.active():
+            return super().profile(step)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return self.gpu.pinned(tensor).to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True)
+
+    def fence(self) -> Callable[[], None]:
+        return self.gpu.fence()
+
+    def close(self) -> None:
+        self.gpu.fence()()
+        self.graphs, self.caches, self.constants = {}, [], {}
+        del self.logits, self.staging, self.sampled
+        self.gpu.release()
+
+
+def _narrow_constants(plan: Plan, dtype: torch.dtype) -> dict[Node, torch.dtype]:
+    """Matrices and their biases take the activations' type. Norm weights and RoPE's tables stay float32."""
+    steps = plan.steps()
+    angles = {node[name] for node in steps for name in ("cos", "sin")}
+    narrow, wide = set(), set()
+    for node in steps:
+        is_matrix_op = node.op in ("linear", "gated_linear", "embedding") and node not in angles
+        (narrow if is_matrix_op else wide).update(x for x in node.inputs if x.is_constant)
+    return dict.fromkeys(narrow - wide, dtype)

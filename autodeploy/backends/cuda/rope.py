@@ -1,0 +1,114 @@
+"""The Triton kernel for rotary position embedding, alone or on the way into the cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.ops.state import Batch, PagedCache
+
+_BLOCK_HEADS = 8
+
+
+@triton.jit
+def _load_turned(
+    source: tl.tensor, inside: tl.tensor, dims: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`source` points at the start of each head, and `cos` and `sin` at the token's row."""
+    value = tl.load(source + dims, inside, 0).to(tl.float32)
+    if ROTARY_DIM > 0:
+        turns = dims < ROTARY_DIM
+        if INTERLEAVED:
+            is_first = dims % 2 == 0
+            partners = dims ^ 1
+        else:
+            is_first = dims < ROTARY_DIM // 2
+            partners = (dims + ROTARY_DIM // 2) % ROTARY_DIM
+        partner = tl.load(source + partners, inside & turns, 0).to(tl.float32)
+        cosines, sines = tl.load(cos + dims, turns, 1).to(tl.float32), tl.load(sin + dims, turns, 0).to(tl.float32)
+        value = value * cosines + tl.where(is_first, -partner, partner) * sines
+    return value
+
+
+@triton.jit
+def _rope_kernel(
+    out: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
+    cos: tl.tensor, cos_stride: tl.tensor, sin: tl.tensor, sin_stride: tl.tensor,
+    key: tl.tensor, key_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, slots: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each token and block of heads."""
+    token = tl.program_id(0).to(tl.int64)
+    heads, dims = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    if ROTARY_DIM > 0:
+        cos += token * cos_stride
+        sin += token * sin_stride
+    inside = (heads < HEADS) & (dims < KEY_DIM)
+    turned = _load_turned(
+        query + token * query_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
+    )
+    tl.store(out + (token * HEADS + heads) * KEY_DIM + dims, turned, inside)
+    if KV_HEADS > 0:
+        slot = tl.load(slots + token).to(tl.int64)
+        places = (slot // PAGE_SIZE * KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE
+        inside = (heads < KV_HEADS) & (dims < KEY_DIM)
+        turned = _load_turned(
+            key + token * key_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
+        )
+        tl.store(keys + places * KEY_DIM + dims, turned, inside)
+        inside = (heads < KV_HEADS) & (dims < VALUE_DIM)
+        plain = tl.load(value + token * value_stride + heads * VALUE_DIM + dims, inside, 0)
+        tl.store(values + places * VALUE_DIM + dims, plain.to(tl.float32), inside)
+
+
+def _strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
+    return [item for tensor in tensors for item in (tensor, 0 if tensor is None else tensor.stride(0))]
+
+
+def _launch(
+    query: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    head_dim: int,
+    interleaved: bool,
+    stored: tuple[Tensor, Tensor, PagedCache, Batch] | None = None,
+) -> Tensor:
+    out, heads = query.new_empty(query.shape), query.shape[1] // head_dim
+    operands, (kv_heads, page_size, value_dim) = [*_strided(None, None), None, None, None], (0, 0, 0)
+    if stored:
+        key, value, cache, batch = stored
+        operands = [*_strided(key, value), cache.keys, cache.values, batch.slots]
+        kv_heads, page_size, value_dim = cache.values.shape[1:]
+    _rope_kernel[len(query), triton.cdiv(heads, _BLOCK_HEADS)](
+        *(out, *_strided(query, cos, sin), *operands),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        KEY_DIM=head_dim,
+        VALUE_DIM=value_dim,
+        PAGE_SIZE=page_size,
+        ROTARY_DIM=0 if cos is None else cos.shape[1],
+        INTERLEAVED=interleaved,
+        BLOCK_HEADS=_BLOCK_HEADS,
+        BLOCK_DIM=triton.next_power_of_2(max(head_dim, value_dim)),
+    )
+    return out
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
+    return _launch(x, cos, sin, head_dim, interleaved)
+
+
+def write_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: PagedCache,
+    batch: Batch,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    interleaved: bool = False,
+) -> Tensor:
+    return _launch(query, cos, sin, cache.keys.shape[3], interleaved, (key, value, cache, batch))

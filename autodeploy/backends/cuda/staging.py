@@ -1,0 +1,50 @@
+"""Carries a step to the device in one copy."""
+
+from array import array
+from dataclasses import replace
+
+import torch
+
+from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.program import Limits, aligned
+from autodeploy.ops.state import INDEX_FIELDS, Batch
+from autodeploy.step import StepInput
+
+# Only `pages` varies in size between decode steps of one batch size. With it last, all fields keep their addresses.
+_ORDER = sorted(INDEX_FIELDS, key="pages".__eq__)
+
+
+class Staging:
+    def __init__(self, gpu: Gpu, limits: Limits, position_axes: int) -> None:
+        self.gpu = gpu
+        size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 1)
+        size += limits.max_sequences * limits.pages_per_sequence
+        self.buffer = torch.zeros(size, dtype=torch.int32, device=gpu.device)
+
+    def send(self, step: StepInput) -> list[int]:
+        """Queues the copy, and returns where each field starts."""
+        packed, starts = array("i"), []
+        for name in _ORDER:
+            packed.extend([0] * (-len(packed) % 4))  # Triton compiles a kernel anew for a pointer that is not aligned.
+            starts.append(len(packed))
+            packed.extend(getattr(step, name))
+        host = self.gpu.pinned(torch.frombuffer(packed, dtype=torch.int32))
+        self.buffer[: len(packed)].copy_(host, non_blocking=True)
+        return starts
+
+    def batch(self, step: StepInput) -> Batch:
+        """Sends the step, and returns views of it. They also show any later step of the same shape."""
+        starts = zip(_ORDER, self.send(step), strict=True)
+        views = {
+            name: self.buffer[at : None if name == "pages" else at + len(getattr(step, name))] for name, at in starts
+        }
+        return Batch(**views, embeddings=None if step.embeddings is None else step.embeddings.to(self.gpu.device))
+
+
+def padded(step: StepInput, size: int, spare_page: int, position_axes: int) -> StepInput:
+    """A decode step, filled up with sequences of one token that live on a page of their own."""
+    if len(step.token_ids) < size:
+        step = replace(step, **{name: getattr(step, name)[:] for name in INDEX_FIELDS})
+        while len(step.token_ids) < size:
+            step.add([0], 0, [spare_page], 1, position_axes)
+    return step

@@ -1,0 +1,43 @@
+"""A stand-in for the GPU, on which Triton's interpreter runs the kernels."""
+
+from contextlib import nullcontext
+
+import torch
+
+from autodeploy.backends.cuda.gpu import Gpu
+
+HAS_GPU = torch.cuda.is_available()
+
+
+class StandInGpu(Gpu):
+    """A replay runs the captured function again on the same buffers, so it sees only what a real graph would."""
+
+    def __init__(self, device="cpu"):
+        self.device, self.multiprocessors, self.has_bfloat16 = torch.device(device), 6, True
+        self.free, self.peak = 1 << 30, 1 << 20
+
+    def active(self):
+        return nullcontext()
+
+    def pinned(self, tensor):
+        return tensor
+
+    def fence(self):
+        return lambda: None
+
+    def capture(self, function):
+        return function
+
+    def peak_memory(self, function):
+        function()
+        return self.peak
+
+    def free_memory(self):
+        return self.free
+
+    def release(self):
+        pass
+
+
+def some_gpu():
+    return Gpu("cuda") if HAS_GPU else StandInGpu()
