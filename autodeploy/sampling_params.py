@@ -110,7 +110,7 @@ class SamplingParams:
                 bounds = "" if low <= -_HUGE else f" of at least {low:g}" if high >= _HUGE else f" from {low} to {high}"
                 raise OptionError(f"SamplingParams.{name} must be {what}{bounds}, not {value!r}.")
             if value is not None:  # NumPy's integers wrap around, and PyTorch takes no huge Python integer.
-                setattr(self, name, int(value) if kind is Integral else float(value))
+                setattr(self, name, (int if kind is Integral else float)(getattr(self, name)))
         self._check_lists()
         self._check_combinations()
 

@@ -11,7 +11,6 @@ from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.step import StepInput
 
 SHARED_MEMORY = 99 * 1024  # The least that a block may use on any GPU since Ampere.
-TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int32: "*i32"}
 CASES = [
     *((torch.bfloat16, ROW_OPS[name]) for name in ROW_OPS if not name.endswith("at 100")),
     (torch.bfloat16, PRODUCTS["gated"]),
@@ -20,30 +19,25 @@ CASES = [
     (torch.float16, ATTENTIONS["large group"]),
     (torch.float32, ATTENTIONS["grouped"]),
 ]
-compiled = set()
+launch = JITFunction.run
+
+
+class Driver:
+    """Only what Triton asks of a driver on the way to a launch. A device is named by its compute capability."""
+
+    def __init__(self, capability):
+        self.get_current_device = lambda: capability
+        self.get_current_stream = lambda device: 0
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
 
 
 def compile_launch(kernel, *args, grid, warmup, **kwargs):
-    options = {name: kwargs.pop(name) for name in ("num_warps", "num_stages") if name in kwargs}
-    values = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    signature, constants, aligned = {}, {}, {}
-    for index, parameter in enumerate(kernel.params):  # Specialised as a real launch would be.
-        name, value = parameter.name, values[parameter.name]
-        is_special_int = isinstance(value, int) and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (is_special_int and value == 1):
-            signature[name], constants[name] = "constexpr", value
-            continue
-        signature[name] = TYPES[value.dtype] if torch.is_tensor(value) else {int: "i32", float: "fp32"}[type(value)]
-        if torch.is_tensor(value) or (is_special_int and value % 16 == 0):
-            aligned[index,] = [["tt.divisibility", 16]]
-    if (key := (kernel, repr((signature, constants)))) not in compiled:
-        compiled.add(key)
-        for capability in (80, 90):
-            source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-            binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-            assert binary.asm["cubin"]
-            assert binary.metadata.shared <= SHARED_MEMORY, (constants, binary.metadata.shared)
-            print(kernel.__name__, f"sm_{capability}", binary.metadata.shared)
+    for capability in (80, 90):
+        triton.runtime.driver.set_active(Driver(capability))
+        binary = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
+        assert binary.asm["cubin"]
+        assert binary.metadata.shared <= SHARED_MEMORY, (kwargs, binary.metadata.shared)
+        print(kernel.__name__, f"sm_{capability}", binary.metadata.shared)
 
 
 JITFunction.run = compile_launch

@@ -44,8 +44,13 @@ class CudaProgram(PyTorchProgram):
         self.kernels = "triton and inductor" if inductor else "triton"
         self.precision = max(dtype, limits.cache_dtype, key=lambda dtype: torch.finfo(dtype).eps)
         self.functions: dict[str, Callable[..., Any]] = {
-            "linear": dense.linear, "gated_linear": dense.gated_linear, "activate": dense.activate,
-            "norm": dense.norm, "add_norm": dense.norm, "rope": rope.rope, "write_cache": rope.write_cache,
+            "linear": dense.linear,
+            "gated_linear": dense.gated_linear,
+            "activate": dense.activate,
+            "norm": dense.norm,
+            "add_norm": dense.norm,
+            "rope": rope.rope,
+            "write_cache": rope.write_cache,
             **PIECE_OPS,
         }
         if triton_attention:
@@ -146,7 +151,7 @@ def _narrow_constants(plan: Plan, dtype: torch.dtype) -> dict[Node, torch.dtype]
     """Matrices and their biases take the activations' type. Norm weights and RoPE's tables stay float32."""
     steps = plan.steps()
     angles = {node[name] for node in steps for name in ("cos", "sin")}
-    narrow, wide = set(), set()
+    narrow, wide = set[Node](), set[Node]()
     for node in steps:
         is_matrix_op = node.op in ("linear", "gated_linear", "embedding") and node not in angles
         (narrow if is_matrix_op else wide).update(x for x in node.inputs if x.is_constant)

@@ -1,0 +1,78 @@
+"""Proves the CUDA back end on a GPU within 10 minutes: kernel tests, engine parity, then speed. Writes one JSON file.
+
+It runs from a plain checkout, and installs and downloads nothing.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+SECONDS = 570
+PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+# Compiling ahead of time needs no GPU, so that test is left to `make test`.
+TESTS = {
+    "kernels in float32": [*PYTEST, "-k", "not compiles_for and not float16", "tests/test_cuda_kernels.py"],
+    "kernels in 16 bits": [*PYTEST, "-k", "float16", "tests/test_cuda_kernels.py"],
+    "engine": [*PYTEST, "tests/test_cuda_engine.py"],
+}
+
+
+def start(arguments: list[str]) -> "subprocess.Popen[str]":
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=pipe, stderr=pipe, text=True
+    )
+
+
+def finish(process: "subprocess.Popen[str]", deadline: float) -> dict[str, Any]:
+    try:
+        output, errors = process.communicate(timeout=max(0, deadline - time.monotonic()))
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+        return {"passed": False, "output": "It ran out of time."}
+    if process.returncode:
+        return {"passed": False, "output": output[-6000:] + errors[-6000:]}
+    last = output.strip().splitlines()[-1]
+    return {"passed": True, **(json.loads(last) if last.startswith("{") else {"output": last})}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--rehearse", action="store_true", help="try this script without a GPU, on a tiny model")
+    args, deadline = parser.parse_args(), time.monotonic() + SECONDS
+    if not torch.cuda.is_available() and not args.rehearse:
+        sys.exit("PyTorch sees no GPU. `make test` runs what can be checked without one.")
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    results: dict[str, Any] = {}
+    header = {"gpu": gpu, "python": sys.version.split()[0]} | {
+        name: version(name) for name in ("torch", "triton", "transformers")
+    }
+
+    def record(name: str, process: "subprocess.Popen[str]") -> None:
+        results[name] = finish(process, deadline)
+        args.output.write_text(json.dumps(header | {"results": results}, indent=2) + "\n")
+        print(f"{name}: {results[name]}", flush=True)
+
+    for name, process in [(name, start(arguments)) for name, arguments in TESTS.items()]:  # Side by side.
+        record(name, process)
+    for engine in ("autodeploy", "transformers"):  # One at a time.
+        for shape in ["tiny"] if args.rehearse else ["1b", "8b"]:
+            record(f"{engine} {shape}", start(["benchmarks/gpu.py", engine, shape]))
+    return 0 if all(result["passed"] for result in results.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,264 @@
+"""The whole CUDA lowering: on a GPU, or else with a stand-in for it and the kernels under Triton's interpreter."""
+
+import logging
+import weakref
+from functools import partial
+
+import pytest
+import tiny
+import torch
+from stand_in import HAS_GPU, StandInGpu, some_gpu
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParams
+from autodeploy.backends.cuda import dense
+from autodeploy.backends.cuda.program import CudaProgram
+from autodeploy.engine import targets
+from autodeploy.engine.deploy import deploy
+from autodeploy.engine.loop import Engine
+from autodeploy.engine.request import RequestBuilder
+from autodeploy.graph import verify
+
+SMALL = {"device": "cuda", "max_num_tokens": 24, "max_batch_size": 4}
+PROMPTS = tiny.prompts(1, 37, 9)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = some_gpu()
+    monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
+    return gpu
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """For the logic around the kernels, which therefore do not run."""
+    gpu = StandInGpu()
+    gpu.launches = []
+    monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(verify, "verify", lambda *_: 0.0)
+    monkeypatch.setattr(type(dense._norm_kernel), "run", lambda k, *a, **kw: gpu.launches.append((k, shapes(a), kw)))
+    return gpu
+
+
+def shapes(values):
+    return [(x.shape, x.stride(), x.storage_offset()) if torch.is_tensor(x) else x for x in tree_leaves(values)]
+
+
+def deployed(checkpoint, **options):
+    args = LlmArgs(model=checkpoint, **SMALL | options)
+    return deploy(args, args.create_factory())
+
+
+def count_replays(monkeypatch, gpu):
+    replays, capture = [], gpu.capture
+
+    def counting(function):
+        replay, size = capture(function), len(function.args[0].token_ids)
+        return lambda: (replays.append(size), replay())
+
+    monkeypatch.setattr(gpu, "capture", counting)
+    return replays
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES if HAS_GPU else ["llama", "gemma2", "gpt2", "cohere"])
+def test_families_give_the_reference_tokens_through_graphs_and_overlap(gpu, family, tmp_path, monkeypatch):
+    replays = count_replays(monkeypatch, gpu)
+    with LLM(tiny.save(tmp_path, family), **SMALL) as llm:
+        results = tiny.generate(llm, PROMPTS, max_tokens=4, logprobs=5)
+    assert (llm.report.backend, llm.report.kernels, llm.args.disable_overlap_scheduler) == ("cuda", "triton", False)
+    assert family == "cohere" or not llm.report.pytorch_ops
+    assert replays[2:] == [4, 4, 2]  # After verification's two: three decodes padded to four, until the first ends.
+    for result in results:
+        tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, *([torch.bfloat16] if HAS_GPU else [])], ids=str)
+def test_16_bits_stay_near_the_reference(gpu, dtype, tmp_path):
+    with LLM(tiny.save(tmp_path, "qwen3", dtype), **SMALL) as llm:
+        results = tiny.generate(llm, PROMPTS, max_tokens=3, logprobs=5)
+    assert llm.report.weight_dtype == llm.report.kv_cache_dtype == str(dtype).removeprefix("torch.")
+    for result in results:
+        tiny.assert_follows(tiny.reference(tmp_path), result, 16 * torch.finfo(dtype).eps, same_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "has_graphs"),
+    [
+        ({"compile_backend": "torch-simple", "disable_overlap_scheduler": True}, False),
+        ({"attn_backend": "torch"}, False),
+        ({"compile_backend": "torch-opt"}, True),
+        pytest.param({"compile_backend": "torch-compile"}, False, marks=pytest.mark.heavy),
+    ],
+    ids=str,
+)
+def test_the_other_back_ends_give_the_same_tokens(gpu, checkpoint, reference, monkeypatch, options, has_graphs):
+    replays, compiled, real_compile = count_replays(monkeypatch, gpu), [], torch.compile
+    # On a CPU, Inductor's C++ takes minutes. The heavy case runs it; the other stops after the same tracing.
+    backend = "aot_eager" if has_graphs and not HAS_GPU else "inductor"
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compiled.append(f) or real_compile(f, backend=backend, **kw))
+    with LLM(checkpoint, **SMALL | options) as llm:
+        for result in tiny.generate(llm, PROMPTS, max_tokens=3, logprobs=5):
+            tiny.assert_follows(reference, result, 1e-3)
+    assert bool(replays) == has_graphs
+    assert bool(compiled) == (options.get("compile_backend") in ("torch-opt", "torch-compile"))
+    assert ("paged_attention" in llm.report.pytorch_ops) == ("attn_backend" in options)
+
+
+def test_sampling_options_give_what_they_give_on_the_cpu(gpu, checkpoint):
+    params = [
+        SamplingParams(
+            max_tokens=5, temperature=0.8, top_k=20, top_p=0.9, seed=1, logprobs=2, logprobs_mode="processed"
+        ),
+        SamplingParams(max_tokens=4, repetition_penalty=1.5, bad_token_ids=[5], prompt_logprobs=0),
+        SamplingParams(max_tokens=3, return_context_logits=True, return_generation_logits=True),
+    ]
+    with LLM(checkpoint, **SMALL) as llm, LLM(checkpoint, compile_backend="torch-simple") as cpu:
+        ours, theirs = llm.generate(PROMPTS, params), cpu.generate(PROMPTS, params)
+    assert [r.outputs[0].token_ids for r in ours] == [r.outputs[0].token_ids for r in theirs]
+    assert tiny.chosen_logprobs(ours[0].outputs[0]) == pytest.approx(
+        tiny.chosen_logprobs(theirs[0].outputs[0]), abs=1e-3
+    )
+    assert len(ours[1].outputs[0].prompt_logprobs) == len(PROMPTS[1])
+    torch.testing.assert_close(ours[2].context_logits, theirs[2].context_logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        ours[2].outputs[0].generation_logits, theirs[2].outputs[0].generation_logits, atol=1e-3, rtol=0
+    )
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.uploads = [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((function, shapes(args)))
+        self.uploads += function is torch.ops.aten.copy_.default and args[0].is_meta and not args[1].is_meta
+        return function(*args, **kwargs or {})
+
+
+def started(deployment, prompts, params):
+    engine, builder = Engine(deployment), RequestBuilder(deployment, None, [])
+    for number, prompt in enumerate(prompts):
+        engine.add(builder.build(number, prompt, params, None, False, lambda update: None))
+    return engine
+
+
+def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(stand_in, checkpoint, monkeypatch):
+    """Tensors on the meta device have no values, so a read of one, or an op whose shape needs them, raises."""
+    stand_in.device, recordings = torch.device("meta"), []
+    monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
+    deployment = deployed(checkpoint, max_num_tokens=400)
+    graph = deployment.program.graphs[4]
+
+    def recorded():
+        stand_in.launches.clear()
+        with Recorder() as recorder:
+            graph()
+        recordings.append((recorder.calls, list(stand_in.launches)))
+
+    deployment.program.graphs[4] = recorded
+    params = SamplingParams(
+        temperature=1, top_k=9, top_p=0.9, logprobs=2, logprobs_mode="processed", presence_penalty=1
+    )
+    for lengths in ((1, 2, 3), (200, 70, 31, 5)):
+        engine = started(deployment, tiny.prompts(*lengths), params)
+        engine.step()
+        with Recorder() as recorder:
+            engine.step()
+        assert (recorder.uploads, len(engine.requests)) == (1, len(lengths))
+    assert recordings[0] == recordings[1]
+    assert len(recordings[0][1]) >= 10
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):  # The check can fail.
+        deployed(checkpoint, attn_backend="torch")
+
+
+@pytest.mark.parametrize(("disabled", "expected"), [(None, "F FW FW W"), (True, "FW FW FW")])
+def test_the_next_step_is_launched_before_the_host_waits(stand_in, checkpoint, monkeypatch, disabled, expected):
+    deployment, events = deployed(checkpoint, disable_overlap_scheduler=disabled), []
+    monkeypatch.setattr(stand_in, "fence", lambda: partial(events.append, "W"))
+    monkeypatch.setattr(CudaProgram, "forward", lambda *_: events.append("F") or torch.zeros(1, tiny.VOCAB))
+    engine = started(deployment, [[1, 2]], SamplingParams(max_tokens=3, repetition_penalty=2))
+    while engine.has_work:
+        engine.step()
+        events.append(" ")
+    assert "".join(events).strip() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"max_batch_size": 20}, [1, 2, 4, 8, 16, 20]),
+        ({"cuda_graph_batch_sizes": [3, 99]}, [3, 4]),
+        ({"cuda_graph_config": {"max_batch_size": 2}}, [1, 2]),
+    ],
+)
+def test_graph_sizes(stand_in, checkpoint, options, sizes):
+    assert sorted(deployed(checkpoint, **options).program.graphs) == sizes
+
+
+def test_without_padding_only_exact_sizes_replay(stand_in, checkpoint, monkeypatch):
+    replays = count_replays(monkeypatch, stand_in)
+    deployment = deployed(checkpoint, cuda_graph_config={"enable_padding": False})
+    for count in (3, 2):
+        started(deployment, [[1]] * count, SamplingParams()).step()
+    assert replays == [2]
+
+
+def test_the_pool_is_a_share_of_what_the_measured_steps_leave(stand_in, checkpoint):
+    stand_in.free, stand_in.peak = 3_000_000, 1_000_000
+    report = deployed(checkpoint, kv_cache_config={"free_gpu_memory_fraction": 0.5}).report
+    assert 450_000 < report.memory["kv_cache"] <= 500_000  # One peak for a full step, and one that the graphs keep.
+    stand_in.peak = 1_500_000
+    with pytest.raises(DeploymentError, match=r"left for the KV cache\. Lower max_num_tokens"):
+        deployed(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("call", "setting"), [("peak_memory", "max_num_tokens"), ("capture", "kv_cache_config.free_gpu_memory_fraction")]
+)
+def test_running_out_of_memory_names_the_setting_to_lower(stand_in, checkpoint, monkeypatch, call, setting):
+    def fail(function):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(stand_in, call, fail)
+    with pytest.raises(DeploymentError, match=f"Memory ran out .* Lower {setting}"):
+        deployed(checkpoint)
+
+
+def test_shutdown_gives_the_memory_back(gpu, checkpoint, monkeypatch):
+    def tensors_on_the_device():
+        gpu.release()
+        return torch.cuda.memory_allocated() if HAS_GPU else sum(tensor() is not None for tensor in watched)
+
+    watched, real = [], CudaProgram.new_caches
+
+    def watching(*args):
+        caches = real(*args)
+        watched.extend(weakref.ref(cache.keys) for cache in caches)
+        return caches
+
+    monkeypatch.setattr(CudaProgram, "new_caches", watching)
+    llm = LLM(checkpoint, **SMALL)
+    tiny.generate(llm, [1], max_tokens=2)
+    held = tensors_on_the_device()
+    llm.shutdown()
+    assert held - tensors_on_the_device() >= (
+        llm.report.memory["weights"] + llm.report.memory["kv_cache"] / 2 if HAS_GPU else 2
+    )
+    assert not any(tensor() is not None for tensor in watched)
+
+
+def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand_in, checkpoint, monkeypatch, caplog):
+    args = LlmArgs(model=checkpoint, device="auto", attn_backend="flashinfer")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with caplog.at_level(logging.INFO, "autodeploy"):
+        target = targets.choose_target(args, torch.bfloat16, {})
+    assert (target.name, target.cache_dtype, target.args.max_batch_size) == ("cuda", torch.bfloat16, 256)
+    assert "'flashinfer' selects the Triton kernel" in caplog.text
+
+
+def test_a_gpu_that_is_not_there(checkpoint):
+    with pytest.raises(OptionError, match="device='cuda:99', but PyTorch sees"):
+        LLM(checkpoint, device="cuda:99")
