@@ -2,6 +2,7 @@
 
 import json
 import operator
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from autodeploy.sampling_params import SamplingParams
 
 Prompt = str | list[int] | dict[str, Any]
 
+_ROLES = ("system", "user", "assistant", "tool")
 _CHAT_KEYS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
 _KEYS = ("prompt", "prompt_token_ids", "messages", "multi_modal_data", "chat_template_kwargs", *_CHAT_KEYS)
 
@@ -124,6 +126,10 @@ def _normalised(message: Any, number: int, as_parts: bool) -> dict[str, Any]:
     """A copy in the form that templates expect."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(f"Message {number} must be a dict with a 'role'.")
+    # Templates pass over a role that they do not know, and some have roles of their own. So a near miss is refused.
+    role = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", message["role"]).lower()))
+    if message["role"] not in _ROLES and role in ("", *_ROLES):
+        raise InvalidRequestError(f"Message {number} has the role {message['role']!r}. Write {role or 'user'!r}.")
     result = {key: value for key, value in message.items() if value is not None}
     if "content" not in message and not message.get("tool_calls"):
         raise InvalidRequestError(f"Message {number} has no 'content'.")

@@ -59,6 +59,15 @@ def decode(generate: Generate, config: LlamaConfig, tokens: int) -> dict[str, fl
     return {"decode_ms": 1000 * step, "decode_gb_per_s": rate / 1e9, "share_of_h100_bandwidth": rate / H100_BYTES_PER_S}
 
 
+def profile(generate: Generate, requests: int, tokens_out: int) -> dict[str, Any]:
+    """Milliseconds. Where the kernels' total is well below the wall time, the host is the limit."""
+    with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profiler:
+        wall = seconds(generate, requests, tokens_out)
+    events = [event for event in profiler.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
+    times = sorted(((event.self_device_time_total / 1000, event.key[:80]) for event in events), reverse=True)
+    return {"wall": 1000 * wall, "kernels": sum(elapsed for elapsed, _ in times), "largest": times[:12]}
+
+
 def autodeploy(config: LlamaConfig, requests: int, tokens: int) -> dict[str, Any]:
     from autodeploy import LLM, SamplingParams
 
@@ -74,8 +83,13 @@ def autodeploy(config: LlamaConfig, requests: int, tokens: int) -> dict[str, Any
             figures = decode(generate, config, 2 * tokens)
             seconds(generate, requests, 2)
             figures["throughput_tokens_per_s"] = requests * tokens / seconds(generate, requests, tokens)
+            profiles = {
+                "one request": profile(generate, 1, tokens // 4),
+                "batch": profile(generate, requests, tokens // 8),
+            }
     report = llm.report
     return figures | {
+        "profiles": profiles,
         "backend": report.backend,
         "start_seconds": report.seconds,
         "logprob_error": report.max_logprob_error,

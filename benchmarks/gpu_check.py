@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 570
-PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+TEST_SECONDS = 240  # So that a test that hangs leaves time for the benchmarks.
+NEEDED = ("triton", "transformers", "pydantic", "pydantic_settings", "psutil", "pytest")
+PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 # Compiling ahead of time needs no GPU, so that test is left to `make test`.
 TESTS = {
     "kernels in float32": [*PYTEST, "-k", "not compiles_for and not float16", "tests/test_cuda_kernels.py"],
@@ -37,11 +40,11 @@ def start(arguments: list[str]) -> "subprocess.Popen[str]":
 
 def finish(process: "subprocess.Popen[str]", deadline: float) -> dict[str, Any]:
     try:
-        output, errors = process.communicate(timeout=max(0, deadline - time.monotonic()))
+        output, errors = process.communicate(timeout=max(1, deadline - time.monotonic()))
     except subprocess.TimeoutExpired:
         process.kill()
-        process.wait()
-        return {"passed": False, "output": "It ran out of time."}
+        output, errors = process.communicate()
+        errors += "\nIt ran out of time."
     if process.returncode:
         return {"passed": False, "output": output[-6000:] + errors[-6000:]}
     last = output.strip().splitlines()[-1]
@@ -55,19 +58,22 @@ def main() -> int:
     args, deadline = parser.parse_args(), time.monotonic() + SECONDS
     if not torch.cuda.is_available() and not args.rehearse:
         sys.exit("PyTorch sees no GPU. `make test` runs what can be checked without one.")
+    if missing := [name for name in NEEDED if find_spec(name) is None]:
+        sys.exit(f"Missing: {' '.join(missing)}. Where there is a network, `pip download` them with what they need.")
+    tests_end = deadline if args.rehearse else time.monotonic() + TEST_SECONDS
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     results: dict[str, Any] = {}
     header = {"gpu": gpu, "python": sys.version.split()[0]} | {
         name: version(name) for name in ("torch", "triton", "transformers")
     }
 
-    def record(name: str, process: "subprocess.Popen[str]") -> None:
-        results[name] = finish(process, deadline)
+    def record(name: str, process: "subprocess.Popen[str]", end: float = deadline) -> None:
+        results[name] = finish(process, end)
         args.output.write_text(json.dumps(header | {"results": results}, indent=2) + "\n")
         print(f"{name}: {results[name]}", flush=True)
 
     for name, process in [(name, start(arguments)) for name, arguments in TESTS.items()]:  # Side by side.
-        record(name, process)
+        record(name, process, tests_end)
     for engine in ("autodeploy", "transformers"):  # One at a time.
         for shape in ["tiny"] if args.rehearse else ["1b", "8b"]:
             record(f"{engine} {shape}", start(["benchmarks/gpu.py", engine, shape]))

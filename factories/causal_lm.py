@@ -159,10 +159,6 @@ def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tenso
 
 
 def _max_positions(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length LongRoPE turns every position by other angles, so all that is cached would be wrong.
-        return rope["original_max_position_embeddings"]
     limit = getattr(config, "max_position_embeddings", None)
     return limit if limit and limit > 0 else None
 

@@ -98,24 +98,16 @@ def test_long_rope_is_held_to_the_length_at_which_its_angles_change(tmp_path):
         LLM(tiny.save(tmp_path, "phi3-longrope"), max_seq_len=129)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "fields", "reason"),
-    [
-        (
-            "llama4_text",
-            {"attention_chunk_size": 64, "moe_layers": [], "intermediate_size_mlp": 64},
-            "neither causal nor a sliding",
-        ),
-        (
-            "llama",
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}},
-            "branches on the values",
-        ),
-    ],
-)
-def test_what_a_short_probe_would_miss_is_refused(model_type, fields, reason, tmp_path):
-    with pytest.raises(DeploymentError, match=f"cannot run in graph mode: .*{reason}"):
-        LLM(tiny.save(tmp_path, model_type, **fields))
+def test_a_mask_that_a_short_probe_would_take_for_causal_is_refused(tmp_path):
+    tiny.save(tmp_path, "llama4_text", attention_chunk_size=64, moe_layers=[], intermediate_size_mlp=64)
+    with pytest.raises(DeploymentError, match="cannot run in graph mode: its attention mask is neither causal nor"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(("model_type", "reason"), [("mamba", "recurrent layers"), ("mixtral", "mixture of experts")])
+def test_other_kinds_of_model_are_refused_with_their_reason(model_type, reason, tmp_path):
+    with pytest.raises(DeploymentError, match=reason):
+        LLM(tiny.save(tmp_path, model_type))
 
 
 def test_a_plan_is_plain_data_and_a_llama_layer_is_eight_ops(checkpoint, reference):
@@ -191,6 +183,7 @@ TWISTS = {
     "mean": lambda x, _: x + 1e-6 * x.mean(1, keepdim=True),
     "shift": lambda x, _: x + 1e-6 * x.roll(1, 1),
     "length": lambda x, _: x + 1e-9 * x.shape[1],
+    "branch": lambda x, _: x if x.sum() > 0 else -x,
 }
 
 
@@ -227,5 +220,5 @@ def test_the_smallest_factory_gets_a_length_and_is_held_to_its_table_of_position
 
 @pytest.mark.parametrize("twist", list(TWISTS)[5:])
 def test_mixing_tokens_is_refused_even_when_too_faint_for_verification(twist):
-    with pytest.raises(DeploymentError, match=r"mixes tokens|depends on the length"):
+    with pytest.raises(DeploymentError, match=r"mixes tokens|depends on the length|branches on the values"):
         LLM(twist, model_factory="Toy")

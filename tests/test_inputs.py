@@ -91,6 +91,7 @@ def test_truncation_keeps_the_last_tokens(prompt):
         ({"messages": HELLO, "chat_template": "{{ 1 / 0 }}"}, "ZeroDivisionError"),
         ({"messages": HELLO, "tools": [lambda city: city]}, "rejects these messages"),
         ({"messages": HELLO, "tools": [{"name": "f"}], "chat_template": PARTS_TEMPLATE}, "does not use 'tools'"),
+        ({"messages": [{"role": " User", "content": "Hi"}]}, "role ' User'. Write 'user'"),
         ({"messages": []}, "non-empty list"),
         ({"messages": ["Hi"]}, "Message 0 must be a dict"),
         ({"messages": [{"role": "user", "text": "Hi"}]}, "no 'content'"),

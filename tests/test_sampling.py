@@ -26,6 +26,10 @@ def test_the_filters_are_those_of_transformers(temperature, top_k, top_p, min_p)
     expected = transformers.TopKLogitsWarper(top_k or 300)(None, logits / temperature)
     expected = transformers.MinPLogitsWarper(min_p)(None, transformers.TopPLogitsWarper(top_p)(None, expected))
     weights = token_weights(logits, torch.tensor([Settings(temperature, top_k, top_p, min_p)] * 20))
+    if not top_k and top_p == 1:
+        assert token_weights(logits, torch.tensor([Settings(temperature, 0, 1, min_p)] * 20), by_rank=False).equal(
+            weights
+        )
     torch.testing.assert_close(weights / weights.sum(1, keepdim=True), expected.softmax(1))
 
 

@@ -27,6 +27,10 @@ FAMILIES = {
         },
     ),
     "mistral": ("mistral", GROUPED | {"head_dim": 24, "sliding_window": 20}),
+    "dynamic-rope": (
+        "llama",
+        GROUPED | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}},
+    ),
     "qwen2": ("qwen2", GROUPED),
     "qwen3": ("qwen3", GROUPED | {"head_dim": 16}),
     "gemma2": (

@@ -63,7 +63,7 @@ class Program(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
-        """As `ops.sampling.sample`."""
+        """As `ops.sampling.sample`, with `settings` on the host."""
 
     @abstractmethod
     def profile(self, step: StepInput) -> dict[str, float]:

@@ -92,7 +92,11 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
         with _stage(report, "cache"):
             num_pages = target.settle_cache(program, most_pages, count_pages)
         seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
-        with _stage(report, "verify"), _explained(args):
+        with (
+            _stage(report, "verify"),
+            sizing.out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"),
+            _explained(args),
+        ):
             report.max_logprob_error = verify.verify(probe, program.forward, page_size, program.precision)
         on_failure.pop_all()
     _trim_heap()

@@ -68,7 +68,7 @@ class Executor:
     def _serve(self, engine: Engine) -> None:
         cause = None
         try:
-            if torch.get_num_threads() != engine.args.num_threads:
+            if engine.args.device == "cpu" and torch.get_num_threads() != engine.args.num_threads:
                 torch.set_num_threads(engine.args.num_threads or 1)
             with torch.no_grad():
                 while self._take_orders(engine):

@@ -139,7 +139,7 @@ class Engine:
         if outcome.prompt_scores:
             completion.prompt_logprobs += outcome.prompt_scores.read()
         if outcome.prompt_logits is not None:
-            completion.context_logits.append(outcome.prompt_logits)
+            completion.context_logits.append(outcome.prompt_logits.clone())  # Out of pinned memory.
         if token is None:
             return
         if outcome.logits is not None:

@@ -85,7 +85,7 @@ class Sampler:
                     except Exception as error:
                         outcome.error = as_request_error(error, "Editing the request's logits")
         drawn = logits if len(rows) == len(logits) else logits[self._upload(rows, torch.long)]
-        table = self._upload(settings, torch.float32) if any(row.temperature for row in settings) else None
+        table = torch.tensor(settings, dtype=torch.float32) if any(row.temperature for row in settings) else None
         tokens = self.program.sample(drawn, table)
         for outcome, chunk, raw in unedited:
             self._score_prompt(outcome, chunk, raw, tokens)

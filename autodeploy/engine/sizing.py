@@ -1,6 +1,10 @@
 """Chooses the sizes that the user left open, and refuses those that cannot work."""
 
 import logging
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from autodeploy.args import LlmArgs
 from autodeploy.errors import DeploymentError, OptionError
@@ -57,3 +61,15 @@ def fit_seq_len(args: LlmArgs, seq_len: int, capacity: int) -> int:
         "max_seq_len is lowered from %d to the KV cache's %d tokens. %s for more.", seq_len, capacity, advice
     )
     return capacity
+
+
+@contextmanager
+def out_of_memory(doing: str, settings: str) -> Iterator[None]:
+    """PyTorch, the CUDA driver, cuBLAS and the system each raise an error of their own for it."""
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        if not re.search("out of memory|ALLOC_FAILED|allocate memory", str(error)):
+            raise
+        traceback.clear_frames(error.__traceback__)  # They hold the tensors.
+        raise DeploymentError(f"Memory ran out while {doing}. Lower {settings}.") from None

@@ -1,12 +1,9 @@
 """What depends on the device: its defaults, its types, its memory, and the program that runs on it."""
 
-import errno
-import importlib.util
+import importlib
 import logging
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +14,8 @@ from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.program import Limits, Program, aligned
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.engine import machine
-from autodeploy.errors import DeploymentError, OptionError
+from autodeploy.engine.sizing import out_of_memory
+from autodeploy.errors import DeploymentError, OptionError, describe
 from autodeploy.graph import verify
 from autodeploy.plan import Node, Plan
 
@@ -68,11 +66,13 @@ class CpuTarget(Target):
     name, default_num_tokens = "cpu", 512
 
     def __init__(self, args: LlmArgs, stored_dtype: torch.dtype) -> None:
-        from autodeploy.backends.cpu.select import select_library
-
         # The host is the device, so working a step ahead would only delay each token.
         self.args = _with_defaults(args, "cpu", batch_size=64, fraction=0.5, overlap=False)
-        self.library = None if args.compile_backend == "torch-simple" else select_library()
+        self.library = None
+        if args.compile_backend != "torch-simple":
+            from autodeploy.backends.cpu.select import select_library
+
+            self.library = select_library()
         self.weight_dtype = getattr(torch, args.dtype) if args.dtype in ("float16", "bfloat16") else None
         self.held_dtype = (self.weight_dtype or stored_dtype) if self.library else torch.float32
         self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
@@ -98,12 +98,12 @@ class CpuTarget(Target):
         return machine.available_memory()
 
     def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> Program:
-        from autodeploy.backends.cpu.replay import ReplayProgram
-
         if self.library is None:
             return PyTorchProgram(plan, constants, limits)
+        from autodeploy.backends.cpu.replay import ReplayProgram
+
         in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
-        with _out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
+        with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
             return ReplayProgram(plan, constants, limits, self.library, in_pytorch)
 
 
@@ -132,17 +132,17 @@ class CudaTarget(Target):
         from autodeploy.backends.cuda.program import CudaProgram
 
         inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
-        with _out_of_memory("loading the model", "max_batch_size or max_seq_len, or use a narrower dtype"):
+        with out_of_memory("loading the model", "max_batch_size or max_seq_len, or use a narrower dtype"):
             return CudaProgram(
                 plan, constants, limits, self.gpu, self.held_dtype, self.args.attn_backend != "torch", inductor
             )
 
     def settle_cache(self, program: Any, most_pages: int, count_pages: Callable[[int], int]) -> int:
         sizes, config = self.graph_sizes(), self.args.cuda_graph_config
-        with _out_of_memory("running the largest step", "max_num_tokens or max_batch_size"):
+        with out_of_memory("running the largest step", "max_num_tokens or max_batch_size"):
             step_bytes, decode_bytes = program.measure_step(), program.measure_step(decodes=sizes[-1]) if sizes else 0
         num_pages = min(most_pages, count_pages(self.free_memory() - step_bytes - decode_bytes))  # Graphs keep theirs.
-        with _out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
+        with out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
             program.allocate_cache(
                 max(num_pages, verify.NUM_PAGES), sizes, pads=config is None or config.enable_padding
             )
@@ -169,20 +169,14 @@ def open_gpu(device: str) -> Gpu:
         raise OptionError(
             f"device={device!r}, but PyTorch sees {count} GPUs. Check the driver and the build of PyTorch."
         )
-    if importlib.util.find_spec("triton") is None:
-        raise DeploymentError('The CUDA back end needs Triton. Run `pip install triton`, or pass device="cpu".')
-    return Gpu(device)
-
-
-@contextmanager
-def _out_of_memory(doing: str, settings: str) -> Iterator[None]:
     try:
-        yield
-    except (torch.OutOfMemoryError, OSError) as error:
-        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
-            raise
-        traceback.clear_frames(error.__traceback__)  # They hold the tensors.
-        raise DeploymentError(f"Memory ran out while {doing}. Lower {settings}.") from None
+        importlib.import_module("triton").runtime.driver.active.get_current_target()  # It compiles a helper first.
+    except Exception as error:
+        raise DeploymentError(
+            f"Triton does not work ({describe(error)}). It must be installed, and needs a C compiler and Python's"
+            ' headers. Or pass device="cpu".'
+        ) from error
+    return Gpu(device)
 
 
 def choose_target(args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any]) -> Target:

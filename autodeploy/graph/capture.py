@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autodeploy.errors import DeploymentError, describe
 from autodeploy.graph.hollow import with_placeholders
-from autodeploy.graph.markers import with_markers
+from autodeploy.graph.markers import with_fixed_rope, with_markers
 from autodeploy.graph.nodes import from_rows, reshape
 from autodeploy.plan import TOKENS, Node, Plan, in_order
 
@@ -47,11 +47,17 @@ def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = No
     """The plan of `forward`, in float32. It reads no weight."""
     example = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.long), position_ids(1, _EXAMPLE_TOKENS, position_axes)
     dynamic = [{tensor.ndim - 1: Dim.DYNAMIC} for tensor in example]
-    with with_placeholders(model) as weight_names, with_markers(model, embedding), torch.no_grad(), _tracing_quietly():
+    with (
+        with_placeholders(model) as weight_names,
+        with_markers(model, embedding),
+        with_fixed_rope(model) as lengths,
+        torch.no_grad(),
+        _tracing_quietly(),
+    ):
         program = torch.export.export(_Traced(model, forward), example, dynamic_shapes=dynamic, strict=False)
         if _writes_in_place(program):
             program = program.run_decompositions({})
-        plan = _Reader(program, weight_names).read()
+        plan = _Reader(program, weight_names).read(lengths)
     for node in in_order(plan.output):
         if _OTHER_SIZE in node.shape or node.shape.count(TOKENS) > 1 or any(x.op == "size" for x in node.inputs):
             raise DeploymentError(f"its op {node.op} depends on the length of the sequence")
@@ -96,13 +102,13 @@ class _Reader:
             from_rows(self.positions, shape),
         ]
 
-    def read(self) -> Plan:
+    def read(self, known_limits: list[int]) -> Plan:
         specs = self.program.graph_signature.input_specs
         sources = [self.source(str(spec.target)) for spec in specs[: len(self.lifted)]]
         logits = self.read_graph(self.program.graph_module, [*sources, *self.inputs])[-1]
         # A branch on the length shows as a bound: the trace holds for sequences up to it.
         bounds = [bound.upper for size, bound in self.program.range_constraints.items() if size in self.lengths]
-        limit = min((int(bound) for bound in bounds if bound < 2**31), default=None)
+        limit = min((int(bound) for bound in bounds + known_limits if bound < 2**31), default=None)
         return Plan(logits, self.tensors, max_positions=limit)
 
     def source(self, target: str) -> Node:

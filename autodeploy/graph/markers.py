@@ -1,9 +1,9 @@
-"""Ops that exist only while tracing. They mark where attention is computed and where token embeddings appear."""
+"""What is changed in a model while it is traced: ops that mark attention and the token embeddings, and RoPE."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,15 @@ from autodeploy.errors import DeploymentError
 
 _IMPLEMENTATION = "autodeploy"
 # Keywords that reach attention functions and have no bearing on the result of one causal sequence.
-_HARMLESS = {"position_ids", "cache_position", "use_cache", "is_causal", "sliding_window", "output_attentions"}
+_HARMLESS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "is_causal",
+    "sliding_window",
+    "output_attentions",
+    "logits_to_keep",
+}
 
 _library = torch.library.Library("autodeploy", "DEF")
 _library.define("embedded(Tensor x) -> Tensor")
@@ -81,7 +89,29 @@ def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None
         if embedding is not None:
             undo.enter_context(embedding.register_forward_hook(lambda _, __, x: torch.ops.autodeploy.embedded(x)))
         for module in model.modules():
+            # Tracing these would fail too, but only after minutes and without naming the cause.
+            if getattr(module, "_is_stateful", False):
+                raise DeploymentError("it has recurrent layers, which are not supported")
+            if hasattr(module, "_apply_gate"):
+                raise DeploymentError("it is a mixture of experts, which is not supported")
             if isinstance(module, PreTrainedModel):
                 undo.callback(setattr, module.config, "_attn_implementation", module.config._attn_implementation)
                 module.config._attn_implementation = _IMPLEMENTATION
         yield
+
+
+@contextmanager
+def with_fixed_rope(model: nn.Module) -> Iterator[list[int]]:
+    """Holds LongRoPE and dynamic RoPE at the angles of short sequences. Yields the lengths up to which that is exact.
+
+    Past such a length they turn every position by other angles, so all that was cached would be wrong.
+    """
+    lengths = []
+    with ExitStack() as undo:
+        for module in cast(Iterator[Any], model.modules()):
+            if (kind := getattr(module, "rope_type", None)) in ("longrope", "dynamic") and hasattr(module, "inv_freq"):
+                stated = module.config.rope_parameters.get("original_max_position_embeddings")
+                lengths.append(stated if kind == "longrope" else module.original_max_seq_len)
+                undo.callback(setattr, module, "rope_type", kind)
+                module.rope_type = "default"
+        yield lengths

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from autodeploy.ops.state import Batch, PagedCache
 
+_QUERIES_AT_ONCE = 64  # It bounds the memory of the scores.
+
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
     """Turns the leading `cos.shape[1]` values of each head, in pairs of neighbours or of one from each half."""
@@ -57,16 +59,19 @@ def paged_attention(
     for index, (length, first_page) in enumerate(
         zip(batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
     ):
-        queries = query[starts[index] : starts[index + 1]].float().unflatten(1, (heads, -1, head_dim))
         seen = torch.arange(length, device=query.device)
         pages, offsets = batch.pages[first_page + seen // page_size], seen % page_size
-        scores = torch.einsum("qhgd,khd->hgqk", queries, cache.keys[pages, :, offsets].float()) * scale
-        if softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        distance = seen[length - len(queries) :, None] - seen
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.float().view(heads, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
-        weights = scores.softmax(-1)[..., :length]
-        outputs.append(torch.einsum("hgqk,khd->qhgd", weights, cache.values[pages, :, offsets].float()).flatten(1))
+        keys, values = cache.keys[pages, :, offsets].float(), cache.values[pages, :, offsets].float()
+        own = query[starts[index] : starts[index + 1]].float().unflatten(1, (heads, -1, head_dim))
+        for queries, positions in zip(
+            own.split(_QUERIES_AT_ONCE), seen[-len(own) :].split(_QUERIES_AT_ONCE), strict=True
+        ):
+            scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            distance = positions[:, None] - seen
+            scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.float().view(heads, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., :length], values).flatten(1))
     return torch.cat(outputs).to(query.dtype)

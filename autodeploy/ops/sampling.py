@@ -16,31 +16,32 @@ class Settings(NamedTuple):
     uniform: float = 0.0  # The random draw, in [0, 1).
 
 
-def token_weights(logits: Tensor, settings: Tensor) -> Tensor:
-    """Probabilities up to a factor, after temperature, top-k, top-p and min-p in that order. Ties stay together."""
+def token_weights(logits: Tensor, settings: Tensor, by_rank: bool = True) -> Tensor:
+    """Probabilities up to a factor, after temperature, top-k, top-p and min-p in that order. Ties stay together.
+
+    A caller who knows that no row has a top-k or a top-p saves the sort with `by_rank=False`.
+    """
     temperature, top_k, top_p, min_p, _ = settings.unsqueeze(-1).unbind(1)
     logits, count = logits.float(), logits.shape[1]
-    ranked = logits.sort(descending=True).values
-    kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)
-
-    def weigh(values: Tensor) -> Tensor:
-        return ((values - ranked[:, :1]) / torch.where(temperature > 0, temperature, 1)).exp() * (values >= kth)
-
-    ranked_weights, weights = weigh(ranked), weigh(logits)
-    running = ranked_weights.cumsum(1)
-    last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1)
-    least = torch.where(top_p < 1, ranked.gather(1, last), -torch.inf)
-    return weights * ((logits >= least) & (weights >= min_p))
+    peaks, temperature = logits.amax(1, keepdim=True), torch.where(temperature > 0, temperature, 1)
+    weights = ((logits - peaks) / temperature).exp()
+    if by_rank:
+        ranked = logits.sort(descending=True).values
+        kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)
+        running = (((ranked - peaks) / temperature).exp() * (ranked >= kth)).cumsum(1)
+        last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1)
+        weights = weights * (logits >= torch.where(top_p < 1, ranked.gather(1, last), kth))
+    return weights * (weights >= min_p)
 
 
-def sample(logits: Tensor, settings: Tensor | None) -> Tensor:
+def sample(logits: Tensor, settings: Tensor | None, by_rank: bool = True) -> Tensor:
     """One int32 token per row, or -1 where the logits give no distribution. With no `settings` all rows are greedy.
 
     A row takes the token at which the running sum of its weights, in vocabulary order, passes its draw.
     """
     peaks, tokens = logits.max(1)
     if settings is not None:
-        running = token_weights(logits, settings).double().cumsum(1)
+        running = token_weights(logits, settings, by_rank).double().cumsum(1)
         drawn = (running <= settings[:, -1:] * running[:, -1:]).sum(1)
         tokens = torch.where(settings[:, 0] > 0, drawn, tokens)
     return torch.where(peaks.isfinite(), tokens, -1).int()

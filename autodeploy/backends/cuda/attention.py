@@ -107,17 +107,18 @@ def _attention_kernel(
         tl.store(log_totals + outputs, peaks + tl.log(totals), is_row)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_splits"])
 def _merge_kernel(
-    out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor,
-    SPLITS: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
+    out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, num_splits: tl.tensor,
+    MAX_SPLITS: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each token and head. It weighs each split's result by that split's share of the softmax."""
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_VALUE_DIM)
-    splits = row * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_totals + splits)
+    splits, exists = row * num_splits + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < num_splits
+    logs = tl.load(log_totals + splits, exists, -float("inf"))
     weights = tl.exp(logs - tl.max(logs))
-    parts = tl.load(partials + splits[:, None] * VALUE_DIM + dims[None, :], (dims < VALUE_DIM)[None, :], 0)
+    inside = exists[:, None] & (dims < VALUE_DIM)[None, :]
+    parts = tl.load(partials + splits[:, None] * VALUE_DIM + dims[None, :], inside, 0)
     tl.store(out + row * VALUE_DIM + dims, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), dims < VALUE_DIM)
 
 
@@ -167,5 +168,5 @@ def paged_attention(
         num_stages=2,
     )
     if splits > 1:
-        _merge_kernel[(tokens * heads,)](out, partials, log_totals, splits, value_dim, value_block)
+        _merge_kernel[(tokens * heads,)](out, partials, log_totals, splits, _MAX_SPLITS, value_dim, value_block)
     return out

@@ -1,11 +1,21 @@
 """Every call to CUDA itself. The rest of the back end runs on any device, so tests can put a stand-in here."""
 
 import gc
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 
 import torch
 from torch import Tensor
+
+_whole_device = threading.RLock()  # A wait for the whole device would break a capture on another thread.
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class Gpu:
@@ -15,7 +25,10 @@ class Gpu:
         properties = torch.cuda.get_device_properties(self.device)
         self.multiprocessors, self.has_bfloat16 = properties.multi_processor_count, properties.major >= 8
         self._graph_pool: tuple[int, int] | None = None
-        self._stream: torch.cuda.Stream | None = None
+
+    def rounds_float32_products(self) -> bool:
+        """Whether the process has turned on TF32, which keeps as many bits as float16."""
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def active(self) -> AbstractContextManager[object]:
         """Triton launches on the thread's current device."""
@@ -34,13 +47,13 @@ class Gpu:
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """A replay of the function's kernels. Graphs run one at a time, so they share their temporary memory."""
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
-        self._stream = self._stream or torch.cuda.Stream(self.device)
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize(self.device)
-        with torch.cuda.stream(self._stream):
-            function()  # Compiles the kernels and lets cuBLAS set up, neither of which a capture allows.
-        with torch.cuda.graph(graph, self._graph_pool, self._stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            function()
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.device)
+        with _whole_device:
+            torch.cuda.synchronize(self.device)
+            with torch.cuda.stream(stream):
+                function()  # Compiles the kernels and lets cuBLAS set up, neither of which a capture allows.
+            with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+                function()
         return graph.replay
 
     def peak_memory(self, function: Callable[[], object]) -> int:
@@ -49,7 +62,7 @@ class Gpu:
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_reserved(self.device)
         function()
-        torch.cuda.synchronize(self.device)
+        self.fence()()
         return torch.cuda.max_memory_reserved(self.device) - before
 
     def free_memory(self) -> int:
@@ -58,6 +71,7 @@ class Gpu:
 
     def release(self) -> None:
         """Gives the driver back the memory of all tensors that are gone."""
-        torch.cuda.synchronize(self.device)
-        gc.collect()
-        torch.cuda.empty_cache()
+        with _whole_device:
+            torch.cuda.synchronize(self.device)
+            gc.collect()
+            torch.cuda.empty_cache()

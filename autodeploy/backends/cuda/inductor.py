@@ -30,7 +30,7 @@ def with_compiled_pieces(steps: list[Node], dtype: torch.dtype) -> list[Node]:
         outputs = [node for node in nodes if node in needed]
         module = _as_module(nodes, inputs, outputs, dtype)
         if module.code not in compiled:
-            compiled[module.code] = torch.compile(module.forward, fullgraph=True)
+            compiled[module.code] = torch.compile(module.forward)
         result.append(
             piece := Node("piece", (), function=compiled[module.code], inputs=[renamed.get(x, x) for x in inputs])
         )

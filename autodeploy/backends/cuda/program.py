@@ -39,10 +39,11 @@ class CudaProgram(PyTorchProgram):
         triton_attention: bool = True,
         inductor: bool = False,
     ) -> None:
-        self.gpu, self.dtype, self.limits = gpu, dtype, limits
+        self.gpu, self.dtype, self.limits, self.inductor = gpu, dtype, limits, inductor
         super().__init__(plan, constants, replace(limits, num_pages=1), gpu.device, _narrow_constants(plan, dtype))
         self.kernels = "triton and inductor" if inductor else "triton"
-        self.precision = max(dtype, limits.cache_dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        in_products = torch.float16 if gpu.rounds_float32_products() else torch.float32
+        self.precision = max(dtype, limits.cache_dtype, in_products, key=lambda dtype: torch.finfo(dtype).eps)
         self.functions: dict[str, Callable[..., Any]] = {
             "linear": dense.linear,
             "gated_linear": dense.gated_linear,
@@ -79,13 +80,19 @@ class CudaProgram(PyTorchProgram):
             count = min(limits.max_seq_len, (limits.max_tokens - len(step.token_ids)) // (sequences - index))
             rows = min(count, (limits.max_logit_rows - len(step.logit_rows)) // (sequences - index))
             step.add([0] * count, 0, [0] * -(-count // limits.page_size), rows, self.position_axes)
-        settings = self.upload(torch.tensor([sampling.Settings(1, 2, 0.5)] * len(step.logit_rows)))
+        settings = torch.tensor([sampling.Settings(1, 2, 0.5)] * len(step.logit_rows))
         return self.gpu.peak_memory(lambda: self.sample(self.forward(step), settings))
 
     def allocate_cache(self, num_pages: int, graph_sizes: Sequence[int] = (), pads: bool = True) -> None:
         """Graphs hold the cache's addresses, so they are captured here. The largest goes first, to lend its memory."""
         self.caches = self.new_caches(replace(self.limits, num_pages=num_pages + 1))
         self.spare_page, self.graph_sizes, self.pads = num_pages, sorted(graph_sizes), pads
+        if self.inductor:  # It compiles anew for one token, for one row of logits, and for sizes that vary.
+            for tokens, rows in ((1, 1), (2, 1), (2, 2), (3, 1), (3, 3)):
+                step = StepInput(self.limits.page_size)
+                step.add([0] * tokens, 0, [self.spare_page], rows, self.position_axes)
+                with self.gpu.active():
+                    self.compute(self.staging.batch(step))
         with self.gpu.active():
             for size in reversed(self.graph_sizes):
                 step = padded(StepInput(self.limits.page_size), size, self.spare_page, self.position_axes)
@@ -124,7 +131,11 @@ class CudaProgram(PyTorchProgram):
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         if settings is None:
             return sampling.sample(logits, None)
-        pieces = zip(logits.split(_SAMPLED_AT_ONCE), settings.split(_SAMPLED_AT_ONCE), strict=True)
+        _, top_k, top_p, _, _ = settings.unbind(1)
+        by_rank = [bool(rows.any()) for rows in ((top_k > 0) | (top_p < 1)).split(_SAMPLED_AT_ONCE)]
+        pieces = zip(
+            logits.split(_SAMPLED_AT_ONCE), self.upload(settings).split(_SAMPLED_AT_ONCE), by_rank, strict=True
+        )
         return torch.cat([sampling.sample(*piece) for piece in pieces])
 
     def profile(self, step: StepInput) -> dict[str, float]:
