@@ -55,7 +55,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--rehearse", action="store_true", help="try this script without a GPU, on a tiny model")
-    args, deadline = parser.parse_args(), time.monotonic() + SECONDS
+    args = parser.parse_args()
+    deadline = time.monotonic() + SECONDS * (10 if args.rehearse else 1)  # The interpreter is slow.
     if not torch.cuda.is_available() and not args.rehearse:
         sys.exit("PyTorch sees no GPU. `make test` runs what can be checked without one.")
     if missing := [name for name in NEEDED if find_spec(name) is None]:

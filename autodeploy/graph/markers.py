@@ -90,7 +90,7 @@ def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None
             undo.enter_context(embedding.register_forward_hook(lambda _, __, x: torch.ops.autodeploy.embedded(x)))
         for module in model.modules():
             # Tracing these would fail too, but only after minutes and without naming the cause.
-            if getattr(module, "_is_stateful", False):
+            if "linear_attention" in (getattr(getattr(module, "config", None), "layer_types", None) or ()):
                 raise DeploymentError("it has recurrent layers, which are not supported")
             if hasattr(module, "_apply_gate"):
                 raise DeploymentError("it is a mixture of experts, which is not supported")
