@@ -48,10 +48,11 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
     if folder.exists():
         raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
     folder = _download(name, revision, _SMALL_FILES + (["*.py"] if code else []), tqdm_class=_NoBar)
-    for file in _WEIGHT_FILES if weights else ():
-        files = _files_of(folder, file)
-        if not all(path.exists() for path in files):
-            _download(name, folder.name, [path.name for path in files])  # The folder's name is the commit.
+    formats = [_files_of(folder, file) for file in _WEIGHT_FILES] if weights else []
+    if any(all(path.exists() for path in files) for files in formats):
+        return folder
+    for files in formats:
+        _download(name, folder.name, [path.name for path in files])  # The folder's name is the commit.
         if any(path.exists() for path in files):
             break
     return folder
@@ -90,13 +91,15 @@ def _files_of(folder: Path, file: str) -> list[Path]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """The first format that is complete. An index may be there without its shards, since it is a small file."""
+    shards = []
     for file in _WEIGHT_FILES:
         files = _files_of(folder, file)
-        missing = [path for path in files if not path.exists()]
-        if not missing:
+        if all(path.exists() for path in files):
             return files
-        if missing != [folder / file]:
-            raise CheckpointError(f"The shard {str(missing[0])!r} is missing. Download or copy the checkpoint again.")
+        shards += [path for path in files if path.name != file and not path.exists()]
+    if shards:
+        raise CheckpointError(f"The shard {str(shards[0])!r} is missing. Download or copy the checkpoint again.")
     raise CheckpointError(
         f"{str(folder)!r} has no {' or '.join(_WEIGHT_FILES)}. For random weights, pass skip_loading_weights=True."
     )

@@ -39,6 +39,9 @@ def to_bin(folder, shards):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_bin_weights(editable_checkpoint, reference, shards):
     to_bin(editable_checkpoint, shards)
+    (editable_checkpoint / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"a": "not-fetched.safetensors"}}'
+    )
     assert_same_weights(open_model(editable_checkpoint), reference)
 
 

@@ -143,7 +143,7 @@ class _Reader:
             is_length = isinstance(result, torch.SymInt) and result.node.expr in self.lengths
             return Node("size", (), is_length=is_length)
         if not isinstance(target, torch._ops.OpOverload):
-            raise DeploymentError(f"it uses {target.__name__}, a form of control flow")
+            raise DeploymentError(f"it uses {target.__name__}, which is no plain PyTorch op")
         parameters = target._schema.arguments
         named = {parameter.name: parameter.default_value for parameter in parameters if parameter.has_default_value()}
         named |= {parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)} | kwargs

@@ -90,7 +90,8 @@ def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None
             undo.enter_context(embedding.register_forward_hook(lambda _, __, x: torch.ops.autodeploy.embedded(x)))
         for module in model.modules():
             # Tracing these would fail too, but only after minutes and without naming the cause.
-            if "linear_attention" in (getattr(getattr(module, "config", None), "layer_types", None) or ()):
+            kinds = getattr(getattr(module, "config", None), "layer_types", None) or ()
+            if "linear_attention" in kinds or hasattr(module, "A_log"):
                 raise DeploymentError("it has recurrent layers, which are not supported")
             if hasattr(module, "_apply_gate"):
                 raise DeploymentError("it is a mixture of experts, which is not supported")
