@@ -77,9 +77,10 @@ def autodeploy(config: LlamaConfig, requests: int, tokens: int) -> dict[str, Any
 
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        with LLM(
-            folder, skip_loading_weights=True, skip_tokenizer_init=True, max_batch_size=requests, max_seq_len=1024
-        ) as llm:
+        options: dict[str, Any] = {"max_batch_size": requests, "max_seq_len": 1024, "skip_tokenizer_init": True}
+        if not torch.cuda.is_available():  # A plain checkout has no C kernels.
+            options["compile_backend"] = "torch-simple"
+        with LLM(folder, skip_loading_weights=True, **options) as llm:
             figures = decode(generate, config, 2 * tokens)
             seconds(generate, requests, 2)
             figures["throughput_tokens_per_s"] = requests * tokens / seconds(generate, requests, tokens)
