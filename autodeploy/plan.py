@@ -27,6 +27,7 @@ INPUTS = {
     "token_ids": Varies.WITH_TOKENS,
     "batch": Varies.WITH_TOKENS,
     "cache": Varies.WITH_TOKENS,
+    "state": Varies.WITH_TOKENS,
 }
 
 
@@ -105,7 +106,6 @@ class CacheSpec:
     key_dim: int
     value_dim: int
     window: int | None = None
-    kind: str = "paged"
 
 
 @dataclass
@@ -114,6 +114,28 @@ class Plan:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # Constants that no checkpoint holds.
     caches: list[CacheSpec] = field(default_factory=list)
     max_positions: int | None = None  # Where the captured code holds only up to some length.
+    states: list[tuple[int, ...]] = field(default_factory=list)  # What each recurrent op keeps for one sequence.
+
+    @property
+    def window(self) -> int | None:
+        """How far back the farthest-seeing layer looks, if all are bounded."""
+        windows = [spec.window or 0 for spec in self.caches]
+        return max(windows) if windows and all(windows) else None
+
+    @property
+    def state_bytes(self) -> int:
+        """For one sequence. States are float32."""
+        return 4 * sum(map(math.prod, self.states))
+
+    @property
+    def position_axes(self) -> int:
+        return max((node.width for node in self.steps() if node.op == "positions"), default=1)
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of ids that every table of token embeddings has."""
+        lookups = [node for node in self.steps() if node.op == "embedding" and node["ids"].op == "token_ids"]
+        return min((node["table"].shape[0] for node in lookups), default=None)
 
     def steps(self) -> list[Node]:
         """The nodes that change from step to step, in the order in which they run."""
@@ -134,7 +156,8 @@ class Plan:
             [node.op, node.shape, encode(node.dtype), {name: encode(value) for name, value in node.args.items()}]
             for node in numbers
         ]
-        return {"nodes": nodes, "caches": [asdict(spec) for spec in self.caches], "max_positions": self.max_positions}
+        caches = [asdict(spec) for spec in self.caches]
+        return {"nodes": nodes, "caches": caches, "max_positions": self.max_positions, "states": self.states}
 
     @classmethod
     def from_data(cls, data: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Self:
@@ -147,4 +170,5 @@ class Plan:
 
         for op, shape, dtype, args in data["nodes"]:
             nodes.append(Node(op, shape, decode(dtype), **{name: decode(value) for name, value in args.items()}))
-        return cls(nodes[-1], tensors, [CacheSpec(**spec) for spec in data["caches"]], data["max_positions"])
+        caches = [CacheSpec(**spec) for spec in data["caches"]]
+        return cls(nodes[-1], tensors, caches, data["max_positions"], list(map(tuple, data["states"])))

@@ -20,17 +20,30 @@ class StepInput:
     token_ids: "array[int]" = field(default_factory=_ints)
     positions: "array[int]" = field(default_factory=_ints)  # [token][axis], where a model has several axes.
     slots: "array[int]" = field(default_factory=_ints)  # page * page_size + offset: where its key and value go.
+    # The last position that it sees, which may lie ahead of it inside a picture. Empty where all tokens are causal.
+    horizons: "array[int]" = field(default_factory=_ints)
     # One entry per sequence. Its tokens are query_starts[i]:query_starts[i + 1], and they end its context.
     query_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
     context_lengths: "array[int]" = field(default_factory=_ints)
+    state_slots: "array[int]" = field(default_factory=_ints)  # Its recurrent state, which position 0 starts afresh.
     page_starts: "array[int]" = field(default_factory=_ints)  # Where its pages begin in `pages`.
     pages: "array[int]" = field(default_factory=_ints)
     logit_rows: "array[int]" = field(default_factory=_ints)  # The tokens whose logits are wanted.
     # Rows of `embeddings` take the place of these tokens' own embeddings.
     embedding_rows: "array[int]" = field(default_factory=_ints)
     embeddings: torch.Tensor | None = None
+    # In transformers mode: further arguments of the module, such as pixels, by the sequence's index in this step.
+    module_inputs: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)
 
-    def add(self, token_ids: Sequence[int], start: int, pages: Sequence[int], num_logits: int, axes: int = 1) -> None:
+    def add(
+        self,
+        token_ids: Sequence[int],
+        start: int,
+        pages: Sequence[int],
+        num_logits: int,
+        axes: int = 1,
+        state_slot: int = 0,
+    ) -> None:
         """Appends a sequence's tokens from position `start` on, and asks for the logits of the last `num_logits`."""
         size, positions = self.page_size, range(start, start + len(token_ids))
         self.token_ids.extend(token_ids)
@@ -38,6 +51,7 @@ class StepInput:
         self.slots.extend([pages[position // size] * size + position % size for position in positions])
         self.query_starts.append(len(self.token_ids))
         self.context_lengths.append(positions.stop)
+        self.state_slots.append(state_slot)
         self.page_starts.append(len(self.pages))
         self.pages.extend(pages)
         self.logit_rows.extend(range(len(self.token_ids) - num_logits, len(self.token_ids)))

@@ -69,6 +69,9 @@ class Program(ABC):
     def profile(self, step: StepInput) -> dict[str, float]:
         """Runs a step, and returns the seconds spent in each op."""
 
+    def forget(self, state_slot: int) -> None:  # noqa: B027
+        """The sequence in this slot has ended."""
+
     def upload(self, tensor: Tensor) -> Tensor:
         """The tensor on the device. The host does not wait."""
         return tensor

@@ -41,6 +41,7 @@ class Deployment:
     vocab_size: int  # Ids that a prompt may hold.
     num_logits: int
     position_axes: int
+    window: int | None = None  # Pages further back than this many tokens are never read again.
 
 
 def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
@@ -110,7 +111,9 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
     args = args.model_copy(
         update={"max_seq_len": seq_len, "max_num_tokens": budget.tokens, "max_batch_size": budget.sequences}
     )
-    return Deployment(args, program, report, budget, num_pages, vocab_size, plan.output.width, info.position_axes)
+    return Deployment(
+        args, program, report, budget, num_pages, vocab_size, plan.output.width, info.position_axes, plan.window
+    )
 
 
 def _make_plan(model: OpenModel, info: ExportInfo, skipped: list[str], report: Report) -> Plan:
@@ -125,8 +128,7 @@ def _make_plan(model: OpenModel, info: ExportInfo, skipped: list[str], report: R
 
 
 def _vocab_size(plan: Plan) -> int:
-    tables = [node["table"] for node in plan.steps() if node.op == "embedding" and node["ids"].op == "token_ids"]
-    size = min((table.shape[0] for table in tables), default=plan.output.width)
+    size = plan.vocab_size or plan.output.width
     if size < plan.output.width:
         raise DeploymentError(f"it gives {plan.output.width} logits but has embeddings for only {size} tokens")
     return size

@@ -48,6 +48,7 @@ class Engine:
             deployment.budget,
             reuse=args.kv_cache_config.enable_block_reuse,
             chunked=args.enable_chunked_prefill,
+            window=deployment.window,
         )
         self.sampler = Sampler(self.program)
         self.requests: dict[int, _Open] = {}
@@ -112,7 +113,9 @@ class Engine:
         for chunk in chunks:
             completion = chunk.sequence
             token_ids = completion.token_ids[chunk.start : chunk.stop] or [pending[completion]]
-            step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes)
+            step.add(
+                token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes, completion.state_slot
+            )
             if not completion.num_generated:
                 entry = self.requests[completion.request.id]
                 entry.scheduled_time = entry.scheduled_time or now
@@ -157,6 +160,8 @@ class Engine:
             self._post(entry, [completion])
 
     def _retire(self, entry: _Open, completion: Completion) -> None:
+        if completion in self.scheduler.running:
+            self.program.forget(completion.state_slot)
         self.scheduler.remove(completion)
         self.sampler.remove(completion)
         entry.num_unfinished -= 1

@@ -23,6 +23,8 @@ class Sequence:
     num_computed: int = 0  # Tokens whose keys and values are written, or will be by a step in flight.
     num_cached: int | None = None  # Tokens that the prefix cache held at first admission.
     num_published: int = 0  # Pages.
+    num_dropped: int = 0  # Leading pages that have left the window. Their entries in `pages` only keep the place.
+    state_slot: int = 0  # Its own while it runs.
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # Of its full pages, as far as they were needed.
 
@@ -58,9 +60,18 @@ class Scheduler(Generic[S]):
     """First come, first served. When pages run out, the youngest sequence gives up its own and is computed again."""
 
     def __init__(
-        self, pool: PagePool, page_size: int, budget: Budget, reuse: bool = True, chunked: bool = True
+        self,
+        pool: PagePool,
+        page_size: int,
+        budget: Budget,
+        reuse: bool = True,
+        chunked: bool = True,
+        window: int | None = None,
     ) -> None:
+        """With `window`, no layer looks at more than that many tokens, so the pages before them are given back."""
         self.pool, self.page_size, self.budget, self.reuse, self.chunked = pool, page_size, budget, reuse, chunked
+        self.window = window
+        self._free_slots = list(reversed(range(budget.sequences)))  # The last to be freed is used first.
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}
         self.num_preempted = self.num_reused_pages = self.num_missed_pages = 0
@@ -71,9 +82,11 @@ class Scheduler(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         self.waiting.pop(sequence, None)
-        self.running.pop(sequence, None)
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.num_computed, sequence.num_published = [], 0, 0
+        if sequence in self.running:
+            del self.running[sequence]
+            self._free_slots.append(sequence.state_slot)
+        self.pool.release(sequence.pages[sequence.num_dropped :])
+        sequence.pages, sequence.num_computed, sequence.num_published, sequence.num_dropped = [], 0, 0, 0
 
     def schedule(self) -> list[Chunk[S]]:
         """The next step. The step before it may still be in flight."""
@@ -106,6 +119,8 @@ class Scheduler(Generic[S]):
 
     def _grow(self, sequence: S) -> bool:
         """Finds room for the sequence's next token, unless that takes its own preemption."""
+        if self.window:
+            self._drop_pages(sequence, (sequence.num_computed - self.window + 1) // self.page_size)
         while (missing := self._pages_for(sequence.num_tokens) - len(sequence.pages)) > 0:
             if (pages := self.pool.take([], missing)) is not None:
                 sequence.pages += pages
@@ -118,6 +133,12 @@ class Scheduler(Generic[S]):
             if victim is sequence:
                 return False
         return True
+
+    def _drop_pages(self, sequence: S, count: int) -> None:
+        count = min(count, sequence.num_published) if self.reuse else count
+        if count > sequence.num_dropped:
+            self.pool.release(sequence.pages[sequence.num_dropped : count])
+            sequence.num_dropped = count
 
     def _admit(self, tokens: int) -> S | None:
         """Starts the oldest waiting sequence, if all of its tokens have room."""
@@ -136,6 +157,7 @@ class Scheduler(Generic[S]):
         sequence.pages, sequence.num_computed, sequence.num_published = pages, num_cached, len(shared)
         if sequence.num_cached is None:
             sequence.num_cached = num_cached
+        sequence.state_slot = self._free_slots.pop()
         self.num_reused_pages += len(shared)
         self.num_missed_pages += len(pages) - len(shared)
         self.running[sequence] = self.waiting.pop(sequence)

@@ -61,7 +61,7 @@ def verify(probe: Probe, forward: Callable[[StepInput], Tensor], page_size: int,
         step = StepInput(page_size)
         for sequence, span in pieces:
             token_ids = probe.token_ids[sequence][span.start : span.stop]
-            step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes)
+            step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, sequence)
         outputs.append(forward(step).float().log_softmax(-1).cpu())
     # Some models rule tokens out with a huge negative logit, where only the sign matters.
     ours, theirs = torch.cat(outputs).clamp(min=-100), probe.logprobs.clamp(min=-100)

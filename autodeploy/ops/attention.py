@@ -52,26 +52,30 @@ def paged_attention(
 ) -> Tensor:
     """Each token attends to itself and to what precedes it in its sequence: `window` tokens in all, at the most.
 
-    Consecutive query heads share a KV head. A head's sink is one more score, which has no value.
+    Where the step has horizons, it also sees ahead up to its own. Consecutive query heads
+    share a KV head. A head's sink is one more score, which has no value.
     """
     _, heads, page_size, head_dim = cache.keys.shape
     starts, outputs = batch.query_starts.tolist(), []
     for index, (length, first_page) in enumerate(
         zip(batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
     ):
-        seen = torch.arange(length, device=query.device)
+        tokens = slice(starts[index], starts[index + 1])
+        own = query[tokens].float().unflatten(1, (heads, -1, head_dim))
+        # Pages before the window may have gone to other sequences.
+        seen = torch.arange(max(0, length - len(own) - (window or length) + 1), length, device=query.device)
         pages, offsets = batch.pages[first_page + seen // page_size], seen % page_size
         keys, values = cache.keys[pages, :, offsets].float(), cache.values[pages, :, offsets].float()
-        own = query[starts[index] : starts[index + 1]].float().unflatten(1, (heads, -1, head_dim))
-        for queries, positions in zip(
-            own.split(_QUERIES_AT_ONCE), seen[-len(own) :].split(_QUERIES_AT_ONCE), strict=True
+        last = batch.horizons[tokens] if len(batch.horizons) else seen[-len(own) :]
+        for queries, positions, horizons in zip(
+            *(x.split(_QUERIES_AT_ONCE) for x in (own, seen[-len(own) :], last)), strict=True
         ):
             scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
-            distance = positions[:, None] - seen
-            scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
+            hidden = (seen > horizons[:, None]) | (positions[:, None] - seen >= (window or length))
+            scores = scores.masked_fill(hidden, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks.float().view(heads, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
-            outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., :length], values).flatten(1))
+            outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(seen)], values).flatten(1))
     return torch.cat(outputs).to(query.dtype)

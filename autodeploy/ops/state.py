@@ -17,8 +17,10 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
+    horizons: Tensor
     query_starts: Tensor
     context_lengths: Tensor
+    state_slots: Tensor
     page_starts: Tensor
     pages: Tensor
     logit_rows: Tensor

@@ -138,6 +138,9 @@ class ReplayProgram(Program):
             self.indices["token_ids"][:count] = fill_in_sampled(self.indices["token_ids"][:count], sampled)
         batch.num_tokens, batch.num_sequences = count, len(step.context_lengths)
         batch.num_logit_rows, batch.num_embeddings = len(step.logit_rows), len(step.embedding_rows)
+        batch.num_horizons = len(step.horizons)
+        if step.horizons:
+            _check_horizons(step)
         limits = self.limits
         if not (
             count <= limits.max_tokens
@@ -145,6 +148,7 @@ class ReplayProgram(Program):
             and max(step.context_lengths) <= limits.max_seq_len
             and _all_below(self.arrays["token_ids"][:count], self.vocab_size)
             and _all_below(self.arrays["pages"][: len(step.pages)], limits.num_pages)
+            and _all_below(self.arrays["state_slots"][: batch.num_sequences], limits.max_sequences)
         ):
             raise ValueError("A step has more tokens than the buffers, or an id or a page that does not exist.")
         if step.embedding_rows:
@@ -212,6 +216,14 @@ class ReplayProgram(Program):
         instruction = {"kernel": self.library.c.SAMPLE, "width": logits.shape[1], "sample": fields}
         self.library.replay(ffi.new("Instruction[]", [instruction]), ffi.new("Batch *", [len(logits)]), self.workspace)
         return tokens
+
+
+def _check_horizons(step: StepInput) -> None:
+    for (start, stop), length in zip(itertools.pairwise(step.query_starts), step.context_lengths, strict=True):
+        own = numpy.array(step.horizons[start:stop])
+        positions = numpy.arange(length - (stop - start), length)
+        if len(own) != len(positions) or (own < positions).any() or (numpy.diff(own) < 0).any() or own[-1] >= length:
+            raise ValueError("A step's horizons must ascend, each from its token's position to its sequence's end.")
 
 
 def _all_below(indices: "numpy.ndarray[Any, Any]", limit: int) -> bool:

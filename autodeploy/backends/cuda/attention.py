@@ -65,8 +65,8 @@ def _attention_kernel(
 
     # The positions that any row sees, and this program's share of them.
     start, stop = length * 0, tl.minimum(length, length - count + (first_row + BLOCK_ROWS - 1) // GROUP + 1)
-    if WINDOW > 0:
-        start = tl.maximum(0, length - count + first_row // GROUP - WINDOW + 1) // BLOCK_KEYS * BLOCK_KEYS
+    if WINDOW > 0:  # Pages before the window may have gone to other sequences.
+        start = tl.maximum(0, length - count + first_row // GROUP - WINDOW + 1)
     share = tl.cdiv(stop - start, splits * BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
     stop = tl.minimum(stop, start + share)

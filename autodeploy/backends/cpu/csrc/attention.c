@@ -11,6 +11,7 @@ typedef struct {
   const int32_t *pages;
   int kv_head, group, first_row, rows;
   int first_token, first_position; // Of the sequence's part of this step.
+  const int32_t *horizons;         // By token. Null where all tokens are causal.
 } Queries;
 
 typedef struct {
@@ -29,6 +30,9 @@ INLINE int token_of(const Queries *queries, int r) {
 INLINE int head_of(const Queries *queries, int r) {
   return queries->kv_head * queries->group + (queries->first_row + r) % queries->group;
 }
+INLINE int last_visible(const Queries *queries, int r) {
+  return queries->horizons ? queries->horizons[token_of(queries, r)] : position_of(queries, r);
+}
 INLINE int first_visible(const Attention *op, int position) { return op->window ? max(0, position - op->window + 1) : 0; }
 INLINE int partial_floats(const Cache *cache) { return 2 * ALIGNMENT + TILE_ROWS * round_up(cache->value_dim, PANEL); }
 INLINE ptrdiff_t tiled_at(int rows, int r, int k) { return (k / PANEL * rows + r) * PANEL + k % PANEL; }
@@ -43,7 +47,7 @@ INLINE const char *page_at(const Queries *queries, const void *base, int positio
 static void weigh(const Queries *queries, float *scores, int start, int end, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   for (int r = 0; r < queries->rows; r++) {
-    const int last = position_of(queries, r), first = first_visible(op, last);
+    const int last = last_visible(queries, r), first = first_visible(op, position_of(queries, r));
     vec peaks = splat(-INFINITY), totals = splat(0);
     for (int t = start; t < end; t += LANES) {
       float *at = scores + tiled_at(queries->rows, r, t - start);
@@ -72,7 +76,7 @@ static void attend_segment(const Queries *queries, const float *query, int segme
   const Cache *cache = &op->cache;
   const int rows = queries->rows, size = cache->page_size, bytes = bytes_of(cache->type);
   const int start = max(segment * SEGMENT, first_visible(op, position_of(queries, 0)) / PANEL * PANEL);
-  const int end = min((segment + 1) * SEGMENT, position_of(queries, rows - 1) + 1);
+  const int end = min((segment + 1) * SEGMENT, last_visible(queries, rows - 1) + 1);
   if (start >= end) {
     memset(partial->total, 0, sizeof partial->total);
     return;
@@ -160,7 +164,7 @@ static Queries find_item(const Instruction *instruction, const Batch *batch, Cur
       const int tokens = batch->query_starts[s + 1] - batch->query_starts[s];
       return (Queries){instruction, batch->pages + batch->page_starts[s], index / tiles, op->heads / op->cache.heads,
                        first_row, min(TILE_ROWS, rows - first_row), batch->query_starts[s],
-                       batch->context_lengths[s] - tokens};
+                       batch->context_lengths[s] - tokens, batch->num_horizons ? batch->horizons : NULL};
     }
     cursor->first_item += tiles * op->cache.heads;
   }
@@ -195,7 +199,7 @@ void run_attention(const Instruction *instruction, int rows, Worker *worker) {
     Queries queries = find_item(instruction, batch, &cursor, item);
     if (!split) tile_queries(&queries, query);
     begin(&queries, merged);
-    const int last = position_of(&queries, queries.rows - 1) / SEGMENT;
+    const int last = last_visible(&queries, queries.rows - 1) / SEGMENT;
     for (int segment = first_visible(op, position_of(&queries, 0)) / SEGMENT; segment <= last; segment++) {
       if (!split) attend_segment(&queries, query, segment, scores, own_partial);
       merge(&queries, merged, split ? (Partial *)(worker->shared + (item * segments + segment) * floats) : own_partial);

@@ -101,8 +101,9 @@ typedef struct {
 
 // One step. The arrays are those of autodeploy.step.StepInput.
 typedef struct {
-  int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings;
-  int32_t *slots, *query_starts, *context_lengths, *page_starts, *pages, *logit_rows, *embedding_rows;
+  int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings, num_horizons;
+  int32_t *slots, *horizons, *query_starts, *context_lengths, *state_slots, *page_starts, *pages, *logit_rows;
+  int32_t *embedding_rows;
   float *embeddings;
 } Batch;
 
