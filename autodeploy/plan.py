@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import torch
 
-TOKENS = -1  # In a shape: the axis that has one entry per token of the step.
+TOKENS = -1  # In a shape: the axis that has one entry per token of the step. With k entries per token it is -k.
+IRREGULAR = -(2**62)  # In a shape: an axis that grows with the tokens in any other way.
 
 
 class Varies(enum.IntEnum):
@@ -24,6 +25,8 @@ class Varies(enum.IntEnum):
 
 INPUTS = {
     "positions": Varies.WITH_POSITIONS,
+    "indices": Varies.WITH_POSITIONS,  # 0, 1, 2, ... where positions are something else. Only masks may use them.
+    "length": Varies.WITH_POSITIONS,  # A number that follows from the length. Only masks may use it.
     "token_ids": Varies.WITH_TOKENS,
     "batch": Varies.WITH_TOKENS,
     "cache": Varies.WITH_TOKENS,
@@ -74,11 +77,22 @@ class Node:
     @property
     def width(self) -> int:
         """The number of values for each token."""
-        return math.prod(size for size in self.shape if size != TOKENS)
+        return math.prod(map(abs, self.shape))
+
+    @property
+    def token_axis(self) -> int | None:
+        """The axis along which the tokens lie, if there is exactly one."""
+        axes = [axis for axis, size in enumerate(self.shape) if size < 0]
+        return axes[0] if len(axes) == 1 and IRREGULAR not in self.shape else None
 
     def but(self, /, **args: Any) -> "Node":
         """The same op, with some arguments changed."""
         return Node(self.op, self.shape, self.dtype, **self.args | args)
+
+
+def rows(op: str, width: int, /, **args: Any) -> Node:
+    """A canonical op."""
+    return Node(op, (TOKENS, width), **args)
 
 
 def in_order(root: Node, stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:

@@ -5,9 +5,9 @@ import random
 import torch
 
 from autodeploy.backends.program import Limits
-from autodeploy.graph.nodes import columns, rows
+from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
-from autodeploy.plan import TOKENS, CacheSpec, Node, Plan
+from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
 from autodeploy.step import StepInput
 
 NUM_IDS = 97
@@ -18,7 +18,7 @@ class Case:
     """Builds a plan whose inputs are rows of random tables, picked by token id."""
 
     def __init__(self, weight_dtype=torch.float32):
-        self.tensors, self.caches, self.weight_dtype = {}, [], weight_dtype
+        self.tensors, self.caches, self.states, self.weight_dtype = {}, [], [], weight_dtype
         self.generator = torch.Generator().manual_seed(0)
         self.ids = Node("token_ids", (TOKENS, 1), torch.int64)
 
@@ -27,8 +27,16 @@ class Case:
         self.tensors[name] = (torch.randn(shape, generator=self.generator) * scale).to(dtype)
         return Node("tensor", shape, name=name)
 
-    def weight(self, outputs, inputs):
-        return self.constant(outputs, inputs, scale=inputs**-0.5, dtype=self.weight_dtype)
+    def given(self, tensor):
+        self.tensors[name := str(len(self.tensors))] = tensor
+        return Node("tensor", tensor.shape, tensor.dtype, name=name)
+
+    def weight(self, *shape):
+        return self.constant(*shape, scale=shape[-1] ** -0.5, dtype=self.weight_dtype)
+
+    def state(self, *shape):
+        self.states.append(shape)
+        return {"state": Node("state", (), index=len(self.states) - 1), "batch": BATCH}
 
     def input(self, width, scale=1.0):
         """Columns of something wider, so that a kernel must mind the stride."""
@@ -52,16 +60,22 @@ class Case:
 
     def program(self, make, output, cache_dtype=torch.float32, page_size=32, threads=2, max_tokens=320):
         plan = Plan(rows("select_rows", output.width, x=output, batch=BATCH), self.tensors, self.caches)
+        plan.states = self.states
         limits = Limits(max_tokens, 8, max_tokens, 1024, 2048 // page_size, page_size, cache_dtype, threads)
         program = make(plan, Constants(self.tensors), limits)
         for cache in program.caches:  # Whatever is read before it is written then shows.
             cache.keys.fill_(torch.nan)
             cache.values.fill_(torch.nan)
+        for state in program.states:
+            state.fill_(torch.nan)
         return program
 
 
-def run(program, *steps, page_size=32):
-    """Each step is a count of tokens for each sequence. Returns every token's row, sequence by sequence."""
+def run(program, *steps, page_size=32, spans=()):
+    """Each step is a count of tokens for each sequence. Returns every token's row, sequence by sequence.
+
+    Within each of `spans`, a range of positions that no step cuts, tokens see each other.
+    """
     shuffled = random.Random(0).sample(range(2048 // page_size), 2048 // page_size)
     totals = [sum(counts) for counts in zip(*steps, strict=True)]
     pages = [[shuffled.pop() for _ in range(-(-total // page_size))] for total in totals]
@@ -71,7 +85,11 @@ def run(program, *steps, page_size=32):
         step, active = StepInput(page_size), [index for index, count in enumerate(counts) if count]
         for index in active:
             start = sum(map(len, results[index]))
-            step.add(ids[index][start : start + counts[index]], start, pages[index], counts[index])
+            step.add(
+                ids[index][start : start + counts[index]], start, pages[index], counts[index], state_slot=7 - index
+            )
+        if spans:
+            step.horizons.extend(next((span[-1] for span in spans if p in span), p) for p in step.positions)
         pieces = program.forward(step).cpu().clone().split([counts[index] for index in active])
         for index, piece in zip(active, pieces, strict=True):
             results[index].append(piece)
@@ -109,12 +127,68 @@ def _rope(case, dim, interleaved):
     )
 
 
+def _route(case, experts, count, scoring, normalised, **options):
+    return rows(
+        "route",
+        2 * count,
+        logits=case.input(experts, 2),
+        count=count,
+        scoring=scoring,
+        normalised=normalised,
+        **options,
+    )
+
+
+def _experts(case, experts, count, outputs, inputs, own_inputs=False, bias=False, spare_ids=0, **options):
+    """With `spare_ids`, some ids are no expert's. With no `count`, there are no ids."""
+    ids = count and columns(_route(case, experts + spare_ids, count, "softmax", False), count, 2 * count)
+    count, height = count or experts, outputs * (2 if options.get("gated") else 1)
+    operands = {
+        "weight": case.weight(experts, height, inputs),
+        "bias": case.constant(experts, height) if bias else None,
+    }
+    x = case.input(inputs * (count if own_inputs else 1))
+    return rows("expert_linear", count * outputs, x=x, ids=ids, **operands, **options)
+
+
+def _gather(case, sources):
+    index = case.given(torch.randint(30 * sources, (77,), generator=case.generator))
+    return rows("gather", 77, x=case.input(30), y=case.input(30) if sources > 1 else None, index=index)
+
+
+def _conv(case, width, taps, **options):
+    weight = case.constant(taps, width)
+    return rows("causal_conv", width, x=case.input(width), weight=weight, **case.state(taps - 1, width), **options)
+
+
+def _scan(case, heads, key_heads, key_dim, value_dim, decays, delta=False):
+    """`decays` is "head", "key" or "rates"."""
+
+    def positive(width, activation):
+        return rows("activate", width, x=case.input(width), activation=activation)
+
+    operands = {name: case.input(key_heads * key_dim, 0.7 * key_dim**-0.5) for name in ("query", "key")}
+    operands["decay"] = positive(heads * {"head": 1, "key": key_dim, "rates": value_dim}[decays], "softplus")
+    if decays == "rates":
+        operands["rates"] = case.given(-torch.rand(heads, key_dim, value_dim, generator=case.generator))
+    else:
+        operands["decay"] = rows(
+            "mul", operands["decay"].width, x=operands["decay"], y=case.given(torch.tensor([-0.1]))
+        )
+    operands |= {"value": case.input(heads * value_dim), "beta": positive(heads, "sigmoid") if delta else None}
+    return rows("scan", heads * value_dim, **operands, **case.state(heads, key_dim, value_dim))
+
+
 PRODUCTS = {
     "plain": lambda case: _linear(case, "linear", 300, 70, False, None),
     "one column": lambda case: _linear(case, "linear", 1, 3, True, None),
     "deep": lambda case: _linear(case, "linear", 45, 2101, True, "gelu_tanh"),
     "gated": lambda case: _linear(case, "gated_linear", 75, 33, True, "silu"),
     "tied": _tied,
+    "gated experts": lambda case: _experts(case, 7, 3, 37, 50, bias=True, gated=True, activation="silu"),
+    "experts with their own inputs": lambda case: _experts(case, 5, 2, 70, 33, own_inputs=True, spare_ids=2),
+    "one deep expert of two": lambda case: _experts(case, 2, 1, 20, 1100, activation="relu"),
+    "a matrix for each head": lambda case: _experts(case, 3, None, 40, 17, own_inputs=True),
 }
 ROW_OPS = {
     "rms norm": lambda case: _norm(case, 77, 77, False, affine=False),
@@ -123,6 +197,26 @@ ROW_OPS = {
     "residual and norm": lambda case: _norm(case, 83, 83, True, residual=True),
     "add": lambda case: rows("add", 35, x=case.input(35), y=case.input(35)),
     "mul by a constant": lambda case: rows("mul", 35, x=case.input(35), y=case.constant(35)),
+    "add one head to all": lambda case: rows("add", 57, x=case.input(57), y=case.input(19)),
+    "mul by a value for each head": lambda case: rows("mul", 114, x=case.input(114), y=case.input(3), repeat=19),
+    "clamp": lambda case: rows("clamp", 35, x=case.input(35), low=-0.5, high=1.0),
+    "clamp from above": lambda case: rows("clamp", 35, x=case.input(35), low=None, high=0.0),
+    "gather": lambda case: _gather(case, 1),
+    "gather from two": lambda case: _gather(case, 2),
+    "mix": lambda case: rows("mix", 21, x=case.input(63), weights=case.input(3)),
+    "route": lambda case: _route(case, 37, 5, "softmax", True),
+    "route by groups": lambda case: _route(
+        case,
+        24,
+        4,
+        "sigmoid",
+        False,
+        scale=2.5,
+        bias=case.constant(24, scale=0.3),
+        groups=6,
+        kept_groups=2,
+        group_best=2,
+    ),
     "rope": lambda case: _rope(case, 40, False),
     "partial rope": lambda case: _rope(case, 10, False),
     "interleaved rope": lambda case: _rope(case, 22, True),
@@ -130,7 +224,7 @@ ROW_OPS = {
         f"{name} at {scale}": lambda case, name=name, scale=scale: rows(
             "activate", 99, x=case.input(99, scale), activation=name
         )
-        for name in ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh")
+        for name in ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus")
         for scale in (1, 100)
     },
 }
@@ -141,4 +235,15 @@ ATTENTIONS = {
     "window": lambda case: case.attention(4, 2, 16, 16, window=45),
     "window of one": lambda case: case.attention(2, 1, 16, 16, window=1),
     "soft cap and sinks": lambda case: case.attention(4, 2, 80, 80, softcap=1.5, sinks=True, window=270),
+    "chunks": lambda case: case.attention(4, 2, 16, 16, window=50, chunked=True),
+    "alibi": lambda case: case.attention(6, 2, 16, 16, slopes=case.given(0.5 ** torch.arange(6.0))),
+    "latent": lambda case: case.attention(20, 1, 144, 128),
+}
+RECURRENCES = {
+    "convolution": lambda case: _conv(case, 300, 4, bias=case.constant(300), activation="silu"),
+    "short convolution": lambda case: _conv(case, 21, 2),
+    "mamba": lambda case: _scan(case, 1, 1, 7, 75, "rates"),
+    "mamba 2": lambda case: _scan(case, 4, 2, 20, 40, "head"),
+    "delta rule": lambda case: _scan(case, 4, 2, 24, 17, "head", delta=True),
+    "delta rule with a decay for each key": lambda case: _scan(case, 2, 2, 19, 33, "key", delta=True),
 }

@@ -9,15 +9,15 @@ from functools import partial
 import emulated
 import pytest
 import torch
-from op_cases import ATTENTIONS, BATCH, NUM_IDS, PRODUCTS, ROW_OPS, Case, run
+from op_cases import ATTENTIONS, BATCH, NUM_IDS, PRODUCTS, RECURRENCES, ROW_OPS, Case, run
 
 from autodeploy import OptionError
 from autodeploy.backends.cpu import build, select
 from autodeploy.backends.cpu.library import Library, usable_libraries
 from autodeploy.backends.cpu.replay import ReplayProgram
 from autodeploy.backends.pytorch import PyTorchProgram
-from autodeploy.graph.nodes import rows
 from autodeploy.ops import sampling
+from autodeploy.plan import rows
 from autodeploy.step import StepInput
 
 
@@ -41,11 +41,13 @@ def native(built):
     return partial(ReplayProgram, library=built)
 
 
-def assert_matches(native, case, output, steps, tolerance=2e-5, **options):
+def assert_matches(native, case, output, steps, tolerance=2e-5, spans=(), **options):
     program, page_size = case.program(native, output, **options), options.get("page_size", 32)
     assert not program.pytorch_ops
-    expected = run(case.program(PyTorchProgram, output, **options), *steps, page_size=page_size)
-    torch.testing.assert_close(run(program, *steps, page_size=page_size), expected, atol=tolerance, rtol=tolerance)
+    expected = run(case.program(PyTorchProgram, output, **options), *steps, page_size=page_size, spans=spans)
+    torch.testing.assert_close(
+        run(program, *steps, page_size=page_size, spans=spans), expected, atol=tolerance, rtol=tolerance
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -69,12 +71,27 @@ def test_attention(native, name, dtype, page_size):
     assert_matches(native, case, ATTENTIONS[name](case), steps, cache_dtype=dtype, page_size=page_size)
 
 
+@pytest.mark.parametrize("name", ["grouped", "window"])
+def test_attention_both_ways_within_spans(native, name):
+    case, spans = Case(), [range(3, 20), range(20, 22), range(200, 290)]
+    assert_matches(native, case, ATTENTIONS[name](case), [[30, 25], [270, 1], [1, 1]], spans=spans)
+
+
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_recurrences(native, name):
+    case = Case()
+    assert_matches(native, case, RECURRENCES[name](case), [[50, 1, 0], [1, 2, 9], [0, 1, 1], [7, 0, 0]])
+
+
 def test_bits_depend_on_neither_batch_nor_chunks_nor_threads(native):
     case = Case(torch.bfloat16)
     x = case.attention(6, 2, 32, 32, rotary_dim=32, window=400)
     x = rows("norm", 192, x=x, group=192, eps=1e-5, centered=False)
     x = rows("gated_linear", 1100, x=x, weight=case.weight(2200, 192), bias=None, activation="silu")
     x = rows("linear", 50, x=x, weight=case.weight(50, 1100))
+    for build_other in (PRODUCTS["gated experts"], RECURRENCES["convolution"], RECURRENCES["delta rule"]):
+        other = build_other(case)
+        x = rows("gather", x.width + other.width, x=x, y=other, index=case.given(torch.arange(x.width + other.width)))
     whole = run(case.program(native, x, threads=1, max_tokens=540), [540])
     pieces = run(case.program(native, x, threads=3), [255, 9], [2, 30], [270, 1], [11, 0], [1, 0], [1, 1])
     assert torch.equal(pieces[:540], whole)

@@ -19,9 +19,9 @@ from autodeploy.step import StepInput
 FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows"}  # They compute nothing.
 
 
-def input_value(node: Node, batch: Batch, caches: list[PagedCache]) -> Any:
-    if node.op == "cache":
-        return caches[node["index"]]
+def input_value(node: Node, batch: Batch, caches: list[PagedCache], states: list[Tensor]) -> Any:
+    if node.op in ("cache", "state"):
+        return (caches if node.op == "cache" else states)[node["index"]]
     return batch if node.op == "batch" else getattr(batch, node.op).view(-1, node.width)
 
 
@@ -54,6 +54,8 @@ class PyTorchProgram(Program):
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
         self.pytorch_ops = Counter(node.op for node in self.steps if node.op not in FREE_OPS)
         self.caches = self.new_caches(limits)
+        # One slot more than there are sequences, for the rows that pad a step.
+        self.states = [torch.zeros(limits.max_sequences + 1, *shape, device=device) for shape in plan.states]
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
         def pages(heads: int, dim: int) -> Tensor:
@@ -75,7 +77,7 @@ class PyTorchProgram(Program):
         values: dict[Node, Any] = dict(self.constants)
         for node in self.steps:
             if node.op in INPUTS:
-                values[node] = input_value(node, batch, self.caches)
+                values[node] = input_value(node, batch, self.caches, self.states)
             else:
                 values[node] = run_op(node, map_nodes(node.args, values.__getitem__))
             for ended in self.ended.get(node, ()):

@@ -4,12 +4,7 @@ from typing import Any
 
 import torch
 
-from autodeploy.plan import TOKENS, Node
-
-
-def rows(op: str, width: int, /, **args: Any) -> Node:
-    """A canonical op."""
-    return Node(op, (TOKENS, width), **args)
+from autodeploy.plan import TOKENS, Node, rows
 
 
 def to_rows(x: Node) -> Node:

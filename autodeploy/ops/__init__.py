@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 
-from autodeploy.ops import attention, dense, layout
+from autodeploy.ops import attention, dense, experts, layout, recurrent
 from autodeploy.plan import Node
 
 OPS: dict[str, Callable[..., torch.Tensor]] = {
     function.__name__: function
     for function in (
-        *(layout.to_rows, layout.from_rows, layout.columns, layout.select_rows, layout.overlay),
+        *(layout.to_rows, layout.from_rows, layout.filled, layout.columns, layout.gather),
+        *(layout.select_rows, layout.overlay),
         *(dense.embedding, dense.linear, dense.gated_linear, dense.norm, dense.add_norm),
-        *(dense.activate, dense.add, dense.mul),
+        *(dense.activate, dense.clamp, dense.add, dense.mul),
         *(attention.rope, attention.write_cache, attention.paged_attention),
+        *(experts.route, experts.expert_linear, experts.mix),
+        *(recurrent.causal_conv, recurrent.scan),
     )
 }
 

@@ -41,6 +41,12 @@ def write_cache(
     return query
 
 
+def first_visible(positions: Tensor, window: int | None, chunked: bool) -> Tensor:
+    if window is None:
+        return torch.zeros_like(positions)
+    return positions // window * window if chunked else positions - window + 1
+
+
 def paged_attention(
     query: Tensor,
     cache: PagedCache,
@@ -49,11 +55,14 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    chunked: bool = False,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """Each token attends to itself and to what precedes it in its sequence: `window` tokens in all, at the most.
 
-    Where the step has horizons, it also sees ahead up to its own. Consecutive query heads
-    share a KV head. A head's sink is one more score, which has no value.
+    When `chunked`, windows start at multiples of their size. Where the step has horizons, a token also sees ahead up to
+    its own. Consecutive query heads share a KV head. A head's sink is one more score, which has no value. Its slope,
+    times the distance, is taken off each score (ALiBi).
     """
     _, heads, page_size, head_dim = cache.keys.shape
     starts, outputs = batch.query_starts.tolist(), []
@@ -73,7 +82,9 @@ def paged_attention(
             scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
-            hidden = (seen > horizons[:, None]) | (positions[:, None] - seen >= (window or length))
+            if slopes is not None:
+                scores = scores - slopes.view(heads, -1, 1, 1) * (positions[:, None] - seen)
+            hidden = (seen > horizons[:, None]) | (seen < first_visible(positions, window, chunked)[:, None])
             scores = scores.masked_fill(hidden, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks.float().view(heads, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)

@@ -14,6 +14,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "softplus": functional.softplus,
 }
 
 
@@ -30,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
     return activate(functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype)), activation)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     """activation(gate) * up, where `weight` holds the gate's rows and then the up projection's."""
     gate, up = linear(x, weight, bias).chunk(2, dim=-1)
     return activate(gate, activation) * up
@@ -62,11 +63,18 @@ def add_norm(
     return torch.cat([norm(total, group, eps, centered, weight, bias), total], dim=1)
 
 
-def add(x: Tensor, y: Tensor) -> Tensor:
-    """`y` is as large as `x`, or one constant row."""
-    return (x + y).to(x.dtype)
+def clamp(x: Tensor, low: float | None, high: float | None) -> Tensor:
+    return x.clamp(low, high)
 
 
-def mul(x: Tensor, y: Tensor) -> Tensor:
-    """`y` is as large as `x`, or one constant row."""
-    return (x * y).to(x.dtype)
+def _broadcast(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, repeat: int) -> Tensor:
+    """`y` has a row for each token, or is one constant row. Each value serves `repeat` columns, round and round."""
+    return function(x.unflatten(1, (-1, y.shape[-1], repeat)), y[..., None, :, None]).flatten(1).to(x.dtype)
+
+
+def add(x: Tensor, y: Tensor, repeat: int = 1) -> Tensor:
+    return _broadcast(torch.add, x, y, repeat)
+
+
+def mul(x: Tensor, y: Tensor, repeat: int = 1) -> Tensor:
+    return _broadcast(torch.mul, x, y, repeat)

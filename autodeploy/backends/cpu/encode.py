@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autodeploy.backends.cpu.library import Library
 from autodeploy.backends.cpu.memory import Arena, in_panels, pack
+from autodeploy.backends.program import aligned
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import Node, Plan
 
@@ -15,16 +16,32 @@ _TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "B
 Fields = dict[str, Any]
 
 
-def has_kernel(node: Node, plan: Plan, max_head_dim: int) -> bool:
+def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
     if node.op not in _ENCODERS or node.dtype != torch.float32:
         return False
     if node.op == "embedding":  # The engine has checked these ids. PyTorch checks any that the model computes.
         return node["ids"].op in ("token_ids", "positions")
     if node.op in ("write_cache", "paged_attention"):
         spec = plan.caches[node["cache"]["index"]]
-        if max(spec.key_dim, spec.value_dim) > max_head_dim:
+        if max(spec.key_dim, spec.value_dim) > library.c.MAX_HEAD_DIM:
             return False
-    return all(x.dtype == torch.float32 for x in node.inputs)
+    if node.op == "scan" and plan.states[node["state"]["index"]][1] > library.c.MAX_HEAD_DIM:
+        return False
+    if node.op == "route" and node["logits"].width > library.c.MAX_EXPERTS:
+        return False
+    return all(x.dtype == torch.float32 for x in node.inputs if x is not node["ids"] and x is not node["index"])
+
+
+def shared_floats(node: Node, tokens: int) -> int:
+    """The scratch that a product needs for its tiled input, and experts also for sorting their rows."""
+    if node.op == "expert_linear":
+        experts, _, depth = node["weight"].shape
+        return tokens * _slots(node) * (aligned(depth) + 1) + 2 * (experts + 1)
+    return tokens * aligned(node["x"].width) if node.op in ("linear", "gated_linear") else 0
+
+
+def _slots(node: Node) -> int:
+    return node["weight"].shape[0] if node["ids"] is None else node["ids"].width
 
 
 class Encoder:
@@ -34,10 +51,11 @@ class Encoder:
         constants: Callable[[Node], Tensor],
         buffers: Mapping[Node, Tensor],
         caches: list[PagedCache],
+        states: list[Tensor],
         steps: list[Node],
     ) -> None:
         self.library, self.constants, self.buffers, self.caches = library, constants, buffers, caches
-        self.weights = Arena()
+        self.states, self.weights = states, Arena()
         self.multiplied = {node["weight"] for node in steps if node.op == "linear"}
         self.packed: dict[tuple[Node, bool], Fields] = {}
 
@@ -77,7 +95,8 @@ class Encoder:
     def panels(self, weight: Node, gated: bool) -> Fields:
         if (weight, gated) not in self.packed:
             data = pack(self.weights, self.stored(weight), self.library.panel_width, gated)
-            self.packed[weight, gated] = self.matrix(data, len(data) * self.library.panel_width, weight.shape[1])
+            count = data.shape[-4] * self.library.panel_width
+            self.packed[weight, gated] = self.matrix(data, count, weight.shape[-1])
         return self.packed[weight, gated]
 
     def cache(self, node: Node) -> Fields:
@@ -95,12 +114,49 @@ class Encoder:
         }
 
     def linear(self, node: Node) -> tuple[str, Fields]:
-        gated = node.op == "gated_linear"
+        gated = node.op == "gated_linear" or bool(node["gated"])
         fields = {"x": self.rows(node["x"]), "weight": self.panels(node["weight"], gated), "gated": gated}
         if node["bias"] is not None:
-            bias = in_panels(self.constants(node["bias"]).unsqueeze(1), self.library.panel_width, gated)
+            bias = in_panels(self.constants(node["bias"]).unsqueeze(-1), self.library.panel_width, gated)
             fields["bias"] = self.library.pointer(self.weights.copy(bias, torch.float32))
         return "linear", {"linear": fields | {"activation": self.enum(node["activation"] or "identity")}}
+
+    def experts(self, node: Node) -> tuple[str, Fields]:
+        experts, _, depth = node["weight"].shape
+        own = {"ids": self.rows(node["ids"]), "experts": experts, "slots": _slots(node)}
+        return "experts", {"linear": self.linear(node)[1]["linear"] | own | {"own_inputs": node["x"].width > depth}}
+
+    def route(self, node: Node) -> tuple[str, Fields]:
+        fields = {
+            "logits": self.rows(node["logits"]),
+            "bias": self.vector(node["bias"]),
+            "experts": node["logits"].width,
+        }
+        fields |= {name: node.args.get(name, 1) for name in ("scale", "groups", "kept_groups", "group_best")}
+        return "route", {"route": fields | {"softmax": node["scoring"] == "softmax", "normalised": node["normalised"]}}
+
+    def state(self, node: Node) -> Fields:
+        state = self.states[node["index"]]
+        return {"data": self.library.pointer(state), "stride": state.stride(0)}
+
+    def conv(self, node: Node) -> tuple[str, Fields]:
+        fields = {"x": self.rows(node["x"]), "states": self.state(node["state"]), "taps": node["weight"].shape[0]}
+        fields |= {name: self.vector(node[name]) for name in ("weight", "bias")}
+        return "conv", {"conv": fields | {"activation": self.enum(node["activation"] or "identity")}}
+
+    def scan(self, node: Node) -> tuple[str, Fields]:
+        _, heads, key_dim, value_dim = self.states[node["state"]["index"]].shape
+        fields = {name: self.rows(node[name]) for name in ("query", "key", "value", "decay", "beta")}
+        sizes = {"heads": heads, "key_heads": node["key"].width // key_dim, "key_dim": key_dim, "value_dim": value_dim}
+        rest = {"states": self.state(node["state"]), "rates": self.vector(node["rates"])}
+        return "scan", {
+            "scan": fields | sizes | rest | {"decay_by_key": not node["rates"] and node["decay"].width > heads}
+        }
+
+    def gather(self, node: Node) -> tuple[str, Fields]:
+        index = self.library.pointer(self.weights.copy(self.constants(node["index"]), torch.int32))
+        fields = {name: self.rows(node[name]) for name in ("x", "y")}
+        return "gather", {"gather": fields | {"index": index, "x_width": node["x"].width}}
 
     def norm(self, node: Node) -> tuple[str, Fields]:
         fields = {name: self.rows(node[name]) for name in ("x", "residual")}
@@ -108,9 +164,14 @@ class Encoder:
         return "norm", {"norm": fields | {name: node[name] for name in ("eps", "group", "centered")}}
 
     def elementwise(self, node: Node) -> tuple[str, Fields]:
+        y = node["y"] or node["weights"]
         fields = {
             "x": self.rows(node["x"]),
-            "y": self.rows(node["y"]),
+            "y": self.rows(y),
+            "y_width": y.width if y else 0,
+            "repeat": node["repeat"] or 1,
+            "low": -torch.inf if node["low"] is None else node["low"],
+            "high": torch.inf if node["high"] is None else node["high"],
             "activation": self.enum(node["activation"] or "identity"),
         }
         return node.op, {"elementwise": fields}
@@ -149,7 +210,8 @@ class Encoder:
 
     def attention(self, node: Node) -> tuple[str, Fields]:
         cache = self.cache(node["cache"])
-        fields = {"query": self.rows(node["query"]), "cache": cache, "sinks": self.vector(node["sinks"])}
+        fields = {"query": self.rows(node["query"]), "cache": cache, "chunked": bool(node["chunked"])}
+        fields |= {name: self.vector(node[name]) for name in ("sinks", "slopes")}
         options = {"scale": node["scale"], "softcap": node["softcap"] or 0, "window": min(node["window"] or 0, 2**30)}
         return "attention", {"attention": fields | options | {"heads": node["query"].width // cache["key_dim"]}}
 
@@ -157,8 +219,13 @@ class Encoder:
 _ENCODERS: dict[str, Callable[[Encoder, Node], tuple[str, Fields]]] = {
     **dict.fromkeys(("linear", "gated_linear"), Encoder.linear),
     **dict.fromkeys(("norm", "add_norm"), Encoder.norm),
-    **dict.fromkeys(("activate", "add", "mul", "overlay", "select_rows"), Encoder.elementwise),
+    **dict.fromkeys(("activate", "clamp", "add", "mul", "mix", "overlay", "select_rows"), Encoder.elementwise),
     "embedding": Encoder.embedding,
+    "gather": Encoder.gather,
+    "route": Encoder.route,
+    "expert_linear": Encoder.experts,
+    "causal_conv": Encoder.conv,
+    "scan": Encoder.scan,
     "rope": Encoder.rope,
     "write_cache": Encoder.write_cache,
     "paged_attention": Encoder.attention,

@@ -40,17 +40,19 @@ class Arena:
 
 
 def in_panels(matrix: Tensor, panel_width: int, gated: bool) -> Tensor:
-    """[outputs, depth] as [panel, half, lane, depth], padded with zeros. Gated, one half is gate and the other up."""
-    lanes, parts = panel_width // 2, matrix.unflatten(0, (2 if gated else 1, -1))
-    if padding := -parts.shape[1] % (lanes if gated else panel_width):
+    """[..., outputs, depth] as [..., panel, half, lane, depth], padded with zeros. Gated: gate, then up."""
+    lanes, parts = panel_width // 2, matrix.unflatten(-2, (2 if gated else 1, -1))
+    if padding := -parts.shape[-2] % (lanes if gated else panel_width):
         parts = functional.pad(parts, (0, 0, 0, padding))
-    return parts.unflatten(1, (-1, lanes)).transpose(0, 1) if gated else parts[0].unflatten(0, (-1, 2, lanes))
+    if gated:
+        return parts.unflatten(-2, (-1, lanes)).transpose(-4, -3)
+    return parts.squeeze(-3).unflatten(-2, (-1, 2, lanes))
 
 
 def pack(arena: Arena, weight: Tensor, panel_width: int, gated: bool) -> Tensor:
     """The `Panels` layout of program.h."""
     panels = in_panels(weight, panel_width, gated)
-    return arena.copy(panels.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else panels.permute(0, 3, 1, 2))
+    return arena.copy(panels.transpose(-3, -1) if weight.dtype == torch.bfloat16 else panels.movedim(-1, -3))
 
 
 def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:

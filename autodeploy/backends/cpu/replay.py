@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cpu.encode import Encoder, has_kernel
+from autodeploy.backends.cpu.encode import Encoder, has_kernel, shared_floats
 from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
 from autodeploy.backends.program import Limits, Program, aligned, fill_in_sampled
@@ -43,16 +43,17 @@ class ReplayProgram(Program):
         self.library, self.limits, self.output = library, limits, plan.output
         self.arena = Arena()
         self.caches = allocate_caches(Arena(), plan.caches, limits)
+        self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
         steps = plan.steps()
-        native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library.c.MAX_HEAD_DIM)}
+        native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library)}
         self.on_logit_rows: set[Node] = set()
         for node in steps:
             if node.op == "select_rows" or self.on_logit_rows.intersection(node.inputs):
                 self.on_logit_rows.add(node)
-        self._allocate_step(steps)
+        self._allocate_step(steps, plan.position_axes)
         self.buffers = self._allocate_buffers(steps, native)
 
-        encoder = Encoder(library, constants, self.buffers, self.caches, steps)
+        encoder = Encoder(library, constants, self.buffers, self.caches, self.states, steps)
         working = [
             node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
         ]
@@ -72,22 +73,18 @@ class ReplayProgram(Program):
         self.weight_bytes = self.weights.used + sum(tensor.nbytes for tensor in self.constants.values())
         self.pytorch_ops = Counter(node.op for node in left if node.op not in FREE_OPS)
         self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
-        self.vocab_size = min(
-            (n["table"].shape[0] for n in native if n.op == "embedding" and n["ids"].op == "token_ids"), default=2**31
-        )
+        self.vocab_size = plan.vocab_size or 2**31
 
-    def _allocate_step(self, steps: list[Node]) -> None:
+    def _allocate_step(self, steps: list[Node], axes: int) -> None:
         """The arrays that each step is copied into, and the kernels' scratch."""
         limits, pointer = self.limits, self.library.pointer
-        axes = max((node.width for node in steps if node.op == "positions"), default=1)
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
         sizes["pages"] = limits.max_sequences * limits.pages_per_sequence
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
         self.arrays = {name: tensor.numpy() for name, tensor in self.indices.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
         self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
-        depth = max((node["x"].width for node in steps if node.op in ("linear", "gated_linear")), default=0)
-        shared = self.arena.take((max(limits.max_tokens * aligned(depth), 1 << 21),))
+        shared = self.arena.take((max(1 << 21, *(shared_floats(node, limits.max_tokens) for node in steps)),))
         own = self.arena.take((limits.threads, max(self.library.c.OWN_FLOATS, aligned(self.output.width))))
         self.workspace = ffi.new(
             "Workspace *", [pointer(shared), pointer(own), len(shared), own.shape[1], limits.threads]
@@ -188,9 +185,9 @@ class ReplayProgram(Program):
 
         def value(node: Node) -> Any:
             if node.op in INPUTS:
-                return input_value(node, batch, self.caches)
+                return input_value(node, batch, self.caches, self.states)
             if node in self.buffers:  # A copy, since a view of it could outlive the buffer's turn.
-                return self.buffers[node][: count(node)].clone()
+                return self.buffers[node][: count(node)].to(node.dtype, copy=True)
             return self.constants[node] if node.is_constant else values[node]
 
         for node in filter(count, nodes):

@@ -12,7 +12,7 @@ from autodeploy.backends.cpu.replay import ReplayProgram
 from autodeploy.backends.program import Limits
 from autodeploy.errors import OptionError
 from autodeploy.ops.constants import Constants
-from autodeploy.plan import TOKENS, CacheSpec, Node, Plan
+from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
 from autodeploy.step import StepInput
 
 logger = logging.getLogger(__name__)
@@ -49,21 +49,33 @@ def _run_layer(library: Library) -> Tensor:
         tensors[name := str(len(tensors))] = (torch.randn(shape, generator=generator) / 6).to(dtype)
         return Node("tensor", shape, name=name)
 
-    def op(name: str, width: int, **args: object) -> Node:
-        return Node(name, (TOKENS, width), **args)
-
     table, state = (
         constant(150, 40, dtype=torch.bfloat16),
         {"cache": Node("cache", (), index=0), "batch": Node("batch", ())},
     )
-    x = op("embedding", 40, table=table, ids=Node("token_ids", (TOKENS, 1)))
-    x = op("norm", 40, x=x, group=40, eps=1e-5, centered=True)
-    key = op("linear", 20, x=x, weight=constant(20, 40, dtype=torch.float16), activation="gelu")
-    query = op("write_cache", 40, query=x, key=key, value=key, cos=key, sin=key, interleaved=False, **state)
-    x = op("paged_attention", 40, query=query, scale=0.2, softcap=5.0, **state)
-    x = op("gated_linear", 40, x=x, weight=constant(80, 40), bias=constant(80), activation="silu")
-    x = op("select_rows", 40, x=x, batch=state["batch"])
-    plan = Plan(op("linear", 150, x=x, weight=table), tensors, [CacheSpec(1, 20, 20)])
+    token_ids, minus_one = Node("token_ids", (TOKENS, 1)), Node("aten.full.default", (1,), size=[1], fill_value=-1.0)
+    x = rows("embedding", 40, table=table, ids=token_ids)
+    x = rows("norm", 40, x=x, group=40, eps=1e-5, centered=True)
+    key = rows("linear", 20, x=x, weight=constant(20, 40, dtype=torch.float16), activation="gelu")
+    query = rows("write_cache", 40, query=x, key=key, value=key, cos=key, sin=key, interleaved=False, **state)
+    x = rows("paged_attention", 40, query=query, scale=0.2, softcap=5.0, **state)
+    x = rows("gated_linear", 40, x=x, weight=constant(80, 40), bias=constant(80), activation="silu")
+    choice = rows(
+        "route",
+        4,
+        logits=rows("embedding", 3, table=constant(150, 3), ids=token_ids),
+        count=2,
+        scoring="softmax",
+        normalised=True,
+    )
+    ids, weights = (rows("columns", 2, x=choice, start=start, stop=start + 2) for start in (2, 0))
+    x = rows("mix", 40, x=rows("expert_linear", 80, x=x, weight=constant(3, 40, 40), ids=ids), weights=weights)
+    decay = rows("add", 2, x=weights, y=minus_one)
+    x = rows(
+        "scan", 40, query=key, key=key, value=x, decay=decay, state=Node("state", (), index=0), batch=state["batch"]
+    )
+    x = rows("select_rows", 40, x=x, batch=state["batch"])
+    plan = Plan(rows("linear", 150, x=x, weight=table), tensors, [CacheSpec(1, 20, 20)], states=[(2, 20, 20)])
     program = ReplayProgram(plan, Constants(tensors), Limits(16, 1, 16, 128, 4, 32, torch.float16), library)
     results, start = [], 0
     for count in range(1, 15):

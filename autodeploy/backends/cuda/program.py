@@ -59,7 +59,7 @@ class CudaProgram(PyTorchProgram):
         self.pytorch_ops = Counter(
             {op: n for op, n in self.pytorch_ops.items() if op not in {*self.functions, *_ONE_KERNEL}}
         )
-        self.position_axes = max((node.width for node in self.steps if node.op == "positions"), default=1)
+        self.position_axes = plan.position_axes
         if inductor:
             self.steps = with_compiled_pieces(self.steps, dtype)
             self.ended = last_uses(self.steps)

@@ -33,7 +33,10 @@ INLINE int head_of(const Queries *queries, int r) {
 INLINE int last_visible(const Queries *queries, int r) {
   return queries->horizons ? queries->horizons[token_of(queries, r)] : position_of(queries, r);
 }
-INLINE int first_visible(const Attention *op, int position) { return op->window ? max(0, position - op->window + 1) : 0; }
+INLINE int first_visible(const Attention *op, int position) {
+  if (!op->window) return 0;
+  return op->chunked ? position - position % op->window : max(0, position - op->window + 1);
+}
 INLINE int partial_floats(const Cache *cache) { return 2 * ALIGNMENT + TILE_ROWS * round_up(cache->value_dim, PANEL); }
 INLINE ptrdiff_t tiled_at(int rows, int r, int k) { return (k / PANEL * rows + r) * PANEL + k % PANEL; }
 
@@ -47,12 +50,14 @@ INLINE const char *page_at(const Queries *queries, const void *base, int positio
 static void weigh(const Queries *queries, float *scores, int start, int end, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   for (int r = 0; r < queries->rows; r++) {
-    const int last = last_visible(queries, r), first = first_visible(op, position_of(queries, r));
+    const int own = position_of(queries, r), last = last_visible(queries, r), first = first_visible(op, own);
+    const float slope = op->slopes ? op->slopes[head_of(queries, r)] : 0;
     vec peaks = splat(-INFINITY), totals = splat(0);
     for (int t = start; t < end; t += LANES) {
       float *at = scores + tiled_at(queries->rows, r, t - start);
       vec score = load(at);
       if (op->softcap) score = op->softcap * hyperbolic_tangent(score / op->softcap);
+      if (slope) score = mul_add(splat(slope), __builtin_convertvector(lane_numbers() + (t - own), vec), score);
       if (t < first || t + LANES > last + 1) {
         ivec positions = lane_numbers() + t;
         score = choose((positions >= first) & (positions <= last), score, splat(-INFINITY));

@@ -32,6 +32,13 @@ INLINE vec normal_cdf(vec x) {
   return choose(x < 0.0f, tail, 1.0f - tail);
 }
 
+// log(1 + u) = 2 atanh(u / (2 + u)), whose argument is at most 1/3 for u = exp(-|x|).
+INLINE vec softplus(vec x) {
+  vec u = exponential(-larger(x, -x)), s = u / (2.0f + u), square = s * s, series = splat(1.0f / 13);
+  for (int power = 11; power > 0; power -= 2) series = mul_add(series, square, splat(1.0f / power));
+  return mul_add(2.0f * s, series, choose(x < 0.0f, splat(0), x));
+}
+
 INLINE vec activate(int activation, vec x) {
   switch (activation) {
   case SILU: return x * sigmoid(x);
@@ -40,6 +47,7 @@ INLINE vec activate(int activation, vec x) {
   case RELU: return choose(x < 0.0f, splat(0), x);
   case SIGMOID: return sigmoid(x);
   case TANH: return hyperbolic_tangent(x);
+  case SOFTPLUS: return softplus(x);
   default: return x;
   }
 }

@@ -61,4 +61,4 @@ void tile_row(float *tiled, int rows, int row, const float *x, int depth, float 
 
 typedef void Kernel(const Instruction *instruction, int rows, Worker *worker);
 Kernel run_linear, run_norm, run_elementwise, run_embedding, run_overlay, run_select_rows, run_rope, run_attention,
-    run_sample;
+    run_gather, run_route, run_experts, run_mix, run_conv, run_scan, run_sample;

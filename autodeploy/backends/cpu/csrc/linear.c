@@ -1,5 +1,6 @@
 // Matrix products against packed weights, with the bias, activation and gate applied while the sums are in cache.
 #include "functions.h"
+#include "product.h"
 
 enum {
   BLOCK_TILES = 144 / TILE_ROWS, // A block of input, these tiles by BLOCK_DEPTH, stays in the L2 cache.
@@ -9,20 +10,17 @@ enum {
 };
 _Static_assert(BLOCK_TILES * TILE_ROWS * GROUP_PANELS * PANEL <= OWN_FLOATS, "an item's sums fit a thread's scratch");
 
-typedef struct {
-  const Instruction *instruction;
-  const float *tiled; // The input. A tile that starts at row r starts at r * padded_depth.
-  int rows, tiles, padded_depth;
-  ptrdiff_t step, panel_bytes; // Bytes of weights for one k of a panel, and for a whole panel.
-} Product;
-
-static void finish(const Instruction *instruction, const float *sums, int first_row, int rows, int panel) {
+static void finish(const Product *product, const float *sums, int first_row, int rows, int panel) {
+  const Instruction *instruction = product->instruction;
   const Linear *op = &instruction->linear;
-  vec low_bias = op->bias ? load(op->bias + panel * PANEL) : splat(0);
-  vec high_bias = op->bias ? load(op->bias + panel * PANEL + LANES) : splat(0);
-  int column = panel * (op->gated ? LANES : PANEL), left = instruction->width - column;
-  for (int r = 0; r < rows; r++, sums += PANEL) {
-    float *out = row_of(instruction->out, first_row + r) + column;
+  vec low_bias = product->bias ? load(product->bias + panel * PANEL) : splat(0);
+  vec high_bias = product->bias ? load(product->bias + panel * PANEL + LANES) : splat(0);
+  const int width = product->pairs ? instruction->width / op->slots : instruction->width;
+  const int column = panel * (op->gated ? LANES : PANEL), left = width - column;
+  for (int r = first_row; r < first_row + rows; r++, sums += PANEL) {
+    float *out = column + (product->pairs ? row_of(instruction->out, product->pairs[r] / op->slots) +
+                                                product->pairs[r] % op->slots * width
+                                          : row_of(instruction->out, r));
     vec low = activate(op->activation, load(sums) + low_bias), high = load(sums + LANES) + high_bias;
     if (op->gated) {
       store_some(out, left, low * high);
@@ -39,11 +37,11 @@ static void stream_panels(const Product *product, int panel, int end, float *sum
   const int rows = product->rows, wide = WIDE_PANELS(rows);
   while (panel < end) {
     int panels = end - panel >= wide ? wide : 1;
-    const char *b = (const char *)weight->data + panel * product->panel_bytes;
+    const char *b = product->weight + panel * product->panel_bytes;
     Tile tile = {product->tiled, b, product->step, product->panel_bytes, sums, weight->depth, false, b + STREAM_AHEAD,
                  product->step};
     multiply(&tile, weight->type, rows, panels);
-    for (int p = 0; p < panels; p++) finish(product->instruction, sums + p * rows * PANEL, 0, rows, panel++);
+    for (int p = 0; p < panels; p++) finish(product, sums + p * rows * PANEL, 0, rows, panel++);
   }
 }
 
@@ -56,7 +54,7 @@ static void multiply_block(const Product *product, int first_tile, int tiles, in
     const int depth = min(pass_depth, weight->depth - k);
     const bool last_pass = k + depth == weight->depth;
     for (int panel = first_panel; panel < end; panel++) {
-      const char *b = (const char *)weight->data + panel * product->panel_bytes + k * product->step;
+      const char *b = product->weight + panel * product->panel_bytes + k * product->step;
       const char *next = b + product->panel_bytes;
       if (panel + 1 == end) next += last_pass ? -k * product->step : depth * product->step - (end - first_panel) * product->panel_bytes;
       for (int t = 0; t < tiles; t++) {
@@ -66,34 +64,51 @@ static void multiply_block(const Product *product, int first_tile, int tiles, in
         const float *a = product->tiled + (ptrdiff_t)row * product->padded_depth + k * rows;
         Tile tile = {a, b, product->step, 0, mine, depth, k > 0, next + t * share * depth, share};
         multiply(&tile, weight->type, rows, 1);
-        if (last_pass) finish(product->instruction, mine, row, rows, panel);
+        if (last_pass) finish(product, mine, row, rows, panel);
       }
     }
   }
 }
 
-void run_linear(const Instruction *instruction, int rows, Worker *worker) {
+Product plan_product(const Instruction *instruction, int expert, int rows, int threads) {
   const Linear *op = &instruction->linear;
-  const int depth = op->weight.depth, panels = ceil_div(op->weight.count, PANEL), tiles = ceil_div(rows, TILE_ROWS);
-  const ptrdiff_t step = PANEL * bytes_of(op->weight.type);
-  Product product = {instruction, op->x.data, rows, tiles, round_up(depth, PANEL), step, step * depth};
-  if (rows > 1) { // One row is tiled as it stands.
-    FOR_MY_SHARE(t, tiles, worker) {
-      int first = cut(rows, tiles, t), height = cut(rows, tiles, t + 1) - first;
-      float *tiled = worker->shared + (ptrdiff_t)first * product.padded_depth;
-      for (int r = 0; r < height; r++) tile_row(tiled, height, r, row_of(op->x, first + r), depth, 1);
-    }
-    product.tiled = worker->shared;
+  Product product = {instruction, .rows = rows, .tiles = ceil_div(rows, TILE_ROWS)};
+  product.padded_depth = round_up(op->weight.depth, PANEL), product.panels = ceil_div(op->weight.count, PANEL);
+  product.step = PANEL * bytes_of(op->weight.type), product.panel_bytes = product.step * op->weight.depth;
+  product.weight = (const char *)op->weight.data + (ptrdiff_t)expert * product.panels * product.panel_bytes;
+  product.bias = op->bias ? op->bias + (ptrdiff_t)expert * product.panels * PANEL : NULL;
+  // Items are small enough for the threads to end together, and no smaller: each one reads its block of input anew.
+  product.blocks = ceil_div(product.tiles, BLOCK_TILES);
+  const int even = product.blocks * product.panels * max(1, op->slots) / (16 * threads);
+  product.group = product.tiles == 1 ? WIDE_PANELS(rows) : max(1, min(GROUP_PANELS, even));
+  product.groups = ceil_div(product.panels, product.group);
+  return product;
+}
+
+void tile_input(const Product *product, int tile) {
+  const Linear *op = &product->instruction->linear;
+  const int first = cut(product->rows, product->tiles, tile), end = cut(product->rows, product->tiles, tile + 1);
+  float *tiled = (float *)product->tiled + (ptrdiff_t)first * product->padded_depth;
+  for (int r = first; r < end; r++) {
+    const float *x = row_of(op->x, product->pairs ? product->pairs[r] / op->slots : r);
+    if (op->own_inputs) x += product->pairs[r] % op->slots * op->weight.depth;
+    tile_row(tiled, end - first, r - first, x, op->weight.depth, 1);
+  }
+}
+
+void multiply_item(const Product *product, int item, float *sums) {
+  const int block = item / product->groups, first_tile = cut(product->tiles, product->blocks, block);
+  const int panel = item % product->groups * product->group, end = min(product->panels, panel + product->group);
+  if (product->tiles == 1) stream_panels(product, panel, end, sums);
+  else multiply_block(product, first_tile, cut(product->tiles, product->blocks, block + 1) - first_tile, panel, end, sums);
+}
+
+void run_linear(const Instruction *instruction, int rows, Worker *worker) {
+  Product product = plan_product(instruction, 0, rows, worker->count);
+  product.tiled = rows > 1 ? worker->shared : instruction->linear.x.data; // One row is tiled as it stands.
+  if (rows > 1) {
+    FOR_MY_SHARE(t, product.tiles, worker) tile_input(&product, t);
     barrier(worker);
   }
-  // Items are small enough for the threads to end together, and no smaller: each one reads its block of input anew.
-  const int blocks = ceil_div(tiles, BLOCK_TILES);
-  const int group = tiles == 1 ? WIDE_PANELS(rows) : max(1, min(GROUP_PANELS, blocks * panels / (16 * worker->count)));
-  const int groups = ceil_div(panels, group);
-  for (int item; (item = claim(worker, blocks * groups)) >= 0;) {
-    int first_tile = cut(tiles, blocks, item / groups), end_tile = cut(tiles, blocks, item / groups + 1);
-    int panel = item % groups * group, end = min(panels, panel + group);
-    if (tiles == 1) stream_panels(&product, panel, end, worker->own);
-    else multiply_block(&product, first_tile, end_tile - first_tile, panel, end, worker->own);
-  }
+  for (int item; (item = claim(worker, product.blocks * product.groups)) >= 0;) multiply_item(&product, item, worker->own);
 }

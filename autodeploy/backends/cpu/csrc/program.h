@@ -1,11 +1,15 @@
 // The interface between Python and the kernels. cffi reads this file too, so it holds plain declarations only.
 
 enum { FLOAT32, FLOAT16, BFLOAT16 };
-enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH };
-enum { LINEAR, NORM, ACTIVATE, ADD, MUL, EMBEDDING, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION, SAMPLE };
+enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
+enum {
+  LINEAR, NORM, ACTIVATE, CLAMP, ADD, MUL, EMBEDDING, GATHER, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION,
+  ROUTE, EXPERTS, MIX, CONV, SCAN, SAMPLE,
+};
 enum {
   MAX_THREADS = 256,
   MAX_HEAD_DIM = 1024,
+  MAX_EXPERTS = 16000,
   ALIGNMENT = 32,       // Every set's panel width divides this. Pages and cached values are multiples of it.
   OWN_FLOATS = 1 << 16, // Scratch that a thread needs for any kernel but SAMPLE, which needs a padded row of logits.
 };
@@ -35,11 +39,15 @@ typedef struct {
 } Rotation;
 
 // When gated, the first half of each panel holds gate columns and the second half the matching up columns.
+// EXPERTS has `experts` such matrices and biases in a row, and makes `slots` products for each token.
 typedef struct {
   Rows x;
   Panels weight;
   float *bias; // In the order of the panels' columns.
   int32_t activation, gated;
+  Rows ids; // Whole numbers.
+  int32_t experts, slots;
+  int32_t own_inputs; // Otherwise a token's products share one.
 } Linear;
 
 // With a residual, a row of the output is the normalised sum followed by the sum.
@@ -53,7 +61,36 @@ typedef struct {
 typedef struct {
   Rows x, y;
   int32_t activation;
+  int32_t y_width, repeat; // Each value of y serves `repeat` columns, round and round. For MIX, y holds the weights.
+  float low, high;
 } Elementwise;
+
+// An index from `x_width` on is a column of y.
+typedef struct {
+  Rows x, y;
+  int32_t *index;
+  int32_t x_width;
+} Gather;
+
+typedef struct {
+  Rows logits;
+  float *bias;
+  float scale;
+  int32_t experts, softmax, normalised, groups, kept_groups, group_best;
+} Route;
+
+// `states` has a row for each slot.
+typedef struct {
+  Rows x, states;
+  float *weight, *bias;
+  int32_t taps, activation;
+} Conv;
+
+typedef struct {
+  Rows query, key, value, decay, beta, states;
+  float *rates;
+  int32_t heads, key_heads, key_dim, value_dim, decay_by_key;
+} Scan;
 
 typedef struct {
   Panels table;
@@ -72,9 +109,9 @@ typedef struct {
 typedef struct {
   Rows query;
   Cache cache;
-  float *sinks;
+  float *sinks, *slopes;
   float scale, softcap;
-  int32_t heads, window;
+  int32_t heads, window, chunked;
 } Attention;
 
 // `settings` holds temperature, top_k, top_p, min_p and a uniform draw for each row. Without it all rows are greedy.
@@ -95,6 +132,10 @@ typedef struct {
     Embedding embedding;
     Rope rope;
     Attention attention;
+    Gather gather;
+    Route route;
+    Conv conv;
+    Scan scan;
     Sample sample;
   };
 } Instruction;

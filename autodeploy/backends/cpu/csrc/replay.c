@@ -59,6 +59,9 @@ static Kernel *const KERNELS[] = {
     [ADD] = run_elementwise, [MUL] = run_elementwise,     [EMBEDDING] = run_embedding,
     [OVERLAY] = run_overlay, [ROPE] = run_rope,           [SELECT_ROWS] = run_select_rows,
     [SAMPLE] = run_sample,   [ATTENTION] = run_attention, [WRITE_CACHE] = run_rope,
+    [GATHER] = run_gather,   [CLAMP] = run_elementwise,   [ROUTE] = run_route,
+    [MIX] = run_mix,         [EXPERTS] = run_experts,     [CONV] = run_conv,
+    [SCAN] = run_scan,
 };
 
 static double now(void) {

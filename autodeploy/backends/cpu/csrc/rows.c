@@ -38,21 +38,44 @@ void run_norm(const Instruction *instruction, int rows, Worker *worker) {
   }
 }
 
+INLINE vec combine(const Instruction *instruction, vec x, vec y) {
+  const Elementwise *op = &instruction->elementwise;
+  switch (instruction->kernel) {
+  case ADD: return x + y;
+  case MUL: return x * y;
+  case CLAMP: return choose(x < op->low, splat(op->low), choose(x > op->high, splat(op->high), x));
+  default: return activate(op->activation, x);
+  }
+}
+
+// A row goes in runs: along y, or each with one value of y.
 void run_elementwise(const Instruction *instruction, int rows, Worker *worker) {
   const Elementwise *op = &instruction->elementwise;
+  const bool along = op->y.data && op->repeat == 1 && op->y_width > 1;
+  const int size = along ? op->y_width : op->y_width > 1 ? op->repeat : instruction->width;
   FOR_MY_SHARE(r, rows, worker) {
-    for (int i = 0, left = instruction->width; left > 0; i += LANES, left -= LANES) {
-      vec value = load_some(row_of(op->x, r) + i, left, 0);
-      if (instruction->kernel == ADD) value += load_some(row_of(op->y, r) + i, left, 0);
-      else if (instruction->kernel == MUL) value *= load_some(row_of(op->y, r) + i, left, 0);
-      else value = activate(op->activation, value);
-      store_some(row_of(instruction->out, r) + i, left, value);
+    const float *x = row_of(op->x, r), *y = row_of(op->y, r);
+    float *out = row_of(instruction->out, r);
+    for (int run = 0; run * size < instruction->width; run++, x += size, out += size) {
+      const vec one = splat(op->y.data ? y[run % op->y_width] : 0);
+      for (int i = 0, left = size; left > 0; i += LANES, left -= LANES)
+        store_some(out + i, left, combine(instruction, load_some(x + i, left, 0), along ? load_some(y + i, left, 0) : one));
     }
   }
 }
 
+void run_gather(const Instruction *instruction, int rows, Worker *worker) {
+  const Gather *op = &instruction->gather;
+  const int width = instruction->width, border = op->x_width;
+  FOR_MY_SHARE(r, rows, worker) {
+    const float *x = row_of(op->x, r), *y = row_of(op->y, r);
+    float *out = row_of(instruction->out, r);
+    for (int i = 0; i < width; i++) out[i] = op->index[i] < border ? x[op->index[i]] : y[op->index[i] - border];
+  }
+}
+
 // Reads element first + i * stride of `table` into out[i].
-static void gather(const Panels *table, ptrdiff_t first, ptrdiff_t stride, float *out) {
+static void look_up(const Panels *table, ptrdiff_t first, ptrdiff_t stride, float *out) {
   if (table->type == FLOAT32) {
     for (int i = 0; i < table->depth; i++) out[i] = ((const float *)table->data)[first + i * stride];
     return;
@@ -70,8 +93,8 @@ void run_embedding(const Instruction *instruction, int rows, Worker *worker) {
   FOR_MY_SHARE(r, rows, worker) {
     const ptrdiff_t id = op->ids[r], depth = op->table.depth;
     const int lane = op->table.type == BFLOAT16 ? id % LANES * 2 + id % PANEL / LANES : id % PANEL;
-    if (op->packed) gather(&op->table, id / PANEL * PANEL * depth + lane, PANEL, row_of(instruction->out, r));
-    else gather(&op->table, id * depth, 1, row_of(instruction->out, r));
+    if (op->packed) look_up(&op->table, id / PANEL * PANEL * depth + lane, PANEL, row_of(instruction->out, r));
+    else look_up(&op->table, id * depth, 1, row_of(instruction->out, r));
   }
 }
 
