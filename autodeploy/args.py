@@ -33,7 +33,6 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "moe_tensor_parallel_size": (None, -1, 1),
     "moe_expert_parallel_size": (None, -1, 1),
     "runtime": ("trtllm",),
-    "mode": ("auto", "graph"),
     "max_beam_width": (1,),
     "guided_decoding_backend": (None,),
     "speculative_config": (None,),
@@ -140,7 +139,7 @@ class LlmArgs(BaseSettings):
     skip_tokenizer_init: bool = False
 
     backend: Literal["_autodeploy"] = "_autodeploy"
-    mode: str = "auto"
+    mode: Literal["auto", "graph", "transformers"] = "auto"
     device: Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Dtype = "auto"
     num_threads: Annotated[int, Field(gt=0, le=256)] | None = None

@@ -20,6 +20,10 @@ class DeploymentError(AutoDeployError, RuntimeError):
     """The model cannot be captured, does not fit in memory or fails verification."""
 
 
+class NotEnoughMemoryError(DeploymentError):
+    """The model, its cache or a step does not fit."""
+
+
 class RequestError(AutoDeployError, RuntimeError):
     """One request failed. The others go on."""
 

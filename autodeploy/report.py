@@ -1,12 +1,19 @@
 """What happened when a model was deployed."""
 
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Report:
     model: str
-    mode: str = "graph"
+    mode: str = "graph"  # Or "transformers".
+    fallback_reason: str | None = None  # Why mode="auto" did not end in graph mode.
     backend: str = ""  # "cpu" or "cuda".
     kernels: str = ""  # The set of kernels that runs, or "pytorch".
     verified: bool = False
@@ -14,6 +21,12 @@ class Report:
     weight_dtype: str = ""
     kv_cache_dtype: str = ""
     kv_cache_tokens: int = 0
+    window: int | None = None  # Pages that lie further back than so many tokens are freed.
+    prefix_reuse: bool = False
+    no_prefix_reuse_reason: str | None = None
+    uses_module_cache: bool = False  # In transformers mode. Without it, each step computes its whole sequence again.
+    module_cache_fault: str | None = None  # Why that cache is not used, or is continued only a token at a time.
+    max_batch_size: int = 0
     max_seq_len: int = 0
     vocab_size: int = 0
     threads: int = 0
@@ -24,24 +37,41 @@ class Report:
     layer_before: list[str] = field(default_factory=list, repr=False)  # One layer, as captured.
     layer_after: list[str] = field(default_factory=list, repr=False)
 
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Adds the time of the block to `seconds`."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
+        logger.info("%s took %.2f s", name, self.seconds[name])
+
     def __str__(self) -> str:
         def listed(entries: dict[str, str | int]) -> str:
             return ", ".join(f"{name} {value}" for name, value in entries.items() if value) or "none"
 
+        is_graph = self.mode == "graph"
+        module_cache = ["used" if self.uses_module_cache else "not used", self.module_cache_fault]
         lines = {
             "model": self.model,
             "mode": self.mode,
+            "fell back": self.fallback_reason and f"because {self.fallback_reason}",
             "backend": f"{self.backend}, {self.kernels} kernels, {self.threads} threads",
             "verified": f"yes, largest logprob error {self.max_logprob_error:.2g}" if self.verified else "no",
             "weights": self.weight_dtype,
             "KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens",
+            "window": self.window and f"{self.window:,} tokens, behind which pages are freed",
+            "module's cache": not is_graph and "; ".join(filter(None, module_cache)),
+            "prefix reuse": "on" if self.prefix_reuse else f"off, because {self.no_prefix_reuse_reason}",
+            "max_batch_size": self.max_batch_size,
             "max_seq_len": f"{self.max_seq_len:,}",
-            "matches": listed({**self.matches}),
-            "left to PyTorch": listed({**self.pytorch_ops}),
+            "matches": is_graph and listed({**self.matches}),
+            "left to PyTorch": listed({**self.pytorch_ops}) if is_graph else "the whole model",
             "seconds": listed({name: f"{value:.2f}" for name, value in self.seconds.items()}),
-            "memory": listed({name: size_text(value) for name, value in self.memory.items()}),
+            "memory": listed({name: size_text(value) for name, value in self.memory.items() if value}),
         }
-        return "\n".join(f"{name:<16}{value}" for name, value in lines.items())
+        return "\n".join(f"{name:<16}{value}" for name, value in lines.items() if value)
 
 
 def size_text(size: float) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.errors import OptionError
+from autodeploy.piece import RunPiece
 
 
 def _plain_forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
@@ -27,6 +28,7 @@ class ExportInfo:
     embedding: nn.Module | None = None  # The module whose output a step may replace with embeddings of its own.
     position_axes: int = 1  # Above 1, position_ids is [axes, batch, sequence].
     max_positions: int | None = None  # The longest sequence that the model is made for.
+    run_piece: RunPiece | None = None  # For transformers mode. Without it, `forward` runs with no cache.
 
 
 @dataclass
@@ -38,8 +40,20 @@ class OpenModel:
     dtype: torch.dtype  # In which most of the weights are stored.
 
 
+def assign_weights(model: OpenModel, dtype_of: Callable[[str, Tensor], torch.dtype], device: torch.device) -> None:
+    """Puts the weights into the module, one at a time. `dtype_of` is asked for the floating ones. Ties are kept."""
+    entries, made = model.module.state_dict(keep_vars=True), dict[int, Tensor]()
+    for name, like in entries.items():
+        if id(like) not in made:
+            dtype = dtype_of(name, like) if like.is_floating_point() else like.dtype
+            weight = model.read(name).to(device, dtype, copy=True)  # The file may be mapped, and change later.
+            made[id(like)] = nn.Parameter(weight, requires_grad=False) if isinstance(like, nn.Parameter) else weight
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.module.get_submodule(owner), attribute, made[id(like)])
+
+
 class ModelFactory(ABC):
-    """A subclass needs only `_build_model` and `_load_checkpoint`. docs/architecture.md has the rest."""
+    """A subclass needs only `_build_model` and `_load_checkpoint`. docs/extending.md has the rest."""
 
     def __init__(
         self,
@@ -91,6 +105,12 @@ class ModelFactory(ABC):
         self.load_or_random_init(module, "cpu")
         weights = module.state_dict()
         return OpenModel(module, weights.__getitem__, max(weights.values(), key=Tensor.numel).dtype)
+
+    def load_model(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        """A new module that holds all its weights and computes in `dtype`, for transformers mode."""
+        model = self.open_model()
+        assign_weights(model, lambda name, like: dtype, device)
+        return model.module.to(device, dtype)
 
     def get_export_infos(self, model: nn.Module) -> list[ExportInfo]:
         """One entry, for the text model."""

@@ -1,9 +1,10 @@
 """The factory for the text models of transformers."""
 
 import copy
+import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories import hub
-from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
+from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
 from autodeploy.factories.checkpoint import Checkpoint, random_weights
 from autodeploy.factories.overrides import overridden
+from autodeploy.factories.own_cache import run_piece
 from autodeploy.sampling_params import as_list
 
 
@@ -34,7 +36,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
         super().__init__(*args, **kwargs)
         self.revision, self.tokenizer_revision, self.trust_remote_code = revision, tokenizer_revision, trust_remote_code
         self._folder: Path | None = None
-        self._has_weights = False
+        self._has_weights = self._was_opened = False
 
     @property
     def model(self) -> str:
@@ -108,12 +110,12 @@ class AutoModelForCausalLMFactory(ModelFactory):
     def get_quant_config(self) -> dict[str, Any]:
         return dict(getattr(self.config, "quantization_config", None) or {})
 
-    def _build_model(self, device: str) -> nn.Module:
+    def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         from transformers import AutoModelForCausalLM
 
         config = self.config
         # Eager attention is the definition: the other implementations leave out soft-capping.
-        options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
+        options = {"attn_implementation": "eager", "dtype": dtype, "trust_remote_code": self.trust_remote_code}
         with _parameters_on_meta() if device == "meta" else torch.device(device):
             try:
                 return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
@@ -127,12 +129,24 @@ class AutoModelForCausalLMFactory(ModelFactory):
             dtype = self.config.dtype or torch.float32
             return OpenModel(module, random_weights(module, dtype), dtype)
         self.prefetch_checkpoint()
-        is_cut_short = "num_hidden_layers" in self.model_kwargs
-        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused=not is_cut_short)
+        warns = not self._was_opened and "num_hidden_layers" not in self.model_kwargs
+        self._was_opened = True
+        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused=warns)
         return OpenModel(module, checkpoint.read, checkpoint.dtype)
 
     def open_model(self) -> OpenModel:
         return self._open(self.build_model("meta"))
+
+    def load_model(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        module = self._build_model("meta", dtype).eval()  # Built in its type, it keeps RoPE's frequencies in float32.
+        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+        wide = [pattern for name in lists for pattern in getattr(module, name, None) or ()]
+
+        def dtype_of(name: str, like: Tensor) -> torch.dtype:
+            return torch.float32 if any(re.search(pattern, name) for pattern in wide) else like.dtype
+
+        assign_weights(self._open(module), dtype_of, device)
+        return module.to(device)
 
     def load_or_random_init(self, model: nn.Module, device: str, disable_preload: bool = False) -> None:
         self._load_checkpoint(model, device)
@@ -145,11 +159,10 @@ class AutoModelForCausalLMFactory(ModelFactory):
         model.to(device)
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
-        return [
-            ExportInfo(
-                _forward, model.get_input_embeddings(), max_positions=_max_positions(self.config.get_text_config())
-            )
-        ]
+        embedding, limit = None, _max_positions(self.config.get_text_config())
+        with suppress(NotImplementedError):  # Remote code need not say where its embeddings are.
+            embedding = model.get_input_embeddings()
+        return [ExportInfo(_forward, embedding, max_positions=limit, run_piece=run_piece)]
 
 
 def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
@@ -159,7 +172,7 @@ def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tenso
 
 
 def _max_positions(config: Any) -> int | None:
-    limit = getattr(config, "max_position_embeddings", None)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return limit if limit and limit > 0 else None
 
 

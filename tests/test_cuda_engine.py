@@ -20,7 +20,7 @@ from autodeploy.engine.loop import Engine
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.graph import verify
 
-SMALL = {"device": "cuda", "max_num_tokens": 24, "max_batch_size": 4}
+SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
 PROMPTS = tiny.prompts(1, 37, 9)
 
 

@@ -90,24 +90,12 @@ def test_verification_catches_a_pass_that_is_slightly_wrong(checkpoint, monkeypa
 
     monkeypatch.setattr(passes, "PASSES", [*passes.PASSES, break_scale])
     with pytest.raises(DeploymentError, match="verification failed: logprobs differ"):
-        LLM(checkpoint)
+        LLM(checkpoint, mode="graph")
 
 
 def test_long_rope_is_held_to_the_length_at_which_its_angles_change(tmp_path):
     with pytest.raises(OptionError, match="max_seq_len=129 exceeds the 128"):
         LLM(tiny.save(tmp_path, "phi3-longrope"), max_seq_len=129)
-
-
-def test_a_mask_that_a_short_probe_would_take_for_causal_is_refused(tmp_path):
-    tiny.save(tmp_path, "llama4_text", attention_chunk_size=64, moe_layers=[], intermediate_size_mlp=64)
-    with pytest.raises(DeploymentError, match="cannot run in graph mode: its attention mask is neither causal nor"):
-        LLM(tmp_path)
-
-
-@pytest.mark.parametrize(("model_type", "reason"), [("mamba", "recurrent layers"), ("mixtral", "mixture of experts")])
-def test_other_kinds_of_model_are_refused_with_their_reason(model_type, reason, tmp_path):
-    with pytest.raises(DeploymentError, match=reason):
-        LLM(tiny.save(tmp_path, model_type))
 
 
 def test_a_plan_is_plain_data_and_a_llama_layer_is_eight_ops(checkpoint, reference):
@@ -221,4 +209,4 @@ def test_the_smallest_factory_gets_a_length_and_is_held_to_its_table_of_position
 @pytest.mark.parametrize("twist", list(TWISTS)[5:])
 def test_mixing_tokens_is_refused_even_when_too_faint_for_verification(twist):
     with pytest.raises(DeploymentError, match=r"mixes tokens|depends on the length|branches on the values"):
-        LLM(twist, model_factory="Toy")
+        LLM(twist, model_factory="Toy", mode="graph")

@@ -20,12 +20,14 @@ def run(args: argparse.Namespace) -> int:
     deployment = deploy(llm_args, factory)
     report = deployment.report
     length = min(128, report.max_seq_len - 1, deployment.budget.tokens)
-    times = {"prefill": _time_ops(deployment, 0, length), "decode": _time_ops(deployment, length, 1)}
+    times = _time_ops(deployment, {"prefill": range(length), "decode": range(length, length + 1)})
     if args.json:
         print(json.dumps(asdict(report) | {"prefill_tokens": length, "op_milliseconds": times}, indent=2))
         return 0
-    print(report, "\nOne layer as captured, from its attention to the next:", *report.layer_before, sep="\n")
-    print("\nThe same after the passes:", *report.layer_after, sep="\n")
+    print(report)
+    if report.mode == "graph":
+        print("\nOne layer as captured, from its attention to the next:", *report.layer_before, sep="\n")
+        print("\nThe same after the passes:", *report.layer_after, sep="\n")
     print(f"\n{'Milliseconds per step':<32}{f'prefill of {length}':>16}{'decode':>12}")
     for op in sorted(times["decode"], key=lambda op: -times["decode"][op]):
         print(f"{op:<32}{times['prefill'][op]:>16.3f}{times['decode'][op]:>12.3f}")
@@ -33,9 +35,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _time_ops(deployment: Deployment, start: int, count: int) -> dict[str, float]:
-    step = StepInput(deployment.args.kv_cache_config.tokens_per_block)
-    step.add([0] * count, start, range((start + count - 1) // step.page_size + 1), 1, deployment.position_axes)
+def _time_ops(deployment: Deployment, spans: dict[str, range]) -> dict[str, dict[str, float]]:
+    """The steps run in turn, since each goes on from the state that the one before has left."""
+
+    def profile(span: range) -> dict[str, float]:
+        step = StepInput(deployment.args.kv_cache_config.tokens_per_block)
+        step.add([0] * len(span), span.start, range(span[-1] // step.page_size + 1), 1, deployment.position_axes)
+        return deployment.program.profile(step)
+
     with torch.no_grad():
-        runs = [deployment.program.profile(step) for _ in range(5)]
-    return {op: 1000 * statistics.median(run[op] for run in runs) for op in runs[0]}
+        runs = [{name: profile(span) for name, span in spans.items()} for _ in range(5)]
+    return {
+        name: {op: 1000 * statistics.median(run[name][op] for run in runs) for op in runs[0][name]} for name in spans
+    }

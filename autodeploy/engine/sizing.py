@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from autodeploy.args import LlmArgs
-from autodeploy.errors import DeploymentError, OptionError
+from autodeploy.engine.scheduler import Budget
+from autodeploy.errors import NotEnoughMemoryError, OptionError
 from autodeploy.report import size_text
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ DEFAULT_SEQ_LEN = 8192  # For a model that states no limit.
 def check_weights_fit(args: LlmArgs, needed: int, available: int, could_be_narrower: bool) -> None:
     if needed > available:
         narrower = 'dtype="bfloat16", which halves them, ' if could_be_narrower else ""
-        raise DeploymentError(
+        raise NotEnoughMemoryError(
             f"The weights of {args.model!r} need {size_text(needed)}, and {size_text(available)} of memory is"
             f" available. Use {narrower}a smaller model, or a machine or container with more memory."
         )
@@ -33,6 +34,35 @@ def wanted_seq_len(args: LlmArgs, model_limit: int | None) -> int:
     return args.max_seq_len or model_limit or DEFAULT_SEQ_LEN
 
 
+def fit_batch_size(args: LlmArgs, is_stated: bool, state_bytes: int, spare: int, free_bytes: int) -> LlmArgs:
+    """Each running sequence holds a recurrent state. By default they leave half of the share to the KV cache."""
+    assert args.max_batch_size
+    assert args.kv_cache_config.free_gpu_memory_fraction
+    if not state_bytes:
+        return args
+    wanted = min(args.max_batch_size, args.max_num_tokens or args.max_batch_size)
+    share = max(0, int(free_bytes * args.kv_cache_config.free_gpu_memory_fraction))
+    most = share // state_bytes - spare
+    if most < (wanted if is_stated else 1):
+        raise NotEnoughMemoryError(
+            f"max_batch_size={wanted if is_stated else 1} needs a recurrent state of {size_text(state_bytes)} for each"
+            f" sequence, and {size_text(share)} holds {max(most, 0)}. Lower max_batch_size, raise"
+            " kv_cache_config.free_gpu_memory_fraction, or use a smaller model."
+        )
+    if is_stated or (count := max(1, most // 2)) >= wanted:
+        return args
+    logger.info("max_batch_size is lowered to %d, for the recurrent states to fit.", count)
+    return args.model_copy(update={"max_batch_size": count})
+
+
+def step_budget(args: LlmArgs, seq_len: int, default_tokens: int) -> Budget:
+    assert args.max_batch_size
+    tokens = args.max_num_tokens or max(default_tokens, args.max_batch_size if args.enable_chunked_prefill else seq_len)
+    sequences = min(args.max_batch_size, tokens)
+    # A row of logits is as large as the vocabulary, so a prompt that wants them all is scored a piece at a time.
+    return Budget(tokens, sequences, min(tokens, sequences + 128))
+
+
 def count_pages(args: LlmArgs, seq_len: int, bytes_per_token: int, free_bytes: int) -> int:
     """As many as the share of free memory holds, but no more than a full batch of full sequences can use."""
     config, size = args.kv_cache_config, args.kv_cache_config.tokens_per_block
@@ -40,7 +70,7 @@ def count_pages(args: LlmArgs, seq_len: int, bytes_per_token: int, free_bytes: i
     assert config.free_gpu_memory_fraction
     affordable = int(free_bytes * config.free_gpu_memory_fraction) // max(1, bytes_per_token * size)
     if affordable < 1:
-        raise DeploymentError(
+        raise NotEnoughMemoryError(
             f"Only {size_text(max(0, free_bytes))} is left for the KV cache. Lower max_num_tokens or max_batch_size,"
             " raise kv_cache_config.free_gpu_memory_fraction, or use a smaller model."
         )
@@ -63,13 +93,21 @@ def fit_seq_len(args: LlmArgs, seq_len: int, capacity: int) -> int:
     return capacity
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """PyTorch, the CUDA driver, cuBLAS and the system each raise an error of their own for it."""
+    return error is not None and bool(
+        isinstance(error, MemoryError)
+        or re.search("out of memory|ALLOC_FAILED|allocate memory", str(error))
+        or is_out_of_memory(error.__cause__)
+    )
+
+
 @contextmanager
 def out_of_memory(doing: str, settings: str) -> Iterator[None]:
-    """PyTorch, the CUDA driver, cuBLAS and the system each raise an error of their own for it."""
     try:
         yield
-    except (RuntimeError, OSError) as error:
-        if not re.search("out of memory|ALLOC_FAILED|allocate memory", str(error)):
+    except (RuntimeError, OSError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
         traceback.clear_frames(error.__traceback__)  # They hold the tensors.
-        raise DeploymentError(f"Memory ran out while {doing}. Lower {settings}.") from None
+        raise NotEnoughMemoryError(f"Memory ran out while {doing}. Lower {settings}.") from None

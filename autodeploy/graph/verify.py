@@ -1,70 +1,85 @@
 """Compares a deployment with the model's own code, before it serves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from autodeploy.errors import DeploymentError, describe
+from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.graph.capture import Forward, position_ids
 from autodeploy.graph.hollow import with_streamed_weights
 from autodeploy.step import StepInput
 
-# How many tokens each probe sequence gets in each step: packed prefills, a prefill split in two that crosses a page
-# beside decodes, then decodes alone.
-_STEPS = ((19, 5, 11), (17, 1, 1), (1, 1, 1), (1, 1, 1))
+Pieces = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
+
+NUM_SEQUENCES, NUM_TOKENS = 3, 56
 _SCORED = 2  # Logits are compared for this many tokens at the end of each piece.
-NUM_SEQUENCES = len(_STEPS[0])
-NUM_TOKENS = max(map(sum, _STEPS))
 NUM_LOGIT_ROWS = _SCORED * NUM_SEQUENCES
-NUM_PAGES = NUM_SEQUENCES + 1  # Of 32 tokens or more.
+_REACH = 256  # The longest window that the probe crosses. More would cost a large model minutes at each start.
+NUM_PAGES = _REACH // 32 + 1 + NUM_SEQUENCES - 1  # Of 32 tokens or more.
 
 
 @dataclass
 class Probe:
-    """Random sequences, and the model's own logprobs at the positions that are compared."""
+    """Random sequences, of which the first is long, and the steps in which they run."""
 
     token_ids: list[list[int]]
-    pieces: list[list[tuple[int, range]]]  # For each step: which sequences run, over which positions.
-    logprobs: Tensor
+    steps: list[Pieces]
     position_axes: int
 
+    @property
+    def scored(self) -> list[tuple[int, int]]:
+        """The sequences and positions whose logits are compared."""
+        return [(sequence, position) for step in self.steps for sequence, span in step for position in span[-_SCORED:]]
 
-def run_reference(
-    model: nn.Module, forward: Forward, read: Callable[[str], Tensor], vocab_size: int, max_seq_len: int, axes: int
-) -> Probe:
-    """One pass of the unmodified module in float32, with no cache. It holds one weight in memory at a time."""
-    lengths, pieces = [0] * NUM_SEQUENCES, []
-    for counts in _STEPS:
-        spans = [range(start, min(start + count, max_seq_len)) for start, count in zip(lengths, counts, strict=True)]
-        lengths = [span.stop for span in spans]
-        if any(spans):
-            pieces.append([(sequence, span) for sequence, span in enumerate(spans) if span])
-    token_ids = torch.randint(vocab_size, (NUM_SEQUENCES, max(lengths)), generator=torch.Generator().manual_seed(0))
+
+def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[int | None] = ()) -> Probe:
+    length = max([69, *(window + 16 for window in windows if window and window <= _REACH)])
+    steps = [
+        [(0, range(40)), (1, range(5)), (2, range(11))],
+        # A prefill goes on across a page, beside a sequence that starts afresh in a used slot, and a decode.
+        [(0, range(40, 69)), (1, range(3)), (2, range(11, 12))],
+        *([(0, range(start, min(start + NUM_TOKENS, length)))] for start in range(69, length, NUM_TOKENS)),
+        *([(s, range(start + n, start + n + 1)) for s, start in enumerate((length, 3, 12))] for n in range(2)),
+    ]
+    steps = [[(s, span[: max_seq_len - span.start]) for s, span in step if span.start < max_seq_len] for step in steps]
+    generator, lengths = torch.Generator().manual_seed(0), (length + 2, 14, 14)
+    token_ids = [torch.randint(vocab_size, (min(n, max_seq_len),), generator=generator).tolist() for n in lengths]
+    return Probe(token_ids, [step for step in steps if step], axes)
+
+
+def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callable[[str], Tensor]) -> Tensor:
+    """The scored logits of the unmodified module in float32, with no cache. It holds one weight in memory at a time."""
+    logits: list[Tensor] = []
     try:
         with with_streamed_weights(model, read):
-            logits = forward(model, token_ids, position_ids(NUM_SEQUENCES, max(lengths), axes))
+            for batch in map(torch.tensor, (probe.token_ids[:1], probe.token_ids[1:])):
+                logits.extend(forward(model, batch, position_ids(len(batch), batch.shape[1], probe.position_axes)))
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise DeploymentError(f"its own code fails on a plain batch ({describe(error)})") from error
-    rows = [logits[sequence, position] for step in pieces for sequence, span in step for position in span[-_SCORED:]]
-    logprobs = torch.stack(rows).float().log_softmax(-1)
-    if logprobs.isnan().any():
-        raise DeploymentError("its own code gives logits that are not numbers, so the weights are probably damaged")
-    return Probe(token_ids.tolist(), pieces, logprobs, axes)
+    expected = torch.stack([logits[sequence][position] for sequence, position in probe.scored])
+    if expected.float().log_softmax(-1).isnan().any():
+        raise CheckpointError(
+            "The model's own code gives logits that are not numbers, so its weights are probably damaged."
+        )
+    return expected
 
 
-def verify(probe: Probe, forward: Callable[[StepInput], Tensor], page_size: int, precision: torch.dtype) -> float:
+def verify(
+    probe: Probe, expected: Tensor, forward: Callable[[StepInput], Tensor], page_size: int, precision: torch.dtype
+) -> float:
     """The largest error of any logprob. `precision` is the narrowest type that values pass through."""
-    pages, outputs = [[3, 1], [0], [2]], []
-    for pieces in probe.pieces:
+    num_long = -(-len(probe.token_ids[0]) // page_size)
+    pages, outputs = [[*range(num_long + 1, 2, -1), 1], [0], [2]], []
+    for pieces in probe.steps:
         step = StepInput(page_size)
         for sequence, span in pieces:
             token_ids = probe.token_ids[sequence][span.start : span.stop]
             step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, sequence)
         outputs.append(forward(step).float().log_softmax(-1).cpu())
     # Some models rule tokens out with a huge negative logit, where only the sign matters.
-    ours, theirs = torch.cat(outputs).clamp(min=-100), probe.logprobs.clamp(min=-100)
+    ours, theirs = torch.cat(outputs).clamp(min=-100), expected.float().log_softmax(-1).cpu().clamp(min=-100)
     error = float((ours - theirs).abs().max())
     # A logit is a sum of rounded values, so its error grows with the range of the logits.
     tolerance = max(1e-3, 4 * torch.finfo(precision).eps * float(-theirs.min()))

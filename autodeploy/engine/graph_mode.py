@@ -1,0 +1,154 @@
+"""Graph mode: capture, the passes, sizing, loading and verification."""
+
+import logging
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+
+from autodeploy.args import LlmArgs
+from autodeploy.backends.program import Limits, cache_bytes_per_token
+from autodeploy.engine import sizing
+from autodeploy.engine.deployment import Deployment, dtype_name, settled
+from autodeploy.engine.targets import Target
+from autodeploy.errors import CheckpointError, DeploymentError, NotEnoughMemoryError, OptionError, describe, suggestion
+from autodeploy.factories import ExportInfo, OpenModel
+from autodeploy.graph import passes, verify
+from autodeploy.graph.capture import capture
+from autodeploy.graph.listing import list_one_layer
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Plan
+from autodeploy.report import Report
+
+logger = logging.getLogger(__name__)
+
+_tracing = threading.Lock()  # torch.export changes the state of the whole process.
+
+
+class NoGraphError(DeploymentError):
+    """A fault of graph mode, which the model's own code need not share."""
+
+    reason: str
+
+
+def deploy(
+    asked: LlmArgs,
+    target: Target,
+    model: OpenModel,
+    info: ExportInfo,
+    num_weights: int,
+    skipped: list[str],
+    report: Report,
+) -> Deployment:
+    weight_bytes, page_size = num_weights * target.held_dtype.itemsize, target.args.kv_cache_config.tokens_per_block
+    sizing.check_weights_fit(asked, weight_bytes, target.free_memory(), target.can_hold_narrower)
+    with _explained(asked):
+        plan = _make_plan(model, info, skipped, report)
+        vocab_size = _vocab_size(plan)
+    target.release()
+
+    free_bytes, is_stated = target.free_memory() - weight_bytes, bool(asked.max_batch_size)
+    args = target.args = sizing.fit_batch_size(
+        target.args, is_stated, plan.state_bytes, target.spare_states, free_bytes
+    )
+    seq_len = sizing.wanted_seq_len(args, min(filter(None, (info.max_positions, plan.max_positions)), default=None))
+    token_bytes = cache_bytes_per_token(plan.caches, target.cache_dtype)
+    count_pages = partial(sizing.count_pages, args, seq_len, token_bytes)
+    max_sequences = max(sizing.step_budget(args, seq_len, target.default_num_tokens).sequences, verify.NUM_SEQUENCES)
+    state_bytes = plan.state_bytes * (max_sequences + target.spare_states)
+    most_pages = count_pages(free_bytes - state_bytes)  # A GPU settles for fewer once it has measured.
+    longest = min(seq_len, most_pages * page_size)
+    budget = sizing.step_budget(args, longest, target.default_num_tokens)
+    limits = Limits(
+        max_tokens=max(budget.tokens, verify.NUM_TOKENS),
+        max_sequences=max_sequences,
+        max_logit_rows=max(budget.logit_rows, verify.NUM_LOGIT_ROWS),
+        max_seq_len=longest,
+        num_pages=max(most_pages, verify.NUM_PAGES),
+        page_size=page_size,
+        cache_dtype=target.cache_dtype,
+        threads=args.num_threads or 1,
+    )
+
+    def read(name: str) -> torch.Tensor:
+        weight = model.read(name)
+        return weight.to(target.weight_dtype) if target.weight_dtype and weight.is_floating_point() else weight
+
+    probe = verify.make_probe(vocab_size, longest, info.position_axes, [spec.window for spec in plan.caches])
+    with ExitStack() as on_failure, _explained(args):
+        with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
+            expected = verify.run_reference(probe, model.module, info.forward, read)
+        target.release()
+        with report.stage("load"):
+            program = target.load(plan, Constants(plan.tensors, read, longest), limits)
+        on_failure.callback(program.close)
+        with report.stage("cache"):
+            num_pages = target.settle_cache(program, most_pages, count_pages)
+        seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
+        with report.stage("verify"), sizing.out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
+            report.max_logprob_error = verify.verify(probe, expected, program.forward, page_size, program.precision)
+        on_failure.pop_all()
+    target.release()
+
+    report.verified, report.backend, report.kernels = True, target.name, program.kernels
+    report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
+    report.kv_cache_tokens, report.window = num_pages * page_size, plan.window
+    report.vocab_size, report.pytorch_ops = vocab_size, dict(program.pytorch_ops)
+    report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
+    bars_reuse = None
+    if plan.states:
+        report.memory["states"], bars_reuse = state_bytes, "a recurrent state is not kept for each page"
+        if asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
+            logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", bars_reuse)
+    args = settled(args, report, seq_len, budget, bars_reuse)
+    return Deployment(
+        args, program, report, budget, num_pages, vocab_size, plan.output.width, info.position_axes, plan.window
+    )
+
+
+def _make_plan(model: OpenModel, info: ExportInfo, skipped: list[str], report: Report) -> Plan:
+    with report.stage("capture"), _tracing:
+        plan = capture(model.module, info.forward, info.embedding, info.position_axes)
+    report.layer_before = list_one_layer(plan)
+    with report.stage("passes"):
+        report.matches = passes.run_passes(plan, skipped)
+    report.layer_after = list_one_layer(plan)
+    return plan
+
+
+def _vocab_size(plan: Plan) -> int:
+    size = plan.vocab_size or plan.output.width
+    if size < plan.output.width:
+        raise DeploymentError(f"it gives {plan.output.width} logits but has embeddings for only {size} tokens")
+    return size
+
+
+def skipped_passes(args: LlmArgs) -> list[str]:
+    for name, options in args.transforms.items():
+        if name not in passes.OPTIONAL:
+            raise OptionError(
+                f"transforms has {name!r}.{suggestion(name, passes.OPTIONAL)} It takes: {', '.join(passes.OPTIONAL)}."
+            )
+        if options.keys() - {"enabled"} or not isinstance(options.get("enabled", True), bool):
+            raise OptionError(f"transforms.{name} takes only 'enabled', as true or false.")
+    return [name for name, options in args.transforms.items() if not options.get("enabled", True)]
+
+
+@contextmanager
+def _explained(args: LlmArgs) -> Iterator[None]:
+    """Whatever goes wrong is a fault of graph mode, but for what the model's own code would run into as well."""
+    try:
+        with sizing.out_of_memory("preparing the graph", "max_seq_len, or use a smaller model"):
+            yield
+    except (OptionError, CheckpointError, NotEnoughMemoryError):
+        raise
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the tensors.
+        is_refusal = isinstance(error, DeploymentError)
+        reason = str(error).rstrip(".") if is_refusal else f"preparing the graph failed ({describe(error)})"
+        failure = NoGraphError(f"{args.model!r} cannot run in graph mode: {reason}.")
+        failure.reason = reason
+        raise failure from error.__cause__ if is_refusal else error

@@ -1,0 +1,75 @@
+"""What a deployment asks of its device."""
+
+import ctypes
+import gc
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from autodeploy.args import LlmArgs
+from autodeploy.backends.program import Limits, Program, aligned
+from autodeploy.engine import machine
+from autodeploy.plan import Node, Plan
+
+logger = logging.getLogger(__name__)
+
+
+class Target(ABC):
+    name: str
+    args: LlmArgs  # With the device's defaults filled in.
+    device: torch.device
+    default_num_tokens: int
+    spare_states: int  # Recurrent states that a program keeps for padding.
+    weight_dtype: torch.dtype | None  # What weights are rounded to, if anything.
+    held_dtype: torch.dtype  # What most of them take in memory.
+    cache_dtype: torch.dtype
+    can_hold_narrower: bool
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> Program: ...
+
+    def settle_cache(self, program: Program, most_pages: int, count_pages: Callable[[int], int]) -> int:
+        """Gives a loaded program its final cache. `count_pages` says how many pages so many free bytes allow."""
+        return most_pages
+
+    def release(self) -> None:
+        """Gives the system back what a stage left behind. glibc would keep it."""
+        gc.collect()
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def gpu_options(args: LlmArgs) -> list[str]:
+    """The options that are set and tune the graph on a GPU."""
+    is_set = {
+        "attn_backend": args.attn_backend not in ("auto", "torch"),
+        "compile_backend": args.compile_backend in ("torch-compile", "torch-opt"),
+        "cuda_graph_batch_sizes": args.cuda_graph_batch_sizes,
+        "cuda_graph_config": args.cuda_graph_config,
+    }
+    return list(filter(is_set.get, is_set))
+
+
+def with_defaults(args: LlmArgs, device: str, batch_size: int, fraction: float, overlap: bool) -> LlmArgs:
+    cache = args.kv_cache_config
+    if (page_size := aligned(cache.tokens_per_block)) != cache.tokens_per_block:
+        logger.info("tokens_per_block is rounded up to %d, which changes no result.", page_size)
+    if args.disable_overlap_scheduler is not None:
+        overlap = not args.disable_overlap_scheduler
+    update = {"tokens_per_block": page_size, "free_gpu_memory_fraction": cache.free_gpu_memory_fraction or fraction}
+    return args.model_copy(
+        update={
+            "device": device,
+            "num_threads": args.num_threads or machine.usable_threads(),
+            "max_batch_size": args.max_batch_size or batch_size,
+            "kv_cache_config": cache.model_copy(update=update),
+            "disable_overlap_scheduler": not overlap,
+        }
+    )

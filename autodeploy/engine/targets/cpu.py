@@ -1,0 +1,59 @@
+"""Deploying on a CPU."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from autodeploy.args import LlmArgs
+from autodeploy.backends.program import Limits, Program
+from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.engine import machine
+from autodeploy.engine.sizing import out_of_memory
+from autodeploy.engine.targets.base import Target, gpu_options, with_defaults
+from autodeploy.errors import OptionError
+from autodeploy.plan import Node, Plan
+
+logger = logging.getLogger(__name__)
+
+
+class CpuTarget(Target):
+    """Activations are float32 whatever the weights are, so a 16-bit checkpoint gives float32 answers as it is."""
+
+    name, default_num_tokens, spare_states, device = "cpu", 512, 0, torch.device("cpu")
+
+    def __init__(self, args: LlmArgs, stored_dtype: torch.dtype) -> None:
+        # The host is the device, so working a step ahead would only delay each token.
+        self.args = with_defaults(args, "cpu", batch_size=64, fraction=0.5, overlap=False)
+        self.library = None
+        if args.compile_backend != "torch-simple":
+            from autodeploy.backends.cpu.select import select_library
+
+            self.library = select_library()
+        self.weight_dtype = getattr(torch, args.dtype) if args.dtype in ("float16", "bfloat16") else None
+        self.held_dtype = (self.weight_dtype or stored_dtype) if self.library else torch.float32
+        self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
+        if args.kv_cache_config.dtype == "bfloat16":
+            raise OptionError(
+                "On a CPU, kv_cache_config.dtype is float32 or float16, which is as small and more exact."
+            )
+        is_exact = args.dtype == "float32" or (self.weight_dtype or stored_dtype).itemsize > 2
+        automatic = "float32" if is_exact else "float16"
+        self.cache_dtype = getattr(
+            torch, automatic if args.kv_cache_config.dtype == "auto" else args.kv_cache_config.dtype
+        )
+        for name in gpu_options(args):
+            logger.info("%s tunes a GPU, and does nothing on a CPU.", name)
+
+    def free_memory(self) -> int:
+        return machine.available_memory()
+
+    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> Program:
+        if self.library is None:
+            return PyTorchProgram(plan, constants, limits)
+        from autodeploy.backends.cpu.replay import ReplayProgram
+
+        in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
+        with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
+            return ReplayProgram(plan, constants, limits, self.library, in_pytorch)

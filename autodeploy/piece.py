@@ -1,0 +1,23 @@
+"""One call of an unmodified module, in transformers mode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@dataclass
+class Piece:
+    """Tokens of one sequence."""
+
+    input_ids: Tensor  # [1, tokens]
+    num_logits: int  # Logits are needed for at least so many of the last tokens.
+    use_cache: bool = False
+    cache: Any = None  # What the module returned for the tokens before `start`.
+    start: int = 0
+    is_guided: bool = False  # Some modules must be given positions, a mask and a first, empty cache.
+    inputs: dict[str, Tensor] = field(default_factory=dict)  # Such as pixels. They come only with position 0.
+
+
+RunPiece = Callable[[nn.Module, Piece], tuple[Tensor, Any]]  # Logits as [1, tokens, vocabulary], and the new cache.
