@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The release of PyTorch that the checks run on. Any from 2.10 works: make test TORCH=torch==2.10.0
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-all gpu-check lint clean
+.PHONY: demo test test-all zoo gpu-check lint clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -13,6 +13,12 @@ test: .venv/.installed
 
 test-all: .venv/.installed
 	$(BIN)/pytest -m "heavy or not heavy"
+	$(MAKE) zoo
+
+# Every model type of transformers, into the table in docs/models.md. For some only: make zoo TYPES="mamba qwen3_moe"
+TYPES ?=
+zoo: .venv/.installed
+	$(BIN)/python tests/zoo.py $(TYPES)
 
 # This installs nothing, so that it runs where there is no network. It uses .venv if `make test` has made one.
 GPU_CHECK_FLAGS ?=
