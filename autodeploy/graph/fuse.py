@@ -1,8 +1,10 @@
 """Joins canonical ops into fewer, larger ones."""
 
-from autodeploy.graph.nodes import columns, full, rows, sliced, stacked
+import torch
+
+from autodeploy.graph.nodes import columns, full, picks, sliced, stacked
 from autodeploy.graph.rewrite import Context, rule, substitute
-from autodeploy.plan import Node, Plan
+from autodeploy.plan import Node, Plan, rows
 
 
 def _is_plain_linear(node: Node) -> bool:
@@ -34,15 +36,36 @@ def fuse_affine(node: Node, context: Context) -> Node | None:
 @rule
 def fuse_gate_up(node: Node, context: Context) -> Node | None:
     """activate(linear(x, gate)) * linear(x, up) -> gated_linear(x, [gate; up])"""
-    if node.op != "mul":
+    if not (factors := _gate_and_up(node, context)):
         return None
-    activated, other = (node["x"], node["y"]) if node["x"].op == "activate" else (node["y"], node["x"])
-    if activated.op != "activate" or not context.used_once(activated):
-        return None
+    activated, other = factors
     gate, up = _as_own_linear(activated["x"], context), _as_own_linear(other, context)
     if gate is None or up is None or gate["x"] is not up["x"]:
         return None
     return rows("gated_linear", node.width, **_joined([gate, up]), activation=activated["activation"])
+
+
+def _gate_and_up(node: Node, context: Context) -> tuple[Node, Node] | None:
+    if node.op != "mul" or node["y"].width != node.width:
+        return None
+    activated, other = (node["x"], node["y"]) if node["x"].op == "activate" else (node["y"], node["x"])
+    return (activated, other) if activated.op == "activate" and context.used_once(activated) else None
+
+
+@rule
+def fuse_expert_gate(node: Node, context: Context) -> Node | None:
+    """activate(each expert's first half) * its second half -> expert_linear(gated=True)"""
+    if not (factors := _gate_and_up(node, context)):
+        return None
+    (sources, gate), (others, up) = (picks(context.plan, x) for x in (factors[0]["x"], factors[1]))
+    whole = sources[0]
+    if not sources == others == [whole] or whole.op != "expert_linear" or whole["activation"]:
+        return None
+    if whole.width != 2 * node.width or len(context.users[whole]) != 2:
+        return None
+    halves = torch.arange(whole.width).view(-1, 2, whole["weight"].shape[1] // 2).transpose(0, 1).flatten()
+    fused = whole.args | {"activation": factors[0]["activation"], "gated": True}
+    return rows("expert_linear", node.width, **fused) if torch.cat([gate, up]).equal(halves) else None
 
 
 def _as_own_linear(node: Node, context: Context) -> Node | None:
@@ -57,9 +80,10 @@ def _as_own_linear(node: Node, context: Context) -> Node | None:
 
 @rule
 def fuse_activation(node: Node, context: Context) -> Node | None:
-    """activate(linear(x)) -> linear(x, activation)"""
-    if node.op == "activate" and _is_plain_linear(node["x"]) and context.used_once(node["x"]):
-        return node["x"].but(activation=node["activation"])
+    """activate(linear(x)) -> linear(x, activation), and the same for experts and convolutions."""
+    x = node["x"]
+    if node.op == "activate" and x.op in ("linear", "expert_linear", "causal_conv") and context.used_once(x):
+        return None if x["activation"] else x.but(activation=node["activation"])
     return None
 
 
@@ -85,7 +109,7 @@ def fuse_add_norm(plan: Plan) -> int:
     replacements: dict[Node, Node] = {}
     for node in plan.steps():
         total = node["x"]
-        if node.op == "norm" and total.op == "add" and not total["y"].is_constant and total not in replacements:
+        if node.op == "norm" and total.op == "add" and total["y"].shape == total.shape and total not in replacements:
             fused = rows("add_norm", 2 * node.width, **node.args | {"x": total["y"], "residual": total["x"]})
             replacements[node] = columns(fused, 0, node.width)
             replacements[total] = columns(fused, node.width, 2 * node.width)

@@ -2,15 +2,20 @@
 
 from typing import Any
 
-from autodeploy.plan import TOKENS, Node, Plan, in_order
+from autodeploy.plan import IRREGULAR, TOKENS, Node, Plan, in_order
 
 _ATTENTION = ("autodeploy.attention.default", "aten.scaled_dot_product_attention.default", "paged_attention")
+_SCANS = ("autodeploy.scan.default", "scan")
+
+
+def _size_text(size: int) -> str:
+    return {TOKENS: "T", IRREGULAR: "?"}.get(size) or (f"{-size}T" if size < 0 else str(size))
 
 
 def list_one_layer(plan: Plan) -> list[str]:
-    """One line per op, from one attention up to the next. A plan with fewer than two is listed whole."""
+    """One line per op, from one attention or scan up to the next. A plan with fewer than two is listed whole."""
     steps = plan.steps()
-    marks = [index for index, node in enumerate(steps) if node.op in _ATTENTION]
+    marks = [index for index, node in enumerate(steps) if node.op in _ATTENTION + _SCANS]
     numbers = {node: index for index, node in enumerate(steps)}
 
     def show(value: Any) -> str:
@@ -23,7 +28,7 @@ def list_one_layer(plan: Plan) -> list[str]:
         return f"%{numbers[value]}" if value.inputs else value.op
 
     def line(node: Node) -> str:
-        shape = ", ".join("T" if size == TOKENS else str(size) for size in node.shape)
+        shape = ", ".join(map(_size_text, node.shape))
         args = ", ".join(f"{name}={show(value)}" for name, value in node.args.items() if value is not None)
         return f"%{numbers[node]} [{shape}] = {node.op}({args})"
 

@@ -1,13 +1,13 @@
-"""What is changed in a model while it is traced: ops that mark attention and the token embeddings, and RoPE."""
+"""What is changed in a model while it is traced: ops that mark attention, experts and embeddings, and RoPE."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
 
 from autodeploy.errors import DeploymentError
 
@@ -24,36 +24,32 @@ _HARMLESS = {
 }
 
 _library = torch.library.Library("autodeploy", "DEF")
-_library.define("embedded(Tensor x) -> Tensor")
-_library.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor allowed, int? span, float scale, float? softcap,"
-    " Tensor? sinks) -> Tensor"
+
+
+def marker(signature: str, shape: Callable[..., tuple[int, ...]]) -> Callable[..., Tensor]:
+    """An op that can only be traced. A pass replaces it. `shape` gives that of its result, from its arguments."""
+    name = _library.define(f"{signature} -> Tensor")
+    torch.library.register_fake(f"autodeploy::{name}", lambda *args: args[0].new_empty(shape(*args)), lib=_library)
+    return getattr(torch.ops.autodeploy, name)
+
+
+_embedded = marker("embedded(Tensor x)", lambda x: x.shape)
+_attend = marker(  # [batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out.
+    "attention(Tensor query, Tensor key, Tensor value, Tensor mask, float scale, float? softcap, Tensor? sinks)",
+    lambda query, key, value, *_: (query.shape[0], query.shape[2], query.shape[1], value.shape[3]),
 )
-torch.library.register_fake("autodeploy::embedded", lambda x: torch.empty_like(x), lib=_library)
-torch.library.register_fake(
-    "autodeploy::attention",  # [batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out.
-    lambda query, key, value, *_: query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3]),
-    lib=_library,
+_expert_linear = marker(
+    "expert_linear(Tensor x, Tensor weight, Tensor? bias, Tensor ids)",
+    lambda x, weight, bias, ids: (*ids.shape, weight.shape[1]),
 )
+_mix = marker("mix(Tensor x, Tensor weights, Tensor ids)", lambda x, *_: (x.shape[0], x.shape[2]))
 
 
-def probe_positions(span: int | None) -> list[int]:
-    """Positions whose pairs tell a causal mask, a sliding window of `span` and any other shape apart."""
-    edges = [0, 3, 100, 10_000, 1_000_000] + ([span, 2 * span, 3 * span] if span else [])
-    return sorted({max(0, edge + offset) for edge in edges for offset in (-1, 0, 1)})
-
-
-@dataclass
-class _Mask:
-    """Stands in for the mask. It is no tensor, so a model that edits its mask fails capture and is not misread."""
-
-    allowed: Tensor  # [query, key] over `probe_positions(span)`.
-    span: int | None
-
-
-def _describe_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:
-    positions, zero = torch.tensor(probe_positions(local_size)), torch.tensor(0)
-    return _Mask(mask_function(zero, zero, positions[:, None], positions[None, :]), local_size)
+def _mask(*, mask_function: Callable[..., Tensor], q_length: int, **_: Any) -> Tensor:
+    """The mask of eager attention, spelt as a formula in the positions. A pass reads its meaning from that."""
+    positions, zero = torch.arange(q_length), torch.tensor(0)
+    allowed = mask_function(zero, zero, positions[:, None], positions[None, :])
+    return torch.where(allowed, 0.0, torch.finfo(torch.float32).min).expand(1, 1, q_length, q_length)
 
 
 def _attention(
@@ -68,36 +64,45 @@ def _attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Mask):
-        raise DeploymentError("its attention gets a mask that the model builds by itself")
+    if not isinstance(attention_mask, Tensor):
+        raise DeploymentError("its attention gets no mask")
     if unknown := [
         name for name in options.keys() - _HARMLESS if options[name] is not None and options[name] is not False
     ]:
         raise DeploymentError(f"its attention takes {', '.join(sorted(unknown))}, which paged attention lacks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    mask = attention_mask
-    return torch.ops.autodeploy.attention(query, key, value, mask.allowed, mask.span, scale, softcap, s_aux), None
+    return _attend(query, key, value, attention_mask, scale, softcap, s_aux), None
+
+
+def _experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The products are marked. What lies between them is the model's own code."""
+
+    def project(x: Tensor, name: str) -> Tensor:
+        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        return _expert_linear(x, weight.transpose(1, 2) if module.is_transposed else weight, bias, ids).flatten(0, 1)
+
+    inner = module._apply_gate(project(x, "gate_up_proj")) if module.has_gate else module.act_fn(project(x, "up_proj"))
+    out = project(inner, "down_proj")
+    if getattr(module, "has_post_expert_norm", False):
+        out = module._apply_post_expert_norm(out, ids.flatten())
+    return _mix(out.unflatten(0, ids.shape), weights, ids)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(_IMPLEMENTATION, _describe_mask)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
+ExpertsInterface.register(_IMPLEMENTATION, _experts)
 
 
 @contextmanager
 def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None]:
     with ExitStack() as undo:
         if embedding is not None:
-            undo.enter_context(embedding.register_forward_hook(lambda _, __, x: torch.ops.autodeploy.embedded(x)))
-        for module in model.modules():
-            # Tracing these would fail too, but only after minutes and without naming the cause.
-            kinds = getattr(getattr(module, "config", None), "layer_types", None) or ()
-            if "linear_attention" in kinds or hasattr(module, "A_log"):
-                raise DeploymentError("it has recurrent layers, which are not supported")
-            if hasattr(module, "_apply_gate"):
-                raise DeploymentError("it is a mixture of experts, which is not supported")
-            if isinstance(module, PreTrainedModel):
-                undo.callback(setattr, module.config, "_attn_implementation", module.config._attn_implementation)
-                module.config._attn_implementation = _IMPLEMENTATION
+            undo.enter_context(embedding.register_forward_hook(lambda _, __, x: _embedded(x)))
+        for module in cast(Iterator[Any], model.modules()):
+            if isinstance(module, PreTrainedModel) or hasattr(module, "_apply_gate"):
+                for name in ("_attn_implementation", "_experts_implementation"):
+                    undo.callback(setattr, module.config, name, getattr(module.config, name))
+                    setattr(module.config, name, _IMPLEMENTATION)
         yield
 
 

@@ -4,7 +4,8 @@ from typing import Any, TypeGuard
 
 import torch
 
-from autodeploy.graph.nodes import constant_row, in_place_of, to_rows, transposed
+from autodeploy.errors import DeploymentError
+from autodeploy.graph.nodes import aten, constant_row, expand, in_place_of, reshape, to_rows, transposed
 from autodeploy.graph.rewrite import Context, evaluate, regions, rule
 from autodeploy.ops.dense import ACTIVATIONS
 from autodeploy.plan import TOKENS, Node, Varies
@@ -21,10 +22,12 @@ _GRID = torch.cat([torch.linspace(-8, 8, 129), torch.logspace(1, 5, 9), -torch.l
 
 
 def _is_activations(value: Any) -> TypeGuard[Node]:
-    """Whether it holds float32 values for each token, in whole runs along the last axis."""
-    if not isinstance(value, Node) or value.varies != Varies.WITH_TOKENS:
-        return False
-    return value.dtype == torch.float32 and TOKENS in value.shape[:-1]
+    """Whether it holds float32 values for each token."""
+    return isinstance(value, Node) and value.varies == Varies.WITH_TOKENS and _is_rows(value)
+
+
+def _is_rows(node: Node) -> bool:
+    return node.dtype == torch.float32 and node.token_axis is not None
 
 
 def _is_constant(value: Any) -> bool:
@@ -40,6 +43,8 @@ def match_embeddings(node: Node, context: Context) -> Node | None:
     if node.op == "autodeploy.embedded.default" and _is_activations(node):
         return in_place_of(node, "overlay", x=to_rows(node["x"]), batch=Node("batch", ()))
     if node.op == "aten.embedding.default" and _is_constant(node["weight"]) and node["indices"].width == 1:
+        if node.token_axis is None:
+            return None
         if node.varies == Varies.WITH_POSITIONS:  # Learnt positions end with their table.
             plan, count = context.plan, node["weight"].shape[0]
             plan.max_positions = min(plan.max_positions or count, count)
@@ -53,19 +58,58 @@ def match_linears(node: Node, context: Context) -> Node | None:
         x, weight, bias = node["input"], node["weight"], node["bias"]
     elif node.op == "aten.addmm.default" and node["alpha"] == node["beta"] == 1:
         x, weight, bias = node["mat1"], transposed(node["mat2"]), node["self"]
-    elif node.op in ("aten.mm.default", "aten.matmul.default"):
-        x, weight, bias = node["self"], transposed(node["mat2"] or node["other"]), None
+    elif node.op in ("aten.mm.default", "aten.matmul.default", "aten.bmm.default"):
+        return _as_product(node, node["self"], node["mat2"] or node["other"])
     else:
         return None
-    if not (_is_activations(x) and _is_constant(weight) and _is_constant(bias) and weight.shape[1:] == (x.width,)):
+    if not (_is_activations(x) and _is_constant(weight) and _is_constant(bias) and weight.shape[1:] == x.shape[-1:]):
         return None
-    return in_place_of(node, "linear", x=to_rows(x), weight=weight, bias=_optional_row(bias, node.shape))
+    if x.width == x.shape[-1]:
+        return in_place_of(node, "linear", x=to_rows(x), weight=weight, bias=_optional_row(bias, node.shape))
+    count = x.width // x.shape[-1]  # One matrix for each of a token's heads or streams.
+    weight, bias = (y and expand(y, (count, *y.shape)) for y in (weight, bias))
+    return in_place_of(node, "expert_linear", x=to_rows(x), weight=weight, bias=bias)
+
+
+def _as_product(node: Node, left: Node, right: Node) -> Node | None:
+    """x @ weight or weight @ x, where the weight may be a stack of matrices, one for each head."""
+    if _is_activations(left) and _is_constant(right) and left.shape[-1] > 0 and len(right.shape) > 1:
+        shape = (*right.shape[:-2], right.shape[-1], right.shape[-2])
+        x, weight = left, aten("transpose.int", Node("", shape), self=right, dim0=-1, dim1=-2)
+    elif _is_activations(right) and _is_constant(left) and right.shape[-1] == TOKENS and len(left.shape) > 1:
+        x, weight = right, left
+    else:
+        return None
+    outputs, depth = weight.shape[-2:]
+    if x.width == depth and node.width == outputs:
+        return in_place_of(node, "linear", x=to_rows(x), weight=reshape(weight, (outputs, depth)), bias=None)
+    if x.shape[:-2] != node.shape[:-2] or TOKENS not in x.shape[-2:]:
+        return None
+    stack = reshape(expand(weight, (*x.shape[:-2], outputs, depth)), (x.width // depth, outputs, depth))
+    return in_place_of(node, "expert_linear", x=to_rows(x), weight=stack)
+
+
+@rule
+def match_recurrences(node: Node, context: Context) -> Node | None:
+    """The markers that capture left. Each call has a state of its own."""
+    if node.op == "autodeploy.causal_conv.default":
+        shape: tuple[int, ...] = (node["weight"].shape[0] - 1, node.width)
+    elif node.op == "autodeploy.scan.default":
+        shape = (node.shape[2], node["key"].shape[3], node.shape[3])
+    else:
+        return None
+    operands = {name: x if _is_constant(x) else to_rows(x) for name, x in node.args.items()}
+    if node.shape[:2] != (1, TOKENS) or not all(_is_constant(node[name]) for name in ("weight", "bias", "rates")):
+        raise DeploymentError("its recurrent layers do not run over one sequence with fixed weights")
+    state = Node("state", (), index=len(context.plan.states))
+    context.plan.states.append(shape)
+    return in_place_of(node, node.op.split(".")[1], **operands, state=state, batch=Node("batch", ()))
 
 
 @rule
 def match_norms(node: Node, context: Context) -> Node | None:
     """PyTorch's norms over the last axis, and x * rsqrt(mean(x ** 2) + eps)."""
-    if not _is_activations(node):
+    if not _is_activations(node) or node.shape[-1] < 0:
         return None
     if node.op in ("aten.layer_norm.default", "aten.rms_norm.default") and len(node["normalized_shape"]) == 1:
         x, eps = node["input"], torch.finfo(torch.float32).eps if node["eps"] is None else node["eps"]
@@ -114,27 +158,37 @@ def match_activations(node: Node, context: Context) -> Node | None:
 
 @rule
 def match_arithmetic(node: Node, context: Context) -> Node | None:
-    """Sums and products of equal shapes or with a constant, and the functions that gates and soft caps use."""
-    if not _is_activations(node):
+    """Sums and products, and the functions that gates and soft caps use."""
+    if not _is_activations(node) or not node.op.startswith("aten."):
         return None
-    x, y = node["self"], node["other"]
-    if node.op in ("aten.tanh.default", "aten.sigmoid.default") and _is_activations(x):
-        return in_place_of(node, "activate", x=to_rows(x), activation=node.op.split(".")[1])
-    if _is_power(node, 2):
-        op, y = "mul", x
-    elif node.op == "aten.div.Tensor" and not isinstance(y, Node) and y:
-        op, y = "mul", 1 / y
-    elif node.op == "aten.mul.Tensor" or (node.op == "aten.add.Tensor" and node["alpha"] == 1):
-        op = node.op.split(".")[1]
-    else:
-        return None
-    x, y = (x, y) if _is_activations(x) else (y, x)
-    if not _is_activations(x) or x.shape != node.shape:
-        return None
-    if _is_constant(y):
-        if y == {"add": 0, "mul": 1}[op]:
-            return x
-        return in_place_of(node, op, x=to_rows(x), y=constant_row(y, node.shape))
-    if (y.shape, y.dtype) == (x.shape, x.dtype):
-        return in_place_of(node, op, x=to_rows(x), y=to_rows(y))
+    name, x, y = node.op.split(".")[1], node["self"], node["other"]
+    if name in ("tanh", "sigmoid") or (name == "softplus" and node["beta"] == 1 and node["threshold"] >= 20):
+        return in_place_of(node, "activate", x=to_rows(x), activation=name) if _is_activations(x) else None
+    if name in ("clamp", "clamp_min", "clamp_max") and _is_activations(x) and node.inputs == [x]:
+        return in_place_of(node, "clamp", x=to_rows(x), low=node["min"], high=node["max"])
+    if _is_power(node, 2) or name == "square":
+        return _combined(node, "mul", x, x)
+    if name == "neg" or (node.op == "aten.div.Tensor" and not isinstance(y, Node) and y):
+        return _combined(node, "mul", x, -1 if name == "neg" else 1 / y)
+    if node.op == "aten.sub.Tensor" and node["alpha"] == 1:
+        negated = -y if not isinstance(y, Node) else _combined(y, "mul", y, -1) or aten("neg.default", y, self=y)
+        return _combined(node, "add", x, negated)
+    if node.op == "aten.mul.Tensor" or (node.op == "aten.add.Tensor" and node["alpha"] == 1):
+        return _combined(node, name, x, y)
     return None
+
+
+def _combined(like: Node, op: str, x: Any, y: Any) -> Node | None:
+    if not _is_activations(x) or (x.shape != like.shape and _is_activations(y)):
+        x, y = y, x
+    if not _is_activations(x) or not (_is_constant(y) or _is_rows(y)):
+        return None
+    x = x if x.shape == like.shape else expand(x, like.shape)
+    if _is_constant(y):
+        is_neutral = y == {"add": 0, "mul": 1}[op]
+        return x if is_neutral else in_place_of(like, op, x=to_rows(x), y=constant_row(y, like.shape))
+    served = torch.arange(y.width).view(tuple(map(abs, y.shape))).expand(tuple(map(abs, like.shape))).flatten()
+    repeat = int((served == 0).cumprod(0).sum())
+    if not served.equal(torch.arange(like.width) // repeat % y.width):
+        y, repeat = expand(y, like.shape), 1
+    return in_place_of(like, op, x=to_rows(x), y=to_rows(y), repeat=repeat)

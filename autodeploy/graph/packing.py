@@ -4,12 +4,20 @@ import torch
 
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.nodes import columns, from_rows, rows, to_rows
-from autodeploy.graph.rewrite import Context, evaluate, random_value, rewrite, rule
-from autodeploy.ops.layout import ATEN_LAYOUTS
-from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, Varies, in_order, map_nodes
+from autodeploy.graph.nodes import from_rows, to_rows
+from autodeploy.graph.rewrite import Context, evaluate, random_value, rewrite
+from autodeploy.plan import CacheSpec, Node, Plan, Varies, in_order, map_nodes, rows
 
-_LAYOUTS = ATEN_LAYOUTS | {"to_rows", "from_rows"}
+_OF_WHOLE_SEQUENCES = ("length", "indices", "last_entries")
+
+
+def check_lengths(plan: Plan) -> int:
+    """Refuses a plan that still uses the length of the sequence, or has a value that belongs to no one token."""
+    for node in plan.steps():
+        is_apart = node.token_axis is not None or node.op in ("batch", "state", *_OF_WHOLE_SEQUENCES)
+        if not is_apart or any(x.op in _OF_WHOLE_SEQUENCES for x in node.inputs):
+            raise DeploymentError(f"its op {node.op} mixes tokens or depends on the length of the sequence")
+    return 0
 
 
 def tabulate_positions(plan: Plan) -> int:
@@ -30,9 +38,11 @@ def tabulate_positions(plan: Plan) -> int:
     lookups: dict[Node, Node] = {}
 
     def look_up(node: Node) -> Node:
-        if node.varies != Varies.WITH_POSITIONS or node.dtype != torch.float32 or TOKENS not in node.shape:
+        if node.varies != Varies.WITH_POSITIONS or node.dtype != torch.float32:
             return node
         source = node["x"] if node.op == "to_rows" else node
+        if source.op == "filled":
+            return node
         if source not in lookups:
             lookups[source] = rows("embedding", node.width, table=to_rows(table_of(source)), ids=positions)
         return from_rows(lookups[source], node.shape) if source is node else lookups[source]
@@ -45,26 +55,6 @@ def tabulate_positions(plan: Plan) -> int:
         if node.varies == Varies.WITH_TOKENS:
             node.args = map_nodes(node.args, look_up)
     return len(lookups)
-
-
-def cancel_layouts(plan: Plan) -> int:
-    """Between two canonical ops, any run of views, transposes and slices -> nothing, or a range of columns."""
-    plan.output = to_rows(plan.output)
-    return rewrite(plan, _as_columns)
-
-
-def _as_columns(node: Node, context: Context) -> Node | None:
-    if node.op != "to_rows":
-        return None
-    chain = in_order(node, lambda x: x.op not in _LAYOUTS)
-    first = next((x for x in chain if x.op == "from_rows"), None)
-    if first is None or first["x"].dtype != node.dtype or any(x.shape.count(TOKENS) != 1 for x in chain):
-        return None
-    source = first["x"]
-    numbered = torch.arange(3 * source.width, dtype=node.dtype).view(3, -1)
-    result = evaluate(node, {source: numbered})
-    start = int(result[0, 0])
-    return columns(source, start, start + node.width) if result.equal(numbered[:, start : start + node.width]) else None
 
 
 def check_tokens_apart(plan: Plan) -> int:
@@ -84,42 +74,48 @@ def check_tokens_apart(plan: Plan) -> int:
 
 
 def _keeps_tokens_apart(node: Node, generator: torch.Generator) -> bool:
-    if TOKENS not in node.shape:
-        return False
     values = {x: random_value(x, 3, generator) for x in node.inputs}
 
     def alone(token: int) -> torch.Tensor:
-        cut = {x: v.narrow(x.shape.index(TOKENS), token, 1) if TOKENS in x.shape else v for x, v in values.items()}
+        cut = {x: v if x.token_axis is None else v.chunk(3, x.token_axis)[token] for x, v in values.items()}
         return ops.run(node, map_nodes(node.args, cut.__getitem__))
 
     try:
-        joined = torch.cat([alone(token) for token in range(3)], node.shape.index(TOKENS))
+        joined = torch.cat([alone(token) for token in range(3)], node.token_axis or 0)
         return torch.allclose(evaluate(node, values), joined, rtol=1e-4, atol=1e-5, equal_nan=True)
     except (RuntimeError, IndexError):
         return False
 
 
-@rule
-def attach_caches(node: Node, context: Context) -> Node | None:
-    """attention(q, k, v) -> paged_attention(write_cache(q, k, v)). Each call has a cache of its own."""
-    if node.op != "attention":
-        return None
-    caches, heads = context.plan.caches, node["kv_heads"]
-    state = {"cache": Node("cache", (), index=len(caches)), "batch": Node("batch", ())}
-    caches.append(CacheSpec(heads, node["key"].width // heads, node["value"].width // heads, node["window"]))
-    query = rows(
-        "write_cache", node["query"].width, **{name: node[name] for name in ("query", "key", "value")}, **state
-    )
-    options = {name: node[name] for name in ("scale", "window", "softcap", "sinks")}
-    return rows("paged_attention", node.width, query=query, **state, **options)
+def attach_caches(plan: Plan) -> int:
+    """attention(q, k, v) -> paged_attention(write_cache(q, k, v)). A layer that reuses keys and values only reads."""
+    writers: dict[tuple[Node, Node], Node] = {}
+
+    def attach(node: Node, context: Context) -> Node | None:
+        if node.op != "attention":
+            return None
+        query, key, value, heads = node["query"], node["key"], node["value"], node["kv_heads"]
+        spec = CacheSpec(heads, key.width // heads, value.width // heads, node["window"])
+        writer = writers.get((key, value))
+        if writer is None or plan.caches[writer["cache"]["index"]] != spec or writer not in in_order(query):
+            state = {"cache": Node("cache", (), index=len(plan.caches)), "batch": Node("batch", ())}
+            plan.caches.append(spec)
+            query = writer = writers[key, value] = rows(
+                "write_cache", query.width, query=query, key=key, value=value, **state
+            )
+        options = {name: node[name] for name in ("scale", "window", "softcap", "sinks", "chunked", "slopes")}
+        return rows("paged_attention", node.width, query=query, cache=writer["cache"], batch=writer["batch"], **options)
+
+    rewrite(plan, attach)
+    return len(plan.caches)
 
 
 def select_logit_rows(plan: Plan) -> int:
-    """After the last attention no token needs another, so only the rows whose logits are wanted go on."""
+    """After the last attention or recurrence no token needs another, so only rows whose logits are wanted go on."""
     steps = plan.steps()
     on_all_tokens = {node for node in steps if node.varies != Varies.WITH_TOKENS or not node.inputs}
     for node in reversed(steps):
-        if node in on_all_tokens or node.op in ("paged_attention", "overlay", "embedding"):
+        if node in on_all_tokens or node["batch"] or node.op == "embedding":
             on_all_tokens.update([node, *node.inputs])
     selected: dict[Node, Node] = {}
 
@@ -127,7 +123,7 @@ def select_logit_rows(plan: Plan) -> int:
         if node not in on_all_tokens or node.is_constant:
             return node
         if node not in selected:
-            is_rows = "." not in node.op and node.op != "from_rows"
+            is_rows = "." not in node.op and node.op not in ("from_rows", "filled")
             x = node if is_rows else to_rows(node)
             kept = Node("select_rows", x.shape, x.dtype, x=x, batch=Node("batch", ()))
             selected[node] = kept if is_rows else from_rows(kept, node.shape)

@@ -2,28 +2,45 @@
 
 from collections.abc import Collection
 
-from autodeploy.graph import fuse, match_attention, match_dense, packing
+from autodeploy.graph import (
+    fuse,
+    layouts,
+    match_attention,
+    match_dense,
+    match_experts,
+    match_latent,
+    match_rope,
+    packing,
+)
 from autodeploy.graph.rewrite import Pass
 from autodeploy.plan import Plan
 
 PASSES: list[Pass] = [
     # ATen ops become canonical ones. Large patterns go first, before their parts are taken.
     match_attention.match_attention,
-    match_attention.match_rope,
+    match_rope.match_rope,
+    match_experts.match_dense_experts,
+    match_experts.match_routers,
+    match_experts.match_experts,
+    match_dense.match_recurrences,
     match_dense.match_embeddings,
     match_dense.match_linears,
     match_dense.match_norms,
     match_dense.match_activations,
     match_dense.match_arithmetic,
     # One sequence becomes pieces of many.
+    packing.check_lengths,
     packing.tabulate_positions,
-    packing.cancel_layouts,
+    layouts.cancel_layouts,
+    match_latent.match_latent_attention,
+    layouts.merge_duplicates,
     packing.check_tokens_apart,
     packing.attach_caches,
     packing.select_logit_rows,
     # These only save time.
     fuse.fuse_affine,
     fuse.fuse_gate_up,
+    fuse.fuse_expert_gate,
     fuse.fuse_activation,
     fuse.fuse_qkv,
     fuse.fuse_add_norm,

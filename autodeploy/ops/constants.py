@@ -29,7 +29,7 @@ class Constants:
                 values[node] = self.tensors[node["name"]]
             elif node.op == "all_positions":
                 values[node] = torch.arange(self.max_positions).unsqueeze(1)
-            elif node.op in ATEN_LAYOUTS | ATEN_JOINS:
+            elif node.op in ATEN_LAYOUTS | ATEN_JOINS or node.op == "aten.index_select.default":
                 values[node] = ops.run(node, map_nodes(node.args, values.__getitem__))
             else:
                 values[node] = ops.run(node, map_nodes(node.args, lambda x: values[x].to(x.dtype)))

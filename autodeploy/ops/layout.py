@@ -16,7 +16,7 @@ ATEN_LAYOUTS = frozenset(
         *("chunk.default", "unbind.int", "repeat_interleave.self_int"),
     )
 )
-ATEN_JOINS = frozenset({"aten.cat.default", "aten.stack.default"})
+ATEN_JOINS = frozenset(f"aten.{name}.default" for name in ("cat", "stack", "slice_scatter", "select_scatter"))
 
 
 def to_rows(x: Tensor, axis: int, per_token: int = 1) -> Tensor:

@@ -1,0 +1,122 @@
+"""Works out what a model does to its attention scores, by running that code on a few positions far apart."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.errors import DeploymentError
+from autodeploy.graph.nodes import constant
+from autodeploy.ops.attention import first_visible
+from autodeploy.ops.constants import Constants
+from autodeploy.ops.layout import ATEN_LAYOUTS
+from autodeploy.plan import IRREGULAR, TOKENS, Node, Plan, Varies, in_order, map_nodes
+
+_HIDDEN = -9000  # A score this far down has no weight. The oldest models subtract 10,000.
+_FARTHEST = 2**22  # float32 still tells neighbouring positions apart.
+# Besides element-wise ops, these give the same for a pair of positions whichever other positions are there.
+_BY_PAIR = {"_to_copy", "index_select", "index", "where", "masked_fill", "max", "__and__", "__or__", "floor_divide"}
+
+
+@dataclass
+class Mask:
+    scale: float = 1.0
+    window: int | None = None
+    chunked: bool = False
+    slopes: Node | None = None
+
+
+def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
+    """`root` is a mask, or what becomes of `scores` before the softmax. Refuses all that paged attention lacks."""
+    nodes = in_order(root, lambda node: node is scores or node.is_constant)
+    for node in nodes[:-1] if root is scores else nodes:
+        if node.op == "token_ids" or (node.is_constant and any(x.op == "weight" for x in in_order(node))):
+            raise DeploymentError("its attention mask depends on the tokens or on weights")
+    constants = {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant}
+    limit = min(plan.max_positions or _FARTHEST, _FARTHEST)
+
+    def biases(positions: list[int], raw: Tensor | None = None) -> Tensor:
+        """[heads, query, key], less what a query adds to all its scores alike."""
+        count, given = len(positions), dict(constants)
+        if scores is not None:
+            given[scores] = (torch.zeros(heads, count, count) if raw is None else raw).view(_sized(scores, count))
+        result = _evaluate(nodes, given, torch.tensor(positions))
+        if result.dtype == torch.bool:
+            result = torch.where(result, 0.0, -torch.inf)
+        result = result.double().reshape(-1, count, count).expand(heads, -1, -1)
+        return result - result.diagonal(dim1=1, dim2=2).unsqueeze(2)
+
+    slopes = -biases([0, 1])[:, 1, 0]
+    if (slopes > -_HIDDEN).any():
+        slopes = torch.zeros_like(slopes)
+    elif slopes.any() and (far := min(limit - 1, 1000)) and (step := -biases([0, far])[:, 1, 0]).max() < -_HIDDEN:
+        slopes = step / far  # A longer way rounds less.
+
+    def is_beyond(position: int) -> bool:
+        return bool(biases([0, position])[0, 1, 0] + slopes[0] * position < _HIDDEN)
+
+    window = bisect_left(range(limit), True, 1, key=is_beyond) if is_beyond(limit - 1) else None
+    edges = [0, 3, 100, 10_000, limit - 2, *(window * n for n in (1, 2, 3) if window)]
+    positions = sorted({min(max(0, edge + offset), limit - 1) for edge in edges for offset in (-1, 0, 1)})
+    at, found = torch.tensor(positions), biases(positions)
+    distance = at[:, None] - at
+    found += slopes.view(-1, 1, 1) * distance
+    rounding = 1e-4 + 1e-5 * slopes.abs().view(-1, 1, 1) * limit
+    for chunked in (False, True):
+        visible = (distance >= 0) & (at >= first_visible(at, window, chunked)[:, None])
+        if torch.where(visible, found.abs() <= rounding, found < _HIDDEN).all():
+            scale = 1.0 if scores is None else _scale(lambda raw: biases([0, 1], raw)[:, 1, 0] + slopes, heads)
+            return Mask(scale, window, chunked, constant(plan, slopes.float()) if slopes.any() else None)
+    raise DeploymentError("its attention mask is not causal, a sliding window, chunks or ALiBi")
+
+
+def _scale(result: Callable[[Tensor], Tensor], heads: int) -> float:
+    """The factor by which a score grows on its way, if that is all that happens to it."""
+    factors = []
+    for value in (1024.0, -1.0, 30.0, -1e5):
+        raw = torch.zeros(heads, 2, 2)
+        raw[:, 1, 0] = value
+        factors.append(result(raw) / value)
+    if not all(torch.allclose(factor, factors[-1][0], rtol=1e-2) for factor in factors):
+        raise DeploymentError("its attention scores are not a plain multiple of query times key")
+    return float(factors[-1][0])
+
+
+def _sized(node: Node, tokens: int) -> list[int]:
+    return [-size * tokens if size < 0 else size for size in node.shape]
+
+
+def _evaluate(nodes: list[Node], given: dict[Node, Tensor], positions: Tensor) -> Tensor:
+    values = dict(given)
+    for node in (node for node in nodes if node not in given):
+        if IRREGULAR in node.shape or node.op == "length" or min(node.shape, default=0) < TOKENS:
+            raise DeploymentError("its attention mask depends on the length of the sequence")
+        args = map_nodes(node.args, values.__getitem__)
+        if node.op in ("positions", "indices"):
+            values[node] = positions.unsqueeze(1).expand(-1, node.width)
+        elif node.op == "last_entries":
+            values[node] = args["x"].index_select(
+                args["dim"], positions - positions[-1] - 1 + args["x"].shape[args["dim"]]
+            )
+        elif node.op == "aten.reshape.default":
+            values[node] = args["self"].reshape(_sized(node, len(positions)))
+        elif _works_by_pair(node, args):
+            values[node] = ops.run(node, args)
+        else:
+            raise DeploymentError(f"its attention mask is made with {node.op}, which paged attention cannot follow")
+    return values[nodes[-1]]
+
+
+def _works_by_pair(node: Node, args: dict[str, Tensor]) -> bool:
+    if "." not in node.op or node.op in ATEN_LAYOUTS:
+        return node.varies != Varies.WITH_TOKENS or "." in node.op
+    name = node.op.split(".")[1]
+    if name in ("triu", "tril"):
+        return node["diagonal"] == (name == "triu")
+    if name == "sum":  # Of padding tokens, of which there are none.
+        return not args["self"].any()
+    keeps_tokens = min(node.shape, default=0) < 0 or all(min(x.shape, default=0) >= 0 for x in node.inputs)
+    return keeps_tokens and (name in _BY_PAIR or torch.Tag.pointwise in ops.function_of(node.op).tags)  # type: ignore[attr-defined]

@@ -1,0 +1,50 @@
+"""Latent attention: where keys and values are products of one narrow vector, that vector is all that is cached."""
+
+import torch
+from torch import Tensor
+
+from autodeploy.graph.nodes import aten, constant, gather, picks, reshape
+from autodeploy.graph.rewrite import Context, rule
+from autodeploy.plan import Node, rows
+
+
+@rule
+def match_latent_attention(node: Node, context: Context) -> Node | None:
+    """With key = [K c, r] and value = V c: attend with [K' q, q's rest] to key [c, r] and value c, then apply V."""
+    if node.op != "attention":
+        return None
+    plan, heads, query = context.plan, node["kv_heads"], node["query"]
+    (expanded, *others), value_index = picks(plan, node["value"])
+    sources, key_index = picks(plan, node["key"])
+    if others or expanded.op != "linear" or expanded["bias"] or expanded["activation"]:
+        return None
+    if len(sources) != 2 or expanded not in sources or query.width != node["key"].width:
+        return None
+    latent, key_index = expanded["x"], key_index.view(heads, -1)
+    start = 0 if sources[0] is expanded else sources[0].width
+    is_expanded = (key_index >= start) & (key_index < start + expanded.width)
+    own, shared = is_expanded[0], key_index[0, ~is_expanded[0]]
+    if not (is_expanded == own).all() or not (key_index[:, ~own] == shared).all():
+        return None
+    if 2 * latent.width + len(shared) >= node["key"].width + node["value"].width:
+        return None
+
+    def matrices(index: Tensor) -> Node:
+        like = Node("", (index.numel(), latent.width))
+        chosen = aten(
+            "index_select.default", like, self=expanded["weight"], dim=0, index=constant(plan, index.flatten())
+        )
+        return reshape(chosen, (heads, index.numel() // heads, latent.width))
+
+    places, to_keys = torch.arange(query.width).view(heads, -1), matrices(key_index[:, own] - start)
+    to_latent = aten("transpose.int", Node("", (heads, latent.width, to_keys.shape[1])), self=to_keys, dim0=1, dim1=2)
+    x = gather(plan, [query], places[:, own].flatten())
+    absorbed = rows("expert_linear", heads * latent.width, x=x, weight=to_latent)
+    index = torch.cat([torch.arange(absorbed.width).view(heads, -1), absorbed.width + places[:, ~own]], dim=1)
+    operands = {
+        "query": gather(plan, [absorbed, query], index.flatten()),
+        "key": gather(plan, [latent, *sources], torch.cat([torch.arange(latent.width), latent.width + shared])),
+        "value": latent,
+    }
+    attended = rows("attention", absorbed.width, **node.args | operands | {"kv_heads": 1})
+    return rows("expert_linear", node.width, x=attended, weight=matrices(value_index))

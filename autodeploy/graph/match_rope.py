@@ -1,0 +1,72 @@
+"""Finds rotary position embedding, on its way into attention and however it is spelt.
+
+Such code is a polynomial in x, cos and sin, so agreeing with our op on random values proves that it is our op.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from autodeploy.graph.nodes import aten, from_rows, gather, to_rows
+from autodeploy.graph.rewrite import evaluate, random_value, regions, substitute
+from autodeploy.ops.constants import Constants
+from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
+from autodeploy.plan import Node, Plan, Varies, in_order, rows
+
+_MOVES = ATEN_LAYOUTS | ATEN_JOINS | {"to_rows"}
+_ROPE_OPS = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul")} | ATEN_LAYOUTS | ATEN_JOINS
+_ROPE_OPS |= {f"aten.{name}.default" for name in ("neg", "view_as_complex", "view_as_real")}
+
+
+def match_rope(plan: Plan) -> int:
+    """x * cos + partner(x) * sin, for a whole query or key or else for a part of one."""
+    found: dict[Node, Node] = {}
+    seen: set[Node] = set()
+    stack = [node[name]["x"] for node in plan.steps() if node.op == "attention" for name in ("query", "key")]
+    while stack:
+        if (root := stack.pop()) not in seen and root.varies == Varies.WITH_TOKENS and root.token_axis is not None:
+            seen.add(root)
+            if turned := _as_rope(root, plan):
+                found[root] = turned
+            elif root.op in _MOVES:
+                stack += root.inputs
+    substitute(plan, found)
+    return len(found)
+
+
+def _as_rope(root: Node, plan: Plan) -> Node | None:
+    generator = torch.Generator().manual_seed(0)
+    for x, angles in regions(root, lambda node: node.op in _ROPE_OPS):
+        if x.width != root.width or x.dtype != torch.float32 or len(angles) not in (1, 2):
+            continue
+        if any(angle.varies != Varies.WITH_POSITIONS or angle.token_axis is None for angle in angles):
+            continue
+        values = {node: random_value(node, 2, generator) for node in (x, *angles)}
+        expected, trial = evaluate(root, values), Plan(root)
+        for candidate in _spellings(x, angles, root.shape[-1], trial):
+            new = from_rows(candidate, root.shape)
+            tables = {
+                node: Constants(trial.tensors)(node) for node in in_order(new, values.__contains__) if node.is_constant
+            }
+            if torch.allclose(evaluate(new, values | tables), expected, atol=1e-6):
+                plan.tensors.update({node["name"]: value for node, value in tables.items()})
+                return new
+    return None
+
+
+def _spellings(x: Node, angles: list[Node], head_dim: int, plan: Plan) -> Iterator[Node]:
+    """Pairs are neighbours or halves, or neighbours that come out as halves. A pair may share one cos and sin."""
+    if len(angles) == 1 and angles[0].dtype.is_complex:
+        angles = [aten(f"{part}.default", Node("", angles[0].shape), self=angles[0]) for part in ("real", "imag")]
+    width = angles[0].width
+    if len(angles) != 2 or angles[1].width != width or head_dim % 2 or any(a.dtype != torch.float32 for a in angles):
+        return
+    columns, source = torch.arange(width), to_rows(x)
+    halved = gather(plan, [source], torch.arange(x.width).view(-1, head_dim // 2, 2).transpose(1, 2).flatten())
+    forms = [(source, columns, False), (source, columns, True), (source, columns.repeat(2), False)]
+    forms += [(source, columns.repeat_interleave(2), True), (halved, columns.repeat(2), False)]
+    for (operand, index, interleaved), pair in itertools.product(forms, itertools.permutations(angles)):
+        if len(index) <= head_dim and len(index) % 2 == 0:
+            cos, sin = (gather(plan, [to_rows(angle)], index) for angle in pair)
+            yield rows("rope", x.width, x=operand, cos=cos, sin=sin, head_dim=head_dim, interleaved=interleaved)
