@@ -15,6 +15,7 @@ from autodeploy.factories import ExportInfo, ModelFactory
 from autodeploy.graph import verify
 from autodeploy.graph.capture import position_ids
 from autodeploy.graph.markers import with_fixed_rope
+from autodeploy.graph.ties import passes_and_ties
 from autodeploy.piece import Piece, RunPiece
 from autodeploy.report import Report
 
@@ -82,7 +83,7 @@ def _verified_program(
         program = ModuleProgram(module, info.run_piece or _without_cache(info), target.device, _dtype(target), restarts)
         vocab_size = getattr(info.embedding, "num_embeddings", program.width)
         probe = verify.make_probe(min(vocab_size, program.width), seq_len, 1, windows)
-        whole = [program.whole_pass(token_ids) for token_ids in probe.token_ids]
+        whole, has_ties = passes_and_ties(program.whole_pass, probe.token_ids)
     except Exception as error:
         raise DeploymentError(f"The code of {report.model!r} fails on a plain prompt ({describe(error)}).") from error
     expected = torch.stack([whole[sequence][position] for sequence, position in probe.scored])
@@ -91,13 +92,13 @@ def _verified_program(
         raise CheckpointError(
             f"The model's own code gives logits that are not numbers, so its weights are probably damaged{hint}."
         )
-    _choose_way(program, probe, expected, report)
+    _choose_way(program, _WITHOUT_CACHE[-1:] if has_ties else _WITH_CACHE + _WITHOUT_CACHE, probe, expected, report)
     return program, vocab_size
 
 
-def _choose_way(program: ModuleProgram, probe: verify.Probe, expected: Tensor, report: Report) -> None:
+def _choose_way(program: ModuleProgram, ways: list[Way], probe: verify.Probe, expected: Tensor, report: Report) -> None:
     faults = []
-    for way in _WITH_CACHE + _WITHOUT_CACHE:
+    for way in ways:
         program.way = way
         try:
             if way.use_cache and not program.cache_bytes(2):
