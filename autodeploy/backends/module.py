@@ -1,6 +1,5 @@
 """Runs the unmodified module, one sequence after another, each with a cache of the module's own making."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,12 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.backends.program import Program
-from autodeploy.errors import describe
+from autodeploy.errors import as_request_error
 from autodeploy.ops import sampling
 from autodeploy.piece import Piece, RunPiece
 from autodeploy.step import StepInput
-
-logger = logging.getLogger(__name__)
 
 Attributes = dict[nn.Module, dict[str, Any]]
 
@@ -87,8 +84,7 @@ class ModuleProgram(Program):
                     raise
                 slot.cache = None
                 if not had_cache:
-                    logger.warning("The model's own code failed on a request (%s)", describe(error))
-                    slot.error = error.with_traceback(None)
+                    slot.error = as_request_error(error.with_traceback(None), "The model's own code")
         return torch.full((num_logits, self.width), torch.nan, device=self.device)
 
     def _advance(self, slot: _Slot, num_logits: int) -> Tensor:
@@ -156,6 +152,9 @@ class ModuleProgram(Program):
 
     def forget(self, state_slot: int) -> None:
         self._slots.pop(state_slot, None)
+
+    def fault(self, state_slot: int) -> Exception | None:
+        return self._slots.get(state_slot, _Slot()).error
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)

@@ -72,6 +72,10 @@ class Program(ABC):
     def forget(self, state_slot: int) -> None:  # noqa: B027
         """The sequence in this slot has ended."""
 
+    def fault(self, state_slot: int) -> Exception | None:
+        """What made the logits of the sequence in this slot NaN, if the program knows."""
+        return None
+
     def upload(self, tensor: Tensor) -> Tensor:
         """The tensor on the device. The host does not wait."""
         return tensor

@@ -138,7 +138,7 @@ class Engine:
     def _take(self, entry: _Open, outcome: Outcome, token: int | None) -> None:
         completion = outcome.completion
         if outcome.error or token == -1:
-            raise outcome.error or RequestError(_NO_DISTRIBUTION)
+            raise outcome.error or self.program.fault(completion.state_slot) or RequestError(_NO_DISTRIBUTION)
         if outcome.prompt_scores:
             completion.prompt_logprobs += outcome.prompt_scores.read()
         if outcome.prompt_logits is not None:
