@@ -128,7 +128,7 @@ class LlmArgs(BaseSettings):
 
     model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
     revision: str | None = None
-    model_factory: str = "AutoModelForCausalLM"
+    model_factory: str = "auto"
     model_kwargs: dict[str, Any] = {}
     skip_loading_weights: bool = False
     trust_remote_code: bool = False
@@ -227,8 +227,10 @@ class LlmArgs(BaseSettings):
 
     def create_factory(self) -> "ModelFactory":
         from autodeploy.factories import ModelFactoryRegistry
+        from autodeploy.factories.image_text import choose_factory
 
-        return ModelFactoryRegistry.get(self.model_factory)(
+        make = choose_factory if self.model_factory == "auto" else ModelFactoryRegistry.get(self.model_factory)
+        return make(
             model=self.model,
             model_kwargs=self.model_kwargs,
             tokenizer=self.tokenizer if isinstance(self.tokenizer, str) else None,

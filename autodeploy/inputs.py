@@ -1,4 +1,4 @@
-"""From a prompt, as the caller gave it, to token ids."""
+"""From a prompt, as the caller gave it, to token ids and the tensors of its pictures."""
 
 import json
 import operator
@@ -6,52 +6,110 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
+
 from autodeploy.errors import InvalidRequestError, describe, suggestion
+from autodeploy.pictures import read_picture
+from autodeploy.placeholders import Typed, media_tokens
+from autodeploy.processing import Processed, image_options, process, with_tokens
 from autodeploy.sampling_params import SamplingParams
 
 Prompt = str | list[int] | dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
 _CHAT_KEYS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
-_KEYS = ("prompt", "prompt_token_ids", "messages", "multi_modal_data", "chat_template_kwargs", *_CHAT_KEYS)
+_MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs")
+_KEYS = ("prompt", "prompt_token_ids", "messages", "chat_template_kwargs", *_MEDIA_KEYS, *_CHAT_KEYS)
+_PICTURE_KEYS = ("image", "image_url", "url", "path")
+_TILING_OPTIONS = {"do_image_splitting", "crop_to_patches", "do_pan_and_scan"}
 
 
 class ADInputProcessor:
-    """Takes text, token ids, or a dict with `prompt`, `prompt_token_ids` or `messages`. It changes none of them."""
+    """Takes text, token ids, or a dict with `prompt`, `prompt_token_ids` or `messages`. It changes none of them.
 
-    def __init__(self, tokenizer: Any, processor: Any = None) -> None:
-        self.tokenizer, self.processor = tokenizer, processor
+    Without `allow_paths`, a picture may not name a file of this machine.
+    """
+
+    def __init__(self, tokenizer: Any, processor: Any = None, allow_paths: bool = True) -> None:
+        self.tokenizer, self.processor, self.allow_paths = tokenizer, processor, allow_paths
+        self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
+        self._media_tokens = media_tokens(processor)
 
     def __call__(self, inputs: Prompt, sampling_params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
-        """The token ids, and any further inputs for the model."""
+        """The token ids and, if there are pictures, the processor's tensors as `{"multimodal_data": ...}`."""
         prompt = _as_dict(inputs)
         if "prompt_token_ids" in prompt:
-            token_ids = _integers(prompt["prompt_token_ids"])
-        elif "messages" in prompt:  # The template writes the special tokens itself.
-            token_ids = self._encode(self._render(prompt), add_special_tokens=False)
+            result = Processed(_integers(prompt["prompt_token_ids"]))
+        elif "messages" in prompt:
+            result = self._chat(prompt)
         else:
-            token_ids = self._encode(prompt["prompt"], sampling_params.add_special_tokens)
-        return token_ids[-(sampling_params.truncate_prompt_tokens or 0) :], None
+            result = self._process(prompt, prompt["prompt"], _pictures_of(prompt), sampling_params.add_special_tokens)
+        if 0 < (keep := sampling_params.truncate_prompt_tokens or 0) < len(result.token_ids):
+            result = self._truncated(result, len(result.token_ids) - keep)
+        return result.token_ids, {"multimodal_data": result.data} if result.data else None
 
-    def _need_tokenizer(self) -> Any:
-        if self.tokenizer is None:
-            raise InvalidRequestError("Text needs a tokenizer. Pass token ids, or start without skip_tokenizer_init.")
-        return self.tokenizer
+    def example(self) -> Processed:
+        """A short prompt around one small picture, with which a deployment is verified."""
+        pixels = numpy.random.default_rng(0).integers(256, size=(56, 84, 3), dtype=numpy.uint8)
+        prompt = {"mm_processor_kwargs": dict.fromkeys(image_options(self.processor) & _TILING_OPTIONS, False)}
+        question = "What do you see in it?"
+        try:
+            content = [{"type": "image", "image": pixels}, question]
+            return self._chat(prompt | {"messages": [{"role": "user", "content": content}]})
+        except InvalidRequestError:
+            return self._process(prompt, f"{getattr(self.processor, 'image_token', '')}{question}", [pixels], True)
 
-    def _encode(self, text: Any, add_special_tokens: bool) -> list[int]:
+    def _chat(self, prompt: dict[str, Any]) -> Processed:
+        typed = Typed(self._need_tokenizer(), self._media_tokens)
+        text, pictures = self._render(prompt, typed)
+        # A tokenizer's template writes the special tokens itself. A processor's may leave the first to the tokenizer.
+        bos = self.tokenizer.bos_token
+        add_special_tokens = bool(getattr(self.processor, "chat_template", None)) and not (bos and text.startswith(bos))
+        result = self._process(prompt, typed.with_ends(text), pictures, add_special_tokens)
+        return with_tokens(result, typed.spellings(result.token_ids)) if typed.ends else result
+
+    def _process(self, prompt: dict[str, Any], text: Any, pictures: list[Any], add_special_tokens: bool) -> Processed:
         if not isinstance(text, str):
             raise InvalidRequestError(f"'prompt' must be a string, not {type(text).__name__}.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"The prompt has a lone surrogate at character {error.start}.") from None
-        return list(self._need_tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if pictures:
+            self._need_processor()
+        elif not any(token in text for token in self._media_tokens):
+            encode = self._need_tokenizer().encode
+            return Processed(list(encode(text, add_special_tokens=add_special_tokens, verbose=False)))
+        images = [read_picture(picture, number, self.allow_paths) for number, picture in enumerate(pictures)]
+        return process(self.processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
 
-    def _render(self, prompt: dict[str, Any]) -> str:
+    def _truncated(self, result: Processed, cut: int) -> Processed:
+        if result.data:
+            media = set(self.processor.tokenizer.convert_tokens_to_ids(self._media_tokens))
+            first = next((at for at, token in enumerate(result.token_ids) if token in media), 0)
+            if cut > first:
+                raise InvalidRequestError(
+                    "truncate_prompt_tokens would cut into a picture. Raise it to"
+                    f" {len(result.token_ids) - first}, or leave the picture out."
+                )
+        return with_tokens(result, [[token] * (at >= cut) for at, token in enumerate(result.token_ids)])
+
+    def _need_processor(self) -> None:
+        if getattr(self.processor, "image_processor", None) is None:
+            raise InvalidRequestError(f"This deployment takes text only. {self.why_text_only}")
+
+    def _need_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise InvalidRequestError("Text needs a tokenizer. Pass token ids, or start without skip_tokenizer_init.")
+        return self.tokenizer
+
+    def _render(self, prompt: dict[str, Any], typed: Typed) -> tuple[str, list[Any]]:
+        """The chat as one text, and its pictures in order."""
         tokenizer, messages, extra = self._need_tokenizer(), prompt["messages"], prompt.get("chat_template_kwargs", {})
         if not isinstance(extra, Mapping):
             raise InvalidRequestError("'chat_template_kwargs' must be a dict.")
         options = {**extra, **{key: prompt[key] for key in _CHAT_KEYS if key in prompt}}
+        options |= {key: typed.hidden(options[key]) for key in ("tools", "documents") if key in options}
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         renderer = self.processor if getattr(self.processor, "chat_template", None) else tokenizer
         if not (options.get("chat_template") or renderer.chat_template):
@@ -65,8 +123,12 @@ class ADInputProcessor:
         def render(messages: list[dict[str, Any]], **changes: Any) -> str:
             return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
 
-        as_parts = _wants_parts(render)
-        normalised = [_normalised(message, number, as_parts) for number, message in enumerate(messages)]
+        as_parts, pictures = _wants_parts(render), list[Any]()
+        normalised = [
+            typed.hidden(_normalised(item, number, as_parts, pictures)) for number, item in enumerate(messages)
+        ]
+        if pictures:
+            self._need_processor()
         try:
             text = render(normalised)
             unused = [
@@ -79,7 +141,7 @@ class ADInputProcessor:
                 f"The chat template does not use {unused[0]!r}, so the model would not see them. Give a 'chat_template'"
                 " that does, or put them in a message."
             )
-        return text
+        return text, pictures
 
 
 def _as_dict(inputs: Any) -> dict[str, Any]:
@@ -95,10 +157,24 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
         raise InvalidRequestError("A prompt dict needs 'prompt', 'prompt_token_ids' or 'messages'.")
     if "messages" not in prompt and (stray := prompt.keys() & {*_CHAT_KEYS, "chat_template_kwargs"}):
         raise InvalidRequestError(f"{stray.pop()!r} applies only together with 'messages'.")
-    media = prompt.get("multi_modal_data", {})
-    if not isinstance(media, Mapping) or any(not isinstance(items, list | None) or items for items in media.values()):
-        raise InvalidRequestError("multi_modal_data is not supported: this deployment takes text only.")
+    if "messages" in prompt and "multi_modal_data" in prompt:
+        raise InvalidRequestError("'messages' cannot go with 'multi_modal_data'. Put the pictures in the messages.")
+    if _pictures_of(prompt) and "prompt_token_ids" in prompt:
+        raise InvalidRequestError("'multi_modal_data' goes with the text in 'prompt', not with 'prompt_token_ids'.")
     return prompt
+
+
+def _pictures_of(prompt: dict[str, Any]) -> list[Any]:
+    def listed(items: Any) -> list[Any]:
+        is_several = isinstance(items, list | tuple) or getattr(items, "ndim", 0) == 4
+        return list(items) if is_several else [] if items is None else [items]
+
+    media = prompt.get("multi_modal_data", {})
+    if not isinstance(media, Mapping):
+        raise InvalidRequestError("multi_modal_data must be a dict such as {'image': [...]}.")
+    if others := [key for key in media if key != "image" and listed(media[key])]:
+        raise InvalidRequestError(f"multi_modal_data takes only 'image', not {others[0]!r}.")
+    return listed(media.get("image"))
 
 
 def _integers(values: Any) -> list[int]:
@@ -122,8 +198,8 @@ def _wants_parts(render: Any) -> bool:
     return not shows("\0probe") and shows([{"type": "text", "text": "\0probe"}])
 
 
-def _normalised(message: Any, number: int, as_parts: bool) -> dict[str, Any]:
-    """A copy in the form that templates expect."""
+def _normalised(message: Any, number: int, as_parts: bool, pictures: list[Any]) -> dict[str, Any]:
+    """A copy in the form that templates expect. Its pictures are added to `pictures`."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(f"Message {number} must be a dict with a 'role'.")
     # Templates pass over a role that they do not know, and some have roles of their own. So a near miss is refused.
@@ -134,13 +210,9 @@ def _normalised(message: Any, number: int, as_parts: bool) -> dict[str, Any]:
     if "content" not in message and not message.get("tool_calls"):
         raise InvalidRequestError(f"Message {number} has no 'content'.")
     content = result.get("content", "")
-    parts = content if isinstance(content, list | tuple) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise InvalidRequestError(
-            f"Message {number} has content that is not text, and this deployment takes text only."
-        )
-    result["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)  # type: ignore[arg-type]
+    parts = [_part(part, number, pictures) for part in (content if isinstance(content, list | tuple) else [content])]
+    is_text = all(part["type"] == "text" for part in parts)
+    result["content"] = "\n".join(part["text"] for part in parts) if is_text and not as_parts else parts
     if calls := result.pop("tool_calls", None):
         try:
             result["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
@@ -149,6 +221,19 @@ def _normalised(message: Any, number: int, as_parts: bool) -> dict[str, Any]:
                 f"Message {number} has a tool call that is not valid ({describe(error)})."
             ) from None
     return result
+
+
+def _part(part: Any, number: int, pictures: list[Any]) -> dict[str, str]:
+    fields = part if isinstance(part, Mapping) else {"type": "text", "text": part}
+    if fields.get("type") == "text" and isinstance(fields.get("text"), str):
+        return {"type": "text", "text": fields["text"]}
+    if fields.get("type") not in ("image", "image_url"):
+        raise InvalidRequestError(f"Message {number} has content that is neither a text nor an 'image' part.")
+    sources = [fields[key] for key in _PICTURE_KEYS if fields.get(key) is not None]
+    if len(sources) != 1:
+        raise InvalidRequestError(f"An image part of message {number} needs one of: {', '.join(_PICTURE_KEYS)}.")
+    pictures.append(sources[0].get("url") if isinstance(sources[0], Mapping) else sources[0])
+    return {"type": "image"}
 
 
 def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,15 +46,20 @@ class LLM(TorchLLM):
         args = LlmArgs(**{name: value for name, value in named.items() if value is not None}, **kwargs)
         self.factory = args.create_factory()
         self.factory.prefetch_checkpoint()
-        tokenizer, processor = None, None
+        tokenizer = None
+        processor: Any = None
         if not args.skip_tokenizer_init:
             tokenizer = self.factory.init_tokenizer() if isinstance(args.tokenizer, str | None) else args.tokenizer
             processor = self.factory.init_processor()
+        takes_pictures = getattr(processor, "image_processor", None) is not None
+        if takes_pictures and (args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs):
+            processor.tokenizer = tokenizer
         input_processor = ADInputProcessor(tokenizer, processor)
+        example = input_processor.example if takes_pictures else None
         if hasattr(self.factory, "init_input_processor"):
             input_processor = self.factory.init_input_processor(input_processor)
 
-        deployment = deploy(args, self.factory)
+        deployment = deploy(args, self.factory, example)
         self.report = deployment.report
         builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
         super().__init__(deployment.args, tokenizer, input_processor, builder, Executor(Engine(deployment)))

@@ -18,6 +18,7 @@ class Report:
     kernels: str = ""  # The set of kernels that runs, or "pytorch".
     verified: bool = False
     max_logprob_error: float | None = None
+    takes_images: bool = False
     weight_dtype: str = ""
     kv_cache_dtype: str = ""
     kv_cache_tokens: int = 0
@@ -59,6 +60,7 @@ class Report:
             "fell back": self.fallback_reason and f"because {self.fallback_reason}",
             "backend": f"{self.backend}, {self.kernels} kernels, {self.threads} threads",
             "verified": f"yes, largest logprob error {self.max_logprob_error:.2g}" if self.verified else "no",
+            "images": self.takes_images and "taken, and verified",
             "weights": self.weight_dtype,
             "KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens",
             "window": self.window and f"{self.window:,} tokens, behind which pages are freed",

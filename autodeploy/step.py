@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 
@@ -49,9 +50,22 @@ class StepInput:
         self.token_ids.extend(token_ids)
         self.positions.extend(positions if axes == 1 else [position for position in positions for _ in range(axes)])
         self.slots.extend([pages[position // size] * size + position % size for position in positions])
+        if self.horizons:
+            self.horizons.extend(positions)
         self.query_starts.append(len(self.token_ids))
         self.context_lengths.append(positions.stop)
         self.state_slots.append(state_slot)
         self.page_starts.append(len(self.pages))
         self.pages.extend(pages)
         self.logit_rows.extend(range(len(self.token_ids) - num_logits, len(self.token_ids)))
+
+    def place(self, positions: Sequence[int]) -> None:
+        """Gives the tokens that were added last other positions, [token][axis]. Their slots stay."""
+        self.positions[-len(positions) :] = array("i", positions)
+
+    def see_ahead(self, rows: range, horizon: int) -> None:
+        """Lets these of the step's tokens see their sequence up to the position `horizon`."""
+        if not self.horizons:
+            for (start, stop), length in zip(pairwise(self.query_starts), self.context_lengths, strict=True):
+                self.horizons.extend(range(length - (stop - start), length))
+        self.horizons[rows.start : rows.stop] = array("i", [horizon] * len(rows))

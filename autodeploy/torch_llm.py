@@ -129,10 +129,14 @@ class TorchLLM:
             raise
         except Exception as error:  # It may be a factory's own.
             raise InvalidRequestError(f"The input processor failed ({describe(error)}).") from error
+        extra = dict(extra or {})
+        data = extra.pop("multimodal_data", None)
         if extra:
             raise InvalidRequestError(f"The input processor gave {', '.join(extra)}, which this model does not take.")
         mailbox = Mailbox()
-        request = self._builder.build(next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put)
+        request = self._builder.build(
+            next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put, data
+        )
         return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, mailbox, self._abort)
 
     def _abort(self, request_id: int) -> None:

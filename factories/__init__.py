@@ -2,5 +2,13 @@
 
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
+from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 
-__all__ = ["AutoModelForCausalLMFactory", "ExportInfo", "ModelFactory", "ModelFactoryRegistry", "OpenModel"]
+__all__ = [
+    "AutoModelForCausalLMFactory",
+    "AutoModelForImageTextToTextFactory",
+    "ExportInfo",
+    "ModelFactory",
+    "ModelFactoryRegistry",
+    "OpenModel",
+]

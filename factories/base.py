@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.errors import OptionError
+from autodeploy.factories.vision import Vision
 from autodeploy.piece import RunPiece
 
 
@@ -29,6 +30,7 @@ class ExportInfo:
     position_axes: int = 1  # Above 1, position_ids is [axes, batch, sequence].
     max_positions: int | None = None  # The longest sequence that the model is made for.
     run_piece: RunPiece | None = None  # For transformers mode. Without it, `forward` runs with no cache.
+    vision: Vision | None = None  # For a model that takes pictures.
 
 
 @dataclass

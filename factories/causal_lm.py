@@ -25,6 +25,8 @@ from autodeploy.sampling_params import as_list
 
 @ModelFactoryRegistry.register("AutoModelForCausalLM")
 class AutoModelForCausalLMFactory(ModelFactory):
+    auto_class = "AutoModelForCausalLM"
+
     def __init__(
         self,
         *args: Any,
@@ -111,17 +113,17 @@ class AutoModelForCausalLMFactory(ModelFactory):
         return dict(getattr(self.config, "quantization_config", None) or {})
 
     def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
-        from transformers import AutoModelForCausalLM
+        import transformers
 
         config = self.config
         # Eager attention is the definition: the other implementations leave out soft-capping.
         options = {"attn_implementation": "eager", "dtype": dtype, "trust_remote_code": self.trust_remote_code}
         with _parameters_on_meta() if device == "meta" else torch.device(device):
             try:
-                return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+                return getattr(transformers, self.auto_class).from_config(copy.deepcopy(config), **options)
             except Exception as error:
                 raise DeploymentError(
-                    f"transformers cannot build {self._model!r} as a causal language model ({describe(error)})"
+                    f"transformers cannot build {self._model!r} with {self.auto_class} ({describe(error)})"
                 ) from error
 
     def _open(self, module: nn.Module) -> OpenModel:

@@ -1,11 +1,14 @@
 """The scheduler, driven by a made-up model whose "cache" shows any page that is wrongly shared, kept or lost."""
 
 import random
+from collections import Counter
 
 import pytest
 
 from autodeploy.engine.pages import PagePool
 from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
+
+SPAN = 5
 
 
 def next_token(salt, token_ids):
@@ -19,21 +22,43 @@ def continued(salt, token_ids, length):
     return token_ids
 
 
+class Pictured(Sequence):
+    """Its pictures are ranges of positions, each with a content. It cannot start before one that is not encoded."""
+
+    def see(self, pictures, two_way):
+        self.pictures, self.unencoded = pictures, list(pictures)
+        self.marks, self.spans = {span.start: content for span, content in pictures.items()}, list(pictures) * two_way
+
+    def can_start(self, position):
+        return all(span.stop <= position for span in self.unencoded)
+
+    def cached_at(self, position, tokens):
+        """All that a model's keys and values at this position depend on."""
+        horizon = max([position + 1] + [span.stop for span in self.spans if position in span])
+        return self.salt, tokens[:horizon], [item for item in self.pictures.items() if item[0].start <= position]
+
+
 class World:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
         self.size, self.overlap = rng.choice([1, 2, 4]), rng.random() < 0.5
         self.pool = PagePool(rng.randint(4, 12))
         self.budget = Budget(rng.randint(1, 20), rng.randint(1, 6), rng.randint(1, 8))
-        self.scheduler = Scheduler(self.pool, self.size, self.budget, rng.random() < 0.8, rng.random() < 0.8)
-        self.cache, self.in_flight, self.open = {}, {}, {}
-        self.num_accepted = 0
+        self.window, self.two_way = rng.choice([None, rng.randint(1, 6)]), rng.random() < 0.5
+        reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
+        self.scheduler = Scheduler(self.pool, self.size, self.budget, reuse, chunked, self.window)
+        self.cache, self.states, self.in_flight, self.open = {}, {}, {}, {}
+        self.seen = Counter()
 
     def arrive(self):
         rng, capacity = self.rng, self.pool.num_pages * self.size
         prompt = [int(rng.random() < 0.1) for _ in range(rng.randint(1, capacity - 1))]  # Many share a prefix.
         salt, length = rng.choice([b"", b"x"]), rng.randint(len(prompt) + 1, capacity)
-        sequence = Sequence(list(prompt), length, rng.choice([0, len(prompt) - 1, len(prompt) - 1]), salt)
+        sequence = Pictured(list(prompt), length, rng.choice([0, len(prompt) - 1, len(prompt) - 1]), salt)
+        places = [span for span in (range(1, 1 + SPAN), range(9, 9 + SPAN)) if span.stop <= len(prompt)]
+        sequence.see({span: rng.choice([b"red", b"blue"]) for span in places if rng.random() < 0.5}, self.two_way)
+        for span in sequence.pictures:
+            sequence.token_ids[span.start : span.stop] = prompt[span.start : span.stop] = [2] * SPAN
         stop = rng.choice([length, rng.randint(len(prompt) + 1, length)])  # As an end token would, unannounced.
         self.open[sequence] = {
             "answer": continued(salt, prompt, stop),
@@ -49,40 +74,57 @@ class World:
 
     def step(self):
         chunks = self.scheduler.schedule()
-        assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget.tokens
-        assert sum(chunk.num_logits for chunk in chunks) <= self.budget.logit_rows
-        assert len(self.scheduler.running) <= self.budget.sequences
-        assert chunks or self.in_flight or not self.open, "stuck"
+        spare = SPAN - 1 if chunks and any(span.stop == chunks[-1].stop for span in chunks[-1].sequence.spans) else 0
+        total = sum(chunk.stop - chunk.start for chunk in chunks)
+        assert total <= self.budget.tokens + spare
+        assert sum(chunk.num_logits for chunk in chunks) <= self.budget.logit_rows + spare
+        self.seen["overruns"] += total > self.budget.tokens
+        slots = [sequence.state_slot for sequence in self.scheduler.running]
+        assert len(set(slots) & set(range(self.budget.sequences))) == len(slots)
+        assert chunks or self.in_flight or self.scheduler.stalled or not self.open, "stuck"
         tokens = {
             c.sequence: c.sequence.token_ids + self.in_flight.get(c.sequence, []) + c.sequence.draft for c in chunks
         }
         for chunk in chunks:
             assert chunk.start < chunk.stop < chunk.sequence.max_length
-            for position in range(chunk.start, chunk.stop):
-                self.cache[self.slot(chunk.sequence, position)] = (
-                    chunk.sequence.salt,
-                    tokens[chunk.sequence][: position + 1],
-                )
+            self.write(chunk, tokens[chunk.sequence])
         sampled = {chunk.sequence: self.attend(chunk, tokens[chunk.sequence]) for chunk in chunks}
         self.collect()
         self.in_flight = {sequence: new for sequence, new in sampled.items() if new}
         if not self.overlap:
             self.collect()
+        if self.scheduler.stalled and self.scheduler.stalled[0] in self.open:
+            sequence, position = self.scheduler.stalled
+            sequence.unencoded.remove(next(span for span in sequence.unencoded if span.stop > position))
+            self.seen["overtaken"] += bool(chunks)
+
+    def write(self, chunk, tokens):
+        sequence = chunk.sequence
+        assert sequence.can_start(chunk.start)
+        assert not any(edge in span[1:] for span in sequence.spans for edge in (chunk.start, chunk.stop))
+        self.seen["pictures never encoded"] += bool(sequence.unencoded and chunk.num_sampled)
+        if chunk.start and not self.scheduler.reuse:  # As with recurrent layers: it goes on from its own state.
+            assert self.states[sequence.state_slot] is sequence
+        self.states[sequence.state_slot] = sequence
+        for position in range(chunk.start, chunk.stop):
+            self.cache[self.slot(sequence, position)] = sequence.cached_at(position, tokens)
 
     def slot(self, sequence, position):
+        assert position // self.size >= sequence.num_dropped
         return sequence.pages[position // self.size], position % self.size
 
     def attend(self, chunk, tokens):
         sequence = chunk.sequence
-        for position in range(chunk.stop):
-            assert self.cache[self.slot(sequence, position)] == (sequence.salt, tokens[: position + 1])
+        for position in range(max(0, chunk.start - self.window + 1) if self.window else 0, chunk.stop):
+            assert self.cache[self.slot(sequence, position)] == sequence.cached_at(position, tokens)
+        self.seen["dropped"] += bool(sequence.num_dropped)
         self.open[sequence]["scored"] += range(chunk.stop - chunk.num_logits, chunk.stop)
         new = []
         for position in range(chunk.stop - chunk.num_sampled, chunk.stop):
             new.append(next_token(sequence.salt, tokens[: position + 1]))
             if tokens[position + 1 : position + 2] != new[-1:]:
                 break
-        self.num_accepted += max(0, len(new) - 1)
+        self.seen["accepted"] += max(0, len(new) - 1)
         return new
 
     def collect(self):
@@ -102,8 +144,8 @@ class World:
 
 
 def test_every_request_ends_with_its_own_answer_and_every_page_comes_back():
-    preempted = reused = accepted = 0
-    for seed in range(300):
+    seen = Counter()
+    for seed in range(400):
         world = World(seed)
         for _ in range(60):
             if world.rng.random() < 0.4:
@@ -111,7 +153,7 @@ def test_every_request_ends_with_its_own_answer_and_every_page_comes_back():
             if world.open and world.rng.random() < 0.08:
                 world.end(world.rng.choice(list(world.open)))
             world.step()
-            held = {page for sequence in world.open for page in sequence.pages}
+            held = {page for sequence in world.open for page in sequence.pages[sequence.num_dropped :]}
             assert len(held) + world.pool.num_free == world.pool.num_pages, seed
         for _ in range(5000):
             if not world.open:
@@ -119,10 +161,52 @@ def test_every_request_ends_with_its_own_answer_and_every_page_comes_back():
             world.step()
         assert not [*world.open, *world.scheduler.waiting, *world.scheduler.running], seed
         assert sorted(world.pool.take([], world.pool.num_pages)) == list(range(world.pool.num_pages)), seed
-        preempted += world.scheduler.num_preempted
-        reused += world.scheduler.num_reused_pages
-        accepted += world.num_accepted
-    assert min(preempted, reused, accepted) > 200  # The runs did reach the hard cases.
+        seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_pages)
+    assert len(seen) == 7
+    assert min(seen.values()) > 200, seen  # The runs did reach the hard cases.
+
+
+def run_alone(scheduler, sequence):
+    """Yields each chunk, and ends the sequence at its full length."""
+    scheduler.add(sequence)
+    while len(sequence.token_ids) < sequence.max_length:
+        (chunk,) = scheduler.schedule()
+        yield chunk
+        if chunk.num_sampled:
+            scheduler.commit(sequence, [0])
+    scheduler.remove(sequence)
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_sequence_holds_only_the_pages_in_its_window(reuse):
+    scheduler = Scheduler(pool := PagePool(25), 4, Budget(8, 4, 4), reuse, window=9)
+    held = [pool.num_pages - pool.num_free for _ in run_alone(scheduler, Sequence([1, 2], 100, 1))]
+    assert max(held) == 3
+    assert pool.num_free == pool.num_pages
+
+
+def test_a_state_slot_goes_to_the_next_sequence_only_when_its_owner_has_left():
+    scheduler = Scheduler(PagePool(8), 4, Budget(8, 2, 4))
+    first, second, third = sequences = [Sequence([token], 4, 0) for token in range(3)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    assert [chunk.sequence.state_slot for chunk in scheduler.schedule()] == [0, 1]
+    scheduler.commit(second, [0])
+    scheduler.remove(first)
+    scheduler.remove(first)  # Its slot must not be freed twice.
+    scheduler.add(Sequence([4], 4, 0))
+    assert [(chunk.sequence, chunk.sequence.state_slot) for chunk in scheduler.schedule()] == [(second, 1), (third, 0)]
+
+
+@pytest.mark.parametrize(
+    ("spans", "length", "content", "cached"),
+    [([], 14, b"red", 12), ([], 14, b"blue", 4), ([range(6, 11)], 14, b"red", 12), ([range(6, 11)], 12, b"red", 4)],
+)
+def test_a_prefix_is_shared_up_to_another_picture_and_never_to_the_middle_of_a_span(spans, length, content, cached):
+    scheduler = Scheduler(PagePool(12), 4, Budget(3, 4, 4))
+    list(run_alone(scheduler, Sequence([1] * 14, 15, 13, marks={6: b"red"}, spans=spans)))
+    second = Sequence([1] * length, 15, length - 1, marks={6: content}, spans=spans)
+    assert next(run_alone(scheduler, second)).start == cached
 
 
 @pytest.mark.parametrize(("chunked", "expected"), [(True, [6, 2]), (False, [6])])

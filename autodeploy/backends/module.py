@@ -116,10 +116,10 @@ class ModuleProgram(Program):
             with torch.no_grad():
                 logits, slot.cache = self.run(self.module, piece)
         finally:
-            slot.num_cached, slot.attributes = stop, self._take_attributes()
+            slot.num_cached, slot.attributes = stop, self.take_attributes()
         return logits[0, logits.shape[1] - num_logits :].float()
 
-    def _take_attributes(self) -> Attributes:
+    def take_attributes(self) -> Attributes:
         """Some modules keep a sequence's state on themselves. The next sequence must not find it there."""
         taken = {}
         for part, pristine in self._pristine.items():

@@ -10,21 +10,20 @@ from autodeploy.errors import OptionError, RequestError
 
 
 def run(args: argparse.Namespace) -> int:
-    params = options.sampling_params(args)
+    params, images = options.sampling_params(args), options.image_parts(args)
     opening = [{"role": "system", "content": args.system}] if args.system else []
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` editing and history.
     with autodeploy.LLM(**options.engine_options(args)) as llm:
-        llm.input_processor(
-            {"messages": [*opening, {"role": "user", "content": "Hello"}]}, params
-        )  # Is there a template?
+        # Is there a template, and does it take the pictures?
+        llm.input_processor({"messages": [*opening, options.user_message("Hello", images)]}, params)
         history, failed = opening, False
         while (line := _read("> " if interactive else "")) != "/exit":
             if line == "/clear":
                 history = opening
             elif line:
-                messages = [*history, {"role": "user", "content": line}]
+                messages = [*history, options.user_message(line, images if history is opening else [])]
                 try:
                     answer = terminal.stream(llm.generate_async({"messages": messages}, params, streaming=True))
                     history = [*messages, {"role": "assistant", "content": answer}]

@@ -24,14 +24,15 @@ Started = RequestOutput | RequestError
 def run(args: argparse.Namespace) -> int:
     if bool(args.prompts) == bool(args.input):
         raise OptionError("Give prompts on the command line, or a file of them with --input, but not both.")
-    params = options.sampling_params(args)
+    params, images = options.sampling_params(args), options.image_parts(args)
     entries = read_prompts(args.input) if args.input else [Entry(prompt, {}) for prompt in args.prompts]
+    prompts = [_as_chat(entry.prompt, images) if args.chat or images else entry.prompt for entry in entries]
     to_file = args.output not in (None, "-")
     if to_file:
         _check_output(args.output, args.input)
     with autodeploy.LLM(**options.engine_options(args)) as llm:
         streaming = not (args.input or args.output)
-        results = _start(llm, [_as_chat(e.prompt) if args.chat else e.prompt for e in entries], params, streaming)
+        results = _start(llm, prompts, params, streaming)
         if streaming:
             failures = sum(not _show(result) for result in results)
         else:
@@ -53,20 +54,26 @@ def _check_output(output: str, source: str | None) -> None:
         raise OptionError(f"Cannot write {output!r}. Name a file in an existing, writable folder.")
 
 
-def _as_chat(prompt: Any) -> Any:
+def _as_chat(prompt: Any, images: list[dict[str, Any]]) -> Any:
     text = prompt["prompt"] if isinstance(prompt, dict) and prompt.keys() == {"prompt"} else prompt
-    return {"messages": [{"role": "user", "content": text}]} if isinstance(text, str) else prompt
+    if isinstance(text, str):
+        return {"messages": [options.user_message(text, images)]}
+    if images:
+        raise OptionError(f"--image goes with texts, not with {prompt!r:.60}. Put the picture in that prompt itself.")
+    return prompt
 
 
 def _start(llm: "autodeploy.LLM", prompts: list[Any], params: SamplingParams, streaming: bool) -> Iterator[Started]:
     """In order, with enough requests running ahead of the reader to keep the batch full."""
     ahead: deque[Started] = deque()
+    # A request holds its pixels until it runs, which can be tens of megabytes.
+    limit = (llm.args.max_batch_size or 1) * (1 if getattr(llm.input_processor, "processor", None) else 16)
     for prompt in prompts:
         try:
             ahead.append(llm.generate_async(prompt, params, streaming=streaming))
         except RequestError as error:
             ahead.append(error)
-        if len(ahead) > 16 * (llm.args.max_batch_size or 1):
+        if len(ahead) > limit:
             yield ahead.popleft()
     yield from ahead
 

@@ -29,10 +29,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here; - is standard output")
     generate.add_argument("--chat", action="store_true", help="send each text as a user's message")
+    generate.add_argument(
+        "--image", action="append", metavar="FILE", help="show it with each text, as --chat does; may be repeated"
+    )
     options.add_sampling_flags(generate, max_tokens=128)
 
     chat = command("chat", "Talk to a model. /clear starts anew, and /exit or Ctrl-D leaves.")
     chat.add_argument("--system", metavar="TEXT", help="the system message")
+    chat.add_argument(
+        "--image", action="append", metavar="FILE", help="show it with the first message; may be repeated"
+    )
     options.add_sampling_flags(chat, max_tokens=1024)
 
     inspect = command("inspect", "Show the report, one layer before and after the passes, and the time per op.")

@@ -62,5 +62,18 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"model": args.model, **_given(args, _ENGINE), **({"yaml_extra": args.config} if args.config else {})}
 
 
+def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Read before the model loads, so that a bad file fails at once."""
+    if not args.image:
+        return []
+    from autodeploy.pictures import read_picture
+
+    return [{"type": "image", "image": read_picture(name, number)} for number, name in enumerate(args.image)]
+
+
+def user_message(text: str, image_parts: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*image_parts, {"type": "text", "text": text}] if image_parts else text}
+
+
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
     return SamplingParams(max_tokens=args.max_tokens, **_given(args, _SAMPLING))

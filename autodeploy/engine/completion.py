@@ -21,6 +21,8 @@ class Completion(Sequence):
         self.keeps_context_logits = params.return_context_logits and index == 0
         self.scores_prompt = params.prompt_logprobs is not None or self.keeps_context_logits
         super().__init__(list(prompt), request.max_length, 0 if self.scores_prompt else len(prompt) - 1, request.salt)
+        if request.media:
+            self.marks, self.spans = request.media.marks(), request.media.spans
         self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
         self.random = (
             None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
@@ -41,6 +43,9 @@ class Completion(Sequence):
     @property
     def num_generated(self) -> int:
         return len(self.token_ids) - len(self.request.prompt)
+
+    def can_start(self, position: int) -> bool:
+        return not (self.request.media and self.request.media.missing(position))
 
     def observe(self, token: int, logprobs: TokenLogprobs | None) -> None:
         """Follows up the token that the scheduler has just appended."""

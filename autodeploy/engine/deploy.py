@@ -1,22 +1,26 @@
 """The way of a model: from a factory to a verified program, in graph mode or else on the model's own code."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
 from autodeploy.args import LlmArgs
 from autodeploy.engine import graph_mode, sizing, transformers_mode
 from autodeploy.engine.deployment import Deployment
+from autodeploy.engine.sight import example_for
 from autodeploy.engine.targets import choose_target
 from autodeploy.errors import DeploymentError, OptionError
 from autodeploy.factories import ModelFactory
+from autodeploy.processing import Processed
 from autodeploy.report import Report
 
 logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
+def deploy(args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None = None) -> Deployment:
+    """Pictures are taken only with `make_example`, which gives the prompt that they are verified on."""
     report, skipped = Report(args.model), graph_mode.skipped_passes(args)
     if config := factory.get_quant_config():
         method = config.get("quant_method")
@@ -28,10 +32,10 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
     target = choose_target(args, stored_dtype, factory.get_cache_config_updates())
     sizing.wanted_seq_len(args, info.max_positions)  # Fails before the slow part.
 
-    reason = None
+    reason, example = None, example_for(args.model, make_example if info.vision else None)
     if args.mode != "transformers":
         try:
-            return graph_mode.deploy(args, target, model, info, num_weights, skipped, report)
+            return graph_mode.deploy(args, target, model, info, num_weights, skipped, example, report)
         except graph_mode.NoGraphError as error:
             if args.mode == "graph":
                 raise
@@ -46,4 +50,4 @@ def deploy(args: LlmArgs, factory: ModelFactory) -> Deployment:
     target = choose_target(args, stored_dtype, factory.get_cache_config_updates())
     target.release()
     report = Report(args.model, "transformers", reason, seconds=report.seconds)
-    return transformers_mode.deploy(args, target, factory, num_weights, report)
+    return transformers_mode.deploy(args, target, factory, num_weights, example, report)

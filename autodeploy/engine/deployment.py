@@ -7,6 +7,8 @@ import torch
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Program
 from autodeploy.engine.scheduler import Budget
+from autodeploy.engine.sight import BLIND, Sight
+from autodeploy.engine.tower import Tower
 from autodeploy.report import Report
 
 
@@ -21,6 +23,8 @@ class Deployment:
     num_logits: int
     position_axes: int
     window: int | None = None  # Pages further back than this many tokens are never read again.
+    sight: Sight = BLIND
+    tower: Tower | None = None
 
 
 def settled(args: LlmArgs, report: Report, seq_len: int, budget: Budget, bars_reuse: str | None) -> LlmArgs:

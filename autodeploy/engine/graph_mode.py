@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,9 @@ from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, cache_bytes_per_token
 from autodeploy.engine import sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
+from autodeploy.engine.sight import Sight, fitted, probe_for_graph
 from autodeploy.engine.targets import Target
+from autodeploy.engine.tower import Tower
 from autodeploy.errors import CheckpointError, DeploymentError, NotEnoughMemoryError, OptionError, describe, suggestion
 from autodeploy.factories import ExportInfo, OpenModel
 from autodeploy.graph import passes, verify
@@ -21,6 +24,7 @@ from autodeploy.graph.capture import capture
 from autodeploy.graph.listing import list_one_layer
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
+from autodeploy.processing import Processed
 from autodeploy.report import Report
 
 logger = logging.getLogger(__name__)
@@ -41,11 +45,18 @@ def deploy(
     info: ExportInfo,
     num_weights: int,
     skipped: list[str],
+    example: Processed | Sight,
     report: Report,
 ) -> Deployment:
     weight_bytes, page_size = num_weights * target.held_dtype.itemsize, target.args.kv_cache_config.tokens_per_block
+    vision = info.vision if isinstance(example, Processed) else None
+    tower_dtype = torch.float32 if target.name == "cpu" else target.held_dtype  # That of the activations.
+    tower_weights = vision.num_weights if vision else 0
+    weight_bytes += tower_weights * (tower_dtype.itemsize - target.held_dtype.itemsize)
     sizing.check_weights_fit(asked, weight_bytes, target.free_memory(), target.can_hold_narrower)
     with _explained(asked):
+        if vision:
+            vision.check()
         plan = _make_plan(model, info, skipped, report)
         vocab_size = _vocab_size(plan)
     target.release()
@@ -81,6 +92,13 @@ def deploy(
     with ExitStack() as on_failure, _explained(args):
         with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
             expected = verify.run_reference(probe, model.module, info.forward, read)
+        example, pictured, tower = fitted(args.model, example, longest), None, None
+        if vision and isinstance(example, Processed):
+            with report.stage("pictures"):
+                pictured = probe_for_graph(vision, example, read)
+                tower = Tower(vision.load_tower(read, target.device, tower_dtype))
+            spare = pictured.sight.longest_span  # A step finishes the span that it has begun.
+            limits = replace(limits, max_tokens=limits.max_tokens + spare, max_logit_rows=limits.max_logit_rows + spare)
         target.release()
         with report.stage("load"):
             program = target.load(plan, Constants(plan.tensors, read, longest), limits)
@@ -90,6 +108,12 @@ def deploy(
         seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
         with report.stage("verify"), sizing.out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
             report.max_logprob_error = verify.verify(probe, expected, program.forward, page_size, program.precision)
+        sight = fitted(args.model, example, seq_len)  # A GPU may have settled for less.
+        if not isinstance(sight, Sight):
+            assert pictured
+            with report.stage("pictures"):
+                error = pictured.verify(program, tower, page_size, budget.tokens, info.position_axes)
+            sight, report.max_logprob_error = pictured.sight, max(report.max_logprob_error, error)
         on_failure.pop_all()
     target.release()
 
@@ -98,14 +122,26 @@ def deploy(
     report.kv_cache_tokens, report.window = num_pages * page_size, plan.window
     report.vocab_size, report.pytorch_ops = vocab_size, dict(program.pytorch_ops)
     report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
-    bars_reuse = None
+    report.takes_images, bars_reuse = not sight.refusal, None
+    if tower:
+        report.memory["tower"] = tower_weights * tower_dtype.itemsize
     if plan.states:
         report.memory["states"], bars_reuse = state_bytes, "a recurrent state is not kept for each page"
         if asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
             logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", bars_reuse)
     args = settled(args, report, seq_len, budget, bars_reuse)
     return Deployment(
-        args, program, report, budget, num_pages, vocab_size, plan.output.width, info.position_axes, plan.window
+        args,
+        program,
+        report,
+        budget,
+        num_pages,
+        vocab_size,
+        plan.output.width,
+        info.position_axes,
+        plan.window,
+        sight,
+        tower,
     )
 
 

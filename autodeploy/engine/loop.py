@@ -51,6 +51,7 @@ class Engine:
             window=deployment.window,
         )
         self.sampler = Sampler(self.program)
+        self.tower = deployment.tower
         self.requests: dict[int, _Open] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
         self._in_flight: Sampled | None = None
@@ -64,6 +65,8 @@ class Engine:
     def add(self, request: Request) -> None:
         entry = self.requests[request.id] = _Open(request)
         with self._alone(entry):
+            if request.media and self.tower:
+                self.tower.recall(request.media.tiles)
             for index in range(request.params.num_sequences):
                 entry.completions.append(completion := Completion(request, index))
                 entry.num_unfinished += 1
@@ -87,7 +90,7 @@ class Engine:
 
     def close(self) -> None:
         """Drops all that holds memory on the device."""
-        self._in_flight, self.sampler = None, Sampler(self.program)
+        self._in_flight, self.sampler, self.tower = None, Sampler(self.program), None
         self.program.close()
 
     def step(self) -> None:
@@ -105,6 +108,17 @@ class Engine:
         if self.args.enable_iter_perf_stats:
             self._record(chunks, began, self.scheduler.num_preempted - num_preempted)
         self._send()
+        if self.scheduler.stalled:
+            self._encode(*self.scheduler.stalled)
+
+    def _encode(self, completion: Completion, position: int) -> None:
+        """One tile between two steps, so that the other requests keep moving."""
+        if (entry := self.requests.get(completion.request.id)) and (media := entry.request.media) and self.tower:
+            try:
+                self.tower.advance(media.missing(position))
+            except Exception as error:
+                self._fail(entry, as_request_error(error, "The vision tower"))
+                self._send()
 
     def _pack(self, chunks: list[Chunk[Completion]], now: float) -> tuple[StepInput, torch.Tensor | None]:
         """The step's input, and the tensor that holds those of its tokens which the host does not know yet."""
@@ -116,6 +130,8 @@ class Engine:
             step.add(
                 token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes, completion.state_slot
             )
+            if completion.request.media:
+                completion.request.media.amend(step)
             if not completion.num_generated:
                 entry = self.requests[completion.request.id]
                 entry.scheduled_time = entry.scheduled_time or now

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autodeploy.engine.deploy import Deployment
 from autodeploy.engine.detokenizer import Decoder
+from autodeploy.engine.media import Media
 from autodeploy.errors import InvalidRequestError
 from autodeploy.outputs import Update
 from autodeploy.sampling_params import SamplingParams, as_list
@@ -33,6 +34,7 @@ class Request:
     stop_words: dict[str, list[int]]  # Each stop string, with the tokens that spell it.
     bad_words: list[list[int]]
     bias: Tensor | None
+    media: Media | None = None
     arrival_time: float = field(default_factory=time.monotonic)
 
 
@@ -42,6 +44,7 @@ class RequestBuilder:
     def __init__(self, deployment: Deployment, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
         self.args, self.tokenizer = deployment.args, tokenizer
         self.vocab_size, self.num_logits = deployment.vocab_size, deployment.num_logits
+        self.lay_out = deployment.sight.lay_out
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
         self.decoder = None if tokenizer is None else Decoder.of(tokenizer)
@@ -54,6 +57,7 @@ class RequestBuilder:
         cache_salt: str | None,
         streaming: bool,
         send: Callable[[Update], None],
+        multimodal_data: dict[str, Tensor] | None = None,
     ) -> Request:
         self._check_ids("The prompt", prompt, self.vocab_size)
         max_length = self._max_length(len(prompt), params)
@@ -65,12 +69,13 @@ class RequestBuilder:
             self._check_ids(name, ids, self.num_logits)
         bad_words = [self._encode("bad", form) for word in as_list(params.bad) for form in _spellings(word)]
         needs_text = self.decoder is not None and (params.detokenize or params.stop)
+        salt = (cache_salt or "").encode(errors="surrogatepass")
         return Request(
             id=request_id,
             prompt=list(prompt),
             params=params,
             max_length=max_length,
-            salt=(cache_salt or "").encode(errors="surrogatepass"),
+            salt=salt,
             streaming=streaming,
             send=send,
             decoder=self.decoder.for_request(params) if self.decoder and needs_text else None,
@@ -79,6 +84,7 @@ class RequestBuilder:
             stop_words={word: self._encode("stop", word) for word in as_list(params.stop)},
             bad_words=[word for word in bad_words if word and word[-1] < self.num_logits] + [[t] for t in bad_ids],
             bias=self._bias(params.embedding_bias),
+            media=self.lay_out(prompt, multimodal_data, salt) if multimodal_data else None,
         )
 
     def _max_length(self, length: int, params: SamplingParams) -> int:

@@ -7,6 +7,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, TypeVar
 
 from autodeploy.engine.pages import PagePool
@@ -17,7 +18,9 @@ class Sequence:
     token_ids: list[int]  # The prompt, then what was generated.
     max_length: int
     logits_from: int  # Logits are still wanted for this position and all later ones.
-    salt: bytes = b""  # All that shapes the keys and values, besides the tokens.
+    salt: bytes = b""  # All that shapes the keys and values, besides the tokens and the marks.
+    marks: dict[int, bytes] = field(default_factory=dict)  # What shapes them from a position on, such as a picture.
+    spans: list[range] = field(default_factory=list)  # The tokens of each see one another, so they share a step.
     draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, checked in the step that follows.
     num_pending: int = 0  # Tokens that a step in flight is sampling.
     num_computed: int = 0  # Tokens whose keys and values are written, or will be by a step in flight.
@@ -31,6 +34,13 @@ class Sequence:
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids) + self.num_pending
+
+    def can_start(self, position: int) -> bool:
+        """Whether all is at hand that its tokens from here on need."""
+        return True
+
+    def span_across(self, position: int) -> range | None:
+        return next((span for span in self.spans if span.start < position < span.stop), None)
 
 
 S = TypeVar("S", bound=Sequence)
@@ -49,7 +59,7 @@ class Chunk(Generic[S]):
 
 @dataclass(frozen=True)
 class Budget:
-    """For one step."""
+    """For one step. A span that is begun is finished, which may take up to its length in further tokens and rows."""
 
     tokens: int
     sequences: int
@@ -74,6 +84,7 @@ class Scheduler(Generic[S]):
         self._free_slots = list(reversed(range(budget.sequences)))  # The last to be freed is used first.
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}
+        self.stalled: tuple[S, int] | None = None  # The oldest that the last step found unable to start, and where.
         self.num_preempted = self.num_reused_pages = self.num_missed_pages = 0
 
     def add(self, sequence: S) -> None:
@@ -92,8 +103,8 @@ class Scheduler(Generic[S]):
         """The next step. The step before it may still be in flight."""
         chunks: list[Chunk[S]] = []
         tokens, rows, num_preempted = self.budget.tokens, self.budget.logit_rows, self.num_preempted
-        running = iter(list(self.running))
-        while tokens and rows:
+        running, self.stalled = iter(list(self.running)), None
+        while tokens > 0 and rows > 0:
             sequence = next(running, None)
             if sequence is None:
                 # After a preemption there is no room, and the victim may still be waiting for its token.
@@ -140,15 +151,29 @@ class Scheduler(Generic[S]):
             self.pool.release(sequence.pages[sequence.num_dropped : count])
             sequence.num_dropped = count
 
+    def _first_able(self) -> S | None:
+        """Sequences that wait for their pictures are overtaken, a batch of them at the most."""
+        for sequence in islice(self.waiting, self.budget.sequences + 1):
+            if sequence.can_start(0) or sequence.can_start(start := len(self._cached_pages(sequence)) * self.page_size):
+                return sequence
+            self.stalled = self.stalled or (sequence, start)
+        return None
+
+    def _cached_pages(self, sequence: S) -> list[int]:
+        # Logits are not cached, so the positions that need them are computed even if their page is there.
+        reusable, pages = sequence.logits_from // self.page_size if self.reuse else 0, list[int]()
+        while len(pages) < reusable and (page := self.pool.find(self._key(sequence, len(pages)))) is not None:
+            pages.append(page)
+        while span := sequence.span_across(len(pages) * self.page_size):
+            del pages[span.start // self.page_size :]
+        return pages
+
     def _admit(self, tokens: int) -> S | None:
         """Starts the oldest waiting sequence, if all of its tokens have room."""
-        if not self.waiting or len(self.running) >= self.budget.sequences:
+        sequence = self._first_able()
+        if sequence is None or len(self.running) >= self.budget.sequences:
             return None
-        sequence, shared = next(iter(self.waiting)), list[int]()
-        # Logits are not cached, so the positions that need them are computed even if their page is there.
-        reusable = sequence.logits_from // self.page_size if self.reuse else 0
-        while len(shared) < reusable and (page := self.pool.find(self._key(sequence, len(shared)))) is not None:
-            shared.append(page)
+        shared = self._cached_pages(sequence)
         num_cached = len(shared) * self.page_size
         if not self.chunked and tokens < sequence.num_tokens - num_cached <= self.budget.tokens:
             return None
@@ -167,6 +192,9 @@ class Scheduler(Generic[S]):
         start = sequence.num_computed
         first_logit = max(start, sequence.logits_from)
         limit = min(start + tokens, first_logit + rows)
+        # A chunk ends with a span that it starts with, so that a prompt stays apart from its answer when it is redone.
+        if sequence.spans and (span := sequence.span_across(start + 1) or sequence.span_across(limit)):
+            limit = span.stop
         stop, num_sampled = min(limit, sequence.num_tokens), 0
         if stop == sequence.num_tokens:
             if sequence.draft:
@@ -189,10 +217,12 @@ class Scheduler(Generic[S]):
         del sequence.draft[len(sequence.pages) * self.page_size - sequence.num_tokens :]
 
     def _key(self, sequence: S, page: int) -> bytes:
-        """A digest of the salt and of all tokens up to the end of the page."""
+        """A digest of the salt and of all tokens and marks up to the end of the page."""
         keys = sequence.keys
         while len(keys) <= page:
-            tokens = array("i", sequence.token_ids[len(keys) * self.page_size : (len(keys) + 1) * self.page_size])
+            start, stop = len(keys) * self.page_size, (len(keys) + 1) * self.page_size
+            tokens = array("i", sequence.token_ids[start:stop])
+            marks = b"".join(b"%d:%s" % (at, mark) for at, mark in sequence.marks.items() if start <= at < stop)
             before = keys[-1] if keys else hashlib.blake2b(sequence.salt, digest_size=16, person=b"salt").digest()
-            keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+            keys.append(hashlib.blake2b(before + tokens.tobytes() + marks, digest_size=16).digest())
         return keys[page]

@@ -9,6 +9,7 @@ from autodeploy.args import LlmArgs
 from autodeploy.backends.module import ModuleProgram, Way
 from autodeploy.engine import sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
+from autodeploy.engine.sight import Sight, blinded, fitted, probe_for_module
 from autodeploy.engine.targets.base import Target, gpu_options
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.factories import ExportInfo, ModelFactory
@@ -17,6 +18,7 @@ from autodeploy.graph.capture import position_ids
 from autodeploy.graph.markers import with_fixed_rope
 from autodeploy.graph.ties import passes_and_ties
 from autodeploy.piece import Piece, RunPiece
+from autodeploy.processing import Processed
 from autodeploy.report import Report
 
 _WITH_CACHE = [Way(takes_chunks=chunks, is_guided=guided) for chunks in (True, False) for guided in (False, True)]
@@ -38,7 +40,9 @@ def unmet_options(args: LlmArgs, target: Target) -> list[str]:
     return [*filter(is_unmet.get, is_unmet), *(gpu_options(args) if target.name == "cuda" else ())]
 
 
-def deploy(asked: LlmArgs, target: Target, factory: ModelFactory, num_weights: int, report: Report) -> Deployment:
+def deploy(
+    asked: LlmArgs, target: Target, factory: ModelFactory, num_weights: int, example: Processed | Sight, report: Report
+) -> Deployment:
     dtype, page_size = _dtype(target), target.args.kv_cache_config.tokens_per_block
     sizing.check_weights_fit(asked, num_weights * dtype.itemsize, target.free_memory(), dtype.itemsize > 2)
     with ExitStack() as on_failure, sizing.out_of_memory("running the model's own code", "dtype to 16 bits"):
@@ -59,6 +63,7 @@ def deploy(asked: LlmArgs, target: Target, factory: ModelFactory, num_weights: i
         # No page holds anything here. The scheduler counts in them, which keeps the module's caches within bounds.
         num_pages = sizing.count_pages(args, seq_len, token_bytes, free_bytes - state_bytes)
         seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
+        sight = _verified_sight(program, fitted(args.model, example, seq_len), report)
         on_failure.pop_all()
 
     program.is_serving = True
@@ -69,7 +74,7 @@ def deploy(asked: LlmArgs, target: Target, factory: ModelFactory, num_weights: i
     report.memory |= {"states": state_bytes} if state_bytes else {}
     budget = sizing.step_budget(args, seq_len, target.default_num_tokens)
     args = settled(args, report, seq_len, budget, "the model's own cache cannot be shared")
-    return Deployment(args, program, report, budget, num_pages, vocab_size, program.width, position_axes=1)
+    return Deployment(args, program, report, budget, num_pages, vocab_size, program.width, position_axes=1, sight=sight)
 
 
 def _verified_program(
@@ -125,6 +130,28 @@ def _choose_way(program: ModuleProgram, ways: list[Way], probe: verify.Probe, ex
         report.module_cache_fault = faults[len(_WITH_CACHE) - 2]
     elif not way.takes_chunks:
         report.module_cache_fault = f"prompts run whole, because with several tokens at once {faults[way.is_guided]}"
+
+
+def _verified_sight(program: ModuleProgram, example: Processed | Sight, report: Report) -> Sight:
+    """There is nothing left to fall back to, so pictures that fail are refused and text goes on."""
+    if isinstance(example, Sight):
+        return example
+    try:
+        with report.stage("pictures"):
+            try:
+                probe = probe_for_module(program.module, example, program.device, program.precision)
+            finally:
+                program.take_attributes()
+            error = probe.verify(program, None, 32, len(example.token_ids), 1)
+    except Exception as fault:
+        if sizing.is_out_of_memory(fault):
+            raise
+        is_ours = isinstance(fault, DeploymentError)
+        return blinded(
+            report.model, str(fault).rstrip(".") if is_ours else f"its code fails on a picture ({describe(fault)})"
+        )
+    report.takes_images, report.max_logprob_error = True, max(report.max_logprob_error or 0, error)
+    return probe.sight
 
 
 def _without_cache(info: ExportInfo) -> RunPiece:

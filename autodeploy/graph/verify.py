@@ -77,9 +77,14 @@ def verify(
         for sequence, span in pieces:
             token_ids = probe.token_ids[sequence][span.start : span.stop]
             step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, sequence)
-        outputs.append(forward(step).float().log_softmax(-1).cpu())
+        outputs.append(forward(step).to("cpu", copy=True))
+    return compare(torch.cat(outputs), expected, precision)
+
+
+def compare(logits: Tensor, expected: Tensor, precision: torch.dtype) -> float:
+    """The largest error of any logprob, if it is allowed."""
     # Some models rule tokens out with a huge negative logit, where only the sign matters.
-    ours, theirs = torch.cat(outputs).clamp(min=-100), expected.float().log_softmax(-1).cpu().clamp(min=-100)
+    ours, theirs = (x.float().log_softmax(-1).cpu().clamp(min=-100) for x in (logits, expected))
     error = float((ours - theirs).abs().max())
     # A logit is a sum of rounded values, so its error grows with the range of the logits.
     tolerance = max(1e-3, 4 * torch.finfo(precision).eps * float(-theirs.min()))

@@ -1,0 +1,153 @@
+"""From a picture, as the caller has it, to the upright sRGB pixels that a person would see."""
+
+import base64
+import io
+import math
+import os
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import numpy
+import torch
+from PIL import Image, ImageCms, ImageOps
+
+from autodeploy.errors import InvalidRequestError, describe
+
+MAX_PIXELS = 120_000_000
+MAX_ASPECT = 200  # Processors refuse a thinner strip, or scale its short side up until memory runs out.
+# Pillow knows more, but some of those run another program on the file.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI", "TGA")
+_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
+
+
+class _Refused(Exception):
+    """Its text continues "Image 0 ..."."""
+
+
+def read_picture(source: Any, number: int = 0, allow_paths: bool = True) -> Image.Image:
+    """Takes a PIL image, a path, a data: URL, a file's bytes, an array or a tensor. It changes none of them."""
+    is_name = isinstance(source, str | os.PathLike) and not str(source).lower().startswith("data:")
+    name = f"Image {number}" + (f" ({str(source)[:200]!r})" if is_name else "")
+    try:
+        image = _open(source, allow_paths)
+        if not image.width or not image.height:
+            raise _Refused("is empty.")
+        if math.prod(_page_size(*image.size)) > MAX_PIXELS:  # So far only the header was read.
+            raise _Refused(_TOO_LARGE)
+        return _on_white(_in_srgb(_in_8_bits(ImageOps.exif_transpose(image))))
+    except _Refused as error:
+        raise InvalidRequestError(f"{name} {error}") from None
+    except Image.DecompressionBombError:
+        raise InvalidRequestError(f"{name} {_TOO_LARGE}") from None
+    except Exception as error:  # Each decoder has errors of its own.
+        raise InvalidRequestError(f"{name} is damaged ({describe(error)}). Save or download it again.") from error
+
+
+def _open(source: Any, allow_paths: bool) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, numpy.ndarray | torch.Tensor):
+        return _from_array(source)
+    if isinstance(source, str | os.PathLike):
+        source = _read_named(os.fsdecode(source), allow_paths)
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise _Refused(f"is a {type(source).__name__}. Give a PIL image, a path, bytes, an array or a tensor.")
+    try:
+        return Image.open(io.BytesIO(source), formats=_formats())
+    except Image.UnidentifiedImageError:
+        if bytes(source[4:8]) == b"ftyp" and "HEIF" not in _formats():
+            raise _Refused("may be a HEIC file. For those, pip install 'autodeploy[vision]'.") from None
+        raise _Refused(f"is damaged, or in none of the formats {', '.join(_formats())}.") from None
+
+
+@cache
+def _formats() -> list[str]:
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _read_named(name: str, allow_paths: bool) -> bytes:
+    if name[:5].lower() == "data:":
+        header, _, payload = name.partition(",")
+        data = unquote_to_bytes(payload)
+        return base64.b64decode(data + b"==", altchars=b"-_") if header.lower().endswith(";base64") else data
+    if name.lower().startswith("file://"):
+        name = unquote(urlsplit(name).path)
+    elif re.match(r"\s*\w+://", name):
+        raise _Refused("is a URL, and URLs are not fetched. Download it, and give its bytes or a data: URL.")
+    if not allow_paths:
+        raise _Refused("names a file, which is not allowed here. Send it as a data: URL.")
+    try:
+        if not os.path.isfile(path := os.path.expanduser(name)):  # Reading a device or a pipe may never end.
+            raise _Refused("is no existing file. Give a file's path, or base64 as a data: URL.")
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise _Refused(f"cannot be read ({error.strerror}).") from None
+
+
+def _from_array(source: Any) -> Image.Image:
+    if is_tensor := isinstance(source, torch.Tensor):
+        source = (source.float() if source.is_floating_point() else source).numpy(force=True)
+    # Where both ends could be the channels, a tensor has them first and an array last, as their libraries do.
+    ends = [end for end in ((0, 2) if is_tensor else (2, 0)) if source.ndim == 3 and source.shape[end] in (1, 3, 4)]
+    if not source.size or not (ends or source.ndim == 2):
+        raise _Refused(f"has the shape {list(source.shape)}. Give [H, W], or 1, 3 or 4 channels first or last.")
+    values = _as_bytes(numpy.moveaxis(source, ends[0], 2) if ends else source)
+    return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
+
+
+def _as_bytes(values: Any) -> Any:
+    if values.dtype.kind == "u" and values.itemsize <= 2:
+        return values if values.itemsize == 1 else (values / numpy.float32(257)).round().astype(numpy.uint8)
+    if values.dtype.kind not in "fb":
+        raise _Refused(f"holds {values.dtype} values. Give uint8, or floats from 0 to 1.")
+    if not -1e-3 <= values.min() <= values.max() <= 1 + 1e-3:
+        raise _Refused(f"has values from {values.min():g} to {values.max():g}. Give floats from 0 to 1, or uint8.")
+    return (values.astype(numpy.float32) * 255).round().astype(numpy.uint8)
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deeper greys to white."""
+    if image.mode[0] not in "IF":
+        return image
+    values = numpy.asarray(image)
+    if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16:  # Pillow widens some 16-bit files.
+        values = values.astype(numpy.uint16)
+    result = Image.fromarray(_as_bytes(values))
+    if "transparency" in image.info:
+        result.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return result
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """RGB, or RGBA if any of it may be transparent."""
+    image = image.convert("LA") if image.mode == "La" else image
+    result = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if embedded := image.info.get("icc_profile"):
+        with suppress(OSError, ImageCms.PyCMSError):  # Viewers also pass over a profile that they cannot use.
+            profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
+            if "sRGB" not in ImageCms.getProfileDescription(profile):
+                source = image if image.mode in ("CMYK", "L") and result.mode == "RGB" else result
+                srgb = ImageCms.createProfile("sRGB")
+                return ImageCms.profileToProfile(source, profile, srgb, outputMode=result.mode) or result
+    return result
+
+
+def _page_size(width: int, height: int) -> tuple[int, int]:
+    return max(width, -(-height // MAX_ASPECT)), max(height, -(-width // MAX_ASPECT))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """White shows through what is transparent, and widens a strip that is too thin."""
+    width, height = image.size
+    page = Image.new("RGB", _page_size(width, height), "white")
+    page.paste(image, ((page.width - width) // 2, (page.height - height) // 2), image if image.mode == "RGBA" else None)
+    return page

@@ -1,0 +1,91 @@
+"""The picture side of a model, through the interfaces that transformers' vision-language models share."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autodeploy.errors import DeploymentError
+
+Encode = Callable[[dict[str, Tensor]], Tensor]  # The tower's inputs -> [placeholder, hidden]
+
+
+class Vision:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.token_id: int | None = getattr(module.config, "image_token_id", None)
+        self._get_features = _method(module, "get_image_features")
+        self._get_positions = _method(module, "get_rope_index")
+
+    def check(self) -> None:
+        if self.token_id is None or self._get_features is None or self.module.get_decoder() is self.module:
+            raise DeploymentError("its pictures do not come as embeddings in place of placeholder tokens")
+
+    @property
+    def num_weights(self) -> int:
+        parts = _tower_parts(self.module).values()
+        return sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
+
+    def load_tower(self, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> Encode:
+        """In a copy of the hollow module, of which all but the text model gets its weights."""
+        module = copy.deepcopy(self.module)
+        stored = set(module.state_dict())
+        for prefix, part in _tower_parts(module).items():
+            for key, like in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
+                name, is_weight = f"{prefix}.{key}".lstrip("."), isinstance(like, nn.Parameter)
+                kind = dtype if is_weight and like.is_floating_point() else like.dtype
+                value = (read(name) if name in stored else like).to(device, kind, copy=True)
+                setattr(part, key, nn.Parameter(value, requires_grad=False) if is_weight else value)
+        use_sdpa_in_tower(module)
+        get_features = _method(module, "get_image_features")
+
+        def encode(inputs: dict[str, Tensor]) -> Tensor:
+            moved = {name: x.to(device, dtype if x.is_floating_point() else x.dtype) for name, x in inputs.items()}
+            features = get_features(**moved, return_dict=True).pooler_output
+            return torch.cat([x.flatten(0, -2) for x in ([features] if isinstance(features, Tensor) else features)])
+
+        return encode
+
+    def tower_inputs(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
+        return _accepted(self._get_features, data)
+
+    def positions(self, token_ids: list[int], data: dict[str, Tensor]) -> tuple[Tensor | None, int]:
+        """[token, axis] if the model does not just count its tokens, and what it adds to the count after them."""
+        if self._get_positions is None:
+            return None, 0
+        positions, offset = self._get_positions(torch.tensor([token_ids]), **_accepted(self._get_positions, data))
+        return positions[:, 0].T, int(offset)
+
+    @property
+    def position_axes(self) -> int:
+        try:
+            positions, _ = self.positions([0, 0], {"mm_token_type_ids": torch.zeros(1, 2, dtype=torch.long)})
+        except Exception:  # Then it fails on the picture that verifies the graph too, which says why.
+            return 1
+        return 1 if positions is None else positions.shape[1]
+
+
+def use_sdpa_in_tower(module: Any) -> None:
+    """As transformers does by default. Eager attention takes the square of the patches in memory."""
+    parts = set(_tower_parts(module).values())
+    for part in parts:
+        has_own_config = getattr(part, "config", module.config) is not module.config
+        if has_own_config and getattr(part, "_supports_sdpa", False) and parts.issuperset(part.modules()):
+            part.config._attn_implementation = "sdpa"
+
+
+def _tower_parts(module: Any) -> dict[str, Any]:
+    text = {x for part in (module.get_decoder(), module.get_output_embeddings()) if part for x in part.modules()}
+    return {name: part for name, part in module.named_modules() if part not in text}
+
+
+def _method(module: Any, name: str) -> Any:
+    """The inner model's comes first, because it names its arguments where the outer one may just pass them on."""
+    return getattr(module.base_model, name, None) or getattr(module, name, None)
+
+
+def _accepted(function: Any, data: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: data[name] for name in inspect.signature(function).parameters if name in data}
