@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -68,13 +69,18 @@ class _Streamed(Tensor):
 
 @contextmanager
 def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> Iterator[None]:
-    """The module computes in float32 with its real weights, of which one at a time is in memory."""
+    """The module computes in float32 with its real weights, which are in memory only while they are used."""
+
+    @lru_cache(maxsize=2)
+    def read_experts(name: str) -> Tensor:
+        """A layer's experts are two tensors, which a loop may index once for each expert."""
+        return read(name).float()
 
     def streamed(name: str, tensor: Tensor) -> Tensor:
         weight = Tensor._make_wrapper_subclass(
             _Streamed, tensor.shape, dtype=_widened(tensor.dtype), device=torch.device("cpu")
         )
-        weight.read = lambda: read(name)
+        weight.read = lambda: (read_experts if tensor.ndim == 3 and tensor.is_floating_point() else read)(name)
         return weight
 
     with _substituted(model, streamed), torch.no_grad():

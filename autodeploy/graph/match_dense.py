@@ -5,10 +5,10 @@ from typing import Any, TypeGuard
 import torch
 
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.nodes import aten, constant_row, expand, in_place_of, reshape, to_rows, transposed
+from autodeploy.graph.nodes import aten, constant_row, expand, full, in_place_of, reshape, to_rows, transposed
 from autodeploy.graph.rewrite import Context, evaluate, regions, rule
 from autodeploy.ops.dense import ACTIVATIONS
-from autodeploy.plan import TOKENS, Node, Varies
+from autodeploy.plan import TOKENS, Node, Varies, in_order
 
 _ACTIVATION_OPS = {
     f"aten.{name}"
@@ -17,6 +17,8 @@ _ACTIVATION_OPS = {
         *("add.Tensor", "mul.Tensor", "div.Tensor", "pow.Tensor_Scalar"),
     )
 }
+_NORM_OPS = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")} | {"aten.pow.Tensor_Scalar"}
+_NORM_OPS |= {"aten.mean.dim", "aten.sum.dim_IntList", "aten.rsqrt.default", "aten.sqrt.default", "aten.square.default"}
 # Dense around 0, and far enough out to show any clamp.
 _GRID = torch.cat([torch.linspace(-8, 8, 129), torch.logspace(1, 5, 9), -torch.logspace(1, 5, 9)]).double()
 
@@ -108,33 +110,47 @@ def match_recurrences(node: Node, context: Context) -> Node | None:
 
 @rule
 def match_norms(node: Node, context: Context) -> Node | None:
-    """PyTorch's norms over the last axis, and x * rsqrt(mean(x ** 2) + eps)."""
+    """PyTorch's norms over the last axis, and formulas such as x * rsqrt(mean(x ** 2) + eps) that amount to one."""
     if not _is_activations(node) or node.shape[-1] < 0:
         return None
-    if node.op in ("aten.layer_norm.default", "aten.rms_norm.default") and len(node["normalized_shape"]) == 1:
-        x, eps = node["input"], torch.finfo(torch.float32).eps if node["eps"] is None else node["eps"]
-    elif node.op == "aten.mul.Tensor" and (eps := _rms_epsilon(node["self"], node["other"])) is not None:
-        x = node["self"]
-    else:
+    if node.op in ("aten.mul.Tensor", "aten.div.Tensor"):
+        return _as_norm(node)
+    if node.op not in ("aten.layer_norm.default", "aten.rms_norm.default") or len(node["normalized_shape"]) != 1:
         return None
     if not (_is_constant(node["weight"]) and _is_constant(node["bias"])):
         return None
-    affine = {name: _optional_row(node[name], node.shape) for name in ("weight", "bias")}
-    centered = node.op == "aten.layer_norm.default"
-    return in_place_of(node, "norm", x=to_rows(x), group=node.shape[-1], eps=eps, centered=centered, **affine)
+    options = {name: _optional_row(node[name], node.shape) for name in ("weight", "bias")}
+    eps, centered = torch.finfo(torch.float32).eps if node["eps"] is None else node["eps"], "layer" in node.op
+    return in_place_of(
+        node, "norm", x=to_rows(node["input"]), group=node.shape[-1], eps=eps, centered=centered, **options
+    )
 
 
-def _rms_epsilon(x: Node, factor: Any) -> float | None:
-    """eps, if `factor` is rsqrt(mean(x ** 2) + eps)."""
-    if not isinstance(factor, Node) or not (factor.op == "aten.rsqrt.default" or _is_power(factor, -0.5)):
+def _as_norm(node: Node) -> Node | None:
+    """A huge input shows the formula's factor and a tiny one its epsilon. Inputs of all sizes then confirm both."""
+    group = node.shape[-1]
+    if not any(x.shape == (*node.shape[:-1], 1) and x.op in _NORM_OPS for x in node.inputs) or group < 2:
         return None
-    total = factor["self"]
-    if total.op != "aten.add.Tensor" or not isinstance(total["other"], float) or total["alpha"] != 1:
-        return None
-    mean = total["self"]
-    if mean.op != "aten.mean.dim" or mean.shape != (*x.shape[:-1], 1) or not _is_power(mean["self"], 2):
-        return None
-    return total["other"] if mean["self"]["self"] is x else None
+    sizes = torch.logspace(-12, 12, 13, dtype=torch.float64).unsqueeze(1)
+    trial = sizes * (torch.randn(len(sizes), group, generator=torch.Generator().manual_seed(0), dtype=sizes.dtype) + 1)
+    for x, others in regions(node, lambda node: node.op in _NORM_OPS, max_size=10):
+        inside = in_order(node, lambda node: node is x)[1:]  # noqa: B023
+        if (
+            others
+            or x.shape != node.shape
+            or any(y.shape[:-1] != x.shape[:-1] or y["keepdim"] is False for y in inside)
+        ):
+            continue
+        result = evaluate(node, {x: trial.view(*[1] * (len(x.shape) - 2), *trial.shape)}).view(trial.shape)
+        for centered in (False, True):
+            plain = trial - trial.mean(1, keepdim=True) * centered
+            factor = result[-1].square().mean().sqrt()
+            eps = float(f"{(factor * plain[0].norm() / result[0].norm()) ** 2:.6g}")
+            if torch.allclose(result, factor * plain * (plain.square().mean(1, keepdim=True) + eps).rsqrt(), 1e-5, 0):
+                weight = None if abs(factor - 1) < 1e-9 else full(node.width, float(factor))
+                options = {"group": group, "eps": eps, "centered": centered, "weight": weight, "bias": None}
+                return in_place_of(node, "norm", x=to_rows(x), **options)
+    return None
 
 
 def _is_power(node: Node, exponent: float) -> bool:

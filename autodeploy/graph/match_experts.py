@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.graph.nodes import aten, columns, from_rows, in_place_of, reshape, to_rows
+from autodeploy.graph.nodes import aten, columns, expand, from_rows, in_place_of, reshape, to_rows
 from autodeploy.graph.rewrite import Context, evaluate, rule, substitute
 from autodeploy.ops import experts
 from autodeploy.ops.constants import Constants
@@ -137,9 +137,8 @@ def _as_sparse(node: Node, plan: Plan) -> Node | None:
         weight = aten("transpose.int", Node("", (experts, width, depth)), self=like["mat2"], dim0=1, dim1=2)
         return rows("expert_linear", count * width, x=x, ids=chosen, weight=weight)
 
-    # Without a bias, scaling the result of the first product is scaling its input.
-    first = product(to_rows(x), up)
-    first = rows("mul", first.width, x=first, y=factors, repeat=up.shape[2])
+    copies = to_rows(expand(x, (count, *x.shape)))
+    first = product(rows("mul", copies.width, x=copies, y=factors, repeat=x.width), up)
     fewer = {up: from_rows(first, (count, *up.shape[1:]))}
     for old in between:
         fewer[old] = Node(old.op, (count, *old.shape[1:]), **map_nodes(old.args, fewer.__getitem__))

@@ -14,13 +14,13 @@ from autodeploy.ops.constants import Constants
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
 from autodeploy.plan import Node, Plan, Varies, in_order, rows
 
-_MOVES = ATEN_LAYOUTS | ATEN_JOINS | {"to_rows"}
+_SOURCES = {f"aten.{name}.default" for name in ("linear", "addmm", "matmul", "mm")}  # Of queries and keys.
 _ROPE_OPS = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul")} | ATEN_LAYOUTS | ATEN_JOINS
 _ROPE_OPS |= {f"aten.{name}.default" for name in ("neg", "view_as_complex", "view_as_real")}
 
 
 def match_rope(plan: Plan) -> int:
-    """x * cos + partner(x) * sin, for a whole query or key or else for a part of one."""
+    """x * cos + partner(x) * sin, between the product that makes a query or key and its attention."""
     found: dict[Node, Node] = {}
     seen: set[Node] = set()
     stack = [node[name]["x"] for node in plan.steps() if node.op == "attention" for name in ("query", "key")]
@@ -29,7 +29,7 @@ def match_rope(plan: Plan) -> int:
             seen.add(root)
             if turned := _as_rope(root, plan):
                 found[root] = turned
-            elif root.op in _MOVES:
+            elif root.op not in _SOURCES:
                 stack += root.inputs
     substitute(plan, found)
     return len(found)
