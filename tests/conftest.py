@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -19,6 +20,13 @@ def _no_options_from_the_environment():
             patch.delenv(name)
         patch.setenv("AD_DEVICE", "cpu")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """A deployment collects garbage between its stages. That need not walk all that has been imported, each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -83,14 +83,14 @@ def test_without_the_c_kernels_pytorch_runs_with_a_warning(checkpoint, monkeypat
     assert "C kernels are missing" in caplog.text
 
 
-def test_verification_catches_a_pass_that_is_slightly_wrong(checkpoint, monkeypatch):
+def test_verification_reaches_past_a_window(tmp_path, monkeypatch):
     @rule
-    def break_scale(node, context):
-        return node.but(scale=node["scale"] * 1.02) if node.op == "paged_attention" else None
+    def drop_window(node, context):
+        return node.but(window=None) if node.op == "paged_attention" else None
 
-    monkeypatch.setattr(passes, "PASSES", [*passes.PASSES, break_scale])
+    monkeypatch.setattr(passes, "PASSES", [*passes.PASSES, drop_window])
     with pytest.raises(DeploymentError, match="verification failed: logprobs differ"):
-        LLM(checkpoint, mode="graph")
+        LLM(tiny.save(tmp_path, "mistral", sliding_window=256, num_hidden_layers=1), mode="graph")
 
 
 def test_long_rope_is_held_to_the_length_at_which_its_angles_change(tmp_path):

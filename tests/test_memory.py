@@ -85,3 +85,18 @@ def test_kv_memory_is_committed_as_it_is_used(tmp_path):
 def test_step_buffers_that_cannot_fit_name_the_setting(checkpoint):
     with pytest.raises(DeploymentError, match="Lower max_num_tokens"):
         LLM(checkpoint, max_num_tokens=10**15)
+
+
+def test_recurrent_states_count_and_lower_the_default_batch_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 4 * MIB)
+    tiny.save(tmp_path, "mamba", num_hidden_layers=1, state_size=125)
+    state = 4 * 100 * (125 + 3)  # Bytes, channels, and the scan's and the convolution's entries.
+    with LLM(tmp_path, mode="graph") as llm:
+        results = tiny.generate(llm, tiny.prompts(*[5] * 20), max_tokens=3, logprobs=1)
+    assert 8 < llm.args.max_batch_size <= MIB // state
+    assert llm.report.memory["states"] == llm.args.max_batch_size * state
+    assert (llm.report.prefix_reuse, llm.args.kv_cache_config.enable_block_reuse) == (False, False)
+    assert "off, because a recurrent state" in str(llm.report)
+    tiny.assert_follows(tiny.reference(tmp_path), results[-1], 1e-3)
+    with pytest.raises(DeploymentError, match=r"max_batch_size=40 needs a recurrent state .* Lower max_batch_size"):
+        LLM(tmp_path, max_batch_size=40)

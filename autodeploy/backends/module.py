@@ -164,7 +164,7 @@ class ModuleProgram(Program):
 
     def close(self) -> None:
         self._slots, self._pristine = {}, {}
-        self.module.to("meta")
+        del self.module
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

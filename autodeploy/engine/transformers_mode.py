@@ -1,7 +1,5 @@
 """Transformers mode: loads the unmodified module, and finds the fastest way to call it that passes verification."""
 
-from contextlib import ExitStack
-
 import torch
 from torch import Tensor, nn
 
@@ -45,10 +43,9 @@ def deploy(
 ) -> Deployment:
     dtype, page_size = _dtype(target), target.args.kv_cache_config.tokens_per_block
     sizing.check_weights_fit(asked, num_weights * dtype.itemsize, target.free_memory(), dtype.itemsize > 2)
-    with ExitStack() as on_failure, sizing.out_of_memory("running the model's own code", "dtype to 16 bits"):
+    with sizing.out_of_memory("running the model's own code", "dtype to 16 bits"):
         with report.stage("load"):
             module = factory.load_model(dtype, target.device)
-        on_failure.callback(module.to, "meta")
         (info,) = factory.get_export_infos(module)
         seq_len = sizing.wanted_seq_len(asked, info.max_positions)
         with report.stage("verify"):
@@ -64,7 +61,6 @@ def deploy(
         num_pages = sizing.count_pages(args, seq_len, token_bytes, free_bytes - state_bytes)
         seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
         sight = _verified_sight(program, fitted(args.model, example, seq_len), report)
-        on_failure.pop_all()
 
     program.is_serving = True
     report.verified, report.backend, report.kernels, report.vocab_size = True, target.name, program.kernels, vocab_size

@@ -1,0 +1,47 @@
+"""One model type for each mechanism. `make zoo` runs them all."""
+
+import pytest
+import zoo
+import zoo_models
+
+EXPECTED = {
+    "mixtral": "graph",  # Experts.
+    "mamba2": "graph",  # A recurrent state and no attention.
+    "blt": "transformers, no cache",  # A branch on data, and a cache that crashes.
+    "cpmant": "transformers, no cache",  # Later tokens change the logits of earlier ones.
+}
+OWN_CODE = {
+    "mamba": "transformers",  # Its cache goes on only a token at a time.
+    "recurrent_gemma": "transformers",  # State on the module, and a cache that it does not return.
+    "hy_v4": "transformers, no cache",  # Sparse attention whose top-k meets ties.
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "mode", "how"),
+    [
+        (name, mode, how)
+        for mode, table in (("auto", EXPECTED), ("transformers", OWN_CODE))
+        for name, how in table.items()
+    ],
+)
+def test_a_type_matches_the_reference(model_type, mode, how, tmp_path):
+    result = zoo.check(model_type, tmp_path, zoo_models.build(model_type, tmp_path), mode=mode)
+    assert (result.fault, result.how) == (None, how), result
+
+
+def test_the_zoo_sees_wrong_answers_and_products_left_to_pytorch(tmp_path):
+    cases = zoo_models.build("gpt2", tmp_path)
+    cases[1]["logprobs"] += 2e-3
+    result = zoo.check("gpt2", tmp_path, cases, attn_backend="torch")
+    assert (result.fault, result.on_kernels) == ("logprobs are off by 0.002 after the prompt of 13", False)
+    cases[0]["tokens"][-1] += 1
+    assert "after the prompt of 5, not" in zoo.check("gpt2", tmp_path, cases, mode="transformers").fault
+    enough = [zoo.Result(str(n), "graph", error=0.0, on_kernels=True) for n in range(130)]
+    assert not zoo.faults_of(enough, is_whole=True)
+    assert len(zoo.faults_of([*enough[1:], result], is_whole=True)) == 2
+    (page := tmp_path / "models.md").write_text(f"above\n{zoo.BEGIN}\nstale\n{zoo.END}\nbelow\n")
+    zoo.write_table(page, [result])
+    lines = page.read_text().splitlines()
+    assert (lines[0], lines[-1], "stale" in lines) == ("above", "below", False)
+    assert lines[-4].startswith("| `gpt2` | graph, products in PyTorch | wrong |")
