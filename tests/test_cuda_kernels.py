@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from op_cases import ATTENTIONS, PRODUCTS, ROW_OPS, Case, run
+from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, run
 from stand_in import HAS_GPU, some_gpu
 
 from autodeploy.backends.cuda.program import CudaProgram
@@ -17,7 +17,7 @@ from autodeploy.backends.pytorch import PyTorchProgram
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if HAS_GPU else [])]
 
 
-def assert_matches(build, dtype, steps, page_size=32, cache_dtype=None):
+def assert_matches(build, dtype, steps, page_size=32, cache_dtype=None, spans=()):
     """The reference gets the same rounded inputs, and computes in float32."""
 
     def on_gpu(plan, constants, limits):
@@ -29,9 +29,11 @@ def assert_matches(build, dtype, steps, page_size=32, cache_dtype=None):
     output, options = build(case), {"cache_dtype": cache_dtype or dtype, "page_size": page_size}
     program = case.program(on_gpu, output, **options)
     assert not program.pytorch_ops
-    expected = run(case.program(PyTorchProgram, output, **options), *steps, page_size=page_size)
+    expected = run(case.program(PyTorchProgram, output, **options), *steps, page_size=page_size, spans=spans)
     tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
-    torch.testing.assert_close(run(program, *steps, page_size=page_size), expected, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(
+        run(program, *steps, page_size=page_size, spans=spans), expected, atol=tolerance, rtol=tolerance
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -53,6 +55,12 @@ def test_a_long_decode_whose_window_starts_inside_a_split():
 
 def test_a_cache_that_is_narrower_than_the_activations():
     assert_matches(ATTENTIONS["one head each"], torch.float32, [[40, 2], [1, 1]], cache_dtype=torch.float16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_recurrences(name, dtype):
+    assert_matches(RECURRENCES[name], dtype, [[18, 1, 0], [1, 2, 2], [0, 1, 1]])
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper():

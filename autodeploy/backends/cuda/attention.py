@@ -10,45 +10,36 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.backends.cuda.dense import tanh
+from autodeploy.backends.cuda.tiles import count_tiles, find_tile
 from autodeploy.ops.state import Batch, PagedCache
 
 _MAX_SPLITS = 32
+_LATENT_BYTES = 2 * (576 + 512)  # A key and a value of DeepSeek-V3. With 16 rows and 32 of them, a tile takes 87 KiB.
 
 
 @triton.jit
-def _find_sequence(
-    query_starts: tl.tensor, num_sequences: tl.tensor, tile: tl.tensor, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
-) -> tl.tensor:
-    """Sequence s owns the tiles from query_starts[s] * GROUP // BLOCK_ROWS + s on. That leaves it enough of them."""
-    low, high = tile * 0, tile * 0 + num_sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(query_starts + middle) * GROUP // BLOCK_ROWS + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low
+def _first_visible(positions: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    return positions // WINDOW * WINDOW if CHUNKED else tl.maximum(0, positions - WINDOW + 1)
 
 
 @triton.jit(do_not_specialize=["num_sequences"])
 def _attention_kernel(
     out: tl.tensor, log_totals: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, slopes: tl.tensor, horizons: tl.tensor,
     query_starts: tl.tensor, context_lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
     num_sequences: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ONLY_DECODES: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr,
+    ONLY_DECODES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_KEY_DIM: tl.constexpr, BLOCK_TAIL_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each tile, KV head and split of the context. `out` is [token, head, split, value_dim]."""
-    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if ONLY_DECODES:
-        sequence, first_token, count, first_row = tile, tile, 1, 0
-    else:
-        sequence = _find_sequence(query_starts, num_sequences, tile, GROUP, BLOCK_ROWS)
-        first_token = tl.load(query_starts + sequence)
-        count = tl.load(query_starts + sequence + 1) - first_token
-        first_row = (tile - sequence - first_token * GROUP // BLOCK_ROWS) * BLOCK_ROWS
-        if first_row >= count * GROUP:
-            return
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    sequence, first_token, count, first_row = find_tile(
+        tl.program_id(0), query_starts, num_sequences, GROUP, BLOCK_ROWS, ONLY_DECODES
+    )
+    if first_row >= count * GROUP:
+        return
     length = tl.load(context_lengths + sequence)
     pages += tl.load(page_starts + sequence)
 
@@ -60,13 +51,23 @@ def _attention_kernel(
     )
     positions = length - count + rows // GROUP
     key_dims, value_dims = tl.arange(0, BLOCK_KEY_DIM), tl.arange(0, BLOCK_VALUE_DIM)
-    sources = query + (tokens * query_stride + heads * KEY_DIM)[:, None] + key_dims[None, :]
-    queries = tl.load(sources, is_row[:, None] & (key_dims < KEY_DIM)[None, :], 0)
+    sources = query + (tokens * query_stride + heads * KEY_DIM)[:, None]
+    queries = tl.load(sources + key_dims[None, :], is_row[:, None] & (key_dims < KEY_DIM)[None, :], 0)
+    if BLOCK_TAIL_DIM > 0:
+        tail_dims = BLOCK_KEY_DIM + tl.arange(0, BLOCK_TAIL_DIM)
+        query_tails = tl.load(sources + tail_dims[None, :], is_row[:, None] & (tail_dims < KEY_DIM)[None, :], 0)
+    if slopes is not None:
+        own_slopes = tl.load(slopes + heads).to(tl.float32)
 
     # The positions that any row sees, and this program's share of them.
-    start, stop = length * 0, tl.minimum(length, length - count + (first_row + BLOCK_ROWS - 1) // GROUP + 1)
+    start, stop = length * 0, length - count + (first_row + BLOCK_ROWS - 1) // GROUP + 1
+    last_visible = positions
+    if horizons is not None:
+        last_visible = tl.load(horizons + tokens, is_row, 0)
+        stop = tl.max(last_visible) + 1
+    stop = tl.minimum(stop, length)
     if WINDOW > 0:  # Pages before the window may have gone to other sequences.
-        start = tl.maximum(0, length - count + first_row // GROUP - WINDOW + 1)
+        start = _first_visible(length - count + first_row // GROUP, WINDOW, CHUNKED)
     share = tl.cdiv(stop - start, splits * BLOCK_KEYS) * BLOCK_KEYS
     start += split * share
     stop = tl.minimum(stop, start + share)
@@ -83,13 +84,19 @@ def _attention_kernel(
         places = (page * KV_HEADS + kv_head) * PAGE_SIZE + seen % PAGE_SIZE
         inside = exists[None, :] & (key_dims < KEY_DIM)[:, None]
         block_keys = tl.load(keys + places[None, :] * KEY_DIM + key_dims[:, None], inside, 0).to(queries.dtype)
-        scores = tl.dot(queries, block_keys, input_precision="ieee") * scale
+        scores = tl.dot(queries, block_keys, input_precision="ieee")
+        if BLOCK_TAIL_DIM > 0:
+            inside = exists[None, :] & (tail_dims < KEY_DIM)[:, None]
+            key_tails = tl.load(keys + places[None, :] * KEY_DIM + tail_dims[:, None], inside, 0).to(queries.dtype)
+            scores = tl.dot(query_tails, key_tails, scores, input_precision="ieee")
+        scores *= scale
         if SOFTCAP > 0:
             scores = SOFTCAP * tanh(scores / SOFTCAP)
-        distance = positions[:, None] - seen[None, :]
-        visible = exists[None, :] & (distance >= 0)
+        if slopes is not None:
+            scores -= own_slopes[:, None] * (positions[:, None] - seen[None, :])
+        visible = exists[None, :] & (seen[None, :] <= last_visible[:, None])
         if WINDOW > 0:
-            visible &= distance < WINDOW
+            visible &= seen[None, :] >= _first_visible(positions, WINDOW, CHUNKED)[:, None]
         scores = tl.where(visible, scores, -float("inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         shift = tl.where(new_peaks == -float("inf"), 0, new_peaks)  # A row may have seen nothing yet.
@@ -122,6 +129,17 @@ def _merge_kernel(
     tl.store(out + row * VALUE_DIM + dims, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), dims < VALUE_DIM)
 
 
+def _block(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def _key_blocks(key_dim: int) -> tuple[int, int]:
+    """Blocks are powers of two. Where two of them pad a key less than one, it has a tail: 576 is 512 and 64."""
+    whole = _block(key_dim)
+    tail = _block(key_dim - whole // 2)
+    return (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+
+
 def paged_attention(
     query: Tensor,
     cache: PagedCache,
@@ -130,28 +148,31 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    chunked: bool = False,
+    slopes: Tensor | None = None,
     *,
     multiprocessors: int,
 ) -> Tensor:
     (_, kv_heads, page_size, key_dim), value_dim = cache.keys.shape, cache.values.shape[3]
     tokens, sequences, heads = len(query), len(batch.context_lengths), query.shape[1] // key_dim
     group, only_decodes = heads // kv_heads, tokens == sequences
-    key_block, value_block = (max(16, triton.next_power_of_2(dim)) for dim in (key_dim, value_dim))
+    (key_block, tail_block), value_block = _key_blocks(key_dim), _block(value_dim)
     # Blocks shrink as heads widen, to stay within the 99 KiB of shared memory that every GPU since Ampere has.
-    head_bytes = max(key_block, value_block) * max(query.itemsize, cache.keys.itemsize)
-    key_count = max(16, min(64, 16384 // head_bytes))
+    itemsize = max(query.itemsize, cache.keys.itemsize)
+    most_rows = max(16, min(64, 16384 // (max(_block(key_dim), value_block) * itemsize)))
+    is_huge = (key_block + tail_block + value_block) * itemsize > _LATENT_BYTES
+    rows = min(most_rows, _block(group)) if only_decodes else most_rows
+    tiles, splits = count_tiles(tokens, sequences, group, rows), 1
     if only_decodes:  # Few decodes would leave most of the GPU idle, so their contexts are split.
-        rows, tiles = max(16, triton.next_power_of_2(group)), sequences
-        splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(multiprocessors, sequences * kv_heads)))
-    else:
-        rows, tiles, splits = key_count, tokens * group // key_count + sequences, 1
+        splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(multiprocessors, tiles * kv_heads)))
+    horizons = batch.horizons if len(batch.horizons) and not only_decodes else None
     out = partials = query.new_empty(tokens, heads * value_dim)
     log_totals = None
     if splits > 1:
         partials = query.new_empty(tokens * heads * splits, value_dim, dtype=torch.float32)
         log_totals = query.new_empty(tokens * heads * splits, dtype=torch.float32)
     _attention_kernel[tiles, kv_heads, splits](
-        *(partials, log_totals, query, query.stride(0), cache.keys, cache.values, sinks),
+        *(partials, log_totals, query, query.stride(0), cache.keys, cache.values, sinks, slopes, horizons),
         *(batch.query_starts, batch.context_lengths, batch.page_starts, batch.pages, sequences, float(scale)),
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -159,13 +180,16 @@ def paged_attention(
         VALUE_DIM=value_dim,
         PAGE_SIZE=page_size,
         WINDOW=min(window or 0, 2**30),
+        CHUNKED=chunked,
         SOFTCAP=float(softcap or 0),
         ONLY_DECODES=only_decodes,
         BLOCK_ROWS=rows,
-        BLOCK_KEYS=key_count,
+        BLOCK_KEYS=16 if is_huge else max(32, most_rows),
         BLOCK_KEY_DIM=key_block,
+        BLOCK_TAIL_DIM=tail_block,
         BLOCK_VALUE_DIM=value_block,
-        num_stages=2,
+        num_warps=8 if is_huge else 4,
+        num_stages=1 if is_huge else 2,
     )
     if splits > 1:
         _merge_kernel[(tokens * heads,)](out, partials, log_totals, splits, _MAX_SPLITS, value_dim, value_block)

@@ -1,4 +1,6 @@
-"""Triton kernels for norms and activations. They compute in float32. Products go to cuBLAS."""
+"""Triton kernels for norms, activations and gathers. They compute in float32. Products go to cuBLAS."""
+
+from collections.abc import Callable
 
 import torch
 import triton
@@ -8,19 +10,18 @@ from torch import Tensor
 from autodeploy.ops import dense
 
 
+def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
+    """Each tensor and then its stride between rows, as kernels take them. Columns always have a stride of one."""
+    return [item for tensor in tensors for item in (tensor, 0 if tensor is None else tensor.stride(0))]
+
+
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return 2 * tl.sigmoid(2 * x) - 1
 
 
 @triton.jit
-def _activate_kernel(
-    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor,
-    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, source = columns < WIDTH, x + row * x_stride + columns
-    value = tl.load(source, inside, 0).to(tl.float32)
+def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         value *= tl.sigmoid(value)
     elif ACTIVATION == "gelu":
@@ -31,16 +32,32 @@ def _activate_kernel(
         value = tl.where(value < 0, 0, value)
     elif ACTIVATION == "sigmoid":
         value = tl.sigmoid(value)
-    else:
-        tl.static_assert(ACTIVATION == "tanh")
+    elif ACTIVATION == "tanh":
         value = tanh(value)
+    elif ACTIVATION == "softplus":
+        small = tl.exp(-tl.abs(value))  # Adding it to 1 would round its digits away, so a series stands in near 0.
+        logarithm = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        value = tl.where(value < 0, 0, value) + logarithm
+    else:
+        tl.static_assert(ACTIVATION is None)
+    return value
+
+
+@triton.jit
+def _activate_kernel(
+    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, source = columns < WIDTH, x + row * x_stride + columns
+    value = activated(tl.load(source, inside, 0).to(tl.float32), ACTIVATION)
     if GATED:
         value *= tl.load(source + WIDTH, inside, 0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, value, inside)
 
 
 def activate(x: Tensor, activation: str | None, gated: bool = False) -> Tensor:
-    if activation is None:
+    if activation is None and not gated:
         return x
     out = x.new_empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
     grid = len(x), triton.cdiv(out.shape[1], 1024)
@@ -48,11 +65,39 @@ def activate(x: Tensor, activation: str | None, gated: bool = False) -> Tensor:
     return out
 
 
+def broadcast(function: Callable[..., Tensor], x: Tensor, y: Tensor, repeat: int = 1) -> Tensor:
+    """`add` or `mul` in one launch, which also rounds the result where `y` is wider than `x`."""
+    out, shape = x.new_empty(x.shape), (-1, y.shape[-1], repeat)
+    function(x.unflatten(1, shape), y[..., None, :, None], out=out.unflatten(1, shape))
+    return out
+
+
+@triton.jit
+def _gather_kernel(
+    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, y: tl.tensor, y_stride: tl.tensor, index: tl.tensor,
+    WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    sources = tl.load(index + columns, inside, 0)
+    value = tl.load(x + row * x_stride + sources, inside & (sources < X_WIDTH), 0)
+    if y is not None:
+        other = tl.load(y + row * y_stride + sources - X_WIDTH, inside & (sources >= X_WIDTH), 0)
+        value = tl.where(sources < X_WIDTH, value, other.to(value.dtype))
+    tl.store(out + row * WIDTH + columns, value, inside)
+
+
+def gather(x: Tensor, y: Tensor | None, index: Tensor) -> Tensor:
+    out = x.new_empty(len(x), len(index))
+    _gather_kernel[len(x), triton.cdiv(len(index), 512)](out, *strided(x, y), index, len(index), x.shape[1], 512)
+    return out
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     return activate(dense.linear(x, weight, bias), activation)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     return activate(dense.linear(x, weight, bias), activation, gated=True)
 
 
@@ -95,7 +140,7 @@ def norm(
     width, block = x.shape[1], triton.next_power_of_2(group)
     out = torch.empty(len(x), width if residual is None else 2 * width, dtype=x.dtype, device=x.device)
     _norm_kernel[len(x), width // group](
-        *(out, x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, bias, float(eps)),
+        *(out, *strided(x, residual), weight, bias, float(eps)),
         WIDTH=width,
         GROUP=group,
         CENTERED=centered,

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,13 +11,15 @@ from torch import fx
 from autodeploy import ops
 from autodeploy.plan import INPUTS, Node, map_nodes
 
+_OUTSIDE = {*INPUTS, "route", "expert_linear"}  # In PyTorch, experts are picked on the host.
 
-def with_compiled_pieces(steps: list[Node], dtype: torch.dtype) -> list[Node]:
-    """The same steps, with each run of ops that need neither the cache nor the batch as one "piece" and its "parts"."""
+
+def with_compiled_pieces(steps: list[Node], row_dtypes: Mapping[Node, torch.dtype]) -> list[Node]:
+    """The same steps, with each run of ops that need no cache, batch or experts as one "piece" and its "parts"."""
     compiled: dict[str, Callable[..., Any]] = {}  # Weights are inputs, so equal layers share one compilation.
     renamed: dict[Node, Node] = {}
     result = []
-    for is_plain, group in itertools.groupby(steps, lambda node: node.op not in INPUTS and node["batch"] is None):
+    for is_plain, group in itertools.groupby(steps, lambda node: node.op not in _OUTSIDE and node["batch"] is None):
         nodes = list(group)
         if not is_plain:
             for node in nodes:
@@ -28,7 +30,7 @@ def with_compiled_pieces(steps: list[Node], dtype: torch.dtype) -> list[Node]:
         inputs = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in inside))
         needed = {steps[-1], *(x for node in steps if node not in inside for x in node.inputs)}
         outputs = [node for node in nodes if node in needed]
-        module = _as_module(nodes, inputs, outputs, dtype)
+        module = _as_module(nodes, inputs, outputs, row_dtypes)
         if module.code not in compiled:
             compiled[module.code] = torch.compile(module.forward)
         result.append(
@@ -40,7 +42,9 @@ def with_compiled_pieces(steps: list[Node], dtype: torch.dtype) -> list[Node]:
     return result
 
 
-def _as_module(nodes: list[Node], inputs: list[Node], outputs: list[Node], dtype: torch.dtype) -> fx.GraphModule:
+def _as_module(
+    nodes: list[Node], inputs: list[Node], outputs: list[Node], row_dtypes: Mapping[Node, torch.dtype]
+) -> fx.GraphModule:
     graph = fx.Graph()
     values = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     for node in nodes:
@@ -49,8 +53,8 @@ def _as_module(nodes: list[Node], inputs: list[Node], outputs: list[Node], dtype
         value = graph.call_function(ops.function_of(node.op), (args.pop("self"),) if "self" in args else (), args)
         if item is not None:
             value = graph.call_function(operator.getitem, (value, item))
-        if node.op == "to_rows" and node.dtype.is_floating_point:
-            value = graph.call_method("contiguous", (graph.call_method("to", (value, dtype)),))
+        if node in row_dtypes:
+            value = graph.call_method("contiguous", (graph.call_method("to", (value, row_dtypes[node])),))
         values[node] = value
     graph.output([values[node] for node in outputs])
     return fx.GraphModule(torch.nn.Module(), graph)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cuda import attention, dense, rope
+from autodeploy.backends.cuda import attention, dense, experts, recurrent, rope
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.inductor import PIECE_OPS, with_compiled_pieces
 from autodeploy.backends.cuda.staging import Staging, padded
@@ -19,11 +19,12 @@ from autodeploy.backends.program import Limits, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.ops import sampling
 from autodeploy.ops.state import Batch
-from autodeploy.plan import Node, Plan
+from autodeploy.plan import Node, Plan, in_order
 from autodeploy.step import StepInput
 
 _SAMPLED_AT_ONCE = 64  # Rows. Sorting them takes ten times their own memory.
-_ONE_KERNEL = {"embedding", "select_rows", "overlay", "add", "mul"}  # PyTorch's own kernels are right for these.
+_ONE_KERNEL = {"embedding", "select_rows", "overlay", "clamp", "filled"}  # PyTorch's own kernels are right for these.
+_ARITHMETIC = {"add", "mul", "clamp", "gather"}  # Their results have the type of their first operand.
 
 
 class CudaProgram(PyTorchProgram):
@@ -50,6 +51,14 @@ class CudaProgram(PyTorchProgram):
             "activate": dense.activate,
             "norm": dense.norm,
             "add_norm": dense.norm,
+            "add": partial(dense.broadcast, torch.add),
+            "mul": partial(dense.broadcast, torch.mul),
+            "gather": dense.gather,
+            "route": experts.route,
+            "expert_linear": experts.expert_linear,
+            "mix": experts.mix,
+            "causal_conv": recurrent.causal_conv,
+            "scan": recurrent.scan,
             "rope": rope.rope,
             "write_cache": rope.write_cache,
             **PIECE_OPS,
@@ -59,27 +68,28 @@ class CudaProgram(PyTorchProgram):
         self.pytorch_ops = Counter(
             {op: n for op, n in self.pytorch_ops.items() if op not in {*self.functions, *_ONE_KERNEL}}
         )
-        self.position_axes = plan.position_axes
+        self.position_axes, self.row_dtypes = plan.position_axes, _row_dtypes(self.steps, dtype)
         if inductor:
-            self.steps = with_compiled_pieces(self.steps, dtype)
+            self.steps = with_compiled_pieces(self.steps, self.row_dtypes)
             self.ended = last_uses(self.steps)
         self.staging = Staging(gpu, limits, self.position_axes)
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
         self.graphs: dict[int, Callable[[], None]] = {}
         self.graph_sizes: list[int] = []
-        self.spare_page, self.pads = 0, True
+        self.spare_page, self.spare_slot, self.pads = 0, limits.max_sequences, True
 
     def measure_step(self, decodes: int | None = None) -> int:
-        """The temporary memory of a step at every limit with its sampling, or of so many decodes. All share page 0."""
+        """The temporary memory of a step at every limit with its sampling, or of so many decodes, in the spare slot."""
         limits, step = self.limits, StepInput(self.limits.page_size)
         if decodes:
-            return self.gpu.peak_memory(lambda: self.forward(padded(step, decodes, 0, self.position_axes)))
+            return self.gpu.peak_memory(lambda: self.forward(self._padded(step, decodes)))
         sequences = min(limits.max_sequences, limits.max_tokens)
         for index in range(sequences):
             count = min(limits.max_seq_len, (limits.max_tokens - len(step.token_ids)) // (sequences - index))
             rows = min(count, (limits.max_logit_rows - len(step.logit_rows)) // (sequences - index))
-            step.add([0] * count, 0, [0] * -(-count // limits.page_size), rows, self.position_axes)
+            pages = [self.spare_page] * -(-count // limits.page_size)
+            step.add([0] * count, 0, pages, rows, self.position_axes, self.spare_slot)
         settings = torch.tensor([sampling.Settings(1, 2, 0.5)] * len(step.logit_rows))
         return self.gpu.peak_memory(lambda: self.sample(self.forward(step), settings))
 
@@ -90,12 +100,12 @@ class CudaProgram(PyTorchProgram):
         if self.inductor:  # It compiles anew for one token, for one row of logits, and for sizes that vary.
             for tokens, rows in ((1, 1), (2, 1), (2, 2), (3, 1), (3, 3)):
                 step = StepInput(self.limits.page_size)
-                step.add([0] * tokens, 0, [self.spare_page], rows, self.position_axes)
+                step.add([0] * tokens, 0, [self.spare_page], rows, self.position_axes, self.spare_slot)
                 with self.gpu.active():
                     self.compute(self.staging.batch(step))
         with self.gpu.active():
             for size in reversed(self.graph_sizes):
-                step = padded(StepInput(self.limits.page_size), size, self.spare_page, self.position_axes)
+                step = self._padded(StepInput(self.limits.page_size), size)
                 self.graphs[size] = self.gpu.capture(partial(self.compute, self.staging.batch(step)))
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
@@ -103,11 +113,14 @@ class CudaProgram(PyTorchProgram):
             if sampled is not None:
                 self.sampled[: len(sampled)] = sampled
             if size := self._graph_size(step):
-                self.staging.send(padded(step, size, self.spare_page, self.position_axes))
+                self.staging.send(self._padded(step, size))
                 self.graphs[size]()
             else:
                 self.compute(self.staging.batch(step))
         return self.logits[: len(step.logit_rows)]
+
+    def _padded(self, step: StepInput, size: int) -> StepInput:
+        return padded(step, size, self.spare_page, self.spare_slot, self.position_axes)
 
     def _graph_size(self, step: StepInput) -> int | None:
         count = len(step.token_ids)
@@ -123,10 +136,9 @@ class CudaProgram(PyTorchProgram):
         self.logits[: len(logits)] = logits
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
-        if function := self.functions.get(node.op):
-            return function(**args)
-        result = ops.run(node, args)  # ATen ops compute in float32, as they were captured.
-        return result.to(self.dtype).contiguous() if node.op == "to_rows" and result.is_floating_point() else result
+        function = self.functions.get(node.op)
+        result = function(**args) if function else ops.run(node, args)  # ATen ops compute in float32, as captured.
+        return result.to(self.row_dtypes[node]).contiguous() if node in self.row_dtypes else result
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         if settings is None:
@@ -153,9 +165,21 @@ class CudaProgram(PyTorchProgram):
 
     def close(self) -> None:
         self.gpu.fence()()
-        self.graphs, self.caches, self.constants = {}, [], {}
+        self.graphs, self.caches, self.states, self.constants = {}, [], [], {}
         del self.logits, self.staging, self.sampled
         self.gpu.release()
+
+
+def _row_dtypes(steps: list[Node], dtype: torch.dtype) -> dict[Node, torch.dtype]:
+    """The results that might be float32 or strided, and their type in kernels. Ids of experts stay exact."""
+    ids = {
+        node
+        for step in steps
+        if step.op == "expert_linear" and step["ids"]
+        for node in in_order(step["ids"], lambda node: node.op not in {*_ARITHMETIC, "columns"})
+    }
+    rows = [node for node in steps if node.op in {*_ARITHMETIC, "to_rows"} and node.dtype.is_floating_point]
+    return {node: torch.float32 if node in ids else dtype for node in rows}
 
 
 def _narrow_constants(plan: Plan, dtype: torch.dtype) -> dict[Node, torch.dtype]:
@@ -164,6 +188,6 @@ def _narrow_constants(plan: Plan, dtype: torch.dtype) -> dict[Node, torch.dtype]
     angles = {node[name] for node in steps for name in ("cos", "sin")}
     narrow, wide = set[Node](), set[Node]()
     for node in steps:
-        is_matrix_op = node.op in ("linear", "gated_linear", "embedding") and node not in angles
+        is_matrix_op = node.op in ("linear", "gated_linear", "expert_linear", "embedding") and node not in angles
         (narrow if is_matrix_op else wide).update(x for x in node.inputs if x.is_constant)
     return dict.fromkeys(narrow - wide, dtype)

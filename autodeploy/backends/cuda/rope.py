@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autodeploy.backends.cuda.dense import strided
 from autodeploy.ops.state import Batch, PagedCache
-
-_BLOCK_HEADS = 8
 
 
 @triton.jit
@@ -64,10 +63,6 @@ def _rope_kernel(
         tl.store(values + places * VALUE_DIM + dims, plain.to(tl.float32), inside)
 
 
-def _strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
-    return [item for tensor in tensors for item in (tensor, 0 if tensor is None else tensor.stride(0))]
-
-
 def _launch(
     query: Tensor,
     cos: Tensor | None,
@@ -77,13 +72,15 @@ def _launch(
     stored: tuple[Tensor, Tensor, PagedCache, Batch] | None = None,
 ) -> Tensor:
     out, heads = query.new_empty(query.shape), query.shape[1] // head_dim
-    operands, (kv_heads, page_size, value_dim) = [*_strided(None, None), None, None, None], (0, 0, 0)
+    operands, (kv_heads, page_size, value_dim) = [*strided(None, None), None, None, None], (0, 0, 0)
     if stored:
         key, value, cache, batch = stored
-        operands = [*_strided(key, value), cache.keys, cache.values, batch.slots]
+        operands = [*strided(key, value), cache.keys, cache.values, batch.slots]
         kv_heads, page_size, value_dim = cache.values.shape[1:]
-    _rope_kernel[len(query), triton.cdiv(heads, _BLOCK_HEADS)](
-        *(out, *_strided(query, cos, sin), *operands),
+    block_dim = triton.next_power_of_2(max(head_dim, value_dim))
+    block_heads = max(1, min(8, 2048 // block_dim))
+    _rope_kernel[len(query), triton.cdiv(heads, block_heads)](
+        *(out, *strided(query, cos, sin), *operands),
         HEADS=heads,
         KV_HEADS=kv_heads,
         KEY_DIM=head_dim,
@@ -91,8 +88,8 @@ def _launch(
         PAGE_SIZE=page_size,
         ROTARY_DIM=0 if cos is None else cos.shape[1],
         INTERLEAVED=interleaved,
-        BLOCK_HEADS=_BLOCK_HEADS,
-        BLOCK_DIM=triton.next_power_of_2(max(head_dim, value_dim)),
+        BLOCK_HEADS=block_heads,
+        BLOCK_DIM=block_dim,
     )
     return out
 

@@ -41,10 +41,12 @@ class Staging:
         return Batch(**views, embeddings=None if step.embeddings is None else step.embeddings.to(self.gpu.device))
 
 
-def padded(step: StepInput, size: int, spare_page: int, position_axes: int) -> StepInput:
-    """A decode step, filled up with sequences of one token that live on a page of their own."""
+def padded(step: StepInput, size: int, spare_page: int, spare_slot: int, position_axes: int) -> StepInput:
+    """A decode step, filled up with sequences of one token that live on a page and in a state slot of their own."""
+    if step.horizons:  # A decode has nothing ahead of it, and they would move the fields that follow.
+        step = replace(step, horizons=array("i"))
     if len(step.token_ids) < size:
         step = replace(step, **{name: getattr(step, name)[:] for name in INDEX_FIELDS})
         while len(step.token_ids) < size:
-            step.add([0], 0, [spare_page], 1, position_axes)
+            step.add([0], 0, [spare_page], 1, position_axes, spare_slot)
     return step

@@ -1,0 +1,261 @@
+"""Triton kernels for a mixture of experts. Which experts are used stays on the device, so a step fits a CUDA graph.
+
+A pair is one of a token's ids, numbered token by token. A tile's rows are pairs that have the same expert.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.backends.cuda.dense import activate, activated
+
+_FEW_PAIRS = 16  # They fit one tile, so they need no sorting.
+
+
+@triton.jit
+def _best(merits: tl.tensor, is_free: tl.tensor, numbers: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Marks the free entry with the largest merit: the lowest number among equals, and NaN before all others."""
+    merits = tl.where(is_free, tl.where(merits == merits, merits, float("inf")), -float("inf"))
+    is_best = is_free & (merits == tl.max(merits, axis, keep_dims=True))
+    return numbers == tl.min(tl.where(is_best, numbers, 2**30), axis, keep_dims=True)
+
+
+@triton.jit
+def _route_kernel(
+    out: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor, bias: tl.tensor, scale: tl.tensor,
+    COUNT: tl.constexpr, SOFTMAX: tl.constexpr, NORMALISED: tl.constexpr,
+    GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, KEPT_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_COUNT: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each token. It holds the scores as [group, member]."""
+    token = tl.program_id(0).to(tl.int64)
+    groups, members = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
+    exists = (groups < GROUPS) & (members < GROUP_SIZE)
+    experts = tl.where(exists, groups * GROUP_SIZE + members, -1)
+    scores = tl.load(logits + token * logits_stride + experts, exists, -float("inf")).to(tl.float32)
+    if SOFTMAX:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(scores)
+    merits = scores
+    if bias is not None:
+        merits += tl.load(bias + experts, exists, 0)
+    if KEPT_GROUPS < GROUPS:
+        is_free = exists
+        for _ in range(GROUP_BEST):
+            is_free &= ~_best(merits, is_free, experts, 1)
+        sums, is_dropped = tl.sum(tl.where(exists & ~is_free, merits, 0), 1, keep_dims=True), groups < GROUPS
+        for _ in range(KEPT_GROUPS):
+            is_dropped &= ~_best(sums, is_dropped, groups, 0)
+        merits = tl.where(is_dropped, -float("inf"), merits)
+
+    ranks, is_free = tl.arange(0, BLOCK_COUNT), exists
+    weights, ids = tl.zeros([BLOCK_COUNT], tl.float32), tl.zeros([BLOCK_COUNT], tl.int32)
+    for rank in range(COUNT):
+        is_chosen = _best(merits, is_free, experts, None)
+        weights = tl.where(ranks == rank, tl.sum(tl.where(is_chosen, scores, 0)), weights)
+        ids = tl.where(ranks == rank, tl.sum(tl.where(is_chosen, experts, 0)), ids)
+        is_free &= ~is_chosen
+    if NORMALISED:
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(out + token * 2 * COUNT + ranks, weights * scale, ranks < COUNT)
+    tl.store(out + token * 2 * COUNT + COUNT + ranks, ids.to(tl.float32), ranks < COUNT)
+
+
+def route(
+    logits: Tensor,
+    count: int,
+    scoring: str,
+    normalised: bool,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int = 1,
+    group_best: int = 1,
+) -> Tensor:
+    out, group_size = logits.new_empty(len(logits), 2 * count, dtype=torch.float32), logits.shape[1] // groups
+    _route_kernel[(len(logits),)](
+        *(out, logits, logits.stride(0), bias, float(scale)),
+        COUNT=count,
+        SOFTMAX=scoring == "softmax",
+        NORMALISED=normalised,
+        GROUPS=groups,
+        GROUP_SIZE=group_size,
+        KEPT_GROUPS=kept_groups,
+        GROUP_BEST=group_best,
+        BLOCK_GROUPS=triton.next_power_of_2(groups),
+        BLOCK_SIZE=triton.next_power_of_2(group_size),
+        BLOCK_COUNT=triton.next_power_of_2(count),
+        num_warps=1,
+    )
+    return out
+
+
+@triton.jit
+def _experts_of(
+    pairs: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
+    COUNT: tl.constexpr, EXPERTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """An id that is no expert's becomes EXPERTS, and a pair past the last gets one more."""
+    found = tl.load(ids + (pairs // COUNT).to(tl.int64) * ids_stride + pairs % COUNT, pairs < num_pairs, 0)
+    experts = tl.where((found >= 0) & (found < EXPERTS), found, EXPERTS).to(tl.int32)
+    return tl.where(pairs < num_pairs, experts, EXPERTS + 1)
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def _sort_kernel(
+    order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
+    COUNT: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each expert, and one for no expert. It lists its pairs after those of all lower experts."""
+    expert, lower = tl.program_id(0), tl.zeros([BLOCK], tl.int32)
+    for block in range(0, num_pairs, BLOCK):
+        experts = _experts_of(block + tl.arange(0, BLOCK), num_pairs, ids, ids_stride, COUNT, EXPERTS)
+        lower += (experts < expert).to(tl.int32)
+    start = tl.sum(lower)
+    stop = start
+    for block in range(0, num_pairs, BLOCK):
+        pairs = block + tl.arange(0, BLOCK)
+        is_own = _experts_of(pairs, num_pairs, ids, ids_stride, COUNT, EXPERTS) == expert
+        tl.store(order + stop + tl.cumsum(is_own.to(tl.int32), 0) - 1, pairs, is_own)
+        stop += tl.sum(is_own.to(tl.int32))
+    tl.store(sizes + expert, stop - start)
+
+
+@triton.jit
+def _sorted_tile(
+    tile: tl.tensor, order: tl.tensor, sizes: tl.tensor,
+    EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Its expert, its pairs and which of them exist. Each expert in turn takes as many tiles as its pairs fill."""
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    counts = tl.load(sizes + experts, experts <= EXPERTS, 0)
+    tiles = tl.cdiv(counts, BLOCK_ROWS)
+    is_before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_before.to(tl.int32))
+    rows = (tile - tl.sum(tl.where(is_before, tiles, 0))) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    is_row = rows < tl.load(sizes + expert, expert <= EXPERTS, 0)
+    return expert, tl.load(order + tl.sum(tl.where(is_before, counts, 0)) + rows, is_row, 0), is_row
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def _product_kernel(
+    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
+    COUNT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OWN_INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each tile and block of columns. BAND tiles run side by side, to share weights in the L2 cache."""
+    tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
+    columns = tl.program_id(0) // BAND * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+    if order is None:  # Each pair has a tile, and an expert's first pair does the work for all of them.
+        pairs = tl.arange(0, BLOCK_ROWS)
+        expert = _experts_of(tile, num_pairs, ids, ids_stride, COUNT, EXPERTS)
+        is_row = _experts_of(pairs, num_pairs, ids, ids_stride, COUNT, EXPERTS) == expert
+        is_idle = tl.min(tl.where(is_row, pairs, BLOCK_ROWS)) < tile
+    else:
+        expert, pairs, is_row = _sorted_tile(tile, order, sizes, EXPERTS, BLOCK_EXPERTS, BLOCK_ROWS)
+        is_idle = expert > EXPERTS
+    if is_idle:
+        return
+    is_column = (columns < WIDTH)[None, :]
+    targets = out + pairs.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    sums, ups = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32), tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)
+    if expert == EXPERTS:
+        tl.store(targets, sums, is_row[:, None] & is_column)
+        return
+
+    depths = tl.arange(0, BLOCK_DEPTH)
+    sources = x + (pairs // COUNT).to(tl.int64)[:, None] * x_stride + depths[None, :]
+    if OWN_INPUTS:
+        sources += (pairs % COUNT * DEPTH)[:, None]
+    outputs = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + columns[None, :]
+    weights = weight + outputs * DEPTH + depths[:, None]
+    for start in range(0, DEPTH, BLOCK_DEPTH):
+        is_depth = depths < DEPTH - start
+        inputs, inside = tl.load(sources + start, is_row[:, None] & is_depth[None, :], 0), is_depth[:, None] & is_column
+        sums = tl.dot(inputs, tl.load(weights + start, inside, 0).to(inputs.dtype), sums, input_precision="ieee")
+        if GATED:
+            block = tl.load(weights + (WIDTH * DEPTH + start), inside, 0).to(inputs.dtype)
+            ups = tl.dot(inputs, block, ups, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + outputs, is_column, 0).to(tl.float32)
+        if GATED:
+            ups += tl.load(bias + WIDTH + outputs, is_column, 0).to(tl.float32)
+    sums = activated(sums, ACTIVATION)
+    if GATED:
+        sums *= ups
+    tl.store(targets, sums, is_row[:, None] & is_column)
+
+
+def expert_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    ids: Tensor | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+) -> Tensor:
+    if ids is None:
+        return activate(_all_products(x, weight, bias).flatten(0, 1), activation, gated).view(len(x), -1)
+    ids = ids if ids.stride(1) == 1 else ids.contiguous()
+    (experts, height, depth), count, pairs = weight.shape, ids.shape[1], ids.numel()
+    parts, itemsize = 2 if gated else 1, max(x.itemsize, weight.itemsize)
+    # Few rows for each expert wait for memory, and want many programs with deep loads. Many rows want large tiles.
+    rows = 16 if pairs <= 16 * experts else 64 if pairs <= 128 * experts or itemsize > 2 else 128
+    columns, depth_bytes, band = (64, 256, 1) if rows == 16 else (256 // itemsize, 128, 8)
+    order, sizes, tiles = None, None, pairs
+    if pairs > _FEW_PAIRS:
+        order, sizes = (x.new_empty(size, dtype=torch.int32) for size in (pairs, experts + 1))
+        _sort_kernel[(experts + 1,)](order, sizes, pairs, ids, ids.stride(0), count, experts, BLOCK=1024)
+        tiles = min(pairs, pairs // rows + experts + 1)
+    out = x.new_empty(len(x), count * height // parts)
+    _product_kernel[band * triton.cdiv(height, columns), triton.cdiv(tiles, band)](
+        *(out, x, x.stride(0), weight, bias, order, sizes, pairs, ids, ids.stride(0)),
+        COUNT=count,
+        EXPERTS=experts,
+        WIDTH=height // parts,
+        DEPTH=depth,
+        OWN_INPUTS=x.shape[1] > depth,
+        ACTIVATION=activation,
+        GATED=gated,
+        BAND=band,
+        BLOCK_EXPERTS=triton.next_power_of_2(experts + 1),
+        BLOCK_ROWS=rows,
+        BLOCK_WIDTH=columns // parts,
+        BLOCK_DEPTH=depth_bytes // itemsize,
+        num_warps=8 if rows == 128 else 4,
+        num_stages=4 if rows == 16 else 3,
+    )
+    return out
+
+
+def _all_products(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[token, matrix, outputs]. cuBLAS takes the strides as they are, so nothing is copied."""
+    count, height, depth = weight.shape
+    inputs, out = x.unflatten(1, (-1, depth)).expand(-1, count, -1), x.new_empty(len(x), count, height)
+    torch.bmm(inputs.transpose(0, 1), weight.to(x.dtype).mT, out=out.transpose(0, 1))
+    return out if bias is None else out.add_(bias)
+
+
+@triton.jit
+def _mix_kernel(
+    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, weights: tl.tensor, weights_stride: tl.tensor,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros([BLOCK], tl.float32)
+    for part in tl.range(COUNT, loop_unroll_factor=8):
+        value = tl.load(x + token * x_stride + part * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+        sums += value * tl.load(weights + token * weights_stride + part).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, sums, columns < WIDTH)
+
+
+def mix(x: Tensor, weights: Tensor) -> Tensor:
+    count, width = weights.shape[1], x.shape[1] // weights.shape[1]
+    out = x.new_empty(len(x), width)
+    _mix_kernel[len(x), triton.cdiv(width, 1024)](out, x, x.stride(0), weights, weights.stride(0), count, width, 1024)
+    return out
