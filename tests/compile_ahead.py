@@ -1,9 +1,15 @@
-"""Compiles to machine code every launch that some plans make, with no GPU. Prints a line for each."""
+"""Compiles to machine code every launch that some plans make, with no GPU. Prints a line for each.
+
+usage: compile_ahead.py {each,all}    "all" adds the variants of the kernels that take long.
+"""
+
+import sys
 
 import torch
 import triton
-from op_cases import ATTENTIONS, PRODUCTS, ROW_OPS, Case
+from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _experts, _route
 from stand_in import StandInGpu
+from test_cuda_kernels import REAL_SIZES
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -18,7 +24,23 @@ CASES = [
     (torch.bfloat16, lambda case: case.attention(8, 4, 256, 256, softcap=50.0, window=4096, sinks=True)),
     (torch.float16, ATTENTIONS["large group"]),
     (torch.float32, ATTENTIONS["grouped"]),
+    (torch.bfloat16, lambda case: _experts(case, 8, 4, 256, 512, gated=True, activation="silu")),
+    (torch.bfloat16, RECURRENCES["convolution"]),
+    (torch.bfloat16, REAL_SIZES["delta rule"]),
 ]
+COUNTS = [1, 5]
+if sys.argv[1] == "all":
+    COUNTS += [40, 300]
+    BUILDS = [
+        *REAL_SIZES.values(),
+        *(PRODUCTS[name] for name in PRODUCTS if "expert" in name),
+        lambda case: _experts(case, 8, 4, 256, 512, own_inputs=True, bias=True),
+        lambda case: _route(case, 256, 8, "sigmoid", True, groups=8, kept_groups=4, group_best=2),
+        lambda case: case.attention(40, 8, 128, 128, window=8192, chunked=True, slopes=case.constant(40)),
+        lambda case: case.attention(8, 2, 512, 512, rotary_dim=128),
+        lambda case: case.attention(16, 16, 192, 128),
+    ]
+    CASES += [(dtype, build) for build in BUILDS for dtype in (torch.bfloat16, torch.float32)]
 launch = JITFunction.run
 
 
@@ -48,7 +70,9 @@ for dtype, build in CASES:
     program = case.program(
         lambda *args, gpu=gpu, dtype=dtype: CudaProgram(*args, gpu, dtype), build(case), cache_dtype=dtype
     )
-    for count in (1, 5):
+    for count in COUNTS:
         step = StepInput(32)
         step.add([0] * count, 0, [0], 1)
+        if count == 40:
+            step.see_ahead(range(9), 8)
         program.forward(step)

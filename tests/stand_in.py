@@ -2,11 +2,17 @@
 
 from contextlib import nullcontext
 
+import pytest
 import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
 
 HAS_GPU = torch.cuda.is_available()
+
+
+def slow(*values, **options):
+    """A parameter that is heavy under the interpreter, and always runs on a GPU."""
+    return pytest.param(*values, marks=[] if HAS_GPU else [pytest.mark.heavy], **options)
 
 
 class StandInGpu(Gpu):

@@ -7,27 +7,36 @@ from pathlib import Path
 
 import pytest
 import torch
-from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, run
-from stand_in import HAS_GPU, some_gpu
+from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _conv, _experts, _route, _scan, run
+from stand_in import HAS_GPU, slow, some_gpu
 
+from autodeploy.backends.cuda import dense, experts
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.graph.nodes import columns
+from autodeploy.ops import experts as reference_experts
+from autodeploy.plan import rows
+from autodeploy.step import StepInput
 
 # The interpreter's products are wrong in bfloat16.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if HAS_GPU else [])]
+SLOW_IN_16_BITS = [DTYPES[0], *map(slow, DTYPES[1:])]
 
 
-def assert_matches(build, dtype, steps, page_size=32, cache_dtype=None, spans=()):
-    """The reference gets the same rounded inputs, and computes in float32."""
-
-    def on_gpu(plan, constants, limits):
+def on_gpu(dtype, graph_sizes=()):
+    def make(plan, constants, limits):
         program = CudaProgram(plan, constants, limits, some_gpu(), dtype)
-        program.allocate_cache(limits.num_pages)
+        program.allocate_cache(limits.num_pages, graph_sizes)
         return program
 
+    return make
+
+
+def assert_matches(build, dtype, steps, page_size=32, cache_dtype=None, spans=(), graph_sizes=()):
+    """The reference gets the same rounded inputs, and computes in float32."""
     case = Case(dtype)
     output, options = build(case), {"cache_dtype": cache_dtype or dtype, "page_size": page_size}
-    program = case.program(on_gpu, output, **options)
+    program = case.program(on_gpu(dtype, graph_sizes), output, **options)
     assert not program.pytorch_ops
     expected = run(case.program(PyTorchProgram, output, **options), *steps, page_size=page_size, spans=spans)
     tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
@@ -43,7 +52,7 @@ def test_dense_ops(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("name", [slow(name) if name in ("chunks", "alibi", "latent") else name for name in ATTENTIONS])
 def test_attention_over_mixed_batches_and_split_decodes(name, dtype):
     steps = [[70, 1, 13], [3, 1, 1], [1, 1, 1], [1, 0, 0], [0, 1, 0]]
     assert_matches(ATTENTIONS[name], dtype, steps, page_size=32 if dtype == torch.float32 else 96)
@@ -57,19 +66,125 @@ def test_a_cache_that_is_narrower_than_the_activations():
     assert_matches(ATTENTIONS["one head each"], torch.float32, [[40, 2], [1, 1]], cache_dtype=torch.float16)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_chunks_and_alibi():
+    def build(case):
+        return case.attention(2, 1, 16, 16, window=7, chunked=True, slopes=case.given(torch.tensor([0.5, 0.1])))
+
+    assert_matches(build, torch.float32, [[20, 5], [1, 3], [1, 1]])
+
+
+def test_a_group_that_spans_tiles_with_keys_that_have_a_tail():
+    assert_matches(lambda case: case.attention(20, 1, 264, 8), torch.float16, [[2, 1], [1, 1]])
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_attention_both_ways_within_spans(window):
+    """One span crosses from a tile into the next. The decodes, whose horizons say nothing, are padded and replayed."""
+    steps, spans = [[36, 1], [1, 1]], [range(3, 6), range(20, 35)]
+    assert_matches(
+        lambda case: case.attention(2, 1, 16, 16, window=window), torch.float32, steps, spans=spans, graph_sizes=[2]
+    )
+
+
+@pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_recurrences(name, dtype):
-    assert_matches(RECURRENCES[name], dtype, [[18, 1, 0], [1, 2, 2], [0, 1, 1]])
+    assert_matches(RECURRENCES[name], dtype, [[19 if "convolution" in name else 3, 1], [1, 2], [0, 1]])
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper():
+@pytest.mark.parametrize("name", ["short convolution", "mamba"])
+def test_measuring_capturing_and_padding_leave_the_slots_of_sequences_alone(name):
+    case = Case()
+    program = case.program(on_gpu(torch.float32), RECURRENCES[name](case), max_tokens=3)
+    program.measure_step()
+    program.measure_step(decodes=2)
+    program.allocate_cache(4, [2])
+    step = StepInput(32)
+    step.add([1], 0, [0], 1, state_slot=5)
+    program.forward(step)
+    (state,) = program.states
+    assert [slot for slot in range(9) if not state[slot].isnan().all()] == [5, 8]
+    program.close()
+    assert not program.states
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(14, torch.float32), (40, torch.float32), (560, torch.float16)], ids=str)
+def test_experts_for_each_height_of_tile(tokens, dtype):
+    """One expert takes several tiles, one takes none, and some ids are no expert's. The last case sorts in blocks."""
+    generator, device = torch.Generator().manual_seed(0), some_gpu().device
+    x, weight, bias = (torch.randn(*shape, generator=generator) / 2 for shape in [(tokens, 40), (3, 70, 20), (3, 70)])
+    x, weight, bias = (tensor.to(device, dtype) for tensor in (x, weight, bias))
+    ids = torch.tensor([2] * 9 + [0, 0, -1, 3, 2**32])[torch.randint(14, (2, tokens), generator=generator)].to(device).T
+    expected = reference_experts.expert_linear(x.float(), weight, bias, ids, "silu", gated=True)
+    weight[1] = torch.nan
+    tolerance = max(2e-5, torch.finfo(dtype).eps)
+    actual = experts.expert_linear(x, weight, bias, ids, "silu", gated=True)
+    torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_a_matrix_for_each_head_on_one_input_with_a_gate():
+    assert_matches(lambda case: _experts(case, 3, None, 9, 17, bias=True, gated=True), torch.float32, [[1], [3]])
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("grouping", [(1, 1, 1), (3, 2, 2)], ids=str)
+def test_ties_and_logits_that_are_no_numbers_give_distinct_ids_of_experts(scoring, grouping):
+    logits = torch.tensor([0, torch.nan, -torch.inf, torch.inf], device=some_gpu().device)[:, None].repeat(1, 9)
+    logits[3, 2:] = torch.nan
+    weights, ids = experts.route(logits, 3, scoring, True, 1.0, None, *grouping).cpu().chunk(2, dim=1)
+    assert all(len(set(row) & set(range(9))) == 3 for row in ids.tolist())
+    assert weights[0].tolist() == pytest.approx([1 / 3] * 3)
+    assert weights[[1, 3]].isnan().all()  # The fault stays visible.
+
+
+def test_only_ids_stay_float32_on_their_way_from_the_router():
+    """bfloat16 has no odd numbers above 256."""
+    case = Case()
+    routed = _route(case, 300, 2, "softmax", True)
+    weights, ids = (rows("gather", 2, x=routed, y=None, index=case.given(torch.tensor(i))) for i in ([1, 0], [3, 2]))
+    products = rows("expert_linear", 8, x=case.input(4), weight=case.weight(300, 4, 4), ids=columns(ids, 0, 2))
+    program = case.program(on_gpu(torch.bfloat16), rows("mix", 4, x=products, weights=weights))
+    assert (program.row_dtypes[weights], program.row_dtypes[ids]) == (torch.bfloat16, torch.float32)
+    assert program.constants[products["weight"]].dtype == torch.bfloat16
+
+
+def test_softplus_keeps_the_digits_of_small_step_sizes():
+    x = torch.linspace(-30, 3, 200, device=some_gpu().device)[None]
+    torch.testing.assert_close(dense.activate(x, "softplus"), torch.nn.functional.softplus(x), atol=0, rtol=2e-5)
+
+
+REAL_SIZES = {
+    "deepseek attention": lambda case: case.attention(128, 1, 576, 512),
+    "many experts": lambda case: _experts(case, 256, 8, 32, 256, gated=True, activation="silu"),
+    "mamba": lambda case: _scan(case, 1, 1, 16, 5120, "rates"),
+    "mamba 2": lambda case: _scan(case, 80 if HAS_GPU else 2, 1, 128, 64, "head"),
+    "delta rule": lambda case: _scan(case, 32 if HAS_GPU else 2, 2, 128, 128, "head", delta=True),
+    "odd delta rule": lambda case: _scan(case, 2, 2, 96, 192, "key", delta=True),
+    "wide convolution": lambda case: _conv(case, 8192, 4, activation="silu"),
+    "convolution longer than a tile": lambda case: _conv(case, 40, 19),
+    "convolution of one tap": lambda case: _conv(case, 40, 1),
+}
+
+
+@pytest.mark.parametrize("name", list(map(slow, REAL_SIZES)))
+def test_real_sizes(name):
+    first = 300 if HAS_GPU else 40 if "convolution" in name else 3
+    assert_matches(REAL_SIZES[name], torch.float32, [[first, 1], [2, 1], [1, 1]])
+
+
+@pytest.mark.parametrize("extent", ["each", pytest.param("all", marks=pytest.mark.heavy)])
+def test_every_kernel_compiles_for_ampere_and_hopper(extent):
     root = Path(__file__).parent
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, root / "compile_ahead.py"], env=environment, stdout=subprocess.PIPE, text=True, check=True
+        [sys.executable, root / "compile_ahead.py", extent],
+        env=environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
     )
-    kernels = ["_activate_kernel", "_attention_kernel", "_merge_kernel", "_norm_kernel", "_rope_kernel"]
+    names = "activate attention conv gather merge mix norm product rope route scan sort"
+    kernels = [f"_{name}_kernel" for name in names.split()]
     assert {tuple(line.split()[:2]) for line in done.stdout.splitlines()} == {
         (k, sm) for k in kernels for sm in ("sm_80", "sm_90")
     }
