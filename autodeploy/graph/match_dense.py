@@ -133,7 +133,7 @@ def _as_norm(node: Node) -> Node | None:
         return None
     sizes = torch.logspace(-12, 12, 13, dtype=torch.float64).unsqueeze(1)
     trial = sizes * (torch.randn(len(sizes), group, generator=torch.Generator().manual_seed(0), dtype=sizes.dtype) + 1)
-    for x, others in regions(node, lambda node: node.op in _NORM_OPS, max_size=10):
+    for x, others in reversed(list(regions(node, lambda node: node.op in _NORM_OPS, max_size=10))):
         inside = in_order(node, lambda node: node is x)[1:]  # noqa: B023
         if (
             others
