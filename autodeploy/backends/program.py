@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autodeploy.plan import CacheSpec
+from autodeploy.plan import CacheSpec, Node
 from autodeploy.step import StepInput
 
 ALIGNMENT = 32  # Kernels take pages, and cached values, in multiples of this.
@@ -53,6 +53,8 @@ class Program(ABC):
     precision: torch.dtype  # The narrowest type that a computed value passes through.
     weight_bytes: int
     pytorch_ops: Counter[str]
+    # If set, steps run op by op, and this sees each op with a function that gives an operand by its name.
+    watcher: Callable[[Node, Callable[[str], Tensor]], None] | None = None
 
     @abstractmethod
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:

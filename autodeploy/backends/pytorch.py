@@ -79,7 +79,9 @@ class PyTorchProgram(Program):
             if node.op in INPUTS:
                 values[node] = input_value(node, batch, self.caches, self.states)
             else:
-                values[node] = run_op(node, map_nodes(node.args, values.__getitem__))
+                values[node] = run_op(node, args := map_nodes(node.args, values.__getitem__))
+                if self.watcher:
+                    self.watcher(node, args.__getitem__)
             for ended in self.ended.get(node, ()):
                 del values[ended]
         return values[self.steps[-1]]

@@ -14,6 +14,7 @@ from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, cache_bytes_per_token
 from autodeploy.engine import sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
+from autodeploy.engine.routing import verify_with_ties
 from autodeploy.engine.sight import Sight, fitted, probe_for_graph
 from autodeploy.engine.targets import Target
 from autodeploy.engine.tower import Tower
@@ -91,11 +92,13 @@ def deploy(
     probe = verify.make_probe(vocab_size, longest, info.position_axes, [spec.window for spec in plan.caches])
     with ExitStack() as on_failure, _explained(args):
         with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
-            expected = verify.run_reference(probe, model.module, info.forward, read)
+            run_reference = partial(verify.run_reference, probe, model.module, info.forward, read)
+            expected = run_reference()
         example, pictured, tower = fitted(args.model, example, longest), None, None
         if vision and isinstance(example, Processed):
             with report.stage("pictures"):
-                pictured = probe_for_graph(vision, example, read)
+                probe_picture = partial(probe_for_graph, vision, example, read)
+                pictured = probe_picture()
                 tower = Tower(vision.load_tower(read, target.device, tower_dtype))
             spare = pictured.sight.longest_span  # A step finishes the span that it has begun.
             limits = replace(limits, max_tokens=limits.max_tokens + spare, max_logit_rows=limits.max_logit_rows + spare)
@@ -107,12 +110,16 @@ def deploy(
             num_pages = target.settle_cache(program, most_pages, count_pages)
         seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
         with report.stage("verify"), sizing.out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
-            report.max_logprob_error = verify.verify(probe, expected, program.forward, page_size, program.precision)
+            check = partial(
+                verify.verify, probe, forward=program.forward, page_size=page_size, precision=program.precision
+            )
+            report.max_logprob_error = verify_with_ties(check, expected, run_reference, program, model.module)
         sight = fitted(args.model, example, seq_len)  # A GPU may have settled for less.
         if not isinstance(sight, Sight):
             assert pictured
             with report.stage("pictures"):
-                error = pictured.verify(program, tower, page_size, budget.tokens, info.position_axes)
+                options = (program, tower, page_size, budget.tokens, info.position_axes)
+                error = verify_with_ties(lambda x: x.verify(*options), pictured, probe_picture, program, model.module)
             sight, report.max_logprob_error = pictured.sight, max(report.max_logprob_error, error)
         on_failure.pop_all()
     target.release()

@@ -32,7 +32,7 @@ class Mask:
 def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
     """`root` is a mask, or what becomes of `scores` before the softmax. Refuses all that paged attention lacks."""
     nodes = in_order(root, lambda node: node is scores or node.is_constant)
-    for node in nodes[:-1] if root is scores else nodes:
+    for node in nodes:
         if node.op == "token_ids" or (node.is_constant and any(x.op == "weight" for x in in_order(node))):
             raise DeploymentError("its attention mask depends on the tokens or on weights")
     constants = {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant}
@@ -101,6 +101,13 @@ def _evaluate(nodes: list[Node], given: dict[Node, Tensor], positions: Tensor) -
             values[node] = args["x"].index_select(
                 args["dim"], positions - positions[-1] - 1 + args["x"].shape[args["dim"]]
             )
+        elif node.op == "aten.index.Tensor" and (axis := node["self"].token_axis) is not None:
+            indices = list(args["indices"])  # Entries for tokens are there only for these positions.
+            if axis < len(indices) and indices[axis] is not None:
+                indices[axis] = (indices[axis].unsqueeze(-1) == positions).int().argmax(-1)
+                if not positions[indices[axis]].equal(args["indices"][axis]):
+                    raise DeploymentError("its attention mask looks at other tokens than the query and the key")
+            values[node] = ops.run(node, args | {"indices": indices})
         elif node.op == "aten.reshape.default":
             values[node] = args["self"].reshape(_sized(node, len(positions)))
         elif _works_by_pair(node, args):

@@ -10,7 +10,7 @@ from autodeploy.backends.cpu.library import Library
 from autodeploy.backends.cpu.memory import Arena, in_panels, pack
 from autodeploy.backends.program import aligned
 from autodeploy.ops.state import PagedCache
-from autodeploy.plan import Node, Plan
+from autodeploy.plan import INPUTS, Node, Plan
 
 _TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
 Fields = dict[str, Any]
@@ -19,8 +19,8 @@ Fields = dict[str, Any]
 def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
     if node.op not in _ENCODERS or node.dtype != torch.float32:
         return False
-    if node.op == "embedding":  # The engine has checked these ids. PyTorch checks any that the model computes.
-        return node["ids"].op in ("token_ids", "positions")
+    if node.op == "embedding":  # Ids that the model computes travel as float32.
+        return node["ids"].op in INPUTS or node["table"].shape[0] <= 2**24
     if node.op in ("write_cache", "paged_attention"):
         spec = plan.caches[node["cache"]["index"]]
         if max(spec.key_dim, spec.value_dim) > library.c.MAX_HEAD_DIM:
@@ -183,9 +183,9 @@ class Encoder:
         else:
             data = self.weights.copy(self.stored(table))
             matrix = self.matrix(data, *data.shape)
-        return "embedding", {
-            "embedding": {"table": matrix, "ids": self.library.pointer(self.buffers[node["ids"]]), "packed": tied}
-        }
+        ids = self.rows(node["ids"])
+        fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids}
+        return "embedding", {"embedding": fields | {"table": matrix, "count": table.shape[0], "packed": tied}}
 
     def rotation(self, node: Node) -> Fields:
         if node["cos"] is None:

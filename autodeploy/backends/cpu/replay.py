@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy
@@ -165,6 +166,8 @@ class ReplayProgram(Program):
         for stretch in self.stretches:
             if stretch.instructions is None:
                 self._run_in_pytorch(stretch.nodes, step, values, seconds)
+            elif self.watcher:
+                self._run_watched(stretch, step, self.watcher)
             elif seconds is None:
                 self.library.replay(stretch.instructions, self.batch, self.workspace)
             else:
@@ -174,14 +177,19 @@ class ReplayProgram(Program):
                     seconds[node.op] += elapsed
         return self.buffers[self.output][: len(step.logit_rows)]
 
+    def _count(self, node: Node, step: StepInput) -> int:
+        return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
+
+    def _run_watched(self, stretch: _Stretch, step: StepInput, watcher: Callable[..., None]) -> None:
+        for index, node in enumerate(stretch.nodes):
+            self.library.replay(stretch.instructions[index : index + 1], self.batch, self.workspace)
+            watcher(node, lambda name, node=node: self.buffers[node[name]][: self._count(node, step)])
+
     def _run_in_pytorch(
         self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None
     ) -> None:
         staged = {name: tensor[: len(getattr(step, name))] for name, tensor in self.indices.items()}
-        batch = Batch(**staged, embeddings=step.embeddings)
-
-        def count(node: Node) -> int:
-            return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
+        batch, count = Batch(**staged, embeddings=step.embeddings), partial(self._count, step=step)
 
         def value(node: Node) -> Any:
             if node.op in INPUTS:

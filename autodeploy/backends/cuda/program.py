@@ -112,7 +112,9 @@ class CudaProgram(PyTorchProgram):
         with self.gpu.active():
             if sampled is not None:
                 self.sampled[: len(sampled)] = sampled
-            if size := self._graph_size(step):
+            if (size := self._graph_size(step)) and self.watcher:
+                self.compute(self.staging.batch(self._padded(step, size)))
+            elif size:
                 self.staging.send(self._padded(step, size))
                 self.graphs[size]()
             else:

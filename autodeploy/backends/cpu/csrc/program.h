@@ -95,7 +95,8 @@ typedef struct {
 typedef struct {
   Panels table;
   int32_t *ids;
-  int32_t packed; // Otherwise the table is row-major.
+  Rows computed; // In place of `ids`: whole numbers that nobody has checked. One that has no row gives NaN.
+  int32_t count, packed; // Unless packed, the table is row-major.
 } Embedding;
 
 // ROPE turns `query`. WRITE_CACHE also turns `key`, and stores it with `value`.
