@@ -10,6 +10,7 @@ from torch import Tensor
 from autodeploy.errors import InvalidRequestError, describe, suggestion
 
 _OURS = {"return_tensors", "device", "data_format", "input_data_format", "do_rescale"}  # Pixels are scaled once.
+_TEXT = {"input_ids", "attention_mask", "labels"}
 
 
 @dataclass
@@ -49,8 +50,7 @@ def process(processor: Any, text: str, images: list[Any], add_special_tokens: bo
     token_ids = output["input_ids"][0].tolist()
     if not count and processor.tokenizer.convert_tokens_to_ids(placeholder) not in token_ids:
         raise miscounted
-    tensors = {name: value for name, value in output.items() if isinstance(value, Tensor)}
-    return Processed(token_ids, {name: x for name, x in tensors.items() if name not in ("input_ids", "attention_mask")})
+    return Processed(token_ids, {name: x for name, x in output.items() if isinstance(x, Tensor) and name not in _TEXT})
 
 
 def is_per_token(name: str, tensor: Tensor, num_tokens: int) -> bool:

@@ -1,6 +1,7 @@
 """The factory for the vision-language models of transformers, and the choice between it and the one for text."""
 
 import logging
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,9 @@ class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
         try:
             processor = load_processor(self.model, self.config, self.trust_remote_code)
         except Exception as error:
-            self._why_no_processor = (
-                "Its processor needs torchvision: pip install 'autodeploy[vision]'."
-                if "torchvision" in str(error).lower()
-                else f"Its processor does not load ({describe(error)})."
-            )
+            may_lack = "torchvision" in str(error).lower() or not find_spec("torchvision")
+            advice = " It may need torchvision: pip install 'autodeploy[vision]'." if may_lack else ""
+            self._why_no_processor = f"Its processor does not load ({describe(error)}).{advice}"
             logger.warning("%r takes text only. %s", self._model, self._why_no_processor)
             return None
         if not hasattr(processor, "tokenizer"):  # AutoProcessor settles for any part that loads.

@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from autodeploy.errors import DeploymentError
 
@@ -40,11 +43,15 @@ class Vision:
                 value = (read(name) if name in stored else like).to(device, kind, copy=True)
                 setattr(part, key, nn.Parameter(value, requires_grad=False) if is_weight else value)
         use_sdpa_in_tower(module)
+        for part in _tower_parts(module).values():
+            for block in part if isinstance(part, nn.ModuleList) else ():
+                block.register_forward_pre_hook(_with_contiguous_input)
         get_features = _method(module, "get_image_features")
 
         def encode(inputs: dict[str, Tensor]) -> Tensor:
             moved = {name: x.to(device, dtype if x.is_floating_point() else x.dtype) for name, x in inputs.items()}
-            features = get_features(**moved, return_dict=True).pooler_output
+            with _GeluBySigmoid() if device.type == "cpu" else nullcontext():
+                features = get_features(**moved, return_dict=True).pooler_output
             return torch.cat([x.flatten(0, -2) for x in ([features] if isinstance(features, Tensor) else features)])
 
         return encode
@@ -57,6 +64,8 @@ class Vision:
         if self._get_positions is None:
             return None, 0
         positions, offset = self._get_positions(torch.tensor([token_ids]), **_accepted(self._get_positions, data))
+        if token_ids[-1] != self.token_id:  # Text goes on from text. Older releases give an offset that does not.
+            offset = positions[-1, 0, -1] + 1 - len(token_ids)
         return positions[:, 0].T, int(offset)
 
     @property
@@ -66,6 +75,21 @@ class Vision:
         except Exception:  # Then it fails on the picture that verifies the graph too, which says why.
             return 1
         return 1 if positions is None else positions.shape[1]
+
+
+def _with_contiguous_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Patch embeddings come transposed. Each residual sum would keep those strides, and each norm make a copy."""
+    return (args[0].contiguous(), *args[1:]) if args and isinstance(args[0], Tensor) else args
+
+
+class _GeluBySigmoid(TorchFunctionMode):
+    """(1 + tanh(u)) / 2 = sigmoid(2u), which is as exact, and on a CPU takes under half the time."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not nn.functional.gelu or kwargs != {"approximate": "tanh"}:
+            return function(*args, **kwargs or {})
+        x, scale = args[0], math.sqrt(8 / math.pi)
+        return torch.addcmul(torch.tensor(scale), x, x, value=scale * 0.044715).mul_(x).sigmoid_().mul_(x)
 
 
 def use_sdpa_in_tower(module: Any) -> None:

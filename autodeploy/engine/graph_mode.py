@@ -5,7 +5,6 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -50,14 +49,23 @@ def deploy(
     report: Report,
 ) -> Deployment:
     weight_bytes, page_size = num_weights * target.held_dtype.itemsize, target.args.kv_cache_config.tokens_per_block
+    example = fitted(asked.model, example, sizing.wanted_seq_len(asked, info.max_positions))
     vision = info.vision if isinstance(example, Processed) else None
     tower_dtype = torch.float32 if target.name == "cpu" else target.held_dtype  # That of the activations.
     tower_weights = vision.num_weights if vision else 0
     weight_bytes += tower_weights * (tower_dtype.itemsize - target.held_dtype.itemsize)
     sizing.check_weights_fit(asked, weight_bytes, target.free_memory(), target.can_hold_narrower)
+
+    def read(name: str) -> torch.Tensor:
+        weight = model.read(name)
+        return weight.to(target.weight_dtype) if target.weight_dtype and weight.is_floating_point() else weight
+
+    pictured = None
     with _explained(asked):
-        if vision:
-            vision.check()
+        if vision and isinstance(example, Processed):  # Before the slow capture, which it may show to be of no use.
+            with report.stage("pictures"):
+                probe_picture = partial(probe_for_graph, vision, example, read)
+                pictured = probe_picture()
         plan = _make_plan(model, info, skipped, report)
         vocab_size = _vocab_size(plan)
     target.release()
@@ -74,10 +82,11 @@ def deploy(
     most_pages = count_pages(free_bytes - state_bytes)  # A GPU settles for fewer once it has measured.
     longest = min(seq_len, most_pages * page_size)
     budget = sizing.step_budget(args, longest, target.default_num_tokens)
+    spare = pictured.sight.longest_span if pictured else 0  # A step finishes the span that it has begun.
     limits = Limits(
-        max_tokens=max(budget.tokens, verify.NUM_TOKENS),
+        max_tokens=max(budget.tokens + spare, verify.NUM_TOKENS),
         max_sequences=max_sequences,
-        max_logit_rows=max(budget.logit_rows, verify.NUM_LOGIT_ROWS),
+        max_logit_rows=max(budget.logit_rows + spare, verify.NUM_LOGIT_ROWS),
         max_seq_len=longest,
         num_pages=max(most_pages, verify.NUM_PAGES),
         page_size=page_size,
@@ -85,25 +94,14 @@ def deploy(
         threads=args.num_threads or 1,
     )
 
-    def read(name: str) -> torch.Tensor:
-        weight = model.read(name)
-        return weight.to(target.weight_dtype) if target.weight_dtype and weight.is_floating_point() else weight
-
     probe = verify.make_probe(vocab_size, longest, info.position_axes, [spec.window for spec in plan.caches])
     with ExitStack() as on_failure, _explained(args):
         with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
             run_reference = partial(verify.run_reference, probe, model.module, info.forward, read)
             expected = run_reference()
-        example, pictured, tower = fitted(args.model, example, longest), None, None
-        if vision and isinstance(example, Processed):
-            with report.stage("pictures"):
-                probe_picture = partial(probe_for_graph, vision, example, read)
-                pictured = probe_picture()
-                tower = Tower(vision.load_tower(read, target.device, tower_dtype))
-            spare = pictured.sight.longest_span  # A step finishes the span that it has begun.
-            limits = replace(limits, max_tokens=limits.max_tokens + spare, max_logit_rows=limits.max_logit_rows + spare)
         target.release()
         with report.stage("load"):
+            tower = Tower(vision.load_tower(read, target.device, tower_dtype)) if vision else None
             program = target.load(plan, Constants(plan.tensors, read, longest), limits)
         on_failure.callback(program.close)
         with report.stage("cache"):
@@ -114,7 +112,7 @@ def deploy(
                 verify.verify, probe, forward=program.forward, page_size=page_size, precision=program.precision
             )
             report.max_logprob_error = verify_with_ties(check, expected, run_reference, program, model.module)
-        sight = fitted(args.model, example, seq_len)  # A GPU may have settled for less.
+        sight = fitted(args.model, example, seq_len)  # The cache may have lowered it.
         if not isinstance(sight, Sight):
             assert pictured
             with report.stage("pictures"):

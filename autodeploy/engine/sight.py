@@ -91,6 +91,7 @@ class PictureProbe:
 
 def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Tensor]) -> PictureProbe:
     """Runs the model's own forward pass, and learns from what reaches its text model how it attends to a picture."""
+    vision.check()
     seen: dict[str, Any] = {}
     token_ids, module = example.token_ids, vision.module
     ids = torch.tensor([token_ids])

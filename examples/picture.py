@@ -1,0 +1,19 @@
+"""Asks about a picture: the file that is named on the command line, or else a drawing."""
+
+import sys
+
+from PIL import Image, ImageDraw
+
+from autodeploy import LLM, SamplingParams
+
+drawing = Image.new("RGB", (400, 400), "white")
+ImageDraw.Draw(drawing).ellipse((80, 80, 320, 320), fill="red")
+picture = sys.argv[1] if sys.argv[1:] else drawing
+
+content = [{"type": "image", "image": picture}, {"type": "text", "text": "What is in this picture?"}]
+prompt = {
+    "messages": [{"role": "user", "content": content}],
+    "mm_processor_kwargs": {"do_image_splitting": False},  # One tile in place of up to 17: coarser, and much faster.
+}
+with LLM(model="HuggingFaceTB/SmolVLM-256M-Instruct") as llm:
+    print(llm.generate(prompt, SamplingParams(max_tokens=32), use_tqdm=False).outputs[0].text)

@@ -1,0 +1,29 @@
+"""SmolVLM, against transformers in float32."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from tiny_vision import Reference, chat, picture
+
+from autodeploy import LLM, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def test_the_example_sees_a_red_circle(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["picture.py"])
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/picture.py"))
+    assert "red circle" in capsys.readouterr().out.lower()
+    assert (example["llm"].report.mode, example["llm"].report.pytorch_ops) == ("graph", {})
+
+
+@pytest.mark.heavy
+def test_one_and_two_pictures_give_the_tokens_and_logprobs_of_transformers():
+    photo, banner = picture(0, 640, 480), picture(1, 900, 220)
+    prompts = [chat(photo, "Describe this picture."), chat("How does ", photo, " differ from ", banner, "?")]
+    with LLM(SMOL, dtype="float32", mode="graph") as llm:
+        results = llm.generate(prompts, SamplingParams(max_tokens=24, logprobs=5))
+    reference = Reference(SMOL, attention="sdpa")
+    for prompt, result in zip(prompts, results, strict=True):
+        reference.assert_same(prompt, result)
