@@ -184,8 +184,8 @@ class Encoder:
             data = self.weights.copy(self.stored(table))
             matrix = self.matrix(data, *data.shape)
         ids = self.rows(node["ids"])
-        fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids}
-        return "embedding", {"embedding": fields | {"table": matrix, "count": table.shape[0], "packed": tied}}
+        fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids, "count": table.shape[0]}
+        return "embedding", {"embedding": fields | {"table": matrix, "packed": tied}}
 
     def rotation(self, node: Node) -> Fields:
         if node["cos"] is None:

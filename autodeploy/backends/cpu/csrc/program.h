@@ -96,7 +96,8 @@ typedef struct {
   Panels table;
   int32_t *ids;
   Rows computed; // In place of `ids`: whole numbers that nobody has checked. One that has no row gives NaN.
-  int32_t count, packed; // Unless packed, the table is row-major.
+  int32_t count;  // Of the rows that `computed` may name.
+  int32_t packed; // Otherwise the table is row-major.
 } Embedding;
 
 // ROPE turns `query`. WRITE_CACHE also turns `key`, and stores it with `value`.

@@ -92,7 +92,7 @@ void run_embedding(const Instruction *instruction, int rows, Worker *worker) {
   const Embedding *op = &instruction->embedding;
   FOR_MY_SHARE(r, rows, worker) {
     const float computed = op->ids ? 0 : *row_of(op->computed, r);
-    if (!(computed >= 0 && computed < op->count)) {
+    if (!op->ids && !(computed >= 0 && computed < op->count)) {
       for (int i = 0; i < instruction->width; i++) row_of(instruction->out, r)[i] = NAN;
       continue;
     }
