@@ -2,12 +2,13 @@
 
 import logging
 import weakref
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import tiny
 import torch
-from stand_in import HAS_GPU, StandInGpu, some_gpu
+import zoo_models
+from stand_in import HAS_GPU, StandInGpu, slow, some_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -22,6 +23,29 @@ from autodeploy.graph import verify
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
 PROMPTS = tiny.prompts(1, 37, 9)
+# Experts, latent attention, each kind of scan with and without a paged cache, ALiBi, sinks and chunked windows.
+MECHANISMS = ["mixtral", "deepseek_v3", "mamba", "mamba2", "qwen3_next", "bloom", "gpt_oss", "llama4_text"]
+LEAST = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}  # The interpreter's time goes by programs.
+SMALLEST = {
+    "least mamba": ("mamba", LEAST | {"state_size": 4, "expand": 1}),
+    "least mixtral": ("mixtral", LEAST | {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 3}),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    @torch.no_grad()
+    def save(name):
+        folder = tmp_path_factory.mktemp("model")
+        if name in SMALLEST:
+            model_type, fields = SMALLEST[name]
+            tiny.model(model_type, **fields).save_pretrained(folder)
+        else:
+            zoo_models.save_checkpoint(name, folder)
+        return folder
+
+    return save
 
 
 @pytest.fixture
@@ -81,6 +105,27 @@ def test_16_bits_stay_near_the_reference(gpu, dtype, tmp_path):
     assert llm.report.weight_dtype == llm.report.kv_cache_dtype == str(dtype).removeprefix("torch.")
     for result in results:
         tiny.assert_follows(tiny.reference(tmp_path), result, 16 * torch.finfo(dtype).eps, same_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "backend"),
+    [
+        *((name, "float32", "torch-cudagraph") for name in SMALLEST),
+        *(slow(name, dtype, "torch-cudagraph") for name in MECHANISMS for dtype in ("float32", "float16")),
+        *(slow(name, "float32", "torch-opt") for name in SMALLEST),
+    ],
+)
+def test_mechanisms_follow_the_reference(gpu, saved, monkeypatch, model_type, dtype, backend):
+    if not HAS_GPU:
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    replays, folder = count_replays(monkeypatch, gpu), saved(model_type)
+    with LLM(folder, skip_tokenizer_init=True, dtype=dtype, compile_backend=backend, **SMALL) as llm:
+        replays.clear()
+        results = tiny.generate(llm, tiny.prompts(1, 27, 5), max_tokens=4, logprobs=5)
+    assert (llm.report.pytorch_ops, replays) == ({}, [4, 4, 2])
+    for result in results:
+        tolerance = 1e-3 if dtype == "float32" else 16 * torch.finfo(torch.float16).eps
+        tiny.assert_follows(tiny.reference(folder), result, tolerance, same_tokens=dtype == "float32")
 
 
 @pytest.mark.parametrize(
@@ -145,11 +190,14 @@ def started(deployment, prompts, params):
     return engine
 
 
-def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(stand_in, checkpoint, monkeypatch):
+@pytest.mark.parametrize(
+    "model_type", ["llama", *SMALLEST, *map(slow, MECHANISMS)]
+)
+def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(stand_in, saved, monkeypatch, model_type):
     """Tensors on the meta device have no values, so a read of one, or an op whose shape needs them, raises."""
     stand_in.device, recordings = torch.device("meta"), []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
-    deployment = deployed(checkpoint, max_num_tokens=400)
+    deployment = deployed(saved(model_type), max_num_tokens=400)
     graph = deployment.program.graphs[4]
 
     def recorded():
@@ -169,8 +217,12 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(stand_
             engine.step()
         assert (recorder.uploads, len(engine.requests)) == (1, len(lengths))
     assert recordings[0] == recordings[1]
-    assert len(recordings[0][1]) >= 10
-    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):  # The check can fail.
+    assert len(recordings[0][1]) >= (5 if model_type in SMALLEST else 10)
+
+
+def test_the_meta_device_does_notice_a_host_read(stand_in, checkpoint):
+    stand_in.device = torch.device("meta")
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         deployed(checkpoint, attn_backend="torch")
 
 

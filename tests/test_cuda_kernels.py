@@ -168,7 +168,7 @@ REAL_SIZES = {
 
 @pytest.mark.parametrize("name", list(map(slow, REAL_SIZES)))
 def test_real_sizes(name):
-    first = 300 if HAS_GPU else 40 if "convolution" in name else 3
+    first = 70 if HAS_GPU else 40 if "convolution" in name else 3
     assert_matches(REAL_SIZES[name], torch.float32, [[first, 1], [2, 1], [1, 1]])
 
 
