@@ -21,17 +21,23 @@ SECONDS = 570
 TEST_SECONDS = 240  # So that a test that hangs leaves time for the benchmarks.
 NEEDED = ("triton", "transformers", "pydantic", "pydantic_settings", "psutil", "pytest")
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+EVEN_HEAVY = [*PYTEST, "-m", "heavy or not heavy"]  # These are heavy only in a rehearsal.
 # Compiling ahead of time needs no GPU, so that test is left to `make test`.
 TESTS = {
-    "kernels in float32": [*PYTEST, "-k", "not compiles_for and not float16", "tests/test_cuda_kernels.py"],
-    "kernels in 16 bits": [*PYTEST, "-k", "float16", "tests/test_cuda_kernels.py"],
-    "engine": [*PYTEST, "tests/test_cuda_engine.py"],
+    "kernels in float32": [*PYTEST, "-k", "not (compiles_for or float16 or real_sizes)", "tests/test_cuda_kernels.py"],
+    "bfloat16 and real sizes": [*EVEN_HEAVY, "-k", "real_sizes or bfloat16", "tests/test_cuda_kernels.py"],
+    "kernels in float16": [*PYTEST, "-k", "float16 and not bfloat16", "tests/test_cuda_kernels.py"],
+    "engine": [*PYTEST, "-k", "not mechanisms", "tests/test_cuda_engine.py"],
+    "mechanisms in float32": [*PYTEST, "-k", "mechanisms and not float16", "tests/test_cuda_engine.py"],
+    "mechanisms in float16": [*EVEN_HEAVY, "-k", "mechanisms and float16", "tests/test_cuda_engine.py"],
 }
 
 
 def start(arguments: list[str]) -> "subprocess.Popen[str]":
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
+    if not torch.cuda.is_available():
+        environment["TRITON_INTERPRET"] = "1"
     pipe = subprocess.PIPE
     return subprocess.Popen(
         [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=pipe, stderr=pipe, text=True
@@ -75,6 +81,7 @@ def main() -> int:
 
     for name, process in [(name, start(arguments)) for name, arguments in TESTS.items()]:  # Side by side.
         record(name, process, tests_end)
+    record("kernel times", start(["benchmarks/gpu_kernels.py", "tiny" if args.rehearse else "real"]))
     for engine in ("autodeploy", "transformers"):  # One at a time.
         for shape in ["tiny"] if args.rehearse else ["1b", "8b"]:
             record(f"{engine} {shape}", start(["benchmarks/gpu.py", engine, shape]))

@@ -61,7 +61,7 @@ def stand_in(monkeypatch):
     gpu = StandInGpu()
     gpu.launches = []
     monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
-    monkeypatch.setattr(verify, "verify", lambda *_: 0.0)
+    monkeypatch.setattr(verify, "verify", lambda *_, **__: 0.0)
     monkeypatch.setattr(type(dense._norm_kernel), "run", lambda k, *a, **kw: gpu.launches.append((k, shapes(a), kw)))
     return gpu
 
@@ -110,7 +110,7 @@ def test_16_bits_stay_near_the_reference(gpu, dtype, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "dtype", "backend"),
     [
-        *((name, "float32", "torch-cudagraph") for name in SMALLEST),
+        ("least mamba", "float32", "torch-cudagraph"),
         *(slow(name, dtype, "torch-cudagraph") for name in MECHANISMS for dtype in ("float32", "float16")),
         *(slow(name, "float32", "torch-opt") for name in SMALLEST),
     ],
@@ -190,9 +190,7 @@ def started(deployment, prompts, params):
     return engine
 
 
-@pytest.mark.parametrize(
-    "model_type", ["llama", *SMALLEST, *map(slow, MECHANISMS)]
-)
+@pytest.mark.parametrize("model_type", ["llama", *SMALLEST, *map(slow, MECHANISMS)])
 def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(stand_in, saved, monkeypatch, model_type):
     """Tensors on the meta device have no values, so a read of one, or an op whose shape needs them, raises."""
     stand_in.device, recordings = torch.device("meta"), []
