@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release of PyTorch that the checks run on. Any from 2.10 works: make test TORCH=torch==2.10.0
 TORCH ?= torch==2.13.0
+# Most tests keep one core busy, so two run at once. To run them in one process: make test WORKERS=0
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-all zoo gpu-check lint clean
 
@@ -9,10 +12,10 @@ demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/.installed
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-all: .venv/.installed
-	$(BIN)/pytest -m "heavy or not heavy"
+	$(PYTEST) -m "heavy or not heavy"
 	$(MAKE) zoo
 
 # Every model type of transformers, into the table in docs/models.md. For some only: make zoo TYPES="mamba qwen3_moe"

@@ -2,6 +2,9 @@ import gc
 import os
 import shutil
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores. OpenMP reads these when PyTorch is imported.
+    os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+
 import pytest
 import torch
 
@@ -46,5 +49,6 @@ def reference(checkpoint):
 
 @pytest.fixture(scope="session", params=["in turn", "overlapped"])
 def llm(request, checkpoint):
-    with LLM(checkpoint, max_num_tokens=48, disable_overlap_scheduler=request.param == "in turn") as llm:
+    in_turn = request.param == "in turn"
+    with LLM(checkpoint, max_num_tokens=48, disable_overlap_scheduler=in_turn, num_threads=2 if in_turn else 1) as llm:
         yield llm
