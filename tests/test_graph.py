@@ -162,7 +162,7 @@ def _in_place(x, positions):
 
 
 TWISTS = {
-    "no kernel": lambda x, _: functional.softplus(x).flip(-1),
+    "no kernel": lambda x, _: functional.mish(x).flip(-1),
     "clamped activation": lambda x, _: functional.silu(3 * x).clamp(max=2),
     "in place": _in_place,
     "counts its tokens": lambda x, _: x * (1 + torch.arange(x.shape[1]) // 50)[:, None],
@@ -187,7 +187,7 @@ def test_a_custom_factory_runs_with_ops_that_have_no_kernel(twist):
             result.outputs[0].generation_logits, module(ids, positions)[0][0, -3:], atol=1e-4, rtol=0
         )
     assert "linear" not in llm.report.pytorch_ops
-    assert twist != "no kernel" or llm.report.pytorch_ops["aten.softplus.default"] == 2
+    assert twist != "no kernel" or llm.report.pytorch_ops["aten.mish.default"] == 2
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(None, 512), (100, 100)])

@@ -7,6 +7,14 @@ import zoo_models
 EXPECTED = {
     "mixtral": "graph",  # Experts.
     "mamba2": "graph",  # A recurrent state and no attention.
+    "mamba": "graph",  # A decay for each value of the state.
+    "qwen3_next": "graph",  # The gated delta rule, beside attention and experts.
+    "lfm2": "graph",  # A short convolution.
+    "deepseek_v2": "graph",  # Latent attention, and RoPE in complex numbers.
+    "gpt_oss": "graph",  # Sinks, windows, and experts with a gate of their own.
+    "gemma4_text": "graph",  # Shared keys and values.
+    "mpt": "graph",  # ALiBi, and no attention interface.
+    "gpt_neo": "graph",  # A window that only a table shows.
     "blt": "transformers, no cache",  # A branch on data, and a cache that crashes.
     "cpmant": "transformers, no cache",  # Later tokens change the logits of earlier ones.
 }

@@ -59,6 +59,7 @@ class _Streamed(Tensor):
     """A weight that is read anew for each op that uses it."""
 
     read: Callable[[], Tensor]
+    _is_param: bool
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -81,6 +82,7 @@ def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> It
             _Streamed, tensor.shape, dtype=_widened(tensor.dtype), device=torch.device("cpu")
         )
         weight.read = lambda: (read_experts if tensor.ndim == 3 and tensor.is_floating_point() else read)(name)
+        weight._is_param = isinstance(tensor, nn.Parameter)  # Conversions of checkpoints look parameters up.
         return weight
 
     with _substituted(model, streamed), torch.no_grad():

@@ -1,7 +1,6 @@
 """Works out what a model does to its attention scores, by running that code on a few positions far apart."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +16,7 @@ from autodeploy.plan import IRREGULAR, TOKENS, Node, Plan, Varies, in_order, map
 
 _HIDDEN = -9000  # A score this far down has no weight. The oldest models subtract 10,000.
 _FARTHEST = 2**22  # float32 still tells neighbouring positions apart.
+_HUGE = 2.0**50  # A score beside which any bias vanishes.
 # Besides element-wise ops, these give the same for a pair of positions whichever other positions are there.
 _BY_PAIR = {"_to_copy", "index_select", "index", "where", "masked_fill", "max", "__and__", "__or__", "floor_divide"}
 
@@ -29,60 +29,69 @@ class Mask:
     slopes: Node | None = None
 
 
+@dataclass
+class _Code:
+    """What a model does between the product of queries and keys and the softmax, or how it makes a mask."""
+
+    nodes: list[Node]
+    constants: dict[Node, Tensor]
+    scores: Node | None
+    heads: int
+
+    def __call__(self, positions: list[int], score: float = 0) -> Tensor:
+        """[head, query, key], less the diagonal, to which a softmax is blind. All earlier keys come in with `score`."""
+        count, given = len(positions), dict(self.constants)
+        if self.scores is not None:
+            given[self.scores] = (
+                torch.full((self.heads, count, count), float(score)).tril(-1).view(_sized(self.scores, count))
+            )
+        result = _evaluate(self.nodes, given, torch.tensor(positions))
+        if result.dtype == torch.bool:
+            result = torch.where(result, 0.0, -torch.inf)
+        result = result.double().reshape(-1, count, count).expand(self.heads, -1, -1)
+        return result - result.diagonal(dim1=1, dim2=2).unsqueeze(2)
+
+    def towards_first(self, position: int, score: float = 0) -> Tensor:
+        """For each head, what becomes of the score that this position gives to position 0."""
+        return self([0, position], score)[:, 1, 0]
+
+
 def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
     """`root` is a mask, or what becomes of `scores` before the softmax. Refuses all that paged attention lacks."""
     nodes = in_order(root, lambda node: node is scores or node.is_constant)
     for node in nodes:
         if node.op == "token_ids" or (node.is_constant and any(x.op == "weight" for x in in_order(node))):
             raise DeploymentError("its attention mask depends on the tokens or on weights")
-    constants = {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant}
+    code = _Code(nodes, {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant}, scores, heads)
     limit = min(plan.max_positions or _FARTHEST, _FARTHEST)
-
-    def biases(positions: list[int], raw: Tensor | None = None) -> Tensor:
-        """[heads, query, key], less what a query adds to all its scores alike."""
-        count, given = len(positions), dict(constants)
-        if scores is not None:
-            given[scores] = (torch.zeros(heads, count, count) if raw is None else raw).view(_sized(scores, count))
-        result = _evaluate(nodes, given, torch.tensor(positions))
-        if result.dtype == torch.bool:
-            result = torch.where(result, 0.0, -torch.inf)
-        result = result.double().reshape(-1, count, count).expand(heads, -1, -1)
-        return result - result.diagonal(dim1=1, dim2=2).unsqueeze(2)
-
-    slopes = -biases([0, 1])[:, 1, 0]
-    if (slopes > -_HIDDEN).any():
-        slopes = torch.zeros_like(slopes)
-    elif slopes.any() and (far := min(limit - 1, 1000)) and (step := -biases([0, far])[:, 1, 0]).max() < -_HIDDEN:
-        slopes = step / far  # A longer way rounds less.
+    # The longest way that is still visible rounds least.
+    steps = ((code.towards_first(way), way) for way in (min(limit - 1, 1000), 1))
+    slopes = next((-step / way for step, way in steps if step.min() > _HIDDEN), torch.zeros(heads))
 
     def is_beyond(position: int) -> bool:
-        return bool(biases([0, position])[0, 1, 0] + slopes[0] * position < _HIDDEN)
+        return bool(code.towards_first(position)[0] + slopes[0] * position < _HIDDEN)
 
     window = bisect_left(range(limit), True, 1, key=is_beyond) if is_beyond(limit - 1) else None
     edges = [0, 3, 100, 10_000, limit - 2, *(window * n for n in (1, 2, 3) if window)]
     positions = sorted({min(max(0, edge + offset), limit - 1) for edge in edges for offset in (-1, 0, 1)})
-    at, found = torch.tensor(positions), biases(positions)
-    distance = at[:, None] - at
-    found += slopes.view(-1, 1, 1) * distance
-    rounding = 1e-4 + 1e-5 * slopes.abs().view(-1, 1, 1) * limit
+    at, slopes = torch.tensor(positions), slopes.view(-1, 1, 1)
+    distance, rounding = at[:, None] - at, 1e-4 + 1e-5 * slopes.abs() * limit
+    found = code(positions) + slopes * distance
     for chunked in (False, True):
         visible = (distance >= 0) & (at >= first_visible(at, window, chunked)[:, None])
         if torch.where(visible, found.abs() <= rounding, found < _HIDDEN).all():
-            scale = 1.0 if scores is None else _scale(lambda raw: biases([0, 1], raw)[:, 1, 0] + slopes, heads)
-            return Mask(scale, window, chunked, constant(plan, slopes.float()) if slopes.any() else None)
+            scale = 1.0 if scores is None else _scale(code, positions, visible.tril(-1))
+            return Mask(scale, window, chunked, constant(plan, slopes.flatten().float()) if slopes.any() else None)
     raise DeploymentError("its attention mask is not causal, a sliding window, chunks or ALiBi")
 
 
-def _scale(result: Callable[[Tensor], Tensor], heads: int) -> float:
+def _scale(code: _Code, positions: list[int], visible: Tensor) -> float:
     """The factor by which a score grows on its way, if that is all that happens to it."""
-    factors = []
-    for value in (1024.0, -1.0, 30.0, -1e5):
-        raw = torch.zeros(heads, 2, 2)
-        raw[:, 1, 0] = value
-        factors.append(result(raw) / value)
-    if not all(torch.allclose(factor, factors[-1][0], rtol=1e-2) for factor in factors):
+    factors = [code(positions, score)[:, visible] / score for score in (_HUGE, -_HUGE)]
+    factors += [(code.towards_first(1, score) - code.towards_first(1)) / score for score in (30, -1)]
+    if not visible.any() or not all(torch.allclose(factor, factors[0][0, 0], rtol=1e-3) for factor in factors):
         raise DeploymentError("its attention scores are not a plain multiple of query times key")
-    return float(factors[-1][0])
+    return float(factors[0][0, 0])
 
 
 def _sized(node: Node, tokens: int) -> list[int]:
