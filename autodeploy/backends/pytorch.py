@@ -44,7 +44,8 @@ class PyTorchProgram(Program):
         dtypes: Mapping[Node, torch.dtype] | None = None,
     ) -> None:
         """`dtypes` names the constants that are held in another type than the plan's."""
-        self.device, self.kernels, self.precision = torch.device(device), "pytorch", limits.cache_dtype
+        self.device, self.kernels = torch.device(device), "pytorch"
+        self.precision = limits.cache_dtype if plan.caches else torch.float32
         self.steps, self.cache_specs = plan.steps(), plan.caches
         self.ended = last_uses(self.steps)
         self.constants = {

@@ -40,7 +40,8 @@ class ReplayProgram(Program):
         library: Library,
         in_pytorch: Collection[str] = (),
     ) -> None:
-        self.device, self.kernels, self.precision = torch.device("cpu"), library.name, limits.cache_dtype
+        self.device, self.kernels = torch.device("cpu"), library.name
+        self.precision = limits.cache_dtype if plan.caches else torch.float32
         self.library, self.limits, self.output = library, limits, plan.output
         self.arena = Arena()
         self.caches = allocate_caches(Arena(), plan.caches, limits)
