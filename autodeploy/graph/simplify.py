@@ -10,7 +10,7 @@ _IDENTITIES = {"alias", "clone", "contiguous", "detach", "lift_fresh_copy"}
 _RESHAPES = {"view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _CASTS = {"to", "_to_copy", "type_as"}
 _SLICES = {"slice", "narrow", "tensor_split", "split", "split_with_sizes", "chunk", "expand", "expand_as", "repeat"}
-_FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}
+_FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": 0}
 
 
 class Simplifier:
@@ -26,7 +26,7 @@ class Simplifier:
         if name == "arange" and node.shape == (TOKENS,) and _is_length(node["end"]) and not node["start"]:
             return from_rows(self.indices, node.shape, node.dtype)
         if (kind := name.removeprefix("new_").removesuffix("_like")) in _FILLS:
-            return self.filled(node, node["fill_value"] if kind == "full" else _FILLS[kind])
+            return self.filled(node, node.args.get("fill_value", _FILLS[kind]))
         if name in ("cat", "concat", "concatenate"):
             parts = [part for part in node["tensors"] if 0 not in part.shape]
             return parts[0] if len(parts) == 1 else aten("cat.default", node, tensors=parts, dim=node["dim"])
