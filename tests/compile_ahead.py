@@ -40,7 +40,7 @@ if sys.argv[1] == "all":
         lambda case: case.attention(8, 2, 512, 512, rotary_dim=128),
         lambda case: case.attention(16, 16, 192, 128),
     ]
-    CASES += [(dtype, build) for build in BUILDS for dtype in (torch.bfloat16, torch.float32)]
+    CASES = [(dtype, build) for dtype in (torch.bfloat16, torch.float32) for build in BUILDS] + CASES
 launch = JITFunction.run
 
 
@@ -72,7 +72,7 @@ for dtype, build in CASES:
     )
     for count in COUNTS:
         step = StepInput(32)
-        step.add([0] * count, 0, [0], 1)
+        step.add([0] * count, 0, [0] * 10, 1)
         if count == 40:
             step.see_ahead(range(9), 8)
         program.forward(step)
