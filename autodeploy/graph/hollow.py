@@ -1,7 +1,8 @@
 """Runs a module that does not hold its weights."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -85,5 +86,9 @@ def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> It
         weight._is_param = isinstance(tensor, nn.Parameter)  # Conversions of checkpoints look parameters up.
         return weight
 
-    with _substituted(model, streamed), torch.no_grad():
+    # Its advice to install faster kernels would be about this one pass, and not about the deployment.
+    advice = logging.getLogger("transformers.integrations.hub_kernels")
+    with _substituted(model, streamed), torch.no_grad(), ExitStack() as undo:
+        undo.callback(advice.setLevel, advice.level)
+        advice.setLevel(logging.ERROR)
         yield
