@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import shutil
+from array import array
 from functools import partial
 
 import emulated
@@ -174,3 +175,24 @@ def test_an_index_out_of_range_never_reaches_c(token, page):
     step.add([token], 0, [page], 1)
     with pytest.raises(ValueError, match="does not exist"):
         program.forward(step)
+
+
+@pytest.mark.parametrize(
+    ("field", "values"), [("state_slots", [8]), ("horizons", [0, 1, 3]), ("horizons", [2, 1, 2]), ("horizons", [0])]
+)
+def test_a_bad_slot_or_horizon_never_reaches_c(field, values):
+    case, step = Case(), StepInput(32)
+    program = case.program(partial(ReplayProgram, library=usable_libraries()["baseline"]), case.attention(1, 1, 8, 8))
+    step.add([1, 2, 3], 0, [0], 1)
+    setattr(step, field, array("i", values))
+    with pytest.raises(ValueError, match=r"does not exist|horizons must"):
+        program.forward(step)
+
+
+def test_an_id_that_the_model_computes_gives_nan_where_its_table_ends(native):
+    case, step = Case(), StepInput(32)
+    ids = rows("embedding", 1, table=case.given(torch.arange(-1.0, NUM_IDS).unsqueeze(1)), ids=case.ids)
+    program = case.program(native, rows("embedding", 5, table=case.constant(3, 5), ids=ids))
+    step.add([0, 1, 3, 4], 0, [0], 4)
+    expected = torch.full((4, 5), torch.nan).index_copy(0, torch.tensor([1, 2]), case.tensors["1"][[0, 2]])
+    torch.testing.assert_close(program.forward(step), expected, equal_nan=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from autodeploy.errors import DeploymentError
 from autodeploy.graph.masks import Mask, read_mask
-from autodeploy.graph.nodes import aten, from_rows, reshape, to_rows
+from autodeploy.graph.nodes import from_rows, reshape, to_rows, transposed
 from autodeploy.graph.rewrite import Context, rewrite
 from autodeploy.plan import TOKENS, Node, Plan, Varies, rows
 
@@ -62,9 +62,7 @@ def _spelt_out(node: Node) -> tuple[Node, Node, dict[str, Node]] | None:
         sources = [x for x in dict.fromkeys(scores.inputs) if x.varies == Varies.WITH_TOKENS]
         if len(sources) != 1 or not _is_square(scores := sources[0]) or scores.width != weights.width:
             return None
-    transposed = scores["other"] or scores["mat2"]
-    shape = (*transposed.shape[:-2], *transposed.shape[:-3:-1])
-    key = aten("transpose.int", Node("", shape), self=transposed, dim0=-1, dim1=-2)
+    key = transposed(scores["other"] or scores["mat2"])
     operands = {"query": scores["self"], "key": key, "value": node["other"] or node["mat2"]}
     if any(x.width != weights.width * x.shape[-1] for x in operands.values()):
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.graph.nodes import aten, columns, expand, from_rows, in_place_of, reshape, to_rows
+from autodeploy.graph.nodes import aten, columns, expand, from_rows, in_place_of, reshape, to_rows, transposed
 from autodeploy.graph.rewrite import Context, evaluate, rule, substitute
 from autodeploy.ops import experts
 from autodeploy.ops.constants import Constants
@@ -127,15 +127,13 @@ def _as_sparse(node: Node, plan: Plan) -> Node | None:
     if unchosen.any() or evaluate(down["self"], {up: torch.zeros(up.shape[0], 1, up.shape[2])}).any():
         return None
 
-    count, weights = ids.width, aten("gather.default", Node("", ids.shape), self=scores, dim=1, index=ids)
+    count, weights = ids.width, Node("aten.gather.default", ids.shape, self=scores, dim=1, index=ids)
     chosen, factors = to_rows(ids), to_rows(weights)
     if routed := _as_route(weights, ids, plan):
         factors, chosen = columns(routed, 0, count), columns(routed, count, 2 * count)
 
     def product(x: Node, like: Node) -> Node:
-        experts, depth, width = like["mat2"].shape
-        weight = aten("transpose.int", Node("", (experts, width, depth)), self=like["mat2"], dim0=1, dim1=2)
-        return rows("expert_linear", count * width, x=x, ids=chosen, weight=weight)
+        return rows("expert_linear", count * like.shape[2], x=x, ids=chosen, weight=transposed(like["mat2"]))
 
     copies = to_rows(expand(x, (count, *x.shape)))
     first = product(rows("mul", copies.width, x=copies, y=factors, repeat=x.width), up)

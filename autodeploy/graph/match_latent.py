@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from autodeploy.graph.nodes import aten, constant, gather, picks, reshape
+from autodeploy.graph.nodes import constant, gather, picks, reshape, transposed
 from autodeploy.graph.rewrite import Context, rule
 from autodeploy.plan import Node, rows
 
@@ -30,14 +30,11 @@ def match_latent_attention(node: Node, context: Context) -> Node | None:
         return None
 
     def matrices(index: Tensor) -> Node:
-        like = Node("", (index.numel(), latent.width))
-        chosen = aten(
-            "index_select.default", like, self=expanded["weight"], dim=0, index=constant(plan, index.flatten())
-        )
+        shape, picked = (index.numel(), latent.width), constant(plan, index.flatten())
+        chosen = Node("aten.index_select.default", shape, self=expanded["weight"], dim=0, index=picked)
         return reshape(chosen, (heads, index.numel() // heads, latent.width))
 
-    places, to_keys = torch.arange(query.width).view(heads, -1), matrices(key_index[:, own] - start)
-    to_latent = aten("transpose.int", Node("", (heads, latent.width, to_keys.shape[1])), self=to_keys, dim0=1, dim1=2)
+    places, to_latent = torch.arange(query.width).view(heads, -1), transposed(matrices(key_index[:, own] - start))
     x = gather(plan, [query], places[:, own].flatten())
     absorbed = rows("expert_linear", heads * latent.width, x=x, weight=to_latent)
     index = torch.cat([torch.arange(absorbed.width).view(heads, -1), absorbed.width + places[:, ~own]], dim=1)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from autodeploy.graph.nodes import aten, from_rows, gather, to_rows
+from autodeploy.graph.nodes import from_rows, gather, to_rows
 from autodeploy.graph.rewrite import evaluate, random_value, regions, substitute
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
@@ -58,7 +58,7 @@ def _as_rope(root: Node, plan: Plan) -> Node | None:
 def _spellings(x: Node, angles: list[Node], head_dim: int, plan: Plan) -> Iterator[Node]:
     """Pairs are neighbours or halves, or neighbours that come out as halves. A pair may share one cos and sin."""
     if len(angles) == 1 and angles[0].dtype.is_complex:
-        angles = [aten(f"{part}.default", Node("", angles[0].shape), self=angles[0]) for part in ("real", "imag")]
+        angles = [Node(f"aten.{part}.default", angles[0].shape, self=angles[0]) for part in ("real", "imag")]
     width = angles[0].width
     if len(angles) != 2 or angles[1].width != width or head_dim % 2 or any(a.dtype != torch.float32 for a in angles):
         return

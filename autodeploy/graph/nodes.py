@@ -1,13 +1,27 @@
-"""Builders for the nodes that passes make again and again."""
+"""Builders for the nodes that passes make again and again, and tests of what a node holds."""
 
 import hashlib
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from autodeploy.errors import DeploymentError
-from autodeploy.plan import TOKENS, Node, Plan, rows
+from autodeploy.plan import TOKENS, Node, Plan, Varies, rows
+
+
+def is_activations(value: Any) -> TypeGuard[Node]:
+    """Whether it holds float32 values for each token."""
+    return isinstance(value, Node) and value.varies == Varies.WITH_TOKENS and is_rows(value)
+
+
+def is_rows(node: Node) -> bool:
+    return node.dtype == torch.float32 and node.token_axis is not None
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether it is a number, None, or a float32 constant."""
+    return not isinstance(value, Node) or (value.is_constant and value.dtype == torch.float32)
 
 
 def aten(name: str, like: Node, /, **args: Any) -> Node:
@@ -97,8 +111,9 @@ def full(width: int, value: float) -> Node:
     return Node("aten.full.default", (width,), size=[width], fill_value=float(value), dtype=torch.float32)
 
 
-def transposed(matrix: Node) -> Node:
-    return Node("aten.t.default", matrix.shape[::-1], matrix.dtype, self=matrix)
+def transposed(x: Node) -> Node:
+    """With its last two axes swapped."""
+    return Node("aten.transpose.int", (*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype, self=x, dim0=-1, dim1=-2)
 
 
 def stacked(parts: list[Node]) -> Node:
@@ -119,3 +134,7 @@ def constant_row(value: Node | float, shape: tuple[int, ...]) -> Node:
     if not isinstance(value, Node):
         return full(width, value)
     return value if value.shape == (width,) else reshape(expand(value, one_token), (width,))
+
+
+def optional_row(value: Node | None, shape: tuple[int, ...]) -> Node | None:
+    return None if value is None else constant_row(value, shape)
