@@ -161,6 +161,12 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
         raise InvalidRequestError("'messages' cannot go with 'multi_modal_data'. Put the pictures in the messages.")
     if _pictures_of(prompt) and "prompt_token_ids" in prompt:
         raise InvalidRequestError("'multi_modal_data' goes with the text in 'prompt', not with 'prompt_token_ids'.")
+    if "prompt_token_ids" in prompt and isinstance(prompt.get("messages"), list | tuple):
+        pictures: list[Any] = []
+        for number, message in enumerate(prompt["messages"]):
+            _normalised(message, number, False, pictures)
+        if pictures:
+            raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their pictures. Give only one.")
     return prompt
 
 

@@ -1,6 +1,7 @@
 """The entry point: a model's name in, a running engine out."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from autodeploy.args import LlmArgs
@@ -8,8 +9,10 @@ from autodeploy.engine.deploy import deploy
 from autodeploy.engine.executor import Executor
 from autodeploy.engine.loop import Engine
 from autodeploy.engine.request import RequestBuilder
+from autodeploy.factories import ModelFactory
 from autodeploy.inputs import ADInputProcessor
-from autodeploy.torch_llm import TorchLLM
+from autodeploy.processing import Processed
+from autodeploy.torch_llm import InputProcessor, TorchLLM
 
 
 class LLM(TorchLLM):
@@ -46,20 +49,25 @@ class LLM(TorchLLM):
         args = LlmArgs(**{name: value for name, value in named.items() if value is not None}, **kwargs)
         self.factory = args.create_factory()
         self.factory.prefetch_checkpoint()
-        tokenizer = None
-        processor: Any = None
-        if not args.skip_tokenizer_init:
-            tokenizer = self.factory.init_tokenizer() if isinstance(args.tokenizer, str | None) else args.tokenizer
-            processor = self.factory.init_processor()
-        takes_pictures = getattr(processor, "image_processor", None) is not None
-        if takes_pictures and (args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs):
-            processor.tokenizer = tokenizer
-        input_processor = ADInputProcessor(tokenizer, processor)
-        example = input_processor.example if takes_pictures else None
-        if hasattr(self.factory, "init_input_processor"):
-            input_processor = self.factory.init_input_processor(input_processor)
-
+        tokenizer, input_processor, example = open_inputs(args, self.factory)
         deployment = deploy(args, self.factory, example)
         self.report = deployment.report
         builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
         super().__init__(deployment.args, tokenizer, input_processor, builder, Executor(Engine(deployment)))
+
+
+def open_inputs(args: LlmArgs, factory: ModelFactory) -> tuple[Any, InputProcessor, Callable[[], Processed] | None]:
+    """The tokenizer, the input processor, and what makes the prompt that pictures are verified on."""
+    tokenizer = None
+    processor: Any = None
+    if not args.skip_tokenizer_init:
+        tokenizer = factory.init_tokenizer() if isinstance(args.tokenizer, str | None) else args.tokenizer
+        processor = factory.init_processor()
+    takes_pictures = getattr(processor, "image_processor", None) is not None
+    if takes_pictures and (args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs):
+        processor.tokenizer = tokenizer
+    input_processor = ADInputProcessor(tokenizer, processor)
+    example = input_processor.example if takes_pictures else None
+    if hasattr(factory, "init_input_processor"):
+        input_processor = factory.init_input_processor(input_processor)
+    return tokenizer, input_processor, example

@@ -13,7 +13,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import numpy
 import torch
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from autodeploy.errors import InvalidRequestError, describe
 
@@ -21,6 +21,15 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 200  # Processors refuse a thinner strip, or scale its short side up until memory runs out.
 # Pillow knows more, but some of those run another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI", "TGA")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
 
 
@@ -38,7 +47,8 @@ def read_picture(source: Any, number: int = 0, allow_paths: bool = True) -> Imag
             raise _Refused("is empty.")
         if math.prod(_page_size(*image.size)) > MAX_PIXELS:  # So far only the header was read.
             raise _Refused(_TOO_LARGE)
-        return _on_white(_in_srgb(_in_8_bits(ImageOps.exif_transpose(image))))
+        image.load()  # Some decoders turn the picture themselves.
+        return _upright(_on_white(_in_srgb(_in_8_bits(image))), image)
     except _Refused as error:
         raise InvalidRequestError(f"{name} {error}") from None
     except Image.DecompressionBombError:
@@ -114,13 +124,23 @@ def _as_bytes(values: Any) -> Any:
     return (values.astype(numpy.float32) * 255).round().astype(numpy.uint8)
 
 
+def _upright(page: Image.Image, source: Image.Image) -> Image.Image:
+    """Pillow's own function writes all tags anew, and so fails on any sloppy one. Viewers pass over those."""
+    try:
+        turn = _TURNS[source.getexif()[ExifTags.Base.Orientation]]
+    except Exception:
+        return page
+    return page.transpose(turn)
+
+
 def _in_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deeper greys to white."""
     if image.mode[0] not in "IF":
         return image
     values = numpy.asarray(image)
-    if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16:  # Pillow widens some 16-bit files.
-        values = values.astype(numpy.uint16)
+    if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16:
+        is_deep = values.max() > 255 or image.format in ("PNG", "PPM")  # Pillow widens the 16-bit files of these.
+        values = values.astype(numpy.uint16 if is_deep else numpy.uint8)
     result = Image.fromarray(_as_bytes(values))
     if "transparency" in image.info:
         result.putalpha(Image.fromarray(values != image.info["transparency"]))

@@ -15,6 +15,7 @@ def media_tokens(processor: Any) -> list[str]:
     tokenizer, names = processor.tokenizer, ("image_token", "video_token", "audio_token", "boi_token", "eoi_token")
     found = [getattr(owner, name, None) for owner in (processor, tokenizer) for name in names]
     found += [value for name, value in vars(processor).items() if name.endswith("_token") and "image" in name]
+    found += [token for token in tokenizer.get_added_vocab() if re.search("vision_(start|end)", token)]
     return sorted({str(token) for token in found} & tokenizer.get_added_vocab().keys(), key=len, reverse=True)
 
 

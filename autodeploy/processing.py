@@ -1,7 +1,8 @@
 """Calls a transformers processor on a text and its pictures, and keeps its tensors in step with the tokens."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import torch
@@ -24,11 +25,28 @@ def image_options(processor: Any) -> set[str]:
     return set(getattr(getattr(processor.image_processor, "valid_kwargs", None), "__annotations__", ())) - _OURS
 
 
+def _numbers(value: Any) -> list[float]:
+    items = vars(value) if is_dataclass(value) else value
+    if isinstance(items, Mapping | list | tuple):
+        return [n for item in (items.values() if isinstance(items, Mapping) else items) for n in _numbers(item)]
+    return [value] if isinstance(value, int | float) and not isinstance(value, bool) else []
+
+
 def process(processor: Any, text: str, images: list[Any], add_special_tokens: bool, options: Any) -> Processed:
     if not isinstance(options, Mapping):
         raise InvalidRequestError("'mm_processor_kwargs' must be a dict.")
     for name in options.keys() - (known := image_options(processor)):
         raise InvalidRequestError(f"The image processor takes no option {name!r}.{suggestion(str(name), known)}")
+    for name, value in options.items():  # Sizes and counts of crops decide how much memory the processor takes.
+        own = next(
+            filter(None, (_numbers(getattr(processor.image_processor, key, None)) for key in (name, "size"))), []
+        )
+        if (
+            own
+            and re.search("size|pixels|patches|tiles|crops", name)
+            and max(_numbers(value), default=0) > 2 * max(own)
+        ):
+            raise InvalidRequestError(f"The option {name!r} may be at most {2 * max(own):,}, twice the model's own.")
     placeholder = str(getattr(processor, "image_token", None) or "")
     count = text.count(placeholder) if placeholder else len(images)
     miscounted = InvalidRequestError(

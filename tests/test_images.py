@@ -354,3 +354,29 @@ def test_the_commands_take_images(folder, deployed, tmp_path, capsys, monkeypatc
     assert capture().out == f"{text}\n{answer(llm, prompt, ignore_eos=False).outputs[0].text}\n{text}\n"
     assert main(["generate", "no/model", "Hi", "--image", "no.png"]) == 1
     assert "'no.png') is no existing file" in capture().err
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reason"),
+    [
+        ({"prompt": "<image><image>compare", "multi_modal_data": {"image": [RED, BLUE]}}, "start and end tokens"),
+        (
+            chat(RED) | {"mm_processor_kwargs": {"size": {"shortest_edge": 10**7, "longest_edge": 10**7}}},
+            "at most 8,192",
+        ),
+        (chat(RED) | {"prompt_token_ids": [1, 2]}, "would replace 'messages' and their pictures"),
+    ],
+)
+def test_pictures_that_cannot_be_placed_or_would_be_lost_or_huge_are_refused_alone(deployed, prompt, reason):
+    llm, _ = deployed("qwen2_5_vl")
+    good, bad = llm.generate(["hi", prompt], SamplingParams(max_tokens=2), use_tqdm=False, return_errors=True)
+    assert good.finished
+    assert isinstance(bad, RequestError)
+    assert reason in str(bad)
+
+
+def test_inspect_shows_a_fall_back_that_only_pictures_cause(folder, capsys):
+    assert main(["inspect", str(folder("qwen3_vl")), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["mode"], report["takes_images"]) == ("transformers", True)
+    assert "deepstack" in report["fallback_reason"]

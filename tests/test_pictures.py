@@ -73,6 +73,23 @@ def test_a_photo_is_turned_upright(kind, orientation, stored):
     assert_seen_as(opened, PIXELS, 6)  # The caller's image was not turned in place.
 
 
+def test_sloppy_tags_do_not_keep_a_photo_from_being_seen_upright():
+    def entry(tag, kind, value):
+        return struct.pack("<HHI4s", tag, kind, 1 if kind == 3 else 4, value)
+
+    tags = (
+        b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entry(274, 3, b"\6") + entry(282, 2, b"72") + bytes(4)
+    )  # Text, not a ratio.
+    assert_seen_as(saved(PICTURE.rotate(90, expand=True), "JPEG", exif=tags), PIXELS, 6)
+    assert_seen_as(saved(PICTURE, "PNG", exif=b"Exif\0\0junk"), PIXELS)
+
+
+def test_whole_numbers_of_32_bits_keep_their_brightness():
+    for source in (PICTURE.convert("L").convert("I"), Image.fromarray(GREY.astype(numpy.int32) * 257)):
+        assert_seen_as(source, GREY)
+        assert_seen_as(saved(source, "TIFF"), GREY)
+
+
 def test_colour_modes():
     assert_seen_as(saved(PICTURE.convert("CMYK"), "JPEG"), PIXELS, 6)
     assert_seen_as(saved(PICTURE.convert("LAB"), "TIFF"), PIXELS, 2)

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 
+from autodeploy.args import LlmArgs
 from autodeploy.cli import options
 from autodeploy.errors import OptionError
 from autodeploy.llm import LLM
@@ -16,8 +17,9 @@ WORKLOADS = {"decode": (1, 128, 128), "prefill": (1, 512, 1), "batch": (32, 128,
 
 def run(args: argparse.Namespace) -> int:
     workloads = {"custom": tuple(args.workload)} if args.workload else WORKLOADS
-    figures = {}
-    with LLM(**options.engine_options(args), skip_tokenizer_init=True) as llm:
+    figures, given = {}, options.engine_options(args)
+    is_text = LlmArgs(**given).create_factory().init_processor() is None  # Otherwise pictures can decide the mode.
+    with LLM(**{"skip_tokenizer_init": is_text} | given) as llm:
         if (
             longest := max(tokens_in + tokens_out for _, tokens_in, tokens_out in workloads.values())
         ) > llm.report.max_seq_len:

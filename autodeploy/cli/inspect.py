@@ -10,6 +10,7 @@ import torch
 from autodeploy.args import LlmArgs
 from autodeploy.cli import options
 from autodeploy.engine.deploy import Deployment, deploy
+from autodeploy.llm import open_inputs
 from autodeploy.step import StepInput
 
 
@@ -17,7 +18,9 @@ def run(args: argparse.Namespace) -> int:
     llm_args = LlmArgs(**options.engine_options(args))
     factory = llm_args.create_factory()
     factory.prefetch_checkpoint()
-    deployment = deploy(llm_args, factory)
+    # Pictures can decide the mode. A text model needs no tokenizer here.
+    _, _, example = open_inputs(llm_args, factory) if factory.init_processor() else (None, None, None)
+    deployment = deploy(llm_args, factory, example)
     report = deployment.report
     length = min(128, report.max_seq_len - 1, deployment.budget.tokens)
     times = _time_ops(deployment, {"prefill": range(length), "decode": range(length, length + 1)})

@@ -78,7 +78,7 @@ def lay_out(vision: Vision, token_ids: list[int], data: dict[str, Tensor], salt:
     if longest_span and (longest := max(map(len, runs))) > longest_span:
         raise InvalidRequestError(
             f"A picture has {longest} tokens that see one another, and a step has room for {longest_span}."
-            ' Scale it down, or start with mode="transformers".'
+            ' Ask the processor for fewer, or start with mode="transformers".'
         )
     tiles = [Tile(_digest(part, salt), part, own) for part, own in _split(vision.tower_inputs(data), rows, runs)]
     return Media(tiles, runs if longest_span else [], *vision.positions(token_ids, data))

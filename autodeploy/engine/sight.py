@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from autodeploy.backends.program import Program
 from autodeploy.engine.media import Media, lay_out, runs_of
 from autodeploy.engine.tower import Tower
-from autodeploy.errors import DeploymentError, InvalidRequestError
+from autodeploy.errors import DeploymentError, InvalidRequestError, describe
 from autodeploy.factories.vision import Vision
 from autodeploy.graph import verify
 from autodeploy.graph.hollow import with_streamed_weights
@@ -35,7 +35,15 @@ class Sight:
             raise InvalidRequestError(f"This deployment takes text only, because {self.refusal}.")
         if self.vision is None:
             return Media(spans=[range(len(token_ids))], module_inputs=data)
-        return lay_out(self.vision, token_ids, data, salt, self.longest_span)
+        try:
+            return lay_out(self.vision, token_ids, data, salt, self.longest_span)
+        except InvalidRequestError:
+            raise
+        except Exception as error:  # The model's own code works out the positions.
+            raise InvalidRequestError(
+                f"The model cannot place these pictures ({describe(error)}). Send them in 'messages', or give each"
+                " placeholder the start and end tokens that the chat template does. Check 'mm_processor_kwargs' too."
+            ) from error
 
 
 BLIND = Sight("its model takes no multimodal_data")
@@ -104,7 +112,8 @@ def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Te
     _check_inputs(seen, example)
     _check_positions(seen.get("position_ids"), vision.positions(token_ids, example.data)[0], len(token_ids))
     runs = runs_of([row for row, token in enumerate(token_ids) if token == vision.token_id])
-    sight = Sight(None, vision, max(map(len, runs)) if _is_two_way(seen.get("attention_mask"), runs) else 0)
+    longest = max(map(len, runs)) * 5 // 4  # Some processors give a few more tokens to pictures of other shapes.
+    sight = Sight(None, vision, longest if _is_two_way(seen.get("attention_mask"), runs) else 0)
     prompt = with_tokens(example, [[token] for token in token_ids[:-_DECODED]] + [[]] * _DECODED)
     return PictureProbe(sight, prompt, token_ids[-_DECODED:], logits[0, -_DECODED - 1 :].clone())
 
