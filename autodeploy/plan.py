@@ -142,6 +142,12 @@ class Plan:
         return 4 * sum(map(math.prod, self.states))
 
     @property
+    def table_bytes(self) -> int:
+        """For one position, in the tables that are worked out for the longest sequence."""
+        tables = {node["table"] for node in self.steps() if node.op == "embedding"}
+        return 4 * sum(table.width for table in tables if table.token_axis is not None)
+
+    @property
     def position_axes(self) -> int:
         return max((node.width for node in self.steps() if node.op == "positions"), default=1)
 

@@ -204,7 +204,7 @@ ROW_OPS = {
     "gather": lambda case: _gather(case, 1),
     "gather from two": lambda case: _gather(case, 2),
     "mix": lambda case: rows("mix", 21, x=case.input(63), weights=case.input(3)),
-    "route": lambda case: _route(case, 37, 5, "softmax", True),
+    "route": lambda case: _route(case, 37, 5, "softmax", True, eps=0.01),
     "route by groups": lambda case: _route(
         case,
         24,

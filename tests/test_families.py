@@ -6,6 +6,9 @@ import torch
 import zoo_models
 from torch import nn
 from torch.nn import functional
+from transformers.models.bloom import modeling_bloom
+from transformers.models.falcon import modeling_falcon
+from transformers.models.llama import modeling_llama
 
 from autodeploy import LLM, DeploymentError, LlmArgs
 from autodeploy.engine import routing
@@ -57,8 +60,11 @@ def test_llama_4_gets_chunks_longer_than_any_probe_and_only_its_routed_experts(t
             tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
 
 
-def test_alibi_that_a_model_writes_into_its_mask(tmp_path):
+def test_alibi_that_a_model_writes_into_its_mask_unless_it_is_rounded(tmp_path, monkeypatch):
     tiny.model("falcon", **tiny.SIZES, alibi=True).save_pretrained(tmp_path)
+    with pytest.raises(DeploymentError, match="mask is not"):  # Its bias is in bfloat16, which shows past 256 tokens.
+        plan_of(tmp_path)
+    monkeypatch.setattr(modeling_falcon, "build_alibi_tensor", modeling_bloom.build_alibi_tensor)
     with LLM(tmp_path, mode="graph", skip_tokenizer_init=True, max_num_tokens=50) as llm:
         for result in tiny.generate(llm, tiny.prompts(130, 3), max_tokens=4, logprobs=3):
             tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
@@ -118,6 +124,25 @@ def test_a_router_that_is_wrong_fails_verification(experts, monkeypatch):
         LLM(experts, mode="graph", skip_tokenizer_init=True, kv_cache_config={"dtype": "float16"})
 
 
+@pytest.mark.parametrize(
+    "factor", [lambda n: max(1, n / 1000), lambda n: (torch.arange(n)[-1] > 10**6) + 1], ids=["length", "counting"]
+)
+def test_an_attention_function_that_does_more_on_long_sequences_is_refused(checkpoint, monkeypatch, factor):
+    plain = modeling_llama.eager_attention_forward
+
+    def sharper(module, query, key, *args, **kwargs):
+        return plain(module, query * factor(key.shape[2]), key, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", sharper)
+    with pytest.raises(DeploymentError, match="its attention function"):
+        plan_of(checkpoint)
+
+
+def test_a_router_keeps_its_epsilon(tmp_path):
+    zoo_models.build("lfm2_moe", tmp_path)
+    assert {node["eps"] for node in nodes_of(plan_of(tmp_path), "route")} == {1e-6}
+
+
 class SpeltOut(nn.Module):
     """Attention with no interface. `edit` takes the scores and the distances from query to key."""
 
@@ -162,10 +187,11 @@ def test_the_meaning_of_a_mask_is_read_from_its_code(edit, expected):
         lambda s, d: causal(s, d).masked_fill((d > 5000) & (d % 2 == 1), -torch.inf),
         lambda s, d: causal(s, d).masked_fill(torch.ones(d.shape, dtype=torch.bool).tril(-5000), -torch.inf),
         lambda s, d: causal(s, d) - functional.relu(d - 5000) * 1e-3,
+        lambda s, d: causal(s, d).masked_fill((d > 300) & (d < 5000), -torch.inf),
         lambda s, d: causal(s.clamp(max=500), d),
         lambda s, d: causal(s * (1 + (torch.arange(d.shape[0]) > 5000)[:, None]), d),
     ],
-    ids=["none", "dilated far back", "band by index", "far penalty", "clamped scores", "sharper later on"],
+    ids=["none", "dilated far back", "band by index", "far penalty", "a gap", "clamped scores", "sharper later on"],
 )
 def test_a_mask_that_paged_attention_lacks_is_refused_however_far_out_it_differs(edit):
     with pytest.raises(DeploymentError, match="its attention"):

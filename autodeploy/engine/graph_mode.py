@@ -74,12 +74,19 @@ def deploy(
     args = target.args = sizing.fit_batch_size(
         target.args, is_stated, plan.state_bytes, target.spare_states, free_bytes
     )
+    if args.max_seq_len and plan.max_positions and args.max_seq_len > plan.max_positions:
+        raise OptionError(
+            f"max_seq_len={args.max_seq_len} exceeds the {plan.max_positions} positions up to which this model's graph"
+            ' holds. Lower it, or pass mode="transformers".'
+        )
     seq_len = sizing.wanted_seq_len(args, min(filter(None, (info.max_positions, plan.max_positions)), default=None))
     token_bytes = cache_bytes_per_token(plan.caches, target.cache_dtype)
     count_pages = partial(sizing.count_pages, args, seq_len, token_bytes)
     max_sequences = max(sizing.step_budget(args, seq_len, target.default_num_tokens).sequences, verify.NUM_SEQUENCES)
     state_bytes = plan.state_bytes * (max_sequences + target.spare_states)
-    most_pages = count_pages(free_bytes - state_bytes)  # A GPU settles for fewer once it has measured.
+    free_bytes -= state_bytes
+    free_bytes -= plan.table_bytes * min(seq_len, max(0, free_bytes) // max(1, token_bytes + plan.table_bytes))
+    most_pages = count_pages(free_bytes)  # A GPU settles for fewer once it has measured.
     longest = min(seq_len, most_pages * page_size)
     budget = sizing.step_budget(args, longest, target.default_num_tokens)
     spare = pictured.sight.longest_span if pictured else 0  # A step finishes the span that it has begun.

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.moe import ExpertsInterface
 
 from autodeploy.errors import DeploymentError
+from autodeploy.graph.eager import Call, check_eager_attention
 
 _IMPLEMENTATION = "autodeploy"
 # Keywords that reach attention functions and have no bearing on the result of one causal sequence.
@@ -23,6 +24,7 @@ _HARMLESS = {
     "logits_to_keep",
 }
 
+_attending: dict[tuple[type, Call], nn.Module] = {}  # One module for each kind of call in this trace.
 _library = torch.library.Library("autodeploy", "DEF")
 
 
@@ -71,6 +73,8 @@ def _attention(
     ]:
         raise DeploymentError(f"its attention takes {', '.join(sorted(unknown))}, which paged attention lacks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    call = Call(query.shape[1], key.shape[1], query.shape[3], scale, softcap, s_aux is not None)
+    _attending.setdefault((type(module), call), module)
     return _attend(query, key, value, attention_mask, scale, softcap, s_aux), None
 
 
@@ -103,7 +107,10 @@ def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None
                 for name in ("_attn_implementation", "_experts_implementation"):
                     undo.callback(setattr, module.config, name, getattr(module.config, name))
                     setattr(module.config, name, _IMPLEMENTATION)
+        undo.callback(_attending.clear)
         yield
+        for (_, call), attending in _attending.items():
+            check_eager_attention(attending, call)
 
 
 @contextmanager

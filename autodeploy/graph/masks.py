@@ -72,10 +72,10 @@ def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
         return bool(code.towards_first(position)[0] + slopes[0] * position < _HIDDEN)
 
     window = bisect_left(range(limit), True, 1, key=is_beyond) if is_beyond(limit - 1) else None
-    edges = [0, 3, 100, 10_000, limit - 2, *(window * n for n in (1, 2, 3) if window)]
+    edges = [*(3**n for n in range(14)), limit - 2, *(window * n for n in (1, 2, 3) if window)]
     positions = sorted({min(max(0, edge + offset), limit - 1) for edge in edges for offset in (-1, 0, 1)})
     at, slopes = torch.tensor(positions), slopes.view(-1, 1, 1)
-    distance, rounding = at[:, None] - at, 1e-4 + 1e-5 * slopes.abs() * limit
+    distance, rounding = at[:, None] - at, 1e-4 + 1e-6 * slopes.abs() * (at[:, None] + min(limit, 2**16))
     found = code(positions) + slopes * distance
     for chunked in (False, True):
         visible = (distance >= 0) & (at >= first_visible(at, window, chunked)[:, None])

@@ -54,6 +54,7 @@ def _as_route(weights: Node, ids: Node, plan: Plan) -> Node | None:
         2 * torch.randn(_TRIAL_TOKENS, count, generator=generator),
         torch.randn(count, generator=generator) / 4,
     )
+    trial[:8], trial[8:16] = trial[:8] - 10, trial[8:16] - 30  # Where all scores are tiny, an epsilon shows.
     given = {node: bias.view(node.shape) for node in learnt} | {logits: trial.view(logits.shape)}
     given |= {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant and node not in learnt}
     given |= {node: torch.zeros(_TRIAL_TOKENS, 1) for node in nodes if node.op == "positions"}
@@ -65,7 +66,7 @@ def _as_route(weights: Node, ids: Node, plan: Plan) -> Node | None:
     for options in _settings(nodes, count, ids.width):
         found = spread(*experts.route(trial, bias=bias if learnt else None, **options).chunk(2, dim=1))
         scale = float(f"{expected.sum() / found.sum():.6g}")
-        if torch.allclose(found * scale, expected, rtol=1e-4, atol=1e-7):
+        if torch.allclose(found * scale, expected, rtol=1e-4, atol=0):
             offsets = reshape(learnt[0], (count,)) if learnt else None
             return rows("route", 2 * ids.width, logits=to_rows(logits), bias=offsets, scale=scale, **options)
     return None
@@ -76,9 +77,10 @@ def _settings(nodes: list[Node], experts: int, count: int) -> Iterator[dict[str,
     for node in nodes:
         if node.op == "aten.topk.default" and 1 < (groups := node["self"].width) < experts and not experts % groups:
             groupings += [(groups, node["k"], best) for best in (1, 2) if node["k"] <= groups]
+    added = [x["other"] for x in nodes if x.op == "aten.add.Tensor" and x.width == 1 and isinstance(x["other"], float)]
     for scoring, normalised, grouping in itertools.product(("softmax", "sigmoid"), (True, False), groupings):
         grouped = dict(zip(("groups", "kept_groups", "group_best"), grouping, strict=True))
-        yield {"count": count, "scoring": scoring, "normalised": normalised} | grouped
+        yield {"count": count, "scoring": scoring, "normalised": normalised, "eps": max([1e-20, *added])} | grouped
 
 
 @rule

@@ -22,6 +22,7 @@ class Constants:
     def __call__(self, root: Node) -> Tensor:
         """A weight that is only rearranged stays in its stored type. Arithmetic is done in the graph's type."""
         values: dict[Node, Tensor] = {}
+        last_use = {x: node for node in in_order(root) for x in node.inputs}
         for node in in_order(root):
             if node.op == "weight":
                 values[node] = self.read_weight(node["name"])
@@ -33,4 +34,6 @@ class Constants:
                 values[node] = ops.run(node, map_nodes(node.args, values.__getitem__))
             else:
                 values[node] = ops.run(node, map_nodes(node.args, lambda x: values[x].to(x.dtype)))
+            for ended in {x for x in node.inputs if last_use[x] is node}:
+                del values[ended]
         return values[root]

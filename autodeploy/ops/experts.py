@@ -16,6 +16,7 @@ def route(
     groups: int = 1,
     kept_groups: int = 1,
     group_best: int = 1,
+    eps: float = 1e-20,
 ) -> Tensor:
     """Each float32 row holds the weights of the `count` best experts, best first, and then their ids.
 
@@ -29,7 +30,7 @@ def route(
     ids = (merits + penalties.unsqueeze(2)).flatten(1).topk(count).indices
     weights = scores.gather(1, ids)
     if normalised:
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        weights = weights / (weights.sum(1, keepdim=True) + eps)
     return torch.cat([weights * scale, ids.float()], dim=1)
 
 

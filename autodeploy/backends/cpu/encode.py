@@ -133,6 +133,7 @@ class Encoder:
             "experts": node["logits"].width,
         }
         fields |= {name: node.args.get(name, 1) for name in ("scale", "groups", "kept_groups", "group_best")}
+        fields["eps"] = node.args.get("eps", 1e-20)
         return "route", {"route": fields | {"softmax": node["scoring"] == "softmax", "normalised": node["normalised"]}}
 
     def state(self, node: Node) -> Fields:

@@ -23,7 +23,7 @@ def _best(merits: tl.tensor, is_free: tl.tensor, numbers: tl.tensor, axis: tl.co
 
 @triton.jit
 def _route_kernel(
-    out: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor, bias: tl.tensor, scale: tl.tensor,
+    out: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor, bias: tl.tensor, scale: tl.tensor, eps: tl.tensor,
     COUNT: tl.constexpr, SOFTMAX: tl.constexpr, NORMALISED: tl.constexpr,
     GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, KEPT_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_COUNT: tl.constexpr,
@@ -59,7 +59,7 @@ def _route_kernel(
         ids = tl.where(ranks == rank, tl.sum(tl.where(is_chosen, experts, 0)), ids)
         is_free &= ~is_chosen
     if NORMALISED:
-        weights /= tl.sum(weights) + 1e-20
+        weights /= tl.sum(weights) + eps
     tl.store(out + token * 2 * COUNT + ranks, weights * scale, ranks < COUNT)
     tl.store(out + token * 2 * COUNT + COUNT + ranks, ids.to(tl.float32), ranks < COUNT)
 
@@ -74,10 +74,11 @@ def route(
     groups: int = 1,
     kept_groups: int = 1,
     group_best: int = 1,
+    eps: float = 1e-20,
 ) -> Tensor:
     out, group_size = logits.new_empty(len(logits), 2 * count, dtype=torch.float32), logits.shape[1] // groups
     _route_kernel[(len(logits),)](
-        *(out, logits, logits.stride(0), bias, float(scale)),
+        *(out, logits, logits.stride(0), bias, float(scale), float(eps)),
         COUNT=count,
         SOFTMAX=scoring == "softmax",
         NORMALISED=normalised,

@@ -46,7 +46,7 @@ void run_route(const Instruction *instruction, int rows, Worker *worker) {
     score(op, row_of(op->logits, r), scores);
     for (int i = 0; i < op->experts; i++) merits[i] = scores[i] + (op->bias ? op->bias[i] : 0);
     if (op->groups > 1) keep_groups(op, merits, merits + op->experts);
-    float *out = row_of(instruction->out, r), total = 1e-20f;
+    float *out = row_of(instruction->out, r), total = op->eps;
     for (int i = 0; i < count; i++) {
       const int best = best_of(merits, op->experts);
       out[i] = scores[best], out[count + i] = best, merits[best] = -INFINITY, total += out[i];

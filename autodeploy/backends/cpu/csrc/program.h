@@ -75,7 +75,7 @@ typedef struct {
 typedef struct {
   Rows logits;
   float *bias;
-  float scale;
+  float scale, eps;
   int32_t experts, softmax, normalised, groups, kept_groups, group_best;
 } Route;
 
