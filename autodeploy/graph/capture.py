@@ -67,5 +67,9 @@ def _tracing_quietly() -> Iterator[None]:
     except GuardOnDataDependentSymNode as error:
         raise DeploymentError("its code branches on the values in a tensor, so it cannot be traced") from error
     except Exception as error:
+        if "Constraints violated" in str(error):
+            raise DeploymentError(
+                "its code loops over the tokens, so a trace would hold for one length only"
+            ) from error
         raise DeploymentError(f"torch.export cannot trace it ({describe(error)})") from error
     print(printed.getvalue(), end="", file=sys.stderr)  # Other threads may have written there.
