@@ -19,7 +19,8 @@ def run(args: argparse.Namespace) -> int:
     workloads = {"custom": tuple(args.workload)} if args.workload else WORKLOADS
     figures, given = {}, options.engine_options(args)
     is_text = LlmArgs(**given).create_factory().init_processor() is None  # Otherwise pictures can decide the mode.
-    with LLM(**{"skip_tokenizer_init": is_text} | given) as llm:
+    given.setdefault("skip_tokenizer_init", is_text)
+    with LLM(**given) as llm:
         if (
             longest := max(tokens_in + tokens_out for _, tokens_in, tokens_out in workloads.values())
         ) > llm.report.max_seq_len:
