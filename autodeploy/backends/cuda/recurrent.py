@@ -14,11 +14,11 @@ from autodeploy.ops.state import Batch
 
 @triton.jit
 def _load_inputs(
-    x: tl.tensor, x_stride: tl.tensor, state: tl.tensor, has_state: tl.tensor, rows: tl.tensor, inside: tl.tensor,
+    x: tl.tensor, x_stride: tl.tensor, state: tl.tensor, position: tl.tensor, rows: tl.tensor, inside: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Rows count from the sequence's first token in this step. Those before it are in the state."""
-    before = tl.load(state + (rows + TAPS - 1) * WIDTH, inside & (rows < 0) & has_state, 0)
+    """Rows count from the sequence's first token in this step, at `position`. Those before it are in the state."""
+    before = tl.load(state + (rows + TAPS - 1) * WIDTH, inside & (rows < 0) & (position + rows >= 0), 0)
     return before + tl.load(x + rows.to(tl.int64) * x_stride, inside & (rows >= 0), 0).to(tl.float32)
 
 
@@ -37,12 +37,12 @@ def _conv_kernel(
         return
     columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    inside, has_state = (rows < count) & (columns < WIDTH), tl.load(context_lengths + sequence) > count
+    inside, position = (rows < count) & (columns < WIDTH), tl.load(context_lengths + sequence) - count
     inputs = x + first_token.to(tl.int64) * x_stride + columns
     kept = state + tl.load(state_slots + sequence).to(tl.int64) * ((TAPS - 1) * WIDTH) + columns
     sums = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)
     for tap in tl.range(TAPS, loop_unroll_factor=4):
-        values = _load_inputs(inputs, x_stride, kept, has_state, rows + tap - (TAPS - 1), inside, WIDTH, TAPS)
+        values = _load_inputs(inputs, x_stride, kept, position, rows + tap - (TAPS - 1), inside, WIDTH, TAPS)
         sums += values * tl.load(weight + tap * WIDTH + columns, columns < WIDTH, 0)
     if bias is not None:
         sums += tl.load(bias + columns, columns < WIDTH, 0)
@@ -50,7 +50,7 @@ def _conv_kernel(
     if first_row == 0:
         taps = tl.arange(0, BLOCK_TAPS)[:, None]
         is_kept = (taps < TAPS - 1) & (columns < WIDTH)
-        last = _load_inputs(inputs, x_stride, kept, has_state, count + taps - (TAPS - 1), is_kept, WIDTH, TAPS)
+        last = _load_inputs(inputs, x_stride, kept, position, count + taps - (TAPS - 1), is_kept, WIDTH, TAPS)
         tl.debug_barrier()  # Entries move between threads, so all must have read before any writes.
         tl.store(kept + taps * WIDTH, last, is_kept)
 
@@ -92,7 +92,8 @@ def _scan_kernel(
     start, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
     entries = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
     kept = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
-    memory = tl.load(kept, is_key & is_value & (tl.load(context_lengths + sequence) > stop - start), 0)
+    kept_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
+    memory = tl.load(kept, (key_dims < kept_keys) & is_value, 0)
 
     key_columns, value_columns = head // GROUP * KEY_DIM + key_dims, head * VALUE_DIM + value_dims
     if rates is not None:
