@@ -5,7 +5,7 @@ Capture makes a plan, the passes rewrite it, and a back end runs it.
 
 import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -88,6 +88,11 @@ class Node:
     def but(self, /, **args: Any) -> "Node":
         """The same op, with some arguments changed."""
         return Node(self.op, self.shape, self.dtype, **self.args | args)
+
+
+def sized(shape: Sequence[int], tokens: int) -> list[int]:
+    """A node's shape in a step of so many tokens."""
+    return [-size * tokens if size < 0 else size for size in shape]
 
 
 def rows(op: str, width: int, /, **args: Any) -> Node:

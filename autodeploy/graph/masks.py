@@ -8,11 +8,11 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.nodes import constant
+from autodeploy.graph.nodes import constant, is_learnt
 from autodeploy.ops.attention import first_visible
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.layout import ATEN_LAYOUTS
-from autodeploy.plan import IRREGULAR, TOKENS, Node, Plan, Varies, in_order, map_nodes
+from autodeploy.plan import IRREGULAR, TOKENS, Node, Plan, Varies, in_order, map_nodes, sized
 
 _HIDDEN = -9000  # A score this far down has no weight. The oldest models subtract 10,000.
 _FARTHEST = 2**22  # float32 still tells neighbouring positions apart.
@@ -43,7 +43,7 @@ class _Code:
         count, given = len(positions), dict(self.constants)
         if self.scores is not None:
             given[self.scores] = (
-                torch.full((self.heads, count, count), float(score)).tril(-1).view(_sized(self.scores, count))
+                torch.full((self.heads, count, count), float(score)).tril(-1).view(sized(self.scores.shape, count))
             )
         result = _evaluate(self.nodes, given, torch.tensor(positions))
         if result.dtype == torch.bool:
@@ -60,7 +60,7 @@ def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
     """`root` is a mask, or what becomes of `scores` before the softmax. Refuses all that paged attention lacks."""
     nodes = in_order(root, lambda node: node is scores or node.is_constant)
     for node in nodes:
-        if node.op == "token_ids" or (node.is_constant and any(x.op == "weight" for x in in_order(node))):
+        if node.op == "token_ids" or is_learnt(node):
             raise DeploymentError("its attention mask depends on the tokens or on weights")
     code = _Code(nodes, {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant}, scores, heads)
     limit = min(plan.max_positions or _FARTHEST, _FARTHEST)
@@ -94,10 +94,6 @@ def _scale(code: _Code, positions: list[int], visible: Tensor) -> float:
     return float(factors[0][0, 0])
 
 
-def _sized(node: Node, tokens: int) -> list[int]:
-    return [-size * tokens if size < 0 else size for size in node.shape]
-
-
 def _evaluate(nodes: list[Node], given: dict[Node, Tensor], positions: Tensor) -> Tensor:
     values = dict(given)
     for node in (node for node in nodes if node not in given):
@@ -118,7 +114,7 @@ def _evaluate(nodes: list[Node], given: dict[Node, Tensor], positions: Tensor) -
                     raise DeploymentError("its attention mask looks at other tokens than the query and the key")
             values[node] = ops.run(node, args | {"indices": indices})
         elif node.op == "aten.reshape.default":
-            values[node] = args["self"].reshape(_sized(node, len(positions)))
+            values[node] = args["self"].reshape(sized(node.shape, len(positions)))
         elif _works_by_pair(node, args):
             values[node] = ops.run(node, args)
         else:

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.graph.nodes import aten, columns, expand, from_rows, in_place_of, reshape, to_rows, transposed
+from autodeploy.graph.nodes import (
+    aten,
+    columns,
+    expand,
+    from_rows,
+    in_place_of,
+    is_learnt,
+    reshape,
+    to_rows,
+    transposed,
+)
 from autodeploy.graph.rewrite import Context, evaluate, rule, substitute
 from autodeploy.ops import experts
 from autodeploy.ops.constants import Constants
@@ -43,7 +53,7 @@ def _is_logits(node: Node) -> bool:
 def _as_route(weights: Node, ids: Node, plan: Plan) -> Node | None:
     nodes = list(dict.fromkeys(in_order(weights, _is_logits) + in_order(ids, _is_logits)))
     sources = [node for node in nodes if _is_logits(node) and node.varies == Varies.WITH_TOKENS]
-    learnt = [node for node in nodes if node.is_constant and any(x.op == "weight" for x in in_order(node))]
+    learnt = list(filter(is_learnt, nodes))
     if len(sources) != 1 or len(learnt) > 1 or any(node.op == "token_ids" for node in nodes):
         return None
     logits, count, generator = sources[0], sources[0].width, torch.Generator().manual_seed(0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.errors import DeploymentError
-from autodeploy.plan import TOKENS, Node, Plan, Varies, rows
+from autodeploy.plan import TOKENS, Node, Plan, Varies, in_order, rows
 
 
 def is_activations(value: Any) -> TypeGuard[Node]:
@@ -22,6 +22,11 @@ def is_rows(node: Node) -> bool:
 def is_fixed(value: Any) -> bool:
     """Whether it is a number, None, or a float32 constant."""
     return not isinstance(value, Node) or (value.is_constant and value.dtype == torch.float32)
+
+
+def is_learnt(node: Node) -> bool:
+    """Whether it is a constant that needs the checkpoint, which passes cannot read."""
+    return node.is_constant and any(x.op == "weight" for x in in_order(node))
 
 
 def aten(name: str, like: Node, /, **args: Any) -> Node:

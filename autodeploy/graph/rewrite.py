@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.plan import Node, Plan, Varies, in_order, map_nodes
+from autodeploy.plan import Node, Plan, Varies, in_order, map_nodes, sized
 
 
 class Context:
@@ -95,7 +95,7 @@ def evaluate(root: Node, given: Mapping[Node, Tensor]) -> Tensor:
 
 
 def random_value(node: Node, tokens: int, generator: torch.Generator) -> Tensor:
-    shape = [-size * tokens if size < 0 else size for size in node.shape]
+    shape = sized(node.shape, tokens)
     if node.dtype.is_floating_point or node.dtype.is_complex:
         return torch.rand(shape, generator=generator, dtype=node.dtype) + 0.5
     return torch.randint(2, shape, generator=generator).to(node.dtype)

@@ -22,8 +22,9 @@ class Constants:
     def __call__(self, root: Node) -> Tensor:
         """A weight that is only rearranged stays in its stored type. Arithmetic is done in the graph's type."""
         values: dict[Node, Tensor] = {}
-        last_use = {x: node for node in in_order(root) for x in node.inputs}
-        for node in in_order(root):
+        order = in_order(root)
+        last_use = {x: node for node in order for x in node.inputs}
+        for node in order:
             if node.op == "weight":
                 values[node] = self.read_weight(node["name"])
             elif node.op == "tensor":

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.ops.state import Batch
+from autodeploy.plan import sized
 
 # ATen ops whose result is a selection of the values of `self`, whatever those are.
 ATEN_LAYOUTS = frozenset(
@@ -32,7 +33,7 @@ def from_rows(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def filled(like: Tensor, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
     """One value, for as many tokens as `like` has rows."""
-    return like.new_full([-size * len(like) if size < 0 else size for size in shape], value, dtype=dtype)
+    return like.new_full(sized(shape, len(like)), value, dtype=dtype)
 
 
 def columns(x: Tensor, start: int, stop: int) -> Tensor:
