@@ -158,9 +158,9 @@ class Plan:
 
     @property
     def vocab_size(self) -> int | None:
-        """The number of ids that every table of token embeddings has."""
+        """The number of ids that every table of token embeddings has. A rank's part of a table takes any id."""
         lookups = [node for node in self.steps() if node.op == "embedding" and node["ids"].op == "token_ids"]
-        return min((node["table"].shape[0] for node in lookups), default=None)
+        return min((node["table"].shape[0] for node in lookups if node["first"] is None), default=None)
 
     def steps(self) -> list[Node]:
         """The nodes that change from step to step, in the order in which they run."""

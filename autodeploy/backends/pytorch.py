@@ -12,6 +12,7 @@ from torch import Tensor
 from autodeploy import ops
 from autodeploy.backends.program import Limits, Program, fill_in_sampled
 from autodeploy.ops import sampling
+from autodeploy.ops.collective import COLLECTIVES, Peers
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 from autodeploy.step import StepInput
@@ -42,9 +43,10 @@ class PyTorchProgram(Program):
         limits: Limits,
         device: torch.device | str = "cpu",
         dtypes: Mapping[Node, torch.dtype] | None = None,
+        peers: Peers | None = None,
     ) -> None:
         """`dtypes` names the constants that are held in another type than the plan's."""
-        self.device, self.kernels = torch.device(device), "pytorch"
+        self.device, self.kernels, self.peers = torch.device(device), "pytorch", peers
         self.precision = limits.cache_dtype if plan.caches else torch.float32
         self.steps, self.cache_specs = plan.steps(), plan.caches
         self.ended = last_uses(self.steps)
@@ -53,7 +55,7 @@ class PyTorchProgram(Program):
             for node in dict.fromkeys(x for step in self.steps for x in step.inputs if x.is_constant)
         }
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
-        self.pytorch_ops = Counter(node.op for node in self.steps if node.op not in FREE_OPS)
+        self.pytorch_ops = Counter(node.op for node in self.steps if node.op not in {*FREE_OPS, *COLLECTIVES})
         self.caches = self.new_caches(limits)
         # One slot more than there are sequences, for the rows that pad a step.
         self.states = [torch.zeros(limits.max_sequences + 1, *shape, device=device) for shape in plan.states]
@@ -88,7 +90,7 @@ class PyTorchProgram(Program):
         return values[self.steps[-1]]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
-        return ops.run(node, args)
+        return ops.run(node, args, self.peers)
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         return sampling.sample(logits, settings)

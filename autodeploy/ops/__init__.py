@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autodeploy.ops import attention, dense, experts, layout, recurrent
+from autodeploy.ops.collective import COLLECTIVES, Peers
 from autodeploy.plan import Node
 
 OPS: dict[str, Callable[..., torch.Tensor]] = {
@@ -30,7 +31,9 @@ def function_of(op: str) -> Callable[..., Any]:
     return OPS.get(op) or operator.attrgetter(op)(torch.ops)
 
 
-def run(node: Node, args: dict[str, Any]) -> torch.Tensor:
+def run(node: Node, args: dict[str, Any], peers: Peers | None = None) -> torch.Tensor:
     """Computes a node in PyTorch, from its arguments with tensors in place of nodes."""
+    if node.op in COLLECTIVES:
+        return getattr(peers, node.op)(**args)
     result = function_of(node.op)(**{key: value for key, value in args.items() if key != "item"})
     return result[args["item"]] if "item" in args else result

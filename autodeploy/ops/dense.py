@@ -18,8 +18,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def embedding(table: Tensor, ids: Tensor) -> Tensor:
-    return table.index_select(0, ids[:, 0])
+def embedding(table: Tensor, ids: Tensor, first: int | None = None) -> Tensor:
+    """With `first`, the table is one rank's rows, from that id on. All other ids give zeros."""
+    if first is None:
+        return table.index_select(0, ids[:, 0])
+    own = ids - first
+    rows = own.clamp(0, len(table) - 1)
+    return table.index_select(0, rows[:, 0]).masked_fill(rows != own, 0)
 
 
 def activate(x: Tensor, activation: str | None) -> Tensor:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.library import Library
 from autodeploy.backends.cpu.memory import Arena, in_panels, pack
 from autodeploy.backends.program import aligned
+from autodeploy.ops.collective import COLLECTIVES
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import INPUTS, Node, Plan
 
@@ -53,9 +55,10 @@ class Encoder:
         caches: list[PagedCache],
         states: list[Tensor],
         steps: list[Node],
+        exchange: Exchange | None = None,
     ) -> None:
         self.library, self.constants, self.buffers, self.caches = library, constants, buffers, caches
-        self.states, self.weights = states, Arena()
+        self.states, self.weights, self.exchange = states, Arena(), exchange
         self.multiplied = {node["weight"] for node in steps if node.op == "linear"}
         self.packed: dict[tuple[Node, bool], Fields] = {}
 
@@ -185,7 +188,8 @@ class Encoder:
             data = self.weights.copy(self.stored(table))
             matrix = self.matrix(data, *data.shape)
         ids = self.rows(node["ids"])
-        fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids, "count": table.shape[0]}
+        fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids}
+        fields |= {"first": node["first"] or 0, "count": table.shape[0]}
         return "embedding", {"embedding": fields | {"table": matrix, "packed": tied}}
 
     def rotation(self, node: Node) -> Fields:
@@ -216,11 +220,16 @@ class Encoder:
         options = {"scale": node["scale"], "softcap": node["softcap"] or 0, "window": min(node["window"] or 0, 2**30)}
         return "attention", {"attention": fields | options | {"heads": node["query"].width // cache["key_dim"]}}
 
+    def collective(self, node: Node) -> tuple[str, Fields]:
+        assert self.exchange
+        return node.op, {"exchange": self.exchange.fields(self.rows(node["x"]), node["widths"] or [node.width])}
+
 
 _ENCODERS: dict[str, Callable[[Encoder, Node], tuple[str, Fields]]] = {
     **dict.fromkeys(("linear", "gated_linear"), Encoder.linear),
     **dict.fromkeys(("norm", "add_norm"), Encoder.norm),
     **dict.fromkeys(("activate", "clamp", "add", "mul", "mix", "overlay", "select_rows"), Encoder.elementwise),
+    **dict.fromkeys(COLLECTIVES, Encoder.collective),
     "embedding": Encoder.embedding,
     "gather": Encoder.gather,
     "route": Encoder.route,

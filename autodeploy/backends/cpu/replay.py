@@ -14,10 +14,12 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cpu.encode import Encoder, has_kernel, shared_floats
+from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
 from autodeploy.backends.program import Limits, Program, aligned, fill_in_sampled
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
+from autodeploy.ops.collective import COLLECTIVES, Peers
 from autodeploy.ops.state import INDEX_FIELDS, Batch
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 from autodeploy.step import StepInput
@@ -39,7 +41,10 @@ class ReplayProgram(Program):
         limits: Limits,
         library: Library,
         in_pytorch: Collection[str] = (),
+        peers: Peers | None = None,
     ) -> None:
+        self.peers, exchange = peers, peers if isinstance(peers, Exchange) else None
+        in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device, self.kernels = torch.device("cpu"), library.name
         self.precision = limits.cache_dtype if plan.caches else torch.float32
         self.library, self.limits, self.output = library, limits, plan.output
@@ -55,7 +60,7 @@ class ReplayProgram(Program):
         self._allocate_step(steps, plan.position_axes)
         self.buffers = self._allocate_buffers(steps, native)
 
-        encoder = Encoder(library, constants, self.buffers, self.caches, self.states, steps)
+        encoder = Encoder(library, constants, self.buffers, self.caches, self.states, steps, exchange)
         working = [
             node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
         ]
@@ -73,7 +78,7 @@ class ReplayProgram(Program):
         }
         self.weights = encoder.weights
         self.weight_bytes = self.weights.used + sum(tensor.nbytes for tensor in self.constants.values())
-        self.pytorch_ops = Counter(node.op for node in left if node.op not in FREE_OPS)
+        self.pytorch_ops = Counter(node.op for node in left if node.op not in {*FREE_OPS, *COLLECTIVES})
         self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
         self.vocab_size = plan.vocab_size or 2**31
 
@@ -201,7 +206,7 @@ class ReplayProgram(Program):
 
         for node in filter(count, nodes):
             start = time.perf_counter()
-            result = ops.run(node, map_nodes(node.args, value))
+            result = ops.run(node, map_nodes(node.args, value), self.peers)
             if node in self.buffers:
                 self.buffers[node][: count(node)] = result
             else:

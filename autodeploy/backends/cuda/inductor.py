@@ -9,9 +9,10 @@ import torch
 from torch import fx
 
 from autodeploy import ops
+from autodeploy.ops.collective import COLLECTIVES
 from autodeploy.plan import INPUTS, Node, map_nodes
 
-_OUTSIDE = {*INPUTS, "route", "expert_linear"}  # In PyTorch, experts are picked on the host.
+_OUTSIDE = {*INPUTS, *COLLECTIVES, "route", "expert_linear"}  # In PyTorch, experts are picked on the host.
 
 
 def with_compiled_pieces(steps: list[Node], row_dtypes: Mapping[Node, torch.dtype]) -> list[Node]:

@@ -18,6 +18,7 @@ from autodeploy.backends.cuda.staging import Staging, padded
 from autodeploy.backends.program import Limits, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.ops import sampling
+from autodeploy.ops.collective import Peers
 from autodeploy.ops.state import Batch
 from autodeploy.plan import Node, Plan, in_order
 from autodeploy.step import StepInput
@@ -39,9 +40,11 @@ class CudaProgram(PyTorchProgram):
         dtype: torch.dtype,
         triton_attention: bool = True,
         inductor: bool = False,
+        peers: Peers | None = None,
     ) -> None:
         self.gpu, self.dtype, self.limits, self.inductor = gpu, dtype, limits, inductor
-        super().__init__(plan, constants, replace(limits, num_pages=1), gpu.device, _narrow_constants(plan, dtype))
+        dtypes = _narrow_constants(plan, dtype)
+        super().__init__(plan, constants, replace(limits, num_pages=1), gpu.device, dtypes, peers)
         self.kernels = "triton and inductor" if inductor else "triton"
         in_products = torch.float16 if gpu.rounds_float32_products() else torch.float32
         self.precision = max(dtype, limits.cache_dtype, in_products, key=lambda dtype: torch.finfo(dtype).eps)
@@ -139,7 +142,8 @@ class CudaProgram(PyTorchProgram):
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
         function = self.functions.get(node.op)
-        result = function(**args) if function else ops.run(node, args)  # ATen ops compute in float32, as captured.
+        # ATen ops compute in float32, as captured.
+        result = function(**args) if function else ops.run(node, args, self.peers)
         return result.to(self.row_dtypes[node]).contiguous() if node in self.row_dtypes else result
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:

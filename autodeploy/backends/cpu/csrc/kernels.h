@@ -25,6 +25,15 @@ void barrier(Worker *worker);
 // One round of claims fits between two barriers.
 int claim(Worker *worker, int total);
 
+// Between two looks at what another core will write.
+INLINE void relax(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -61,4 +70,4 @@ void tile_row(float *tiled, int rows, int row, const float *x, int depth, float 
 
 typedef void Kernel(const Instruction *instruction, int rows, Worker *worker);
 Kernel run_linear, run_norm, run_elementwise, run_embedding, run_overlay, run_select_rows, run_rope, run_attention,
-    run_gather, run_route, run_experts, run_mix, run_conv, run_scan, run_sample;
+    run_gather, run_route, run_experts, run_mix, run_conv, run_scan, run_exchange, run_sample;

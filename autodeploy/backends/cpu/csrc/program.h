@@ -4,7 +4,7 @@ enum { FLOAT32, FLOAT16, BFLOAT16 };
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
 enum {
   LINEAR, NORM, ACTIVATE, CLAMP, ADD, MUL, EMBEDDING, GATHER, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION,
-  ROUTE, EXPERTS, MIX, CONV, SCAN, SAMPLE,
+  ROUTE, EXPERTS, MIX, CONV, SCAN, ALL_REDUCE, ALL_GATHER, SAMPLE,
 };
 enum {
   MAX_THREADS = 256,
@@ -12,6 +12,8 @@ enum {
   MAX_EXPERTS = 16000,
   ALIGNMENT = 32,       // Every set's panel width divides this. Pages and cached values are multiples of it.
   OWN_FLOATS = 1 << 16, // Scratch that a thread needs for any kernel but SAMPLE, which needs a padded row of logits.
+  COUNTER_BYTES = 128,
+  SLOT_FLOATS = 1 << 17, // What a rank hands to the others at once.
 };
 
 // One float32 row per token. A stride of 0 repeats one row; a null `data` means that the operand is absent.
@@ -96,7 +98,7 @@ typedef struct {
   Panels table;
   int32_t *ids;
   Rows computed; // In place of `ids`: whole numbers that nobody has checked. One that has no row gives NaN.
-  int32_t count;  // Of the rows that `computed` may name.
+  int32_t first, count; // The table's rows. An entry of `ids` that belongs to another rank gives zeros.
   int32_t packed; // Otherwise the table is row-major.
 } Embedding;
 
@@ -115,6 +117,14 @@ typedef struct {
   float scale, softcap;
   int32_t heads, window, chunked;
 } Attention;
+
+// All ranks map `memory`: `size` + 1 counters, and then two slots for each rank.
+typedef struct {
+  Rows x;
+  char *memory;
+  int32_t *widths; // Of each rank's x.
+  int32_t rank, size;
+} Exchange;
 
 // `settings` holds temperature, top_k, top_p, min_p and a uniform draw for each row. Without it all rows are greedy.
 typedef struct {
@@ -138,6 +148,7 @@ typedef struct {
     Route route;
     Conv conv;
     Scan scan;
+    Exchange exchange;
     Sample sample;
   };
 } Instruction;

@@ -19,14 +19,6 @@ struct Team {
   Counter claimed[2][MAX_THREADS]; // Items taken from each thread's stretch, by the parity of the phase.
 };
 
-INLINE void relax(void) {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  __asm__ volatile("yield");
-#endif
-}
-
 void barrier(Worker *worker) {
   Team *team = worker->team;
   const int phase = ++worker->phase;
@@ -61,7 +53,7 @@ static Kernel *const KERNELS[] = {
     [SAMPLE] = run_sample,   [ATTENTION] = run_attention, [WRITE_CACHE] = run_rope,
     [GATHER] = run_gather,   [CLAMP] = run_elementwise,   [ROUTE] = run_route,
     [MIX] = run_mix,         [EXPERTS] = run_experts,     [CONV] = run_conv,
-    [SCAN] = run_scan,
+    [SCAN] = run_scan,       [ALL_REDUCE] = run_exchange, [ALL_GATHER] = run_exchange,
 };
 
 static double now(void) {

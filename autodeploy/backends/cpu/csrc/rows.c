@@ -91,12 +91,12 @@ static void look_up(const Panels *table, ptrdiff_t first, ptrdiff_t stride, floa
 void run_embedding(const Instruction *instruction, int rows, Worker *worker) {
   const Embedding *op = &instruction->embedding;
   FOR_MY_SHARE(r, rows, worker) {
-    const float computed = op->ids ? 0 : *row_of(op->computed, r);
-    if (!op->ids && !(computed >= 0 && computed < op->count)) {
-      for (int i = 0; i < instruction->width; i++) row_of(instruction->out, r)[i] = NAN;
+    const double wanted = op->ids ? (double)op->ids[r] - op->first : *row_of(op->computed, r);
+    if (!(wanted >= 0 && wanted < op->count)) {
+      for (int i = 0; i < instruction->width; i++) row_of(instruction->out, r)[i] = op->ids ? 0 : NAN;
       continue;
     }
-    const ptrdiff_t id = op->ids ? op->ids[r] : (ptrdiff_t)computed, depth = op->table.depth;
+    const ptrdiff_t id = (ptrdiff_t)wanted, depth = op->table.depth;
     const int lane = op->table.type == BFLOAT16 ? id % LANES * 2 + id % PANEL / LANES : id % PANEL;
     if (op->packed) look_up(&op->table, id / PANEL * PANEL * depth + lane, PANEL, row_of(instruction->out, r));
     else look_up(&op->table, id * depth, 1, row_of(instruction->out, r));
