@@ -5,10 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autodeploy.args import CudaGraphConfig, KvCacheConfig, LlmArgs
-    from autodeploy.errors import AutoDeployError, CheckpointError, DeploymentError, OptionError, RequestError
+    from autodeploy.errors import (
+        AutoDeployError,
+        CheckpointError,
+        DeploymentError,
+        OptionError,
+        RankError,
+        RequestError,
+    )
     from autodeploy.factories import ExportInfo, ModelFactory, ModelFactoryRegistry
     from autodeploy.inputs import ADInputProcessor
-    from autodeploy.llm import LLM
+    from autodeploy.llm import LLM, DemoLLM
     from autodeploy.outputs import CompletionOutput, Logprob
     from autodeploy.report import Report
     from autodeploy.result import RequestOutput
@@ -23,6 +30,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "CudaGraphConfig",
+    "DemoLLM",
     "DeploymentError",
     "ExportInfo",
     "KvCacheConfig",
@@ -31,6 +39,7 @@ __all__ = [
     "ModelFactory",
     "ModelFactoryRegistry",
     "OptionError",
+    "RankError",
     "Report",
     "RequestError",
     "RequestOutput",

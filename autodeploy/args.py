@@ -16,23 +16,21 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict, SettingsError
+from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, SettingsConfigDict, SettingsError
 
 from autodeploy.errors import OptionError, suggestion
 
 if TYPE_CHECKING:
     from autodeploy.factories import ModelFactory
 
+MAX_RANKS = 1024
+
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 # Options whose feature does not exist here, with the values that ask for nothing.
 _ONLY: dict[str, tuple[Any, ...]] = {
-    "world_size": (1,),
-    "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "context_parallel_size": (1,),
     "moe_tensor_parallel_size": (None, -1, 1),
-    "moe_expert_parallel_size": (None, -1, 1),
-    "runtime": ("trtllm",),
     "max_beam_width": (1,),
     "guided_decoding_backend": (None,),
     "speculative_config": (None,),
@@ -53,6 +51,14 @@ def _dtype_name(value: Any) -> str:
 
 def _path_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _gpu_numbers(value: Any) -> Any:
+    """Takes [0, 1], ["cuda:0", "cuda:1"] and "0,1"."""
+    items = value.strip("[] ").split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+    if not isinstance(items, list | tuple | range):
+        return items
+    return [str(item).strip("\"' ").removeprefix("cuda:") for item in items]
 
 
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype_name)]
@@ -163,13 +169,17 @@ class LlmArgs(BaseSettings):
     yaml_default: Annotated[str | None, BeforeValidator(_path_text)] = None
     yaml_extra: Annotated[list[str], BeforeValidator(_as_list)] = []
 
-    world_size: int = 1
-    tensor_parallel_size: int = 1
+    world_size: Annotated[int, Field(ge=0, le=MAX_RANKS)] = 1  # Under a launcher the default is all of its ranks.
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1  # Another name for it.
+    data_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
+    devices: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_gpu_numbers), NoDecode] = None
+    rank_timeout: Annotated[float, Field(ge=1, le=1e6)] = 300
+    runtime: Literal["trtllm", "demollm"] = "trtllm"
+
     pipeline_parallel_size: int = 1
     context_parallel_size: int = 1
     moe_tensor_parallel_size: int | None = None
     moe_expert_parallel_size: int | None = None
-    runtime: str = "trtllm"
     max_beam_width: int = 1
     guided_decoding_backend: str | None = None
     speculative_config: Any = None
@@ -223,6 +233,26 @@ class LlmArgs(BaseSettings):
             if name not in ("auto", *_DTYPE_ALIASES.values()) or self.dtype not in ("auto", name):
                 raise ValueError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype")
             self.dtype = name  # type: ignore[assignment]
+        return self
+
+    @model_validator(mode="after")
+    def _check_ranks(self) -> Self:
+        if self.model_fields_set & {"world_size", "tensor_parallel_size"}:
+            if len(sizes := {self.world_size, self.tensor_parallel_size} - {1}) > 1:
+                raise ValueError("world_size and tensor_parallel_size mean the same, and differ. Give one of them")
+            self.world_size = max(sizes, default=1)
+            self.tensor_parallel_size = self.world_size or 1
+        if not self.world_size and self.runtime != "demollm":
+            raise ValueError("world_size=0 is for DemoLLM. With world_size=1 the model runs in this process too")
+        if self.runtime == "demollm" and self.data_parallel_size > 1:
+            raise ValueError("DemoLLM runs one replica. Leave data_parallel_size unset, or use LLM")
+        if self.moe_expert_parallel_size not in (None, -1, self.tensor_parallel_size):
+            raise ValueError("Experts are spread over all of world_size. Leave moe_expert_parallel_size unset")
+        if self.devices is not None:
+            if not self.devices or len(set(self.devices)) < len(self.devices):
+                raise ValueError(f"devices={self.devices} must name a GPU of its own for each rank of a host")
+            if self.device not in ("auto", "cuda"):
+                raise ValueError(f"devices names GPUs, and device is {self.device!r}. Give only one of them")
         return self
 
     def create_factory(self) -> "ModelFactory":

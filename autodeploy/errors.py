@@ -24,6 +24,10 @@ class NotEnoughMemoryError(DeploymentError):
     """The model, its cache or a step does not fit."""
 
 
+class RankError(AutoDeployError, RuntimeError):
+    """A rank has died, hangs or cannot be reached. The LLM that it served is of no further use."""
+
+
 class RequestError(AutoDeployError, RuntimeError):
     """One request failed. The others go on."""
 

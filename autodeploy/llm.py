@@ -9,9 +9,11 @@ from autodeploy.engine.deploy import deploy
 from autodeploy.engine.executor import Executor
 from autodeploy.engine.loop import Engine
 from autodeploy.engine.request import RequestBuilder
+from autodeploy.errors import OptionError
 from autodeploy.factories import ModelFactory
 from autodeploy.inputs import ADInputProcessor
 from autodeploy.processing import Processed
+from autodeploy.shim.demollm import DemoGenerationExecutor
 from autodeploy.torch_llm import InputProcessor, TorchLLM
 
 
@@ -53,7 +55,19 @@ class LLM(TorchLLM):
         deployment = deploy(args, self.factory, example)
         self.report = deployment.report
         builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
-        super().__init__(deployment.args, tokenizer, input_processor, builder, Executor(Engine(deployment)))
+        if args.runtime == "demollm" and type(self) is LLM:  # A file or a variable may have asked for it.
+            self.__class__ = DemoLLM
+        executor = DemoGenerationExecutor(deployment) if args.runtime == "demollm" else Executor(Engine(deployment))
+        super().__init__(deployment.args, tokenizer, input_processor, builder, executor)
+
+
+class DemoLLM(LLM):
+    """The same model and sampler under a plain loop that runs in the caller's thread, for debugging."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        if (runtime := kwargs.setdefault("runtime", "demollm")) != "demollm":
+            raise OptionError(f"DemoLLM cannot have runtime={runtime!r}. Leave it unset, or use LLM.")
+        super().__init__(**kwargs)
 
 
 def open_inputs(args: LlmArgs, factory: ModelFactory) -> tuple[Any, InputProcessor, Callable[[], Processed] | None]:

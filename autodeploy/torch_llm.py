@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from tqdm.auto import tqdm
 
 from autodeploy.args import LlmArgs
-from autodeploy.engine.executor import Executor
+from autodeploy.engine.executor import GenerationExecutor
 from autodeploy.engine.request import Request, RequestBuilder
 from autodeploy.errors import InvalidRequestError, OptionError, RequestError, describe
 from autodeploy.inputs import Prompt
@@ -30,7 +30,7 @@ class TorchLLM:
         tokenizer: Any,
         input_processor: InputProcessor,
         builder: RequestBuilder,
-        executor: Executor,
+        executor: GenerationExecutor,
     ) -> None:
         self.args, self.tokenizer, self.input_processor = args, tokenizer, input_processor
         self._builder, self._executor = builder, executor

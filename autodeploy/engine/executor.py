@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -18,6 +18,15 @@ from autodeploy.outputs import Update
 logger = logging.getLogger(__name__)
 
 Order = Callable[[Engine], None]
+
+
+class GenerationExecutor(Protocol):
+    """What `TorchLLM` hands its requests to. Each request that is taken gets a final update, whatever happens."""
+
+    def submit(self, requests: list[Request]) -> None: ...
+    def abort(self, request_id: int) -> None: ...
+    def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]: ...
+    def shutdown(self) -> None: ...
 
 
 class Executor:
