@@ -49,6 +49,7 @@ class Node:
     """One value. `op` is an ATen name such as "aten.mul.Tensor", a name from `autodeploy.ops`, or a source.
 
     The sources are the INPUTS, "weight" (from the checkpoint), "tensor" (from `Plan.tensors`) and "all_positions".
+    A weight with `part=[dim, start, stop]` is that stretch of the checkpoint's.
     Where an op has several results, the argument `item` says which one this is.
     """
 
@@ -151,6 +152,16 @@ class Plan:
         """For one position, in the tables that are worked out for the longest sequence."""
         tables = {node["table"] for node in self.steps() if node.op == "embedding"}
         return 4 * sum(table.width for table in tables if table.token_axis is not None)
+
+    @property
+    def num_weights(self) -> int:
+        """The elements of the checkpoint that it holds. Tied weights count once."""
+        held, read = 0, set[Node]()
+        for root in {x for node in self.steps() for x in node.inputs if x.is_constant}:
+            read.update(weights := [x for x in in_order(root) if x.op == "weight"])
+            size = sum(weight.width for weight in weights)
+            held += size if root.token_axis is not None else min(size, root.width)  # It may keep less than it reads.
+        return min(held, sum(weight.width for weight in read))
 
     @property
     def position_axes(self) -> int:

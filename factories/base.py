@@ -33,13 +33,28 @@ class ExportInfo:
     vision: Vision | None = None  # For a model that takes pictures.
 
 
-@dataclass
+Part = tuple[int, int, int]  # Of a tensor: an axis, a start and a stop.
+
+
+def narrowed(tensor: Tensor, part: Part | None) -> Tensor:
+    return tensor if part is None else tensor.narrow(part[0], part[1], part[2] - part[1])
+
+
 class OpenModel:
     """A module, which need not hold its weights, and the way to read each entry of its state dict."""
 
-    module: nn.Module
-    read: Callable[[str], Tensor]
-    dtype: torch.dtype  # In which most of the weights are stored.
+    def __init__(
+        self,
+        module: nn.Module,
+        read: Callable[[str], Tensor],
+        dtype: torch.dtype,
+        read_part: Callable[[str, Part], Tensor] | None = None,
+    ) -> None:
+        """Most weights are stored in `dtype`. Without `read_part`, a rank reads a weight whole and keeps its part."""
+        self.module, self.dtype, self._read, self._read_part = module, dtype, read, read_part
+
+    def read(self, name: str, part: Part | None = None) -> Tensor:
+        return self._read_part(name, part) if part and self._read_part else narrowed(self._read(name), part)
 
 
 def assign_weights(model: OpenModel, dtype_of: Callable[[str, Tensor], torch.dtype], device: torch.device) -> None:

@@ -134,7 +134,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
         warns = not self._was_opened and "num_hidden_layers" not in self.model_kwargs
         self._was_opened = True
         checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused=warns)
-        return OpenModel(module, checkpoint.read, checkpoint.dtype)
+        return OpenModel(module, checkpoint.read, checkpoint.dtype, read_part=checkpoint.read)
 
     def open_model(self) -> OpenModel:
         return self._open(self.build_model("meta"))

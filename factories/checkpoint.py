@@ -17,6 +17,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from autodeploy.errors import CheckpointError
+from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.hub import damaged
 
 logger = logging.getLogger(__name__)
@@ -30,12 +31,16 @@ class _Stored:
     read: Callable[[], Tensor]
     shape: torch.Size | None = None  # Unknown for a tensor that is made from others.
     dtype: torch.dtype | None = None
+    read_part: Callable[[Part], Tensor] | None = None
 
 
-def _read_safetensor(path: Path, key: str) -> Tensor:
+def _read_safetensor(path: Path, key: str, part: Part | None = None) -> Tensor:
     # Opened anew each time: pages of a file that stayed mapped would count as this process's memory.
     with safe_open(path, "pt") as file:
-        return file.get_tensor(key)
+        if part is None:
+            return file.get_tensor(key)
+        dim, start, stop = part
+        return file.get_slice(key)[(*[slice(None)] * dim, slice(start, stop))]
 
 
 def _list_file(path: Path) -> dict[str, _Stored]:
@@ -43,10 +48,9 @@ def _list_file(path: Path) -> dict[str, _Stored]:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                readers = {key: partial(_read_safetensor, path, key) for key in slices}
                 return {
-                    key: _Stored(
-                        partial(_read_safetensor, path, key), torch.Size(s.get_shape()), _FLOATS.get(s.get_dtype())
-                    )
+                    key: _Stored(readers[key], torch.Size(s.get_shape()), _FLOATS.get(s.get_dtype()), readers[key])
                     for key, s in slices.items()
                 }
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
@@ -74,10 +78,15 @@ class Checkpoint:
         if unused and warn_of_unused:
             logger.warning("The model does not use %d of the checkpoint's tensors, such as %r.", len(unused), unused[0])
 
-    def read(self, name: str) -> Tensor:
-        tensor = self._entries[name].read()
+    def read(self, name: str, part: Part | None = None) -> Tensor:
+        entry = self._entries[name]
+        if part and entry.read_part:
+            tensor = entry.read_part(part)
+            if tensor.shape == narrowed(self._expected[name], part).shape:  # Else the whole shows what is wrong.
+                return tensor
+        tensor = entry.read()
         self._check_shape(name, tensor.shape)
-        return tensor
+        return narrowed(tensor, part)
 
     def _follow_ties(self, model: nn.Module) -> None:
         """A tied weight may be stored under either name. If both are stored and differ, the tie is undone."""
@@ -128,7 +137,8 @@ def _renamed(stored: dict[str, _Stored], model: Any) -> dict[str, _Stored]:
     mapping, expected = get_model_conversion_mapping(model), model.state_dict()
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
-    entries, sources = {}, defaultdict(list)
+    entries = {}
+    sources: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
         if name not in expected and key in expected:
@@ -136,21 +146,37 @@ def _renamed(stored: dict[str, _Stored], model: Any) -> dict[str, _Stored]:
         if pattern is None or name not in expected:
             entries[name] = stored[key]
         else:
-            sources[name].append((key, pattern))
+            sources[name][pattern].append(key)
 
-    def convert(converter: Any, first: str, wanted: str) -> Tensor:
+    def convert(converter: Any, first: str, wanted: str, experts: slice = slice(None)) -> Tensor:
         converter = copy.deepcopy(converter)
-        for key, pattern in sources[first]:
-            converter.add_tensor(first, key, pattern, stored[key].read)
+        for pattern, keys in sources[first].items():
+            for key in keys[experts]:
+                converter.add_tensor(first, key, pattern, stored[key].read)
         result = converter.convert(first, model=model, config=model.config)[wanted]
         return result[0] if isinstance(result, list) else result
 
-    for first, keys in sources.items():
-        converter = next(entry for entry in converters if keys[0][1] in entry.source_patterns)
+    def convert_part(converter: Any, first: str, wanted: str, part: Part) -> Tensor:
+        if part[0] == 0:
+            return convert(converter, first, wanted, slice(*part[1:]))
+        return narrowed(convert(converter, first, wanted), part)
+
+    for first, by_pattern in sources.items():
+        converter = next(entry for entry in converters if next(iter(by_pattern)) in entry.source_patterns)
+        is_stack = _only_stacks(converter) and all(len(keys) == len(expected[first]) for keys in by_pattern.values())
         for target in converter.target_patterns:
             name = first.replace(converter.target_patterns[0], target)
-            entries[name] = _Stored(partial(convert, converter, first, name))
+            read_part = partial(convert_part, converter, first, name) if is_stack else None
+            entries[name] = _Stored(partial(convert, converter, first, name), read_part=read_part)
     return entries
+
+
+def _only_stacks(converter: Any) -> bool:
+    """Whether each entry of the result's first axis is made from stored tensors of its own, as an expert is."""
+    from transformers.core_model_loading import Concatenate, MergeModulelist
+
+    stack, *rest = converter.operations
+    return type(stack) is MergeModulelist and stack.dim == 0 and all(type(x) is Concatenate and x.dim > 0 for x in rest)
 
 
 def random_weights(model: nn.Module, dtype: torch.dtype) -> Callable[[str], Tensor]:

@@ -16,7 +16,7 @@ class Constants:
     """Nothing is kept between calls, so loading a model holds about one layer's weight at a time."""
 
     tensors: Mapping[str, Tensor]
-    read_weight: Callable[[str], Tensor] = dict[str, Tensor]().__getitem__
+    read_weight: Callable[..., Tensor] = dict[str, Tensor]().__getitem__  # (name), or (name, (dim, start, stop))
     max_positions: int = 0
 
     def __call__(self, root: Node) -> Tensor:
@@ -25,7 +25,9 @@ class Constants:
         order = in_order(root)
         last_use = {x: node for node in order for x in node.inputs}
         for node in order:
-            if node.op == "weight":
+            if node.op == "weight" and node["part"]:
+                values[node] = self.read_weight(node["name"], tuple(node["part"]))
+            elif node.op == "weight":
                 values[node] = self.read_weight(node["name"])
             elif node.op == "tensor":
                 values[node] = self.tensors[node["name"]]
