@@ -112,8 +112,9 @@ def expand(x: Node, shape: tuple[int, ...]) -> Node:
     return Node("aten.expand.default", shape, x.dtype, self=x, size=[max(size, -1) for size in shape])
 
 
-def full(width: int, value: float) -> Node:
-    return Node("aten.full.default", (width,), size=[width], fill_value=float(value), dtype=torch.float32)
+def full(size: int | tuple[int, ...], value: float) -> Node:
+    shape = (size,) if isinstance(size, int) else size
+    return Node("aten.full.default", shape, size=list(shape), fill_value=float(value), dtype=torch.float32)
 
 
 def transposed(x: Node) -> Node:

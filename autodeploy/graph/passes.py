@@ -1,6 +1,7 @@
 """The passes, in the order in which they run."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from autodeploy.graph import (
     fuse,
@@ -14,9 +15,11 @@ from autodeploy.graph import (
     match_recurrent,
     match_rope,
     packing,
+    shard,
 )
 from autodeploy.graph.rewrite import Pass
-from autodeploy.plan import Plan
+from autodeploy.graph.shard_work import Work
+from autodeploy.plan import Plan, in_order
 
 PASSES: list[Pass] = [
     # ATen ops become canonical ones. Large patterns go first, before their parts are taken.
@@ -38,6 +41,7 @@ PASSES: list[Pass] = [
     match_latent.match_latent_attention,
     layouts.merge_duplicates,
     packing.check_tokens_apart,
+    # From here on, each rank has a plan of its own.
     packing.attach_caches,
     packing.select_logit_rows,
     # These only save time.
@@ -54,4 +58,35 @@ OPTIONAL = [function.__name__ for function in PASSES if function.__name__.starts
 
 def run_passes(plan: Plan, skip: Collection[str] = ()) -> dict[str, int]:
     """Rewrites the plan, and returns each pass's number of matches."""
-    return {function.__name__: function(plan) for function in PASSES if function.__name__ not in skip}
+    return _run(PASSES, plan, skip)
+
+
+@dataclass
+class Split:
+    plans: list[Plan]  # One for each rank.
+    matches: dict[str, int]  # Rank 0's, for the passes that each rank has to itself.
+    vocab_size: int | None
+    sharded: dict[str, int] = field(default_factory=dict)  # How many blocks of each kind are divided.
+    replicated: dict[str, int] = field(default_factory=dict)  # The elements of the matrices that every rank has whole.
+
+
+def plans_for_ranks(plan: Plan, skip: Collection[str], ranks: int) -> Split:
+    """Runs all passes, and divides the work on the way. It uses `plan` up."""
+    if ranks == 1:
+        split = Split([plan], run_passes(plan, skip), plan.vocab_size)
+    else:
+        border = PASSES.index(packing.attach_caches)
+        matches, vocab_size = _run(PASSES[:border], plan, skip), plan.vocab_size
+        work = Work(plan, ranks)
+        own = [shard.RankPlan(work, rank) for rank in range(ranks)]
+        first, *_ = (_run(PASSES[border:], rank.plan, skip) for rank in own)
+        shard.check_in_step(own)
+        sharded, replicated = dict(sorted(work.counts.items())), shard.replicated_matrices(own)
+        split = Split([rank.plan for rank in own], matches | first, vocab_size, sharded, replicated)
+    for done in split.plans:
+        done.tensors = {x["name"]: done.tensors[x["name"]] for x in in_order(done.output) if x.op == "tensor"}
+    return split
+
+
+def _run(functions: list[Pass], plan: Plan, skip: Collection[str]) -> dict[str, int]:
+    return {function.__name__: function(plan) for function in functions if function.__name__ not in skip}
