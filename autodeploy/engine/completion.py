@@ -1,8 +1,10 @@
 """One answer in the making: when it stops, and how much of it the caller may see."""
 
 import random
+import time
 from bisect import bisect_left
 from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from autodeploy.engine.detokenizer import Detokenizer
 from autodeploy.engine.request import Request
 from autodeploy.engine.scheduler import Sequence
-from autodeploy.outputs import CompletionOutput, FinishReason, TokenLogprobs
+from autodeploy.outputs import CompletionOutput, FinishReason, TokenLogprobs, Update
 
 
 class Completion(Sequence):
@@ -107,6 +109,11 @@ class Completion(Sequence):
             characters = min(characters, self._text_starts[tokens])
         return characters, min(tokens, bisect_left(self._text_starts, characters))
 
+    def is_due(self, stream_interval: int) -> bool:
+        """Whether a caller who streams is told of the latest token now."""
+        count = self.num_generated
+        return self.finish_reason is not None or count == 1 or count % stream_interval == 0
+
     def take_new(self) -> CompletionOutput:
         """What the caller has not seen yet."""
         request, params = self.request, self.request.params
@@ -134,6 +141,44 @@ class Completion(Sequence):
         self._has_begun = True
         new.text = new.text if params.detokenize else ""
         return new
+
+
+@dataclass
+class OpenRequest:
+    """A request that has not ended."""
+
+    request: Request
+    completions: list[Completion] = field(default_factory=list)
+    num_unfinished: int = 0
+    scheduled_time: float | None = None
+    first_token_time: float | None = None
+
+    def take_update(self, changed: list[Completion]) -> Update:
+        request, first = self.request, self.completions[0]
+        outputs = [completion.take_new() for completion in (changed if request.streaming else self.completions)]
+        update = Update(_best(outputs, request.params.n), not self.num_unfinished, cached_tokens=first.num_cached or 0)
+        if len(first.context_logits) > 1 and first.num_generated:
+            first.context_logits = [torch.cat(first.context_logits)]
+        if first.context_logits and first.num_generated:
+            update.context_logits = first.context_logits[0]
+        return update
+
+    def metrics(self) -> dict[str, float]:
+        now, arrival = time.monotonic(), self.request.arrival_time
+        metrics = {"e2e": now - arrival, "request_queue_time": (self.scheduled_time or now) - arrival}
+        if self.first_token_time:
+            metrics["ttft"] = self.first_token_time - arrival
+            if (count := max(completion.num_generated for completion in self.completions)) > 1:
+                metrics["tpot"] = (now - self.first_token_time) / (count - 1)
+        return metrics
+
+
+def _best(outputs: list[CompletionOutput], n: int) -> list[CompletionOutput]:
+    if len(outputs) > n:
+        outputs = sorted(outputs, key=lambda output: -(output.cumulative_logprob or 0))[:n]
+        for index, output in enumerate(outputs):
+            output.index = index
+    return outputs
 
 
 def _overlap(items: Items[Any], word: Items[Any]) -> int:

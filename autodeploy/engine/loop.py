@@ -4,36 +4,19 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import torch
 
-from autodeploy.engine.completion import Completion
+from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deploy import Deployment
 from autodeploy.engine.pages import PagePool
 from autodeploy.engine.request import Request
 from autodeploy.engine.sampler import Outcome, Sampled, Sampler
 from autodeploy.engine.scheduler import Chunk, Scheduler
 from autodeploy.engine.stats import StepStats
-from autodeploy.errors import RequestError, as_request_error
-from autodeploy.outputs import CompletionOutput, Update
+from autodeploy.errors import as_request_error
+from autodeploy.outputs import Update
 from autodeploy.step import StepInput
-
-_NO_DISTRIBUTION = (
-    "The logits give no token to choose: the request bans them all, or they are not finite."
-    ' If it bans none, values may have overflowed 16 bits; dtype="float32" avoids that.'
-)
-
-
-@dataclass
-class _Open:
-    """A request that has not ended."""
-
-    request: Request
-    completions: list[Completion] = field(default_factory=list)
-    num_unfinished: int = 0
-    scheduled_time: float | None = None
-    first_token_time: float | None = None
 
 
 class Engine:
@@ -52,7 +35,7 @@ class Engine:
         )
         self.sampler = Sampler(self.program)
         self.tower = deployment.tower
-        self.requests: dict[int, _Open] = {}
+        self.requests: dict[int, OpenRequest] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
         self._in_flight: Sampled | None = None
         self._outbox: list[tuple[Request, Update]] = []
@@ -63,7 +46,7 @@ class Engine:
         return bool(self.requests or self._in_flight)
 
     def add(self, request: Request) -> None:
-        entry = self.requests[request.id] = _Open(request)
+        entry = self.requests[request.id] = OpenRequest(request)
         with self._alone(entry):
             if request.media and self.tower:
                 self.tower.recall(request.media.tiles)
@@ -82,7 +65,7 @@ class Engine:
         self._send()
 
     @contextmanager
-    def _alone(self, entry: _Open) -> Iterator[None]:
+    def _alone(self, entry: OpenRequest) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -151,67 +134,50 @@ class Engine:
                 except Exception as error:  # As `_alone` does, without its cost for every token.
                     self._fail(entry, error)
 
-    def _take(self, entry: _Open, outcome: Outcome, token: int | None) -> None:
+    def _take(self, entry: OpenRequest, outcome: Outcome, token: int | None) -> None:
         completion = outcome.completion
-        if outcome.error or token == -1:
-            raise outcome.error or self.program.fault(completion.state_slot) or RequestError(_NO_DISTRIBUTION)
-        if outcome.prompt_scores:
-            completion.prompt_logprobs += outcome.prompt_scores.read()
-        if outcome.prompt_logits is not None:
-            completion.context_logits.append(outcome.prompt_logits.clone())  # Out of pinned memory.
+        logprobs = outcome.read(token, self.program)
         if token is None:
             return
-        if outcome.logits is not None:
-            completion.generation_logits.append(outcome.logits)
         self.scheduler.commit(completion, [token])
-        completion.observe(token, outcome.scores.read()[0] if outcome.scores else None)
+        completion.observe(token, logprobs)
         entry.first_token_time = entry.first_token_time or time.monotonic()
         if completion.finish_reason:
             self._retire(entry, completion)
-        count = completion.num_generated
-        if not entry.num_unfinished or (
-            entry.request.streaming
-            and (completion.finish_reason or count == 1 or count % self.args.stream_interval == 0)
-        ):
+        if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):
             self._post(entry, [completion])
 
-    def _retire(self, entry: _Open, completion: Completion) -> None:
+    def _retire(self, entry: OpenRequest, completion: Completion) -> None:
         if completion in self.scheduler.running:
             self.program.forget(completion.state_slot)
         self.scheduler.remove(completion)
         self.sampler.remove(completion)
         entry.num_unfinished -= 1
 
-    def _cancel(self, entry: _Open) -> list[Completion]:
+    def _cancel(self, entry: OpenRequest) -> list[Completion]:
         unfinished = [completion for completion in entry.completions if not completion.finish_reason]
         for completion in unfinished:
             completion.finish("cancelled")
             self._retire(entry, completion)
         return unfinished
 
-    def _fail(self, entry: _Open, error: Exception) -> None:
+    def _fail(self, entry: OpenRequest, error: Exception) -> None:
         self._cancel(entry)
         self._close(entry, Update(finished=True, error=as_request_error(error, "The request")))
 
-    def _close(self, entry: _Open, update: Update) -> None:
+    def _close(self, entry: OpenRequest, update: Update) -> None:
         del self.requests[entry.request.id]
         self._num_completed += 1
         if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
-            update.metrics = _metrics(entry)
+            update.metrics = entry.metrics()
         self._outbox.append((entry.request, update))
 
-    def _post(self, entry: _Open, changed: list[Completion]) -> None:
-        request, first = entry.request, entry.completions[0]
-        outputs = [completion.take_new() for completion in (changed if request.streaming else entry.completions)]
-        update = Update(_best(outputs, request.params.n), not entry.num_unfinished, cached_tokens=first.num_cached or 0)
-        if len(first.context_logits) > 1 and first.num_generated:
-            first.context_logits = [torch.cat(first.context_logits)]
-        if first.context_logits and first.num_generated:
-            update.context_logits = first.context_logits[0]
+    def _post(self, entry: OpenRequest, changed: list[Completion]) -> None:
+        update = entry.take_update(changed)
         if update.finished:
             self._close(entry, update)
         else:
-            self._outbox.append((request, update))
+            self._outbox.append((entry.request, update))
 
     def _send(self) -> None:
         """Last in a step, so that a caller who sees its request end also finds that step's stats."""
@@ -240,21 +206,3 @@ class Engine:
             )
         )
         self._num_completed = 0
-
-
-def _best(outputs: list[CompletionOutput], n: int) -> list[CompletionOutput]:
-    if len(outputs) > n:
-        outputs = sorted(outputs, key=lambda output: -(output.cumulative_logprob or 0))[:n]
-        for index, output in enumerate(outputs):
-            output.index = index
-    return outputs
-
-
-def _metrics(entry: _Open) -> dict[str, float]:
-    now, arrival = time.monotonic(), entry.request.arrival_time
-    metrics = {"e2e": now - arrival, "request_queue_time": (entry.scheduled_time or now) - arrival}
-    if entry.first_token_time:
-        metrics["ttft"] = entry.first_token_time - arrival
-        if (count := max(completion.num_generated for completion in entry.completions)) > 1:
-            metrics["tpot"] = (now - entry.first_token_time) / (count - 1)
-    return metrics

@@ -14,6 +14,11 @@ from autodeploy.errors import RequestError, as_request_error
 from autodeploy.ops.sampling import Settings, token_weights
 from autodeploy.outputs import Logprob, TokenLogprobs
 
+_NO_DISTRIBUTION = (
+    "The logits give no token to choose: the request bans them all, or they are not finite."
+    ' If it bans none, values may have overflowed 16 bits; dtype="float32" avoids that.'
+)
+
 
 class Scores:
     """For rows of logits: the logprob and rank of a given token, and the `top` likeliest tokens."""
@@ -42,6 +47,19 @@ class Outcome:
     logits: Tensor | None = None
     prompt_logits: Tensor | None = None
     error: RequestError | None = None
+
+    def read(self, token: int | None, program: Program) -> TokenLogprobs | None:
+        """Gives the completion its logits and the prompt's scores, and returns the token's. Raises if it has failed."""
+        completion = self.completion
+        if self.error or token == -1:
+            raise self.error or program.fault(completion.state_slot) or RequestError(_NO_DISTRIBUTION)
+        if self.prompt_scores:
+            completion.prompt_logprobs += self.prompt_scores.read()
+        if self.prompt_logits is not None:
+            completion.context_logits.append(self.prompt_logits.clone())  # Out of pinned memory.
+        if self.logits is not None:
+            completion.generation_logits.append(self.logits)
+        return self.scores.read()[0] if self.scores else None
 
 
 @dataclass
