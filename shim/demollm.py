@@ -1,10 +1,162 @@
-"""The demo executor."""
+"""The executor to debug a model with: a plain batch loop in the caller's thread, with no scheduler and no reuse."""
 
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import NoReturn
+
+import torch
+
+from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deployment import Deployment
-from autodeploy.engine.executor import Executor
-from autodeploy.engine.loop import Engine
+from autodeploy.engine.request import Request
+from autodeploy.engine.sampler import Outcome, Sampler
+from autodeploy.engine.scheduler import Chunk
+from autodeploy.errors import OptionError, RankError, RequestError, as_request_error
+from autodeploy.outputs import Update
+from autodeploy.step import StepInput
+
+UNASKED_LOGITS_BYTES = 512 * 2**20  # For one call. With a large vocabulary, 2,000 tokens have a gigabyte of logits.
 
 
-class DemoGenerationExecutor(Executor):
+class DemoGenerationExecutor:
     def __init__(self, deployment: Deployment) -> None:
-        super().__init__(Engine(deployment))
+        self.deployment, self.args = deployment, deployment.args
+        self._open: dict[int, OpenRequest] = {}  # Each of these is owed a final update.
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._stopped: str | None = None  # Why no more requests are taken.
+
+    def submit(self, requests: list[Request]) -> None:
+        """Returns when all have ended. An error of the model itself reaches the caller as it is, for a debugger."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("An LLM does not survive a fork. Make it in the process that uses it.")
+        with self._lock, torch.no_grad():
+            if self._stopped:
+                raise RuntimeError(f"{self._stopped} Make a new LLM.")
+            if self._open:
+                raise RuntimeError("DemoLLM cannot take a request from inside one of its own steps.")
+            callers_threads = torch.get_num_threads()
+            try:
+                torch.set_num_threads(self.args.num_threads or 1)
+                for batch in self._batches(self._admit(requests)):
+                    self._run(batch)
+            except RankError as error:
+                self._stopped = str(error)
+                for entry in list(self._open.values()):
+                    self._fail(entry, error)
+            finally:
+                torch.set_num_threads(callers_threads)
+                unfinished, self._open = self._open, {}
+                for entry in unfinished.values():
+                    entry.request.send(Update(finished=True, error=RequestError(self._stopped or "It was cut short.")))
+
+    def _admit(self, requests: list[Request]) -> list[Completion]:
+        room = UNASKED_LOGITS_BYTES // (4 * self.deployment.num_logits)
+        for request in requests:
+            if len(request.prompt) <= room:
+                request.params.return_context_logits, room = True, room - len(request.prompt)
+            completions = [Completion(request, index) for index in range(request.params.num_sequences)]
+            self._open[request.id] = OpenRequest(request, completions, len(completions))
+        return [completion for entry in self._open.values() for completion in entry.completions]
+
+    def _batches(self, completions: list[Completion]) -> Iterator[list[Completion]]:
+        """Each sequence gets the pages for its full length at once, so none ever runs out."""
+        batch, used = list[Completion](), 0
+        for completion in completions:
+            count = -(-completion.max_length // self.args.kv_cache_config.tokens_per_block)
+            if len(batch) == self.deployment.budget.sequences or used + count > self.deployment.num_pages:
+                yield batch
+                batch, used = [], 0
+            completion.state_slot, completion.pages = len(batch), list(range(used, used + count))
+            batch.append(completion)
+            used += count
+        yield batch
+
+    def _run(self, batch: list[Completion]) -> None:
+        """The prompts one after another, and then a token for every sequence in each step."""
+        sampler = Sampler(self.deployment.program)
+        for completion in batch:
+            if entry := self._open.get(completion.request.id):
+                entry.scheduled_time = entry.scheduled_time or time.monotonic()
+                self._encode_pictures(entry)
+                sampler.add(completion)
+            while not (completion.finish_reason or completion.num_generated or self._stopped):
+                self._step([completion], sampler)
+        while not self._stopped and (running := [completion for completion in batch if not completion.finish_reason]):
+            self._step(running, sampler)
+        for completion in batch:
+            sampler.program.forget(completion.state_slot)
+
+    def _encode_pictures(self, entry: OpenRequest) -> None:
+        media, tower = entry.request.media, self.deployment.tower
+        try:
+            while media and tower and not self._stopped and (tiles := media.missing(0)):
+                tower.advance(tiles)
+        except Exception as error:
+            self._fail(entry, as_request_error(error, "The vision tower"))
+
+    def _step(self, completions: list[Completion], sampler: Sampler) -> None:
+        step = StepInput(self.args.kv_cache_config.tokens_per_block)
+        chunks = [self._pack(completion, step) for completion in completions]
+        logits = self.deployment.program.forward(step)
+        sampled = sampler.sample(logits, chunks)
+        sampled.wait()
+        tokens = sampled.host_tokens.tolist()
+        for outcome in sampled.outcomes:
+            if entry := self._open.get(outcome.completion.request.id):
+                try:
+                    self._take(entry, outcome, None if outcome.row is None else tokens[outcome.row])
+                except Exception as error:
+                    if isinstance(error.__cause__, KeyboardInterrupt):  # Ctrl-C came inside a logits processor.
+                        raise error.__cause__ from None
+                    self._fail(entry, error)
+
+    def _pack(self, completion: Completion, step: StepInput) -> Chunk[Completion]:
+        """Adds as many of the sequence's new tokens as a step holds, without cutting through a picture's span."""
+        budget, axes = self.deployment.budget, self.deployment.position_axes
+        start, length = completion.num_computed, len(completion.token_ids)
+        first_logit = max(start, completion.logits_from)
+        stop = min(length, start + budget.tokens, first_logit + budget.logit_rows)
+        if span := completion.span_across(start + 1) or completion.span_across(stop):
+            stop = span.stop
+        completion.num_computed, num_logits = stop, max(0, stop - first_logit)
+        step.add(completion.token_ids[start:stop], start, completion.pages, num_logits, axes, completion.state_slot)
+        if completion.request.media:
+            completion.request.media.amend(step)
+        return Chunk(completion, start, stop, num_logits, num_sampled=int(stop == length))
+
+    def _take(self, entry: OpenRequest, outcome: Outcome, token: int | None) -> None:
+        completion, logprobs = outcome.completion, outcome.read(token, self.deployment.program)
+        if token is None:
+            return
+        completion.token_ids.append(token)
+        completion.observe(token, logprobs)
+        entry.first_token_time = entry.first_token_time or time.monotonic()
+        entry.num_unfinished -= completion.finish_reason is not None
+        if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):
+            self._send(entry, entry.take_update([completion]))
+
+    def _fail(self, entry: OpenRequest, error: Exception) -> None:
+        for completion in entry.completions:
+            completion.finish("cancelled")
+        self._send(entry, Update(finished=True, error=as_request_error(error, "The request")))
+
+    def _send(self, entry: OpenRequest, update: Update) -> None:
+        if update.finished:
+            del self._open[entry.request.id]
+            if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
+                update.metrics = entry.metrics()
+        entry.request.send(update)
+
+    def abort(self, request_id: int) -> None:
+        """A request has ended before its caller can ask for this."""
+
+    def drain_stats(self, timeout: float | None) -> NoReturn:
+        raise OptionError("DemoLLM has no scheduler, so get_stats() is not supported. Use return_perf_metrics, or LLM.")
+
+    def shutdown(self) -> None:
+        self._stopped = self._stopped or "The LLM was shut down."
+        with self._lock:  # A loop in another thread ends after its step.
+            if deployment := vars(self).pop("deployment", None):
+                deployment.program.close()
