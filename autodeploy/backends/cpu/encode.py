@@ -189,7 +189,7 @@ class Encoder:
             matrix = self.matrix(data, *data.shape)
         ids = self.rows(node["ids"])
         fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids}
-        fields |= {"first": node["first"] or 0, "count": table.shape[0]}
+        fields |= {"first": node["first"] or 0, "count": table.shape[0] if tied else matrix["count"]}
         return "embedding", {"embedding": fields | {"table": matrix, "packed": tied}}
 
     def rotation(self, node: Node) -> Fields:
