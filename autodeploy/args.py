@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from autodeploy.factories import ModelFactory
 
 MAX_RANKS = 1024
+DEFAULT_RANK_TIMEOUT = 300
 
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 # Options whose feature does not exist here, with the values that ask for nothing.
@@ -81,6 +82,9 @@ class CudaGraphConfig(BaseModel):
     batch_sizes: list[PositiveInt] | None = None
     max_batch_size: Annotated[int, Field(ge=0)] = 0
     enable_padding: bool = True
+
+
+_NESTED: dict[str, type[BaseModel]] = {"kv_cache_config": KvCacheConfig, "cuda_graph_config": CudaGraphConfig}
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
@@ -173,7 +177,7 @@ class LlmArgs(BaseSettings):
     tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1  # Another name for it.
     data_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
     devices: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_gpu_numbers), NoDecode] = None
-    rank_timeout: Annotated[float, Field(ge=1, le=1e6)] = 300
+    rank_timeout: Annotated[float, Field(ge=1, le=1e6)] = DEFAULT_RANK_TIMEOUT
     runtime: Literal["trtllm", "demollm"] = "trtllm"
 
     pipeline_parallel_size: int = 1
@@ -255,6 +259,18 @@ class LlmArgs(BaseSettings):
                 raise ValueError(f"devices names GPUs, and device is {self.device!r}. Give only one of them")
         return self
 
+    def to_data(self, with_model: bool = True) -> dict[str, Any]:
+        """For another rank. A tokenizer object stays behind, as do the model's own arguments unless `with_model`."""
+        data = self.model_dump(exclude_unset=True, exclude={"tokenizer", "model_kwargs", "tokenizer_kwargs"})
+        own = {"model_kwargs": self.model_kwargs, "tokenizer_kwargs": self.tokenizer_kwargs} if with_model else {}
+        return data | own | {"tokenizer": self.tokenizer if isinstance(self.tokenizer, str) else None}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        """Reads neither the environment nor a file."""
+        nested = {name: kind(**data[name]) for name, kind in _NESTED.items() if data.get(name) is not None}
+        return cls.model_construct(None, **data | nested)
+
     def create_factory(self) -> "ModelFactory":
         from autodeploy.factories import ModelFactoryRegistry
         from autodeploy.factories.image_text import choose_factory
@@ -277,10 +293,8 @@ def _explain(error: Any) -> str:
     path = [str(part) for part in error["loc"]]
     name, reason = ".".join(path), error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
-        owner = {"kv_cache_config": KvCacheConfig, "cuda_graph_config": CudaGraphConfig}.get(
-            path[0] if path[1:] else "", LlmArgs
-        )
-        return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"  # type: ignore[attr-defined]
+        owner = _NESTED.get(path[0] if path[1:] else "", LlmArgs)
+        return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"
     if error["type"] in ("missing", "value_error"):
         return f"Option {name}: {reason}." if name else f"{reason}."
     return f"Option {name}={error['input']!r}: {reason}."

@@ -4,10 +4,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from autodeploy.args import LlmArgs
-from autodeploy.engine.deploy import deploy
-from autodeploy.engine.executor import Executor
-from autodeploy.engine.loop import Engine
+from autodeploy import rank
+from autodeploy.args import DEFAULT_RANK_TIMEOUT, LlmArgs
+from autodeploy.engine.ranks import Ranks
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.errors import OptionError
 from autodeploy.factories import ModelFactory
@@ -48,17 +47,22 @@ class LLM(TorchLLM):
             "tokenizer_revision": tokenizer_revision,
         }
         # What the caller left out must not hide a value from the environment or a YAML file.
-        args = LlmArgs(**{name: value for name, value in named.items() if value is not None}, **kwargs)
-        self.factory = args.create_factory()
-        self.factory.prefetch_checkpoint()
-        tokenizer, input_processor, example = open_inputs(args, self.factory)
-        deployment = deploy(args, self.factory, example)
-        self.report = deployment.report
-        builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
+        ranks = start_ranks({name: value for name, value in named.items() if value is not None} | kwargs)
+        try:
+            args = ranks.args
+            self.factory = args.create_factory()
+            self.factory.prefetch_checkpoint()
+            tokenizer, input_processor, example = open_inputs(args, self.factory)
+            deployment = ranks.deploy(self.factory, example)
+            self.report = deployment.report
+            builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
+            executor = DemoGenerationExecutor(deployment) if args.runtime == "demollm" else ranks.executor(deployment)
+        except BaseException:
+            ranks.close()
+            raise
         if args.runtime == "demollm" and type(self) is LLM:  # A file or a variable may have asked for it.
             self.__class__ = DemoLLM
-        executor = DemoGenerationExecutor(deployment) if args.runtime == "demollm" else Executor(Engine(deployment))
-        super().__init__(deployment.args, tokenizer, input_processor, builder, executor)
+        super().__init__(deployment.args, tokenizer, input_processor, builder, executor, ranks.close)
 
 
 class DemoLLM(LLM):
@@ -68,6 +72,16 @@ class DemoLLM(LLM):
         if (runtime := kwargs.setdefault("runtime", "demollm")) != "demollm":
             raise OptionError(f"DemoLLM cannot have runtime={runtime!r}. Leave it unset, or use LLM.")
         super().__init__(**kwargs)
+
+
+def start_ranks(options: dict[str, Any]) -> Ranks:
+    """Under a launcher only rank 0 returns, or raises: it alone must cope with bad options."""
+    try:
+        args = LlmArgs(**options)
+    except OptionError:
+        rank.join_launcher(DEFAULT_RANK_TIMEOUT)
+        raise
+    return Ranks(args, rank.join_launcher(args.rank_timeout), rank.__name__)
 
 
 def open_inputs(args: LlmArgs, factory: ModelFactory) -> tuple[Any, InputProcessor, Callable[[], Processed] | None]:

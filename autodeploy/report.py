@@ -10,6 +10,20 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
+class RankReport:
+    rank: int
+    host: str
+    pid: int
+    device: str
+    threads: int
+    weight_bytes: int
+
+    def __str__(self) -> str:
+        device = f"{self.threads} threads" if self.device == "cpu" else self.device
+        return f"{self.host}, process {self.pid}, {device}, weights {size_text(self.weight_bytes)}"
+
+
+@dataclass
 class Report:
     model: str
     mode: str = "graph"  # Or "transformers".
@@ -31,6 +45,10 @@ class Report:
     max_seq_len: int = 0
     vocab_size: int = 0
     threads: int = 0
+    ranks: list[RankReport] = field(default_factory=list)  # Of all replicas, in order. Other sizes here are rank 0's.
+    transport: str | None = None  # What carries tensors between the ranks of a replica.
+    sharded: dict[str, int] = field(default_factory=dict)  # The blocks that are split over them, with counts.
+    replicated: dict[str, int] = field(default_factory=dict)  # The matrices that each holds whole, with their sizes.
     matches: dict[str, int] = field(default_factory=dict)  # By pass.
     pytorch_ops: dict[str, int] = field(default_factory=dict)  # The ops of a step that have no kernel, with counts.
     seconds: dict[str, float] = field(default_factory=dict)  # By stage of the start.
@@ -59,6 +77,9 @@ class Report:
             "mode": self.mode,
             "fell back": self.fallback_reason and f"because {self.fallback_reason}",
             "backend": f"{self.backend}, {self.kernels} kernels, {self.threads} threads",
+            **{f"rank {rank.rank}": rank for rank in self.ranks if self.ranks[1:]},
+            "sharded": self.transport and f"{listed({**self.sharded})}; joined by {self.transport}",
+            "replicated": self.transport and listed({name: f"({size:,})" for name, size in self.replicated.items()}),
             "verified": f"yes, largest logprob error {self.max_logprob_error:.2g}" if self.verified else "no",
             "images": self.takes_images and "taken, and verified",
             "weights": self.weight_dtype,

@@ -31,11 +31,12 @@ class TorchLLM:
         input_processor: InputProcessor,
         builder: RequestBuilder,
         executor: GenerationExecutor,
+        after_shutdown: Callable[[], None] = lambda: None,
     ) -> None:
         self.args, self.tokenizer, self.input_processor = args, tokenizer, input_processor
         self._builder, self._executor = builder, executor
         self._request_ids = itertools.count(1)
-        self._finalizer = weakref.finalize(self, executor.shutdown)  # On deletion, and at exit.
+        self._finalizer = weakref.finalize(self, _shut_down, executor, after_shutdown)  # On deletion, and at exit.
 
     def generate(
         self,
@@ -167,6 +168,13 @@ class TorchLLM:
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("An LLM cannot be pickled or copied. Pass its arguments instead, and make a new one.")
+
+
+def _shut_down(executor: GenerationExecutor, afterwards: Callable[[], None]) -> None:
+    try:
+        executor.shutdown()
+    finally:
+        afterwards()
 
 
 def _refuse(**options: Any) -> None:

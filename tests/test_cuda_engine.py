@@ -19,6 +19,7 @@ from autodeploy.engine import targets
 from autodeploy.engine.deploy import deploy
 from autodeploy.engine.loop import Engine
 from autodeploy.engine.request import RequestBuilder
+from autodeploy.engine.team import Team
 from autodeploy.graph import verify
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
@@ -307,7 +308,7 @@ def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand
     args = LlmArgs(model=checkpoint, device="auto", attn_backend="flashinfer")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with caplog.at_level(logging.INFO, "autodeploy"):
-        target = targets.choose_target(args, torch.bfloat16, {})
+        target = targets.choose_target(args, torch.bfloat16, {}, Team.alone(args).places[0])
     assert (target.name, target.cache_dtype, target.args.max_batch_size) == ("cuda", torch.bfloat16, 256)
     assert "'flashinfer' selects the Triton kernel" in caplog.text
 

@@ -3,27 +3,28 @@
 import argparse
 import json
 import statistics
+from contextlib import closing
 from dataclasses import asdict
 
 import torch
 
-from autodeploy.args import LlmArgs
 from autodeploy.cli import options
-from autodeploy.engine.deploy import Deployment, deploy
-from autodeploy.llm import open_inputs
+from autodeploy.engine.deployment import Deployment
+from autodeploy.llm import open_inputs, start_ranks
 from autodeploy.step import StepInput
 
 
 def run(args: argparse.Namespace) -> int:
-    llm_args = LlmArgs(**options.engine_options(args))
-    factory = llm_args.create_factory()
-    factory.prefetch_checkpoint()
-    # Pictures can decide the mode. A text model needs no tokenizer here.
-    _, _, example = open_inputs(llm_args, factory) if factory.init_processor() else (None, None, None)
-    deployment = deploy(llm_args, factory, example)
-    report = deployment.report
-    length = min(128, report.max_seq_len - 1, deployment.budget.tokens)
-    times = _time_ops(deployment, {"prefill": range(length), "decode": range(length, length + 1)})
+    with closing(start_ranks(options.engine_options(args))) as ranks:
+        factory = ranks.args.create_factory()
+        factory.prefetch_checkpoint()
+        # Pictures can decide the mode. A text model needs no tokenizer here.
+        _, _, example = open_inputs(ranks.args, factory) if factory.init_processor() else (None, None, None)
+        deployment = ranks.deploy(factory, example)
+        report = deployment.report
+        length = min(128, report.max_seq_len - 1, deployment.budget.tokens)
+        with closing(deployment.program):
+            times = _time_ops(deployment, {"prefill": range(length), "decode": range(length, length + 1)})
     if args.json:
         print(json.dumps(asdict(report) | {"prefill_tokens": length, "op_milliseconds": times}, indent=2))
         return 0

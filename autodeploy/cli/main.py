@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from autodeploy import __version__
 from autodeploy.cli import options
+from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import AutoDeployError
 
 
@@ -53,6 +54,15 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _join_launcher(args: argparse.Namespace) -> None:
+    """At once, since files and standard input are for rank 0 alone."""
+    if find_launcher():
+        from autodeploy.args import DEFAULT_RANK_TIMEOUT
+        from autodeploy.rank import join_launcher
+
+        join_launcher(max(1, args.rank_timeout or DEFAULT_RANK_TIMEOUT))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
@@ -63,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="autodeploy: %(message)s")
     logging.getLogger("autodeploy").setLevel(logging.INFO if args.verbose else logging.WARNING)
     try:
+        _join_launcher(args)
         return importlib.import_module(f"autodeploy.cli.{args.command}").run(args)
     except BrokenPipeError:  # The reader has gone, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -21,7 +21,15 @@ _ENGINE: dict[str, dict[str, Any]] = {
     "max_seq_len": {"type": int, "metavar": "N", "help": "prompt and answer together"},
     "max_batch_size": {"type": int, "metavar": "N", "help": "requests that run at once"},
     "max_num_tokens": {"type": int, "metavar": "N", "help": "tokens in one step"},
-    "num_threads": {"type": int, "metavar": "N"},
+    "num_threads": {"type": int, "metavar": "N", "help": "for each rank"},
+    "world_size": {
+        "type": int,
+        "metavar": "N",
+        "help": "ranks that share the model (default: 1, or all of a launcher)",
+    },
+    "data_parallel_size": {"type": int, "metavar": "M", "help": "copies of the model, each on --world-size ranks"},
+    "devices": {"metavar": "0,1", "help": "the GPUs for the ranks of a host"},
+    "rank_timeout": {"type": float, "metavar": "SECONDS", "help": "after which a silent rank counts as lost"},
     "trust_remote_code": {**_SWITCH, "help": "run the code that comes with the checkpoint"},
     "skip_loading_weights": {**_SWITCH, "help": "use random weights"},
 }

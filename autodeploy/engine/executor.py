@@ -12,7 +12,7 @@ import torch
 
 from autodeploy.engine.loop import Engine
 from autodeploy.engine.request import Request
-from autodeploy.errors import RequestError, describe
+from autodeploy.errors import RankError, RequestError, describe
 from autodeploy.outputs import Update
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ class Executor:
         self._open: dict[int, Callable[[Update], None]] = {}  # Each of these is owed a final update.
         self._lock = threading.RLock()  # Re-entrant, since the garbage collector may call `shutdown` at any point.
         self._stopped: str | None = None  # Why no more requests are taken.
+        self.failure: BaseException | None = None
+        self.on_failure: Callable[[BaseException], None] = lambda error: None
         self._thread = threading.Thread(target=self._serve, args=(engine,), name="autodeploy-engine", daemon=True)
         self._thread.start()
 
@@ -45,7 +47,8 @@ class Executor:
             raise RuntimeError("An LLM does not survive a fork. Make it in the process that uses it.")
         with self._lock:
             if self._stopped:
-                raise RuntimeError(f"{self._stopped} Make a new LLM.")
+                kind = RankError if isinstance(self.failure, RankError) else RuntimeError
+                raise kind(f"{self._stopped} Make a new LLM.")
             for request in requests:
                 self._open[request.id], request.send = request.send, self._sender(request.id)
 
@@ -61,6 +64,14 @@ class Executor:
     def abort(self, request_id: int) -> None:
         self._orders.put(lambda engine: engine.abort(request_id))
 
+    def fail(self, error: Exception) -> None:
+        """Stops the engine, even while it is idle."""
+
+        def stop(engine: Engine) -> None:
+            raise type(error)(*error.args)
+
+        self._orders.put(stop)
+
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while self._open and not self._stats and time.monotonic() < deadline:
@@ -75,20 +86,23 @@ class Executor:
             self._thread.join()
 
     def _serve(self, engine: Engine) -> None:
-        cause = None
         try:
             if engine.args.device == "cpu" and torch.get_num_threads() != engine.args.num_threads:
                 torch.set_num_threads(engine.args.num_threads or 1)
             with torch.no_grad():
                 while self._take_orders(engine):
                     engine.step()
+        except RankError as error:  # The job has logged it.
+            self.failure, self._stopped = error.with_traceback(None), str(error)
         except BaseException as error:
             logger.exception("The engine failed.")
-            self._stopped, cause = f"The engine failed ({describe(error)}).", error
+            self.failure, self._stopped = error, f"The engine failed ({describe(error)})."
+        if self.failure:
+            self.on_failure(self.failure)
         with self._lock:
             for request_id in list(self._open):
                 failure = RequestError(self._stopped)
-                failure.__cause__ = cause
+                failure.__cause__ = self.failure
                 self._open.pop(request_id)(Update(finished=True, error=failure))
         engine.close()
 

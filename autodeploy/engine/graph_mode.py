@@ -6,24 +6,31 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
 from autodeploy.args import LlmArgs
-from autodeploy.backends.program import Limits, cache_bytes_per_token
-from autodeploy.engine import sizing
+from autodeploy.backends.program import cache_bytes_per_token
+from autodeploy.engine import graph_sizing, sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
 from autodeploy.engine.routing import verify_with_ties
 from autodeploy.engine.sight import Sight, fitted, probe_for_graph
-from autodeploy.engine.targets import Target
+from autodeploy.engine.team import Team
 from autodeploy.engine.tower import Tower
-from autodeploy.errors import CheckpointError, DeploymentError, NotEnoughMemoryError, OptionError, describe, suggestion
+from autodeploy.errors import (
+    CheckpointError,
+    DeploymentError,
+    NotEnoughMemoryError,
+    OptionError,
+    RankError,
+    describe,
+    suggestion,
+)
 from autodeploy.factories import ExportInfo, OpenModel
 from autodeploy.graph import passes, verify
 from autodeploy.graph.capture import capture
 from autodeploy.graph.listing import list_one_layer
-from autodeploy.ops.constants import Constants
-from autodeploy.plan import Plan
 from autodeploy.processing import Processed
 from autodeploy.report import Report
 
@@ -40,7 +47,7 @@ class NoGraphError(DeploymentError):
 
 def deploy(
     asked: LlmArgs,
-    target: Target,
+    team: Team,
     model: OpenModel,
     info: ExportInfo,
     num_weights: int,
@@ -48,17 +55,18 @@ def deploy(
     example: Processed | Sight,
     report: Report,
 ) -> Deployment:
-    weight_bytes, page_size = num_weights * target.held_dtype.itemsize, target.args.kv_cache_config.tokens_per_block
+    target, page_size = team.target, team.target.args.kv_cache_config.tokens_per_block
     example = fitted(asked.model, example, sizing.wanted_seq_len(asked, info.max_positions))
     vision = info.vision if isinstance(example, Processed) else None
     tower_dtype = torch.float32 if target.name == "cpu" else target.held_dtype  # That of the activations.
     tower_weights = vision.num_weights if vision else 0
-    weight_bytes += tower_weights * (tower_dtype.itemsize - target.held_dtype.itemsize)
+    tower_bytes = tower_weights * tower_dtype.itemsize  # The first rank alone holds it.
+    weight_bytes = (num_weights - tower_weights) * target.held_dtype.itemsize // team.size + tower_bytes
     sizing.check_weights_fit(asked, weight_bytes, target.free_memory(), target.can_hold_narrower)
 
-    def read(name: str) -> torch.Tensor:
-        weight = model.read(name)
-        return weight.to(target.weight_dtype) if target.weight_dtype and weight.is_floating_point() else weight
+    def read(*wanted: Any) -> torch.Tensor:
+        team.crew.check()
+        return target.rounded(model.read(*wanted))
 
     pictured = None
     with _explained(asked):
@@ -66,40 +74,16 @@ def deploy(
             with report.stage("pictures"):
                 probe_picture = partial(probe_for_graph, vision, example, read)
                 pictured = probe_picture()
-        plan = _make_plan(model, info, skipped, report)
-        vocab_size = _vocab_size(plan)
+        split = _make_plans(model, info, team, skipped, report)
+        plan, vocab_size = split.plans[0], _vocab_size(split)
     target.release()
 
-    free_bytes, is_stated = target.free_memory() - weight_bytes, bool(asked.max_batch_size)
-    args = target.args = sizing.fit_batch_size(
-        target.args, is_stated, plan.state_bytes, target.spare_states, free_bytes
-    )
-    if args.max_seq_len and plan.max_positions and args.max_seq_len > plan.max_positions:
-        raise OptionError(
-            f"max_seq_len={args.max_seq_len} exceeds the {plan.max_positions} positions up to which this model's graph"
-            ' holds. Lower it, or pass mode="transformers".'
-        )
-    seq_len = sizing.wanted_seq_len(args, min(filter(None, (info.max_positions, plan.max_positions)), default=None))
-    token_bytes = cache_bytes_per_token(plan.caches, target.cache_dtype)
-    count_pages = partial(sizing.count_pages, args, seq_len, token_bytes)
-    max_sequences = max(sizing.step_budget(args, seq_len, target.default_num_tokens).sequences, verify.NUM_SEQUENCES)
-    state_bytes = plan.state_bytes * (max_sequences + target.spare_states)
-    free_bytes -= state_bytes
-    free_bytes -= plan.table_bytes * min(seq_len, max(0, free_bytes) // max(1, token_bytes + plan.table_bytes))
-    most_pages = count_pages(free_bytes)  # A GPU settles for fewer once it has measured.
-    longest = min(seq_len, most_pages * page_size)
-    budget = sizing.step_budget(args, longest, target.default_num_tokens)
+    if team.size > 1:
+        weight_bytes = max(plan.num_weights for plan in split.plans) * target.held_dtype.itemsize + tower_bytes
+    sizing.check_weights_fit(asked, weight_bytes, free_bytes := team.free_memory(), target.can_hold_narrower)
     spare = pictured.sight.longest_span if pictured else 0  # A step finishes the span that it has begun.
-    limits = Limits(
-        max_tokens=max(budget.tokens + spare, verify.NUM_TOKENS),
-        max_sequences=max_sequences,
-        max_logit_rows=max(budget.logit_rows + spare, verify.NUM_LOGIT_ROWS),
-        max_seq_len=longest,
-        num_pages=max(most_pages, verify.NUM_PAGES),
-        page_size=page_size,
-        cache_dtype=target.cache_dtype,
-        threads=args.num_threads or 1,
-    )
+    room = graph_sizing.fit(asked, target, split.plans, info.max_positions, free_bytes - weight_bytes, spare)
+    args, budget, longest = target.args, room.budget, room.limits.max_seq_len
 
     probe = verify.make_probe(vocab_size, longest, info.position_axes, [spec.window for spec in plan.caches])
     with ExitStack() as on_failure, _explained(args):
@@ -109,11 +93,11 @@ def deploy(
         target.release()
         with report.stage("load"):
             tower = Tower(vision.load_tower(read, target.device, tower_dtype)) if vision else None
-            program = target.load(plan, Constants(plan.tensors, read, longest), limits)
+            program = team.load(split.plans, read, room.limits)
         on_failure.callback(program.close)
         with report.stage("cache"):
-            num_pages = target.settle_cache(program, most_pages, count_pages)
-        seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
+            num_pages = team.settle_cache(room.most_pages, room.count_pages)
+        seq_len = sizing.fit_seq_len(args, room.seq_len, num_pages * page_size)
         with report.stage("verify"), sizing.out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
             check = partial(
                 verify.verify, probe, forward=program.forward, page_size=page_size, precision=program.precision
@@ -133,12 +117,15 @@ def deploy(
     report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
     report.kv_cache_tokens, report.window = num_pages * page_size, plan.window
     report.vocab_size, report.pytorch_ops = vocab_size, dict(program.pytorch_ops)
-    report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
+    cache_bytes = report.kv_cache_tokens * cache_bytes_per_token(plan.caches, target.cache_dtype)
+    report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
+    report.ranks = [target.rank_report(team.places[0], program), *team.reports]
+    report.transport = team.peers.name if team.peers else None
     report.takes_images, bars_reuse = not sight.refusal, None
     if tower:
-        report.memory["tower"] = tower_weights * tower_dtype.itemsize
+        report.memory["tower"] = tower_bytes
     if plan.states:
-        report.memory["states"], bars_reuse = state_bytes, "a recurrent state is not kept for each page"
+        report.memory["states"], bars_reuse = room.state_bytes, "a recurrent state is not kept for each page"
         if asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
             logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", bars_reuse)
     args = settled(args, report, seq_len, budget, bars_reuse)
@@ -157,20 +144,21 @@ def deploy(
     )
 
 
-def _make_plan(model: OpenModel, info: ExportInfo, skipped: list[str], report: Report) -> Plan:
-    with report.stage("capture"), _tracing:
+def _make_plans(model: OpenModel, info: ExportInfo, team: Team, skipped: list[str], report: Report) -> passes.Split:
+    with report.stage("capture"), _tracing, team.watching(model.module):
         plan = capture(model.module, info.forward, info.embedding, info.position_axes)
     report.layer_before = list_one_layer(plan)
     with report.stage("passes"):
-        report.matches = passes.run_passes(plan, skipped)
-    report.layer_after = list_one_layer(plan)
-    return plan
+        split = passes.plans_for_ranks(plan, skipped, team.size)
+    report.matches, report.sharded, report.replicated = split.matches, split.sharded, split.replicated
+    report.layer_after = list_one_layer(split.plans[0])
+    return split
 
 
-def _vocab_size(plan: Plan) -> int:
-    size = plan.vocab_size or plan.output.width
-    if size < plan.output.width:
-        raise DeploymentError(f"it gives {plan.output.width} logits but has embeddings for only {size} tokens")
+def _vocab_size(split: passes.Split) -> int:
+    width = split.plans[0].output.width
+    if (size := split.vocab_size or width) < width:
+        raise DeploymentError(f"it gives {width} logits but has embeddings for only {size} tokens")
     return size
 
 
@@ -191,7 +179,7 @@ def _explained(args: LlmArgs) -> Iterator[None]:
     try:
         with sizing.out_of_memory("preparing the graph", "max_seq_len, or use a smaller model"):
             yield
-    except (OptionError, CheckpointError, NotEnoughMemoryError):
+    except (OptionError, CheckpointError, NotEnoughMemoryError, RankError):
         raise
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They hold the tensors.

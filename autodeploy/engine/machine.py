@@ -1,6 +1,5 @@
 """What this process may really use, in a container too."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,19 +22,23 @@ def _words(*paths: Path) -> list[str]:
     return [word for path in paths if os.access(path, os.R_OK) for word in path.read_text().split()]
 
 
-def usable_threads(root: Path = Path("/")) -> int:
-    """One for each core that the affinity mask and the CPU quota allow. Two threads of one core gain nothing."""
+def usable_threads(root: Path = Path("/"), sharing: tuple[int, int] = (1, 1)) -> int:
+    """One for each core that the affinity mask and the CPU quota allow. Two threads of one core gain nothing.
+
+    `sharing` counts the processes that divide the mask among them, and those that divide the quota.
+    """
     if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(stated):
         return min(int(stated), 256)
     limits = [psutil.cpu_count(logical=False) or 1, 256]
     if hasattr(os, "sched_getaffinity"):
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         limits[0] = len({(*_words(root / topology.format(cpu)), cpu)[0] for cpu in os.sched_getaffinity(0)})
+    limits[0] //= sharing[0]
     for folder in _cgroups("cpu", root):
         match _words(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
-                limits.append(max(1, math.floor(int(quota) / int(period))))
-    return min(limits)
+                limits.append(int(quota) // int(period) // sharing[1])
+    return max(1, min(limits))
 
 
 def available_memory(root: Path = Path("/")) -> int:

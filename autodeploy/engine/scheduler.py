@@ -42,6 +42,17 @@ class Sequence:
     def span_across(self, position: int) -> range | None:
         return next((span for span in self.spans if span.start < position < span.stop), None)
 
+    def key(self, page: int, page_size: int) -> bytes:
+        """A digest of the salt and of all tokens and marks up to the end of the page."""
+        keys = self.keys
+        while len(keys) <= page:
+            start, stop = len(keys) * page_size, (len(keys) + 1) * page_size
+            tokens = array("i", self.token_ids[start:stop])
+            marks = b"".join(b"%d:%s" % (at, mark) for at, mark in self.marks.items() if start <= at < stop)
+            before = keys[-1] if keys else hashlib.blake2b(self.salt, digest_size=16, person=b"salt").digest()
+            keys.append(hashlib.blake2b(before + tokens.tobytes() + marks, digest_size=16).digest())
+        return keys[page]
+
 
 S = TypeVar("S", bound=Sequence)
 
@@ -162,7 +173,7 @@ class Scheduler(Generic[S]):
     def _cached_pages(self, sequence: S) -> list[int]:
         # Logits are not cached, so the positions that need them are computed even if their page is there.
         reusable, pages = sequence.logits_from // self.page_size if self.reuse else 0, list[int]()
-        while len(pages) < reusable and (page := self.pool.find(self._key(sequence, len(pages)))) is not None:
+        while len(pages) < reusable and (page := self.pool.find(sequence.key(len(pages), self.page_size))) is not None:
             pages.append(page)
         while span := sequence.span_across(len(pages) * self.page_size):
             del pages[span.start // self.page_size :]
@@ -204,7 +215,8 @@ class Scheduler(Generic[S]):
         sequence.num_computed, sequence.logits_from = stop, max(sequence.logits_from, stop)
         # A layer writes the whole step's keys before it attends, so a page can be shared in the step that fills it.
         while self.reuse and (sequence.num_published + 1) * self.page_size <= min(stop, len(sequence.token_ids)):
-            self.pool.publish(sequence.pages[sequence.num_published], self._key(sequence, sequence.num_published))
+            page = sequence.num_published
+            self.pool.publish(sequence.pages[page], sequence.key(page, self.page_size))
             sequence.num_published += 1
         return Chunk(sequence, start, stop, max(0, stop - first_logit), num_sampled)
 
@@ -215,14 +227,3 @@ class Scheduler(Generic[S]):
         missing = self._pages_for(sequence.num_tokens + len(sequence.draft)) - len(sequence.pages)
         sequence.pages += self.pool.take([], max(0, min(missing, self.pool.num_free))) or []
         del sequence.draft[len(sequence.pages) * self.page_size - sequence.num_tokens :]
-
-    def _key(self, sequence: S, page: int) -> bytes:
-        """A digest of the salt and of all tokens and marks up to the end of the page."""
-        keys = sequence.keys
-        while len(keys) <= page:
-            start, stop = len(keys) * self.page_size, (len(keys) + 1) * self.page_size
-            tokens = array("i", sequence.token_ids[start:stop])
-            marks = b"".join(b"%d:%s" % (at, mark) for at, mark in sequence.marks.items() if start <= at < stop)
-            before = keys[-1] if keys else hashlib.blake2b(sequence.salt, digest_size=16, person=b"salt").digest()
-            keys.append(hashlib.blake2b(before + tokens.tobytes() + marks, digest_size=16).digest())
-        return keys[page]

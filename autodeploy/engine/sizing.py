@@ -19,9 +19,10 @@ DEFAULT_SEQ_LEN = 8192  # For a model that states no limit.
 def check_weights_fit(args: LlmArgs, needed: int, available: int, could_be_narrower: bool) -> None:
     if needed > available:
         narrower = 'dtype="bfloat16", which halves them, ' if could_be_narrower else ""
+        each = " on each rank" * (args.tensor_parallel_size * args.data_parallel_size > 1)
         raise NotEnoughMemoryError(
-            f"The weights of {args.model!r} need {size_text(needed)}, and {size_text(available)} of memory is"
-            f" available. Use {narrower}a smaller model, or a machine or container with more memory."
+            f"The weights of {args.model!r} need {size_text(needed)}{each}, and {size_text(available)} of memory is"
+            f" available. Use {narrower}a smaller model, a world_size over more devices or hosts, or more memory."
         )
 
 

@@ -7,6 +7,7 @@ import torch
 
 from autodeploy.args import KvCacheConfig, LlmArgs
 from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.engine.placement import Place
 from autodeploy.engine.targets.base import Target
 from autodeploy.engine.targets.cpu import CpuTarget
 from autodeploy.engine.targets.cuda import CudaTarget
@@ -30,8 +31,9 @@ def open_gpu(args: LlmArgs) -> Gpu:
     return Gpu(device)
 
 
-def choose_target(args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any]) -> Target:
+def choose_target(args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], place: Place) -> Target:
     cache = KvCacheConfig(**cache_defaults | args.kv_cache_config.model_dump(exclude_unset=True))
-    device = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    args = args.model_copy(update={"kv_cache_config": cache, "device": device})
-    return CpuTarget(args, stored_dtype) if device == "cpu" else CudaTarget(args, stored_dtype, open_gpu(args))
+    args = place.applied_to(args).model_copy(update={"kv_cache_config": cache})
+    if place.device == "cpu":
+        return CpuTarget(args, stored_dtype, place.most_bytes)
+    return CudaTarget(args, stored_dtype, open_gpu(args))

@@ -6,14 +6,20 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, Program, aligned
-from autodeploy.engine import machine
+from autodeploy.engine.placement import Place
+from autodeploy.ops.collective import Peers
 from autodeploy.plan import Node, Plan
+from autodeploy.report import RankReport
+
+if TYPE_CHECKING:
+    from autodeploy.backends.cpu.library import Library
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +34,27 @@ class Target(ABC):
     held_dtype: torch.dtype  # What most of them take in memory.
     cache_dtype: torch.dtype
     can_hold_narrower: bool
+    library: "Library | None" = None  # Of the C kernels.
 
     @abstractmethod
     def free_memory(self) -> int: ...
 
     @abstractmethod
-    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> Program: ...
+    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, peers: Peers | None) -> Program: ...
 
-    def settle_cache(self, program: Program, most_pages: int, count_pages: Callable[[int], int]) -> int:
-        """Gives a loaded program its final cache. `count_pages` says how many pages so many free bytes allow."""
-        return most_pages
+    def free_for_cache(self, program: Any) -> int | None:
+        """The bytes that a loaded program leaves. None where it has its final cache already."""
+        return None
+
+    def allocate_cache(self, program: Any, num_pages: int) -> None:  # noqa: B027
+        """Makes a loaded program ready to run."""
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        return weight.to(self.weight_dtype) if self.weight_dtype and weight.is_floating_point() else weight
+
+    def rank_report(self, place: Place, program: Program) -> RankReport:
+        host, threads = place.host.split()[0], self.args.num_threads or 1
+        return RankReport(place.rank, host, place.pid, str(self.device), threads, program.weight_bytes)
 
     def release(self) -> None:
         """Gives the system back what a stage left behind. glibc would keep it."""
@@ -67,7 +84,6 @@ def with_defaults(args: LlmArgs, device: str, batch_size: int, fraction: float, 
     return args.model_copy(
         update={
             "device": device,
-            "num_threads": args.num_threads or machine.usable_threads(),
             "max_batch_size": args.max_batch_size or batch_size,
             "kv_cache_config": cache.model_copy(update=update),
             "disable_overlap_scheduler": not overlap,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from autodeploy.engine import machine
 from autodeploy.engine.sizing import out_of_memory
 from autodeploy.engine.targets.base import Target, gpu_options, with_defaults
 from autodeploy.errors import OptionError
+from autodeploy.ops.collective import Peers
 from autodeploy.plan import Node, Plan
 
 logger = logging.getLogger(__name__)
@@ -23,10 +25,10 @@ class CpuTarget(Target):
 
     name, default_num_tokens, spare_states, device = "cpu", 512, 0, torch.device("cpu")
 
-    def __init__(self, args: LlmArgs, stored_dtype: torch.dtype) -> None:
+    def __init__(self, args: LlmArgs, stored_dtype: torch.dtype, most_bytes: int | None) -> None:
+        self._most_bytes = most_bytes
         # The host is the device, so working a step ahead would only delay each token.
         self.args = with_defaults(args, "cpu", batch_size=64, fraction=0.5, overlap=False)
-        self.library = None
         if args.compile_backend != "torch-simple":
             from autodeploy.backends.cpu.select import select_library
 
@@ -47,13 +49,14 @@ class CpuTarget(Target):
             logger.info("%s tunes a GPU, and does nothing on a CPU.", name)
 
     def free_memory(self) -> int:
-        return machine.available_memory()
+        free = machine.available_memory()
+        return min(free, max(0, self._most_bytes - psutil.Process().memory_info().rss)) if self._most_bytes else free
 
-    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> Program:
+    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, peers: Peers | None) -> Program:
         if self.library is None:
-            return PyTorchProgram(plan, constants, limits)
+            return PyTorchProgram(plan, constants, limits, peers=peers)
         from autodeploy.backends.cpu.replay import ReplayProgram
 
         in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
         with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
-            return ReplayProgram(plan, constants, limits, self.library, in_pytorch)
+            return ReplayProgram(plan, constants, limits, self.library, in_pytorch, peers)

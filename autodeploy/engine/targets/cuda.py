@@ -14,6 +14,7 @@ from autodeploy.engine.sizing import out_of_memory
 from autodeploy.engine.targets.base import Target, with_defaults
 from autodeploy.errors import OptionError
 from autodeploy.graph import verify
+from autodeploy.ops.collective import Peers
 from autodeploy.plan import Node, Plan
 
 logger = logging.getLogger(__name__)
@@ -44,25 +45,27 @@ class CudaTarget(Target):
     def free_memory(self) -> int:
         return self.gpu.free_memory()
 
-    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits) -> Program:
+    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, peers: Peers | None) -> Program:
         from autodeploy.backends.cuda.program import CudaProgram
 
         inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
         with out_of_memory("loading the model", "max_batch_size or max_seq_len, or use a narrower dtype"):
             return CudaProgram(
-                plan, constants, limits, self.gpu, self.held_dtype, self.args.attn_backend != "torch", inductor
+                plan, constants, limits, self.gpu, self.held_dtype, self.args.attn_backend != "torch", inductor, peers
             )
 
-    def settle_cache(self, program: Any, most_pages: int, count_pages: Callable[[int], int]) -> int:
-        sizes, config = self.graph_sizes(), self.args.cuda_graph_config
+    def free_for_cache(self, program: Any) -> int:
+        sizes = self.graph_sizes()
         with out_of_memory("running the largest step", "max_num_tokens or max_batch_size"):
             step_bytes, decode_bytes = program.measure_step(), program.measure_step(decodes=sizes[-1]) if sizes else 0
-        num_pages = min(most_pages, count_pages(self.free_memory() - step_bytes - decode_bytes))  # Graphs keep theirs.
+        return self.free_memory() - step_bytes - decode_bytes  # Graphs keep theirs.
+
+    def allocate_cache(self, program: Any, num_pages: int) -> None:
+        sizes, config = self.graph_sizes(), self.args.cuda_graph_config
         with out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
             program.allocate_cache(
                 max(num_pages, verify.NUM_PAGES), sizes, pads=config is None or config.enable_padding
             )
-        return num_pages
 
     def graph_sizes(self) -> list[int]:
         """The batch sizes that get a CUDA graph. By default padding adds at most 7 rows, or an eighth of the batch."""

@@ -1,0 +1,105 @@
+"""A rank that runs its part of a model at the orders of its team's leader. See `team.py` for that side."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.args import LlmArgs
+from autodeploy.backends.program import Program
+from autodeploy.distributed.crew import Orders
+from autodeploy.engine import wiring
+from autodeploy.engine.targets import Target, choose_target
+from autodeploy.engine.team import share_sampled
+from autodeploy.errors import describe
+from autodeploy.ops.collective import Peers
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Plan
+
+
+class Follower:
+    """It has a method for each order. It never sees the model's code run, a request or a token that it must choose."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._read_own: Callable[..., Tensor] | None = None
+        self._target: Target | None = None
+        self._peers: Peers | None = None
+        self._program: Program | None = None
+
+    @torch.no_grad()
+    def serve(self) -> None:
+        """Until the leader hangs up."""
+        handlers = (self.open, self.connect, self.load, self.measure, self.allocate, self.forward, self.profile)
+        by_name = {handler.__name__: handler for handler in handlers}
+        try:
+            for order in self._orders:
+                by_name[order["order"]](order)
+        except Exception as error:
+            self._orders.report(error)
+            if self._peers:  # Its device may be waiting for a collective that cannot end now.
+                self._peers.abort()
+        finally:
+            program, self._program, self._read_own = self._program, None, None
+            if program:
+                program.close()
+            if self._peers:
+                self._peers.close()
+            del program
+            if self._target:
+                self._target.release()
+
+    def open(self, order: dict[str, Any]) -> None:
+        self._place, fault = order["place"], None
+        target = self._target = choose_target(LlmArgs.from_data(order["args"]), order["dtype"], {}, self._place)
+        torch.set_num_threads(target.args.num_threads or 1)
+        try:
+            if order["source"]:
+                factory = LlmArgs.from_data(order["source"]).create_factory()
+                factory.prefetch_checkpoint()
+                self._read_own = factory.open_model().read
+        except Exception as error:  # The files may lie on the leader's host alone, or its script has added the type.
+            fault = describe(error)
+        self._orders.answer({"free_bytes": target.free_memory(), "has_kernels": bool(target.library), "fault": fault})
+
+    def connect(self, order: dict[str, Any]) -> None:
+        assert self._target
+        self._peers = wiring.connect_follower(self._orders, order, self._target)
+        self._orders.on_loss = self._peers.abort
+
+    def _read(self, *wanted: Any) -> Tensor:
+        assert self._target
+        self._orders.note(None if self._read_own else wanted)  # An empty note shows that loading goes on.
+        return self._target.rounded(self._read_own(*wanted) if self._read_own else self._orders.link.receive())
+
+    def load(self, order: dict[str, Any]) -> None:
+        target, plan = self._target, Plan.from_data(order["plan"], order["tensors"])
+        assert target
+        target.args = target.args.model_copy(update={"max_batch_size": order["max_batch_size"]})
+        limits = replace(order["limits"], threads=target.args.num_threads)
+        self._program = target.load(plan, Constants(plan.tensors, self._read, limits.max_seq_len), limits, self._peers)
+        self._read_own = None
+        target.release()
+        self._orders.answer(target.rank_report(self._place, self._program))
+
+    def measure(self, order: dict[str, Any]) -> None:
+        assert self._target
+        self._orders.answer(self._target.free_for_cache(self._program))
+
+    def allocate(self, order: dict[str, Any]) -> None:
+        assert self._target
+        self._target.allocate_cache(self._program, order["pages"])
+        self._orders.answer()
+
+    def forward(self, order: dict[str, Any]) -> None:
+        assert self._program
+        assert self._peers
+        sampled = share_sampled(self._peers, self._program, order["sampled"]) if order["sampled"] else None
+        self._program.watcher = (lambda *_: None) if order["watched"] else None  # So that all run op by op, or none.
+        self._program.forward(order["step"], sampled)
+
+    def profile(self, order: dict[str, Any]) -> None:
+        assert self._program
+        self._program.profile(order["step"])

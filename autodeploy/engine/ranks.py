@@ -1,0 +1,151 @@
+"""All ranks of one LLM, as rank 0 sees them: `data_parallel_size` teams of `world_size` ranks each."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from autodeploy.args import MAX_RANKS, LlmArgs
+from autodeploy.distributed import wire
+from autodeploy.distributed.crew import Crew
+from autodeploy.distributed.job import Job, LaunchedJob, SpawnedJob
+from autodeploy.distributed.link import Invitation
+from autodeploy.engine.deploy import deploy
+from autodeploy.engine.deployment import Deployment
+from autodeploy.engine.executor import Executor, GenerationExecutor
+from autodeploy.engine.loop import Engine
+from autodeploy.engine.placement import Seat, assign_places
+from autodeploy.engine.remote import RemoteExecutor
+from autodeploy.engine.router import Router
+from autodeploy.engine.team import Team
+from autodeploy.errors import DeploymentError, OptionError
+from autodeploy.factories import ModelFactory
+from autodeploy.processing import Processed
+from autodeploy.report import Report
+
+logger = logging.getLogger(__name__)
+
+wire.allow(Report)
+_asking = threading.Lock()  # A launcher's ranks answer all LLMs of the process.
+
+
+class Ranks:
+    def __init__(self, args: LlmArgs, launched: LaunchedJob | None, rank_module: str) -> None:
+        """Without a launcher the ranks start here, and get ready while the caller goes on."""
+        self.args = args = _with_world_size(args, launched)
+        self._team_size = args.tensor_parallel_size
+        self._size = self._team_size * args.data_parallel_size
+        self._job: Job | None = launched if self._size > 1 else None
+        if self._size > 1 and not launched:
+            self._job = SpawnedJob(self._size, args.rank_timeout, rank_module)
+        self._crews: list[Crew] = []  # This rank's followers, and then the leader of each other team.
+        self._team: Team | None = None
+
+    def deploy(self, factory: ModelFactory, make_example: Callable[[], Processed] | None) -> Deployment:
+        """This rank's replica, once all are ready."""
+        deployment = deploy(self.args, factory, make_example, self._form_teams(factory))
+        self._await_replicas(deployment)
+        return deployment
+
+    def _form_teams(self, factory: ModelFactory) -> Team:
+        """Returns this rank's. The others deploy the model on their own."""
+        if self._job is None:
+            self._team = Team.alone(self.args)
+            return self._team
+        with _asking:
+            self._job.crew.timeout = max(self._job.crew.timeout, self.args.rank_timeout)
+            self._job.crew.tell({"order": "describe"}, range(1, self._size))
+            seats = self._job.crew.answers(range(1, self._size)).values()
+        places = assign_places(self.args, [Seat.here(), *seats])
+        teams = [places[first : first + self._team_size] for first in range(0, self._size, self._team_size)]
+        self._crews = [Crew(self.args.rank_timeout, self._job.crew) for _ in teams]
+        recipe = _recipe(self.args, factory) if teams[1:] else {}
+        for crew, (leader, *followers) in zip(self._crews[1:], teams[1:], strict=True):
+            crew.on_note = lambda rank, note: self._summon("follow", *note)
+            crew.recruit([leader.rank], leader.host != places[0].host, partial(self._summon, "lead", [leader.rank]))
+            crew.tell(recipe | {"places": [leader, *followers]})
+        self._team = Team(teams[0], self._crews[0])
+        self._team.recruit(partial(self._summon, "follow"))
+        return self._team
+
+    def _summon(self, role: str, ranks: list[int], invitation: Invitation) -> None:
+        assert self._job
+        self._job.crew.tell({"order": role, "invitation": invitation}, ranks)
+
+    def _await_replicas(self, deployment: Deployment) -> None:
+        """Lowers the deployment's limits to those that every replica meets."""
+        report = deployment.report
+        for crew in self._crews[1:]:
+            ((rank, (other, max_num_tokens)),) = crew.answers(patient=True).items()
+            for name in ("mode", "takes_images", "vocab_size", "weight_dtype"):
+                if getattr(other, name) != getattr(report, name):
+                    raise DeploymentError(
+                        f"The replicas differ: {name} is {getattr(report, name)!r} on rank 0, and"
+                        f" {getattr(other, name)!r} on rank {rank}. Give all hosts the same checkpoint and packages."
+                    )
+            report.ranks += other.ranks
+            report.max_logprob_error = max(report.max_logprob_error or 0, other.max_logprob_error)
+            report.max_seq_len = min(report.max_seq_len, other.max_seq_len)
+            max_num_tokens = min(deployment.args.max_num_tokens or 0, max_num_tokens)
+            limits = {"max_seq_len": report.max_seq_len, "max_num_tokens": max_num_tokens}
+            deployment.args = deployment.args.model_copy(update=limits)
+
+    def executor(self, deployment: Deployment) -> GenerationExecutor:
+        local = Executor(Engine(deployment))
+        if self._crews:
+            self._crews[0].on_failure(local.fail)
+        if self.args.data_parallel_size == 1:
+            return local
+        cache = deployment.args.kv_cache_config
+        replicas: list[GenerationExecutor] = [local, *map(RemoteExecutor, self._crews[1:])]
+        return Router(replicas, cache.tokens_per_block, deployment.num_pages if cache.enable_block_reuse else 0)
+
+    def close(self) -> None:
+        """Ranks that a launcher started stay for the next LLM."""
+        if self._team:
+            self._team.close()
+        for crew in self._crews:
+            crew.close()
+        if isinstance(self._job, SpawnedJob):
+            self._job.close()
+
+
+def _with_world_size(args: LlmArgs, launched: LaunchedJob | None) -> LlmArgs:
+    size, replicas = args.tensor_parallel_size, args.data_parallel_size
+    if launched and "world_size" not in args.model_fields_set:
+        size = max(1, launched.size // replicas)
+        args = args.model_copy(update={"world_size": size, "tensor_parallel_size": size})
+    wanted = f"world_size={size}{f' times data_parallel_size={replicas}' * (replicas > 1)}"
+    if size * replicas > MAX_RANKS:
+        raise OptionError(f"{wanted} is more than the {MAX_RANKS} ranks that a job may have.")
+    if launched and size * replicas > launched.size:
+        raise OptionError(
+            f"{wanted} needs {size * replicas} ranks, and {launched.launcher.name} started {launched.size}."
+            " Start that many, or start the script without a launcher."
+        )
+    if launched and size * replicas < launched.size:
+        logger.warning(
+            "%s leaves %d of the job's %d ranks idle.", wanted, launched.size - size * replicas, launched.size
+        )
+    if size > 1 and args.mode == "transformers":
+        raise OptionError(f'mode="transformers" cannot split a model over {size} ranks. data_parallel_size works.')
+    return args
+
+
+def _recipe(args: LlmArgs, factory: ModelFactory) -> dict[str, Any]:
+    """What another rank needs to deploy the same model."""
+    recipe: dict[str, Any] = {"args": args.to_data(), "factory_module": type(factory).__module__, "tokenizer": {}}
+    if not isinstance(args.tokenizer, str | None):
+        with TemporaryDirectory() as folder:
+            args.tokenizer.save_pretrained(folder)
+            recipe["tokenizer"] = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    try:
+        wire.encode(recipe)
+    except TypeError as error:
+        raise OptionError(
+            f"With data_parallel_size, model_kwargs and tokenizer_kwargs must be plain: {error}."
+        ) from None
+    return recipe

@@ -1,0 +1,99 @@
+"""A replica whose engine runs on another rank, from both sides."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from autodeploy.distributed import wire
+from autodeploy.distributed.crew import Crew, Orders
+from autodeploy.engine.detokenizer import Decoder
+from autodeploy.engine.executor import Executor
+from autodeploy.engine.media import Media, Tile
+from autodeploy.engine.request import Request
+from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.outputs import CompletionOutput, Logprob, Update
+from autodeploy.sampling_params import SamplingParams
+
+wire.allow(Request, SamplingParams, Media, Tile, Update, CompletionOutput, Logprob)
+
+
+class RemoteExecutor:
+    """Rank 0's side. The crew is that replica's leader alone."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._open: dict[int, Callable[[Update], None]] = {}
+        self._lock, self._asking = threading.RLock(), threading.Lock()
+        self._stopped = False
+        crew.on_note = lambda rank, note: self._deliver(*note)
+        crew.on_failure(self._fail_all)
+
+    def submit(self, requests: list[Request]) -> None:
+        portable = [_portable(request) for request in requests]
+        with self._lock:
+            self._crew.check()
+            if self._stopped:
+                raise RuntimeError("The LLM was shut down. Make a new LLM.")
+            self._open |= {request.id: request.send for request in requests}
+        self._crew.tell({"order": "submit", "requests": portable})
+
+    def _deliver(self, request_id: int, update: Update) -> None:
+        with self._lock:
+            if send := self._open.pop(request_id, None) if update.finished else self._open.get(request_id):
+                send(update)
+
+    def _fail_all(self, cause: AutoDeployError | str) -> None:
+        with self._lock:
+            self._stopped = True
+            for request_id in list(self._open):
+                failure = RequestError(str(cause))
+                failure.__cause__ = cause if isinstance(cause, Exception) else None
+                self._deliver(request_id, Update(finished=True, error=failure))
+
+    def abort(self, request_id: int) -> None:
+        if not self._crew.failure:
+            self._crew.tell({"order": "abort", "id": request_id})
+
+    def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self._stopped:
+            with self._asking:
+                self._crew.tell({"order": "stats"})
+                records = [record for answer in self._crew.answers().values() for record in answer]
+            if records or not self._open or time.monotonic() >= deadline:
+                return records
+            time.sleep(0.02)
+        return []
+
+    def shutdown(self) -> None:
+        self._fail_all("The LLM was shut down.")
+        self._crew.close()
+
+
+def _portable(request: Request) -> Any:
+    """Without its functions, which the other side has of its own. The bias is a tensor already."""
+    unset: dict[str, Any] = {"send": None, "decoder": bool(request.decoder)}
+    return replace(request, params=replace(request.params, embedding_bias=None), **unset)
+
+
+def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None) -> None:
+    """The replica's side, until rank 0 hangs up."""
+
+    def send(request_id: int, update: Update) -> None:
+        if not executor.failure:  # Rank 0 hears of that once, with its cause.
+            orders.note((request_id, update))
+
+    executor.on_failure = orders.report
+    for order in orders:
+        if order["order"] == "submit":
+            for request in order["requests"]:
+                request.decoder = decoder.for_request(request.params) if decoder and request.decoder else None
+                request.send, request.arrival_time = partial(send, request.id), time.monotonic()
+            executor.submit(order["requests"])
+        elif order["order"] == "abort":
+            executor.abort(order["id"])
+        else:
+            orders.answer(executor.drain_stats(0))

@@ -1,0 +1,206 @@
+"""The processes of a job: starting or finding them, and seeing to it that they end together."""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from autodeploy.distributed import launchers, wire
+from autodeploy.distributed.crew import Crew, Orders
+from autodeploy.distributed.launchers import Launcher
+from autodeploy.distributed.link import Invitation, host_id
+from autodeploy.errors import AutoDeployError, RankError, describe
+
+logger = logging.getLogger(__name__)
+
+Serve = Callable[[Orders], bool]  # Takes a job's orders. Returns whether it ended as it should.
+
+_GRACE_SECONDS = 3  # For the callers of a failed job to get their errors.
+
+
+class Job:
+    """Rank 0's hold on all others."""
+
+    def __init__(self, size: int, timeout: float) -> None:
+        self.size, self.crew, self._pid = size, Crew(timeout), os.getpid()
+        self.crew.on_failure(self._end_badly)
+
+    def _end_badly(self, error: AutoDeployError) -> None:
+        logger.error("%s", error)
+
+
+class SpawnedJob(Job):
+    """Ranks that serve one LLM. They run `module`, and never the caller's script."""
+
+    def __init__(self, size: int, timeout: float, module: str) -> None:
+        super().__init__(size, timeout)
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._closed = threading.Event()
+        self.crew.explain_loss = self._explain_loss
+        try:
+            self.crew.recruit(range(1, size), False, lambda invitation: self._spawn(module, invitation))
+        except BaseException:
+            self.close()
+            raise
+
+    def _spawn(self, module: str, invitation: Invitation) -> None:
+        paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        environment = os.environ | {"PYTHONPATH": paths, launchers.VARIABLE: "none"}
+
+        def keep(rank: int) -> None:
+            """The system kills a rank when the thread that started it ends, so this one stays for as long as it."""
+            try:
+                process = self._processes[rank] = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module, str(rank)],
+                    stdin=subprocess.PIPE,  # Other users could read the key from an argument.
+                    stdout=subprocess.DEVNULL,
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C is for the caller, who may well go on.
+                )
+                if self._closed.is_set():
+                    process.kill()
+                process.communicate(_packed(invitation))
+            except OSError as error:
+                self.crew.fail(RankError(f"Rank {rank} cannot be started ({describe(error)})."))
+            else:
+                self.crew.fail(RankError(f"Rank {rank} died{self._explain_loss(rank)}."))
+
+        for rank in range(1, self.size):
+            threading.Thread(target=keep, args=(rank,), name=f"autodeploy-rank-{rank}", daemon=True).start()
+
+    def _explain_loss(self, rank: int) -> str:
+        try:
+            status = self._processes[rank].wait(1)
+        except subprocess.TimeoutExpired:
+            return ""
+        hint = "; the system sends that when memory runs out" if status == -signal.SIGKILL else ""
+        return f" (exit status {status})" if status >= 0 else f" (signal {-status}, {signal.strsignal(-status)}{hint})"
+
+    def _end_badly(self, error: AutoDeployError) -> None:
+        super()._end_badly(error)
+        self._kill()
+
+    def _kill(self) -> None:
+        self._closed.set()
+        for process in list(self._processes.values()):
+            process.kill()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self.crew.close()
+            self._kill()
+            for process in list(self._processes.values()):
+                with suppress(
+                    subprocess.TimeoutExpired
+                ):  # One that is stuck in the kernel must not hold up the caller.
+                    process.wait(10)
+
+
+class LaunchedJob(Job):
+    """Ranks that a launcher started. They serve every LLM of this process, and end with it."""
+
+    def __init__(self, launcher: Launcher, timeout: float) -> None:
+        super().__init__(launcher.size, timeout)
+        self.launcher = launcher
+        with _exit_after(timeout, f"Not every rank of {launcher.name} has called LLM(...) within rank_timeout."):
+            hosts = set(launcher.all_gather(host_id().encode()))
+        weakref.finalize(self, self._dismiss)  # At exit, and after the finalizers of all LLMs, which are younger.
+        try:
+            self.crew.recruit(range(1, self.size), len(hosts) > 1, self._invite)
+        except RankError as error:
+            self.crew.fail(error)
+            raise
+
+    def _invite(self, invitation: Invitation) -> None:
+        self.launcher.all_gather(_packed(invitation))
+
+    def _end_badly(self, error: AutoDeployError) -> None:
+        """A launcher ends all ranks when one fails. Nothing else frees a rank that waits inside MPI."""
+        super()._end_badly(error)
+        timer = threading.Timer(_GRACE_SECONDS, _exit, [1])
+        timer.daemon = True
+        timer.start()
+
+    def _dismiss(self) -> None:
+        if os.getpid() == self._pid:
+            if self.crew.failure:
+                _exit(1)
+            self.crew.close(last_order={"order": "exit"})
+
+
+_launched: LaunchedJob | None = None
+_joining = threading.Lock()
+
+
+def join_launcher(serve: Serve, timeout: float) -> LaunchedJob | None:
+    """Rank 0 gets the job. All others stay in `serve`, and exit. Without a launcher this does nothing."""
+    global _launched
+    with _joining:
+        if launcher := launchers.find_launcher():
+            if launcher.rank:
+                _serve_launched(launcher, serve)
+            _launched = LaunchedJob(launcher, timeout)
+            os.environ[launchers.VARIABLE] = "none"  # Programs that the script starts are not ranks.
+        return _launched if _launched and _launched._pid == os.getpid() else None
+
+
+def _serve_launched(launcher: Launcher, serve: Serve) -> NoReturn:
+    status = 1
+    try:
+        launcher.all_gather(host_id().encode())
+        if serve(Orders(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)):
+            launcher.finish()
+            status = 0
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        logger.error("Rank %d: %s", launcher.rank, error, exc_info=not isinstance(error, AutoDeployError))
+    finally:
+        _exit(status)  # An exception would run the handlers of a script that is rank 0's to finish.
+
+
+def serve_spawned(serve: Serve) -> NoReturn:
+    """The life of a rank that `SpawnedJob` has started."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG, which reaches even a rank that hangs.
+    orders = Orders(_unpacked(sys.stdin.buffer.read()), int(sys.argv[1]))
+    orders.on_loss = lambda: _exit(0)
+    serve(orders)
+    _exit(0)
+
+
+def _packed(invitation: Invitation) -> bytes:
+    header, blobs = wire.encode(invitation)
+    return header + b"\n" + b"".join(blobs).hex().encode()
+
+
+def _unpacked(data: bytes) -> Any:
+    header, body = data.split(b"\n")
+    return wire.decode(header, bytearray.fromhex(body.decode()))
+
+
+@contextmanager
+def _exit_after(seconds: float, message: str) -> Iterator[None]:
+    def give_up() -> None:
+        logger.error("%s", message)
+        _exit(1)
+
+    (timer := threading.Timer(seconds, give_up)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)
