@@ -19,6 +19,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 SECONDS = 570
 TEST_SECONDS = 240  # So that a test that hangs leaves time for the benchmarks.
+RANK_SECONDS = 150
 NEEDED = ("triton", "transformers", "pydantic", "pydantic_settings", "psutil", "pytest")
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 EVEN_HEAVY = [*PYTEST, "-m", "heavy or not heavy"]  # These are heavy only in a rehearsal.
@@ -81,6 +82,9 @@ def main() -> int:
 
     for name, process in [(name, start(arguments)) for name, arguments in TESTS.items()]:  # Side by side.
         record(name, process, tests_end)
+    if torch.cuda.device_count() > 1 or args.rehearse:
+        ranks_end = deadline if args.rehearse else time.monotonic() + RANK_SECONDS
+        record("two ranks", start([*EVEN_HEAVY, "tests/test_cuda_ranks.py"]), ranks_end)
     record("kernel times", start(["benchmarks/gpu_kernels.py", "tiny" if args.rehearse else "real"]))
     for engine in ("autodeploy", "transformers"):  # One at a time.
         for shape in ["tiny"] if args.rehearse else ["1b", "8b"]:
