@@ -156,6 +156,11 @@ class TorchLLM:
 
     get_kv_cache_events_async = get_kv_cache_events
 
+    @property
+    def failure(self) -> BaseException | None:
+        """The error that has stopped the engine, such as the loss of a rank. None while it works."""
+        return self._executor.failure
+
     def shutdown(self) -> None:
         """Fails the open requests and frees the model. Calling it again does nothing."""
         self._finalizer()

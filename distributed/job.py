@@ -155,7 +155,9 @@ def _serve_launched(launcher: Launcher, serve: Serve) -> NoReturn:
     status = 1
     try:
         launcher.all_gather(host_id().encode())
-        if serve(Orders(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)):
+        orders = Orders(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)
+        _leave_signals_to_rank_0()
+        if serve(orders):
             launcher.finish()
             status = 0
     except KeyboardInterrupt:
@@ -172,8 +174,16 @@ def serve_spawned(serve: Serve) -> NoReturn:
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG, which reaches even a rank that hangs.
     orders = Orders(_unpacked(sys.stdin.buffer.read()), int(sys.argv[1]))
     orders.on_loss = lambda: _exit(0)
+    _leave_signals_to_rank_0()
     serve(orders)
     _exit(0)
+
+
+def _leave_signals_to_rank_0() -> None:
+    """Launchers and service managers signal all ranks. Rank 0 may finish its requests first; the rest end with it."""
+    with suppress(ValueError):  # Only the main thread may.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
 
 
 def _packed(invitation: Invitation) -> bytes:

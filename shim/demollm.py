@@ -26,7 +26,7 @@ class DemoGenerationExecutor:
         self._open: dict[int, OpenRequest] = {}  # Each of these is owed a final update.
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._stopped: str | None = None  # Why no more requests are taken.
-        self._refusal: type[RuntimeError] = RuntimeError
+        self.failure: BaseException | None = None
 
     def submit(self, requests: list[Request]) -> None:
         """Returns when all have ended. An error of the model itself reaches the caller as it is, for a debugger."""
@@ -34,7 +34,7 @@ class DemoGenerationExecutor:
             raise RuntimeError("An LLM does not survive a fork. Make it in the process that uses it.")
         with self._lock, torch.no_grad():
             if self._stopped:
-                raise self._refusal(f"{self._stopped} Make a new LLM.")
+                raise (RankError if self.failure else RuntimeError)(f"{self._stopped} Make a new LLM.")
             if self._open:
                 raise RuntimeError("DemoLLM cannot take a request from inside one of its own steps.")
             callers_threads = torch.get_num_threads()
@@ -43,7 +43,7 @@ class DemoGenerationExecutor:
                 for batch in self._batches(self._admit(requests)):
                     self._run(batch)
             except RankError as error:
-                self._stopped, self._refusal = str(error), RankError
+                self._stopped, self.failure = str(error), error
                 for entry in list(self._open.values()):
                     self._fail(entry, error)
             finally:

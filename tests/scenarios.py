@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import psutil
 import pytest
@@ -17,13 +18,14 @@ from autodeploy.engine.follower import Follower
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 
 PROMPTS = tiny.prompts(1, 70, 9)
+reference = cache(tiny.reference)
 
 
 def follows(llm, folder, transport=None):
     assert llm.report.verified
     assert transport in (None, llm.report.transport)
     for result in tiny.generate(llm, PROMPTS, max_tokens=8, logprobs=3):
-        tiny.assert_follows(tiny.reference(folder), result, 1e-3)
+        tiny.assert_follows(reference(folder), result, 1e-3)
 
 
 def assert_same(results, expected):
@@ -49,6 +51,7 @@ def many(dense, experts):
     os.environ["AUTODEPLOY_CPU_TRANSPORT"] = "mpi"
     with LLM(experts, disable_overlap_scheduler=False) as second, ThreadPoolExecutor() as pool:
         assert second.report.sharded["experts"] == 2
+        reference(dense), reference(experts)  # transformers cannot load on two threads at once.
         list(pool.map(follows, [first, second], [dense, experts], ["shared memory", "MPI"]))
     follows(first, dense)
     assert_asleep(first)
@@ -72,7 +75,7 @@ def replicas(folder):
     with DemoLLM(model=folder, world_size=3) as llm:
         follows(llm, folder, "shared memory")
         (prompt,) = tiny.prompts(12)
-        expected = tiny.logits_of(tiny.reference(folder), prompt)
+        expected = tiny.logits_of(reference(folder), prompt)
         torch.testing.assert_close(tiny.generate(llm, prompt).context_logits, expected, atol=1e-3, rtol=0)
 
 
@@ -175,7 +178,7 @@ def gpus(folder, dtype):
             program.graphs[size] = lambda graph=graph: replays.append(graph())
         for result in tiny.generate(llm, prompts, max_tokens=5, logprobs=3):
             is_exact = dtype == "float32"
-            tiny.assert_follows(tiny.reference(folder), result, 1e-3 if is_exact else 0.05, is_exact)
+            tiny.assert_follows(reference(folder), result, 1e-3 if is_exact else 0.05, is_exact)
         assert len(replays) >= 3
 
 

@@ -40,11 +40,12 @@ def test_two_ranks_from_a_thread_that_ends_and_then_one_dies(checkpoint, referen
         assert not [c for c in psutil.Process().net_connections("unix") if "autodeploy" in c.laddr and _listens(c)]
 
         results = [llm.generate_async([1, 2, 3], ENDLESS) for _ in range(3)]
+        assert llm.failure is None
         other.kill()
         for result in results:
             with pytest.raises(RequestError, match=r"Rank 1 died \(signal 9") as caught:
                 result.result(timeout=10)
-            assert isinstance(caught.value.__cause__, RankError)
+            assert caught.value.__cause__ is llm.failure
         with pytest.raises(RankError, match=r"Rank 1 died.*Make a new LLM"):
             llm.generate("again")
     assert caplog.text.count("Rank 1 died") == 1
@@ -132,13 +133,13 @@ def test_a_rank_that_dies_while_the_model_is_captured_stops_the_start(checkpoint
 
     def capture_after_a_death(*arguments):
         (other,) = set(psutil.Process().children()) - before
-        other.terminate()
+        other.send_signal(signal.SIGHUP)
         time.sleep(1)
         capture(*arguments)
         reached.set()
 
     monkeypatch.setattr(graph_mode, "capture", capture_after_a_death)
-    with pytest.raises(RankError, match=r"Rank 1 died \(signal 15"):
+    with pytest.raises(RankError, match=r"Rank 1 died \(signal 1,"):
         LLM(checkpoint, world_size=2)
     assert not reached.is_set()
 

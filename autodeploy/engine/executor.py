@@ -23,6 +23,10 @@ Order = Callable[[Engine], None]
 class GenerationExecutor(Protocol):
     """What `TorchLLM` hands its requests to. Each request that is taken gets a final update, whatever happens."""
 
+    @property
+    def failure(self) -> BaseException | None:
+        """What has ended it, unless that was `shutdown`."""
+
     def submit(self, requests: list[Request]) -> None: ...
     def abort(self, request_id: int) -> None: ...
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]: ...

@@ -31,6 +31,10 @@ class RemoteExecutor:
         crew.on_note = lambda rank, note: self._deliver(*note)
         crew.on_failure(self._fail_all)
 
+    @property
+    def failure(self) -> BaseException | None:
+        return self._crew.failure
+
     def submit(self, requests: list[Request]) -> None:
         portable = [_portable(request) for request in requests]
         with self._lock:

@@ -26,6 +26,10 @@ class Router:
         self._last = -1
         self._lock = threading.RLock()
 
+    @property
+    def failure(self) -> BaseException | None:
+        return next(filter(None, (replica.failure for replica in self._replicas)), None)
+
     def submit(self, requests: list[Request]) -> None:
         shares: list[list[Request]] = [[] for _ in self._replicas]
         for request in requests:

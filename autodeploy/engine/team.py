@@ -129,8 +129,8 @@ def _source(args: LlmArgs, factory: ModelFactory) -> dict[str, Any] | None:
 
 def share_sampled(peers: Peers, program: Program, count: int, sampled: Tensor | None = None) -> Tensor:
     """Takes the leader's last tokens to the other devices, with no wait on any host."""
-    own = torch.zeros(1, count, device=program.device) if sampled is None else sampled.float().unsqueeze(0)
-    return peers.all_reduce(own)[0].int()
+    own = torch.zeros(count, dtype=torch.int32, device=program.device) if sampled is None else sampled
+    return peers.all_reduce(own.float().unsqueeze(0))[0].int()
 
 
 class TeamProgram(Program):

@@ -33,7 +33,8 @@ class Exchange(Peers):
         return {"x": x, "memory": memory, "widths": array, "rank": self._rank, "size": self._size}
 
     def _run(self, kernel: int, x: Tensor, widths: Sequence[int]) -> Tensor:
-        x, out, pointer = x.float().contiguous(), torch.empty(len(x), sum(widths)), self._library.pointer
+        x, pointer = x.float().contiguous(), self._library.pointer
+        out = x.new_empty(len(x), sum(widths))
         exchange = self.fields({"data": pointer(x), "stride": x.shape[1]}, widths)
         instruction = {"kernel": kernel, "out": [pointer(out), out.shape[1]], "exchange": exchange}
         batch, workspace = ffi.new("Batch *", [len(x)]), ffi.new("Workspace *", {"threads": 1})
