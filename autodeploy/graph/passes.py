@@ -41,11 +41,11 @@ PASSES: list[Pass] = [
     match_latent.match_latent_attention,
     layouts.merge_duplicates,
     packing.check_tokens_apart,
+    fuse.fuse_affine,  # Before a cut can come between a norm and its weight.
     # From here on, each rank has a plan of its own.
     packing.attach_caches,
     packing.select_logit_rows,
     # These only save time.
-    fuse.fuse_affine,
     fuse.fuse_gate_up,
     fuse.fuse_expert_gate,
     fuse.fuse_activation,

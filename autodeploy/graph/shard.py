@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.nodes import from_rows, full, gather, picks, to_rows
+from autodeploy.graph.nodes import aten, from_rows, full, gather, picks, to_rows
 from autodeploy.graph.shard_rules import Share
 from autodeploy.graph.shard_weights import stretches_of
 from autodeploy.graph.shard_work import Work
@@ -54,6 +54,8 @@ class RankPlan:
             return self._gather(sources, index[share.columns])
         args = self._copy(node).args | share.args
         args |= {name: self._take(node[name], index) for name, index in share.operands.items() if node[name]}
+        if node.op == "embedding":
+            return _look_up(args["table"], args["ids"], share.first_id)
         if share.first_id:
             args["ids"] = self._shift(args["ids"], share.first_id)
         if share.state:
@@ -80,9 +82,23 @@ class RankPlan:
 
     def _shift(self, ids: Node, first: int) -> Node:
         if (ids, first) not in self._shifted:
-            x = ids if ids.dtype == torch.float32 else to_rows(from_rows(ids, ids.shape, torch.float32))
-            self._shifted[ids, first] = rows("add", x.width, x=x, y=full(x.width, -first), repeat=1)
+            self._shifted[ids, first] = rows("add", ids.width, x=_as_floats(ids), y=full(ids.width, -first), repeat=1)
         return self._shifted[ids, first]
+
+
+def _as_floats(x: Node) -> Node:
+    return x if x.dtype == torch.float32 else to_rows(from_rows(x, x.shape, torch.float32))
+
+
+def _look_up(table: Node, ids: Node, first: int) -> Node:
+    """Zeros for the ids of other ranks' rows. The op sees to that itself, unless the model has computed the ids."""
+    count, width = table.shape
+    if ids.op == "token_ids":
+        return rows("embedding", width, table=table, ids=ids, first=first)
+    shifted = aten("sub.Tensor", ids, self=ids, other=first, alpha=1)
+    nearest = aten("clamp.default", ids, self=shifted, min=0, max=count - 1)
+    is_own = Node("aten.eq.Tensor", ids.shape, torch.bool, self=nearest, other=shifted)
+    return rows("mul", width, x=rows("embedding", width, table=table, ids=nearest), y=_as_floats(is_own), repeat=width)
 
 
 def check_in_step(ranks: list[RankPlan]) -> None:

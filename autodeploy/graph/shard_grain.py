@@ -58,6 +58,12 @@ def ends_block(node: Node, grains: dict[Node, Grain]) -> bool:
     return node.op == "linear" and node["x"] in grains and node["x"].op != "linear"
 
 
+def is_inner_norm(node: Node, grains: dict[Node, Grain]) -> bool:
+    """Whether it is a norm of the whole row at the end of a block, for which ranks can gather their columns."""
+    x = node["x"]
+    return node.op == "norm" and node["group"] == node.width and x in grains and x.op in ("attention", "mul")
+
+
 def _grain(node: Node, grains: dict[Node, Grain], plan: Plan, ranks: int) -> Grain | None:
     def by_heads(heads: int, groups: int) -> Grain | None:
         return Grain(deal_heads(heads, groups, ranks).repeat_interleave(node.width // heads)) if heads > 1 else None
@@ -76,7 +82,7 @@ def _grain(node: Node, grains: dict[Node, Grain], plan: Plan, ranks: int) -> Gra
         return min(filter(None, sides), key=lambda side: (side.owners is None, side.is_mlp), default=None)
     if not (grain := grains.get(node["x"])):
         return None
-    if node.op in ("activate", "clamp", "rope"):
+    if node.op in ("activate", "clamp", "rope") or is_inner_norm(node, grains):
         return grain
     if node.op == "causal_conv":
         return replace(grain, is_mlp=False)

@@ -22,7 +22,7 @@ class Share:
     operands: dict[str, Tensor] = field(default_factory=dict)  # Entries of their last axes. The others are whole.
     args: dict[str, Any] = field(default_factory=dict)  # These replace the node's own.
     state: tuple[int, ...] | None = None
-    first_id: int = 0  # The id of the first expert that it has.
+    first_id: int = 0  # Of the experts that it has, or of its rows of a table.
 
 
 def _linear(node: Node, wanted: Tensor, parts: Parts) -> Share:

@@ -12,10 +12,10 @@ from torch import Tensor
 from autodeploy.graph import shard_sums
 from autodeploy.graph.nodes import full
 from autodeploy.graph.rewrite import Context
-from autodeploy.graph.shard_grain import deal, deal_columns, ends_block, find_grains
+from autodeploy.graph.shard_grain import Grain, deal, deal_columns, ends_block, find_grains, is_inner_norm
 from autodeploy.graph.shard_rules import Share, matrices, share_of
 from autodeploy.graph.shard_weights import Parts
-from autodeploy.plan import Node, Plan, map_nodes, rows
+from autodeploy.plan import Node, Plan, Varies, map_nodes, rows
 
 _KINDS = {"attention": "attention", "scan": "recurrent", "causal_conv": "convolution"}
 
@@ -36,6 +36,7 @@ class Work:
         for node in reversed(steps):
             if shares := self._divide(node):
                 self.shares[node] = shares
+                self.counts.update([_KINDS[node.op]] if node.op in _KINDS else [])
             self._ask_inputs(node, shares)
         for node in steps:
             node.args = map_nodes(node.args, lambda x: self._collectives.get(x, x))
@@ -43,21 +44,25 @@ class Work:
         shard_sums.merge_sums(plan, self.shares)
 
     def _divide(self, node: Node) -> list[Share] | None:
-        wanted = self._wanted.pop(node, None)
-        if node is self._head and node.width >= max(self.plan.output.width, self.ranks):
-            return self._by_vocabulary(node)
-        if node.op == "embedding" and node["ids"].op == "token_ids" and node["table"].shape[0] >= self.ranks:
+        wanted, vocabulary = self._wanted.pop(node, None), self.plan.output.width
+        if node is self._head and node.width >= vocabulary and (shares := self._gathered(node, Grain())):
+            self.counts["head"] += 1
+            return shares
+        if _looks_up_tokens(node, vocabulary) and node["table"].shape[0] >= self.ranks:
             return self._by_ids(node)
         if node.op == "expert_linear" and node["ids"] and node["weight"].shape[0] > 1:
             return self._by_experts(node)
-        if node in self._whole or wanted is None or wanted.all():
-            return self._by_inputs(node) if ends_block(node, self._grains) else None
-        shares = [share for row in wanted if (share := share_of(node, _at_least_one(row), self.parts))]
-        if all(len(share.columns) == node.width for share in shares):
+        if any(is_inner_norm(user, self._grains) for user in self._context.users[node]):
+            return self._gathered(node, self._grains[node])
+        if node in self._whole or wanted is None:
+            wanted = torch.ones(1, node.width, dtype=torch.bool).expand(self.ranks, -1)
+        if ends_block(node, self._grains) and (wanted == wanted[0]).all():
+            return self._by_inputs(node)
+        is_pick = node.op in ("columns", "gather")  # All of its columns may be a few of its source's.
+        if wanted.all() and not is_pick:
             return None
-        if node.op in _KINDS:
-            self.counts[_KINDS[node.op]] += 1
-        return shares
+        shares = [share for row in wanted if (share := share_of(node, _at_least_one(row), self.parts))]
+        return shares if is_pick or any(len(share.columns) < node.width for share in shares) else None
 
     def _ask_inputs(self, node: Node, shares: list[Share] | None) -> None:
         for name, value in node.args.items():
@@ -71,20 +76,22 @@ class Work:
     def _owned(self, owners: Tensor) -> list[Tensor]:
         return [(owners == rank).nonzero()[:, 0] for rank in range(self.ranks)]
 
-    def _by_vocabulary(self, node: Node) -> list[Share]:
-        owned = self._owned(deal_columns(node.width, self.ranks))
-        self._collectives[node] = rows("all_gather", node.width, x=node, widths=list(map(len, owned)))
-        self.counts["head"] += 1
-        return [share for own in owned if (share := share_of(node, own, self.parts))]
+    def _gathered(self, node: Node, grain: Grain) -> list[Share] | None:
+        """Each rank computes a stretch of the columns, and gets the others' by an all-gather."""
+        owned = self._owned(grain.owners_of(node.width, self.ranks))
+        shares = [share for own in owned if len(own) and (share := share_of(node, own, self.parts))]
+        if len(shares) < self.ranks or not torch.cat([x.columns for x in shares]).equal(torch.arange(node.width)):
+            return None
+        self._collectives[node] = rows("all_gather", node.width, x=node, widths=[len(x.columns) for x in shares])
+        return shares
 
     def _by_ids(self, node: Node) -> list[Share]:
-        table, columns = node["table"], torch.arange(node.width)
+        table, columns, shares = node["table"], torch.arange(node.width), []
+        for own in self._owned(deal_columns(table.shape[0], self.ranks)):
+            shares.append(Share(columns, args={"table": self.parts(table, 0, own)}, first_id=int(own[0])))
         self._collectives[node] = shard_sums.all_reduce(node)
         self.counts["embedding"] += 1
-        return [
-            Share(columns, args={"table": self.parts(table, 0, own), "first": int(own[0])})
-            for own in self._owned(deal_columns(table.shape[0], self.ranks))
-        ]
+        return shares
 
     def _by_inputs(self, node: Node) -> list[Share]:
         """x @ W = the sum of x[own] @ W[own]. A rank with no columns multiplies one by zeros, to keep in step."""
@@ -110,6 +117,13 @@ class Work:
             else Share(columns, args=matrices(node, own.new_zeros(1), self.parts), first_id=count)
             for own in self._owned(deal(count, self.ranks))
         ]
+
+
+def _looks_up_tokens(node: Node, vocabulary: int) -> bool:
+    """By their ids, or by ids made from those, as when pictures' become padding. A small table is not worth a sum."""
+    if node.op != "embedding" or node.varies != Varies.WITH_TOKENS:
+        return False
+    return node["ids"].op == "token_ids" or 2 * node["table"].shape[0] >= vocabulary
 
 
 def _at_least_one(is_wanted: Tensor) -> Tensor:
