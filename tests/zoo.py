@@ -95,7 +95,8 @@ def _work(model_type, options, pipe):
         return pipe.send(Result(model_type, "not built", reason=describe(error)))
     resource.setrlimit(resource.RLIMIT_DATA, limits)
     try:
-        return pipe.send(check(model_type, folder, cases, mode=options.mode, device=options.device, num_threads=1))
+        chosen = {"mode": options.mode, "device": options.device, "world_size": options.ranks}
+        return pipe.send(check(model_type, folder, cases, num_threads=1, **chosen))
     except Exception as error:
         if options.verbose:
             traceback.print_exc()
@@ -172,6 +173,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=kept, help="where checkpoints and references are kept")
     parser.add_argument("--mode", default="auto", choices=["auto", "graph", "transformers"])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--ranks", type=int, default=1, help="split each model over so many processes")
     parser.add_argument("--workers", type=int, default=machine.usable_threads())
     parser.add_argument("--verbose", action="store_true", help="print logs and tracebacks")
     options, known = parser.parse_args(), zoo_models.model_types()
@@ -190,7 +192,7 @@ def main():
         results.append(result)
         print(result, flush=True)
     print(summary(results))
-    is_whole = not options.types and options.mode == "auto"
+    is_whole = not options.types and options.mode == "auto" and options.ranks == 1
     if is_whole and options.device == "cpu":
         write_table(ROOT / "docs/models.md", results)
     if faults := faults_of(results, is_whole):
