@@ -12,6 +12,7 @@ import pytest
 import tiny
 import tiny_vision
 import torch
+from transformers import AutoConfig
 
 from autodeploy import LLM, CheckpointError, DemoLLM, ModelFactoryRegistry, OptionError, SamplingParams
 from autodeploy.engine.follower import Follower
@@ -80,8 +81,8 @@ def replicas(folder):
 
 
 def like_one_rank(name, *sizes):
-    prompts = ["The capital of France is", "def fibonacci(n):", "One night in November, a ship appeared. " * 12]
-    if "VLM" in name or os.path.exists(f"{name}/processor_config.json"):
+    prompts = ["The capital of France is", "def fibonacci(n):", "One night in November, a ship appeared. " * 9]
+    if hasattr(AutoConfig.from_pretrained(name), "vision_config"):
         prompts = [tiny_vision.chat(tiny_vision.picture(0, 320, 240), "Describe this picture.")]
         prompts[0]["mm_processor_kwargs"] = {"do_image_splitting": False}
     for size in (1, *map(int, sizes)):

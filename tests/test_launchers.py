@@ -13,6 +13,8 @@ import tiny
 import tiny_vision
 from jobs import TESTS, launcher, passes, running, scenario, succeeds
 
+from autodeploy import LLM
+
 heavy = pytest.mark.heavy
 
 
@@ -62,12 +64,13 @@ def test_the_multi_gpu_example(checkpoint):
 
 
 @heavy
-def test_the_command_line_reads_and_writes_on_rank_0_alone(checkpoint, llm, tmp_path):
+def test_the_command_line_reads_and_writes_on_rank_0_alone(checkpoint, tmp_path):
     command = [*launcher("mpich", 2), "-m", "autodeploy"]
     with running(*command, "generate", checkpoint, "-i", "-", "-o", tmp_path / "out", "--max-tokens", 5) as job:
         assert job.status(text="one\ntwo\n") == 0, job.output
     texts = [json.loads(line)["text"] for line in (tmp_path / "out").read_text().splitlines()]
-    assert texts == [tiny.generate(llm, p, max_tokens=5, ignore_eos=False).outputs[0].text for p in ("one", "two")]
+    with LLM(checkpoint) as llm:
+        assert texts == [r.outputs[0].text for r in tiny.generate(llm, ["one", "two"], max_tokens=5, ignore_eos=False)]
     with running(*command, "generate", checkpoint, "-i", tmp_path / "absent") as job:
         assert (job.status(), job.output.count("autodeploy: error")) == (1, 1), job.output
 
