@@ -250,8 +250,6 @@ class LlmArgs(BaseSettings):
             raise ValueError("world_size=0 is for DemoLLM. With world_size=1 the model runs in this process too")
         if self.runtime == "demollm" and self.data_parallel_size > 1:
             raise ValueError("DemoLLM runs one replica. Leave data_parallel_size unset, or use LLM")
-        if self.moe_expert_parallel_size not in (None, -1, self.tensor_parallel_size):
-            raise ValueError("Experts are spread over all of world_size. Leave moe_expert_parallel_size unset")
         if self.devices is not None:
             if not self.devices or len(set(self.devices)) < len(self.devices):
                 raise ValueError(f"devices={self.devices} must name a GPU of its own for each rank of a host")
@@ -263,7 +261,8 @@ class LlmArgs(BaseSettings):
         """For another rank. A tokenizer object stays behind, as do the model's own arguments unless `with_model`."""
         data = self.model_dump(exclude_unset=True, exclude={"tokenizer", "model_kwargs", "tokenizer_kwargs"})
         own = {"model_kwargs": self.model_kwargs, "tokenizer_kwargs": self.tokenizer_kwargs} if with_model else {}
-        return data | own | {"tokenizer": self.tokenizer if isinstance(self.tokenizer, str) else None}
+        names = {"model": self.model, "tokenizer": self.tokenizer if isinstance(self.tokenizer, str) else None}
+        return data | own | {key: os.path.abspath(x) if x and os.path.exists(x) else x for key, x in names.items()}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:

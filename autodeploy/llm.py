@@ -6,6 +6,7 @@ from typing import Any
 
 from autodeploy import rank
 from autodeploy.args import DEFAULT_RANK_TIMEOUT, LlmArgs
+from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.ranks import Ranks
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.errors import OptionError
@@ -56,7 +57,7 @@ class LLM(TorchLLM):
             deployment = ranks.deploy(self.factory, example)
             self.report = deployment.report
             builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
-            executor = DemoGenerationExecutor(deployment) if args.runtime == "demollm" else ranks.executor(deployment)
+            executor = _demo_executor(deployment, ranks) if args.runtime == "demollm" else ranks.executor(deployment)
         except BaseException:
             ranks.close()
             raise
@@ -72,6 +73,12 @@ class DemoLLM(LLM):
         if (runtime := kwargs.setdefault("runtime", "demollm")) != "demollm":
             raise OptionError(f"DemoLLM cannot have runtime={runtime!r}. Leave it unset, or use LLM.")
         super().__init__(**kwargs)
+
+
+def _demo_executor(deployment: Deployment, ranks: Ranks) -> DemoGenerationExecutor:
+    executor = DemoGenerationExecutor(deployment)
+    ranks.on_failure(executor.fail)
+    return executor
 
 
 def start_ranks(options: dict[str, Any]) -> Ranks:

@@ -69,6 +69,7 @@ def _lead(orders: Orders) -> None:
     from autodeploy.engine.detokenizer import Decoder
     from autodeploy.engine.executor import Executor
     from autodeploy.engine.loop import Engine
+    from autodeploy.engine.ranks import sample_logits
     from autodeploy.engine.remote import serve_requests
     from autodeploy.engine.team import Team
     from autodeploy.factories import ModelFactoryRegistry
@@ -97,9 +98,9 @@ def _lead(orders: Orders) -> None:
             factory.prefetch_checkpoint()
             tokenizer, _, example = open_inputs(args, factory)
         deployment = deploy(args, factory, example, team)
-        executor = Executor(Engine(deployment))
+        logits, executor = sample_logits(deployment), Executor(Engine(deployment))
         stack.callback(executor.shutdown)
-        orders.answer((deployment.report, deployment.args.max_num_tokens))
+        orders.answer((deployment.report, deployment.args.max_num_tokens, logits))
         del deployment
         serve_requests(orders, executor, None if tokenizer is None else Decoder.of(tokenizer))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -176,6 +177,9 @@ class TorchLLM:
 
 
 def _shut_down(executor: GenerationExecutor, afterwards: Callable[[], None]) -> None:
+    if threading.current_thread().name.startswith("autodeploy-"):  # The collector has struck where this would wait.
+        threading.Thread(target=_shut_down, args=(executor, afterwards)).start()
+        return
     try:
         executor.shutdown()
     finally:

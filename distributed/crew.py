@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from queue import Empty
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from autodeploy import __version__
@@ -19,6 +19,7 @@ T = TypeVar("T")
 Summon = Callable[[Invitation], None]  # Brings an invitation to the ranks.
 
 _TICK = 0.5  # Seconds. Timeouts count ticks, so a job that is suspended as a whole does not run into them.
+_STUCK_TICKS = 5  # The head start of a watch that is nearer to the cause.
 _LEAVING_SECONDS = 5
 
 
@@ -42,6 +43,7 @@ class Crew:
         self._stall = 0.0  # For how long they have been awaited.
         self._changed, self._closed = threading.Condition(), threading.Event()
         self._readers: list[threading.Thread] = []
+        self._outbox: SimpleQueue[tuple[bytes, list[memoryview]] | None] | None = None
         self._pid = os.getpid()
         if parent:
             parent.on_failure(self.fail)
@@ -61,15 +63,35 @@ class Crew:
         if release != __version__:
             raise RankError(f"Rank {rank} has autodeploy {release}, not {__version__}. Install one release everywhere.")
         self.links[rank], self._silence[rank] = link, 0
-        self._readers.append(threading.Thread(target=self._read, args=(rank, link), daemon=True))
+        self._readers.append(
+            threading.Thread(target=self._read, args=(rank, link), name="autodeploy-link", daemon=True)
+        )
         self._readers[-1].start()
 
     def tell(self, order: Any, ranks: Collection[int] | None = None) -> None:
         self.check()
+        self._send(wire.encode(order), ranks)
+
+    def post(self, order: Any) -> None:
+        """Tells all ranks, from a thread that neither Ctrl-C nor a rank that does not read can trouble."""
+        self.check()
         encoded = wire.encode(order)
-        for rank in self.links if ranks is None else ranks:
-            with suppress(OSError):  # Its reader will say what has happened.
-                self.links[rank].send_bytes(*encoded)
+
+        def deliver(outbox: Any) -> None:
+            while encoded := outbox.get():
+                self._send(encoded, None)
+
+        with self._changed:
+            if self._outbox is None:
+                self._outbox = SimpleQueue()
+                threading.Thread(target=deliver, args=(self._outbox,), name="autodeploy-post", daemon=True).start()
+        self._outbox.put(encoded)
+
+    def _send(self, encoded: tuple[bytes, list[memoryview]], ranks: Collection[int] | None) -> None:
+        for rank, link in list(self.links.items()):
+            if ranks is None or rank in ranks:
+                with suppress(OSError):  # Its reader will say what has happened.
+                    link.send_bytes(*encoded)
 
     def hand_over(self, descriptor: int) -> None:
         """Gives an open file to ranks of this host."""
@@ -81,9 +103,9 @@ class Crew:
         """Waits for one answer of each rank. Unless `patient`, they must answer or send a note within the timeout."""
         wanted = list(self.links if ranks is None else ranks)
         with self.waiting_for(None if patient else lambda: set(wanted) - self._answers.keys()), self._changed:
-            self._changed.wait_for(lambda: self.failure or self._answers.keys() >= set(wanted))
+            self._changed.wait_for(lambda: self.failure or self._closed.is_set() or self._answers.keys() >= set(wanted))
             self.check()
-            return {rank: self._answers.pop(rank) for rank in wanted}
+            return {rank: self._answers.pop(rank) for rank in wanted if rank in self._answers}
 
     @contextmanager
     def waiting_for(self, awaited: Callable[[], Collection[int]] | None) -> Iterator[None]:
@@ -113,6 +135,8 @@ class Crew:
 
     def check(self, patience: float = 0) -> None:
         """Raises the failure, if there is one or comes one within so many seconds."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("An LLM does not survive a fork. Make it in the process that uses it.")
         if patience and self.links:
             with self._changed:
                 self._changed.wait_for(lambda: self.failure, patience)
@@ -145,6 +169,9 @@ class Crew:
                 return
             self._closed.set()
             self._callbacks.clear()
+            self._changed.notify_all()
+        if self._outbox:
+            self._outbox.put(None)
         if self._parent:
             with self._parent._changed, suppress(ValueError):
                 self._parent._callbacks.remove(self.fail)
@@ -200,11 +227,12 @@ class Crew:
 
 
 class Orders:
-    """A rank's side. It gives signs of life for as long as it is open."""
+    """A rank's side. It gives signs of life for as long as it is open, and not stuck."""
 
     def __init__(self, invitation: Invitation, rank: int) -> None:
         self.rank, self.link = rank, join(invitation, rank)
         self.on_loss: Callable[[], None] = lambda: None  # The leader has gone, perhaps while this rank waits for it.
+        self.progress: Callable[[], int | None] = lambda: None  # While the rank has work, a count of what is done.
         self._closed = threading.Event()
         threading.Thread(target=self._beat, name="autodeploy-beat", daemon=True).start()
 
@@ -223,11 +251,11 @@ class Orders:
     def note(self, content: Any = None) -> None:
         self._send("note", content)
 
-    def report(self, error: BaseException) -> None:
-        """Fails the leader's crew. An error of ours keeps its type, and any other ends the job."""
+    def report(self, error: BaseException, ends_job: bool = False) -> None:
+        """Fails the leader's crew. Unless `ends_job`, an error of ours keeps its type. Any other ends the job."""
         if isinstance(error, RankError):
             self._send("error", error)
-        elif isinstance(error, AutoDeployError):
+        elif isinstance(error, AutoDeployError) and not ends_job:
             self._send("error", type(error)(f"On rank {self.rank}: {error}"))
         else:
             time.sleep(2 * _TICK)  # If this comes of another rank's death, the leader should hear of that first.
@@ -242,9 +270,13 @@ class Orders:
             self.link.send((kind, content))
 
     def _beat(self) -> None:
+        done, stuck = None, 0
         try:
             while not self._closed.wait(_TICK):
-                self.link.send(("beat", None))
+                before, done = done, self.progress()
+                stuck = stuck + 1 if done is not None and done == before else 0
+                if stuck < _STUCK_TICKS:
+                    self.link.send(("beat", None))
         except OSError:
             if not self._closed.is_set():
                 self.on_loss()

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from autodeploy.distributed import launchers, wire
@@ -60,7 +60,7 @@ class SpawnedJob(Job):
                 process = self._processes[rank] = subprocess.Popen(
                     [sys.executable, "-P", "-m", module, str(rank)],
                     stdin=subprocess.PIPE,  # Other users could read the key from an argument.
-                    stdout=subprocess.DEVNULL,
+                    stdout=2,  # The caller's output stays its own.
                     env=environment,
                     start_new_session=True,  # Ctrl-C is for the caller, who may well go on.
                 )
@@ -109,8 +109,7 @@ class LaunchedJob(Job):
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         super().__init__(launcher.size, timeout)
         self.launcher = launcher
-        with _exit_after(timeout, f"Not every rank of {launcher.name} has called LLM(...) within rank_timeout."):
-            hosts = set(launcher.all_gather(host_id().encode()))
+        hosts = _meet(launcher, timeout)
         weakref.finalize(self, self._dismiss)  # At exit, and after the finalizers of all LLMs, which are younger.
         try:
             self.crew.recruit(range(1, self.size), len(hosts) > 1, self._invite)
@@ -145,16 +144,16 @@ def join_launcher(serve: Serve, timeout: float) -> LaunchedJob | None:
     with _joining:
         if launcher := launchers.find_launcher():
             if launcher.rank:
-                _serve_launched(launcher, serve)
+                _serve_launched(launcher, serve, timeout)
             _launched = LaunchedJob(launcher, timeout)
             os.environ[launchers.VARIABLE] = "none"  # Programs that the script starts are not ranks.
         return _launched if _launched and _launched._pid == os.getpid() else None
 
 
-def _serve_launched(launcher: Launcher, serve: Serve) -> NoReturn:
+def _serve_launched(launcher: Launcher, serve: Serve, timeout: float) -> NoReturn:
     status = 1
     try:
-        launcher.all_gather(host_id().encode())
+        _meet(launcher, timeout)
         orders = Orders(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)
         _leave_signals_to_rank_0()
         if serve(orders):
@@ -196,15 +195,16 @@ def _unpacked(data: bytes) -> Any:
     return wire.decode(header, bytearray.fromhex(body.decode()))
 
 
-@contextmanager
-def _exit_after(seconds: float, message: str) -> Iterator[None]:
+def _meet(launcher: Launcher, timeout: float) -> set[bytes]:
+    """Waits for all ranks, and gives their hosts. Nothing but an exit gets a process out of that wait."""
+
     def give_up() -> None:
-        logger.error("%s", message)
+        logger.error("Not every rank of %s has called LLM(...) within rank_timeout=%g s.", launcher.name, timeout)
         _exit(1)
 
-    (timer := threading.Timer(seconds, give_up)).start()
+    (timer := threading.Timer(timeout, give_up)).start()
     try:
-        yield
+        return set(launcher.all_gather(host_id().encode()))
     finally:
         timer.cancel()
 

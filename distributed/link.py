@@ -13,7 +13,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import answer_challenge, deliver_challenge
 from pathlib import Path
 from queue import SimpleQueue
-from select import select
+from selectors import EVENT_READ, DefaultSelector
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -158,10 +158,13 @@ def _let_in(doors: list[socket.socket], key: bytes, arrivals: Any, closing: thre
             connection.settimeout(None)
             arrivals.put((rank, release, link))
 
-    while not closing.is_set():
-        for door in select(doors, [], [], 0.05)[0]:
-            with suppress(OSError):  # A stranger who says nothing must not hold up the ranks, so each gets a thread.
-                threading.Thread(target=greet, args=(door.accept()[0],), daemon=True).start()
+    with DefaultSelector() as selector:
+        for door in doors:
+            selector.register(door, EVENT_READ, door)
+        while not closing.is_set():
+            for ready, _ in selector.select(0.05):
+                with suppress(OSError):  # A silent stranger must not hold up the ranks, so each gets a thread.
+                    threading.Thread(target=greet, args=(ready.data.accept()[0],), daemon=True).start()
 
 
 def join(invitation: Invitation, rank: int) -> Link:

@@ -2,8 +2,9 @@
 
 import os
 import socket
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -80,7 +81,8 @@ class TorchPeers(Peers):
         if not is_gpu:
             interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
             options._devices = [kind.create_device(**{"interface": interface} if interface else {"hostname": address})]
-        with torch.cuda.device(device) if is_gpu else nullcontext():
+        self._aborting: threading.Thread | None = None
+        with torch.cuda.device(device) if is_gpu else nullcontext(), _without_teardown():
             self._group: Any = kind(self._store, rank, size, options)
             self.all_reduce(torch.zeros(1, device=device)).cpu()  # NCCL connects at first use, which no capture allows.
 
@@ -94,10 +96,26 @@ class TorchPeers(Peers):
         return _side_by_side(parts, widths)
 
     def abort(self) -> None:
-        if self.name == "NCCL":  # gloo's calls fail of themselves once a rank is gone.
-            with suppress(RuntimeError, AttributeError):
-                self._group.abort()
+        """NCCL's kernels end at once, but its call returns only when all graphs that hold them are gone."""
+        if self.name == "NCCL" and not self._aborting:  # gloo's calls fail of themselves once a rank is gone.
+            self._aborting = threading.Thread(target=self._group.abort, daemon=True)
+            self._aborting.start()
 
     def close(self) -> None:
         self.abort()  # An orderly end would wait for the other ranks.
+        if self._aborting:
+            self._aborting.join(10)
         self._group = self._store = None
+
+
+@contextmanager
+def _without_teardown() -> Iterator[None]:
+    """By default PyTorch ends the process when NCCL reports an error. It reads this when a group is made."""
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    is_stated = name in os.environ
+    os.environ.setdefault(name, "0")
+    try:
+        yield
+    finally:
+        if not is_stated:
+            os.environ.pop(name, None)

@@ -43,7 +43,7 @@ class DemoGenerationExecutor:
                 for batch in self._batches(self._admit(requests)):
                     self._run(batch)
             except RankError as error:
-                self._stopped, self.failure = str(error), error
+                self.fail(error)
                 for entry in list(self._open.values()):
                     self._fail(entry, error)
             finally:
@@ -149,6 +149,9 @@ class DemoGenerationExecutor:
             if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
                 update.metrics = entry.metrics()
         entry.request.send(update)
+
+    def fail(self, error: Exception) -> None:
+        self._stopped, self.failure = str(error), error
 
     def abort(self, request_id: int) -> None:
         """A request has ended before its caller can ask for this."""

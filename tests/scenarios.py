@@ -14,8 +14,9 @@ import tiny_vision
 import torch
 from transformers import AutoConfig
 
-from autodeploy import LLM, CheckpointError, DemoLLM, ModelFactoryRegistry, OptionError, SamplingParams
+from autodeploy import LLM, CheckpointError, DemoLLM, DeploymentError, ModelFactoryRegistry, OptionError, SamplingParams
 from autodeploy.engine.follower import Follower
+from autodeploy.engine.loop import Engine
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 
 PROMPTS = tiny.prompts(1, 70, 9)
@@ -45,12 +46,17 @@ def many(dense, experts):
         LLM(dense, wrold_size=2)
     with pytest.raises(OptionError, match=r"needs 3 ranks, and \w+ started 2"):
         LLM(dense, world_size=3)
+    with pytest.raises(OptionError, match="all of world_size=2"):
+        LLM(dense, moe_expert_parallel_size=3)
     with pytest.raises(CheckpointError):
         LLM(dense + "/absent")
     first = LLM(dense, max_num_tokens=48)
     assert (first.args.world_size, len({rank.pid for rank in first.report.ranks})) == (2, 2)
     os.environ["AUTODEPLOY_CPU_TRANSPORT"] = "mpi"
-    with LLM(experts, disable_overlap_scheduler=False) as second, ThreadPoolExecutor() as pool:
+    with (
+        LLM(experts, moe_expert_parallel_size=2, disable_overlap_scheduler=False) as second,
+        ThreadPoolExecutor() as pool,
+    ):
         assert second.report.sharded["experts"] == 2
         reference(dense), reference(experts)  # transformers cannot load on two threads at once.
         list(pool.map(follows, [first, second], [dense, experts], ["shared memory", "MPI"]))
@@ -148,14 +154,31 @@ def fault_in(folder, order, fault):
     LLM(folder, rank_timeout=20)
 
 
+def bad_replicas(folder, other):
+    """First the other rank finds another checkpoint under the same name, and then its engine hangs."""
+    fetch = AutoModelForCausalLMFactory.prefetch_checkpoint
+
+    def fetch_other(self):
+        self._model, AutoModelForCausalLMFactory.prefetch_checkpoint = other, fetch
+        fetch(self)
+
+    if os.environ["PMI_RANK"] == "1":
+        AutoModelForCausalLMFactory.prefetch_checkpoint = fetch_other
+        Engine.step = lambda self: time.sleep(1000)
+    with pytest.raises(DeploymentError, match="ranks 0 and 1 give different logits"):
+        LLM(folder, data_parallel_size=2)
+    LLM(folder, data_parallel_size=2, rank_timeout=10).generate(["one", "two"])
+
+
 def raises(folder):
     LLM(folder)
     raise SystemExit(3)
 
 
-def late():
-    if os.environ["PMI_RANK"] == "1":
-        time.sleep(1000)
+def absent(rank):
+    if os.environ["PMI_RANK"] == rank:
+        time.sleep(1000 * int(rank))
+        sys.exit()
     LLM("any", rank_timeout=2)
 
 

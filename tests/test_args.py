@@ -62,7 +62,6 @@ def test_other_spellings():
         ({"world_size": 2, "tensor_parallel_size": 3}, "mean the same, and differ"),
         ({"world_size": 0}, "is for DemoLLM"),
         ({"runtime": "demollm", "data_parallel_size": 2}, "runs one replica"),
-        ({"world_size": 4, "moe_expert_parallel_size": 2}, "Leave moe_expert_parallel_size unset"),
         ({"devices": [0, 0]}, "a GPU of its own"),
         ({"devices": "0,1", "device": "cpu"}, "Give only one of them"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),

@@ -1,5 +1,6 @@
 """Messages, links and the watch over ranks, with threads as the ranks."""
 
+import itertools
 import pickle
 import socket
 import struct
@@ -166,6 +167,21 @@ def test_a_silent_rank_is_lost_even_while_nothing_is_asked_of_it():
     two._closed.set()
     with pytest.raises(RankError, match=r"waiting for rank 2\."):
         crew.check(patience=30)
+
+
+def test_a_rank_whose_work_stands_still_is_lost():
+    crew, moving, stuck = recruited(timeout=0.5)
+    moving.progress, stuck.progress = itertools.count().__next__, lambda: 3
+    with pytest.raises(RankError, match=r"waiting for rank 2\."):
+        crew.check(patience=30)
+
+
+def test_posted_orders_wait_in_turn_for_a_rank_that_does_not_read():
+    crew, rank = recruited(1)
+    with closing(crew):
+        crew.post(large := bytes(2**23))
+        crew.post("next")
+        assert list(itertools.islice(rank, 2)) == [large, "next"]
 
 
 def test_a_library_that_waits_for_a_dead_rank_is_left_behind():

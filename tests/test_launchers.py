@@ -116,8 +116,17 @@ def test_the_job_has_the_exit_status_of_the_script(checkpoint):
 
 
 @heavy
-def test_a_rank_that_never_comes_times_out():
-    with running(*launcher("mpich", 2), *scenario("late")) as job:
+def test_replicas_with_other_weights_are_refused_and_one_that_hangs_times_out(checkpoint, tmp_path):
+    tiny.save(tmp_path, rms_norm_eps=0.1)
+    with running(*launcher("mpich", 2), *scenario("bad_replicas", checkpoint, tmp_path)) as job:
+        assert job.status(seconds=240) != 0
+        assert "RequestError: Timed out after 10 s of waiting for rank 1" in job.output
+
+
+@heavy
+@pytest.mark.parametrize("rank", [0, 1], ids=["rank 0 ends early", "rank 1 is late"])
+def test_a_rank_that_never_comes_times_out(rank):
+    with running(*launcher("mpich", 2), *scenario("absent", rank)) as job:
         assert job.status(seconds=120) != 0
         assert "Not every rank of mpirun has called LLM" in job.output
 

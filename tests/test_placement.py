@@ -37,6 +37,8 @@ def test_ranks_divide_the_cores_and_the_memory_of_their_own_host(monkeypatch, tm
 
     assert shares([seat(), seat(), seat(), seat("b")]) == [(2, 4), (2, 4), (2, 4), (8, 12)]
     assert shares([seat(), seat()], num_threads=7) == [(7, 6)] * 2
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    assert shares([seat(), seat()]) == [(4, 6)] * 2
     bound = [seat(cpus=range(8)), seat(cpus=range(8, 16))]
     assert shares(bound) == [(8, 6)] * 2
     (tmp_path / "cpu.max").write_text("600000 100000")

@@ -1,5 +1,6 @@
 """Ranks that an LLM starts itself."""
 
+import gc
 import os
 import signal
 import threading
@@ -84,6 +85,16 @@ def test_replicas_answer_as_one_engine_does(checkpoint):
         tiny.generate(llm, prompts, max_tokens=1)
         assert [tiny.generate(llm, [*prompts[i], 1]).cached_tokens for i in (2, 0, 1, 1)] == [96] * 4
 
+        if (child := os.fork()) == 0:
+            refusals = 0
+            for _ in range(2):
+                try:
+                    llm.generate_async("x")
+                except RuntimeError as error:
+                    refusals += "fork" in str(error)
+            os._exit(refusals)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
         streams = [llm.generate_async([1, 2], ENDLESS, streaming=True) for _ in range(2)]
         for stream in streams:
             next(stream).abort()
@@ -126,6 +137,27 @@ def test_a_frozen_rank_times_out_and_another_llm_goes_on(checkpoint, reference):
             llm.generate_async([1, 2], ENDLESS).result(timeout=60)
         assert_gone([other])
         tiny.assert_follows(reference, tiny.generate(second, [1, 2], logprobs=1), 1e-3)
+
+
+@heavy
+def test_an_llm_that_is_collected_inside_its_own_step_ends_all_the_same(checkpoint):
+    llm = LLM(checkpoint, world_size=2)
+    processes, engine, dropped = others(llm), llm._executor._thread, threading.Event()
+    llm.cycle = llm
+    llm.generate_async([1], SamplingParams(logits_processor=lambda *_: (dropped.wait(), gc.collect(), None)[2]))
+    del llm
+    dropped.set()
+    engine.join(30)
+    assert not engine.is_alive()
+    assert_gone(processes)
+
+
+@heavy
+def test_a_fault_of_the_network_is_not_blamed_on_the_model(checkpoint, monkeypatch):
+    monkeypatch.setenv("AUTODEPLOY_CPU_TRANSPORT", "gloo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    with pytest.raises(RankError, match="absent0"):
+        LLM(checkpoint, world_size=2)
 
 
 def test_a_rank_that_dies_while_the_model_is_captured_stops_the_start(checkpoint, monkeypatch):

@@ -41,6 +41,7 @@ class Executor:
         self._lock = threading.RLock()  # Re-entrant, since the garbage collector may call `shutdown` at any point.
         self._stopped: str | None = None  # Why no more requests are taken.
         self.failure: BaseException | None = None
+        self._num_steps = 0
         self.on_failure: Callable[[BaseException], None] = lambda error: None
         self._thread = threading.Thread(target=self._serve, args=(engine,), name="autodeploy-engine", daemon=True)
         self._thread.start()
@@ -67,6 +68,10 @@ class Executor:
 
     def abort(self, request_id: int) -> None:
         self._orders.put(lambda engine: engine.abort(request_id))
+
+    def progress(self) -> int | None:
+        """The steps so far, or None while it has no work."""
+        return self._num_steps if self._open else None
 
     def fail(self, error: Exception) -> None:
         """Stops the engine, even while it is idle."""
@@ -96,6 +101,7 @@ class Executor:
             with torch.no_grad():
                 while self._take_orders(engine):
                     engine.step()
+                    self._num_steps += 1
         except RankError as error:  # The job has logged it.
             self.failure, self._stopped = error.with_traceback(None), str(error)
         except BaseException as error:

@@ -34,11 +34,12 @@ class Follower:
         """Until the leader hangs up."""
         handlers = (self.open, self.connect, self.load, self.measure, self.allocate, self.forward, self.profile)
         by_name = {handler.__name__: handler for handler in handlers}
+        handler = None
         try:
             for order in self._orders:
-                by_name[order["order"]](order)
+                (handler := by_name[order["order"]])(order)
         except Exception as error:
-            self._orders.report(error)
+            self._orders.report(error, ends_job=handler in (self.connect, self.forward, self.profile))
             if self._peers:  # Its device may be waiting for a collective that cannot end now.
                 self._peers.abort()
         finally:

@@ -27,9 +27,10 @@ def usable_threads(root: Path = Path("/"), sharing: tuple[int, int] = (1, 1)) ->
 
     `sharing` counts the processes that divide the mask among them, and those that divide the quota.
     """
-    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(stated):
-        return min(int(stated), 256)
-    limits = [psutil.cpu_count(logical=False) or 1, 256]
+    stated = int(text) if (text := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else 0
+    if stated and sharing == (1, 1):
+        return min(stated, 256)
+    limits = [psutil.cpu_count(logical=False) or 1, 256, stated or 256]
     if hasattr(os, "sched_getaffinity"):
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         limits[0] = len({(*_words(root / topology.format(cpu)), cpu)[0] for cpu in os.sched_getaffinity(0)})

@@ -8,6 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from autodeploy.args import MAX_RANKS, LlmArgs
 from autodeploy.distributed import wire
 from autodeploy.distributed.crew import Crew
@@ -23,8 +26,10 @@ from autodeploy.engine.router import Router
 from autodeploy.engine.team import Team
 from autodeploy.errors import DeploymentError, OptionError
 from autodeploy.factories import ModelFactory
+from autodeploy.graph import verify
 from autodeploy.processing import Processed
 from autodeploy.report import Report
+from autodeploy.step import StepInput
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +52,12 @@ class Ranks:
     def deploy(self, factory: ModelFactory, make_example: Callable[[], Processed] | None) -> Deployment:
         """This rank's replica, once all are ready."""
         deployment = deploy(self.args, factory, make_example, self._form_teams(factory))
-        self._await_replicas(deployment)
+        try:
+            if self._crews[1:]:
+                self._await_replicas(deployment)
+        except BaseException:
+            deployment.program.close()
+            raise
         return deployment
 
     def _form_teams(self, factory: ModelFactory) -> Team:
@@ -77,15 +87,22 @@ class Ranks:
 
     def _await_replicas(self, deployment: Deployment) -> None:
         """Lowers the deployment's limits to those that every replica meets."""
-        report = deployment.report
+        report, expected = deployment.report, sample_logits(deployment)
         for crew in self._crews[1:]:
-            ((rank, (other, max_num_tokens)),) = crew.answers(patient=True).items()
+            ((rank, (other, max_num_tokens, logits)),) = crew.answers(patient=True).items()
             for name in ("mode", "takes_images", "vocab_size", "weight_dtype"):
                 if getattr(other, name) != getattr(report, name):
                     raise DeploymentError(
                         f"The replicas differ: {name} is {getattr(report, name)!r} on rank 0, and"
                         f" {getattr(other, name)!r} on rank {rank}. Give all hosts the same checkpoint and packages."
                     )
+            try:
+                verify.compare(logits, expected, deployment.program.precision)
+            except (DeploymentError, RuntimeError):
+                raise DeploymentError(
+                    f"The replicas on ranks 0 and {rank} give different logits. Give all hosts the same checkpoint,"
+                    " and pin a Hub model with revision."
+                ) from None
             report.ranks += other.ranks
             report.max_logprob_error = max(report.max_logprob_error or 0, other.max_logprob_error)
             report.max_seq_len = min(report.max_seq_len, other.max_seq_len)
@@ -95,13 +112,16 @@ class Ranks:
 
     def executor(self, deployment: Deployment) -> GenerationExecutor:
         local = Executor(Engine(deployment))
-        if self._crews:
-            self._crews[0].on_failure(local.fail)
+        self.on_failure(local.fail)
         if self.args.data_parallel_size == 1:
             return local
         cache = deployment.args.kv_cache_config
         replicas: list[GenerationExecutor] = [local, *map(RemoteExecutor, self._crews[1:])]
         return Router(replicas, cache.tokens_per_block, deployment.num_pages if cache.enable_block_reuse else 0)
+
+    def on_failure(self, callback: Callable[[Exception], None]) -> None:
+        if self._crews:
+            self._crews[0].on_failure(callback)
 
     def close(self) -> None:
         """Ranks that a launcher started stay for the next LLM."""
@@ -111,6 +131,17 @@ class Ranks:
             crew.close()
         if isinstance(self._job, SpawnedJob):
             self._job.close()
+
+
+@torch.no_grad()
+def sample_logits(deployment: Deployment) -> Tensor:
+    """Each replica is verified against its own files. Equal logits for a few tokens show that those are the same."""
+    step = StepInput(deployment.args.kv_cache_config.tokens_per_block)
+    token_ids = [(7 + 101 * place) % deployment.vocab_size for place in range(min(8, deployment.report.max_seq_len))]
+    step.add(token_ids, 0, [0], 1, deployment.position_axes)
+    logits = deployment.program.forward(step).to("cpu", copy=True)
+    deployment.program.forget(0)
+    return logits
 
 
 def _with_world_size(args: LlmArgs, launched: LaunchedJob | None) -> LlmArgs:
@@ -130,6 +161,8 @@ def _with_world_size(args: LlmArgs, launched: LaunchedJob | None) -> LlmArgs:
         logger.warning(
             "%s leaves %d of the job's %d ranks idle.", wanted, launched.size - size * replicas, launched.size
         )
+    if args.moe_expert_parallel_size not in (None, -1, size):
+        raise OptionError(f"Experts are spread over all of world_size={size}. Leave moe_expert_parallel_size unset.")
     if size > 1 and args.mode == "transformers":
         raise OptionError(f'mode="transformers" cannot split a model over {size} ranks. data_parallel_size works.')
     return args

@@ -42,7 +42,7 @@ class RemoteExecutor:
             if self._stopped:
                 raise RuntimeError("The LLM was shut down. Make a new LLM.")
             self._open |= {request.id: request.send for request in requests}
-        self._crew.tell({"order": "submit", "requests": portable})
+        self._crew.post({"order": "submit", "requests": portable})
 
     def _deliver(self, request_id: int, update: Update) -> None:
         with self._lock:
@@ -59,14 +59,14 @@ class RemoteExecutor:
 
     def abort(self, request_id: int) -> None:
         if not self._crew.failure:
-            self._crew.tell({"order": "abort", "id": request_id})
+            self._crew.post({"order": "abort", "id": request_id})
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self._stopped:
             with self._asking:
-                self._crew.tell({"order": "stats"})
-                records = [record for answer in self._crew.answers().values() for record in answer]
+                self._crew.post({"order": "stats"})
+                records = [record for answer in self._crew.answers(patient=True).values() for record in answer]
             if records or not self._open or time.monotonic() >= deadline:
                 return records
             time.sleep(0.02)
@@ -90,7 +90,7 @@ def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None) 
         if not executor.failure:  # Rank 0 hears of that once, with its cause.
             orders.note((request_id, update))
 
-    executor.on_failure = orders.report
+    executor.on_failure, orders.progress = partial(orders.report, ends_job=True), executor.progress
     for order in orders:
         if order["order"] == "submit":
             for request in order["requests"]:

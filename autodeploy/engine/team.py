@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,10 @@ from autodeploy.step import StepInput
 logger = logging.getLogger(__name__)
 
 wire.allow(Limits, StepInput, RankReport)
+
+# Collectives of two teams on the same GPUs could start in different orders on different ranks, and never end.
+_teams_on_gpus: set["Team"] = set()
+_turn = threading.RLock()
 
 
 class Team:
@@ -77,8 +81,7 @@ class Team:
 
     def load(self, plans: list[Plan], read: Callable[..., Tensor], limits: Limits) -> Program:
         if self.size > 1:
-            self.peers = wiring.connect_leader(self.crew, [p.rank for p in self.places], self.target, self._transport)
-            self.crew.on_failure(lambda _, peers=self.peers: peers.abort())  # type: ignore[misc]
+            self._connect()
             self.crew.on_note = lambda rank, wanted: self.crew.tell(read(*wanted), [rank]) if wanted else None
         order = {"order": "load", "limits": limits, "max_batch_size": self.target.args.max_batch_size}
         for place, plan in zip(self.places[1:], plans[1:], strict=True):
@@ -87,6 +90,31 @@ class Team:
             plans[0], Constants(plans[0].tensors, read, limits.max_seq_len), limits, self.peers
         )
         return self._own if self.size == 1 else TeamProgram(self, self._own)
+
+    def _connect(self) -> None:
+        try:
+            with self.turn():
+                ranks = [place.rank for place in self.places]
+                peers = self.peers = wiring.connect_leader(self.crew, ranks, self.target, self._transport)
+        except Exception as error:
+            self.crew.check(patience=1)
+            self.crew.fail(failure := RankError(f"The ranks cannot connect to each other ({describe(error)})."))
+            raise failure from error
+        self.crew.on_failure(lambda _: peers.abort())
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """For all that runs collectives. While there are other teams on GPUs, it ends only when they have."""
+        if self.size == 1 or self.target.device.type != "cuda":
+            yield
+            return
+        with _turn:
+            for other in () if self in _teams_on_gpus else _teams_on_gpus:
+                torch.cuda.current_stream(other.target.device).synchronize()
+            _teams_on_gpus.add(self)
+            yield
+            if len(_teams_on_gpus) > 1:
+                torch.cuda.current_stream(self.target.device).synchronize()
 
     def settle_cache(self, most_pages: int, count_pages: Callable[[int], int]) -> int:
         """Gives all ranks their final cache. `count_pages` says how many pages so many free bytes allow."""
@@ -100,10 +128,11 @@ class Team:
         return num_pages
 
     def _on_all(self, order: dict[str, Any], own_part: Callable[[], Any]) -> list[Any]:
-        self.crew.tell(order)
-        with self.crew.waiting_for(self.absent):
-            own = own_part()
-        return [own, *self.crew.answers().values()]
+        with self.turn():
+            self.crew.tell(order)
+            with self.crew.waiting_for(self.absent):
+                own = own_part()
+            return [own, *self.crew.answers().values()]
 
     def absent(self) -> list[int]:
         known = [self.places[index].rank for index in self.peers.absent()] if self.peers else []
@@ -112,6 +141,8 @@ class Team:
     def close(self) -> None:
         peers, self.peers = self.peers, None
         self.crew.close()
+        with _turn if self in _teams_on_gpus else nullcontext():
+            _teams_on_gpus.discard(self)
         if peers:
             peers.close()
 
@@ -136,20 +167,11 @@ def share_sampled(peers: Peers, program: Program, count: int, sampled: Tensor | 
 class TeamProgram(Program):
     """The leader's part of the model, in step with those of the others."""
 
-    # Collectives of two teams on the same GPUs could start in different orders on different ranks, and never end.
-    _on_gpus: ClassVar[set["TeamProgram"]] = set()
-    _turn = threading.Lock()
-
     def __init__(self, team: Team, own: Program) -> None:
         self._team, self._crew, self._own = team, team.crew, own
         self.device, self.kernels, self.precision = own.device, own.kernels, own.precision
         self.weight_bytes, self.pytorch_ops = own.weight_bytes, own.pytorch_ops
         self.upload, self.download = own.upload, own.download  # type: ignore[method-assign]
-        if own.device.type == "cuda":
-            with self._turn:
-                for other in self._on_gpus:
-                    other._own.fence()()
-                self._on_gpus.add(self)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -165,19 +187,16 @@ class TeamProgram(Program):
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         assert self._team.peers
-        with self._turn if self in self._on_gpus else nullcontext(), self._together():
+        with self._team.turn(), self._together():
             count = 0 if sampled is None else len(sampled)
             self._crew.tell({"order": "forward", "step": step, "sampled": count, "watched": bool(self.watcher)})
             if count:
                 share_sampled(self._team.peers, self._own, count, sampled)
             self._own.watcher = self.watcher
-            logits = self._own.forward(step, sampled)
-            if len(self._on_gpus) > 1:
-                self._own.fence()()
-        return logits
+            return self._own.forward(step, sampled)
 
     def profile(self, step: StepInput) -> dict[str, float]:
-        with self._together():
+        with self._team.turn(), self._together():
             self._crew.tell({"order": "profile", "step": step})
             return self._own.profile(step)
 
@@ -194,7 +213,6 @@ class TeamProgram(Program):
         return watched if self.device.type == "cuda" else wait
 
     def close(self) -> None:
-        self._on_gpus.discard(self)
         try:
             self._own.close()  # CUDA graphs hold on to their communicator, so they go first.
         finally:
