@@ -157,6 +157,7 @@ def _serve_launched(launcher: Launcher, serve: Serve, timeout: float) -> NoRetur
         orders = Orders(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)
         _leave_signals_to_rank_0()
         if serve(orders):
+            _flush()
             launcher.finish()
             status = 0
     except KeyboardInterrupt:
@@ -209,8 +210,12 @@ def _meet(launcher: Launcher, timeout: float) -> set[bytes]:
         timer.cancel()
 
 
-def _exit(status: int) -> NoReturn:
+def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
+
+
+def _exit(status: int) -> NoReturn:
+    _flush()
     os._exit(status)

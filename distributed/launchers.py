@@ -1,6 +1,8 @@
 """The programs that start ranks for us: mpirun and torchrun. They bring the ranks their first word of each other."""
 
+import ctypes
 import os
+import sys
 from abc import ABC, abstractmethod
 from datetime import timedelta
 from typing import Any
@@ -21,7 +23,7 @@ class Launcher(ABC):
     def all_gather(self, data: bytes) -> list[bytes]: ...
 
     def finish(self) -> None:  # noqa: B027
-        """Before a rank other than the first exits without the interpreter's clean-up."""
+        """For a rank that is about to exit with success, and without the interpreter's clean-up. It need not return."""
 
 
 class Mpirun(Launcher):
@@ -40,11 +42,16 @@ class Mpirun(Launcher):
         if "OMPI_COMM_WORLD_SIZE" in os.environ:  # mpi4py would prefer the mpich wheel's, where that is installed.
             os.environ.setdefault("MPI4PY_LIBMPI", os.pathsep.join(["libmpi.so.40", "libmpi.40.dylib", "libmpi.so"]))
         try:
+            import mpi4py
+
+            if "mpi4py.MPI" not in sys.modules:
+                mpi4py.rc(initialize=False, finalize=True)
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise RankError(f"MPI does not load ({describe(error)}). {advice}") from error
-        if not MPI.Is_initialized():
-            MPI.Init_thread()
+        if not MPI.Is_initialized():  # mpi4py's own call holds the GIL while it waits, so nothing could time it out.
+            ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+            MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
         if (size := MPI.COMM_WORLD.Get_size()) != self.size:
             raise RankError(f"mpirun started {self.size} ranks, but the MPI library sees {size}. {advice}")
         return MPI
@@ -53,6 +60,8 @@ class Mpirun(Launcher):
         from mpi4py import MPI
 
         MPI.Finalize()
+        # MPICH signs off in one of C's exit handlers. Without that, mpirun kills rank 0 and loses its exit status.
+        ctypes.PyDLL(None).exit(0)
 
 
 class Torchrun(Launcher):
