@@ -1,6 +1,7 @@
 """Scripts that tests run under a launcher: scenarios.py FUNCTION ARGUMENT... Like many, it has no `__main__` guard."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -135,6 +136,7 @@ def own_factory(folder):
 def serve(folder, transport="", timeout="300"):
     """Keeps the ranks busy until something ends the job."""
     os.environ["AUTODEPLOY_CPU_TRANSPORT"] = transport
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Tests that run in the background ignore it.
     llm = LLM(folder, world_size=2, rank_timeout=float(timeout))
     tiny.generate(llm, PROMPTS, max_tokens=2)
     print("Ranks:", *(rank.pid for rank in llm.report.ranks))
