@@ -13,6 +13,7 @@ from autodeploy.cli.bench import WORKLOADS, seconds
 ROUNDS = {"decode": 7, "prefill": 7, "batch": 1}
 ENGINES = {  # The transport, and the options.
     "1 rank, 1 core": ("", {"world_size": 1}),
+    "1 rank, 2 cores": ("", {"world_size": 1, "num_threads": 2}),
     "2 ranks, shared memory": ("shared", {"world_size": 2}),
     "2 ranks, MPI": ("mpi", {"world_size": 2}),
     "2 replicas": ("", {"data_parallel_size": 2}),
@@ -23,7 +24,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     engines = {}
     for name, (transport, options) in ENGINES.items():
         os.environ["AUTODEPLOY_CPU_TRANSPORT"] = transport
-        engines[name] = LLM(model, device="cpu", num_threads=1, max_batch_size=32, max_seq_len=1024, **options)
+        engines[name] = LLM(model, device="cpu", max_batch_size=32, max_seq_len=1024, **{"num_threads": 1} | options)
         seconds(engines[name], 2, 16, 4)
     print(f"| workload | {' | '.join(engines)} |\n|{'---|' * (len(engines) + 1)}")
     for workload, (requests, tokens_in, tokens_out) in WORKLOADS.items():
@@ -35,7 +36,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
         print(f"| {workload} | {' | '.join(cells)} |", flush=True)
     held = [[rank.weight_bytes for rank in llm.report.ranks] for llm in engines.values()]
-    print("Each rank's share of the weights of one:", ", ".join(f"{count / held[0][0]:.1%}" for count in held[1]))
+    print("Each rank's share of the weights of one:", ", ".join(f"{count / held[0][0]:.1%}" for count in held[2]))
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import os
 import secrets
+import select
 import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -57,6 +59,13 @@ class Link:
     def receive(self) -> Any:
         header_size, body_size = _SIZES.unpack(self._read(_SIZES.size))
         return wire.decode(self._read(header_size), self._read(body_size))
+
+    def linger(self, seconds: float) -> None:
+        """Keeps this core awake until a message is there, but no longer than this."""
+        poll, deadline = select.poll(), time.monotonic() + seconds
+        poll.register(self.socket, select.POLLIN)
+        while not poll.poll(0) and time.monotonic() < deadline:
+            os.sched_yield()
 
     def send_bytes(self, header: bytes, blobs: list[memoryview] | None = None) -> None:
         frame = b"".join([_SIZES.pack(len(header), sum(map(len, blobs or ()))), header, *(blobs or ())])

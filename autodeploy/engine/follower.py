@@ -18,6 +18,8 @@ from autodeploy.ops.collective import Peers
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 
+_BETWEEN_STEPS_SECONDS = 0.002  # The leader samples meanwhile. A core that has slept would hold up the next step.
+
 
 class Follower:
     """It has a method for each order. It never sees the model's code run, a request or a token that it must choose."""
@@ -100,6 +102,7 @@ class Follower:
         sampled = share_sampled(self._peers, self._program, order["sampled"]) if order["sampled"] else None
         self._program.watcher = (lambda *_: None) if order["watched"] else None  # So that all run op by op, or none.
         self._program.forward(order["step"], sampled)
+        self._orders.link.linger(_BETWEEN_STEPS_SECONDS)
 
     def profile(self, order: dict[str, Any]) -> None:
         assert self._program
