@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. docs/server.md describes it."""

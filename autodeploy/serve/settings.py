@@ -1,0 +1,26 @@
+"""What the server is told, beside the options of its LLM."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = "localhost"
+    port: int = 8000  # 0 takes a free one.
+    served_model_name: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    chat_template: str | None = None  # Its text.
+    tool_parser: str | None = None  # None finds one from the tokenizer.
+    reasoning_parser: str | None = None
+
+    max_queued_requests: int = 1024  # Beyond those that run.
+    max_body_bytes: int = 32 * 2**20
+    max_n: int = 128
+    drain_seconds: float = 30
+
+    max_images: int = 16
+    max_image_bytes: int = 20 * 2**20
+    image_fetch_seconds: float = 10
+    allow_private_image_urls: bool = False
+    allowed_image_folder: Path | None = None
