@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         RequestError,
     )
     from autodeploy.factories import ExportInfo, ModelFactory, ModelFactoryRegistry
+    from autodeploy.guided import GuidedDecodingParams
     from autodeploy.inputs import ADInputProcessor
     from autodeploy.llm import LLM, DemoLLM
     from autodeploy.outputs import CompletionOutput, Logprob
@@ -33,6 +34,7 @@ __all__ = [
     "DemoLLM",
     "DeploymentError",
     "ExportInfo",
+    "GuidedDecodingParams",
     "KvCacheConfig",
     "LlmArgs",
     "Logprob",
@@ -50,6 +52,7 @@ __all__ = [
 # Searched in order, lightest first: importing PyTorch takes seconds.
 _MODULES = (
     "errors",
+    "guided",
     "outputs",
     "report",
     "sampling_params",
