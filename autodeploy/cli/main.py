@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from autodeploy import __version__
-from autodeploy.cli import options
+from autodeploy.cli import options, serve_flags
 from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import AutoDeployError
 
@@ -42,6 +42,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     options.add_sampling_flags(chat, max_tokens=1024)
 
+    serve = command("serve", "Answer OpenAI's API over HTTP. It takes the flags and the YAML file of trtllm-serve.")
+    serve.allow_abbrev = False
+    serve_flags.add_serve_flags(serve)
+
     inspect = command("inspect", "Show the report, one layer before and after the passes, and the time per op.")
     inspect.add_argument("--json", action="store_true", help="print all of it as JSON")
 
@@ -68,8 +72,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = parser.parse_known_args(argv)
     if args.command == "generate" and not any(word.startswith("-") for word in rest):
         args.prompts += rest  # argparse takes no positional argument after a flag.
-    elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    elif rest:  # Flags are named without their values, since one may be a key.
+        flags = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
     logging.basicConfig(format="autodeploy: %(message)s")
     logging.getLogger("autodeploy").setLevel(logging.INFO if args.verbose else logging.WARNING)
     try:

@@ -12,9 +12,10 @@ def count(text: str) -> int:
     return int(text)
 
 
-_SWITCH = {"action": "store_true", "default": None}
-_ENGINE: dict[str, dict[str, Any]] = {
-    "revision": {"help": "a branch, tag or commit on the Hub"},
+Flags = dict[str, dict[str, Any]]  # For each name, the arguments of `add_argument`, and under "also" its other names.
+SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
+_ENGINE: Flags = {
+    "revision": {"also": ["hf_revision"], "help": "a branch, tag or commit on the Hub"},
     "tokenizer": {"help": "a name or folder, if not the model's own"},
     "device": {"help": "auto, cpu, cuda or cuda:N"},
     "dtype": {"help": "auto, float32, float16 or bfloat16"},
@@ -30,10 +31,10 @@ _ENGINE: dict[str, dict[str, Any]] = {
     "data_parallel_size": {"type": int, "metavar": "M", "help": "copies of the model, each on --world-size ranks"},
     "devices": {"metavar": "0,1", "help": "the GPUs for the ranks of a host"},
     "rank_timeout": {"type": float, "metavar": "SECONDS", "help": "after which a silent rank counts as lost"},
-    "trust_remote_code": {**_SWITCH, "help": "run the code that comes with the checkpoint"},
-    "skip_loading_weights": {**_SWITCH, "help": "use random weights"},
+    "trust_remote_code": {**SWITCH, "help": "run the code that comes with the checkpoint"},
+    "skip_loading_weights": {**SWITCH, "help": "use random weights"},
 }
-_SAMPLING: dict[str, dict[str, Any]] = {
+_SAMPLING: Flags = {
     "temperature": {"type": float, "metavar": "T", "help": "without this, --top-k or --top-p, decoding is greedy"},
     "top_k": {"type": int, "metavar": "K"},
     "top_p": {"type": float, "metavar": "P"},
@@ -44,12 +45,14 @@ _SAMPLING: dict[str, dict[str, Any]] = {
 }
 
 
-def _add(group: Any, flags: dict[str, dict[str, Any]]) -> None:
-    for name, settings in flags.items():  # TensorRT-LLM's flags have underscores.
-        group.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), **settings)
+def add_flags(group: Any, flags: Flags) -> None:
+    for name, settings in flags.items():
+        names = [name, *settings.get("also", ())]
+        spellings = dict.fromkeys(f"--{word.replace('_', dash)}" for word in names for dash in "-_")  # As TensorRT-LLM.
+        group.add_argument(*spellings, **{key: value for key, value in settings.items() if key != "also"})
 
 
-def _given(args: argparse.Namespace, flags: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
     return {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
 
 
@@ -57,17 +60,17 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
     parser.add_argument("-v", "--verbose", action="store_true", help="log each stage of the start")
     group = parser.add_argument_group("engine")
-    group.add_argument("--config", action="append", metavar="FILE", help="YAML with any option of LLM; flags beat it")
-    _add(group, _ENGINE)
+    config = {"action": "append", "metavar": "FILE", "help": "YAML with any option of LLM; flags beat it"}
+    add_flags(group, {"config": config | {"also": ["extra_llm_api_options"]}} | _ENGINE)
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     length = {"type": int, "default": max_tokens, "metavar": "N", "help": f"the longest answer (default: {max_tokens})"}
-    _add(parser.add_argument_group("sampling"), {"max_tokens": length} | _SAMPLING)
+    add_flags(parser.add_argument_group("sampling"), {"max_tokens": length} | _SAMPLING)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"model": args.model, **_given(args, _ENGINE), **({"yaml_extra": args.config} if args.config else {})}
+    return {"model": args.model, **given(args, _ENGINE), **({"yaml_extra": args.config} if args.config else {})}
 
 
 def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -84,4 +87,4 @@ def user_message(text: str, image_parts: list[dict[str, Any]]) -> dict[str, Any]
 
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
-    return SamplingParams(max_tokens=args.max_tokens, **_given(args, _SAMPLING))
+    return SamplingParams(max_tokens=args.max_tokens, **given(args, _SAMPLING))

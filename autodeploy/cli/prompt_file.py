@@ -1,12 +1,11 @@
 """Reads a file with one prompt on each line."""
 
-import io
 import json
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autodeploy.cli.text_file import read_text
 from autodeploy.errors import OptionError
 
 
@@ -18,19 +17,7 @@ class Entry:
 
 def read_prompts(name: str) -> list[Entry]:
     """JSON Lines if the name says so, or if it does not say .txt and the first line is a JSON object. Else text."""
-    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise OptionError(
-            f"{name!r}, line {line}: this is not {error.encoding} text. Save the file as UTF-8."
-        ) from None
-    lines = {
-        number: line.removesuffix("\n")
-        for number, line in enumerate(io.StringIO(text, newline=None), 1)
-        if line.strip()
-    }
+    lines = {number: line for number, line in enumerate(read_text(name).split("\n"), 1) if line.strip()}
     if not lines:
         raise OptionError(f"{name!r} holds no prompt.")
     suffix, first = Path(name).suffix.lower(), next(iter(lines.values())).lstrip()

@@ -1,0 +1,101 @@
+"""autodeploy serve"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import autodeploy
+from autodeploy.args import LlmArgs, merged
+from autodeploy.cli import options, serve_flags
+from autodeploy.cli.text_file import read_text
+from autodeploy.errors import OptionError, describe
+from autodeploy.serve.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.getLogger("autodeploy").setLevel(serve_flags.LOG_LEVELS[args.log_level])
+    settings, llm_options = configure(args)
+    from autodeploy.serve.run import serve
+
+    return serve(lambda: autodeploy.LLM(**llm_options), settings)
+
+
+def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]:
+    """Checks all that it can before a port is taken or a model loads."""
+    if refused := options.given(args, serve_flags.REFUSED):
+        raise OptionError(f"This server does not support {_as_flags(refused)}. Leave that out.")
+    if hints := options.given(args, serve_flags.HINTS):
+        logger.info("Passed over, as hints for TensorRT-LLM's own engine: %s", _as_flags(hints))
+    for folder in args.custom_module_dirs or ():
+        _import_package(folder)
+    llm_options = _llm_options(args)
+    LlmArgs(**llm_options)
+    return _settings(args), llm_options
+
+
+def _as_flags(names: dict[str, Any]) -> str:
+    return ", ".join(f"--{name}" for name in names)
+
+
+def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Only what was stated: a default would hide a file's value, or a launcher's number of ranks."""
+    stated = options.engine_options(args) | options.given(args, serve_flags.ENGINE)
+    if cache := options.given(args, serve_flags.KV_CACHE):
+        stated["kv_cache_config"] = {name.removeprefix("kv_cache_"): value for name, value in cache.items()}
+    for assignment in args.set or ():
+        stated = merged(stated, _as_options(assignment))
+    return stated
+
+
+def _as_options(assignment: str) -> dict[str, Any]:
+    path, equals, text = assignment.partition("=")
+    if not equals:
+        raise OptionError(f"--set {assignment!r} needs a value, as in --set kv_cache_config.max_tokens=4096.")
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise OptionError(f"The value of --set {path!r} is not YAML ({describe(error)}).") from None
+    for name in reversed(path.split(".")):
+        value = {name: value}
+    return value
+
+
+def _settings(args: argparse.Namespace) -> ServerSettings:
+    stated = options.given(args, serve_flags.SETTINGS)
+    if (key := stated.setdefault("api_key", os.environ.get(serve_flags.KEY_VARIABLE))) is not None and not key.strip():
+        raise OptionError(
+            f"The API key is empty. Give one, or leave out both --api-key and {serve_flags.KEY_VARIABLE}."
+        )
+    if "chat_template" in stated:
+        stated["chat_template"] = _template_text(stated["chat_template"])
+    return ServerSettings(**{name: value for name, value in stated.items() if (name, value) not in _FOUND})
+
+
+_FOUND = [("tool_parser", "auto"), ("reasoning_parser", "auto")]
+
+
+def _template_text(source: str) -> str:
+    text = read_text(source) if os.path.exists(source) else source
+    if "{{" not in text and "{%" not in text:
+        raise OptionError(f"--chat_template {source!r} is neither a Jinja template nor the name of a file with one.")
+    return text
+
+
+def _import_package(folder: Path) -> None:
+    sys.path.append(str(folder.parent))  # It stays, for the ranks that import a factory from there.
+    try:
+        module = importlib.import_module(folder.name)
+    except Exception as error:
+        raise OptionError(f"--custom_module_dirs: {str(folder)!r} does not import ({describe(error)}).") from error
+    if not module.__file__ or Path(module.__file__).resolve().parent != folder:
+        raise OptionError(
+            f"--custom_module_dirs: {str(folder)!r} needs an __init__.py, and a name no other module has."
+        )
