@@ -113,9 +113,12 @@ def _read_file(source: str, settings: ServerSettings) -> bytes:
             raise _Refused("names a file on another host. Write file:///path.")
         source = unquote(url.path)
     folder = Path(os.path.realpath(settings.allowed_image_folder))
-    path = Path(os.path.realpath(folder / source))
+    try:  # Without `strict`, a loop of links would leave the links after it unresolved.
+        path = Path(os.path.realpath(folder / source, strict=True))
+    except OSError:
+        path = None
     # One text for all cases, so that it does not tell which files exist outside.
-    if not path.is_relative_to(folder) or not os.path.isfile(path):
+    if path is None or not path.is_relative_to(folder) or not path.is_file():
         raise _Refused("is no file in the server's --allowed_image_folder.")
     try:
         with path.open("rb") as file:
