@@ -5,14 +5,41 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
 
 from autodeploy.errors import RequestError
 from autodeploy.outputs import CompletionOutput, Update
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class _Alarm:
+    """Wakes the tasks of one event loop. A step has news for many, and each call into a loop is a system call."""
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Future[None]] = deque()
+        self._is_ringing = False
+
+    def ring(self, waiter: "asyncio.Future[None]") -> None:
+        self._due.append(waiter)
+        if not self._is_ringing:
+            self._is_ringing = True
+            try:
+                waiter.get_loop().call_soon_threadsafe(self._wake)
+            except RuntimeError:  # The loop has closed.
+                self._due.clear()
+                self._is_ringing = False
+
+    def _wake(self) -> None:
+        self._is_ringing = False  # First, so that a waiter who comes too late for this round rings again.
+        while self._due:
+            if not (waiter := self._due.popleft()).done():
+                waiter.set_result(None)
+
+
+_alarms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Alarm] = WeakKeyDictionary()
 
 
 class Mailbox:
@@ -22,7 +49,7 @@ class Mailbox:
         self.updates: deque[Update] = deque()
         self.closed = False
         self.changed = threading.Condition()
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: list[tuple[_Alarm, asyncio.Future[None]]] = []
 
     def put(self, update: Update) -> None:
         with self.changed:
@@ -30,9 +57,8 @@ class Mailbox:
             self.closed = update.finished
             self.changed.notify_all()
             waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            with suppress(RuntimeError):  # Its loop has closed.
-                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+        for alarm, waiter in waiters:
+            alarm.ring(waiter)
 
     def is_ready(self) -> bool:
         return self.closed or bool(self.updates)
@@ -41,13 +67,10 @@ class Mailbox:
         with self.changed:
             if self.is_ready():
                 return
-            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            loop = asyncio.get_running_loop()
+            alarm, waiter = _alarms.get(loop) or _alarms.setdefault(loop, _Alarm()), loop.create_future()
+            self._waiters.append((alarm, waiter))
         await waiter
-
-
-def _wake(waiter: "asyncio.Future[None]") -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 class RequestOutput:
@@ -121,6 +144,14 @@ class RequestOutput:
                 return self
         raise StopAsyncIteration
 
+    def catch_up(self) -> None:
+        """Adds the updates that have already come to this step of iteration. An error among them waits for the next."""
+        updates = self._mailbox.updates
+        if updates:
+            with self._mailbox.changed:
+                while updates:
+                    self._apply(updates.popleft())
+
     def _has_ended(self) -> bool:
         if self._error:
             raise self._error
@@ -132,14 +163,14 @@ class RequestOutput:
             self._mailbox.changed.wait_for(self._mailbox.is_ready, timeout)
             if not self._mailbox.updates:
                 return False
+            for output in self.outputs:
+                output._last_text_len, output._last_token_ids_len = len(output.text), len(output.token_ids)
+                output._last_logprobs_len = len(output.logprobs)
             self._apply(self._mailbox.updates.popleft())
         self._has_ended()
         return True
 
     def _apply(self, update: Update) -> None:
-        for output in self.outputs:
-            output._last_text_len, output._last_token_ids_len = len(output.text), len(output.token_ids)
-            output._last_logprobs_len = len(output.logprobs)
         for new in update.outputs:
             output = self.outputs[new.index]
             output.text += new.text

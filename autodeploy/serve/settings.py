@@ -11,6 +11,7 @@ class ServerSettings:
     served_model_name: str | None = None
     api_key: str | None = field(default=None, repr=False)
     chat_template: str | None = None  # Its text.
+    allow_request_chat_template: bool = False
     tool_parser: str | None = None  # None finds one from the tokenizer.
     reasoning_parser: str | None = None
 

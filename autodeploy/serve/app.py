@@ -1,0 +1,38 @@
+"""Puts the routes together."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from autodeploy import LLM, __version__
+from autodeploy.serve import chat, completions, status, tokens
+from autodeploy.serve.errors import as_api_error
+from autodeploy.serve.guard import Guard
+from autodeploy.serve.service import Service
+from autodeploy.serve.settings import ServerSettings
+
+
+def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
+    """From here on, no prompt of `llm` may name a file. Routes find `llm`, `settings` and `service` in `app.state`."""
+    if hasattr(llm.input_processor, "allow_paths"):  # A factory's own may lack it. `resolve_images` lets no path by.
+        llm.input_processor.allow_paths = False
+    app = FastAPI(
+        title="autodeploy",
+        version=__version__,
+        docs_url=None,  # These two pages load their scripts from other sites.
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"description": "The request is refused."}},
+        exception_handlers={HTTPException: _refusal, RequestValidationError: _refusal},  # `Guard` answers all others.
+    )
+    app.state.llm, app.state.settings, app.state.service = llm, settings, Service(llm, settings)
+    app.add_middleware(Guard, settings=settings)
+    app.include_router(chat.router)
+    app.include_router(completions.router)
+    app.include_router(tokens.router)
+    app.include_router(status.router)
+    return app
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()

@@ -1,0 +1,164 @@
+"""/v1/chat/completions. `start_chat` and `Chat` know nothing of HTTP, and serve the Responses API too."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from autodeploy import CompletionOutput
+from autodeploy.serve.conversation import chat_prompt, is_slow, with_special_tokens
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.logprobs import chat_logprobs
+from autodeploy.serve.parsing import AnswerPlan, ToolCallDelta
+from autodeploy.serve.protocol import ChatRequest
+from autodeploy.serve.replies import EventStream, chunks, envelope
+from autodeploy.serve.service import CurrentService, Generation, Service
+from autodeploy.serve.wire import JsonResponse
+
+router = APIRouter()
+
+
+@dataclass(slots=True)
+class ChatDelta:
+    """What is new in one answer. Without `stream`, that is all of it."""
+
+    index: int
+    content: str
+    reasoning: str
+    tool_calls: list[ToolCallDelta]
+    logprobs: list[dict[str, Any]] | None
+    finish_reason: str | None  # "stop", "length" or "tool_calls"
+    stop_reason: str | int | None
+
+
+class Chat:
+    """A chat that has started. Iterating gives the deltas of each step."""
+
+    def __init__(self, request: ChatRequest, generation: Generation, plan: AnswerPlan) -> None:
+        self.request, self.generation = request, generation
+        self._parsers = [plan.parser(generation.results[0].prompt_token_ids) for _ in range(request.n)]
+        self._calls_tools = [False] * request.n
+
+    async def __aiter__(self) -> AsyncIterator[list[ChatDelta]]:
+        async for news in self.generation:
+            is_much = self.request.logprobs and not self.request.stream
+            yield await asyncio.to_thread(self._deltas, news) if is_much else self._deltas(news)
+
+    def _deltas(self, news: list[CompletionOutput]) -> list[ChatDelta]:
+        deltas = []
+        for new in news:
+            index, logprobs = new.index, None
+            parsed = self._parsers[index].feed(new.text, new.finish_reason is not None)
+            self._calls_tools[index] |= bool(parsed.tool_calls)
+            reason = "tool_calls" if new.finish_reason == "stop" and self._calls_tools[index] else new.finish_reason
+            if self.request.logprobs:
+                vocabulary = self.generation.service.vocabulary
+                logprobs = chat_logprobs(vocabulary, new.token_ids, new.logprobs, self.request.top_logprobs)
+            deltas.append(
+                ChatDelta(index, parsed.content, parsed.reasoning, parsed.tool_calls, logprobs, reason, new.stop_reason)
+            )
+        return deltas
+
+
+async def start_chat(service: Service, request: ChatRequest) -> Chat:
+    """Raises for a bad request. The work stops when the calling task ends, as it does when a client hangs up."""
+    if (answer_format := service.answer_format) is None:
+        raise ApiError(400, "A chat needs a tokenizer. Start the server without skip_tokenizer_init.")
+    generation = service.admit(request.num_sequences(service.settings.max_n))
+    choice = request.tool_choice or ("auto" if request.tools else "none")
+    if request.prompt_token_ids is None:
+        prompt = await chat_prompt(service, request, shows_tools=choice != "none")
+    else:  # The messages go along, so that pictures in them are refused.
+        messages = [message.model_dump(exclude_unset=True) for message in request.messages]
+        prompt = {"prompt_token_ids": request.prompt_token_ids, "messages": messages}
+
+    def start() -> Chat:
+        plan = answer_format.plan(request.tool_dicts(), choice, request.parallel_tool_calls, request.guided_decoding())
+        params = request.sampling_params(
+            service.llm.report.vocab_size,
+            max_tokens=request.max_completion_tokens or request.max_tokens,
+            logprobs=request.top_logprobs if request.logprobs else None,
+            guided_decoding=plan.guided_decoding,
+            skip_special_tokens=request.skip_special_tokens and plan.skip_special_tokens,
+        )
+        is_framed = request.add_special_tokens and request.prompt_token_ids is None
+        inputs = with_special_tokens(service, prompt) if is_framed else prompt
+        generation.submit(inputs, params, request.stream, request.cache_salt)
+        return Chat(request, generation, plan)
+
+    return await service.in_thread(start, is_slow(request) or request.response_format is not None)
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(request: ChatRequest, service: CurrentService) -> Response:
+    chat = await start_chat(service, request)
+    if request.stream:
+        head = envelope("chatcmpl", "chat.completion.chunk", service.model_name)
+        return EventStream(chunks(head, _streamed_choices(chat), chat.generation, request.stream_options))
+    role, echo = _opening(request)
+    choices = [_choice(delta, "message", _message(delta, role, echo)) async for deltas in chat for delta in deltas]
+    head = envelope("chatcmpl", "chat.completion", service.model_name)
+    return JsonResponse(head | {"choices": choices, "usage": chat.generation.usage()})
+
+
+def _opening(request: ChatRequest) -> tuple[str, str]:
+    """Who speaks, and what `echo` repeats: the last message, if it is that speaker's."""
+    if not request.messages:
+        return "assistant", ""
+    last = request.messages[-1]
+    role = last.role if request.add_generation_prompt is False or request.continue_final_message else "assistant"
+    if not request.echo or last.role != role:
+        return role, ""
+    if isinstance(last.content, list):
+        return role, "\n".join(part["text"] for part in last.content if part.get("type") == "text")
+    return role, last.content or ""
+
+
+async def _streamed_choices(chat: Chat) -> AsyncIterator[list[dict[str, Any]]]:
+    role, echo = _opening(chat.request)
+    choices = [
+        {"index": index, "delta": {"role": role, "content": echo}, "logprobs": None, "finish_reason": None}
+        for index in range(chat.request.n)
+    ]
+    async for deltas in chat:
+        for delta in deltas:
+            fields: dict[str, Any] = {"content": delta.content} if delta.content else {}
+            if delta.reasoning:
+                fields["reasoning_content"] = delta.reasoning
+            if delta.tool_calls:
+                fields["tool_calls"] = [{"index": call.index, **_call(call)} for call in delta.tool_calls]
+            if fields or delta.logprobs or delta.finish_reason:
+                choices.append(_choice(delta, "delta", fields))
+        yield choices
+        choices = []
+
+
+def _choice(delta: ChatDelta, key: str, fields: dict[str, Any]) -> dict[str, Any]:
+    logprobs = None if delta.logprobs is None else {"content": delta.logprobs}
+    choice = {"index": delta.index, key: fields, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+    if delta.finish_reason:
+        choice["stop_reason"] = delta.stop_reason
+    return choice
+
+
+def _call(call: ToolCallDelta) -> dict[str, Any]:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _message(delta: ChatDelta, role: str, echo: str) -> dict[str, Any]:
+    calls: dict[int, dict[str, Any]] = {}
+    for call in delta.tool_calls:
+        if call.index in calls:
+            calls[call.index]["function"]["arguments"] += call.arguments
+        else:
+            calls[call.index] = _call(call)
+    message: dict[str, Any] = {"role": role, "content": echo + delta.content or (None if calls else "")}
+    if delta.reasoning:
+        message["reasoning_content"] = delta.reasoning
+    if calls:
+        message["tool_calls"] = list(calls.values())
+    return message

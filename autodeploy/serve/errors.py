@@ -1,0 +1,71 @@
+"""Errors as a client sees them: TensorRT-LLM's flat fields, and OpenAI's `error` object beside them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from autodeploy.errors import AutoDeployError
+from autodeploy.serve.wire import JsonResponse
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {  # By status: TensorRT-LLM's style, and OpenAI's.
+    401: ("AuthenticationError", "authentication_error"),
+    403: ("PermissionDeniedError", "permission_error"),
+    404: ("NotFoundError", "invalid_request_error"),
+    429: ("RateLimitError", "rate_limit_error"),
+    500: ("InternalServerError", "server_error"),
+    503: ("ServiceUnavailableError", "server_error"),
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param = status, message, param
+        self.headers = dict(_HEADERS.get(status, {}))
+
+    def body(self) -> dict[str, Any]:
+        flat_type, openai_type = _TYPES.get(self.status, ("BadRequestError", "invalid_request_error"))
+        shared = {"message": self.message, "param": self.param}
+        nested = shared | {"type": openai_type, "code": None}
+        return {"object": "error", **shared, "type": flat_type, "code": self.status, "error": nested}
+
+    def response(self) -> JsonResponse:
+        return JsonResponse(self.body(), self.status, self.headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """What to tell the client of any exception. One that nobody expected is logged, and its text is withheld."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestValidationError | ValidationError):
+        return _invalid_body(error.errors())
+    if isinstance(error, HTTPException):
+        result = ApiError(error.status_code, f"{error.detail.rstrip('.')}.")
+        result.headers |= error.headers or {}
+        return result
+    if isinstance(error, AutoDeployError):
+        if isinstance(error, ValueError):
+            return ApiError(400, str(error).replace("SamplingParams.", ""))
+        logger.warning("A request has failed: %r", str(error))
+        return ApiError(500, str(error))
+    logger.error("A request has failed.", exc_info=error)
+    return ApiError(500, "The server has failed on this request. Its log has the cause.")
+
+
+def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    problem = max(problems, key=lambda problem: len(problem["loc"]))  # Of a union's forms, the one that got furthest.
+    if problem["type"] == "json_invalid":
+        return ApiError(400, f"The body is not valid JSON: {problem['ctx']['error']}.")
+    # pydantic also puts the names of a union's forms in a location, such as "list[int]".
+    steps = [str(step)[:80] for step in problem["loc"] if step not in ("body", "str") and "[" not in str(step)]
+    message, param = problem["msg"].removeprefix("Value error, ").rstrip("."), ".".join(steps) or None
+    if param is None and problem["type"] != "value_error":
+        message = "The body must be a JSON object"
+    return ApiError(400, f"{param}: {message}." if param else f"{message}.", param)

@@ -1,0 +1,247 @@
+"""The bodies of requests: OpenAI's fields, and TensorRT-LLM's with its defaults."""
+
+import json
+import logging
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from autodeploy import GuidedDecodingParams, SamplingParams
+from autodeploy.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # Else a million bad items would make a million errors.
+TokenIds = Items[StrictInt]
+
+MAX_STOPS = 64  # The engine looks for each after every token, while all other requests wait.
+MAX_STOP_LENGTH = 256
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+# Fields of OpenAI, TensorRT-LLM and vLLM that would change the answer, with what to use instead.
+_REFUSED = {
+    **dict.fromkeys(("suffix", "audio", "web_search_options", "lora_request", "disaggregated_params"), ""),
+    **dict.fromkeys(("prompt_embeds", "mm_processor_kwargs", "allowed_token_ids", "bad_words"), ""),
+    **dict.fromkeys(("functions", "function_call"), " Use tools and tool_choice."),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), " Use response_format."),
+    "structured_outputs": " Use response_format.",
+    "prompt_logprobs": " Use echo and logprobs on /v1/completions.",
+}
+_HINTS = {"user", "metadata", "store", "service_tier", "prediction", "prompt_cache_key", "safety_identifier"}
+_MAX_WARNINGS = 100
+_warned_of: set[str] = set()
+
+
+class Body(BaseModel):
+    """Null means the default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class StreamOptions(Body):
+    include_usage: bool = True
+    continuous_usage_stats: bool = False
+
+
+class ResponseFormat(Body):
+    model_config = ConfigDict(extra="allow")  # A structural tag has several forms.
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf", "structural_tag"]
+    json_schema: dict[str, Any] | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    regex: str | None = None
+    ebnf: str | None = None
+    format: dict[str, Any] | None = None
+
+    def guided_decoding(self) -> GuidedDecodingParams | None:
+        match self.type:
+            case "text":
+                return None
+            case "json_object" if self.schema_ is None:
+                return GuidedDecodingParams(json_object=True)
+            case "json" | "json_object":
+                return GuidedDecodingParams(json=self._needed("schema", self.schema_))
+            case "json_schema":
+                return GuidedDecodingParams(json=_unwrapped(self._needed("json_schema", self.json_schema)))
+            case "regex":
+                return GuidedDecodingParams(regex=self._needed("regex", self.regex))
+            case "ebnf":
+                return GuidedDecodingParams(grammar=self._needed("ebnf", self.ebnf))
+            case "structural_tag":
+                tag = {"format": self.format} if self.format else self._needed("format", self.model_extra or None)
+                return GuidedDecodingParams(structural_tag=json.dumps({"type": self.type, **tag}))
+
+    def _needed(self, name: str, value: T | None) -> T:
+        if value is None:
+            raise InvalidRequestError(f"A response_format of the type {self.type!r} needs the key {name!r}.")
+        return value
+
+
+def _unwrapped(json_schema: dict[str, Any]) -> Any:
+    """OpenAI puts the schema beside a name. TensorRT-LLM takes it bare."""
+    if "schema" in json_schema:
+        return json_schema["schema"]
+    if "name" in json_schema and json_schema.keys() <= {"name", "description", "strict"}:
+        raise InvalidRequestError("response_format.json_schema needs the key 'schema'.")
+    return json_schema
+
+
+class _Sampling(Body):
+    """The fields that `SamplingParams` has under the same names. It checks their ranges."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    n: int = Field(1, ge=1)
+    best_of: int | None = Field(None, ge=1)
+    temperature: float = 1
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    seed: int | None = None
+    repetition_penalty: float = Field(1, ge=1e-6, le=1e6)  # Beyond these, logits overflow.
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    prompt_ignore_length: int = 0
+    stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: TokenIds = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    use_beam_search: bool = False
+    length_penalty: float = 1
+    early_stopping: bool = False
+    top_p_min: float = 0
+
+
+class GenerationRequest(_Sampling):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    logit_bias: dict[int, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
+    response_format: ResponseFormat | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _check_unknown_fields(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _REFUSED and value:
+                raise ValueError(f"{name} is not supported; leave it out.{_REFUSED[name]}")
+            if name not in _HINTS and name[:80] not in _warned_of and len(_warned_of) < _MAX_WARNINGS:
+                _warned_of.add(name[:80])
+                logger.warning("A request has the unknown field %r, which is ignored.", name[:80])
+        return self
+
+    def num_sequences(self, max_n: int) -> int:
+        if (count := max(self.n, self.best_of or 1)) > max_n:
+            raise InvalidRequestError(f"n and best_of may be at most {max_n}. Send several requests, or raise --max_n.")
+        return count
+
+    def guided_decoding(self) -> GuidedDecodingParams | None:
+        return self.response_format.guided_decoding() if self.response_format else None
+
+    def sampling_params(self, vocab_size: int, **changes: Any) -> SamplingParams:
+        fields = {name: getattr(self, name) for name in _Sampling.model_fields}
+        fields |= {"stop": self.stop or None, "embedding_bias": self._bias(vocab_size), "return_perf_metrics": True}
+        return SamplingParams(**fields | changes)
+
+    def _bias(self, vocab_size: int) -> Any:
+        if not self.logit_bias:
+            return None
+        import numpy
+
+        bias = numpy.zeros(vocab_size, numpy.float32)
+        for token, value in self.logit_bias.items():
+            if not 0 <= token < vocab_size:
+                raise InvalidRequestError(
+                    f"logit_bias has the token id {token}, outside the vocabulary (0 to {vocab_size - 1})."
+                )
+            bias[token] = value
+        return bias
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | TokenIds | Items[str] | Items[TokenIds]
+    logprobs: int | None = Field(None, ge=0)
+    detokenize: bool = True
+    return_context_logits: bool = False
+
+    def prompts(self) -> list[Any]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_batch else [self.prompt]
+
+
+class Function(Body):
+    model_config = ConfigDict(extra="allow")
+
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(BaseModel):
+    """Its other keys, such as `reasoning_content`, reach the template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | Items[dict[str, Any]] | None = None
+    tool_calls: Items[dict[str, Any]] | None = None
+
+
+class Conversation(Body):
+    """The fields that shape a chat's prompt."""
+
+    messages: Items[Message] = []
+    tools: Items[Tool] = []
+    documents: Items[dict[str, str]] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+
+    def tool_dicts(self) -> list[dict[str, Any]]:
+        return [tool.model_dump(exclude_none=True) for tool in self.tools]
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    prompt_token_ids: TokenIds | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    add_special_tokens: bool = False
+    modalities: Items[Literal["text"]] = ["text"]
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true.")
+        return self
+
+
+class TokenizeRequest(Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: TokenIds
+    skip_special_tokens: bool = False

@@ -1,0 +1,130 @@
+"""The life of a server: bind, load, serve, drain."""
+
+import asyncio
+import errno
+import gc
+import logging
+import math
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from autodeploy.errors import OptionError, describe
+from autodeploy.serve.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from autodeploy import LLM
+
+logger = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 1  # For errors to reach the clients. A launcher's job ends 3 s after it has lost a rank.
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection, so none sends on one that closes.
+
+
+def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
+    """Returns the exit status. Under a launcher, only rank 0 may come here, since each caller takes the port."""
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(bound) for bound in bind(settings.host, settings.port)]
+        llm = stack.enter_context(make_llm())
+        server = Server(llm, settings)
+        gc.collect()
+        gc.freeze()  # A full collection would walk all that has been loaded, while every stream waits.
+        server.run(sockets)
+        if llm.failure:
+            logger.error("The server ends, because its engine has stopped (%s).", describe(llm.failure))
+        return 1 if llm.failure else 0
+
+
+def bind(host: str, port: int) -> list[socket.socket]:
+    """Holds the port on each address of `host`. Until the server listens, connections are refused."""
+    sockets: list[socket.socket] = []
+    problem: Exception | None = None
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        for family, kind, protocol, _, address in dict.fromkeys(found):
+            port = sockets[0].getsockname()[1] if sockets else port
+            try:
+                sockets.append(_bound(socket.socket(family, kind, protocol), (address[0], port, *address[2:])))
+            except OSError as error:
+                if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # As ::1 is, without IPv6.
+                    raise
+                problem = error
+        if sockets:
+            return sockets
+    except (OSError, UnicodeError) as error:
+        problem = error
+    for bound in sockets:
+        bound.close()
+    raise OptionError(f"Cannot listen on {host!r}, port {port} ({problem}). Choose another --host or --port.")
+
+
+def _bound(new: socket.socket, address: tuple[object, ...]) -> socket.socket:
+    try:
+        new.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # A former server's connections may linger.
+        new.bind(address)
+        new.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)  # Else another could bind it while we load.
+    except OSError:
+        new.close()
+        raise
+    return new
+
+
+class Server(uvicorn.Server):
+    """uvicorn stops listening on a signal, and waits for the open requests. This adds a deadline and a watch."""
+
+    def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
+        from autodeploy.serve.app import create_app  # It imports PyTorch, and a taken port should show at once.
+
+        app = create_app(llm, settings)
+        super().__init__(
+            uvicorn.Config(
+                app,
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=logger.isEnabledFor(logging.INFO),
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            )
+        )
+        self.llm, self.settings, self.service = llm, settings, app.state.service
+        self._deadline = math.inf  # When the requests that are still open get an error.
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        for bound in sockets:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        await super().startup(sockets)
+        host = f"[{self.settings.host}]" if ":" in self.settings.host else self.settings.host or "localhost"
+        url = f"http://{host}:{sockets[0].getsockname()[1]}"
+        print(f"Serving {self.service.model_name} at {url}", file=sys.stderr, flush=True)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the drain. A second SIGTERM does not: a launcher may pass on one that all have got."""
+        is_impatient = self.should_exit and sig == signal.SIGINT
+        self._deadline = min(self._deadline, time.monotonic() + (0 if is_impatient else self.settings.drain_seconds))
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if self.llm.failure:
+            await asyncio.sleep(_LAST_WORDS_SECONDS)  # Meanwhile, /health says why.
+            return True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not (draining.done() or self.llm.failure) and time.monotonic() < self._deadline:
+            await asyncio.wait([draining], timeout=0.1)
+        self.service.stop()
+        await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):  # Their clients do not read, or are still sending.
+            connection.transport.abort()
+        await draining
