@@ -1,9 +1,13 @@
 """What form an answer must have. docs/structured.md explains each field."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from autodeploy.errors import OptionError
+
+PROMPT_END_TOKENS = 24  # Enough for a marker of reasoning and the blank lines after it, a byte at a time.
+
+ReasoningState = Literal["ahead", "open", "over"]
 
 
 @dataclass(kw_only=True, slots=True)
@@ -21,10 +25,27 @@ class GuidedDecodingParams:
             if not isinstance(value := getattr(self, name), str | None):
                 raise OptionError(f"GuidedDecodingParams.{name} must be a string, not {type(value).__name__}.")
         if not isinstance(self.json, str | dict | None) and not hasattr(self.json, "model_json_schema"):
-            raise OptionError("GuidedDecodingParams.json must be a JSON schema, as a dict or text, or a pydantic model.")
-        if len(names := self._given()) > 1:
-            raise OptionError(f"GuidedDecodingParams takes one guide, not {' and '.join(names)}.")
-
-    def _given(self) -> list[str]:
+            raise OptionError("GuidedDecodingParams.json must be a JSON schema, as dict or text, or a pydantic model.")
+        if self.json_object not in (True, False, None):
+            raise OptionError("GuidedDecodingParams.json_object must be True or False. A schema goes in json.")
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return [name for name, value in values.items() if value is not None and value is not False]
+        if len(given := [name for name, value in values.items() if value not in (None, False)]) > 1:
+            raise OptionError(f"GuidedDecodingParams takes one guide, not {' and '.join(given)}.")
+
+
+def as_format(guided: GuidedDecodingParams) -> dict[str, Any] | None:
+    """Any guide but a structural tag, as the part of a structural tag that means the same."""
+    if guided.json_object:
+        return {"type": "json_schema", "json_schema": {"type": "object"}}
+    if guided.json is not None:
+        schema = guided.json if isinstance(guided.json, str | dict) else guided.json.model_json_schema()
+        return {"type": "json_schema", "json_schema": schema}
+    if guided.regex is not None:
+        return {"type": "regex", "pattern": guided.regex}
+    return None if guided.grammar is None else {"type": "grammar", "grammar": guided.grammar}
+
+
+def reasoning_state(prompt_end: str, begin: str, end: str) -> ReasoningState:
+    """A chat template may open the reasoning for the model, or close it to turn it off."""
+    text = prompt_end.rstrip()
+    return "open" if text.endswith(begin.rstrip()) else "over" if text.endswith(end.rstrip()) else "ahead"

@@ -68,6 +68,7 @@ def _lead(orders: Orders) -> None:
     from autodeploy.engine.deploy import deploy
     from autodeploy.engine.detokenizer import Decoder
     from autodeploy.engine.executor import Executor
+    from autodeploy.engine.grammar import Grammars
     from autodeploy.engine.loop import Engine
     from autodeploy.engine.ranks import sample_logits
     from autodeploy.engine.remote import serve_requests
@@ -99,10 +100,11 @@ def _lead(orders: Orders) -> None:
             tokenizer, _, example = open_inputs(args, factory)
         deployment = deploy(args, factory, example, team)
         logits, executor = sample_logits(deployment), Executor(Engine(deployment))
+        grammars = Grammars(tokenizer, deployment.num_logits, is_expected=bool(args.guided_decoding_backend))
         stack.callback(executor.shutdown)
         orders.answer((deployment.report, deployment.args.max_num_tokens, logits))
         del deployment
-        serve_requests(orders, executor, None if tokenizer is None else Decoder.of(tokenizer))
+        serve_requests(orders, executor, None if tokenizer is None else Decoder.of(tokenizer), grammars)
 
 
 if __name__ == "__main__":

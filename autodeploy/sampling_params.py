@@ -3,11 +3,12 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
 from autodeploy.errors import OptionError
+from autodeploy.guided import GuidedDecodingParams
 
 # Fields whose feature does not exist here, with the values besides None that ask for nothing.
 _ONLY: dict[str, tuple[Any, ...]] = {
@@ -21,7 +22,6 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "top_p_reset_ids": (),
     "return_encoder_output": (False,),
     "apply_batched_logits_processor": (False,),
-    "guided_decoding": (),
     "lookahead_config": (),
     "additional_model_outputs": ([],),
 }
@@ -60,6 +60,7 @@ class SamplingParams:
     bad_token_ids: list[int] | None = None
     embedding_bias: Any = None
     logits_processor: Callable[..., Any] | list[Callable[..., Any]] | None = None
+    guided_decoding: GuidedDecodingParams | None = None
 
     end_id: int | None = None
     pad_id: int | None = None
@@ -92,7 +93,6 @@ class SamplingParams:
     top_p_reset_ids: int | None = None
     return_encoder_output: bool = False
     apply_batched_logits_processor: bool = False
-    guided_decoding: Any = None
     lookahead_config: Any = None
     additional_model_outputs: list[str] | None = None
 
@@ -111,6 +111,10 @@ class SamplingParams:
                 raise OptionError(f"SamplingParams.{name} must be {what}{bounds}, not {value!r}.")
             if value is not None:  # NumPy's integers wrap around, and PyTorch takes no huge Python integer.
                 setattr(self, name, (int if kind is Integral else float)(getattr(self, name)))
+        if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
+            raise OptionError("SamplingParams.guided_decoding must be a GuidedDecodingParams.")
+        if self.guided_decoding:
+            replace(self.guided_decoding)  # Checks it again, in case it was edited.
         self._check_lists()
         self._check_combinations()
 

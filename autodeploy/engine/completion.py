@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.engine.detokenizer import Detokenizer
+from autodeploy.engine.grammar import Guide
 from autodeploy.engine.request import Request
 from autodeploy.engine.scheduler import Sequence
 from autodeploy.outputs import CompletionOutput, FinishReason, TokenLogprobs, Update
@@ -36,6 +37,7 @@ class Completion(Sequence):
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.context_logits: list[Tensor] = []
         self.generation_logits: list[Tensor] = []
+        self.guide = request.grammar and Guide(request.grammar)
         self._detokenizer = request.decoder and Detokenizer(request.decoder, prompt)
         self._text = ""  # Only what was not sent yet.
         self._text_starts: list[int] = []  # Where the text of each token that was not sent yet starts in `_text`.
@@ -66,6 +68,8 @@ class Completion(Sequence):
             self.finish("stop", token if token in request.stop_ids else None)
         elif request.stop_words and self.num_generated > (request.params.min_tokens or 0):
             self._look_for_stop_words(start)
+        if self.guide and not self.finish_reason and self.guide.advance(token):
+            self.finish("stop")
         if not self.finish_reason and len(self.token_ids) == self.max_length:
             self.finish("length")
 

@@ -7,14 +7,17 @@ from autodeploy.backends.program import Program
 from autodeploy.engine.completion import Completion
 from autodeploy.engine.request import Request
 from autodeploy.errors import as_request_error
-from autodeploy.sampling_params import as_list
+from autodeploy.sampling_params import SamplingParams, as_list
 
 
 def edits_logits(request: Request) -> bool:
     params = request.params
-    penalised = params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty
     bans = params.min_tokens or params.no_repeat_ngram_size or request.bad_words
-    return bool(penalised or bans or params.logits_processor or request.bias is not None)
+    return bool(_has_penalty(params) or bans or params.logits_processor or request.bias is not None)
+
+
+def _has_penalty(params: SamplingParams) -> bool:
+    return bool(params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty)
 
 
 class LogitsEditor:
@@ -35,7 +38,7 @@ class LogitsEditor:
             self._run_processor(processor, logits)
         if self.bias is not None:
             logits += self.bias
-        if params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty:
+        if _has_penalty(params):
             self._penalise(logits)
         if banned := self._banned():
             logits.index_fill_(0, self._tensor([token for token in banned if token < len(logits)]), -torch.inf)

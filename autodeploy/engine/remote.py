@@ -11,6 +11,7 @@ from autodeploy.distributed import wire
 from autodeploy.distributed.crew import Crew, Orders
 from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.executor import Executor
+from autodeploy.engine.grammar import Grammars
 from autodeploy.engine.media import Media, Tile
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
@@ -80,10 +81,11 @@ class RemoteExecutor:
 def _portable(request: Request) -> Any:
     """Without its functions, which the other side has of its own. The bias is a tensor already."""
     unset: dict[str, Any] = {"send": None, "decoder": bool(request.decoder)}
-    return replace(request, params=replace(request.params, embedding_bias=None), **unset)
+    unset["grammar"] = request.grammar and request.grammar.lark
+    return replace(request, params=replace(request.params, embedding_bias=None, guided_decoding=None), **unset)
 
 
-def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None) -> None:
+def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None, grammars: Grammars) -> None:
     """The replica's side, until rank 0 hangs up."""
 
     def send(request_id: int, update: Update) -> None:
@@ -95,6 +97,7 @@ def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None) 
         if order["order"] == "submit":
             for request in order["requests"]:
                 request.decoder = decoder.for_request(request.params) if decoder and request.decoder else None
+                request.grammar = request.grammar and grammars.of_lark(request.grammar)  # Rank 0 has tried it.
                 request.send, request.arrival_time = partial(send, request.id), time.monotonic()
             executor.submit(order["requests"])
         elif order["order"] == "abort":

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autodeploy.engine.deploy import Deployment
 from autodeploy.engine.detokenizer import Decoder
+from autodeploy.engine.grammar import Grammar, Grammars
 from autodeploy.engine.media import Media
 from autodeploy.errors import InvalidRequestError
 from autodeploy.outputs import Update
@@ -35,6 +36,7 @@ class Request:
     bad_words: list[list[int]]
     bias: Tensor | None
     media: Media | None = None
+    grammar: Grammar | None = None
     arrival_time: float = field(default_factory=time.monotonic)
 
 
@@ -48,6 +50,7 @@ class RequestBuilder:
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
         self.decoder = None if tokenizer is None else Decoder.of(tokenizer)
+        self.grammars = Grammars(tokenizer, self.num_logits, is_expected=bool(self.args.guided_decoding_backend))
 
     def build(
         self,
@@ -85,6 +88,7 @@ class RequestBuilder:
             bad_words=[word for word in bad_words if word and word[-1] < self.num_logits] + [[t] for t in bad_ids],
             bias=self._bias(params.embedding_bias),
             media=self.lay_out(prompt, multimodal_data, salt) if multimodal_data else None,
+            grammar=self.grammars.compile(params.guided_decoding, prompt) if params.guided_decoding else None,
         )
 
     def _max_length(self, length: int, params: SamplingParams) -> int:

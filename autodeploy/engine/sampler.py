@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.engine.completion import Completion
+from autodeploy.engine.masks import Masker
 from autodeploy.engine.penalties import LogitsEditor, edits_logits
 from autodeploy.engine.scheduler import Chunk
 from autodeploy.errors import RequestError, as_request_error
@@ -75,6 +77,10 @@ class Sampler:
         self.program = program
         self._editors: dict[Completion, LogitsEditor] = {}
 
+    @cached_property
+    def _masker(self) -> Masker:
+        return Masker(self.program)
+
     def add(self, completion: Completion) -> None:
         if edits_logits(completion.request):
             self._editors[completion] = LogitsEditor(completion, self.program)
@@ -86,6 +92,7 @@ class Sampler:
         """All earlier tokens of these completions must be known by now. Those that have ended are passed over."""
         outcomes, rows, settings, end = [], list[int](), list[Settings](), 0
         unedited: list[tuple[Outcome, Chunk[Completion], Tensor]] = []
+        guided: dict[int, Completion] = {}
         for chunk in chunks:
             completion, params, end = chunk.sequence, chunk.sequence.request.params, end + chunk.num_logits
             if not chunk.num_logits or completion.finish_reason:
@@ -97,11 +104,16 @@ class Sampler:
                 outcome.row = len(rows)
                 rows.append(end - 1)
                 settings.append(_settings(completion))
+                if completion.guide:
+                    guided[end - 1] = completion
                 if editor := self._editors.get(completion):
                     try:
                         editor(logits[end - 1])
                     except Exception as error:
                         outcome.error = as_request_error(error, "Editing the request's logits")
+        if guided and (failures := self._masker(logits, guided)):  # Last, so that no edit can lift a ban.
+            for outcome in outcomes:
+                outcome.error = outcome.error or failures.get(outcome.completion.request)
         drawn = logits if len(rows) == len(logits) else logits[self._upload(rows, torch.long)]
         table = torch.tensor(settings, dtype=torch.float32) if any(row.temperature for row in settings) else None
         tokens = self.program.sample(drawn, table)

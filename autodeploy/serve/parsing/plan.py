@@ -1,0 +1,140 @@
+"""From a model and a request's tools to the guide that it runs under and the parser of its answers."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autodeploy import GuidedDecodingParams
+from autodeploy.errors import InvalidRequestError
+from autodeploy.guided import PROMPT_END_TOKENS, ReasoningState, as_format, reasoning_state
+from autodeploy.serve.parsing import enforce
+from autodeploy.serve.parsing.declared import SchemaParser, TemplateParser, declared_reasoning
+from autodeploy.serve.parsing.deltas import AnswerParser, any_of
+from autodeploy.serve.parsing.forms import LLAMA3, PLAIN, PYTHON_TAG, call_form, reasoning_form
+from autodeploy.serve.parsing.reader import Expected, FormParser
+from autodeploy.serve.parsing.tools import Tool, read_choice, read_tools
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AnswerPlan:
+    guided_decoding: GuidedDecodingParams | None
+    skip_special_tokens: bool
+    parser: Callable[[list[int]], AnswerParser]  # From the prompt's token ids, a new one for each answer.
+
+
+class AnswerFormat:
+    """How one model answers. A form that is named wins over the tokenizer's own, and that over the chat template's."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | None = None,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        templates = chat_template or getattr(tokenizer, "chat_template", None) or ""
+        template = "".join(templates.values()) if isinstance(templates, dict) else templates
+        self._tokenizer, self._form = tokenizer, call_form(template, tool_parser)
+        self._reasoning = reasoning_form(template, reasoning_parser)
+        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
+        self._added = {token.content for token in added}
+        self._special = {token.content for token in added if token.special}
+        self._special.update(getattr(tokenizer, "all_special_tokens", ()))
+        self._any_special, self._any_added = any_of(self._special), any_of(self._added)
+        self._has_template = self._has_schema = self._has_warned = False
+        if hasattr(tokenizer, "get_response_parser") and tokenizer.response_template:
+            self._reasoning = self._reasoning or declared_reasoning(tokenizer.response_template)
+            self._has_template = not (tool_parser or (self._form and reasoning_parser))
+        elif getattr(tokenizer, "response_schema", None):
+            self._has_schema = not self._form  # It cannot stream.
+
+    def plan(
+        self,
+        tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        guided: GuidedDecodingParams | None = None,
+    ) -> AnswerPlan:
+        """The arguments are those of OpenAI's chat API, and `guided` is its response_format."""
+        offered = read_tools(tools)
+        allowed, is_needed = read_choice(tool_choice, offered)
+        is_single = parallel_tool_calls is False or isinstance(tool_choice, dict)
+        is_own_tag = guided is not None and guided.structural_tag is not None
+        content = guided and as_format(guided)
+        is_strict = any(tool.is_strict for tool in allowed.values())
+        is_declared = self._has_template or self._has_schema
+        body: enforce.Format | None = content
+        if is_own_tag:
+            if is_needed or is_strict or (allowed and is_single):
+                raise InvalidRequestError(
+                    "A structural tag is the whole grammar of an answer. It cannot go with a required or named"
+                    " tool_choice, strict tools or parallel_tool_calls=false."
+                )
+        elif allowed and is_declared and not self._form and not is_needed:
+            if is_strict or content:
+                raise InvalidRequestError(
+                    "This model's own form of tool calls can be read but not enforced. So tool_choice='auto' cannot go"
+                    " with strict tools or response_format. Remove those, or set tool_choice to 'required'."
+                )
+        elif is_needed or (allowed and (is_strict or is_single or content)):
+            body = self._with_calls(list(allowed.values()), is_needed, is_single, content)
+        elif offered and not allowed and not content and self._form and self._form.begin in self._added:
+            body = {"type": "any_text", "excludes": [self._form.begin]}
+        if allowed and not (is_needed or self._form or is_declared or self._has_warned):
+            self._has_warned = True
+            logger.warning("This model's form of tool calls is not known, so calls may come as text. See tool_parser.")
+        if body and (self._reasoning or body is not content):
+            guided = self._guide(body)
+        if is_declared and not body:
+            return AnswerPlan(guided, False, lambda prompt: self._declared_parser(prompt, allowed, is_single))
+        return self._plan_by_form(guided, Expected(self._reasoning, self._form or PLAIN, allowed, bool(content)))
+
+    def _with_calls(
+        self, tools: list[Tool], is_needed: bool, is_single: bool, content: enforce.Format | None
+    ) -> enforce.Format:
+        form = self._form or PLAIN
+        is_single = is_single or form.is_single
+        if not is_needed and form.body != "xml":  # Nothing was promised of their arguments, so no schema may fail.
+            tools = [tool if tool.is_strict else replace(tool, parameters={}) for tool in tools]
+        write = enforce.calls if is_needed or content else enforce.text_or_calls
+        options = [write(form, tools, is_single), *([content] if content and not is_needed else [])]
+        if form is LLAMA3 and PYTHON_TAG in self._added:
+            options.append(enforce.sequence(PYTHON_TAG, enforce.calls(form, tools, is_single)))
+        return enforce.either(*options)
+
+    def _guide(self, body: enforce.Format) -> GuidedDecodingParams:
+        if form := self._reasoning:
+            body = enforce.sequence({"type": "reasoning", "begin": form.begin, "end": form.end}, body)
+        try:
+            tag = json.dumps({"type": "structural_tag", "format": body}, ensure_ascii=False, separators=(",", ":"))
+        except RecursionError:
+            raise InvalidRequestError("A schema is nested too deeply.") from None
+        return GuidedDecodingParams(structural_tag=tag)
+
+    def _plan_by_form(self, guided: GuidedDecodingParams | None, expected: Expected) -> AnswerPlan:
+        reasoning = expected.reasoning
+        markers = (expected.form.markers if expected.tools else []) + (
+            [reasoning.begin, reasoning.end] if reasoning else []
+        )
+        needs_special = any(token in marker for token in self._special for marker in markers)
+        # Under the caller's guide, what looks like a special token is text that the guide asks for.
+        hidden = self._any_special if needs_special and not expected.is_guided else None
+
+        def parser(prompt: list[int]) -> AnswerParser:
+            state: ReasoningState = "over"
+            if reasoning:
+                end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
+                state = reasoning_state(end, reasoning.begin, reasoning.end)
+            return FormParser(expected, state, hidden) if reasoning or expected.tools else AnswerParser()
+
+        return AnswerPlan(guided, not needs_special, parser)
+
+    def _declared_parser(self, prompt: list[int], tools: dict[str, Tool], is_single: bool) -> AnswerParser:
+        options = (tools, is_single, self._any_special, (self._form or PLAIN).has_short_ids)
+        if self._has_template:
+            return TemplateParser(self._tokenizer, prompt, *options)
+        return SchemaParser(self._tokenizer, self._any_added, *options)

@@ -1,0 +1,88 @@
+"""The tools of a request, checked."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from autodeploy.errors import InvalidRequestError, suggestion
+
+NAME = r"[\w.:/-]{1,128}"
+NOTES = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: dict[str, Any]  # A JSON schema.
+    is_strict: bool
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        return self.parameters.get("properties", {})
+
+    def alternatives(self, name: str) -> list[dict[str, Any]]:
+        """The schemas that a parameter may follow, each of one type as far as that can be told."""
+        result = []
+        for schema in map(self._resolved, _branches(self._resolved(self.properties.get(name)))):
+            kinds = schema.get("type")
+            result += [schema | {"type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
+        return result
+
+    def _resolved(self, schema: Any) -> dict[str, Any]:
+        match schema:
+            case {"$ref": str(reference)} if schema.keys() <= {"$ref", *NOTES}:
+                group, _, name = reference.removeprefix("#/").partition("/")
+                if isinstance(known := self.parameters.get(group), dict) and isinstance(known.get(name), dict):
+                    return known[name]
+        return schema if isinstance(schema, dict) else {}
+
+
+def _branches(schema: dict[str, Any]) -> list[Any]:
+    is_union = isinstance(schema.get("anyOf"), list) and schema.keys() <= {"anyOf", *NOTES}
+    return schema["anyOf"] if is_union else [schema]
+
+
+def listed_strings(schema: dict[str, Any]) -> list[str]:
+    """The values of a schema that lists them, if all are strings."""
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed if isinstance(listed, list) and all(isinstance(value, str) for value in listed) else []
+
+
+def read_tools(tools: list[dict[str, Any]] | None) -> dict[str, Tool]:
+    result: dict[str, Tool] = {}
+    for number, item in enumerate(tools or ()):
+        match item:
+            case {"function": {"name": str(name)} as function} if item.get("type", "function") == "function":
+                parameters = function.get("parameters") or {"properties": {}}
+            case _:
+                raise InvalidRequestError(f"Tool {number} must have the type 'function', and a function with a name.")
+        if not re.fullmatch(NAME, name):
+            raise InvalidRequestError(f"The name of tool {number} must have 1 to 128 letters, digits or signs of _-.:/")
+        if name in result:
+            raise InvalidRequestError(f"Two tools are named {name!r}. Rename one.")
+        match {"type": "object", "properties": {}, "required": []} | parameters if isinstance(parameters, dict) else 0:
+            case {"type": "object", "properties": dict(), "required": list()}:
+                result[name] = Tool(name, parameters, bool(function.get("strict")))
+            case _:
+                raise InvalidRequestError(f"The parameters of the tool {name!r} must be the JSON schema of an object.")
+    return result
+
+
+def read_choice(choice: str | dict[str, Any] | None, tools: dict[str, Tool]) -> tuple[dict[str, Tool], bool]:
+    """The tools that may be called, and whether one must be."""
+    match choice:
+        case "none":
+            return {}, False
+        case None | "auto":
+            return tools, False
+        case "required" if tools:
+            return tools, True
+        case "required":
+            raise InvalidRequestError("tool_choice='required' needs tools.")
+        case {"function": {"name": str(name)}} if name in tools:
+            return {name: tools[name]}, True
+        case {"function": {"name": str(name)}}:
+            raise InvalidRequestError(
+                f"tool_choice names {name!r:.130}, which is not in tools.{suggestion(name, tools)}"
+            )
+    raise InvalidRequestError("tool_choice must be 'none', 'auto', 'required' or one function by name.")
