@@ -132,6 +132,7 @@ def test_what_a_guide_allows(guide, good, bad):
         ({"regex": "a" * 10_001}, "limit is 10,000"),
         ({"grammar": "root ::= other"}, "'other' not found"),
         ({"grammar": "start: a\na[temperature=0.5]: /a/"}, "temperature"),
+        ({"grammar": 'root ::= "a"\n' * 1001}, "1,000 rules"),
         ({"grammar": ""}, "root"),
         ({"grammar": "start: other"}, "other"),
         (tagged("qwen_xml_parameter"), "qwen_xml_parameter"),
@@ -157,9 +158,9 @@ def test_a_guide_needs_a_tokenizer():
         Grammars(None, VOCAB, is_expected=True).compile(GuidedDecodingParams(regex="a"), [])
 
 
-def test_a_long_chain_of_rules_does_not_overflow_the_stack():
-    rules = "".join(f'r{number}: "a" r{number + 1}?\n' for number in range(10_000))
-    assert allows({"grammar": f'start: r0\n{rules}r10000: "b"'}, "aaa")
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    links = {str(number): {"type": "array", "items": {"$ref": f"#/$defs/{number + 1}"}} for number in range(3000)}
+    assert allows({"json": {"$ref": "#/$defs/0", "$defs": links | {"3000": {}}}}, "[[]]")
 
 
 def test_grammars_are_cached_up_to_a_limit():

@@ -12,6 +12,7 @@ from autodeploy.guided import GuidedDecodingParams, as_format, reasoning_state
 
 MAX_CHARACTERS = 250_000
 MAX_REGEX_CHARACTERS = 10_000
+MAX_RULES = 1000  # The time for one mask can grow with their square, and all requests wait for it.
 MAX_DEPTH = 64
 
 _JSON_SPACE = r" |\n[ \t]{0,40}"  # With no bound, a model that is denied its next word writes blanks for ever.
@@ -216,6 +217,8 @@ def _schema(schema: Any) -> str:
 
 def _grammar(grammar: str) -> str:
     _check_length(len(grammar), MAX_CHARACTERS)
+    if len(re.findall(r"(?m)^[ \t]*[?!]?[\w-]+(\[[^\]\n]*\])?[ \t]*:", grammar)) > MAX_RULES:
+        raise ValueError(f"it has more than {MAX_RULES:,} rules")
     if not is_lark_syntax(grammar):
         return _from_gbnf(grammar)
     if re.search(

@@ -64,7 +64,7 @@ class AnswerFormat:
         allowed, is_needed = read_choice(tool_choice, offered)
         is_single = parallel_tool_calls is False or isinstance(tool_choice, dict)
         is_own_tag = guided is not None and guided.structural_tag is not None
-        content = guided and as_format(guided)
+        content = as_format(guided) if guided else None
         is_strict = any(tool.is_strict for tool in allowed.values())
         is_declared = self._has_template or self._has_schema
         body: enforce.Format | None = content
