@@ -1,7 +1,8 @@
 """The options of a deployment. docs/options.md explains each."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -18,10 +19,13 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, SettingsConfigDict, SettingsError
 
+from autodeploy import foreign_options
 from autodeploy.errors import OptionError, suggestion
 
 if TYPE_CHECKING:
     from autodeploy.factories import ModelFactory
+
+logger = logging.getLogger(__name__)
 
 MAX_RANKS = 1024
 DEFAULT_RANK_TIMEOUT = 300
@@ -33,15 +37,9 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "context_parallel_size": (1,),
     "moe_tensor_parallel_size": (None, -1, 1),
     "max_beam_width": (1,),
-    "guided_decoding_backend": (None,),
     "speculative_config": (None,),
     "lora_config": (None,),
     "enable_lora": (False,),
-}
-_KV_SPELLINGS = {
-    "free_mem_ratio": "free_gpu_memory_fraction",
-    "attn_page_size": "tokens_per_block",
-    "kv_cache_dtype": "dtype",
 }
 
 
@@ -63,6 +61,10 @@ def _gpu_numbers(value: Any) -> Any:
 
 
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype_name)]
+AttentionBackend = Annotated[
+    Literal["auto", "triton", "torch", "flashinfer", "trtllm"],
+    BeforeValidator(lambda name: str(name).lower().removesuffix("_paged")),
+]
 
 
 class KvCacheConfig(BaseModel):
@@ -116,7 +118,17 @@ class _YamlFiles(InitSettingsSource):
             options = merged(options, read_yaml(path))
             if named := options.keys() & {"yaml_default", "yaml_extra"}:
                 raise OptionError(f"{str(path)!r} sets {named.pop()}, but one file cannot include another. List both.")
+        for name in _overridden(options, self.current_state):
+            logger.info("The file's %s is overridden by a flag, keyword or variable.", name)
         return options
+
+
+def _overridden(base: Mapping[str, Any], update: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in update.items():
+        if isinstance(value, Mapping) and isinstance(base.get(key), Mapping):
+            yield from (f"{key}.{name}" for name in _overridden(base[key], value))
+        elif key in base and str(base[key]) != str(value):  # A variable's value is still text.
+            yield key
 
 
 def _as_list(paths: Any) -> list[Any]:
@@ -153,7 +165,7 @@ class LlmArgs(BaseSettings):
     device: Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Dtype = "auto"
     num_threads: Annotated[int, Field(gt=0, le=256)] | None = None
-    attn_backend: Literal["auto", "triton", "torch", "flashinfer", "trtllm"] = "auto"
+    attn_backend: AttentionBackend = "auto"
     compile_backend: Literal["torch-cudagraph", "torch-simple", "torch-compile", "torch-opt"] = "torch-cudagraph"
     cuda_graph_batch_sizes: list[PositiveInt] | None = None
     cuda_graph_config: CudaGraphConfig | None = None
@@ -169,6 +181,8 @@ class LlmArgs(BaseSettings):
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = True
     return_perf_metrics: bool = False
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # All three run llguidance.
+    reasoning_parser: str | None = None  # For a server.
 
     yaml_default: Annotated[str | None, BeforeValidator(_path_text)] = None
     yaml_extra: Annotated[list[str], BeforeValidator(_as_list)] = []
@@ -185,7 +199,6 @@ class LlmArgs(BaseSettings):
     moe_tensor_parallel_size: int | None = None
     moe_expert_parallel_size: int | None = None
     max_beam_width: int = 1
-    guided_decoding_backend: str | None = None
     speculative_config: Any = None
     lora_config: Any = None
     enable_lora: bool = False
@@ -206,15 +219,8 @@ class LlmArgs(BaseSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _move_older_spellings(cls, options: dict[str, Any]) -> dict[str, Any]:
-        older = {new: options[old] for old, new in _KV_SPELLINGS.items() if options.get(old)}
-        options = {name: value for name, value in options.items() if name not in _KV_SPELLINGS}
-        config = options.get("kv_cache_config") or {}
-        if isinstance(config, Mapping):
-            if clash := [name for name in older if config.get(name, older[name]) != older[name]]:
-                raise ValueError(f"kv_cache_config.{clash[0]} is also set, differently, under its older name")
-            options["kv_cache_config"] = {**config, **older}
-        return options
+    def _translate(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return foreign_options.translated(options)
 
     @field_validator(*_ONLY)
     @classmethod
@@ -288,6 +294,12 @@ class LlmArgs(BaseSettings):
         )
 
 
+def stated_options(args: LlmArgs) -> dict[str, Any]:
+    """Keywords that mean the same, and read no file again."""
+    options = args.to_data() | {"tokenizer": args.tokenizer}
+    return options | {"yaml_default": None, "yaml_extra": []}
+
+
 def _explain(error: Any) -> str:
     path = [str(part) for part in error["loc"]]
     name, reason = ".".join(path), error["msg"].removeprefix("Value error, ")
@@ -295,5 +307,6 @@ def _explain(error: Any) -> str:
         owner = _NESTED.get(path[0] if path[1:] else "", LlmArgs)
         return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"
     if error["type"] in ("missing", "value_error"):
-        return f"Option {name}: {reason}." if name else f"{reason}."
+        reason += "" if reason.endswith((".", "?")) else "."
+        return f"Option {name}: {reason}" if name else reason
     return f"Option {name}={error['input']!r}: {reason}."

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from autodeploy import __version__
-from autodeploy.cli import options, serve_flags
+from autodeploy.cli import options, serve_flags, trtllm_serve
 from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import AutoDeployError
+from autodeploy.shim.trtllm import upstream
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -46,6 +47,9 @@ def build_parser() -> argparse.ArgumentParser:
     serve.allow_abbrev = False
     serve_flags.add_serve_flags(serve)
 
+    summary = "Run TensorRT-LLM's server on this engine, or without TensorRT-LLM the same as serve."
+    commands.add_parser("trtllm-serve", help=summary)
+
     inspect = command("inspect", "Show the report, one layer before and after the passes, and the time per op.")
     inspect.add_argument("--json", action="store_true", help="print all of it as JSON")
 
@@ -58,28 +62,42 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _join_launcher(args: argparse.Namespace) -> None:
+def _join_launcher(timeout: float | None = None) -> None:
     """At once, since files and standard input are for rank 0 alone."""
     if find_launcher():
         from autodeploy.args import DEFAULT_RANK_TIMEOUT
         from autodeploy.rank import join_launcher
 
-        join_launcher(max(1, args.rank_timeout or DEFAULT_RANK_TIMEOUT))
+        join_launcher(max(1, timeout or DEFAULT_RANK_TIMEOUT))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
-    args, rest = parser.parse_known_args(argv)
+    args, rest = parser.parse_known_args(words)
     if args.command == "generate" and not any(word.startswith("-") for word in rest):
         args.prompts += rest  # argparse takes no positional argument after a flag.
     elif rest:  # Flags are named without their values, since one may be a key.
         flags = [word.partition("=")[0] for word in rest if word.startswith("--")]
         parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
-    logging.basicConfig(format="autodeploy: %(message)s")
+    return args
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] == ["trtllm-serve"]:  # Its flags are those of whichever server runs.
+        arguments = trtllm_serve.as_serve(words[1:])
+        if upstream.is_installed():
+            return trtllm_serve.run_upstream(arguments, _join_launcher)
+        words = ["serve", *arguments]
+    args = _parse(words)
     logging.getLogger("autodeploy").setLevel(logging.INFO if args.verbose else logging.WARNING)
+    _join_launcher(args.rank_timeout)
+    return importlib.import_module(f"autodeploy.cli.{args.command}").run(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    logging.basicConfig(format="autodeploy: %(message)s")
     try:
-        _join_launcher(args)
-        return importlib.import_module(f"autodeploy.cli.{args.command}").run(args)
+        return _run(list(sys.argv[1:] if argv is None else argv))
     except BrokenPipeError:  # The reader has gone, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import logging
 import os
 import sys
@@ -11,11 +12,13 @@ from typing import Any
 import yaml
 
 import autodeploy
-from autodeploy.args import LlmArgs, merged
+from autodeploy.args import LlmArgs, merged, stated_options
 from autodeploy.cli import options, serve_flags
 from autodeploy.cli.text_file import read_text
 from autodeploy.errors import OptionError, describe
 from autodeploy.serve.settings import ServerSettings
+from autodeploy.shim.trtllm import launch
+from autodeploy.shim.trtllm.hooks import PLUGIN_FOLDER
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +38,10 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]
     if hints := options.given(args, serve_flags.HINTS):
         logger.info("Passed over, as hints for TensorRT-LLM's own engine: %s", _as_flags(hints))
     for folder in args.custom_module_dirs or ():
-        _import_package(folder)
-    llm_options = _llm_options(args)
-    LlmArgs(**llm_options)
-    return _settings(args), llm_options
+        if folder != PLUGIN_FOLDER:  # That one is for TensorRT-LLM's server.
+            _import_package(folder)
+    llm_args = LlmArgs(**_llm_options(args))
+    return _settings(args, llm_args), launch.with_ranks(stated_options(llm_args))
 
 
 def _as_flags(names: dict[str, Any]) -> str:
@@ -68,23 +71,28 @@ def _as_options(assignment: str) -> dict[str, Any]:
     return value
 
 
-def _settings(args: argparse.Namespace) -> ServerSettings:
-    stated = options.given(args, serve_flags.SETTINGS)
-    if (key := stated.setdefault("api_key", os.environ.get(serve_flags.KEY_VARIABLE))) is not None and not key.strip():
-        raise OptionError(
-            f"The API key is empty. Give one, or leave out both --api-key and {serve_flags.KEY_VARIABLE}."
-        )
-    if "chat_template" in stated:
-        stated["chat_template"] = _template_text(stated["chat_template"])
-    return ServerSettings(**{name: value for name, value in stated.items() if (name, value) not in _FOUND})
-
-
-_FOUND = [("tool_parser", "auto"), ("reasoning_parser", "auto")]
+def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
+    stated = {"api_key": os.environ.get(serve_flags.KEY_VARIABLE), "reasoning_parser": llm_args.reasoning_parser}
+    settings: dict[str, Any] = stated | options.given(args, serve_flags.SETTINGS)
+    # An unset shell variable gives an empty value, which would open the server to all.
+    if settings["api_key"] is not None and not settings["api_key"].strip():
+        raise OptionError(f"The API key is empty. Give one, or leave out --api-key and {serve_flags.KEY_VARIABLE}.")
+    if settings.get("host") == "":
+        raise OptionError("--host is empty. Name an address, or 0.0.0.0 for all.")
+    if "chat_template" in settings:
+        settings["chat_template"] = _template_text(settings["chat_template"])
+    found = {name: None for name in ("tool_parser", "reasoning_parser") if settings.get(name) == "auto"}
+    return ServerSettings(**settings | found)
 
 
 def _template_text(source: str) -> str:
     text = read_text(source) if os.path.exists(source) else source
-    if "{{" not in text and "{%" not in text:
+    if source.endswith(".json"):  # As a processor saves it. Its escapes would end up in each prompt.
+        try:
+            text = json.loads(text)["chat_template"]
+        except (ValueError, LookupError, TypeError):
+            raise OptionError(f'--chat_template {source!r} must be a JSON file with a "chat_template" in it.') from None
+    if not isinstance(text, str) or ("{{" not in text and "{%" not in text):
         raise OptionError(f"--chat_template {source!r} is neither a Jinja template nor the name of a file with one.")
     return text
 

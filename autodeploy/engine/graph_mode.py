@@ -25,7 +25,6 @@ from autodeploy.errors import (
     OptionError,
     RankError,
     describe,
-    suggestion,
 )
 from autodeploy.factories import ExportInfo, OpenModel
 from autodeploy.graph import passes, verify
@@ -163,13 +162,6 @@ def _vocab_size(split: passes.Split) -> int:
 
 
 def skipped_passes(args: LlmArgs) -> list[str]:
-    for name, options in args.transforms.items():
-        if name not in passes.OPTIONAL:
-            raise OptionError(
-                f"transforms has {name!r}.{suggestion(name, passes.OPTIONAL)} It takes: {', '.join(passes.OPTIONAL)}."
-            )
-        if options.keys() - {"enabled"} or not isinstance(options.get("enabled", True), bool):
-            raise OptionError(f"transforms.{name} takes only 'enabled', as true or false.")
     return [name for name, options in args.transforms.items() if not options.get("enabled", True)]
 
 
