@@ -13,6 +13,7 @@ import runpy
 import sys
 import time
 import types
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -86,7 +87,12 @@ class Stubs(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module).update(MEMBERS.get(module.__name__, {}))
 
 
+class DecodingConfig(types.SimpleNamespace):
+    lookahead_decoding_config = medusa_choices = eagle_config = None
+
+
 MEMBERS = {
+    "tensorrt_llm.bindings.executor": {"DecodingConfig": DecodingConfig},
     "tensorrt": {"__version__": "10.14.1"},
     "tensorrt_llm.bindings": {"steady_clock_now": lambda: timedelta(seconds=time.monotonic())},
 }
@@ -99,6 +105,7 @@ def use_source():
         os.environ["OMPI_MCA_ess_singleton_isolated"] = "1"
         import transformers  # noqa: F401  It must look for torchvision before the stub is there.
 
+        warnings.filterwarnings("ignore", "Default value .* is not JSON serializable")  # It is a stub.
         sys.path += [folder, str(Path(folder, "site"))]
         sys.meta_path.insert(0, Stubs())
 

@@ -77,7 +77,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     if args.command == "generate" and not any(word.startswith("-") for word in rest):
         args.prompts += rest  # argparse takes no positional argument after a flag.
     elif rest:  # Flags are named without their values, since one may be a key.
-        flags = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
         parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
     return args
 
