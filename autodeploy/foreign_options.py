@@ -66,6 +66,8 @@ def translated(stated: Mapping[str, Any]) -> dict[str, Any]:
         meaning = transforms.Meaning()
     fraction = meaning.options.pop("free_mem_ratio", None)
     options = meaning.options | options  # As in TensorRT-LLM, an option beats the setting of a transform.
+    if options.pop("allow_request_chat_template", None):
+        raise ValueError("allow_request_chat_template is no option of LLM. Give it to the server as a flag")
     if options.get("load_format") in ("dummy", "DUMMY"):
         options |= {"load_format": None, "skip_loading_weights": True}
 

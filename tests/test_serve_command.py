@@ -93,7 +93,12 @@ def test_set_beats_flags_which_beat_the_file(configured, caplog, tmp_path):
     flags = "--max_batch_size 2 --max_seq_len 22 --set max_seq_len=33 --set kv_cache_config.enable_block_reuse=false"
     words = ["--extra_llm_api_options", tmp_path / "a.yaml", "--free_gpu_memory_fraction", 0.2, *flags.split()]
     settings, args = configured(*words)
-    assert (args.max_num_tokens, args.max_batch_size, args.max_seq_len, settings.reasoning_parser) == (5, 2, 33, "qwen3")
+    assert (args.max_num_tokens, args.max_batch_size, args.max_seq_len, settings.reasoning_parser) == (
+        5,
+        2,
+        33,
+        "qwen3",
+    )
     cache = {"free_gpu_memory_fraction": 0.2, "max_tokens": 64, "enable_block_reuse": False}
     assert args.kv_cache_config.model_dump(exclude_unset=True) == cache
     for logged in ("print_iter_log", "max_batch_size is overridden", "free_gpu_memory_fraction is overridden"):

@@ -100,6 +100,7 @@ def test_what_their_settings_mean(theirs, ours):
         ("kv_cache_config: {max_attention_window: [128]}", "kv_cache_config.max_attention_window is not supported"),
         ("kv_cache_config: {mamba_ssm_cache_dtype: float16}", "mamba_ssm_cache_dtype is not supported"),
         ("cache_transceiver_config: {backend: UCX}", "cache_transceiver_config is not supported"),
+        ("allow_request_chat_template: true", "as a flag"),
         ("guided_decoding_backend: outlines", "guided_decoding_backend='outlines'"),
     ],
 )

@@ -24,7 +24,9 @@ with pytest.raises(autodeploy.OptionError, match=r"kv_cache_config\.sink_token_l
     LLM(model, kv_cache_config=KvCacheConfig(sink_token_length=4))
 
 configs = {"kv_cache_config": KvCacheConfig(max_tokens=640), "cuda_graph_config": CudaGraphConfig(batch_sizes=[1, 2])}
-with tensorrt_llm.LLM(model, model, backend="_autodeploy", transforms={"fuse_gemms": {"enabled": False}}, **configs) as llm:
+with tensorrt_llm.LLM(
+    model, model, backend="_autodeploy", transforms={"fuse_gemms": {"enabled": False}}, **configs
+) as llm:
     assert type(llm) is LLM
     assert (llm.report.kv_cache_tokens, llm.args.transforms) == (640, {"fuse_qkv": {"enabled": False}})
     params = SamplingParams(max_tokens=5, logprobs=2, ignore_eos=True)

@@ -51,11 +51,7 @@ SETTINGS: Flags = {
     "served_model_name": {"metavar": "NAME", "help": "what clients call the model"},
     "api_key": {"metavar": "KEY", "help": f"that clients must send; {KEY_VARIABLE} keeps it out of the process list"},
     "chat_template": {"metavar": "FILE", "help": "a Jinja template: its file or its text"},
-    "trust_request_chat_template": {
-        **SWITCH,
-        "also": ["allow_request_chat_template"],
-        "help": "run the templates that requests bring",
-    },
+    "allow_request_chat_template": {**SWITCH, "help": "run the templates that requests bring"},
     "tool_parser": {"metavar": "NAME", "help": "the form of tool calls (default: found from the tokenizer)"},
     "reasoning_parser": {"metavar": "NAME", "help": "the form of reasoning text (default: found from the tokenizer)"},
     "max_queued_requests": {"type": amount, "metavar": "N", "help": "beyond those that run; more get 429"},
