@@ -1,0 +1,42 @@
+"""The page at /, to try the model. Its files need no key. What it shows of the deployment does."""
+
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+
+from fastapi import APIRouter, Response
+
+from autodeploy.serve.service import CurrentService
+from autodeploy.serve.wire import JsonResponse
+
+router = APIRouter(include_in_schema=False)
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none';"
+        " form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_NAME_WIDTH = 16  # Of the first column in a report's text.
+
+
+def _file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    content = files(__name__).joinpath(name).read_bytes()
+
+    async def send() -> Response:
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    return send
+
+
+router.add_api_route("/", _file("index.html", "text/html"))
+router.add_api_route("/page/style.css", _file("style.css", "text/css"))
+router.add_api_route("/page/script.js", _file("script.js", "text/javascript"))
+
+
+@router.get("/report")
+async def report(service: CurrentService) -> Response:
+    report = service.llm.report
+    rows = [(line[:_NAME_WIDTH].rstrip(), line[_NAME_WIDTH:]) for line in str(report).splitlines()]
+    return JsonResponse({"model": service.model_name, "takes_images": report.takes_images, "report": rows})

@@ -1,0 +1,5 @@
+"""OpenAI's Responses API, as a translation to and from a chat. docs/responses.md describes it."""
+
+from autodeploy.serve.responses.routes import router
+
+__all__ = ["router"]

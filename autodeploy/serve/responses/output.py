@@ -1,0 +1,136 @@
+"""Builds a response from the deltas of a chat, and with it the events that tell a client of each change."""
+
+import time
+import uuid
+from typing import Any
+
+from autodeploy.serve.chat import ChatDelta
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.parsing import ToolCallDelta
+from autodeploy.serve.wire import to_json
+
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+# By the type of an item: the name of its text in events, and their other fields.
+_TEXTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "reasoning": ("reasoning_text", {"content_index": 0}),
+    "message": ("output_text", {"content_index": 0, "logprobs": []}),
+    "function_call": ("function_call_arguments", {}),
+}
+
+
+class Output:
+    """Items follow one another: only the last can be open. Every response has at least one."""
+
+    def __init__(self, fields: dict[str, Any], wants_events: bool) -> None:
+        self.items: list[dict[str, Any]] = []
+        self.response = {
+            "id": f"resp_{uuid.uuid4().hex}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            "output": self.items,
+            **fields,
+        }
+        self._wants_events, self._events, self._num_events = wants_events, list[str](), 0
+        self._open: dict[str, Any] = {}
+        self._pieces: list[str] = []  # Of the open item's text.
+        self._is_cut = False
+        self._emit("response.created", response=self.response)
+        self._emit("response.in_progress", response=self.response)
+
+    def take_events(self) -> str:
+        events, self._events = self._events, []
+        return "".join(events)
+
+    def add(self, delta: ChatDelta) -> None:
+        calls = list(delta.tool_calls)
+        while calls and not calls[0].id:  # The rest of the open call was written before any text of this step.
+            self._add_call(calls.pop(0))
+        if delta.reasoning:
+            self._add_text("reasoning", delta.reasoning, summary=[])
+        if delta.content or (delta.finish_reason and not self.items and not calls):
+            self._add_text("message", delta.content, role="assistant")
+        for call in calls:
+            self._add_call(call)
+        if delta.finish_reason:
+            self._is_cut = delta.finish_reason == "length"
+            self._close("incomplete" if self._is_cut else "completed")
+
+    def reasoning(self) -> str:
+        return "".join(item["content"][0]["text"] for item in self.items if item["type"] == "reasoning")
+
+    def finish(self, usage: dict[str, Any], reasoning_tokens: int) -> None:
+        """`usage` is a chat's."""
+        self.response["usage"] = {
+            "input_tokens": usage["prompt_tokens"],
+            "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
+            "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": min(reasoning_tokens, usage["completion_tokens"])},
+            "total_tokens": usage["total_tokens"],
+        }
+        if self._is_cut:
+            self._end("incomplete", incomplete_details={"reason": "max_output_tokens"})
+        else:
+            self._end("completed", completed_at=int(time.time()))
+
+    def fail(self, error: ApiError) -> None:
+        """The `error` object in the event makes OpenAI's clients raise."""
+        problem = {"code": "server_error", "message": error.message}
+        self._emit("error", **problem, param=error.param, error=error.body()["error"])
+        self._close("incomplete")
+        self._end("failed", error=problem)
+
+    def _end(self, status: str, **fields: Any) -> None:
+        self.response |= {"status": status, **fields}
+        self._emit(f"response.{status}", response=self.response)
+
+    def _add_text(self, kind: str, text: str, **fields: Any) -> None:
+        if self._open.get("type") != kind:
+            self._start(kind, content=[], **fields)
+            part: dict[str, Any] = {"type": _TEXTS[kind][0], "text": ""}
+            self._open["content"].append(part | {"annotations": [], "logprobs": []} if kind == "message" else part)
+            self._emit_inside("content_part.added", content_index=0, part=self._open["content"][0])
+        self._write(text)
+
+    def _add_call(self, call: ToolCallDelta) -> None:
+        if call.id:
+            self._start("function_call", call_id=call.id, name=call.name, arguments="")
+        assert self._open["type"] == "function_call"
+        self._write(call.arguments)
+
+    def _start(self, kind: str, **fields: Any) -> None:
+        self._close("completed")
+        self._open = {"id": f"{_ID_PREFIXES[kind]}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress", **fields}
+        self.items.append(self._open)
+        self._emit("response.output_item.added", output_index=len(self.items) - 1, item=self._open)
+
+    def _write(self, text: str) -> None:
+        if text:
+            name, fields = _TEXTS[self._open["type"]]
+            self._pieces.append(text)
+            self._emit_inside(f"{name}.delta", delta=text, **fields)
+
+    def _close(self, status: str) -> None:
+        if not (item := self._open):
+            return
+        text, (name, fields) = "".join(self._pieces), _TEXTS[item["type"]]
+        if item["type"] == "function_call":
+            item["arguments"] = text
+            self._emit_inside(f"{name}.done", name=item["name"], arguments=text)
+        else:
+            item["content"][0]["text"] = text
+            self._emit_inside(f"{name}.done", text=text, **fields)
+            self._emit_inside("content_part.done", content_index=0, part=item["content"][0])
+        item["status"] = status
+        self._emit("response.output_item.done", output_index=len(self.items) - 1, item=item)
+        self._open, self._pieces = {}, []
+
+    def _emit_inside(self, event: str, /, **fields: Any) -> None:
+        self._emit(f"response.{event}", item_id=self._open["id"], output_index=len(self.items) - 1, **fields)
+
+    def _emit(self, event: str, /, **fields: Any) -> None:
+        if self._wants_events:
+            data = to_json({"type": event, "sequence_number": self._num_events, **fields})
+            self._events.append(f"event: {event}\ndata: {data}\n\n")
+            self._num_events += 1

@@ -1,0 +1,96 @@
+"""/v1/responses."""
+
+import json
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import TypeAdapter
+
+from autodeploy.serve.chat import start_chat
+from autodeploy.serve.errors import ApiError, as_api_error
+from autodeploy.serve.replies import EventStream
+from autodeploy.serve.responses.items import Item
+from autodeploy.serve.responses.output import Output
+from autodeploy.serve.responses.request import ResponseRequest
+from autodeploy.serve.responses.store import Store, Stored
+from autodeploy.serve.service import CurrentService
+from autodeploy.serve.wire import JsonResponse, to_json
+
+router = APIRouter(prefix="/v1/responses")
+
+_ITEMS = TypeAdapter(list[Item])
+
+
+async def _store_of(request: Request) -> Store:
+    if not hasattr(request.app.state, "responses"):
+        request.app.state.responses = Store()
+    return request.app.state.responses
+
+
+CurrentStore = Annotated[Store, Depends(_store_of)]
+
+
+@router.post("")
+async def create_response(request: ResponseRequest, service: CurrentService, store: CurrentStore) -> Response:
+    earlier = _earlier_items(request, store, service.settings.max_body_bytes)
+    chat = await start_chat(service, request.as_chat(earlier))
+    output = Output({"model": service.model_name, **request.echo()}, request.stream)
+
+    async def finish() -> None:
+        tokens = []
+        if text := output.reasoning():
+            encode = service.tokenizer.encode
+            tokens = await service.in_thread(lambda: encode(text, add_special_tokens=False, verbose=False), False)
+        output.finish(chat.generation.usage(), len(tokens))
+        if request.store:
+            items = [item.model_dump() for item in earlier + request.items()] + output.items
+            store.put(output.response["id"], Stored(to_json(output.response), to_json(items)))
+
+    async def events() -> AsyncIterator[str]:
+        has_started = False
+        try:
+            async for deltas in chat:
+                for delta in deltas:
+                    output.add(delta)
+                if text := output.take_events():
+                    has_started = True
+                    yield text
+            await finish()
+        except Exception as error:
+            if not has_started:  # It can still have a status of its own.
+                raise
+            output.fail(as_api_error(error))
+        yield output.take_events()
+
+    if request.stream:
+        return EventStream(events())
+    async for _ in events():
+        pass
+    return JsonResponse(output.response)
+
+
+@router.get("/{response_id}")
+async def get_response(response_id: str, store: CurrentStore, stream: bool = False) -> Response:
+    if stream:
+        raise ApiError(400, "stream is not supported for a stored response; leave it out.", "stream")
+    return Response(store.get(response_id).response, media_type="application/json")
+
+
+@router.delete("/{response_id}")
+async def delete_response(response_id: str, store: CurrentStore) -> Response:
+    store.delete(response_id)
+    return JsonResponse({"id": response_id, "object": "response", "deleted": True})
+
+
+def _earlier_items(request: ResponseRequest, store: Store, max_bytes: int) -> list[Item]:
+    if request.previous_response_id is None:
+        return []
+    items = store.get(request.previous_response_id, "previous_response_id").items
+    if len(items) > max_bytes:  # Else a chain could grow without end, by items that the template leaves out.
+        raise ApiError(
+            413,
+            f"The conversation so far is larger than {max_bytes:,} bytes. Start a new one, or raise --max_body_bytes.",
+            "previous_response_id",
+        )
+    return _ITEMS.validate_python(json.loads(items))
