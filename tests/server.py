@@ -1,5 +1,6 @@
 """Starts a real server on a free port of loopback: as the command, or cheaply around an LLM of this process."""
 
+import json
 import sys
 import threading
 import time
@@ -24,6 +25,18 @@ class Served:
         self.client_options = {"base_url": f"{url}/v1", "api_key": api_key or "none", "max_retries": 0}
         self.openai = openai.OpenAI(**self.client_options)
 
+    def post(self, path, status=200, **body):
+        """The reply's JSON. An error must have both shapes."""
+        response = self.http.post(path, content=json.dumps(body), headers={"Content-Type": "application/json"})
+        assert response.status_code == status, response.text
+        return response.json() if status == 200 else checked_error(response.json(), status)
+
+    def stream(self, path, **body):
+        """The chunks of a streamed reply."""
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.headers["content-type"].startswith("text/event-stream"), response.text
+        return events(response.text.splitlines())
+
     def __enter__(self):
         return self
 
@@ -32,10 +45,24 @@ class Served:
         self.openai.close()
 
 
+def checked_error(body, status):
+    assert (body["object"], body["code"]) == ("error", status)
+    assert body["error"].keys() == {"message", "type", "param", "code"}
+    assert (body["error"]["message"], body["error"]["param"]) == (body["message"], body["param"])
+    return body
+
+
+def events(lines):
+    *chunks, last = [line.removeprefix("data: ") for line in lines if line]
+    assert last == "[DONE]"
+    return [json.loads(chunk) for chunk in chunks]
+
+
 @contextmanager
 def process(model, *flags, start=(sys.executable,), api_key=None, **variables):
     """`autodeploy serve`. `start` may be a `jobs.launcher`."""
-    flags = [*flags, *(["--api-key", api_key] if api_key else [])]
+    quiet = ["--log_level", "warning"]  # Nobody reads the job's pipe meanwhile, and a full one would stop the server.
+    flags = [*quiet, *flags, *(["--api-key", api_key] if api_key else [])]
     with jobs.running(*start, "-m", "autodeploy", "serve", model, "--port", 0, *flags, **variables) as job:
         url = job.line("Serving ").rpartition(" at ")[2]
         with Served(url, api_key, job=job) as served:

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 
 from autodeploy import LLM, __version__
 from autodeploy.serve import chat, completions, page, responses, status, tokens
-from autodeploy.serve.errors import as_api_error
+from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.guard import Guard
 from autodeploy.serve.service import Service
 from autodeploy.serve.settings import ServerSettings
@@ -37,4 +37,6 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
+    if "route" not in request.scope and isinstance(error, HTTPException) and error.status_code == 404:
+        error = ApiError(404, f"There is no route {request.scope['path'][:80]!r}. /openapi.json lists them.")
     return as_api_error(error).response()

@@ -71,8 +71,7 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
     if request.prompt_token_ids is None:
         prompt = await chat_prompt(service, request, shows_tools=choice != "none")
     else:  # The messages go along, so that pictures in them are refused.
-        messages = [message.model_dump(exclude_unset=True) for message in request.messages]
-        prompt = {"prompt_token_ids": request.prompt_token_ids, "messages": messages}
+        prompt = {"prompt_token_ids": request.prompt_token_ids, "messages": request.message_dicts()}
 
     def start() -> Chat:
         plan = answer_format.plan(request.tool_dicts(), choice, request.parallel_tool_calls, request.guided_decoding())

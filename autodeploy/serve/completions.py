@@ -49,7 +49,7 @@ def _submit(request: CompletionRequest, generation: Generation) -> None:
     )
     if request.return_context_logits:
         room = MAX_CONTEXT_LOGITS // (llm.report.vocab_size * request.n)
-        if request.stream or sum(len(llm.input_processor(prompt, params)[0]) for prompt in prompts) > room:
+        if request.stream or sum(len(generation.service.encode(prompt, params)[0]) for prompt in prompts) > room:
             message = f"return_context_logits cannot stream, and takes at most {room} prompt tokens with this model."
             raise ApiError(400, f"{message} Use echo with logprobs instead.", "return_context_logits")
     for prompt in prompts:

@@ -37,13 +37,12 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
         raise ApiError(
             400, "This model has no chat template. Start the server with --chat_template FILE, or use /v1/completions."
         )
-    messages = [message.model_dump(exclude_unset=True) for message in chat.messages]
+    messages = chat.message_dicts()
     for message in messages:
         if message["role"] == "developer" and "developer" not in str(source):  # OpenAI's newer name for it.
             message["role"] = "system"
-    variables: dict[str, Any] = {}
-    if chat.reasoning_effort:
-        variables = {"reasoning_effort": chat.reasoning_effort, "enable_thinking": chat.reasoning_effort != "none"}
+    effort = {"reasoning_effort": chat.reasoning_effort, "enable_thinking": chat.reasoning_effort != "none"}
+    variables = {name: value for name, value in effort.items() if chat.reasoning_effort and name in str(source)}
     return {
         "messages": await resolve_images(messages, settings),
         "tools": chat.tool_dicts() if chat.tools and shows_tools else None,
@@ -66,7 +65,7 @@ def is_slow(chat: Conversation) -> bool:
 
 def with_special_tokens(service: Service, prompt: dict[str, Any]) -> list[int]:
     """A chat's tokens, inside those that the tokenizer puts around any text."""
-    tokens, pictures = service.llm.input_processor(prompt, SamplingParams())
+    tokens, pictures = service.encode(prompt, SamplingParams())
     if pictures:
         raise ApiError(400, "add_special_tokens cannot go with pictures; leave it out.", "add_special_tokens")
     bare, framed = (service.tokenizer.encode("a", add_special_tokens=add) for add in (False, True))

@@ -215,8 +215,16 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
 
+    def message_dicts(self) -> list[dict[str, Any]]:
+        return [_as_given(message) for message in self.messages]
+
     def tool_dicts(self) -> list[dict[str, Any]]:
-        return [tool.model_dump(exclude_none=True) for tool in self.tools]
+        return [{"type": tool.type, "function": _as_given(tool.function)} for tool in self.tools]
+
+
+def _as_given(model: BaseModel) -> dict[str, Any]:
+    """Unlike `model_dump`, this does not descend, and so copes with any depth."""
+    return {name: value for name, value in model if name in model.model_fields_set}
 
 
 class ChatRequest(GenerationRequest, Conversation):

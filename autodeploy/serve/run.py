@@ -83,13 +83,13 @@ class Server(uvicorn.Server):
         from autodeploy.serve.app import create_app  # It imports PyTorch, and a taken port should show at once.
 
         app = create_app(llm, settings)
+        logging.getLogger("uvicorn.access").setLevel(logger.getEffectiveLevel())
         super().__init__(
             uvicorn.Config(
                 app,
                 ws="none",
                 lifespan="off",
                 log_config=None,
-                access_log=logger.isEnabledFor(logging.INFO),
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from autodeploy import LLM, CompletionOutput, RequestOutput, SamplingParams
+from autodeploy import LLM, CompletionOutput, RequestError, RequestOutput, SamplingParams
 from autodeploy.errors import describe
 from autodeploy.inputs import Prompt
 from autodeploy.serve.errors import ApiError
@@ -50,6 +50,15 @@ class Service:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer)
+
+    def encode(self, prompt: Prompt, params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
+        """The input processor's result. It is for `in_thread`."""
+        try:
+            return self.llm.input_processor(prompt, params)
+        except RequestError:
+            raise
+        except Exception as error:
+            raise ApiError(400, f"The input processor failed ({describe(error)}).") from error
 
     def check_health(self) -> None:
         if failure := self.llm.failure:

@@ -26,7 +26,7 @@ async def tokenize(request: TokenizeRequest, service: CurrentService) -> Respons
             tokens = with_special_tokens(service, prompt)
         else:
             params = SamplingParams(add_special_tokens=request.add_special_tokens is not False)
-            tokens = service.llm.input_processor(prompt, params)[0]
+            tokens = service.encode(prompt, params)[0]
         body: dict[str, Any] = {"tokens": tokens, "count": len(tokens), "max_model_len": service.llm.args.max_seq_len}
         if request.return_token_strs:
             body["token_strs"] = service.tokenizer.convert_ids_to_tokens(tokens)
