@@ -18,7 +18,10 @@ PROMPTS = {
 
 @pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.heavy)])
 def test_no_server_error(checkpoint, examples, monkeypatch):
-    monkeypatch.setattr(images.httpx, "AsyncClient", None)  # A generated URL must lead nowhere.
+    async def unreachable(url, settings):
+        raise OSError("A generated URL is neither looked up nor fetched.")
+
+    monkeypatch.setattr(images, "_download", unreachable)
     with LLM(checkpoint, num_threads=1, max_seq_len=48) as llm, server.thread(llm, max_n=4) as served:
         schema = schemathesis.openapi.from_url(f"{served.url}/openapi.json")
         for operation in (found.ok() for found in schema.get_all_operations()):
