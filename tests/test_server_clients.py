@@ -27,6 +27,8 @@ def served(checkpoint):
     longer = ["--set", "model_kwargs.max_position_embeddings=1200"]  # Each byte of a tool's schema is a token.
     with server.process(checkpoint, *flags, *longer, api_key="sesame") as served:
         yield served
+        served.job.process.terminate()
+        assert served.job.status() == 0, served.job.output
 
 
 @pytest.fixture(scope="module")

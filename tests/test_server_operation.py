@@ -212,7 +212,20 @@ def test_a_taken_port_shows_before_the_model_loads():
             serve(lambda: pytest.fail("The model was loaded."), settings)
 
 
-@pytest.mark.parametrize("launcher", ["alone", pytest.param("mpich", marks=pytest.mark.heavy)])
+def test_a_port_can_be_taken_again_at_once(model):
+    with server.thread(model) as served:
+        port = httpx.URL(served.url).port
+        with pytest.raises(OptionError):
+            bind("127.0.0.1", port)
+        with connect(served) as connection:  # The server closes it first, so it lingers on the server's port.
+            connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+            assert b" 200 " in connection.makefile("rb").read()
+    with bind("127.0.0.1", port)[0] as again:
+        again.listen()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("launcher", ["alone", "mpich"])
 def test_sigterm_drains(checkpoint, launcher):
     flags = ["--host", "127.0.0.1", "--max_batch_size", 1, "--drain_seconds", 600]
     with server.process(checkpoint, *flags, start=jobs.launcher(launcher, 2)) as served:

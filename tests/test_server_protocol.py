@@ -323,7 +323,9 @@ def test_a_body_that_is_no_json_object(served, body):
 
 
 def test_a_deep_message_is_no_fault_of_the_server(served):
-    served.post(CHAT, messages=[HELLO[0] | {"extra": nested(500)}], max_tokens=1)
+    for path in (CHAT, "/tokenize"):
+        response = served.http.post(path, json={"messages": [HELLO[0] | {"extra": nested(500)}], "max_tokens": 1})
+        assert response.status_code in (200, 400)  # Where recursion ends depends on Python's release.
 
 
 def test_unknown_routes_and_methods(served):

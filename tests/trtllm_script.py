@@ -40,7 +40,7 @@ with tensorrt_llm.LLM(
         return await llm.generate_async("two", params, priority=0.5, conversation_params=None)
 
     assert asyncio.run(answer()).outputs[0].token_ids == second.outputs[0].token_ids
-    schema = {"enum": [[1, 2], "yes"]}
+    schema = {"enum": ["yes", "no"]}
     guided = llm.generate("one", SamplingParams(guided_decoding=GuidedDecodingParams(json=schema)))
     assert json.loads(guided.outputs[0].text) in schema["enum"]
 

@@ -19,17 +19,18 @@ from pathlib import Path
 
 VARIABLE = "AUTODEPLOY_TRTLLM_SOURCE"
 
-# Compiled, or of use on a GPU alone.
+# Compiled, or of no use to the server and the bench.
 LIBRARIES = """
     cuda cutlass flashinfer nvtx pynvml tensorrt triton_kernels xgrammar
     datasets etcd3 llist onnx onnx_graphsurgeon pandas soundfile torchvision
     tensorrt_llm.bindings tensorrt_llm.deep_ep tensorrt_llm.deep_gemm tensorrt_llm.flash_mla
 """.split()  # noqa: SIM905
-# TensorRT-LLM's own engine and model code.
+# TensorRT-LLM's own engine and model code, as patterns.
 ENGINE = """
     tensorrt_llm._torch.models tensorrt_llm._torch.pyexecutor.llm_request tensorrt_llm._torch.pyexecutor.model_loader
     tensorrt_llm.runtime tensorrt_llm._mnnvl_utils tensorrt_llm.python_plugin
-    tensorrt_llm.quantization.quantize_by_modelopt tensorrt_llm.models.(?!modeling_utils|automodel|generation_mixin|convert_utils)\\w+
+    tensorrt_llm.quantization.quantize_by_modelopt
+    tensorrt_llm.models.(?!modeling_utils|automodel|generation_mixin|convert_utils)\\w+
 """.split()  # noqa: SIM905
 
 
@@ -44,9 +45,6 @@ class Stub(type):
 
     def __iter__(cls):
         return iter(())
-
-    def __bool__(cls):
-        return True
 
 
 def stub(name):
@@ -102,7 +100,7 @@ def use_source():
     if folder := os.environ.get(VARIABLE):
         os.environ["TRT_LLM_NO_LIB_INIT"] = "1"
         os.environ.setdefault("MPI4PY_LIBMPI", "libmpi.so.40")  # Its import makes a call that only Open MPI knows.
-        os.environ["OMPI_MCA_ess_singleton_isolated"] = "1"
+        os.environ["OMPI_MCA_ess_singleton_isolated"] = "1"  # noqa: SIM112
         import transformers  # noqa: F401  It must look for torchvision before the stub is there.
 
         warnings.filterwarnings("ignore", "Default value .* is not JSON serializable")  # It is a stub.

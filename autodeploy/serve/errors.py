@@ -21,6 +21,7 @@ _TYPES = {  # By status: TensorRT-LLM's style, and OpenAI's.
     500: ("InternalServerError", "server_error"),
     503: ("ServiceUnavailableError", "server_error"),
 }
+_NO_FIELDS = ("body", "str", "constrained-str")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -60,11 +61,12 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    problem = max(problems, key=lambda problem: len(problem["loc"]))  # Of a union's forms, the one that got furthest.
+    # Of a union's forms, the one that got furthest.
+    problem = max(problems, key=lambda problem: (len(problem["loc"]), not problem["type"].endswith("_type")))
     if problem["type"] == "json_invalid":
         return ApiError(400, f"The body is not valid JSON: {problem['ctx']['error']}.")
     # pydantic also puts the names of a union's forms in a location, such as "list[int]".
-    steps = [str(step)[:80] for step in problem["loc"] if step not in ("body", "str") and "[" not in str(step)]
+    steps = [str(step)[:80] for step in problem["loc"] if step not in _NO_FIELDS and "[" not in str(step)]
     message, param = problem["msg"].removeprefix("Value error, ").rstrip("."), ".".join(steps) or None
     if param is None and problem["type"] != "value_error":
         message = "The body must be a JSON object"

@@ -67,9 +67,11 @@ def bind(host: str, port: int) -> list[socket.socket]:
 
 def _bound(new: socket.socket, address: tuple[object, ...]) -> socket.socket:
     try:
-        new.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # A former server's connections may linger.
-        new.bind(address)
-        new.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)  # Else another could bind it while we load.
+        try:
+            new.bind(address)  # With SO_REUSEADDR, another server could bind it too while this one loads.
+        except OSError:
+            new.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # A former one's connections may linger.
+            new.bind(address)
     except OSError:
         new.close()
         raise
@@ -101,7 +103,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         for bound in sockets:
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # For the next server: see `_bound`.
         await super().startup(sockets)
         host = f"[{self.settings.host}]" if ":" in self.settings.host else self.settings.host or "localhost"
         url = f"http://{host}:{sockets[0].getsockname()[1]}"

@@ -43,7 +43,7 @@ def with_ranks(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hidden_job() -> tuple[int, bool] | None:
-    """Its ranks if known, and whether it spans hosts. The script is an ancestor, and keeps the variables it began with."""
+    """Its ranks, and whether it spans hosts. The script is an ancestor, and still has the variables that say so."""
     for ancestor in psutil.Process().parents():
         with suppress(psutil.Error, ValueError):
             variables = ancestor.environ()
