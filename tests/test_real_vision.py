@@ -1,9 +1,13 @@
 """SmolVLM, against transformers in float32."""
 
+import base64
+import io
 import runpy
 from pathlib import Path
 
 import pytest
+import server
+from PIL import Image
 from tiny_vision import Reference, chat, picture
 
 from autodeploy import LLM, SamplingParams
@@ -27,3 +31,15 @@ def test_one_and_two_pictures_give_the_tokens_and_logprobs_of_transformers():
     reference = Reference(SMOL, attention="sdpa")
     for prompt, result in zip(prompts, results, strict=True):
         reference.assert_same(prompt, result)
+
+
+@pytest.mark.heavy
+def test_the_server_tells_the_colour_of_each_picture():
+    with server.process(SMOL) as served:
+        for colour in ("red", "blue"):
+            Image.new("RGB", (512, 128), colour).save(file := io.BytesIO(), "PNG")
+            url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+            content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Which colour?"}]
+            request = {"model": "m", "messages": [{"role": "user", "content": content}], "max_tokens": 16}
+            chunks = served.openai.chat.completions.create(**request, temperature=0, stream=True)
+            assert colour in "".join(chunk.choices[0].delta.content or "" for chunk in chunks).lower()

@@ -54,6 +54,11 @@ def test_nothing_is_stated_by_default(configured):
     assert not args.model_fields_set & {"world_size", "tensor_parallel_size", "max_batch_size", "max_num_tokens"}
 
 
+def test_guides_are_prepared_at_the_start_unless_that_is_turned_off(configured):
+    assert configured()[1].guided_decoding_backend == "llguidance"
+    assert configured("--set", "guided_decoding_backend=null")[1].guided_decoding_backend is None
+
+
 def test_each_setting_has_a_flag():
     assert serve_flags.SETTINGS.keys() == {field.name for field in dataclasses.fields(ServerSettings)}
 

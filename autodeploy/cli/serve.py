@@ -41,7 +41,9 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]
         if folder != PLUGIN_FOLDER:  # That one is for TensorRT-LLM's server.
             _import_package(folder)
     llm_args = LlmArgs(**_llm_options(args))
-    return _settings(args, llm_args), launch.with_ranks(stated_options(llm_args))
+    # With a back end named, the vocabulary is read at the start, and not while streams are open.
+    llm_options = {"guided_decoding_backend": "llguidance"} | stated_options(llm_args)
+    return _settings(args, llm_args), launch.with_ranks(llm_options)
 
 
 def _as_flags(names: dict[str, Any]) -> str:
