@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from autodeploy.errors import OptionError
 
+MAX_DEPTH = 64
 PROMPT_END_TOKENS = 24  # Enough for a marker of reasoning and the blank lines after it, a byte at a time.
 
 ReasoningState = Literal["ahead", "open", "over"]
@@ -43,6 +44,15 @@ def as_format(guided: GuidedDecodingParams) -> dict[str, Any] | None:
     if guided.regex is not None:
         return {"type": "regex", "pattern": guided.regex}
     return None if guided.grammar is None else {"type": "grammar", "grammar": guided.grammar}
+
+
+def is_too_deep(schema: Any) -> bool:
+    """Without recursion, so it copes with any depth, and with a cycle."""
+    level = [schema]
+    for _ in range(MAX_DEPTH):
+        inside = (item.values() if isinstance(item, dict) else item for item in level)
+        level = list({id(x): x for items in inside for x in items if isinstance(x, dict | list | tuple)}.values())
+    return bool(level)
 
 
 def reasoning_state(prompt_end: str, begin: str, end: str) -> ReasoningState:

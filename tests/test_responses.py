@@ -18,7 +18,8 @@ from autodeploy import LLM
 from autodeploy.serve.responses import store
 
 TEMPLATE = (
-    "{# <tool_call></tool_call> <think></think> #}{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
+    '{# <tool_call>{"arguments": {}}</tool_call> <think></think> #}'
+    "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}[{{ m.role }}{% if m.reasoning_content %} ({{ m.reasoning_content }}){% endif %}"
     "{% if m.tool_call_id %} {{ m.name }} {{ m.tool_call_id }}{% endif %}:{{ m.content }}{% for call in m.tool_calls %}"
     "<{{ call.id }} {{ call.function.name }} {{ call.function.arguments.city }}>{% endfor %}]{% endfor %}"

@@ -8,12 +8,11 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
-from autodeploy.guided import GuidedDecodingParams, as_format, reasoning_state
+from autodeploy.guided import MAX_DEPTH, GuidedDecodingParams, as_format, is_too_deep, reasoning_state
 
 MAX_CHARACTERS = 250_000
 MAX_REGEX_CHARACTERS = 10_000
 MAX_RULES = 1000  # The time for one mask can grow with their square, and all requests wait for it.
-MAX_DEPTH = 64
 
 _JSON_SPACE = r" |\n[ \t]{0,40}"  # With no bound, a model that is denied its next word writes blanks for ever.
 _ANY_TEXT = "/(?s:.*)/"
@@ -58,11 +57,7 @@ def _check_length(length: int, limit: int) -> None:
 
 
 def _check_size(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inside = (item.values() if isinstance(item, dict) else item for item in level)
-        level = list({id(x): x for items in inside for x in items if isinstance(x, dict | list | tuple)}.values())
-    if level:
+    if is_too_deep(value):
         raise ValueError(f"its objects and arrays are nested more than {MAX_DEPTH} deep")
     _check_length(len(json.dumps(value, ensure_ascii=False)), MAX_CHARACTERS)
 

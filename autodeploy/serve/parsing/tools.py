@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autodeploy.errors import InvalidRequestError, suggestion
+from autodeploy.guided import MAX_DEPTH, is_too_deep
 
 NAME = r"[\w.:/-]{1,128}"
 NOTES = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.
@@ -65,6 +66,8 @@ def read_tools(tools: list[dict[str, Any]] | None) -> dict[str, Tool]:
                 result[name] = Tool(name, parameters, bool(function.get("strict")))
             case _:
                 raise InvalidRequestError(f"The parameters of the tool {name!r} must be the JSON schema of an object.")
+        if is_too_deep(parameters):
+            raise InvalidRequestError(f"The parameters of the tool {name!r} are nested more than {MAX_DEPTH} deep.")
     return result
 
 
