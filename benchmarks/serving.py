@@ -73,8 +73,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "5") 
     for number in range(int(rounds)):
         runs = {way: way(TOKENS_IN, TOKENS_OUT) for way in ((served, offline) if number % 2 else (offline, served))}
         (base, _), (seconds, chunks) = runs[offline], runs[served]
-        ratios.append(base / seconds)
-        print(f"| {tokens / base:.1f} | {tokens / seconds:.1f} | {ratios[-1]:.3f} | {tokens / chunks:.2f} |", flush=True)
+        ratios.append(ratio := base / seconds)
+        print(f"| {tokens / base:.1f} | {tokens / seconds:.1f} | {ratio:.3f} | {tokens / chunks:.2f} |", flush=True)
     print(f"HTTP reaches {statistics.median(ratios):.1%} of offline ({min(ratios):.1%} to {max(ratios):.1%}).")
     clients.shutdown()
     server.should_exit = True

@@ -41,7 +41,8 @@ CALLS = "".join(
 
 @pytest.fixture(scope="module")
 def command(checkpoint, tmp_path_factory):
-    (template := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(TEMPLATE)
+    template = tmp_path_factory.mktemp("template") / "chat.jinja"
+    template.write_text(TEMPLATE.replace("<think></think>", ""))  # Once a random model reasons, it never stops.
     with server.process(checkpoint, "--chat_template", template, api_key="sesame") as served:
         yield served
 
@@ -123,7 +124,7 @@ def test_a_call_can_be_demanded(command, choice):
     request |= {"tools": [openai.pydantic_function_tool(Place)], "max_output_tokens": 300}
     with command.openai.responses.stream(**request) as stream:
         response = stream.get_final_response()
-    (call,) = [item for item in response.output if item.type != "reasoning"]
+    (call,) = response.output
     assert isinstance(call.parsed_arguments, Place)
 
 

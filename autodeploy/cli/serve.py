@@ -83,8 +83,8 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
         raise OptionError("--host is empty. Name an address, or 0.0.0.0 for all.")
     if "chat_template" in settings:
         settings["chat_template"] = _template_text(settings["chat_template"])
-    found = {name: None for name in ("tool_parser", "reasoning_parser") if settings.get(name) == "auto"}
-    return ServerSettings(**settings | found)
+    settings |= {name: None for name in ("tool_parser", "reasoning_parser") if settings.get(name) == "auto"}
+    return ServerSettings(**settings)
 
 
 def _template_text(source: str) -> str:
