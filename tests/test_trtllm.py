@@ -66,7 +66,8 @@ def serving(command, checkpoint, *flags, start=(sys.executable, RUN), **variable
             with suppress(httpx.ConnectError):
                 return served.http.get("/health").status_code == 200
 
-        job.line("INFO:     Application startup complete")
+        while "Application startup complete" not in job.line(""):  # Under mpirun, the line starts with a colour.
+            pass
         server.wait_for(is_up)
         assert served.http.get("/v1/models").json()["data"][0]["owned_by"] == "tensorrt_llm"
         yield served
@@ -162,8 +163,9 @@ def test_two_ranks_under_mpirun(through_their_launcher, checkpoint, reference, t
     (tmp_path / "python3").write_text('#!/bin/sh\n[ "$1" = -m ] && shift && set -- "$RUN" "$@"\nexec "$PYTHON" "$@"')
     (tmp_path / "python3").chmod(0o755)
     script = ["bash", source_folder() / "tensorrt_llm/llmapi/trtllm-llmapi-launch"] if through_their_launcher else []
-    variables = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "RUN": str(RUN), "PYTHON": python}
-    with serving(OURS, checkpoint, start=[*mpirun, *script, python, RUN], **variables) as served:
+    path = ["env", f"PATH={tmp_path}{os.pathsep}{os.environ['PATH']}"]  # mpirun would put its own folder first.
+    start = [*mpirun, *path, *script, python, RUN]
+    with serving(OURS, checkpoint, start=start, RUN=str(RUN), PYTHON=python) as served:
         assert_streams_a_chat(served, reference)
         commands = [" ".join(process.cmdline()) for process in served.job.processes()]
         assert sum("autodeploy.rank" in command for command in commands) == through_their_launcher

@@ -46,7 +46,11 @@ with tensorrt_llm.LLM(
 
     with pytest.raises(autodeploy.OptionError, match="lora_request is not supported"):
         llm.generate_async("one", params, "an adapter")
-    Later = dataclasses.make_dataclass("Later", [("new_knob", int, 0)], bases=(SamplingParams,), kw_only=True)
+
+    @dataclasses.dataclass(slots=True, kw_only=True)
+    class Later(SamplingParams):
+        new_knob: int = 0
+
     llm.generate("one", Later(max_tokens=1))
     with pytest.raises(autodeploy.OptionError, match="new_knob is not supported"):
         llm.generate("one", Later(new_knob=1))
