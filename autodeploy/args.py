@@ -38,8 +38,6 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "moe_tensor_parallel_size": (None, -1, 1),
     "max_beam_width": (1,),
     "speculative_config": (None,),
-    "lora_config": (None,),
-    "enable_lora": (False,),
 }
 
 
@@ -75,7 +73,7 @@ class KvCacheConfig(BaseModel):
     tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True  # A hint. Whole pages are reused.
-    dtype: Dtype = "auto"
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(_dtype_name)] = "auto"
 
 
 class CudaGraphConfig(BaseModel):
@@ -86,7 +84,24 @@ class CudaGraphConfig(BaseModel):
     enable_padding: bool = True
 
 
-_NESTED: dict[str, type[BaseModel]] = {"kv_cache_config": KvCacheConfig, "cuda_graph_config": CudaGraphConfig}
+class LoraConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    max_loras: Annotated[int, Field(gt=0, le=1024)] = 8  # In the program, and so in one step.
+    max_cpu_loras: PositiveInt = 32  # As read from their files.
+    max_lora_rank: PositiveInt | None = None
+    lora_dir: list[Annotated[str, BeforeValidator(_path_text)]] = []  # These are read and checked at the start.
+    lora_ckpt_source: Literal["hf"] = "hf"
+    # Hints. Every product takes adapters.
+    lora_target_modules: list[str] = []
+    trtllm_modules_to_hf_modules: dict[str, str] = {}
+
+
+_NESTED: dict[str, type[BaseModel]] = {
+    "kv_cache_config": KvCacheConfig,
+    "cuda_graph_config": CudaGraphConfig,
+    "lora_config": LoraConfig,
+}
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
@@ -171,6 +186,10 @@ class LlmArgs(BaseSettings):
     cuda_graph_config: CudaGraphConfig | None = None
     transforms: dict[str, dict[str, Any]] = {}
 
+    quantize: Literal["int8", "int4", "gptq"] | None = None
+    enable_lora: bool = False
+    lora_config: LoraConfig | None = None  # It implies enable_lora.
+
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     max_input_len: PositiveInt | None = None
     max_batch_size: PositiveInt | None = None
@@ -200,8 +219,6 @@ class LlmArgs(BaseSettings):
     moe_expert_parallel_size: int | None = None
     max_beam_width: int = 1
     speculative_config: Any = None
-    lora_config: Any = None
-    enable_lora: bool = False
 
     def __init__(self, /, **options: Any) -> None:
         if isinstance(options.get("kv_cache_config"), KvCacheConfig):  # So that it merges by key with a file's.
@@ -261,6 +278,14 @@ class LlmArgs(BaseSettings):
                 raise ValueError(f"devices={self.devices} must name a GPU of its own for each rank of a host")
             if self.device not in ("auto", "cuda"):
                 raise ValueError(f"devices names GPUs, and device is {self.device!r}. Give only one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _complete_lora(self) -> Self:
+        if self.lora_config and not self.enable_lora and "enable_lora" in self.model_fields_set:
+            raise ValueError("lora_config needs adapters, and enable_lora is false. Leave one of them out")
+        if self.lora_config or self.enable_lora:
+            self.enable_lora, self.lora_config = True, self.lora_config or LoraConfig()
         return self
 
     def to_data(self, with_model: bool = True) -> dict[str, Any]:

@@ -31,6 +31,7 @@ INPUTS = {
     "batch": Varies.WITH_TOKENS,
     "cache": Varies.WITH_TOKENS,
     "state": Varies.WITH_TOKENS,
+    "adapters": Varies.WITH_TOKENS,
 }
 
 
@@ -135,6 +136,7 @@ class Plan:
     caches: list[CacheSpec] = field(default_factory=list)
     max_positions: int | None = None  # Where the captured code holds only up to some length.
     states: list[tuple[int, ...]] = field(default_factory=list)  # What each recurrent op keeps for one sequence.
+    coded: dict[str, str] = field(default_factory=dict)  # The weights that are quantized, each with its kind.
 
     @property
     def window(self) -> int | None:
@@ -193,7 +195,8 @@ class Plan:
             for node in numbers
         ]
         caches = [asdict(spec) for spec in self.caches]
-        return {"nodes": nodes, "caches": caches, "max_positions": self.max_positions, "states": self.states}
+        rest = {"max_positions": self.max_positions, "states": self.states, "coded": self.coded}
+        return {"nodes": nodes, "caches": caches, **rest}
 
     @classmethod
     def from_data(cls, data: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Self:
@@ -207,4 +210,4 @@ class Plan:
         for op, shape, dtype, args in data["nodes"]:
             nodes.append(Node(op, shape, decode(dtype), **{name: decode(value) for name, value in args.items()}))
         caches = [CacheSpec(**spec) for spec in data["caches"]]
-        return cls(nodes[-1], tensors, caches, data["max_positions"], list(map(tuple, data["states"])))
+        return cls(nodes[-1], tensors, caches, data["max_positions"], list(map(tuple, data["states"])), data["coded"])

@@ -21,6 +21,7 @@ class StepInput:
     token_ids: "array[int]" = field(default_factory=_ints)
     positions: "array[int]" = field(default_factory=_ints)  # [token][axis], where a model has several axes.
     slots: "array[int]" = field(default_factory=_ints)  # page * page_size + offset: where its key and value go.
+    adapter_slots: "array[int]" = field(default_factory=_ints)  # 0 is the model without an adapter.
     # The last position that it sees, which may lie ahead of it inside a picture. Empty where all tokens are causal.
     horizons: "array[int]" = field(default_factory=_ints)
     # One entry per sequence. Its tokens are query_starts[i]:query_starts[i + 1], and they end its context.
@@ -44,12 +45,14 @@ class StepInput:
         num_logits: int,
         axes: int = 1,
         state_slot: int = 0,
+        adapter_slot: int = 0,
     ) -> None:
         """Appends a sequence's tokens from position `start` on, and asks for the logits of the last `num_logits`."""
         size, positions = self.page_size, range(start, start + len(token_ids))
         self.token_ids.extend(token_ids)
         self.positions.extend(positions if axes == 1 else [position for position in positions for _ in range(axes)])
         self.slots.extend([pages[position // size] * size + position % size for position in positions])
+        self.adapter_slots.extend([adapter_slot] * len(positions))
         if self.horizons:
             self.horizons.extend(positions)
         self.query_starts.append(len(self.token_ids))

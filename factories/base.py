@@ -2,13 +2,14 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from autodeploy.coded import Coded
 from autodeploy.errors import OptionError
 from autodeploy.factories.vision import Vision
 from autodeploy.piece import RunPiece
@@ -49,8 +50,14 @@ class OpenModel:
         read: Callable[[str], Tensor],
         dtype: torch.dtype,
         read_part: Callable[[str, Part], Tensor] | None = None,
+        kinds: Mapping[str, str] | None = None,
+        read_coded: Callable[[str], Coded] = dict[str, Coded]().__getitem__,
     ) -> None:
-        """Most weights are stored in `dtype`. Without `read_part`, a rank reads a weight whole and keeps its part."""
+        """Most weights are stored in `dtype`. Without `read_part`, a rank reads a weight whole and keeps its part.
+
+        `kinds` names the quantized ones, each with its `Coded.kind`. `read` gives those in floats.
+        """
+        self.kinds, self.read_coded = dict(kinds or {}), read_coded
         self.module, self.dtype, self._read, self._read_part = module, dtype, read, read_part
 
     def read(self, name: str, part: Part | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import torch
 
+from autodeploy.engine.adapter_slots import AdapterSlots
 from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.request import Request
@@ -24,6 +25,7 @@ class DemoGenerationExecutor:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment, self.args = deployment, deployment.args
         self._open: dict[int, OpenRequest] = {}  # Each of these is owed a final update.
+        self._adapters = AdapterSlots(self.args.lora_config.max_loras if self.args.lora_config else 0)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._stopped: str | None = None  # Why no more requests are taken.
         self.failure: BaseException | None = None
@@ -48,6 +50,7 @@ class DemoGenerationExecutor:
                     self._fail(entry, error)
             finally:
                 torch.set_num_threads(callers_threads)
+                self._adapters.release_all()
                 unfinished, self._open = self._open, {}
                 for entry in unfinished.values():
                     entry.request.send(Update(finished=True, error=RequestError(self._stopped or "It was cut short.")))
@@ -66,9 +69,12 @@ class DemoGenerationExecutor:
         batch, used = list[Completion](), 0
         for completion in completions:
             count = -(-completion.max_length // self.args.kv_cache_config.tokens_per_block)
-            if len(batch) == self.deployment.budget.sequences or used + count > self.deployment.num_pages:
+            is_full = len(batch) == self.deployment.budget.sequences or used + count > self.deployment.num_pages
+            if is_full or not self._adapters.has_room(completion.request):
                 yield batch
                 batch, used = [], 0
+                self._adapters.release_all()
+            self._adapters.take(completion.request, self.deployment.program)
             completion.state_slot, completion.pages = len(batch), list(range(used, used + count))
             batch.append(completion)
             used += count
@@ -122,7 +128,8 @@ class DemoGenerationExecutor:
         if span := completion.span_across(start + 1) or completion.span_across(stop):
             stop = span.stop
         completion.num_computed, num_logits = stop, max(0, stop - first_logit)
-        step.add(completion.token_ids[start:stop], start, completion.pages, num_logits, axes, completion.state_slot)
+        slots = completion.state_slot, self._adapters.slots.get(completion.request, 0)
+        step.add(completion.token_ids[start:stop], start, completion.pages, num_logits, axes, *slots)
         if completion.request.media:
             completion.request.media.amend(step)
         return Chunk(completion, start, stop, num_logits, num_sampled=int(stop == length))

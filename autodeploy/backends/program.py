@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from autodeploy.ops.low_rank import Adapter
 from autodeploy.plan import CacheSpec, Node
 from autodeploy.step import StepInput
 
@@ -30,19 +31,25 @@ class Limits:
     page_size: int
     cache_dtype: torch.dtype
     threads: int = 1
+    max_adapters: int = 0  # Their slots count from 1.
 
     @property
     def pages_per_sequence(self) -> int:
         return self.max_seq_len // self.page_size + 2  # Verification gives even the shortest sequence two.
 
 
-def head_size(spec: CacheSpec) -> int:
-    """Cached values for one token and one head."""
-    return spec.key_dim + aligned(spec.value_dim)
+def head_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
+    """For one token and one head. In int8, the key and the value each have a float32 scale."""
+    return (spec.key_dim + aligned(spec.value_dim)) * dtype.itemsize + 8 * (dtype == torch.int8)
 
 
 def cache_bytes_per_token(caches: list[CacheSpec], dtype: torch.dtype) -> int:
-    return sum(spec.heads * head_size(spec) for spec in caches) * dtype.itemsize
+    return sum(spec.heads * head_bytes(spec, dtype) for spec in caches)
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    """The type that rounds most. int8 under a scale keeps as many bits as bfloat16, which stands for it."""
+    return max((torch.bfloat16 if x == torch.int8 else x for x in dtypes), key=lambda x: torch.finfo(x).eps)
 
 
 class Program(ABC):
@@ -70,6 +77,10 @@ class Program(ABC):
     @abstractmethod
     def profile(self, step: StepInput) -> dict[str, float]:
         """Runs a step, and returns the seconds spent in each op."""
+
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        """For the steps from now on, in place of what the slot held. Only a graph takes adapters."""
+        raise NotImplementedError
 
     def forget(self, state_slot: int) -> None:  # noqa: B027
         """The sequence in this slot has ended."""

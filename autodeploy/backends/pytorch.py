@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.program import Limits, Program, fill_in_sampled
+from autodeploy.backends.program import Limits, Program, coarsest, fill_in_sampled
+from autodeploy.coded import Coded
 from autodeploy.ops import sampling
 from autodeploy.ops.collective import COLLECTIVES, Peers
+from autodeploy.ops.constants import Constants
+from autodeploy.ops.cuts import matrix_of
+from autodeploy.ops.low_rank import Adapter, LowRank, adapted_cuts
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 from autodeploy.step import StepInput
@@ -20,9 +24,10 @@ from autodeploy.step import StepInput
 FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows"}  # They compute nothing.
 
 
-def input_value(node: Node, batch: Batch, caches: list[PagedCache], states: list[Tensor]) -> Any:
-    if node.op in ("cache", "state"):
-        return (caches if node.op == "cache" else states)[node["index"]]
+def input_value(node: Node, batch: Batch, **held: Sequence[Any]) -> Any:
+    """`held` has the program's lists for "cache", "state" and "adapters" nodes."""
+    if node.op in held:
+        return held[node.op][node["index"]]
     return batch if node.op == "batch" else getattr(batch, node.op).view(-1, node.width)
 
 
@@ -39,7 +44,7 @@ class PyTorchProgram(Program):
     def __init__(
         self,
         plan: Plan,
-        constants: Callable[[Node], Tensor],
+        constants: Constants,
         limits: Limits,
         device: torch.device | str = "cpu",
         dtypes: Mapping[Node, torch.dtype] | None = None,
@@ -47,18 +52,35 @@ class PyTorchProgram(Program):
     ) -> None:
         """`dtypes` names the constants that are held in another type than the plan's."""
         self.device, self.kernels, self.peers = torch.device(device), "pytorch", peers
-        self.precision = limits.cache_dtype if plan.caches else torch.float32
+        self.precision = coarsest(limits.cache_dtype) if plan.caches else torch.float32
         self.steps, self.cache_specs = plan.steps(), plan.caches
         self.ended = last_uses(self.steps)
-        self.constants = {
-            node: constants(node).to(device, (dtypes or {}).get(node, node.dtype), copy=True).contiguous()
-            for node in dict.fromkeys(x for step in self.steps for x in step.inputs if x.is_constant)
-        }
+        uses = [(step, x) for step in self.steps for x in step.inputs if x.is_constant]
+        in_floats = {x for step, x in uses if x is not matrix_of(step)}
+        self.constants: dict[Node, Any] = {}
+        for node in dict.fromkeys(x for _, x in uses):
+            if node not in in_floats and (coded := constants.coded(node)):
+                self.constants[node] = self.hold(coded)
+            else:
+                dtype = (dtypes or {}).get(node, node.dtype)
+                self.constants[node] = constants(node).to(device, dtype, copy=True).contiguous()
+        self.adapted = adapted_cuts(plan)
+        self.adapters: list[Any] = [{} for _ in self.adapted]
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
         self.pytorch_ops = Counter(node.op for node in self.steps if node.op not in {*FREE_OPS, *COLLECTIVES})
         self.caches = self.new_caches(limits)
         # One slot more than there are sequences, for the rows that pad a step.
         self.states = [torch.zeros(limits.max_sequences + 1, *shape, device=device) for shape in plan.states]
+
+    def hold(self, matrix: Coded) -> Any:
+        """A quantized matrix as this program's ops take it. It must have `nbytes`."""
+        return matrix.to(self.device)
+
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        for by_slot, cuts in zip(self.adapters, self.adapted, strict=True):
+            by_slot.pop(slot, None)
+            if change := adapter.fitted(cuts):
+                by_slot[slot] = LowRank(*(x if x is None else x.to(self.device) for x in vars(change).values()))
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
         def pages(heads: int, dim: int) -> Tensor:
@@ -66,7 +88,13 @@ class PyTorchProgram(Program):
                 limits.num_pages, heads, limits.page_size, dim, dtype=limits.cache_dtype, device=self.device
             )
 
-        return [PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim)) for s in self.cache_specs]
+        def scales(heads: int) -> list[Tensor]:
+            shape = (2, limits.num_pages, heads, limits.page_size)
+            return list(torch.empty(shape, device=self.device)) if limits.cache_dtype == torch.int8 else []
+
+        return [
+            PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim), *scales(s.heads)) for s in self.cache_specs
+        ]
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         batch = Batch.of(step, self.device)
@@ -80,7 +108,7 @@ class PyTorchProgram(Program):
         values: dict[Node, Any] = dict(self.constants)
         for node in self.steps:
             if node.op in INPUTS:
-                values[node] = input_value(node, batch, self.caches, self.states)
+                values[node] = input_value(node, batch, cache=self.caches, state=self.states, adapters=self.adapters)
             else:
                 values[node] = run_op(node, args := map_nodes(node.args, values.__getitem__))
                 if self.watcher:

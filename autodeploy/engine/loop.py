@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from autodeploy.engine.adapter_slots import AdapterSlots
 from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deploy import Deployment
 from autodeploy.engine.pages import PagePool
@@ -34,6 +35,7 @@ class Engine:
             window=deployment.window,
         )
         self.sampler = Sampler(self.program)
+        self.adapters = AdapterSlots(args.lora_config.max_loras if args.lora_config else 0)
         self.tower = deployment.tower
         self.requests: dict[int, OpenRequest] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
@@ -53,9 +55,22 @@ class Engine:
             for index in range(request.params.num_sequences):
                 entry.completions.append(completion := Completion(request, index))
                 entry.num_unfinished += 1
-                self.scheduler.add(completion)
                 self.sampler.add(completion)
+            if request.adapter:
+                self.adapters.waiting[request] = None
+            else:
+                self._start(entry)
         self._send()
+
+    def _start(self, entry: OpenRequest) -> None:
+        for completion in entry.completions:
+            self.scheduler.add(completion)
+
+    def _start_adapted(self) -> None:
+        while request := self.adapters.next_ready():
+            with self._alone(entry := self.requests[request.id]):
+                self.adapters.take(request, self.program)
+                self._start(entry)
 
     def abort(self, request_id: int) -> None:
         """Ends a request now with what it has, if it is still open."""
@@ -79,7 +94,10 @@ class Engine:
     def step(self) -> None:
         """With overlap, this step is on the device before the host reads the tokens of the one before."""
         began, num_preempted = time.monotonic(), self.scheduler.num_preempted
+        self._start_adapted()
         chunks = self.scheduler.schedule()
+        if slots := self.adapters.slots:  # Rows with one adapter then share its tiles.
+            chunks.sort(key=lambda chunk: slots.get(chunk.sequence.request, 0))
         if chunks:
             step, sampled = self._pack(chunks, began)
             logits = self.program.forward(step, sampled)
@@ -110,9 +128,8 @@ class Engine:
         for chunk in chunks:
             completion = chunk.sequence
             token_ids = completion.token_ids[chunk.start : chunk.stop] or [pending[completion]]
-            step.add(
-                token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes, completion.state_slot
-            )
+            slots = completion.state_slot, self.adapters.slots.get(completion.request, 0)
+            step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes, *slots)
             if completion.request.media:
                 completion.request.media.amend(step)
             if not completion.num_generated:
@@ -167,6 +184,7 @@ class Engine:
 
     def _close(self, entry: OpenRequest, update: Update) -> None:
         del self.requests[entry.request.id]
+        self.adapters.release(entry.request)
         self._num_completed += 1
         if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
             update.metrics = entry.metrics()

@@ -13,6 +13,7 @@ from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.grammar import Grammar, Grammars
 from autodeploy.engine.media import Media
 from autodeploy.errors import InvalidRequestError
+from autodeploy.ops.low_rank import Adapter
 from autodeploy.outputs import Update
 from autodeploy.sampling_params import SamplingParams, as_list
 
@@ -37,6 +38,7 @@ class Request:
     bias: Tensor | None
     media: Media | None = None
     grammar: Grammar | None = None
+    adapter: Adapter | None = None
     arrival_time: float = field(default_factory=time.monotonic)
 
 
@@ -61,6 +63,7 @@ class RequestBuilder:
         streaming: bool,
         send: Callable[[Update], None],
         multimodal_data: dict[str, Tensor] | None = None,
+        adapter: Adapter | None = None,
     ) -> Request:
         self._check_ids("The prompt", prompt, self.vocab_size)
         max_length = self._max_length(len(prompt), params)
@@ -74,11 +77,12 @@ class RequestBuilder:
         needs_text = self.decoder is not None and (params.detokenize or params.stop)
         salt = (cache_salt or "").encode(errors="surrogatepass")
         return Request(
+            adapter=adapter,
             id=request_id,
             prompt=list(prompt),
             params=params,
             max_length=max_length,
-            salt=salt,
+            salt=b"\xff" + adapter.digest + salt if adapter else salt,  # No text starts with that byte.
             streaming=streaming,
             send=send,
             decoder=self.decoder.for_request(params) if self.decoder and needs_text else None,

@@ -36,8 +36,13 @@ def write_cache(
     if cos is not None and sin is not None:
         query, key = (rope(x, cos, sin, head_dim, interleaved) for x in (query, key))
     pages, offsets = batch.slots // page_size, batch.slots % page_size
-    cache.keys[pages, :, offsets] = key.unflatten(1, (heads, -1)).to(cache.keys.dtype)
-    cache.values[pages, :, offsets] = value.unflatten(1, (heads, -1)).to(cache.values.dtype)
+    for x, stored, scales in ((key, cache.keys, cache.key_scales), (value, cache.values, cache.value_scales)):
+        x = x.unflatten(1, (heads, -1))
+        if scales is not None:  # A head's largest value gets the code 127 or -127.
+            largest = x.float().abs().amax(-1, keepdim=True)
+            scales[pages, :, offsets] = largest[..., 0] / 127
+            x = (x * (largest.new_tensor(127) / largest.clamp(min=1e-30))).round()
+        stored[pages, :, offsets] = x.to(stored.dtype)
     return query
 
 
@@ -75,6 +80,9 @@ def paged_attention(
         seen = torch.arange(max(0, length - len(own) - (window or length) + 1), length, device=query.device)
         pages, offsets = batch.pages[first_page + seen // page_size], seen % page_size
         keys, values = cache.keys[pages, :, offsets].float(), cache.values[pages, :, offsets].float()
+        if cache.key_scales is not None and cache.value_scales is not None:
+            keys = keys * cache.key_scales[pages, :, offsets, None]
+            values = values * cache.value_scales[pages, :, offsets, None]
         last = batch.horizons[tokens] if len(batch.horizons) else seen[-len(own) :]
         for queries, positions, horizons in zip(
             *(x.split(_QUERIES_AT_ONCE) for x in (own, seen[-len(own) :], last)), strict=True

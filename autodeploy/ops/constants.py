@@ -1,12 +1,14 @@
 """Computes the nodes of a plan that never vary: weights as the passes rearranged them, and tables of positions."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from autodeploy import ops
+from autodeploy.coded import Coded, as_weight
+from autodeploy.ops.cuts import cuts_of
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
 from autodeploy.plan import Node, in_order, map_nodes
 
@@ -16,8 +18,29 @@ class Constants:
     """Nothing is kept between calls, so loading a model holds about one layer's weight at a time."""
 
     tensors: Mapping[str, Tensor]
-    read_weight: Callable[..., Tensor] = dict[str, Tensor]().__getitem__  # (name), or (name, (dim, start, stop))
+    # (name), or (name, (dim, start, stop)) for a weight that is not quantized.
+    read_weight: Callable[..., Tensor | Coded] = dict[str, Tensor]().__getitem__
     max_positions: int = 0
+    kinds: Mapping[str, str] = field(default_factory=dict)  # `Plan.coded`
+
+    def coded(self, matrix: Node) -> Coded | None:
+        """The matrix of a product or a lookup, if it can stay quantized. Calling gives it in floats in any case."""
+        cuts = cuts_of(matrix, self.tensors) if self.kinds else None
+        if not cuts or len(kinds := {self.kinds.get(cut.name) for cut in cuts}) > 1 or None in kinds:
+            return None
+        wholes, parts = {name: self.read_weight(name) for name in dict.fromkeys(cut.name for cut in cuts)}, []
+        for cut in cuts:
+            if not isinstance(part := wholes[cut.name], Coded) or part.transposed != cut.transposed:
+                return None
+            for dim, index in enumerate(cut.index):
+                part = part if index.equal(torch.arange(part.shape[dim])) else part.select(dim, index)
+            parts.append(part)
+        return Coded.joined(parts)
+
+    def _weight(self, name: str, part: list[int] | None) -> Tensor:
+        if not part or name not in self.kinds:
+            return as_weight(self.read_weight(name, tuple(part)) if part else self.read_weight(name))
+        return as_weight(self.read_weight(name)).narrow(part[0], part[1], part[2] - part[1])
 
     def __call__(self, root: Node) -> Tensor:
         """A weight that is only rearranged stays in its stored type. Arithmetic is done in the graph's type."""
@@ -25,10 +48,8 @@ class Constants:
         order = in_order(root)
         last_use = {x: node for node in order for x in node.inputs}
         for node in order:
-            if node.op == "weight" and node["part"]:
-                values[node] = self.read_weight(node["name"], tuple(node["part"]))
-            elif node.op == "weight":
-                values[node] = self.read_weight(node["name"])
+            if node.op == "weight":
+                values[node] = self._weight(node["name"], node["part"])
             elif node.op == "tensor":
                 values[node] = self.tensors[node["name"]]
             elif node.op == "all_positions":

@@ -1,11 +1,16 @@
 """Products, norms and element-wise ops. A weight may be stored narrower than the rows that it is applied to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from autodeploy.coded import Coded
+from autodeploy.ops.low_rank import LowRank, adapt
+from autodeploy.ops.state import Batch
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -18,27 +23,45 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def embedding(table: Tensor, ids: Tensor, first: int | None = None) -> Tensor:
+def embedding(table: Tensor | Coded, ids: Tensor, first: int | None = None) -> Tensor:
     """With `first`, the table is one rank's rows, from that id on. All other ids give zeros."""
     if first is None:
-        return table.index_select(0, ids[:, 0])
+        return table.select(0, ids[:, 0]).floats() if isinstance(table, Coded) else table.index_select(0, ids[:, 0])
     own = ids - first
-    rows = own.clamp(0, len(table) - 1)
-    return table.index_select(0, rows[:, 0]).masked_fill(rows != own, 0)
+    rows = own.clamp(0, table.shape[0] - 1)
+    return embedding(table, rows).masked_fill(rows != own, 0)
 
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
     return x if activation is None else ACTIVATIONS[activation](x)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    """`weight` is [outputs, inputs]."""
-    return activate(functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype)), activation)
+def linear(
+    x: Tensor,
+    weight: Tensor | Coded,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    adapters: Mapping[int, LowRank] | None = None,
+    batch: Batch | None = None,
+    on_logit_rows: bool = False,
+) -> Tensor:
+    """`weight` is [outputs, inputs]. `adapters` are by slot, and `batch` says which slot each token takes.
+
+    For integer codes, a kernel may round each block of a row of `x` to 8 bits.
+    """
+    matrix = (weight.floats() if isinstance(weight, Coded) else weight).to(x.dtype)
+    if not adapters or batch is None:
+        return activate(functional.linear(x, matrix, None if bias is None else bias.to(x.dtype)), activation)
+    slots = batch.adapter_slots[batch.logit_rows] if on_logit_rows else batch.adapter_slots
+    sums = adapt(functional.linear(x, matrix), x, adapters, slots)
+    return activate(sums if bias is None else sums + bias.to(x.dtype), activation)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+def gated_linear(
+    x: Tensor, weight: Tensor | Coded, bias: Tensor | None, activation: str | None, **adapting: Any
+) -> Tensor:
     """activation(gate) * up, where `weight` holds the gate's rows and then the up projection's."""
-    gate, up = linear(x, weight, bias).chunk(2, dim=-1)
+    gate, up = linear(x, weight, bias, **adapting).chunk(2, dim=-1)
     return activate(gate, activation) * up
 
 

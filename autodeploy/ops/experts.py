@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from autodeploy.coded import Coded
 from autodeploy.ops import dense
 
 
@@ -36,7 +37,7 @@ def route(
 
 def expert_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Coded,
     bias: Tensor | None = None,
     ids: Tensor | None = None,
     activation: str | None = None,
@@ -55,7 +56,8 @@ def expert_linear(
     for expert in ids.unique().long().tolist():
         if 0 <= expert < count:
             chosen = ids == expert
-            out[chosen] = function(inputs[chosen], weight[expert], None if bias is None else bias[expert], activation)
+            own = weight.select(0, ids.new_tensor([expert]).long()).floats()[0] if isinstance(weight, Coded) else weight[expert]
+            out[chosen] = function(inputs[chosen], own, None if bias is None else bias[expert], activation)
     return out.flatten(1)
 
 

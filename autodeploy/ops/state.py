@@ -17,6 +17,7 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
+    adapter_slots: Tensor
     horizons: Tensor
     query_starts: Tensor
     context_lengths: Tensor
@@ -43,3 +44,6 @@ class PagedCache:
 
     keys: Tensor
     values: Tensor
+    # If those are int8: [page, head, offset in the page], what a code of 1 stands for.
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None

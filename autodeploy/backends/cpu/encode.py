@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.backends.cpu.adapters import AdapterTables
 from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.library import Library
-from autodeploy.backends.cpu.memory import Arena, in_panels, pack
+from autodeploy.backends.cpu.memory import Arena, in_panels, pack, pack_coded
 from autodeploy.backends.program import aligned
 from autodeploy.ops.collective import COLLECTIVES
+from autodeploy.ops.constants import Constants
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import INPUTS, Node, Plan
 
 _TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
+_KINDS = {"int8": "INT8", "int4": "INT4", "fp8": "FLOAT8"}
 Fields = dict[str, Any]
 
 
@@ -34,14 +37,6 @@ def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
     return all(x.dtype == torch.float32 for x in node.inputs if x is not node["ids"] and x is not node["index"])
 
 
-def shared_floats(node: Node, tokens: int) -> int:
-    """The scratch that a product needs for its tiled input, and experts also for sorting their rows."""
-    if node.op == "expert_linear":
-        experts, _, depth = node["weight"].shape
-        return tokens * _slots(node) * (aligned(depth) + 1) + 2 * (experts + 1)
-    return tokens * aligned(node["x"].width) if node.op in ("linear", "gated_linear") else 0
-
-
 def _slots(node: Node) -> int:
     return node["weight"].shape[0] if node["ids"] is None else node["ids"].width
 
@@ -50,15 +45,19 @@ class Encoder:
     def __init__(
         self,
         library: Library,
-        constants: Callable[[Node], Tensor],
+        constants: Constants,
         buffers: Mapping[Node, Tensor],
         caches: list[PagedCache],
         states: list[Tensor],
         steps: list[Node],
+        adapters: AdapterTables,
         exchange: Exchange | None = None,
     ) -> None:
         self.library, self.constants, self.buffers, self.caches = library, constants, buffers, caches
-        self.states, self.weights, self.exchange = states, Arena(), exchange
+        self.states, self.weights, self.adapters, self.exchange = states, Arena(), adapters, exchange
+        # The scratch that products need: for each token's tiled input, and for sorting rows by expert.
+        self.floats_per_token = self.floats_per_step = 0
+        self.rounds_inputs = False
         self.multiplied = {node["weight"] for node in steps if node.op == "linear"}
         self.packed: dict[tuple[Node, bool], Fields] = {}
 
@@ -93,23 +92,43 @@ class Encoder:
             "type": self.enum(_TYPES[data.dtype]),
             "count": count,
             "depth": depth,
+            "inputs": depth,
         }
 
     def panels(self, weight: Node, gated: bool) -> Fields:
         if (weight, gated) not in self.packed:
-            data = pack(self.weights, self.stored(weight), self.library.panel_width, gated)
-            count = data.shape[-4] * self.library.panel_width
-            self.packed[weight, gated] = self.matrix(data, count, weight.shape[-1])
+            self.packed[weight, gated] = self.coded_panels(weight, gated) or self.float_panels(weight, gated)
         return self.packed[weight, gated]
 
-    def cache(self, node: Node) -> Fields:
-        keys, values = self.caches[node["index"]].keys, self.caches[node["index"]].values
+    def float_panels(self, weight: Node, gated: bool) -> Fields:
+        data = pack(self.weights, self.stored(weight), self.library.panel_width, gated)
+        return self.matrix(data, data.shape[-4] * self.library.panel_width, weight.shape[-1])
+
+    def coded_panels(self, weight: Node, gated: bool) -> Fields | None:
+        if not (coded := self.constants.coded(weight)):
+            return None
+        blocks, order = coded.in_blocks()
+        data, scale_type = pack_coded(self.weights, blocks, self.library.panel_width, gated)
         return {
-            "keys": self.library.pointer(keys),
-            "values": self.library.pointer(values),
+            "data": self.library.pointer(data),
+            "type": self.enum(_KINDS[coded.kind]),
+            "count": data.shape[-3] * self.library.panel_width,
+            "depth": blocks.shape[-1],
+            "inputs": weight.shape[-1],
+            "group": blocks.group_size,
+            "scale_type": self.enum(_TYPES[scale_type]),
+            "has_zeros": blocks.zeros is not None,
+            "order": self.library.pointer(None if order is None else self.weights.copy(order, torch.int32)),
+        }
+
+    def cache(self, node: Node) -> Fields:
+        cache = self.caches[node["index"]]
+        keys, values = cache.keys, cache.values
+        return {
+            **{name: self.library.pointer(tensor) for name, tensor in vars(cache).items()},
             "page_stride": keys.stride(0) * keys.itemsize,
             "head_stride": keys.stride(1) * keys.itemsize,
-            "type": self.enum(_TYPES[keys.dtype]),
+            "type": self.enum(_TYPES.get(keys.dtype, "INT8")),
             "heads": keys.shape[1],
             "page_size": keys.shape[2],
             "key_dim": keys.shape[3],
@@ -118,7 +137,12 @@ class Encoder:
 
     def linear(self, node: Node) -> tuple[str, Fields]:
         gated = node.op == "gated_linear" or bool(node["gated"])
-        fields = {"x": self.rows(node["x"]), "weight": self.panels(node["weight"], gated), "gated": gated}
+        weight, products = self.panels(node["weight"], gated), _slots(node) if node.op == "expert_linear" else 1
+        self.floats_per_token = max(self.floats_per_token, products * (aligned(weight["depth"]) + 1))
+        self.rounds_inputs |= weight["type"] in (self.enum("int8"), self.enum("int4"))
+        fields = {"x": self.rows(node["x"]), "weight": weight, "gated": gated}
+        if node["adapters"]:
+            fields["adapters"] = self.adapters.tables[node["adapters"]["index"]]
         if node["bias"] is not None:
             bias = in_panels(self.constants(node["bias"]).unsqueeze(-1), self.library.panel_width, gated)
             fields["bias"] = self.library.pointer(self.weights.copy(bias, torch.float32))
@@ -126,6 +150,7 @@ class Encoder:
 
     def experts(self, node: Node) -> tuple[str, Fields]:
         experts, _, depth = node["weight"].shape
+        self.floats_per_step = max(self.floats_per_step, 2 * (experts + 1))
         own = {"ids": self.rows(node["ids"]), "experts": experts, "slots": _slots(node)}
         return "experts", {"linear": self.linear(node)[1]["linear"] | own | {"own_inputs": node["x"].width > depth}}
 
@@ -182,14 +207,12 @@ class Encoder:
 
     def embedding(self, node: Node) -> tuple[str, Fields]:
         table, tied = node["table"], node["table"] in self.multiplied
-        if tied:
-            matrix = self.panels(table, gated=False)
-        else:
+        if not (matrix := self.panels(table, gated=False) if tied else self.coded_panels(table, gated=False)):
             data = self.weights.copy(self.stored(table))
             matrix = self.matrix(data, *data.shape)
         ids = self.rows(node["ids"])
         fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids}
-        fields |= {"first": node["first"] or 0, "count": table.shape[0] if tied else matrix["count"]}
+        fields |= {"first": node["first"] or 0, "count": matrix["count"] if table.shape[0] < 0 else table.shape[0]}
         return "embedding", {"embedding": fields | {"table": matrix, "packed": tied}}
 
     def rotation(self, node: Node) -> Fields:

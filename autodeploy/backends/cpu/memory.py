@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.backends.program import Limits, aligned, head_size
+from autodeploy.backends.program import Limits, aligned, head_bytes
+from autodeploy.coded import Coded
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
 
@@ -55,15 +56,34 @@ def pack(arena: Arena, weight: Tensor, panel_width: int, gated: bool) -> Tensor:
     return arena.copy(panels.transpose(-3, -1) if weight.dtype == torch.bfloat16 else panels.movedim(-1, -3))
 
 
+def pack_coded(arena: Arena, blocks: Coded, panel_width: int, gated: bool) -> tuple[Tensor, torch.dtype]:
+    """The same for a matrix that is `in_blocks`, as [..., panel, group, byte], with the type of its scales."""
+
+    def by_group(x: Tensor) -> Tensor:
+        """[..., panel, group, entry of the group, column]"""
+        return in_panels(x, panel_width, gated).flatten(-3, -2).mT.unflatten(-2, (blocks.scales.shape[-1], -1))
+
+    offset, codes = 8 * (blocks.kind == "int4"), by_group(blocks.codes)
+    if blocks.kind != "fp8":
+        codes = codes.unflatten(-2, (-1, 4)).mT
+    if blocks.kind == "int4":
+        low, high = (codes + offset).view(torch.uint8).unflatten(-3, (-1, 2)).unbind(-3)
+        codes = low | high << 4
+    scales = blocks.scales.half() if blocks.scales.half().float().equal(blocks.scales.float()) else blocks.scales.float()
+    heads = [by_group(x) for x in (scales, None if blocks.zeros is None else (blocks.zeros + offset).half()) if x is not None]
+    parts = [x.flatten(blocks.codes.ndim).contiguous().view(torch.uint8) for x in (*heads, codes)]
+    packed = arena.take((*parts[0].shape[:-1], sum(x.shape[-1] for x in parts)), torch.uint8)
+    return torch.cat(parts, dim=-1, out=packed), scales.dtype
+
+
 def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:
     """The `Cache` layout of program.h. A page holds all layers, so the pages in use are one stretch of memory."""
-    size, widths = limits.page_size, [spec.heads * head_size(spec) * limits.page_size for spec in specs]
-    pool = arena.take((limits.num_pages, sum(widths)), limits.cache_dtype)
+    size, dtype = limits.page_size, limits.cache_dtype
+    widths = [spec.heads * head_bytes(spec, dtype) * size // dtype.itemsize for spec in specs]
     caches = []
-    for spec, layer in zip(specs, pool.split(widths, dim=1), strict=True):
-        heads = layer.unflatten(1, (spec.heads, -1))
-        keys = heads[..., : spec.key_dim * size].unflatten(2, (spec.key_dim, size)).transpose(2, 3)
-        caches.append(
-            PagedCache(keys, heads[..., spec.key_dim * size :].unflatten(2, (size, -1))[..., : spec.value_dim])
-        )
+    for spec, layer in zip(specs, arena.take((limits.num_pages, sum(widths)), dtype).split(widths, dim=1), strict=True):
+        borders = [spec.key_dim * size, (spec.key_dim + aligned(spec.value_dim)) * size]
+        keys, values, rest = layer.unflatten(1, (spec.heads, -1)).tensor_split(borders, dim=2)
+        keys, values = keys.unflatten(2, (-1, size)).mT, values.unflatten(2, (size, -1))[..., : spec.value_dim]
+        caches.append(PagedCache(keys, values, *(rest.view(torch.float32).chunk(2, dim=2) if rest.numel() else ())))
     return caches

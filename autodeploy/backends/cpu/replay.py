@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cpu.encode import Encoder, has_kernel, shared_floats
+from autodeploy.backends.cpu.adapters import AdapterTables
+from autodeploy.backends.cpu.encode import Encoder, has_kernel
 from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
-from autodeploy.backends.program import Limits, Program, aligned, fill_in_sampled
+from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
 from autodeploy.ops.collective import COLLECTIVES, Peers
+from autodeploy.ops.constants import Constants
+from autodeploy.ops.low_rank import Adapter
 from autodeploy.ops.state import INDEX_FIELDS, Batch
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 from autodeploy.step import StepInput
@@ -37,7 +40,7 @@ class ReplayProgram(Program):
     def __init__(
         self,
         plan: Plan,
-        constants: Callable[[Node], Tensor],
+        constants: Constants,
         limits: Limits,
         library: Library,
         in_pytorch: Collection[str] = (),
@@ -46,7 +49,6 @@ class ReplayProgram(Program):
         self.peers, exchange = peers, peers if isinstance(peers, Exchange) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device, self.kernels = torch.device("cpu"), library.name
-        self.precision = limits.cache_dtype if plan.caches else torch.float32
         self.library, self.limits, self.output = library, limits, plan.output
         self.arena = Arena()
         self.caches = allocate_caches(Arena(), plan.caches, limits)
@@ -57,10 +59,11 @@ class ReplayProgram(Program):
         for node in steps:
             if node.op == "select_rows" or self.on_logit_rows.intersection(node.inputs):
                 self.on_logit_rows.add(node)
-        self._allocate_step(steps, plan.position_axes)
+        self._allocate_step(plan.position_axes)
+        self.adapters = AdapterTables(plan, limits, library)
         self.buffers = self._allocate_buffers(steps, native)
 
-        encoder = Encoder(library, constants, self.buffers, self.caches, self.states, steps, exchange)
+        encoder = Encoder(library, constants, self.buffers, self.caches, self.states, steps, self.adapters, exchange)
         working = [
             node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
         ]
@@ -71,6 +74,10 @@ class ReplayProgram(Program):
                 stretch.instructions = ffi.new(
                     "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
                 )
+        self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
+        self.precision = coarsest(
+            limits.cache_dtype if plan.caches else torch.float32, torch.int8 if encoder.rounds_inputs else torch.float32
+        )
         left = [node for node in working if node not in native]
         self.ended = last_uses(left)
         self.constants = {
@@ -82,8 +89,8 @@ class ReplayProgram(Program):
         self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
         self.vocab_size = plan.vocab_size or 2**31
 
-    def _allocate_step(self, steps: list[Node], axes: int) -> None:
-        """The arrays that each step is copied into, and the kernels' scratch."""
+    def _allocate_step(self, axes: int) -> None:
+        """The arrays that each step is copied into."""
         limits, pointer = self.limits, self.library.pointer
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
         sizes["pages"] = limits.max_sequences * limits.pages_per_sequence
@@ -91,7 +98,10 @@ class ReplayProgram(Program):
         self.arrays = {name: tensor.numpy() for name, tensor in self.indices.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
         self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
-        shared = self.arena.take((max(1 << 21, *(shared_floats(node, limits.max_tokens) for node in steps)),))
+
+    def _allocate_workspace(self, shared_floats: int) -> None:
+        limits, pointer = self.limits, self.library.pointer
+        shared = self.arena.take((max(1 << 21, shared_floats),))
         own = self.arena.take((limits.threads, max(self.library.c.OWN_FLOATS, aligned(self.output.width))))
         self.workspace = ffi.new(
             "Workspace *", [pointer(shared), pointer(own), len(shared), own.shape[1], limits.threads]
@@ -132,6 +142,9 @@ class ReplayProgram(Program):
         self._run(step, None, seconds)
         return seconds
 
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        self.adapters.set(slot, adapter)
+
     def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
         """Copies the step in. A step that is too large for the arrays fails here, not in C."""
         for name, array in self.arrays.items():
@@ -145,7 +158,9 @@ class ReplayProgram(Program):
         batch.num_horizons = len(step.horizons)
         if step.horizons:
             _check_horizons(step)
-        limits = self.limits
+        limits, projections = self.limits, self.adapters.projections
+        is_adapted = limits.max_adapters and any(step.adapter_slots)
+        batch.projections = [self.library.pointer(projections if is_adapted else None), projections.shape[1]]
         if not (
             count <= limits.max_tokens
             and batch.num_logit_rows <= limits.max_logit_rows
@@ -153,6 +168,7 @@ class ReplayProgram(Program):
             and _all_below(self.arrays["token_ids"][:count], self.vocab_size)
             and _all_below(self.arrays["pages"][: len(step.pages)], limits.num_pages)
             and _all_below(self.arrays["state_slots"][: batch.num_sequences], limits.max_sequences)
+            and (not is_adapted or _all_below(self.arrays["adapter_slots"][:count], limits.max_adapters + 1))
         ):
             raise ValueError("A step has more tokens than the buffers, or an id or a page that does not exist.")
         if step.embedding_rows:
@@ -199,7 +215,7 @@ class ReplayProgram(Program):
 
         def value(node: Node) -> Any:
             if node.op in INPUTS:
-                return input_value(node, batch, self.caches, self.states)
+                return input_value(node, batch, cache=self.caches, state=self.states)
             if node in self.buffers:  # A copy, since a view of it could outlive the buffer's turn.
                 return self.buffers[node][: count(node)].to(node.dtype, copy=True)
             return self.constants[node] if node.is_constant else values[node]

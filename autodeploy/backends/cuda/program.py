@@ -19,6 +19,7 @@ from autodeploy.backends.program import Limits, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.ops import sampling
 from autodeploy.ops.collective import Peers
+from autodeploy.ops.constants import Constants
 from autodeploy.ops.state import Batch
 from autodeploy.plan import Node, Plan, in_order
 from autodeploy.step import StepInput
@@ -34,7 +35,7 @@ class CudaProgram(PyTorchProgram):
     def __init__(
         self,
         plan: Plan,
-        constants: Callable[[Node], Tensor],
+        constants: Constants,
         limits: Limits,
         gpu: Gpu,
         dtype: torch.dtype,

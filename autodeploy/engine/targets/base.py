@@ -6,22 +6,26 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, Program, aligned
+from autodeploy.coded import Coded
 from autodeploy.engine.placement import Place
 from autodeploy.ops.collective import Peers
-from autodeploy.plan import Node, Plan
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Plan
 from autodeploy.report import RankReport
 
 if TYPE_CHECKING:
     from autodeploy.backends.cpu.library import Library
 
 logger = logging.getLogger(__name__)
+
+W = TypeVar("W", Tensor, Coded, Tensor | Coded)
 
 
 class Target(ABC):
@@ -40,7 +44,7 @@ class Target(ABC):
     def free_memory(self) -> int: ...
 
     @abstractmethod
-    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, peers: Peers | None) -> Program: ...
+    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program: ...
 
     def free_for_cache(self, program: Any) -> int | None:
         """The bytes that a loaded program leaves. None where it has its final cache already."""
@@ -49,8 +53,10 @@ class Target(ABC):
     def allocate_cache(self, program: Any, num_pages: int) -> None:  # noqa: B027
         """Makes a loaded program ready to run."""
 
-    def rounded(self, weight: Tensor) -> Tensor:
-        return weight.to(self.weight_dtype) if self.weight_dtype and weight.is_floating_point() else weight
+    def rounded(self, weight: W) -> W:
+        if self.weight_dtype and isinstance(weight, Tensor) and weight.is_floating_point():
+            return weight.to(self.weight_dtype)
+        return weight
 
     def rank_report(self, place: Place, program: Program) -> RankReport:
         host, threads = place.host.split()[0], self.args.num_threads or 1
@@ -80,6 +86,9 @@ def with_defaults(args: LlmArgs, device: str, batch_size: int, fraction: float, 
         logger.info("tokens_per_block is rounded up to %d, which changes no result.", page_size)
     if args.disable_overlap_scheduler is not None:
         overlap = not args.disable_overlap_scheduler
+    if cache.dtype == "fp8":
+        logger.info("The 8-bit KV cache holds int8 with a scale for each token and head, which is more exact than fp8.")
+        cache = cache.model_copy(update={"dtype": "int8"})
     update = {"tokens_per_block": page_size, "free_gpu_memory_fraction": cache.free_gpu_memory_fraction or fraction}
     return args.model_copy(
         update={

@@ -15,7 +15,8 @@ from autodeploy.engine.sizing import out_of_memory
 from autodeploy.engine.targets.base import Target, gpu_options, with_defaults
 from autodeploy.errors import OptionError
 from autodeploy.ops.collective import Peers
-from autodeploy.plan import Node, Plan
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +39,12 @@ class CpuTarget(Target):
         self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
         if args.kv_cache_config.dtype == "bfloat16":
             raise OptionError(
-                "On a CPU, kv_cache_config.dtype is float32 or float16, which is as small and more exact."
+                "On a CPU, kv_cache_config.dtype is float32, int8, or float16, which is as small and more exact."
             )
         is_exact = args.dtype == "float32" or (self.weight_dtype or stored_dtype).itemsize > 2
         automatic = "float32" if is_exact else "float16"
-        self.cache_dtype = getattr(
-            torch, automatic if args.kv_cache_config.dtype == "auto" else args.kv_cache_config.dtype
-        )
+        cache_dtype = self.args.kv_cache_config.dtype
+        self.cache_dtype = getattr(torch, automatic if cache_dtype == "auto" else cache_dtype)
         for name in gpu_options(args):
             logger.info("%s tunes a GPU, and does nothing on a CPU.", name)
 
@@ -52,7 +52,7 @@ class CpuTarget(Target):
         free = machine.available_memory()
         return min(free, max(0, self._most_bytes - psutil.Process().memory_info().rss)) if self._most_bytes else free
 
-    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, peers: Peers | None) -> Program:
+    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
         if self.library is None:
             return PyTorchProgram(plan, constants, limits, peers=peers)
         from autodeploy.backends.cpu.replay import ReplayProgram

@@ -15,7 +15,8 @@ from autodeploy.engine.targets.base import Target, with_defaults
 from autodeploy.errors import OptionError
 from autodeploy.graph import verify
 from autodeploy.ops.collective import Peers
-from autodeploy.plan import Node, Plan
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class CudaTarget(Target):
         self.args = with_defaults(args, str(self.gpu.device), batch_size=256, fraction=0.9, overlap=True)
         stored_dtype = stored_dtype if stored_dtype.itemsize <= 4 else torch.float32
         self.weight_dtype = self.held_dtype = stored_dtype if args.dtype == "auto" else getattr(torch, args.dtype)
-        cache_dtype = args.kv_cache_config.dtype
+        cache_dtype = self.args.kv_cache_config.dtype
         self.cache_dtype = self.held_dtype if cache_dtype == "auto" else getattr(torch, cache_dtype)
         self.can_hold_narrower = self.held_dtype.itemsize > 2
         if torch.bfloat16 in (self.held_dtype, self.cache_dtype) and not self.gpu.has_bfloat16:
@@ -45,7 +46,7 @@ class CudaTarget(Target):
     def free_memory(self) -> int:
         return self.gpu.free_memory()
 
-    def load(self, plan: Plan, constants: Callable[[Node], Tensor], limits: Limits, peers: Peers | None) -> Program:
+    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
         from autodeploy.backends.cuda.program import CudaProgram
 
         inductor = self.args.compile_backend in ("torch-compile", "torch-opt")

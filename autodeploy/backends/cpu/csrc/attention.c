@@ -46,6 +46,10 @@ INLINE const char *page_at(const Queries *queries, const void *base, int positio
          queries->kv_head * cache->head_stride;
 }
 
+INLINE vec scales_at(const Queries *queries, const void *base, int position) {
+  return load((const float *)page_at(queries, base, position) + position % queries->instruction->attention.cache.page_size);
+}
+
 // Turns the scores of positions start..end into weights.
 static void weigh(const Queries *queries, float *scores, int start, int end, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
@@ -56,6 +60,7 @@ static void weigh(const Queries *queries, float *scores, int start, int end, Par
     for (int t = start; t < end; t += LANES) {
       float *at = scores + tiled_at(queries->rows, r, t - start);
       vec score = load(at);
+      if (op->cache.key_scales) score *= scales_at(queries, op->cache.key_scales, t);
       if (op->softcap) score = op->softcap * hyperbolic_tangent(score / op->softcap);
       if (slope) score = mul_add(splat(slope), __builtin_convertvector(lane_numbers() + (t - own), vec), score);
       if (t < first || t + LANES > last + 1) {
@@ -69,8 +74,9 @@ static void weigh(const Queries *queries, float *scores, int start, int end, Par
     for (int t = start; t < end; t += LANES) {
       float *at = scores + tiled_at(queries->rows, r, t - start);
       vec weight = exponential(load(at) - shift);
-      store(at, weight);
       totals += weight;
+      if (op->cache.value_scales) weight *= scales_at(queries, op->cache.value_scales, t);
+      store(at, weight);
     }
     partial->peak[r] = peak, partial->total[r] = sum_lanes(totals);
   }

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <time.h>
 
-enum { BLOCK = 4096, SPINS = 2000, YIELDS = 20000 }; // After some milliseconds, the awaited rank is not just behind.
+enum { PIECE = 4096, SPINS = 2000, YIELDS = 20000 }; // After some milliseconds, the awaited rank is not just behind.
 
 // Those of the ranks count their rounds. The one after them is set to end all waiting.
 INLINE atomic_uint *counter(const Exchange *op, int rank) { return (atomic_uint *)(op->memory + rank * COUNTER_BYTES); }
@@ -39,7 +39,7 @@ void run_exchange(const Instruction *instruction, int rows, Worker *worker) {
   const Exchange *op = &instruction->exchange;
   int widest = 0;
   for (int rank = 0; rank < op->size; rank++) widest = max(widest, op->widths[rank]);
-  const int block = min(BLOCK, round_up(widest, ALIGNMENT)), blocks = ceil_div(widest, block);
+  const int block = min(PIECE, round_up(widest, ALIGNMENT)), blocks = ceil_div(widest, block);
   unsigned round = atomic_load_explicit(counter(op, op->rank), memory_order_relaxed);
   for (int first = 0; first < rows * blocks; first += SLOT_FLOATS / block) {
     const int items = min(SLOT_FLOATS / block, rows * blocks - first);

@@ -40,7 +40,8 @@ INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
 // Where part `index` starts when `total` is cut into `parts` of nearly equal size.
 INLINE int cut(int total, int parts, int index) { return (int)((int64_t)total * index / parts); }
-INLINE int bytes_of(int type) { return type == FLOAT32 ? 4 : 2; }
+INLINE int bytes_of(int type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
+INLINE bool is_coded(const Panels *weight) { return weight->type >= INT8; }
 INLINE float *row_of(Rows rows, int index) { return rows.data + index * rows.stride; }
 
 #define FOR_MY_SHARE(i, total, worker)                                                                                 \
@@ -67,6 +68,9 @@ typedef struct {
 void multiply(const Tile *tile, int type, int rows, int panels);
 // Writes `scale * x` as row `row` of a tiled operand that has `rows` rows.
 void tile_row(float *tiled, int rows, int row, const float *x, int depth, float scale);
+
+// Row `id` of a quantized matrix.
+void look_up_coded(const Panels *table, ptrdiff_t id, float *out);
 
 typedef void Kernel(const Instruction *instruction, int rows, Worker *worker);
 Kernel run_linear, run_norm, run_elementwise, run_embedding, run_overlay, run_select_rows, run_rope, run_attention,

@@ -10,7 +10,8 @@ enum {
 };
 _Static_assert(BLOCK_TILES * TILE_ROWS * GROUP_PANELS * PANEL <= OWN_FLOATS, "an item's sums fit a thread's scratch");
 
-static void finish(const Product *product, const float *sums, int first_row, int rows, int panel) {
+static void finish(const Product *product, float *sums, int first_row, int rows, int panel) {
+  if (product->batch) project_up(product, sums, first_row, first_row + rows, panel);
   const Instruction *instruction = product->instruction;
   const Linear *op = &instruction->linear;
   vec low_bias = product->bias ? load(product->bias + panel * PANEL) : splat(0);
@@ -70,11 +71,27 @@ static void multiply_block(const Product *product, int first_tile, int tiles, in
   }
 }
 
+static void multiply_coded_panels(const Product *product, int first_tile, int tiles, int panel, int end, float *sums) {
+  for (; panel < end; panel++) {
+    for (int t = first_tile; t < first_tile + tiles; t++) {
+      const int row = cut(product->rows, product->tiles, t), rows = cut(product->rows, product->tiles, t + 1) - row;
+      multiply_coded(&product->instruction->linear.weight, product->tiled + (ptrdiff_t)row * product->padded_depth,
+                     product->weight + panel * product->panel_bytes, sums, rows);
+      finish(product, sums, row, rows, panel);
+    }
+  }
+}
+
 Product plan_product(const Instruction *instruction, int expert, int rows, int threads) {
   const Linear *op = &instruction->linear;
   Product product = {instruction, .rows = rows, .tiles = ceil_div(rows, TILE_ROWS)};
   product.padded_depth = round_up(op->weight.depth, PANEL), product.panels = ceil_div(op->weight.count, PANEL);
   product.step = PANEL * bytes_of(op->weight.type), product.panel_bytes = product.step * op->weight.depth;
+  if (is_coded(&op->weight)) product.panel_bytes = coded_panel_bytes(&op->weight);
+  if (op->weight.type == INT8 || op->weight.type == INT4) {
+    product.tiles = ceil_div(rows, CODED_ROWS);
+    product.padded_depth = op->weight.depth / BLOCK * (sizeof(Rounded) / sizeof(float));
+  }
   product.weight = (const char *)op->weight.data + (ptrdiff_t)expert * product.panels * product.panel_bytes;
   product.bias = op->bias ? op->bias + (ptrdiff_t)expert * product.panels * PANEL : NULL;
   // Items are small enough for the threads to end together, and no smaller: each one reads its block of input anew.
@@ -91,24 +108,33 @@ void tile_input(const Product *product, int tile) {
   float *tiled = (float *)product->tiled + (ptrdiff_t)first * product->padded_depth;
   for (int r = first; r < end; r++) {
     const float *x = row_of(op->x, product->pairs ? product->pairs[r] / op->slots : r);
-    if (op->own_inputs) x += product->pairs[r] % op->slots * op->weight.depth;
-    tile_row(tiled, end - first, r - first, x, op->weight.depth, 1);
+    if (op->own_inputs) x += product->pairs[r] % op->slots * op->weight.inputs;
+    if (is_coded(&op->weight)) tile_coded_row(&op->weight, tiled, end - first, r - first, x);
+    else tile_row(tiled, end - first, r - first, x, op->weight.depth, 1);
   }
 }
 
 void multiply_item(const Product *product, int item, float *sums) {
   const int block = item / product->groups, first_tile = cut(product->tiles, product->blocks, block);
   const int panel = item % product->groups * product->group, end = min(product->panels, panel + product->group);
-  if (product->tiles == 1) stream_panels(product, panel, end, sums);
-  else multiply_block(product, first_tile, cut(product->tiles, product->blocks, block + 1) - first_tile, panel, end, sums);
+  const int tiles = cut(product->tiles, product->blocks, block + 1) - first_tile;
+  if (is_coded(&product->instruction->linear.weight)) multiply_coded_panels(product, first_tile, tiles, panel, end, sums);
+  else if (product->tiles == 1) stream_panels(product, panel, end, sums);
+  else multiply_block(product, first_tile, tiles, panel, end, sums);
 }
 
 void run_linear(const Instruction *instruction, int rows, Worker *worker) {
   Product product = plan_product(instruction, 0, rows, worker->count);
-  product.tiled = rows > 1 ? worker->shared : instruction->linear.x.data; // One row is tiled as it stands.
-  if (rows > 1) {
-    FOR_MY_SHARE(t, product.tiles, worker) tile_input(&product, t);
-    barrier(worker);
+  const Linear *op = &instruction->linear;
+  if (op->adapters && worker->batch->projections.data) product.batch = worker->batch;
+  // One row of floats is tiled as it stands. For quantized weights each thread makes its own copy, to save a barrier.
+  const bool shares = rows > 1 || (is_coded(&op->weight) && product.padded_depth > OWN_FLOATS / 2);
+  product.tiled = shares ? worker->shared : is_coded(&op->weight) ? worker->own + OWN_FLOATS / 2 : op->x.data;
+  FOR_MY_SHARE(t, product.tiles, worker) {
+    if (shares) tile_input(&product, t);
+    if (product.batch) project_down(&product, cut(rows, product.tiles, t), cut(rows, product.tiles, t + 1), worker->own);
   }
+  if (!shares && is_coded(&op->weight)) tile_input(&product, 0);
+  if (shares || product.batch) barrier(worker);
   for (int item; (item = claim(worker, product.blocks * product.groups)) >= 0;) multiply_item(&product, item, worker->own);
 }

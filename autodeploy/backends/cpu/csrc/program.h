@@ -1,6 +1,6 @@
 // The interface between Python and the kernels. cffi reads this file too, so it holds plain declarations only.
 
-enum { FLOAT32, FLOAT16, BFLOAT16 };
+enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FLOAT8 };
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
 enum {
   LINEAR, NORM, ACTIVATE, CLAMP, ADD, MUL, EMBEDDING, GATHER, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION,
@@ -23,14 +23,27 @@ typedef struct {
 } Rows;
 
 // A [count, depth] matrix as [panel][depth][PANEL]. In bfloat16 the two halves of a panel's row are interleaved.
+// A quantized one is [panel][group of inputs]: PANEL scales, any PANEL float16 zeros, and then the codes.
+// Those are [input][PANEL] in FLOAT8, and [input / 4][PANEL][4] in INT8. INT4 has 8 added to its codes and zeros, and
+// keeps every second set of four inputs in the high bits of the set before.
 typedef struct {
   void *data;
   int32_t type, count, depth;
+  int32_t inputs; // The rest of `depth` pads the groups.
+  int32_t group, scale_type, has_zeros;
+  int32_t *order; // Null, or the input that each place in `depth` takes. -1 is none.
 } Panels;
+
+// One adapter's change to one matrix. Both factors are float32 panels, and `gains` is in the order of `up`'s columns.
+typedef struct {
+  float *down, *up, *gains;
+  int32_t rank; // 0 changes nothing.
+} LowRank;
 
 // One layer's keys, [page][head][key_dim][page_size], and values, [page][head][page_size][padded value_dim].
 typedef struct {
   void *keys, *values;
+  void *key_scales, *value_scales;  // For INT8: [page][head][page_size] floats, at the same strides.
   int64_t page_stride, head_stride; // In bytes.
   int32_t type, page_size, heads, key_dim, value_dim;
 } Cache;
@@ -50,6 +63,7 @@ typedef struct {
   Rows ids; // Whole numbers.
   int32_t experts, slots;
   int32_t own_inputs; // Otherwise a token's products share one.
+  LowRank *adapters;  // By slot, or null.
 } Linear;
 
 // With a residual, a row of the output is the normalised sum followed by the sum.
@@ -157,8 +171,9 @@ typedef struct {
 typedef struct {
   int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings, num_horizons;
   int32_t *slots, *horizons, *query_starts, *context_lengths, *state_slots, *page_starts, *pages, *logit_rows;
-  int32_t *embedding_rows;
+  int32_t *embedding_rows, *adapter_slots;
   float *embeddings;
+  Rows projections; // Scratch for adapters. Its data is null unless a token has one.
 } Batch;
 
 typedef struct {

@@ -35,15 +35,38 @@ INLINE void scatter(char *to, int type, ptrdiff_t stride, const float *x, int co
   }
 }
 
+// The same as codes, of which the largest is 127 or -127. Returns their scale.
+static float scatter_rounded(int8_t *to, ptrdiff_t stride, const float *x, int count) {
+  vec peaks = splat(0), faults = splat(0);
+  for (int i = 0; i < count; i += LANES) {
+    const vec value = load_some(x + i, count - i, 0);
+    peaks = larger(peaks, (vec)((uvec)value & 0x7fffffff)), faults += value * 0;
+  }
+  const float peak = max_lanes(peaks), factor = 127 / (peak > 1e-30f ? peak : 1e-30f);
+  for (int i = 0; i < count; i += LANES) {
+    int8_t codes[LANES];
+    store_bytes(codes, nearest(load_some(x + i, count - i, 0) * factor));
+    for (int j = 0; j < min(LANES, count - i); j++) to[(i + j) * stride] = codes[j];
+  }
+  return peak / 127 + sum_lanes(faults);
+}
+
 static void write_cache(const Rope *op, int token, int slot, float *key) {
   const Cache *cache = &op->cache;
   const int bytes = bytes_of(cache->type), offset = slot % cache->page_size;
   for (int head = 0; head < cache->heads; head++) {
     const ptrdiff_t page = slot / cache->page_size * cache->page_stride + head * cache->head_stride;
     rotate(&op->rotation, token, row_of(op->key, token) + head * cache->key_dim, key, cache->key_dim);
-    scatter((char *)cache->keys + page + offset * bytes, cache->type, cache->page_size, key, cache->key_dim);
-    scatter((char *)cache->values + page + offset * round_up(cache->value_dim, ALIGNMENT) * bytes, cache->type, 1,
-            row_of(op->value, token) + head * cache->value_dim, cache->value_dim);
+    char *keys = (char *)cache->keys + page + offset * bytes;
+    char *values = (char *)cache->values + page + offset * round_up(cache->value_dim, ALIGNMENT) * bytes;
+    const float *value = row_of(op->value, token) + head * cache->value_dim;
+    if (cache->type == INT8) {
+      ((float *)((char *)cache->key_scales + page))[offset] = scatter_rounded((int8_t *)keys, cache->page_size, key, cache->key_dim);
+      ((float *)((char *)cache->value_scales + page))[offset] = scatter_rounded((int8_t *)values, 1, value, cache->value_dim);
+    } else {
+      scatter(keys, cache->type, cache->page_size, key, cache->key_dim);
+      scatter(values, cache->type, 1, value, cache->value_dim);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// All that differs between instruction sets: the vector width, the tile height and four primitives.
+// All that differs between instruction sets: the vector width, the tile heights and a few primitives.
 // Sources are built with -ffp-contract=off, so a sum rounds the same way wherever the compiler inlines it.
 #pragma once
 #include <math.h>
@@ -10,18 +10,23 @@
 #define INLINE static inline __attribute__((always_inline))
 
 // A tile keeps 2 * TILE_ROWS sums in registers, beside two vectors of weights and one broadcast input.
+// Integer products need more registers beside theirs, so their tiles have CODED_ROWS.
 #if defined(AD_AVX512) || defined(AD_AVX512_SHAPES)
 #define LANES 16
 #define TILE_ROWS 12
+#define CODED_ROWS 8
 #elif defined(AD_AVX2)
 #define LANES 8
 #define TILE_ROWS 6
+#define CODED_ROWS 4
 #elif defined(AD_NEON)
 #define LANES 4
 #define TILE_ROWS 12
+#define CODED_ROWS 4
 #else
 #define LANES 4
 #define TILE_ROWS 5
+#define CODED_ROWS 3
 #endif
 #define PANEL (2 * LANES)
 
@@ -29,6 +34,9 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+typedef int16_t hvec_signed __attribute__((vector_size(2 * LANES)));
+typedef int16_t svec __attribute__((vector_size(4 * LANES)));
+typedef int8_t bvec __attribute__((vector_size(LANES)));
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
@@ -73,6 +81,38 @@ INLINE hvec to_half(vec v) {
 }
 #endif
 
+// The products of signed bytes, with neighbours added into 16 bits. No byte of `x` is -128, and for the "small" form
+// none of `w` is negative. `sum_pairs` adds neighbours again, into 32 bits.
+#if defined(AD_AVX512)
+INLINE svec small_pair_products(ivec w, ivec x) { return (svec)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+INLINE svec pair_products(ivec w, ivec x) {
+  const __m512i flipped = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
+  return small_pair_products((ivec)_mm512_abs_epi8((__m512i)w), (ivec)flipped);
+}
+INLINE ivec sum_pairs(svec v) { return (ivec)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
+INLINE ivec widen_bytes(bvec b) { return (ivec)_mm512_cvtepi8_epi32((__m128i)b); }
+#elif defined(AD_AVX2)
+INLINE svec small_pair_products(ivec w, ivec x) { return (svec)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE svec pair_products(ivec w, ivec x) {
+  return small_pair_products((ivec)_mm256_abs_epi8((__m256i)w), (ivec)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+}
+INLINE ivec sum_pairs(svec v) { return (ivec)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
+INLINE ivec widen_bytes(bvec b) { return (ivec)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)b)); }
+#else
+INLINE svec even_bytes(ivec v) { return (svec)((uvec)v << 8) >> 8; }
+INLINE svec pair_products(ivec w, ivec x) { return even_bytes(w) * even_bytes(x) + ((svec)w >> 8) * ((svec)x >> 8); }
+INLINE svec small_pair_products(ivec w, ivec x) { return pair_products(w, x); }
+INLINE ivec sum_pairs(svec v) { return ((ivec)((uvec)v << 16) >> 16) + ((ivec)v >> 16); }
+INLINE ivec widen_bytes(bvec b) { return __builtin_convertvector(b, ivec); }
+#endif
+
+// Integer sums may be regrouped, and the compiler would keep all their terms alive to do so.
+#if defined(AD_AVX512) || defined(AD_AVX2)
+#define SETTLE(v) ({ __asm__("" : "+v"(v)); })
+#else
+#define SETTLE(v) ((void)0)
+#endif
+
 // A multiply-add with one factor from memory. AVX-512 broadcasts it within the instruction, which trades an
 // instruction for a load. A tile does that for all but its first BROADCAST_ROWS rows, to balance the two.
 #define BROADCAST_ROWS 7
@@ -98,6 +138,21 @@ INLINE vec load_half(const void *from) {
 }
 
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+
+INLINE bvec load_bytes(const void *from) {
+  bvec b;
+  memcpy(&b, from, sizeof b);
+  return b;
+}
+
+// The nearest whole numbers, for values below 2^22. Ties go to even.
+INLINE vec nearest(vec v) { return v + 0x1.8p23f - 0x1.8p23f; }
+
+// Of whole numbers from -127 to 127.
+INLINE void store_bytes(int8_t *to, vec v) {
+  const bvec b = __builtin_convertvector(__builtin_convertvector(__builtin_convertvector(v, ivec), hvec_signed), bvec);
+  memcpy(to, &b, sizeof b);
+}
 
 // The end of a row: only `count` values are there, and the other lanes read as `fill`.
 INLINE vec load_some(const float *from, int count, float fill) {

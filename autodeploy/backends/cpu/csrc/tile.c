@@ -7,6 +7,9 @@ INLINE void load_panel(const char *b, const int type, vec *low, vec *high) {
     *low = (vec)(pairs << 16), *high = (vec)(pairs & 0xffff0000);
   } else if (type == FLOAT16) {
     *low = load_half(b), *high = load_half(b + 2 * LANES);
+  } else if (type == INT8) {
+    *low = __builtin_convertvector(widen_bytes(load_bytes(b)), vec);
+    *high = __builtin_convertvector(widen_bytes(load_bytes(b + LANES)), vec);
   } else {
     *low = load(b), *high = load(b + 4 * LANES);
   }
@@ -80,6 +83,7 @@ INLINE void multiply_type(const Tile *tile, const int type, int rows, int panels
 void multiply(const Tile *tile, int type, int rows, int panels) {
   if (type == BFLOAT16) multiply_type(tile, BFLOAT16, rows, panels);
   else if (type == FLOAT16) multiply_type(tile, FLOAT16, rows, panels);
+  else if (type == INT8) multiply_type(tile, INT8, rows, panels);
   else multiply_type(tile, FLOAT32, rows, panels);
 }
 
