@@ -21,6 +21,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, Settin
 
 from autodeploy import foreign_options
 from autodeploy.errors import OptionError, suggestion
+from autodeploy.speculative import SpeculativeConfig
 
 if TYPE_CHECKING:
     from autodeploy.factories import ModelFactory
@@ -37,7 +38,6 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "context_parallel_size": (1,),
     "moe_tensor_parallel_size": (None, -1, 1),
     "max_beam_width": (1,),
-    "speculative_config": (None,),
 }
 
 
@@ -101,6 +101,7 @@ _NESTED: dict[str, type[BaseModel]] = {
     "kv_cache_config": KvCacheConfig,
     "cuda_graph_config": CudaGraphConfig,
     "lora_config": LoraConfig,
+    "speculative_config": SpeculativeConfig,
 }
 
 
@@ -189,6 +190,7 @@ class LlmArgs(BaseSettings):
     quantize: Literal["int8", "int4", "gptq"] | None = None
     enable_lora: bool = False
     lora_config: LoraConfig | None = None  # It implies enable_lora.
+    speculative_config: SpeculativeConfig | None = None
 
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     max_input_len: PositiveInt | None = None
@@ -218,7 +220,6 @@ class LlmArgs(BaseSettings):
     moe_tensor_parallel_size: int | None = None
     moe_expert_parallel_size: int | None = None
     max_beam_width: int = 1
-    speculative_config: Any = None
 
     def __init__(self, /, **options: Any) -> None:
         if isinstance(options.get("kv_cache_config"), KvCacheConfig):  # So that it merges by key with a file's.

@@ -33,6 +33,7 @@ class Report:
     verified: bool = False
     max_logprob_error: float | None = None
     takes_images: bool = False
+    speculation: str | None = None  # What makes drafts, and how long they may be.
     weight_dtype: str = ""
     kv_cache_dtype: str = ""
     kv_cache_tokens: int = 0
@@ -82,6 +83,7 @@ class Report:
             "replicated": self.transport and listed({name: f"({size:,})" for name, size in self.replicated.items()}),
             "verified": f"yes, largest logprob error {self.max_logprob_error:.2g}" if self.verified else "no",
             "images": self.takes_images and "taken, and verified",
+            "speculation": self.speculation,
             "weights": self.weight_dtype,
             "KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens",
             "window": self.window and f"{self.window:,} tokens, behind which pages are freed",
