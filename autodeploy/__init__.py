@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from autodeploy.report import Report
     from autodeploy.result import RequestOutput
     from autodeploy.sampling_params import SamplingParams
+    from autodeploy.speculative import DraftTargetDecodingConfig, NGramDecodingConfig, SpeculativeConfig
     from autodeploy.torch_llm import TorchLLM
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "CudaGraphConfig",
     "DemoLLM",
     "DeploymentError",
+    "DraftTargetDecodingConfig",
     "ExportInfo",
     "GuidedDecodingParams",
     "KvCacheConfig",
@@ -40,12 +42,14 @@ __all__ = [
     "Logprob",
     "ModelFactory",
     "ModelFactoryRegistry",
+    "NGramDecodingConfig",
     "OptionError",
     "RankError",
     "Report",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "SpeculativeConfig",
     "TorchLLM",
 ]
 
@@ -56,6 +60,7 @@ _MODULES = (
     "outputs",
     "report",
     "sampling_params",
+    "speculative",
     "args",
     "result",
     "inputs",

@@ -65,8 +65,8 @@ def _follow(orders: Orders) -> None:
 def _lead(orders: Orders) -> None:
     """Deploys a replica with its own followers, scheduler and sampler."""
     from autodeploy.args import LlmArgs
-    from autodeploy.engine.deploy import deploy
     from autodeploy.engine.detokenizer import Decoder
+    from autodeploy.engine.drafts.deploy import deploy_with_drafts
     from autodeploy.engine.executor import Executor
     from autodeploy.engine.grammar import Grammars
     from autodeploy.engine.loop import Engine
@@ -98,7 +98,7 @@ def _lead(orders: Orders) -> None:
             factory = args.model_copy(update={"tokenizer": folder} if recipe["tokenizer"] else {}).create_factory()
             factory.prefetch_checkpoint()
             tokenizer, _, example = open_inputs(args, factory)
-        deployment = deploy(args, factory, example, team)
+        deployment = deploy_with_drafts(args, factory, example, team)
         logits, executor = sample_logits(deployment), Executor(Engine(deployment))
         grammars = Grammars(tokenizer, deployment.num_logits, is_expected=bool(args.guided_decoding_backend))
         stack.callback(executor.shutdown)

@@ -27,9 +27,10 @@ class Completion(Sequence):
         if request.media:
             self.marks, self.spans = request.media.marks(), request.media.spans
         self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
-        self.random = (
+        self._random = (
             None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
         )
+        self._uniforms: list[float] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.cumulative_logprob = 0.0
@@ -50,6 +51,17 @@ class Completion(Sequence):
 
     def can_start(self, position: int) -> bool:
         return not (self.request.media and self.request.media.missing(position))
+
+    def uniform(self, ahead: int = 0) -> float | None:
+        """The random number that picks the next token, or one so far after it. None where the choice is greedy.
+
+        Each position has its own, so a seed gives the same text in any company, and with any drafts.
+        """
+        if self._random is None:
+            return None
+        while len(self._uniforms) <= self.num_generated + ahead:
+            self._uniforms.append(self._random.getrandbits(24) / 2**24)
+        return self._uniforms[self.num_generated + ahead]
 
     def observe(self, token: int, logprobs: TokenLogprobs | None) -> None:
         """Follows up the token that the scheduler has just appended."""

@@ -6,6 +6,7 @@ import torch
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Program
+from autodeploy.engine.drafts.lengths import Costs
 from autodeploy.engine.scheduler import Budget
 from autodeploy.engine.sight import BLIND, Sight
 from autodeploy.engine.tower import Tower
@@ -25,6 +26,8 @@ class Deployment:
     window: int | None = None  # Pages further back than this many tokens are never read again.
     sight: Sight = BLIND
     tower: Tower | None = None
+    draft_costs: Costs | None = None  # With speculation.
+    draft_model: "Deployment | None" = None
 
 
 def settled(args: LlmArgs, report: Report, seq_len: int, budget: Budget, bars_reuse: str | None) -> LlmArgs:

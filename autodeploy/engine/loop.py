@@ -10,11 +10,13 @@ import torch
 from autodeploy.engine.adapter_slots import AdapterSlots
 from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deploy import Deployment
+from autodeploy.engine.drafts.runner import Runner
+from autodeploy.engine.drafts.speculator import Speculator
 from autodeploy.engine.pages import PagePool
 from autodeploy.engine.request import Request
 from autodeploy.engine.sampler import Outcome, Sampled, Sampler
 from autodeploy.engine.scheduler import Chunk, Scheduler
-from autodeploy.engine.stats import StepStats
+from autodeploy.engine.stats import DraftStats, StepStats
 from autodeploy.errors import as_request_error
 from autodeploy.outputs import Update
 from autodeploy.step import StepInput
@@ -35,13 +37,15 @@ class Engine:
             window=deployment.window,
         )
         self.sampler = Sampler(self.program)
+        self.speculator = Speculator(deployment) if args.speculative_config else None
+        self._runner = Runner(deployment) if self.speculator else self.program
         self.adapters = AdapterSlots(args.lora_config.max_loras if args.lora_config else 0)
         self.tower = deployment.tower
         self.requests: dict[int, OpenRequest] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
         self._in_flight: Sampled | None = None
         self._outbox: list[tuple[Request, Update]] = []
-        self._num_steps = self._num_completed = 0
+        self._num_steps = self._num_completed = self._num_accepted = 0
 
     @property
     def has_work(self) -> bool:
@@ -89,28 +93,43 @@ class Engine:
     def close(self) -> None:
         """Drops all that holds memory on the device."""
         self._in_flight, self.sampler, self.tower = None, Sampler(self.program), None
+        if self.speculator:
+            self.speculator.drafter.close()
         self.program.close()
 
     def step(self) -> None:
         """With overlap, this step is on the device before the host reads the tokens of the one before."""
         began, num_preempted = time.monotonic(), self.scheduler.num_preempted
         self._start_adapted()
+        draft_seconds = self.speculator.draft(self.scheduler) if self.speculator else 0.0
         chunks = self.scheduler.schedule()
         if slots := self.adapters.slots:  # Rows with one adapter then share its tiles.
             chunks.sort(key=lambda chunk: slots.get(chunk.sequence.request, 0))
         if chunks:
             step, sampled = self._pack(chunks, began)
-            logits = self.program.forward(step, sampled)
+            logits = self._runner.forward(step, sampled)
         self._collect()
         if chunks:
             self._in_flight = self.sampler.sample(logits, chunks)
         if self.args.disable_overlap_scheduler:
             self._collect()
+        if self.speculator and chunks:
+            self._check_drafts(logits, chunks)
         if self.args.enable_iter_perf_stats:
-            self._record(chunks, began, self.scheduler.num_preempted - num_preempted)
+            self._record(chunks, began, self.scheduler.num_preempted - num_preempted, draft_seconds)
         self._send()
         if self.scheduler.stalled:
             self._encode(*self.scheduler.stalled)
+
+    def _check_drafts(self, logits: torch.Tensor, chunks: list[Chunk[Completion]]) -> None:
+        """Samples a further row of each completion whose last token was the one guessed.
+
+        A row is thus sampled only once all before it is certain, exactly as it would be in a step of its own.
+        """
+        confirmed = {chunk.sequence for chunk in chunks}
+        while confirmed := {each for each in confirmed if each.num_pending and not each.finish_reason}:
+            self._in_flight = self.sampler.sample(logits, chunks, confirmed)
+            self._collect()
 
     def _encode(self, completion: Completion, position: int) -> None:
         """One tile between two steps, so that the other requests keep moving."""
@@ -127,7 +146,7 @@ class Engine:
         pending = {o.completion: -1 - o.row for o in in_flight.outcomes if o.row is not None} if in_flight else {}
         for chunk in chunks:
             completion = chunk.sequence
-            token_ids = completion.token_ids[chunk.start : chunk.stop] or [pending[completion]]
+            token_ids = completion.token_ids[chunk.start : chunk.stop] + completion.draft or [pending[completion]]
             slots = completion.state_slot, self.adapters.slots.get(completion.request, 0)
             step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes, *slots)
             if completion.request.media:
@@ -156,7 +175,11 @@ class Engine:
         logprobs = outcome.read(token, self.program)
         if token is None:
             return
-        self.scheduler.commit(completion, [token])
+        if completion.draft and completion.draft[0] == token:
+            self.scheduler.confirm(completion)
+            self._num_accepted += 1
+        else:
+            self.scheduler.commit(completion, [token])
         completion.observe(token, logprobs)
         entry.first_token_time = entry.first_token_time or time.monotonic()
         if completion.finish_reason:
@@ -169,6 +192,8 @@ class Engine:
             self.program.forget(completion.state_slot)
         self.scheduler.remove(completion)
         self.sampler.remove(completion)
+        if self.speculator:
+            self.speculator.drafter.remove(completion)
         entry.num_unfinished -= 1
 
     def _cancel(self, entry: OpenRequest) -> list[Completion]:
@@ -203,11 +228,14 @@ class Engine:
         for request, update in outbox:
             request.send(update)
 
-    def _record(self, chunks: list[Chunk[Completion]], began: float, num_preempted: int) -> None:
+    def _record(self, chunks: list[Chunk[Completion]], began: float, num_preempted: int, draft_seconds: float) -> None:
         scheduler, pool = self.scheduler, self.scheduler.pool
         prefills = [
-            c.stop - c.start for c in chunks if c.start < len(c.sequence.request.prompt) or c.stop - c.start > 1
+            c.stop - c.start
+            for c in chunks
+            if c.start < len(c.sequence.request.prompt) or c.stop - c.start > max(1, c.num_sampled)
         ]
+        drafts = [chunk.num_sampled - 1 for chunk in chunks if chunk.num_sampled > 1]
         self._num_steps += 1
         self.stats.append(
             StepStats(
@@ -221,6 +249,7 @@ class Engine:
                     scheduler.num_reused_pages,
                     scheduler.num_missed_pages,
                 ),
+                DraftStats(len(drafts), sum(drafts), self._num_accepted, draft_seconds) if self.speculator else None,
             )
         )
-        self._num_completed = 0
+        self._num_completed = self._num_accepted = 0

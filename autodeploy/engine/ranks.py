@@ -16,8 +16,8 @@ from autodeploy.distributed import wire
 from autodeploy.distributed.crew import Crew
 from autodeploy.distributed.job import Job, LaunchedJob, SpawnedJob
 from autodeploy.distributed.link import Invitation
-from autodeploy.engine.deploy import deploy
 from autodeploy.engine.deployment import Deployment
+from autodeploy.engine.drafts.deploy import check_options, deploy_with_drafts
 from autodeploy.engine.executor import Executor, GenerationExecutor
 from autodeploy.engine.loop import Engine
 from autodeploy.engine.placement import Seat, assign_places
@@ -40,6 +40,7 @@ _asking = threading.Lock()  # A launcher's ranks answer all LLMs of the process.
 class Ranks:
     def __init__(self, args: LlmArgs, launched: LaunchedJob | None, rank_module: str) -> None:
         """Without a launcher the ranks start here, and get ready while the caller goes on."""
+        check_options(args)
         self.args = args = _with_world_size(args, launched)
         self._team_size = args.tensor_parallel_size
         self._size = self._team_size * args.data_parallel_size
@@ -51,12 +52,13 @@ class Ranks:
 
     def deploy(self, factory: ModelFactory, make_example: Callable[[], Processed] | None) -> Deployment:
         """This rank's replica, once all are ready."""
-        deployment = deploy(self.args, factory, make_example, self._form_teams(factory))
+        deployment = deploy_with_drafts(self.args, factory, make_example, self._form_teams(factory))
         try:
             if self._crews[1:]:
                 self._await_replicas(deployment)
         except BaseException:
-            deployment.program.close()
+            for each in filter(None, (deployment, deployment.draft_model)):
+                each.program.close()
             raise
         return deployment
 

@@ -1,6 +1,6 @@
 """From a step's logits to tokens and logprobs. Nothing here waits for the device until the results are read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -88,35 +88,40 @@ class Sampler:
     def remove(self, completion: Completion) -> None:
         self._editors.pop(completion, None)
 
-    def sample(self, logits: Tensor, chunks: list[Chunk[Completion]]) -> Sampled:
-        """All earlier tokens of these completions must be known by now. Those that have ended are passed over."""
+    def sample(
+        self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None = None
+    ) -> Sampled:
+        """One token for each completion, from the row before what is left of its draft.
+
+        All earlier tokens of these completions must be known by now. Those that have ended are passed over.
+        """
         outcomes, rows, settings, end = [], list[int](), list[Settings](), 0
         unedited: list[tuple[Outcome, Chunk[Completion], Tensor]] = []
         guided: dict[int, Completion] = {}
         for chunk in chunks:
             completion, params, end = chunk.sequence, chunk.sequence.request.params, end + chunk.num_logits
-            if not chunk.num_logits or completion.finish_reason:
+            if not chunk.num_logits or completion.finish_reason or (only is not None and completion not in only):
                 continue
+            last = end - 1 - len(completion.draft)
             outcomes.append(outcome := Outcome(completion))
             if completion.scores_prompt or completion.wants_logprobs or params.return_generation_logits:
-                unedited.append((outcome, chunk, logits[end - chunk.num_logits : end].clone()))
+                unedited.append((outcome, chunk, logits[end - chunk.num_logits : last + 1].clone()))
             if chunk.num_sampled:
                 outcome.row = len(rows)
-                rows.append(end - 1)
-                settings.append(_settings(completion))
+                rows.append(last)
+                settings.append(settings_for(completion))
                 if completion.guide:
-                    guided[end - 1] = completion
+                    guided[last] = completion
                 if editor := self._editors.get(completion):
                     try:
-                        editor(logits[end - 1])
+                        editor(logits[last])
                     except Exception as error:
                         outcome.error = as_request_error(error, "Editing the request's logits")
         if guided and (failures := self._masker(logits, guided)):  # Last, so that no edit can lift a ban.
             for outcome in outcomes:
                 outcome.error = outcome.error or failures.get(outcome.completion.request)
         drawn = logits if len(rows) == len(logits) else logits[self._upload(rows, torch.long)]
-        table = torch.tensor(settings, dtype=torch.float32) if any(row.temperature for row in settings) else None
-        tokens = self.program.sample(drawn, table)
+        tokens = self.program.sample(drawn, settings_table(settings))
         for outcome, chunk, raw in unedited:
             self._score_prompt(outcome, chunk, raw, tokens)
             if outcome.row is not None:
@@ -156,11 +161,13 @@ class Sampler:
 _GREEDY = Settings()
 
 
-def _settings(completion: Completion) -> Settings:
-    if completion.random is None:
+def settings_table(settings: list[Settings]) -> Tensor | None:
+    return torch.tensor(settings, dtype=torch.float32) if any(row.temperature for row in settings) else None
+
+
+def settings_for(completion: Completion, ahead: int = 0) -> Settings:
+    if (uniform := completion.uniform(ahead)) is None:
         return _GREEDY
     params = completion.request.params
-    # One draw per token from the completion's own generator, so a seed gives the same text in any company.
-    uniform = completion.random.getrandbits(24) / 2**24
     top_k = min(max(params.top_k or 0, 0), 2**30)
     return Settings(max(params.temperature or 1, 1e-20), top_k, params.top_p or 1, params.min_p or 0, uniform)

@@ -109,6 +109,7 @@ class Scheduler(Generic[S]):
             self._free_slots.append(sequence.state_slot)
         self.pool.release(sequence.pages[sequence.num_dropped :])
         sequence.pages, sequence.num_computed, sequence.num_published, sequence.num_dropped = [], 0, 0, 0
+        sequence.draft = []
 
     def schedule(self) -> list[Chunk[S]]:
         """The next step. The step before it may still be in flight."""
@@ -126,6 +127,10 @@ class Scheduler(Generic[S]):
             chunks.append(chunk := self._advance(sequence, tokens, rows))
             tokens, rows = tokens - (chunk.stop - chunk.start), rows - chunk.num_logits
         return chunks
+
+    def confirm(self, sequence: S) -> None:
+        """A step sampled the first token of the draft, so its next row holds too. A `commit` must still follow."""
+        sequence.token_ids.append(sequence.draft.pop(0))
 
     def commit(self, sequence: S, token_ids: list[int]) -> None:
         """Takes what a step sampled: the accepted part of the draft, and one token more. The rest is taken back."""

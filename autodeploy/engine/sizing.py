@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -92,6 +93,21 @@ def fit_seq_len(args: LlmArgs, seq_len: int, capacity: int) -> int:
         "max_seq_len is lowered from %d to the KV cache's %d tokens. %s for more.", seq_len, capacity, advice
     )
     return capacity
+
+
+@contextmanager
+def unannounced() -> Iterator[None]:
+    """For a model whose sizes no option sets: this thread logs none that it lowers."""
+    thread = threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

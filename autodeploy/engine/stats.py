@@ -4,6 +4,24 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 
+class DraftStats(NamedTuple):
+    sequences: int  # That had a draft.
+    drafted: int
+    accepted: int
+    seconds: float  # Of making the drafts.
+
+    def as_dict(self, step_seconds: float) -> dict[str, Any]:
+        return {
+            "numDraftTokens": self.drafted,
+            "numAcceptedTokens": self.accepted,
+            "numRequestsWithDraftTokens": self.sequences,
+            "acceptanceRate": self.accepted / max(1, self.drafted),
+            "acceptanceLength": (self.accepted + self.sequences) / max(1, self.sequences),
+            "iterLatencyMS": self.seconds * 1000,
+            "draftOverhead": self.seconds / step_seconds if step_seconds else 0.0,
+        }
+
+
 class StepStats(NamedTuple):
     """A tuple, since every step makes one and few are ever read."""
 
@@ -23,6 +41,7 @@ class StepStats(NamedTuple):
     page_size: int
     reused_pages: int
     missed_pages: int
+    drafts: DraftStats | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -49,4 +68,5 @@ class StepStats(NamedTuple):
                 "missedBlocks": self.missed_pages,
                 "cacheHitRate": self.reused_pages / max(1, self.reused_pages + self.missed_pages),
             },
+            **({"specDecodingStats": self.drafts.as_dict(self.seconds)} if self.drafts else {}),
         }
