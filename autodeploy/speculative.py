@@ -66,7 +66,9 @@ class SpeculativeConfig(BaseModel):
         if self.decoding_type == "DraftTarget":
             if not self.speculative_model:
                 raise ValueError('decoding_type="DraftTarget" needs speculative_model')
-            if changed := [name for name in _NGRAM_ONLY if getattr(self, name) != type(self).model_fields[name].default]:
+            if changed := [
+                name for name in _NGRAM_ONLY if getattr(self, name) != type(self).model_fields[name].default
+            ]:
                 raise ValueError(f'{changed[0]} needs decoding_type="NGram"')
         return self
 

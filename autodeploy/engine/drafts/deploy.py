@@ -125,7 +125,9 @@ def _vocabulary(args: LlmArgs, factory: ModelFactory) -> dict[int, str | None] |
             return None
     if tokenizer is None:
         return None
-    return {token: text for text, token in tokenizer.get_vocab().items()} | dict.fromkeys(tokenizer.added_tokens_decoder)
+    return {token: text for text, token in tokenizer.get_vocab().items()} | dict.fromkeys(
+        tokenizer.added_tokens_decoder
+    )
 
 
 def _first_difference(ours: dict[int, str | None], theirs: dict[int, str | None]) -> int | None:

@@ -20,9 +20,9 @@ _RECOVERY_RATE = 0.01  # Without drafts there is nothing to learn from, so hope 
 class Shadow(Sequence):
     """A completion as the draft model has it. Guesses are its pending tokens, so they never enter the prefix cache."""
 
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: Completion, bias: Tensor | None) -> None:
         super().__init__([], 0, 0, completion.request.salt)
-        self.completion, self.chance = completion, _FIRST_CHANCE
+        self.completion, self.bias, self.chance = completion, bias, _FIRST_CHANCE
         self.guesses: list[int] = []
 
     def follow(self, vocab_size: int) -> None:
@@ -41,7 +41,7 @@ class Shadow(Sequence):
 
 
 class ModelDrafter:
-    """It sees text alone: no pictures and no adapter. That costs acceptance, and never changes an answer."""
+    """It knows of no picture, adapter, penalty or grammar. That costs acceptance, and never changes an answer."""
 
     def __init__(self, deployment: Deployment, target_logits: int, max_draft_len: int) -> None:
         cache, window = deployment.args.kv_cache_config, deployment.window
@@ -59,7 +59,9 @@ class ModelDrafter:
 
     def chances(self, completion: Completion, most: int) -> list[float]:
         if not (shadow := self._shadows.get(completion)):
-            shadow = self._shadows[completion] = Shadow(completion)
+            if (bias := completion.request.bias) is not None:
+                bias = self._runner.program.upload(bias[: self._num_logits])
+            shadow = self._shadows[completion] = Shadow(completion, bias)
         shadow.follow(self._vocab_size)
         return [shadow.chance] * min(most, self._max_seq_len - len(shadow.token_ids))
 
@@ -107,12 +109,15 @@ class ModelDrafter:
             shadow = chunk.sequence
             token_ids = shadow.token_ids[chunk.start : chunk.stop] or [pending[shadow]]
             step.add(token_ids, chunk.start, shadow.pages, chunk.num_logits, self._position_axes, shadow.state_slot)
-        logits = self._runner.forward(step, tokens)
+        logits = self._runner.forward(step, tokens)[:, : self._num_logits]
         if not (drawn := [chunk.sequence for chunk in chunks if chunk.num_sampled]):
             return [], None
+        for row, shadow in enumerate(drawn):
+            if shadow.bias is not None:
+                logits[row] += shadow.bias
         # With the random number that the target will use, like distributions give the same token.
         settings = [settings_for(shadow.completion, ahead=shadow.num_pending - 1) for shadow in drawn]
-        return drawn, self._runner.program.sample(logits[:, : self._num_logits], settings_table(settings))
+        return drawn, self._runner.program.sample(logits, settings_table(settings))
 
     def remove(self, completion: Completion) -> None:
         if shadow := self._shadows.pop(completion, None):

@@ -1,0 +1,87 @@
+"""Speculative against plain decoding. Usage: python speculation.py {ngram,model}. See docs/speculation.md.
+
+Both engines stay loaded and take turns. A time covers the whole request, with a prompt that no cache has seen, and a
+ratio is the median over rounds.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+
+from autodeploy import LLM, SamplingParams
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+PASSAGE = (
+    "The lighthouse on the northern cape was built in 1874, after three ships had been lost there in a single winter."
+    " Its first keeper, Thomas Reed, climbed the ninety steps every evening to light the lamp, and wrote the weather"
+    " into a book that is still kept in the village hall. When the harbour closed, the fishing families moved inland,"
+    " and the road to the cape slowly vanished under heather. Today the lamp is electric and nobody lives beside it,"
+    " but walkers still stop at the gate to watch the beam sweep over the water."
+)
+CODE = '''def summarise(rows):
+    """Returns the count, the mean and the largest price of the rows."""
+    prices = [row["price"] for row in rows if row["price"] is not None]
+    if not prices:
+        return {"count": 0, "mean": None, "largest": None}
+    total = sum(prices)
+    return {"count": len(prices), "mean": total / len(prices), "largest": max(prices)}
+'''
+TASKS = {
+    "copy": f"Repeat the following text exactly, word for word.\n\n{PASSAGE}",
+    "edit": f"Rename the function summarise to describe in this code. Give the whole code.\n\n```python\n{CODE}```",
+    "story": "Write a short story about a girl who finds an old map in her grandmother's attic.",
+    "essay": "Explain why the seasons change, and how that affects life on Earth.",
+}
+_salts = map(str, itertools.count())
+
+
+def run(llm: LLM, task: str, params: SamplingParams) -> tuple[float, list[int]]:
+    began = time.perf_counter()
+    prompt = {"messages": [{"role": "user", "content": TASKS[task]}]}
+    result = llm.generate(prompt, params, use_tqdm=False, cache_salt=next(_salts))
+    return time.perf_counter() - began, result.outputs[0].token_ids
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("drafts", choices=("ngram", "model"))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--max-draft-len", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    model, config = {
+        "ngram": (SMALL, {"decoding_type": "NGram"}),
+        "model": (LARGE, {"decoding_type": "DraftTarget", "speculative_model": SMALL}),
+    }[args.drafts]
+    plain = LLM(model, max_seq_len=1024)
+    speculative = LLM(model, max_seq_len=1024, speculative_config=config | {"max_draft_len": args.max_draft_len})
+    params = SamplingParams(max_tokens=args.tokens, temperature=args.temperature, seed=0)
+    for llm in (plain, speculative):
+        run(llm, "story", SamplingParams(max_tokens=8))
+    print(f"{model}, {plain.report.threads} threads; {speculative.report.speculation}\n")
+    print("| task | tokens | same | plain tokens/s | times as fast | lowest, highest | accepted of drafted |")
+    print("|---" * 7 + "|")
+    for task in args.tasks:
+        seconds, answers = {plain: [], speculative: []}, set()
+        for number in range(args.rounds):
+            speculative.get_stats(0)
+            for llm in (plain, speculative) if number % 2 else (speculative, plain):
+                elapsed, token_ids = run(llm, task, params)
+                seconds[llm].append(elapsed)
+                answers.add(tuple(token_ids))
+        steps = [step["specDecodingStats"] for step in speculative.get_stats(0)]
+        accepted, drafted = (sum(step[name] for step in steps) for name in ("numAcceptedTokens", "numDraftTokens"))
+        ratios = [without / own for without, own in zip(*seconds.values(), strict=True)]
+        print(
+            f"| {task} | {len(token_ids)} | {'yes' if len(answers) == 1 else 'no'}"
+            f" | {len(token_ids) / statistics.median(seconds[plain]):.1f} | {statistics.median(ratios):.2f}"
+            f" | {min(ratios):.2f}, {max(ratios):.2f} | {accepted} of {drafted} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
