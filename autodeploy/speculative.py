@@ -46,7 +46,7 @@ class SpeculativeConfig(BaseModel):
         for name, value in stated.items():
             if value is not None and name not in _HINTS:
                 value = os.fspath(value) if isinstance(value, os.PathLike) else value
-                if options.setdefault(own := _ALIASES.get(name, name), value) != value:
+                if options.setdefault(own := _ALIASES.get(name) or name, value) != value:
                     raise ValueError(f"{own} is also set, differently, under its other name")
         if hints := [name for name in _HINTS if stated.get(name) is not None]:
             logger.info("Passed over, as hints for TensorRT-LLM's own drafts: %s", ", ".join(hints))

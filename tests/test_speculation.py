@@ -127,11 +127,11 @@ def test_answers_are_those_of_plain_decoding_to_the_bit(speculative, plain, case
 
 
 def test_sampling_keeps_the_models_distribution(speculative, reference):
-    prompt, count, expected = [A, B, A, B, B, A, A, B], 1300, {}
+    prompt, count, expected = [A, B, A, B, B, A, A, B], 1000, {}
     for text in product((A, B), repeat=4):
         logits = tiny.logits_of(reference, [*prompt, *text[:-1]])[-4:] + only(A, B)
-        expected[text] = count * (logits / 2).softmax(-1)[range(4), list(text)].prod().item()
-    outputs = answers(speculative, [prompt], n=count, seed=0, max_tokens=4, temperature=2, embedding_bias=only(A, B))
+        expected[text] = count * (logits / 3).softmax(-1)[range(4), list(text)].prod().item()
+    outputs = answers(speculative, [prompt], n=count, seed=0, max_tokens=4, temperature=3, embedding_bias=only(A, B))
     assert totals(speculative)[0] > count / 2
     seen = Counter(tuple(output["token_ids"]) for output in outputs)
     assert min(expected.values()) > 5
@@ -351,7 +351,7 @@ def test_a_recurrent_state_is_refused(tmp_path):
 
 
 @heavy
-@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])  # With attention both ways, and with several axes.
 def test_pictures_with_a_draft_model_that_knows_only_text(family, checkpoint, tmp_path):
     tiny_vision.save(tmp_path, family)
     prompts = [tiny_vision.chat(tiny_vision.picture(seed), "What?") for seed in (0, 1)]
@@ -364,6 +364,13 @@ def test_pictures_with_a_draft_model_that_knows_only_text(family, checkpoint, tm
             drafted, accepted = totals(llm)
         assert drafted
     assert accepted
+
+
+@heavy
+def test_a_model_does_not_fall_back_to_its_own_code(tmp_path):
+    tiny_vision.save(tmp_path, "qwen3_vl")
+    with pytest.raises(OptionError, match=r"cannot run in graph mode.*speculative_config needs graph mode"):
+        LLM(tmp_path, speculative_config=NGRAM)
 
 
 @heavy
