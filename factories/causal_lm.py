@@ -1,6 +1,7 @@
 """The factory for the text models of transformers."""
 
 import copy
+import logging
 import re
 import threading
 from collections.abc import Iterator
@@ -18,9 +19,12 @@ from autodeploy.errors import CheckpointError, DeploymentError, OptionError, des
 from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
 from autodeploy.factories.checkpoint import Checkpoint, random_weights
+from autodeploy.factories.formats import format_of
 from autodeploy.factories.overrides import overridden
 from autodeploy.factories.own_cache import run_piece
 from autodeploy.sampling_params import as_list
+
+logger = logging.getLogger(__name__)
 
 
 @ModelFactoryRegistry.register("AutoModelForCausalLM")
@@ -110,7 +114,11 @@ class AutoModelForCausalLMFactory(ModelFactory):
         return {"tp_plan": getattr(self.config.get_text_config(), "base_model_tp_plan", None)}
 
     def get_quant_config(self) -> dict[str, Any]:
-        return dict(getattr(self.config, "quantization_config", None) or {})
+        names = ("quantization_config", "compression_config")  # Early releases of compressed-tensors wrote the second.
+        found = (getattr(config, x, None) for config in (self.config, self.config.get_text_config()) for x in names)
+        if not isinstance(stated := next(filter(None, found), {}), dict):
+            raise hub.damaged(Path(self.model, "config.json"), ValueError(f"quantization_config is {stated!r}"))
+        return dict(stated)
 
     def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         import transformers
@@ -127,14 +135,29 @@ class AutoModelForCausalLMFactory(ModelFactory):
                 ) from error
 
     def _open(self, module: nn.Module) -> OpenModel:
+        is_first, self._was_opened = not self._was_opened, True
         if self.skip_loading_weights:
+            if is_first and self.get_quant_config():
+                logger.warning("With skip_loading_weights the weights are floats, whatever quantization_config says.")
             dtype = self.config.dtype or torch.float32
             return OpenModel(module, random_weights(module, dtype), dtype)
+        checkpoint = self.open_checkpoint(module, warns=is_first)
+        return OpenModel(
+            module, checkpoint.read, checkpoint.dtype, checkpoint.read, checkpoint.kinds, checkpoint.read_coded
+        )
+
+    def open_checkpoint(self, module: nn.Module, warns: bool) -> Checkpoint:
+        layout = format_of(self.get_quant_config(), self._model)
         self.prefetch_checkpoint()
-        warns = not self._was_opened and "num_hidden_layers" not in self.model_kwargs
-        self._was_opened = True
-        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused=warns)
-        return OpenModel(module, checkpoint.read, checkpoint.dtype, read_part=checkpoint.read)
+        warn_of_unused = warns and "num_hidden_layers" not in self.model_kwargs
+        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused, layout)
+        if warns and layout and (others := " and ".join(layout.not_applied())):
+            logger.warning("%r gives its quantized weights. Its scheme for %s is not applied.", self._model, others)
+        if warns and (names := checkpoint.widened):
+            logger.warning(
+                "%d weights, such as %r, are held as floats: their quantized parts do not join.", len(names), names[0]
+            )
+        return checkpoint
 
     def open_model(self) -> OpenModel:
         return self._open(self.build_model("meta"))

@@ -6,73 +6,49 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
+from autodeploy.coded import Coded
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
-from autodeploy.factories.hub import damaged
+from autodeploy.factories.formats import MARKS, Format, with_quantized_weights
+from autodeploy.factories.formats.stacks import stacked
+from autodeploy.factories.stored import FLOATS, Stored, list_file
 
 logger = logging.getLogger(__name__)
 
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OLD_BUFFERS = r"inv_freq$|position_ids$|\.(attn|attention)\.(masked_)?bias$"  # Earlier releases saved these.
-
-
-@dataclass
-class _Stored:
-    read: Callable[[], Tensor]
-    shape: torch.Size | None = None  # Unknown for a tensor that is made from others.
-    dtype: torch.dtype | None = None
-    read_part: Callable[[Part], Tensor] | None = None
-
-
-def _read_safetensor(path: Path, key: str, part: Part | None = None) -> Tensor:
-    # Opened anew each time: pages of a file that stayed mapped would count as this process's memory.
-    with safe_open(path, "pt") as file:
-        if part is None:
-            return file.get_tensor(key)
-        dim, start, stop = part
-        return file.get_slice(key)[(*[slice(None)] * dim, slice(start, stop))]
-
-
-def _list_file(path: Path) -> dict[str, _Stored]:
-    try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                readers = {key: partial(_read_safetensor, path, key) for key in slices}
-                return {
-                    key: _Stored(readers[key], torch.Size(s.get_shape()), _FLOATS.get(s.get_dtype()), readers[key])
-                    for key, s in slices.items()
-                }
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
-        return {key: _Stored(tensor.detach, tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
-    except Exception as error:  # The unpickler raises many types.
-        raise damaged(path, error) from None
 
 
 class Checkpoint:
     """Checks at once that every weight of the model is there and has its shape. Reads none until it is asked."""
 
-    def __init__(self, files: list[Path], model: Any, warn_of_unused: bool) -> None:
-        stored = {key: entry for path in files for key, entry in _list_file(path).items()}
+    def __init__(self, files: list[Path], model: Any, warn_of_unused: bool, layout: Format | None = None) -> None:
+        """`layout` is that of the quantized weights, if there are any."""
+        self._folder, self._expected = str(files[0].parent), model.state_dict(keep_vars=True)
+        stored = {key: entry for path in files for key, entry in list_file(path).items()}
+        stored = with_quantized_weights(stored, layout, self._folder) if layout else stored
         sizes: Counter[torch.dtype] = Counter()
         for entry in stored.values():
-            if entry.shape is not None and entry.dtype in _FLOATS.values():
+            if entry.shape is not None and entry.dtype in FLOATS:
                 sizes[entry.dtype] += entry.shape.numel()  # type: ignore[index]
         self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
-        self._folder, self._expected = str(files[0].parent), model.state_dict(keep_vars=True)
         self._entries = _renamed(stored, model)
+        if layout:
+            self._fit_quantized(model)
         self._follow_ties(model)
         self._check_complete()
+        entries = {name: self._entries[name] for name in self._expected}
+        self._quantized = {name: entry.quantized for name, entry in entries.items() if entry.quantized}
+        self.kinds = {name: quantized.kind for name, quantized in self._quantized.items()}
+        # These are made from quantized tensors, in a way that only floats can follow.
+        self.widened = [name for name, entry in entries.items() if entry.was_quantized and not entry.quantized]
         ignored = "|".join([_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())])
         unused = [key for key in self._entries if key not in self._expected and not re.search(ignored, key)]
         if unused and warn_of_unused:
@@ -87,6 +63,30 @@ class Checkpoint:
         tensor = entry.read()
         self._check_shape(name, tensor.shape)
         return narrowed(tensor, part)
+
+    def read_coded(self, name: str) -> Coded:
+        return self._quantized[name].read()
+
+    def _fit_quantized(self, model: nn.Module) -> None:
+        """GPTQ and AWQ replace a module by their own, which has one layout and may have a bias that it lacks."""
+        from transformers.pytorch_utils import Conv1D
+
+        for name, entry in list(self._entries.items()):
+            owner, _, attribute = name.rpartition(".")
+            weight = self._entries.get(f"{owner}.weight")
+            if attribute == "bias" and name not in self._expected and not (weight and not weight.quantized):
+                if not entry.read().any():
+                    del self._entries[name]
+                elif f"{owner}.weight" in self._expected:
+                    raise CheckpointError(f"{name} in {self._folder!r} is not zero, but the model has no such bias.")
+            elif name in self._expected and entry.quantized and entry.quantized.is_of_product:
+                module = model.get_submodule(owner)
+                if isinstance(module, Conv1D):
+                    self._entries[name] = _transposed(entry)
+                elif not isinstance(module, nn.Linear):
+                    raise CheckpointError(
+                        f"{name} in {self._folder!r} is quantized, which is not supported for {type(module).__name__}."
+                    )
 
     def _follow_ties(self, model: nn.Module) -> None:
         """A tied weight may be stored under either name. If both are stored and differ, the tie is undone."""
@@ -108,12 +108,16 @@ class Checkpoint:
             if name in self._entries:
                 entry = self._entries[name]
                 self._check_shape(name, entry.shape)
-                if entry.shape is not None and tensor.is_floating_point() and entry.dtype not in _FLOATS.values():
-                    raise CheckpointError(f"{name} in {self._folder!r} is quantized, which is not supported.")
+                is_plain = entry.shape is not None and not entry.was_quantized
+                if is_plain and tensor.is_floating_point() and entry.dtype not in FLOATS:
+                    raise CheckpointError(f"{name} in {self._folder!r} is quantized in a way that is not supported.")
             elif isinstance(tensor, nn.Parameter):
                 missing.append(name)
             else:  # A buffer keeps the value that the model gave it.
-                self._entries[name] = _Stored(tensor.detach)
+                self._entries[name] = Stored(tensor.detach)
+        marked = next((key for key in self._entries if key.rpartition(".")[2] in MARKS), None)
+        if missing and marked:
+            raise CheckpointError(f"{self._folder!r} holds {marked}, but its config.json has no quantization_config.")
         if missing:
             raise CheckpointError(
                 f"The checkpoint in {self._folder!r} lacks {len(missing)} of the weights that its config needs:"
@@ -129,7 +133,13 @@ class Checkpoint:
             )
 
 
-def _renamed(stored: dict[str, _Stored], model: Any) -> dict[str, _Stored]:
+def _transposed(entry: Stored) -> Stored:
+    assert entry.quantized and entry.shape
+    read = entry.quantized.read
+    return Stored.of(replace(entry.quantized, read=lambda: replace(read(), transposed=True)), *entry.shape[::-1])
+
+
+def _renamed(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
     """Applies transformers' own mapping from the keys of checkpoints to the keys of models."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -164,11 +174,29 @@ def _renamed(stored: dict[str, _Stored], model: Any) -> dict[str, _Stored]:
     for first, by_pattern in sources.items():
         converter = next(entry for entry in converters if next(iter(by_pattern)) in entry.source_patterns)
         is_stack = _only_stacks(converter) and all(len(keys) == len(expected[first]) for keys in by_pattern.values())
+        parts = [[stored[key] for key in by_pattern[x]] for x in converter.source_patterns if x in by_pattern]
+        if odd := [key for keys in by_pattern.values() for key in keys if _lacks_scales(stored[key])]:
+            raise CheckpointError(f"{odd[0]} is quantized in a way that is not supported.")
+        was_quantized = any(entry.quantized for own in parts for entry in own)
+        quantized = stacked(parts) if is_stack and _joins_outputs(converter, parts, expected[first].shape) else None
         for target in converter.target_patterns:
             name = first.replace(converter.target_patterns[0], target)
             read_part = partial(convert_part, converter, first, name) if is_stack else None
-            entries[name] = _Stored(partial(convert, converter, first, name), read_part=read_part)
+            entries[name] = Stored(
+                partial(convert, converter, first, name), None, None, read_part, quantized, was_quantized
+            )
     return entries
+
+
+def _lacks_scales(entry: Stored) -> bool:
+    return entry.dtype in (None, torch.int8, torch.float8_e4m3fn) and not entry.quantized
+
+
+def _joins_outputs(converter: Any, parts: list[list[Stored]], shape: torch.Size) -> bool:
+    """Whether a stack of this shape is made of whole rows of its [projection][expert] matrices."""
+    if len(shape) != 3 or any(operation.dim != 1 for operation in converter.operations[1:]):
+        return False
+    return all(entry.shape == (shape[1] / len(parts), shape[2]) for own in parts for entry in own)
 
 
 def _only_stacks(converter: Any) -> bool:

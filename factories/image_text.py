@@ -9,10 +9,8 @@ import torch
 from torch import nn
 
 from autodeploy.errors import CheckpointError, DeploymentError, describe
-from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
-from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.processor import load_processor
 from autodeploy.factories.vision import Vision, use_sdpa_in_tower
 
@@ -80,7 +78,7 @@ def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
         return text
     try:
         if not both.skip_loading_weights:
-            Checkpoint(hub.weight_files(Path(text.model)), both.build_model("meta"), warn_of_unused=False)
+            both.open_checkpoint(both.build_model("meta"), warns=False)
     except (CheckpointError, DeploymentError) as error:
         logger.info("%r is loaded as a text model. %s", options["model"], error)
         return text
