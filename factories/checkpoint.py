@@ -33,7 +33,7 @@ class Checkpoint:
         """`layout` is that of the quantized weights, if there are any."""
         self._folder, self._expected = str(files[0].parent), model.state_dict(keep_vars=True)
         stored = {key: entry for path in files for key, entry in list_file(path).items()}
-        stored = with_quantized_weights(stored, layout, self._folder) if layout else stored
+        stored = with_quantized_weights(stored, layout, self._folder, self._expected) if layout else stored
         sizes: Counter[torch.dtype] = Counter()
         for entry in stored.values():
             if entry.shape is not None and entry.dtype in FLOATS:
@@ -115,7 +115,8 @@ class Checkpoint:
                 missing.append(name)
             else:  # A buffer keeps the value that the model gave it.
                 self._entries[name] = Stored(tensor.detach)
-        marked = next((key for key in self._entries if key.rpartition(".")[2] in MARKS), None)
+        unused = (key for key in self._entries if key not in self._expected)
+        marked = next((key for key in unused if key.rpartition(".")[2] in MARKS), None)
         if missing and marked:
             raise CheckpointError(f"{self._folder!r} holds {marked}, but its config.json has no quantization_config.")
         if missing:

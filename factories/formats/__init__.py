@@ -5,6 +5,7 @@ whichever release of transformers, or of another engine, wrote them.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import ValidationError
@@ -42,15 +43,17 @@ def format_of(config: dict[str, Any], model: str) -> Format | None:
         ) from None
 
 
-def with_quantized_weights(stored: dict[str, Stored], layout: Format, folder: str) -> dict[str, Stored]:
+def with_quantized_weights(stored: dict[str, Stored], layout: Format, folder: str, expected: Iterable[str]) -> dict[str, Stored]:
     """The tensors of each quantized layer become one entry, under the key that its float weight would have."""
+    own = {name.rpartition(".")[2] for name in expected}  # A model may use any of our names for a weight.
+    marks, not_applied = MARKS - own, _NOT_APPLIED - own
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for key, entry in stored.items():
         owner, dot, name = key.rpartition(".")
-        if name not in _NOT_APPLIED:
+        if name not in not_applied:
             modules[owner + dot][name] = entry
     for prefix, tensors in modules.items():
-        if MARKS & tensors.keys():
+        if marks & tensors.keys():
             layer = Layer(prefix, folder, tensors)
             modules[prefix] = {"weight": layout.weight(layer)} | {x: tensors[x] for x in tensors if x == "bias"}
             layer.check_all_taken()
