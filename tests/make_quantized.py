@@ -4,11 +4,12 @@ usage: make_quantized.py [NAME ...]
 
 Beside each goes expected.json: the library's version, and a digest of each weight as that library dequantizes it from
 the saved file, in float32. It needs gptqmodel, autoawq and llmcompressor. "ct-actorder" needs compressed-tensors 0.13
-instead, since later releases dropped that layout.
+instead, since later releases dropped that layout. On a machine with two cores, set GPTQMODEL_CPU_WORKERS=2.
 """
 
 import hashlib
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -33,6 +34,15 @@ TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "nu
 
 def digest(matrix):
     return hashlib.sha256((matrix.float().contiguous() + 0.0).numpy().tobytes()).hexdigest()[:16]  # -0 + 0 is 0.
+
+
+def dequantized(folder):
+    """transformers' own module in float32, with the weights that the digests vouch for."""
+    from autodeploy import LlmArgs
+
+    module = LlmArgs(model=folder).create_factory().load_model(torch.float32, torch.device("cpu"))
+    del module.config.quantization_config
+    return module
 
 
 def samples():
@@ -96,12 +106,11 @@ def awq(source, folder):
 
 def decompressed(folder):
     from compressed_tensors import BaseCompressor, QuantizationConfig
-    from compressed_tensors.utils.match import match_name
 
     config = QuantizationConfig(**json.loads((folder / "config.json").read_text())["quantization_config"])
     weights, schemes = {}, list(config.config_groups.values())
     for name, tensors in layers_of(folder, "weight_scale"):
-        scheme = next((x for x in schemes if any(match_name(name, target) for target in x.targets)), schemes[0])
+        scheme = next((x for x in schemes if re.match(x.targets[0].removeprefix("re:"), name)), schemes[0])
         tensors["weight_scale"] = tensors["weight_scale"].float()
         compressor = BaseCompressor.get_value_from_registry(scheme.format or config.format)
         if hasattr(compressor, "decompress_weight"):  # Release 0.13
@@ -182,7 +191,7 @@ BY_TOKEN = FP8 | {"strategy": "token", "dynamic": True}
 CHECKPOINTS = {
     "gptq-4": ("qwen2", partial(gptq, bits=4)),
     "gptq-4-desc-act-asymmetric": ("llama", partial(gptq, bits=4, sym=False, desc_act=True)),
-    "gptq-8-rows-asymmetric": ("llama", partial(gptq, bits=8, sym=False, group_size=-1)),
+    "gptq-8-rows-asymmetric": ("llama", partial(gptq, bits=8, sym=False, group_size=-1, act_group_aware=False)),
     "gptq-v2-mixed": (
         "llama",
         partial(gptq, bits=4, sym=False, format="gptq_v2", dynamic={r".*\.up_proj": {"bits": 8, "group_size": 64}}),

@@ -93,7 +93,7 @@ DAMAGE = {
     r"skip_tokenizer_init": lambda folder: [path.unlink() for path in folder.glob("tokenizer*")],
     r"gate_proj\.weight has the shape \[100, 72\]": lambda folder: edit_config(folder, intermediate_size=64),
     r"cannot use.*no_such_type": lambda folder: edit_config(folder, model_type="no_such_type"),
-    r"quantized \(gptq\)": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
+    r"quantized \(fp8\), but no": lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}),
     r"weights are probably damaged": lambda folder: replace_weight(folder, lambda weight: weight * torch.nan),
     r"norm\.weight in .* is quantized": lambda folder: replace_weight(folder, lambda weight: weight.to(torch.int8)),
     r"eos_token_id is '</s>'": lambda folder: (folder / "generation_config.json").write_text(
