@@ -6,7 +6,6 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from autodeploy.coded import Coded
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.formats import MARKS, Format, with_quantized_weights
-from autodeploy.factories.formats.stacks import stacked
+from autodeploy.factories.formats.stacks import fills, restack, stacked
 from autodeploy.factories.stored import FLOATS, Stored, list_file
 
 logger = logging.getLogger(__name__)
@@ -41,6 +40,7 @@ class Checkpoint:
         self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
         self._entries = _renamed(stored, model)
         if layout:
+            restack(self._entries, model)
             self._fit_quantized(model)
         self._follow_ties(model)
         self._check_complete()
@@ -82,7 +82,7 @@ class Checkpoint:
             elif name in self._expected and entry.quantized and entry.quantized.is_of_product:
                 module = model.get_submodule(owner)
                 if isinstance(module, Conv1D):
-                    self._entries[name] = _transposed(entry)
+                    self._entries[name] = entry.transposed()
                 elif not isinstance(module, nn.Linear):
                     raise CheckpointError(
                         f"{name} in {self._folder!r} is quantized, which is not supported for {type(module).__name__}."
@@ -134,12 +134,6 @@ class Checkpoint:
             )
 
 
-def _transposed(entry: Stored) -> Stored:
-    assert entry.quantized and entry.shape
-    read = entry.quantized.read
-    return Stored.of(replace(entry.quantized, read=lambda: replace(read(), transposed=True)), *entry.shape[::-1])
-
-
 def _renamed(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
     """Applies transformers' own mapping from the keys of checkpoints to the keys of models."""
     from transformers import core_model_loading as loading
@@ -179,7 +173,8 @@ def _renamed(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
         if odd := [key for keys in by_pattern.values() for key in keys if _lacks_scales(stored[key])]:
             raise CheckpointError(f"{odd[0]} is quantized in a way that is not supported.")
         was_quantized = any(entry.quantized for own in parts for entry in own)
-        quantized = stacked(parts) if is_stack and _joins_outputs(converter, parts, expected[first].shape) else None
+        joins_outputs = is_stack and all(operation.dim == 1 for operation in converter.operations[1:])
+        quantized = stacked(parts) if joins_outputs and fills(parts, expected[first].shape) else None
         for target in converter.target_patterns:
             name = first.replace(converter.target_patterns[0], target)
             read_part = partial(convert_part, converter, first, name) if is_stack else None
@@ -191,13 +186,6 @@ def _renamed(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
 
 def _lacks_scales(entry: Stored) -> bool:
     return entry.dtype in (None, torch.int8, torch.float8_e4m3fn) and not entry.quantized
-
-
-def _joins_outputs(converter: Any, parts: list[list[Stored]], shape: torch.Size) -> bool:
-    """Whether a stack of this shape is made of whole rows of its [projection][expert] matrices."""
-    if len(shape) != 3 or any(operation.dim != 1 for operation in converter.operations[1:]):
-        return False
-    return all(entry.shape == (shape[1] / len(parts), shape[2]) for own in parts for entry in own)
 
 
 def _only_stacks(converter: Any) -> bool:

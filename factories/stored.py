@@ -1,7 +1,7 @@
 """Lists the tensors of a checkpoint's files, each with the way to read it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,14 @@ class Stored:
     @classmethod
     def of(cls, quantized: Quantized, *shape: int) -> "Stored":
         return cls(lambda: quantized.read().weight(), torch.Size(shape), quantized=quantized, was_quantized=True)
+
+    def transposed(self) -> "Stored":
+        """For a module whose weight is [..., inputs, outputs]."""
+        shape = self.shape and torch.Size([*self.shape[:-2], self.shape[-1], self.shape[-2]])
+        result = replace(self, read=lambda: self.read().mT, shape=shape, read_part=None)
+        if own := self.quantized:
+            result.quantized = replace(own, read=lambda: replace(own.read(), transposed=True))
+        return result
 
 
 def _read_safetensor(path: Path, key: str, part: Part | None = None) -> Tensor:

@@ -29,6 +29,7 @@ SIZES |= {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_
 DENSE = SIZES | {"num_key_value_heads": 2, "intermediate_size": 128}
 EXPERTS = DENSE | {"intermediate_size": 64, "num_local_experts": 2, "num_experts_per_tok": 2}
 MODELS = {"llama": DENSE, "qwen2": DENSE, "gpt2": SIZES | {"n_inner": 64}, "mixtral": EXPERTS}
+MODELS["llama4_text"] = EXPERTS | {"head_dim": 16, "intermediate_size": 32, "num_experts_per_tok": 1}
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -97,7 +98,13 @@ def awq(source, folder):
     from awq.utils.packing_utils import dequantize_gemm
 
     model = AutoAWQForCausalLM.from_pretrained(str(source), device_map="cpu")
-    config = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM", "modules_to_not_convert": ["k_proj"]}
+    config = {
+        "w_bit": 4,
+        "q_group_size": 32,
+        "zero_point": True,
+        "version": "GEMM",
+        "modules_to_not_convert": ["k_proj"],
+    }
     model.quantize(tiny.tokenizer(), config, calib_data=samples().tolist(), max_calib_seq_len=48, apply_clip=False)
     model.save_quantized(str(folder))
     layers = layers_of(folder, "qweight")
@@ -152,7 +159,10 @@ def compressed_with_g_idx(source, folder):
             groups = module.weight[:, order].unflatten(1, (-1, 32))
             scales, zeros = calculate_qparams(groups.amin(2), groups.amax(2), module.quantization_scheme.weights)
             module.weight_scale.data, module.weight_zero_point.data = scales, zeros
-            module.weight_g_idx.data, module.quantization_status = order.argsort().int() // 32, QuantizationStatus.FROZEN
+            module.weight_g_idx.data, module.quantization_status = (
+                order.argsort().int() // 32,
+                QuantizationStatus.FROZEN,
+            )
     compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -170,11 +180,15 @@ def fp8(source, folder):
     config, tensors = transformers.AutoConfig.from_pretrained(source), load_file(source / "model.safetensors")
     config.quantization_config = transformers.FineGrainedFP8Config(weight_block_size=(16, 32))
     for key in [key for key in tensors if ".experts." in key or "_proj" in key]:
-        tensors |= Fp8Quantize(SimpleNamespace(quantization_config=config.quantization_config)).convert({key: [tensors[key]]})
+        tensors |= Fp8Quantize(SimpleNamespace(quantization_config=config.quantization_config)).convert(
+            {key: [tensors[key]]}
+        )
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")
     undo = Fp8Dequantize(None)._dequantize_one
-    return "transformers", {k: undo(x["weight"], x["weight_scale_inv"]) for k, x in layers_of(folder, "weight_scale_inv")}
+    return "transformers", {
+        k: undo(x["weight"], x["weight_scale_inv"]) for k, x in layers_of(folder, "weight_scale_inv")
+    }
 
 
 def group(bits, strategy, targets="Linear", activations=None, **more):
@@ -211,9 +225,13 @@ CHECKPOINTS = {
     ),
     "ct-actorder": ("llama", compressed_with_g_idx),
     "ct-int8": ("llama", partial(compressed, scheme="W8A8", targets="Linear")),
-    "ct-fp8-tensor": ("llama", partial(compressed, calibrated=True, scheme="FP8", targets="Linear", kv_cache_scheme=FP8)),
+    "ct-fp8-tensor": (
+        "llama",
+        partial(compressed, calibrated=True, scheme="FP8", targets="Linear"),
+    ),
     "ct-fp8-block": ("llama", groups(group(8, "block", activations=BY_TOKEN, type="float", block_structure=[48, 48]))),
     "ct-experts": ("mixtral", groups(group(4, "group", group_size=32), ignore=["lm_head", "re:.*gate$"])),
+    "ct-transposed-experts": ("llama4_text", groups(group(4, "channel"), ignore=["lm_head", "re:.*router"])),
     "ct-llava": ("llava", partial(compressed, scheme="FP8_DYNAMIC", targets="Linear")),
     "fp8-experts": ("mixtral", fp8),
 }
@@ -228,7 +246,10 @@ def make(name):
         (FOLDER / name).mkdir(parents=True, exist_ok=True)
         for file in ("config.json", "model.safetensors"):
             shutil.copyfile(saved / file, FOLDER / name / file)
-    expected = {"written_by": {x: version(x) for x in libraries.split()}, "digests": {k: digest(x) for k, x in weights.items()}}
+    expected = {
+        "written_by": {x: version(x) for x in libraries.split()},
+        "digests": {k: digest(x) for k, x in weights.items()},
+    }
     (FOLDER / name / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 

@@ -24,12 +24,16 @@ def open_model(folder):
 
 
 def located(layer):
-    """The weight that a layer of a checkpoint is in, and where."""
-    if found := re.search(r"experts\.(\d)\.(\w+)$", layer):
-        rows = {"w1": slice(64), "gate_proj": slice(64), "w3": slice(64, None), "up_proj": slice(64, None)}
-        return STACKS[found[2] not in rows], (int(found[1]), rows.get(found[2], slice(None)))
+    """The weight that a layer of a checkpoint is in, and a function that takes it out."""
+    if found := re.fullmatch(r"(.*experts)\.(\d)\.(\w+)", layer.replace("block_sparse_moe", "mlp")):
+        half = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}.get(found[3])
+        if half is None:
+            return f"{found[1]}.down_proj", lambda stack: stack[int(found[2])]
+        return f"{found[1]}.gate_up_proj", lambda stack: stack[int(found[2])].chunk(2)[half]
     layer = re.sub(r"^language_model\.model", "model.language_model", layer)
-    return re.sub(r"^(vision_tower|multi_modal_projector)(\.vision_model)?", r"model.\1", layer) + ".weight", ()
+    return re.sub(
+        r"^(vision_tower|multi_modal_projector)(\.vision_model)?", r"model.\1", layer
+    ) + ".weight", lambda x: x
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -38,9 +42,11 @@ def test_weights_equal_those_that_the_formats_library_dequantizes(name, caplog):
     widened = STACKS if name == "gptq-experts-desc-act" else []
     assert {*model.kinds, *widened} == {located(layer)[0] for layer in digests} > set()
     for layer, expected in digests.items():
-        key, index = located(layer)
+        key, take = located(layer)
         weight = model.read(key)
-        assert digest(weight.T if name == "gptq-gpt2" else weight[index]) == expected, layer
+        assert (
+            digest(take(weight.mT if name == "gptq-gpt2" or ".feed_forward.experts" in key else weight)) == expected
+        ), layer
         assert model.read(key, (0, 1, 2)).equal(weight[1:2])
         if key not in widened:
             coded = model.read_coded(key)
@@ -159,12 +165,16 @@ def test_a_config_that_does_not_say_it_is_quantized(tmp_path):
     ],
 )
 def test_the_habits_of_other_writers_change_nothing(tmp_path, caplog, name, config, tensors):
-    torch.testing.assert_close(read_all(edited(tmp_path, name, config, tensors)), read_all(FOLDER / name), atol=0, rtol=0)
+    torch.testing.assert_close(
+        read_all(edited(tmp_path, name, config, tensors)), read_all(FOLDER / name), atol=0, rtol=0
+    )
     assert "does not use" not in caplog.text
 
 
-def test_schemes_for_activations_and_the_cache_get_one_line(caplog):
-    factory = LlmArgs(model=FOLDER / "ct-fp8-tensor").create_factory()
+def test_schemes_for_activations_and_the_cache_get_one_line(tmp_path, caplog):
+    scales = {"model.layers.0.self_attn.k_scale": lambda x: torch.ones(1)}
+    folder = edited(tmp_path, "ct-fp8-tensor", {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, scales)
+    factory = LlmArgs(model=folder).create_factory()
     factory.open_model()
     factory.open_model()
     (line,) = [record.message for record in caplog.records if record.levelno == logging.WARNING]
@@ -204,7 +214,9 @@ def test_the_c_kernels_stay_near_them_and_keep_the_weights_compact(name):
     assert report.memory["weights"] < bytes_in_floats(name) / 2 or name == "gptq-experts-desc-act"
 
 
-@pytest.mark.parametrize("name", ["gptq-4-desc-act-asymmetric", *map(heavy, ["gptq-gpt2", "ct-experts", "ct-fp8-block"])])
+@pytest.mark.parametrize(
+    "name", ["gptq-4-desc-act-asymmetric", *map(heavy, ["gptq-gpt2", "ct-experts", "ct-fp8-block"])]
+)
 def test_two_ranks(name):
     report = assert_follows(name, compile_backend="torch-simple", world_size=2)
     assert max(rank.weight_bytes for rank in report.ranks) < bytes_in_floats(name) / 3

@@ -20,7 +20,9 @@ FORMATS: dict[str, type[Format]] = {"gptq": Gptq, "awq": Awq, "compressed-tensor
 # A layer with one of these is quantized, or is meant to be.
 MARKS = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 # These say how to round activations and the KV cache.
-_NOT_APPLIED = {f"{x}_{y}" for x in ("input", "output", "activation", "q", "k", "v", "kv") for y in ("scale", "zero_point")}
+_NOT_APPLIED = {
+    f"{x}_{y}" for x in ("input", "output", "activation", "q", "k", "v", "kv") for y in ("scale", "zero_point")
+}
 
 
 def format_of(config: dict[str, Any], model: str) -> Format | None:
@@ -43,7 +45,9 @@ def format_of(config: dict[str, Any], model: str) -> Format | None:
         ) from None
 
 
-def with_quantized_weights(stored: dict[str, Stored], layout: Format, folder: str, expected: Iterable[str]) -> dict[str, Stored]:
+def with_quantized_weights(
+    stored: dict[str, Stored], layout: Format, folder: str, expected: Iterable[str]
+) -> dict[str, Stored]:
     """The tensors of each quantized layer become one entry, under the key that its float weight would have."""
     own = {name.rpartition(".")[2] for name in expected}  # A model may use any of our names for a weight.
     marks, not_applied = MARKS - own, _NOT_APPLIED - own

@@ -1,11 +1,9 @@
 """Deploying on an NVIDIA GPU."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from autodeploy.args import CudaGraphConfig, LlmArgs
 from autodeploy.backends.cuda.gpu import Gpu
