@@ -12,9 +12,9 @@ from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.drafts.lengths import Costs
 from autodeploy.step import StepInput
 
-_TIMED_ROWS, _TIMINGS = 8, 4
-_ROW_COSTS = 0.01, 0.4  # The bounds keep a disturbed measurement from turning drafts on or off for good.
-_MOST_GUESS_COST = 0.5
+_TIMED_ROWS, _TIMINGS = 8, 6
+# The bounds keep a disturbed measurement from turning drafts on or off for good.
+_LEAST_ROW_COST, _MOST_ROW_COST, _MOST_COST = 0.01, 0.3, 0.65
 
 
 class Runner:
@@ -58,8 +58,8 @@ def measure_costs(target: Deployment, draft: Deployment | None) -> Costs:
     cases = [(target, 1), (target, rows), *([(draft, 1)] if draft else [])]
     timings = [[_seconds(*case) for case in cases] for _ in range(_TIMINGS)]
     one, several, *guess = map(min, zip(*timings, strict=True))
-    row = (several / one - 1) / (rows - 1)
-    return Costs(min(max(row, _ROW_COSTS[0]), _ROW_COSTS[1]), min(sum(guess) / one, _MOST_GUESS_COST))
+    row = min(max((several / one - 1) / (rows - 1), _LEAST_ROW_COST), _MOST_ROW_COST)
+    return Costs(row, min(sum(guess) / one, _MOST_COST - row))
 
 
 def _seconds(deployment: Deployment, rows: int) -> float:
