@@ -8,9 +8,11 @@ from itertools import product
 from typing import ClassVar
 
 import pytest
+import server
 import tiny
 import tiny_vision
 import torch
+import yaml
 from pydantic import BaseModel
 from stand_in import slow, some_gpu
 from tokenizers import Tokenizer, models
@@ -381,3 +383,15 @@ def test_ranks_and_replicas(checkpoint, sibling, reference, ranks):
             tiny.assert_follows(reference, result, 1e-3)
         steps = [step for step in llm.get_stats() if step["specDecodingStats"]["numDraftTokens"]]
     assert len({step.get("replica") for step in steps}) == ranks.get("data_parallel_size", 1)
+
+
+@heavy
+def test_the_server_takes_it_from_a_file_and_shows_the_acceptance(checkpoint, sibling, plain, tmp_path):
+    config = {"decoding_type": "DraftTarget", "max_draft_len": 3, "speculative_model_dir": str(sibling)}
+    (tmp_path / "options.yaml").write_text(yaml.safe_dump({"speculative_config": config}))
+    with server.process(checkpoint, "--config", tmp_path / "options.yaml") as served:
+        request = {"model": str(checkpoint), "prompt": PROMPTS[0], "max_tokens": 40, "ignore_eos": True}
+        chunks = served.stream("/v1/completions", temperature=0, **request)
+        steps = served.http.get("/metrics").json()
+    assert "".join(choice["text"] for chunk in chunks for choice in chunk["choices"]) == answers(plain)[0]["text"]
+    assert any(step["specDecodingStats"]["acceptanceRate"] for step in steps)
