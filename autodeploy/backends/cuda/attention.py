@@ -25,7 +25,8 @@ def _first_visible(positions: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.const
 @triton.jit(do_not_specialize=["num_sequences"])
 def _attention_kernel(
     out: tl.tensor, log_totals: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, slopes: tl.tensor, horizons: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
+    sinks: tl.tensor, slopes: tl.tensor, horizons: tl.tensor,
     query_starts: tl.tensor, context_lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
     num_sequences: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
@@ -90,6 +91,8 @@ def _attention_kernel(
             key_tails = tl.load(keys + places[None, :] * KEY_DIM + tail_dims[:, None], inside, 0).to(queries.dtype)
             scores = tl.dot(query_tails, key_tails, scores, input_precision="ieee")
         scores *= scale
+        if key_scales is not None:
+            scores *= tl.load(key_scales + places, exists, 0)[None, :]
         if SOFTCAP > 0:
             scores = SOFTCAP * tanh(scores / SOFTCAP)
         if slopes is not None:
@@ -102,7 +105,10 @@ def _attention_kernel(
         shift = tl.where(new_peaks == -float("inf"), 0, new_peaks)  # A row may have seen nothing yet.
         weights, kept = tl.exp(scores - shift[:, None]), tl.exp(peaks - shift)
         inside = exists[:, None] & (value_dims < VALUE_DIM)[None, :]
-        block_values = tl.load(values + places[:, None] * VALUE_DIM + value_dims[None, :], inside, 0).to(queries.dtype)
+        block_values = tl.load(values + places[:, None] * VALUE_DIM + value_dims[None, :], inside, 0)
+        if value_scales is not None:  # On the weights, small scales would underflow in float16.
+            block_values = block_values.to(tl.float32) * tl.load(value_scales + places, exists, 0)[:, None]
+        block_values = block_values.to(queries.dtype)
         sums = tl.dot(weights.to(queries.dtype), block_values, sums * kept[:, None], input_precision="ieee")
         peaks, totals = new_peaks, totals * kept + tl.sum(weights, 1)
 
@@ -172,7 +178,8 @@ def paged_attention(
         partials = query.new_empty(tokens * heads * splits, value_dim, dtype=torch.float32)
         log_totals = query.new_empty(tokens * heads * splits, dtype=torch.float32)
     _attention_kernel[tiles, kv_heads, splits](
-        *(partials, log_totals, query, query.stride(0), cache.keys, cache.values, sinks, slopes, horizons),
+        *(partials, log_totals, query, query.stride(0), cache.keys, cache.values),
+        *(cache.key_scales, cache.value_scales, sinks, slopes, horizons),
         *(batch.query_starts, batch.context_lengths, batch.page_starts, batch.pages, sequences, float(scale)),
         KV_HEADS=kv_heads,
         GROUP=group,

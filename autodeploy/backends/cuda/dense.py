@@ -1,4 +1,4 @@
-"""Triton kernels for norms, activations and gathers. They compute in float32. Products go to cuBLAS."""
+"""Triton kernels for norms, activations and gathers. They compute in float32."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from autodeploy.ops import dense
 
 
 def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
@@ -91,14 +89,6 @@ def gather(x: Tensor, y: Tensor | None, index: Tensor) -> Tensor:
     out = x.new_empty(len(x), len(index))
     _gather_kernel[len(x), triton.cdiv(len(index), 512)](out, *strided(x, y), index, len(index), x.shape[1], 512)
     return out
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    return activate(dense.linear(x, weight, bias), activation)
-
-
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    return activate(dense.linear(x, weight, bias), activation, gated=True)
 
 
 @triton.jit

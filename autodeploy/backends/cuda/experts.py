@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autodeploy.backends.cuda.coded import Packed, decoded
 from autodeploy.backends.cuda.dense import activate, activated
 
 _FEW_PAIRS = 16  # They fit one tile, so they need no sorting.
+_IN_FLOATS = dict.fromkeys(("scales", "zeros", "KIND", "ROWS", "GROUPS", "GROUP_SIZE"))  # As `Packed.arguments`.
 
 
 @triton.jit
@@ -141,10 +143,29 @@ def _sorted_tile(
     return expert, tl.load(order + tl.sum(tl.where(is_before, counts, 0)) + rows, is_row, 0), is_row
 
 
+@triton.jit
+def _weights(
+    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[input, row], from the input `start` on."""
+    if KIND is None:
+        depths = tl.arange(0, BLOCK_DEPTH)[:, None]
+        tile = tl.load(weight + rows[None, :] * DEPTH + depths + start, (depths < DEPTH - start) & is_row[None, :], 0)
+    else:
+        tile = tl.trans(
+            decoded(rows, is_row, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_ROWS, BLOCK_DEPTH)
+        )
+    return tile
+
+
 @triton.jit(do_not_specialize=["num_pairs"])
 def _product_kernel(
-    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
     order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     COUNT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OWN_INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
@@ -173,19 +194,24 @@ def _product_kernel(
     sources = x + (pairs // COUNT).to(tl.int64)[:, None] * x_stride + depths[None, :]
     if OWN_INPUTS:
         sources += (pairs % COUNT * DEPTH)[:, None]
-    outputs = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + columns[None, :]
-    weights = weight + outputs * DEPTH + depths[:, None]
+    outputs = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + columns
     for start in range(0, DEPTH, BLOCK_DEPTH):
-        is_depth = depths < DEPTH - start
-        inputs, inside = tl.load(sources + start, is_row[:, None] & is_depth[None, :], 0), is_depth[:, None] & is_column
-        sums = tl.dot(inputs, tl.load(weights + start, inside, 0).to(inputs.dtype), sums, input_precision="ieee")
+        inputs = tl.load(sources + start, is_row[:, None] & (depths < DEPTH - start)[None, :], 0)
+        block = _weights(
+            outputs, columns < WIDTH, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE,
+            DEPTH, BLOCK_WIDTH, BLOCK_DEPTH,
+        )  # fmt: skip
+        sums = tl.dot(inputs, block.to(inputs.dtype), sums, input_precision="ieee")
         if GATED:
-            block = tl.load(weights + (WIDTH * DEPTH + start), inside, 0).to(inputs.dtype)
-            ups = tl.dot(inputs, block, ups, input_precision="ieee")
+            block = _weights(
+                WIDTH + outputs, columns < WIDTH, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE,
+                DEPTH, BLOCK_WIDTH, BLOCK_DEPTH,
+            )  # fmt: skip
+            ups = tl.dot(inputs, block.to(inputs.dtype), ups, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + outputs, is_column, 0).to(tl.float32)
+        sums += tl.load(bias + outputs[None, :], is_column, 0).to(tl.float32)
         if GATED:
-            ups += tl.load(bias + WIDTH + outputs, is_column, 0).to(tl.float32)
+            ups += tl.load(bias + WIDTH + outputs[None, :], is_column, 0).to(tl.float32)
     sums = activated(sums, ACTIVATION)
     if GATED:
         sums *= ups
@@ -194,17 +220,22 @@ def _product_kernel(
 
 def expert_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     bias: Tensor | None = None,
     ids: Tensor | None = None,
     activation: str | None = None,
     gated: bool = False,
 ) -> Tensor:
-    if ids is None:
+    experts, height, depth = weight.shape
+    if isinstance(weight, Packed):
+        x, depth, itemsize, matrix = weight.ordered(x), weight.depth, x.itemsize, weight.arguments()
+        ids = torch.arange(experts, device=x.device).expand(len(x), -1) if ids is None else ids
+    elif ids is None:
         return activate(_all_products(x, weight, bias).flatten(0, 1), activation, gated).view(len(x), -1)
+    else:
+        itemsize, matrix = max(x.itemsize, weight.itemsize), {"weight": weight, **_IN_FLOATS}
     ids = ids if ids.stride(1) == 1 else ids.contiguous()
-    (experts, height, depth), count, pairs = weight.shape, ids.shape[1], ids.numel()
-    parts, itemsize = 2 if gated else 1, max(x.itemsize, weight.itemsize)
+    count, pairs, parts = ids.shape[1], ids.numel(), 2 if gated else 1
     # Few rows for each expert wait for memory, and want many programs with deep loads. Many rows want large tiles.
     rows = 16 if pairs <= 16 * experts else 64 if pairs <= 128 * experts or itemsize > 2 else 128
     columns, depth_bytes, band = (64, 256, 1) if rows == 16 else (256 // itemsize, 128, 8)
@@ -215,7 +246,8 @@ def expert_linear(
         tiles = min(pairs, pairs // rows + experts + 1)
     out = x.new_empty(len(x), count * height // parts)
     _product_kernel[band * triton.cdiv(height, columns), triton.cdiv(tiles, band)](
-        *(out, x, x.stride(0), weight, bias, order, sizes, pairs, ids, ids.stride(0)),
+        *(out, x, x.stride(0), bias, order, sizes, pairs, ids, ids.stride(0)),
+        **matrix,
         COUNT=count,
         EXPERTS=experts,
         WIDTH=height // parts,

@@ -15,12 +15,19 @@ from autodeploy.plan import INPUTS, Node, map_nodes
 _OUTSIDE = {*INPUTS, *COLLECTIVES, "route", "expert_linear"}  # In PyTorch, experts are picked on the host.
 
 
-def with_compiled_pieces(steps: list[Node], row_dtypes: Mapping[Node, torch.dtype]) -> list[Node]:
-    """The same steps, with each run of ops that need no cache, batch or experts as one "piece" and its "parts"."""
+def with_compiled_pieces(steps: list[Node], row_dtypes: Mapping[Node, torch.dtype], packed: set[Node]) -> list[Node]:
+    """The same steps, with each run of ops that need no cache, batch or experts as one "piece" and its "parts".
+
+    Ops on the `packed` constants keep their own kernels too.
+    """
+
+    def can_compile(node: Node) -> bool:
+        return node.op not in _OUTSIDE and node["batch"] is None and packed.isdisjoint(node.inputs)
+
     compiled: dict[str, Callable[..., Any]] = {}  # Weights are inputs, so equal layers share one compilation.
     renamed: dict[Node, Node] = {}
     result = []
-    for is_plain, group in itertools.groupby(steps, lambda node: node.op not in _OUTSIDE and node["batch"] is None):
+    for is_plain, group in itertools.groupby(steps, can_compile):
         nodes = list(group)
         if not is_plain:
             for node in nodes:

@@ -11,21 +11,25 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cuda import attention, dense, experts, recurrent, rope
+from autodeploy.backends.cuda import attention, dense, experts, products, recurrent, rope
+from autodeploy.backends.cuda.adapters import AdapterTables
+from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.inductor import PIECE_OPS, with_compiled_pieces
 from autodeploy.backends.cuda.staging import Staging, padded
-from autodeploy.backends.program import Limits, fill_in_sampled
+from autodeploy.backends.program import Limits, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
+from autodeploy.coded import Coded
 from autodeploy.ops import sampling
 from autodeploy.ops.collective import Peers
 from autodeploy.ops.constants import Constants
+from autodeploy.ops.low_rank import Adapter
 from autodeploy.ops.state import Batch
 from autodeploy.plan import Node, Plan, in_order
 from autodeploy.step import StepInput
 
 _SAMPLED_AT_ONCE = 64  # Rows. Sorting them takes ten times their own memory.
-_ONE_KERNEL = {"embedding", "select_rows", "overlay", "clamp", "filled"}  # PyTorch's own kernels are right for these.
+_ONE_KERNEL = {"select_rows", "overlay", "clamp", "filled"}  # PyTorch's own kernels are right for these.
 _ARITHMETIC = {"add", "mul", "clamp", "gather"}  # Their results have the type of their first operand.
 
 
@@ -48,10 +52,13 @@ class CudaProgram(PyTorchProgram):
         super().__init__(plan, constants, replace(limits, num_pages=1), gpu.device, dtypes, peers)
         self.kernels = "triton and inductor" if inductor else "triton"
         in_products = torch.float16 if gpu.rounds_float32_products() else torch.float32
-        self.precision = max(dtype, limits.cache_dtype, in_products, key=lambda dtype: torch.finfo(dtype).eps)
+        self.precision = coarsest(dtype, self.precision, in_products)
+        self.adapter_tables = AdapterTables(self.adapted, limits, self.device, dtype)
+        self.adapters = self.adapter_tables.tables
         self.functions: dict[str, Callable[..., Any]] = {
-            "linear": dense.linear,
-            "gated_linear": dense.gated_linear,
+            "embedding": partial(products.embedding, dtype=dtype),
+            "linear": products.linear,
+            "gated_linear": partial(products.linear, gated=True),
             "activate": dense.activate,
             "norm": dense.norm,
             "add_norm": dense.norm,
@@ -74,7 +81,8 @@ class CudaProgram(PyTorchProgram):
         )
         self.position_axes, self.row_dtypes = plan.position_axes, _row_dtypes(self.steps, dtype)
         if inductor:
-            self.steps = with_compiled_pieces(self.steps, self.row_dtypes)
+            packed = {node for node, value in self.constants.items() if isinstance(value, Packed)}
+            self.steps = with_compiled_pieces(self.steps, self.row_dtypes, packed)
             self.ended = last_uses(self.steps)
         self.staging = Staging(gpu, limits, self.position_axes)
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
@@ -82,6 +90,13 @@ class CudaProgram(PyTorchProgram):
         self.graphs: dict[int, Callable[[], None]] = {}
         self.graph_sizes: list[int] = []
         self.spare_page, self.spare_slot, self.pads = 0, limits.max_sequences, True
+
+    def hold(self, matrix: Coded) -> Packed:
+        return Packed.of(matrix, self.device)
+
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        with self.gpu.active():
+            self.adapter_tables.set(slot, adapter)
 
     def measure_step(self, decodes: int | None = None) -> int:
         """The temporary memory of a step at every limit with its sampling, or of so many decodes, in the spare slot."""
@@ -173,7 +188,7 @@ class CudaProgram(PyTorchProgram):
     def close(self) -> None:
         self.gpu.fence()()
         self.graphs, self.caches, self.states, self.constants = {}, [], [], {}
-        del self.logits, self.staging, self.sampled
+        del self.logits, self.staging, self.sampled, self.adapters, self.adapter_tables
         self.gpu.release()
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from autodeploy.backends.cuda.dense import strided
 from autodeploy.ops.state import Batch, PagedCache
 
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 of this size has no bits after the point.
+
 
 @triton.jit
 def _load_turned(
@@ -30,11 +32,24 @@ def _load_turned(
 
 
 @triton.jit
+def _store_heads(
+    stored: tl.tensor, scales: tl.tensor, places: tl.tensor, is_head: tl.tensor, dims: tl.tensor, value: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `scales`, as int8. `value` is 0 outside the heads."""
+    if scales is not None:
+        largest = tl.max(tl.abs(value), 1, keep_dims=True)
+        tl.store(scales + places, largest / 127, is_head)
+        value = (value * (127 / tl.maximum(largest, 1e-30)) + _ROUNDER) - _ROUNDER
+    tl.store(stored + places * DIM + dims, value, is_head & (dims < DIM))
+
+
+@triton.jit
 def _rope_kernel(
     out: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
     cos: tl.tensor, cos_stride: tl.tensor, sin: tl.tensor, sin_stride: tl.tensor,
     key: tl.tensor, key_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, slots: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -57,10 +72,10 @@ def _rope_kernel(
         turned = _load_turned(
             key + token * key_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
         )
-        tl.store(keys + places * KEY_DIM + dims, turned, inside)
+        _store_heads(keys, key_scales, places, heads < KV_HEADS, dims, turned, KEY_DIM)
         inside = (heads < KV_HEADS) & (dims < VALUE_DIM)
         plain = tl.load(value + token * value_stride + heads * VALUE_DIM + dims, inside, 0)
-        tl.store(values + places * VALUE_DIM + dims, plain.to(tl.float32), inside)
+        _store_heads(values, value_scales, places, heads < KV_HEADS, dims, plain.to(tl.float32), VALUE_DIM)
 
 
 def _launch(
@@ -72,10 +87,10 @@ def _launch(
     stored: tuple[Tensor, Tensor, PagedCache, Batch] | None = None,
 ) -> Tensor:
     out, heads = query.new_empty(query.shape), query.shape[1] // head_dim
-    operands, (kv_heads, page_size, value_dim) = [*strided(None, None), None, None, None], (0, 0, 0)
+    operands, (kv_heads, page_size, value_dim) = [*strided(None, None), *[None] * 5], (0, 0, 0)
     if stored:
         key, value, cache, batch = stored
-        operands = [*strided(key, value), cache.keys, cache.values, batch.slots]
+        operands = [*strided(key, value), cache.keys, cache.values, cache.key_scales, cache.value_scales, batch.slots]
         kv_heads, page_size, value_dim = cache.values.shape[1:]
     block_dim = triton.next_power_of_2(max(head_dim, value_dim))
     block_heads = max(1, min(8, 2048 // block_dim))
