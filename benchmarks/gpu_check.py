@@ -23,11 +23,14 @@ RANK_SECONDS = 150
 NEEDED = ("triton", "transformers", "pydantic", "pydantic_settings", "psutil", "pytest")
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 EVEN_HEAVY = [*PYTEST, "-m", "heavy or not heavy"]  # These are heavy only in a rehearsal.
+KERNEL_TESTS = ["tests/test_cuda_kernels.py", "tests/test_cuda_quantized.py"]
 # Compiling ahead of time needs no GPU, so that test is left to `make test`.
 TESTS = {
     "kernels in float32": [*PYTEST, "-k", "not (compiles_for or float16 or real_sizes)", "tests/test_cuda_kernels.py"],
-    "bfloat16 and real sizes": [*EVEN_HEAVY, "-k", "real_sizes or bfloat16", "tests/test_cuda_kernels.py"],
+    "bfloat16 and real sizes": [*EVEN_HEAVY, "-k", "real_sizes or bfloat16", *KERNEL_TESTS],
     "kernels in float16": [*PYTEST, "-k", "float16 and not bfloat16", "tests/test_cuda_kernels.py"],
+    "quantized in float32": [*EVEN_HEAVY, "-k", "not float16", "tests/test_cuda_quantized.py"],
+    "quantized in float16": [*EVEN_HEAVY, "-k", "float16 and not bfloat16", "tests/test_cuda_quantized.py"],
     "engine": [*PYTEST, "-k", "not mechanisms", "tests/test_cuda_engine.py"],
     "mechanisms in float32": [*PYTEST, "-k", "mechanisms and not float16", "tests/test_cuda_engine.py"],
     "mechanisms in float16": [*EVEN_HEAVY, "-k", "mechanisms and float16", "tests/test_cuda_engine.py"],

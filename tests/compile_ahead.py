@@ -7,6 +7,7 @@ import sys
 
 import torch
 import triton
+from coded_cases import LAYOUTS, Named, experts, mlp
 from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _experts, _route
 from stand_in import StandInGpu
 from test_cuda_kernels import REAL_SIZES
@@ -28,6 +29,9 @@ CASES = [
     (torch.bfloat16, RECURRENCES["convolution"]),
     (torch.bfloat16, REAL_SIZES["delta rule"]),
 ]
+# Weights by their layout, where {} is floats with adapters.
+NAMED = [(torch.bfloat16, LAYOUTS["int4, shuffled"], mlp), (torch.bfloat16, {}, mlp)]
+INT8_CACHES = [(torch.bfloat16, lambda case: case.attention(32, 8, 128, 128, rotary_dim=128))]
 COUNTS = [1, 5]
 if sys.argv[1] == "all":
     COUNTS += [40, 300]
@@ -41,6 +45,20 @@ if sys.argv[1] == "all":
         lambda case: case.attention(16, 16, 192, 128),
     ]
     CASES = [(dtype, build) for dtype in (torch.bfloat16, torch.float32) for build in BUILDS] + CASES
+    TYPES = (torch.bfloat16, torch.float32)
+    NAMED = [
+        *(
+            (torch.bfloat16, LAYOUTS[name], build)
+            for name in ("int8, zeros, by row", "fp8")
+            for build in (mlp, experts)
+        ),
+        *((dtype, LAYOUTS["int4"], lambda case: mlp(case, 1024, 512)) for dtype in TYPES),
+        *((dtype, LAYOUTS["int4, zeros, ragged"], experts) for dtype in TYPES),
+        (torch.float32, {}, mlp),
+        *NAMED,
+    ]
+    INT8_CACHES += [(dtype, REAL_SIZES["deepseek attention"]) for dtype in TYPES]
+    INT8_CACHES += [(dtype, lambda case: case.attention(8, 4, 256, 256)) for dtype in TYPES]
 launch = JITFunction.run
 
 
@@ -62,17 +80,22 @@ def compile_launch(kernel, *args, grid, warmup, **kwargs):
         print(kernel.__name__, f"sm_{capability}", binary.metadata.shared)
 
 
-JITFunction.run = compile_launch
-for dtype, build in CASES:
-    case = Case(dtype)
+def run_steps(case, dtype, build, **options):
     gpu = StandInGpu()
     gpu.multiprocessors = 132
-    program = case.program(
-        lambda *args, gpu=gpu, dtype=dtype: CudaProgram(*args, gpu, dtype), build(case), cache_dtype=dtype
-    )
+    program = case.program(lambda *args: CudaProgram(*args, gpu, dtype), build(case), **options)
     for count in COUNTS:
         step = StepInput(32)
         step.add([0] * count, 0, [0] * 10, 1)
         if count == 40:
             step.see_ahead(range(9), 8)
         program.forward(step)
+
+
+JITFunction.run = compile_launch
+for dtype, layout, build in NAMED:
+    run_steps(Named(**layout), dtype, build, adapters=0 if layout else 2)
+for dtype, build in INT8_CACHES:
+    run_steps(Case(dtype), dtype, build, cache_dtype=torch.int8)
+for dtype, build in CASES:
+    run_steps(Case(dtype), dtype, build, cache_dtype=dtype)

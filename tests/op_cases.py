@@ -64,8 +64,8 @@ class Case:
         limits = Limits(max_tokens, 8, max_tokens, 1024, 2048 // page_size, page_size, cache_dtype, threads)
         program = make(plan, Constants(self.tensors), limits)
         for cache in program.caches:  # Whatever is read before it is written then shows.
-            cache.keys.fill_(torch.nan)
-            cache.values.fill_(torch.nan)
+            for stored in filter(torch.is_tensor, vars(cache).values()):
+                stored.fill_(torch.nan if stored.is_floating_point() else 127)
         for state in program.states:
             state.fill_(torch.nan)
         return program

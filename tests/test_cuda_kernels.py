@@ -183,7 +183,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper(extent):
         text=True,
         check=True,
     )
-    names = "activate attention conv gather merge mix norm product rope route scan sort"
+    names = "activate attention coded conv decode down gather merge mix norm product rope route scan sort up"
     kernels = [f"_{name}_kernel" for name in names.split()]
     assert {tuple(line.split()[:2]) for line in done.stdout.splitlines()} == {
         (k, sm) for k in kernels for sm in ("sm_80", "sm_90")
