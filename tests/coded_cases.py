@@ -5,7 +5,6 @@ from op_cases import BATCH, NUM_IDS, Case
 
 from autodeploy.backends.program import Limits
 from autodeploy.coded import Coded
-from autodeploy.graph.matrices import attach_adapters
 from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.low_rank import Adapter, LowRank
@@ -54,8 +53,10 @@ class Named(Case):
 
     def program(self, make, output, threads=2, adapters=0, **_):
         plan = Plan(output, self.tensors)
-        if adapters:
-            attach_adapters(plan, self.weights)
+        products = [x for x in plan.steps() if adapters and x.op in ("linear", "gated_linear")]
+        for index, node in enumerate(x for x in products if not x["adapters"]):  # Programs may share their nodes.
+            on_logit_rows = node["x"].op == "select_rows"
+            node.args |= {"adapters": Node("adapters", (), index=index), "batch": BATCH, "on_logit_rows": on_logit_rows}
         kinds = {name: x.kind for name, x in self.weights.items() if isinstance(x, Coded)}
         limits = Limits(320, 8, 320, 320, 64, 32, torch.float32, threads, adapters)
         return make(plan, Constants(self.tensors, self.weights.__getitem__, kinds=kinds), limits)

@@ -140,7 +140,8 @@ def test_each_row_takes_its_own_adapter_and_graphs_outlive_any_change(layout, dt
         before = reference.forward(step)
         program.set_adapter(slot, adapter)
         reference.set_adapter(slot, adapter)
-        assert not before.allclose(expected := reference.forward(step), atol=0.1)
+        expected = reference.forward(step)
+        assert not before.allclose(expected, atol=0.1)
         assert_close(program.forward(step), expected, dtype)
     assert (program.graphs, [x.entries.data_ptr() for x in program.adapters]) == (graphs, addresses)
 
