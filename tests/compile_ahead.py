@@ -30,7 +30,7 @@ CASES = [
     (torch.bfloat16, REAL_SIZES["delta rule"]),
 ]
 # Weights by their layout, where {} is floats with adapters.
-NAMED = [(torch.bfloat16, LAYOUTS["int4, shuffled"], mlp), (torch.bfloat16, {}, mlp)]
+NAMED = [(torch.bfloat16, LAYOUTS["int4, shuffled"], PRODUCTS["tied"]), (torch.bfloat16, {}, PRODUCTS["gated"])]
 INT8_CACHES = [(torch.bfloat16, lambda case: case.attention(32, 8, 128, 128, rotary_dim=128))]
 COUNTS = [1, 5]
 if sys.argv[1] == "all":
@@ -54,7 +54,7 @@ if sys.argv[1] == "all":
         ),
         *((dtype, LAYOUTS["int4"], lambda case: mlp(case, 1024, 512)) for dtype in TYPES),
         *((dtype, LAYOUTS["int4, zeros, ragged"], experts) for dtype in TYPES),
-        (torch.float32, {}, mlp),
+        *((dtype, {}, mlp) for dtype in TYPES),
         *NAMED,
     ]
     INT8_CACHES += [(dtype, REAL_SIZES["deepseek attention"]) for dtype in TYPES]

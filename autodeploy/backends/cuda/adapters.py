@@ -134,7 +134,7 @@ def _up_kernel(
             tl.load(entries + 4 * slot).to(tl.int32),
             _pointer(tl.load(entries + 4 * slot + 2), out.dtype.element_ty),
         )
-        inside = (own == slot) & (columns < WIDTH) & (rank > 0)
+        inside = (own == slot) & (columns < WIDTH)
         sums = tl.load(out + rows * WIDTH + columns, inside, 0).to(tl.float32)
         for first in range(0, rank, BLOCK_RANK):
             ranks, projected = first + tl.arange(0, BLOCK_RANK), tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
