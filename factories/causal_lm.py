@@ -116,7 +116,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
     def get_quant_config(self) -> dict[str, Any]:
         names = ("quantization_config", "compression_config")  # Early releases of compressed-tensors wrote the second.
         found = (getattr(config, x, None) for config in (self.config, self.config.get_text_config()) for x in names)
-        if not isinstance(stated := next(filter(None, found), {}), dict):
+        stated: Any = next(filter(None, found), {})
+        if not isinstance(stated, dict):
             raise hub.damaged(Path(self.model, "config.json"), ValueError(f"quantization_config is {stated!r}"))
         return dict(stated)
 
