@@ -192,6 +192,9 @@ class LlmArgs(BaseSettings):
     lora_config: LoraConfig | None = None  # It implies enable_lora.
     speculative_config: SpeculativeConfig | None = None
 
+    cache_dir: Annotated[str | None, BeforeValidator(_path_text)] = None
+    cache_max_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 20  # 0 turns the cache off.
+
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     max_input_len: PositiveInt | None = None
     max_batch_size: PositiveInt | None = None
@@ -304,9 +307,12 @@ class LlmArgs(BaseSettings):
 
     def create_factory(self) -> "ModelFactory":
         from autodeploy.factories import ModelFactoryRegistry
+        from autodeploy.factories.artifact import open_artifact
         from autodeploy.factories.image_text import choose_factory
+        from autodeploy.store.folder import is_stored
 
-        make = choose_factory if self.model_factory == "auto" else ModelFactoryRegistry.get(self.model_factory)
+        make: Any = choose_factory if self.model_factory == "auto" else ModelFactoryRegistry.get(self.model_factory)
+        make = open_artifact if is_stored(self.model) else make
         return make(
             model=self.model,
             model_kwargs=self.model_kwargs,

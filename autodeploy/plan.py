@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import torch
 
+from autodeploy.coded import BITS
+
 TOKENS = -1  # In a shape: the axis that has one entry per token of the step. With k entries per token it is -k.
 IRREGULAR = -(2**62)  # In a shape: an axis that grows with the tokens in any other way.
 
@@ -155,15 +157,26 @@ class Plan:
         tables = {node["table"] for node in self.steps() if node.op == "embedding"}
         return 4 * sum(table.width for table in tables if table.token_axis is not None)
 
-    @property
-    def num_weights(self) -> int:
-        """The elements of the checkpoint that it holds. Tied weights count once."""
-        held, read = 0, set[Node]()
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """About what it holds of the checkpoint, with floats in `dtype`. Tied weights count once."""
+
+        def size(weight: Node) -> float:
+            return (BITS[self.coded[weight["name"]]] + 0.5) / 8 if weight["name"] in self.coded else dtype.itemsize
+
+        held, read = 0.0, set[Node]()
         for root in {x for node in self.steps() for x in node.inputs if x.is_constant}:
             read.update(weights := [x for x in in_order(root) if x.op == "weight"])
-            size = sum(weight.width for weight in weights)
-            held += size if root.token_axis is not None else min(size, root.width)  # It may keep less than it reads.
-        return min(held, sum(weight.width for weight in read))
+            count = sum(weight.width for weight in weights)
+            count = count if root.token_axis is not None else min(count, root.width)  # It may keep less than it reads.
+            held += count * max(map(size, weights), default=0)
+        return int(min(held, sum(weight.width * size(weight) for weight in read)))
+
+    @property
+    def head(self) -> Node | None:
+        """The product that gives the logits. They may yet be scaled, capped or gathered."""
+        tail = in_order(self.output, lambda node: node.op == "linear" or node.is_constant)
+        products = [node for node in tail if node.op == "linear"]
+        return products[0] if len(products) == 1 else None
 
     @property
     def position_axes(self) -> int:
@@ -178,6 +191,17 @@ class Plan:
     def steps(self) -> list[Node]:
         """The nodes that change from step to step, in the order in which they run."""
         return [node for node in in_order(self.output, lambda node: node.is_constant) if not node.is_constant]
+
+    def on_logit_rows(self) -> set[Node]:
+        """The steps that have a row only for the tokens whose logits are wanted."""
+        nodes = set[Node]()
+        for node in self.steps():
+            if node.op == "select_rows" or nodes.intersection(node.inputs):
+                nodes.add(node)
+        return nodes
+
+    def used_tensors(self) -> dict[str, torch.Tensor]:
+        return {node["name"]: self.tensors[node["name"]] for node in in_order(self.output) if node.op == "tensor"}
 
     def to_data(self) -> dict[str, Any]:
         """All but `tensors`, as values that JSON can hold."""
@@ -201,10 +225,11 @@ class Plan:
     @classmethod
     def from_data(cls, data: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Self:
         nodes: list[Node] = []
+        dtypes = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
         def decode(value: Any) -> Any:
             if isinstance(value, dict):
-                return nodes[value["node"]] if "node" in value else getattr(torch, value["dtype"])
+                return nodes[value["node"]] if "node" in value else dtypes[value["dtype"]]
             return [decode(item) for item in value] if isinstance(value, list) else value
 
         for op, shape, dtype, args in data["nodes"]:

@@ -28,6 +28,7 @@ class Report:
     model: str
     mode: str = "graph"  # Or "transformers".
     fallback_reason: str | None = None  # Why mode="auto" did not end in graph mode.
+    origin: str = "capture"  # Or "cache" or "artifact": where the plan has come from.
     backend: str = ""  # "cpu" or "cuda".
     kernels: str = ""  # The set of kernels that runs, or "pytorch".
     verified: bool = False
@@ -35,6 +36,8 @@ class Report:
     takes_images: bool = False
     speculation: str | None = None  # What makes drafts, and how long they may be.
     weight_dtype: str = ""
+    quantization: str | None = None
+    quantization_error: dict[str, float] | None = None  # Against the float model, where there is one.
     kv_cache_dtype: str = ""
     kv_cache_tokens: int = 0
     window: int | None = None  # Pages that lie further back than so many tokens are freed.
@@ -75,7 +78,7 @@ class Report:
         module_cache = ["used" if self.uses_module_cache else "not used", self.module_cache_fault]
         lines = {
             "model": self.model,
-            "mode": self.mode,
+            "mode": self.mode + f", from the {self.origin}" * (self.origin != "capture"),
             "fell back": self.fallback_reason and f"because {self.fallback_reason}",
             "backend": f"{self.backend}, {self.kernels} kernels, {self.threads} threads",
             **{f"rank {rank.rank}": rank for rank in self.ranks if self.ranks[1:]},
@@ -84,7 +87,8 @@ class Report:
             "verified": f"yes, largest logprob error {self.max_logprob_error:.2g}" if self.verified else "no",
             "images": self.takes_images and "taken, and verified",
             "speculation": self.speculation,
-            "weights": self.weight_dtype,
+            "weights": self.quantization or self.weight_dtype,
+            "against floats": ", ".join(f"{name} {value:.2g}" for name, value in (self.quantization_error or {}).items()),
             "KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens",
             "window": self.window and f"{self.window:,} tokens, behind which pages are freed",
             "module's cache": not is_graph and "; ".join(filter(None, module_cache)),

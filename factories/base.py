@@ -4,7 +4,8 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from autodeploy.coded import Coded
 from autodeploy.errors import OptionError
 from autodeploy.factories.vision import Vision
 from autodeploy.piece import RunPiece
+
+if TYPE_CHECKING:
+    from autodeploy.store.blueprint import Blueprint
 
 
 def _plain_forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
@@ -57,6 +61,7 @@ class OpenModel:
 
         `kinds` names the quantized ones, each with its `Coded.kind`. `read` gives those in floats.
         """
+        self.places: Mapping[str, tuple[Path, str]] = {}  # The safetensors file and key of those stored as they are.
         self.kinds, self.read_coded = dict(kinds or {}), read_coded
         self.module, self.dtype, self._read, self._read_part = module, dtype, read, read_part
 
@@ -78,6 +83,8 @@ def assign_weights(model: OpenModel, dtype_of: Callable[[str, Tensor], torch.dty
 
 class ModelFactory(ABC):
     """A subclass needs only `_build_model` and `_load_checkpoint`. docs/extending.md has the rest."""
+
+    blueprint: "Blueprint | None" = None  # An artifact has one.
 
     def __init__(
         self,
@@ -102,6 +109,17 @@ class ModelFactory(ABC):
     @property
     def tokenizer(self) -> str:
         return self._tokenizer or self.model
+
+    @property
+    def source_revision(self) -> str | None:
+        """The commit of a checkpoint from the Hub."""
+        folder = Path(self.model)
+        return folder.name if folder.parent.name == "snapshots" else None
+
+    @property
+    def has_config(self) -> bool:
+        """Whether the folder has the config.json that the module is built from."""
+        return Path(self.model, "config.json").is_file()
 
     @property
     def vocab_size_padded(self) -> int | None:
@@ -154,7 +172,7 @@ class ModelFactory(ABC):
         return []
 
     def get_quant_config(self) -> dict[str, Any]:
-        """How the checkpoint is quantized. Anything but an empty answer is refused at start."""
+        """How the checkpoint is quantized. `open_model` must then name the quantized weights."""
         return {}
 
     def get_sharding_config(self) -> dict[str, Any]:

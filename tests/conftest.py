@@ -22,6 +22,7 @@ def _no_options_from_the_environment():
         for name in [name for name in os.environ if name.startswith("AD_")]:
             patch.delenv(name)
         patch.setenv("AD_DEVICE", "cpu")
+        patch.setenv("AD_CACHE_MAX_GB", "0")
         yield
 
 

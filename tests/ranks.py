@@ -80,7 +80,7 @@ class Captured:
         self.expected = verify.run_reference(self.probe, self.model.module, info.forward, self.model.read)
 
     def split(self, ranks, skip=()):
-        return passes.plans_for_ranks(through_json(self.plan), skip, ranks)
+        return plans_for_ranks(through_json(self.plan), skip, ranks)
 
     def errors(self, split, make_program, peers, limits=LIMITS):
         """Each rank's largest error of any logprob. It raises from 1e-3 on."""
@@ -93,3 +93,10 @@ class Captured:
             return verify.verify(self.probe, self.expected, programs[rank].forward, limits.page_size, torch.float32)
 
         return together(peers, check)
+
+
+def plans_for_ranks(plan, skip, ranks):
+    matches = passes.canonicalize(plan, skip)
+    split = passes.specialize(plan, skip, ranks)
+    split.matches = matches | split.matches
+    return split

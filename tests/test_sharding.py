@@ -14,7 +14,7 @@ import pytest
 import tiny
 import torch
 import zoo_models
-from ranks import LIMITS, Captured, ThreadPeers, through_json, together
+from ranks import plans_for_ranks, LIMITS, Captured, ThreadPeers, through_json, together
 from safetensors import safe_open
 from stand_in import slow, some_gpu
 
@@ -224,7 +224,7 @@ class PaddingSomeIds(torch.nn.Module):
 
 def test_a_table_is_split_even_where_the_model_computes_the_ids():
     module, peers, token_ids = PaddingSomeIds(), exchanges(3), [0, 16, 17, 40, 49]
-    plans = passes.plans_for_ranks(capture(module, torch.nn.Module.__call__), (), 3).plans
+    plans = plans_for_ranks(capture(module, torch.nn.Module.__call__), (), 3).plans
     read, step = OpenModel(module, module.state_dict().__getitem__, torch.float32).read, StepInput(32)
     step.add(token_ids, 0, [0], len(token_ids))
 

@@ -6,13 +6,16 @@ from collections.abc import Callable
 import torch
 
 from autodeploy.args import LlmArgs
-from autodeploy.engine import graph_mode, sizing, transformers_mode
+from autodeploy.engine import graph_mode, sizing
+from autodeploy.engine.caching import CacheSlot
 from autodeploy.engine.deployment import Deployment
-from autodeploy.engine.sight import example_for
+from autodeploy.engine.sight import Sight, example_for
+from autodeploy.engine.source import Source
 from autodeploy.engine.targets import choose_target
 from autodeploy.engine.team import Team
-from autodeploy.errors import DeploymentError, OptionError
+from autodeploy.errors import OptionError
 from autodeploy.factories import ModelFactory
+from autodeploy.factories.artifact import ArtifactFactory
 from autodeploy.processing import Processed
 from autodeploy.report import Report
 
@@ -24,43 +27,85 @@ def deploy(
     args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None = None, team: Team | None = None
 ) -> Deployment:
     """Pictures are taken only with `make_example`, which gives the prompt that they are verified on."""
-    team = team or Team.alone(args)
-    report, skipped = Report(args.model), graph_mode.skipped_passes(args)
-    if config := factory.get_quant_config():
-        method = config.get("quant_method")
-        raise DeploymentError(f"{args.model!r} is quantized ({method}), which is not supported. Use a float one.")
+    team, report, cache = team or Team.alone(args), Report(args.model), CacheSlot(args, factory)
+    quantization = _quantization(args, factory)
     with report.stage("build"):
-        model = factory.open_model()
-        (info,) = factory.get_export_infos(model.module)
-    stored_dtype, num_weights = model.dtype, sum(weight.numel() for weight in model.module.parameters())
-    target = choose_target(args, stored_dtype, factory.get_cache_config_updates(), team.places[0])
-    sizing.wanted_seq_len(args, info.max_positions)  # Fails before the slow part.
-    team.open(args, target, factory, stored_dtype)
+        if isinstance(factory, ArtifactFactory):
+            factory.weights.check()
+            report.origin, source = "artifact", Source(factory, None, factory.blueprint, factory.weights)
+        elif recalled := cache.recall():
+            report.origin, source = "cache", recalled
+        else:
+            source = Source(factory, quantization)
+    blueprint = source.blueprint
+    target = choose_target(args, blueprint.dtype, factory.get_cache_config_updates(), team.places[0])
+    sizing.wanted_seq_len(args, blueprint.max_positions)  # Fails before the slow part.
+    team.open(args, target, factory, blueprint.dtype)
 
-    reason, example = None, example_for(args.model, make_example if info.vision else None)
-    if args.mode != "transformers":
-        try:
-            return graph_mode.deploy(args, team, model, info, num_weights, skipped, example, report)
-        except graph_mode.NoGraphError as error:
-            team.crew.check()  # The loss of a rank explains whatever follows it.
-            if args.mode == "graph":
-                raise
-            reason = error.reason
-            logger.debug("Graph mode failed.", exc_info=True)
+    reason, example = None, example_for(args.model, make_example if blueprint.has_vision else None)
+    try:
+        deployment = None if args.mode == "transformers" else graph_mode.deploy(args, team, source, example, report)
+    except graph_mode.NoGraphError as error:
+        team.crew.check()  # The loss of a rank explains whatever follows it.
+        if report.origin == "cache":
+            cache.discard(error)
+            if team.size == 1:  # Followers cannot start over.
+                return deploy(args.model_copy(update={"cache_max_gb": 0}), factory, make_example, team)
+        if args.mode == "graph" or (report.origin != "capture" and blueprint.graph):
+            raise
+        deployment, reason = None, error.reason
+        logger.debug("Graph mode failed.", exc_info=True)
+    if not deployment:
+        deployment = _deploy_module(args, team, source, example, Report(args.model, "transformers", reason), report)
+    elif report.origin == "capture":
+        with report.stage("store"):
+            cache.keep(source, report)
+    source.release()
+    target.release()
+    deployment.source = source
+    return deployment
+
+
+def _quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
+    config = factory.get_quant_config()
+    method = str(config.get("quant_method", "an unknown method")) if config else None
+    if args.quantize in (None, method):
+        return method
+    if method:
+        raise OptionError(f"{args.model!r} is already quantized ({method}), so leave quantize={args.quantize!r} unset.")
+    if args.quantize == "gptq":
+        raise OptionError(
+            f'quantize="gptq" needs a GPTQ checkpoint, and {args.model!r} holds floats. "int8" and "int4" quantize those.'
+        )
+    if factory.blueprint:
+        raise OptionError(f"quantize cannot change the artifact {args.model!r}. Give it when you build one.")
+    return args.quantize
+
+
+def _deploy_module(
+    args: LlmArgs, team: Team, source: Source, example: Processed | Sight, report: Report, tried: Report
+) -> Deployment:
+    """`tried` is the report of the attempt at a graph."""
+    from autodeploy.engine import transformers_mode  # It imports the models of transformers, which takes seconds.
+
+    reason, blueprint = report.fallback_reason, source.blueprint
     if team.size > 1:
         raise OptionError(
             f"{args.model!r} cannot run in graph mode: {reason}. Only a graph can be split over {team.size} ranks."
             " Pass world_size=1; data_parallel_size works in either mode."
         )
+    target = choose_target(args, blueprint.dtype, source.factory.get_cache_config_updates(), team.places[0])
+    cause = f"{args.model!r} cannot run in graph mode: {reason}. " if reason else ""
     if options := ", ".join(transformers_mode.unmet_options(args, target)):
-        cause = f"{args.model!r} cannot run in graph mode: {reason}. " if reason else ""
         raise OptionError(f'{cause}mode="transformers" cannot honour {options}. Leave that unset.')
+    if method := blueprint.quantization:
+        raise OptionError(f'{cause}mode="transformers" cannot run quantized weights ({method}). Use a float checkpoint.')
     if reason:
         logger.warning("%r falls back to its own code, which is slower than graph mode: %s.", args.model, reason)
-    del model, info  # Tracing may have left marks on this module, so a new one is built.
-    target = choose_target(args, stored_dtype, factory.get_cache_config_updates(), team.places[0])
+    blueprint.graph, source.rounding = None, target.weight_dtype
+    source.release()  # Tracing may have left marks on the module, so a new one is built.
     target.release()
-    report = Report(args.model, "transformers", reason, seconds=report.seconds)
-    deployment = transformers_mode.deploy(args, target, factory, num_weights, example, report)
+    report.seconds, report.origin = tried.seconds, tried.origin
+    deployment = transformers_mode.deploy(args, target, source.factory, blueprint.num_weights, example, report)
     report.ranks = [target.rank_report(team.places[0], deployment.program)]
     return deployment

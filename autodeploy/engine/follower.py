@@ -1,6 +1,5 @@
 """A rank that runs its part of a model at the orders of its team's leader. See `team.py` for that side."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +8,14 @@ from torch import Tensor
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Program
+from autodeploy.coded import Coded
 from autodeploy.distributed.crew import Orders
 from autodeploy.engine import wiring
 from autodeploy.engine.targets import Target, choose_target
 from autodeploy.engine.team import share_sampled
 from autodeploy.errors import describe
+from autodeploy.factories import OpenModel
+from autodeploy.factories.base import Part
 from autodeploy.ops.collective import Peers
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
@@ -26,7 +28,8 @@ class Follower:
 
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
-        self._read_own: Callable[..., Tensor] | None = None
+        self._model: OpenModel | None = None
+        self._kinds: dict[str, str] = {}
         self._target: Target | None = None
         self._peers: Peers | None = None
         self._program: Program | None = None
@@ -34,18 +37,18 @@ class Follower:
     @torch.no_grad()
     def serve(self) -> None:
         """Until the leader hangs up."""
-        handlers = (self.open, self.connect, self.load, self.measure, self.allocate, self.forward, self.profile)
-        by_name = {handler.__name__: handler for handler in handlers}
+        in_step = (self.connect, self.forward, self.profile, self.set_adapter)
+        by_name = {x.__name__: x for x in (self.open, self.load, self.measure, self.allocate, *in_step)}
         handler = None
         try:
             for order in self._orders:
                 (handler := by_name[order["order"]])(order)
         except Exception as error:
-            self._orders.report(error, ends_job=handler in (self.connect, self.forward, self.profile))
+            self._orders.report(error, ends_job=handler in in_step)
             if self._peers:  # Its device may be waiting for a collective that cannot end now.
                 self._peers.abort()
         finally:
-            program, self._program, self._read_own = self._program, None, None
+            program, self._program, self._model = self._program, None, None
             if program:
                 program.close()
             if self._peers:
@@ -62,7 +65,7 @@ class Follower:
             if order["source"]:
                 factory = LlmArgs.from_data(order["source"]).create_factory()
                 factory.prefetch_checkpoint()
-                self._read_own = factory.open_model().read
+                self._model = factory.open_model()
         except Exception as error:  # The files may lie on the leader's host alone, or its script has added the type.
             fault = describe(error)
         self._orders.answer({"free_bytes": target.free_memory(), "has_kernels": bool(target.library), "fault": fault})
@@ -72,18 +75,24 @@ class Follower:
         self._peers = wiring.connect_follower(self._orders, order, self._target)
         self._orders.on_loss = self._peers.abort
 
-    def _read(self, *wanted: Any) -> Tensor:
+    def _read(self, name: str, part: Part | None = None) -> Tensor | Coded:
+        """What the leader has quantized comes from there, so that all have the same codes."""
         assert self._target
-        self._orders.note(None if self._read_own else wanted)  # An empty note shows that loading goes on.
-        return self._target.rounded(self._read_own(*wanted) if self._read_own else self._orders.link.receive())
+        model = self._model
+        if model is None or (name in self._kinds and name not in model.kinds):
+            self._orders.note((name, part))
+            return self._orders.link.receive()
+        self._orders.note(None)  # It shows that loading goes on.
+        return model.read_coded(name) if name in self._kinds else self._target.rounded(model.read(name, part))
 
     def load(self, order: dict[str, Any]) -> None:
         target, plan = self._target, Plan.from_data(order["plan"], order["tensors"])
         assert target
         target.args = target.args.model_copy(update={"max_batch_size": order["max_batch_size"]})
         limits = replace(order["limits"], threads=target.args.num_threads)
-        self._program = target.load(plan, Constants(plan.tensors, self._read, limits.max_seq_len), limits, self._peers)
-        self._read_own = None
+        constants, self._kinds = Constants(plan.tensors, self._read, limits.max_seq_len, plan.coded), plan.coded
+        self._program = target.load(plan, constants, limits, self._peers)
+        self._model = None
         target.release()
         self._orders.answer(target.rank_report(self._place, self._program))
 
@@ -107,3 +116,7 @@ class Follower:
     def profile(self, order: dict[str, Any]) -> None:
         assert self._program
         self._program.profile(order["step"])
+
+    def set_adapter(self, order: dict[str, Any]) -> None:
+        assert self._program
+        self._program.set_adapter(order["slot"], order["adapter"])

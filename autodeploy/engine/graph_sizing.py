@@ -12,6 +12,7 @@ from autodeploy.engine.targets import Target
 from autodeploy.errors import OptionError
 from autodeploy.graph import verify
 from autodeploy.plan import Plan
+from autodeploy.store.blueprint import Blueprint
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Room:
 
 
 def fit(
-    asked: LlmArgs, target: Target, plans: list[Plan], model_limit: int | None, free_bytes: int, spare: int
+    asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint, free_bytes: int, spare: int
 ) -> Room:
     """May lower the target's `max_batch_size`. A step has room for `spare` tokens beyond its budget."""
     state_bytes, table_bytes = max(plan.state_bytes for plan in plans), max(plan.table_bytes for plan in plans)
@@ -37,7 +38,7 @@ def fit(
             f"max_seq_len={args.max_seq_len} exceeds the {graph_limit} positions up to which this model's graph"
             ' holds. Lower it, or pass mode="transformers".'
         )
-    seq_len = sizing.wanted_seq_len(args, min(filter(None, (model_limit, graph_limit)), default=None))
+    seq_len = sizing.wanted_seq_len(args, min(filter(None, (blueprint.max_positions, graph_limit)), default=None))
     count_pages = partial(sizing.count_pages, args, seq_len, token_bytes)
     max_sequences = max(sizing.step_budget(args, seq_len, target.default_num_tokens).sequences, verify.NUM_SEQUENCES)
     state_bytes *= max_sequences + target.spare_states
@@ -46,14 +47,16 @@ def fit(
     most_pages, page_size = count_pages(free_bytes), args.kv_cache_config.tokens_per_block
     longest = min(seq_len, most_pages * page_size)
     budget = sizing.step_budget(args, longest, target.default_num_tokens)
+    assert blueprint.graph
     limits = Limits(
         max_tokens=max(budget.tokens + spare, verify.NUM_TOKENS),
         max_sequences=max_sequences,
         max_logit_rows=max(budget.logit_rows + spare, verify.NUM_LOGIT_ROWS),
-        max_seq_len=longest,
+        max_seq_len=max(longest, *map(len, blueprint.graph.probe.token_ids)),
         num_pages=max(most_pages, verify.NUM_PAGES),
         page_size=page_size,
         cache_dtype=target.cache_dtype,
         threads=args.num_threads or 1,
+        max_adapters=args.lora_config.max_loras if args.lora_config else 0,
     )
     return Room(seq_len, budget, limits, state_bytes, most_pages, count_pages)

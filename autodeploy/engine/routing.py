@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.backends.program import Program
+from autodeploy.engine.source import Source
 from autodeploy.errors import DeploymentError
 from autodeploy.plan import Node
 
@@ -31,13 +32,15 @@ class _Choices(NamedTuple):
 
 
 def verify_with_ties(
-    check: Callable[[T], float], expected: T, run_reference: Callable[[], T], program: Program, model: nn.Module
+    check: Callable[[T], float], expected: T, run_reference: Callable[[], T], program: Program, source: Source
 ) -> float:
     """`check` runs the program against what the reference gave, and returns the error or raises."""
     try:
         return check(expected)
     except DeploymentError:
-        if not (modules := [module for module in model.modules() if hasattr(module, "_apply_gate")]):
+        if source.factory.blueprint and not source.factory.has_config:
+            raise
+        if not (modules := [module for module in source.model.module.modules() if hasattr(module, "_apply_gate")]):
             raise
     with _recording(program) as layers, suppress(DeploymentError):
         check(expected)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, Program
+from autodeploy.coded import Coded
 from autodeploy.distributed import wire
 from autodeploy.distributed.crew import Crew
 from autodeploy.distributed.link import Invitation
@@ -21,13 +22,14 @@ from autodeploy.errors import RankError, describe
 from autodeploy.factories import ModelFactory
 from autodeploy.ops.collective import Peers
 from autodeploy.ops.constants import Constants
+from autodeploy.ops.low_rank import Adapter, LowRank
 from autodeploy.plan import Plan
 from autodeploy.report import RankReport
 from autodeploy.step import StepInput
 
 logger = logging.getLogger(__name__)
 
-wire.allow(Limits, StepInput, RankReport)
+wire.allow(Limits, StepInput, RankReport, Coded, Adapter, LowRank)
 
 # Collectives of two teams on the same GPUs could start in different orders on different ranks, and never end.
 _teams_on_gpus: set["Team"] = set()
@@ -79,16 +81,15 @@ class Team:
                 logger.warning("Rank %d gets its weights from this one, as it cannot open the model: %s", rank, fault)
         return min([self.target.free_memory(), *(answer["free_bytes"] for answer in answers.values())])
 
-    def load(self, plans: list[Plan], read: Callable[..., Tensor], limits: Limits) -> Program:
+    def load(self, plans: list[Plan], read: Callable[..., Tensor | Coded], limits: Limits) -> Program:
         if self.size > 1:
             self._connect()
             self.crew.on_note = lambda rank, wanted: self.crew.tell(read(*wanted), [rank]) if wanted else None
         order = {"order": "load", "limits": limits, "max_batch_size": self.target.args.max_batch_size}
         for place, plan in zip(self.places[1:], plans[1:], strict=True):
             self.crew.tell(order | {"plan": plan.to_data(), "tensors": plan.tensors}, [place.rank])
-        self._own = self.target.load(
-            plans[0], Constants(plans[0].tensors, read, limits.max_seq_len), limits, self.peers
-        )
+        constants = Constants(plans[0].tensors, read, limits.max_seq_len, plans[0].coded)
+        self._own = self.target.load(plans[0], constants, limits, self.peers)
         return self._own if self.size == 1 else TeamProgram(self, self._own)
 
     def _connect(self) -> None:
@@ -199,6 +200,11 @@ class TeamProgram(Program):
         with self._team.turn(), self._together():
             self._crew.tell({"order": "profile", "step": step})
             return self._own.profile(step)
+
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        with self._team.turn(), self._together():
+            self._crew.tell({"order": "set_adapter", "slot": slot, "adapter": adapter})
+            self._own.set_adapter(slot, adapter)
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         return self._own.sample(logits, settings)

@@ -12,7 +12,6 @@ from autodeploy.engine.targets.base import Target, gpu_options
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.factories import ExportInfo, ModelFactory
 from autodeploy.graph import verify
-from autodeploy.graph.capture import position_ids
 from autodeploy.graph.markers import with_fixed_rope
 from autodeploy.graph.ties import passes_and_ties
 from autodeploy.piece import Piece, RunPiece
@@ -32,6 +31,8 @@ def unmet_options(args: LlmArgs, target: Target) -> list[str]:
     stated = args.kv_cache_config.model_dump(exclude_unset=True)
     is_unmet = {
         "transforms": args.transforms,
+        "quantize": args.quantize,
+        "enable_lora": args.enable_lora,
         "kv_cache_config.enable_block_reuse": stated.get("enable_block_reuse"),
         "kv_cache_config.dtype": args.kv_cache_config.dtype not in ("auto", dtype_name(_dtype(target))),
     }
@@ -153,6 +154,6 @@ def _verified_sight(program: ModuleProgram, example: Processed | Sight, report: 
 def _without_cache(info: ExportInfo) -> RunPiece:
     def run(module: nn.Module, piece: Piece) -> tuple[Tensor, None]:
         ids = piece.input_ids
-        return info.forward(module, ids, position_ids(1, ids.shape[1], info.position_axes).to(ids.device)), None
+        return info.forward(module, ids, verify.position_ids(1, ids.shape[1], info.position_axes).to(ids.device)), None
 
     return run

@@ -16,9 +16,8 @@ from autodeploy.graph.hollow import with_placeholders
 from autodeploy.graph.markers import with_fixed_rope, with_markers
 from autodeploy.graph.reader import Reader, writes_through_views
 from autodeploy.graph.recurrences import with_recurrence_markers
+from autodeploy.graph.verify import Forward, position_ids
 from autodeploy.plan import Plan
-
-Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, position_ids) -> logits
 
 _EXAMPLE_TOKENS = 7  # With one token, the trace would hold for one token only.
 
@@ -30,11 +29,6 @@ class _Traced(nn.Module):
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
         return self.call(self.model, input_ids, position_ids)
-
-
-def position_ids(batch: int, length: int, axes: int) -> Tensor:
-    """[batch, length], or [axes, batch, length] for a model whose positions have several axes."""
-    return torch.arange(length).repeat(*([axes] if axes > 1 else []), batch, 1)
 
 
 def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = None, position_axes: int = 1) -> Plan:

@@ -1,7 +1,10 @@
 """Joins canonical ops into fewer, larger ones."""
 
+from collections import defaultdict
+
 import torch
 
+from autodeploy.graph.matrices import kind_of
 from autodeploy.graph.nodes import columns, full, picks, sliced, stacked
 from autodeploy.graph.rewrite import Context, rule, substitute
 from autodeploy.plan import Node, Plan, rows
@@ -41,6 +44,8 @@ def fuse_gate_up(node: Node, context: Context) -> Node | None:
     activated, other = factors
     gate, up = _as_own_linear(activated["x"], context), _as_own_linear(other, context)
     if gate is None or up is None or gate["x"] is not up["x"]:
+        return None
+    if kind_of(context.plan, gate["weight"]) != kind_of(context.plan, up["weight"]):
         return None
     return rows("gated_linear", node.width, **_joined([gate, up]), activation=activated["activation"])
 
@@ -89,12 +94,10 @@ def fuse_activation(node: Node, context: Context) -> Node | None:
 
 def fuse_qkv(plan: Plan) -> int:
     """linear(x, q), linear(x, k), linear(x, v) -> columns of linear(x, [q; k; v]), for any products of one input."""
-    groups = [
-        [user for user in users if _is_plain_linear(user)]
-        for x, users in Context(plan).users.items()
-        if not x.is_constant
-    ]
-    groups = [group for group in groups if len(group) > 1]
+    alike = defaultdict(list)
+    for node in filter(_is_plain_linear, plan.steps()):
+        alike[node["x"], kind_of(plan, node["weight"])].append(node)
+    groups = [group for group in alike.values() if len(group) > 1]
     replacements = {}
     for group in groups:
         fused, start = rows("linear", sum(linear.width for linear in group), **_joined(group)), 0

@@ -14,11 +14,13 @@ from autodeploy.graph import (
     match_norms,
     match_recurrent,
     match_rope,
+    matrices,
     packing,
     shard,
 )
 from autodeploy.graph.rewrite import Pass
 from autodeploy.graph.shard_work import Work
+from autodeploy.ops.low_rank import Matrix
 from autodeploy.plan import Plan, in_order
 
 PASSES: list[Pass] = [
@@ -64,27 +66,35 @@ def run_passes(plan: Plan, skip: Collection[str] = ()) -> dict[str, int]:
 @dataclass
 class Split:
     plans: list[Plan]  # One for each rank.
-    matches: dict[str, int]  # Rank 0's, for the passes that each rank has to itself.
+    matches: dict[str, int]  # Rank 0's.
     vocab_size: int | None
     sharded: dict[str, int] = field(default_factory=dict)  # How many blocks of each kind are divided.
     replicated: dict[str, int] = field(default_factory=dict)  # The elements of the matrices that every rank has whole.
+    adaptable: dict[str, Matrix] = field(default_factory=dict)
 
 
-def plans_for_ranks(plan: Plan, skip: Collection[str], ranks: int) -> Split:
-    """Runs all passes, and divides the work on the way. It uses `plan` up."""
-    if ranks == 1:
-        split = Split([plan], run_passes(plan, skip), plan.vocab_size)
-    else:
-        border = PASSES.index(packing.attach_caches)
-        matches, vocab_size = _run(PASSES[:border], plan, skip), plan.vocab_size
+def canonicalize(plan: Plan, skip: Collection[str]) -> dict[str, int]:
+    """Runs the passes whose result holds for any number of ranks."""
+    return _run(PASSES[: PASSES.index(packing.attach_caches)], plan, skip)
+
+
+def specialize(plan: Plan, skip: Collection[str], ranks: int, with_adapters: bool = False) -> Split:
+    """Divides the work of a canonical plan, and runs the other passes on each rank's. It uses `plan` up."""
+    split, rest = Split([plan], {}, plan.vocab_size), PASSES[PASSES.index(packing.attach_caches) :]
+    shapes = {node["name"]: node.shape for node in in_order(plan.output) if node.op == "weight"}
+    if ranks > 1:
         work = Work(plan, ranks)
         own = [shard.RankPlan(work, rank) for rank in range(ranks)]
-        first, *_ = (_run(PASSES[border:], rank.plan, skip) for rank in own)
+        split.plans = [rank.plan for rank in own]
+    split.matches, *_ = (_run(rest, each, skip) for each in split.plans)
+    if ranks > 1:
         shard.check_in_step(own)
-        sharded, replicated = dict(sorted(work.counts.items())), shard.replicated_matrices(own)
-        split = Split([rank.plan for rank in own], matches | first, vocab_size, sharded, replicated)
+        split.sharded, split.replicated = dict(sorted(work.counts.items())), shard.replicated_matrices(own)
+    if with_adapters:
+        split.adaptable = matrices.adaptable(split.plans, shapes)
+        split.matches["attach_adapters"], *_ = (matrices.attach_adapters(x, split.adaptable) for x in split.plans)
     for done in split.plans:
-        done.tensors = {x["name"]: done.tensors[x["name"]] for x in in_order(done.output) if x.op == "tensor"}
+        done.tensors = done.used_tensors()
     return split
 
 

@@ -36,10 +36,7 @@ class RankPlan:
 
     def collectives(self) -> list[tuple[Node, bool]]:
         """In the order in which they now run: which one it is, and whether it runs on the logit rows."""
-        steps, on_logit_rows = self.plan.steps(), set[Node]()
-        for node in steps:
-            if node.op == "select_rows" or on_logit_rows.intersection(node.inputs):
-                on_logit_rows.add(node)
+        steps, on_logit_rows = self.plan.steps(), self.plan.on_logit_rows()
         return [(self._origins[node], node in on_logit_rows) for node in steps if node.op in COLLECTIVES]
 
     def _share(self, node: Node) -> Share | None:

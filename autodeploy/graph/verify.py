@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.errors import CheckpointError, DeploymentError, describe
-from autodeploy.graph.capture import Forward, position_ids
 from autodeploy.graph.hollow import with_streamed_weights
 from autodeploy.step import StepInput
 
+Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, position_ids) -> logits
 Pieces = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
 
 NUM_SEQUENCES, NUM_TOKENS = 3, 56
@@ -32,6 +32,11 @@ class Probe:
     def scored(self) -> list[tuple[int, int]]:
         """The sequences and positions whose logits are compared."""
         return [(sequence, position) for step in self.steps for sequence, span in step for position in span[-_SCORED:]]
+
+
+def position_ids(batch: int, length: int, axes: int) -> Tensor:
+    """[batch, length], or [axes, batch, length] for a model whose positions have several axes."""
+    return torch.arange(length).repeat(*([axes] if axes > 1 else []), batch, 1)
 
 
 def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[int | None] = ()) -> Probe:
@@ -70,15 +75,20 @@ def verify(
     probe: Probe, expected: Tensor, forward: Callable[[StepInput], Tensor], page_size: int, precision: torch.dtype
 ) -> float:
     """The largest error of any logprob. `precision` is the narrowest type that values pass through."""
+    return compare(run_program(probe, forward, page_size), expected, precision)
+
+
+def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], page_size: int, adapter_slot: int = 0) -> Tensor:
+    """The scored logits."""
     num_long = -(-len(probe.token_ids[0]) // page_size)
     pages, outputs = [[*range(num_long + 1, 2, -1), 1], [0], [2]], []
     for pieces in probe.steps:
         step = StepInput(page_size)
         for sequence, span in pieces:
-            token_ids = probe.token_ids[sequence][span.start : span.stop]
-            step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, sequence)
+            token_ids, slots = probe.token_ids[sequence][span.start : span.stop], (sequence, adapter_slot)
+            step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
         outputs.append(forward(step).to("cpu", copy=True))
-    return compare(torch.cat(outputs), expected, precision)
+    return torch.cat(outputs)
 
 
 def compare(logits: Tensor, expected: Tensor, precision: torch.dtype) -> float:

@@ -2,12 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autodeploy.ops.cuts import Cut, cuts_of
 from autodeploy.plan import Plan
+
+
+class Matrix(NamedTuple):
+    """A weight that takes adapters."""
+
+    outputs: int
+    inputs: int
+    transposed: bool  # It is [inputs, outputs].
 
 
 @dataclass

@@ -55,10 +55,7 @@ class ReplayProgram(Program):
         self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
         steps = plan.steps()
         native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library)}
-        self.on_logit_rows: set[Node] = set()
-        for node in steps:
-            if node.op == "select_rows" or self.on_logit_rows.intersection(node.inputs):
-                self.on_logit_rows.add(node)
+        self.on_logit_rows = plan.on_logit_rows()
         self._allocate_step(plan.position_axes)
         self.adapters = AdapterTables(plan, limits, library)
         self.buffers = self._allocate_buffers(steps, native)

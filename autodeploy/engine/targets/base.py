@@ -6,14 +6,13 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, Program, aligned
-from autodeploy.coded import Coded
 from autodeploy.engine.placement import Place
 from autodeploy.ops.collective import Peers
 from autodeploy.ops.constants import Constants
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from autodeploy.backends.cpu.library import Library
 
 logger = logging.getLogger(__name__)
-
-W = TypeVar("W", Tensor, Coded, Tensor | Coded)
 
 
 class Target(ABC):
@@ -53,10 +50,8 @@ class Target(ABC):
     def allocate_cache(self, program: Any, num_pages: int) -> None:  # noqa: B027
         """Makes a loaded program ready to run."""
 
-    def rounded(self, weight: W) -> W:
-        if self.weight_dtype and isinstance(weight, Tensor) and weight.is_floating_point():
-            return weight.to(self.weight_dtype)
-        return weight
+    def rounded(self, weight: Tensor) -> Tensor:
+        return weight.to(self.weight_dtype) if self.weight_dtype and weight.is_floating_point() else weight
 
     def rank_report(self, place: Place, program: Program) -> RankReport:
         host, threads = place.host.split()[0], self.args.num_threads or 1

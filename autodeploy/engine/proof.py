@@ -1,0 +1,103 @@
+"""Holds a program against the module on the probe: as it is, with an adapter, and for the cost of quantizing."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from autodeploy.backends.program import Program
+from autodeploy.coded import as_weight
+from autodeploy.engine.deployment import dtype_name
+from autodeploy.engine.routing import verify_with_ties
+from autodeploy.engine.source import Source
+from autodeploy.graph import verify
+from autodeploy.ops.low_rank import Adapter, LowRank, Matrix
+
+_SERVED, _FLOAT = "served", "float"
+
+
+class Proof:
+    def __init__(self, source: Source, adaptable: Mapping[str, Matrix], check_ranks: Callable[[], None]) -> None:
+        """Runs the module for whatever logits the blueprint lacks."""
+        assert source.blueprint.graph
+        self._source, self._graph, self._check_ranks = source, source.blueprint.graph, check_ranks
+        names = source.blueprint.names
+        tied = {first for name, first in names.items() if name != first}  # The reference cannot adapt one use alone.
+        self._adaptable = {name: matrix for name, matrix in adaptable.items() if name not in tied}
+        self._adapter = _trial_adapter(self._adaptable)
+        self._runs = {_SERVED: partial(self._run, self._read_served)}
+        if self._adaptable:
+            self._runs[f"adapted-{zlib.crc32(repr(list(self._adaptable)).encode())}"] = partial(self._run, self._read_adapted)
+
+        expected, is_narrower = self._graph.expected, source.rounding not in (None, torch.float32, source.blueprint.dtype)
+        rounding = dtype_name(source.rounding) if source.rounding and is_narrower else None
+        if rounding != self._graph.rounding:
+            self._graph.rounding = rounding
+            for key in expected.keys() - {_FLOAT}:
+                del expected[key]
+        if not expected and source.kinds and not source.model.kinds:
+            expected[_FLOAT] = self._run(source.read_original)
+        expected |= {key: run() for key, run in self._runs.items() if key not in expected}
+
+    def _run(self, read: Callable[[str], Tensor]) -> Tensor:
+        def checked(name: str) -> Tensor:
+            self._check_ranks()
+            return read(name)
+
+        return verify.run_reference(self._graph.probe, self._source.model.module, self._source.info.forward, checked)
+
+    def _read_served(self, name: str) -> Tensor:
+        return as_weight(self._source.read(name))
+
+    def _read_adapted(self, name: str) -> Tensor:
+        weight, change = self._read_served(name), self._adapter.changes.get(name)
+        if change is None:
+            return weight
+        return change.merged(weight.T).T if self._adaptable[name].transposed else change.merged(weight)
+
+    def verify(self, program: Program, page_size: int) -> float:
+        """The largest error of any logprob."""
+
+        def check(slot: int, expected: Tensor) -> float:
+            logits = verify.run_program(self._graph.probe, program.forward, page_size, slot)
+            self._logits = self._logits if slot else logits
+            return verify.compare(logits, expected, program.precision)
+
+        self._logits, errors = torch.empty(0), []
+        for slot, (key, run) in enumerate(self._runs.items()):
+            if slot:
+                program.set_adapter(slot, self._adapter)
+            errors.append(verify_with_ties(partial(check, slot), self._graph.expected[key], run, program, self._source))
+        return max(errors)
+
+    def quantization_error(self) -> dict[str, float] | None:
+        """Of the verified program against the float model. None if there never was one."""
+        floats = self._graph.expected.get(_FLOAT if self._source.kinds else _SERVED)
+        if floats is None:
+            return None
+        ours, theirs = (x.float().log_softmax(-1).clamp(min=-100) for x in (self._logits, floats))
+        return {
+            "kl_divergence": max(0, float((theirs.exp() * (theirs - ours)).sum(-1).mean())),
+            "mean_logprob_error": float((ours - theirs).abs().mean()),
+            "same_top_token": float((ours.argmax(-1) == theirs.argmax(-1)).float().mean()),
+        }
+
+
+def _trial_adapter(matrices: Mapping[str, Matrix]) -> Adapter:
+    """Its values come from a formula, since the logits that are stored for it must hold on any machine."""
+
+    def waves(name: str, *shape: int) -> Tensor:
+        places = torch.arange(torch.Size(shape).numel(), dtype=torch.float64) + zlib.crc32(name.encode()) % 1000
+        return places.square().sin().float().view(shape)
+
+    changes = {
+        name: LowRank(
+            waves(f"{name} down", 2, matrix.inputs) / matrix.inputs**0.5,
+            waves(f"{name} up", matrix.outputs, 2) / 10,
+            1 + waves(f"{name} gains", matrix.outputs) / 20,
+        )
+        for name, matrix in matrices.items()
+    }
+    return Adapter(b"trial", changes)

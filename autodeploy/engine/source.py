@@ -1,0 +1,89 @@
+"""A model as a deployment draws on it: its blueprint, its weights as they are served, and only if need be its module."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from autodeploy.coded import Coded, Kind, as_weight
+from autodeploy.factories import ExportInfo, ModelFactory, OpenModel
+from autodeploy.factories.base import Part
+from autodeploy.ops.low_rank import Matrix
+from autodeploy.quantize import quantized
+from autodeploy.store.blueprint import Blueprint
+from autodeploy.store.weights import StoredWeights, read_tensor
+
+
+class Source:
+    def __init__(
+        self,
+        factory: ModelFactory,
+        quantization: str | None = None,
+        blueprint: Blueprint | None = None,
+        stored: StoredWeights | None = None,
+        places: Mapping[str, tuple[Path, str]] | None = None,
+    ) -> None:
+        """Without a blueprint, the module is built at once. `places` has weights that can be read without it."""
+        self.factory, self.stored, self._places = factory, stored, places or {}
+        self.blueprint = blueprint or self._outline(quantization)
+        self.device = torch.device("cpu")  # Where weights are quantized.
+        self.rounding: torch.dtype | None = None  # What those that are not get rounded to.
+        self.adaptable: Mapping[str, Matrix] = {}
+        self._quantized: dict[str, dict[str, Tensor]] = {}
+
+    @cached_property
+    def model(self) -> OpenModel:
+        return self.factory.open_model()
+
+    @cached_property
+    def info(self) -> ExportInfo:
+        (info,) = self.factory.get_export_infos(self.model.module)
+        return info
+
+    def _outline(self, quantization: str | None) -> Blueprint:
+        model, info, firsts = self.model, self.info, dict[int, str]()
+        names = {name: firsts.setdefault(id(x), name) for name, x in model.module.state_dict(keep_vars=True).items()}
+        count = sum(weight.numel() for weight in model.module.parameters())
+        return Blueprint(model.dtype, count, info.position_axes, info.max_positions, bool(info.vision), names, quantization)
+
+    @property
+    def kinds(self) -> Mapping[str, str]:
+        """The weights that are served quantized."""
+        return self.blueprint.graph.plan["coded"] if self.blueprint.graph else {}
+
+    def read(self, name: str, part: Part | None = None) -> Tensor | Coded:
+        """As it is served. A quantized weight comes whole."""
+        if self.stored and name in self.stored:
+            weight = self.stored.read(name, part)
+        elif name in self.kinds:
+            weight = self.model.read_coded(name) if name in self.model.kinds else self._quantize(name)
+        else:
+            weight = self.read_original(name, part)
+        is_float = isinstance(weight, Tensor) and weight.is_floating_point()
+        return weight.to(self.rounding) if is_float and self.rounding else weight  # type: ignore[arg-type]
+
+    def read_original(self, name: str, part: Part | None = None) -> Tensor:
+        """In floats, as the factory has it."""
+        if name in self._places:
+            return read_tensor(*self._places[name], part)
+        if self.stored and self.factory.blueprint:  # An artifact has no others.
+            return as_weight(self.stored.read(name, part))
+        return self.model.read(name, part)
+
+    def _quantize(self, name: str) -> Coded:
+        assert self.blueprint.graph
+        kind, transposed = cast(Kind, self.kinds[name]), name in self.blueprint.graph.transposed
+        if name not in self._quantized:
+            weight = self.read_original(name)
+            self._quantized[name] = quantized(weight.mT if transposed else weight, kind, self.device).stored()
+        return Coded.from_stored(kind, self._quantized[name], transposed)
+
+    def release(self) -> None:
+        """Drops all that holds weights, and a cache entry, which may be evicted. They are made again on demand."""
+        self._quantized.clear()
+        self.stored = self.stored if self.factory.blueprint else None
+        for name in ("model", "info"):
+            vars(self).pop(name, None)

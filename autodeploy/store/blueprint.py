@@ -1,0 +1,89 @@
+"""All that a start learns from the model's own code, so that a later start need not run it."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load, save_file
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.errors import DeploymentError
+from autodeploy.graph.verify import Probe
+from autodeploy.plan import INPUTS, Plan
+from autodeploy.store.folder import Folder
+
+_FACTS, _TENSORS = "blueprint.json", "blueprint.safetensors"
+_OWN_OPS = {*ops.OPS, *INPUTS, "weight", "tensor", "all_positions", "attention"}
+
+
+@dataclass
+class Graph:
+    """The plan before it is divided among ranks and fused, and what the module gave for the probe."""
+
+    plan: dict[str, Any]  # `Plan.to_data`
+    tensors: dict[str, Tensor]
+    transposed: list[str]  # Of the weights that are quantized at load, those that are [..., inputs, outputs].
+    matches: dict[str, int]
+    layer_before: list[str]
+    probe: Probe
+    expected: dict[str, Tensor] = field(default_factory=dict)  # Logits, by the weights that they were computed with.
+    rounding: str | None = None  # The narrower type that those weights were rounded to.
+
+    def new_plan(self) -> Plan:
+        return Plan.from_data(self.plan, dict(self.tensors))
+
+
+@dataclass
+class Blueprint:
+    dtype: torch.dtype  # That most weights are stored in.
+    num_weights: int
+    position_axes: int
+    max_positions: int | None
+    has_vision: bool
+    names: dict[str, str]  # Each entry of the state dict, with the first of the names that are tied to it.
+    quantization: str | None  # The value of `quantize`, or the method of a checkpoint that came quantized.
+    graph: Graph | None = None  # None in transformers mode.
+
+    def write(self, folder: Path) -> None:
+        facts, tensors = vars(self) | {"dtype": str(self.dtype).removeprefix("torch.")}, dict[str, Tensor]()
+        if graph := self.graph:
+            check_ops(graph.plan)
+            steps = [[(s, span.start, span.stop) for s, span in step] for step in graph.probe.steps]
+            facts["graph"] = vars(graph) | {"probe": {"token_ids": graph.probe.token_ids, "steps": steps}}
+            for group in ("tensors", "expected"):
+                tensors |= {f"{group}/{name}": x for name, x in facts["graph"].pop(group).items()}
+        (folder / _FACTS).write_text(json.dumps(facts, separators=(",", ":")))
+        copies = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+        save_file(copies, folder / _TENSORS)
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self:
+        with folder.reading(_TENSORS):
+            tensors = load(folder.checked(_TENSORS).read_bytes())
+        with folder.reading(_FACTS):
+            facts = folder.json(_FACTS)
+            if graph := facts["graph"]:
+                check_ops(graph["plan"])
+                steps = [[(s, range(start, stop)) for s, start, stop in step] for step in graph["probe"]["steps"]]
+                graph["probe"] = Probe(graph["probe"]["token_ids"], steps, facts["position_axes"])
+                graph |= {"tensors": {}, "expected": {}}
+                for key, tensor in tensors.items():
+                    group, _, name = key.partition("/")
+                    graph[group][name] = tensor
+                facts["graph"] = Graph(**graph)
+            dtypes = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
+            return cls(**facts | {"dtype": dtypes[facts["dtype"]]})
+
+
+def check_ops(plan: dict[str, Any]) -> None:
+    """A stored plan may only compute: its ops are ours, or PyTorch's own that give a tensor and touch nothing else."""
+    for op in {node[0] for node in plan["nodes"]} - _OWN_OPS:
+        if re.fullmatch(r"(aten|prims)\.\w+\.\w+", op) and (schema := getattr(ops.function_of(op), "_schema", None)):
+            gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+            if gives_tensors and not schema.is_mutable and all("file" not in x.name for x in schema.arguments):
+                continue
+        raise DeploymentError(f"A stored plan cannot hold the op {op!r}, which is no plain computation.")

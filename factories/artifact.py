@@ -1,0 +1,125 @@
+"""The factory for artifacts. It runs no code from the folder, and needs no network."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autodeploy.coded import Coded
+from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
+from autodeploy.factories import hub
+from autodeploy.factories.base import ModelFactory, OpenModel, Part, narrowed
+from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
+from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
+from autodeploy.store.blueprint import Blueprint
+from autodeploy.store.folder import Folder
+from autodeploy.store.weights import StoredWeights
+
+_SETTINGS = "factory.json"
+
+
+class ArtifactFactory(AutoModelForCausalLMFactory):
+    """The module is built only for what the plan does not cover: pictures, transformers mode, a new reference."""
+
+    blueprint: Blueprint
+
+    def __init__(self, folder: Folder, **options: Any) -> None:
+        self._trusts_tokenizer = options["trust_remote_code"]
+        super().__init__(**options | {"trust_remote_code": False})
+        for name in ("model_kwargs", "skip_loading_weights", "revision"):
+            if options[name]:
+                raise OptionError(f"{name} cannot change the artifact {self._model!r}. Give it when you build one.")
+        for name in folder.files:
+            if not name.endswith(".safetensors"):  # Those are checked by whoever reads them all.
+                folder.checked(name)
+        self.folder, self._settings = folder, folder.json(_SETTINGS)
+        self.blueprint, self.weights = Blueprint.read(folder), StoredWeights(folder)
+
+    @property
+    def model(self) -> str:
+        return str(self.folder.path)
+
+    @property
+    def source_revision(self) -> str | None:
+        return self.folder.manifest.get("revision")
+
+    @property
+    def has_config(self) -> bool:
+        return bool(self._settings["kind"])
+
+    def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:
+        pass
+
+    def init_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        folder, trust = self.folder.path, bool(self._tokenizer and self._trusts_tokenizer)
+        if self._tokenizer or self.tokenizer_revision:
+            folder = hub.fetch(self._tokenizer or self._model, self.tokenizer_revision, False, trust)
+        elif "tokenizer_config.json" not in self.folder.files:
+            raise CheckpointError(
+                f"The artifact {self._model!r} has no tokenizer. Name one with tokenizer=..., or pass"
+                " skip_tokenizer_init=True and send token ids."
+            )
+        try:
+            return AutoTokenizer.from_pretrained(folder, **self.tokenizer_kwargs | {"trust_remote_code": trust})
+        except Exception as error:
+            raise CheckpointError(f"No tokenizer loads from {str(folder)!r} ({describe(error)}).") from error
+
+    def get_eos_token_ids(self) -> list[int]:
+        return self._settings["eos_token_ids"]
+
+    def get_cache_config_updates(self) -> dict[str, Any]:
+        return self._settings["cache_config"]
+
+    def get_quant_config(self) -> dict[str, Any]:
+        return {"quant_method": self.blueprint.quantization} if self.blueprint.quantization else {}
+
+    def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
+        if not self.has_config:
+            raise OptionError(
+                f"These options need the code of the model, which the artifact {self._model!r} does not hold. Start it"
+                " with the mode, dtype and enable_lora that it was built with."
+            )
+        return super()._build_model(device, dtype)
+
+    def _open(self, module: nn.Module) -> OpenModel:
+        names, firsts = self.blueprint.names, dict[int, str]()
+        entries = module.state_dict(keep_vars=True)
+        if lacking := sorted(entries.keys() - names.keys()):
+            raise DeploymentError(
+                f"This release of transformers builds the model with {lacking[0]}, which the artifact {self._model!r}"
+                " lacks. Build the artifact again."
+            )
+        for name, like in entries.items():
+            if firsts.setdefault(id(like), names[name]) != names[name]:  # The checkpoint had undone this tie.
+                owner, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(like)))
+
+        def read(name: str, part: Part | None = None) -> Tensor:
+            weight = self.weights.read(names[name], part)
+            return narrowed(weight.weight(), part) if isinstance(weight, Coded) else weight
+
+        return OpenModel(module, read, self.blueprint.dtype, read, self.weights.kinds, self.weights.read)  # type: ignore[arg-type]
+
+
+class _WithPictures(ArtifactFactory, AutoModelForImageTextToTextFactory):
+    pass
+
+
+FACTORIES = {kind.auto_class: kind for kind in (ArtifactFactory, _WithPictures)}
+
+
+def open_artifact(**options: Any) -> ArtifactFactory:
+    folder = Folder(Path(options["model"]).expanduser().absolute())
+    with folder.reading(_SETTINGS):
+        kind = FACTORIES[folder.json(_SETTINGS)["kind"] or ArtifactFactory.auto_class]
+    return kind(folder, **options)
+
+
+def write_settings(folder: Path, kind: str | None, factory: ModelFactory) -> None:
+    """`kind` is the `auto_class` that builds the module from the folder's config.json, if one does."""
+    settings = {"eos_token_ids": factory.get_eos_token_ids(), "cache_config": factory.get_cache_config_updates()}
+    (folder / _SETTINGS).write_text(json.dumps({"kind": kind, **settings}))
