@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from autodeploy import rank
+from autodeploy.adapters import Adapters
 from autodeploy.args import DEFAULT_RANK_TIMEOUT, LlmArgs
+from autodeploy.engine import saving
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.ranks import Ranks
 from autodeploy.engine.request import RequestBuilder
-from autodeploy.errors import OptionError
+from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
 from autodeploy.inputs import ADInputProcessor
 from autodeploy.processing import Processed
 from autodeploy.shim.demollm import DemoGenerationExecutor
+from autodeploy.store.folder import is_stored
 from autodeploy.torch_llm import InputProcessor, TorchLLM
 
 
@@ -57,13 +61,27 @@ class LLM(TorchLLM):
             deployment = ranks.deploy(self.factory, example)
             self.report = deployment.report
             builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
+            self._source, adapters = deployment.source, Adapters(args.lora_config, deployment.source)
             executor = _demo_executor(deployment, ranks) if args.runtime == "demollm" else ranks.executor(deployment)
         except BaseException:
             ranks.close()
             raise
         if args.runtime == "demollm" and type(self) is LLM:  # A file or a variable may have asked for it.
             self.__class__ = DemoLLM
-        super().__init__(deployment.args, tokenizer, input_processor, builder, executor, ranks.close)
+        super().__init__(deployment.args, tokenizer, input_processor, builder, executor, ranks.close, adapters)
+
+    @classmethod
+    def from_artifacts(cls, path: str | os.PathLike[str], **kwargs: Any) -> Self:
+        """The same as `LLM(model=path)`, for a folder that must be an artifact."""
+        if not is_stored(os.fspath(path)):
+            raise CheckpointError(f"{os.fspath(path)!r} is no artifact. `autodeploy build MODEL -o DIR` makes one.")
+        return cls(model=path, **kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes an artifact, from which a later start needs no capture, no checkpoint and no network."""
+        assert self._source
+        saving.save(folder := Path(path).expanduser().resolve(), self._source, self.report, self.input_processor)
+        return folder
 
 
 class DemoLLM(LLM):

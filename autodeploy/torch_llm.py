@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -11,11 +12,13 @@ from typing import Any, NoReturn, Self
 
 from tqdm.auto import tqdm
 
+from autodeploy.adapters import Adapters
 from autodeploy.args import LlmArgs
 from autodeploy.engine.executor import GenerationExecutor
 from autodeploy.engine.request import Request, RequestBuilder
-from autodeploy.errors import InvalidRequestError, OptionError, RequestError, describe
+from autodeploy.errors import CheckpointError, InvalidRequestError, OptionError, RequestError, describe
 from autodeploy.inputs import Prompt
+from autodeploy.lora_request import LoRARequest
 from autodeploy.result import Mailbox, RequestOutput
 from autodeploy.sampling_params import SamplingParams
 
@@ -33,9 +36,10 @@ class TorchLLM:
         builder: RequestBuilder,
         executor: GenerationExecutor,
         after_shutdown: Callable[[], None] = lambda: None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.args, self.tokenizer, self.input_processor = args, tokenizer, input_processor
-        self._builder, self._executor = builder, executor
+        self._builder, self._executor, self._adapters = builder, executor, adapters or Adapters(None, None)
         self._request_ids = itertools.count(1)
         self._finalizer = weakref.finalize(self, _shut_down, executor, after_shutdown)  # On deletion, and at exit.
 
@@ -44,7 +48,7 @@ class TorchLLM:
         inputs: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         prompt_adapter_request: Any = None,
         kv_cache_retention_config: Any = None,
         disaggregated_params: Any = None,
@@ -59,7 +63,6 @@ class TorchLLM:
         place and the rest finish.
         """
         _refuse(
-            lora_request=lora_request,
             prompt_adapter_request=prompt_adapter_request,
             kv_cache_retention_config=kv_cache_retention_config,
             disaggregated_params=disaggregated_params,
@@ -68,11 +71,12 @@ class TorchLLM:
         prompts, is_batch = _as_batch(inputs)
         all_params = _per_prompt("sampling_params", sampling_params, len(prompts))
         salts = _per_prompt("cache_salt", cache_salt, len(prompts))
+        loras = _per_prompt("lora_request", lora_request, len(prompts))
         requests: list[Request] = []
         results: list[RequestOutput | RequestError] = []
-        for number, (prompt, params, salt) in enumerate(zip(prompts, all_params, salts, strict=True)):
+        for number, (prompt, params, salt, lora) in enumerate(zip(prompts, all_params, salts, loras, strict=True)):
             try:
-                request, result = self._prepare(prompt, params, salt, streaming=False)
+                request, result = self._prepare(prompt, params, salt, lora, streaming=False)
                 requests.append(request)
                 results.append(result)
             except RequestError as error:
@@ -93,7 +97,7 @@ class TorchLLM:
         self,
         inputs: Prompt,
         sampling_params: SamplingParams | None = None,
-        lora_request: Any = None,
+        lora_request: LoRARequest | None = None,
         prompt_adapter_request: Any = None,
         streaming: bool = False,
         kv_cache_retention_config: Any = None,
@@ -105,25 +109,25 @@ class TorchLLM:
     ) -> RequestOutput:
         """Starts one request and returns at once. Iterate over the result, await it, or call its `result()`."""
         _refuse(
-            lora_request=lora_request,
             prompt_adapter_request=prompt_adapter_request,
             kv_cache_retention_config=kv_cache_retention_config,
             disaggregated_params=disaggregated_params,
             trace_headers=trace_headers,
             scheduling_params=scheduling_params,
         )
-        request, result = self._prepare(inputs, sampling_params, cache_salt, streaming)
+        request, result = self._prepare(inputs, sampling_params, cache_salt, lora_request, streaming)
         self._executor.submit([request])
         return result
 
     def _prepare(
-        self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None, streaming: bool
+        self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None, lora: Any, streaming: bool
     ) -> tuple[Request, RequestOutput]:
         if not isinstance(params, SamplingParams | None):
             raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         try:
             params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
-        except OptionError as error:
+            adapter = None if lora is None else self._adapters.for_request(lora)
+        except (OptionError, CheckpointError) as error:
             raise InvalidRequestError(str(error)) from None
         try:
             token_ids, extra = self.input_processor(prompt, params)
@@ -137,12 +141,25 @@ class TorchLLM:
             raise InvalidRequestError(f"The input processor gave {', '.join(extra)}, which this model does not take.")
         mailbox = Mailbox()
         request = self._builder.build(
-            next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put, data
+            next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put, data, adapter
         )
         return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, mailbox, self._abort)
 
     def _abort(self, request_id: int) -> None:
         self._executor.abort(request_id)
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> LoRARequest:
+        """Reads and checks a PEFT adapter now, and keeps it under `name`, in place of any other."""
+        return self._adapters.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have it already finish with it."""
+        self._adapters.unload(name)
+
+    @property
+    def adapters(self) -> dict[str, LoRARequest]:
+        """Those that `load_adapter` has named."""
+        return dict(self._adapters.named)
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """One record for each step since the last call, up to 1,000. If work is running, waits that long for one."""

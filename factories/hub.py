@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,18 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
     for files in formats:
         _download(name, folder.name, [path.name for path in files])  # The folder's name is the commit.
         if any(path.exists() for path in files):
+            break
+    return folder
+
+
+def fetch_files(name: str, config: str, formats: Sequence[str]) -> Path:
+    """The folder of something small, such as an adapter. From the Hub comes the first of the formats that it has."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if folder.exists():
+        raise CheckpointError(f"{name!r} is a file. Pass the folder that holds {config}.")
+    for file in formats:
+        if ((folder := _download(name, None, [config, file], tqdm_class=_NoBar)) / file).exists():
             break
     return folder
 

@@ -121,16 +121,16 @@ def test_one_rank_has_the_plan_of_the_passes_alone(captured):
     matches, split = passes.run_passes(plan := through_json(model.plan)), model.split(1)
     assert [own.to_data() for own in split.plans] == [plan.to_data()]
     assert (split.matches, split.sharded, split.replicated) == (matches, {}, {})
-    assert plan.num_weights == model.model.module.num_parameters()
+    assert plan.weight_bytes(torch.int8) == model.model.module.num_parameters()
 
 
 def test_two_ranks_share_the_weights_and_keep_the_embedding_tied(captured):
     model = captured("nine heads")
     (whole,), plans = model.split(1).plans, model.split(2).plans
     in_norms = 5 * 72
-    assert sum(plan.num_weights for plan in plans) == whole.num_weights + in_norms
+    assert sum(plan.weight_bytes(torch.int8) for plan in plans) == whole.weight_bytes(torch.int8) + in_norms
     for plan in plans:
-        assert plan.num_weights < 0.6 * whole.num_weights
+        assert plan.weight_bytes(torch.int8) < 0.6 * whole.weight_bytes(torch.int8)
         assert nodes_of(plan, "embedding")[0]["table"] is nodes_of(plan, "linear")[-1]["weight"]
 
 
@@ -178,7 +178,7 @@ def test_mechanisms_on_three_ranks(captured, name, sharded, replicated, collecti
     in_whole = sum(three.replicated.values())
     for plan in three.plans:
         assert len(nodes_of(plan, *COLLECTIVES)) == collectives
-        assert plan.num_weights - in_whole < 0.5 * (one.plans[0].num_weights - in_whole)
+        assert plan.weight_bytes(torch.int8) - in_whole < 0.5 * (one.plans[0].weight_bytes(torch.int8) - in_whole)
         assert plan.state_bytes <= 0.55 * one.plans[0].state_bytes
         assert not [node for node in plan.steps() if "." in node.op]
     assert fusions(three) == fusions(one)
@@ -232,7 +232,7 @@ def test_a_table_is_split_even_where_the_model_computes_the_ids():
         constants = Constants(plans[rank].tensors, read)
         return ReplayProgram(plans[rank], constants, LIMITS, select.select_library(), peers=peers[rank]).forward(step)
 
-    assert [plan.num_weights for plan in plans] == [17 * 8, 17 * 8, 16 * 8]
+    assert [plan.weight_bytes(torch.int8) for plan in plans] == [17 * 8, 17 * 8, 16 * 8]
     for logits in together(peers, run):
         torch.testing.assert_close(logits, module(torch.tensor(token_ids), None))
 
@@ -314,7 +314,7 @@ def test_a_rank_reads_what_it_holds(captured, elements_read, name, dropped):
     for plan in model.split(2).plans:
         elements_read.clear()
         PyTorchProgram(plan, Constants(plan.tensors, model.model.read, 8), LIMITS)
-        assert elements_read.total() == plan.num_weights + dropped
+        assert elements_read.total() == plan.weight_bytes(torch.int8) + dropped
 
 
 def test_experts_that_are_stored_apart_are_read_apart(saved, elements_read):

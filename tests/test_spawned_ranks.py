@@ -15,7 +15,7 @@ import torch
 from jobs import TESTS, launcher, passes, running, scenario, succeeds
 
 from autodeploy import LLM, OptionError, RankError, RequestError, SamplingParams
-from autodeploy.engine import graph_mode
+from autodeploy.graph import capture as capturing
 
 heavy = pytest.mark.heavy
 ENDLESS = SamplingParams(max_tokens=390, n=50, temperature=1, ignore_eos=True)
@@ -161,7 +161,7 @@ def test_a_fault_of_the_network_is_not_blamed_on_the_model(checkpoint, monkeypat
 
 
 def test_a_rank_that_dies_while_the_model_is_captured_stops_the_start(checkpoint, monkeypatch):
-    before, capture, reached = set(psutil.Process().children()), graph_mode.capture, threading.Event()
+    before, capture, reached = set(psutil.Process().children()), capturing.capture, threading.Event()
 
     def capture_after_a_death(*arguments):
         (other,) = set(psutil.Process().children()) - before
@@ -170,7 +170,7 @@ def test_a_rank_that_dies_while_the_model_is_captured_stops_the_start(checkpoint
         capture(*arguments)
         reached.set()
 
-    monkeypatch.setattr(graph_mode, "capture", capture_after_a_death)
+    monkeypatch.setattr(capturing, "capture", capture_after_a_death)
     with pytest.raises(RankError, match=r"Rank 1 died \(signal 1,"):
         LLM(checkpoint, world_size=2)
     assert not reached.is_set()

@@ -15,10 +15,27 @@ from autodeploy.engine.grammar import Grammars
 from autodeploy.engine.media import Media, Tile
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.ops.low_rank import Adapter
 from autodeploy.outputs import CompletionOutput, Logprob, Update
 from autodeploy.sampling_params import SamplingParams
 
 wire.allow(Request, SamplingParams, Media, Tile, Update, CompletionOutput, Logprob)
+_KEPT_ADAPTERS = 32
+
+
+class _RecentAdapters:
+    """Both sides see the same adapters in the same order, so each knows which need not travel again."""
+
+    def __init__(self) -> None:
+        self._by_digest: dict[bytes, Adapter] = {}
+
+    def exchange(self, adapter: Adapter) -> Adapter | None:
+        """The one that came earlier with its digest, if that is still kept."""
+        known = self._by_digest.pop(adapter.digest, None)
+        self._by_digest[adapter.digest] = known or adapter
+        if len(self._by_digest) > _KEPT_ADAPTERS:
+            del self._by_digest[next(iter(self._by_digest))]
+        return known
 
 
 class RemoteExecutor:
@@ -28,7 +45,7 @@ class RemoteExecutor:
         self._crew = crew
         self._open: dict[int, Callable[[Update], None]] = {}
         self._lock, self._asking = threading.RLock(), threading.Lock()
-        self._stopped = False
+        self._stopped, self._sent = False, _RecentAdapters()
         crew.on_note = lambda rank, note: self._deliver(*note)
         crew.on_failure(self._fail_all)
 
@@ -37,13 +54,20 @@ class RemoteExecutor:
         return self._crew.failure
 
     def submit(self, requests: list[Request]) -> None:
-        portable = [_portable(request) for request in requests]
         with self._lock:
             self._crew.check()
             if self._stopped:
                 raise RuntimeError("The LLM was shut down. Make a new LLM.")
             self._open |= {request.id: request.send for request in requests}
-        self._crew.post({"order": "submit", "requests": portable})
+            self._crew.post({"order": "submit", "requests": [self._portable(request) for request in requests]})
+
+    def _portable(self, request: Request) -> Any:
+        """Without its functions, which the other side has of its own. The bias is a tensor already."""
+        unset: dict[str, Any] = {"send": None, "decoder": bool(request.decoder)}
+        unset["grammar"] = request.grammar and request.grammar.lark
+        if request.adapter and self._sent.exchange(Adapter(request.adapter.digest, {})):
+            unset["adapter"] = Adapter(request.adapter.digest, {})
+        return replace(request, params=replace(request.params, embedding_bias=None, guided_decoding=None), **unset)
 
     def _deliver(self, request_id: int, update: Update) -> None:
         with self._lock:
@@ -78,13 +102,6 @@ class RemoteExecutor:
         self._crew.close()
 
 
-def _portable(request: Request) -> Any:
-    """Without its functions, which the other side has of its own. The bias is a tensor already."""
-    unset: dict[str, Any] = {"send": None, "decoder": bool(request.decoder)}
-    unset["grammar"] = request.grammar and request.grammar.lark
-    return replace(request, params=replace(request.params, embedding_bias=None, guided_decoding=None), **unset)
-
-
 def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None, grammars: Grammars) -> None:
     """The replica's side, until rank 0 hangs up."""
 
@@ -93,11 +110,13 @@ def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None, 
             orders.note((request_id, update))
 
     executor.on_failure, orders.progress = partial(orders.report, ends_job=True), executor.progress
+    received = _RecentAdapters()
     for order in orders:
         if order["order"] == "submit":
             for request in order["requests"]:
                 request.decoder = decoder.for_request(request.params) if decoder and request.decoder else None
                 request.grammar = request.grammar and grammars.of_lark(request.grammar)  # Rank 0 has tried it.
+                request.adapter = request.adapter and (received.exchange(request.adapter) or request.adapter)
                 request.send, request.arrival_time = partial(send, request.id), time.monotonic()
             executor.submit(order["requests"])
         elif order["order"] == "abort":

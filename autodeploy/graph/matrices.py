@@ -54,11 +54,14 @@ def adaptable(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> d
     A lookup in a tied weight does not count: an adapter of the output head leaves the embeddings as they are.
     """
     ways: dict[str, set[bool | None]] = defaultdict(set)
+    tables = set()
     for name, node, cut in (use for plan in plans for use in _uses(plan)):
-        if node.op != "embedding":
+        if node.op == "embedding":
+            tables.add(name)
+        else:
             ways[name].add(cut.transposed if cut and node.op in _ADAPTED else None)
     plain = {name: True in own for name, own in sorted(ways.items()) if len(own) == 1 and None not in own}
-    return {name: Matrix(shapes[name][flipped], shapes[name][not flipped], flipped) for name, flipped in plain.items()}
+    return {name: Matrix(shapes[name][flipped], shapes[name][not flipped], flipped, name in tables) for name, flipped in plain.items()}
 
 
 def attach_adapters(plan: Plan, names: Collection[str]) -> int:

@@ -17,6 +17,7 @@ class Matrix(NamedTuple):
     outputs: int
     inputs: int
     transposed: bool  # It is [inputs, outputs].
+    also_embeds: bool  # It is an output head that the embeddings are tied to.
 
 
 @dataclass
