@@ -60,6 +60,8 @@ class Program(ABC):
     precision: torch.dtype  # The narrowest type that a computed value passes through.
     weight_bytes: int
     pytorch_ops: Counter[str]
+    # Whether products with integer weights may round their inputs to 8 bits. Verification runs without that.
+    may_round_inputs = False
     # If set, steps run op by op, and this sees each op with a function that gives an operand by its name.
     watcher: Callable[[Node, Callable[[str], Tensor]], None] | None = None
 

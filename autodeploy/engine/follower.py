@@ -110,6 +110,7 @@ class Follower:
         assert self._peers
         sampled = share_sampled(self._peers, self._program, order["sampled"]) if order["sampled"] else None
         self._program.watcher = (lambda *_: None) if order["watched"] else None  # So that all run op by op, or none.
+        self._program.may_round_inputs = order["may_round_inputs"]
         self._program.forward(order["step"], sampled)
         self._orders.link.linger(_BETWEEN_STEPS_SECONDS)
 

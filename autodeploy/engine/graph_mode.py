@@ -100,11 +100,13 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
                 options = (program, tower, page_size, budget.tokens, axes)
                 error = verify_with_ties(lambda x: x.verify(*options), pictured, probe_picture, program, source)
             sight, report.max_logprob_error = pictured.sight, max(report.max_logprob_error, error)
+        program.may_round_inputs = args.dtype != "float32"
+        if plan.coded or target.cache_dtype == torch.int8:
+            with report.stage("verify"):
+                report.quantization_error = proof.quantization_error(program, page_size)
         on_failure.pop_all()
 
     source.adaptable, report.quantization = split.adaptable, blueprint.quantization
-    if plan.coded or target.cache_dtype == torch.int8:
-        report.quantization_error = proof.quantization_error()
     report.verified, report.backend, report.kernels = True, target.name, program.kernels
     report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
     report.kv_cache_tokens, report.window = num_pages * page_size, plan.window

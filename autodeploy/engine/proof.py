@@ -62,22 +62,20 @@ class Proof:
 
         def check(slot: int, expected: Tensor) -> float:
             logits = verify.run_program(self._graph.probe, program.forward, page_size, slot)
-            self._logits = self._logits if slot else logits
             return verify.compare(logits, expected, program.precision)
 
-        self._logits, errors = torch.empty(0), []
+        errors = []
         for slot, (key, run) in enumerate(self._runs.items()):
             if slot:
                 program.set_adapter(slot, self._adapter)
             errors.append(verify_with_ties(partial(check, slot), self._graph.expected[key], run, program, self._source))
         return max(errors)
 
-    def quantization_error(self) -> dict[str, float] | None:
-        """Of the verified program against the float model. None if there never was one."""
-        floats = self._graph.expected.get(_FLOAT if self._source.kinds else _SERVED)
-        if floats is None:
-            return None
-        ours, theirs = (x.float().log_softmax(-1).clamp(min=-100) for x in (self._logits, floats))
+    def quantization_error(self, program: Program, page_size: int) -> dict[str, float]:
+        """Of the program as it serves, against the float model. For a quantized checkpoint, that has its values."""
+        floats = self._graph.expected.get(_FLOAT, self._graph.expected[_SERVED])
+        logits = verify.run_program(self._graph.probe, program.forward, page_size)
+        ours, theirs = (x.float().log_softmax(-1).clamp(min=-100) for x in (logits, floats))
         return {
             "kl_divergence": max(0, float((theirs.exp() * (theirs - ours)).sum(-1).mean())),
             "mean_logprob_error": float((ours - theirs).abs().mean()),

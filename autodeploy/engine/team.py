@@ -190,10 +190,11 @@ class TeamProgram(Program):
         assert self._team.peers
         with self._team.turn(), self._together():
             count = 0 if sampled is None else len(sampled)
-            self._crew.tell({"order": "forward", "step": step, "sampled": count, "watched": bool(self.watcher)})
+            manner = {"watched": bool(self.watcher), "may_round_inputs": self.may_round_inputs}
+            self._crew.tell({"order": "forward", "step": step, "sampled": count} | manner)
             if count:
                 share_sampled(self._team.peers, self._own, count, sampled)
-            self._own.watcher = self.watcher
+            self._own.watcher, self._own.may_round_inputs = self.watcher, self.may_round_inputs
             return self._own.forward(step, sampled)
 
     def profile(self, step: StepInput) -> dict[str, float]:

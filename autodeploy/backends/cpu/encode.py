@@ -57,7 +57,6 @@ class Encoder:
         self.states, self.weights, self.adapters, self.exchange = states, Arena(), adapters, exchange
         # The scratch that products need: for each token's tiled input, and for sorting rows by expert.
         self.floats_per_token = self.floats_per_step = 0
-        self.rounds_inputs = False
         self.multiplied = {node["weight"] for node in steps if node.op == "linear"}
         self.packed: dict[tuple[Node, bool], Fields] = {}
 
@@ -117,6 +116,7 @@ class Encoder:
             "inputs": weight.shape[-1],
             "group": blocks.group_size,
             "scale_type": self.enum(_TYPES[scale_type]),
+            "terms": int(coded.kind != "fp8"),
             "has_zeros": blocks.zeros is not None,
             "order": self.library.pointer(None if order is None else self.weights.copy(order, torch.int32)),
         }
@@ -139,7 +139,6 @@ class Encoder:
         gated = node.op == "gated_linear" or bool(node["gated"])
         weight, products = self.panels(node["weight"], gated), _slots(node) if node.op == "expert_linear" else 1
         self.floats_per_token = max(self.floats_per_token, products * (aligned(weight["depth"]) + 1))
-        self.rounds_inputs |= weight["type"] in (self.enum("int8"), self.enum("int4"))
         fields = {"x": self.rows(node["x"]), "weight": weight, "gated": gated}
         if node["adapters"]:
             fields["adapters"] = self.adapters.tables[node["adapters"]["index"]]

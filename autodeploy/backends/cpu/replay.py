@@ -22,6 +22,7 @@ from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
 from autodeploy.ops.collective import COLLECTIVES, Peers
 from autodeploy.ops.constants import Constants
+from autodeploy.ops.cuts import PRODUCTS
 from autodeploy.ops.low_rank import Adapter
 from autodeploy.ops.state import INDEX_FIELDS, Batch
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
@@ -72,9 +73,13 @@ class ReplayProgram(Program):
                     "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
                 )
         self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
-        self.precision = coarsest(
-            limits.cache_dtype if plan.caches else torch.float32, torch.int8 if encoder.rounds_inputs else torch.float32
-        )
+        self.precision, self._terms = coarsest(limits.cache_dtype) if plan.caches else torch.float32, 1
+        self._integer_products = [
+            instruction.linear.weight
+            for stretch in self.stretches
+            for node, instruction in zip(stretch.nodes, stretch.instructions or (), strict=False)
+            if node.op in PRODUCTS and instruction.linear.weight.terms
+        ]
         left = [node for node in working if node not in native]
         self.ended = last_uses(left)
         self.constants = {
@@ -181,6 +186,9 @@ class ReplayProgram(Program):
 
     def _run(self, step: StepInput, sampled: Tensor | None, seconds: dict[str, float] | None) -> Tensor:
         self._stage(step, sampled)
+        if (terms := 1 if self.may_round_inputs else 3) != self._terms:
+            for weight in self._integer_products:
+                weight.terms = self._terms = terms
         values: dict[Node, Tensor] = {}
         for stretch in self.stretches:
             if stretch.instructions is None:

@@ -13,6 +13,7 @@ from autodeploy.backends.program import Limits
 from autodeploy.errors import OptionError
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
+from autodeploy.quantize import quantized
 from autodeploy.step import StepInput
 
 logger = logging.getLogger(__name__)
@@ -74,9 +75,13 @@ def _run_layer(library: Library) -> Tensor:
     x = rows(
         "scan", 40, query=key, key=key, value=x, decay=decay, state=Node("state", (), index=0), batch=state["batch"]
     )
+    coded = {kind: quantized(tensors[constant(40, 40)["name"]], kind) for kind in ("int4", "int8")}
+    for kind in coded:
+        x = rows("linear", 40, x=x, weight=Node("weight", (40, 40), name=kind))
     x = rows("select_rows", 40, x=x, batch=state["batch"])
     plan = Plan(rows("linear", 150, x=x, weight=table), tensors, [CacheSpec(1, 20, 20)], states=[(2, 20, 20)])
-    program = ReplayProgram(plan, Constants(tensors), Limits(16, 1, 16, 128, 4, 32, torch.float16), library)
+    constants = Constants(tensors, coded.__getitem__, kinds={kind: kind for kind in coded})
+    program = ReplayProgram(plan, constants, Limits(16, 1, 16, 128, 4, 32, torch.float16), library)
     results, start = [], 0
     for count in range(1, 15):
         step = StepInput(32)

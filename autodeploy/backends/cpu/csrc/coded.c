@@ -35,7 +35,8 @@ static void take_block(const Panels *weight, const float *x, int k, float *block
   }
 }
 
-static void round_block(const float *x, Rounded *rounded) {
+// Leaves in `x` what the rounding has lost.
+static void round_block(float *x, Rounded *rounded) {
   vec peaks = splat(0), faults = splat(0), sums = splat(0);
   for (int i = 0; i < BLOCK; i += LANES) {
     peaks = larger(peaks, (vec)((uvec)load(x + i) & 0x7fffffff));
@@ -45,6 +46,7 @@ static void round_block(const float *x, Rounded *rounded) {
   for (int i = 0; i < BLOCK; i += LANES) {
     const vec codes = nearest(load(x + i) * factor);
     store_bytes(rounded->codes + i, codes);
+    store(x + i, mul_add(codes, splat(-peak / 127), load(x + i)));
     sums += codes;
   }
   rounded->scale = peak / 127 + sum_lanes(faults), rounded->negated_sum = -sum_lanes(sums);
@@ -55,7 +57,8 @@ void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const
     float block[BLOCK];
     take_block(weight, x, k, block);
     if (weight->type == FLOAT8) tile_row(tiled + k * rows, rows, row, block, BLOCK, 1);
-    else round_block(block, (Rounded *)tiled + k / BLOCK * rows + row);
+    for (int term = 0; term < weight->terms; term++)
+      round_block(block, (Rounded *)tiled + (term * weight->depth + k) / BLOCK * rows + row);
   }
 }
 
@@ -132,7 +135,8 @@ static void multiply_floats(const Panels *weight, const float *a, const char *b,
 void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows) {
   memset(sums, 0, rows * PANEL * sizeof(float));
   if (weight->type == FLOAT8) return multiply_floats(weight, a, b, sums, rows);
-  switch (rows) { HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) HEIGHT(7) HEIGHT(8) }
+  for (int term = 0; term < weight->terms; term++, a += weight->depth / BLOCK * rows * (sizeof(Rounded) / sizeof *a))
+    switch (rows) { HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) HEIGHT(7) HEIGHT(8) }
 }
 
 void look_up_coded(const Panels *table, ptrdiff_t id, float *out) {

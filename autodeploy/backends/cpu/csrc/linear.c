@@ -90,7 +90,7 @@ Product plan_product(const Instruction *instruction, int expert, int rows, int t
   if (is_coded(&op->weight)) product.panel_bytes = coded_panel_bytes(&op->weight);
   if (op->weight.type == INT8 || op->weight.type == INT4) {
     product.tiles = ceil_div(rows, CODED_ROWS);
-    product.padded_depth = op->weight.depth / BLOCK * (sizeof(Rounded) / sizeof(float));
+    product.padded_depth = op->weight.terms * op->weight.depth / BLOCK * (sizeof(Rounded) / sizeof(float));
   }
   product.weight = (const char *)op->weight.data + (ptrdiff_t)expert * product.panels * product.panel_bytes;
   product.bias = op->bias ? op->bias + (ptrdiff_t)expert * product.panels * PANEL : NULL;

@@ -20,7 +20,7 @@ Product plan_product(const Instruction *instruction, int expert, int rows, int t
 void tile_input(const Product *product, int tile);
 void multiply_item(const Product *product, int item, float *sums);
 
-// coded.c. A tile of input for integer codes is [block][row].
+// coded.c. A tile of input for integer codes is [term][block][row].
 enum { BLOCK = 32 };
 typedef struct {
   int8_t codes[BLOCK];

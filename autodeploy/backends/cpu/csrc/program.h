@@ -32,6 +32,7 @@ typedef struct {
   int32_t inputs; // The rest of `depth` pads the groups.
   int32_t group, scale_type, has_zeros;
   int32_t *order; // Null, or the input that each place in `depth` takes. -1 is none.
+  int32_t terms; // For integer codes: an input is a sum of so many 8-bit terms. Three hold all of a float32.
 } Panels;
 
 // One adapter's change to one matrix. Both factors are float32 panels, and `gains` is in the order of `up`'s columns.
