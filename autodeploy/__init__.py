@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autodeploy.args import CudaGraphConfig, KvCacheConfig, LlmArgs
+    from autodeploy.args import CudaGraphConfig, KvCacheConfig, LlmArgs, LoraConfig
     from autodeploy.errors import (
         AutoDeployError,
         CheckpointError,
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from autodeploy.guided import GuidedDecodingParams
     from autodeploy.inputs import ADInputProcessor
     from autodeploy.llm import LLM, DemoLLM
+    from autodeploy.lora_request import LoRARequest
     from autodeploy.outputs import CompletionOutput, Logprob
     from autodeploy.report import Report
     from autodeploy.result import RequestOutput
@@ -39,7 +40,9 @@ __all__ = [
     "GuidedDecodingParams",
     "KvCacheConfig",
     "LlmArgs",
+    "LoRARequest",
     "Logprob",
+    "LoraConfig",
     "ModelFactory",
     "ModelFactoryRegistry",
     "NGramDecodingConfig",
@@ -57,6 +60,7 @@ __all__ = [
 _MODULES = (
     "errors",
     "guided",
+    "lora_request",
     "outputs",
     "report",
     "sampling_params",

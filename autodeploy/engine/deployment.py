@@ -9,6 +9,7 @@ from autodeploy.backends.program import Program
 from autodeploy.engine.drafts.lengths import Costs
 from autodeploy.engine.scheduler import Budget
 from autodeploy.engine.sight import BLIND, Sight
+from autodeploy.engine.source import Source
 from autodeploy.engine.tower import Tower
 from autodeploy.report import Report
 
@@ -26,6 +27,7 @@ class Deployment:
     window: int | None = None  # Pages further back than this many tokens are never read again.
     sight: Sight = BLIND
     tower: Tower | None = None
+    source: Source | None = None
     draft_costs: Costs | None = None  # With speculation.
     draft_model: "Deployment | None" = None
 
