@@ -308,10 +308,10 @@ class LlmArgs(BaseSettings):
     def create_factory(self) -> "ModelFactory":
         from autodeploy.factories import ModelFactoryRegistry
         from autodeploy.factories.artifact import open_artifact
-        from autodeploy.factories.image_text import choose_factory
+        from autodeploy.factories.sentences import choose_any_factory
         from autodeploy.store.folder import is_stored
 
-        make: Any = choose_factory if self.model_factory == "auto" else ModelFactoryRegistry.get(self.model_factory)
+        make: Any = choose_any_factory if self.model_factory == "auto" else ModelFactoryRegistry.get(self.model_factory)
         make = open_artifact if is_stored(self.model) else make
         return make(
             model=self.model,

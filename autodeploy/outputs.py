@@ -63,4 +63,5 @@ class Update:
     error: RequestError | None = None
     cached_tokens: int = 0
     context_logits: "Tensor | None" = None
+    embedding: "Tensor | None" = None
     metrics: dict[str, float] = field(default_factory=dict)

@@ -139,6 +139,7 @@ class Plan:
     max_positions: int | None = None  # Where the captured code holds only up to some length.
     states: list[tuple[int, ...]] = field(default_factory=list)  # What each recurrent op keeps for one sequence.
     coded: dict[str, str] = field(default_factory=dict)  # The weights that are quantized, each with its kind.
+    is_two_way: bool = False  # Its attention sees whole sequences, so a step must hold them whole, and say so.
 
     @property
     def window(self) -> int | None:
@@ -220,6 +221,7 @@ class Plan:
         ]
         caches = [asdict(spec) for spec in self.caches]
         rest = {"max_positions": self.max_positions, "states": self.states, "coded": self.coded}
+        rest["is_two_way"] = self.is_two_way
         return {"nodes": nodes, "caches": caches, **rest}
 
     @classmethod
@@ -235,4 +237,5 @@ class Plan:
         for op, shape, dtype, args in data["nodes"]:
             nodes.append(Node(op, shape, decode(dtype), **{name: decode(value) for name, value in args.items()}))
         caches = [CacheSpec(**spec) for spec in data["caches"]]
-        return cls(nodes[-1], tensors, caches, data["max_positions"], list(map(tuple, data["states"])), data["coded"])
+        rest = {name: data[name] for name in ("max_positions", "coded", "is_two_way")}
+        return cls(nodes[-1], tensors, caches, states=list(map(tuple, data["states"])), **rest)

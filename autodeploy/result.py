@@ -90,6 +90,7 @@ class RequestOutput:
         self.finished = False
         self.cached_tokens = 0  # Prompt tokens that came from the prefix cache.
         self.context_logits: Tensor | None = None
+        self.embedding: Tensor | None = None  # For `embed_async`.
         self.metrics_dict: dict[str, float] = {}
         self._mailbox = mailbox
         self._abort: Callable[[int], None] | None = abort  # It also keeps the engine alive until this request ends.
@@ -180,6 +181,7 @@ class RequestOutput:
             output.cumulative_logprob, output.generation_logits = new.cumulative_logprob, new.generation_logits
             output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
         self.cached_tokens, self.context_logits = update.cached_tokens, update.context_logits
+        self.embedding = update.embedding
         self.metrics_dict, self.finished, self._error = update.metrics, update.finished, update.error
         if self.finished:
             self._abort = None

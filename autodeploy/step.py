@@ -31,6 +31,7 @@ class StepInput:
     page_starts: "array[int]" = field(default_factory=_ints)  # Where its pages begin in `pages`.
     pages: "array[int]" = field(default_factory=_ints)
     logit_rows: "array[int]" = field(default_factory=_ints)  # The tokens whose logits are wanted.
+    wants_hidden: bool = False  # Those rows are to hold what goes into the output head, in place of logits.
     # Rows of `embeddings` take the place of these tokens' own embeddings.
     embedding_rows: "array[int]" = field(default_factory=_ints)
     embeddings: torch.Tensor | None = None
@@ -65,6 +66,10 @@ class StepInput:
     def place(self, positions: Sequence[int]) -> None:
         """Gives the tokens that were added last other positions, [token][axis]. Their slots stay."""
         self.positions[-len(positions) :] = array("i", positions)
+
+    def see_all(self) -> None:
+        """Lets the tokens that were added last see one another."""
+        self.see_ahead(range(*self.query_starts[-2:]), self.context_lengths[-1] - 1)
 
     def see_ahead(self, rows: range, horizon: int) -> None:
         """Lets these of the step's tokens see their sequence up to the position `horizon`."""

@@ -7,22 +7,29 @@ import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Number
 from typing import Any, NoReturn, Self
 
+import torch
 from tqdm.auto import tqdm
 
 from autodeploy.adapters import Adapters
 from autodeploy.args import LlmArgs
+from autodeploy.embedding import EmbeddingParams, tokens_and_pool
 from autodeploy.engine.executor import GenerationExecutor
 from autodeploy.engine.request import Request, RequestBuilder
 from autodeploy.errors import CheckpointError, InvalidRequestError, OptionError, RequestError, describe
 from autodeploy.inputs import Prompt
 from autodeploy.lora_request import LoRARequest
+from autodeploy.ops.low_rank import Adapter
+from autodeploy.outputs import Update
+from autodeploy.pooling import Pooling
 from autodeploy.result import Mailbox, RequestOutput
 from autodeploy.sampling_params import SamplingParams
 
 InputProcessor = Callable[[Prompt, SamplingParams], tuple[list[int], dict[str, Any] | None]]
+_Prepared = tuple[Request, RequestOutput]
 
 
 class TorchLLM:
@@ -72,11 +79,18 @@ class TorchLLM:
         all_params = _per_prompt("sampling_params", sampling_params, len(prompts))
         salts = _per_prompt("cache_salt", cache_salt, len(prompts))
         loras = _per_prompt("lora_request", lora_request, len(prompts))
+        jobs = [partial(self._prepare, *each, False) for each in zip(prompts, all_params, salts, loras, strict=True)]
+        results = self._run_all(jobs, is_batch, use_tqdm, return_errors)
+        return results if is_batch else results[0]
+
+    def _run_all(
+        self, jobs: Sequence[Callable[[], _Prepared]], is_batch: bool, use_tqdm: bool, return_errors: bool
+    ) -> list[RequestOutput | RequestError]:
         requests: list[Request] = []
         results: list[RequestOutput | RequestError] = []
-        for number, (prompt, params, salt, lora) in enumerate(zip(prompts, all_params, salts, loras, strict=True)):
+        for number, prepare in enumerate(jobs):
             try:
-                request, result = self._prepare(prompt, params, salt, lora, streaming=False)
+                request, result = prepare()
                 requests.append(request)
                 results.append(result)
             except RequestError as error:
@@ -86,12 +100,11 @@ class TorchLLM:
         try:
             self._executor.submit(requests)
             progress = tqdm(results, desc="Processed requests", unit="request", disable=not use_tqdm)
-            results = [_awaited(result, return_errors) for result in progress]
+            return [_awaited(result, return_errors) for result in progress]
         except BaseException:  # Ctrl-C too: nobody is left to read the answers.
             for request in requests:
                 self._executor.abort(request.id)
             raise
-        return results if is_batch else results[0]
 
     def generate_async(
         self,
@@ -121,13 +134,12 @@ class TorchLLM:
 
     def _prepare(
         self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None, lora: Any, streaming: bool
-    ) -> tuple[Request, RequestOutput]:
+    ) -> _Prepared:
         if not isinstance(params, SamplingParams | None):
             raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         try:
             params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
-            adapter = None if lora is None else self._adapters.for_request(lora)
-        except (OptionError, CheckpointError) as error:
+        except OptionError as error:
             raise InvalidRequestError(str(error)) from None
         try:
             token_ids, extra = self.input_processor(prompt, params)
@@ -141,9 +153,59 @@ class TorchLLM:
             raise InvalidRequestError(f"The input processor gave {', '.join(extra)}, which this model does not take.")
         mailbox = Mailbox()
         request = self._builder.build(
-            next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put, data, adapter
+            next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put, data, self._adapter(lora)
         )
         return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, mailbox, self._abort)
+
+    def embed(
+        self,
+        inputs: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool = False,
+        return_errors: bool = False,
+        **options: Any,
+    ) -> Any:
+        """A float32 vector for one text, or a matrix with a row for each of a list.
+
+        The options are `pooling`, `normalize`, `dimensions`, `prompt_name` and `truncate`. With `return_errors`, a
+        list gives a list, in which an error takes the place of a bad text.
+        """
+        texts, is_batch = _as_batch(inputs)
+        params, loras = EmbeddingParams(**options), _per_prompt("lora_request", lora_request, len(texts))
+        jobs = [partial(self._prepare_embedding, text, params, lora) for text, lora in zip(texts, loras, strict=True)]
+        results = self._run_all(jobs, is_batch, use_tqdm, return_errors)
+        vectors: list[Any] = [x.embedding if isinstance(x, RequestOutput) else x for x in results]
+        if not is_batch or return_errors:
+            return vectors if is_batch else vectors[0]
+        return torch.stack(vectors) if vectors else torch.empty(0, 0)
+
+    def embed_async(
+        self, inputs: str | Sequence[int], *, lora_request: LoRARequest | None = None, **options: Any
+    ) -> RequestOutput:
+        """Starts one text and returns at once. When the result has finished, it has the `embedding`."""
+        request, result = self._prepare_embedding(inputs, EmbeddingParams(**options), lora_request)
+        self._executor.submit([request])
+        return result
+
+    def _prepare_embedding(self, text: Any, params: EmbeddingParams, lora: Any) -> _Prepared:
+        builder, mailbox = self._builder, Mailbox()
+        if not builder.hidden_size:
+            raise InvalidRequestError("This model cannot embed, because it has no single output head.")
+        pooling = params.applied_to(builder.pooling or Pooling(), builder.hidden_size)
+        token_ids, pool = tokens_and_pool(text, self.tokenizer, pooling, builder.longest_embedded, params.truncate)
+
+        def send(update: Update) -> None:
+            mailbox.put(update if update.embedding is None else replace(update, embedding=pooling.finish(update.embedding)))
+
+        request = builder.build_embedding(next(self._request_ids), token_ids, pool, send, self._adapter(lora))
+        return request, RequestOutput(request.id, _text_of(text), token_ids, 1, mailbox, self._abort)
+
+    def _adapter(self, lora: Any) -> Adapter | None:
+        try:
+            return None if lora is None else self._adapters.for_request(lora)
+        except (OptionError, CheckpointError) as error:
+            raise InvalidRequestError(str(error)) from None
 
     def _abort(self, request_id: int) -> None:
         self._executor.abort(request_id)

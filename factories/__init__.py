@@ -3,6 +3,7 @@
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
+from autodeploy.factories.sentences import SentenceTransformerFactory
 
 __all__ = [
     "AutoModelForCausalLMFactory",
@@ -11,4 +12,5 @@ __all__ = [
     "ModelFactory",
     "ModelFactoryRegistry",
     "OpenModel",
+    "SentenceTransformerFactory",
 ]

@@ -1,23 +1,27 @@
 """The factory for artifacts. It runs no code from the folder, and needs no network."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
 from autodeploy.coded import Coded
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories import hub
-from autodeploy.factories.base import ModelFactory, OpenModel, Part, narrowed
+from autodeploy.factories.base import ExportInfo, ModelFactory, OpenModel, Part, narrowed
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
+from autodeploy.factories.sentences import SentenceTransformerFactory
+from autodeploy.pooling import Dense, Pooling
 from autodeploy.store.blueprint import Blueprint
 from autodeploy.store.folder import Folder
 from autodeploy.store.weights import StoredWeights
 
-_SETTINGS = "factory.json"
+_SETTINGS, _DENSE = "factory.json", "pooling.safetensors"
 
 
 class ArtifactFactory(AutoModelForCausalLMFactory):
@@ -36,6 +40,7 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
                 folder.checked(name)
         self.folder, self._settings = folder, folder.json(_SETTINGS)
         self.blueprint, self.weights = Blueprint.read(folder), StoredWeights(folder)
+        self.pooling = self._settings["pooling"] and _read_pooling(folder, self._settings["pooling"])
 
     @property
     def model(self) -> str:
@@ -85,6 +90,9 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
             )
         return super()._build_model(device, dtype)
 
+    def get_export_infos(self, model: Any) -> list[ExportInfo]:
+        return [replace(info, max_positions=self.blueprint.max_positions) for info in super().get_export_infos(model)]
+
     def _open(self, module: nn.Module) -> OpenModel:
         names, firsts = self.blueprint.names, dict[int, str]()
         entries = module.state_dict(keep_vars=True)
@@ -109,7 +117,11 @@ class _WithPictures(ArtifactFactory, AutoModelForImageTextToTextFactory):
     pass
 
 
-FACTORIES = {kind.auto_class: kind for kind in (ArtifactFactory, _WithPictures)}
+class _ForEmbeddings(ArtifactFactory, SentenceTransformerFactory):
+    pass
+
+
+FACTORIES = {kind.auto_class: kind for kind in (ArtifactFactory, _WithPictures, _ForEmbeddings)}
 
 
 def open_artifact(**options: Any) -> ArtifactFactory:
@@ -122,4 +134,18 @@ def open_artifact(**options: Any) -> ArtifactFactory:
 def write_settings(folder: Path, kind: str | None, factory: ModelFactory) -> None:
     """`kind` is the `auto_class` that builds the module from the folder's config.json, if one does."""
     settings = {"eos_token_ids": factory.get_eos_token_ids(), "cache_config": factory.get_cache_config_updates()}
-    (folder / _SETTINGS).write_text(json.dumps({"kind": kind, **settings}))
+    pooling = factory.pooling and _write_pooling(folder, factory.pooling)
+    (folder / _SETTINGS).write_text(json.dumps({"kind": kind, **settings, "pooling": pooling}))
+
+
+def _write_pooling(folder: Path, pooling: Pooling) -> dict[str, Any]:
+    layers = {f"{number}.{name}": x for number, layer in enumerate(pooling.layers) for name, x in vars(layer).items()}
+    save_file({name: x for name, x in layers.items() if isinstance(x, Tensor)}, folder / _DENSE)
+    return vars(pooling) | {"layers": [layer.activation for layer in pooling.layers]}
+
+
+def _read_pooling(folder: Folder, fields: dict[str, Any]) -> Pooling:
+    with folder.reading(_DENSE):
+        held = load(folder.checked(_DENSE).read_bytes())
+        layers = [Dense(held[f"{n}.weight"], held.get(f"{n}.bias"), name) for n, name in enumerate(fields["layers"])]
+        return Pooling(**fields | {"modes": tuple(fields["modes"]), "layers": layers})

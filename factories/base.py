@@ -14,6 +14,7 @@ from autodeploy.coded import Coded
 from autodeploy.errors import OptionError
 from autodeploy.factories.vision import Vision
 from autodeploy.piece import RunPiece
+from autodeploy.pooling import Pooling
 
 if TYPE_CHECKING:
     from autodeploy.store.blueprint import Blueprint
@@ -36,6 +37,7 @@ class ExportInfo:
     max_positions: int | None = None  # The longest sequence that the model is made for.
     run_piece: RunPiece | None = None  # For transformers mode. Without it, `forward` runs with no cache.
     vision: Vision | None = None  # For a model that takes pictures.
+    is_two_way: bool = False  # For a model that embeds: each token sees all of its text.
 
 
 Part = tuple[int, int, int]  # Of a tensor: an axis, a start and a stop.
@@ -85,6 +87,7 @@ class ModelFactory(ABC):
     """A subclass needs only `_build_model` and `_load_checkpoint`. docs/extending.md has the rest."""
 
     blueprint: "Blueprint | None" = None  # An artifact has one.
+    pooling: Pooling | None = None  # With it, the module gives hidden states in place of logits, and only embeds.
 
     def __init__(
         self,

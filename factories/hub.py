@@ -24,14 +24,22 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return _read_json(path, dict, "object")
+
+
+def read_json_list(path: Path) -> list[Any]:
+    return _read_json(path, list, "array")
+
+
+def _read_json(path: Path, kind: type, name: str) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise CheckpointError(f"{str(path)!r} is missing, so this is no complete Hugging Face checkpoint.") from None
     except (OSError, ValueError) as error:
         raise damaged(path, error) from None
-    if not isinstance(content, dict):
-        raise damaged(path, ValueError("it holds no JSON object"))
+    if not isinstance(content, kind):
+        raise damaged(path, ValueError(f"it holds no JSON {name}"))
     return content
 
 
@@ -71,11 +79,19 @@ def fetch_files(name: str, config: str, formats: Sequence[str]) -> Path:
     return folder
 
 
+def fetch_inside(name: str, folder: Path, inner: str) -> Path:
+    """A folder inside that of the checkpoint `name`, with its config and any weights."""
+    if not isinstance(inner, str) or inner != Path(inner).name or inner in ("", ".."):
+        raise CheckpointError(f"{name!r} refers to {inner!r}, which is no folder inside it.")
+    if not Path(name).expanduser().is_dir():
+        _download(name, folder.name, [f"{inner}/{file}" for file in ("config.json", *_WEIGHT_FILES)], tqdm_class=_NoBar)
+    return folder / inner
+
+
 def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], **options)
-        )
+        ignored = [] if "/" in patterns[0] else ["*/*"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, **options))
     except HFValidationError:
         raise CheckpointError(f"{name!r} is neither an existing folder nor a Hub name like 'owner/model'.") from None
     except RevisionNotFoundError:

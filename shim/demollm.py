@@ -11,6 +11,7 @@ import torch
 from autodeploy.engine.adapter_slots import AdapterSlots
 from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deployment import Deployment
+from autodeploy.engine.embeddings import Embedder
 from autodeploy.engine.request import Request
 from autodeploy.engine.sampler import Outcome, Sampler
 from autodeploy.engine.scheduler import Chunk
@@ -106,6 +107,11 @@ class DemoGenerationExecutor:
     def _step(self, completions: list[Completion], sampler: Sampler) -> None:
         step = StepInput(self.args.kv_cache_config.tokens_per_block)
         chunks = [self._pack(completion, step) for completion in completions]
+        if completions[0].request.pool:  # It ends with its prompt, so it runs alone.
+            for completion, update in Embedder(self.deployment).run(chunks, self._adapters.slots):
+                completion.finish("stop")
+                self._send(self._open[completion.request.id], update)
+            return
         logits = self.deployment.program.forward(step)
         sampled = sampler.sample(logits, chunks)
         sampled.wait()

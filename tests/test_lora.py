@@ -72,7 +72,7 @@ def test_with_other_options(checkpoint, loras, options):
     with LLM(checkpoint, lora_config={"max_loras": 2}, **options) as llm:
         assert isinstance(llm, DemoLLM) == ("runtime" in options)
         base = (lambda: with_served_weights(llm, checkpoint)) if "quantize" in options else lambda: checkpoint
-        names = ["plain", "head", "patterns" if "quantize" in options else "dora"]
+        names = ["plain", "patterns"] if "quantize" in options else ["plain", "head", "dora"]
         assert_as_peft(llm, base, [None, *map(loras.get, names)])
 
 

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -57,6 +57,8 @@ class ModuleProgram(Program):
         return self._call(_Slot(token_ids), 0, len(token_ids), len(token_ids), use_cache=False)
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+        if step.wants_hidden:
+            return self._hidden(step)
         known = sampled.clamp(min=0).tolist() if sampled is not None else []
         token_ids = [token if token >= 0 else known[-1 - token] for token in step.token_ids]
         rows = [torch.empty(0, self.width, device=self.device)]
@@ -69,6 +71,22 @@ class ModuleProgram(Program):
             slot.token_ids[start:] = token_ids[first:last]
             rows.append(self._guarded(slot, sum(first <= row < last for row in step.logit_rows)))
         return torch.cat(rows)
+
+    def _hidden(self, step: StepInput) -> Tensor:
+        """Puts what goes into the output head where `_call` takes the logits from."""
+        run, width, seen = self.run, self.width, list[Tensor]()
+        head: Any = self.module.get_output_embeddings()  # type: ignore[operator]
+
+        def run_to_head(module: nn.Module, piece: Piece) -> tuple[Tensor, Any]:
+            with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+                _, cache = run(module, piece)
+            return seen.pop(), cache
+
+        try:
+            self.run, self.width = run_to_head, head.in_features
+            return self.forward(replace(step, wants_hidden=False))
+        finally:
+            self.run, self.width = run, width
 
     def _placed(self, value: Tensor) -> Tensor:
         return value.to(self.device, self.precision if value.is_floating_point() else value.dtype)

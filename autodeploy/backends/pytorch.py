@@ -54,7 +54,7 @@ class PyTorchProgram(Program):
         self.device, self.kernels, self.peers = torch.device(device), "pytorch", peers
         self.precision = coarsest(limits.cache_dtype) if plan.caches else torch.float32
         self.steps, self.cache_specs = plan.steps(), plan.caches
-        self.ended = last_uses(self.steps)
+        self.ended, self.head = last_uses(self.steps), plan.head
         uses = [(step, x) for step in self.steps for x in step.inputs if x.is_constant]
         in_floats = {x for step, x in uses if x is not matrix_of(step)}
         self.constants: dict[Node, Any] = {}
@@ -100,13 +100,15 @@ class PyTorchProgram(Program):
         batch = Batch.of(step, self.device)
         if sampled is not None:
             batch.token_ids = fill_in_sampled(batch.token_ids, sampled)
-        return self.run(batch, self.run_op)[: len(step.logit_rows)].float()
+        return self.run(batch, self.run_op, step.wants_hidden)[: len(step.logit_rows)].float()
 
-    def run(self, batch: Batch, run_op: Callable[[Node, dict[str, Any]], Tensor]) -> Tensor:
+    def run(self, batch: Batch, run_op: Callable[[Node, dict[str, Any]], Tensor], to_hidden: bool = False) -> Tensor:
         if not len(batch.logit_rows):  # Some ops cannot take an empty tensor, so the first row goes on.
             batch = replace(batch, logit_rows=batch.query_starts[:1])
         values: dict[Node, Any] = dict(self.constants)
         for node in self.steps:
+            if to_hidden and node is self.head:
+                return values[node["x"]]
             if node.op in INPUTS:
                 values[node] = input_value(node, batch, cache=self.caches, state=self.states, adapters=self.adapters)
             else:

@@ -26,6 +26,8 @@ class Completion(Sequence):
         super().__init__(list(prompt), request.max_length, 0 if self.scores_prompt else len(prompt) - 1, request.salt)
         if request.media:
             self.marks, self.spans = request.media.marks(), request.media.spans
+        if request.pool:
+            self.logits_from, self.spans = request.pool.rows_from, [range(len(prompt))] * request.is_two_way
         self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
         self._random = (
             None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")

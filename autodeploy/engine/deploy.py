@@ -29,6 +29,8 @@ def deploy(
     """Pictures are taken only with `make_example`, which gives the prompt that they are verified on."""
     team, report, cache = team or Team.alone(args), Report(args.model), CacheSlot(args, factory)
     quantization = _quantization(args, factory)
+    if factory.pooling and args.speculative_config:
+        raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
     with report.stage("build"):
         if isinstance(factory, ArtifactFactory):
             factory.weights.check()
@@ -67,7 +69,7 @@ def deploy(
 
 
 def _quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
-    config = factory.get_quant_config()
+    config = {} if args.skip_loading_weights else factory.get_quant_config()
     method = str(config.get("quant_method", "an unknown method")) if config else None
     if args.quantize in (None, method):
         return method

@@ -11,6 +11,7 @@ from autodeploy.engine.scheduler import Budget
 from autodeploy.engine.sight import BLIND, Sight
 from autodeploy.engine.source import Source
 from autodeploy.engine.tower import Tower
+from autodeploy.pooling import Pooling
 from autodeploy.report import Report
 
 
@@ -28,8 +29,15 @@ class Deployment:
     sight: Sight = BLIND
     tower: Tower | None = None
     source: Source | None = None
+    hidden_size: int | None = None  # Of what embeddings are pooled from. None where that cannot be had.
+    is_two_way: bool = False  # A step must hold a sequence whole.
     draft_costs: Costs | None = None  # With speculation.
     draft_model: "Deployment | None" = None
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """That of a model which only embeds. Its program gives hidden states in place of logits."""
+        return self.source.factory.pooling if self.source else None
 
 
 def settled(args: LlmArgs, report: Report, seq_len: int, budget: Budget, bars_reuse: str | None) -> LlmArgs:

@@ -77,6 +77,7 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
         weight_bytes = max(plan.weight_bytes(target.held_dtype) for plan in split.plans) + tower_bytes
     sizing.check_weights_fit(asked, weight_bytes, free_bytes := team.free_memory(), target.can_hold_narrower)
     spare = pictured.sight.longest_span if pictured else 0  # A step finishes the span that it has begun.
+    spare = sizing.wanted_seq_len(asked, blueprint.max_positions) if plan.is_two_way else spare
     room = graph_sizing.fit(asked, target, split.plans, blueprint, free_bytes - weight_bytes, spare)
     args, budget = target.args, room.budget
 
@@ -122,9 +123,12 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
         report.memory["states"], bars_reuse = room.state_bytes, "a recurrent state is not kept for each page"
         if asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
             logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", bars_reuse)
+    bars_reuse = "every token depends on the whole text" if plan.is_two_way else bars_reuse
     args = settled(args, report, seq_len, budget, bars_reuse)
     sizes = (num_pages, vocab_size, plan.output.width, axes, plan.window)
-    return Deployment(args, program, report, budget, *sizes, sight, tower)
+    hidden = plan.output if source.factory.pooling else plan.head and plan.head["x"]
+    embedding = {"hidden_size": hidden and hidden.width, "is_two_way": plan.is_two_way}
+    return Deployment(args, program, report, budget, *sizes, sight, tower, **embedding)
 
 
 @contextmanager

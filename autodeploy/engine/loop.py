@@ -12,6 +12,7 @@ from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deploy import Deployment
 from autodeploy.engine.drafts.runner import Runner
 from autodeploy.engine.drafts.speculator import Speculator
+from autodeploy.engine.embeddings import Embedder
 from autodeploy.engine.pages import PagePool
 from autodeploy.engine.request import Request
 from autodeploy.engine.sampler import Outcome, Sampled, Sampler
@@ -40,7 +41,7 @@ class Engine:
         self.speculator = Speculator(deployment) if args.speculative_config else None
         self._runner = Runner(deployment) if self.speculator else self.program
         self.adapters = AdapterSlots(args.lora_config.max_loras if args.lora_config else 0)
-        self.tower = deployment.tower
+        self.tower, self.embedder = deployment.tower, Embedder(deployment)
         self.requests: dict[int, OpenRequest] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
         self._in_flight: Sampled | None = None
@@ -102,9 +103,12 @@ class Engine:
         began, num_preempted = time.monotonic(), self.scheduler.num_preempted
         self._start_adapted()
         draft_seconds = self.speculator.draft(self.scheduler) if self.speculator else 0.0
-        chunks = self.scheduler.schedule()
+        chunks = scheduled = self.scheduler.schedule()
         if slots := self.adapters.slots:  # Rows with one adapter then share its tiles.
             chunks.sort(key=lambda chunk: slots.get(chunk.sequence.request, 0))
+        if texts := [chunk for chunk in chunks if chunk.sequence.request.pool]:
+            self._embed(texts)
+            chunks = [chunk for chunk in chunks if not chunk.sequence.request.pool]
         if chunks:
             step, sampled = self._pack(chunks, began)
             logits = self._runner.forward(step, sampled)
@@ -116,10 +120,15 @@ class Engine:
         if self.speculator and chunks:
             self._check_drafts(logits, chunks)
         if self.args.enable_iter_perf_stats:
-            self._record(chunks, began, self.scheduler.num_preempted - num_preempted, draft_seconds)
+            self._record(scheduled, began, self.scheduler.num_preempted - num_preempted, draft_seconds)
         self._send()
         if self.scheduler.stalled:
             self._encode(*self.scheduler.stalled)
+
+    def _embed(self, chunks: list[Chunk[Completion]]) -> None:
+        for completion, update in self.embedder.run(chunks, self.adapters.slots):
+            self._retire(entry := self.requests[completion.request.id], completion)
+            self._close(entry, update)
 
     def _check_drafts(self, logits: torch.Tensor, chunks: list[Chunk[Completion]]) -> None:
         """Samples a further row of each completion whose last token was the one guessed.

@@ -35,18 +35,20 @@ def _make_graph(args: LlmArgs, source: Source, team: Team, skipped: list[str], r
     model, info = source.model, source.info
     with report.stage("capture"), _tracing, team.watching(model.module):
         plan = capture(model.module, info.forward, info.embedding, info.position_axes)
+    plan.is_two_way = info.is_two_way
     layer_before, transposed = list_one_layer(plan), set[str]()
     with report.stage("passes"):
         matches, plan.coded = passes.canonicalize(plan, skipped), dict(model.kinds)
         if source.blueprint.quantization and not model.kinds:
             if args.quantize not in ("int8", "int4"):
                 raise OptionError(f"{args.model!r} says that it is quantized, but its factory names no such weight.")
-            transposed = matrices.choose_quantized(plan, args.quantize)
+            transposed = matrices.choose_quantized(plan, args.quantize, None if source.factory.pooling else plan.head)
             if not plan.coded:
                 raise OptionError(f"{args.model!r} has no matrix that can be quantized. Leave quantize unset.")
-    if (size := plan.vocab_size or plan.output.width) < plan.output.width:
+    if (size := plan.vocab_size or plan.output.width) < plan.output.width and not source.factory.pooling:
         raise DeploymentError(f"it gives {plan.output.width} logits but has embeddings for only {size} tokens")
     longest = min(filter(None, (info.max_positions, plan.max_positions, sizing.DEFAULT_SEQ_LEN)))
     windows = [node["window"] for node in plan.steps() if node.op == "attention"]
     probe = verify.make_probe(size, longest, info.position_axes, windows)
+    probe = verify.make_two_way_probe(size, longest) if plan.is_two_way else probe
     return Graph(plan.to_data(), plan.used_tensors(), sorted(transposed), matches, layer_before, probe)

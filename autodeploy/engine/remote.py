@@ -17,9 +17,10 @@ from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.ops.low_rank import Adapter
 from autodeploy.outputs import CompletionOutput, Logprob, Update
+from autodeploy.pooling import Pool
 from autodeploy.sampling_params import SamplingParams
 
-wire.allow(Request, SamplingParams, Media, Tile, Update, CompletionOutput, Logprob)
+wire.allow(Request, Pool, SamplingParams, Media, Tile, Update, CompletionOutput, Logprob)
 _KEPT_ADAPTERS = 32
 
 

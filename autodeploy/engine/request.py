@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from autodeploy.engine.media import Media
 from autodeploy.errors import InvalidRequestError
 from autodeploy.ops.low_rank import Adapter
 from autodeploy.outputs import Update
+from autodeploy.pooling import Pool
 from autodeploy.sampling_params import SamplingParams, as_list
 
 MAX_SEQUENCES = 1024  # For n and best_of.
@@ -39,6 +40,8 @@ class Request:
     media: Media | None = None
     grammar: Grammar | None = None
     adapter: Adapter | None = None
+    pool: Pool | None = None  # With it, the request ends with an embedding of its prompt.
+    is_two_way: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 
 
@@ -48,7 +51,11 @@ class RequestBuilder:
     def __init__(self, deployment: Deployment, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
         self.args, self.tokenizer = deployment.args, tokenizer
         self.vocab_size, self.num_logits = deployment.vocab_size, deployment.num_logits
-        self.lay_out = deployment.sight.lay_out
+        self.lay_out, self.is_two_way = deployment.sight.lay_out, deployment.is_two_way
+        self.pooling, self.hidden_size = deployment.pooling, deployment.hidden_size
+        capacity = deployment.num_pages * self.args.kv_cache_config.tokens_per_block
+        whole = self.args.max_num_tokens if not self.args.enable_chunked_prefill else None
+        self.longest_embedded = min(filter(None, (self.args.max_seq_len, self.args.max_input_len, whole, capacity - 1)))
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
         self.decoder = None if tokenizer is None else Decoder.of(tokenizer)
@@ -65,6 +72,8 @@ class RequestBuilder:
         multimodal_data: dict[str, Tensor] | None = None,
         adapter: Adapter | None = None,
     ) -> Request:
+        if self.pooling:
+            raise InvalidRequestError(f"{self.args.model!r} only embeds, and cannot generate. Use embed().")
         self._check_ids("The prompt", prompt, self.vocab_size)
         max_length = self._max_length(len(prompt), params)
         self._check_options(params, cache_salt, streaming)
@@ -94,6 +103,17 @@ class RequestBuilder:
             media=self.lay_out(prompt, multimodal_data, salt) if multimodal_data else None,
             grammar=self.grammars.compile(params.guided_decoding, prompt) if params.guided_decoding else None,
         )
+
+    def build_embedding(
+        self, request_id: int, prompt: list[int], pool: Pool, send: Callable[[Update], None], adapter: Adapter | None
+    ) -> Request:
+        if not prompt:
+            raise InvalidRequestError("The text is empty. It needs at least one token.")
+        self._check_ids("The text", prompt, self.vocab_size)
+        # Embeddings run in a pass of their own, so they must not find pages that the step's other pass has yet to fill.
+        salt, no_ids = b"\xfe" + (adapter.digest if adapter else b""), frozenset[int]()
+        request = Request(request_id, prompt, SamplingParams(), len(prompt) + 1, salt, False, send, None, no_ids, no_ids, {}, [], None)
+        return replace(request, adapter=adapter, pool=pool, is_two_way=self.is_two_way)
 
     def _max_length(self, length: int, params: SamplingParams) -> int:
         args = self.args

@@ -50,7 +50,7 @@ def deploy(
         (info,) = factory.get_export_infos(module)
         seq_len = sizing.wanted_seq_len(asked, info.max_positions)
         with report.stage("verify"):
-            program, vocab_size = _verified_program(module, info, target, seq_len, report)
+            program, vocab_size = _verified_program(module, info, target, seq_len, report, bool(factory.pooling))
         small, large = program.cache_bytes(1), program.cache_bytes(min(5, seq_len))
         token_bytes = max(0, large - small) // (min(5, seq_len) - 1)
         state_bytes = max(0, small - token_bytes)
@@ -71,11 +71,15 @@ def deploy(
     report.memory |= {"states": state_bytes} if state_bytes else {}
     budget = sizing.step_budget(args, seq_len, target.default_num_tokens)
     args = settled(args, report, seq_len, budget, "the model's own cache cannot be shared")
-    return Deployment(args, program, report, budget, num_pages, vocab_size, program.width, position_axes=1, sight=sight)
+    deployment = Deployment(args, program, report, budget, num_pages, vocab_size, program.width, 1, sight=sight)
+    head = getattr(module, "get_output_embeddings", lambda: None)()
+    deployment.hidden_size = program.width if factory.pooling else getattr(head, "in_features", None)
+    deployment.is_two_way = bool(factory.pooling) or not program.way.is_causal
+    return deployment
 
 
 def _verified_program(
-    module: nn.Module, info: ExportInfo, target: Target, seq_len: int, report: Report
+    module: nn.Module, info: ExportInfo, target: Target, seq_len: int, report: Report, only_embeds: bool
 ) -> tuple[ModuleProgram, int]:
     """The program, and the number of ids that a prompt may hold."""
     with with_fixed_rope(module) as restarts:  # Only to learn the lengths at which its angles change.
@@ -85,6 +89,7 @@ def _verified_program(
         program = ModuleProgram(module, info.run_piece or _without_cache(info), target.device, _dtype(target), restarts)
         vocab_size = getattr(info.embedding, "num_embeddings", program.width)
         probe = verify.make_probe(min(vocab_size, program.width), seq_len, 1, windows)
+        probe = verify.make_two_way_probe(vocab_size, seq_len) if only_embeds else probe
         whole, has_ties = passes_and_ties(program.whole_pass, probe.token_ids)
     except Exception as error:
         raise DeploymentError(f"The code of {report.model!r} fails on a plain prompt ({describe(error)}).") from error
@@ -94,7 +99,8 @@ def _verified_program(
         raise CheckpointError(
             f"The model's own code gives logits that are not numbers, so its weights are probably damaged{hint}."
         )
-    _choose_way(program, _WITHOUT_CACHE[-1:] if has_ties else _WITH_CACHE + _WITHOUT_CACHE, probe, expected, report)
+    ways = _WITHOUT_CACHE[:1] if only_embeds else _WITHOUT_CACHE[-1:] if has_ties else _WITH_CACHE + _WITHOUT_CACHE
+    _choose_way(program, ways, probe, expected, report)
     return program, vocab_size
 
 
@@ -123,7 +129,7 @@ def _choose_way(program: ModuleProgram, ways: list[Way], probe: verify.Probe, ex
     report.uses_module_cache = way.use_cache
     if not way.is_causal:
         report.module_cache_fault = "later tokens change the logits of earlier ones"
-    elif not way.use_cache:
+    elif not way.use_cache and faults:
         report.module_cache_fault = faults[len(_WITH_CACHE) - 2]
     elif not way.takes_chunks:
         report.module_cache_fault = f"prompts run whole, because with several tokens at once {faults[way.is_guided]}"

@@ -77,6 +77,10 @@ def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
     at, slopes = torch.tensor(positions), slopes.view(-1, 1, 1)
     distance, rounding = at[:, None] - at, 1e-4 + 1e-6 * slopes.abs() * (at[:, None] + min(limit, 2**16))
     found = code(positions) + slopes * distance
+    if plan.is_two_way:
+        if window or slopes.any() or found.abs().max() > 1e-4:
+            raise DeploymentError("its attention looks both ways, but not alike at all tokens")
+        return Mask(1.0 if scores is None else _scale(code, positions, distance > 0))
     for chunked in (False, True):
         visible = (distance >= 0) & (at >= first_visible(at, window, chunked)[:, None])
         if torch.where(visible, found.abs() <= rounding, found < _HIDDEN).all():

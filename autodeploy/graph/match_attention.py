@@ -23,7 +23,7 @@ def match_attention(plan: Plan) -> int:
             mask = read(node["mask"], None, node["query"].shape[1])
             return _attention(node, node.args, mask, node["scale"], softcap=node["softcap"], sinks=node["sinks"])
         if node.op == "aten.scaled_dot_product_attention.default" and not node["dropout_p"]:
-            if node["is_causal"] == (node["attn_mask"] is not None):
+            if node["is_causal"] == (node["attn_mask"] is not None) or (node["is_causal"] and plan.is_two_way):
                 return None
             mask = Mask() if node["is_causal"] else read(node["attn_mask"], None, node["query"].shape[1])
             return _attention(node, node.args, mask, node["scale"] or node["query"].shape[-1] ** -0.5)

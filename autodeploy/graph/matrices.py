@@ -30,12 +30,12 @@ def kind_of(plan: Plan, matrix: Node) -> frozenset[str | None]:
     return frozenset(map(plan.coded.get, _weights(matrix)))
 
 
-def choose_quantized(plan: Plan, kind: str) -> set[str]:
+def choose_quantized(plan: Plan, kind: str, head: Node | None) -> set[str]:
     """Fills in `plan.coded`, and returns those of its weights that are [..., inputs, outputs].
 
     Routers stay as they are. Embeddings and the output head get 8 bits, since every token's logit passes them directly.
     """
-    users, head = Context(plan).users, plan.head
+    users = Context(plan).users
     choices: dict[str, set[tuple[str, bool] | None]] = defaultdict(set)
     for name, node, cut in _uses(plan):
         is_router = any(user.op == "route" for user in users[node])

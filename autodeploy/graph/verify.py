@@ -27,6 +27,7 @@ class Probe:
     token_ids: list[list[int]]
     steps: list[Pieces]
     position_axes: int
+    is_two_way: bool = False
 
     @property
     def scored(self) -> list[tuple[int, int]]:
@@ -52,6 +53,13 @@ def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[i
     generator, lengths = torch.Generator().manual_seed(0), (length + 2, 14, 14)
     token_ids = [torch.randint(vocab_size, (min(n, max_seq_len),), generator=generator).tolist() for n in lengths]
     return Probe(token_ids, [step for step in steps if step], axes)
+
+
+def make_two_way_probe(vocab_size: int, max_seq_len: int) -> Probe:
+    """Whole sequences in one step."""
+    generator, lengths = torch.Generator().manual_seed(0), [min(length, max_seq_len) for length in (40, 8, 8)]
+    token_ids = [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
+    return Probe(token_ids, [list(enumerate(map(range, lengths)))], 1, is_two_way=True)
 
 
 def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callable[[str], Tensor]) -> Tensor:
@@ -87,6 +95,8 @@ def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], page_size:
         for sequence, span in pieces:
             token_ids, slots = probe.token_ids[sequence][span.start : span.stop], (sequence, adapter_slot)
             step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
+            if probe.is_two_way:
+                step.see_all()
         outputs.append(forward(step).to("cpu", copy=True))
     return torch.cat(outputs)
 

@@ -69,7 +69,7 @@ class Blueprint:
             if graph := facts["graph"]:
                 check_ops(graph["plan"])
                 steps = [[(s, range(start, stop)) for s, start, stop in step] for step in graph["probe"]["steps"]]
-                graph["probe"] = Probe(graph["probe"]["token_ids"], steps, facts["position_axes"])
+                graph["probe"] = Probe(graph["probe"]["token_ids"], steps, facts["position_axes"], graph["plan"]["is_two_way"])
                 graph |= {"tensors": {}, "expected": {}}
                 for key, tensor in tensors.items():
                     group, _, name = key.partition("/")

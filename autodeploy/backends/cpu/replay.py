@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy
@@ -50,7 +50,7 @@ class ReplayProgram(Program):
         self.peers, exchange = peers, peers if isinstance(peers, Exchange) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device, self.kernels = torch.device("cpu"), library.name
-        self.library, self.limits, self.output = library, limits, plan.output
+        self.library, self.limits, self.output, self.head = library, limits, plan.output, plan.head
         self.arena = Arena()
         self.caches = allocate_caches(Arena(), plan.caches, limits)
         self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
@@ -190,7 +190,7 @@ class ReplayProgram(Program):
             for weight in self._integer_products:
                 weight.terms = self._terms = terms
         values: dict[Node, Tensor] = {}
-        for stretch in self.stretches:
+        for stretch in self._before_head if step.wants_hidden else self.stretches:
             if stretch.instructions is None:
                 self._run_in_pytorch(stretch.nodes, step, values, seconds)
             elif self.watcher:
@@ -202,7 +202,13 @@ class ReplayProgram(Program):
                 self.library.replay(stretch.instructions, self.batch, self.workspace, times)
                 for node, elapsed in zip(stretch.nodes, times, strict=True):
                     seconds[node.op] += elapsed
-        return self.buffers[self.output][: len(step.logit_rows)]
+        return self.buffers[self.head["x"] if step.wants_hidden and self.head else self.output][: len(step.logit_rows)]
+
+    @cached_property
+    def _before_head(self) -> list[_Stretch]:
+        *earlier, last = self.stretches[: 1 + [self.head in x.nodes for x in self.stretches].index(True)]
+        count = [node is self.head for node in last.nodes].index(True)
+        return [*earlier, _Stretch(last.nodes[:count], last.instructions[0:count])]
 
     def _count(self, node: Node, step: StepInput) -> int:
         return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
