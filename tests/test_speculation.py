@@ -7,6 +7,7 @@ from dataclasses import asdict
 from itertools import product
 from typing import ClassVar
 
+import adapters
 import pytest
 import server
 import tiny
@@ -23,6 +24,7 @@ from autodeploy import (
     DraftTargetDecodingConfig,
     GuidedDecodingParams,
     LlmArgs,
+    LoRARequest,
     NGramDecodingConfig,
     OptionError,
     RequestError,
@@ -395,3 +397,20 @@ def test_the_server_takes_it_from_a_file_and_shows_the_acceptance(checkpoint, si
         steps = served.http.get("/metrics").json()
     assert "".join(choice["text"] for chunk in chunks for choice in chunk["choices"]) == answers(plain)[0]["text"]
     assert any(step["specDecodingStats"]["acceptanceRate"] for step in steps)
+
+
+@heavy
+def test_adapters_and_quantized_weights(checkpoint, sibling, tmp_path):
+    options = {"enable_lora": True, "quantize": "int8", "kv_cache_config": {"dtype": "int8"}}
+    requests = [None, LoRARequest("a", 1, adapters.save(tmp_path, checkpoint))] * 2
+    params = SamplingParams(max_tokens=40, logprobs=2, ignore_eos=True, **FEW)
+
+    def outputs(llm):
+        return [asdict(x.outputs[0]) for x in llm.generate(PROMPTS, params, use_tqdm=False, lora_request=requests)]
+
+    with LLM(checkpoint, **options) as llm:
+        expected = outputs(llm)
+    for config in (NGRAM, drafted_by(sibling)):
+        with speculating(checkpoint, config, **options) as llm:
+            assert outputs(llm) == expected
+            assert_some_guesses_were_right(llm)
