@@ -8,7 +8,7 @@ from autodeploy import LLM, CheckpointError, OptionError
 from autodeploy.coded import Coded, as_weight
 from autodeploy.quantize import quantized
 
-WIDE = {"hidden_size": 96, "intermediate_size": 128}
+WIDE = {"hidden_size": 96, "intermediate_size": 128, "max_position_embeddings": 100}
 EXPERTS = WIDE | {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
@@ -50,7 +50,7 @@ def test_a_weight_that_no_scale_holds_is_an_error(value):
 
 @pytest.mark.parametrize(
     ("family", "fields", "kind", "ranks"),
-    [("llama", {}, "int8", 1), ("gpt2", {}, "int4", 1), ("mixtral", EXPERTS, "int4", 1), ("phi3", WIDE, "int4", 2)],
+    [("llama", WIDE, "int8", 1), ("gpt2", {"hidden_size": 96, "max_position_embeddings": 100}, "int4", 1), ("mixtral", EXPERTS, "int4", 1), ("phi3", WIDE, "int4", 2)],
 )
 def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, kind, ranks):
     folder = tiny.save(tmp_path, family, **fields)
@@ -59,7 +59,7 @@ def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, ki
         for result in tiny.generate(llm, tiny.prompts(3, 50), max_tokens=6, logprobs=3):
             tiny.assert_follows(module, result, 1e-3)
         assert (llm.report.quantization, llm.report.pytorch_ops) == (kind, {})
-        assert llm.report.memory["weights"] < 4 * module.num_parameters() * (0.7 if family == "gpt2" else 0.45)
+        assert llm.report.memory["weights"] < 4 * module.num_parameters() * 0.45
     assert kinds[next(iter(module.state_dict()))] == "int8"  # The embeddings.
     assert {kinds[name] for name in kinds if ".mlp." in name} == {kind}
     assert not any(name.endswith("gate.weight") for name in kinds)

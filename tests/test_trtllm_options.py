@@ -96,7 +96,7 @@ def test_what_their_settings_mean(theirs, ours):
         ("transforms: {export_to_onnx: {output_dir: .}}", "export_to_onnx is not supported"),
         ("transforms: {detect_hidden_states_for_capture: {capture_hidden_states: true}}", "states is not supported"),
         ("transforms: {compile_model: {backend: tvm}}", "compile_backend='tvm'"),
-        ("kv_cache_config: {dtype: fp8}", "dtype='fp8'"),
+        ("kv_cache_config: {dtype: nvfp4}", "dtype='nvfp4'"),
         ("kv_cache_config: {max_attention_window: [128]}", "kv_cache_config.max_attention_window is not supported"),
         ("kv_cache_config: {mamba_ssm_cache_dtype: float16}", "mamba_ssm_cache_dtype is not supported"),
         ("cache_transceiver_config: {backend: UCX}", "cache_transceiver_config is not supported"),

@@ -8,7 +8,7 @@ import sys
 import pytest
 import tensorrt_llm
 import tiny
-from tensorrt_llm.llmapi import CudaGraphConfig, GuidedDecodingParams, KvCacheConfig, SamplingParams
+from tensorrt_llm.llmapi import CudaGraphConfig, GuidedDecodingParams, KvCacheConfig, LoRARequest, SamplingParams
 
 import autodeploy
 import autodeploy.shim.trtllm
@@ -44,8 +44,8 @@ with tensorrt_llm.LLM(
     guided = llm.generate("one", SamplingParams(guided_decoding=GuidedDecodingParams(json=schema)))
     assert json.loads(guided.outputs[0].text) in schema["enum"]
 
-    with pytest.raises(autodeploy.OptionError, match="lora_request is not supported"):
-        llm.generate_async("one", params, "an adapter")
+    with pytest.raises(autodeploy.RequestError, match="enable_lora=True"):
+        llm.generate_async("one", params, LoRARequest("mine", 1, model))
 
     @dataclasses.dataclass(slots=True, kw_only=True)
     class Later(SamplingParams):

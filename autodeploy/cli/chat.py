@@ -18,14 +18,14 @@ def run(args: argparse.Namespace) -> int:
     with autodeploy.LLM(**options.engine_options(args)) as llm:
         # Is there a template, and does it take the pictures?
         llm.input_processor({"messages": [*opening, options.user_message("Hello", images)]}, params)
-        history, failed = opening, False
+        history, failed, lora = opening, False, options.lora_request(args, llm)
         while (line := _read("> " if interactive else "")) != "/exit":
             if line == "/clear":
                 history = opening
             elif line:
                 messages = [*history, options.user_message(line, images if history is opening else [])]
                 try:
-                    answer = terminal.stream(llm.generate_async({"messages": messages}, params, streaming=True))
+                    answer = terminal.stream(llm.generate_async({"messages": messages}, params, lora, streaming=True))
                     history = [*messages, {"role": "assistant", "content": answer}]
                 except RequestError as error:
                     print(f"autodeploy: error: {error} /clear starts a new chat.", file=sys.stderr)

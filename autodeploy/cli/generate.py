@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         _check_output(args.output, args.input)
     with autodeploy.LLM(**options.engine_options(args)) as llm:
         streaming = not (args.input or args.output)
-        results = _start(llm, prompts, params, streaming)
+        results = _start(llm, prompts, params, lora_request=options.lora_request(args, llm), streaming=streaming)
         if streaming:
             failures = sum(not _show(result) for result in results)
         else:
@@ -63,14 +63,14 @@ def _as_chat(prompt: Any, images: list[dict[str, Any]]) -> Any:
     return prompt
 
 
-def _start(llm: "autodeploy.LLM", prompts: list[Any], params: SamplingParams, streaming: bool) -> Iterator[Started]:
+def _start(llm: "autodeploy.LLM", prompts: list[Any], params: SamplingParams, **manner: Any) -> Iterator[Started]:
     """In order, with enough requests running ahead of the reader to keep the batch full."""
     ahead: deque[Started] = deque()
     # A request holds its pixels until it runs, which can be tens of megabytes.
     limit = (llm.args.max_batch_size or 1) * (1 if getattr(llm.input_processor, "processor", None) else 16)
     for prompt in prompts:
         try:
-            ahead.append(llm.generate_async(prompt, params, streaming=streaming))
+            ahead.append(llm.generate_async(prompt, params, **manner))
         except RequestError as error:
             ahead.append(error)
         if len(ahead) > limit:

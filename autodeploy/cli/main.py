@@ -43,12 +43,25 @@ def build_parser() -> argparse.ArgumentParser:
     )
     options.add_sampling_flags(chat, max_tokens=1024)
 
+    embed = command("embed", "Print the embedding of each text, as JSON Lines.")
+    embed.add_argument("prompts", nargs="*", metavar="TEXT")
+    embed.add_argument("-i", "--input", metavar="FILE", help="a text on each line, as for generate")
+    options.add_flags(embed, options.EMBEDDING | options.LORA)
+
     serve = command("serve", "Answer OpenAI's API over HTTP. It takes the flags and the YAML file of trtllm-serve.")
     serve.allow_abbrev = False
     serve_flags.add_serve_flags(serve)
 
     summary = "Run TensorRT-LLM's server on this engine, or without TensorRT-LLM the same as serve."
     commands.add_parser("trtllm-serve", help=summary)
+
+    build = command("build", "Write an artifact, which starts with no capture, no checkpoint and no network.")
+    build.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder, or an artifact to replace")
+
+    cache = commands.add_parser("cache", help="List or clear the cached plans and quantized weights.")
+    cache.add_argument("action", choices=["list", "clear"])
+    options.add_flags(cache, {"cache_dir": {"metavar": "DIR", "help": "default: AD_CACHE_DIR, or ~/.cache/autodeploy"}})
+    cache.set_defaults(verbose=False, rank_timeout=None)
 
     inspect = command("inspect", "Show the report, one layer before and after the passes, and the time per op.")
     inspect.add_argument("--json", action="store_true", help="print all of it as JSON")
@@ -74,7 +87,7 @@ def _join_launcher(timeout: float | None = None) -> None:
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
     args, rest = parser.parse_known_args(words)
-    if args.command == "generate" and not any(word.startswith("-") for word in rest):
+    if args.command in ("generate", "embed") and not any(word.startswith("-") for word in rest):
         args.prompts += rest  # argparse takes no positional argument after a flag.
     elif rest:  # Flags are named without their values, since one may be a key.
         flags = [word.partition("=")[0] for word in rest if word.startswith("-")]

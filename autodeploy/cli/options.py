@@ -1,6 +1,7 @@
 """The flags that commands share."""
 
 import argparse
+import json
 from typing import Any
 
 from autodeploy.sampling_params import SamplingParams
@@ -19,6 +20,10 @@ _ENGINE: Flags = {
     "tokenizer": {"help": "a name or folder, if not the model's own"},
     "device": {"help": "auto, cpu, cuda or cuda:N"},
     "dtype": {"help": "auto, float32, float16 or bfloat16"},
+    "quantize": {"help": "int8 or int4 at load, or gptq to insist on such a checkpoint"},
+    "enable_lora": {**SWITCH, "help": "take adapters, which --lora implies"},
+    "speculative_config": {"type": json.loads, "metavar": "JSON", "help": 'such as {"decoding_type": "NGram"}'},
+    "cache_dir": {"metavar": "DIR", "help": "for plans and quantized weights (default: ~/.cache/autodeploy)"},
     "max_seq_len": {"type": int, "metavar": "N", "help": "prompt and answer together"},
     "max_batch_size": {"type": int, "metavar": "N", "help": "requests that run at once"},
     "max_num_tokens": {"type": int, "metavar": "N", "help": "tokens in one step"},
@@ -43,6 +48,15 @@ _SAMPLING: Flags = {
     "seed": {"type": int},
     "stop": {"action": "append", "metavar": "TEXT", "help": "end the answer here; may be repeated"},
 }
+EMBEDDING: Flags = {
+    "pooling": {"metavar": "MODE", "help": "such as mean or lasttoken (default: the checkpoint's own, or mean)"},
+    "normalize": {"action": argparse.BooleanOptionalAction, "help": "to length 1 (default: as the checkpoint says)"},
+    "dimensions": {"type": count, "metavar": "N", "help": "keep only so many"},
+    "prompt_name": {"metavar": "NAME", "help": "one of the checkpoint's prefixes"},
+    "truncate": {**SWITCH, "help": "drop the end of a text that is too long"},
+}
+LORA: Flags = {"lora": {"metavar": "PATH", "help": "an adapter: a PEFT folder or a Hub name"}}
+_CACHE_DTYPE: Flags = {"kv_cache_dtype": {"metavar": "DTYPE", "help": "auto, float32, float16, bfloat16 or int8"}}
 
 
 def add_flags(group: Any, flags: Flags) -> None:
@@ -61,16 +75,25 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="log each stage of the start")
     group = parser.add_argument_group("engine")
     config = {"action": "append", "metavar": "FILE", "help": "YAML with any option of LLM; flags beat it"}
-    add_flags(group, {"config": config | {"also": ["extra_llm_api_options"]}} | _ENGINE)
+    add_flags(group, {"config": config | {"also": ["extra_llm_api_options"]}} | _ENGINE | _CACHE_DTYPE)
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     length = {"type": int, "default": max_tokens, "metavar": "N", "help": f"the longest answer (default: {max_tokens})"}
-    add_flags(parser.add_argument_group("sampling"), {"max_tokens": length} | _SAMPLING)
+    add_flags(parser.add_argument_group("sampling"), {"max_tokens": length} | _SAMPLING | LORA)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"model": args.model, **given(args, _ENGINE), **({"yaml_extra": args.config} if args.config else {})}
+    implied = {
+        "yaml_extra": args.config,
+        "kv_cache_config": args.kv_cache_dtype and {"dtype": args.kv_cache_dtype},
+        "enable_lora": bool(getattr(args, "lora", None)),
+    }
+    return {"model": args.model, **given(args, _ENGINE), **{name: value for name, value in implied.items() if value}}
+
+
+def lora_request(args: argparse.Namespace, llm: Any) -> Any:
+    return llm.load_adapter("lora", args.lora) if args.lora else None
 
 
 def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:

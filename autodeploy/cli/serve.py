@@ -54,7 +54,9 @@ def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
     """Only what was stated: a default would hide a file's value, or a launcher's number of ranks."""
     stated = options.engine_options(args) | options.given(args, serve_flags.ENGINE)
     if cache := options.given(args, serve_flags.KV_CACHE):
-        stated["kv_cache_config"] = {name.removeprefix("kv_cache_"): value for name, value in cache.items()}
+        stated = merged(stated, {"kv_cache_config": cache})
+    if args.allow_adapter_updates:
+        stated["enable_lora"] = True
     for assignment in args.set or ():
         stated = merged(stated, _as_options(assignment))
     return stated
@@ -81,6 +83,8 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
         raise OptionError(f"The API key is empty. Give one, or leave out --api-key and {serve_flags.KEY_VARIABLE}.")
     if settings.get("host") == "":
         raise OptionError("--host is empty. Name an address, or 0.0.0.0 for all.")
+    if len(dict(args.lora or ())) < len(args.lora or ()):
+        raise OptionError("--lora gives one name twice. Give each adapter its own.")
     if "chat_template" in settings:
         settings["chat_template"] = _template_text(settings["chat_template"])
     settings |= {name: None for name in ("tool_parser", "reasoning_parser") if settings.get(name) == "auto"}

@@ -45,6 +45,13 @@ def folder(text: str) -> Path:
     return Path(text).resolve()
 
 
+def named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"must be NAME=PATH, not {text!r}")
+    return name, path
+
+
 SETTINGS: Flags = {
     "host": {"help": "the address to listen on"},
     "port": {"type": port, "help": "0 takes a free one"},
@@ -54,6 +61,8 @@ SETTINGS: Flags = {
     "allow_request_chat_template": {**SWITCH, "help": "run the templates that requests bring"},
     "tool_parser": {"metavar": "NAME", "help": "the form of tool calls (default: found from the tokenizer)"},
     "reasoning_parser": {"metavar": "NAME", "help": "the form of reasoning text (default: found from the tokenizer)"},
+    "lora": {"type": named_path, "action": "append", "metavar": "NAME=PATH", "help": "an adapter; may be repeated"},
+    "allow_adapter_updates": {**SWITCH, "help": "let clients load adapters from any path or Hub name, and unload them"},
     "max_queued_requests": {"type": amount, "metavar": "N", "help": "beyond those that run; more get 429"},
     "max_body_bytes": {"type": count, "metavar": "N", "help": "of a request"},
     "max_n": {"type": count, "metavar": "N", "help": "answers to one request"},
@@ -82,7 +91,6 @@ KV_CACHE: Flags = {
         "metavar": "SHARE",
         "help": "of the memory left after the weights, for the KV cache",
     },
-    "kv_cache_dtype": {"metavar": "DTYPE", "help": "auto, float32, float16 or bfloat16"},
 }
 _OTHERS: Flags = {
     "set": {"action": "append", "metavar": "OPTION=VALUE", "help": "any option, as a.b=YAML; it beats other flags"},

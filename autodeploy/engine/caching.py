@@ -53,11 +53,12 @@ class CacheSlot:
             self.discard(error)
             return None
 
-    def discard(self, cause: Exception) -> None:
+    def discard(self, cause: Exception) -> bool:
+        """Whether the entry is gone."""
         assert self._key
         logger.warning("The cached deployment of %r is of no use, and is built again.", self._args.model)
         logger.debug("The cache entry failed.", exc_info=cause)
-        self._cache.discard(self._key)
+        return self._cache.discard(self._key)
 
     def keep(self, source: Source, report: Report) -> None:
         if not self._key or not source.blueprint.graph or (code := _code_of(source.model.module)) is None:

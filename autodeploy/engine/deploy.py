@@ -50,9 +50,9 @@ def deploy(
     except graph_mode.NoGraphError as error:
         team.crew.check()  # The loss of a rank explains whatever follows it.
         if report.origin == "cache":
-            cache.discard(error)
+            is_gone = cache.discard(error)
             if team.size == 1:  # Followers cannot start over.
-                return deploy(args.model_copy(update={"cache_max_gb": 0}), factory, make_example, team)
+                return deploy(args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, team)
         if args.mode == "graph" or (report.origin != "capture" and blueprint.graph):
             raise
         deployment, reason = None, error.reason

@@ -1,5 +1,6 @@
 """From the module to a plan for each rank. An artifact or the cache saves the first half."""
 
+import math
 import threading
 
 from autodeploy.args import LlmArgs
@@ -47,6 +48,8 @@ def _make_graph(args: LlmArgs, source: Source, team: Team, skipped: list[str], r
                 raise OptionError(f"{args.model!r} has no matrix that can be quantized. Leave quantize unset.")
     if (size := plan.vocab_size or plan.output.width) < plan.output.width and not source.factory.pooling:
         raise DeploymentError(f"it gives {plan.output.width} logits but has embeddings for only {size} tokens")
+    if source.factory.pooling and (plan.max_positions or math.inf) < (info.max_positions or 0):  # Texts would be cut.
+        raise DeploymentError(f"its graph holds for only {plan.max_positions} of its {info.max_positions} positions")
     longest = min(filter(None, (info.max_positions, plan.max_positions, sizing.DEFAULT_SEQ_LEN)))
     windows = [node["window"] for node in plan.steps() if node.op == "attention"]
     probe = verify.make_probe(size, longest, info.position_axes, windows)

@@ -141,8 +141,11 @@ def sample_logits(deployment: Deployment) -> Tensor:
     step = StepInput(deployment.args.kv_cache_config.tokens_per_block)
     token_ids = [(7 + 101 * place) % deployment.vocab_size for place in range(min(8, deployment.report.max_seq_len))]
     step.add(token_ids, 0, [0], 1, deployment.position_axes)
-    logits = deployment.program.forward(step).to("cpu", copy=True)
-    deployment.program.forget(0)
+    program, may_round = deployment.program, deployment.program.may_round_inputs
+    program.may_round_inputs = False  # That would blow up the small differences between two kinds of CPU.
+    logits = program.forward(step).to("cpu", copy=True)
+    program.may_round_inputs = may_round
+    program.forget(0)
     return logits
 
 

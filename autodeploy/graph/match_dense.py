@@ -11,7 +11,7 @@ from autodeploy.graph.nodes import (
     transposed,
 )
 from autodeploy.graph.rewrite import Context, rule
-from autodeploy.plan import TOKENS, Node, Varies
+from autodeploy.plan import TOKENS, Node, Varies, in_order
 
 
 @rule
@@ -21,7 +21,8 @@ def match_embeddings(node: Node, context: Context) -> Node | None:
     if node.op == "aten.embedding.default" and is_fixed(node["weight"]) and node["indices"].width == 1:
         if node.token_axis is None:
             return None
-        if node.varies == Varies.WITH_POSITIONS:  # Learnt positions end with their table.
+        # Learnt positions end with their table. BERT's token types are looked up by position, and do not.
+        if node.varies == Varies.WITH_POSITIONS and all(x.op != "aten.gather.default" for x in in_order(node["indices"])):
             plan, count = context.plan, node["weight"].shape[0]
             plan.max_positions = min(plan.max_positions or count, count)
         return in_place_of(node, "embedding", table=node["weight"], ids=to_rows(node["indices"]))

@@ -1,6 +1,6 @@
 """Computes the nodes of a plan that never vary: weights as the passes rearranged them, and tables of positions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.coded import Coded, as_weight
+from autodeploy.errors import CheckpointError
 from autodeploy.ops.cuts import cuts_of
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
 from autodeploy.plan import Node, in_order, map_nodes
@@ -50,6 +51,7 @@ class Constants:
         for node in order:
             if node.op == "weight":
                 values[node] = self._weight(node["name"], node["part"])
+                _check_shape(node["name"], values[node].shape, node.shape)
             elif node.op == "tensor":
                 values[node] = self.tensors[node["name"]]
             elif node.op == "all_positions":
@@ -61,3 +63,8 @@ class Constants:
             for ended in {x for x in node.inputs if last_use[x] is node}:
                 del values[ended]
         return values[root]
+
+
+def _check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
+    if tuple(found) != tuple(wanted):
+        raise CheckpointError(f"{name} has the shape {list(found)}, but the plan needs {list(wanted)}.")

@@ -5,7 +5,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from autodeploy import LLM, __version__
-from autodeploy.serve import chat, completions, page, responses, status, tokens
+from autodeploy.serve import adapters, chat, completions, embeddings, page, responses, status, tokens
 from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.guard import Guard
 from autodeploy.serve.service import Service
@@ -29,6 +29,8 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     app.add_middleware(Guard, settings=settings)
     app.include_router(chat.router)
     app.include_router(completions.router)
+    app.include_router(embeddings.router)
+    app.include_router(adapters.router)
     app.include_router(tokens.router)
     app.include_router(status.router)
     app.include_router(responses.router)

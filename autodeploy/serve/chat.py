@@ -66,7 +66,7 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
     """Raises for a bad request. The work stops when the calling task ends, as it does when a client hangs up."""
     if (answer_format := service.answer_format) is None:
         raise ApiError(400, "A chat needs a tokenizer. Start the server without skip_tokenizer_init.")
-    generation = service.admit(request.num_sequences(service.settings.max_n))
+    generation = service.admit(request.num_sequences(service.settings.max_n), request.model)
     choice = request.tool_choice or ("auto" if request.tools else "none")
     if request.prompt_token_ids is None:
         prompt = await chat_prompt(service, request, shows_tools=choice != "none")
@@ -94,11 +94,11 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
 async def chat_completions(request: ChatRequest, service: CurrentService) -> Response:
     chat = await start_chat(service, request)
     if request.stream:
-        head = envelope("chatcmpl", "chat.completion.chunk", service.model_name)
+        head = envelope("chatcmpl", "chat.completion.chunk", chat.generation.model_name)
         return EventStream(chunks(head, _streamed_choices(chat), chat.generation, request.stream_options))
     role, echo = _opening(request)
     choices = [_choice(delta, "message", _message(delta, role, echo)) async for deltas in chat for delta in deltas]
-    head = envelope("chatcmpl", "chat.completion", service.model_name)
+    head = envelope("chatcmpl", "chat.completion", chat.generation.model_name)
     return JsonResponse(head | {"choices": choices, "usage": chat.generation.usage()})
 
 

@@ -23,10 +23,10 @@ router = APIRouter()
 @router.post("/v1/completions")
 async def completions(request: CompletionRequest, service: CurrentService) -> Response:
     prompts = request.prompts()
-    generation = service.admit(len(prompts) * request.num_sequences(service.settings.max_n))
+    generation = service.admit(len(prompts) * request.num_sequences(service.settings.max_n), request.model)
     is_slow = request.response_format is not None or sum(map(len, prompts)) >= LONG_TEXT
     await service.in_thread(lambda: _submit(request, generation), is_slow)
-    head, steps = envelope("cmpl", "text_completion", service.model_name), _Choices(request, generation)
+    head, steps = envelope("cmpl", "text_completion", generation.model_name), _Choices(request, generation)
     if request.stream:
         return EventStream(chunks(head, steps, generation, request.stream_options))
     choices = sorted([choice async for step in steps for choice in step], key=lambda choice: choice["index"])

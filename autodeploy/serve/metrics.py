@@ -34,7 +34,7 @@ class Metrics:
         gauge.labels(*labels).set_function(count_open)
 
     def record(self, result: RequestOutput) -> None:
-        self._successes.labels(*self._labels, result.outputs[0].finish_reason).inc()
+        self._successes.labels(*self._labels, result.outputs[0].finish_reason or "stop").inc()
         for key in result.metrics_dict.keys() & self._histograms.keys():
             self._histograms[key].observe(result.metrics_dict[key])
 

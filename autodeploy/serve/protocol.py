@@ -21,10 +21,11 @@ Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 # Fields of OpenAI, TensorRT-LLM and vLLM that would change the answer, with what to use instead.
 _REFUSED = {
-    **dict.fromkeys(("suffix", "audio", "web_search_options", "lora_request", "disaggregated_params"), ""),
+    **dict.fromkeys(("suffix", "audio", "web_search_options", "disaggregated_params"), ""),
     **dict.fromkeys(("prompt_embeds", "mm_processor_kwargs", "allowed_token_ids", "bad_words"), ""),
     **dict.fromkeys(("functions", "function_call"), " Use tools and tool_choice."),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), " Use response_format."),
+    "lora_request": " Load the adapter with --lora NAME=PATH, and give its name as model.",
     "structured_outputs": " Use response_format.",
     "prompt_logprobs": " Use echo and logprobs on /v1/completions.",
 }
@@ -176,8 +177,12 @@ class CompletionRequest(GenerationRequest):
     return_context_logits: bool = False
 
     def prompts(self) -> list[Any]:
-        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if is_batch else [self.prompt]
+        return as_batch(self.prompt)
+
+
+def as_batch(prompt: str | list[Any]) -> list[Any]:
+    """A flat list of ids is one prompt."""
+    return list(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
 
 
 class Function(Body):

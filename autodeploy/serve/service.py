@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from autodeploy import LLM, CompletionOutput, RequestError, RequestOutput, SamplingParams
-from autodeploy.errors import describe
+from autodeploy import LLM, CompletionOutput, LoRARequest, OptionError, RequestError, RequestOutput, SamplingParams
+from autodeploy.errors import describe, suggestion
 from autodeploy.inputs import Prompt
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.logprobs import Vocabulary
@@ -30,6 +30,8 @@ class Service:
         self.llm, self.settings = llm, settings
         model = Path(llm.args.model)
         self.model_name = settings.served_model_name or (model.absolute().name if model.is_dir() else llm.args.model)
+        for name, path in settings.lora:
+            self.load_adapter(name, path)
         self.answer_format = None
         if llm.tokenizer is not None:
             parsers = (settings.tool_parser, settings.reasoning_parser)
@@ -60,13 +62,27 @@ class Service:
         except Exception as error:
             raise ApiError(400, f"The input processor failed ({describe(error)}).") from error
 
+    def load_adapter(self, name: str, path: str) -> None:
+        if name == self.model_name:
+            raise OptionError(f"An adapter cannot have the name of the model, {name!r}. Choose another.")
+        self.llm.load_adapter(name, path)
+
+    def adapter_for(self, model: str | None) -> LoRARequest | None:
+        """Without adapters any name means the model. With them, a misspelt one must not get its answers."""
+        if not self.llm.args.enable_lora or model in (None, "", self.model_name, self.llm.args.model):
+            return None
+        if model not in (adapters := self.llm.adapters):
+            hint = suggestion(str(model)[:256], [self.model_name, *adapters])
+            raise ApiError(404, f"There is no model or adapter {model!r:.80}. /v1/models lists them.{hint}", "model")
+        return adapters[model]
+
     def check_health(self) -> None:
         if failure := self.llm.failure:
             raise ApiError(503, f"The engine has stopped ({describe(failure)}).")
         if self._has_stopped:
             raise ApiError(503, "The server is shutting down. Send the request again later.")
 
-    def admit(self, places: int) -> "Generation":
+    def admit(self, places: int, model: str | None = None) -> "Generation":
         """Takes a place for each answer. They are given back, and the work is stopped, when the calling task ends."""
         self.check_health()
         if places > self.capacity:
@@ -75,7 +91,7 @@ class Service:
             )
         if places and self.num_open + places > self.capacity:
             raise ApiError(429, "The server's queue is full. Try again later, or raise --max_queued_requests.")
-        generation, task = Generation(self), asyncio.current_task()
+        generation, task = Generation(self, self.adapter_for(model)), asyncio.current_task()
         assert task
         self._open[generation] = places
         self.num_open += places
@@ -100,18 +116,21 @@ class Service:
 class Generation:
     """The work of one HTTP request. Iterating gives, for each answer that has moved on, only what is new."""
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, service: Service, lora: LoRARequest | None) -> None:
+        self.service, self.lora, self.model_name = service, lora, lora.name if lora else service.model_name
         self.results: list[RequestOutput] = []
         self.is_unwanted = False  # With max_tokens=0, the one token that the engine must make does not count.
         self._is_aborted = False
 
     def submit(self, prompt: Prompt, params: SamplingParams, streaming: bool, cache_salt: str | None = None) -> None:
         """Tokenizes, reads pictures and compiles a grammar, so it is for `Service.in_thread`."""
+        options: dict[str, Any] = {"streaming": streaming, "cache_salt": cache_salt, "lora_request": self.lora}
+        self.start(lambda: self.service.llm.generate_async(prompt, params, **options))
+
+    def start(self, work: Callable[[], RequestOutput]) -> None:
         try:
             if not self._is_aborted:
-                llm = self.service.llm
-                self.results.append(llm.generate_async(prompt, params, streaming=streaming, cache_salt=cache_salt))
+                self.results.append(work())
         finally:
             if self._is_aborted:  # Perhaps meanwhile.
                 self.abort()

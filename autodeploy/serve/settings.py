@@ -1,5 +1,6 @@
 """What the server is told, beside the options of its LLM."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,8 @@ class ServerSettings:
     allow_request_chat_template: bool = False
     tool_parser: str | None = None  # None finds one from the tokenizer.
     reasoning_parser: str | None = None
+    lora: Sequence[tuple[str, str]] = ()  # Names and paths.
+    allow_adapter_updates: bool = False
 
     max_queued_requests: int = 1024  # Beyond those that run.
     max_body_bytes: int = 32 * 2**20

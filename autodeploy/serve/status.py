@@ -34,7 +34,10 @@ async def health_generate(request: Request, service: CurrentService) -> Response
 
 async def _make_a_token(service: Service) -> None:
     generation = service.admit(0)
-    await service.in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)
+    if service.llm.factory.pooling:  # It only embeds.
+        await service.in_thread(lambda: generation.start(lambda: service.llm.embed_async([0])), is_slow=False)
+    else:
+        await service.in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)
     try:
         await generation.results[0]
     finally:
@@ -48,19 +51,22 @@ async def version() -> Response:
 
 @router.get("/v1/models")
 async def models(service: CurrentService) -> Response:
-    return JsonResponse({"object": "list", "data": [_card(service)]})
+    return JsonResponse({"object": "list", "data": list(_cards(service).values())})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: CurrentService) -> Response:
-    if name != service.model_name:
-        raise ApiError(404, f"This server has only the model {service.model_name!r}.", "model")
-    return JsonResponse(_card(service))
+    if name not in (cards := _cards(service)):
+        others = " and the adapters that /v1/models lists" * (len(cards) > 1)
+        raise ApiError(404, f"This server has only the model {service.model_name!r}{others}.", "model")
+    return JsonResponse(cards[name])
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _cards(service: Service) -> dict[str, dict[str, Any]]:
     card = {"id": service.model_name, "object": "model", "created": _STARTED, "owned_by": "autodeploy"}
-    return card | {"max_model_len": service.llm.args.max_seq_len}
+    card["max_model_len"] = service.llm.args.max_seq_len
+    adapters = {name: card | {"id": name, "parent": service.model_name} for name in service.llm.adapters}
+    return {service.model_name: card} | adapters
 
 
 @router.get("/metrics")

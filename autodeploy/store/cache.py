@@ -55,9 +55,10 @@ class Cache:
                 *(str(self.path.parent), describe(error)),
             )
 
-    def discard(self, key: str) -> None:
+    def discard(self, key: str) -> bool:
         with suppress(OSError):
             remove(self.path / key)
+        return not os.path.exists(self.path / key)
 
     def entries(self) -> list[Entry]:
         """The least recently used first. Whatever else lies in the folder is left alone."""

@@ -15,12 +15,12 @@ _DRAFTING = ("medusa_choices", "lookahead_decoding_config", "eagle_config")
 _PROMPT_NOTES = ("chat_template_applied", "mm_item_order")  # The text says as much.
 # They steer queues, routing or tracing, and cannot change an answer.
 _REQUEST_HINTS = ("conversation_params", "priority", "scheduling_params", "trace_headers")
-_REQUEST_OPTIONS = ("streaming", "use_tqdm", "cache_salt", "return_errors")
+_REQUEST_OPTIONS = ("streaming", "use_tqdm", "lora_request", "cache_salt", "return_errors")
 
 
 def options(theirs: Mapping[str, Any]) -> dict[str, Any]:
     """Their commands pass None, and one rank, for what the user has not stated."""
-    ours = {name: _plain(value) for name, value in theirs.items() if value is not None}
+    ours = {name: value if name == "speculative_config" else _plain(value) for name, value in theirs.items() if value is not None}
     if ours.get("tensor_parallel_size") == 1:
         del ours["tensor_parallel_size"]
     if isinstance(ours.get("tokenizer"), upstream.load().tokenizer_class):

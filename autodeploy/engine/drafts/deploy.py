@@ -94,7 +94,7 @@ def _deploy_draft_model(
     args = target.model_copy(update=defaults | {"model": name, "kv_cache_config": cache})
     factory = args.create_factory()
     factory.prefetch_checkpoint()
-    if args.quantize == "gptq" or factory.get_quant_config():
+    if args.quantize == "gptq" or factory.get_quant_config() or factory.blueprint:
         args = args.model_copy(update={"quantize": None})
     words = target_words and _vocabulary(args, factory)
     if words and target_words and (token := _first_difference(words, target_words)) is not None:

@@ -123,7 +123,7 @@ class ResponseRequest(Body):
             "parallel_tool_calls": self.parallel_tool_calls,
         }
         others = {name: value for name, value in (self.model_extra or {}).items() if name not in {*_HINTS, *_REFUSED}}
-        return ChatRequest.model_validate(others | fields)
+        return ChatRequest.model_validate(others | fields | {"model": self.model})
 
     def echo(self) -> dict[str, Any]:
         """The fields that a response repeats."""

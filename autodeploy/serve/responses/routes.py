@@ -35,7 +35,7 @@ CurrentStore = Annotated[Store, Depends(_store_of)]
 async def create_response(request: ResponseRequest, service: CurrentService, store: CurrentStore) -> Response:
     earlier = _earlier_items(request, store, service.settings.max_body_bytes)
     chat = await start_chat(service, request.as_chat(earlier))
-    output = Output({"model": service.model_name, **request.echo()}, request.stream)
+    output = Output({"model": chat.generation.model_name, **request.echo()}, request.stream)
 
     async def finish() -> None:
         tokens = []
