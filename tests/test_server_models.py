@@ -27,7 +27,7 @@ def served(checkpoint, loras):
 def assert_answers_as(served, model, module):
     (prompt,) = tiny.prompts(40)
     reply = served.openai.completions.create(model=model, prompt=prompt, max_tokens=1, temperature=0, logprobs=1)
-    expected = tiny.logits_of(module, prompt)[-1].log_softmax(-1).max()
+    expected = float(tiny.logits_of(module, prompt)[-1].log_softmax(-1).max())
     assert (reply.model, reply.choices[0].logprobs.token_logprobs) == (model, [pytest.approx(expected, abs=1e-3)])
 
 

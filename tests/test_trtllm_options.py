@@ -124,4 +124,4 @@ def test_their_own_files():
         except OptionError as error:
             refused[path.stem] = str(error)
     assert "is not supported" in refused.pop("export_edgellm_onnx")
-    assert all("dtype='fp8'" in reason for reason in refused.values()), refused
+    assert not refused
