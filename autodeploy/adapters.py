@@ -93,7 +93,10 @@ class Adapters:
     @torch.no_grad()
     def _read(path: str, source: Source, max_rank: int | None) -> _Read:
         folder = hub.fetch_files(path, lora.CONFIG, lora.WEIGHT_FILES).absolute()
-        stamp, adapter = _stamp(folder), lora.read_adapter(folder, source.blueprint.names, source.adaptable, source.read_original)
+        stamp, adapter = (
+            _stamp(folder),
+            lora.read_adapter(folder, source.blueprint.names, source.adaptable, source.read_original),
+        )
         if max_rank and (rank := max(len(change.down) for change in adapter.changes.values())) > max_rank:
             raise OptionError(f"The adapter {path!r} has rank {rank}. Raise lora_config.max_lora_rank, or unset it.")
         return _Read(folder, stamp, adapter)

@@ -73,7 +73,9 @@ class KvCacheConfig(BaseModel):
     tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True  # A hint. Whole pages are reused.
-    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(_dtype_name)] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(_dtype_name)] = (
+        "auto"
+    )
 
 
 class CudaGraphConfig(BaseModel):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -56,8 +56,8 @@ class Coded:
         return size if self.groups.equal(torch.arange(depth, device=self.groups.device) // size) else None
 
     def to(self, device: torch.device | str) -> Self:
-        tensors = {name: getattr(self, name) for name in ("codes", "scales", "groups", "zeros")}
-        return replace(self, **{name: x if x is None else x.to(device, copy=True) for name, x in tensors.items()})
+        moved: dict[str, Any] = {name: x.to(device, copy=True) for name, x in vars(self).items() if torch.is_tensor(x)}
+        return replace(self, **moved)
 
     def select(self, dim: int, index: Tensor) -> Self:
         """What `index_select` gives."""
@@ -83,7 +83,9 @@ class Coded:
             zeros = torch.cat([x.scales.short() * 0 if x.zeros is None else x.zeros for x in parts], dim)
         wide = len({part.scales.dtype for part in parts}) > 1
         scales = torch.cat([part.scales.float() if wide else part.scales for part in parts], dim)
-        return replace(parts[0], codes=torch.cat([x.codes for x in parts], dim), scales=scales, groups=groups, zeros=zeros)
+        return replace(
+            parts[0], codes=torch.cat([x.codes for x in parts], dim), scales=scales, groups=groups, zeros=zeros
+        )
 
     def in_blocks(self) -> tuple[Self, Tensor | None]:
         """With whole groups of one size, a multiple of BLOCK, and the input that each column is then for.

@@ -50,7 +50,7 @@ def tokens_and_pool(text: Any, tokenizer: Any, pooling: Pooling, limit: int, tru
         return ADInputProcessor(tokenizer)(piece, SamplingParams())[0]
 
     prompt = pooling.prompts.get(pooling.default_prompt or "", "") if isinstance(text, str) else ""
-    token_ids, first = encode(prompt + text if prompt else text), 0
+    token_ids, first = encode(f"{prompt}{text}" if prompt else text), 0
     closing = _num_closing(tokenizer) if isinstance(text, str) and (prompt or len(token_ids) > limit) else 0
     if len(token_ids) > limit:
         if not truncate:

@@ -24,7 +24,9 @@ class LoRARequest:
             if not isinstance(value := getattr(self, name), kind):
                 raise OptionError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
         if self.lora_ckpt_source != "hf":
-            raise OptionError(f"lora_ckpt_source={self.lora_ckpt_source!r} is not supported. Convert it to PEFT's form.")
+            raise OptionError(
+                f"lora_ckpt_source={self.lora_ckpt_source!r} is not supported. Convert it to PEFT's form."
+            )
         path = self.lora_path
         if path and not os.path.exists(os.path.expanduser(path)) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
             raise OptionError(f"lora_path {path!r} is neither an existing folder nor a Hub name like 'owner/adapter'.")

@@ -59,7 +59,9 @@ class Pool:
         for mode in self.modes if len(rows) else ():
             before = self.sums.get(mode)
             if mode in ("cls", "lasttoken"):
-                self.sums[mode] = rows[-1].clone() if mode == "lasttoken" else rows[0].clone() if before is None else before
+                self.sums[mode] = (
+                    rows[-1].clone() if mode == "lasttoken" else rows[0].clone() if before is None else before
+                )
             elif mode == "max":
                 self.sums[mode] = rows.amax(0) if before is None else rows.amax(0).maximum(before)
             else:

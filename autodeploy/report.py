@@ -88,7 +88,9 @@ class Report:
             "images": self.takes_images and "taken, and verified",
             "speculation": self.speculation,
             "weights": self.quantization or self.weight_dtype,
-            "against floats": ", ".join(f"{name} {value:.2g}" for name, value in (self.quantization_error or {}).items()),
+            "against floats": ", ".join(
+                f"{name} {value:.2g}" for name, value in (self.quantization_error or {}).items()
+            ),
             "KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens",
             "window": self.window and f"{self.window:,} tokens, behind which pages are freed",
             "module's cache": not is_graph and "; ".join(filter(None, module_cache)),

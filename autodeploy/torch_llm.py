@@ -196,7 +196,9 @@ class TorchLLM:
         token_ids, pool = tokens_and_pool(text, self.tokenizer, pooling, builder.longest_embedded, params.truncate)
 
         def send(update: Update) -> None:
-            mailbox.put(update if update.embedding is None else replace(update, embedding=pooling.finish(update.embedding)))
+            mailbox.put(
+                update if update.embedding is None else replace(update, embedding=pooling.finish(update.embedding))
+            )
 
         request = builder.build_embedding(next(self._request_ids), token_ids, pool, send, self._adapter(lora))
         return request, RequestOutput(request.id, _text_of(text), token_ids, 1, mailbox, self._abort)

@@ -30,8 +30,8 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
     blueprint: Blueprint
 
     def __init__(self, folder: Folder, **options: Any) -> None:
-        self._trusts_tokenizer = options["trust_remote_code"]
-        super().__init__(**options | {"trust_remote_code": False})
+        self._trusts_tokenizer = options.pop("trust_remote_code")
+        super().__init__(**options)
         for name in ("model_kwargs", "skip_loading_weights", "revision"):
             if options[name]:
                 raise OptionError(f"{name} cannot change the artifact {self._model!r}. Give it when you build one.")
@@ -148,4 +148,4 @@ def _read_pooling(folder: Folder, fields: dict[str, Any]) -> Pooling:
     with folder.reading(_DENSE):
         held = load(folder.checked(_DENSE).read_bytes())
         layers = [Dense(held[f"{n}.weight"], held.get(f"{n}.bias"), name) for n, name in enumerate(fields["layers"])]
-        return Pooling(**fields | {"modes": tuple(fields["modes"]), "layers": layers})
+        return replace(Pooling(**fields), modes=tuple(fields["modes"]), layers=layers)

@@ -41,6 +41,7 @@ class ExportInfo:
 
 
 Part = tuple[int, int, int]  # Of a tensor: an axis, a start and a stop.
+_NONE_CODED: Mapping[str, Coded] = {}
 
 
 def narrowed(tensor: Tensor, part: Part | None) -> Tensor:
@@ -57,7 +58,7 @@ class OpenModel:
         dtype: torch.dtype,
         read_part: Callable[[str, Part], Tensor] | None = None,
         kinds: Mapping[str, str] | None = None,
-        read_coded: Callable[[str], Coded] = dict[str, Coded]().__getitem__,
+        read_coded: Callable[[str], Coded] = _NONE_CODED.__getitem__,
     ) -> None:
         """Most weights are stored in `dtype`. Without `read_part`, a rank reads a weight whole and keeps its part.
 

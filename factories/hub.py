@@ -91,7 +91,9 @@ def fetch_inside(name: str, folder: Path, inner: str) -> Path:
 def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
     try:
         ignored = [] if "/" in patterns[0] else ["*/*"]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, **options))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, **options)
+        )
     except HFValidationError:
         raise CheckpointError(f"{name!r} is neither an existing folder nor a Hub name like 'owner/model'.") from None
     except RevisionNotFoundError:

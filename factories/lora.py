@@ -44,9 +44,8 @@ def read_adapter(
         def base(name: str = name, matrix: Matrix = matrix) -> Tensor:
             return read_base(name).float().T if matrix.transposed else read_base(name).float()
 
-        if (own := tensors.pop("base_layer", None)) is not None:
-            if own.shape != (original := read_base(name).float()).shape or not own.allclose(original, 1e-2, 1e-4):
-                raise _refusal(folder, f"it replaces the weights of {module}")
+        if "base_layer" in tensors and not _is_copy(tensors.pop("base_layer"), read_base(name)):
+            raise _refusal(folder, f"it replaces the weights of {module}")
         if tensors:
             changes[name] = _change(folder, config, module, tensors, matrix, base)
     if not changes:
@@ -56,6 +55,11 @@ def read_adapter(
         for part in (name.encode(), *(x.contiguous().numpy() for x in vars(change).values() if x is not None)):
             digest.update(part)
     return Adapter(digest.digest(), changes)
+
+
+def _is_copy(saved: Tensor, original: Tensor) -> bool:
+    """PEFT saves an output head whole beside its factors, perhaps in 16 bits."""
+    return saved.shape == original.shape and saved.allclose(original.float(), rtol=2**-8, atol=1e-7)
 
 
 def _refusal(folder: Path, reason: str) -> CheckpointError:
@@ -79,7 +83,9 @@ def _read_tensors(folder: Path) -> dict[str, dict[str, Tensor]]:
     if not (path := next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)):
         raise _refusal(folder, f"it has no {WEIGHT_FILES[0]}")
     try:
-        stored = load(path.read_bytes()) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        stored = (
+            load(path.read_bytes()) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
         tensors = {str(key): tensor.detach().float() for key, tensor in stored.items()}
     except Exception as error:  # The unpickler raises many types.
         raise hub.damaged(path, error) from None
@@ -94,7 +100,12 @@ def _read_tensors(folder: Path) -> dict[str, dict[str, Tensor]]:
 
 
 def _change(
-    folder: Path, config: dict[str, Any], module: str, tensors: dict[str, Tensor], matrix: Matrix, base: Callable[[], Tensor]
+    folder: Path,
+    config: dict[str, Any],
+    module: str,
+    tensors: dict[str, Tensor],
+    matrix: Matrix,
+    base: Callable[[], Tensor],
 ) -> LowRank:
     def setting(name: str, patterns: str) -> Any:
         own = (value for key, value in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))

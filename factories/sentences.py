@@ -23,7 +23,8 @@ _PLAIN = {
     "transformer_task": "feature-extraction",
     "module_output_name": "token_embeddings",
     **dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion")),
-    **dict.fromkeys(("model_args", "config_args", "tokenizer_args", "model_kwargs", "config_kwargs", "processor_kwargs")),
+    **dict.fromkeys(("model_args", "config_args", "tokenizer_args")),
+    **dict.fromkeys(("model_kwargs", "config_kwargs", "processor_kwargs")),
 }
 
 
@@ -44,7 +45,9 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
         if unknown := [name for name, plain in _PLAIN.items() if own.get(name) and own[name] != plain]:
             raise self._refusal(f"{unknown[0]} in its {_SETTINGS} is not supported")
         try:
-            modules = [(x["type"].rpartition(".")[2], x["path"]) for x in hub.read_json_list(Path(self.model, _MODULES))]
+            modules = [
+                (x["type"].rpartition(".")[2], x["path"]) for x in hub.read_json_list(Path(self.model, _MODULES))
+            ]
         except (KeyError, TypeError, AttributeError) as error:
             raise hub.damaged(Path(self.model, _MODULES), error) from None
         kinds = [kind for kind, _ in modules]
@@ -54,7 +57,9 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
                 f"its modules are {', '.join(kinds)}, and only a Transformer in the folder itself, Pooling, any Dense"
                 " and Normalize are supported, in that order"
             )
-        config, *layers = (hub.fetch_inside(self._model, Path(self.model), path) for _, path in modules[1 : 2 + len(dense)])
+        config, *layers = (
+            hub.fetch_inside(self._model, Path(self.model), path) for _, path in modules[1 : 2 + len(dense)]
+        )
         settings = hub.read_json(config / "config.json")
         old = [mode for mode, name in zip(MODES, _OLD_MODE_NAMES, strict=True) if settings.get(f"pooling_mode_{name}")]
         modes = [stated] if isinstance(stated := settings.get("pooling_mode") or old or "mean", str) else stated
@@ -77,7 +82,9 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
         features = {config.get(name) or "sentence_embedding" for name in ("module_input_name", "module_output_name")}
         if activation not in _ACTIVATIONS or config.get("use_residual") or features != {"sentence_embedding"}:
             raise self._refusal(f"its module {folder.name} is more than a linear layer with a common activation")
-        tensors = {key: x.read().float().clone() for path in hub.weight_files(folder) for key, x in list_file(path).items()}
+        tensors = {
+            key: x.read().float().clone() for path in hub.weight_files(folder) for key, x in list_file(path).items()
+        }
         if "linear.weight" not in tensors:
             raise self._refusal(f"its module {folder.name} has no linear.weight")
         return Dense(tensors["linear.weight"], tensors.get("linear.bias"), _ACTIVATIONS[activation])

@@ -192,9 +192,7 @@ def test_switches_for_chunking_reuse_stats_and_the_tokenizer(checkpoint):
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["prompt_adapter_request", "disaggregated_params", "scheduling_params"]
-)
+@pytest.mark.parametrize("name", ["prompt_adapter_request", "disaggregated_params", "scheduling_params"])
 def test_unsupported_arguments_are_refused_by_name(llm, name):
     for method in (llm.generate, llm.generate_async):
         with pytest.raises(OptionError, match=name):

@@ -58,14 +58,17 @@ def test_it_starts_alone_and_imports_no_model(built):
         "llm = autodeploy.LLM.from_artifacts(sys.argv[1])\n"
         "assert 'transformers.modeling_utils' not in sys.modules\n"
         "params = autodeploy.SamplingParams(max_tokens=6, ignore_eos=True)\n"
-        f"print(json.dumps([llm.report.origin, llm.report.verified, llm.generate({CHAT}, params).outputs[0].token_ids]))"
+        f"tokens = llm.generate({CHAT}, params).outputs[0].token_ids\n"
+        "print(json.dumps([llm.report.origin, llm.report.verified, tokens]))"
     )
     printed = subprocess.run([sys.executable, "-c", script, built[0]], stdout=subprocess.PIPE, check=True).stdout
     assert json.loads(printed) == ["artifact", True, built[1][1].token_ids]
     assert {file.suffix for file in built[0].iterdir()} == {".json", ".safetensors"}
 
 
-def test_it_takes_other_kernels_sizes_modes_and_adapters(built, checkpoint, reference, tmp_path, monkeypatch, no_capture):
+def test_it_takes_other_kernels_sizes_modes_and_adapters(
+    built, checkpoint, reference, tmp_path, monkeypatch, no_capture
+):
     no_capture()
     with LLM(built[0]) as llm:
         assert answer(llm) == built[1]
@@ -184,7 +187,9 @@ def test_a_plan_may_only_compute(copy, op):
 def test_code_in_the_folder_is_not_run(copy, built):
     (copy / "own.py").write_text("raise SystemExit('It ran.')")
     edit(copy, "config.json", lambda config: config.update(auto_map={"AutoConfig": "own.Config"}))
-    edit(copy, "tokenizer_config.json", lambda config: config.update(auto_map={"AutoTokenizer": ["own.Own", "own.Own"]}))
+    edit(
+        copy, "tokenizer_config.json", lambda config: config.update(auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
+    )
     with LLM(copy, trust_remote_code=True, enable_lora=True) as llm:
         assert answer(llm)[0] == built[1][0]
 

@@ -59,7 +59,11 @@ def test_a_damaged_or_wrong_entry_is_built_again(start, caplog):
     def spoil():
         edit(entry.path, "blueprint.safetensors", lambda tensors: tensors["expected/served"].mul_(2))
 
-    for damage in (lambda: flip(entry.path / "weights-00000.safetensors"), (entry.path / "autodeploy.json").unlink, spoil):
+    for damage in (
+        lambda: flip(entry.path / "weights-00000.safetensors"),
+        (entry.path / "autodeploy.json").unlink,
+        spoil,
+    ):
         damage()
         assert start(quantize="int8") == ("capture", expected)
         assert start(quantize="int8") == ("cache", expected)
@@ -82,7 +86,9 @@ def test_the_least_recently_used_entries_go_and_the_command_clears_the_rest(tmp_
     cache, keys = Cache(str(tmp_path), 3500), [str(number) * 32 for number in range(5)]
 
     def add(key, size=1000):
-        cache.add(key, {"model": f"model {key[0]}"}, lambda draft: (draft / "data").write_bytes(bytes(size - 200)), size)
+        cache.add(
+            key, {"model": f"model {key[0]}"}, lambda draft: (draft / "data").write_bytes(bytes(size - 200)), size
+        )
 
     for age, key in enumerate(keys[:3]):
         add(key)
@@ -101,5 +107,8 @@ def test_the_least_recently_used_entries_go_and_the_command_clears_the_rest(tmp_
 
 def test_weights_that_transformers_rearranges_come_through_the_module(tmp_path):
     folder = tiny.save(tmp_path / "model", "mixtral", torch.bfloat16)
-    with LLM(folder, cache_dir=tmp_path, cache_max_gb=1) as first, LLM(folder, cache_dir=tmp_path, cache_max_gb=1) as second:
+    with (
+        LLM(folder, cache_dir=tmp_path, cache_max_gb=1) as first,
+        LLM(folder, cache_dir=tmp_path, cache_max_gb=1) as second,
+    ):
         assert (second.report.origin, answer(second)) == ("cache", answer(first))

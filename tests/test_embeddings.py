@@ -24,7 +24,9 @@ def test_a_decoder_embeds_between_its_generating_steps(llm, reference):
     prompts = tiny.prompts(1, 7, 150, 400)
     running = llm.generate_async(prompts[2], SamplingParams(max_tokens=40, logprobs=1, ignore_eos=True))
     states = [hidden_states(reference, prompt) for prompt in prompts]
-    torch.testing.assert_close(llm.embed(prompts), normalize(torch.stack([x.mean(0) for x in states])), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        llm.embed(prompts), normalize(torch.stack([x.mean(0) for x in states])), atol=1e-5, rtol=0
+    )
     last = llm.embed(prompts, pooling="lasttoken", normalize=False)
     torch.testing.assert_close(last, torch.stack([x[-1] for x in states]), atol=1e-4, rtol=0)
     assert llm.embed_async(prompts[2], pooling="lasttoken").result().cached_tokens == 128
@@ -114,7 +116,9 @@ def save_sentences(folder, family, modes, dense=False, **settings):
     ],
 )
 def test_checkpoints_of_sentence_transformers(tmp_path, family, modes, mode, ranks):
-    settings = {"prompts": {"query": "Find: ", "document": ""}, "default_prompt_name": "query"} if len(modes) > 1 else {}
+    settings = (
+        {"prompts": {"query": "Find: ", "document": ""}, "default_prompt_name": "query"} if len(modes) > 1 else {}
+    )
     folder, model = save_sentences(tmp_path, family, modes, dense=bool(settings), **settings)
     texts = [*TEXTS, "long " * 40]
     with LLM(folder, max_num_tokens=32, world_size=ranks) as llm:

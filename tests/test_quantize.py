@@ -50,7 +50,12 @@ def test_a_weight_that_no_scale_holds_is_an_error(value):
 
 @pytest.mark.parametrize(
     ("family", "fields", "kind", "ranks"),
-    [("llama", WIDE, "int8", 1), ("gpt2", {"hidden_size": 96, "max_position_embeddings": 100}, "int4", 1), ("mixtral", EXPERTS, "int4", 1), ("phi3", WIDE, "int4", 2)],
+    [
+        ("llama", WIDE, "int8", 1),
+        ("gpt2", {"hidden_size": 96, "max_position_embeddings": 100}, "int4", 1),
+        ("mixtral", EXPERTS, "int4", 1),
+        ("phi3", WIDE, "int4", 2),
+    ],
 )
 def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, kind, ranks):
     folder = tiny.save(tmp_path, family, **fields)
@@ -71,7 +76,9 @@ def test_the_report_gives_the_error_against_the_float_model(checkpoint, referenc
         with LLM(checkpoint, quantize=kind) as llm:
             (prompt,) = tiny.prompts(60)
             ours = tiny.generate(llm, prompt, max_tokens=1, return_context_logits=True).context_logits
-            errors[kind] = float((ours.log_softmax(-1) - tiny.logits_of(reference, prompt).log_softmax(-1)).abs().mean())
+            errors[kind] = float(
+                (ours.log_softmax(-1) - tiny.logits_of(reference, prompt).log_softmax(-1)).abs().mean()
+            )
             assert llm.report.quantization_error["mean_logprob_error"] == pytest.approx(errors[kind], rel=0.3)
             assert "kl_divergence" in str(llm.report)
     assert 4 * errors["int8"] < errors["int4"]

@@ -33,10 +33,15 @@ def assert_answers_as(served, model, module):
 
 def test_model_picks_the_adapter_on_every_route(served, checkpoint, reference, loras):
     client = served.openai
-    assert [(model.id, getattr(model, "parent", None)) for model in client.models.list()] == [("base", None), ("one", "base")]
+    assert [(model.id, getattr(model, "parent", None)) for model in client.models.list()] == [
+        ("base", None),
+        ("one", "base"),
+    ]
     assert_answers_as(served, "base", reference)
     assert_answers_as(served, "one", adapters.reference(checkpoint, loras[0]))
-    chats = [client.chat.completions.create(model=x, messages=CHAT, max_tokens=20, temperature=0) for x in ("one", "base")]
+    chats = [
+        client.chat.completions.create(model=x, messages=CHAT, max_tokens=20, temperature=0) for x in ("one", "base")
+    ]
     response = client.responses.create(model="one", input="Hello", max_output_tokens=20, temperature=0)
     assert (response.model, response.output_text) == ("one", chats[0].choices[0].message.content)
     assert response.output_text != chats[1].choices[0].message.content

@@ -14,7 +14,7 @@ import pytest
 import tiny
 import torch
 import zoo_models
-from ranks import plans_for_ranks, LIMITS, Captured, ThreadPeers, through_json, together
+from ranks import LIMITS, Captured, ThreadPeers, plans_for_ranks, through_json, together
 from safetensors import safe_open
 from stand_in import slow, some_gpu
 

@@ -80,7 +80,9 @@ class PyTorchProgram(Program):
         for by_slot, cuts in zip(self.adapters, self.adapted, strict=True):
             by_slot.pop(slot, None)
             if change := adapter.fitted(cuts):
-                by_slot[slot] = LowRank(*(x if x is None else x.to(self.device) for x in vars(change).values()))
+                by_slot[slot] = LowRank(
+                    **{name: x.to(self.device) for name, x in vars(change).items() if x is not None}
+                )
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
         def pages(heads: int, dim: int) -> Tensor:
@@ -93,7 +95,8 @@ class PyTorchProgram(Program):
             return list(torch.empty(shape, device=self.device)) if limits.cache_dtype == torch.int8 else []
 
         return [
-            PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim), *scales(s.heads)) for s in self.cache_specs
+            PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim), *scales(s.heads))
+            for s in self.cache_specs
         ]
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:

@@ -20,7 +20,9 @@ def run(args: argparse.Namespace) -> int:
         lora = options.lora_request(args, llm)
         for start in range(0, len(entries), _AT_ONCE):
             batch = entries[start : start + _AT_ONCE]
-            texts = [x["prompt"] if isinstance(x := entry.prompt, dict) and x.keys() == {"prompt"} else x for entry in batch]
+            texts = [
+                x["prompt"] if isinstance(x := entry.prompt, dict) and x.keys() == {"prompt"} else x for entry in batch
+            ]
             vectors = llm.embed(texts, lora_request=lora, return_errors=True, **settings)
             for entry, text, vector in zip(batch, texts, vectors, strict=True):
                 failures += (has_failed := isinstance(vector, RequestError))

@@ -46,7 +46,9 @@ class CacheSlot:
                 origins = folder.json(_ORIGINS)
                 if any(_stamp(path) != stamp for path, stamp in origins["code"].items()):
                     return None
-                places = {name: (Path(self._factory.model, file), key) for name, (file, key) in origins["places"].items()}
+                places = {
+                    name: (Path(self._factory.model, file), key) for name, (file, key) in origins["places"].items()
+                }
             (stored := StoredWeights(folder)).check()
             return Source(self._factory, None, Blueprint.read(folder), stored, places)
         except CheckpointError as error:

@@ -52,7 +52,9 @@ def deploy(
         if report.origin == "cache":
             is_gone = cache.discard(error)
             if team.size == 1:  # Followers cannot start over.
-                return deploy(args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, team)
+                return deploy(
+                    args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, team
+                )
         if args.mode == "graph" or (report.origin != "capture" and blueprint.graph):
             raise
         deployment, reason = None, error.reason
@@ -77,7 +79,7 @@ def _quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
         raise OptionError(f"{args.model!r} is already quantized ({method}), so leave quantize={args.quantize!r} unset.")
     if args.quantize == "gptq":
         raise OptionError(
-            f'quantize="gptq" needs a GPTQ checkpoint, and {args.model!r} holds floats. "int8" and "int4" quantize those.'
+            f'quantize="gptq" needs a GPTQ checkpoint, and {args.model!r} holds floats. Use "int8" or "int4".'
         )
     if factory.blueprint:
         raise OptionError(f"quantize cannot change the artifact {args.model!r}. Give it when you build one.")
@@ -101,7 +103,9 @@ def _deploy_module(
     if options := ", ".join(transformers_mode.unmet_options(args, target)):
         raise OptionError(f'{cause}mode="transformers" cannot honour {options}. Leave that unset.')
     if method := blueprint.quantization:
-        raise OptionError(f'{cause}mode="transformers" cannot run quantized weights ({method}). Use a float checkpoint.')
+        raise OptionError(
+            f'{cause}mode="transformers" cannot run quantized weights ({method}). Use a float checkpoint.'
+        )
     if reason:
         logger.warning("%r falls back to its own code, which is slower than graph mode: %s.", args.model, reason)
     blueprint.graph, source.rounding = None, target.weight_dtype

@@ -127,8 +127,8 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
     args = settled(args, report, seq_len, budget, bars_reuse)
     sizes = (num_pages, vocab_size, plan.output.width, axes, plan.window)
     hidden = plan.output if source.factory.pooling else plan.head and plan.head["x"]
-    embedding = {"hidden_size": hidden and hidden.width, "is_two_way": plan.is_two_way}
-    return Deployment(args, program, report, budget, *sizes, sight, tower, **embedding)
+    hidden_size = hidden.width if hidden else None
+    return Deployment(args, program, report, budget, *sizes, sight, tower, source, hidden_size, plan.is_two_way)
 
 
 @contextmanager

@@ -25,9 +25,7 @@ class Room:
     count_pages: Callable[[int], int]  # From free bytes.
 
 
-def fit(
-    asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint, free_bytes: int, spare: int
-) -> Room:
+def fit(asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint, free_bytes: int, spare: int) -> Room:
     """May lower the target's `max_batch_size`. A step has room for `spare` tokens beyond its budget."""
     state_bytes, table_bytes = max(plan.state_bytes for plan in plans), max(plan.table_bytes for plan in plans)
     token_bytes = max(cache_bytes_per_token(plan.caches, target.cache_dtype) for plan in plans)

@@ -29,9 +29,14 @@ class Proof:
         self._adapter = _trial_adapter(self._adaptable)
         self._runs = {_SERVED: partial(self._run, self._read_served)}
         if self._adaptable:
-            self._runs[f"adapted-{zlib.crc32(repr(list(self._adaptable)).encode())}"] = partial(self._run, self._read_adapted)
+            self._runs[f"adapted-{zlib.crc32(repr(list(self._adaptable)).encode())}"] = partial(
+                self._run, self._read_adapted
+            )
 
-        expected, is_narrower = self._graph.expected, source.rounding not in (None, torch.float32, source.blueprint.dtype)
+        expected, is_narrower = (
+            self._graph.expected,
+            source.rounding not in (None, torch.float32, source.blueprint.dtype),
+        )
         rounding = dtype_name(source.rounding) if source.rounding and is_narrower else None
         if rounding != self._graph.rounding:
             self._graph.rounding = rounding

@@ -31,12 +31,12 @@ class Request:
     salt: bytes
     streaming: bool
     send: Callable[[Update], None]
-    decoder: Decoder | None  # None where no text is needed.
-    end_ids: frozenset[int]
-    stop_ids: frozenset[int]
-    stop_words: dict[str, list[int]]  # Each stop string, with the tokens that spell it.
-    bad_words: list[list[int]]
-    bias: Tensor | None
+    decoder: Decoder | None = None  # None where no text is needed.
+    end_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()
+    stop_words: dict[str, list[int]] = field(default_factory=dict)  # Each with the tokens that spell it.
+    bad_words: list[list[int]] = field(default_factory=list)
+    bias: Tensor | None = None
     media: Media | None = None
     grammar: Grammar | None = None
     adapter: Adapter | None = None
@@ -111,8 +111,8 @@ class RequestBuilder:
             raise InvalidRequestError("The text is empty. It needs at least one token.")
         self._check_ids("The text", prompt, self.vocab_size)
         # Embeddings run in a pass of their own, so they must not find pages that the step's other pass has yet to fill.
-        salt, no_ids = b"\xfe" + (adapter.digest if adapter else b""), frozenset[int]()
-        request = Request(request_id, prompt, SamplingParams(), len(prompt) + 1, salt, False, send, None, no_ids, no_ids, {}, [], None)
+        salt = b"\xfe" + (adapter.digest if adapter else b"")
+        request = Request(request_id, prompt, SamplingParams(), len(prompt) + 1, salt, False, send)
         return replace(request, adapter=adapter, pool=pool, is_two_way=self.is_two_way)
 
     def _max_length(self, length: int, params: SamplingParams) -> int:

@@ -1,4 +1,4 @@
-"""A model as a deployment draws on it: its blueprint, its weights as they are served, and only if need be its module."""
+"""A model as a deployment draws on it: its blueprint, its weights as they are served, and if need be its module."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -47,7 +47,9 @@ class Source:
         model, info, firsts = self.model, self.info, dict[int, str]()
         names = {name: firsts.setdefault(id(x), name) for name, x in model.module.state_dict(keep_vars=True).items()}
         count = sum(weight.numel() for weight in model.module.parameters())
-        return Blueprint(model.dtype, count, info.position_axes, info.max_positions, bool(info.vision), names, quantization)
+        return Blueprint(
+            model.dtype, count, info.position_axes, info.max_positions, bool(info.vision), names, quantization
+        )
 
     @property
     def kinds(self) -> Mapping[str, str]:

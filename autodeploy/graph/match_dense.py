@@ -22,7 +22,9 @@ def match_embeddings(node: Node, context: Context) -> Node | None:
         if node.token_axis is None:
             return None
         # Learnt positions end with their table. BERT's token types are looked up by position, and do not.
-        if node.varies == Varies.WITH_POSITIONS and all(x.op != "aten.gather.default" for x in in_order(node["indices"])):
+        if node.varies == Varies.WITH_POSITIONS and all(
+            x.op != "aten.gather.default" for x in in_order(node["indices"])
+        ):
             plan, count = context.plan, node["weight"].shape[0]
             plan.max_positions = min(plan.max_positions or count, count)
         return in_place_of(node, "embedding", table=node["weight"], ids=to_rows(node["indices"]))

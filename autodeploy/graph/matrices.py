@@ -61,7 +61,10 @@ def adaptable(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> d
         else:
             ways[name].add(cut.transposed if cut and node.op in _ADAPTED else None)
     plain = {name: True in own for name, own in sorted(ways.items()) if len(own) == 1 and None not in own}
-    return {name: Matrix(shapes[name][flipped], shapes[name][not flipped], flipped, name in tables) for name, flipped in plain.items()}
+    return {
+        name: Matrix(shapes[name][flipped], shapes[name][not flipped], flipped, name in tables)
+        for name, flipped in plain.items()
+    }
 
 
 def attach_adapters(plan: Plan, names: Collection[str]) -> int:

@@ -87,7 +87,9 @@ def _along(cuts: list[Cut], dim: int) -> list[Cut] | None:
     if dim == len(first.index) - 2:
         return cuts
     for cut in cuts:
-        others_agree = all(a.equal(b) for axis, (a, b) in enumerate(zip(cut.index, first.index, strict=True)) if axis != dim)
+        others_agree = all(
+            a.equal(b) for axis, (a, b) in enumerate(zip(cut.index, first.index, strict=True)) if axis != dim
+        )
         if not others_agree or (cut.name, cut.transposed) != (first.name, first.transposed):
             return None
     entries = torch.cat([cut.index[dim] for cut in cuts])

@@ -56,7 +56,11 @@ def expert_linear(
     for expert in ids.unique().long().tolist():
         if 0 <= expert < count:
             chosen = ids == expert
-            own = weight.select(0, ids.new_tensor([expert]).long()).floats()[0] if isinstance(weight, Coded) else weight[expert]
+            own = (
+                weight.select(0, ids.new_tensor([expert]).long()).floats()[0]
+                if isinstance(weight, Coded)
+                else weight[expert]
+            )
             out[chosen] = function(inputs[chosen], own, None if bias is None else bias[expert], activation)
     return out.flatten(1)
 

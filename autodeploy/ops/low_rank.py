@@ -48,7 +48,10 @@ class Adapter:
         ups, gains = [], []
         for cut in cuts:
             rows, change = cut.index[0], self.changes.get(cut.name)
-            blocks = [self.changes[x].up[rows] if x == cut.name else torch.zeros(len(rows), len(self.changes[x].down)) for x in names]
+            blocks = [
+                self.changes[x].up[rows] if x == cut.name else torch.zeros(len(rows), len(self.changes[x].down))
+                for x in names
+            ]
             ups.append(torch.cat(blocks, dim=1))
             gains.append(torch.ones(len(rows)) if change is None or change.gains is None else change.gains[rows])
         has_gains = any(self.changes[name].gains is not None for name in names)

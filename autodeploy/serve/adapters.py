@@ -47,4 +47,6 @@ async def unload(request: Unloading, service: CurrentService) -> Response:
 
 def _check_allowed(service: Service) -> None:
     if not service.settings.allow_adapter_updates:
-        raise ApiError(403, "Clients may load and unload adapters only on a server started with --allow_adapter_updates.")
+        raise ApiError(
+            403, "Clients may load and unload adapters only on a server started with --allow_adapter_updates."
+        )

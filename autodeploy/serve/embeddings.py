@@ -50,7 +50,10 @@ async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Resp
         return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if is_text else vector.tolist()
 
     def answer() -> Response:
-        vectors, count = (encoded(result.embedding) for result in generation.results), generation.usage()["prompt_tokens"]
+        vectors, count = (
+            (encoded(result.embedding) for result in generation.results),
+            generation.usage()["prompt_tokens"],
+        )
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
         usage = {"prompt_tokens": count, "total_tokens": count}
         return JsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})

@@ -49,7 +49,8 @@ class Blueprint:
     graph: Graph | None = None  # None in transformers mode.
 
     def write(self, folder: Path) -> None:
-        facts, tensors = vars(self) | {"dtype": str(self.dtype).removeprefix("torch.")}, dict[str, Tensor]()
+        facts: dict[str, Any] = vars(self) | {"dtype": str(self.dtype).removeprefix("torch.")}
+        tensors: dict[str, Tensor] = {}
         if graph := self.graph:
             check_ops(graph.plan)
             steps = [[(s, span.start, span.stop) for s, span in step] for step in graph.probe.steps]
@@ -69,7 +70,9 @@ class Blueprint:
             if graph := facts["graph"]:
                 check_ops(graph["plan"])
                 steps = [[(s, range(start, stop)) for s, start, stop in step] for step in graph["probe"]["steps"]]
-                graph["probe"] = Probe(graph["probe"]["token_ids"], steps, facts["position_axes"], graph["plan"]["is_two_way"])
+                graph["probe"] = Probe(
+                    graph["probe"]["token_ids"], steps, facts["position_axes"], graph["plan"]["is_two_way"]
+                )
                 graph |= {"tensors": {}, "expected": {}}
                 for key, tensor in tensors.items():
                     group, _, name = key.partition("/")

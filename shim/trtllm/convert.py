@@ -20,7 +20,11 @@ _REQUEST_OPTIONS = ("streaming", "use_tqdm", "lora_request", "cache_salt", "retu
 
 def options(theirs: Mapping[str, Any]) -> dict[str, Any]:
     """Their commands pass None, and one rank, for what the user has not stated."""
-    ours = {name: value if name == "speculative_config" else _plain(value) for name, value in theirs.items() if value is not None}
+    ours = {
+        name: value if name == "speculative_config" else _plain(value)
+        for name, value in theirs.items()
+        if value is not None
+    }
     if ours.get("tensor_parallel_size") == 1:
         del ours["tensor_parallel_size"]
     if isinstance(ours.get("tokenizer"), upstream.load().tokenizer_class):

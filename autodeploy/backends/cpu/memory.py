@@ -69,8 +69,12 @@ def pack_coded(arena: Arena, blocks: Coded, panel_width: int, gated: bool) -> tu
     if blocks.kind == "int4":
         low, high = (codes + offset).view(torch.uint8).unflatten(-3, (-1, 2)).unbind(-3)
         codes = low | high << 4
-    scales = blocks.scales.half() if blocks.scales.half().float().equal(blocks.scales.float()) else blocks.scales.float()
-    heads = [by_group(x) for x in (scales, None if blocks.zeros is None else (blocks.zeros + offset).half()) if x is not None]
+    scales = (
+        blocks.scales.half() if blocks.scales.half().float().equal(blocks.scales.float()) else blocks.scales.float()
+    )
+    heads = [
+        by_group(x) for x in (scales, None if blocks.zeros is None else (blocks.zeros + offset).half()) if x is not None
+    ]
     parts = [x.flatten(blocks.codes.ndim).contiguous().view(torch.uint8) for x in (*heads, codes)]
     packed = arena.take((*parts[0].shape[:-1], sum(x.shape[-1] for x in parts)), torch.uint8)
     return torch.cat(parts, dim=-1, out=packed), scales.dtype

@@ -4,7 +4,6 @@ import ctypes
 import gc
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 

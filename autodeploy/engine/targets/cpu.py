@@ -1,11 +1,9 @@
 """Deploying on a CPU."""
 
 import logging
-from collections.abc import Callable
 
 import psutil
 import torch
-from torch import Tensor
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, Program
