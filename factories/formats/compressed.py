@@ -59,7 +59,8 @@ class _Scheme(BaseModel):
     def block(self, outputs: int, inputs: int) -> tuple[int, int]:
         """The outputs and inputs that share a scale."""
         blocks: dict[str, Any] = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": (1, self.group_size)}
-        height, width = (blocks | {"block": self.block_structure})[self.strategy]
+        blocks["block"] = self.block_structure
+        height, width = blocks[self.strategy]
         return min(height, outputs), min(width, inputs)
 
 
