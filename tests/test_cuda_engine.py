@@ -194,12 +194,20 @@ def started(deployment, prompts, params):
     return engine
 
 
-@pytest.mark.parametrize("model_type", ["llama", *SMALLEST, *map(slow, MECHANISMS)])
-def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(stand_in, saved, monkeypatch, model_type):
+COMPACT = {"quantize": "int4", "enable_lora": True, "kv_cache_config": {"dtype": "int8"}}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [*((x, {}) for x in ("llama", *SMALLEST)), *(slow(x, {}) for x in MECHANISMS), ("mixtral", COMPACT)],
+)
+def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
+    stand_in, saved, monkeypatch, model_type, options
+):
     """Tensors on the meta device have no values, so a read of one, or an op whose shape needs them, raises."""
     stand_in.device, recordings = torch.device("meta"), []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
-    deployment = deployed(saved(model_type), max_num_tokens=400)
+    deployment = deployed(saved(model_type), max_num_tokens=400, **options)
     graph = deployment.program.graphs[4]
 
     def recorded():

@@ -10,7 +10,7 @@ from stand_in import slow, some_gpu
 from test_cuda_engine import SMALL, count_replays, gpu  # noqa: F401
 from test_cuda_kernels import DTYPES, SLOW_IN_16_BITS, on_gpu
 
-from autodeploy import LLM
+from autodeploy import LLM, LoRARequest, SamplingParams
 from autodeploy.backends.cuda import coded, rope
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.coded import Coded
@@ -166,3 +166,24 @@ def test_quantized_checkpoints_follow_transformers(gpu, monkeypatch, name, backe
     assert llm.report.memory["weights"] < sum(x.nbytes for x in module.parameters()) / 2
     for result in results:
         tiny.assert_follows(module, result, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [slow({}), slow({"quantize": "int4", "kv_cache_config": {"dtype": "int8"}})], ids=len
+)
+def test_adapters_share_a_batch_and_a_graph_as_on_the_cpu(gpu, monkeypatch, checkpoint, tmp_path, options):
+    adapters = pytest.importorskip("adapters", reason="It needs PEFT.")
+    kinds = [{"use_dora": True}, {"r": 20, "target_modules": ["v_proj", "lm_head"]}]
+    folders = [adapters.save(tmp_path / str(n), checkpoint, n, **kind) for n, kind in enumerate(kinds)]
+    requests = [None, *(LoRARequest(x.name, n, x) for n, x in enumerate(folders))]
+    replays, logits = count_replays(monkeypatch, gpu), []
+    for device in (SMALL, {"compile_backend": "torch-simple"}):
+        scripts = [tiny.script([5, 6]) for _ in requests]
+        params = [SamplingParams(max_tokens=2, return_generation_logits=True, logits_processor=x) for x in scripts]
+        with LLM(checkpoint, enable_lora=True, **device | options) as llm:
+            results = llm.generate(tiny.prompts(6) * 3, params, use_tqdm=False, lora_request=requests)
+        logits.append(torch.stack([x.outputs[0].generation_logits for x in results]))
+    assert replays[-1] == 4
+    assert logits[0].isfinite().all()
+    assert not logits[0][0].allclose(logits[0][1], atol=0.2)
+    torch.testing.assert_close(*logits, atol=4 * torch.finfo(torch.bfloat16).eps if options else 1e-3, rtol=0)

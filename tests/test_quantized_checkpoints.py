@@ -185,8 +185,8 @@ def heavy(*values):
     return pytest.param(*values, marks=pytest.mark.heavy)
 
 
-def assert_follows(name, tolerance=1e-3, **options):
-    with LLM(FOLDER / name, skip_tokenizer_init=True, dtype="float32", mode="graph", **options) as llm:
+def assert_follows(name, tolerance=1e-3, dtype="float32", **options):
+    with LLM(FOLDER / name, skip_tokenizer_init=True, dtype=dtype, mode="graph", **options) as llm:
         results = tiny.generate(llm, PROMPTS, max_tokens=4, logprobs=5)
     for result in results:
         tiny.assert_follows(dequantized(FOLDER / name), result, tolerance, same_tokens=tolerance <= 1e-3)
@@ -202,23 +202,27 @@ TEXT = [name if name in OFTEN else heavy(name) for name in CHECKPOINTS if name !
 
 
 @pytest.mark.parametrize("name", TEXT)
-def test_logprobs_are_those_of_transformers_on_the_dequantized_weights(name):
-    assert assert_follows(name, compile_backend="torch-simple").verified
-
-
-@pytest.mark.parametrize("name", TEXT)
-def test_the_c_kernels_stay_near_them_and_keep_the_weights_compact(name):
-    """Integer products round the activations to 8 bits, which is as many as bfloat16 has."""
-    report = assert_follows(name, 1e-3 if "fp8" in name else 16 * torch.finfo(torch.bfloat16).eps)
-    assert report.kernels != "pytorch"
+def test_logprobs_are_those_of_transformers_on_the_dequantized_weights_which_stay_compact(name):
+    report = assert_follows(name)
     assert report.memory["weights"] < bytes_in_floats(name) / 2 or name == "gptq-experts-desc-act"
+
+
+@pytest.mark.parametrize("name", ["awq", *map(heavy, ["gptq-8-rows-asymmetric", "ct-actorder"])])
+def test_integer_products_stay_near_them(name):
+    """They round their inputs to 8 bits, which is as many as bfloat16 has."""
+    assert_follows(name, 16 * torch.finfo(torch.bfloat16).eps, dtype="auto")
+
+
+@pytest.mark.parametrize("name", ["ct-experts", heavy("gptq-gpt2")])
+def test_in_plain_pytorch(name):
+    assert assert_follows(name, compile_backend="torch-simple").kernels == "pytorch"
 
 
 @pytest.mark.parametrize(
     "name", ["gptq-4-desc-act-asymmetric", *map(heavy, ["gptq-gpt2", "ct-experts", "ct-fp8-block"])]
 )
 def test_two_ranks(name):
-    report = assert_follows(name, compile_backend="torch-simple", world_size=2)
+    report = assert_follows(name, world_size=2)
     assert max(rank.weight_bytes for rank in report.ranks) < bytes_in_floats(name) / 3
 
 
