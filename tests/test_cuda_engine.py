@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves
 from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParams
 from autodeploy.backends.cuda import dense
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.engine import targets
+from autodeploy.engine import source, targets
 from autodeploy.engine.deploy import deploy
 from autodeploy.engine.loop import Engine
+from autodeploy.engine.proof import Proof
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.engine.team import Team
-from autodeploy.graph import verify
+from autodeploy.quantize import quantized
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
 PROMPTS = tiny.prompts(1, 37, 9)
@@ -62,7 +63,7 @@ def stand_in(monkeypatch):
     gpu = StandInGpu()
     gpu.launches = []
     monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
-    monkeypatch.setattr(verify, "verify", lambda *_, **__: 0.0)
+    monkeypatch.setattr(Proof, "verify", lambda *_: 0.0)
     monkeypatch.setattr(type(dense._norm_kernel), "run", lambda k, *a, **kw: gpu.launches.append((k, shapes(a), kw)))
     return gpu
 
@@ -207,6 +208,8 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     """Tensors on the meta device have no values, so a read of one, or an op whose shape needs them, raises."""
     stand_in.device, recordings = torch.device("meta"), []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
+    monkeypatch.setattr(source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
+    monkeypatch.setattr(Proof, "quantization_error", lambda *_: {})
     deployment = deployed(saved(model_type), max_num_tokens=400, **options)
     graph = deployment.program.graphs[4]
 

@@ -20,6 +20,7 @@ from autodeploy.plan import rows
 from autodeploy.step import StepInput
 
 # ruff: noqa: F811
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 RAGGED = LAYOUTS["int4, zeros, ragged"]
 
 
