@@ -8,6 +8,8 @@ import pytest
 import tiny
 import torch
 import zoo_models
+from autodeploy.engine.proof import Proof
+from autodeploy.quantize import quantized
 from stand_in import HAS_GPU, StandInGpu, slow, some_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,10 +20,8 @@ from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.engine import source, targets
 from autodeploy.engine.deploy import deploy
 from autodeploy.engine.loop import Engine
-from autodeploy.engine.proof import Proof
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.engine.team import Team
-from autodeploy.quantize import quantized
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
 PROMPTS = tiny.prompts(1, 37, 9)
@@ -318,6 +318,7 @@ def test_shutdown_gives_the_memory_back(gpu, checkpoint, monkeypatch):
 def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand_in, checkpoint, monkeypatch, caplog):
     args = LlmArgs(model=checkpoint, device="auto", attn_backend="flashinfer")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with caplog.at_level(logging.INFO, "autodeploy"):
         target = targets.choose_target(args, torch.bfloat16, {}, Team.alone(args).places[0])
     assert (target.name, target.cache_dtype, target.args.max_batch_size) == ("cuda", torch.bfloat16, 256)
