@@ -8,8 +8,6 @@ import pytest
 import tiny
 import torch
 import zoo_models
-from autodeploy.engine.proof import Proof
-from autodeploy.quantize import quantized
 from stand_in import HAS_GPU, StandInGpu, slow, some_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,8 +18,10 @@ from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.engine import source, targets
 from autodeploy.engine.deploy import deploy
 from autodeploy.engine.loop import Engine
+from autodeploy.engine.proof import Proof
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.engine.team import Team
+from autodeploy.quantize import quantized
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
 PROMPTS = tiny.prompts(1, 37, 9)
