@@ -143,9 +143,10 @@ class AutoModelForCausalLMFactory(ModelFactory):
             dtype = self.config.dtype or torch.float32
             return OpenModel(module, random_weights(module, dtype), dtype)
         checkpoint = self.open_checkpoint(module, warns=is_first)
-        return OpenModel(
-            module, checkpoint.read, checkpoint.dtype, checkpoint.read, checkpoint.kinds, checkpoint.read_coded
-        )
+        read = checkpoint.read
+        model = OpenModel(module, read, checkpoint.dtype, read, checkpoint.kinds, checkpoint.read_coded)
+        model.places = checkpoint.places
+        return model
 
     def open_checkpoint(self, module: nn.Module, warns: bool) -> Checkpoint:
         layout = format_of(self.get_quant_config(), self._model)

@@ -46,6 +46,7 @@ class Checkpoint:
         self._check_complete()
         entries = {name: self._entries[name] for name in self._expected}
         self._quantized = {name: entry.quantized for name, entry in entries.items() if entry.quantized}
+        self.places = {name: entry.place for name, entry in entries.items() if entry.place}
         self.kinds = {name: quantized.kind for name, quantized in self._quantized.items()}
         # These are made from quantized tensors, in a way that only floats can follow.
         self.widened = [name for name, entry in entries.items() if entry.was_quantized and not entry.quantized]

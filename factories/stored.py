@@ -14,6 +14,7 @@ from torch import Tensor
 from autodeploy.coded import Coded, Kind
 from autodeploy.factories.base import Part
 from autodeploy.factories.hub import damaged
+from autodeploy.store.weights import read_tensor
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _DTYPES = dict(zip(("F64", "F32", "F16", "BF16"), FLOATS, strict=True))
@@ -36,6 +37,7 @@ class Stored:
     read_part: Callable[[Part], Tensor] | None = None
     quantized: Quantized | None = None  # `read` then gives floats.
     was_quantized: bool = False  # It, or a tensor that it is made from.
+    place: tuple[Path, str] | None = None  # The safetensors file and the key, if `read` only reads.
 
     @classmethod
     def of(cls, quantized: Quantized, *shape: int) -> "Stored":
@@ -44,27 +46,18 @@ class Stored:
     def transposed(self) -> "Stored":
         """For a module whose weight is [..., inputs, outputs]."""
         shape = self.shape and torch.Size([*self.shape[:-2], self.shape[-1], self.shape[-2]])
-        result = replace(self, read=lambda: self.read().mT, shape=shape, read_part=None)
+        result = replace(self, read=lambda: self.read().mT, shape=shape, read_part=None, place=None)
         if own := self.quantized:
             result.quantized = replace(own, read=lambda: replace(own.read(), transposed=True))
         return result
 
 
-def _read_safetensor(path: Path, key: str, part: Part | None = None) -> Tensor:
-    # Opened anew each time: pages of a file that stayed mapped would count as this process's memory.
-    with safe_open(path, "pt") as file:
-        if part is None:
-            return file.get_tensor(key)
-        dim, start, stop = part
-        return file.get_slice(key)[(*[slice(None)] * dim, slice(start, stop))]
-
-
 def _list_safetensor(path: Path, file: Any, key: str) -> Stored:
-    header, read = file.get_slice(key), partial(_read_safetensor, path, key)
+    header, read = file.get_slice(key), partial(read_tensor, path, key)
     shape, dtype = torch.Size(header.get_shape()), _DTYPES.get(header.get_dtype())
     if dtype and shape.numel() <= 2:  # A quantized checkpoint has thousands of these, and opening a file is slow.
-        return Stored(file.get_tensor(key).clone().clone, shape, dtype)
-    return Stored(read, shape, dtype, read)
+        return Stored(file.get_tensor(key).clone().clone, shape, dtype, place=(path, key))
+    return Stored(read, shape, dtype, read, place=(path, key))
 
 
 def list_file(path: Path) -> dict[str, Stored]:

@@ -9,6 +9,7 @@ import tiny
 import torch
 import zoo_models
 from stand_in import HAS_GPU, StandInGpu, slow, some_gpu
+from test_embeddings import save_sentences
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -154,6 +155,14 @@ def test_the_other_back_ends_give_the_same_tokens(gpu, checkpoint, reference, mo
     assert bool(replays) == has_graphs
     assert bool(compiled) == (options.get("compile_backend") in ("torch-opt", "torch-compile"))
     assert ("paged_attention" in llm.report.pytorch_ops) == ("attn_backend" in options)
+
+
+def test_embeddings_give_what_they_give_on_the_cpu(gpu, checkpoint, tmp_path):
+    encoder, _ = save_sentences(tmp_path, "bert", ["mean"])
+    for model in (checkpoint, encoder):
+        with LLM(model, **SMALL) as llm, LLM(model) as on_cpu:
+            assert (llm.report.backend, on_cpu.report.backend) == ("cuda", "cpu")
+            torch.testing.assert_close(llm.embed(PROMPTS), on_cpu.embed(PROMPTS), atol=1e-4, rtol=0)
 
 
 def test_sampling_options_give_what_they_give_on_the_cpu(gpu, checkpoint):

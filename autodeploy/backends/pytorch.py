@@ -55,6 +55,7 @@ class PyTorchProgram(Program):
         self.precision = coarsest(limits.cache_dtype) if plan.caches else torch.float32
         self.steps, self.cache_specs = plan.steps(), plan.caches
         self.ended, self.head = last_uses(self.steps), plan.head
+        self._as_planned = self.steps, self.ended  # A subclass may compile the head into a larger piece.
         uses = [(step, x) for step in self.steps for x in step.inputs if x.is_constant]
         in_floats = {x for step, x in uses if x is not matrix_of(step)}
         self.constants: dict[Node, Any] = {}
@@ -109,7 +110,8 @@ class PyTorchProgram(Program):
         if not len(batch.logit_rows):  # Some ops cannot take an empty tensor, so the first row goes on.
             batch = replace(batch, logit_rows=batch.query_starts[:1])
         values: dict[Node, Any] = dict(self.constants)
-        for node in self.steps:
+        steps, last_used = self._as_planned if to_hidden else (self.steps, self.ended)
+        for node in steps:
             if to_hidden and node is self.head:
                 return values[node["x"]]
             if node.op in INPUTS:
@@ -118,7 +120,7 @@ class PyTorchProgram(Program):
                 values[node] = run_op(node, args := map_nodes(node.args, values.__getitem__))
                 if self.watcher:
                     self.watcher(node, args.__getitem__)
-            for ended in self.ended.get(node, ()):
+            for ended in last_used.get(node, ()):
                 del values[ended]
         return values[self.steps[-1]]
 

@@ -84,6 +84,7 @@ class Proof:
         return {
             "kl_divergence": max(0, float((theirs.exp() * (theirs - ours)).sum(-1).mean())),
             "mean_logprob_error": float((ours - theirs).abs().mean()),
+            "max_logprob_error": float((ours - theirs).abs().max()),
             "same_top_token": float((ours.argmax(-1) == theirs.argmax(-1)).float().mean()),
         }
 

@@ -129,6 +129,8 @@ class CudaProgram(PyTorchProgram):
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         with self.gpu.active():
+            if step.wants_hidden:
+                return self.run(self.staging.batch(step), self.run_op, to_hidden=True)[: len(step.logit_rows)].float()
             if sampled is not None:
                 self.sampled[: len(sampled)] = sampled
             if (size := self._graph_size(step)) and self.watcher:
