@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -59,6 +60,7 @@ def _gpu_numbers(value: Any) -> Any:
 
 
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype_name)]
+Share = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda share: share or None)]  # AutoDeploy's 0 sets none.
 AttentionBackend = Annotated[
     Literal["auto", "triton", "torch", "flashinfer", "trtllm"],
     BeforeValidator(lambda name: str(name).lower().removesuffix("_paged")),
@@ -68,7 +70,7 @@ AttentionBackend = Annotated[
 class KvCacheConfig(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None  # 0.9 on a GPU, 0.5 on a CPU.
+    free_gpu_memory_fraction: Share | None = None  # 0.9 on a GPU, 0.5 on a CPU.
     max_tokens: PositiveInt | None = None
     tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
@@ -127,13 +129,26 @@ def merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]
     return result
 
 
+def respelt(source: Mapping[str, Any]) -> dict[str, Any]:
+    """One source of options, ready to be merged with others."""
+    options = foreign_options.respelt(source)
+    if isinstance(options.get("model_kwargs"), Mapping):
+        options["model_kwargs"] = model_kwargs = dict(options["model_kwargs"])
+        for key in model_kwargs.keys() & {"dtype", "torch_dtype"}:
+            name, stated = _dtype_name(model_kwargs.pop(key)), _dtype_name(options.get("dtype", "auto"))
+            if name not in ("auto", *_DTYPE_ALIASES.values()) or stated not in ("auto", name):
+                raise OptionError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype.")
+            options["dtype"] = name
+    return options
+
+
 class _YamlFiles(InitSettingsSource):
     """The files that keywords or the environment name."""
 
     def __call__(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
         for path in _as_list(self.current_state.get("yaml_default")) + _as_list(self.current_state.get("yaml_extra")):
-            options = merged(options, read_yaml(path))
+            options = merged(options, respelt(read_yaml(path)))
             if named := options.keys() & {"yaml_default", "yaml_extra"}:
                 raise OptionError(f"{str(path)!r} sets {named.pop()}, but one file cannot include another. List both.")
         for name in _overridden(options, self.current_state):
@@ -230,7 +245,7 @@ class LlmArgs(BaseSettings):
         if isinstance(options.get("kv_cache_config"), KvCacheConfig):  # So that it merges by key with a file's.
             options["kv_cache_config"] = options["kv_cache_config"].model_dump(exclude_unset=True)
         try:
-            super().__init__(**options)
+            super().__init__(**respelt(options))
         except ValidationError as error:
             raise OptionError(" ".join(map(_explain, error.errors()))) from None
         except SettingsError as error:
@@ -238,7 +253,7 @@ class LlmArgs(BaseSettings):
 
     @classmethod
     def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> tuple[Any, ...]:  # type: ignore[override]
-        return sources["init_settings"], sources["env_settings"], _YamlFiles(settings_cls, {})
+        return sources["init_settings"], lambda: respelt(sources["env_settings"]()), _YamlFiles(settings_cls, {})
 
     @model_validator(mode="before")
     @classmethod
@@ -260,20 +275,8 @@ class LlmArgs(BaseSettings):
         return value
 
     @model_validator(mode="after")
-    def _take_dtype_from_model_kwargs(self) -> Self:
-        for key in self.model_kwargs.keys() & {"dtype", "torch_dtype"}:
-            name = _dtype_name(self.model_kwargs.pop(key))
-            if name not in ("auto", *_DTYPE_ALIASES.values()) or self.dtype not in ("auto", name):
-                raise ValueError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype")
-            self.dtype = name  # type: ignore[assignment]
-        return self
-
-    @model_validator(mode="after")
     def _check_ranks(self) -> Self:
-        if self.model_fields_set & {"world_size", "tensor_parallel_size"}:
-            if len(sizes := {self.world_size, self.tensor_parallel_size} - {1}) > 1:
-                raise ValueError("world_size and tensor_parallel_size mean the same, and differ. Give one of them")
-            self.world_size = max(sizes, default=1)
+        if "world_size" in self.model_fields_set:
             self.tensor_parallel_size = self.world_size or 1
         if not self.world_size and self.runtime != "demollm":
             raise ValueError("world_size=0 is for DemoLLM. With world_size=1 the model runs in this process too")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from autodeploy import transforms
+from autodeploy.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +56,27 @@ _CACHE_ABSENT: dict[str, tuple[Any, ...]] = {
 }
 
 
+def respelt(source: Mapping[str, Any]) -> dict[str, Any]:
+    """With one name for each option, so that a source beats a weaker one whichever names the two have used."""
+    options = dict(source)
+    if "tensor_parallel_size" in options:
+        sizes = [options.pop("tensor_parallel_size"), options.get("world_size", 1)]
+        stated = {str(size): size for size in sizes if str(size) != "1"}  # A variable's value is still text.
+        if len(stated) > 1:
+            raise OptionError("world_size and tensor_parallel_size mean the same, and differ. Give one of them.")
+        options["world_size"] = next(iter(stated.values()), 1)
+    if options.get("load_format") in ("dummy", "DUMMY"):
+        options |= {"load_format": None, "skip_loading_weights": True}
+    older = {new: value for old, new in _CACHE_SPELLINGS.items() if (value := options.pop(old, None)) is not None}
+    if older and isinstance(cache := options.get("kv_cache_config") or {}, Mapping):
+        if clash := [name for name in older if cache.get(name, older[name]) != older[name]]:
+            raise OptionError(f"kv_cache_config.{clash[0]} is also set, differently, under its older name.")
+        options["kv_cache_config"] = {**cache, **older}
+    return options
+
+
 def translated(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Names that are unknown to both engines stay, for `LlmArgs` to refuse."""
+    """Takes `respelt` options. Names that are unknown to both engines stay, for `LlmArgs` to refuse."""
     options, hints = dict(stated), list[str]()
     if isinstance(wanted := options.get("transforms") or {}, Mapping):
         meaning = transforms.interpret(wanted)
@@ -68,14 +88,8 @@ def translated(stated: Mapping[str, Any]) -> dict[str, Any]:
     options = meaning.options | options  # As in TensorRT-LLM, an option beats the setting of a transform.
     if options.pop("allow_request_chat_template", None):
         raise ValueError("allow_request_chat_template is no option of LLM. Give it to the server as a flag")
-    if options.get("load_format") in ("dummy", "DUMMY"):
-        options |= {"load_format": None, "skip_loading_weights": True}
-
-    older = {new: value for old, new in _CACHE_SPELLINGS.items() if (value := options.pop(old, None))}
     if isinstance(cache := options.get("kv_cache_config") or {}, Mapping):
-        if clash := [name for name in older if cache.get(name, older[name]) != older[name]]:
-            raise ValueError(f"kv_cache_config.{clash[0]} is also set, differently, under its older name")
-        cache = {**({"free_gpu_memory_fraction": fraction} if fraction else {}), **cache, **older}
+        cache = {**({"free_gpu_memory_fraction": fraction} if fraction else {}), **cache}
         options["kv_cache_config"] = _sifted(cache, "kv_cache_config.", _CACHE_HINTS, _CACHE_ABSENT, hints)
     options = _sifted(options, "", _HINTS, _ABSENT, hints)
     if hints:

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
 
 from autodeploy import LLM, LlmArgs, SamplingParams
-from autodeploy.args import merged, read_yaml
+from autodeploy.args import merged, read_yaml, respelt
 from autodeploy.cli.bench import seconds
 from autodeploy.errors import AutoDeployError, OptionError, suggestion
 
@@ -97,6 +97,8 @@ def configure(words: list[str]) -> Experiment:
     for layer in [*map(read_yaml, paths), given]:
         if "yaml_extra" in layer:
             raise OptionError("One file cannot include another. List both after --yaml-extra.")
+        if isinstance(layer.get("args"), dict):
+            layer["args"] = respelt(layer["args"])
         options = merged(merged(options, layer), {"args": {"model": layer["model"]}} if "model" in layer else {})
     try:
         config = Experiment(**options, yaml_extra=paths)

@@ -35,6 +35,13 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
     assert (args.model, args.max_batch_size) == ("é", 5)
 
 
+def test_a_variable_keeps_its_place_under_another_name(tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_text("world_size: 4")
+    monkeypatch.setenv("AD_TENSOR_PARALLEL_SIZE", "2")
+    assert LlmArgs(model="m", yaml_extra=tmp_path / "a.yaml").world_size == 2
+    assert LlmArgs(model="m", world_size=1).tensor_parallel_size == 1
+
+
 def test_other_spellings():
     args = LlmArgs(
         model="m",

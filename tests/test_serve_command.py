@@ -75,6 +75,9 @@ def test_a_command_of_trtllm_serve(configured, dash, caplog, tmp_path):
         "allowed_image_folder": tmp_path,
         "tp_size": 2,
         "pp_size": 1,
+        "cluster_size": 1,
+        "generation_config": "trtllm",
+        "agent_percentage": 0.0,
         "ep_size": 2,
         "max_beam_width": 1,
         "max_seq_len": 99,
@@ -111,12 +114,37 @@ def test_set_beats_flags_which_beat_the_file(configured, caplog, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("file", "flags", "meaning"),
+    [
+        ("world_size: 2", "--tp_size 1", "--world_size 1"),
+        ("world_size: 2", "--tp_size 4", "--world_size 4"),
+        ("tensor_parallel_size: 2", "--world_size 1", "--world_size 1"),
+        ("{}", "--tp_size 2 --set world_size=1", "--world_size 1"),
+        ("free_mem_ratio: 0.8", "--free_gpu_memory_fraction 0.5", "--free_gpu_memory_fraction 0.5"),
+        ("{}", "--free_gpu_memory_fraction 0.8 --set free_mem_ratio=0.5", "--free_gpu_memory_fraction 0.5"),
+        ("kv_cache_dtype: auto", "--kv_cache_dtype float16", "--kv_cache_dtype float16"),
+        ("model_kwargs: {torch_dtype: bfloat16}", "--dtype float16", "--dtype float16"),
+        ("load_format: dummy", "--set skip_loading_weights=false", ""),
+        ("kv_cache_config: {free_gpu_memory_fraction: 0.0}", "", ""),
+    ],
+)
+def test_the_stronger_source_wins_under_any_name(configured, tmp_path, file, flags, meaning):
+    (tmp_path / "a.yaml").write_text(file)
+    args = configured("--config", tmp_path / "a.yaml", *flags.split())[1]
+    assert args.model_dump() == configured(*meaning.split())[1].model_dump()
+
+
+@pytest.mark.parametrize(
     ("words", "reason"),
     [
         (["--grpc"], "does not support --grpc"),
         (["--otlp-traces-endpoint", "x"], "--otlp_traces_endpoint"),
         (["--backend", "pytorch"], "backend='pytorch'"),
         (["--pp_size", 2], "pipeline_parallel_size"),
+        (["--cluster_size", 2], "moe_cluster_parallel_size is not supported"),
+        (["--generation_config", "auto"], "generation_config is not supported"),
+        (["--tool_parser", "hermez"], "tool_parser='hermez'"),
+        (["--reasoning_parser", "qwen"], "reasoning_parser='qwen'"),
         (["--kv_cache_dtype", "nvfp4"], "kv_cache_config.dtype='nvfp4'"),
         (["--lora", "a=x/y", "--lora", "a=x/z"], "one name twice"),
         (["--set", "max_seq_len"], "needs a value"),

@@ -12,10 +12,11 @@ from typing import Any
 import yaml
 
 import autodeploy
-from autodeploy.args import LlmArgs, merged, stated_options
+from autodeploy.args import LlmArgs, merged, respelt, stated_options
 from autodeploy.cli import options, serve_flags
 from autodeploy.cli.text_file import read_text
 from autodeploy.errors import OptionError, describe
+from autodeploy.serve.parsing.forms import call_form, reasoning_form
 from autodeploy.serve.settings import ServerSettings
 from autodeploy.shim.trtllm import launch
 from autodeploy.shim.trtllm.hooks import PLUGIN_FOLDER
@@ -52,13 +53,13 @@ def _as_flags(names: dict[str, Any]) -> str:
 
 def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
     """Only what was stated: a default would hide a file's value, or a launcher's number of ranks."""
-    stated = options.engine_options(args) | options.given(args, serve_flags.ENGINE)
+    stated = respelt(options.engine_options(args) | options.given(args, serve_flags.ENGINE))
     if cache := options.given(args, serve_flags.KV_CACHE):
         stated = merged(stated, {"kv_cache_config": cache})
     if args.allow_adapter_updates:
         stated["enable_lora"] = True
     for assignment in args.set or ():
-        stated = merged(stated, _as_options(assignment))
+        stated = merged(stated, respelt(_as_options(assignment)))
     return stated
 
 
@@ -88,6 +89,8 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
     if "chat_template" in settings:
         settings["chat_template"] = _template_text(settings["chat_template"])
     settings |= {name: None for name in ("tool_parser", "reasoning_parser") if settings.get(name) == "auto"}
+    call_form("", settings.get("tool_parser"))  # These refuse an unknown name.
+    reasoning_form("", settings.get("reasoning_parser"))
     return ServerSettings(**settings)
 
 

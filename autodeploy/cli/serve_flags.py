@@ -81,6 +81,9 @@ ENGINE: Flags = {
     "pipeline_parallel_size": {"also": ["pp_size"], "type": int, "help": argparse.SUPPRESS},
     "context_parallel_size": {"also": ["cp_size"], "type": int, "help": argparse.SUPPRESS},
     "moe_expert_parallel_size": {"also": ["ep_size"], "type": int, "help": argparse.SUPPRESS},
+    "moe_cluster_parallel_size": {"also": ["cluster_size"], "type": int, "help": argparse.SUPPRESS},
+    "generation_config": {"help": argparse.SUPPRESS},
+    "agent_percentage": {"type": float, "help": argparse.SUPPRESS},
     "max_beam_width": {"type": int, "help": argparse.SUPPRESS},
     "enable_chunked_prefill": {**SWITCH, "help": "which is on unless a file turns it off"},
 }
@@ -130,14 +133,11 @@ HINTS: Flags = {
     ),
 }
 REFUSED: Flags = {
-    "moe_cluster_parallel_size": _VALUE | {"also": ["cluster_size"]},
     **dict.fromkeys(
         [
-            "agent_percentage",
             "agent_types",
             "custom_tokenizer",
             "disagg_cluster_uri",
-            "generation_config",
             "grpc_protocol",
             "media_io_kwargs",
             "metadata_server_config_file",
