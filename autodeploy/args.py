@@ -217,6 +217,7 @@ class LlmArgs(BaseSettings):
     max_batch_size: PositiveInt | None = None
     max_num_tokens: PositiveInt | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    spare_blocks_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool | None = None
     stream_interval: PositiveInt = 1
@@ -287,6 +288,12 @@ class LlmArgs(BaseSettings):
                 raise ValueError(f"devices={self.devices} must name a GPU of its own for each rank of a host")
             if self.device not in ("auto", "cuda"):
                 raise ValueError(f"devices names GPUs, and device is {self.device!r}. Give only one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _check_spare_blocks(self) -> Self:
+        if self.spare_blocks_ratio and self.runtime == "demollm":
+            raise ValueError("spare_blocks_ratio is for the scheduler, and DemoLLM has none. Leave it unset, or use LLM")
         return self
 
     @model_validator(mode="after")

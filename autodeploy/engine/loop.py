@@ -36,6 +36,7 @@ class Engine:
             reuse=args.kv_cache_config.enable_block_reuse,
             chunked=args.enable_chunked_prefill,
             window=deployment.window,
+            spare_ratio=args.spare_blocks_ratio,
         )
         self.sampler = Sampler(self.program)
         self.speculator = Speculator(deployment) if args.speculative_config else None

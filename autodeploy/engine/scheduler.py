@@ -88,10 +88,14 @@ class Scheduler(Generic[S]):
         reuse: bool = True,
         chunked: bool = True,
         window: int | None = None,
+        spare_ratio: float = 0.0,
     ) -> None:
-        """With `window`, no layer looks at more than that many tokens, so the pages before them are given back."""
+        """With `window`, no layer looks at more than that many tokens, so the pages before them are given back.
+
+        `spare_ratio` of the pages are kept for the running sequences to grow into.
+        """
         self.pool, self.page_size, self.budget, self.reuse, self.chunked = pool, page_size, budget, reuse, chunked
-        self.window = window
+        self.window, self.num_spare = window, round(spare_ratio * pool.num_pages)
         self._free_slots = list(reversed(range(budget.sequences)))  # The last to be freed is used first.
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}
@@ -193,7 +197,8 @@ class Scheduler(Generic[S]):
         num_cached = len(shared) * self.page_size
         if not self.chunked and tokens < sequence.num_tokens - num_cached <= self.budget.tokens:
             return None
-        if (pages := self.pool.take(shared, self._pages_for(sequence.num_tokens) - len(shared))) is None:
+        missing = self._pages_for(sequence.num_tokens) - len(shared)
+        if self._needs_spare_pages(shared, missing) or (pages := self.pool.take(shared, missing)) is None:
             return None
         sequence.pages, sequence.num_computed, sequence.num_published = pages, num_cached, len(shared)
         if sequence.num_cached is None:
@@ -203,6 +208,15 @@ class Scheduler(Generic[S]):
         self.num_missed_pages += len(pages) - len(shared)
         self.running[sequence] = self.waiting.pop(sequence)
         return sequence
+
+    def _needs_spare_pages(self, shared: list[int], missing: int) -> bool:
+        """While nothing runs no page is spare, or a long prompt would wait for ever."""
+        if not (self.num_spare and self.running):
+            return False
+        held = self.pool.take(shared, 0) or []  # Those that nobody holds have counted as free.
+        left = self.pool.num_free - missing
+        self.pool.release(held)
+        return left < self.num_spare
 
     def _advance(self, sequence: S, tokens: int, rows: int) -> Chunk[S]:
         start = sequence.num_computed
