@@ -22,6 +22,14 @@ if TYPE_CHECKING:
     from autodeploy.report import Report
     from autodeploy.result import RequestOutput
     from autodeploy.sampling_params import SamplingParams
+    from autodeploy.shim.stepwise import (
+        AsyncEngineArgs,
+        AsyncLLMEngine,
+        EngineArgs,
+        LLMEngine,
+        TextPrompt,
+        TokensPrompt,
+    )
     from autodeploy.speculative import DraftTargetDecodingConfig, NGramDecodingConfig, SpeculativeConfig
     from autodeploy.torch_llm import TorchLLM
 
@@ -29,6 +37,8 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "ADInputProcessor",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
     "AutoDeployError",
     "CheckpointError",
     "CompletionOutput",
@@ -36,9 +46,11 @@ __all__ = [
     "DemoLLM",
     "DeploymentError",
     "DraftTargetDecodingConfig",
+    "EngineArgs",
     "ExportInfo",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "LLMEngine",
     "LlmArgs",
     "LoRARequest",
     "Logprob",
@@ -53,6 +65,8 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SpeculativeConfig",
+    "TextPrompt",
+    "TokensPrompt",
     "TorchLLM",
 ]
 
@@ -67,6 +81,7 @@ _MODULES = (
     "speculative",
     "args",
     "result",
+    "shim.stepwise",
     "inputs",
     "factories",
     "torch_llm",

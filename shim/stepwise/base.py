@@ -1,0 +1,92 @@
+"""What both engines share: their constructors, the caller's ids, the seed and the form of outputs."""
+
+import random
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypedDict
+
+import autodeploy
+from autodeploy.errors import InvalidRequestError, OptionError
+from autodeploy.result import Mailbox, RequestOutput
+from autodeploy.sampling_params import SamplingParams
+from autodeploy.shim.stepwise.args import EngineArgs
+
+if TYPE_CHECKING:
+    from autodeploy import TorchLLM
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+PromptType = str | TextPrompt | TokensPrompt
+
+
+class Snapshot(RequestOutput):
+    """A result as it stands, under the caller's id. Later tokens do not change it."""
+
+    def __init__(self, request_id: Any, result: RequestOutput) -> None:
+        super().__init__(request_id, result.prompt, result.prompt_token_ids, 0, Mailbox(), lambda _: result.abort())
+        self.outputs = [replace(x, token_ids=list(x.token_ids), logprobs=list(x.logprobs)) for x in result.outputs]
+        self.finished, self.cached_tokens = result.finished, result.cached_tokens
+        self.context_logits, self.metrics_dict = result.context_logits, result.metrics_dict
+
+    def _has_ended(self) -> bool:
+        return True
+
+
+class EngineBase:
+    def __init__(self, llm: "TorchLLM", seed: int | None = None) -> None:
+        self.llm, self.tokenizer = llm, llm.tokenizer
+        self._seeds = None if seed is None else random.Random(int(seed))
+        self._owns_llm = False
+        self._open: dict[str, RequestOutput] = {}
+
+    @classmethod
+    def from_llm(cls, llm: "TorchLLM", seed: int | None = None) -> Self:
+        """The LLM stays the caller's, who may go on using it."""
+        return cls(llm, seed)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, **options: Any) -> Self:
+        """`options` are further keywords of `LLM`, which beat the fields."""
+        stated = engine_args.llm_options() | options
+        try:
+            engine = cls(autodeploy.LLM(**stated), engine_args.seed)
+        except OptionError as error:
+            error.args = (engine_args.explain(error),)
+            raise
+        engine._owns_llm = True
+        return engine
+
+    def shutdown(self) -> None:
+        """Aborts the open requests, and shuts the LLM down if this engine made it."""
+        for request_id in list(self._open):
+            self._abort(request_id)
+        if self._owns_llm:
+            self.llm.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _check_id(self, request_id: str) -> None:
+        if not isinstance(request_id, str):
+            raise InvalidRequestError(f"request_id must be a string, not {type(request_id).__name__}.")
+        if request_id in self._open:
+            raise InvalidRequestError(f"The request {request_id!r} has not finished. Give this one another request_id.")
+
+    def _seeded(self, params: SamplingParams | None) -> SamplingParams | None:
+        """Seeds go out in the order of arrival, so that a run repeats however its requests are batched."""
+        if self._seeds and isinstance(params, SamplingParams) and params.seed is None and not params.is_greedy:
+            return replace(params, seed=self._seeds.getrandbits(63))
+        return params
+
+    def _abort(self, request_id: str) -> None:
+        if result := self._open.pop(request_id, None):
+            result.abort()
