@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all zoo gpu-check lint clean
+.PHONY: demo test test-all test-triton zoo gpu-check lint clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -16,7 +16,13 @@ test: .venv/.installed
 
 test-all: .venv/.installed
 	$(PYTEST) -m "heavy or not heavy"
+	$(MAKE) test-triton
 	$(MAKE) zoo
+
+# A real Triton Inference Server. It needs NumPy 1 and Python 3.12, so it has an environment of its own.
+TRITON_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python3.12) python3.12)
+test-triton: .venv-pytriton/.installed
+	.venv-pytriton/bin/pytest -m "heavy or not heavy" tests/test_triton_exporter.py tests/test_triton_server.py
 
 # Every model type of transformers, into the table in docs/models.md. For some only: make zoo TYPES="mamba qwen3_moe"
 TYPES ?=
@@ -34,11 +40,17 @@ lint: .venv/.installed
 	$(BIN)/mypy
 
 clean:
-	rm -rf .venv build dist *.egg-info autodeploy/backends/cpu/*.so
+	rm -rf .venv .venv-* build dist *.egg-info autodeploy/backends/cpu/*.so
 
 # Installing compiles the C kernels, so it is repeated when they change.
-.venv/.installed: pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wildcard autodeploy/backends/cpu/csrc/*)
+INSTALL_INPUTS := pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wildcard autodeploy/backends/cpu/csrc/*)
+.venv/.installed: $(INSTALL_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-pytriton/.installed: $(INSTALL_INPUTS)
+	test -x $(@D)/bin/pip || $(TRITON_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "$(TORCH)" --editable ".[pytriton]" peft pytest
 	touch $@

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from autodeploy import __version__
 from autodeploy.cli import options, serve_flags, trtllm_serve
+from autodeploy.cli.triton import TRITON_FLAGS
 from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import AutoDeployError
 from autodeploy.shim.trtllm import upstream
@@ -54,6 +55,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "Run TensorRT-LLM's server on this engine, or without TensorRT-LLM the same as serve."
     commands.add_parser("trtllm-serve", help=summary)
+
+    triton = command("triton", "Serve NeMo's tensors with Triton Inference Server, over HTTP and gRPC.")
+    options.add_flags(triton.add_argument_group("server"), TRITON_FLAGS)
 
     build = command("build", "Write an artifact, which starts with no capture, no checkpoint and no network.")
     build.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder, or an artifact to replace")
