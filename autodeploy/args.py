@@ -293,7 +293,9 @@ class LlmArgs(BaseSettings):
     @model_validator(mode="after")
     def _check_spare_blocks(self) -> Self:
         if self.spare_blocks_ratio and self.runtime == "demollm":
-            raise ValueError("spare_blocks_ratio is for the scheduler, and DemoLLM has none. Leave it unset, or use LLM")
+            raise ValueError(
+                "spare_blocks_ratio is for the scheduler, and DemoLLM has none. Leave it unset, or use LLM"
+            )
         return self
 
     @model_validator(mode="after")

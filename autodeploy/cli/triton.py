@@ -23,11 +23,21 @@ _WATCH_SECONDS = 0.2
 TRITON_FLAGS: options.Flags = {
     "host": {"default": "127.0.0.1", "help": "the IPv4 address to listen on (default: %(default)s)"},
     **{
-        name: {"type": serve_flags.port, "default": port, "metavar": "N", "help": f"0 takes a free one (default: {port})"}
+        name: {
+            "type": serve_flags.port,
+            "default": port,
+            "metavar": "N",
+            "help": f"0 takes a free one (default: {port})",
+        }
         for name, port in _PORTS.items()
     },
     "triton_model_name": {"default": "model", "metavar": "NAME", "help": "what clients call it (default: model)"},
-    "instances": {"type": options.count, "default": 8, "metavar": "N", "help": "requests that run at once (default: 8)"},
+    "instances": {
+        "type": options.count,
+        "default": 8,
+        "metavar": "N",
+        "help": "requests that run at once (default: 8)",
+    },
     "lora": serve_flags.SETTINGS["lora"],
 }
 
@@ -59,7 +69,9 @@ def _check(args: argparse.Namespace) -> None:
     if not args.host or ":" in args.host:
         raise OptionError(f"--host {args.host!r} must be a name or an IPv4 address. 0.0.0.0 stands for all.")
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", args.triton_model_name, re.ASCII):
-        raise OptionError("--triton_model_name must be a letter or a digit, followed by more of those, '.', '_' or '-'.")
+        raise OptionError(
+            "--triton_model_name must be a letter or a digit, followed by more of those, '.', '_' or '-'."
+        )
     if len(dict(args.lora or ())) < len(args.lora or ()):
         raise OptionError("--lora gives one name twice. Give each adapter its own.")
     if len(ports := [port for name in _PORTS if (port := getattr(args, name))]) > len(set(ports)):

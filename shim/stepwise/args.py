@@ -43,7 +43,9 @@ def _flag(kind: Callable[[str], Any], summary: str, default: Any = None) -> Any:
 class EngineArgs:
     """A field that is left unset takes its value from the `AD_*` variables, or else is chosen to fit."""
 
-    model: str | os.PathLike[str] = field(metadata={"required": True, "help": "a Hub name, a checkpoint or an artifact"})
+    model: str | os.PathLike[str] = field(
+        metadata={"required": True, "help": "a Hub name, a checkpoint or an artifact"}
+    )
     num_speculative_tokens: int | None = _flag(int, "turns speculation on, with drafts of up to this length")
     use_speculative_decoding_if_possible: bool = _flag(_truth, "false turns speculation off", True)
     data_parallel_size: int | None = _flag(int, "copies of the model (default: one for each of --devices)")
@@ -107,7 +109,9 @@ class EngineArgs:
         if not isinstance(self.seed, Integral | None):
             raise OptionError(f"seed must be an integer, not {self.seed!r}.")
         if (self.npu_queue_limit or 1) > 2:
-            raise OptionError(f"npu_queue_limit={self.npu_queue_limit} is not supported. 1 or 2 steps can be in flight.")
+            raise OptionError(
+                f"npu_queue_limit={self.npu_queue_limit} is not supported. 1 or 2 steps can be in flight."
+            )
         if self.packing_type != "IDENTITY":
             raise OptionError(f"packing_type={self.packing_type!r} is not supported; leave it at 'IDENTITY'.")
 
@@ -127,7 +131,9 @@ class EngineArgs:
             return {"speculative_config": None}
         if draft_blocks := self.speculative_model_paged_attention_num_blocks:
             if not self.speculative_model:
-                raise OptionError("speculative_model_paged_attention_num_blocks needs speculative_model. Leave it unset.")
+                raise OptionError(
+                    "speculative_model_paged_attention_num_blocks needs speculative_model. Leave it unset."
+                )
             if draft_blocks != self.paged_attention_num_blocks:
                 raise OptionError(
                     f"speculative_model_paged_attention_num_blocks={draft_blocks} is not supported, as both caches have"
