@@ -131,7 +131,8 @@ def test_spare_pages_let_the_running_sequences_grow(ratio, preempts):
     for token in range(8):
         scheduler.add(Sequence([token] * 3, 8, 2))
     while scheduler.running or scheduler.waiting:
-        assert (chunks := scheduler.schedule())
+        chunks = scheduler.schedule()
+        assert chunks
         for chunk in chunks:
             scheduler.commit(chunk.sequence, [0])
             if chunk.sequence.num_tokens == 8:

@@ -1,4 +1,5 @@
 """Furiosa's engine arguments, and the keywords of `LLM` that they mean."""
+# ruff: noqa: RUF009
 
 import argparse
 import os
