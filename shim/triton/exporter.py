@@ -50,7 +50,9 @@ class TritonExporter:
         if (Path(model) / "context").is_dir() and not (Path(model) / "config.json").exists():
             raise CheckpointError(f"{os.fspath(model)!r} is a NeMo checkpoint. Convert it with NeMo's export_ckpt.")
         self.shutdown()
-        self.model = autodeploy.LLM(model, **options | ({"enable_lora": True} if enable_lora else {}))
+        if enable_lora:  # False would contradict a `lora_config`, or hide a variable.
+            options["enable_lora"] = True
+        self.model = autodeploy.LLM(model, **options)
         try:
             for name, path in self.lora_models.items():
                 self.model.load_adapter(name, path)
