@@ -93,10 +93,13 @@ class Adapters:
     @torch.no_grad()
     def _read(path: str, source: Source, max_rank: int | None) -> _Read:
         folder = hub.fetch_files(path, lora.CONFIG, lora.WEIGHT_FILES).absolute()
-        stamp, adapter = (
-            _stamp(folder),
-            lora.read_adapter(folder, source.blueprint.names, source.adaptable, source.read_original),
-        )
+
+        def read_base(name: str) -> torch.Tensor:
+            source.check_unchanged()
+            return source.read_original(name)
+
+        stamp = _stamp(folder)
+        adapter = lora.read_adapter(folder, source.blueprint.names, source.adaptable, read_base, source.kinds)
         if max_rank and (rank := max(len(change.down) for change in adapter.changes.values())) > max_rank:
             raise OptionError(f"The adapter {path!r} has rank {rank}. Raise lora_config.max_lora_rank, or unset it.")
         return _Read(folder, stamp, adapter)

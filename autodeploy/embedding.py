@@ -20,6 +20,9 @@ class EmbeddingParams:
     truncate: bool = False
 
     def applied_to(self, pooling: Pooling, hidden_size: int) -> Pooling:
+        for name, kind in {"normalize": bool, "truncate": bool, "prompt_name": str}.items():
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise InvalidRequestError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
         if self.pooling is not None:
             if self.pooling not in MODES:
                 raise InvalidRequestError(f"pooling must be one of {', '.join(MODES)}, not {self.pooling!r}.")

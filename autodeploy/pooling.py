@@ -34,6 +34,12 @@ class Pooling:
     def width(self, hidden_size: int) -> int:
         return len(self.layers[-1].weight) if self.layers else hidden_size * len(self.modes)
 
+    def takes(self, hidden_size: int) -> bool:
+        try:
+            return len(self.finish(torch.ones(hidden_size * len(self.modes)))) > 0
+        except (RuntimeError, TypeError):
+            return False
+
     def finish(self, pooled: Tensor) -> Tensor:
         for layer in self.layers:
             pooled = activate(functional.linear(pooled, layer.weight, layer.bias), layer.activation)

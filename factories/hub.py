@@ -53,7 +53,7 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
     if folder.is_dir():
         if revision is not None:
             raise OptionError(f"The revision {revision!r} applies to Hub names, and {name!r} is a folder.")
-        return folder
+        return folder.absolute()
     if folder.exists():
         raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
     folder = _download(name, revision, _SMALL_FILES + (["*.py"] if code else []), tqdm_class=_NoBar)

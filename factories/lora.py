@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from autodeploy.ops.low_rank import Adapter, LowRank, Matrix
 
 CONFIG, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _KEY = re.compile(
-    r"(?:base_model\.model\.)?(.+?)\.(lora_A|lora_B|lora_magnitude_vector|base_layer)(?:\.default)?(?:\.weight)?"
+    r"(?:base_model\.model\.)?(.+?)\.(lora_A|lora_B|lora_magnitude_vector|base_layer(?:\.bias)?)(?:\.default)?(?:\.weight)?"
 )
 _OBEYED = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"}
 # These describe the adapter or its training, or say where it applies, which its tensors show as well.
@@ -31,12 +31,18 @@ _NEUTRAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "o
 
 
 def read_adapter(
-    folder: Path, names: Mapping[str, str], adaptable: Mapping[str, Matrix], read_base: Callable[[str], Tensor]
+    folder: Path,
+    names: Mapping[str, str],
+    adaptable: Mapping[str, Matrix],
+    read_base: Callable[[str], Tensor],
+    quantized: Collection[str],
 ) -> Adapter:
-    """`names` takes each name of the state dict to the first that is tied to it, by which the other two go."""
+    """`names` takes each name of the state dict to the first that is tied to it, by which the others go."""
     config, changes, uses = _read_config(folder), dict[str, LowRank](), Counter(names.values())
     for module, tensors in _read_tensors(folder).items():
         if (name := names.get(f"{module}.weight")) is None:
+            if module == "pooler.dense":  # BERT's. It plays no part in an embedding.
+                continue
             raise _refusal(folder, f"the model has no layer {module}. It is probably for another model")
         if not (matrix := adaptable.get(name)) or uses[name] > 1 + matrix.also_embeds:
             raise _refusal(folder, f"{module} does not run as a plain linear layer of the text model")
@@ -44,8 +50,9 @@ def read_adapter(
         def base(name: str = name, matrix: Matrix = matrix) -> Tensor:
             return read_base(name).float().T if matrix.transposed else read_base(name).float()
 
-        if "base_layer" in tensors and not _is_copy(tensors.pop("base_layer"), read_base(name)):
-            raise _refusal(folder, f"it replaces the weights of {module}")
+        for role, own in (("base_layer", name), ("base_layer.bias", names.get(f"{module}.bias"))):
+            if role in tensors and not (own and _is_copy(tensors.pop(role), read_base(own), own in quantized)):
+                raise _refusal(folder, f"it replaces the weights of {module}")
         if tensors:
             changes[name] = _change(folder, config, module, tensors, matrix, base)
     if not changes:
@@ -57,9 +64,13 @@ def read_adapter(
     return Adapter(digest.digest(), changes)
 
 
-def _is_copy(saved: Tensor, original: Tensor) -> bool:
-    """PEFT saves an output head whole beside its factors, perhaps in 16 bits."""
-    return saved.shape == original.shape and saved.allclose(original.float(), rtol=2**-8, atol=1e-7)
+def _is_copy(saved: Tensor, original: Tensor, is_quantized: bool) -> bool:
+    """PEFT saves an output head whole beside its factors, perhaps in 16 bits. Ours may be no closer than 4 bits."""
+    if saved.shape != original.shape:
+        return False
+    if is_quantized:
+        return bool((saved - original).norm() <= saved.norm() / 8)
+    return saved.allclose(original.float(), rtol=2**-8, atol=1e-7)
 
 
 def _refusal(folder: Path, reason: str) -> CheckpointError:

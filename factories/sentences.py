@@ -44,6 +44,8 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
         own, general = self._optional(_SETTINGS), self._optional("config_sentence_transformers.json")
         if unknown := [name for name, plain in _PLAIN.items() if own.get(name) and own[name] != plain]:
             raise self._refusal(f"{unknown[0]} in its {_SETTINGS} is not supported")
+        if "message" in (own.get("modality_config") or ()):
+            raise self._refusal(f'"message" in the modality_config of its {_SETTINGS} puts texts in a chat template')
         try:
             modules = [
                 (x["type"].rpartition(".")[2], x["path"]) for x in hub.read_json_list(Path(self.model, _MODULES))

@@ -8,10 +8,12 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from test_artifacts import answer, edit, flip
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from autodeploy import LLM
 from autodeploy.cli.main import main
 from autodeploy.engine import caching
+from autodeploy.engine.proof import Proof
 from autodeploy.store import blueprint
 from autodeploy.store.cache import Cache
 
@@ -112,3 +114,21 @@ def test_weights_that_transformers_rearranges_come_through_the_module(tmp_path):
         LLM(folder, cache_dir=tmp_path, cache_max_gb=1) as second,
     ):
         assert (second.report.origin, answer(second)) == ("cache", answer(first))
+
+
+def test_a_model_whose_code_is_patched_is_not_cached(start, monkeypatch):
+    _, before = start()
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x) / 2)
+    origin, patched = start()
+    assert (origin, patched == before) == ("capture", False)
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    assert start() == ("cache", before)
+
+
+def test_an_entry_may_be_evicted_during_a_start(start, tmp_path, monkeypatch):
+    _, expected = start(quantize="int8")
+    monkeypatch.setattr(
+        Proof, "__init__", lambda *args, init=Proof.__init__: Cache(str(tmp_path / "cache")).clear() or init(*args)
+    )
+    assert start(quantize="int8") == ("cache", expected)

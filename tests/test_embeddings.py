@@ -72,6 +72,7 @@ def test_with_an_adapter(checkpoint, tmp_path):
         ("\ud800", {}, "surrogate"),
         ("a", {"pooling": "median"}, "one of cls"),
         ("a", {"dimensions": 73}, "from 1 to 72"),
+        ("a", {"normalize": "no"}, "of type bool"),
         ("a", {"prompt_name": "query"}, "no prompt named"),
     ],
 )
@@ -80,7 +81,7 @@ def test_bad_input(llm, text, options, message):
         llm.embed(text, **options)
 
 
-def save_sentences(folder, family, modes, dense=False, **settings):
+def save_sentences(folder, family, modes, dense=False, chat_template=None, **settings):
     """A checkpoint that sentence-transformers has written, and its model."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
@@ -93,7 +94,7 @@ def save_sentences(folder, family, modes, dense=False, **settings):
         parameter.data = torch.randn_like(parameter) * (0.12 if parameter.ndim > 1 else 0.7)
     module.save_pretrained(folder / "base")
     tokenizer = tiny.tokenizer()
-    tokenizer.pad_token, tokenizer.chat_template = "</s>", None
+    tokenizer.pad_token, tokenizer.chat_template = "</s>", chat_template
     tokenizer.save_pretrained(folder / "base")
     parts = [
         modules.Transformer(str(folder / "base"), max_seq_length=100),
@@ -135,10 +136,14 @@ def test_checkpoints_of_sentence_transformers(tmp_path, family, modes, mode, ran
             torch.testing.assert_close(llm.embed(TEXTS, prompt_name="document"), expected, atol=1e-4, rtol=0)
 
 
-def test_what_a_checkpoint_needs_and_is_not_there_is_refused(tmp_path):
+def test_what_a_checkpoint_needs_and_is_not_there_is_refused(checkpoint, tmp_path):
     folder, _ = save_sentences(tmp_path, "bert", ["mean"])
     with pytest.raises(OptionError, match="only embeds"):
         LLM(folder, speculative_config={"decoding_type": "NGram"})
+    with pytest.raises(OptionError, match=r"speculative_model.*only embeds"):
+        LLM(checkpoint, speculative_config={"decoding_type": "DraftTarget", "speculative_model": str(folder)})
+    with pytest.raises(CheckpointError, match="chat template"):
+        LLM(save_sentences(tmp_path / "chat", "qwen3", ["mean"], chat_template=tiny.TEMPLATE)[0])
     listed = json.loads((folder / "modules.json").read_text())
     (folder / "modules.json").write_text(json.dumps([*listed, {"type": "x.LayerNorm", "path": "2_LayerNorm"}]))
     with pytest.raises(CheckpointError, match="Transformer, Pooling, LayerNorm"):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import adapters
 import pytest
@@ -11,6 +12,9 @@ from safetensors.torch import load_file, save_file
 from test_quantize import with_served_weights
 
 from autodeploy import LLM, CheckpointError, DemoLLM, LoRARequest, OptionError, RequestError, SamplingParams
+from autodeploy.engine.remote import RemoteExecutor
+from autodeploy.engine.request import Request
+from autodeploy.ops.low_rank import Adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -61,7 +65,7 @@ def test_more_adapters_than_slots_share_batches_with_the_base_model(adapted, che
     "options",
     [
         {"world_size": 2},
-        {"data_parallel_size": 2},
+        pytest.param({"data_parallel_size": 2}, marks=pytest.mark.heavy),
         {"compile_backend": "torch-simple"},
         {"runtime": "demollm", "world_size": 0},
         {"quantize": "int4", "dtype": "float32"},
@@ -74,6 +78,16 @@ def test_with_other_options(checkpoint, loras, options):
         base = (lambda: with_served_weights(llm, checkpoint)) if "quantize" in options else lambda: checkpoint
         names = ["plain", "patterns"] if "quantize" in options else ["plain", "head", "dora"]
         assert_as_peft(llm, base, [None, *map(loras.get, names)])
+
+
+def test_an_adapter_travels_again_after_a_post_that_broke_off():
+    crew, adapter = Mock(failure=None), Adapter(b"digest", {"weight": None})
+    executor, request = RemoteExecutor(crew), Request(1, [1], PARAMS, 2, b"", False, print, adapter=adapter)
+    crew.post.side_effect = [KeyboardInterrupt, None, None]
+    with pytest.raises(KeyboardInterrupt):
+        executor.submit([request])
+    executor.submit([request, request])
+    assert [bool(sent.adapter.changes) for sent in crew.post.call_args.args[0]["requests"]] == [True, False]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3"])

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import logging
-import os
 import sys
+from abc import ABCMeta
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ import torch
 import autodeploy
 from autodeploy.args import LlmArgs
 from autodeploy.coded import BITS
-from autodeploy.engine.source import Source
+from autodeploy.engine.source import Source, stamp
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import ModelFactory
 from autodeploy.graph import passes
@@ -27,6 +30,10 @@ from autodeploy.store.weights import StoredWeights, write_weights
 logger = logging.getLogger(__name__)
 
 _ORIGINS = "origins.json"
+# Remote code is in the checkpoint's folder, and so in the key.
+_LIBRARIES = {"torch", "transformers", "transformers_modules", "huggingface_hub", "accelerate", "kernels"}
+_LIBRARIES |= {"numpy", "typing_extensions", *sys.stdlib_module_names}
+_MODEL_CODE = ("transformers.models.", "transformers_modules.", "torch.nn.modules.")
 _SHAPING_CODE = ("graph/*.py", "ops/*.py", "factories/**/*.py", "store/*.py", "plan.py", "coded.py", "quantize.py")
 
 
@@ -44,7 +51,7 @@ class CacheSlot:
                 return None
             with folder.reading(_ORIGINS):
                 origins = folder.json(_ORIGINS)
-                if any(_stamp(path) != stamp for path, stamp in origins["code"].items()):
+                if _is_patched(origins["code"]) or any(stamp(path) != old for path, old in origins["code"].values()):
                     return None
                 places = {
                     name: (Path(self._factory.model, file), key) for name, (file, key) in origins["places"].items()
@@ -63,8 +70,9 @@ class CacheSlot:
         return self._cache.discard(self._key)
 
     def keep(self, source: Source, report: Report) -> None:
-        if not self._key or not source.blueprint.graph or (code := _code_of(source.model.module)) is None:
+        if not self._key or not source.blueprint.graph or (names := _code_of(source.model.module)) is None:
             return
+        code = {name: (path := str(sys.modules[name].__file__), stamp(path)) for name in names}
         own = [name for name in source.kinds if name not in source.model.kinds]
         places = {name: (path.name, key) for name, (path, key) in source.model.places.items()}
 
@@ -76,6 +84,8 @@ class CacheSlot:
         entries = source.model.module.state_dict()
         size = sum(entries[name].numel() * BITS[source.kinds[name]] // 8 for name in own)
         self._cache.add(self._key, manifest_of(source, report), write, size)
+        with suppress(CheckpointError):  # Saving an artifact need not quantize again.
+            source.stored = StoredWeights(folder) if (folder := self._cache.open(self._key)) else None
 
 
 def manifest_of(source: Source, report: Report) -> dict[str, Any]:
@@ -98,10 +108,10 @@ def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
     shaping = {
         "format": FORMAT,
         "libraries": [torch.__version__, version("transformers"), autodeploy.__version__],
-        "code": [_stamp(path) for pattern in _SHAPING_CODE for path in sorted(package.glob(pattern))],
+        "code": [stamp(path) for pattern in _SHAPING_CODE for path in sorted(package.glob(pattern))],
         "passes": [function.__name__ for function in passes.PASSES],
         "factory": type(factory).__name__,
-        "files": {str(path): _stamp(path) for path in folder.iterdir() if path.is_file()},
+        "files": {str(path): stamp(path) for path in folder.iterdir() if path.is_file()},
         "on_gpu": args.device != "cpu" and torch.cuda.is_available(),
         **{name: getattr(args, name) for name in ("model_kwargs", "skip_loading_weights", "trust_remote_code")},
         **{name: getattr(args, name) for name in ("dtype", "quantize", "enable_lora", "transforms")},
@@ -112,17 +122,21 @@ def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
         return None
 
 
-def _stamp(path: str | Path) -> list[int] | None:
-    """Changes whenever the file is written, even by a program that sets the time of modification back."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+def _code_of(module: torch.nn.Module) -> list[str] | None:
+    """The Python modules that define the model. None if any is the user's, since that could call on any other."""
+    names = sorted({kind.__module__ for part in module.modules() for kind in type(part).__mro__[:-1]})
+    return names if all(map(_is_library, names)) and not _is_patched(names) else None
 
 
-def _code_of(module: torch.nn.Module) -> dict[str, list[int] | None] | None:
-    """The files that define the model. None if a part has none, as in a notebook."""
-    names = {kind.__module__ for part in module.modules() for kind in type(part).__mro__[:-1]}
-    paths = [getattr(sys.modules.get(name), "__file__", None) for name in sorted(names)]
-    return {str(path): _stamp(str(path)) for path in paths} if all(paths) else None
+def _is_library(name: str | None) -> bool:
+    return (name or "").partition(".")[0] in _LIBRARIES
+
+
+def _is_patched(names: Iterable[str]) -> bool:
+    """Whether a class or a function in these modules comes from elsewhere. One that is not imported yet has none."""
+    modules = [sys.modules[name] for name in names if name in sys.modules and name.startswith(_MODEL_CODE)]
+    members = [x for module in modules for x in vars(module).values()]
+    classes = [x for x in members if type(x) is type or type(x) is ABCMeta]
+    members += [x for kind in classes for x in vars(kind).values()]
+    origins = [x.__globals__.get("__name__") for x in members if type(x) is FunctionType]
+    return not all(_is_library(name) for name in (*origins, *(kind.__module__ for kind in classes)) if name)

@@ -13,7 +13,7 @@ from autodeploy.engine.sight import Sight, example_for
 from autodeploy.engine.source import Source
 from autodeploy.engine.targets import choose_target
 from autodeploy.engine.team import Team
-from autodeploy.errors import OptionError
+from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
 from autodeploy.factories.artifact import ArtifactFactory
 from autodeploy.processing import Processed
@@ -45,8 +45,13 @@ def deploy(
     team.open(args, target, factory, blueprint.dtype)
 
     reason, example = None, example_for(args.model, make_example if blueprint.has_vision else None)
+    has_no_graph = args.mode == "auto" and factory.blueprint and not blueprint.graph and team.size == 1
     try:
-        deployment = None if args.mode == "transformers" else graph_mode.deploy(args, team, source, example, report)
+        deployment = (
+            None
+            if args.mode == "transformers" or has_no_graph
+            else graph_mode.deploy(args, team, source, example, report)
+        )
     except graph_mode.NoGraphError as error:
         team.crew.check()  # The loss of a rank explains whatever follows it.
         if report.origin == "cache":
@@ -64,6 +69,9 @@ def deploy(
     elif report.origin == "capture":
         with report.stage("store"):
             cache.keep(source, report)
+    if factory.pooling and not factory.pooling.takes(deployment.hidden_size or 0):
+        deployment.program.close()
+        raise CheckpointError(f"The dense layers of {args.model!r} do not fit its pooling. Check its modules.json.")
     source.release()
     target.release()
     deployment.source = source

@@ -15,7 +15,7 @@ from autodeploy.engine.source import Source
 from autodeploy.graph import verify
 from autodeploy.ops.low_rank import Adapter, LowRank, Matrix
 
-_SERVED, _FLOAT = "served", "float"
+_SERVED, _FLOAT, _ADAPTED = "served", "float", "adapted"
 
 
 class Proof:
@@ -25,23 +25,20 @@ class Proof:
         self._source, self._graph, self._check_ranks = source, source.blueprint.graph, check_ranks
         names = source.blueprint.names
         tied = {first for name, first in names.items() if name != first}  # The reference cannot adapt one use alone.
-        self._adaptable = {name: matrix for name, matrix in adaptable.items() if name not in tied}
-        self._adapter = _trial_adapter(self._adaptable)
-        self._runs = {_SERVED: partial(self._run, self._read_served)}
-        if self._adaptable:
-            self._runs[f"adapted-{zlib.crc32(repr(list(self._adaptable)).encode())}"] = partial(
-                self._run, self._read_adapted
-            )
-
-        expected, is_narrower = (
-            self._graph.expected,
-            source.rounding not in (None, torch.float32, source.blueprint.dtype),
-        )
+        graph, expected = self._graph, self._graph.expected
+        is_narrower = source.rounding not in (None, torch.float32, source.blueprint.dtype)
         rounding = dtype_name(source.rounding) if source.rounding and is_narrower else None
-        if rounding != self._graph.rounding:
-            self._graph.rounding = rounding
+        if rounding != graph.rounding:
+            graph.rounding = rounding
             for key in expected.keys() - {_FLOAT}:
                 del expected[key]
+        if adaptable and not (_ADAPTED in expected and adaptable.keys() >= set(graph.adapted)):
+            expected.pop(_ADAPTED, None)
+            graph.adapted = [name for name in adaptable if name not in tied]
+        self._adaptable = {name: adaptable[name] for name in graph.adapted if adaptable}
+        self._adapter = _trial_adapter(self._adaptable)
+        self._runs = {_SERVED: partial(self._run, self._read_served)}
+        self._runs |= {_ADAPTED: partial(self._run, self._read_adapted)} if self._adaptable else {}
         if not expected and source.kinds and not source.model.kinds:
             expected[_FLOAT] = self._run(source.read_original)
         expected |= {key: run() for key, run in self._runs.items() if key not in expected}

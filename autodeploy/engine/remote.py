@@ -60,7 +60,11 @@ class RemoteExecutor:
             if self._stopped:
                 raise RuntimeError("The LLM was shut down. Make a new LLM.")
             self._open |= {request.id: request.send for request in requests}
-            self._crew.post({"order": "submit", "requests": [self._portable(request) for request in requests]})
+            try:
+                self._crew.post({"order": "submit", "requests": [self._portable(request) for request in requests]})
+            except BaseException:  # Ctrl-C too. The replica may not have got the adapters.
+                self._sent = _RecentAdapters()
+                raise
 
     def _portable(self, request: Request) -> Any:
         """Without its functions, which the other side has of its own. The bias is a tensor already."""
@@ -118,6 +122,7 @@ def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None, 
                 request.decoder = decoder.for_request(request.params) if decoder and request.decoder else None
                 request.grammar = request.grammar and grammars.of_lark(request.grammar)  # Rank 0 has tried it.
                 request.adapter = request.adapter and (received.exchange(request.adapter) or request.adapter)
+                assert not request.adapter or request.adapter.changes
                 request.send, request.arrival_time = partial(send, request.id), time.monotonic()
             executor.submit(order["requests"])
         elif order["order"] == "abort":

@@ -26,6 +26,7 @@ def save(path: Path, source: Source, report: Report, inputs: Any) -> None:
     """`inputs` is the deployment's input processor."""
     factory, blueprint = source.factory, source.blueprint
     check_replaceable(path)
+    source.check_unchanged()
     if type(inputs) is not ADInputProcessor:
         raise OptionError("An artifact holds no code, so it cannot hold the input processor of this model's factory.")
     kind, config = _standard_config(source)
@@ -42,6 +43,7 @@ def save(path: Path, source: Source, report: Report, inputs: Any) -> None:
             write_settings(draft, kind, factory)
             replace(blueprint, has_vision=blueprint.has_vision and bool(config)).write(draft)
             write_weights(draft, ((name, source.read(name)) for name in dict.fromkeys(blueprint.names.values())))
+            source.check_unchanged()
     except (OSError, SafetensorError) as error:
         if isinstance(error, AutoDeployError):
             raise

@@ -1,5 +1,6 @@
 """A model as a deployment draws on it: its blueprint, its weights as they are served, and if need be its module."""
 
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,24 @@ import torch
 from torch import Tensor
 
 from autodeploy.coded import Coded, Kind, as_weight
+from autodeploy.errors import CheckpointError
 from autodeploy.factories import ExportInfo, ModelFactory, OpenModel
 from autodeploy.factories.base import Part
 from autodeploy.ops.low_rank import Matrix
 from autodeploy.quantize import quantized
 from autodeploy.store.blueprint import Blueprint
 from autodeploy.store.weights import StoredWeights, read_tensor
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
+
+
+def stamp(path: str | Path) -> list[int] | None:
+    """Changes whenever the file is written, even by a program that sets the time of modification back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 class Source:
@@ -28,6 +41,10 @@ class Source:
     ) -> None:
         """Without a blueprint, the module is built at once. `places` has weights that can be read without it."""
         self.factory, self.stored, self._places = factory, stored, places or {}
+        origin = Path(factory.model)
+        files = [x for x in origin.iterdir() if x.suffix in _WEIGHT_SUFFIXES] if origin.is_dir() else [origin]
+        self._stamps = {file.absolute(): stamp(file) for file in files}
+        self._random_state: Tensor | None = None
         self.blueprint = blueprint or self._outline(quantization)
         self.device = torch.device("cpu")  # Where weights are quantized.
         self.rounding: torch.dtype | None = None  # What those that are not get rounded to.
@@ -36,7 +53,12 @@ class Source:
 
     @cached_property
     def model(self) -> OpenModel:
-        return self.factory.open_model()
+        if self._random_state is None:
+            self._random_state = torch.get_rng_state()
+            return self.factory.open_model()
+        with torch.random.fork_rng(devices=[]):  # A factory's random weights must come out as they did.
+            torch.set_rng_state(self._random_state)
+            return self.factory.open_model()
 
     @cached_property
     def info(self) -> ExportInfo:
@@ -59,7 +81,13 @@ class Source:
     def read(self, name: str, part: Part | None = None) -> Tensor | Coded:
         """As it is served. A quantized weight comes whole."""
         if self.stored and name in self.stored:
-            weight = self.stored.read(name, part)
+            try:
+                weight = self.stored.read(name, part)
+            except CheckpointError:
+                if self.factory.blueprint:
+                    raise
+                self.stored = None  # Another process has evicted the cache's entry.
+                return self.read(name, part)
         elif name in self.kinds:
             weight = self.model.read_coded(name) if name in self.model.kinds else self._quantize(name)
         else:
@@ -75,6 +103,11 @@ class Source:
             return as_weight(self.stored.read(name, part))
         return self.model.read(name, part)
 
+    def check_unchanged(self) -> None:
+        """For whoever reads weights after the start, and needs those that are served."""
+        if changed := [file for file, old in self._stamps.items() if stamp(file) != old]:
+            raise CheckpointError(f"{str(changed[0])!r} has changed since this LLM loaded it. Make a new LLM first.")
+
     def _quantize(self, name: str) -> Coded:
         assert self.blueprint.graph
         kind, transposed = cast(Kind, self.kinds[name]), name in self.blueprint.graph.transposed
@@ -84,8 +117,7 @@ class Source:
         return Coded.from_stored(kind, self._quantized[name], transposed)
 
     def release(self) -> None:
-        """Drops all that holds weights, and a cache entry, which may be evicted. They are made again on demand."""
+        """Drops all that holds weights. They are made again on demand."""
         self._quantized.clear()
-        self.stored = self.stored if self.factory.blueprint else None
         for name in ("model", "info"):
             vars(self).pop(name, None)

@@ -32,6 +32,7 @@ class Graph:
     probe: Probe
     expected: dict[str, Tensor] = field(default_factory=dict)  # Logits, by the weights that they were computed with.
     rounding: str | None = None  # The narrower type that those weights were rounded to.
+    adapted: list[str] = field(default_factory=list)  # The weights that the trial adapter changes.
 
     def new_plan(self) -> Plan:
         return Plan.from_data(self.plan, dict(self.tensors))

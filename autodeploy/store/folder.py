@@ -75,6 +75,8 @@ def check_replaceable(path: Path) -> None:
     """Only an earlier artifact may be written over, and none that holds other files too."""
     if not os.path.lexists(path):
         return
+    if os.path.ismount(path) or path.resolve() == Path.cwd():
+        raise OptionError(f"{str(path)!r} is a mount point or the current folder, which stay put. Name a folder in it.")
     try:
         others = {entry.name for entry in path.iterdir()}
         others -= {MANIFEST, *Folder(path).files} if others else set()

@@ -94,6 +94,8 @@ def _deploy_draft_model(
     args = target.model_copy(update=defaults | {"model": name, "kv_cache_config": cache})
     factory = args.create_factory()
     factory.prefetch_checkpoint()
+    if factory.pooling:
+        raise OptionError(f"{name!r} only embeds. Choose a model that generates.")
     if args.quantize == "gptq" or factory.get_quant_config() or factory.blueprint:
         args = args.model_copy(update={"quantize": None})
     words = target_words and _vocabulary(args, factory)
