@@ -1,0 +1,5 @@
+"""OpenLLM's model interface. docs/openllm.md describes it. The LangChain model is in `.langchain`."""
+
+from autodeploy.shim.openllm.llm import LLM, Runner
+
+__all__ = ["LLM", "Runner"]

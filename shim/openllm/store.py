@@ -1,0 +1,116 @@
+"""The local store. The files lie in the Hub's cache, and a note under `cache_dir` says where they are complete."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from autodeploy.args import LlmArgs
+from autodeploy.errors import CheckpointError, describe
+from autodeploy.factories import hub, lora
+from autodeploy.store.cache import Cache
+
+
+class Tag(NamedTuple):
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.version}"
+
+
+class StoredModel(NamedTuple):
+    tag: Tag
+    path: str
+
+
+class Store:
+    """One model and its adapters. It keeps to the commit that it first sees."""
+
+    def __init__(self, args: LlmArgs, version: str | None) -> None:
+        self._args, self._version = args, version
+        self._notes = Cache(args.cache_dir).path.with_name("imported")
+        self._local = _as_folder(args.model)
+        self._commit: str | None = None
+        self.name = self._local.name if self._local else re.sub(r"[^a-zA-Z0-9]+", "-", args.model)
+
+    @cached_property
+    def tag(self) -> Tag:
+        """It downloads no weights."""
+        version = (self._version or _content_hash(self._local)) if self._local else self.folder(weights=False).name
+        return Tag(f"pt-{self.name.lower()}", version)
+
+    def folder(self, weights: bool = True, refresh: bool = False) -> Path:
+        """The Hub is asked only for a model that was not imported, or with `refresh`."""
+        if self._local:
+            return self._local
+        revision = self._commit or self._version
+        noted = None if refresh else self._recall(self._key(revision), hub.weight_files)
+        folder = noted or self._fetch(revision, weights)
+        self._commit = folder.name
+        return folder
+
+    def adapter_folder(self, name: str, refresh: bool = False) -> Path:
+        known = _as_folder(name) or (None if refresh else self._recall(name, _check_adapter))
+        return known or hub.fetch_files(name, lora.CONFIG, lora.WEIGHT_FILES)
+
+    def add(self, adapters: list[str], refresh: bool) -> StoredModel:
+        folder = self.folder(refresh=refresh)
+        if not self._local:
+            hub.weight_files(folder)
+            for revision in (self._version, self._commit):
+                self._note(self._key(revision), folder)
+        for name in adapters:
+            if not _as_folder(name):
+                self._note(name, self.adapter_folder(name, refresh))
+        return StoredModel(self.tag, str(folder))
+
+    def _fetch(self, revision: str | None, weights: bool) -> Path:
+        factory = self._args.model_copy(update={"revision": revision}).create_factory()
+        factory.prefetch_checkpoint(skip_loading_weights=None if weights else True)
+        _ = factory.pooling  # Reading it fetches the inner folders of sentence-transformers.
+        return Path(factory.model)
+
+    def _key(self, revision: str | None) -> str:
+        return f"{self._args.model}@{revision or 'main'}{'+code' * self._args.trust_remote_code}"
+
+    def _recall(self, key: str, check: Callable[[Path], object]) -> Path | None:
+        with suppress(OSError, ValueError):  # There is no note, or the Hub's cache has been cleared since.
+            check(folder := Path((self._notes / quote(key, safe="")).read_text()))
+            return folder if folder.is_absolute() else None
+        return None
+
+    def _note(self, key: str, folder: Path) -> None:
+        if self._recall(key, Path.stat) == folder:  # A store that is complete may be read-only.
+            return
+        try:
+            self._notes.mkdir(parents=True, exist_ok=True)
+            (self._notes / quote(key, safe="")).write_text(str(folder))
+        except OSError as error:
+            raise CheckpointError(
+                f"The import cannot be noted in {str(self._notes)!r} ({describe(error)}). Set cache_dir to a folder"
+                " that can be written."
+            ) from None
+
+
+def _as_folder(name: str) -> Path | None:
+    return folder.resolve() if (folder := Path(name).expanduser()).is_dir() else None
+
+
+def _check_adapter(folder: Path) -> None:
+    if not any((folder / name).exists() for name in lora.WEIGHT_FILES):
+        raise FileNotFoundError(folder)
+
+
+def _content_hash(folder: Path) -> str:
+    """Of the names and bytes of all files that are not hidden, so a copy has the same."""
+    digest = hashlib.sha256()
+    for name in sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file()):
+        if not any(part.startswith(".") for part in name.parts):
+            with (folder / name).open("rb") as file:
+                digest.update(bytes(name) + b"\0" + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:40]

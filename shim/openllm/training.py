@@ -1,0 +1,33 @@
+"""Wraps a module in a new adapter that PEFT can train."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from autodeploy.errors import OptionError, describe, suggestion
+from autodeploy.shim.openllm.extras import needing
+
+with needing("peft", "training"):
+    import peft
+
+
+def trainable(load: Callable[[], Any], use_gradient_checkpointing: bool, options: Mapping[str, Any]) -> Any:
+    """`load` is called once the options are known to be good."""
+    known = [field.name for field in fields(peft.LoraConfig) if field.init]
+    for name in options.keys() - known:
+        raise OptionError(f"PEFT's LoraConfig has no option {name!r}.{suggestion(name, known)}")
+    try:
+        config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", **options})
+    except (TypeError, ValueError) as error:
+        raise _refusal(error) from error
+    module = load()
+    try:
+        if use_gradient_checkpointing:
+            module.gradient_checkpointing_enable()
+        return peft.get_peft_model(module, config).train()
+    except ValueError as error:
+        raise _refusal(error) from error
+
+
+def _refusal(error: Exception) -> OptionError:
+    return OptionError(f"The model cannot be prepared for training with these options ({describe(error)})")
