@@ -19,7 +19,7 @@ _FIELDS = {name: name for name in _SAME} | {
     "pad_token_id": "pad_id",
     "suppress_tokens": "bad_token_ids",
 }
-_OBEYED = {*_FIELDS, "context_length", "do_sample", "echo", "eos_token_id"}
+_OBEYED = {*_FIELDS, "context_length", "do_sample", "eos_token_id"}
 # Features that do not exist here, with the values that ask for nothing, besides None.
 _ABSENT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "length_penalty", "typical_p"), (1,)),
@@ -57,8 +57,8 @@ def stated(options: Mapping[str, Any]) -> dict[str, Any]:
     return grouped | own
 
 
-def sampling_params(config: Mapping[str, Any]) -> SamplingParams:
-    """`config` is the defaults, and over them what is `stated`."""
+def sampling_params(config: Mapping[str, Any], echo: bool = False) -> SamplingParams:
+    """`config` is `DEFAULTS`, and over them what is `stated`."""
     fields = {_FIELDS[name]: value for name, value in config.items() if name in _FIELDS}
     fields["max_tokens"] = counted("max_new_tokens", config["max_new_tokens"])
     if "do_sample" in config:
@@ -75,7 +75,7 @@ def sampling_params(config: Mapping[str, Any]) -> SamplingParams:
             )
         kept = counted("truncate_prompt_tokens", config.get("truncate_prompt_tokens", room))
         fields["truncate_prompt_tokens"] = min(room, kept)
-    return SamplingParams(**fields, exclude_input_from_output=not config.get("echo"))
+    return SamplingParams(**fields, exclude_input_from_output=not echo)
 
 
 def counted(name: str, value: Any) -> int:

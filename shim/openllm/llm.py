@@ -66,6 +66,8 @@ class LLM:
             raise OptionError("Adapters are given, and enable_lora is false. Leave it unset.")
         attrs |= {"quantize": loading.quantization(quantize, quantization_config)}
         options = loading.engine_options(attrs) | {"trust_remote_code": trust_remote_code}
+        if "tokenizer_revision" in options:  # The engine is given a folder, which has no revisions.
+            options.setdefault("tokenizer", model_id)
         first = adapter_name or loading.DEFAULT_ADAPTER
         return cls(model_id, model_version, generation, options, adapters, first if first in adapters else None)
 
@@ -169,7 +171,7 @@ class LLM:
         self,
         prompt: str,
         context_length: int | None = None,
-        echo: bool | None = None,
+        echo: bool = False,
         stream_interval: int = 2,
         stop: str | Iterable[str] | None = None,
         stop_token_ids: list[int] | None = None,
@@ -183,15 +185,15 @@ class LLM:
     def _start(self, prompt: str, attrs: Mapping[str, Any], streaming: bool = False) -> Answer:
         """Every way to generate comes through here, also the service and the LangChain model."""
         attrs = dict(attrs)
-        adapter = self._adapter(attrs.pop("adapter_name", None))
+        adapter_name, echo = attrs.pop("adapter_name", None), bool(attrs.pop("echo", False))
         interval = config.counted("stream_interval", attrs.pop("stream_interval", 1))
         if isinstance(stop := attrs.get("stop"), Iterable) and not isinstance(stop, str):
             attrs["stop"] = list(stop)
-        params = config.sampling_params(self.config | config.stated(attrs))
+        params = config.sampling_params(config.DEFAULTS | config.stated(self.config) | config.stated(attrs), echo)
         if streaming and params.n > 1:
             raise OptionError(f"A stream holds one answer, and n is {params.n}. Use generate for several.")
-        result = self.engine.generate_async(prompt, params, adapter, streaming=streaming)
-        return Answer(result, not params.exclude_input_from_output, interval)
+        adapter = self._adapter(adapter_name)
+        return Answer(self.engine.generate_async(prompt, params, adapter, streaming=streaming), echo, interval)
 
     def embeddings(self, prompts: str | Sequence[str], adapter_name: str | None = None) -> dict[str, Any]:
         """`embeddings` has a list of floats for each prompt, and `num_tokens` counts the tokens of all."""

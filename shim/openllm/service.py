@@ -34,7 +34,9 @@ class Routes:
         return self._engine.failure is None
 
     @bentoml.api(route="/v1/generate")
-    async def generate(self, prompt: str, llm_config: Options = None, adapter_name: str | None = None) -> dict[str, Any]:
+    async def generate(
+        self, prompt: str, llm_config: Options = None, adapter_name: str | None = None
+    ) -> dict[str, Any]:
         records = await self._records(prompt, {"llm_config": llm_config, "adapter_name": adapter_name})
         return {"responses": records, "configuration": self.llm.config | config.stated(llm_config or {})}
 

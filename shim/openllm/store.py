@@ -13,6 +13,7 @@ from autodeploy.args import LlmArgs
 from autodeploy.errors import CheckpointError, describe
 from autodeploy.factories import hub, lora
 from autodeploy.store.cache import Cache
+from autodeploy.store.folder import is_stored
 
 
 class Tag(NamedTuple):
@@ -60,8 +61,9 @@ class Store:
 
     def add(self, adapters: list[str], refresh: bool) -> StoredModel:
         folder = self.folder(refresh=refresh)
+        if not is_stored(str(folder)):
+            hub.weight_files(folder)  # Raises if they are incomplete.
         if not self._local:
-            hub.weight_files(folder)
             for revision in (self._version, self._commit):
                 self._note(self._key(revision), folder)
         for name in adapters:

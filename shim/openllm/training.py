@@ -22,8 +22,8 @@ def trainable(load: Callable[[], Any], use_gradient_checkpointing: bool, options
         raise _refusal(error) from error
     module = load()
     try:
-        if use_gradient_checkpointing:
-            module.gradient_checkpointing_enable()
+        if use_gradient_checkpointing:  # Later releases of transformers have the first name.
+            (getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable)()
         return peft.get_peft_model(module, config).train()
     except ValueError as error:
         raise _refusal(error) from error
