@@ -22,6 +22,7 @@ from autodeploy.shim.openllm.langchain import OpenLLM
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TOKENIZER, PROMPT, LENGTH = tiny.tokenizer(), "The tide", 12
+PROMPT_TOKENS = len(TOKENIZER.encode(PROMPT))
 LETTERS = TOKENIZER.encode("abcdefghijklmnopqrstuvwxyz", add_special_tokens=False)
 NOT_LETTERS = [token for token in range(tiny.VOCAB) if token not in LETTERS]
 DEFAULTS = {"max_new_tokens": LENGTH, "suppress_tokens": NOT_LETTERS, "no_repeat_ngram_size": 2}  # A token is a letter.
@@ -33,7 +34,7 @@ def continued(module, prompt=PROMPT, **options):
     return TOKENIZER.decode(new, skip_special_tokens=True)
 
 
-def usage(completion, prompt=1 + len(PROMPT)):
+def usage(completion, prompt=PROMPT_TOKENS):
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 

@@ -72,8 +72,10 @@ class Store:
         return StoredModel(self.tag, str(folder))
 
     def _fetch(self, revision: str | None, weights: bool) -> Path:
+        if not weights:
+            return hub.fetch(self._args.model, revision, weights=False, code=self._args.trust_remote_code)
         factory = self._args.model_copy(update={"revision": revision}).create_factory()
-        factory.prefetch_checkpoint(skip_loading_weights=None if weights else True)
+        factory.prefetch_checkpoint()
         _ = factory.pooling  # Reading it fetches the inner folders of sentence-transformers.
         return Path(factory.model)
 
