@@ -5,6 +5,7 @@ from typing import Any
 
 from autodeploy.errors import InvalidRequestError, suggestion
 from autodeploy.inputs import ADInputProcessor
+from autodeploy.long_text import part_beyond
 from autodeploy.pooling import MODES, Pool, Pooling
 from autodeploy.sampling_params import SamplingParams
 
@@ -53,13 +54,14 @@ def tokens_and_pool(text: Any, tokenizer: Any, pooling: Pooling, limit: int, tru
         return ADInputProcessor(tokenizer)(piece, SamplingParams())[0]
 
     prompt = pooling.prompts.get(pooling.default_prompt or "", "") if isinstance(text, str) else ""
-    token_ids, first = encode(f"{prompt}{text}" if prompt else text), 0
+    start = part_beyond(limit, prompt + text, encode) if isinstance(text, str) else None
+    token_ids, first = encode(start or (f"{prompt}{text}" if prompt else text)), 0
     closing = _num_closing(tokenizer) if isinstance(text, str) and (prompt or len(token_ids) > limit) else 0
     if len(token_ids) > limit:
         if not truncate:
             raise InvalidRequestError(
-                f"The text has {len(token_ids)} tokens, and max_seq_len leaves room for {limit}. Shorten it, or set"
-                " truncate to drop its end."
+                f"The text has {'over ' * bool(start)}{len(token_ids)} tokens, and max_seq_len leaves room for {limit}."
+                " Shorten it, or set truncate to drop its end."
             )
         del token_ids[max(0, limit - closing) : len(token_ids) - closing]
     if prompt and not pooling.include_prompt:

@@ -33,7 +33,7 @@ class RequestError(AutoDeployError, RuntimeError):
 
 
 class InvalidRequestError(RequestError, ValueError):
-    """A request was refused before it started."""
+    """A request is at fault itself. Unless its guide fails in the middle, it is refused before it starts."""
 
 
 def as_request_error(error: BaseException, doing: str) -> RequestError:

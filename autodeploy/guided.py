@@ -3,12 +3,16 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from autodeploy.errors import OptionError
+from autodeploy.errors import InvalidRequestError, OptionError
 
 MAX_DEPTH = 64
 PROMPT_END_TOKENS = 24  # Enough for a marker of reasoning and the blank lines after it, a byte at a time.
 
-ReasoningState = Literal["ahead", "open", "over"]
+ReasoningState = Literal["ahead", "open", "begun", "over"]  # With "begun", the prompt has some of its text too.
+
+
+class GuideError(InvalidRequestError):
+    """A guide does not compile."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -44,6 +48,15 @@ def as_format(guided: GuidedDecodingParams) -> dict[str, Any] | None:
     if guided.regex is not None:
         return {"type": "regex", "pattern": guided.regex}
     return None if guided.grammar is None else {"type": "grammar", "grammar": guided.grammar}
+
+
+def unwrapped(schema: dict[str, Any]) -> Any:
+    """OpenAI puts a schema beside a name. Read as a schema itself, that wrapper would allow anything."""
+    if "schema" in schema and schema.get("type") in (None, "json_schema"):
+        return schema["schema"]
+    if "name" in schema and schema.keys() <= {"name", "description", "strict"}:
+        raise InvalidRequestError("A json_schema with a name needs the key 'schema'.")
+    return schema
 
 
 def is_too_deep(schema: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 
 from autodeploy.errors import InvalidRequestError, describe, suggestion
+from autodeploy.long_text import part_beyond
 from autodeploy.pictures import read_picture
 from autodeploy.placeholders import Typed, media_tokens
 from autodeploy.processing import Processed, image_options, process, with_tokens
@@ -33,18 +34,21 @@ class ADInputProcessor:
     def __init__(self, tokenizer: Any, processor: Any = None, allow_paths: bool = True) -> None:
         self.tokenizer, self.processor, self.allow_paths = tokenizer, processor, allow_paths
         self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
+        self.max_seq_len: int | None = None  # A long text that is far beyond it is refused before it is all tokenized.
         self._media_tokens = media_tokens(processor)
 
     def __call__(self, inputs: Prompt, sampling_params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
         """The token ids and, if there are pictures, the processor's tensors as `{"multimodal_data": ...}`."""
-        prompt = _as_dict(inputs)
+        prompt, keep = _as_dict(inputs), sampling_params.truncate_prompt_tokens
         if "prompt_token_ids" in prompt:
             result = Processed(_integers(prompt["prompt_token_ids"]))
         elif "messages" in prompt:
-            result = self._chat(prompt)
+            result = self._chat(prompt, keep)
         else:
-            result = self._process(prompt, prompt["prompt"], _pictures_of(prompt), sampling_params.add_special_tokens)
-        if 0 < (keep := sampling_params.truncate_prompt_tokens or 0) < len(result.token_ids):
+            pictures = _pictures_of(prompt)
+            text = self._needed_part(_checked_text(prompt["prompt"]), bool(pictures), keep)
+            result = self._process(prompt, text, pictures, sampling_params.add_special_tokens)
+        if keep and 0 < keep < len(result.token_ids):
             result = self._truncated(result, len(result.token_ids) - keep)
         return result.token_ids, {"multimodal_data": result.data} if result.data else None
 
@@ -59,27 +63,41 @@ class ADInputProcessor:
         except InvalidRequestError:
             return self._process(prompt, f"{getattr(self.processor, 'image_token', '')}{question}", [pixels], True)
 
-    def _chat(self, prompt: dict[str, Any]) -> Processed:
+    def _chat(self, prompt: dict[str, Any], keep: int | None = None) -> Processed:
         typed = Typed(self._need_tokenizer(), self._media_tokens)
         text, pictures = self._render(prompt, typed)
         # A tokenizer's template writes the special tokens itself. A processor's may leave the first to the tokenizer.
         bos = self.tokenizer.bos_token
         add_special_tokens = bool(getattr(self.processor, "chat_template", None)) and not (bos and text.startswith(bos))
-        result = self._process(prompt, typed.with_ends(text), pictures, add_special_tokens)
+        text = self._needed_part(_checked_text(typed.with_ends(text)), bool(pictures), keep)
+        if typed.ends:  # Some may have been cut off.
+            del typed.ends[: len(typed.ends) - text.count(self.tokenizer.eos_token)]
+        result = self._process(prompt, text, pictures, add_special_tokens)
         return with_tokens(result, typed.spellings(result.token_ids)) if typed.ends else result
 
-    def _process(self, prompt: dict[str, Any], text: Any, pictures: list[Any], add_special_tokens: bool) -> Processed:
-        if not isinstance(text, str):
-            raise InvalidRequestError(f"'prompt' must be a string, not {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"The prompt has a lone surrogate at character {error.start}.") from None
+    def _needed_part(self, text: str, has_pictures: bool, keep: int | None) -> str:
+        """All of it, or an end that has more than the `keep` last tokens."""
+        limit = min((count for count in (keep, self.max_seq_len) if count and count > 0), default=None)
+        if not limit or not (part := part_beyond(limit, text, self._encode, from_end=True)):
+            return text
+        if limit != keep:
+            raise InvalidRequestError(
+                f"The prompt has far more tokens than max_seq_len={limit}. Shorten it, set truncate_prompt_tokens, or"
+                " raise that limit."
+            )
+        kept, total = (sum(map(piece.count, self._media_tokens)) for piece in (part, text))
+        if has_pictures and not 0 < kept == total:  # With no placeholder, a processor puts pictures first.
+            raise InvalidRequestError("truncate_prompt_tokens would cut into a picture. Shorten the text after it.")
+        return part
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return list(self._need_tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _process(self, prompt: dict[str, Any], text: str, pictures: list[Any], add_special_tokens: bool) -> Processed:
         if pictures:
             self._need_processor()
         elif not any(token in text for token in self._media_tokens):
-            encode = self._need_tokenizer().encode
-            return Processed(list(encode(text, add_special_tokens=add_special_tokens, verbose=False)))
+            return Processed(self._encode(text, add_special_tokens))
         images = [read_picture(picture, number, self.allow_paths) for number, picture in enumerate(pictures)]
         return process(self.processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
 
@@ -139,7 +157,7 @@ class ADInputProcessor:
         if unused:
             raise InvalidRequestError(
                 f"The chat template does not use {unused[0]!r}, so the model would not see them. Give a 'chat_template'"
-                " that does, or put them in a message."
+                " that does (to a server, with --chat_template FILE), or put them in a message."
             )
         return text, pictures
 
@@ -168,6 +186,16 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
         if pictures:
             raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their pictures. Give only one.")
     return prompt
+
+
+def _checked_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"'prompt' must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The prompt has a lone surrogate at character {error.start}.") from None
+    return text
 
 
 def _pictures_of(prompt: dict[str, Any]) -> list[Any]:
@@ -246,4 +274,9 @@ def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     arguments = call.get("function", {}).get("arguments")
     if not isinstance(arguments, str):
         return dict(call)
-    return {**call, "function": {**call["function"], "arguments": json.loads(arguments or "{}")}}
+    try:
+        parsed = json.loads(arguments or "{}")
+        json.dumps(parsed, ensure_ascii=False).encode()  # An escape may stand for a lone surrogate.
+    except (ValueError, RecursionError):  # A model writes such calls, or is cut short. Templates need a mapping.
+        parsed = {"invalid_json": arguments}
+    return {**call, "function": {**call["function"], "arguments": parsed}}

@@ -60,6 +60,8 @@ class LLM(TorchLLM):
             tokenizer, input_processor, example = open_inputs(args, self.factory)
             deployment = ranks.deploy(self.factory, example)
             self.report = deployment.report
+            if isinstance(input_processor, ADInputProcessor):
+                input_processor.max_seq_len = deployment.args.max_seq_len
             builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
             self._source, adapters = deployment.source, Adapters(args.lora_config, deployment.source)
             executor = _demo_executor(deployment, ranks) if args.runtime == "demollm" else ranks.executor(deployment)

@@ -239,6 +239,11 @@ class TorchLLM:
     get_kv_cache_events_async = get_kv_cache_events
 
     @property
+    def num_logits(self) -> int:
+        """The length of an `embedding_bias`. A model may take more token ids than it has logits."""
+        return self._builder.num_logits
+
+    @property
     def failure(self) -> BaseException | None:
         """The error that has stopped the engine, such as the loss of a rank. None while it works."""
         return self._executor.failure

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -50,13 +51,22 @@ class Job:
                     found.append(process)
         return found
 
-    def line(self, start):
-        """The rest of the next line that starts so."""
-        for line in self.process.stdout:
-            self.output += line
-            if line.startswith(start):
-                return line.removeprefix(start).strip()
-        pytest.fail(f"The job ended without {start!r}:\n{self.output}")
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+
+    def line(self, start, seconds=900):
+        """The rest of the next line that starts so. If it does not come in time, the job is killed."""
+        (timer := threading.Timer(seconds, self.kill)).start()
+        try:
+            for line in self.process.stdout:
+                self.output += line
+                if line.startswith(start):
+                    return line.removeprefix(start).strip()
+        finally:
+            timer.cancel()
+        pytest.fail(f"The job ended, or ran for {seconds} s, without {start!r}:\n{self.output}")
 
     def status(self, seconds=900, text=None):
         """Waits for the end, after which none of its processes may be left."""
@@ -74,9 +84,7 @@ def running(*command, **variables):
     try:
         yield job
     finally:
-        for process in job.processes():
-            with suppress(psutil.Error):
-                process.kill()
+        job.kill()
         job.process.communicate()
 
 

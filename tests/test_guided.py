@@ -163,6 +163,17 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
     assert allows({"json": {"$ref": "#/$defs/0", "$defs": links | {"3000": {}}}}, "[[]]")
 
 
+def test_a_schema_with_very_many_optional_properties():
+    schema = {"type": "object", "properties": {f"f{number}": {"type": "string"} for number in range(2000)}}
+    assert allows({"json": schema}, '{"f0": "a", "f1": "b", "f1999": "c"}')
+
+
+def test_openais_wrapper_means_the_schema_in_it():
+    wrapper = {"name": "x", "strict": True, "schema": {"type": "integer"}}
+    for guide in {"json": wrapper}, tagged("json_schema", json_schema=wrapper):
+        assert [allows(guide, text) for text in ("1", "{}")] == [True, False]
+
+
 def test_grammars_are_cached_up_to_a_limit():
     def compiled(pattern):
         return GRAMMARS.compile(GuidedDecodingParams(regex=pattern), [])
@@ -196,7 +207,7 @@ def test_a_matcher_that_fails_takes_no_other_request_with_it(llm, small_lexer):
     wild = params(guide, bad_token_ids=encode("c"))
     tame = params(guide, logits_processor=tiny.script(encode("b" * 150 + "a" + "b" * 12 + "c")))
     failed, same, other = llm.generate(["a"] * 3, [wild, tame, params({"regex": "x"})], False, return_errors=True)
-    assert isinstance(failed, RequestError)
+    assert isinstance(failed, InvalidRequestError)
     assert "too many states" in str(failed)
     assert (len(same.outputs[0].text), other.outputs[0].text) == (164, "x")
 

@@ -1,11 +1,15 @@
 import copy
+import json
 
 import numpy
 import pytest
 import tiny
 from tiny import BOS
+from tokenizers import normalizers
 
-from autodeploy import ADInputProcessor, RequestError, SamplingParams
+from autodeploy import ADInputProcessor, RequestError, SamplingParams, long_text
+from autodeploy.embedding import tokens_and_pool
+from autodeploy.pooling import Pooling
 
 TOKENIZER = tiny.tokenizer()
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -75,6 +79,51 @@ def test_truncation_keeps_the_last_tokens(prompt):
     assert process("Hi", truncate_prompt_tokens=8, add_special_tokens=False) == process("Hi")[1:]
 
 
+LONG = "".join(f"{number} " for number in range(20_000))
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """An input processor whose tokenizer drops each ~, and the lengths of the texts that this has read."""
+    monkeypatch.setattr(long_text, "WHOLE_CHARACTERS", 2000)
+    tokenizer, lengths = tiny.tokenizer(), []
+    tokenizer.backend_tokenizer.normalizer, encode = normalizers.Replace("~", ""), tokenizer.encode
+    tokenizer.encode = lambda text, **options: lengths.append(len(text)) or encode(text, **options)
+    (processor := ADInputProcessor(tokenizer)).max_seq_len = 100
+    return processor, lengths
+
+
+@pytest.mark.parametrize("prompt", [LONG, {"messages": [{"role": "user", "content": LONG}]}], ids=type)
+def test_a_text_far_over_the_limit_is_not_tokenized_whole(watched, prompt):
+    processor, lengths = watched
+    for keep in (None, 5000):
+        with pytest.raises(RequestError, match="far more tokens than max_seq_len=100"):
+            processor(prompt, SamplingParams(truncate_prompt_tokens=keep))
+    assert processor(prompt, SamplingParams(truncate_prompt_tokens=50))[0] == process(prompt)[-50:]
+    assert max(lengths) == 2000
+
+
+def test_a_text_to_embed_is_not_tokenized_whole_either(watched):
+    processor, lengths = watched
+    with pytest.raises(RequestError, match="has over 2001 tokens"):
+        tokens_and_pool(LONG, processor.tokenizer, Pooling(), 100, truncate=False)
+    assert tokens_and_pool(LONG, processor.tokenizer, Pooling(), 100, truncate=True)[0] == process(LONG)[:100]
+    assert max(lengths) == 2000
+
+
+def test_characters_that_the_tokenizer_drops_do_not_count(watched):
+    for keep in (None, 50):
+        assert watched[0](f"a{'~' * 50_000}b", SamplingParams(truncate_prompt_tokens=keep))[0] == process("ab")
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', r'{"city": "\ud83d"}'])
+def test_arguments_that_are_not_json_reach_the_template_as_text(arguments):
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+    template = "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    text = TOKENIZER.decode(process({"messages": messages, "chat_template": template}))
+    assert json.loads(text) == {"invalid_json": arguments}
+
+
 @pytest.mark.parametrize(
     ("prompt", "reason"),
     [
@@ -93,7 +142,7 @@ def test_truncation_keeps_the_last_tokens(prompt):
         ({"prompt_token_ids": [1], "multi_modal_data": {"image": "cat.png"}}, "not with 'prompt_token_ids'"),
         ({"messages": HELLO, "chat_template": "{{ 1 / 0 }}"}, "ZeroDivisionError"),
         ({"messages": HELLO, "tools": [lambda city: city]}, "rejects these messages"),
-        ({"messages": HELLO, "tools": [{"name": "f"}], "chat_template": PARTS_TEMPLATE}, "does not use 'tools'"),
+        ({"messages": HELLO, "tools": [{"name": "f"}], "chat_template": PARTS_TEMPLATE}, "use 'tools'.*--chat_t"),
         ({"messages": [{"role": " User", "content": "Hi"}]}, "role ' User'. Write 'user'"),
         ({"messages": []}, "non-empty list"),
         ({"messages": ["Hi"]}, "Message 0 must be a dict"),
@@ -101,7 +150,7 @@ def test_truncation_keeps_the_last_tokens(prompt):
         ({"messages": [{"role": "user", "content": [{"type": "image", "path": "cat.png"}]}]}, "text only"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "needs one of: image, image_url"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "neither a text nor"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}, "tool call"),
+        ({"messages": [{"role": "assistant", "tool_calls": ["weather"]}]}, "tool call"),
         ({"messages": HELLO, "chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),
     ],
 )

@@ -258,7 +258,7 @@ def test_content_under_a_guide_is_left_as_it_is():
     assert both_ways(plan("ministral", tools(), guided=NUMBER), f"[THINK]a[/THINK]{text}") == (text, "a", [])
 
 
-@pytest.mark.parametrize("draft", ["http://json-schema.org/draft-07/schema#", None])
+@pytest.mark.parametrize("draft", [*(f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7)), None])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "ministral"])
 def test_references_start_from_the_tools_parameters(family, draft):
     properties = {"a": {"$ref": "#/definitions/N"}}
@@ -269,6 +269,35 @@ def test_references_start_from_the_tools_parameters(family, draft):
     function = {"name": "f", "strict": True, "parameters": parameters | ({"$schema": draft} if draft else {})}
     made = plan(family, [{"function": function}], "required")
     assert [allows(family, made, written(family, ("f", {"a": value}))) for value in ([[]], [1])] == [True, False]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "ministral"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"type": "integer"}}, "required": ["a", "b"]},
+        {
+            "$schema": "http://json-schema.org/draft-07/schema#",
+            "$ref": "#/definitions/A",
+            "definitions": {"A": {"required": ["a", "b"]}},
+        },
+    ],
+    ids=["a name that is only required", "a reference at the top"],
+)
+def test_other_ways_to_name_parameters(family, parameters):
+    made = plan(family, [{"function": {"name": "f", "parameters": parameters}}], "required")
+    assert [allows(family, made, written(family, ("f", call))) for call in ({"a": 1, "b": 2}, {"a": 1})] == [
+        True,
+        False,
+    ]
+
+
+def test_a_prefill_may_break_off_in_the_reasoning():
+    made = plan("qwen3", guided=NUMBER, prefill="<think>\nOkay,")
+    assert both_ways(made, ' so</think>{"n": 1}') == ('{"n": 1}', " so", [])
+    assert [allows("qwen3", made, text) for text in (' so</think>{"n": 1}', '{"n": 1}')] == [True, False]
+    for prefill in ("<think>a</think>So", "Write <think> and"):
+        assert both_ways(plan("qwen3", prefill=prefill), " b") == (" b", "", [])
 
 
 def test_only_a_strict_tool_needs_every_keyword_enforced():

@@ -173,6 +173,23 @@ def test_reasoning_text_and_calls_are_items_in_order(served, llm):
         assert own[-1].item == done
 
 
+def test_text_on_both_sides_of_calls_keeps_its_place(served, llm):
+    request = {"model": "m", "input": "Hi", "tools": [WEATHER]}
+    with server.saying(llm, f"Before. {CALLS} After."):
+        whole, events = served.openai.responses.create(**request), events_of(served, **request)
+    texts = [item.content[0].text if item.type == "message" else item.name for item in whole.output]
+    assert texts == ["Before.", "weather", "weather", "After."]
+    assert without_ids(events[-1].response) == without_ids(whole)
+
+
+@pytest.mark.parametrize("cut", [{"max_output_tokens": CALLS.index("Oslo")}, {"stop": "Oslo"}], ids=str)
+def test_a_conversation_goes_on_after_a_call_that_was_cut_short(served, llm, cut):
+    with server.saying(llm, CALLS):
+        first = served.post("/v1/responses", input="Hi", tools=[WEATHER], **cut)
+    assert [(call["status"], call["arguments"]) for call in first["output"]] == [("incomplete", '{"city": "')]
+    served.post("/v1/responses", input="Go on.", previous_response_id=first["id"], **GREEDY)
+
+
 def test_a_conversation_goes_on_by_id_or_by_its_items(served, llm, prompts):
     client, question = served.openai.responses, {"role": "user", "content": "Hi"}
     with server.saying(llm, f"<think>Hm</think>Wait.{CALLS}"):

@@ -161,6 +161,9 @@ def test_slow_preparation_holds_up_nobody_and_ends_with_a_hang_up(model, monkeyp
         connections = [sent(served, body) for _ in range(6)]
         server.wait_for(lambda: served.server.service.num_open == 6 and len(waiting) == 4)
         served.post(COMPLETIONS, **SHORT)
+        served.post(COMPLETIONS, prompt="long " * 30_000, truncate_prompt_tokens=5, max_tokens=1)
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "response_format": {"type": "text"}, "max_tokens": 1}
+        served.post("/v1/chat/completions", **chat, tools=[{"function": {"name": "f"}}])
         for connection in connections:
             connection.close()
         server.wait_for(lambda: served.server.service.num_open == 0)

@@ -6,16 +6,20 @@ import json
 import math
 import re
 
+import psutil
 import pytest
 import server
+import talkers
 import tiny
 import tiny_vision
+import torch
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from autodeploy import LLM
+from autodeploy.engine import grammar
 from autodeploy.serve.logprobs import CompletionLogprobs, Vocabulary
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -255,6 +259,7 @@ def test_reasoning_and_tool_calls(model):
     ):
         (choice,), chunks = served.post(CHAT, **body)["choices"], served.stream(CHAT, **body)
         cut = served.post(CHAT, **body, max_tokens=len("<think>Hm.</think>Wait." + calls[0]) + 2)["choices"][0]
+        stopped = [served.post(CHAT, **body, stop=stop)["choices"][0] for stop in ('"B', "</tool_call>")]
         without = served.post(CHAT, **body, tool_choice="none")["choices"][0]
     message = choice["message"]
     assert message["reasoning_content"] == text_of(chunks, key="reasoning_content") == "Hm."
@@ -269,6 +274,56 @@ def test_reasoning_and_tool_calls(model):
         assert json.loads(arguments) == json.loads(call["function"]["arguments"]) == {"city": city}
     assert (cut["finish_reason"], without["finish_reason"]) == ("length", "stop")
     assert "tool_calls" not in without["message"]
+    assert [choice["finish_reason"] for choice in stopped] == ["stop", "tool_calls"]
+
+
+def test_reasoning_goes_on_from_a_prefill(model):
+    messages = [*HELLO, {"role": "assistant", "content": "<think>\nOkay, " + "so " * 20 + "then"}]
+    with server.thread(model, reasoning_parser="qwen3") as served, server.saying(model, " no.</think>Yes."):
+        message = served.post(CHAT, messages=messages, continue_final_message=True)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == (" no.", "Yes.")
+
+
+@pytest.mark.parametrize(
+    ("odd", "keeps_types"),
+    [
+        ({"type": "string", "pattern": r"^(?!\.)[a-z]+$"}, True),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, True),
+        ({"type": "number", "maximum": 1.7976931348623157e308}, True),
+        ({"$ref": "#/$defs/Absent"}, False),
+    ],
+    ids=str,
+)
+def test_a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(served, model, odd, keeps_types):
+    parameters = {"properties": {"pattern": {"type": "boolean"}, "odd": odd}, "required": ["pattern"]}
+    body, function = {"messages": HELLO, "tool_choice": "required"}, {"name": "f", "parameters": parameters}
+    bias = {model.tokenizer.convert_tokens_to_ids(letter): value for letter, value in {"}": 90, "7": 60}.items()}
+    reply = served.post(CHAT, **body, tools=[{"function": function}], parallel_tool_calls=False, logit_bias=bias)
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert type(json.loads(call["function"]["arguments"])["pattern"]) is (bool if keeps_types else int)
+    served.post(CHAT, 400, **body, tools=[{"function": function | {"strict": True}}])
+
+
+def test_a_guide_that_fails_in_the_middle_is_the_requests_fault(served, monkeypatch):
+    monkeypatch.setattr(grammar, "_MAX_ITEMS_IN_ROW", 50)
+    schema = {"type": "object", "properties": {f"f{number}": {} for number in range(40)}}
+    body = {"prompt": "Hi", "response_format": {"type": "json", "schema": schema}}
+    assert "The guide failed" in served.post(COMPLETIONS, 400, **body)["message"]
+
+
+def test_limits_hold_for_all_of_a_request(served):
+    body = {"logprobs": 250, "max_tokens": 390, "logit_bias": {tiny.EOS: 100}}
+    served.post(COMPLETIONS, prompt=["a"] * 5, **body)
+    assert served.post(COMPLETIONS, 400, prompt=["a"] * 6, **body)["param"] == "logprobs"
+    for path in (COMPLETIONS, "/tokenize"):
+        assert "far more tokens than max_seq_len=400" in served.post(path, 400, prompt="a" * 300_000)["message"]
+
+
+def test_logit_bias_where_there_are_more_token_ids_than_logits(served, model, monkeypatch):
+    monkeypatch.setattr(model.report, "vocab_size", tiny.VOCAB + 8)
+    reply = served.post(COMPLETIONS, prompt="a", max_tokens=1, logit_bias={5: 100}, detokenize=False)
+    assert reply["choices"][0]["token_ids"] == [5]
+    assert "logit_bias" in served.post(COMPLETIONS, 400, prompt="a", logit_bias={tiny.VOCAB: 1})["message"]
 
 
 def nested(depth):
@@ -351,7 +406,10 @@ def test_status_routes(model, checkpoint):
         assert [served.http.get(path).status_code for path in ("/health", "/health_generate")] == [200, 200]
         assert served.http.get("/version").json().keys() == {"version"}
         served.post(COMPLETIONS, prompt=["a", "b"], max_tokens=3, ignore_eos=True)
-        assert served.http.get("/metrics").json()[-1]["kvCacheStats"]["usedNumBlocks"] == 0
+        record = served.http.get("/metrics").json()[-1]
+        assert record["kvCacheStats"]["usedNumBlocks"] == 0
+        assert record["cpuMemUsage"] == pytest.approx(psutil.Process().memory_info().rss, rel=0.1)
+        assert (record["gpuMemUsage"] > 0) == torch.cuda.is_initialized()
         families = text_string_to_metric_families(served.http.get("/prometheus/metrics").text)
     samples = {sample.name: sample for family in families for sample in family.samples}
     labels = {"model_name": checkpoint.name, "engine_type": "undefined", "finished_reason": "length"}
@@ -384,7 +442,28 @@ def test_pictures(tmp_path):
             assert choice["logprobs"]["content"][0]["logprob"] == pytest.approx(expected.cumulative_logprob, abs=1e-5)
         cut = served.post(CHAT, 400, messages=messages, truncate_prompt_tokens=14)
         assert "cut into a picture" in cut["message"]
+        long = [{"role": "user", "content": "<image>" + "a" * 300_000 + "<image>"}]  # Typed, so mere text.
+        assert (
+            "cut into a picture"
+            in served.post(CHAT, 400, messages=messages + long, truncate_prompt_tokens=90)["message"]
+        )
+        kept = served.post(CHAT, messages=long + messages, truncate_prompt_tokens=90, max_tokens=1)
+        assert kept["usage"]["prompt_tokens"] == 90
         picture.save(path := tmp_path / "blue.png")
         served.post(CHAT, 400, messages=chat(str(path)))
         served.post("/tokenize", 400, messages=chat(path.as_uri()))
         assert not llm.input_processor.allow_paths
+
+
+def test_the_forms_are_found_from_a_processors_template(tmp_path):
+    (tiny_vision.save(tmp_path, "llava") / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": talkers.FAMILIES["qwen3"][0]}))
+    text = '<think>Hm</think><tool_call>{"name": "weather", "arguments": {}}</tool_call>'
+    with (
+        LLM(tmp_path, num_threads=1, mode="transformers") as llm,
+        server.thread(llm) as served,
+        server.saying(llm, text),
+    ):
+        assert not llm.tokenizer.chat_template
+        message = served.post(CHAT, messages=HELLO, tools=[TOOL])["choices"][0]["message"]
+    assert (message["reasoning_content"], message["tool_calls"][0]["function"]["name"]) == ("Hm", "weather")

@@ -96,6 +96,7 @@ def assert_streams_a_chat(served, reference):
 def test_their_server_answers_through_our_llm(checkpoint, reference, tmp_path):
     (tmp_path / "a.yaml").write_text(
         "return_perf_metrics: true\nnum_postprocess_workers: 2\nguided_decoding_backend: xgrammar\n"
+        "perf_metrics_max_requests: 9\n"
         "kv_cache_config: {tokens_per_block: 64}\ntransforms: {multi_stream_moe: {enabled: true}}"
     )
     with serving(OURS, checkpoint, "--backend", "_autodeploy", "--config", tmp_path / "a.yaml") as served:
@@ -120,10 +121,22 @@ def test_their_server_answers_through_our_llm(checkpoint, reference, tmp_path):
         letter = tokenizer.convert_tokens_to_ids("x")
         assert [choice.message.content for choice in chat(n=2, logit_bias={letter: 100})] == ["xxxx"] * 2
         assert chat(response_format={"type": "regex", "regex": "ab|cd"})[0].message.content in ("ab", "cd")
+        wrapped = {"type": "json_schema", "json_schema": {"name": "x", "strict": True, "schema": {"enum": [71]}}}
+        assert chat(response_format=wrapped)[0].message.content == "71"
+        tag = {"type": "structural_tag", "format": {"type": "tag", "begin": "a", "content": wrapped, "end": "b"}}
+        assert chat(response_format=tag)[0].message.content == "a71b"
         assert chat(extra_headers={"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"})
         with pytest.raises(openai.BadRequestError, match="max_seq_len=400"):
             client.completions.create(model="m", prompt="x" * 500)
 
+        request = {"model": "m", "input": "Hi", "max_output_tokens": 4, "temperature": 0}
+        text = chat(temperature=0)[0].message.content
+        assert client.responses.create(**request).output_text == text
+        events = list(client.responses.create(**request, stream=True))
+        assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == text
+        assert events[-1].response.output_text == text
+
+        assert served.http.get("/perf_metrics").json() == []
         assert served.http.get("/health_generate").status_code == 200
         assert served.http.post("/kv_cache_events").json() == []
         assert served.http.get("/metrics").json()[0]["kvCacheStats"]["tokensPerBlock"] == 64

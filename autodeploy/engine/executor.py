@@ -12,6 +12,7 @@ import torch
 
 from autodeploy.engine.loop import Engine
 from autodeploy.engine.request import Request
+from autodeploy.engine.stats import memory_usage
 from autodeploy.errors import RankError, RequestError, describe
 from autodeploy.outputs import Update
 
@@ -85,8 +86,9 @@ class Executor:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while self._open and not self._stats and time.monotonic() < deadline:
             time.sleep(0.005)
+        memory = memory_usage()
         with self._lock:
-            return [self._stats.popleft().as_dict() for _ in range(len(self._stats))]
+            return [self._stats.popleft().as_dict() | memory for _ in range(len(self._stats))]
 
     def shutdown(self) -> None:
         self._stopped = self._stopped or "The LLM was shut down."

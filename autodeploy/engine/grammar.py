@@ -12,10 +12,11 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from autodeploy.engine.lark import to_lark
-from autodeploy.errors import InvalidRequestError, RequestError, describe
-from autodeploy.guided import PROMPT_END_TOKENS, GuidedDecodingParams
+from autodeploy.errors import InvalidRequestError, describe
+from autodeploy.guided import PROMPT_END_TOKENS, GuidedDecodingParams, GuideError
 
 _CACHED_GRAMMARS = 64
+_MAX_ITEMS_IN_ROW = 10_000  # An object takes about four for each optional property.
 _STACK_BYTES_PER_CHARACTER = 4096
 _stack_size_lock = threading.Lock()
 
@@ -79,9 +80,9 @@ class Grammars:
             lark = to_lark(guided, markers, prompt_end)
             return None if lark is None else self.of_lark(lark)
         except RecursionError:
-            raise InvalidRequestError("The guide cannot be used: it is nested too deeply.") from None
+            raise GuideError("The guide cannot be used: it is nested too deeply.") from None
         except Exception as error:  # pydantic and the converter of GBNF have kinds of their own.
-            raise InvalidRequestError(f"The guide cannot be used: {str(error)[:600].rstrip('.')}.") from None
+            raise GuideError(f"The guide cannot be used: {str(error)[:600].rstrip('.')}.") from None
 
     def of_lark(self, lark: str) -> Grammar:
         vocabulary = self._prepare()
@@ -104,7 +105,8 @@ def _compile(lark: str, vocabulary: Vocabulary) -> LLMatcher:
     """llguidance recurses along chains of rules. On an ordinary stack a long chain would end the process."""
 
     def work() -> LLMatcher:
-        matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
+        matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=limits)
         matcher.compute_bitmask()  # The first mask is the slowest, and shows some errors.
         return matcher
 
@@ -149,4 +151,4 @@ class Guide:
             self.matcher.consume_tokens(self._tokens)
             self.matcher.compute_bitmask()
         if self.matcher.is_error():
-            raise RequestError(f"The guide failed ({_reason(self.matcher)}). Simplify it.")
+            raise InvalidRequestError(f"The guide failed ({_reason(self.matcher)}). Simplify it.")

@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
-from autodeploy.guided import MAX_DEPTH, GuidedDecodingParams, as_format, is_too_deep, reasoning_state
+from autodeploy.guided import MAX_DEPTH, GuidedDecodingParams, as_format, is_too_deep, reasoning_state, unwrapped
 
 MAX_CHARACTERS = 250_000
 MAX_REGEX_CHARACTERS = 10_000
@@ -28,7 +28,7 @@ _KEYS = {
     "tag": {"begin", "content", "end"},
     "triggered_tags": {"triggers", "tags", "at_least_one", "stop_after_first", "excludes"},
     "tags_with_separator": {"tags", "separator", "at_least_one", "stop_after_first"},
-    "reasoning": {"begin", "end"},
+    "reasoning": {"begin", "end", "has_begun"},
 }
 
 Format = dict[str, Any]
@@ -112,7 +112,8 @@ class _Writer:
             case {"type": "reasoning", "begin": str(begin), "end": str(close)} if begin and close:
                 rest = f"{self._text([], close, close)} /\\n\\n?/?"
                 whole = f"(/\\n/? {self._literal(begin)} {rest})?"
-                body = {"ahead": whole, "open": rest, "over": _NO_TEXT}[reasoning_state(self.prompt_end, begin, close)]
+                state = "open" if form.get("has_begun") else reasoning_state(self.prompt_end, begin, close)
+                body = {"ahead": whole, "open": rest, "over": _NO_TEXT}[state]
             case _:
                 raise ValueError(f"a part of type {form['type']!r} has a missing, empty or mistyped field")
         return f"{body} {self._literal(end)}" if end else body
@@ -200,6 +201,7 @@ def _regex(pattern: str) -> str:
 
 
 def _schema(schema: Any) -> str:
+    schema = unwrapped(schema) if isinstance(schema, dict) else schema
     schema = _load(schema) if isinstance(schema, str) else {} if schema is True else schema
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")

@@ -20,6 +20,7 @@ from autodeploy.sampling_params import SamplingParams, as_list
 
 MAX_SEQUENCES = 1024  # For n and best_of.
 MAX_LOGPROBS = 500_000  # Each is a Python object, made while other requests wait.
+FEW_LOGPROBS = 20  # Up to so many for each token, as OpenAI allows, there is no limit.
 
 
 @dataclass(eq=False)
@@ -151,7 +152,7 @@ class RequestBuilder:
             top = getattr(params, name) or 0
             if top > self.num_logits:
                 raise InvalidRequestError(f"{name} asks for more than the vocabulary's {self.num_logits} tokens.")
-            if top > 20 and top * length * params.num_sequences > MAX_LOGPROBS:
+            if top > FEW_LOGPROBS and top * length * params.num_sequences > MAX_LOGPROBS:
                 raise InvalidRequestError(
                     f"{name}={top} for {length} tokens could give over {MAX_LOGPROBS:,} entries. Ask for fewer, or for"
                     " tensors with return_context_logits or return_generation_logits."

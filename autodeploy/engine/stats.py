@@ -3,6 +3,18 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import psutil
+import torch
+
+
+def memory_usage() -> dict[str, int]:
+    """The bytes that this process holds now. Asking at each step would slow it down."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return {
+        "cpuMemUsage": psutil.Process().memory_info().rss,
+        "gpuMemUsage": sum(map(torch.cuda.memory_reserved, gpus)),
+    }
+
 
 class DraftStats(NamedTuple):
     sequences: int  # That had a draft.

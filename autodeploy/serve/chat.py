@@ -1,13 +1,16 @@
 """/v1/chat/completions. `start_chat` and `Chat` know nothing of HTTP, and serve the Responses API too."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from autodeploy import CompletionOutput
+from autodeploy.guided import GuideError
 from autodeploy.serve.conversation import chat_prompt, is_slow, with_special_tokens
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.logprobs import chat_logprobs
@@ -15,7 +18,7 @@ from autodeploy.serve.parsing import AnswerPlan, ToolCallDelta
 from autodeploy.serve.protocol import ChatRequest
 from autodeploy.serve.replies import EventStream, chunks, envelope
 from autodeploy.serve.service import CurrentService, Generation, Service
-from autodeploy.serve.wire import JsonResponse
+from autodeploy.serve.wire import json_response
 
 router = APIRouter()
 
@@ -39,7 +42,7 @@ class Chat:
     def __init__(self, request: ChatRequest, generation: Generation, plan: AnswerPlan) -> None:
         self.request, self.generation = request, generation
         self._parsers = [plan.parser(generation.results[0].prompt_token_ids) for _ in range(request.n)]
-        self._calls_tools = [False] * request.n
+        self._last_arguments: dict[int, str] = {}  # Of each answer that has a call.
 
     async def __aiter__(self) -> AsyncIterator[list[ChatDelta]]:
         async for news in self.generation:
@@ -51,8 +54,9 @@ class Chat:
         for new in news:
             index, logprobs = new.index, None
             parsed = self._parsers[index].feed(new.text, new.finish_reason is not None)
-            self._calls_tools[index] |= bool(parsed.tool_calls)
-            reason = "tool_calls" if new.finish_reason == "stop" and self._calls_tools[index] else new.finish_reason
+            for call in parsed.tool_calls:
+                self._last_arguments[index] = ("" if call.id else self._last_arguments[index]) + call.arguments
+            reason = self._finish_reason(new)
             if self.request.logprobs:
                 vocabulary = self.generation.service.vocabulary
                 logprobs = chat_logprobs(vocabulary, new.token_ids, new.logprobs, self.request.top_logprobs)
@@ -60,6 +64,17 @@ class Chat:
                 ChatDelta(index, parsed.content, parsed.reasoning, parsed.tool_calls, logprobs, reason, new.stop_reason)
             )
         return deltas
+
+    def _finish_reason(self, new: CompletionOutput) -> str | None:
+        """A call that a stop of the request has cut short is not one to run."""
+        if new.finish_reason != "stop" or new.index not in self._last_arguments:
+            return new.finish_reason
+        try:
+            if new.stop_reason is not None:
+                json.loads(self._last_arguments[new.index])
+        except (ValueError, RecursionError):
+            return "stop"
+        return "tool_calls"
 
 
 async def start_chat(service: Service, request: ChatRequest) -> Chat:
@@ -73,10 +88,14 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
     else:  # The messages go along, so that pictures in them are refused.
         prompt = {"prompt_token_ids": request.prompt_token_ids, "messages": request.message_dicts()}
 
+    def make_plan() -> AnswerPlan:
+        prefill = request.messages[-1].text() if request.messages and request.continue_final_message else ""
+        options = (choice, request.parallel_tool_calls, request.guided_decoding(), prefill)
+        return answer_format.plan(request.tool_dicts(), *options)
+
     def start() -> Chat:
-        plan = answer_format.plan(request.tool_dicts(), choice, request.parallel_tool_calls, request.guided_decoding())
         params = request.sampling_params(
-            service.llm.report.vocab_size,
+            service.llm.num_logits,
             max_tokens=request.max_completion_tokens or request.max_tokens,
             logprobs=request.top_logprobs if request.logprobs else None,
             guided_decoding=plan.guided_decoding,
@@ -84,10 +103,18 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
         )
         is_framed = request.add_special_tokens and request.prompt_token_ids is None
         inputs = with_special_tokens(service, prompt) if is_framed else prompt
-        generation.submit(inputs, params, request.stream, request.cache_salt)
+        for looser in plan.looser_guides:
+            with suppress(GuideError):
+                generation.submit(inputs, params, request.stream, request.cache_salt)
+                break
+            params = replace(params, guided_decoding=looser)
+        else:
+            generation.submit(inputs, params, request.stream, request.cache_salt)
         return Chat(request, generation, plan)
 
-    return await service.in_thread(start, is_slow(request) or request.response_format is not None)
+    takes_long = is_slow(request)
+    plan = await service.in_thread(make_plan, takes_long) if request.tools or request.response_format else make_plan()
+    return await service.in_thread(start, takes_long, has_guide=plan.guided_decoding is not None)
 
 
 @router.post("/v1/chat/completions")
@@ -99,7 +126,7 @@ async def chat_completions(request: ChatRequest, service: CurrentService) -> Res
     role, echo = _opening(request)
     choices = [_choice(delta, "message", _message(delta, role, echo)) async for deltas in chat for delta in deltas]
     head = envelope("chatcmpl", "chat.completion", chat.generation.model_name)
-    return JsonResponse(head | {"choices": choices, "usage": chat.generation.usage()})
+    return await json_response(head | {"choices": choices, "usage": chat.generation.usage()}, request.logprobs)
 
 
 def _opening(request: ChatRequest) -> tuple[str, str]:
@@ -108,11 +135,7 @@ def _opening(request: ChatRequest) -> tuple[str, str]:
         return "assistant", ""
     last = request.messages[-1]
     role = last.role if request.add_generation_prompt is False or request.continue_final_message else "assistant"
-    if not request.echo or last.role != role:
-        return role, ""
-    if isinstance(last.content, list):
-        return role, "\n".join(part["text"] for part in last.content if part.get("type") == "text")
-    return role, last.content or ""
+    return role, last.text() if request.echo and last.role == role else ""
 
 
 async def _streamed_choices(chat: Chat) -> AsyncIterator[list[dict[str, Any]]]:

@@ -6,14 +6,15 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from autodeploy import CompletionOutput, RequestOutput
+from autodeploy import CompletionOutput, RequestOutput, SamplingParams
+from autodeploy.engine.request import FEW_LOGPROBS, MAX_LOGPROBS
 from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.logprobs import CompletionLogprobs
 from autodeploy.serve.protocol import CompletionRequest
 from autodeploy.serve.replies import EventStream, chunks, envelope
-from autodeploy.serve.service import CurrentService, Generation
-from autodeploy.serve.wire import JsonResponse
+from autodeploy.serve.service import CurrentService, Generation, Service
+from autodeploy.serve.wire import json_response
 
 MAX_CONTEXT_LOGITS = 2**22  # Numbers in one reply. They make about 80 MB of JSON.
 
@@ -24,13 +25,13 @@ router = APIRouter()
 async def completions(request: CompletionRequest, service: CurrentService) -> Response:
     prompts = request.prompts()
     generation = service.admit(len(prompts) * request.num_sequences(service.settings.max_n), request.model)
-    is_slow = request.response_format is not None or sum(map(len, prompts)) >= LONG_TEXT
-    await service.in_thread(lambda: _submit(request, generation), is_slow)
+    has_guide = request.response_format is not None and request.response_format.type != "text"
+    await service.in_thread(lambda: _submit(request, generation), sum(map(len, prompts)) >= LONG_TEXT, has_guide)
     head, steps = envelope("cmpl", "text_completion", generation.model_name), _Choices(request, generation)
     if request.stream:
         return EventStream(chunks(head, steps, generation, request.stream_options))
     choices = sorted([choice async for step in steps for choice in step], key=lambda choice: choice["index"])
-    return JsonResponse(head | {"choices": choices, "usage": generation.usage()})
+    return await json_response(head | {"choices": choices, "usage": generation.usage()}, steps.may_be_much)
 
 
 def _submit(request: CompletionRequest, generation: Generation) -> None:
@@ -39,7 +40,7 @@ def _submit(request: CompletionRequest, generation: Generation) -> None:
         generation.service.vocabulary  # noqa: B018  Without a tokenizer, this refuses.
     generation.is_unwanted = request.max_tokens == 0
     params = request.sampling_params(
-        llm.report.vocab_size,
+        llm.num_logits,
         max_tokens=1 if generation.is_unwanted else request.max_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,
@@ -48,12 +49,25 @@ def _submit(request: CompletionRequest, generation: Generation) -> None:
         guided_decoding=request.guided_decoding(),
     )
     if request.return_context_logits:
-        room = MAX_CONTEXT_LOGITS // (llm.report.vocab_size * request.n)
+        room = MAX_CONTEXT_LOGITS // (llm.num_logits * request.n)
         if request.stream or sum(len(generation.service.encode(prompt, params)[0]) for prompt in prompts) > room:
             message = f"return_context_logits cannot stream, and takes at most {room} prompt tokens with this model."
             raise ApiError(400, f"{message} Use echo with logprobs instead.", "return_context_logits")
+    if prompts[1:] and (request.logprobs or 0) > FEW_LOGPROBS:
+        _check_logprobs(generation.service, prompts, params)
     for prompt in prompts:
         generation.submit(prompt, params, request.stream, request.cache_salt)
+
+
+def _check_logprobs(service: Service, prompts: list[Any], params: SamplingParams) -> None:
+    """The engine's limit for one prompt holds for all of a request together."""
+    longest, count = service.llm.report.max_seq_len, 0
+    for prompt in prompts:
+        length = len(service.encode(prompt, params)[0])
+        count += min(params.max_tokens or longest, max(0, longest - length)) + (length if params.prompt_logprobs else 0)
+        if count * (params.logprobs or 0) * params.num_sequences > MAX_LOGPROBS:
+            message = f"logprobs={params.logprobs} for these prompts could give over {MAX_LOGPROBS:,} entries."
+            raise ApiError(400, f"{message} Ask for fewer, or send several requests.", "logprobs")
 
 
 class _Choices:
@@ -62,14 +76,13 @@ class _Choices:
     def __init__(self, request: CompletionRequest, generation: Generation) -> None:
         self.request, self.generation, self.service = request, generation, generation.service
         self._gives_ids = not request.detokenize or self.service.llm.tokenizer is None
+        self.may_be_much = request.echo or request.logprobs is not None or request.return_context_logits
         self._begun: set[int] = set()
         self._logprobs: dict[int, CompletionLogprobs] = {}
 
     async def __aiter__(self) -> AsyncIterator[list[dict[str, Any]]]:
-        request = self.request
-        may_be_much = request.echo or request.logprobs is not None or request.return_context_logits
         async for news in self.generation:
-            if may_be_much and any(new.index not in self._begun for new in news):
+            if self.may_be_much and any(new.index not in self._begun for new in news):
                 yield await asyncio.to_thread(self._choices, news)
             else:
                 yield self._choices(news)

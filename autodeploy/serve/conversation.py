@@ -31,9 +31,7 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
     if reserved := chat.chat_template_kwargs.keys() & _NOT_VARIABLES:
         raise ApiError(400, f"chat_template_kwargs cannot set {min(reserved)!r}; leave it out.", "chat_template_kwargs")
     template = chat.chat_template or settings.chat_template
-    processor = getattr(service.llm.input_processor, "processor", None)
-    source = template or getattr(processor, "chat_template", None) or service.tokenizer.chat_template
-    if not source:
+    if not (source := template or service.chat_template):
         raise ApiError(
             400, "This model has no chat template. Start the server with --chat_template FILE, or use /v1/completions."
         )
@@ -55,12 +53,16 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
 
 
 def is_slow(chat: Conversation) -> bool:
-    """Whether it has pictures, tools that may need a grammar, or much text."""
-    length = 0
-    for message in chat.messages:
-        parts = message.content if isinstance(message.content, list) else [{"text": message.content or ""}]
-        length += sum(len(part["text"]) if isinstance(part.get("text"), str) else LONG_TEXT for part in parts)
-    return bool(chat.tools) or length >= LONG_TEXT
+    """Whether it has pictures, or much text in any place."""
+    parts = (part for message in chat.messages if isinstance(message.content, list) for part in message.content)
+    if any(part.get("type") != "text" for part in parts):
+        return True
+    length, unread = 0, list[Any]([chat.message_dicts(), chat.tool_dicts(), chat.documents, chat.chat_template_kwargs])
+    while unread and length < LONG_TEXT:
+        value = unread.pop()
+        length += len(value) if isinstance(value, str | list | dict) else 1
+        unread += [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
+    return length >= LONG_TEXT
 
 
 def with_special_tokens(service: Service, prompt: dict[str, Any]) -> list[int]:

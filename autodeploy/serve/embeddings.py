@@ -10,7 +10,7 @@ from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import Body, Items, TokenIds, as_batch
 from autodeploy.serve.service import CurrentService
-from autodeploy.serve.wire import JsonResponse
+from autodeploy.serve.wire import LargeJsonResponse
 
 router = APIRouter()
 
@@ -56,6 +56,6 @@ async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Resp
         )
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
         usage = {"prompt_tokens": count, "total_tokens": count}
-        return JsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})
+        return LargeJsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})
 
     return await service.in_thread(answer, len(texts) > 16)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from autodeploy import GuidedDecodingParams, SamplingParams
 from autodeploy.errors import InvalidRequestError
+from autodeploy.guided import unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class ResponseFormat(Body):
             case "json" | "json_object":
                 return GuidedDecodingParams(json=self._needed("schema", self.schema_))
             case "json_schema":
-                return GuidedDecodingParams(json=_unwrapped(self._needed("json_schema", self.json_schema)))
+                return GuidedDecodingParams(json=unwrapped(self._needed("json_schema", self.json_schema)))
             case "regex":
                 return GuidedDecodingParams(regex=self._needed("regex", self.regex))
             case "ebnf":
@@ -80,15 +81,6 @@ class ResponseFormat(Body):
         if value is None:
             raise InvalidRequestError(f"A response_format of the type {self.type!r} needs the key {name!r}.")
         return value
-
-
-def _unwrapped(json_schema: dict[str, Any]) -> Any:
-    """OpenAI puts the schema beside a name. TensorRT-LLM takes it bare."""
-    if "schema" in json_schema:
-        return json_schema["schema"]
-    if "name" in json_schema and json_schema.keys() <= {"name", "description", "strict"}:
-        raise InvalidRequestError("response_format.json_schema needs the key 'schema'.")
-    return json_schema
 
 
 class _Sampling(Body):
@@ -150,21 +142,21 @@ class GenerationRequest(_Sampling):
     def guided_decoding(self) -> GuidedDecodingParams | None:
         return self.response_format.guided_decoding() if self.response_format else None
 
-    def sampling_params(self, vocab_size: int, **changes: Any) -> SamplingParams:
+    def sampling_params(self, num_logits: int, **changes: Any) -> SamplingParams:
         fields = {name: getattr(self, name) for name in _Sampling.model_fields}
-        fields |= {"stop": self.stop or None, "embedding_bias": self._bias(vocab_size), "return_perf_metrics": True}
+        fields |= {"stop": self.stop or None, "embedding_bias": self._bias(num_logits), "return_perf_metrics": True}
         return SamplingParams(**fields | changes)
 
-    def _bias(self, vocab_size: int) -> Any:
+    def _bias(self, num_logits: int) -> Any:
         if not self.logit_bias:
             return None
         import numpy
 
-        bias = numpy.zeros(vocab_size, numpy.float32)
+        bias = numpy.zeros(num_logits, numpy.float32)
         for token, value in self.logit_bias.items():
-            if not 0 <= token < vocab_size:
+            if not 0 <= token < num_logits:
                 raise InvalidRequestError(
-                    f"logit_bias has the token id {token}, outside the vocabulary (0 to {vocab_size - 1})."
+                    f"logit_bias has the token id {token}, outside the vocabulary (0 to {num_logits - 1})."
                 )
             bias[token] = value
         return bias
@@ -206,6 +198,11 @@ class Message(BaseModel):
     role: str
     content: str | Items[dict[str, Any]] | None = None
     tool_calls: Items[dict[str, Any]] | None = None
+
+    def text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        return "\n".join(part["text"] for part in self.content if isinstance(part.get("text"), str))
 
 
 class Conversation(Body):

@@ -35,13 +35,20 @@ class Service:
         self.answer_format = None
         if llm.tokenizer is not None:
             parsers = (settings.tool_parser, settings.reasoning_parser)
-            self.answer_format = AnswerFormat(llm.tokenizer, settings.chat_template, *parsers)
+            self.answer_format = AnswerFormat(llm.tokenizer, self.chat_template, *parsers)
         self.capacity = llm.report.max_batch_size * llm.args.data_parallel_size + settings.max_queued_requests
         self.metrics = Metrics(self.model_name, lambda: self.num_open)
         self.num_open = 0
         self._open: dict[Generation, int] = {}  # With the places that each holds.
         self._has_stopped = False
         self._pools = [ThreadPoolExecutor(_THREADS, f"autodeploy-{name}") for name in ("quick", "slow")]
+        self._grammar_pool = ThreadPoolExecutor(_THREADS, "autodeploy-guided")
+
+    @property
+    def chat_template(self) -> Any:
+        """The one that runs, unless a request brings its own. It may be a dict of several."""
+        processor = getattr(self.llm.input_processor, "processor", None)
+        return self.settings.chat_template or getattr(processor, "chat_template", None) or self.tokenizer.chat_template
 
     @property
     def tokenizer(self) -> Any:
@@ -102,9 +109,10 @@ class Service:
         self.num_open -= self._open.pop(generation, 0)
         generation.abort()
 
-    async def in_thread(self, work: Callable[[], T], is_slow: bool) -> T:
-        """Grammars, pictures and long texts have threads of their own, so that a plain request never waits for one."""
-        return await asyncio.get_running_loop().run_in_executor(self._pools[is_slow], work)
+    async def in_thread(self, work: Callable[[], T], is_slow: bool, has_guide: bool = False) -> T:
+        """Pictures and long texts have threads of their own, and so have guides. Other requests never wait for them."""
+        pool = self._grammar_pool if has_guide else self._pools[is_slow]
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     def stop(self) -> None:
         """Ends every open request with an error."""

@@ -54,15 +54,17 @@ def request_options(theirs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def prompt(theirs: Any) -> Any:
+    if isinstance(theirs, Mapping) and "input_ids" in theirs:  # A chat template's result, under transformers 5.
+        return theirs["input_ids"]
     if isinstance(theirs, Mapping):
         return {key: value for key, value in theirs.items() if key not in _PROMPT_NOTES}
     return theirs
 
 
-def sampling_params(theirs: Any, vocab_size: int) -> Any:
+def sampling_params(theirs: Any, num_logits: int) -> Any:
     """A copy, since the bench changes one object for each request."""
     if isinstance(theirs, list | tuple):
-        return [sampling_params(item, vocab_size) for item in theirs]
+        return [sampling_params(item, num_logits) for item in theirs]
     if isinstance(theirs, SamplingParams) or not dataclasses.is_dataclass(theirs):
         return theirs
     fields = _fields_for(SamplingParams, theirs)
@@ -71,9 +73,9 @@ def sampling_params(theirs: Any, vocab_size: int) -> Any:
     if (guide := fields["guided_decoding"]) is not None:
         fields["guided_decoding"] = GuidedDecodingParams(**_fields_for(GuidedDecodingParams, guide))
     bias = fields["embedding_bias"]
-    if isinstance(bias, torch.Tensor) and bias.ndim == 1 and len(bias) < vocab_size:
+    if isinstance(bias, torch.Tensor) and bias.ndim == 1 and not bias[num_logits:].any():
         # Their server takes the size from the tokenizer, which leaves out added tokens and padding.
-        fields["embedding_bias"] = torch.cat([bias, bias.new_zeros(vocab_size - len(bias))])
+        fields["embedding_bias"] = torch.cat([bias, bias.new_zeros(num_logits)])[:num_logits]
     return SamplingParams(**fields)
 
 

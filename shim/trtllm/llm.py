@@ -50,7 +50,7 @@ class LLM:
         return Result(self._ours.generate_async(convert.prompt(inputs), self._params(sampling_params), **options))
 
     def _params(self, theirs: Any) -> Any:
-        return convert.sampling_params(theirs, self._ours.report.vocab_size)
+        return convert.sampling_params(theirs, self._ours.num_logits)
 
     def get_kv_cache_events(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """There are none, as in TensorRT-LLM without `event_buffer_max_size`, which is refused."""

@@ -27,8 +27,8 @@ class _DeclaredParser(AnswerParser):
         super().__init__(hidden, has_short_ids)
         self._tools, self._is_single, self._text = tools, is_single, ""
 
-    def _add_calls(self, value: Any) -> None:
-        """Raises ValueError, and adds none, unless all are calls of the request's tools."""
+    def _as_calls(self, value: Any) -> list[tuple[str, str]]:
+        """Raises ValueError unless all are calls of the request's tools."""
         calls = []
         for call in value if isinstance(value, list) else [value]:
             match call.get("function", call) if isinstance(call, dict) else None:
@@ -37,6 +37,9 @@ class _DeclaredParser(AnswerParser):
                     calls.append((name, arguments if isinstance(arguments, str) else json.dumps(arguments)))
                 case _:
                     raise ValueError("not a call")
+        return calls
+
+    def _add_calls(self, calls: list[tuple[str, str]]) -> None:
         for name, arguments in calls:
             if not (self._is_single and self._num_calls):
                 self._add_call(name, arguments)
@@ -86,7 +89,7 @@ class TemplateParser(_DeclaredParser):
                 starts = [found.start() for found in self._opening.finditer(self._text, self._searched)]
                 self._call_start = starts[-1] if starts else self._searched
             case "tool_calls", "region_close":
-                self._add_calls(event["value"])
+                self._add_calls(self._as_calls(event["value"]))
                 self._searched, self._call_start = len(self._text) - 1, None
                 self._space, self._last_kind = "", "call"
             case field, "region_chunk" if field != "tool_calls":
@@ -122,11 +125,11 @@ class SchemaParser(_DeclaredParser):
     def _finish(self, sent: str) -> None:
         try:
             message = self._tokenizer.parse_response(self._text)
-            content, calls = message.get("content") or "", message.get("tool_calls") or []
+            content, calls = message.get("content") or "", self._as_calls(message.get("tool_calls") or [])
             reasoning = next(filter(None, map(message.get, _REASONING_FIELDS)), "")
             rest = content.lstrip().removeprefix(sent.strip()) if sent else content
-            self._add_calls(calls)
         except Exception:  # The schema chooses the parsers that run.
             rest, reasoning, calls = "", "", []
         self._add_content(rest if rest or reasoning or calls else self._text[len(sent) :])
         self._add_reasoning(reasoning)
+        self._add_calls(calls)

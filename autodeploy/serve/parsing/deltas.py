@@ -14,6 +14,7 @@ class ToolCallDelta:
     id: str | None = None  # This and the name come with a call's first delta only.
     name: str | None = None
     arguments: str = ""
+    place: int = 0  # So many characters of the same delta's content were written before it.
 
 
 @dataclass
@@ -39,7 +40,7 @@ class AnswerParser:
     def feed(self, text: str, is_last: bool) -> Delta:
         self._read(text, is_last)
         delta, self._delta = self._delta, Delta()
-        delta.content = self._shown("content", delta.content, is_last)
+        delta.content += self._shown("content", "", is_last)
         delta.reasoning = self._shown("reasoning", delta.reasoning, is_last)
         return delta
 
@@ -56,7 +57,7 @@ class AnswerParser:
         return shown + text
 
     def _add_content(self, text: str) -> None:
-        self._delta.content += text
+        self._delta.content += self._shown("content", text, False)
 
     def _add_reasoning(self, text: str) -> None:
         self._delta.reasoning += text
@@ -64,7 +65,9 @@ class AnswerParser:
     def _add_call(self, name: str, arguments: str = "") -> None:
         prefix, length = ("", 9) if self._has_short_ids else ("call_", 24)
         call_id = prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
-        self._delta.tool_calls.append(ToolCallDelta(self._num_calls, call_id, name, arguments))
+        self._delta.tool_calls.append(
+            ToolCallDelta(self._num_calls, call_id, name, arguments, len(self._delta.content))
+        )
         self._num_calls += 1
 
     def _add_arguments(self, text: str) -> None:

@@ -56,8 +56,9 @@ def _call(form: CallForm, tool: Tool) -> Format:
         parameters = [_xml_parameter(tool, name) for name in _xml_names(tool)]
         return sequence(f"\n<function={tool.name}>\n", *parameters, "</function>\n")
     arguments = {"type": "object"} | tool.parameters
-    if "properties" in arguments and not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
-        arguments.setdefault("additionalProperties", False)  # A function takes only what it declares.
+    arguments.pop("$schema", None)  # Older drafts would pass over the $id below.
+    if "properties" in arguments and not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf", "additionalProperties"}:
+        arguments |= {"properties": tool.named, "additionalProperties": False}  # It takes only what it declares.
     if form.body == "named":
         call_id = either(sequence(""), sequence(CALL_ID, {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"}))
         return sequence(tool.name, call_id, ARGUMENTS, _json(arguments, tool))
@@ -74,7 +75,7 @@ def _json(schema: dict[str, Any], tool: Tool) -> Format:
 def _xml_names(tool: Tool) -> list[str]:
     known = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema", *NOTES}
     _refuse_in_xml(tool, tool.parameters.keys() - known)
-    return list(tool.properties | {str(name): {} for name in tool.parameters.get("required", ())})
+    return list(tool.named)
 
 
 def _xml_parameter(tool: Tool, name: str) -> Format:

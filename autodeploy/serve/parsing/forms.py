@@ -27,6 +27,11 @@ class ReasoningForm:
     begin: str
     end: str
 
+    def has_begun_in(self, answer: str) -> bool:
+        """Whether this start of an answer breaks off in the middle of its reasoning."""
+        before, _, reasoning = answer.partition(self.begin)
+        return not before.strip() and bool(reasoning.strip()) and self.end not in reasoning
+
 
 ARGUMENTS, CALL_ID, PYTHON_TAG = "[ARGS]", "[CALL_ID]", "<|python_tag|>"
 

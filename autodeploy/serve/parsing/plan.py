@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ class AnswerPlan:
     guided_decoding: GuidedDecodingParams | None
     skip_special_tokens: bool
     parser: Callable[[list[int]], AnswerParser]  # From the prompt's token ids, a new one for each answer.
+    looser_guides: Sequence[GuidedDecodingParams] = ()  # To try in turn, if the guide does not compile.
 
 
 class AnswerFormat:
@@ -32,7 +33,7 @@ class AnswerFormat:
     def __init__(
         self,
         tokenizer: Any,
-        chat_template: str | None = None,
+        chat_template: str | dict[str, str] | None = None,
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
@@ -58,8 +59,9 @@ class AnswerFormat:
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         guided: GuidedDecodingParams | None = None,
+        prefill: str = "",
     ) -> AnswerPlan:
-        """The arguments are those of OpenAI's chat API, and `guided` is its response_format."""
+        """As in OpenAI's chat API, where `guided` is response_format. The answer continues `prefill`."""
         offered = read_tools(tools)
         allowed, is_needed = read_choice(tool_choice, offered)
         is_single = parallel_tool_calls is False or isinstance(tool_choice, dict)
@@ -67,7 +69,9 @@ class AnswerFormat:
         content = as_format(guided) if guided else None
         is_strict = any(tool.is_strict for tool in allowed.values())
         is_declared = self._has_template or self._has_schema
+        has_begun = self._reasoning is not None and self._reasoning.has_begun_in(prefill)
         body: enforce.Format | None = content
+        looser: list[enforce.Format] = []
         if is_own_tag:
             if is_needed or is_strict or (allowed and is_single):
                 raise InvalidRequestError(
@@ -81,17 +85,19 @@ class AnswerFormat:
                     " with strict tools or response_format. Remove those, or set tool_choice to 'required'."
                 )
         elif is_needed or (allowed and (is_strict or is_single or content)):
-            body = self._with_calls(list(allowed.values()), is_needed, is_single, content)
+            body, *looser = (self._with_calls(each, is_needed, is_single, content) for each in _ever_looser(allowed))
         elif offered and not allowed and not content and self._form and self._form.begin in self._added:
             body = {"type": "any_text", "excludes": [self._form.begin]}
         if allowed and not (is_needed or self._form or is_declared or self._has_warned):
             self._has_warned = True
             logger.warning("This model's form of tool calls is not known, so calls may come as text. See tool_parser.")
         if body and (self._reasoning or body is not content):
-            guided = self._guide(body)
+            guided = self._guide(body, has_begun)
         if is_declared and not body:
             return AnswerPlan(guided, False, lambda prompt: self._declared_parser(prompt, allowed, is_single))
-        return self._plan_by_form(guided, Expected(self._reasoning, self._form or PLAIN, allowed, bool(content)))
+        expected = Expected(self._reasoning, self._form or PLAIN, allowed, bool(content))
+        looser_guides = [self._guide(each, has_begun) for each in looser if each != body]
+        return replace(self._plan_by_form(guided, expected, has_begun), looser_guides=looser_guides)
 
     def _with_calls(
         self, tools: list[Tool], is_needed: bool, is_single: bool, content: enforce.Format | None
@@ -106,16 +112,17 @@ class AnswerFormat:
             options.append(enforce.sequence(PYTHON_TAG, enforce.calls(form, tools, is_single)))
         return enforce.either(*options)
 
-    def _guide(self, body: enforce.Format) -> GuidedDecodingParams:
+    def _guide(self, body: enforce.Format, has_begun: bool) -> GuidedDecodingParams:
         if form := self._reasoning:
-            body = enforce.sequence({"type": "reasoning", "begin": form.begin, "end": form.end}, body)
+            reasoning = {"type": "reasoning", "begin": form.begin, "end": form.end, "has_begun": has_begun}
+            body = enforce.sequence(reasoning, body)
         try:
             tag = json.dumps({"type": "structural_tag", "format": body}, ensure_ascii=False, separators=(",", ":"))
         except RecursionError:
             raise InvalidRequestError("A schema is nested too deeply.") from None
         return GuidedDecodingParams(structural_tag=tag)
 
-    def _plan_by_form(self, guided: GuidedDecodingParams | None, expected: Expected) -> AnswerPlan:
+    def _plan_by_form(self, guided: GuidedDecodingParams | None, expected: Expected, has_begun: bool) -> AnswerPlan:
         reasoning = expected.reasoning
         markers = (expected.form.markers if expected.tools else []) + (
             [reasoning.begin, reasoning.end] if reasoning else []
@@ -128,7 +135,7 @@ class AnswerFormat:
             state: ReasoningState = "over"
             if reasoning:
                 end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
-                state = reasoning_state(end, reasoning.begin, reasoning.end)
+                state = "begun" if has_begun else reasoning_state(end, reasoning.begin, reasoning.end)
             return FormParser(expected, state, hidden) if reasoning or expected.tools else AnswerParser()
 
         return AnswerPlan(guided, not needs_special, parser)
@@ -138,3 +145,12 @@ class AnswerFormat:
         if self._has_template:
             return TemplateParser(self._tokenizer, prompt, *options)
         return SchemaParser(self._tokenizer, self._any_added, *options)
+
+
+def _ever_looser(allowed: dict[str, Tool]) -> list[list[Tool]]:
+    """The tools as they are, and then with less and less to enforce in those that are not strict."""
+    steps = [list(allowed.values())]
+    for loosen in (Tool.without_ranges, Tool.with_names_only):
+        if (looser := list(map(loosen, steps[-1]))) != steps[-1]:
+            steps.append(looser)
+    return steps

@@ -50,7 +50,7 @@ class FormParser(AnswerParser):
 
     def _answer(self, state: ReasoningState) -> Reading[None]:
         if self._expected.reasoning and state != "over":
-            yield from self._reasoning(self._expected.reasoning, is_open=state == "open")
+            yield from self._reasoning(self._expected.reasoning, state)
         while self._tools:
             if (yield from self._calls()):
                 yield from self._skip(_SPACE)
@@ -65,9 +65,9 @@ class FormParser(AnswerParser):
             self._add_content(self._advance(len(self._text)))
             yield
 
-    def _reasoning(self, form: ReasoningForm, is_open: bool) -> Reading[None]:
-        if is_open or (yield from self._take(rf"\s*{regex.escape(form.begin)}")):
-            yield from self._skip(_SPACE)
+    def _reasoning(self, form: ReasoningForm, state: ReasoningState) -> Reading[None]:
+        if state != "ahead" or (yield from self._take(rf"\s*{regex.escape(form.begin)}")):
+            yield from self._skip("" if state == "begun" else _SPACE)
             if (yield from self._until(form.end, self._add_reasoning)):
                 self._at = self._text.index(form.end, self._at) + len(form.end)
                 yield from self._skip("\n")

@@ -1,7 +1,7 @@
 """The tools of a request, checked."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autodeploy.errors import InvalidRequestError, suggestion
@@ -9,6 +9,10 @@ from autodeploy.guided import MAX_DEPTH, is_too_deep
 
 NAME = r"[\w.:/-]{1,128}"
 NOTES = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.
+_RANGES = {
+    *("pattern", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,22 @@ class Tool:
     @property
     def properties(self) -> dict[str, Any]:
         return self.parameters.get("properties", {})
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """The properties, and those that are only listed as required."""
+        required = map(str, self.parameters.get("required", ()))
+        return self.properties | {name: {} for name in required if name not in self.properties}
+
+    def without_ranges(self) -> "Tool":
+        """With no patterns or bounds, unless it is strict."""
+        return self if self.is_strict else replace(self, parameters=_without_ranges(self.parameters))
+
+    def with_names_only(self) -> "Tool":
+        """With parameters that take any value, unless it is strict."""
+        required = list(map(str, self.parameters.get("required", ())))
+        names = {"properties": {name: {} for name in self.named}, "required": required} if self.named else {}
+        return self if self.is_strict else replace(self, parameters=names)
 
     def alternatives(self, name: str) -> list[dict[str, Any]]:
         """The schemas that a parameter may follow, each of one type as far as that can be told."""
@@ -36,6 +56,18 @@ class Tool:
                 if isinstance(known := self.parameters.get(group), dict) and isinstance(known.get(name), dict):
                     return known[name]
         return schema if isinstance(schema, dict) else {}
+
+
+def _without_ranges(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return list(map(_without_ranges, schema)) if isinstance(schema, list) else schema
+    result = {key: value for key, value in schema.items() if key not in _RANGES}
+    for key, value in result.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):  # Their keys are no keywords.
+            result[key] = {name: _without_ranges(item) for name, item in value.items()}
+        elif key not in ("const", "enum"):
+            result[key] = _without_ranges(value)
+    return result
 
 
 def _branches(schema: dict[str, Any]) -> list[Any]:

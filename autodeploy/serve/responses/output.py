@@ -49,13 +49,18 @@ class Output:
             self._add_call(calls.pop(0))
         if delta.reasoning:
             self._add_text("reasoning", delta.reasoning, summary=[])
-        if delta.content or (delta.finish_reason and not self.items and not calls):
-            self._add_text("message", delta.content, role="assistant")
+        written = 0
         for call in calls:
+            if call.place > written:
+                self._add_text("message", delta.content[written : call.place], role="assistant")
+                written = call.place
             self._add_call(call)
+        if delta.content[written:] or (delta.finish_reason and not self.items):
+            self._add_text("message", delta.content[written:], role="assistant")
         if delta.finish_reason:
             self._is_cut = delta.finish_reason == "length"
-            self._close("incomplete" if self._is_cut else "completed")
+            is_call_cut = delta.finish_reason == "stop" and self._open["type"] == "function_call"
+            self._close("incomplete" if self._is_cut or is_call_cut else "completed")
 
     def reasoning(self) -> str:
         return "".join(item["content"][0]["text"] for item in self.items if item["type"] == "reasoning")
@@ -76,7 +81,7 @@ class Output:
 
     def fail(self, error: ApiError) -> None:
         """The `error` object in the event makes OpenAI's clients raise."""
-        problem = {"code": "server_error", "message": error.message}
+        problem = {"code": "invalid_prompt" if error.status == 400 else "server_error", "message": error.message}
         self._emit("error", **problem, param=error.param, error=error.body()["error"])
         self._close("incomplete")
         self._end("failed", error=problem)
