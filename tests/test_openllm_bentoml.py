@@ -1,5 +1,6 @@
 """The runner under the real BentoML: its own server on loopback, and its own client."""
 
+import asyncio
 import os
 import socket
 import sys
@@ -52,7 +53,7 @@ def serving(name, **variables):
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http,
     ):
         deadline = time.monotonic() + 120
-        while not is_ready(http):
+        while not is_up(http):
             assert job.process.poll() is None, log
             assert time.monotonic() < deadline, log
             time.sleep(0.2)
@@ -61,9 +62,9 @@ def serving(name, **variables):
         job.status(60)
 
 
-def is_ready(http):
-    with suppress(httpx.TransportError):
-        return http.get("/readyz").is_success
+def is_up(http):
+    with suppress(httpx.TransportError):  # /readyz can hang for a minute while a dependency starts.
+        return http.get("/livez").is_success
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,7 @@ def test_the_other_routes(http, local):
     assert http.post("/v1/embeddings", json=["ebb", "flow"]).json() == local.embeddings(["ebb", "flow"])
     metadata = http.post("/v1/metadata", json={}).json()
     assert (metadata["model_id"], metadata["tag"], metadata["adapters"]) == (local.model_id, str(local.tag), ["tuned"])
-    assert http.get("/livez").is_success
+    assert http.get("/readyz").is_success
     assert "/v1/generate_stream" in http.get("/docs.json").json()["paths"]
 
 
@@ -129,6 +130,23 @@ def test_bentoml_s_client(bentoml, http, local):
 def test_a_service_that_depends_on_the_runner(checkpoint, local):
     with serving("Tutor", MODEL=checkpoint) as http:
         assert http.post("/ask", json={"question": "Why?"}).text == local(PROMPT)
+
+
+def test_a_stream_that_is_closed_ends_its_request(local, monkeypatch):
+    results, start = [], local.engine.generate_async
+
+    def spy(*args, **kwargs):
+        results.append(start(*args, **kwargs))
+        return results[0]
+
+    async def leave():
+        stream = local.to_runner()().generate_iterator(PROMPT, {"ignore_eos": True, "max_new_tokens": 300})
+        await anext(stream)
+        await stream.aclose()
+
+    monkeypatch.setattr(local.engine, "generate_async", spy)
+    asyncio.run(leave())
+    assert results[0].aborted()
 
 
 def test_the_runner_s_attributes(bentoml, checkpoint, monkeypatch):
