@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from autodeploy.importing import collector_paused
+
 if TYPE_CHECKING:
     from autodeploy.args import CudaGraphConfig, KvCacheConfig, LlmArgs, LoraConfig
     from autodeploy.errors import (
@@ -89,6 +91,7 @@ _MODULES = (
 )
 
 
+@collector_paused()
 def __getattr__(name: str) -> Any:
     for module in _MODULES if name in __all__ else ():
         if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):

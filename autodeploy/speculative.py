@@ -31,6 +31,7 @@ class SpeculativeConfig(BaseModel):
     max_draft_len: Annotated[int, Field(gt=0, le=128)] = 4
     max_concurrency: PositiveInt | None = None  # With more running sequences, none gets a draft.
     speculative_model: Annotated[str, Field(min_length=1)] | None = None
+    max_cache_tokens: PositiveInt | None = None  # For that model, in place of kv_cache_config.max_tokens.
     max_matching_ngram_size: Annotated[int, Field(gt=0, le=32)] = 3
     is_use_oldest: bool = True
 
@@ -61,8 +62,9 @@ class SpeculativeConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if self.decoding_type == "NGram" and self.speculative_model:
-            raise ValueError('speculative_model needs decoding_type="DraftTarget"')
+        for name in ("speculative_model", "max_cache_tokens") if self.decoding_type == "NGram" else ():
+            if getattr(self, name):
+                raise ValueError(f'{name} needs decoding_type="DraftTarget"')
         if self.decoding_type == "DraftTarget":
             if not self.speculative_model:
                 raise ValueError('decoding_type="DraftTarget" needs speculative_model')

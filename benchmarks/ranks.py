@@ -10,7 +10,7 @@ import sys
 from autodeploy import LLM
 from autodeploy.cli.bench import WORKLOADS, seconds
 
-ROUNDS = {"decode": 7, "prefill": 7, "batch": 1}
+ROUNDS = {"decode": 15, "prefill": 7, "batch": 1}
 ENGINES = {  # The transport, and the options.
     "1 rank, 1 core": ("", {"world_size": 1}),
     "1 rank, 2 cores": ("", {"world_size": 1, "num_threads": 2}),

@@ -16,6 +16,7 @@ from autodeploy.factories.base import ExportInfo, ModelFactory, OpenModel, Part,
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentences import SentenceTransformerFactory
+from autodeploy.importing import collector_paused
 from autodeploy.pooling import Dense, Pooling
 from autodeploy.store.blueprint import Blueprint
 from autodeploy.store.folder import Folder
@@ -58,7 +59,8 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         pass
 
     def init_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        with collector_paused():
+            from transformers import AutoTokenizer
 
         folder, trust = self.folder.path, bool(self._tokenizer and self._trusts_tokenizer)
         if self._tokenizer or self.tokenizer_revision:
@@ -69,7 +71,8 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
                 " skip_tokenizer_init=True and send token ids."
             )
         try:
-            return AutoTokenizer.from_pretrained(folder, **self.tokenizer_kwargs | {"trust_remote_code": trust})
+            with collector_paused():
+                return AutoTokenizer.from_pretrained(folder, **self.tokenizer_kwargs | {"trust_remote_code": trust})
         except Exception as error:
             raise CheckpointError(f"No tokenizer loads from {str(folder)!r} ({describe(error)}).") from error
 

@@ -22,6 +22,7 @@ from autodeploy.factories.checkpoint import Checkpoint, random_weights
 from autodeploy.factories.formats import format_of
 from autodeploy.factories.overrides import overridden
 from autodeploy.factories.own_cache import run_piece
+from autodeploy.importing import collector_paused
 from autodeploy.sampling_params import as_list
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
                 f"{self._model!r} comes with code of its own. If you trust it, pass trust_remote_code=True."
             )
         try:
-            config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
+            with collector_paused():
+                config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
         except Exception as error:
             raise CheckpointError(f"transformers cannot use {str(path)!r} ({describe(error)})") from error
         return overridden(config, saved, self.model_kwargs) if self.model_kwargs else config

@@ -13,6 +13,7 @@ from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.processor import load_processor
 from autodeploy.factories.vision import Vision, use_sdpa_in_tower
+from autodeploy.importing import collector_paused
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
 
 def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
     """By the config. But a checkpoint may have a multimodal one, and hold a text model alone."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    with collector_paused():
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     text = AutoModelForCausalLMFactory(**options)
     text.prefetch_checkpoint()

@@ -5,7 +5,7 @@ import os
 import platform
 import shutil
 from array import array
-from functools import partial
+from functools import cache, partial
 
 import emulated
 import pytest
@@ -24,7 +24,12 @@ from autodeploy.step import StepInput
 
 @pytest.fixture(scope="module", params=["avx512", "avx2", "neon", "baseline", "avx512 shapes"])
 def built(request, tmp_path_factory):
-    name, installed, folder = request.param, usable_libraries(), tmp_path_factory.mktemp("kernels")
+    return _built(request.param, tmp_path_factory)
+
+
+@cache
+def _built(name, tmp_path_factory):
+    installed, folder = usable_libraries(), tmp_path_factory.mktemp("kernels")
     assert "baseline" in installed, "the kernels were not built"
     if name == "avx512 shapes":  # Its vector width and tiles, on the instructions that any machine has.
         build.compile_library(["-DAD_AVX512_SHAPES", "-O1"], folder / "shapes.so")

@@ -157,6 +157,7 @@ def test_the_other_back_ends_give_the_same_tokens(gpu, checkpoint, reference, mo
     assert ("paged_attention" in llm.report.pytorch_ops) == ("attn_backend" in options)
 
 
+@pytest.mark.heavy
 def test_embeddings_give_what_they_give_on_the_cpu(gpu, checkpoint, tmp_path):
     encoder, _ = save_sentences(tmp_path, "bert", ["mean"])
     for model in (checkpoint, encoder):

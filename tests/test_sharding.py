@@ -24,7 +24,7 @@ from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.replay import ReplayProgram
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.pytorch import PyTorchProgram
-from autodeploy.factories import OpenModel, checkpoint
+from autodeploy.factories import OpenModel
 from autodeploy.graph import passes
 from autodeploy.graph.capture import capture
 from autodeploy.graph.rewrite import substitute
@@ -300,7 +300,7 @@ def elements_read(monkeypatch):
                 get_slice=lambda key: CountedSlice(key, file.get_slice(key)),
             )
 
-    monkeypatch.setattr(checkpoint, "safe_open", counting)
+    monkeypatch.setattr(weights, "safe_open", counting)
     return counts
 
 

@@ -84,14 +84,14 @@ def test_speculation_from_an_artifact(llm, checkpoint, tmp_path):
     args = AsyncEngineArgs(llm.save(tmp_path / "artifact"), num_speculative_tokens=3)
     if has_draft_model := llm.args.disable_overlap_scheduler:  # One kind of draft for each form of the fixture.
         args.speculative_model = shutil.copytree(checkpoint, tmp_path / "draft")
-        args.paged_attention_num_blocks = args.speculative_model_paged_attention_num_blocks = 13
+        args.paged_attention_num_blocks, args.speculative_model_paged_attention_num_blocks = 26, 13
     with AsyncLLMEngine.from_engine_args(args) as owner:
         engine, config = LLMEngine.from_llm(owner.llm), owner.llm.args.speculative_config
         engine.add_request("a", "abab" * 5, params(max_tokens=30))
         assert drained(engine)["a"][-1].outputs == tiny.generate(llm, "abab" * 5, max_tokens=30).outputs
         assert (config.max_draft_len, config.decoding_type) == (3, "DraftTarget" if has_draft_model else "NGram")
         if has_draft_model:
-            assert owner.llm.report.memory["draft_kv_cache"] == owner.llm.report.memory["kv_cache"]
+            assert 2 * owner.llm.report.memory["draft_kv_cache"] == owner.llm.report.memory["kv_cache"]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,6 @@ def test_speculation_from_an_artifact(llm, checkpoint, tmp_path):
         ({"is_offline": "false"}, "is_offline must be"),
         ({"seed": "x"}, "seed must be"),
         ({"speculative_model_paged_attention_num_blocks": 8}, "num_blocks needs speculative_model"),
-        ({"speculative_model_paged_attention_num_blocks": 8, "speculative_model": "d"}, "num_blocks=8 is not"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

@@ -41,6 +41,7 @@ def deploy(
             source = Source(factory, quantization)
     blueprint = source.blueprint
     target = choose_target(args, blueprint.dtype, factory.get_cache_config_updates(), team.places[0])
+    target.has_run_module = not blueprint.graph or blueprint.has_vision
     sizing.wanted_seq_len(args, blueprint.max_positions)  # Fails before the slow part.
     team.open(args, target, factory, blueprint.dtype)
 

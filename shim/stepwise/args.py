@@ -61,7 +61,9 @@ class EngineArgs:
     max_processing_samples: int | None = _flag(int, "requests that run at once")
     spare_blocks_ratio: float | None = _flag(float, "the share of the pages that is held back from new requests")
     is_offline: bool | None = _flag(_truth, f"report on a request every {_OFFLINE_STREAM_INTERVAL} tokens only")
-    speculative_model_paged_attention_num_blocks: int | None = _flag(int, "only that of the target model")
+    speculative_model_paged_attention_num_blocks: int | None = _flag(
+        int, "the most pages in the draft model's KV cache"
+    )
     packing_type: str = _flag(str, "only IDENTITY", "IDENTITY")
     speculative_model: str | os.PathLike[str] | None = _flag(str, "a draft model (default: drafts from n-grams)")
 
@@ -130,22 +132,15 @@ class EngineArgs:
     def _speculation(self) -> dict[str, Any]:
         if self.use_speculative_decoding_if_possible is False:
             return {"speculative_config": None}
-        if draft_blocks := self.speculative_model_paged_attention_num_blocks:
-            if not self.speculative_model:
-                raise OptionError(
-                    "speculative_model_paged_attention_num_blocks needs speculative_model. Leave it unset."
-                )
-            if draft_blocks != self.paged_attention_num_blocks:
-                raise OptionError(
-                    f"speculative_model_paged_attention_num_blocks={draft_blocks} is not supported, as both caches have"
-                    " one limit. Leave it unset, or give paged_attention_num_blocks the same value."
-                )
+        if (draft_blocks := self.speculative_model_paged_attention_num_blocks) and not self.speculative_model:
+            raise OptionError("speculative_model_paged_attention_num_blocks needs speculative_model. Leave it unset.")
         if not (self.num_speculative_tokens or self.speculative_model):
             return {}
         config = {
             "decoding_type": "DraftTarget" if self.speculative_model else "NGram",
             "speculative_model": self.speculative_model,
             "max_draft_len": self.num_speculative_tokens,
+            "max_cache_tokens": draft_blocks and draft_blocks * _PAGE_SIZE,
         }
         return {"speculative_config": {name: value for name, value in config.items() if value}}
 

@@ -89,7 +89,10 @@ def _deploy_draft_model(
     target: LlmArgs, name: str, target_words: dict[int, str | None] | None, team: Team
 ) -> tuple[Deployment, bool]:
     """Whole, on the device of the team's leader. Also returns whether there were two tokenizers to compare."""
-    cache = target.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": _DRAFT_CACHE_SHARE})
+    assert target.speculative_config
+    tokens = target.speculative_config.max_cache_tokens or target.kv_cache_config.max_tokens
+    sizes = {"free_gpu_memory_fraction": _DRAFT_CACHE_SHARE, "max_tokens": tokens}
+    cache = target.kv_cache_config.model_copy(update=sizes)
     defaults = {option: LlmArgs.model_fields[option].default for option in _TARGETS_OWN}
     args = target.model_copy(update=defaults | {"model": name, "kv_cache_config": cache})
     factory = args.create_factory()

@@ -35,6 +35,7 @@ class Target(ABC):
     cache_dtype: torch.dtype
     can_hold_narrower: bool
     library: "Library | None" = None  # Of the C kernels.
+    has_run_module = True
 
     @abstractmethod
     def free_memory(self) -> int: ...
@@ -58,7 +59,8 @@ class Target(ABC):
 
     def release(self) -> None:
         """Gives the system back what a stage left behind. glibc would keep it."""
-        gc.collect()
+        if self.has_run_module:  # Nothing else leaves cycles that hold tensors, and a collection takes 0.2 s.
+            gc.collect()
         with suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)
 
