@@ -62,7 +62,7 @@ class EngineArgs:
     spare_blocks_ratio: float | None = _flag(float, "the share of the pages that is held back from new requests")
     is_offline: bool | None = _flag(_truth, f"report on a request every {_OFFLINE_STREAM_INTERVAL} tokens only")
     speculative_model_paged_attention_num_blocks: int | None = _flag(
-        int, "the most pages in the draft model's KV cache"
+        int, "pages in the draft model's KV cache"
     )
     packing_type: str = _flag(str, "only IDENTITY", "IDENTITY")
     speculative_model: str | os.PathLike[str] | None = _flag(str, "a draft model (default: drafts from n-grams)")
