@@ -16,7 +16,6 @@ from autodeploy.factories.base import ExportInfo, ModelFactory, OpenModel, Part,
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentences import SentenceTransformerFactory
-from autodeploy.importing import collector_paused
 from autodeploy.pooling import Dense, Pooling
 from autodeploy.store.blueprint import Blueprint
 from autodeploy.store.folder import Folder
@@ -59,10 +58,9 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         pass
 
     def init_tokenizer(self) -> Any:
-        with collector_paused():
-            from transformers import AutoTokenizer
+        import transformers
 
-        folder, trust = self.folder.path, bool(self._tokenizer and self._trusts_tokenizer)
+        folder, trust, name = self.folder.path, bool(self._tokenizer and self._trusts_tokenizer), "AutoTokenizer"
         if self._tokenizer or self.tokenizer_revision:
             folder = hub.fetch(self._tokenizer or self._model, self.tokenizer_revision, False, trust)
         elif "tokenizer_config.json" not in self.folder.files:
@@ -70,9 +68,12 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
                 f"The artifact {self._model!r} has no tokenizer. Name one with tokenizer=..., or pass"
                 " skip_tokenizer_init=True and send token ids."
             )
+        else:  # To find the same class, AutoTokenizer would import for seconds.
+            saved = str(self.folder.json("tokenizer_config.json").get("tokenizer_class"))
+            name = saved if "Tokenizer" in saved and hasattr(transformers, saved) else name
         try:
-            with collector_paused():
-                return AutoTokenizer.from_pretrained(folder, **self.tokenizer_kwargs | {"trust_remote_code": trust})
+            options = self.tokenizer_kwargs | {"trust_remote_code": trust}
+            return getattr(transformers, name).from_pretrained(folder, **options)
         except Exception as error:
             raise CheckpointError(f"No tokenizer loads from {str(folder)!r} ({describe(error)}).") from error
 

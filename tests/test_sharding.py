@@ -35,6 +35,7 @@ from autodeploy.ops import COLLECTIVES, dense
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Node, Plan, rows
 from autodeploy.step import StepInput
+from autodeploy.store import weights
 
 NINE = {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}
 LEAST = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -61,9 +61,7 @@ class EngineArgs:
     max_processing_samples: int | None = _flag(int, "requests that run at once")
     spare_blocks_ratio: float | None = _flag(float, "the share of the pages that is held back from new requests")
     is_offline: bool | None = _flag(_truth, f"report on a request every {_OFFLINE_STREAM_INTERVAL} tokens only")
-    speculative_model_paged_attention_num_blocks: int | None = _flag(
-        int, "pages in the draft model's KV cache"
-    )
+    speculative_model_paged_attention_num_blocks: int | None = _flag(int, "pages in the draft model's KV cache")
     packing_type: str = _flag(str, "only IDENTITY", "IDENTITY")
     speculative_model: str | os.PathLike[str] | None = _flag(str, "a draft model (default: drafts from n-grams)")
 
