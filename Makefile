@@ -14,7 +14,7 @@ demo: .venv/.installed
 test: .venv/.installed
 	$(PYTEST)
 
-test-all: .venv/.installed
+test-all: .venv/.bentoml
 	$(PYTEST) -m "heavy or not heavy"
 	$(MAKE) test-triton
 	$(MAKE) zoo
@@ -48,6 +48,11 @@ INSTALL_INPUTS := pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wil
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# Only heavy tests need BentoML.
+.venv/.bentoml: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[dev,bentoml]"
 	touch $@
 
 .venv-pytriton/.installed: $(INSTALL_INPUTS)
