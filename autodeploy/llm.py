@@ -9,6 +9,7 @@ from autodeploy import rank
 from autodeploy.adapters import Adapters
 from autodeploy.args import DEFAULT_RANK_TIMEOUT, LlmArgs
 from autodeploy.engine import saving
+from autodeploy.engine.caching import CacheSlot
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.ranks import Ranks
 from autodeploy.engine.request import RequestBuilder
@@ -116,6 +117,7 @@ def open_inputs(args: LlmArgs, factory: ModelFactory) -> tuple[Any, InputProcess
     tokenizer = None
     processor: Any = None
     if not args.skip_tokenizer_init:
+        factory.tokenizer_class = CacheSlot(args, factory).tokenizer_class()
         tokenizer = factory.init_tokenizer() if isinstance(args.tokenizer, str | None) else args.tokenizer
         processor = factory.init_processor()
     takes_pictures = getattr(processor, "image_processor", None) is not None

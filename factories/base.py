@@ -88,6 +88,7 @@ class ModelFactory(ABC):
     """A subclass needs only `_build_model` and `_load_checkpoint`. docs/extending.md has the rest."""
 
     blueprint: "Blueprint | None" = None  # An artifact has one.
+    tokenizer_class: str | None = None  # In transformers. The cache keeps it, since finding it takes a second.
     pooling: Pooling | None = None  # With it, the module gives hidden states in place of logits, and only embeds.
 
     def __init__(

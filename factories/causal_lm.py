@@ -79,8 +79,11 @@ class AutoModelForCausalLMFactory(ModelFactory):
         return overridden(config, saved, self.model_kwargs) if self.model_kwargs else config
 
     def init_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        import transformers
 
+        is_own = not (self._tokenizer or self.tokenizer_revision or self.tokenizer_kwargs)
+        if is_own and self.tokenizer_class:
+            return getattr(transformers, self.tokenizer_class).from_pretrained(self.model)
         config, folder = self.config, Path(self.model)  # A fault in the config is reported as that.
         if self._tokenizer or self.tokenizer_revision:
             folder = hub.fetch(self._tokenizer or self._model, self.tokenizer_revision, False, self.trust_remote_code)
@@ -89,7 +92,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
             options.setdefault("config", config)
         advice = "Name a tokenizer with tokenizer=..., or pass skip_tokenizer_init=True and send token ids."
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
         except Exception as error:
             for path in folder.glob("*token*.json"):
                 hub.read_json(path)  # Names the file, if that is the cause.
@@ -98,19 +101,18 @@ class AutoModelForCausalLMFactory(ModelFactory):
             raise CheckpointError(f"{str(folder)!r} has no tokenizer files. {advice}")
         if options.get("use_fast") is False and getattr(tokenizer, "is_fast", False):
             raise OptionError("transformers has no slow tokenizer for this model. Leave tokenizer_mode at 'auto'.")
+        if is_own and getattr(transformers, type(tokenizer).__name__, None) is type(tokenizer):
+            self.tokenizer_class = type(tokenizer).__name__
         return tokenizer
 
     def get_eos_token_ids(self) -> list[int]:
-        ids, path = (
-            getattr(self.config.get_text_config(), "eos_token_id", None),
-            Path(self.model, "generation_config.json"),
-        )
+        self.prefetch_checkpoint(skip_loading_weights=True)
+        ids, path = None, Path(self.model, "generation_config.json")
         if path.exists() and "eos_token_id" not in self.model_kwargs:
-            stated = hub.read_json(path).get("eos_token_id")
-            if not all(isinstance(token, int) for token in as_list(stated)):
-                raise hub.damaged(path, ValueError(f"eos_token_id is {stated!r}"))
-            ids = ids if stated is None else stated
-        return as_list(ids)
+            ids = hub.read_json(path).get("eos_token_id")
+            if not all(isinstance(token, int) for token in as_list(ids)):
+                raise hub.damaged(path, ValueError(f"eos_token_id is {ids!r}"))
+        return as_list(getattr(self.config.get_text_config(), "eos_token_id", None) if ids is None else ids)
 
     def get_sharding_config(self) -> dict[str, Any]:
         return {"tp_plan": getattr(self.config.get_text_config(), "base_model_tp_plan", None)}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from autodeploy.errors import CheckpointError, DeploymentError, describe
+from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.processor import load_processor
@@ -62,13 +63,22 @@ class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
         return [info]
 
 
+def _is_plainly_text(folder: Path) -> bool:
+    """Seen without transformers' config, whose import takes over a second."""
+    config = hub.read_json(folder / "config.json")
+    is_causal = str(config.get("architectures")).endswith("ForCausalLM']") and "vision_config" not in config
+    return is_causal and not any((folder / name).exists() for name in _PROCESSOR_FILES)
+
+
 def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
     """By the config. But a checkpoint may have a multimodal one, and hold a text model alone."""
+    text = AutoModelForCausalLMFactory(**options)
+    text.prefetch_checkpoint()
+    if _is_plainly_text(Path(text.model)):
+        return text
     with collector_paused():
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-    text = AutoModelForCausalLMFactory(**options)
-    text.prefetch_checkpoint()
     kind, remote = type(text.config), getattr(text.config, "auto_map", None) or {}
     takes_pictures = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote
     if not takes_pictures or text.config.is_encoder_decoder:

@@ -34,6 +34,7 @@ def start(editable_checkpoint, tmp_path):
 def test_a_second_start_builds_no_module(start, options, monkeypatch):
     first = start(**options)
     monkeypatch.setattr("autodeploy.factories.AutoModelForCausalLMFactory._build_model", None)
+    monkeypatch.setattr("autodeploy.factories.AutoModelForCausalLMFactory.config", None)
     assert (first[0], start(max_batch_size=3, max_seq_len=99, **options)) == ("capture", ("cache", first[1]))
     (entry,) = start.entries()
     assert bool(list(entry.path.glob("weights*.safetensors"))) == ("quantize" in options)

@@ -45,6 +45,12 @@ class CacheSlot:
         self._cache = Cache(args.cache_dir, args.cache_max_gb * 1e9)
         self._key = _key(args, factory) if args.cache_max_gb and args.mode != "transformers" else None
 
+    def tokenizer_class(self) -> str | None:
+        with suppress(CheckpointError):
+            if self._key and (folder := self._cache.open(self._key)):
+                return folder.json(_ORIGINS)["tokenizer_class"]
+        return None
+
     def recall(self) -> Source | None:
         try:
             if not (self._key and (folder := self._cache.open(self._key))):
@@ -75,11 +81,12 @@ class CacheSlot:
         code = {name: (path := str(sys.modules[name].__file__), stamp(path)) for name in names}
         own = [name for name in source.kinds if name not in source.model.kinds]
         places = {name: (path.name, key) for name, (path, key) in source.model.places.items()}
+        origins = {"code": code, "places": places, "tokenizer_class": self._factory.tokenizer_class}
 
         def write(folder: Path) -> None:
             source.blueprint.write(folder)
             write_weights(folder, ((name, source.read(name)) for name in own))
-            (folder / _ORIGINS).write_text(json.dumps({"code": code, "places": places}))
+            (folder / _ORIGINS).write_text(json.dumps(origins))
 
         entries = source.model.module.state_dict()
         size = sum(entries[name].numel() * BITS[source.kinds[name]] // 8 for name in own)

@@ -28,17 +28,17 @@ def deploy(
 ) -> Deployment:
     """Pictures are taken only with `make_example`, which gives the prompt that they are verified on."""
     team, report, cache = team or Team.alone(args), Report(args.model), CacheSlot(args, factory)
-    quantization = _quantization(args, factory)
     if factory.pooling and args.speculative_config:
         raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
     with report.stage("build"):
         if isinstance(factory, ArtifactFactory):
+            _quantization(args, factory)
             factory.weights.check()
             report.origin, source = "artifact", Source(factory, None, factory.blueprint, factory.weights)
         elif recalled := cache.recall():
             report.origin, source = "cache", recalled
         else:
-            source = Source(factory, quantization)
+            source = Source(factory, _quantization(args, factory))
     blueprint = source.blueprint
     target = choose_target(args, blueprint.dtype, factory.get_cache_config_updates(), team.places[0])
     target.has_run_module = not blueprint.graph or blueprint.has_vision
