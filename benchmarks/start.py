@@ -10,7 +10,7 @@ import sys
 import time
 from tempfile import TemporaryDirectory
 
-ROUNDS = 5
+ROUNDS = 9
 OURS = """
 import sys
 from autodeploy import LLM, SamplingParams

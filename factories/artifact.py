@@ -16,6 +16,7 @@ from autodeploy.factories.base import ExportInfo, ModelFactory, OpenModel, Part,
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentences import SentenceTransformerFactory
+from autodeploy.importing import collector_paused
 from autodeploy.pooling import Dense, Pooling
 from autodeploy.store.blueprint import Blueprint
 from autodeploy.store.folder import Folder
@@ -58,7 +59,8 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         pass
 
     def init_tokenizer(self) -> Any:
-        import transformers
+        with collector_paused():
+            import transformers
 
         folder, trust, name = self.folder.path, bool(self._tokenizer and self._trusts_tokenizer), "AutoTokenizer"
         if self._tokenizer or self.tokenizer_revision:

@@ -79,7 +79,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
         return overridden(config, saved, self.model_kwargs) if self.model_kwargs else config
 
     def init_tokenizer(self) -> Any:
-        import transformers
+        with collector_paused():
+            import transformers
 
         is_own = not (self._tokenizer or self.tokenizer_revision or self.tokenizer_kwargs)
         if is_own and self.tokenizer_class:
