@@ -3,6 +3,7 @@
 import asyncio
 import json
 import runpy
+import shutil
 import sys
 import threading
 from pathlib import Path
@@ -332,6 +333,34 @@ def test_langchain_s_cache_tells_adapters_and_defaults_apart(llm, like, texts, r
     assert [OpenLLM(llm=like(max_new_tokens=n), cache=cache).invoke(PROMPT) for n in (2, 3)] == [
         texts[None][:n] for n in (2, 3)
     ]
+
+
+def test_langchain_s_cache_tells_calls_and_hooks_apart(llm, like, texts, requests):
+    model = OpenLLM(llm=llm, cache=InMemoryCache())
+    for tags in (["first"], ["again"]):
+        assert model.invoke(PROMPT, {"tags": tags}) == texts[None]
+        assert model.invoke(PROMPT, {"tags": tags}, adapter_name="a") == texts["a"]
+        assert model.bind(max_new_tokens=2).batch([PROMPT]) == [texts[None][:2]]
+        assert asyncio.run(model.ainvoke(PROMPT, adapter_name="b")) == texts["b"]
+        assert len(requests) == 4
+    plain, shouted = (OpenLLM(llm=like(kind), cache=model.cache).invoke("tide") for kind in (LLM, Shouting))
+    assert plain != shouted == texts[None].upper() + "!"
+
+
+def test_langchain_s_cache_follows_an_adapter_that_is_trained_again(like, folders, texts, requests, tmp_path):
+    llm = like(adapter_id=shutil.copytree(folders["a"], folder := tmp_path / "tuned"), adapter_name="changing")
+    llm.apply_adapter()
+    model = OpenLLM(llm=llm, cache=InMemoryCache())
+    for name in "aba":
+        shutil.copytree(folders[name], folder, dirs_exist_ok=True)
+        assert model.invoke(PROMPT) == texts[name]
+    shutil.rmtree(folder)
+    assert (model.invoke(PROMPT), len(requests)) == (texts["a"], 2)
+
+
+def test_options_from_variables_identify_a_model_too(checkpoint, monkeypatch):
+    monkeypatch.setenv("AD_QUANTIZE", "int8")
+    assert json.loads(LLM.from_pretrained(checkpoint).identifying_params["options"])["quantize"] == "int8"
 
 
 def test_langchain_makes_its_own_llm(checkpoint):

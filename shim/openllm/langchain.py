@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict
 
@@ -19,6 +19,7 @@ with needing("langchain_core", "langchain"):
 __all__ = ["OpenLLM"]
 
 _Call = tuple[str, dict[str, Any], dict[str, Any]]  # What `sanitize_parameters` gives.
+_OF_THE_RUN = ("stop", "callbacks", "tags", "metadata", "run_name", "run_id")  # LangChain's own keywords.
 
 
 class OpenLLM(BaseLLM):
@@ -27,6 +28,7 @@ class OpenLLM(BaseLLM):
     model_config = ConfigDict(extra="forbid")
 
     llm: LLM
+    _call_options: str = ""
 
     def __init__(self, **options: Any) -> None:
         if ("llm" in options) == ("model_id" in options):
@@ -42,11 +44,25 @@ class OpenLLM(BaseLLM):
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        return self.llm.identifying_params
+        return self.llm.identifying_params | ({"call": self._call_options} if self._call_options else {})
 
     @property
     def _needs_whole_answer(self) -> bool:
         return type(self.llm).postprocess_generate is not LLM.postprocess_generate
+
+    def generate(self, *args: Any, **kwargs: Any) -> LLMResult:
+        return BaseLLM.generate(self._keyed_by(kwargs), *args, **kwargs)
+
+    async def agenerate(self, *args: Any, **kwargs: Any) -> LLMResult:
+        return await BaseLLM.agenerate(self._keyed_by(kwargs), *args, **kwargs)
+
+    def _keyed_by(self, kwargs: dict[str, Any]) -> Self:
+        """LangChain leaves a call's options, such as `adapter_name`, out of its cache's key. A copy puts them in."""
+        if not (options := sorted(item for item in kwargs.items() if item[0] not in ("prompts", *_OF_THE_RUN))):
+            return self
+        copy = self.model_copy()
+        copy._call_options = repr(options)
+        return copy
 
     def _generate(
         self,

@@ -87,12 +87,14 @@ class LLM:
     @property
     def identifying_params(self) -> dict[str, Any]:
         """What shapes an answer. LangChain's cache is keyed by it."""
+        from_variables = self._args.model_dump(exclude_unset=True, exclude={"model", *self._options})
         return {
             "configuration": _as_json(self.config),
             "model_ids": _as_json([self.model_id]),
             "tag": str(self.tag),
-            "options": _as_json(self._options),
-            "adapters": dict(self._adapters),
+            "options": _as_json(self._options | from_variables),
+            "class": f"{type(self).__module__}.{type(self).__qualname__}",
+            "adapters": {name: self._store.adapter_hash(path) for name, path in self._adapters.items()},
             "adapter_name": self._active_adapter,
         }
 

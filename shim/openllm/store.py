@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from autodeploy.args import LlmArgs
+from autodeploy.engine.source import stamp
 from autodeploy.errors import CheckpointError, describe
 from autodeploy.factories import hub, lora
 from autodeploy.store.cache import Cache
@@ -37,6 +38,8 @@ class Store:
         self._notes = Cache(args.cache_dir).path.with_name("imported")
         self._local = _as_folder(args.model)
         self._commit: str | None = None
+        self._adapter_folders: dict[str, Path] = {}
+        self._adapter_hashes: dict[str, tuple[object, str]] = {}  # With the stamps of the files that were hashed.
         self.name = self._local.name if self._local else re.sub(r"[^a-zA-Z0-9]+", "-", args.model)
 
     @cached_property
@@ -56,8 +59,19 @@ class Store:
         return folder
 
     def adapter_folder(self, name: str, refresh: bool = False) -> Path:
-        known = _as_folder(name) or (None if refresh else self._recall(name, _check_adapter))
-        return known or hub.fetch_files(name, lora.CONFIG, lora.WEIGHT_FILES)
+        known = _as_folder(name) or self._adapter_folders.get(name)
+        known = known or (None if refresh else self._recall(name, _check_adapter))
+        self._adapter_folders[name] = known or hub.fetch_files(name, lora.CONFIG, lora.WEIGHT_FILES)
+        return self._adapter_folders[name]
+
+    def adapter_hash(self, name: str) -> str:
+        """Of its files as they are now, since the engine reads them again when they change."""
+        folder = self._adapter_folders.get(name) or self.adapter_folder(name)
+        stamps = {file: found for file in (lora.CONFIG, *lora.WEIGHT_FILES) if (found := stamp(folder / file))}
+        known = self._adapter_hashes.get(name)
+        if not known or (stamps and stamps != known[0]):  # The engine keeps an adapter whose files have gone.
+            self._adapter_hashes[name] = stamps, _hash(folder, map(Path, stamps))
+        return self._adapter_hashes[name][1]
 
     def add(self, adapters: list[str], refresh: bool) -> StoredModel:
         folder = self.folder(refresh=refresh)
@@ -112,9 +126,13 @@ def _check_adapter(folder: Path) -> None:
 
 def _content_hash(folder: Path) -> str:
     """Of the names and bytes of all files that are not hidden, so a copy has the same."""
+    names = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return _hash(folder, (name for name in names if not any(part.startswith(".") for part in name.parts)))
+
+
+def _hash(folder: Path, names: Iterable[Path]) -> str:
     digest = hashlib.sha256()
-    for name in sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file()):
-        if not any(part.startswith(".") for part in name.parts):
-            with (folder / name).open("rb") as file:
-                digest.update(bytes(name) + b"\0" + hashlib.file_digest(file, "sha256").digest())
+    for name in names:
+        with (folder / name).open("rb") as file:
+            digest.update(bytes(name) + b"\0" + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:40]
