@@ -369,6 +369,9 @@ def test_langchain_makes_its_own_llm(checkpoint):
     assert json.loads(model._identifying_params["configuration"]) == {"max_new_tokens": 128, "temperature": 0.5}
     with pytest.raises(OptionError, match="'server_url'"):
         OpenLLM(model_id=checkpoint, server_url="")
+    with pytest.raises(OptionError, match="model_name is not supported"):
+        OpenLLM(model_name="opt", model_id=checkpoint)
+    assert OpenLLM(model_id=checkpoint, llm_kwargs={"temperature": 0.5}).llm.config == model.llm.config
 
 
 def test_a_task_that_is_cancelled_while_it_starts_leaves_no_work(llm, requests, monkeypatch):

@@ -34,6 +34,9 @@ class OpenLLM(BaseLLM):
         if ("llm" in options) == ("model_id" in options):
             raise OptionError("Give one of llm and model_id. For a model on a server, use LangChain's ChatOpenAI.")
         if "model_id" in options:
+            if options.pop("model_name", None):
+                raise OptionError("model_name is not supported, because model_id says it all. Leave it out.")
+            options = (options.pop("llm_kwargs", None) or {}) | options
             foreign = options.keys() - type(self).model_fields.keys()
             options["llm"] = LLM.from_pretrained(**{name: options.pop(name) for name in foreign})
         super().__init__(**options)
