@@ -15,6 +15,7 @@ import tiny
 import torch
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler
+from test_embeddings import save_sentences
 from transformers import BitsAndBytesConfig
 
 from autodeploy import CheckpointError, OptionError, RequestError
@@ -236,6 +237,36 @@ def test_embeddings_are_normalized_means(llm, checkpoint, folders, name):
     torch.testing.assert_close(torch.tensor(result["embeddings"]), expected, atol=1e-4, rtol=0)
     assert result["num_tokens"] == 13
     assert llm.embeddings([]) == {"embeddings": [], "num_tokens": 0}
+
+
+def test_a_model_of_sentence_transformers_embeds_and_trains(tmp_path):
+    folder, expected = save_sentences(tmp_path, "bert", ["cls"])
+    prompts = ["ebb", "flow " * 30]
+    with LLM.from_pretrained(folder) as llm:
+        with pytest.raises(RequestError, match="set truncate"):
+            llm.embeddings(prompts)
+        vectors = torch.tensor(llm.embeddings(prompts, truncate=True)["embeddings"])
+    torch.testing.assert_close(vectors, expected.encode(prompts, convert_to_tensor=True), atol=1e-4, rtol=0)
+    model, tokenizer = llm.prepare_for_training(r=2)
+    model(**tokenizer("ebb", return_tensors="pt")).last_hidden_state[..., 0].sum().backward()
+    assert any(weight.grad.any() for name, weight in model.named_parameters() if "lora_B" in name)
+
+
+def test_an_artifact_in_int4_with_an_adapter(checkpoint, folders, texts, tmp_path):
+    with LLM.from_pretrained(checkpoint, quantize="int4", adapter_map={folders["a"]: "a"}, **DEFAULTS) as llm:
+        base, tuned = llm(PROMPT), llm(PROMPT, adapter_name="a")
+        llm.engine.save(tmp_path)
+    with LLM.from_pretrained(tmp_path, adapter_id=folders["a"], **DEFAULTS) as llm:
+        assert llm.import_model().path == str(tmp_path)
+        assert llm(PROMPT) == tuned != base == continued(llm.model) != texts[None]
+
+
+def test_a_gptq_checkpoint(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "quantized/gptq-4", tmp_path / "model")
+    with LLM.from_pretrained(folder, quantize="gptq", tokenizer=TOKENIZER, torch_dtype="float32") as llm:
+        text = llm([3, 4, 5], max_new_tokens=6, ignore_eos=True)
+    expected = llm.model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=6, eos_token_id=None)
+    assert text == TOKENIZER.decode(expected[0, 3:])
 
 
 def test_model_and_tokenizer_are_those_of_transformers(checkpoint, texts):

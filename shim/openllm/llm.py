@@ -197,14 +197,16 @@ class LLM:
         adapter = self._adapter(adapter_name)
         return Answer(self.engine.generate_async(prompt, params, adapter, streaming=streaming), echo, interval)
 
-    def embeddings(self, prompts: str | Sequence[str], adapter_name: str | None = None) -> dict[str, Any]:
+    def embeddings(
+        self, prompts: str | Sequence[str], adapter_name: str | None = None, truncate: bool = False
+    ) -> dict[str, Any]:
         """`embeddings` has a list of floats for each prompt, and `num_tokens` counts the tokens of all."""
         if not isinstance(prompts, Iterable):
             raise InvalidRequestError(f"prompts must be a list of texts, not {type(prompts).__name__}.")
         adapter, results = self._adapter(adapter_name), []
         with ExitStack() as at_end:
             for prompt in [prompts] if isinstance(prompts, str) else prompts:
-                results.append(self.engine.embed_async(prompt, lora_request=adapter))
+                results.append(self.engine.embed_async(prompt, lora_request=adapter, truncate=truncate))
                 at_end.callback(results[-1].abort)
             vectors: list[Any] = [result.result().embedding for result in results]
         num_tokens = sum(len(result.prompt_token_ids) for result in results)

@@ -21,6 +21,8 @@ def trainable(load: Callable[[], Any], use_gradient_checkpointing: bool, options
     except (TypeError, ValueError) as error:
         raise _refusal(error) from error
     module = load()
+    if "task_type" not in options and not hasattr(module, "prepare_inputs_for_generation"):
+        config.task_type = peft.TaskType.FEATURE_EXTRACTION
     try:
         if use_gradient_checkpointing:  # Later releases of transformers have the first name.
             (getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable)()
