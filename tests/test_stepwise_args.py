@@ -9,7 +9,7 @@ import pytest
 import tiny
 from test_stepwise import drained, params
 
-from autodeploy import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, LlmArgs, LLMEngine, OptionError
+from autodeploy import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, KvCacheConfig, LlmArgs, LLMEngine, OptionError
 from autodeploy.engine.pages import PagePool
 from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
 
@@ -55,6 +55,18 @@ def test_variables_fill_in_what_is_unset_and_cannot_turn_speculation_back_on(mon
     assert (args.max_batch_size, args.speculative_config) == (3, None)
 
 
+@pytest.mark.parametrize("kind", [dict, KvCacheConfig])
+def test_a_nested_keyword_keeps_what_the_fields_put_in_it(kind):
+    args = EngineArgs("m", paged_attention_num_blocks=2, num_speculative_tokens=7)
+    further = {"kv_cache_config": kind(dtype="int8"), "speculative_config": {"decoding_type": "NGram"}}
+    merged = LlmArgs(**args.llm_options(**further))
+    assert (merged.kv_cache_config.dtype, merged.kv_cache_config.max_tokens) == ("int8", 64)
+    assert merged.speculative_config.max_draft_len == 7
+    assert args.llm_options(kv_cache_config=kind(max_tokens=96))["kv_cache_config"]["max_tokens"] == 96
+    args.use_speculative_decoding_if_possible = False
+    assert args.llm_options(**further)["speculative_config"] is None
+
+
 def test_the_fields_shape_a_running_engine(checkpoint, tmp_path):
     own_tokenizer = tiny.tokenizer()
     own_tokenizer.add_special_tokens({"pad_token": "<turn>"})
@@ -64,7 +76,7 @@ def test_the_fields_shape_a_running_engine(checkpoint, tmp_path):
         " --backend _autodeploy --paged-attention-num-blocks 16 --max-processing-samples 3 --npu-queue-limit 2"
         " --spare-blocks-ratio 0.75 --is-offline true --packing-type IDENTITY"
     )
-    with LLMEngine.from_engine_args(args, cache_max_gb=1) as engine:
+    with LLMEngine.from_engine_args(args, cache_max_gb=1, kv_cache_config={"enable_block_reuse": False}) as engine:
         llm = engine.llm
         for length, at_once in ((4, 3), (40, 2)):  # Four pages are not spare, and the longer prompts take two each.
             tiny.generate(llm, tiny.prompts(*[length] * 5), max_tokens=8)

@@ -3,7 +3,7 @@
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Self
@@ -38,6 +38,15 @@ def _truth(text: str) -> bool:
 def _flag(kind: Callable[[str], Any], summary: str, default: Any = None) -> Any:
     bare = {"nargs": "?", "const": True, "metavar": "BOOL"} if kind is _truth else {}
     return field(default=default, metadata={"type": kind, "help": summary, "default": default} | bare)
+
+
+def _laid_over(own: Any, given: Any) -> Any:
+    """A `kv_cache_config`, say, keeps what the fields have put in it, unless it sets the same."""
+    if not isinstance(own, dict):
+        return given
+    if hasattr(given, "model_dump"):
+        given = given.model_dump(exclude_unset=True) | given.model_dump(include={"decoding_type"})
+    return own | dict(given) if isinstance(given, Mapping) else given
 
 
 @dataclass
@@ -75,8 +84,8 @@ class EngineArgs:
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         return cls(**{each.name: getattr(args, each.name) for each in fields(cls) if hasattr(args, each.name)})
 
-    def llm_options(self) -> dict[str, Any]:
-        """The keywords of `LLM` for all fields but `seed`, which belongs to the engine."""
+    def llm_options(self, **further: Any) -> dict[str, Any]:
+        """The keywords of `LLM` for all fields but `seed`, which belongs to the engine. `further` ones beat them."""
         self._check()
         blocks = self.paged_attention_num_blocks
         options = {
@@ -93,7 +102,9 @@ class EngineArgs:
             "stream_interval": _OFFLINE_STREAM_INTERVAL if self.is_offline else None,
         }
         stated = {name: value for name, value in options.items() if value is not None}
-        return self._placement() | stated | self._speculation()
+        stated = self._placement() | stated | self._speculation()
+        off = {"speculative_config": None} if self.use_speculative_decoding_if_possible is False else {}
+        return stated | {name: _laid_over(stated.get(name), value) for name, value in further.items()} | off
 
     def explain(self, error: OptionError) -> str:
         """An error of `LLM`, with the fields that stand for the options that it names."""
@@ -129,7 +140,7 @@ class EngineArgs:
 
     def _speculation(self) -> dict[str, Any]:
         if self.use_speculative_decoding_if_possible is False:
-            return {"speculative_config": None}
+            return {}
         if (draft_blocks := self.speculative_model_paged_attention_num_blocks) and not self.speculative_model:
             raise OptionError("speculative_model_paged_attention_num_blocks needs speculative_model. Leave it unset.")
         if not (self.num_speculative_tokens or self.speculative_model):

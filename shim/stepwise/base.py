@@ -53,7 +53,7 @@ class EngineBase:
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, **options: Any) -> Self:
         """`options` are further keywords of `LLM`, which beat the fields."""
-        stated = engine_args.llm_options() | options
+        stated = engine_args.llm_options(**options)
         try:
             engine = cls(autodeploy.LLM(**stated), engine_args.seed)
         except OptionError as error:
