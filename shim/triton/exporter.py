@@ -1,4 +1,4 @@
-"""The object that NeMo's `DeployPyTriton`, or PyTriton's `bind`, takes a model from."""
+"""The object that PyTriton's `bind` takes a model from."""
 
 import os
 from collections.abc import Sequence
