@@ -7,7 +7,7 @@ import time
 
 AUTODEPLOY = """
 from autodeploy import LLM, SamplingParams
-LLM(model={model!r}).generate("The capital of France is", SamplingParams(max_tokens=32), use_tqdm=False)
+LLM(model={model!r}, cache_max_gb=0).generate("The capital of France is", SamplingParams(max_tokens=32), use_tqdm=False)
 """
 TRANSFORMERS = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
