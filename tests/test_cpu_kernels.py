@@ -22,7 +22,7 @@ from autodeploy.plan import rows
 from autodeploy.step import StepInput
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx2", "neon", "baseline", "avx512 shapes"])
+@pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neon", "baseline", "avx512 shapes"])
 def built(request, tmp_path_factory):
     return _built(request.param, tmp_path_factory)
 

@@ -9,8 +9,10 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent / "csrc"
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
+_AVX512 = ["-DAD_AVX512", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"]
 SET_FLAGS = {
-    "avx512": ["-DAD_AVX512", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"],
+    "avx512vnni": [*_AVX512, "-DAD_VNNI", "-mavx512vnni"],
+    "avx512": _AVX512,
     "avx2": ["-DAD_AVX2", "-mavx2", "-mfma", "-mf16c"],
     "neon": ["-DAD_NEON"],
     "baseline": [],
@@ -19,7 +21,7 @@ SET_FLAGS = {
 
 def kernel_sets() -> list[str]:
     """The sets that are built for this machine's architecture, fastest first."""
-    tuned = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
+    tuned = {"x86_64": ["avx512vnni", "avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
     return [*tuned.get(platform.machine(), []), "baseline"]
 
 

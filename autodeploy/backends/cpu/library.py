@@ -48,4 +48,5 @@ def usable_libraries() -> dict[str, Library]:
     if baseline is None:
         return {}
     runs = {"avx512": baseline.c.ad_cpu_has_avx512(), "avx2": baseline.c.ad_cpu_has_avx2()}
+    runs["avx512vnni"] = runs["avx512"] and baseline.c.ad_cpu_has_vnni()
     return {name: library for name in kernel_sets() if runs.get(name, True) and (library := load(name))}

@@ -70,16 +70,31 @@ INLINE ivec splat_quad(const int8_t *from) {
   return quad - (ivec){0};
 }
 
-// dots[row][half] = the sums of one block. A lane holds four inputs of one column, and for int4 four more above them.
+// A lane holds four inputs of one column, and for int4 four more above them.
+INLINE ivec load_quad(const char *b, int quad, int half, const int type) {
+  const ivec codes = (ivec)load(b + (2 * (type == INT4 ? quad / 2 : quad) + half) * 4 * LANES);
+  return type == INT4 ? codes >> quad % 2 * 4 & 0x0f0f0f0f : codes;
+}
+
+// dots[row][half] = the sums of one block.
 INLINE void multiply_block(ivec dots[][2], const Rounded *a, const char *b, const int type, const int rows) {
+#ifdef AD_VNNI
+  // The instruction takes unsigned codes, so those of int8 get 128 added, and the sums start lower by what that adds.
+  UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = (type == INT8 ? (int)a[r].negated_sum * 128 : 0) - (ivec){0};
+  UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
+    ivec codes[2];
+    UNROLLED(int half = 0; half < 2; half++) codes[half] = load_quad(b, quad, half, type) ^ (type == INT8 ? (int)0x80808080 : 0);
+    UNROLLED(int r = 0; r < rows; r++) {
+      const ivec x = splat_quad(a[r].codes + 4 * quad);
+      UNROLLED(int half = 0; half < 2; half++) dots[r][half] = add_quad_products(dots[r][half], codes[half], x), SETTLE(dots[r][half]);
+    }
+  }
+#else
   svec pairs[CODED_ROWS][2]; // Eight pairs of products of 4 by 8 bits fit 16 bits.
   UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = (ivec){0}, pairs[r][0] = pairs[r][1] = (svec){0};
   UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
     ivec codes[2];
-    UNROLLED(int half = 0; half < 2; half++) {
-      codes[half] = (ivec)load(b + (2 * (type == INT4 ? quad / 2 : quad) + half) * 4 * LANES);
-      if (type == INT4) codes[half] = codes[half] >> quad % 2 * 4 & 0x0f0f0f0f;
-    }
+    UNROLLED(int half = 0; half < 2; half++) codes[half] = load_quad(b, quad, half, type);
     UNROLLED(int r = 0; r < rows; r++) {
       const ivec x = splat_quad(a[r].codes + 4 * quad);
       UNROLLED(int half = 0; half < 2; half++) {
@@ -89,6 +104,7 @@ INLINE void multiply_block(ivec dots[][2], const Rounded *a, const char *b, cons
     }
   }
   if (type == INT4) UNROLLED(int r = 0; r < rows; r++) dots[r][0] = sum_pairs(pairs[r][0]), dots[r][1] = sum_pairs(pairs[r][1]);
+#endif
 }
 
 INLINE void multiply_integers(const Panels *weight, const Rounded *a, const char *b, float *sums, const int type,

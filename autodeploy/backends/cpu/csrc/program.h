@@ -190,3 +190,4 @@ int32_t ad_panel_width(void);
 int32_t ad_has_threads(void);
 int32_t ad_cpu_has_avx2(void);
 int32_t ad_cpu_has_avx512(void);
+int32_t ad_cpu_has_vnni(void);

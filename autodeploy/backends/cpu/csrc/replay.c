@@ -102,7 +102,9 @@ int32_t ad_cpu_has_avx512(void) {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
+int32_t ad_cpu_has_vnni(void) { return __builtin_cpu_supports("avx512vnni"); }
 #else
+int32_t ad_cpu_has_vnni(void) { return 0; }
 int32_t ad_cpu_has_avx2(void) { return 0; }
 int32_t ad_cpu_has_avx512(void) { return 0; }
 #endif

@@ -106,6 +106,13 @@ INLINE ivec sum_pairs(svec v) { return ((ivec)((uvec)v << 16) >> 16) + ((ivec)v 
 INLINE ivec widen_bytes(bvec b) { return __builtin_convertvector(b, ivec); }
 #endif
 
+// Adds to each lane the products of its four unsigned bytes of `w` and its four signed bytes of `x`.
+#ifdef AD_VNNI
+INLINE ivec add_quad_products(ivec sums, ivec w, ivec x) {
+  return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+}
+#endif
+
 // Integer sums may be regrouped, and the compiler would keep all their terms alive to do so.
 #if defined(AD_AVX512) || defined(AD_AVX2)
 #define SETTLE(v) ({ __asm__("" : "+v"(v)); })
