@@ -4,8 +4,10 @@ import logging
 import os
 import platform
 import shutil
+import tempfile
 from array import array
 from functools import cache, partial
+from pathlib import Path
 
 import emulated
 import pytest
@@ -24,12 +26,12 @@ from autodeploy.step import StepInput
 
 @pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neon", "baseline", "avx512 shapes"])
 def built(request, tmp_path_factory):
-    return _built(request.param, tmp_path_factory)
+    return _built(request.param, tmp_path_factory.getbasetemp())
 
 
 @cache
-def _built(name, tmp_path_factory):
-    installed, folder = usable_libraries(), tmp_path_factory.mktemp("kernels")
+def _built(name, scratch):
+    installed, folder = usable_libraries(), Path(tempfile.mkdtemp(dir=scratch))
     assert "baseline" in installed, "the kernels were not built"
     if name == "avx512 shapes":  # Its vector width and tiles, on the instructions that any machine has.
         build.compile_library(["-DAD_AVX512_SHAPES", "-O1"], folder / "shapes.so")
