@@ -116,13 +116,6 @@ def test_inspect_shows_the_report_a_layer_and_the_times(cli):
     assert json.loads(cli("inspect", "--json").out)["op_milliseconds"]["decode"]["linear"] > 0
 
 
-def test_bench(cli):
-    figures = json.loads(cli("bench", "--workload", 3, 20, 4, "--json").out)["custom"]
-    assert figures["tokens_per_s"] == pytest.approx(3 * 4 / figures["seconds"])
-    assert "custom" in cli("bench", "--workload", 1, 8, 1).out
-    assert "needs 513 tokens" in cli("bench", status=1).err
-
-
 def test_the_installed_command_reads_standard_input(checkpoint, llm):
     command = [Path(sys.executable).with_name("autodeploy"), "generate", checkpoint, "-i", "-", "--max-tokens", "6"]
     done = subprocess.run(command, input=b"one\n", capture_output=True, check=True)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from autodeploy import __version__
 from autodeploy.cli import options, serve_flags, trtllm_serve
+from autodeploy.cli.bench_flags import BENCH_FLAGS
 from autodeploy.cli.triton import TRITON_FLAGS
 from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import AutoDeployError
@@ -70,12 +71,8 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = command("inspect", "Show the report, one layer before and after the passes, and the time per op.")
     inspect.add_argument("--json", action="store_true", help="print all of it as JSON")
 
-    bench = command("bench", "Measure tokens per second for decode, prefill and a batch.")
-    bench.add_argument(
-        "--workload", nargs=3, type=options.count, metavar=("REQUESTS", "IN", "OUT"), help="run this one instead"
-    )
-    bench.add_argument("--repeats", type=options.count, default=3, help="runs to take the median of (default: 3)")
-    bench.add_argument("--json", action="store_true", help="print the figures as JSON")
+    bench = command("bench", "Measure latency and throughput over a sweep of concurrency.")
+    options.add_flags(bench, BENCH_FLAGS)
     return parser
 
 
