@@ -1,8 +1,6 @@
 """From a prompt, as the caller gave it, to token ids and the tensors of its pictures."""
 
-import json
 import operator
-import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy
 
 from autodeploy.errors import InvalidRequestError, describe, suggestion
 from autodeploy.long_text import part_beyond
+from autodeploy.messages import normalised, wants_parts
 from autodeploy.pictures import read_picture
 from autodeploy.placeholders import Typed, media_tokens
 from autodeploy.processing import Processed, image_options, process, with_tokens
@@ -17,11 +16,9 @@ from autodeploy.sampling_params import SamplingParams
 
 Prompt = str | list[int] | dict[str, Any]
 
-_ROLES = ("system", "user", "assistant", "tool")
 _CHAT_KEYS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs")
 _KEYS = ("prompt", "prompt_token_ids", "messages", "chat_template_kwargs", *_MEDIA_KEYS, *_CHAT_KEYS)
-_PICTURE_KEYS = ("image", "image_url", "url", "path")
 _TILING_OPTIONS = {"do_image_splitting", "crop_to_patches", "do_pan_and_scan"}
 
 
@@ -141,17 +138,13 @@ class ADInputProcessor:
         def render(messages: list[dict[str, Any]], **changes: Any) -> str:
             return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
 
-        as_parts, pictures = _wants_parts(render), list[Any]()
-        normalised = [
-            typed.hidden(_normalised(item, number, as_parts, pictures)) for number, item in enumerate(messages)
-        ]
+        as_parts, pictures = wants_parts(render), list[Any]()
+        chat = [typed.hidden(normalised(item, number, as_parts, pictures)) for number, item in enumerate(messages)]
         if pictures:
             self._need_processor()
         try:
-            text = render(normalised)
-            unused = [
-                key for key in ("tools", "documents") if options.get(key) and render(normalised, **{key: None}) == text
-            ]
+            text = render(chat)
+            unused = [key for key in ("tools", "documents") if options.get(key) and render(chat, **{key: None}) == text]
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequestError(f"The chat template rejects these messages ({describe(error)}).") from error
         if unused:
@@ -182,7 +175,7 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
     if "prompt_token_ids" in prompt and isinstance(prompt.get("messages"), list | tuple):
         pictures: list[Any] = []
         for number, message in enumerate(prompt["messages"]):
-            _normalised(message, number, False, pictures)
+            normalised(message, number, False, pictures)
         if pictures:
             raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their pictures. Give only one.")
     return prompt
@@ -218,65 +211,3 @@ def _integers(values: Any) -> list[int]:
     except TypeError:
         pass
     raise InvalidRequestError(f"A prompt is a string, a list of integer token ids or a dict, not {values!r:.60}.")
-
-
-def _wants_parts(render: Any) -> bool:
-    """Whether the template shows a text only when it comes as a list of parts."""
-
-    def shows(content: Any) -> bool:
-        try:
-            return "\0probe" in render([{"role": "user", "content": content}])
-        except Exception:
-            return False
-
-    return not shows("\0probe") and shows([{"type": "text", "text": "\0probe"}])
-
-
-def _normalised(message: Any, number: int, as_parts: bool, pictures: list[Any]) -> dict[str, Any]:
-    """A copy in the form that templates expect. Its pictures are added to `pictures`."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequestError(f"Message {number} must be a dict with a 'role'.")
-    # Templates pass over a role that they do not know, and some have roles of their own. So a near miss is refused.
-    role = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", message["role"]).lower()))
-    if message["role"] not in _ROLES and role in ("", *_ROLES):
-        raise InvalidRequestError(f"Message {number} has the role {message['role']!r}. Write {role or 'user'!r}.")
-    result = {key: value for key, value in message.items() if value is not None}
-    if "content" not in message and not message.get("tool_calls"):
-        raise InvalidRequestError(f"Message {number} has no 'content'.")
-    content = result.get("content", "")
-    parts = [_part(part, number, pictures) for part in (content if isinstance(content, list | tuple) else [content])]
-    is_text = all(part["type"] == "text" for part in parts)
-    result["content"] = "\n".join(part["text"] for part in parts) if is_text and not as_parts else parts
-    if calls := result.pop("tool_calls", None):
-        try:
-            result["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        except (ValueError, TypeError, AttributeError) as error:
-            raise InvalidRequestError(
-                f"Message {number} has a tool call that is not valid ({describe(error)})."
-            ) from None
-    return result
-
-
-def _part(part: Any, number: int, pictures: list[Any]) -> dict[str, str]:
-    fields = part if isinstance(part, Mapping) else {"type": "text", "text": part}
-    if fields.get("type") == "text" and isinstance(fields.get("text"), str):
-        return {"type": "text", "text": fields["text"]}
-    if fields.get("type") not in ("image", "image_url"):
-        raise InvalidRequestError(f"Message {number} has content that is neither a text nor an 'image' part.")
-    sources = [fields[key] for key in _PICTURE_KEYS if fields.get(key) is not None]
-    if len(sources) != 1:
-        raise InvalidRequestError(f"An image part of message {number} needs one of: {', '.join(_PICTURE_KEYS)}.")
-    pictures.append(sources[0].get("url") if isinstance(sources[0], Mapping) else sources[0])
-    return {"type": "image"}
-
-
-def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = call.get("function", {}).get("arguments")
-    if not isinstance(arguments, str):
-        return dict(call)
-    try:
-        parsed = json.loads(arguments or "{}")
-        json.dumps(parsed, ensure_ascii=False).encode()  # An escape may stand for a lone surrogate.
-    except (ValueError, RecursionError):  # A model writes such calls, or is cut short. Templates need a mapping.
-        parsed = {"invalid_json": arguments}
-    return {**call, "function": {**call["function"], "arguments": parsed}}

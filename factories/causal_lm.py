@@ -3,23 +3,20 @@
 import copy
 import logging
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
 from autodeploy.factories.checkpoint import Checkpoint, random_weights
 from autodeploy.factories.formats import format_of
+from autodeploy.factories.on_meta import parameters_on_meta
 from autodeploy.factories.overrides import overridden
 from autodeploy.factories.own_cache import run_piece
 from autodeploy.importing import collector_paused
@@ -132,7 +129,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
         config = self.config
         # Eager attention is the definition: the other implementations leave out soft-capping.
         options = {"attn_implementation": "eager", "dtype": dtype, "trust_remote_code": self.trust_remote_code}
-        with _parameters_on_meta() if device == "meta" else torch.device(device):
+        with parameters_on_meta() if device == "meta" else torch.device(device):
             try:
                 return getattr(transformers, self.auto_class).from_config(copy.deepcopy(config), **options)
             except Exception as error:
@@ -206,28 +203,3 @@ def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tenso
 def _max_positions(config: Any) -> int | None:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return limit if limit and limit > 0 else None
-
-
-class _HugeOnMeta(TorchFunctionMode):
-    """A parameter is allocated before it is registered, and the largest would fail even that. No buffer is so large."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (torch.empty, torch.zeros):
-            hollow = function(*args, **(kwargs or {}) | {"device": "meta"})
-            if hollow.numel() > 2**26:
-                return hollow
-        return function(*args, **kwargs or {})
-
-
-@contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Parameters made by this thread take no memory. Buffers keep their values, which no checkpoint may hold."""
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if threading.get_ident() != thread or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta), _HugeOnMeta():  # type: ignore[arg-type]
-        yield

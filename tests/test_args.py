@@ -71,7 +71,6 @@ def test_other_spellings():
         ({"runtime": "demollm", "data_parallel_size": 2}, "runs one replica"),
         ({"devices": [0, 0]}, "a GPU of its own"),
         ({"devices": "0,1", "device": "cpu"}, "Give only one of them"),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
         ({"max_beam_width": 2}, "max_beam_width"),
         ({"speculative_config": {"max_draft_len": 2}}, "speculative_config"),
         ({"yaml_extra": ["absent.yaml"]}, "absent.yaml"),

@@ -11,7 +11,7 @@ from transformers.models.falcon import modeling_falcon
 from transformers.models.llama import modeling_llama
 
 from autodeploy import LLM, DeploymentError, LlmArgs
-from autodeploy.engine import routing
+from autodeploy.engine import expert_ties
 from autodeploy.graph import passes
 from autodeploy.graph.capture import capture
 from autodeploy.graph.rewrite import rule
@@ -22,7 +22,7 @@ def plan_of(folder):
     factory = LlmArgs(model=folder).create_factory()
     model = factory.open_model()
     (info,) = factory.get_export_infos(model.module)
-    passes.run_passes(plan := capture(model.module, info.forward, info.embedding))
+    tiny.run_passes(plan := capture(model.module, info.forward, info.embedding))
     return plan
 
 
@@ -113,7 +113,7 @@ def test_a_near_tie_between_experts_does_not_fail_verification(experts, monkeypa
     options = {"mode": "graph", "skip_tokenizer_init": True, "kv_cache_config": {"dtype": "float16"}}
     with LLM(experts, **options) as llm:
         assert llm.report.max_logprob_error < 0.01
-    monkeypatch.setattr(routing, "_SAME_TOKEN", 0)
+    monkeypatch.setattr(expert_ties, "_SAME_TOKEN", 0)
     with pytest.raises(DeploymentError, match="logprobs differ"):
         LLM(experts, **options)
 
@@ -158,7 +158,7 @@ class SpeltOut(nn.Module):
 
 
 def attention_of(edit):
-    passes.run_passes(plan := capture(SpeltOut(edit), nn.Module.__call__))
+    tiny.run_passes(plan := capture(SpeltOut(edit), nn.Module.__call__))
     (node,) = nodes_of(plan, "paged_attention")
     return node["scale"], node["window"], node["slopes"] and plan.tensors[node["slopes"]["name"]].tolist()
 

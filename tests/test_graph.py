@@ -103,7 +103,7 @@ def test_a_plan_is_plain_data_and_a_llama_layer_is_eight_ops(checkpoint, referen
     model = factory.open_model()
     (info,) = factory.get_export_infos(model.module)
     plan = capture(model.module, info.forward, info.embedding)
-    passes.run_passes(plan)
+    tiny.run_passes(plan)
     plan = Plan.from_data(json.loads(json.dumps(plan.to_data())), plan.tensors)
     counts = Counter(node.op for node in plan.steps())
     assert [counts[op] for op in ("linear", "gated_linear", "add_norm", "write_cache", "paged_attention")] == [

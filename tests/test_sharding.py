@@ -119,7 +119,7 @@ def test_nine_heads_in_three_groups_go_to_any_number_of_ranks(captured, heads, k
 
 def test_one_rank_has_the_plan_of_the_passes_alone(captured):
     model = captured("nine heads")
-    matches, split = passes.run_passes(plan := through_json(model.plan)), model.split(1)
+    matches, split = tiny.run_passes(plan := through_json(model.plan)), model.split(1)
     assert [own.to_data() for own in split.plans] == [plan.to_data()]
     assert (split.matches, split.sharded, split.replicated) == (matches, {}, {})
     assert plan.weight_bytes(torch.int8) == model.model.module.num_parameters()

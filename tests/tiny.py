@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from autodeploy import SamplingParams
+from autodeploy.graph import passes
 
 BOS, EOS, TURN, VOCAB = 256, 257, 258, 261
 TEMPLATE = (
@@ -127,3 +128,8 @@ def script(token_ids):
         logits.fill_(-torch.inf)[..., next(remaining, 0)] = 0
 
     return force
+
+
+def run_passes(plan):
+    """All of them on one plan, with no division among ranks. Returns the matches of each."""
+    return {function.__name__: function(plan) for function in passes.PASSES}

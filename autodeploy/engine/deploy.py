@@ -9,7 +9,8 @@ from autodeploy.args import LlmArgs
 from autodeploy.engine import graph_mode, sizing
 from autodeploy.engine.caching import CacheSlot
 from autodeploy.engine.deployment import Deployment
-from autodeploy.engine.sight import Sight, example_for
+from autodeploy.engine.picture_proof import example_for
+from autodeploy.engine.sight import Sight
 from autodeploy.engine.source import Source
 from autodeploy.engine.targets import choose_target
 from autodeploy.engine.team import Team

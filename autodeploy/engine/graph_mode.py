@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 from autodeploy.args import LlmArgs
-from autodeploy.backends.program import cache_bytes_per_token
+from autodeploy.backends.program import Program, cache_bytes_per_token
 from autodeploy.coded import BITS, Coded, as_weight
 from autodeploy.engine import graph_sizing, planning, sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
+from autodeploy.engine.exhaustion import out_of_memory
+from autodeploy.engine.expert_ties import verify_with_ties
+from autodeploy.engine.picture_proof import fitted, probe_for_graph
 from autodeploy.engine.proof import Proof
-from autodeploy.engine.routing import verify_with_ties
-from autodeploy.engine.sight import Sight, fitted, probe_for_graph
+from autodeploy.engine.sight import Sight
 from autodeploy.engine.source import Source
 from autodeploy.engine.team import Team
 from autodeploy.engine.tower import Tower
@@ -28,6 +30,7 @@ from autodeploy.errors import (
     RankError,
     describe,
 )
+from autodeploy.plan import Plan
 from autodeploy.processing import Processed
 from autodeploy.report import Report
 
@@ -92,7 +95,7 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
         with report.stage("cache"):
             num_pages = team.settle_cache(room.most_pages, room.count_pages)
         seq_len = sizing.fit_seq_len(args, room.seq_len, num_pages * page_size)
-        with report.stage("verify"), sizing.out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
+        with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
             report.max_logprob_error = proof.verify(program, page_size)
         sight = fitted(args.model, example, seq_len)  # The cache may have lowered it.
         if not isinstance(sight, Sight):
@@ -107,35 +110,57 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
                 report.quantization_error = proof.quantization_error(program, page_size)
         on_failure.pop_all()
 
-    source.adaptable, report.quantization = split.adaptable, blueprint.quantization
-    report.verified, report.backend, report.kernels = True, target.name, program.kernels
-    report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
-    report.kv_cache_tokens, report.window = num_pages * page_size, plan.window
-    report.vocab_size, report.pytorch_ops = vocab_size, dict(program.pytorch_ops)
-    cache_bytes = report.kv_cache_tokens * cache_bytes_per_token(plan.caches, target.cache_dtype)
-    report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
-    report.ranks = [target.rank_report(team.places[0], program), *team.reports]
-    report.transport = team.peers.name if team.peers else None
-    report.takes_images, bars_reuse = not sight.refusal, None
+    _describe(report, team, program, plan, num_pages * page_size)
+    report.quantization, report.vocab_size, report.takes_images = blueprint.quantization, vocab_size, not sight.refusal
     if tower:
         report.memory["tower"] = tower_bytes
     if plan.states:
-        report.memory["states"], bars_reuse = room.state_bytes, "a recurrent state is not kept for each page"
-        if asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
-            logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", bars_reuse)
-    bars_reuse = "every token depends on the whole text" if plan.is_two_way else bars_reuse
-    args = settled(args, report, seq_len, budget, bars_reuse)
-    sizes = (num_pages, vocab_size, plan.output.width, axes, plan.window)
+        report.memory["states"] = room.state_bytes
+    source.adaptable = split.adaptable
     hidden = plan.output if source.factory.pooling else plan.head and plan.head["x"]
-    hidden_size = hidden.width if hidden else None
-    return Deployment(args, program, report, budget, *sizes, sight, tower, source, hidden_size, plan.is_two_way)
+    return Deployment(
+        args=settled(args, report, seq_len, budget, _bars_reuse(asked, plan)),
+        program=program,
+        report=report,
+        budget=budget,
+        num_pages=num_pages,
+        vocab_size=vocab_size,
+        num_logits=plan.output.width,
+        position_axes=axes,
+        window=plan.window,
+        sight=sight,
+        tower=tower,
+        source=source,
+        hidden_size=hidden.width if hidden else None,
+        is_two_way=plan.is_two_way,
+    )
+
+
+def _bars_reuse(asked: LlmArgs, plan: Plan) -> str | None:
+    """Why no prefix can be reused, if none can."""
+    reason = "a recurrent state is not kept for each page" if plan.states else None
+    if reason and asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
+        logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", reason)
+    return "every token depends on the whole text" if plan.is_two_way else reason
+
+
+def _describe(report: Report, team: Team, program: Program, plan: Plan, cache_tokens: int) -> None:
+    """Says how a verified program runs, and where."""
+    target = team.target
+    report.verified, report.backend, report.kernels = True, target.name, program.kernels
+    report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
+    report.kv_cache_tokens, report.window, report.pytorch_ops = cache_tokens, plan.window, dict(program.pytorch_ops)
+    cache_bytes = cache_tokens * cache_bytes_per_token(plan.caches, target.cache_dtype)
+    report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
+    report.ranks = [target.rank_report(team.places[0], program), *team.reports]
+    report.transport = team.peers.name if team.peers else None
 
 
 @contextmanager
 def _explained(args: LlmArgs) -> Iterator[None]:
     """Whatever goes wrong is a fault of graph mode, but for what the model's own code would run into as well."""
     try:
-        with sizing.out_of_memory("preparing the graph", "max_seq_len, or use a smaller model"):
+        with out_of_memory("preparing the graph", "max_seq_len, or use a smaller model"):
             yield
     except (OptionError, CheckpointError, NotEnoughMemoryError, RankError):
         raise

@@ -10,7 +10,7 @@ from torch import Tensor
 from autodeploy.backends.program import Program
 from autodeploy.coded import as_weight
 from autodeploy.engine.deployment import dtype_name
-from autodeploy.engine.routing import verify_with_ties
+from autodeploy.engine.expert_ties import verify_with_ties
 from autodeploy.engine.source import Source
 from autodeploy.graph import verify
 from autodeploy.ops.low_rank import Adapter, LowRank, Matrix

@@ -7,12 +7,14 @@ from autodeploy.args import LlmArgs
 from autodeploy.backends.module import ModuleProgram, Way
 from autodeploy.engine import sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
-from autodeploy.engine.sight import Sight, blinded, fitted, probe_for_module
+from autodeploy.engine.exhaustion import is_out_of_memory, out_of_memory
+from autodeploy.engine.picture_proof import blinded, fitted, probe_for_module
+from autodeploy.engine.sight import Sight
 from autodeploy.engine.targets.base import Target, gpu_options
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.factories import ExportInfo, ModelFactory
 from autodeploy.graph import verify
-from autodeploy.graph.markers import with_fixed_rope
+from autodeploy.graph.fixed_rope import with_fixed_rope
 from autodeploy.graph.ties import passes_and_ties
 from autodeploy.piece import Piece, RunPiece
 from autodeploy.processing import Processed
@@ -44,7 +46,7 @@ def deploy(
 ) -> Deployment:
     dtype, page_size = _dtype(target), target.args.kv_cache_config.tokens_per_block
     sizing.check_weights_fit(asked, num_weights * dtype.itemsize, target.free_memory(), dtype.itemsize > 2)
-    with sizing.out_of_memory("running the model's own code", "dtype to 16 bits"):
+    with out_of_memory("running the model's own code", "dtype to 16 bits"):
         with report.stage("load"):
             module = factory.load_model(dtype, target.device)
         (info,) = factory.get_export_infos(module)
@@ -116,7 +118,7 @@ def _choose_way(program: ModuleProgram, ways: list[Way], probe: verify.Probe, ex
             report.max_logprob_error = verify.verify(probe, expected, program.forward, 32, program.precision)
             break
         except Exception as error:
-            if sizing.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             faults.append(str(error).rstrip(".") if isinstance(error, DeploymentError) else describe(error))
         finally:
@@ -147,7 +149,7 @@ def _verified_sight(program: ModuleProgram, example: Processed | Sight, report: 
                 program.take_attributes()
             error = probe.verify(program, None, 32, len(example.token_ids), 1)
     except Exception as fault:
-        if sizing.is_out_of_memory(fault):
+        if is_out_of_memory(fault):
             raise
         is_ours = isinstance(fault, DeploymentError)
         return blinded(

@@ -12,8 +12,9 @@ from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autodeploy.errors import DeploymentError, describe
+from autodeploy.graph.fixed_rope import with_fixed_rope
 from autodeploy.graph.hollow import with_placeholders
-from autodeploy.graph.markers import with_fixed_rope, with_markers
+from autodeploy.graph.markers import with_markers
 from autodeploy.graph.reader import Reader, writes_through_views
 from autodeploy.graph.recurrences import with_recurrence_markers
 from autodeploy.graph.verify import Forward, position_ids

@@ -1,4 +1,4 @@
-"""What is changed in a model while it is traced: ops that mark attention, experts and embeddings, and RoPE."""
+"""What is changed in a model while it is traced: ops that mark attention, experts and embeddings."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -111,20 +111,3 @@ def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None
         yield
         for (_, call), attending in _attending.items():
             check_eager_attention(attending, call)
-
-
-@contextmanager
-def with_fixed_rope(model: nn.Module) -> Iterator[list[int]]:
-    """Holds LongRoPE and dynamic RoPE at the angles of short sequences. Yields the lengths up to which that is exact.
-
-    Past such a length they turn every position by other angles, so all that was cached would be wrong.
-    """
-    lengths = []
-    with ExitStack() as undo:
-        for module in cast(Iterator[Any], model.modules()):
-            if (kind := getattr(module, "rope_type", None)) in ("longrope", "dynamic") and hasattr(module, "inv_freq"):
-                stated = module.config.rope_parameters.get("original_max_position_embeddings")
-                lengths.append(stated if kind == "longrope" else module.original_max_seq_len)
-                undo.callback(setattr, module, "rope_type", kind)
-                module.rope_type = "default"
-        yield lengths

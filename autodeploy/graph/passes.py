@@ -58,11 +58,6 @@ PASSES: list[Pass] = [
 OPTIONAL = [function.__name__ for function in PASSES if function.__name__.startswith("fuse_")]
 
 
-def run_passes(plan: Plan, skip: Collection[str] = ()) -> dict[str, int]:
-    """Rewrites the plan, and returns each pass's number of matches."""
-    return _run(PASSES, plan, skip)
-
-
 @dataclass
 class Split:
     plans: list[Plan]  # One for each rank.

@@ -9,7 +9,7 @@ from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, Program
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.engine import machine
-from autodeploy.engine.sizing import out_of_memory
+from autodeploy.engine.exhaustion import out_of_memory
 from autodeploy.engine.targets.base import Target, gpu_options, with_defaults
 from autodeploy.errors import OptionError
 from autodeploy.ops.collective import Peers

@@ -8,7 +8,7 @@ import torch
 from autodeploy.args import CudaGraphConfig, LlmArgs
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.program import Limits, Program
-from autodeploy.engine.sizing import out_of_memory
+from autodeploy.engine.exhaustion import out_of_memory
 from autodeploy.engine.targets.base import Target, with_defaults
 from autodeploy.errors import OptionError
 from autodeploy.graph import verify
