@@ -156,6 +156,7 @@ def test_minilm_as_sentence_transformers():
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*TEXTS, "", "A long day on the river. " * 60]
     with LLM(name) as llm:
         assert (llm.report.mode, llm.report.pytorch_ops) == ("graph", {})
+        assert llm.report.no_prefix_reuse_reason == "every token depends on the whole text"
         vectors = llm.embed(texts, truncate=True)
     expected = SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
     assert cosine_similarity(vectors, expected).min() >= 0.9999
