@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-triton zoo gpu-check lint clean
+.PHONY: demo test test-all test-triton soak sanitize zoo gpu-check lint clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -16,8 +16,24 @@ test: .venv/.installed
 
 test-all: .venv/.bentoml
 	$(PYTEST) -m "heavy or not heavy"
+	$(MAKE) soak
+	$(MAKE) sanitize
 	$(MAKE) test-triton
 	$(MAKE) zoo
+
+# A real server under a mixed load. On a real model: make soak SOAK_FLAGS="--model NAME --requests 500"
+SOAK_FLAGS ?=
+soak: .venv/.installed
+	$(BIN)/python tests/soak.py $(SOAK_FLAGS)
+
+# The kernels under GCC's AddressSanitizer and UBSan. Python is not built with them, so their runtime is preloaded, with
+# the C++ library whose exceptions it hooks. A report ends the process, so pytest must not hold back what C writes.
+SANITIZED := LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
+SANITIZE_TESTS ?= tests/test_sanitized.py tests/test_cpu_kernels.py tests/test_cpu_quantized.py tests/test_damaged_plans.py
+sanitize: .venv/.installed
+	$(SANITIZED) $(BIN)/pytest -o pythonpath=tests -p sanitized --capture=sys -m "heavy or not heavy" -k "not neon" \
+		$(SANITIZE_TESTS)
 
 # A real Triton Inference Server. It needs NumPy 1 and Python 3.12, so it has an environment of its own.
 TRITON_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python3.12) python3.12)

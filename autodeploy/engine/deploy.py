@@ -62,6 +62,8 @@ def deploy(
                 return deploy(
                     args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, team
                 )
+        if report.origin == "artifact" and blueprint.graph:
+            error.args = (f"{error} If the artifact is damaged, copy or build it again.",)
         if args.mode == "graph" or (report.origin != "capture" and blueprint.graph):
             raise
         deployment, reason = None, error.reason

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.coded import Coded, as_weight
-from autodeploy.errors import CheckpointError
+from autodeploy.errors import CheckpointError, DeploymentError
 from autodeploy.ops.cuts import cuts_of
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
-from autodeploy.plan import Node, in_order, map_nodes
+from autodeploy.plan import Node, in_order, map_nodes, sized
 
 
 @dataclass
@@ -36,7 +36,8 @@ class Constants:
             for dim, index in enumerate(cut.index):
                 part = part if index.equal(torch.arange(part.shape[dim])) else part.select(dim, index)
             parts.append(part)
-        return Coded.joined(parts)
+        self._check_result(matrix, (joined := Coded.joined(parts)).shape)
+        return joined
 
     def _weight(self, name: str, part: list[int] | None) -> Tensor:
         if not part or name not in self.kinds:
@@ -62,7 +63,13 @@ class Constants:
                 values[node] = ops.run(node, map_nodes(node.args, lambda x: values[x].to(x.dtype)))
             for ended in {x for x in node.inputs if last_use[x] is node}:
                 del values[ended]
+        self._check_result(root, values[root].shape)
         return values[root]
+
+    def _check_result(self, node: Node, found: Sequence[int]) -> None:
+        """Kernels go by the shape of the node."""
+        if list(found) != (wanted := sized(node.shape, self.max_positions)):
+            raise DeploymentError(f"the op {node.op} gives the shape {list(found)}, where the plan needs {wanted}")
 
 
 def _check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:

@@ -17,7 +17,9 @@ from autodeploy.plan import INPUTS, Plan
 from autodeploy.store.folder import Folder
 
 _FACTS, _TENSORS = "blueprint.json", "blueprint.safetensors"
+_NO_LIMIT = ("max_positions", None)
 _OWN_OPS = {*ops.OPS, *INPUTS, "weight", "tensor", "all_positions", "attention"}
+_OWN_OPS -= {"cache", "adapters", "select_rows", "write_cache", "paged_attention"}  # Each start adds these.
 
 
 @dataclass
@@ -79,8 +81,19 @@ class Blueprint:
                     group, _, name = key.partition("/")
                     graph[group][name] = tensor
                 facts["graph"] = Graph(**graph)
+                facts["graph"].new_plan()
+                _check_probe(graph["probe"])
+            for name in ("num_weights", "position_axes", "max_positions"):
+                if not (isinstance(facts[name], int) and facts[name] > 0) and (name, facts[name]) != _NO_LIMIT:
+                    raise ValueError(f"{name} is {facts[name]!r}")
             dtypes = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
             return cls(**facts | {"dtype": dtypes[facts["dtype"]]})
+
+
+def _check_probe(probe: Probe) -> None:
+    pieces = [piece for step in probe.steps for piece in step]
+    if not pieces or not all(0 <= span.start < span.stop <= len(probe.token_ids[s]) for s, span in pieces):
+        raise ValueError("its probe runs over tokens that it does not have")
 
 
 def check_ops(plan: dict[str, Any]) -> None:

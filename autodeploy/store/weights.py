@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from autodeploy.coded import Coded
+from autodeploy.coded import BITS, Coded
 from autodeploy.store.folder import Folder
 
 _INDEX = "weights.json"
@@ -73,4 +73,20 @@ class StoredWeights:
             if name not in self.kinds:
                 return read_tensor(path, name, part)
             fields = {field: read_tensor(path, f"{name}:{field}") for field in entry["fields"]}
-            return Coded.from_stored(entry["kind"], fields, entry["transposed"])
+            return _checked(name, Coded.from_stored(entry["kind"], fields, entry["transposed"]))
+
+
+def _checked(name: str, coded: Coded) -> Coded:
+    """The kernels' layout is made from these, and `groups` decides which inputs they read."""
+    codes, scales, groups, zeros = coded.codes, coded.scales, coded.groups, coded.zeros
+    if not (
+        coded.kind in BITS
+        and codes.dtype == torch.int8
+        and scales.is_floating_point()
+        and scales.shape[:-1] == codes.shape[:-1]
+        and (zeros is None or (zeros.shape, zeros.dtype) == (scales.shape, torch.int16))
+        and groups.shape == codes.shape[-1:]
+        and 0 <= groups.min() <= groups.max() < scales.shape[-1]
+    ):
+        raise ValueError(f"the codes, scales, zeros and groups of {name} do not fit one another")
+    return coded

@@ -2,22 +2,24 @@
 
 import itertools
 import time
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cpu.adapters import AdapterTables
+from autodeploy.backends.cpu.bounds import check_step
 from autodeploy.backends.cpu.encode import Encoder, has_kernel
 from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
+from autodeploy.backends.cpu.operands import check_operands
 from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
 from autodeploy.ops.collective import COLLECTIVES, Peers
@@ -56,6 +58,7 @@ class ReplayProgram(Program):
         self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
         steps = plan.steps()
         native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library)}
+        check_operands(native, plan, constants)
         self.on_logit_rows = plan.on_logit_rows()
         self._allocate_step(plan.position_axes)
         self.adapters = AdapterTables(plan, limits, library)
@@ -149,38 +152,21 @@ class ReplayProgram(Program):
 
     def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
         """Copies the step in. A step that is too large for the arrays fails here, not in C."""
-        for name, array in self.arrays.items():
+        for name, staged in self.arrays.items():
             values = getattr(step, name)
-            array[: len(values)] = values
-        batch, count = self.batch, len(step.token_ids)
+            staged[: len(values)] = values
+        batch, count, token_ids = self.batch, len(step.token_ids), step.token_ids
         if sampled is not None:
             self.indices["token_ids"][:count] = fill_in_sampled(self.indices["token_ids"][:count], sampled)
+            token_ids = array("i", self.arrays["token_ids"][:count].tobytes())
+        check_step(step, token_ids, self.limits, self.vocab_size, self.embedding_width)
         batch.num_tokens, batch.num_sequences = count, len(step.context_lengths)
         batch.num_logit_rows, batch.num_embeddings = len(step.logit_rows), len(step.embedding_rows)
         batch.num_horizons = len(step.horizons)
-        if step.horizons:
-            _check_horizons(step)
         limits, projections = self.limits, self.adapters.projections
         is_adapted = limits.max_adapters and any(step.adapter_slots)
         batch.projections = [self.library.pointer(projections if is_adapted else None), projections.shape[1]]
-        if not (
-            count <= limits.max_tokens
-            and batch.num_logit_rows <= limits.max_logit_rows
-            and max(step.context_lengths) <= limits.max_seq_len
-            and _all_below(self.arrays["token_ids"][:count], self.vocab_size)
-            and _all_below(self.arrays["pages"][: len(step.pages)], limits.num_pages)
-            and _all_below(self.arrays["state_slots"][: batch.num_sequences], limits.max_sequences)
-            and (not is_adapted or _all_below(self.arrays["adapter_slots"][:count], limits.max_adapters + 1))
-        ):
-            raise ValueError("A step has more tokens than the buffers, or an id or a page that does not exist.")
-        if step.embedding_rows:
-            shape = (len(step.embedding_rows), self.embedding_width)
-            if (
-                step.embeddings is None
-                or step.embeddings.shape != shape
-                or not 0 <= min(step.embedding_rows) <= max(step.embedding_rows) < count
-            ):
-                raise ValueError(f"A step's embeddings must have the shape {shape}, and belong to its tokens.")
+        if step.embedding_rows and step.embeddings is not None:
             self._embeddings = step.embeddings.float().contiguous()
             batch.embeddings = self.library.pointer(self._embeddings)
 
@@ -254,15 +240,3 @@ class ReplayProgram(Program):
         instruction = {"kernel": self.library.c.SAMPLE, "width": logits.shape[1], "sample": fields}
         self.library.replay(ffi.new("Instruction[]", [instruction]), ffi.new("Batch *", [len(logits)]), self.workspace)
         return tokens
-
-
-def _check_horizons(step: StepInput) -> None:
-    for (start, stop), length in zip(itertools.pairwise(step.query_starts), step.context_lengths, strict=True):
-        own = numpy.array(step.horizons[start:stop])
-        positions = numpy.arange(length - (stop - start), length)
-        if len(own) != len(positions) or (own < positions).any() or (numpy.diff(own) < 0).any() or own[-1] >= length:
-            raise ValueError("A step's horizons must ascend, each from its token's position to its sequence's end.")
-
-
-def _all_below(indices: "numpy.ndarray[Any, Any]", limit: int) -> bool:
-    return bool(indices.view(numpy.uint32).max(initial=0) < limit)  # Unsigned, a negative index is a huge one.

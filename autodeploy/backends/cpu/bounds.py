@@ -1,0 +1,65 @@
+"""Checks every index of a step, since the kernels check none. It runs at each step, so it must stay cheap."""
+
+import itertools
+from array import array
+
+import numpy
+
+from autodeploy.backends.program import Limits
+from autodeploy.step import StepInput
+
+_FEW = 48  # Up to so many, Python is quicker than a call of NumPy.
+
+
+def check_step(
+    step: StepInput, token_ids: "array[int]", limits: Limits, vocab_size: int, embedding_width: int | None
+) -> None:
+    """`token_ids` are the step's, with those filled in that stand for sampled ones."""
+    count = len(step.token_ids)
+    if count > limits.max_tokens or len(step.logit_rows) > min(count, limits.max_logit_rows):
+        raise ValueError("A step has more tokens or rows of logits than the buffers.")
+    if not (
+        _all_below(token_ids, vocab_size)
+        and _all_below(step.pages, limits.num_pages)
+        and _all_below(step.slots, limits.num_pages * limits.page_size)
+        and _all_below(step.state_slots, limits.max_sequences)
+        and _all_below(step.adapter_slots, limits.max_adapters + 1)
+        and _all_below(step.logit_rows, count)
+    ):
+        raise ValueError("A step names a token id, a page, a slot or a row that does not exist.")
+    if not _has_whole_sequences(step, limits):
+        raise ValueError("A step's sequences must divide its tokens among them, and have pages for their contexts.")
+    if step.horizons:
+        _check_horizons(step)
+    if step.embedding_rows:
+        shape = (len(step.embedding_rows), embedding_width)
+        if step.embeddings is None or step.embeddings.shape != shape or not _all_below(step.embedding_rows, count):
+            raise ValueError(f"A step's embeddings must have the shape {shape}, and belong to its tokens.")
+
+
+def _has_whole_sequences(step: StepInput, limits: Limits) -> bool:
+    lengths, start = step.context_lengths, step.query_starts[0]
+    if start or not len(lengths) == len(step.state_slots) == len(step.page_starts) == len(step.query_starts) - 1:
+        return False
+    longest, size, num_pages = limits.max_seq_len, limits.page_size, len(step.pages)
+    for stop, length, first_page in zip(step.query_starts[1:], lengths, step.page_starts, strict=True):
+        if not (
+            0 < stop - start <= length <= longest and first_page >= 0 and length <= (num_pages - first_page) * size
+        ):
+            return False
+        start = stop
+    return start == len(step.token_ids) == len(step.slots) == len(step.adapter_slots)
+
+
+def _check_horizons(step: StepInput) -> None:
+    for (start, stop), length in zip(itertools.pairwise(step.query_starts), step.context_lengths, strict=True):
+        own = numpy.array(step.horizons[start:stop])
+        positions = numpy.arange(length - (stop - start), length)
+        if len(own) != len(positions) or (own < positions).any() or (numpy.diff(own) < 0).any() or own[-1] >= length:
+            raise ValueError("A step's horizons must ascend, each from its token's position to its sequence's end.")
+
+
+def _all_below(indices: "array[int]", limit: int) -> bool:
+    if len(indices) <= _FEW:
+        return not indices or (min(indices) >= 0 and max(indices) < limit)
+    return bool(numpy.frombuffer(indices, numpy.uint32).max() < limit)  # Unsigned, a negative index is a huge one.
