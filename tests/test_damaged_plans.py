@@ -61,17 +61,22 @@ def argument(op, **values):
     return lambda facts: first(facts, op)[3].update(values)
 
 
+def ids_as_floats(facts):
+    first(facts, "token_ids")[1:3] = [-1, 32], {"dtype": "float32"}
+    first(facts, "overlay")[3]["x"] = {"node": 1}
+
+
 PLANS = {
     "columns past the row": (argument("columns", start=40, stop=104), "columns"),
     "a norm's group": (argument("norm", group=33), "group"),
     "more experts chosen than exist": (argument("route", count=40), "count"),
-    "groups of experts": (argument("route", groups=3), "groups"),
-    "a head's size": (argument("rope", head_dim=4), "cos"),
+    "groups of experts": (argument("route", groups=5), "groups"),
+    "a rotation's width": (argument("rope", sin={"node": 4}), "sin"),
     "heads of keys": (argument("attention", kv_heads=3), "does not fit"),
     "a window": (argument("attention", window=-5), "window"),
     "a repeat": (argument("add", repeat=0), "repeat"),
     "an activation": (argument("activate", activation="max_threads"), "activation"),
-    "ids as floats": (argument("overlay", x={"node": 1}), "aten|overlay"),
+    "ids as floats": (ids_as_floats, "does not fit its x"),
     "a state": (lambda facts: facts["graph"]["plan"]["states"][0].__setitem__(0, 2), "state"),
     "a constant's shape": (argument("aten.full.default", size=[3]), r"shape \[3\]"),
 }

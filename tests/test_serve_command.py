@@ -261,8 +261,8 @@ ONE_HOST = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM
 def test_the_ranks_under_their_launcher(size, variables, flags, expected):
     code = """
 import sys
-from autodeploy.cli import main, serve
-print("world_size", serve.configure(main.build_parser().parse_args(sys.argv[1:]))[1]["world_size"])
+from autodeploy.cli import commands, serve
+print("world_size", serve.configure(commands.build_parser().parse_args(sys.argv[1:]))[1]["world_size"])
 """
     with jobs.running(*llmapi_launch(size), "-c", code, "serve", "m", *flags, **variables) as job:
         assert (job.status() == 0) == expected.startswith("world_size")

@@ -2,10 +2,10 @@
 
 import argparse
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import autodeploy
-from autodeploy.cli import options, terminal
+from autodeploy.cli import interrupt, options, terminal
 from autodeploy.errors import OptionError, RequestError
 
 
@@ -25,13 +25,15 @@ def run(args: argparse.Namespace) -> int:
             elif line:
                 messages = [*history, options.user_message(line, images if history is opening else [])]
                 try:
-                    answer = terminal.stream(llm.generate_async({"messages": messages}, params, lora, streaming=True))
+                    result = llm.generate_async({"messages": messages}, params, lora, streaming=True)
+                    with interrupt.survivable() if interactive else nullcontext():
+                        answer = terminal.stream(result)
                     history = [*messages, {"role": "assistant", "content": answer}]
                 except RequestError as error:
                     print(f"autodeploy: error: {error} /clear starts a new chat.", file=sys.stderr)
                     failed = True
                 except KeyboardInterrupt:  # It ends the answer. At the prompt it ends the chat.
-                    if not interactive:
+                    if not interactive or interrupt.has_come():
                         raise
                     print()
     return 1 if failed and not interactive else 0

@@ -170,4 +170,5 @@ def _explained(args: LlmArgs) -> Iterator[None]:
         reason = str(error).rstrip(".") if is_refusal else f"preparing the graph failed ({describe(error)})"
         failure = NoGraphError(f"{args.model!r} cannot run in graph mode: {reason}.")
         failure.reason = reason
-        raise failure from error.__cause__ if is_refusal else error
+        cause = error.__cause__ if is_refusal else error
+        raise failure from None if isinstance(error, StopIteration) else cause  # contextlib would raise that instead.

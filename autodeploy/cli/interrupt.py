@@ -1,0 +1,67 @@
+"""Makes Ctrl-C end a command at any point, with no traceback.
+
+It raises `KeyboardInterrupt` as usual, so that the command cleans up. But libraries swallow that, wrap it in errors of
+their own, or abort on it while they are imported. Where that happens, the process ends without more ado.
+"""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import NoReturn
+
+STATUS = 130
+_CLEANUP_SECONDS = 5
+
+
+@contextmanager
+def ending_the_process() -> Iterator[None]:
+    """After Ctrl-C, whatever ends the block comes out as `KeyboardInterrupt`. A second Ctrl-C waits for nothing."""
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # A shell's background job ignores it.
+        yield
+        return
+    signal.signal(signal.SIGINT, _unwind)
+    try:
+        yield
+    finally:
+        was_interrupted = has_come()
+        signal.signal(signal.SIGINT, _leave)  # Exit handlers are still to run.
+        if was_interrupted:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def survivable() -> Iterator[None]:
+    """For a caller that catches the `KeyboardInterrupt` and goes on."""
+    if is_ours := signal.getsignal(signal.SIGINT) is _unwind:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, _unwind)
+
+
+def has_come() -> bool:
+    return signal.getsignal(signal.SIGALRM) is _leave
+
+
+def _unwind(number: int, frame: FrameType | None) -> NoReturn:
+    while frame:
+        if frame.f_globals.get("__name__") == "importlib._bootstrap":
+            _leave()
+        frame = frame.f_back
+    for ending in (signal.SIGINT, signal.SIGALRM):
+        signal.signal(ending, _leave)
+    signal.alarm(_CLEANUP_SECONDS)
+    sys.unraisablehook = _leave  # It has struck a finalizer, which cannot pass it on.
+    logging.disable()  # What fails from here on fails because of it.
+    raise KeyboardInterrupt
+
+
+def _leave(*_: object) -> NoReturn:
+    """Results are flushed as they are written, and ranks end with this process."""
+    os._exit(STATUS)
