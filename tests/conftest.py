@@ -33,6 +33,10 @@ def _quick_collections():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Else Triton reports its objects as leaks when the process ends.
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("llama"))

@@ -36,6 +36,7 @@ def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
         server = Server(llm, settings)
         gc.collect()
         gc.freeze()  # A full collection would walk all that has been loaded, while every stream waits.
+        stack.callback(gc.unfreeze)  # Else Triton reports its objects as leaks when the process ends.
         server.run(sockets)
         if llm.failure:
             logger.error("The server ends, because its engine has stopped (%s).", describe(llm.failure))
