@@ -423,7 +423,7 @@ def test_a_task_that_is_cancelled_while_it_starts_leaves_no_work(llm, requests, 
 def test_the_langchain_example(checkpoint, reference, monkeypatch, capsys):
     run_example("openllm_langchain.py", checkpoint, monkeypatch=monkeypatch)
     plain = {"max_new_tokens": 24, "suppress_tokens": None, "no_repeat_ngram_size": 0}
-    assert capsys.readouterr().out == continued(reference, "Q: Why is the sea salty?\nA:", **plain) + "\n"
+    assert capsys.readouterr().out == continued(reference, "Q: Why is the sea salty?\nA: Because", **plain) + "\n"
 
 
 def test_a_missing_package_names_its_extra(llm, monkeypatch):
