@@ -5,54 +5,67 @@ the median over rounds of autodeploy's rate to that of the round's faster peer.
 """
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-ROUNDS = {"decode": 7, "prefill": 21, "batch": 3}
+ROUNDS = {"decode": 5, "prefill": 9, "batch": 3, "long": 3}
 
 
-def measure(worker: "subprocess.Popen[str]", workload: str) -> float:
+def measure(worker: "subprocess.Popen[str]", workload: str) -> dict[str, float]:
     assert worker.stdin
     assert worker.stdout
     print(workload, file=worker.stdin, flush=True)
     for line in worker.stdout:
         if line.startswith("tokens/s "):
-            return float(line.split()[1])
+            return dict(json.loads(line.removeprefix("tokens/s ")))
     sys.exit(f"This command failed; run it alone to see why: {worker.args}")
+
+
+def summary(rounds: list[dict[str, float]]) -> dict[str, float]:
+    """Each round holds a rate for each engine, with ours first."""
+    ratios = [ours / max(peers) for ours, *peers in map(dict.values, rounds)]
+    rates = {engine: round(statistics.median(rates[engine] for rates in rounds), 1) for engine in rounds[0]}
+    spread = {"ratio": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
+    return rates | {name: round(ratio, 2) for name, ratio in spread.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantize", choices=["int8", "int4"], help="give the peers files of the same precision")
     parser.add_argument("--peers-python", required=True, help="the Python that has the peers installed")
     parser.add_argument("--gguf", required=True, help="the model for llama.cpp")
-    parser.add_argument("--openvino", required=True, help="the model for OpenVINO")
-    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument("--openvino", help="the model for OpenVINO")
+    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=["decode", "prefill", "batch"])
     args = parser.parse_args()
+    if (is_long := "long" in args.workloads) and len(args.workloads) > 1:
+        parser.error("the long workload needs engines of another size, so give it a run of its own")
     engines = {
-        "autodeploy": (sys.executable, args.model),
+        "autodeploy": (sys.executable, args.model, *([args.quantize] if args.quantize else [])),
         "llama.cpp": (args.peers_python, args.gguf),
-        "openvino": (args.peers_python, args.openvino),
+        **({"openvino": (args.peers_python, args.openvino)} if args.openvino else {}),
     }
     with ExitStack() as stack:
         workers = {}
-        for name, (python, model) in engines.items():
-            command = [python, str(Path(__file__).with_name("peers.py")), name, model]
+        for name, (python, *arguments) in engines.items():
+            command = [python, str(Path(__file__).with_name("peers.py")), name, *arguments, *["--long"] * is_long]
             worker = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
             )
             workers[name] = stack.enter_context(worker)
             measure(worker, "prefill")  # Waits until it has loaded.
-        print(f"| workload | {' | '.join(workers)} | ratio | lowest, highest |\n|{'---|' * (len(workers) + 3)}")
         for workload in args.workloads:
-            rounds = [[measure(worker, workload) for worker in workers.values()] for _ in range(ROUNDS[workload])]
-            rates = " | ".join(f"{statistics.median(column):.1f}" for column in zip(*rounds, strict=True))
-            ratios = [ours / max(peers) for ours, *peers in rounds]
-            spread = f"{min(ratios):.2f}, {max(ratios):.2f}"
-            print(f"| {workload} | {rates} | {statistics.median(ratios):.2f} | {spread} |", flush=True)
+            rounds = [
+                {name: measure(each, workload) for name, each in workers.items()} for _ in range(ROUNDS[workload])
+            ]
+            for figure in rounds[0]["autodeploy"]:
+                row = {"model": args.model, "weights": args.quantize or "16 bits", "workload": figure}
+                rates = [{name: figures[figure] for name, figures in each.items()} for each in rounds]
+                print(json.dumps(row | summary(rates)), flush=True)
 
 
 if __name__ == "__main__":

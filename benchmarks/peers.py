@@ -1,6 +1,6 @@
 """Time one engine. For each workload named on a line of standard input, print its tokens per second.
 
-usage: peers.py autodeploy   MODEL               (MODEL is a Hub name or folder)
+usage: peers.py autodeploy   MODEL [QUANTIZE]    (MODEL is a Hub name or folder)
        peers.py transformers MODEL [DTYPE]
        peers.py llama.cpp    FILE.gguf           (from to_gguf.py)
        peers.py openvino     FOLDER              (from `optimum-cli export openvino`)
@@ -8,9 +8,12 @@ usage: peers.py autodeploy   MODEL               (MODEL is a Hub name or folder)
 decode:  1 request, 128 tokens in, 128 out; output tokens over the whole request's time.
 prefill: 1 request, 512 tokens in, 1 out; input tokens over the time.
 batch:   32 requests, 128 in, 128 out; output tokens over the whole batch's time.
+long:    1 request, 4,096 tokens in; those over their time, and 256 further ones out over the time that they add.
+         It needs the flag --long, which makes room for it.
 Prompts are fresh random ids, so no prefix cache helps. Greedy, EOS ignored, after a warm-up.
 """
 
+import json
 import os
 import random
 import sys
@@ -18,6 +21,7 @@ import time
 from collections.abc import Callable
 
 WORKLOADS = {"decode": (1, 128, 128), "prefill": (1, 512, 1), "batch": (32, 128, 128)}
+IS_LONG, LONG_PROMPT, LONG_OUTPUT = "--long" in sys.argv, 4096, 256
 THREADS = len(os.sched_getaffinity(0))
 Generate = Callable[[list[list[int]], int], list[int]]  # prompts, new tokens -> tokens made per prompt
 Timer = Callable[[int, int, int], float]  # requests, tokens in, tokens out -> seconds
@@ -37,19 +41,19 @@ def timer(generate: Generate) -> Timer:
     return seconds
 
 
-def autodeploy(model: str) -> Timer:
+def autodeploy(model: str, quantize: str | None = None) -> list[Timer]:
     from autodeploy import LLM, SamplingParams
 
-    llm = LLM(model=model, max_batch_size=32, max_seq_len=1024)
+    llm = LLM(model=model, max_batch_size=32, max_seq_len=4608 if IS_LONG else 1024, quantize=quantize)
 
     def generate(prompts: list[list[int]], count: int) -> list[int]:
         results = llm.generate(prompts, SamplingParams(max_tokens=count, ignore_eos=True), use_tqdm=False)
         return [len(result.outputs[0].token_ids) for result in results]
 
-    return timer(generate)
+    return [timer(generate)]
 
 
-def transformers(model: str, dtype: str = "float32") -> Timer:
+def transformers(model: str, dtype: str = "float32") -> list[Timer]:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -62,10 +66,10 @@ def transformers(model: str, dtype: str = "float32") -> Timer:
         )
         return [out.shape[1] - ids.shape[1]] * len(prompts)
 
-    return timer(generate)
+    return [timer(generate)]
 
 
-def openvino(folder: str) -> Timer:
+def openvino(folder: str) -> list[Timer]:
     import numpy
     import openvino_genai as genai
     from openvino import Tensor
@@ -81,10 +85,10 @@ def openvino(folder: str) -> Timer:
         )
         return [len(result.m_generation_ids[0]) for result in results]
 
-    return timer(generate)
+    return [timer(generate)]
 
 
-def llama_cpp(file: str) -> Timer:
+def llama_cpp(file: str) -> list[Timer]:
     import llama_cpp as llama
     import numpy
 
@@ -95,7 +99,7 @@ def llama_cpp(file: str) -> Timer:
 
     def generator(flash_attention: int) -> Generate:
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_batch, params.n_seq_max = 32 * 768, 4096, 32
+        params.n_ctx, params.n_batch, params.n_seq_max = (2 * 4608, 4096, 2) if IS_LONG else (32 * 768, 4096, 32)
         params.n_threads = params.n_threads_batch = THREADS
         params.flash_attn_type = flash_attention
         context = llama.llama_init_from_model(model, params)
@@ -123,21 +127,28 @@ def llama_cpp(file: str) -> Timer:
 
         return generate
 
-    timers = [timer(generator(flash_attention)) for flash_attention in (0, 1)]  # The faster one differs by workload.
-    return lambda *workload: min(seconds(*workload) for seconds in timers)
+    return [timer(generator(flash_attention)) for flash_attention in (0, 1)]  # The faster one differs by workload.
+
+
+def rates(seconds: Timer, workload: str) -> dict[str, float]:
+    if workload == "long":
+        prompt, whole = seconds(1, LONG_PROMPT, 1), seconds(1, LONG_PROMPT, 1 + LONG_OUTPUT)
+        return {"long prefill": LONG_PROMPT / prompt, "long decode": LONG_OUTPUT / (whole - prompt)}
+    requests, tokens_in, tokens_out = WORKLOADS[workload]
+    counted = tokens_in if workload == "prefill" else requests * tokens_out
+    return {workload: counted / seconds(requests, tokens_in, tokens_out)}
 
 
 def main(engine: str, *arguments: str) -> None:
-    engines: dict[str, Callable[..., Timer]]
+    engines: dict[str, Callable[..., list[Timer]]]
     engines = {"autodeploy": autodeploy, "transformers": transformers, "openvino": openvino, "llama.cpp": llama_cpp}
-    seconds = engines[engine](*arguments)
+    timers = engines[engine](*arguments)
     for line in sys.stdin:
-        requests, tokens_in, tokens_out = WORKLOADS[line.strip()]
-        counted = tokens_in if line.strip() == "prefill" else requests * tokens_out
-        print(f"tokens/s {counted / seconds(requests, tokens_in, tokens_out):.1f}", flush=True)
+        runs = [rates(seconds, line.strip()) for seconds in timers]
+        print("tokens/s", json.dumps({name: max(run[name] for run in runs) for name in runs[0]}), flush=True)
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 3:
         sys.exit(__doc__)
-    main(*sys.argv[1:])
+    main(*(argument for argument in sys.argv[1:] if argument != "--long"))

@@ -131,9 +131,10 @@ def test_embeddings_of_a_step_replace_those_of_its_tokens(native):
     assert case.program(PyTorchProgram, output).forward(step).equal(expected)
 
 
-def test_sampling(native):
+@pytest.mark.parametrize("size", [1003, 6001])
+def test_sampling(native, size):
     case, generator = Case(), torch.Generator().manual_seed(0)
-    program = case.program(native, case.input(1003))
+    program = case.program(native, case.input(size), max_tokens=8)
     grid = torch.cartesian_prod(
         *map(torch.tensor, ([0, 1e-20, 0.7, 1e9], [0.0, 2, 50, 5000], [1e-6, 0.8, 1], [0, 0.1]))
     )
@@ -141,7 +142,7 @@ def test_sampling(native):
     settings = torch.cat([grid, torch.rand(len(grid), 1, generator=generator)], dim=1)
     settings[:40, 4], settings[40:80, 4] = 0, 1 - 2**-24
     settings = settings[(settings[:, 4] < 0.9999) | (settings[:, 1] == 2)]
-    logits = torch.randn(len(settings), 1003, generator=generator) * 3
+    logits = torch.randn(len(settings), size, generator=generator) * 3
     logits[:, ::7] = -torch.inf
     logits[0, 500], logits[1], logits[2, 1002], logits[3, [9, 1000]] = torch.nan, -torch.inf, torch.inf, 50
     tokens = program.sample(logits, settings)

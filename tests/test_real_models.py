@@ -42,8 +42,9 @@ def test_the_default_dtype_is_near_transformers(smol):
             module = tiny.reference(llm.args.model)
             for result in llm.generate(PROMPTS, SamplingParams(max_tokens=24, logprobs=5)):
                 tiny.assert_follows(module, result, 0.03, same_tokens=False)
-    assert (smol.report.weight_dtype, smol.report.kv_cache_dtype) == ("bfloat16", "float16")
-    assert smol.report.memory["weights"] < 1.02 * 2 * 134_515_008  # The tied head is held once.
+    cache_dtype, weight_bytes = ("int16", 1.52) if smol.report.kernels.startswith("avx") else ("float16", 2)
+    assert (smol.report.weight_dtype, smol.report.kv_cache_dtype) == ("bfloat16", cache_dtype)
+    assert smol.report.memory["weights"] < 1.02 * weight_bytes * 134_515_008  # The tied head is held once.
 
 
 def test_a_chat_gets_the_ids_of_the_template_and_a_sensible_answer(smol):

@@ -39,8 +39,8 @@ class Limits:
 
 
 def head_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
-    """For one token and one head. In int8, the key and the value each have a float32 scale."""
-    return (spec.key_dim + aligned(spec.value_dim)) * dtype.itemsize + 8 * (dtype == torch.int8)
+    """For one token and one head. As integers, the key and the value each have a float32 scale."""
+    return (spec.key_dim + aligned(spec.value_dim)) * dtype.itemsize + 8 * (not dtype.is_floating_point)
 
 
 def cache_bytes_per_token(caches: list[CacheSpec], dtype: torch.dtype) -> int:
@@ -48,8 +48,9 @@ def cache_bytes_per_token(caches: list[CacheSpec], dtype: torch.dtype) -> int:
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
-    """The type that rounds most. int8 under a scale keeps as many bits as bfloat16, which stands for it."""
-    return max((torch.bfloat16 if x == torch.int8 else x for x in dtypes), key=lambda x: torch.finfo(x).eps)
+    """The type that rounds most. For integers under a scale stands the float that keeps as many bits."""
+    floats = {torch.int8: torch.bfloat16, torch.int16: torch.float16}
+    return max((floats.get(x, x) for x in dtypes), key=lambda x: torch.finfo(x).eps)
 
 
 class Program(ABC):

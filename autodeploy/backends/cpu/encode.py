@@ -9,7 +9,7 @@ from torch import Tensor
 from autodeploy.backends.cpu.adapters import AdapterTables
 from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.library import Library
-from autodeploy.backends.cpu.memory import Arena, in_panels, pack, pack_coded
+from autodeploy.backends.cpu.memory import Arena, in_panels, pack, pack_as_integers, pack_coded
 from autodeploy.backends.program import aligned
 from autodeploy.ops.collective import COLLECTIVES
 from autodeploy.ops.constants import Constants
@@ -37,6 +37,12 @@ def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
     return all(x.dtype == torch.float32 for x in node.inputs if x is not node["ids"] and x is not node["index"])
 
 
+def takes_int16_cache(plan: Plan, library: Library) -> bool:
+    """Its layout pairs the entries of a key, and only the kernels read it."""
+    users = [node for node in plan.steps() if node.op in ("write_cache", "paged_attention")]
+    return all(has_kernel(node, plan, library) for node in users) and not any(x.key_dim % 2 for x in plan.caches)
+
+
 def _slots(node: Node) -> int:
     return node["weight"].shape[0] if node["ids"] is None else node["ids"].width
 
@@ -52,7 +58,9 @@ class Encoder:
         steps: list[Node],
         adapters: AdapterTables,
         exchange: Exchange | None = None,
+        may_pack: bool = False,
     ) -> None:
+        self.may_pack, self.has_packed = may_pack, False
         self.library, self.constants, self.buffers, self.caches = library, constants, buffers, caches
         self.states, self.weights, self.adapters, self.exchange = states, Arena(), adapters, exchange
         # The scratch that products need: for each token's tiled input, and for sorting rows by expert.
@@ -100,8 +108,13 @@ class Encoder:
         return self.packed[weight, gated]
 
     def float_panels(self, weight: Node, gated: bool) -> Fields:
-        data = pack(self.weights, self.stored(weight), self.library.panel_width, gated)
-        return self.matrix(data, data.shape[-4] * self.library.panel_width, weight.shape[-1])
+        matrix, width, block = self.stored(weight), self.library.panel_width, self.library.c.PACKED_BLOCK
+        if self.may_pack and matrix.dtype == torch.bfloat16 and weight.shape[-1] >= block:
+            data, self.has_packed = pack_as_integers(self.weights, matrix, self.library, gated), True
+            sizes = {"count": data.shape[-2] * width, "depth": aligned(weight.shape[-1], block)}
+            return {"data": self.library.pointer(data), "type": self.enum("packed"), "inputs": weight.shape[-1]} | sizes
+        data = pack(self.weights, matrix, width, gated)
+        return self.matrix(data, data.shape[-4] * width, weight.shape[-1])
 
     def coded_panels(self, weight: Node, gated: bool) -> Fields | None:
         if not (coded := self.constants.coded(weight)):
@@ -128,7 +141,7 @@ class Encoder:
             **{name: self.library.pointer(tensor) for name, tensor in vars(cache).items()},
             "page_stride": keys.stride(0) * keys.itemsize,
             "head_stride": keys.stride(1) * keys.itemsize,
-            "type": self.enum(_TYPES.get(keys.dtype, "INT8")),
+            "type": self.enum(str(keys.dtype).removeprefix("torch.")),
             "heads": keys.shape[1],
             "page_size": keys.shape[2],
             "key_dim": keys.shape[3],

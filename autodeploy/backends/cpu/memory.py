@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.program import Limits, aligned, head_bytes
 from autodeploy.coded import Coded
 from autodeploy.ops.state import PagedCache
@@ -56,6 +57,17 @@ def pack(arena: Arena, weight: Tensor, panel_width: int, gated: bool) -> Tensor:
     return arena.copy(panels.transpose(-3, -1) if weight.dtype == torch.bfloat16 else panels.movedim(-1, -3))
 
 
+def pack_as_integers(arena: Arena, weight: Tensor, library: Library, gated: bool) -> Tensor:
+    """A bfloat16 matrix in the layout of packed.c, as [..., panel, byte]."""
+    if padding := -weight.shape[-1] % library.c.PACKED_BLOCK:
+        weight = functional.pad(weight, (0, padding))
+    panels, depth = in_panels(weight, library.panel_width, gated).contiguous(), weight.shape[-1]
+    packed = arena.take((*panels.shape[:-3], library.c.ad_packed_panel_bytes(depth)), torch.uint8)
+    source, target = (ffi.cast("void *", tensor.data_ptr()) for tensor in (panels, packed))
+    library.c.ad_pack(source, math.prod(packed.shape[:-1]), depth, target)
+    return packed
+
+
 def pack_coded(arena: Arena, blocks: Coded, panel_width: int, gated: bool) -> tuple[Tensor, torch.dtype]:
     """The same for a matrix that is `in_blocks`, as [..., panel, group, byte], with the type of its scales."""
 
@@ -63,25 +75,26 @@ def pack_coded(arena: Arena, blocks: Coded, panel_width: int, gated: bool) -> tu
         """[..., panel, group, entry of the group, column]"""
         return in_panels(x, panel_width, gated).flatten(-3, -2).mT.unflatten(-2, (blocks.scales.shape[-1], -1))
 
-    offset, codes = 8 * (blocks.kind == "int4"), by_group(blocks.codes)
+    codes = by_group(blocks.codes)
     if blocks.kind != "fp8":
         codes = codes.unflatten(-2, (-1, 4)).mT
     if blocks.kind == "int4":
-        low, high = (codes + offset).view(torch.uint8).unflatten(-3, (-1, 2)).unbind(-3)
+        low, high = (codes + 8).view(torch.uint8).unflatten(-3, (-1, 2)).unbind(-3)
         codes = low | high << 4
     scales = (
         blocks.scales.half() if blocks.scales.half().float().equal(blocks.scales.float()) else blocks.scales.float()
     )
-    heads = [
-        by_group(x) for x in (scales, None if blocks.zeros is None else (blocks.zeros + offset).half()) if x is not None
-    ]
+    heads = [by_group(scales), *([] if blocks.zeros is None else [by_group(blocks.zeros.half())])]
     parts = [x.flatten(blocks.codes.ndim).contiguous().view(torch.uint8) for x in (*heads, codes)]
     packed = arena.take((*parts[0].shape[:-1], sum(x.shape[-1] for x in parts)), torch.uint8)
     return torch.cat(parts, dim=-1, out=packed), scales.dtype
 
 
 def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:
-    """The `Cache` layout of program.h. A page holds all layers, so the pages in use are one stretch of memory."""
+    """The `Cache` layout of program.h. A page holds all layers, so the pages in use are one stretch of memory.
+
+    In int16 the tensors give the sizes and the strides of pages and heads, and no more.
+    """
     size, dtype = limits.page_size, limits.cache_dtype
     widths = [spec.heads * head_bytes(spec, dtype) * size // dtype.itemsize for spec in specs]
     caches = []

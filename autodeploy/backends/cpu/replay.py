@@ -48,7 +48,9 @@ class ReplayProgram(Program):
         library: Library,
         in_pytorch: Collection[str] = (),
         peers: Peers | None = None,
+        may_pack: bool = False,
     ) -> None:
+        """`may_pack` has bfloat16 matrices multiplied as 16-bit integers."""
         self.peers, exchange = peers, peers if isinstance(peers, Exchange) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device, self.kernels = torch.device("cpu"), library.name
@@ -64,7 +66,8 @@ class ReplayProgram(Program):
         self.adapters = AdapterTables(plan, limits, library)
         self.buffers = self._allocate_buffers(steps, native)
 
-        encoder = Encoder(library, constants, self.buffers, self.caches, self.states, steps, self.adapters, exchange)
+        memory = self.buffers, self.caches, self.states
+        encoder = Encoder(library, constants, *memory, steps, self.adapters, exchange, may_pack)
         working = [
             node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
         ]
@@ -76,7 +79,8 @@ class ReplayProgram(Program):
                     "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
                 )
         self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
-        self.precision, self._terms = coarsest(limits.cache_dtype) if plan.caches else torch.float32, 1
+        in_products = torch.float16 if encoder.has_packed else torch.float32
+        self.precision, self._terms = coarsest(in_products, limits.cache_dtype if plan.caches else torch.float32), 1
         self._integer_products = [
             instruction.linear.weight
             for stretch in self.stretches

@@ -39,10 +39,13 @@ def select_library() -> Library | None:
 
 @cache
 def agrees(library: Library, baseline: Library) -> bool:
-    return library is baseline or torch.allclose(_run_layer(library), _run_layer(baseline), rtol=5e-3, atol=5e-3)
+    return library is baseline or all(
+        torch.allclose(_run_layer(library, cache_dtype), _run_layer(baseline, cache_dtype), rtol=5e-3, atol=5e-3)
+        for cache_dtype in (torch.float16, torch.int16)
+    )
 
 
-def _run_layer(library: Library) -> Tensor:
+def _run_layer(library: Library, cache_dtype: torch.dtype) -> Tensor:
     """A small layer with every type of weight and ragged sizes, for each height of tile, and then the sampler."""
     generator, tensors = torch.Generator().manual_seed(0), dict[str, Tensor]()
 
@@ -60,7 +63,8 @@ def _run_layer(library: Library) -> Tensor:
     key = rows("linear", 20, x=x, weight=constant(20, 40, dtype=torch.float16), activation="gelu")
     query = rows("write_cache", 40, query=x, key=key, value=key, cos=key, sin=key, interleaved=False, **state)
     x = rows("paged_attention", 40, query=query, scale=0.2, softcap=5.0, **state)
-    x = rows("gated_linear", 40, x=x, weight=constant(80, 40), bias=constant(80), activation="silu")
+    x = rows("gated_linear", 70, x=x, weight=constant(140, 40), bias=constant(140), activation="silu")
+    x = rows("linear", 40, x=x, weight=constant(40, 70, dtype=torch.bfloat16))  # It is deep enough to be packed.
     choice = rows(
         "route",
         4,
@@ -81,7 +85,7 @@ def _run_layer(library: Library) -> Tensor:
     x = rows("select_rows", 40, x=x, batch=state["batch"])
     plan = Plan(rows("linear", 150, x=x, weight=table), tensors, [CacheSpec(1, 20, 20)], states=[(2, 20, 20)])
     constants = Constants(tensors, coded.__getitem__, kinds={kind: kind for kind in coded})
-    program = ReplayProgram(plan, constants, Limits(16, 1, 16, 128, 4, 32, torch.float16), library)
+    program = ReplayProgram(plan, constants, Limits(16, 1, 16, 128, 4, 32, cache_dtype), library, may_pack=True)
     results, start = [], 0
     for count in range(1, 15):
         step = StepInput(32)

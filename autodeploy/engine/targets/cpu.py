@@ -1,6 +1,7 @@
 """Deploying on a CPU."""
 
 import logging
+from dataclasses import replace
 
 import psutil
 import torch
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class CpuTarget(Target):
-    """Activations are float32 whatever the weights are, so a 16-bit checkpoint gives float32 answers as it is."""
+    """Between ops all values are float32. Unless the dtype is float32, products and the cache may use 16 bits."""
 
     name, default_num_tokens, spare_states, device = "cpu", 512, 0, torch.device("cpu")
 
@@ -40,7 +41,9 @@ class CpuTarget(Target):
                 "On a CPU, kv_cache_config.dtype is float32, int8, or float16, which is as small and more exact."
             )
         is_exact = args.dtype == "float32" or (self.weight_dtype or stored_dtype).itemsize > 2
-        automatic = "float32" if is_exact else "float16"
+        self._may_pack = not is_exact and self.library is not None and self.library.prefers_integers
+        has_own_attention = self._may_pack and args.attn_backend != "torch"
+        automatic = "float32" if is_exact else "int16" if has_own_attention else "float16"
         cache_dtype = self.args.kv_cache_config.dtype
         self.cache_dtype = getattr(torch, automatic if cache_dtype == "auto" else cache_dtype)
         for name in gpu_options(args):
@@ -53,8 +56,12 @@ class CpuTarget(Target):
     def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
         if self.library is None:
             return PyTorchProgram(plan, constants, limits, peers=peers)
+        from autodeploy.backends.cpu.encode import takes_int16_cache
         from autodeploy.backends.cpu.replay import ReplayProgram
 
+        if limits.cache_dtype == torch.int16 and not takes_int16_cache(plan, self.library):
+            limits = replace(limits, cache_dtype=torch.float16)
+        self.cache_dtype = limits.cache_dtype
         in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
         with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
-            return ReplayProgram(plan, constants, limits, self.library, in_pytorch, peers)
+            return ReplayProgram(plan, constants, limits, self.library, in_pytorch, peers, self._may_pack)

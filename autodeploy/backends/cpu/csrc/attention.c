@@ -1,50 +1,18 @@
 // Causal attention over paged keys and values, for prefill and decode alike.
 // A context is cut into segments at fixed positions. Each segment gives a partial softmax, and the partials are
 // merged in order. A query's result is thus the same in any tile, and whether or not threads share its segments.
-#include "functions.h"
+#include "attention.h"
 
-enum { SEGMENT = 256 };
+// A thread's scratch, which two partials follow.
+typedef union {
+  struct {
+    float scores[TILE_ROWS * SEGMENT], query[TILE_ROWS * MAX_HEAD_DIM];
+  };
+  WordTile words;
+} Scratch;
+_Static_assert(sizeof(Scratch) / 4 + TILE_ROWS * 2 * MAX_HEAD_DIM + 4 * ALIGNMENT <= OWN_FLOATS, "it all fits");
 
-// Rows of one sequence that attend through one KV head. Row i is query head i % group of token i / group.
-typedef struct {
-  const Instruction *instruction;
-  const int32_t *pages;
-  int kv_head, group, first_row, rows;
-  int first_token, first_position; // Of the sequence's part of this step.
-  const int32_t *horizons;         // By token. Null where all tokens are causal.
-} Queries;
-
-typedef struct {
-  float peak[ALIGNMENT], total[ALIGNMENT]; // For each row: the largest score, and the sum of exp(score - peak).
-  float values[];                          // Tiled, and weighted by exp(score - peak).
-} Partial;
-
-_Static_assert(TILE_ROWS * (3 * MAX_HEAD_DIM + SEGMENT) + 4 * ALIGNMENT <= OWN_FLOATS, "a tile fits a thread's scratch");
-
-INLINE int position_of(const Queries *queries, int r) {
-  return queries->first_position + (queries->first_row + r) / queries->group;
-}
-INLINE int token_of(const Queries *queries, int r) {
-  return queries->first_token + (queries->first_row + r) / queries->group;
-}
-INLINE int head_of(const Queries *queries, int r) {
-  return queries->kv_head * queries->group + (queries->first_row + r) % queries->group;
-}
-INLINE int last_visible(const Queries *queries, int r) {
-  return queries->horizons ? queries->horizons[token_of(queries, r)] : position_of(queries, r);
-}
-INLINE int first_visible(const Attention *op, int position) {
-  if (!op->window) return 0;
-  return op->chunked ? position - position % op->window : max(0, position - op->window + 1);
-}
 INLINE int partial_floats(const Cache *cache) { return 2 * ALIGNMENT + TILE_ROWS * round_up(cache->value_dim, PANEL); }
-INLINE ptrdiff_t tiled_at(int rows, int r, int k) { return (k / PANEL * rows + r) * PANEL + k % PANEL; }
-
-INLINE const char *page_at(const Queries *queries, const void *base, int position) {
-  const Cache *cache = &queries->instruction->attention.cache;
-  return (const char *)base + queries->pages[position / cache->page_size] * cache->page_stride +
-         queries->kv_head * cache->head_stride;
-}
 
 INLINE vec scales_at(const Queries *queries, const void *base, int position) {
   return load((const float *)page_at(queries, base, position) + position % queries->instruction->attention.cache.page_size);
@@ -54,19 +22,13 @@ INLINE vec scales_at(const Queries *queries, const void *base, int position) {
 static void weigh(const Queries *queries, float *scores, int start, int end, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   for (int r = 0; r < queries->rows; r++) {
-    const int own = position_of(queries, r), last = last_visible(queries, r), first = first_visible(op, own);
-    const float slope = op->slopes ? op->slopes[head_of(queries, r)] : 0;
+    const int first = first_visible(op, position_of(queries, r)), last = last_visible(queries, r);
     vec peaks = splat(-INFINITY), totals = splat(0);
     for (int t = start; t < end; t += LANES) {
       float *at = scores + tiled_at(queries->rows, r, t - start);
       vec score = load(at);
       if (op->cache.key_scales) score *= scales_at(queries, op->cache.key_scales, t);
-      if (op->softcap) score = op->softcap * hyperbolic_tangent(score / op->softcap);
-      if (slope) score = mul_add(splat(slope), __builtin_convertvector(lane_numbers() + (t - own), vec), score);
-      if (t < first || t + LANES > last + 1) {
-        ivec positions = lane_numbers() + t;
-        score = choose((positions >= first) & (positions <= last), score, splat(-INFINITY));
-      }
+      score = amended(queries, r, t, first, last, score);
       store(at, score);
       peaks = larger(peaks, score);
     }
@@ -82,16 +44,18 @@ static void weigh(const Queries *queries, float *scores, int start, int end, Par
   }
 }
 
-static void attend_segment(const Queries *queries, const float *query, int segment, float *scores, Partial *partial) {
+static void attend_segment(const Queries *queries, Scratch *scratch, int segment, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   const Cache *cache = &op->cache;
   const int rows = queries->rows, size = cache->page_size, bytes = bytes_of(cache->type);
-  const int start = max(segment * SEGMENT, first_visible(op, position_of(queries, 0)) / PANEL * PANEL);
+  const int start = max(segment * SEGMENT, first_visible(op, position_of(queries, 0)) / ALIGNMENT * ALIGNMENT);
   const int end = min((segment + 1) * SEGMENT, last_visible(queries, rows - 1) + 1);
   if (start >= end) {
     memset(partial->total, 0, sizeof partial->total);
     return;
   }
+  if (cache->type == INT16) return attend_words(queries, &scratch->words, start, end, partial);
+  float *scores = scratch->scores, *query = scratch->query;
   // Pages lie anywhere, so each tile fetches its share of the page that is read next.
   for (int t = start; t < end; t += PANEL) {
     const int offset = t % size, next = t - offset + size;
@@ -148,11 +112,12 @@ static void write_out(const Queries *queries, const Partial *merged) {
   }
 }
 
-static void tile_queries(const Queries *queries, float *tiled) {
+static void tile_queries(const Queries *queries, Scratch *scratch) {
   const Attention *op = &queries->instruction->attention;
+  if (op->cache.type == INT16) return round_queries(queries, &scratch->words);
   for (int r = 0; r < queries->rows; r++) {
     const float *query = row_of(op->query, token_of(queries, r)) + head_of(queries, r) * op->cache.key_dim;
-    tile_row(tiled, queries->rows, r, query, op->cache.key_dim, op->scale);
+    tile_row(scratch->query, queries->rows, r, query, op->cache.key_dim, op->scale);
   }
 }
 
@@ -172,10 +137,11 @@ static Queries find_item(const Instruction *instruction, const Batch *batch, Cur
     const int s = cursor->sequence, rows = rows_of(op, batch, s), tiles = ceil_div(rows, TILE_ROWS);
     const int index = item - cursor->first_item, first_row = index % tiles * TILE_ROWS;
     if (index < tiles * op->cache.heads) {
-      const int tokens = batch->query_starts[s + 1] - batch->query_starts[s];
+      const int tokens = batch->query_starts[s + 1] - batch->query_starts[s], after = min(s + 1, batch->num_sequences - 1);
       return (Queries){instruction, batch->pages + batch->page_starts[s], index / tiles, op->heads / op->cache.heads,
                        first_row, min(TILE_ROWS, rows - first_row), batch->query_starts[s],
-                       batch->context_lengths[s] - tokens, batch->num_horizons ? batch->horizons : NULL};
+                       batch->context_lengths[s] - tokens, batch->num_horizons ? batch->horizons : NULL,
+                       batch->pages + batch->page_starts[after], batch->context_lengths[after]};
     }
     cursor->first_item += tiles * op->cache.heads;
   }
@@ -190,8 +156,8 @@ void run_attention(const Instruction *instruction, int rows, Worker *worker) {
     segments = max(segments, ceil_div(batch->context_lengths[s], SEGMENT));
   }
   const ptrdiff_t floats = partial_floats(&op->cache);
-  float *scores = worker->own, *query = scores + TILE_ROWS * SEGMENT;
-  Partial *merged = (Partial *)(query + TILE_ROWS * round_up(op->cache.key_dim, PANEL));
+  Scratch *scratch = (Scratch *)worker->own;
+  Partial *merged = (Partial *)(scratch + 1);
   Partial *own_partial = (Partial *)((float *)merged + floats);
   Cursor cursor = {0, 0};
 
@@ -201,18 +167,18 @@ void run_attention(const Instruction *instruction, int rows, Worker *worker) {
   if (split) {
     for (int piece; (piece = claim(worker, items * segments)) >= 0;) {
       Queries queries = find_item(instruction, batch, &cursor, piece / segments);
-      tile_queries(&queries, query);
-      attend_segment(&queries, query, piece % segments, scores, (Partial *)(worker->shared + piece * floats));
+      tile_queries(&queries, scratch);
+      attend_segment(&queries, scratch, piece % segments, (Partial *)(worker->shared + piece * floats));
     }
     barrier(worker);
   }
   for (int item; (item = claim(worker, items)) >= 0;) {
     Queries queries = find_item(instruction, batch, &cursor, item);
-    if (!split) tile_queries(&queries, query);
+    if (!split) tile_queries(&queries, scratch);
     begin(&queries, merged);
     const int last = last_visible(&queries, queries.rows - 1) / SEGMENT;
     for (int segment = first_visible(op, position_of(&queries, 0)) / SEGMENT; segment <= last; segment++) {
-      if (!split) attend_segment(&queries, query, segment, scores, own_partial);
+      if (!split) attend_segment(&queries, scratch, segment, own_partial);
       merge(&queries, merged, split ? (Partial *)(worker->shared + (item * segments + segment) * floats) : own_partial);
     }
     write_out(&queries, merged);

@@ -2,8 +2,8 @@
 // A block's sum is an exact integer, and blocks are added in order, so no result depends on the shape of a tile.
 #include "product.h"
 
-enum { AHEAD = 2048 }; // Bytes by which prefetching leads.
-
+// What makes a code unsigned.
+INLINE int offset_of(int type) { return type == INT4 ? 8 : 128; }
 INLINE int head_bytes(const Panels *weight) { return PANEL * (bytes_of(weight->scale_type) + 2 * weight->has_zeros); }
 INLINE int block_bytes(int type) { return BLOCK * PANEL / (type == INT4 ? 2 : 1); }
 
@@ -15,9 +15,8 @@ ptrdiff_t coded_panel_bytes(const Panels *weight) {
 INLINE vec scales_of(const Panels *weight, const char *head, int half) {
   return weight->scale_type == FLOAT16 ? load_half(head + half * 2 * LANES) : load(head + half * 4 * LANES);
 }
-INLINE vec zeros_of(const Panels *weight, const char *head, int half, const int type) {
-  if (!weight->has_zeros) return splat(type == INT4 ? 8 : 0);
-  return load_half(head + PANEL * bytes_of(weight->scale_type) + half * 2 * LANES);
+INLINE vec zeros_of(const Panels *weight, const char *head, int half) {
+  return weight->has_zeros ? load_half(head + PANEL * bytes_of(weight->scale_type) + half * 2 * LANES) : splat(0);
 }
 
 // With its sign moved up, a float8_e4m3fn is a float16 that is 256 times too small.
@@ -35,39 +34,37 @@ static void take_block(const Panels *weight, const float *x, int k, float *block
   }
 }
 
-// Leaves in `x` what the rounding has lost.
-static void round_block(float *x, Rounded *rounded) {
-  vec peaks = splat(0), faults = splat(0), sums = splat(0);
-  for (int i = 0; i < BLOCK; i += LANES) {
-    peaks = larger(peaks, (vec)((uvec)load(x + i) & 0x7fffffff));
-    faults += load(x + i) * 0; // NaN unless all are finite.
-  }
-  const float peak = max_lanes(peaks), factor = 127 / (peak > 1e-30f ? peak : 1e-30f);
-  for (int i = 0; i < BLOCK; i += LANES) {
+// Leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
+INLINE void round_block(float *x, Rounded *rounded, int offset) {
+  vec peaks = splat(0), sums = splat(0);
+  UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_size(peaks, load(x + i));
+  const float peak = max_size(peaks), factor = 127 / (peak > 1e-30f ? peak : 1e-30f), scale = peak * (1.0f / 127);
+  UNROLLED(int i = 0; i < BLOCK; i += LANES) {
     const vec codes = nearest(load(x + i) * factor);
     store_bytes(rounded->codes + i, codes);
-    store(x + i, mul_add(codes, splat(-peak / 127), load(x + i)));
+    store(x + i, mul_add(codes, splat(-scale), load(x + i)));
     sums += codes;
   }
-  rounded->scale = peak / 127 + sum_lanes(faults), rounded->negated_sum = -sum_lanes(sums);
+  rounded->scale = scale, rounded->start = isfinite(peak) ? -offset * (int)sum_lanes(sums) : 0;
 }
 
 void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const float *x) {
-  for (int k = 0; k < weight->depth; k += BLOCK) {
+  const int offset = offset_of(weight->type), depth = weight->depth;
+  int k = 0;
+  if (weight->terms == 1 && !weight->order) { // The usual case, in which a block stays in registers.
+    for (Rounded *rounded = (Rounded *)tiled + row; k + BLOCK <= weight->inputs; k += BLOCK, rounded += rows) {
+      float block[BLOCK];
+      UNROLLED(int i = 0; i < BLOCK; i += LANES) store(block + i, load(x + k + i));
+      round_block(block, rounded, offset);
+    }
+  }
+  for (; k < depth; k += BLOCK) {
     float block[BLOCK];
     take_block(weight, x, k, block);
     if (weight->type == FLOAT8) tile_row(tiled + k * rows, rows, row, block, BLOCK, 1);
     for (int term = 0; term < weight->terms; term++)
-      round_block(block, (Rounded *)tiled + (term * weight->depth + k) / BLOCK * rows + row);
+      round_block(block, (Rounded *)tiled + (term * depth + k) / BLOCK * rows + row, offset);
   }
-}
-
-#define UNROLLED _Pragma("GCC unroll 16") for
-
-INLINE ivec splat_quad(const int8_t *from) {
-  int32_t quad;
-  memcpy(&quad, from, sizeof quad);
-  return quad - (ivec){0};
 }
 
 // A lane holds four inputs of one column, and for int4 four more above them.
@@ -79,13 +76,12 @@ INLINE ivec load_quad(const char *b, int quad, int half, const int type) {
 // dots[row][half] = the sums of one block.
 INLINE void multiply_block(ivec dots[][2], const Rounded *a, const char *b, const int type, const int rows) {
 #ifdef AD_VNNI
-  // The instruction takes unsigned codes, so those of int8 get 128 added, and the sums start lower by what that adds.
-  UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = (type == INT8 ? (int)a[r].negated_sum * 128 : 0) - (ivec){0};
+  UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = splat_bits(&a[r].start);
   UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
     ivec codes[2];
     UNROLLED(int half = 0; half < 2; half++) codes[half] = load_quad(b, quad, half, type) ^ (type == INT8 ? (int)0x80808080 : 0);
     UNROLLED(int r = 0; r < rows; r++) {
-      const ivec x = splat_quad(a[r].codes + 4 * quad);
+      const ivec x = splat_bits(a[r].codes + 4 * quad);
       UNROLLED(int half = 0; half < 2; half++) dots[r][half] = add_quad_products(dots[r][half], codes[half], x), SETTLE(dots[r][half]);
     }
   }
@@ -96,76 +92,86 @@ INLINE void multiply_block(ivec dots[][2], const Rounded *a, const char *b, cons
     ivec codes[2];
     UNROLLED(int half = 0; half < 2; half++) codes[half] = load_quad(b, quad, half, type);
     UNROLLED(int r = 0; r < rows; r++) {
-      const ivec x = splat_quad(a[r].codes + 4 * quad);
+      const ivec x = splat_bits(a[r].codes + 4 * quad);
       UNROLLED(int half = 0; half < 2; half++) {
         if (type == INT4) pairs[r][half] += small_pair_products(codes[half], x), SETTLE(pairs[r][half]);
         else dots[r][half] += sum_pairs(pair_products(codes[half], x)), SETTLE(dots[r][half]);
       }
     }
   }
-  if (type == INT4) UNROLLED(int r = 0; r < rows; r++) dots[r][0] = sum_pairs(pairs[r][0]), dots[r][1] = sum_pairs(pairs[r][1]);
+  if (type == INT4) UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = sum_pairs(pairs[i / 2][i % 2]) + a[i / 2].start;
 #endif
 }
 
-INLINE void multiply_integers(const Panels *weight, const Rounded *a, const char *b, float *sums, const int type,
-                              const int rows) {
-  for (int k = 0; k < weight->depth; k += weight->group) {
+INLINE void multiply_integers(const Panels *weight, const Rounded *a, const char *b, float *out, Ahead ahead,
+                              const int type, const bool has_zeros, const int rows) {
+  vec sums[CODED_ROWS][2];
+  UNROLLED(int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = splat(0);
+  const Rounded *end = a + weight->terms * weight->depth / BLOCK * rows;
+  const int blocks = weight->group / BLOCK, head_size = head_bytes(weight);
+  const char *const start = b, *const stop = b + coded_panel_bytes(weight);
+  for (; a < end; b = b == stop ? start : b) {
     const char *head = b;
-    b += head_bytes(weight);
-    for (int left = weight->group; left > 0; left -= BLOCK, a += rows, b += block_bytes(type)) {
-      UNROLLED(int line = 0; line < block_bytes(type) + 64; line += 64) __builtin_prefetch(b + AHEAD + line, 0, 2);
+    b += head_size;
+    ahead.due += ahead.step * head_size >> 6;
+#pragma GCC unroll 1
+    for (int left = blocks; left > 0; left--, a += rows, b += block_bytes(type)) {
+      fetch(&ahead, block_bytes(type));
       ivec dots[CODED_ROWS][2];
       multiply_block(dots, a, b, type, rows);
-      UNROLLED(int half = 0; half < 2; half++) {
-        const vec scales = scales_of(weight, head, half), zeros = zeros_of(weight, head, half, type);
-        UNROLLED(int r = 0; r < rows; r++) {
-          float *sum = sums + r * PANEL + half * LANES;
-          const vec dot = mul_add(zeros, splat(a[r].negated_sum), __builtin_convertvector(dots[r][half], vec));
-          store(sum, mul_add(dot, scales * a[r].scale, load(sum)));
-        }
+      const vec scales[2] = {scales_of(weight, head, 0), scales_of(weight, head, 1)};
+      UNROLLED(int i = 0; i < 2 * rows; i++) {
+        const int r = i / 2, half = i % 2;
+        vec dot = __builtin_convertvector(dots[r][half], vec);
+        if (has_zeros) dot = mul_add(zeros_of(weight, head, half) * (1.0f / offset_of(type)), splat(a[r].start), dot);
+        sums[r][half] = mul_add(dot, scales[half] * a[r].scale, sums[r][half]);
       }
     }
   }
+  UNROLLED(int i = 0; i < 2 * rows; i++) store(out + i * LANES, sums[i / 2][i % 2]);
 }
 
 // Few CPUs multiply 8-bit floats, so each block is widened for the float32 tile.
-static void multiply_floats(const Panels *weight, const float *a, const char *b, float *sums, int rows) {
+static void multiply_floats(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead) {
   float widened[BLOCK * PANEL];
+  memset(sums, 0, rows * PANEL * sizeof(float));
   for (int k = 0; k < weight->depth; k += weight->group) {
     const vec scales[2] = {scales_of(weight, b, 0), scales_of(weight, b, 1)};
-    b += head_bytes(weight);
+    b += head_bytes(weight), fetch(&ahead, head_bytes(weight));
     for (int left = weight->group; left > 0; left -= BLOCK, a += rows * BLOCK, b += block_bytes(FLOAT8)) {
+      fetch(&ahead, block_bytes(FLOAT8));
       UNROLLED(int i = 0; i < 2 * BLOCK; i++) store(widened + i * LANES, load_float8(b + i * LANES) * scales[i % 2]);
-      Tile tile = {a, (const char *)widened, PANEL * sizeof(float), 0, sums, BLOCK, true, b + AHEAD, PANEL};
+      Tile tile = {a, (const char *)widened, PANEL * sizeof(float), 0, sums, BLOCK, true, b, 0};
       multiply(&tile, FLOAT32, rows, 1);
     }
   }
 }
 
-#define HEIGHT(n)                                                                                                      \
-  case n:                                                                                                              \
-    if (n <= CODED_ROWS && weight->type == INT4) multiply_integers(weight, (const Rounded *)a, b, sums, INT4, n);      \
-    else if (n <= CODED_ROWS) multiply_integers(weight, (const Rounded *)a, b, sums, INT8, n);                         \
-    break;
+INLINE void multiply_kind(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead,
+                          const int type, const bool has_zeros) {
+#define MULTIPLY(n) multiply_integers(weight, (const Rounded *)a, b, sums, ahead, type, has_zeros, n)
+  FOR_HEIGHT(rows, CODED_ROWS, MULTIPLY)
+}
 
-void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows) {
-  memset(sums, 0, rows * PANEL * sizeof(float));
-  if (weight->type == FLOAT8) return multiply_floats(weight, a, b, sums, rows);
-  for (int term = 0; term < weight->terms; term++, a += weight->depth / BLOCK * rows * (sizeof(Rounded) / sizeof *a))
-    switch (rows) { HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6) HEIGHT(7) HEIGHT(8) }
+void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead) {
+  if (weight->type == FLOAT8) multiply_floats(weight, a, b, sums, rows, ahead);
+  else if (weight->type == INT4 && weight->has_zeros) multiply_kind(weight, a, b, sums, rows, ahead, INT4, true);
+  else if (weight->type == INT4) multiply_kind(weight, a, b, sums, rows, ahead, INT4, false);
+  else if (weight->has_zeros) multiply_kind(weight, a, b, sums, rows, ahead, INT8, true);
+  else multiply_kind(weight, a, b, sums, rows, ahead, INT8, false);
 }
 
 void look_up_coded(const Panels *table, ptrdiff_t id, float *out) {
   const char *b = (const char *)table->data + id / PANEL * coded_panel_bytes(table);
   const int column = id % PANEL, half = column / LANES, lane = column % LANES;
   for (int k = 0; k < table->depth; k += table->group) {
-    const float scale = scales_of(table, b, half)[lane], zero = zeros_of(table, b, half, table->type)[lane];
+    const float scale = scales_of(table, b, half)[lane], zero = zeros_of(table, b, half)[lane];
     b += head_bytes(table);
     for (int i = 0; i < table->group; i++) {
       const int input = table->order ? table->order[k + i] : k + i;
       const float code = table->type == FLOAT8 ? load_float8(b + i * PANEL + half * LANES)[lane]
                          : table->type == INT8 ? (int8_t)b[(i / 4 * PANEL + column) * 4 + i % 4]
-                                               : b[(i / 8 * PANEL + column) * 4 + i % 4] >> (i & 4) & 15;
+                                               : (b[(i / 8 * PANEL + column) * 4 + i % 4] >> (i & 4) & 15) - 8;
       if (input >= 0 && input < table->inputs) out[input] = (code - zero) * scale;
     }
     b += table->group / BLOCK * block_bytes(table->type);

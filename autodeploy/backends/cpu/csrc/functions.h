@@ -11,10 +11,18 @@ INLINE vec exponential(vec x) {
   vec series = mul_add(splat(1.0f / 720), r, splat(1.0f / 120));
   series = mul_add(mul_add(series, r, splat(1.0f / 24)), r, splat(1.0f / 6));
   series = mul_add(mul_add(mul_add(series, r, splat(0.5f)), r, splat(1.0f)), r, splat(1.0f));
-  return choose(x < -80.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+  return zero_below(x, -80.0f, series * (vec)(((uvec)shifted + 127) << 23));
 }
 
-INLINE vec sigmoid(vec x) { return choose(x < -80.0f, splat(0), 1.0f / (1.0f + exponential(-x))); }
+// 2^x for x <= 0, good to 4e-6, which is finer than a 16-bit integer. It is exactly 0 below -40.
+INLINE vec power_of_two(vec x) {
+  const vec shifted = x + (0x1.8p23f + 127), r = x - (shifted - (0x1.8p23f + 127));
+  vec series = mul_add(mul_add(splat(0.009582856f), r, splat(0.055906468f)), r, splat(0.240240988f));
+  series = mul_add(mul_add(series, r, splat(0.693124189f)), r, splat(1.0f));
+  return zero_below(x, -40.0f, series * (vec)((uvec)shifted << 23));
+}
+
+INLINE vec sigmoid(vec x) { return zero_below(x, -80.0f, 1.0f / (1.0f + exponential(-x))); }
 
 // Near 0 the closed form cancels, so the series takes over.
 INLINE vec hyperbolic_tangent(vec x) {

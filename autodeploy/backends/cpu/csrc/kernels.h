@@ -48,7 +48,19 @@ INLINE float *row_of(Rows rows, int index) { return rows.data + index * rows.str
   for (int i = cut(total, (worker)->count, (worker)->index), end_ = cut(total, (worker)->count, (worker)->index + 1);  \
        i < end_; i++)
 
-// The one product loop, under both the linear layers and attention: sums[r][c] (+)= sum over k of a[r][k] * b[k][c].
+// Calls CALL with `rows` as a constant, which is at most `most`.
+#define HEIGHT(n, most, CALL)                                                                                          \
+  case n:                                                                                                              \
+    if (n <= most) CALL(n);                                                                                            \
+    break;
+#define FOR_HEIGHT(rows, most, CALL)                                                                                   \
+  switch (rows) {                                                                                                      \
+    HEIGHT(1, most, CALL) HEIGHT(2, most, CALL) HEIGHT(3, most, CALL) HEIGHT(4, most, CALL)                            \
+    HEIGHT(5, most, CALL) HEIGHT(6, most, CALL) HEIGHT(7, most, CALL) HEIGHT(8, most, CALL)                            \
+    HEIGHT(9, most, CALL) HEIGHT(10, most, CALL) HEIGHT(11, most, CALL) HEIGHT(12, most, CALL)                         \
+  }
+
+// The float product loop, under both the linear layers and attention: sums[r][c] (+)= sum over k of a[r][k] * b[k][c].
 // Each sum is one chain in the order of k, whatever the shape of the tile.
 typedef struct {
   const float *a; // Tiled: [k / PANEL][row][PANEL].
@@ -71,6 +83,7 @@ void tile_row(float *tiled, int rows, int row, const float *x, int depth, float 
 
 // Row `id` of a quantized matrix.
 void look_up_coded(const Panels *table, ptrdiff_t id, float *out);
+void look_up_packed(const Panels *table, ptrdiff_t id, float *out);
 
 typedef void Kernel(const Instruction *instruction, int rows, Worker *worker);
 Kernel run_linear, run_norm, run_elementwise, run_embedding, run_overlay, run_select_rows, run_rope, run_attention,

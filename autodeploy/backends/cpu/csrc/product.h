@@ -14,21 +14,50 @@ typedef struct {
   const Batch *batch;          // Null unless rows may have adapters.
 } Product;
 
+enum { STREAM_AHEAD = 4096 }; // Bytes by which prefetching leads when each weight is read once.
+
+INLINE int first_row_of(const Product *product, int tile) { return cut(product->rows, product->tiles, tile); }
+
 // The product of `rows` rows with one expert's matrix. The caller sets `tiled` and `pairs`.
 Product plan_product(const Instruction *instruction, int expert, int rows, int threads);
 // Copies one tile of the input into `tiled`.
 void tile_input(const Product *product, int tile);
 void multiply_item(const Product *product, int item, float *sums);
 
+// The weights that a tile of integers fetches for later, while it reads its own.
+typedef struct {
+  const char *next, *due;
+  ptrdiff_t step; // For every 64 bytes that it reads.
+} Ahead;
+
+INLINE Ahead ahead_from(const char *start, int sharers) { return (Ahead){start, start, ceil_div(64, sharers)}; }
+
+INLINE void fetch(Ahead *ahead, int bytes_read) {
+  ahead->due += ahead->step * bytes_read >> 6;
+#pragma GCC unroll 1
+  for (; ahead->next < ahead->due; ahead->next += 128) prefetch(ahead->next), prefetch(ahead->next + 64);
+}
+
+// packed.c. A tile of input is [block][row]. Tiles of few rows are lower, which leaves registers to unpack in.
+enum { PACKED_ROWS = 2 * TILE_ROWS / 3, FEW_PACKED_ROWS = 4 * PACKED_ROWS };
+typedef struct {
+  int16_t codes[PACKED_BLOCK];
+  float scale;
+} Rounded16;
+void tile_packed_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
+// With these tiles and one panel. The sums are [row][PANEL].
+void multiply_packed(const Product *product, int first_tile, int tiles, const char *b, float *sums);
+
 // coded.c. A tile of input for integer codes is [term][block][row].
 enum { BLOCK = 32 };
 typedef struct {
   int8_t codes[BLOCK];
-  float scale, negated_sum; // The sum of the codes.
+  float scale;
+  int32_t start; // Of a sum. It makes up for the offset with which the weights' codes are multiplied.
 } Rounded;
 ptrdiff_t coded_panel_bytes(const Panels *weight);
 void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
-void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows);
+void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead);
 
 // low_rank.c, for the rows of one tile. The second adds to the sums of one panel.
 void project_down(const Product *product, int first_row, int end, float *scratch);

@@ -1,6 +1,6 @@
 // The interface between Python and the kernels. cffi reads this file too, so it holds plain declarations only.
 
-enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FLOAT8 };
+enum { FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4, FLOAT8, PACKED };
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
 enum {
   LINEAR, NORM, ACTIVATE, CLAMP, ADD, MUL, EMBEDDING, GATHER, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION,
@@ -12,6 +12,7 @@ enum {
   MAX_EXPERTS = 16000,
   ALIGNMENT = 32,       // Every set's panel width divides this. Pages and cached values are multiples of it.
   OWN_FLOATS = 1 << 16, // Scratch that a thread needs for any kernel but SAMPLE, which needs a padded row of logits.
+  PACKED_BLOCK = 64,    // The depth of a PACKED matrix is a multiple of this.
   COUNTER_BYTES = 128,
   SLOT_FLOATS = 1 << 17, // What a rank hands to the others at once.
 };
@@ -24,8 +25,8 @@ typedef struct {
 
 // A [count, depth] matrix as [panel][depth][PANEL]. In bfloat16 the two halves of a panel's row are interleaved.
 // A quantized one is [panel][group of inputs]: PANEL scales, any PANEL float16 zeros, and then the codes.
-// Those are [input][PANEL] in FLOAT8, and [input / 4][PANEL][4] in INT8. INT4 has 8 added to its codes and zeros, and
-// keeps every second set of four inputs in the high bits of the set before.
+// Those are [input][PANEL] in FLOAT8, and [input / 4][PANEL][4] in INT8. INT4 has 8 added to its codes, and
+// keeps every second set of four inputs in the high bits of the set before. PACKED is what `ad_pack` writes.
 typedef struct {
   void *data;
   int32_t type, count, depth;
@@ -42,9 +43,10 @@ typedef struct {
 } LowRank;
 
 // One layer's keys, [page][head][key_dim][page_size], and values, [page][head][page_size][padded value_dim].
+// INT16 pairs what a product sums over: [key_dim / 2][page_size][2] and [page_size / 2][padded value_dim][2].
 typedef struct {
   void *keys, *values;
-  void *key_scales, *value_scales;  // For INT8: [page][head][page_size] floats, at the same strides.
+  void *key_scales, *value_scales;  // For integers: [page][head][page_size] floats, at the same strides.
   int64_t page_stride, head_stride; // In bytes.
   int32_t type, page_size, heads, key_dim, value_dim;
 } Cache;
@@ -186,6 +188,9 @@ typedef struct {
 // Runs the instructions in order. `seconds`, where given, gains the time that each one took.
 void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, const Workspace *workspace,
                double *seconds);
+// Packs bfloat16 weights, [panel][PANEL][depth].
+void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out);
+int64_t ad_packed_panel_bytes(int32_t depth);
 int32_t ad_panel_width(void);
 int32_t ad_has_threads(void);
 int32_t ad_cpu_has_avx2(void);

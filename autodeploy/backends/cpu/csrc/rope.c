@@ -1,5 +1,5 @@
 // Rotary position embedding, alone or on the way into the cache.
-#include "kernels.h"
+#include "words.h"
 
 static void rotate(const Rotation *rotation, int token, const float *x, float *out, int head_dim) {
   const int dim = rotation->dim, half = dim / 2;
@@ -37,18 +37,32 @@ INLINE void scatter(char *to, int type, ptrdiff_t stride, const float *x, int co
 
 // The same as codes, of which the largest is 127 or -127. Returns their scale.
 static float scatter_rounded(int8_t *to, ptrdiff_t stride, const float *x, int count) {
-  vec peaks = splat(0), faults = splat(0);
-  for (int i = 0; i < count; i += LANES) {
-    const vec value = load_some(x + i, count - i, 0);
-    peaks = larger(peaks, (vec)((uvec)value & 0x7fffffff)), faults += value * 0;
-  }
-  const float peak = max_lanes(peaks), factor = 127 / (peak > 1e-30f ? peak : 1e-30f);
+  vec peaks = splat(0);
+  for (int i = 0; i < count; i += LANES) peaks = larger_size(peaks, load_some(x + i, count - i, 0));
+  const float peak = max_size(peaks), factor = 127 / (peak > 1e-30f ? peak : 1e-30f);
   for (int i = 0; i < count; i += LANES) {
     int8_t codes[LANES];
-    store_bytes(codes, nearest(load_some(x + i, count - i, 0) * factor));
+    store_bytes(codes, load_some(x + i, count - i, 0) * factor);
     for (int j = 0; j < min(LANES, count - i); j++) to[(i + j) * stride] = codes[j];
   }
-  return peak / 127 + sum_lanes(faults);
+  return peak / 127 + peak * 0; // NaN unless all are finite.
+}
+
+// The same as 16-bit codes. attention_words.c says how large they may be. Returns their scale.
+static float scatter_key_words(int32_t *to, ptrdiff_t stride, const float *x, int count) {
+  int16_t codes[MAX_HEAD_DIM];
+  const float scale = round_to_words(codes, x, count);
+  for (int i = 0; i < count / 2; i++) memcpy(to + i * stride, codes + 2 * i, sizeof *to);
+  return scale;
+}
+
+// Writes the first or the second word of each pair. Another thread may be writing the other.
+static float scatter_value_words(int16_t *to, const float *x, int count) {
+  vec peaks = splat(0);
+  for (int i = 0; i < count; i += LANES) peaks = larger_size(peaks, load_some(x + i, count - i, 0));
+  const float peak = max_size(peaks), factor = MAX_VALUE_CODE / (peak > 1e-30f ? peak : 1e-30f);
+  for (int i = 0; i < count; i += LANES) store_spaced_words(to + 2 * i, load_some(x + i, count - i, 0) * factor);
+  return peak / MAX_VALUE_CODE + peak * 0;
 }
 
 static void write_cache(const Rope *op, int token, int slot, float *key) {
@@ -60,12 +74,20 @@ static void write_cache(const Rope *op, int token, int slot, float *key) {
     char *keys = (char *)cache->keys + page + offset * bytes;
     char *values = (char *)cache->values + page + offset * round_up(cache->value_dim, ALIGNMENT) * bytes;
     const float *value = row_of(op->value, token) + head * cache->value_dim;
-    if (cache->type == INT8) {
-      ((float *)((char *)cache->key_scales + page))[offset] = scatter_rounded((int8_t *)keys, cache->page_size, key, cache->key_dim);
-      ((float *)((char *)cache->value_scales + page))[offset] = scatter_rounded((int8_t *)values, 1, value, cache->value_dim);
-    } else {
+    if (!cache->key_scales) {
       scatter(keys, cache->type, cache->page_size, key, cache->key_dim);
       scatter(values, cache->type, 1, value, cache->value_dim);
+      continue;
+    }
+    float *key_scale = (float *)((char *)cache->key_scales + page) + offset;
+    float *value_scale = (float *)((char *)cache->value_scales + page) + offset;
+    if (cache->type == INT8) {
+      *key_scale = scatter_rounded((int8_t *)keys, cache->page_size, key, cache->key_dim);
+      *value_scale = scatter_rounded((int8_t *)values, 1, value, cache->value_dim);
+    } else {
+      int16_t *words = (int16_t *)values - offset % 2 * (round_up(cache->value_dim, ALIGNMENT) - 1);
+      *key_scale = scatter_key_words((int32_t *)(keys + offset * bytes), cache->page_size, key, cache->key_dim);
+      *value_scale = scatter_value_words(words, value, cache->value_dim);
     }
   }
 }

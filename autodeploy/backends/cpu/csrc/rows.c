@@ -98,7 +98,8 @@ void run_embedding(const Instruction *instruction, int rows, Worker *worker) {
     }
     const ptrdiff_t id = (ptrdiff_t)wanted, depth = op->table.depth;
     const int lane = op->table.type == BFLOAT16 ? id % LANES * 2 + id % PANEL / LANES : id % PANEL;
-    if (is_coded(&op->table)) look_up_coded(&op->table, id, row_of(instruction->out, r));
+    if (op->table.type == PACKED) look_up_packed(&op->table, id, row_of(instruction->out, r));
+    else if (is_coded(&op->table)) look_up_coded(&op->table, id, row_of(instruction->out, r));
     else if (op->packed) look_up(&op->table, id / PANEL * PANEL * depth + lane, PANEL, row_of(instruction->out, r));
     else look_up(&op->table, id * depth, 1, row_of(instruction->out, r));
   }

@@ -2,6 +2,7 @@
 #include "functions.h"
 
 enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM };
+enum { FEW = 2048 };
 
 // The first of the largest logits, or -1 when they give no distribution.
 static int best_token(const float *logits, int count) {
@@ -23,38 +24,59 @@ static int best_token(const float *logits, int count) {
   return isfinite(peak) ? best : -1;
 }
 
-INLINE float from_bits(int32_t bits) { return ((vec)((ivec){0} + bits))[0]; }
+// Floats in their order, as integers, and back.
+INLINE int32_t flipped(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+INLINE int32_t place_of(float value) { return flipped(((ivec)splat(value))[0]); }
+INLINE float value_at(int32_t place) { return ((vec)((ivec){0} + flipped(place)))[0]; }
 
-// The largest distance below `peak` at which fewer than k logits are closer. Non-negative floats order as their bits.
-static float top_k_distance(const float *logits, int count, float peak, int k) {
-  int32_t bits = 0;
-  for (int32_t bit = 1 << 30; bit; bit >>= 1) {
-    const float distance = from_bits(bits | bit);
-    if (distance != distance) continue;
-    ivec closer = {0};
-    for (int i = 0; i < count; i += LANES) closer -= peak - load_some(logits + i, count - i, -INFINITY) < distance;
-    if (sum_lanes(__builtin_convertvector(closer, vec)) < k) bits |= bit;
+typedef struct {
+  int count;
+  float sum;
+} Tally;
+
+// Of the values that reach `floor`, which is a number.
+INLINE Tally tally(const float *values, int count, float floor) {
+  vec sums[4] = {0};
+  ivec counts = {0};
+  int i = 0;
+  for (; i + 4 * LANES <= count; i += 4 * LANES) UNROLLED(int j = 0; j < 4; j++) {
+    const vec value = load(values + i + j * LANES);
+    sums[j] += choose(value >= floor, value, splat(0)), counts -= value >= floor;
   }
-  return from_bits(bits);
+  for (; i < count; i += LANES) {
+    const vec value = load_some(values + i, count - i, NAN);
+    sums[0] += choose(value >= floor, value, splat(0)), counts -= value >= floor;
+  }
+  return (Tally){sum_lanes(__builtin_convertvector(counts, vec)), sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]))};
 }
 
-// The sum of the weights that reach `floor`. `count` is a multiple of PANEL.
-static float mass(const float *weights, int count, float floor) {
-  vec low = splat(0), high = splat(0);
-  for (int i = 0; i < count; i += PANEL) {
-    vec first = load(weights + i), second = load(weights + i + LANES);
-    low += choose(first >= floor, first, splat(0)), high += choose(second >= floor, second, splat(0));
+static float mass(const float *weights, int count, float floor) { return tally(weights, count, floor).sum; }
+
+// The largest floor from `least` to `most` that keeps `wanted`: so many values, or so much of their sum.
+// Once few values are left between the bounds, the search goes on with a copy of those.
+INLINE float cut_off(const float *values, int count, float least, float most, float wanted, const bool by_sum) {
+  float few[FEW + LANES];
+  int64_t low = place_of(least), high = (int64_t)place_of(most + 0.0f) + 1; // Adding 0 turns -0 into 0.
+  Tally from_low = {count, 0}, from_high = {0, 0};
+  for (float kept = 0; high - low > 1;) {
+    if (count > FEW && from_low.count - from_high.count <= FEW) {
+      int size = 0;
+      for (int i = 0; i < count; i += LANES)
+        size += store_between(few + size, load_some(values + i, count - i, NAN), value_at(low), value_at(high));
+      values = few, count = size, kept = by_sum ? from_high.sum : from_high.count;
+    }
+    const int32_t middle = (low + high) >> 1;
+    const Tally here = tally(values, count, value_at(middle));
+    if (kept + (by_sum ? here.sum : here.count) >= wanted) low = middle, from_low = here;
+    else high = middle, from_high = here;
   }
-  return sum_lanes(low + high);
+  return value_at(low);
 }
 
-// The largest floor that keeps `top_p` of the mass. The largest weight is 1.
+// The largest weight is 1. Weights below the first bound cannot add up to the mass that is cut off.
 static float top_p_floor(const float *weights, int count, float top_p) {
-  const float wanted = top_p * mass(weights, count, 0);
-  int32_t bits = 0;
-  for (int32_t bit = 1 << 29; bit; bit >>= 1)
-    if (from_bits(bits | bit) <= 1 && mass(weights, count, from_bits(bits | bit)) >= wanted) bits |= bit;
-  return from_bits(bits);
+  const float total = mass(weights, count, 0);
+  return cut_off(weights, count, (1 - top_p) * total / count / 2, 1, top_p * total, true);
 }
 
 // The token at which the running sum of the kept weights passes `uniform` of their total.
@@ -79,10 +101,11 @@ static int sample_row(const float *logits, int count, const float *settings, flo
   const int best = best_token(logits, count), padded = round_up(count, PANEL);
   if (best < 0 || !settings || settings[TEMPERATURE] == 0) return best;
   const float peak = logits[best], k = settings[TOP_K];
-  const float reach = k > 0 && k < count ? top_k_distance(logits, count, peak, (int)k) : INFINITY;
+  const float least = k > 0 && k < count ? cut_off(logits, count, -INFINITY, peak, k, false) : -INFINITY;
+  const float coldness = 1 / fminf(settings[TEMPERATURE], 1e30f); // Never 0, which would unban a token.
   for (int i = 0; i < padded; i += LANES) {
-    vec distance = peak - load_some(logits + i, count - i, -INFINITY);
-    store(weights + i, choose(distance <= reach, exponential(-distance / settings[TEMPERATURE]), splat(0)));
+    const vec logit = load_some(logits + i, count - i, -INFINITY);
+    store(weights + i, choose(logit >= least, exponential((logit - peak) * coldness), splat(0)));
   }
   const float floor = settings[TOP_P] < 1 ? top_p_floor(weights, padded, settings[TOP_P]) : 0;
   return draw(weights, padded, floor > settings[MIN_P] ? floor : settings[MIN_P], settings[UNIFORM]);

@@ -8,13 +8,14 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32") for
 
 // A tile keeps 2 * TILE_ROWS sums in registers, beside two vectors of weights and one broadcast input.
-// Integer products need more registers beside theirs, so their tiles have CODED_ROWS.
+// Products of bytes keep float sums beside their integer ones, so their tiles have CODED_ROWS.
 #if defined(AD_AVX512) || defined(AD_AVX512_SHAPES)
 #define LANES 16
 #define TILE_ROWS 12
-#define CODED_ROWS 8
+#define CODED_ROWS 6
 #elif defined(AD_AVX2)
 #define LANES 8
 #define TILE_ROWS 6
@@ -113,6 +114,29 @@ INLINE ivec add_quad_products(ivec sums, ivec w, ivec x) {
 }
 #endif
 
+// Adds to each lane the products of its two words of `w` and of `x`.
+INLINE ivec add_word_products(ivec sums, svec w, svec x) {
+#if defined(AD_VNNI)
+  return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+#elif defined(AD_AVX512)
+  return sums + (ivec)_mm512_madd_epi16((__m512i)w, (__m512i)x);
+#elif defined(AD_AVX2)
+  return sums + (ivec)_mm256_madd_epi16((__m256i)w, (__m256i)x);
+#else
+  return sums + ((ivec)((uvec)w << 16) >> 16) * ((ivec)((uvec)x << 16) >> 16) + ((ivec)w >> 16) * ((ivec)x >> 16);
+#endif
+}
+
+// By 0 to 7 bits, of words whose low 7 bits are 0.
+INLINE svec shift_down(svec v, svec shift) {
+#ifdef AD_AVX2 // It cannot shift words by different counts, but it can look up a factor.
+  const __m256i factors = _mm256_shuffle_epi8(_mm256_set1_epi64x(0x0102040810204080), (__m256i)(shift | -256));
+  return (v >> 7) * (svec)factors;
+#else
+  return v >> shift;
+#endif
+}
+
 // Integer sums may be regrouped, and the compiler would keep all their terms alive to do so.
 #if defined(AD_AVX512) || defined(AD_AVX2)
 #define SETTLE(v) ({ __asm__("" : "+v"(v)); })
@@ -144,6 +168,8 @@ INLINE vec load_half(const void *from) {
   return from_half(h);
 }
 
+INLINE void prefetch(const void *from) { __builtin_prefetch(from, 0, 2); } // Into the L2 cache.
+
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
 INLINE bvec load_bytes(const void *from) {
@@ -152,12 +178,49 @@ INLINE bvec load_bytes(const void *from) {
   return b;
 }
 
+// Four bytes, in every lane.
+INLINE ivec splat_bits(const void *from) {
+  int32_t bits;
+  memcpy(&bits, from, sizeof bits);
+  return bits - (ivec){0};
+}
+
+// `v`, but 0 where `x` is below `floor`.
+INLINE vec zero_below(vec x, float floor, vec v) {
+#ifdef AD_AVX512
+  return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(x, splat(floor), _CMP_NLT_UQ), v);
+#else
+  return (vec)(~(x < floor) & (ivec)v);
+#endif
+}
+
 // The nearest whole numbers, for values below 2^22. Ties go to even.
 INLINE vec nearest(vec v) { return v + 0x1.8p23f - 0x1.8p23f; }
 
-// Of whole numbers from -127 to 127.
+// The same as integers. One that is not finite gives any.
+INLINE ivec nearest_integers(vec v) { return (ivec)((uvec)(v + 0x1.8p23f) - 0x4b400000); }
+
+INLINE void store_words(int16_t *to, vec v) {
+  const hvec_signed h = __builtin_convertvector(nearest_integers(v), hvec_signed);
+  memcpy(to, &h, sizeof h);
+}
+
+// To every second word.
+INLINE void store_spaced_words(int16_t *to, vec v) {
+#ifdef AD_AVX512
+  _mm512_mask_storeu_epi16(to, 0x55555555, (__m512i)nearest_integers(v));
+#else
+  const ivec words = nearest_integers(v);
+  UNROLLED(int i = 0; i < LANES; i++) to[2 * i] = words[i];
+#endif
+}
+
 INLINE void store_bytes(int8_t *to, vec v) {
-  const bvec b = __builtin_convertvector(__builtin_convertvector(__builtin_convertvector(v, ivec), hvec_signed), bvec);
+#ifdef AD_AVX512
+  const bvec b = (bvec)_mm512_cvtepi32_epi8((__m512i)nearest_integers(v));
+#else
+  const bvec b = __builtin_convertvector(__builtin_convertvector(nearest_integers(v), hvec_signed), bvec);
+#endif
   memcpy(to, &b, sizeof b);
 }
 
@@ -174,24 +237,58 @@ INLINE void store_some(float *to, int count, vec v) {
   else if (count > 0) memcpy(to, &v, count * sizeof(float));
 }
 
-INLINE ivec lane_numbers(void) {
-  ivec numbers = {0};
-  for (int i = 0; i < LANES; i++) numbers[i] = i;
-  return numbers;
+// Stores the lanes from `low` up to but not including `high`, and returns their number. It may overwrite a whole vector.
+INLINE int store_between(float *to, vec v, float low, float high) {
+#ifdef AD_AVX512
+  const __mmask16 kept = _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(v, splat(low), _CMP_GE_OQ), v, splat(high), _CMP_LT_OQ);
+  store(to, _mm512_maskz_compress_ps(kept, v));
+  return __builtin_popcount(kept);
+#else
+  int count = 0;
+  UNROLLED(int i = 0; i < LANES; i++) to[count] = v[i], count += (v[i] >= low) & (v[i] < high);
+  return count;
+#endif
 }
 
+INLINE ivec lane_numbers(void) {
+  static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (ivec)load(numbers);
+}
+
+// Lane i takes lane i ^ distance.
+#ifdef __clang__
+INLINE vec swapped(vec v, const int distance) {
+  vec result;
+  UNROLLED(int i = 0; i < LANES; i++) result[i] = v[i ^ distance];
+  return result;
+}
+#else
+INLINE vec swapped(vec v, const int distance) { return __builtin_shuffle(v, lane_numbers() ^ distance); }
+#endif
+
 INLINE float sum_lanes(vec v) {
-#pragma GCC unroll 4
-  for (int half = LANES / 2; half; half /= 2)
-#pragma GCC unroll 8
-    for (int i = 0; i < half; i++) v[i] += v[i + half];
+  UNROLLED(int half = LANES / 2; half; half /= 2) v += swapped(v, half);
   return v[0];
 }
 
 INLINE float max_lanes(vec v) {
-#pragma GCC unroll 4
-  for (int half = LANES / 2; half; half /= 2)
-#pragma GCC unroll 8
-    for (int i = 0; i < half; i++) v[i] = v[i] > v[i + half] ? v[i] : v[i + half];
+  UNROLLED(int half = LANES / 2; half; half /= 2) v = larger(v, swapped(v, half));
   return v[0];
+}
+
+// The larger of `size` and the absolute value of `v`. Compared by their bits, NaN is the largest of all.
+INLINE vec larger_size(vec size, vec v) {
+  const ivec bits = (ivec)v & 0x7fffffff;
+#if defined(AD_AVX512)
+  return (vec)_mm512_max_epi32((__m512i)size, (__m512i)bits);
+#elif defined(AD_AVX2)
+  return (vec)_mm256_max_epi32((__m256i)size, (__m256i)bits);
+#else
+  return choose(bits > (ivec)size, (vec)bits, size);
+#endif
+}
+
+INLINE float max_size(vec sizes) {
+  UNROLLED(int half = LANES / 2; half; half /= 2) sizes = larger_size(sizes, swapped(sizes, half));
+  return sizes[0];
 }

@@ -15,8 +15,6 @@ INLINE void load_panel(const char *b, const int type, vec *low, vec *high) {
   }
 }
 
-#define UNROLLED _Pragma("GCC unroll 16") for
-
 // Adds the products of one k.
 INLINE void accumulate(vec sums[][2], const float *a, const char *b, ptrdiff_t panel_step, const int type,
                        const int rows, const int panels) {
@@ -50,13 +48,13 @@ INLINE void multiply_as(const Tile *tile, const int type, const int rows, const 
     const float *a = block, *end = a + min(left, PANEL);
     for (; unroll > 1 && a <= end - unroll; a += unroll) {
       UNROLLED(int k = 0; k < unroll; k++, b += b_step) {
-        if (k % 2 == 0) __builtin_prefetch(ahead, 0, 2), ahead += 2 * ahead_step;
+        if (k % 2 == 0) prefetch(ahead), ahead += 2 * ahead_step;
         accumulate(sums, a + k, b, panel_step, type, rows, panels);
       }
     }
 #pragma GCC unroll 1
     for (; a < end; a++, b += b_step, ahead += ahead_step) {
-      UNROLLED(int p = 0; p < panels; p++) __builtin_prefetch(ahead + p * panel_step, 0, 2);
+      UNROLLED(int p = 0; p < panels; p++) prefetch(ahead + p * panel_step);
       accumulate(sums, a, b, panel_step, type, rows, panels);
     }
   }
@@ -67,17 +65,9 @@ INLINE void multiply_as(const Tile *tile, const int type, const int rows, const 
   }
 }
 
-#define HEIGHT(n)                                                                                                      \
-  case n:                                                                                                              \
-    if (WIDE_PANELS(n) > 1 && panels > 1) multiply_as(tile, type, n, WIDE_PANELS(n));                                  \
-    else if (n <= TILE_ROWS) multiply_as(tile, type, n, 1);                                                            \
-    break;
-
 INLINE void multiply_type(const Tile *tile, const int type, int rows, int panels) {
-  switch (rows) {
-    HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
-    HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
-  }
+#define MULTIPLY(n) WIDE_PANELS(n) > 1 && panels > 1 ? multiply_as(tile, type, n, WIDE_PANELS(n)) : multiply_as(tile, type, n, 1)
+  FOR_HEIGHT(rows, TILE_ROWS, MULTIPLY)
 }
 
 void multiply(const Tile *tile, int type, int rows, int panels) {

@@ -1,0 +1,61 @@
+"""What Python costs beside the CPU kernels: its share of a step, sampling, and growth with the load.
+
+usage: host.py [QUANTIZE]
+
+Host time is a run's whole time, less that inside the native calls.
+"""
+
+import random
+import statistics
+import sys
+import time
+import tracemalloc
+from typing import Any
+
+from autodeploy import LLM, SamplingParams
+from autodeploy.backends.cpu.library import Library
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Meter:
+    def __init__(self, llm: LLM) -> None:
+        self.llm, self.native, replay = llm, 0.0, Library.replay
+
+        def timed(*arguments: Any) -> None:
+            start = time.perf_counter()
+            replay(*arguments)
+            self.native += time.perf_counter() - start
+
+        setattr(Library, "replay", timed)  # noqa: B010
+
+    def run(self, requests: int, tokens_in: int, tokens_out: int, **sampling: Any) -> tuple[float, float]:
+        """The whole time and the host's."""
+        prompts = [[random.randrange(100, 40000) for _ in range(tokens_in)] for _ in range(requests)]
+        self.native, start = 0.0, time.perf_counter()
+        self.llm.generate(prompts, SamplingParams(max_tokens=tokens_out, ignore_eos=True, **sampling), use_tqdm=False)
+        whole = time.perf_counter() - start
+        return whole, whole - self.native
+
+    def per_token(self, requests: int, tokens_out: int) -> str:
+        host = self.run(requests, 4, tokens_out)[1]
+        tracemalloc.start()
+        self.run(requests, 4, tokens_out)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return f"{1e6 * host / requests / tokens_out:.0f} us and {peak / requests / tokens_out:.0f} bytes"
+
+
+def main(quantize: Any = None) -> None:
+    meter = Meter(LLM(MODEL, max_batch_size=32, max_seq_len=2048, quantize=quantize))
+    meter.run(32, 16, 4)
+    shares = [host / whole for whole, host in (meter.run(1, 1, 256) for _ in range(5))]
+    print(f"The host's share of decoding one request: {statistics.median(shares):.1%}")
+    costs = [meter.run(32, 1, 16, temperature=0.8, top_p=0.9)[0] / meter.run(32, 1, 16)[0] - 1 for _ in range(21)]
+    print(f"Temperature and top-p over greedy, in the decode steps of 32 requests: {statistics.median(costs):+.1%}")
+    for requests, tokens_out in ((160, 4), (1600, 4), (1, 150), (1, 1500)):
+        print(f"Host time and memory per token, {requests} x {tokens_out}: {meter.per_token(requests, tokens_out)}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
