@@ -38,7 +38,9 @@ def mix(count, seed):
 
 
 def _text(dice):
-    return f"{dice.choice(_OPENINGS)}{dice.randrange(10**6)} {' '.join(dice.choices(_WORDS, k=dice.randint(1, 12)))}"
+    """Of few words, since the tokenizer keeps up to 10,000 that it has seen, which would look like a leak."""
+    words = dice.choices(_WORDS, k=dice.randint(1, 12))
+    return dice.choice(_OPENINGS) + " ".join([*str(dice.randrange(10**6)), *words])
 
 
 def _settings(dice):
