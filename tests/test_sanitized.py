@@ -30,7 +30,7 @@ FAULTS = {
     "one past a weight": ("gather.gather.index += 1", "AddressSanitizer: heap-buffer-overflow"),
     "one past the step's rows": ("gather.out.data += 1", "AddressSanitizer: use-after-poison"),
     "undefined": (
-        "lookup.embedding.ids = ffi.cast('int *', ffi.cast('char *', lookup.embedding.ids) + 1)",
+        "lookup.embedding.ids = ffi.cast('void *', ffi.cast('char *', lookup.embedding.ids) + 1)",
         "misaligned",
     ),
 }
