@@ -1,5 +1,7 @@
 """The options of a deployment. docs/options.md explains each."""
 
+import io
+import json
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -111,8 +113,15 @@ _NESTED: dict[str, type[BaseModel]] = {
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
     try:
-        with open(path, "rb") as file:
-            options = yaml.safe_load(file) or {}
+        data = Path(path).read_bytes()
+        # PyYAML refuses a NUL and gives its place, so that stands for what does not decode.
+        file = io.StringIO(data.decode(json.detect_encoding(data), "replace").replace("\ufffd", "\0"), newline=None)
+        file.name = str(path)  # For its other messages.
+        options = yaml.safe_load(file) or {}
+    except yaml.reader.ReaderError as error:
+        line = file.getvalue().count("\n", 0, error.position) + 1
+        fix = "Save the file as UTF-8, without control characters"
+        raise OptionError(f"{str(path)!r}, line {line}: this is not plain text. {fix}.") from None
     except (OSError, yaml.YAMLError) as error:
         raise OptionError(f"Cannot read the options in {str(path)!r}: {' '.join(str(error).split())}") from None
     if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from autodeploy import OptionError, SamplingParams
+from autodeploy.args import read_yaml
 from autodeploy.cli import terminal
 from autodeploy.cli.main import main
 from autodeploy.cli.prompt_file import read_prompts
@@ -66,12 +67,47 @@ def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize(
     ("content", "reason"),
-    [(b'"a"\n{"prompt": }', "line 2: Expecting"), (b'"a"\n"caf\xe9"', "line 2.*UTF-8"), (b"\n", "no prompt")],
+    [
+        (b'"a"\n{"prompt": }', "line 2: Expecting"),
+        (b'"a"\n"caf\xe9"', "line 2.*UTF-8"),
+        (b'\xef\xbb\xbf"a"\r\xe9', "line 2.*UTF-8"),
+        (b"\n", "no prompt"),
+    ],
 )
 def test_a_bad_prompt_file_names_the_line(tmp_path, content, reason):
     (tmp_path / "in.jsonl").write_bytes(content)
     with pytest.raises(OptionError, match=reason):
         read_prompts(str(tmp_path / "in.jsonl"))
+
+
+def test_json_lines_are_known_by_their_first_line(tmp_path):
+    (tmp_path / "prompts").write_text('\n{ "prompt": "a" }\n"b"')
+    assert [entry.prompt for entry in read_prompts(str(tmp_path / "prompts"))] == [{"prompt": "a"}, "b"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_yaml_as_people_save_it(tmp_path, encoding, newline):
+    lines = ["model: café", "", "kv_cache_config:", "  ", "  max_tokens: 64 ", ""]
+    (tmp_path / "options.yaml").write_bytes(newline.join(lines).encode(encoding))
+    assert read_yaml(tmp_path / "options.yaml") == {"model": "café", "kv_cache_config": {"max_tokens": 64}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"a: 1\r\n\r\n# caf\xe9\r\n",
+        b"\xef\xbb\xbfa: 1\r\r\xe9",
+        "a: 1\n# \u010a\nb: 2".encode("utf-16")[:-1],
+        b"a: 1\n\nb: \x1b[0m",
+        b"a:\n\n\tb: 2",
+    ],
+    ids=["Windows-1252", "after a BOM", "cut UTF-16", "a control character", "a tab"],
+)
+def test_bad_yaml_names_the_line(tmp_path, content):
+    (tmp_path / "options.yaml").write_bytes(content)
+    with pytest.raises(OptionError, match=r"options\.yaml., line 3"):
+        read_yaml(tmp_path / "options.yaml")
 
 
 def test_mistakes_give_one_line_and_lose_nothing(cli, tmp_path):

@@ -82,6 +82,12 @@ def test_wherever_it_strikes_the_command_ends_in_silence(place):
         assert interrupted(job).strip() in ("", "ready")
 
 
+def test_exit_handlers_still_run():
+    with command(before=STAND_IN.format("[atexit.register(print, 'handled'), wait()]")) as job:
+        job.line("ready")
+        assert interrupted(job).strip() == "handled"
+
+
 def test_the_command_cleans_up_unless_a_second_one_comes():
     with command(before=STAND_IN.format("caught(lambda: [print('cleaning'), signal.alarm(0), wait()])")) as job:
         job.line("ready")
@@ -119,6 +125,18 @@ def test_a_start_that_is_interrupted_leaves_nothing(checkpoint, tmp_path, words,
         job.line("ready")
         assert not interrupted(job).strip()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.heavy
+def test_it_ends_a_job_under_mpirun(checkpoint, tmp_path):
+    (prompts := tmp_path / "in.txt").write_text("Hi\n" * 100_000)
+    words = ["generate", checkpoint, "-i", prompts, "-o", output := tmp_path / "out.jsonl"]
+    with jobs.running(*jobs.launcher("mpich", 2), "-c", START + MAIN, *words) as job:
+        wait_for(lambda: output.exists() and output.read_bytes(), 900)
+        job.process.send_signal(signal.SIGINT)
+        job.status()  # Which one that is, the launcher decides.
+    assert "Traceback" not in job.output
+    assert all("text" in json.loads(line) for line in output.read_bytes().splitlines())
 
 
 @pytest.mark.heavy

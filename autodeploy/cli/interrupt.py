@@ -4,12 +4,13 @@ It raises `KeyboardInterrupt` as usual, so that the command cleans up. But libra
 their own, or abort on it while they are imported. Where that happens, the process ends without more ado.
 """
 
+import atexit
 import logging
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
 
@@ -23,6 +24,7 @@ def ending_the_process() -> Iterator[None]:
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # A shell's background job ignores it.
         yield
         return
+    atexit.register(_skip_teardown)  # The first to be registered runs last.
     signal.signal(signal.SIGINT, _unwind)
     try:
         yield
@@ -60,6 +62,14 @@ def _unwind(number: int, frame: FrameType | None) -> NoReturn:
     sys.unraisablehook = _leave  # It has struck a finalizer, which cannot pass it on.
     logging.disable()  # What fails from here on fails because of it.
     raise KeyboardInterrupt
+
+
+def _skip_teardown() -> None:
+    """Python takes seconds to free PyTorch's objects, and meanwhile the alarm would have no handler."""
+    if has_come():
+        with suppress(OSError):
+            sys.stdout.flush()
+        _leave()
 
 
 def _leave(*_: object) -> NoReturn:

@@ -1,6 +1,7 @@
 """Reads a file with one prompt on each line."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ def read_prompts(name: str) -> list[Entry]:
     if not lines:
         raise OptionError(f"{name!r} holds no prompt.")
     suffix, first = Path(name).suffix.lower(), next(iter(lines.values())).lstrip()
-    if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and first.startswith('{"')):
+    if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and re.match(r'\{\s*"', first)):
         return [_from_json(name, number, line) for number, line in lines.items()]
     return [Entry(line, {"line": number}) for number, line in lines.items()]
 
@@ -29,7 +30,7 @@ def read_prompts(name: str) -> list[Entry]:
 def _from_json(name: str, number: int, line: str) -> Entry:
     try:
         prompt = json.loads(line)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise OptionError(f"{name!r}, line {number}: {reason}. Each line must be one whole JSON value.") from None
     labels = {"id": prompt.pop("id")} if isinstance(prompt, dict) and "id" in prompt else {}
