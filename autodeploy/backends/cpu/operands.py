@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 from autodeploy.errors import DeploymentError
 from autodeploy.ops.constants import Constants
@@ -53,7 +54,7 @@ class _Op:
         self.needs(**{name: width for name, width in widths.items() if self.node[name] is not None})
 
     def number(self, name: str, most: int, default: int | None = None) -> int:
-        value = self.node.args.get(name, default)
+        value: Any = self.node.args.get(name, default)
         self.require(isinstance(value, int) and 0 < value <= most, name)
         return value
 
