@@ -21,7 +21,7 @@ test-all: .venv/.bentoml
 	$(MAKE) test-triton
 	$(MAKE) zoo
 
-# A real server under a mixed load. On a real model: make soak SOAK_FLAGS="--model NAME --requests 500"
+# A real server under a mixed load. On a real model: make soak SOAK_FLAGS="--model NAME"
 SOAK_FLAGS ?=
 soak: .venv/.installed
 	$(BIN)/python tests/soak.py $(SOAK_FLAGS)

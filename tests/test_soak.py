@@ -34,5 +34,11 @@ def test_it_finds_each_fault_that_is_planted(tmp_path):
     (package := tmp_path / "planted_faults").mkdir()
     (package / "__init__.py").write_text(FAULTS)
     problems = "\n".join(soak.soak(tmp_path, count=300, crowded_flags=["--custom_module_dirs", package]))
-    for finding in ("Pages are lost", "Memory has grown", "Status 500", "Another answer than alone", "KeyError"):
+    for finding in (
+        "Pages are lost",
+        "Memory has grown",
+        "Status 500",
+        "Another answer than alone",
+        "request has failed",
+    ):
         assert finding in problems
