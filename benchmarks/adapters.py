@@ -10,10 +10,10 @@ import time
 from tempfile import TemporaryDirectory
 
 import peft
+from peers import WORKLOADS
 from transformers import AutoModelForCausalLM
 
 from autodeploy import LLM, LoRARequest, SamplingParams
-from autodeploy.cli.bench import WORKLOADS
 
 ROUNDS, ADAPTERS = 5, 4
 REQUESTS, TOKENS_IN, TOKENS_OUT = WORKLOADS["batch"]

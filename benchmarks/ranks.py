@@ -7,8 +7,10 @@ import os
 import statistics
 import sys
 
+from peers import WORKLOADS
+
 from autodeploy import LLM
-from autodeploy.cli.bench import WORKLOADS, seconds
+from autodeploy.cli.bench import seconds
 
 ROUNDS = {"decode": 15, "prefill": 7, "batch": 1}
 ENGINES = {  # The transport, and the options.

@@ -19,7 +19,6 @@ from autodeploy.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-WORKLOADS = {"decode": (1, 128, 128), "prefill": (1, 512, 1), "batch": (32, 128, 128)}  # Requests, tokens in and out.
 
 _COLUMNS = {
     "concurrency": "concurrency",

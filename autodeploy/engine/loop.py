@@ -9,7 +9,7 @@ import torch
 
 from autodeploy.engine.adapter_slots import AdapterSlots
 from autodeploy.engine.completion import Completion, OpenRequest
-from autodeploy.engine.deploy import Deployment
+from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.drafts.runner import Runner
 from autodeploy.engine.drafts.speculator import Speculator
 from autodeploy.engine.embeddings import Embedder

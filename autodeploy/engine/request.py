@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.engine.deploy import Deployment
+from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.grammar import Grammar, Grammars
 from autodeploy.engine.media import Media

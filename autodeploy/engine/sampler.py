@@ -95,7 +95,9 @@ class Sampler:
 
         All earlier tokens of these completions must be known by now. Those that have ended are passed over.
         """
-        outcomes, rows, settings, end = [], list[int](), list[Settings](), 0
+        outcomes, end = [], 0
+        rows: list[int] = []
+        settings: list[Settings] = []
         unedited: list[tuple[Outcome, Chunk[Completion], Tensor]] = []
         guided: dict[int, Completion] = {}
         for chunk in chunks:
@@ -120,7 +122,7 @@ class Sampler:
         if guided and (failures := self._masker(logits, guided)):  # Last, so that no edit can lift a ban.
             for outcome in outcomes:
                 outcome.error = outcome.error or failures.get(outcome.completion.request)
-        drawn = logits if len(rows) == len(logits) else logits[self._upload(rows, torch.long)]
+        drawn = logits if len(rows) == end else logits[self._upload(rows, torch.long)]
         tokens = self.program.sample(drawn, settings_table(settings))
         for outcome, chunk, raw in unedited:
             self._score_prompt(outcome, chunk, raw, tokens)

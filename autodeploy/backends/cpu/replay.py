@@ -20,6 +20,7 @@ from autodeploy.backends.cpu.exchange import Exchange
 from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
 from autodeploy.backends.cpu.operands import check_operands
+from autodeploy.backends.cpu.sampling import Sampling
 from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
 from autodeploy.ops.collective import COLLECTIVES, Peers
@@ -97,6 +98,10 @@ class ReplayProgram(Program):
         self.pytorch_ops = Counter(node.op for node in left if node.op not in {*FREE_OPS, *COLLECTIVES})
         self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
         self.vocab_size = plan.vocab_size or 2**31
+        # A step's weights push all else out of the CPU's caches, which makes each call of PyTorch cost tens of
+        # microseconds. So the view of the logits, and the instruction that samples them, are kept for the next step.
+        self._logits, self._num_logits = self.buffers[self.output][:0], 0
+        self._sampling: Sampling | None = None
 
     def _allocate_step(self, axes: int) -> None:
         """The arrays that each step is copied into."""
@@ -104,7 +109,7 @@ class ReplayProgram(Program):
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
         sizes["pages"] = limits.max_sequences * limits.pages_per_sequence
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
-        self.arrays = {name: tensor.numpy() for name, tensor in self.indices.items()}
+        self.arrays = {name: tensor.numpy().data for name, tensor in self.indices.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
         self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
 
@@ -167,9 +172,10 @@ class ReplayProgram(Program):
         batch.num_tokens, batch.num_sequences = count, len(step.context_lengths)
         batch.num_logit_rows, batch.num_embeddings = len(step.logit_rows), len(step.embedding_rows)
         batch.num_horizons = len(step.horizons)
-        limits, projections = self.limits, self.adapters.projections
-        is_adapted = limits.max_adapters and any(step.adapter_slots)
-        batch.projections = [self.library.pointer(projections if is_adapted else None), projections.shape[1]]
+        if self.limits.max_adapters:
+            projections = self.adapters.projections
+            data = self.library.pointer(projections if any(step.adapter_slots) else None)
+            batch.projections = [data, projections.shape[1]]
         if step.embedding_rows and step.embeddings is not None:
             self._embeddings = step.embeddings.float().contiguous()
             batch.embeddings = self.library.pointer(self._embeddings)
@@ -192,7 +198,12 @@ class ReplayProgram(Program):
                 self.library.replay(stretch.instructions, self.batch, self.workspace, times)
                 for node, elapsed in zip(stretch.nodes, times, strict=True):
                     seconds[node.op] += elapsed
-        return self.buffers[self.head["x"] if step.wants_hidden and self.head else self.output][: len(step.logit_rows)]
+        if step.wants_hidden and self.head:
+            return self.buffers[self.head["x"]][: len(step.logit_rows)]
+        if len(step.logit_rows) != self._num_logits:
+            self._num_logits = len(step.logit_rows)
+            self._logits = self.buffers[self.output][: self._num_logits]
+        return self._logits
 
     @cached_property
     def _before_head(self) -> list[_Stretch]:
@@ -234,13 +245,6 @@ class ReplayProgram(Program):
                 seconds[node.op] += time.perf_counter() - start
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
-        assert logits.dtype == torch.float32
-        assert logits.stride(1) == 1
-        assert logits.shape[1] <= self.workspace.own_floats
-        tokens, pointer = torch.empty(len(logits), dtype=torch.int32), self.library.pointer
-        fields = {"logits": [pointer(logits), logits.stride(0)], "tokens": pointer(tokens)}
-        if settings is not None:
-            fields["settings"] = [pointer(settings), settings.stride(0)]
-        instruction = {"kernel": self.library.c.SAMPLE, "width": logits.shape[1], "sample": fields}
-        self.library.replay(ffi.new("Instruction[]", [instruction]), ffi.new("Batch *", [len(logits)]), self.workspace)
-        return tokens
+        if self._sampling is None or self._sampling.logits is not logits:
+            self._sampling = Sampling(logits, self.library, self.workspace)
+        return self._sampling.run(settings)

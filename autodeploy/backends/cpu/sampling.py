@@ -1,0 +1,33 @@
+"""Samples logits in C. What stays the same from one step to the next is prepared once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.backends.cpu.library import Library, ffi
+
+
+class Sampling:
+    """The instruction that samples one tensor of logits."""
+
+    def __init__(self, logits: Tensor, library: Library, workspace: Any) -> None:
+        self.logits, self._library, self._workspace, (self._rows, width) = logits, library, workspace, logits.shape
+        assert logits.dtype == torch.float32
+        assert logits.stride(1) == 1
+        assert width <= workspace.own_floats
+        fields = {"logits": [library.pointer(logits), logits.stride(0)]}
+        self._instructions = ffi.new("Instruction[]", [{"kernel": library.c.SAMPLE, "width": width, "sample": fields}])
+        self._fields, self._batch = self._instructions[0].sample, ffi.new("Batch *", [self._rows])
+        self._unused: list[tuple[Tensor, Any]] = []  # Tensors for the tokens of later steps, with their pointers.
+        self._has_run = False
+
+    def run(self, settings: Tensor | None) -> Tensor:
+        pointer = self._library.pointer
+        if not self._unused:
+            tensors = torch.empty(32 if self._has_run else 1, self._rows, dtype=torch.int32).unbind()
+            self._unused, self._has_run = [(tensor, pointer(tensor)) for tensor in tensors], True
+        tokens, self._fields.tokens = self._unused.pop()
+        self._fields.settings = [pointer(settings), 0 if settings is None else settings.stride(0)]
+        self._library.replay(self._instructions, self._batch, self._workspace)
+        return tokens
