@@ -136,3 +136,18 @@ def test_each_row_takes_its_own_adapter(native, layout):
         for program in programs:
             program.set_adapter(slot, adapter)
         torch.testing.assert_close(*(program.forward(step) for program in programs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 1e-7, 1e7])
+def test_an_adapter_is_narrowed_only_if_float16_holds_it(native, size):
+    case = Named()
+    output, adapter, step = mlp(case), case.adapter("w0 w1 w2", 40), StepInput(32)
+    for change in adapter.changes.values():
+        change.down.mul_(size), change.up.div_(size)
+    step.add(range(20), 0, [0], 20, adapter_slot=1)
+    programs = [case.program(partial(native, may_pack=may), output, adapters=1) for may in (True, False)]
+    for program in programs:
+        program.set_adapter(1, adapter)
+    narrow, wide = (program.forward(step) for program in programs)
+    assert narrow.equal(wide) == (size != 1)
+    torch.testing.assert_close(narrow, wide, atol=1e-3, rtol=1e-3)

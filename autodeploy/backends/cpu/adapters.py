@@ -13,7 +13,9 @@ from autodeploy.plan import Plan
 
 
 class AdapterTables:
-    def __init__(self, plan: Plan, limits: Limits, library: Library) -> None:
+    def __init__(self, plan: Plan, limits: Limits, library: Library, may_narrow: bool = False) -> None:
+        """`may_narrow` has factors held in float16, where their values suit it."""
+        self._may_narrow = may_narrow
         self._library, self._max_tokens, self._cuts = library, limits.max_tokens, adapted_cuts(plan)
         self._gated = {
             node["adapters"]["index"] for node in plan.steps() if node.op == "gated_linear" and node["adapters"]
@@ -37,7 +39,18 @@ class AdapterTables:
             if rank > self.projections.shape[1]:
                 self.projections = torch.empty(self._max_tokens, aligned(rank))
             held = self._held[index, slot] = {"down": packed(change.down, False), "up": packed(change.up, gated)}
+            is_narrow = self._may_narrow and all(map(_suits_float16, held.values()))
+            if is_narrow:
+                held |= {name: factor.half() for name, factor in held.items()}
             if change.gains is not None:
                 held["gains"] = packed(change.gains.unsqueeze(1), gated)
             fields: dict[str, Any] = {name: self._library.pointer(held.get(name)) for name in ("down", "up", "gains")}
-            table[slot] = fields | {"rank": rank}
+            table[slot] = fields | {
+                "rank": rank,
+                "type": self._library.c.FLOAT16 if is_narrow else self._library.c.FLOAT32,
+            }
+
+
+def _suits_float16(factor: Tensor) -> bool:
+    """Whether it loses no more than that type's last bit, as a whole. Values out of its range do."""
+    return bool((factor.half() - factor).norm() <= factor.norm() / 2**11)

@@ -51,7 +51,7 @@ class ReplayProgram(Program):
         peers: Peers | None = None,
         may_pack: bool = False,
     ) -> None:
-        """`may_pack` has bfloat16 matrices multiplied as 16-bit integers."""
+        """`may_pack` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16."""
         self.peers, exchange = peers, peers if isinstance(peers, Exchange) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device, self.kernels = torch.device("cpu"), library.name
@@ -64,7 +64,7 @@ class ReplayProgram(Program):
         check_operands(native, plan, constants)
         self.on_logit_rows = plan.on_logit_rows()
         self._allocate_step(plan.position_axes)
-        self.adapters = AdapterTables(plan, limits, library)
+        self.adapters = AdapterTables(plan, limits, library, may_pack)
         self.buffers = self._allocate_buffers(steps, native)
 
         memory = self.buffers, self.caches, self.states
@@ -80,7 +80,7 @@ class ReplayProgram(Program):
                     "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
                 )
         self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
-        in_products = torch.float16 if encoder.has_packed else torch.float32
+        in_products = torch.float16 if encoder.has_packed or (may_pack and limits.max_adapters) else torch.float32
         self.precision, self._terms = coarsest(in_products, limits.cache_dtype if plan.caches else torch.float32), 1
         self._integer_products = [
             instruction.linear.weight

@@ -23,15 +23,16 @@ void project_down(const Product *product, int first_row, int end, float *scratch
   for (int row = first_row, rows; row < end; row += rows) {
     rows = run_length(product, row, end);
     const LowRank *change = &op->adapters[slot_of(product, row)];
+    const ptrdiff_t step = PANEL * bytes_of(change->type);
     for (int k = 0; change->rank && k < inputs; k += CHUNK) {
       const int depth = min(CHUNK, inputs - k), panels = ceil_div(change->rank, PANEL);
       for (int r = 0; r < rows; r++) tile_row(scratch, rows, r, row_of(op->x, row + r) + k, depth, 1);
       for (int panel = 0, count; panel < panels; panel += count) {
         count = panels - panel >= WIDE_PANELS(rows) ? WIDE_PANELS(rows) : 1;
-        const char *b = (const char *)(change->down + ((ptrdiff_t)panel * inputs + k) * PANEL);
-        Tile tile = {scratch, b, 4 * PANEL, 4 * PANEL * inputs, projections(product, row) + panel * rows * PANEL,
-                     depth, k > 0, b + 2048, 4 * PANEL};
-        multiply(&tile, FLOAT32, rows, count);
+        const char *b = change->down + ((ptrdiff_t)panel * inputs + k) * step;
+        Tile tile = {scratch, b, step, step * inputs, projections(product, row) + panel * rows * PANEL,
+                     depth, k > 0, b + STREAM_AHEAD, step};
+        multiply(&tile, change->type, rows, count);
       }
     }
   }
@@ -42,9 +43,10 @@ void project_up(const Product *product, float *sums, int first_row, int end, int
     rows = run_length(product, row, end);
     const LowRank *change = &product->instruction->linear.adapters[slot_of(product, row)];
     if (!change->rank) continue;
-    const char *b = (const char *)(change->up + (ptrdiff_t)panel * change->rank * PANEL);
-    Tile tile = {projections(product, row), b, 4 * PANEL, 0, sums, change->rank, true, b + 4 * PANEL * change->rank, 4 * PANEL};
-    multiply(&tile, FLOAT32, rows, 1);
+    const ptrdiff_t step = PANEL * bytes_of(change->type);
+    const char *b = change->up + panel * step * change->rank;
+    Tile tile = {projections(product, row), b, step, 0, sums, change->rank, true, b + step * change->rank, step};
+    multiply(&tile, change->type, rows, 1);
     for (int i = 0; change->gains && i < rows * PANEL; i += LANES)
       store(sums + i, load(sums + i) * load(change->gains + panel * PANEL + i % PANEL));
   }

@@ -36,10 +36,12 @@ typedef struct {
   int32_t terms; // For integer codes: an input is a sum of so many 8-bit terms. Three hold all of a float32.
 } Panels;
 
-// One adapter's change to one matrix. Both factors are float32 panels, and `gains` is in the order of `up`'s columns.
+// One adapter's change to one matrix. Both factors are panels, and `gains` is in the order of `up`'s columns.
 typedef struct {
-  float *down, *up, *gains;
+  char *down, *up;
+  float *gains;
   int32_t rank; // 0 changes nothing.
+  int32_t type; // Of the factors: FLOAT32 or FLOAT16.
 } LowRank;
 
 // One layer's keys, [page][head][key_dim][page_size], and values, [page][head][page_size][padded value_dim].
