@@ -31,7 +31,7 @@ from soak_requests import ADAPTERS, EMBEDDINGS, MAX_SEQ_LEN, RESPONSES, mix
 CROWDED = ["kv_cache_config.max_tokens=1024", "max_batch_size=32", "max_num_tokens=96", "lora_config.max_loras=2"]
 ROOMY = ["kv_cache_config.max_tokens=4096", "kv_cache_config.enable_block_reuse=false"]
 WARM_UP = 0.4  # Of the requests.
-MOST_GROWTH = 4 * 2**20  # Bytes, after the warm-up.
+GROWTH_MIB = 4  # The most after the warm-up. It suits the tiny model, whose logits take little room.
 PATIENCE_SECONDS = 600
 
 
@@ -163,12 +163,12 @@ def check_pages(served):
         yield f"Pages are lost: {held} are held while no request is open. The last step: {last}"
 
 
-def check_memory(watch):
+def check_memory(watch, growth_mib):
     tenth, start = len(watch.memory) // 10, int(WARM_UP * len(watch.memory))
     tenths = [statistics.median(watch.memory[n * tenth :][:tenth]) for n in range(10)]
     growth = max(tenths[start // tenth :]) - statistics.median(watch.memory[start - tenth : start])
     print("Resident MiB, by tenth of the load:", *(f"{size / 2**20:.1f}" for size in tenths))
-    if growth > MOST_GROWTH:
+    if growth > growth_mib * 2**20:
         yield f"Memory has grown by {growth / 2**20:.1f} MiB after the warm-up."
 
 
@@ -188,7 +188,7 @@ def _agrees(reply, alone, is_cut):
     return all(alone.answer[n][i][: len(x[i])] == x[i] for n, x in reply.answer.items() for i in (0, 1))
 
 
-def soak(folder, model=None, count=5000, clients=64, seed=0, flags=(), crowded_flags=()):
+def soak(folder, model=None, count=5000, clients=64, seed=0, growth_mib=GROWTH_MIB, flags=(), crowded_flags=()):
     """Returns what went wrong."""
     model, requests, problems = model or tiny.save(folder / "model"), mix(count, seed), []
     flags = ["--cache-dir", folder / "cache", *flags]
@@ -199,7 +199,7 @@ def soak(folder, model=None, count=5000, clients=64, seed=0, flags=(), crowded_f
         replies, watch = under_load(served, requests, clients)
         statuses = Counter(reply.status or "none" for reply in replies)
         print(f"{count} requests from {clients} clients took {time.monotonic() - began:.0f} s: {dict(statuses)}.")
-        problems += [*check_load(watch), *check_pages(served), *check_memory(watch)]
+        problems += [*check_load(watch), *check_pages(served), *check_memory(watch, growth_mib)]
     answered = [x.whole() for x, reply in zip(requests, replies, strict=True) if reply.status == x.status == 200]
     with serving(model, flags, ROOMY, problems) as served:
         problems += check_replies(requests, replies, send_all(served, answered, 1))
@@ -213,11 +213,12 @@ def main():
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--growth-mib", type=float, default=GROWTH_MIB, help="of memory, after the warm-up")
     args, flags = parser.parse_known_args()
     transformers.logging.disable_progress_bar()
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # The clients need the cores too.
     with TemporaryDirectory() as folder:
-        problems = soak(Path(folder), args.model, args.requests, args.clients, args.seed, flags)
+        problems = soak(Path(folder), args.model, args.requests, args.clients, args.seed, args.growth_mib, flags)
     print(*problems[:20], f"{len(problems)} problems.", sep="\n")
     return 1 if problems else 0
 
