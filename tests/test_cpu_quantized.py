@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from coded_cases import LAYOUTS, Named, experts, mlp
-from op_cases import ATTENTIONS, NUM_IDS, PRODUCTS, Case, run
+from op_cases import ATTENTIONS, NUM_IDS, PRODUCTS, Case, _experts, _linear, run
 from test_cpu_kernels import assert_matches, built, native  # noqa: F401
 
 from autodeploy.backends.pytorch import PyTorchProgram
@@ -39,11 +39,21 @@ def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
     torch.testing.assert_close(whole, inputs @ case.weights["w0"].floats().T, atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+PACKED = {
+    "plain": lambda case: _linear(case, "linear", 300, 110, False, None),
+    "deep": PRODUCTS["deep"],
+    "gated": lambda case: _linear(case, "gated_linear", 75, 63, True, "silu"),
+    "gated experts": lambda case: _experts(case, 7, 3, 37, 60, bias=True, gated=True, activation="silu"),
+    "experts with their own inputs": lambda case: _experts(case, 5, 2, 70, 101, own_inputs=True, spare_ids=2),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
 def test_products_of_packed_weights(native, name):
-    case = Case(torch.bfloat16)
-    counts = [*range(1, 14), 300] if name == "plain" else [1, 7, 151]
-    assert_matches(partial(native, may_pack=True), case, PRODUCTS[name](case), [[count] for count in counts], 1e-3)
+    case, packing = Case(torch.bfloat16), partial(native, may_pack=True)
+    output, counts = PACKED[name](case), [*range(1, 14), 25, 33, 230] if name == "plain" else [1, 7, 151]
+    assert case.program(packing, output).weight_bytes < case.program(native, output).weight_bytes
+    assert_matches(packing, case, output, [[count] for count in counts], 1e-3)
 
 
 def test_packing_keeps_all_but_the_smallest_weights_exact(native):

@@ -108,10 +108,12 @@ class Encoder:
         return self.packed[weight, gated]
 
     def float_panels(self, weight: Node, gated: bool) -> Fields:
-        matrix, width, block = self.stored(weight), self.library.panel_width, self.library.c.PACKED_BLOCK
-        if self.may_pack and matrix.dtype == torch.bfloat16 and weight.shape[-1] >= block:
+        matrix, width = self.stored(weight), self.library.panel_width
+        depth = aligned(weight.shape[-1], self.library.c.PACKED_BLOCK)
+        is_smaller = 12 * depth + 32 < 16 * weight.shape[-1]  # In bits, with the padding and the scale.
+        if self.may_pack and matrix.dtype == torch.bfloat16 and is_smaller:
             data, self.has_packed = pack_as_integers(self.weights, matrix, self.library, gated), True
-            sizes = {"count": data.shape[-2] * width, "depth": aligned(weight.shape[-1], block)}
+            sizes = {"count": data.shape[-2] * width, "depth": depth}
             return {"data": self.library.pointer(data), "type": self.enum("packed"), "inputs": weight.shape[-1]} | sizes
         data = pack(self.weights, matrix, width, gated)
         return self.matrix(data, data.shape[-4] * width, weight.shape[-1])

@@ -63,8 +63,8 @@ def _run_layer(library: Library, cache_dtype: torch.dtype) -> Tensor:
     key = rows("linear", 20, x=x, weight=constant(20, 40, dtype=torch.float16), activation="gelu")
     query = rows("write_cache", 40, query=x, key=key, value=key, cos=key, sin=key, interleaved=False, **state)
     x = rows("paged_attention", 40, query=query, scale=0.2, softcap=5.0, **state)
-    x = rows("gated_linear", 70, x=x, weight=constant(140, 40), bias=constant(140), activation="silu")
-    x = rows("linear", 40, x=x, weight=constant(40, 70, dtype=torch.bfloat16))  # It is deep enough to be packed.
+    x = rows("gated_linear", 60, x=x, weight=constant(120, 40), bias=constant(120), activation="silu")
+    x = rows("linear", 40, x=x, weight=constant(40, 60, dtype=torch.bfloat16))  # It is deep enough to be packed.
     choice = rows(
         "route",
         4,
