@@ -34,9 +34,25 @@ def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
     inputs = run(case.program(PyTorchProgram, x), [40])
     for group in inputs.split(case.layout["group"], dim=1):
         for block in group.split(32, dim=1):
-            step = block.abs().amax(1, keepdim=True) / 127
+            bounded = torch.cat([block, block[:, ::2] + block[:, 1::2]], 1) if layout == "int8" else block
+            step = bounded.abs().amax(1, keepdim=True) / 127
             block.copy_((block / step).round() * step)
     torch.testing.assert_close(whole, inputs @ case.weights["w0"].floats().T, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_the_largest_codes_do_not_overflow(native, kind):
+    case, bound = Named(kind=kind, group=32), 8 if kind == "int4" else 128
+    signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [1, 0]]).repeat(1, 32)
+    inputs = torch.cat([signs.float(), torch.zeros(NUM_IDS - 4, 64)])
+    x = rows("embedding", 64, table=case.given(inputs), ids=case.ids)
+    output, step = rows("linear", 4, x=x, weight=case.weight(4, 64)), StepInput(32)
+    case.weights["w0"].codes.copy_((signs * bound).clamp(max=bound - 1))
+    program = case.program(native, output)
+    program.may_round_inputs = True
+    step.add(range(4), 0, [0], 4)
+    expected = inputs[:4] @ case.weights["w0"].floats().T
+    torch.testing.assert_close(program.forward(step), expected, atol=1e-6, rtol=1 / 126)
 
 
 PACKED = {

@@ -35,9 +35,11 @@ static void take_block(const Panels *weight, const float *x, int k, float *block
 }
 
 // Leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
-INLINE void round_block(float *x, Rounded *rounded, int offset) {
+// For int8 weights, the sum of each pair of codes is in range too. So its products with two bytes fit 16 bits.
+INLINE void round_block(float *x, Rounded *rounded, int type) {
   vec peaks = splat(0), sums = splat(0);
   UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_size(peaks, load(x + i));
+  if (type == INT8) UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_size(peaks, load(x + i) + swapped(load(x + i), 1));
   const float peak = max_size(peaks), factor = 127 / (peak > 1e-30f ? peak : 1e-30f), scale = peak * (1.0f / 127);
   UNROLLED(int i = 0; i < BLOCK; i += LANES) {
     const vec codes = nearest(load(x + i) * factor);
@@ -45,62 +47,54 @@ INLINE void round_block(float *x, Rounded *rounded, int offset) {
     store(x + i, mul_add(codes, splat(-scale), load(x + i)));
     sums += codes;
   }
-  rounded->scale = scale, rounded->start = isfinite(peak) ? -offset * (int)sum_lanes(sums) : 0;
+  rounded->scale = scale, rounded->start = isfinite(peak) ? -offset_of(type) * (int)sum_lanes(sums) : 0;
 }
 
 void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const float *x) {
-  const int offset = offset_of(weight->type), depth = weight->depth;
+  const int type = weight->type, depth = weight->depth;
   int k = 0;
   if (weight->terms == 1 && !weight->order) { // The usual case, in which a block stays in registers.
     for (Rounded *rounded = (Rounded *)tiled + row; k + BLOCK <= weight->inputs; k += BLOCK, rounded += rows) {
       float block[BLOCK];
       UNROLLED(int i = 0; i < BLOCK; i += LANES) store(block + i, load(x + k + i));
-      round_block(block, rounded, offset);
+      round_block(block, rounded, type);
     }
   }
   for (; k < depth; k += BLOCK) {
     float block[BLOCK];
     take_block(weight, x, k, block);
-    if (weight->type == FLOAT8) tile_row(tiled + k * rows, rows, row, block, BLOCK, 1);
+    if (type == FLOAT8) tile_row(tiled + k * rows, rows, row, block, BLOCK, 1);
     for (int term = 0; term < weight->terms; term++)
-      round_block(block, (Rounded *)tiled + (term * depth + k) / BLOCK * rows + row, offset);
+      round_block(block, (Rounded *)tiled + (term * depth + k) / BLOCK * rows + row, type);
   }
 }
 
-// A lane holds four inputs of one column, and for int4 four more above them.
+// A lane holds four inputs of one column, and for int4 four more above them. They come back unsigned.
 INLINE ivec load_quad(const char *b, int quad, int half, const int type) {
   const ivec codes = (ivec)load(b + (2 * (type == INT4 ? quad / 2 : quad) + half) * 4 * LANES);
-  return type == INT4 ? codes >> quad % 2 * 4 & 0x0f0f0f0f : codes;
+  return type == INT4 ? codes >> quad % 2 * 4 & 0x0f0f0f0f : codes ^ (int)0x80808080;
 }
 
 // dots[row][half] = the sums of one block.
 INLINE void multiply_block(ivec dots[][2], const Rounded *a, const char *b, const int type, const int rows) {
 #ifdef AD_VNNI
-  UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = splat_bits(&a[r].start);
-  UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
-    ivec codes[2];
-    UNROLLED(int half = 0; half < 2; half++) codes[half] = load_quad(b, quad, half, type) ^ (type == INT8 ? (int)0x80808080 : 0);
-    UNROLLED(int r = 0; r < rows; r++) {
-      const ivec x = splat_bits(a[r].codes + 4 * quad);
-      UNROLLED(int half = 0; half < 2; half++) dots[r][half] = add_quad_products(dots[r][half], codes[half], x), SETTLE(dots[r][half]);
-    }
-  }
+  const bool is_narrow = false;
 #else
-  svec pairs[CODED_ROWS][2]; // Eight pairs of products of 4 by 8 bits fit 16 bits.
-  UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = (ivec){0}, pairs[r][0] = pairs[r][1] = (svec){0};
+  const bool is_narrow = type == INT4; // Eight pairs of products of 4 by 8 bits fit 16 bits.
+#endif
+  svec pairs[CODED_ROWS][2];
+  UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = splat_bits(&a[r].start), pairs[r][0] = pairs[r][1] = (svec){0};
   UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
-    ivec codes[2];
-    UNROLLED(int half = 0; half < 2; half++) codes[half] = load_quad(b, quad, half, type);
+    const ivec codes[2] = {load_quad(b, quad, 0, type), load_quad(b, quad, 1, type)};
     UNROLLED(int r = 0; r < rows; r++) {
       const ivec x = splat_bits(a[r].codes + 4 * quad);
       UNROLLED(int half = 0; half < 2; half++) {
-        if (type == INT4) pairs[r][half] += small_pair_products(codes[half], x), SETTLE(pairs[r][half]);
-        else dots[r][half] += sum_pairs(pair_products(codes[half], x)), SETTLE(dots[r][half]);
+        if (is_narrow) pairs[r][half] += pair_products(codes[half], x), SETTLE(pairs[r][half]);
+        else dots[r][half] = add_quad_products(dots[r][half], codes[half], x), SETTLE(dots[r][half]);
       }
     }
   }
-  if (type == INT4) UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = sum_pairs(pairs[i / 2][i % 2]) + a[i / 2].start;
-#endif
+  if (is_narrow) UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = sum_pairs(pairs[i / 2][i % 2]) + a[i / 2].start;
 }
 
 INLINE void multiply_integers(const Panels *weight, const Rounded *a, const char *b, float *out, Ahead ahead,

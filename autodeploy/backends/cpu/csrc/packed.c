@@ -1,4 +1,4 @@
-// Products against bfloat16 weights as 16-bit integers, which multiply twice as fast as floats.
+// Products against bfloat16 weights as 16-bit integers, which multiply up to twice as fast as floats.
 // A bfloat16 has 8 significant bits, so its integer is held in 12: a signed 9-bit head, and a shift of 0 to 7.
 // In a block the weights of a column have a norm below 2^16, and the inputs one below 2^15. So their sum is exact, and
 // blocks are added in order, whatever the shape of the tile.

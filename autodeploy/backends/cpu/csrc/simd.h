@@ -82,37 +82,32 @@ INLINE hvec to_half(vec v) {
 }
 #endif
 
-// The products of signed bytes, with neighbours added into 16 bits. No byte of `x` is -128, and for the "small" form
-// none of `w` is negative. `sum_pairs` adds neighbours again, into 32 bits.
+// The products of unsigned bytes of `w` and signed bytes of `x`, with neighbours added into 16 bits, which they must fit.
+// `sum_pairs` adds neighbours again, into 32 bits.
 #if defined(AD_AVX512)
-INLINE svec small_pair_products(ivec w, ivec x) { return (svec)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
-INLINE svec pair_products(ivec w, ivec x) {
-  const __m512i flipped = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
-  return small_pair_products((ivec)_mm512_abs_epi8((__m512i)w), (ivec)flipped);
-}
+INLINE svec pair_products(ivec w, ivec x) { return (svec)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 INLINE ivec sum_pairs(svec v) { return (ivec)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
 INLINE ivec widen_bytes(bvec b) { return (ivec)_mm512_cvtepi8_epi32((__m128i)b); }
 #elif defined(AD_AVX2)
-INLINE svec small_pair_products(ivec w, ivec x) { return (svec)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
-INLINE svec pair_products(ivec w, ivec x) {
-  return small_pair_products((ivec)_mm256_abs_epi8((__m256i)w), (ivec)_mm256_sign_epi8((__m256i)x, (__m256i)w));
-}
+INLINE svec pair_products(ivec w, ivec x) { return (svec)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 INLINE ivec sum_pairs(svec v) { return (ivec)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
 INLINE ivec widen_bytes(bvec b) { return (ivec)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)b)); }
 #else
-INLINE svec even_bytes(ivec v) { return (svec)((uvec)v << 8) >> 8; }
-INLINE svec pair_products(ivec w, ivec x) { return even_bytes(w) * even_bytes(x) + ((svec)w >> 8) * ((svec)x >> 8); }
-INLINE svec small_pair_products(ivec w, ivec x) { return pair_products(w, x); }
+INLINE svec pair_products(ivec w, ivec x) {
+  return ((svec)w & 255) * ((svec)((uvec)x << 8) >> 8) + ((svec)w >> 8 & 255) * ((svec)x >> 8);
+}
 INLINE ivec sum_pairs(svec v) { return ((ivec)((uvec)v << 16) >> 16) + ((ivec)v >> 16); }
 INLINE ivec widen_bytes(bvec b) { return __builtin_convertvector(b, ivec); }
 #endif
 
-// Adds to each lane the products of its four unsigned bytes of `w` and its four signed bytes of `x`.
-#ifdef AD_VNNI
+// Adds to each lane the products of its four bytes of `w` and of `x`.
 INLINE ivec add_quad_products(ivec sums, ivec w, ivec x) {
+#ifdef AD_VNNI
   return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
-}
+#else
+  return sums + sum_pairs(pair_products(w, x));
 #endif
+}
 
 // Adds to each lane the products of its two words of `w` and of `x`.
 INLINE ivec add_word_products(ivec sums, svec w, svec x) {
