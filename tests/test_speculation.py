@@ -381,8 +381,8 @@ def test_a_model_does_not_fall_back_to_its_own_code(tmp_path):
 @pytest.mark.parametrize("ranks", [{"world_size": 2}, {"data_parallel_size": 2}], ids=str)
 def test_ranks_and_replicas(checkpoint, sibling, reference, ranks):
     with speculating(checkpoint, drafted_by(sibling), **ranks) as llm:
-        for result in tiny.generate(llm, PROMPTS, max_tokens=40, logprobs=2):
-            tiny.assert_follows(reference, result, 1e-3)
+        for prompt in PROMPTS:  # The other replica measures its costs, and drafts at any cost only for a lone request.
+            tiny.assert_follows(reference, tiny.generate(llm, [prompt], max_tokens=40, logprobs=2)[0], 1e-3)
         steps = [step for step in llm.get_stats() if step["specDecodingStats"]["numDraftTokens"]]
     assert len({step.get("replica") for step in steps}) == ranks.get("data_parallel_size", 1)
 
