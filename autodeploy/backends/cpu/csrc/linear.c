@@ -76,7 +76,7 @@ static void multiply_coded_panels(const Product *product, int first_tile, int ti
     const char *b = product->weight + panel * product->panel_bytes;
     for (int t = 0, row = first_row_of(product, first_tile), rows; t < tiles; t++, row += rows) {
       rows = first_row_of(product, first_tile + t + 1) - row;
-      const Ahead ahead = ahead_from(b + (tiles == 1 ? STREAM_AHEAD : product->panel_bytes + t * share), tiles);
+      const Ahead ahead = ahead_from(b + (tiles == 1 ? LONE_AHEAD : product->panel_bytes + t * share), tiles);
       const float *a = product->tiled + (ptrdiff_t)row * product->padded_depth;
       multiply_coded(&product->instruction->linear.weight, a, b, sums, rows, ahead);
       finish(product, sums, row, rows, panel);

@@ -126,7 +126,7 @@ INLINE void multiply_rows(const Rounded16 *a, const char *b, int blocks, float *
 // Few rows: each tile unpacks the panel in its registers.
 static void multiply_few(const Product *product, int first_tile, int tiles, const char *b, float *sums) {
   const int blocks = product->instruction->linear.weight.depth / PACKED_BLOCK;
-  Ahead ahead = ahead_from(b + (tiles == 1 ? STREAM_AHEAD : product->panel_bytes), tiles);
+  Ahead ahead = ahead_from(b + (tiles == 1 ? LONE_AHEAD : product->panel_bytes), tiles);
   for (int t = first_tile, row = first_row_of(product, t), rows; t < first_tile + tiles; t++, row += rows, sums += rows * PANEL) {
     rows = first_row_of(product, t + 1) - row;
     const Rounded16 *a = (const Rounded16 *)product->tiled + (ptrdiff_t)row * blocks;

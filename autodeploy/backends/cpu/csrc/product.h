@@ -32,10 +32,20 @@ typedef struct {
 
 INLINE Ahead ahead_from(const char *start, int sharers) { return (Ahead){start, start, ceil_div(64, sharers)}; }
 
+// A core may read two streams faster than one. So a lone tile fetches from both halves of each WINDOW in turn.
+enum { LONE_AHEAD = WINDOW ? WINDOW / 2 + 1024 : STREAM_AHEAD };
+INLINE const char *in_two_streams(const char *at) {
+  const uintptr_t offset = (uintptr_t)at & (WINDOW - 1);
+  return at - offset + offset / 256 * 128 + offset / 128 % 2 * (WINDOW / 2);
+}
+
 INLINE void fetch(Ahead *ahead, int bytes_read) {
   ahead->due += ahead->step * bytes_read >> 6;
 #pragma GCC unroll 1
-  for (; ahead->next < ahead->due; ahead->next += 128) prefetch(ahead->next), prefetch(ahead->next + 64);
+  for (; ahead->next < ahead->due; ahead->next += 128) {
+    const char *at = WINDOW && ahead->step == 64 ? in_two_streams(ahead->next) : ahead->next;
+    prefetch(at), prefetch(at + 64);
+  }
 }
 
 // packed.c. A tile of input is [block][row]. Tiles of few rows are lower, which leaves registers to unpack in.

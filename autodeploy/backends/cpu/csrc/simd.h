@@ -31,6 +31,13 @@
 #endif
 #define PANEL (2 * LANES)
 
+// Bytes of weights that are fetched as two streams, or 0 for one stream. The gain is measured only for AVX2.
+#ifdef AD_AVX2
+#define WINDOW 32768
+#else
+#define WINDOW 0
+#endif
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
