@@ -2,9 +2,11 @@
 
 usage: host.py [QUANTIZE]
 
-Host time is a run's whole time, less that inside the native calls.
+Host time is a run's whole time, less that inside the native calls. Python's full garbage collections walk all that
+PyTorch has imported, and only a long run meets one, so their part is also given apart.
 """
 
+import gc
 import random
 import statistics
 import sys
@@ -28,22 +30,30 @@ class Meter:
             self.native += time.perf_counter() - start
 
         setattr(Library, "replay", timed)  # noqa: B010
+        self.collecting = 0.0
+        gc.callbacks.append(self._on_collection)
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        if info["generation"] == 2:
+            self.collecting += time.perf_counter() * (1 if phase == "stop" else -1)
 
     def run(self, requests: int, tokens_in: int, tokens_out: int, **sampling: Any) -> tuple[float, float]:
         """The whole time and the host's."""
         prompts = [[random.randrange(100, 40000) for _ in range(tokens_in)] for _ in range(requests)]
-        self.native, start = 0.0, time.perf_counter()
+        self.native, self.collecting, start = 0.0, 0.0, time.perf_counter()
         self.llm.generate(prompts, SamplingParams(max_tokens=tokens_out, ignore_eos=True, **sampling), use_tqdm=False)
         whole = time.perf_counter() - start
         return whole, whole - self.native
 
     def per_token(self, requests: int, tokens_out: int) -> str:
-        host = self.run(requests, 4, tokens_out)[1]
+        host, collecting, tokens = self.run(requests, 4, tokens_out)[1], self.collecting, requests * tokens_out
         tracemalloc.start()
         self.run(requests, 4, tokens_out)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return f"{1e6 * host / requests / tokens_out:.0f} us and {peak / requests / tokens_out:.0f} bytes"
+        return (
+            f"{1e6 * host / tokens:.0f} us ({1e6 * collecting / tokens:.0f} collecting) and {peak / tokens:.0f} bytes"
+        )
 
 
 def main(quantize: Any = None) -> None:
