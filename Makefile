@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The release of PyTorch that the checks run on. Any from 2.10 works: make test TORCH=torch==2.10.0
+# The release of PyTorch that the checks run on.
 TORCH ?= torch==2.13.0
 # Most tests keep one core busy, so two run at once. To run them in one process: make test WORKERS=0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-triton soak sanitize zoo gpu-check lint clean
+.PHONY: demo test test-all test-oldest test-triton soak sanitize zoo gpu-check lint clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -20,6 +20,11 @@ test-all: .venv/.bentoml
 	$(MAKE) sanitize
 	$(MAKE) test-triton
 	$(MAKE) zoo
+
+# The oldest releases that pyproject.toml allows. The interpreter of Triton 3.6 fails under NumPy 2.4.
+OLDEST := torch==2.10.0 transformers==5.5.3 triton==3.6.0 "numpy<2.4"
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest -n $(WORKERS) --dist worksteal
 
 # A real server under a mixed load. On a real model: make soak SOAK_FLAGS="--model NAME"
 SOAK_FLAGS ?=
@@ -70,6 +75,11 @@ INSTALL_INPUTS := pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wil
 # Only heavy tests need BentoML.
 .venv/.bentoml: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[dev,bentoml]"
+	touch $@
+
+.venv-oldest/.installed: $(INSTALL_INPUTS)
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(OLDEST) --editable ".[dev,vision]"
 	touch $@
 
 .venv-pytriton/.installed: $(INSTALL_INPUTS)

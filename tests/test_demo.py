@@ -76,7 +76,12 @@ def test_batches_fit_the_budget_and_the_pages_and_match_transformers(demo, refer
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [("mistral", "graph"), ("llama", "transformers"), ("bamba", "graph"), pytest.param("mamba", "graph", marks=heavy)],
+    [
+        ("mistral", "graph"),
+        ("llama", "transformers"),
+        pytest.param("bamba", "graph", marks=zoo_models.needs_state_functions),
+        pytest.param("mamba", "graph", marks=[heavy, zoo_models.needs_state_functions]),
+    ],
 )
 def test_windows_recurrent_states_and_transformers_mode(tmp_path, family, mode):
     tiny.save(tmp_path, family) if family in tiny.FAMILIES else zoo_models.build(family, tmp_path)

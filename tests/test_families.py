@@ -79,6 +79,7 @@ def test_sequences_share_a_small_cache_once_their_pages_leave_the_window(tmp_pat
         tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
 
 
+@zoo_models.needs_state_functions
 def test_a_hybrid_model_survives_preemption_and_reused_slots(tmp_path, caplog):
     zoo_models.build("bamba", tmp_path)
     options = {"max_batch_size": 3, "max_num_tokens": 16, "max_seq_len": 128, "disable_overlap_scheduler": False}
@@ -140,6 +141,7 @@ def test_an_attention_function_that_does_more_on_long_sequences_is_refused(check
         plan_of(checkpoint)
 
 
+@zoo_models.needs_state_functions
 def test_a_router_keeps_its_epsilon(tmp_path):
     zoo_models.build("lfm2_moe", tmp_path)
     assert {node["eps"] for node in nodes_of(plan_of(tmp_path), "route")} == {1e-6}

@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
+from transformers.models.bamba import modeling_bamba
 
 Config = dict[str, Any]
 VOCAB, MAX_PARAMETERS, NEW_TOKENS = 256, 20_000_000, 8
@@ -61,6 +63,9 @@ OVERRIDES: dict[str, Config] = {  # `...` drops the field, so that the config cl
     "zamba2?": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2, "mamba_headdim": ...}
     | {"attention_hidden_size": 128, "attention_head_dim": 32, "hybrid_layer_ids": ...},
 }
+needs_state_functions = pytest.mark.skipif(
+    not hasattr(modeling_bamba, "mamba2_chunk_scan"), reason="recurrent layers have no graph in this transformers"
+)
 
 
 def exclusion(model_type: str) -> str | None:
