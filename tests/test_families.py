@@ -60,6 +60,9 @@ def test_llama_4_gets_chunks_longer_than_any_probe_and_only_its_routed_experts(t
             tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
 
 
+@pytest.mark.skipif(
+    not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"), reason="Falcon has no graph in this transformers"
+)
 def test_alibi_that_a_model_writes_into_its_mask_unless_it_is_rounded(tmp_path, monkeypatch):
     tiny.model("falcon", **tiny.SIZES, alibi=True).save_pretrained(tmp_path)
     with pytest.raises(DeploymentError, match="mask is not"):  # Its bias is in bfloat16, which shows past 256 tokens.
