@@ -113,7 +113,7 @@ def test_16_bits_stay_near_the_reference(gpu, dtype, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "dtype", "backend"),
     [
-        ("least mamba", "float32", "torch-cudagraph"),
+        pytest.param("least mamba", "float32", "torch-cudagraph", marks=zoo_models.needs_state_functions),
         *(slow(name, dtype, "torch-cudagraph") for name in MECHANISMS for dtype in ("float32", "float16")),
         *(slow(name, "float32", "torch-opt") for name in SMALLEST),
     ],
@@ -210,7 +210,13 @@ COMPACT = {"quantize": "int4", "enable_lora": True, "kv_cache_config": {"dtype":
 
 @pytest.mark.parametrize(
     ("model_type", "options"),
-    [*((x, {}) for x in ("llama", *SMALLEST)), *(slow(x, {}) for x in MECHANISMS), ("mixtral", COMPACT)],
+    [
+        ("llama", {}),
+        pytest.param("least mamba", {}, marks=zoo_models.needs_state_functions),
+        ("least mixtral", {}),
+        *(slow(x, {}) for x in MECHANISMS),
+        ("mixtral", COMPACT),
+    ],
 )
 def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     stand_in, saved, monkeypatch, model_type, options

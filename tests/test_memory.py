@@ -3,6 +3,7 @@ import os
 import psutil
 import pytest
 import tiny
+import zoo_models
 
 from autodeploy import LLM, DeploymentError
 from autodeploy.engine import machine
@@ -87,6 +88,7 @@ def test_step_buffers_that_cannot_fit_name_the_setting(checkpoint):
         LLM(checkpoint, max_num_tokens=10**15)
 
 
+@zoo_models.needs_state_functions
 def test_recurrent_states_count_and_lower_the_default_batch_size(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 4 * MIB)
     tiny.save(tmp_path, "mamba", num_hidden_layers=1, state_size=125)

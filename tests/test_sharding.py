@@ -153,7 +153,7 @@ RECURRENT = {"embedding": 1, "convolution": 2, "recurrent": 2, "head": 1}
         ("gpt2", DENSE, {"wpe"}, 6),  # Transposed weights.
         ("gpt_oss", MOE, {"router"}, 6),  # Sinks, and experts with biases.
         ("deepseek_v3", DENSE | {"experts": 1}, {"q_a_proj", "kv_a_proj_with_mqa", "gate"}, 6),
-        ("mamba", RECURRENT, set(), 6),
+        pytest.param("mamba", RECURRENT, set(), 6, marks=zoo_models.needs_state_functions),
         heavy(
             "qwen3_next",  # The delta rule, and a shared expert with a gate.
             RECURRENT | {"attention": 1, "experts": 3, "mlp": 3},

@@ -12,6 +12,7 @@ import pytest
 import server
 import tiny
 import tiny_vision
+import zoo_models
 import torch
 import yaml
 from pydantic import BaseModel
@@ -348,6 +349,7 @@ def test_another_vocabulary_is_refused(checkpoint, tmp_path):
         LLM(checkpoint, speculative_config=drafted_by(other), skip_tokenizer_init=True)
 
 
+@zoo_models.needs_state_functions
 def test_a_recurrent_state_is_refused(tmp_path):
     checkpoint = tiny.save(tmp_path, "mamba", hidden_size=16, num_hidden_layers=1, state_size=4)
     with pytest.raises(OptionError, match=r"speculative_config does not work with .* recurrent state"):

@@ -3,6 +3,7 @@
 import pytest
 import zoo
 import zoo_models
+from transformers import CONFIG_MAPPING
 
 EXPECTED = {
     "mixtral": "graph",  # Experts.
@@ -23,17 +24,20 @@ OWN_CODE = {
     "recurrent_gemma": "transformers",  # State on the module, and a cache that it does not return.
     "hy_v4": "transformers, no cache",  # Sparse attention whose top-k meets ties.
 }
+MARKS = {(name, "auto"): zoo_models.needs_state_functions for name in ("mamba2", "mamba", "qwen3_next", "lfm2")}
 
 
 @pytest.mark.parametrize(
     ("model_type", "mode", "how"),
     [
-        (name, mode, how)
+        pytest.param(name, mode, how, marks=MARKS.get((name, mode), ()))
         for mode, table in (("auto", EXPECTED), ("transformers", OWN_CODE))
         for name, how in table.items()
     ],
 )
 def test_a_type_matches_the_reference(model_type, mode, how, tmp_path):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the type")
     result = zoo.check(model_type, tmp_path, zoo_models.build(model_type, tmp_path), mode=mode)
     assert (result.fault, result.how) == (None, how), result
 

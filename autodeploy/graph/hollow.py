@@ -75,8 +75,11 @@ def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> It
 
     @lru_cache(maxsize=2)
     def read_experts(name: str) -> Tensor:
-        """A layer's experts are two tensors, which a loop may index once for each expert."""
-        return read(name).float()
+        """A layer's experts are two tensors, which a loop may index once for each expert.
+
+        They are copied, because a file aligns them to 8 bytes and the grouped product of torch 2.10 needs 16.
+        """
+        return read(name).to(torch.float32, copy=True)
 
     def streamed(name: str, tensor: Tensor) -> Tensor:
         weight = Tensor._make_wrapper_subclass(
