@@ -12,9 +12,9 @@ import pytest
 import server
 import tiny
 import tiny_vision
-import zoo_models
 import torch
 import yaml
+import zoo_models
 from pydantic import BaseModel
 from stand_in import slow, some_gpu
 from tokenizers import Tokenizer, models
