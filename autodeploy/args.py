@@ -1,14 +1,8 @@
 """The options of a deployment. docs/options.md explains each."""
 
-import io
-import json
-import logging
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -20,21 +14,19 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, SettingsConfigDict, SettingsError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from autodeploy import foreign_options
 from autodeploy.errors import OptionError, suggestion
+from autodeploy.option_sources import YamlFiles, as_list, dtype_name, path_text, respelt
 from autodeploy.speculative import SpeculativeConfig
 
 if TYPE_CHECKING:
     from autodeploy.factories import ModelFactory
 
-logger = logging.getLogger(__name__)
-
 MAX_RANKS = 1024
 DEFAULT_RANK_TIMEOUT = 300
 
-_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 # Options whose feature does not exist here, with the values that ask for nothing.
 _ONLY: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
@@ -42,15 +34,6 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "moe_tensor_parallel_size": (None, -1, 1),
     "max_beam_width": (1,),
 }
-
-
-def _dtype_name(value: Any) -> str:
-    name = str(value).removeprefix("torch.")
-    return _DTYPE_ALIASES.get(name, name)
-
-
-def _path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _gpu_numbers(value: Any) -> Any:
@@ -61,7 +44,7 @@ def _gpu_numbers(value: Any) -> Any:
     return [str(item).strip("\"' ").removeprefix("cuda:") for item in items]
 
 
-Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype_name)]
+Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(dtype_name)]
 Share = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda share: share or None)]  # AutoDeploy's 0 sets none.
 AttentionBackend = Annotated[
     Literal["auto", "triton", "torch", "flashinfer", "trtllm"],
@@ -77,7 +60,7 @@ class KvCacheConfig(BaseModel):
     tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True  # A hint. Whole pages are reused.
-    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(_dtype_name)] = (
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(dtype_name)] = (
         "auto"
     )
 
@@ -96,7 +79,7 @@ class LoraConfig(BaseModel):
     max_loras: Annotated[int, Field(gt=0, le=1024)] = 8  # In the program, and so in one step.
     max_cpu_loras: PositiveInt = 32  # As read from their files.
     max_lora_rank: PositiveInt | None = None
-    lora_dir: list[Annotated[str, BeforeValidator(_path_text)]] = []  # These are read and checked at the start.
+    lora_dir: list[Annotated[str, BeforeValidator(path_text)]] = []  # These are read and checked at the start.
     lora_ckpt_source: Literal["hf"] = "hf"
     # Hints. Every product takes adapters.
     lora_target_modules: list[str] = []
@@ -111,78 +94,6 @@ _NESTED: dict[str, type[BaseModel]] = {
 }
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
-    try:
-        data = Path(path).read_bytes()
-        # PyYAML refuses a NUL and gives its place, so that stands for what does not decode.
-        file = io.StringIO(data.decode(json.detect_encoding(data), "replace").replace("\ufffd", "\0"), newline=None)
-        file.name = str(path)  # For its other messages.
-        options = yaml.safe_load(file) or {}
-    except yaml.reader.ReaderError as error:
-        line = file.getvalue().count("\n", 0, error.position) + 1
-        fix = "Save the file as UTF-8, without control characters"
-        raise OptionError(f"{str(path)!r}, line {line}: this is not plain text. {fix}.") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise OptionError(f"Cannot read the options in {str(path)!r}: {' '.join(str(error).split())}") from None
-    if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
-        raise OptionError(f"{str(path)!r} must hold 'option: value' lines.")
-    return options
-
-
-def merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
-    """`update` over `base`, with nested mappings merged by key."""
-    result = dict(base)
-    for key, value in update.items():
-        nested = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if nested else value
-    return result
-
-
-def respelt(source: Mapping[str, Any]) -> dict[str, Any]:
-    """One source of options, ready to be merged with others."""
-    options = foreign_options.respelt(source)
-    if isinstance(options.get("model_kwargs"), Mapping):
-        options["model_kwargs"] = model_kwargs = dict(options["model_kwargs"])
-        for key in model_kwargs.keys() & {"dtype", "torch_dtype"}:
-            name, stated = _dtype_name(model_kwargs.pop(key)), _dtype_name(options.get("dtype", "auto"))
-            if name not in ("auto", *_DTYPE_ALIASES.values()) or stated not in ("auto", name):
-                raise OptionError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype.")
-            options["dtype"] = name
-    return options
-
-
-class _YamlFiles(InitSettingsSource):
-    """The files that keywords or the environment name."""
-
-    def __call__(self) -> dict[str, Any]:
-        options: dict[str, Any] = {}
-        for path in _as_list(self.current_state.get("yaml_default")) + _as_list(self.current_state.get("yaml_extra")):
-            options = merged(options, respelt(read_yaml(path)))
-            if named := options.keys() & {"yaml_default", "yaml_extra"}:
-                raise OptionError(f"{str(path)!r} sets {named.pop()}, but one file cannot include another. List both.")
-        for name in _overridden(options, self.current_state):
-            logger.info("The file's %s is overridden by a flag, keyword or variable.", name)
-        return options
-
-
-def _overridden(base: Mapping[str, Any], update: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in update.items():
-        if isinstance(value, Mapping) and isinstance(base.get(key), Mapping):
-            yield from (f"{key}.{name}" for name in _overridden(base[key], value))
-        elif key in base and str(base[key]) != str(value):  # A variable's value is still text.
-            yield key
-
-
-def _as_list(paths: Any) -> list[Any]:
-    return (
-        [_path_text(path) for path in paths]
-        if isinstance(paths, list | tuple)
-        else [_path_text(paths)]
-        if paths
-        else []
-    )
-
-
 class LlmArgs(BaseSettings):
     """Keywords beat `AD_*` variables, which beat YAML files. None means that the size is chosen to fit."""
 
@@ -190,13 +101,13 @@ class LlmArgs(BaseSettings):
         extra="forbid", env_prefix="AD_", env_nested_delimiter="__", protected_namespaces=()
     )
 
-    model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
+    model: Annotated[str, BeforeValidator(path_text), Field(min_length=1)]
     revision: str | None = None
     model_factory: str = "auto"
     model_kwargs: dict[str, Any] = {}
     skip_loading_weights: bool = False
     trust_remote_code: bool = False
-    tokenizer: Annotated[Any, BeforeValidator(_path_text)] = None  # A name, a folder or a transformers tokenizer.
+    tokenizer: Annotated[Any, BeforeValidator(path_text)] = None  # A name, a folder or a transformers tokenizer.
     tokenizer_revision: str | None = None
     tokenizer_mode: Literal["auto", "slow"] = "auto"
     tokenizer_kwargs: dict[str, Any] = {}
@@ -218,7 +129,7 @@ class LlmArgs(BaseSettings):
     lora_config: LoraConfig | None = None  # It implies enable_lora.
     speculative_config: SpeculativeConfig | None = None
 
-    cache_dir: Annotated[str | None, BeforeValidator(_path_text)] = None
+    cache_dir: Annotated[str | None, BeforeValidator(path_text)] = None
     cache_max_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 20  # 0 turns the cache off.
 
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
@@ -235,8 +146,8 @@ class LlmArgs(BaseSettings):
     guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # All three run llguidance.
     reasoning_parser: str | None = None  # For a server.
 
-    yaml_default: Annotated[str | None, BeforeValidator(_path_text)] = None
-    yaml_extra: Annotated[list[str], BeforeValidator(_as_list)] = []
+    yaml_default: Annotated[str | None, BeforeValidator(path_text)] = None
+    yaml_extra: Annotated[list[str], BeforeValidator(as_list)] = []
 
     world_size: Annotated[int, Field(ge=0, le=MAX_RANKS)] = 1  # Under a launcher the default is all of its ranks.
     tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1  # Another name for it.
@@ -263,7 +174,7 @@ class LlmArgs(BaseSettings):
 
     @classmethod
     def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> tuple[Any, ...]:  # type: ignore[override]
-        return sources["init_settings"], lambda: respelt(sources["env_settings"]()), _YamlFiles(settings_cls, {})
+        return sources["init_settings"], lambda: respelt(sources["env_settings"]()), YamlFiles(settings_cls, {})
 
     @model_validator(mode="before")
     @classmethod

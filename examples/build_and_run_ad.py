@@ -16,9 +16,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
 
 from autodeploy import LLM, LlmArgs, SamplingParams
-from autodeploy.args import merged, read_yaml, respelt
 from autodeploy.cli.bench import seconds
 from autodeploy.errors import AutoDeployError, OptionError, suggestion
+from autodeploy.option_sources import merged, read_yaml, respelt
 
 SAMPLING = {"max_tokens": 100, "top_k": 200, "temperature": 1.0}
 QUERIES = ["The tides are caused by", "A good loaf of bread needs", "The longest river in Africa is"]

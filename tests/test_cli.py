@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from autodeploy import OptionError, SamplingParams
-from autodeploy.args import read_yaml
 from autodeploy.cli import terminal
 from autodeploy.cli.main import main
 from autodeploy.cli.prompt_file import read_prompts
+from autodeploy.option_sources import read_yaml
 from autodeploy.outputs import CompletionOutput, Update
 from autodeploy.result import Mailbox, RequestOutput
 
