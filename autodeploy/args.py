@@ -18,7 +18,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 
 from autodeploy import foreign_options
 from autodeploy.errors import OptionError, suggestion
-from autodeploy.option_sources import YamlFiles, as_list, dtype_name, path_text, respelt
+from autodeploy.option_sources import YamlFiles, dtype_name, path_list, path_text, respelt
 from autodeploy.speculative import SpeculativeConfig
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class LlmArgs(BaseSettings):
     reasoning_parser: str | None = None  # For a server.
 
     yaml_default: Annotated[str | None, BeforeValidator(path_text)] = None
-    yaml_extra: Annotated[list[str], BeforeValidator(as_list)] = []
+    yaml_extra: Annotated[list[str], BeforeValidator(path_list)] = []
 
     world_size: Annotated[int, Field(ge=0, le=MAX_RANKS)] = 1  # Under a launcher the default is all of its ranks.
     tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1  # Another name for it.

@@ -73,11 +73,12 @@ class YamlFiles(InitSettingsSource):
 
     def __call__(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        for path in as_list(self.current_state.get("yaml_default")) + as_list(self.current_state.get("yaml_extra")):
+        stated = self.current_state
+        for path in path_list(stated.get("yaml_default")) + path_list(stated.get("yaml_extra")):
             options = merged(options, respelt(read_yaml(path)))
             if named := options.keys() & {"yaml_default", "yaml_extra"}:
                 raise OptionError(f"{str(path)!r} sets {named.pop()}, but one file cannot include another. List both.")
-        for name in _overridden(options, self.current_state):
+        for name in _overridden(options, stated):
             logger.info("The file's %s is overridden by a flag, keyword or variable.", name)
         return options
 
@@ -90,7 +91,7 @@ def _overridden(base: Mapping[str, Any], update: Mapping[str, Any]) -> Iterator[
             yield key
 
 
-def as_list(paths: Any) -> list[Any]:
-    return (
-        [path_text(path) for path in paths] if isinstance(paths, list | tuple) else [path_text(paths)] if paths else []
-    )
+def path_list(paths: Any) -> list[Any]:
+    if isinstance(paths, list | tuple):
+        return [path_text(path) for path in paths]
+    return [path_text(paths)] if paths else []

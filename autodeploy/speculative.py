@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_serializer, model_validator
 
+from autodeploy.option_sources import path_text
+
 logger = logging.getLogger(__name__)
 
 _TYPE_ALIASES = {"AUTO": "NGram", "Draft_Target": "DraftTarget"}
@@ -46,7 +48,7 @@ class SpeculativeConfig(BaseModel):
         options: dict[str, Any] = {}
         for name, value in stated.items():
             if value is not None and name not in _HINTS:
-                value = os.fspath(value) if isinstance(value, os.PathLike) else value
+                value = path_text(value)
                 if options.setdefault(own := _ALIASES.get(name) or name, value) != value:
                     raise ValueError(f"{own} is also set, differently, under its other name")
         if hints := [name for name in _HINTS if stated.get(name) is not None]:
