@@ -20,6 +20,7 @@ class StandInGpu(Gpu):
 
     def __init__(self, device="cpu"):
         self.device, self.multiprocessors, self.has_bfloat16 = torch.device(device), 6, True
+        self.capability, self.shared_memory = (9, 0), 227 * 1024  # Those of an H100.
         self.free, self.peak = 1 << 30, 1 << 20
 
     def active(self):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.ops.low_rank import Adapter
-from autodeploy.plan import CacheSpec, Node
+from autodeploy.plan import Node
 from autodeploy.step import StepInput
 
 ALIGNMENT = 32  # Kernels take pages, and cached values, in multiples of this.
@@ -36,15 +36,6 @@ class Limits:
     @property
     def pages_per_sequence(self) -> int:
         return self.max_seq_len // self.page_size + 2  # Verification gives even the shortest sequence two.
-
-
-def head_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
-    """For one token and one head. As integers, the key and the value each have a float32 scale."""
-    return (spec.key_dim + aligned(spec.value_dim)) * dtype.itemsize + 8 * (not dtype.is_floating_point)
-
-
-def cache_bytes_per_token(caches: list[CacheSpec], dtype: torch.dtype) -> int:
-    return sum(spec.heads * head_bytes(spec, dtype) for spec in caches)
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:

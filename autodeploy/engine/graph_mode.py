@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from autodeploy.args import LlmArgs
-from autodeploy.backends.program import Program, cache_bytes_per_token
+from autodeploy.backends.cache_size import cache_bytes_per_token
+from autodeploy.backends.program import Program
 from autodeploy.coded import BITS, Coded, as_weight
 from autodeploy.engine import graph_sizing, planning, sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled

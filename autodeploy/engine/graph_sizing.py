@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from autodeploy.args import LlmArgs
-from autodeploy.backends.program import Limits, cache_bytes_per_token
+from autodeploy.backends.cache_size import cache_bytes_per_token
+from autodeploy.backends.program import Limits
 from autodeploy.engine import sizing
 from autodeploy.engine.scheduler import Budget
 from autodeploy.engine.targets import Target

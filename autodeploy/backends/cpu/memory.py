@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autodeploy.backends.cache_size import head_bytes
 from autodeploy.backends.cpu.library import Library, ffi
-from autodeploy.backends.program import Limits, aligned, head_bytes
+from autodeploy.backends.program import Limits, aligned
 from autodeploy.coded import Coded
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec

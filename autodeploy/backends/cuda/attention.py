@@ -4,12 +4,17 @@ A tile's rows are the (token, query head) pairs of one sequence that share a KV 
 once. The grid depends on the numbers of tokens and sequences alone, never on their lengths, so it fits a CUDA graph.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.backends.cuda.dense import tanh
+from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.tiles import count_tiles, find_tile
 from autodeploy.ops.state import Batch, PagedCache
 
@@ -201,3 +206,7 @@ def paged_attention(
     if splits > 1:
         _merge_kernel[(tokens * heads,)](out, partials, log_totals, splits, _MAX_SPLITS, value_dim, value_block)
     return out
+
+
+def candidates(gpu: Gpu) -> dict[str, list[Callable[..., Any]]]:
+    return {"paged_attention": [partial(paged_attention, multiprocessors=gpu.multiprocessors)]}

@@ -3,6 +3,9 @@
 A pair is one of a token's ids, numbered token by token. A tile's rows are pairs that have the same expert.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from autodeploy.backends.cuda.coded import Packed, decoded
 from autodeploy.backends.cuda.dense import activate, activated
+from autodeploy.backends.cuda.gpu import Gpu
 
 _FEW_PAIRS = 16  # They fit one tile, so they need no sorting.
 _IN_FLOATS = dict.fromkeys(("scales", "zeros", "KIND", "ROWS", "GROUPS", "GROUP_SIZE"))  # As `Packed.arguments`.
@@ -292,3 +296,7 @@ def mix(x: Tensor, weights: Tensor) -> Tensor:
     out = x.new_empty(len(x), width)
     _mix_kernel[len(x), triton.cdiv(width, 1024)](out, x, x.stride(0), weights, weights.stride(0), count, width, 1024)
     return out
+
+
+def candidates(gpu: Gpu) -> dict[str, list[Callable[..., Any]]]:
+    return {"route": [route], "expert_linear": [expert_linear], "mix": [mix]}

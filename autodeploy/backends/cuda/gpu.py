@@ -24,6 +24,8 @@ class Gpu:
         self.device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         properties = torch.cuda.get_device_properties(self.device)
         self.multiprocessors, self.has_bfloat16 = properties.multi_processor_count, properties.major >= 8
+        self.capability = properties.major, properties.minor
+        self.shared_memory = properties.shared_memory_per_block_optin  # The bytes that one block may ask for.
         self._graph_pool: tuple[int, int] | None = None
 
     def rounds_float32_products(self) -> bool:

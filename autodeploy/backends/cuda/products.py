@@ -1,5 +1,9 @@
 """Chooses the kernels for a product or a lookup: by whether its matrix is quantized, and whether it takes adapters."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +11,7 @@ from autodeploy.backends.cuda import coded
 from autodeploy.backends.cuda.adapters import Table, adapt
 from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.dense import activate
+from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.ops import dense
 from autodeploy.ops.state import Batch
 
@@ -32,3 +37,11 @@ def embedding(table: Tensor | Packed, ids: Tensor, first: int | None = None, *, 
     if isinstance(table, Packed):
         return coded.embedding(table, ids, first, dtype=dtype)
     return dense.embedding(table, ids, first)
+
+
+def candidates(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Callable[..., Any]]]:
+    return {
+        "embedding": [partial(embedding, dtype=dtype)],
+        "linear": [linear],
+        "gated_linear": [partial(linear, gated=True)],
+    }

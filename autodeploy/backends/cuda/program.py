@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cuda import attention, dense, experts, products, recurrent, rope
 from autodeploy.backends.cuda.adapters import AdapterTables
 from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.inductor import PIECE_OPS, with_compiled_pieces
+from autodeploy.backends.cuda.inductor import with_compiled_pieces
+from autodeploy.backends.cuda.kernels import candidates
 from autodeploy.backends.cuda.staging import Staging, padded
 from autodeploy.backends.program import Limits, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
@@ -55,27 +55,8 @@ class CudaProgram(PyTorchProgram):
         self.precision = coarsest(dtype, self.precision, in_products)
         self.adapter_tables = AdapterTables(self.adapted, limits, self.device, dtype)
         self.adapters = self.adapter_tables.tables
-        self.functions: dict[str, Callable[..., Any]] = {
-            "embedding": partial(products.embedding, dtype=dtype),
-            "linear": products.linear,
-            "gated_linear": partial(products.linear, gated=True),
-            "activate": dense.activate,
-            "norm": dense.norm,
-            "add_norm": dense.norm,
-            "add": partial(dense.broadcast, torch.add),
-            "mul": partial(dense.broadcast, torch.mul),
-            "gather": dense.gather,
-            "route": experts.route,
-            "expert_linear": experts.expert_linear,
-            "mix": experts.mix,
-            "causal_conv": recurrent.causal_conv,
-            "scan": recurrent.scan,
-            "rope": rope.rope,
-            "write_cache": rope.write_cache,
-            **PIECE_OPS,
-        }
-        if triton_attention:
-            self.functions["paged_attention"] = partial(attention.paged_attention, multiprocessors=gpu.multiprocessors)
+        self.candidates = candidates(gpu, dtype, triton_attention)
+        self.functions = {op: launchers[0] for op, launchers in self.candidates.items()}
         self.pytorch_ops = Counter(
             {op: n for op, n in self.pytorch_ops.items() if op not in {*self.functions, *_ONE_KERNEL}}
         )

@@ -3,6 +3,9 @@
 Rows that pad a step all name the spare slot. They are at position 0, so they write it but never read it.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -157,3 +160,7 @@ def scan(
         num_warps=max(1, min(16, key_block * value_block // 1024)),
     )
     return out
+
+
+def candidates() -> dict[str, list[Callable[..., Any]]]:
+    return {"causal_conv": [causal_conv], "scan": [scan]}

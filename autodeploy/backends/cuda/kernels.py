@@ -1,0 +1,30 @@
+"""Which kernels can run each op on a GPU."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from autodeploy.backends.cuda import attention, dense, experts, products, recurrent, rope
+from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.cuda.inductor import PIECE_OPS
+
+
+def candidates(gpu: Gpu, dtype: torch.dtype, triton_attention: bool) -> dict[str, list[Callable[..., Any]]]:
+    """For each op, launchers that take its operands. The tuned one comes first, and plainer ones follow."""
+    return {
+        "activate": [dense.activate],
+        "norm": [dense.norm],
+        "add_norm": [dense.norm],
+        "add": [partial(dense.broadcast, torch.add)],
+        "mul": [partial(dense.broadcast, torch.mul)],
+        "gather": [dense.gather],
+        "rope": [rope.rope],
+        "write_cache": [rope.write_cache],
+        **products.candidates(gpu, dtype),
+        **experts.candidates(gpu),
+        **recurrent.candidates(),
+        **(attention.candidates(gpu) if triton_attention else {}),
+        **{op: [function] for op, function in PIECE_OPS.items()},
+    }
