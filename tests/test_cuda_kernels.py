@@ -1,6 +1,7 @@
 """The Triton kernels against the PyTorch functions that define the ops: on a GPU, or else under the interpreter."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,19 @@ def test_attention_both_ways_within_spans(window):
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_recurrences(name, dtype):
     assert_matches(RECURRENCES[name], dtype, [[19 if "convolution" in name else 3, 1], [1, 2], [0, 1]])
+
+
+@pytest.mark.parametrize("name", ["short convolution", "mamba", "delta rule"])
+@pytest.mark.parametrize("make", [on_gpu(torch.float32), PyTorchProgram], ids=["kernel", "definition"])
+def test_empty_sequences_touch_no_state(name, make):
+    case = Case()
+    program, step = case.program(make, RECURRENCES[name](case)), StepInput(32)
+    step.add([1, 2], 0, [0], 2, state_slot=5)
+    expected = program.forward(step).clone()
+    for _ in range(2):
+        step.add([], 0, [1], 0, state_slot=8)
+    torch.testing.assert_close(program.forward(step), expected)
+    assert [slot for slot in range(9) if not program.states[0][slot].isnan().all()] == [5]
 
 
 @pytest.mark.parametrize("name", ["short convolution", "mamba"])
@@ -183,10 +197,13 @@ def test_every_kernel_compiles_for_ampere_and_hopper(extent):
         text=True,
         check=True,
     )
-    names = "activate attention coded conv decode down gather merge mix norm product rope route scan sort up"
-    kernels = [f"_{name}_kernel" for name in names.split()]
-    assert {tuple(line.split()[:2]) for line in done.stdout.splitlines()} == {
-        (k, sm) for k in kernels for sm in ("sm_80", "sm_90")
-    }
-    sources = "".join(path.read_text() for path in (root.parent / "autodeploy/backends/cuda").glob("*.py"))
-    assert sources.count("_kernel(\n") == len(kernels)
+    compiled = {tuple(line.split()[:2]) for line in done.stdout.splitlines()}
+    here = {name for name, _ in compiled}
+    assert compiled == {(name, sm) for name in here for sm in ("sm_80", "sm_90")}
+    sources = "".join(path.read_text() for path in (root.parent / "autodeploy/backends/cuda").rglob("*.py"))
+    kernels = set(re.findall(r"def (\w+_kernel)\(", sources))
+    assert here <= kernels
+    texts = [path.read_text() for path in root.glob("*.py") if path != Path(__file__)]
+    compiling = "".join(text for text in texts if re.search(r"import machine_code|machine_code import|GPUTarget", text))
+    missing = kernels - here - set(re.findall(r"\w+_kernel\b", compiling))
+    assert not missing, "Reach these in compile_ahead.py, or name them in a test that compiles them."

@@ -1,4 +1,4 @@
-"""Transformers mode: loads the unmodified module, and finds the fastest way to call it that passes verification."""
+"""Transformers mode: loads the unmodified module, and finds a way to call it that passes verification."""
 
 import torch
 from torch import Tensor, nn

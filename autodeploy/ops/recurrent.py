@@ -10,13 +10,13 @@ from autodeploy.ops.state import Batch
 
 
 def _sequences(state: Tensor, batch: Batch) -> Iterator[tuple[range, Tensor]]:
-    """Each sequence's rows and state. At position 0 the slot still holds another's, and is cleared."""
+    """The rows and state of each sequence that has rows. At position 0 the slot holds another's, and is cleared."""
     starts = batch.query_starts.tolist()
     for index, (length, slot) in enumerate(
         zip(batch.context_lengths.tolist(), batch.state_slots.tolist(), strict=True)
     ):
-        tokens = range(starts[index], starts[index + 1])
-        yield tokens, state[slot].zero_() if length == len(tokens) else state[slot]
+        if tokens := range(starts[index], starts[index + 1]):
+            yield tokens, state[slot].zero_() if length == len(tokens) else state[slot]
 
 
 def causal_conv(

@@ -20,7 +20,7 @@ SET_FLAGS = {
 
 
 def kernel_sets() -> list[str]:
-    """The sets that are built for this machine's architecture, fastest first."""
+    """The sets that are built for this machine's architecture, widest first."""
     tuned = {"x86_64": ["avx512vnni", "avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
     return [*tuned.get(platform.machine(), []), "baseline"]
 

@@ -37,7 +37,7 @@ class Library:
 
 @cache
 def usable_libraries() -> dict[str, Library]:
-    """The builds that were installed and that this CPU can run, fastest first."""
+    """The builds that were installed and that this CPU can run, widest instruction set first."""
 
     def load(name: str) -> Library | None:
         try:

@@ -22,7 +22,7 @@ VARIABLE = "AUTODEPLOY_CPU_KERNELS"
 
 
 def select_library() -> Library | None:
-    """The fastest set that works here, or the one that the environment names."""
+    """The widest set that works here, or the one that the environment names."""
     libraries = usable_libraries()
     wanted = os.environ.get(VARIABLE)
     if wanted and wanted not in libraries:

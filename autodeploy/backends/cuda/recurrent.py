@@ -1,6 +1,7 @@
 """Triton kernels for the ops that carry a state. Each entry of a state is read and written by one program alone.
 
 Rows that pad a step all name the spare slot. They are at position 0, so they write it but never read it.
+A sequence with no tokens touches nothing.
 """
 
 from collections.abc import Callable
@@ -89,10 +90,12 @@ def _scan_kernel(
 ) -> None:  # fmt: skip
     """One program for each block of value columns, head and sequence. Its part of the state stays in registers."""
     head, sequence = tl.program_id(1), tl.program_id(2)
+    start, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
+    if start == stop:
+        return
     key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
     value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
     is_key, is_value = key_dims < KEY_DIM, value_dims < VALUE_DIM
-    start, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
     entries = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
     kept = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
     kept_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)

@@ -35,7 +35,7 @@ class CudaTarget(Target):
         if torch.bfloat16 in (self.held_dtype, self.cache_dtype) and not self.gpu.has_bfloat16:
             raise OptionError('This GPU has no bfloat16. Pass dtype="float16", or device="cpu".')
         if args.attn_backend in ("flashinfer", "trtllm"):
-            logger.info("attn_backend=%r selects the Triton kernel, which is the fastest here.", args.attn_backend)
+            logger.info("attn_backend=%r selects the Triton kernel, since that library is not used.", args.attn_backend)
 
     def release(self) -> None:
         super().release()
