@@ -1,18 +1,24 @@
 """Which kernels can run each op on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from autodeploy.backends.cuda import attention, dense, experts, products, recurrent, rope
+from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.inductor import PIECE_OPS
 
 
-def candidates(gpu: Gpu, dtype: torch.dtype, triton_attention: bool) -> dict[str, list[Callable[..., Any]]]:
-    """For each op, launchers that take its operands. The tuned one comes first, and plainer ones follow."""
+def candidates(
+    gpu: Gpu, dtype: torch.dtype, triton_attention: bool, matrices: Sequence[Packed] = ()
+) -> dict[str, list[Callable[..., Any]]]:
+    """For each op, launchers that take its operands. The tuned one comes first, and plainer ones follow.
+
+    `matrices` are the plan's quantized weights. A launcher that rounds its inputs to FP8 has `rounds_inputs` set.
+    """
     return {
         "activate": [dense.activate],
         "norm": [dense.norm],
@@ -22,7 +28,7 @@ def candidates(gpu: Gpu, dtype: torch.dtype, triton_attention: bool) -> dict[str
         "gather": [dense.gather],
         "rope": [rope.rope],
         "write_cache": [rope.write_cache],
-        **products.candidates(gpu, dtype),
+        **products.candidates(gpu, dtype, matrices),
         **experts.candidates(gpu),
         **recurrent.candidates(),
         **(attention.candidates(gpu) if triton_attention else {}),

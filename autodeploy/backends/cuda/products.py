@@ -1,6 +1,6 @@
 """Chooses the kernels for a product or a lookup: by whether its matrix is quantized, and whether it takes adapters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,13 @@ from autodeploy.backends.cuda.dense import activate
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.ops import dense
 from autodeploy.ops.state import Batch
+
+
+class Rounding(partial[Tensor]):
+    """A launcher that rounds its inputs to FP8. That moves its outputs by about 3% of their root mean square."""
+
+    rounds_inputs = True
+    exact: Callable[..., Tensor]  # It takes this one's place while `Program.may_round_inputs` is off.
 
 
 def linear(
@@ -39,7 +46,7 @@ def embedding(table: Tensor | Packed, ids: Tensor, first: int | None = None, *, 
     return dense.embedding(table, ids, first)
 
 
-def candidates(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Callable[..., Any]]]:
+def candidates(gpu: Gpu, dtype: torch.dtype, matrices: Sequence[Packed] = ()) -> dict[str, list[Callable[..., Any]]]:
     return {
         "embedding": [partial(embedding, dtype=dtype)],
         "linear": [linear],

@@ -16,6 +16,7 @@ from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.inductor import with_compiled_pieces
 from autodeploy.backends.cuda.kernels import candidates
+from autodeploy.backends.cuda.products import Rounding
 from autodeploy.backends.cuda.staging import Staging, padded
 from autodeploy.backends.program import Limits, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
@@ -55,7 +56,9 @@ class CudaProgram(PyTorchProgram):
         self.precision = coarsest(dtype, self.precision, in_products)
         self.adapter_tables = AdapterTables(self.adapted, limits, self.device, dtype)
         self.adapters = self.adapter_tables.tables
-        self.candidates = candidates(gpu, dtype, triton_attention)
+        matrices = [x for x in self.constants.values() if isinstance(x, Packed)]
+        self.candidates = candidates(gpu, dtype, triton_attention, matrices)
+        self.may_round_inputs = True  # Until the cache is allocated: what is measured and captured is what will serve.
         self.functions = {op: launchers[0] for op, launchers in self.candidates.items()}
         self.pytorch_ops = Counter(
             {op: n for op, n in self.pytorch_ops.items() if op not in {*self.functions, *_ONE_KERNEL}}
@@ -107,6 +110,7 @@ class CudaProgram(PyTorchProgram):
             for size in reversed(self.graph_sizes):
                 step = self._padded(StepInput(self.limits.page_size), size)
                 self.graphs[size] = self.gpu.capture(partial(self.compute, self.staging.batch(step)))
+        self.may_round_inputs = False  # Verification comes next.
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         with self.gpu.active():
@@ -127,6 +131,8 @@ class CudaProgram(PyTorchProgram):
         return padded(step, size, self.spare_page, self.spare_slot, self.position_axes)
 
     def _graph_size(self, step: StepInput) -> int | None:
+        if not self.may_round_inputs and any(isinstance(x, Rounding) for x in self.functions.values()):
+            return None  # The graphs round.
         count = len(step.token_ids)
         index = bisect_left(self.graph_sizes, count)
         only_decodes = count == len(step.context_lengths) == len(step.logit_rows) and step.embeddings is None
@@ -141,6 +147,8 @@ class CudaProgram(PyTorchProgram):
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
         function = self.functions.get(node.op)
+        if isinstance(function, Rounding) and not self.may_round_inputs:
+            function = function.exact
         # ATen ops compute in float32, as captured.
         result = function(**args) if function else ops.run(node, args, self.peers)
         return result.to(self.row_dtypes[node]).contiguous() if node in self.row_dtypes else result
