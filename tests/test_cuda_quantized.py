@@ -81,6 +81,12 @@ def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
     assert packed.nbytes == (128 if kind == "int4" else 256) + 4
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_packing_loses_nothing(layout):
+    matrix = Named().coded((3, 5, 200), **LAYOUTS[layout])
+    assert coded.Packed.of(matrix, some_gpu().device).unpacked().floats().cpu().equal(matrix.floats())
+
+
 def test_the_8_bit_cache_gets_the_reference_codes():
     """A head of zeros has no scale, and one is made of ties."""
     key, value = (torch.randn(3, 3 * dim, generator=torch.Generator().manual_seed(0)) for dim in (20, 40))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autodeploy.backends.cuda import dense
 from autodeploy.backends.cuda.dense import activated
-from autodeploy.coded import BLOCK, Coded
+from autodeploy.coded import BLOCK, Coded, Kind
 
 _FEW_ROWS = 256  # With more, a product is bound by arithmetic, so the matrix is decoded once and goes to cuBLAS.
 _DECODED_AT_ONCE = 2**25  # Weights. It bounds the temporary memory of that.
@@ -22,9 +22,12 @@ _BLOCK = tl.constexpr(BLOCK)
 
 @dataclass
 class Packed:
-    """`Coded.in_blocks()`, with int4 codes two to a byte. The matrices of experts are the rows of one."""
+    """`Coded.in_blocks()`, with int4 codes two to a byte. The matrices of experts are the rows of one.
 
-    kind: str
+    The order of the bits is the kernels' own affair. Other code reads a matrix through `unpacked`.
+    """
+
+    kind: Kind
     shape: torch.Size
     group_size: int
     codes: Tensor  # [row, byte]
@@ -42,6 +45,19 @@ class Packed:
         order = None if order is None else order.where(order >= 0, matrix.shape[-1]).to(device, torch.int32)
         size = blocks.shape[-1] // blocks.scales.shape[-1]
         return cls(matrix.kind, matrix.shape, size, codes, by_group(blocks.scales), by_group(blocks.zeros), order)
+
+    def unpacked(self) -> Coded:
+        """The matrix as the ops' definitions take it, on the same device. No Triton kernel has a part in this."""
+
+        def by_row(values: Tensor | None) -> Any:
+            return None if values is None else values.T.unflatten(0, self.shape[:-1])
+
+        codes, inputs = self.codes, self.shape[-1]
+        if self.kind == "int4":
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1) - 8
+        columns = torch.arange(inputs, device=codes.device) if self.order is None else self.order.argsort()[:inputs]
+        codes = codes.view(torch.int8).index_select(1, columns).view(self.shape)
+        return Coded(self.kind, codes, by_row(self.scales), columns // self.group_size, by_row(self.zeros))
 
     @property
     def nbytes(self) -> int:
