@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from importlib.util import find_spec
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores. OpenMP reads these when PyTorch is imported.
     os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
@@ -14,6 +15,18 @@ if not torch.cuda.is_available():
 import tiny
 
 from autodeploy import LLM
+
+if not torch.cuda.is_available() and find_spec("triton"):
+    import strict_interpreter
+    from strict_memory import faults
+
+    strict_interpreter.install()
+
+    @pytest.fixture(autouse=True)
+    def _no_kernel_overruns_or_races():
+        yield
+        found, faults[:] = faults[:], []
+        assert not found
 
 
 @pytest.fixture(scope="session", autouse=True)
