@@ -1,4 +1,4 @@
-"""Compiled guides, and one answer's way through one."""
+"""Compiled guides, and one answer's way through one. llguidance is imported when the first guide needs it."""
 
 import re
 import threading
@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-from autodeploy.engine.lark import to_lark
 from autodeploy.errors import InvalidRequestError, describe
 from autodeploy.guided import PROMPT_END_TOKENS, GuidedDecodingParams, GuideError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _CACHED_GRAMMARS = 64
 _MAX_ITEMS_IN_ROW = 10_000  # An object takes about four for each optional property.
@@ -29,6 +29,12 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Any, num_logits: int) -> None:
+        try:
+            from llguidance import LLTokenizer
+        except ImportError as error:
+            raise InvalidRequestError(
+                f"guided_decoding needs llguidance ({describe(error)}). Run `pip install llguidance`."
+            ) from None
         if (backend := copy(getattr(tokenizer, "backend_tokenizer", None))) is None:
             raise InvalidRequestError("guided_decoding needs a fast tokenizer, and this LLM has none.")
         added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
@@ -51,7 +57,7 @@ class Grammar:
 
     lark: str
     vocabulary: Vocabulary
-    matcher: LLMatcher
+    matcher: "LLMatcher"
     is_shared: bool = False
     has_failed: bool = False
 
@@ -75,6 +81,8 @@ class Grammars:
 
     def compile(self, guided: GuidedDecodingParams, prompt: list[int]) -> Grammar | None:
         markers = self._prepare().markers
+        from autodeploy.engine.lark import to_lark  # It needs llguidance, which `_prepare` has found.
+
         prompt_end = self._tokenizer.backend_tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
         try:
             lark = to_lark(guided, markers, prompt_end)
@@ -101,8 +109,9 @@ class Grammars:
         return grammar
 
 
-def _compile(lark: str, vocabulary: Vocabulary) -> LLMatcher:
+def _compile(lark: str, vocabulary: Vocabulary) -> "LLMatcher":
     """llguidance recurses along chains of rules. On an ordinary stack a long chain would end the process."""
+    from llguidance import LLMatcher, LLParserLimits
 
     def work() -> LLMatcher:
         limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
@@ -121,7 +130,7 @@ def _compile(lark: str, vocabulary: Vocabulary) -> LLMatcher:
         return result.result()
 
 
-def _reason(matcher: LLMatcher) -> str:
+def _reason(matcher: "LLMatcher") -> str:
     """Without the places in the Lark text, which the caller has not written."""
     if matcher.get_error().startswith("NoExtensionBias"):
         return "no answer can go on under it"
