@@ -46,12 +46,18 @@ class CudaTarget(Target):
 
     def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
         from autodeploy.backends.cuda.program import CudaProgram
+        from autodeploy.backends.cuda.trials import choose_kernels
 
         inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
         with out_of_memory("loading the model", "max_batch_size or max_seq_len, or use a narrower dtype"):
-            return CudaProgram(
+            program = CudaProgram(
                 plan, constants, limits, self.gpu, self.held_dtype, self.args.attn_backend != "torch", inductor, peers
             )
+        # Under Triton's interpreter this takes minutes, so a stand-in for the GPU has to ask for it.
+        if getattr(self.gpu, "compares_kernels", self.device.type == "cuda"):
+            with out_of_memory("checking the kernels", "max_num_tokens or max_batch_size"):
+                choose_kernels(program, plan, constants)
+        return program
 
     def free_for_cache(self, program: Any) -> int:
         sizes = self.graph_sizes()
