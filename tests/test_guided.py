@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from functools import partial
 from typing import Literal
 
 import llguidance
@@ -197,9 +198,7 @@ def test_other_requests_run_while_a_grammar_compiles(llm, monkeypatch):
 
 @pytest.fixture
 def small_lexer(monkeypatch):
-    monkeypatch.setattr(
-        grammar, "LLParserLimits", lambda **rest: llguidance.LLParserLimits(max_lexer_states=60, **rest)
-    )
+    monkeypatch.setattr(llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=60))
 
 
 def test_a_matcher_that_fails_takes_no_other_request_with_it(llm, small_lexer):
