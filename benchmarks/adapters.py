@@ -27,7 +27,9 @@ def rate(llm: LLM, loras: list[LoRARequest] | None) -> float:
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    plain, adapted = (LLM(model, max_batch_size=REQUESTS, max_seq_len=1024, enable_lora=on) for on in (False, True))
+    options = {"mode": "graph", "max_batch_size": REQUESTS, "max_seq_len": 1024}
+    plain, adapted = (LLM(model, enable_lora=on, **options) for on in (False, True))
+    print(f"{model}, in {plain.report.mode} mode.")
     with TemporaryDirectory() as folder:
         for number in range(ADAPTERS):
             config = peft.LoraConfig(r=16, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)

@@ -17,11 +17,16 @@ ROUNDS = {"decode": 5, "prefill": 9, "batch": 3, "long": 3}
 
 def measure(worker: "subprocess.Popen[str]", workload: str) -> dict[str, float]:
     assert worker.stdin
-    assert worker.stdout
     print(workload, file=worker.stdin, flush=True)
+    return dict(json.loads(answer(worker, "tokens/s ")))
+
+
+def answer(worker: "subprocess.Popen[str]", start: str) -> str:
+    """The rest of the next line that starts so."""
+    assert worker.stdout
     for line in worker.stdout:
-        if line.startswith("tokens/s "):
-            return dict(json.loads(line.removeprefix("tokens/s ")))
+        if line.startswith(start):
+            return line.removeprefix(start).strip()
     sys.exit(f"This command failed; run it alone to see why: {worker.args}")
 
 
@@ -57,13 +62,15 @@ def main() -> None:
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
             )
             workers[name] = stack.enter_context(worker)
+            if name == "autodeploy":
+                mode = answer(worker, "mode ")
             measure(worker, "prefill")  # Waits until it has loaded.
         for workload in args.workloads:
             rounds = [
                 {name: measure(each, workload) for name, each in workers.items()} for _ in range(ROUNDS[workload])
             ]
             for figure in rounds[0]["autodeploy"]:
-                row = {"model": args.model, "weights": args.quantize or "16 bits", "workload": figure}
+                row = {"model": args.model, "mode": mode, "weights": args.quantize or "16 bits", "workload": figure}
                 rates = [{name: figures[figure] for name, figures in each.items()} for each in rounds]
                 print(json.dumps(row | summary(rates)), flush=True)
 

@@ -7,7 +7,9 @@ import time
 
 AUTODEPLOY = """
 from autodeploy import LLM, SamplingParams
-LLM(model={model!r}, cache_max_gb=0).generate("The capital of France is", SamplingParams(max_tokens=32), use_tqdm=False)
+llm = LLM(model={model!r}, mode="graph", cache_max_gb=0)
+llm.generate("The capital of France is", SamplingParams(max_tokens=32), use_tqdm=False)
+print("autodeploy runs in", llm.report.mode, "mode.")
 """
 TRANSFORMERS = """
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -44,7 +44,8 @@ def timer(generate: Generate) -> Timer:
 def autodeploy(model: str, quantize: str | None = None) -> list[Timer]:
     from autodeploy import LLM, SamplingParams
 
-    llm = LLM(model=model, max_batch_size=32, max_seq_len=4608 if IS_LONG else 1024, quantize=quantize)
+    llm = LLM(model=model, mode="graph", max_batch_size=32, max_seq_len=4608 if IS_LONG else 1024, quantize=quantize)
+    print("mode", llm.report.mode, flush=True)
 
     def generate(prompts: list[list[int]], count: int) -> list[int]:
         results = llm.generate(prompts, SamplingParams(max_tokens=count, ignore_eos=True), use_tqdm=False)

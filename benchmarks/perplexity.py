@@ -23,7 +23,7 @@ SETTINGS = {
 
 def ours(model: str, text: str, pieces: int, options: dict[str, object]) -> tuple[float, int]:
     """The perplexity, and the bytes of the weights' files in an artifact."""
-    with LLM(model, **options) as llm, TemporaryDirectory() as folder:
+    with LLM(model, mode="graph", **options) as llm, TemporaryDirectory() as folder:
         tokens = llm.tokenizer.encode(text, verbose=False)
         prompts = [tokens[start : start + LENGTH] for start in range(0, pieces * LENGTH, LENGTH)]
         results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)

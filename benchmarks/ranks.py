@@ -13,6 +13,7 @@ from autodeploy import LLM
 from autodeploy.cli.bench import seconds
 
 ROUNDS = {"decode": 15, "prefill": 7, "batch": 1}
+SHARED = {"device": "cpu", "mode": "graph", "max_batch_size": 32, "max_seq_len": 1024, "num_threads": 1}
 ENGINES = {  # The transport, and the options.
     "1 rank, 1 core": ("", {"world_size": 1}),
     "1 rank, 2 cores": ("", {"world_size": 1, "num_threads": 2}),
@@ -26,8 +27,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     engines = {}
     for name, (transport, options) in ENGINES.items():
         os.environ["AUTODEPLOY_CPU_TRANSPORT"] = transport
-        engines[name] = LLM(model, device="cpu", max_batch_size=32, max_seq_len=1024, **{"num_threads": 1} | options)
+        engines[name] = LLM(model, **SHARED | options)
         seconds(engines[name], 2, 16, 4)
+        print(f"{name}: {engines[name].report.mode} mode")
     print(f"| workload | {' | '.join(engines)} |\n|{'---|' * (len(engines) + 1)}")
     for workload, (requests, tokens_in, tokens_out) in WORKLOADS.items():
         rounds = [[seconds(llm, *WORKLOADS[workload]) for llm in engines.values()] for _ in range(ROUNDS[workload])]

@@ -48,7 +48,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "5") 
     from autodeploy.serve.run import Server, bind
     from autodeploy.serve.settings import ServerSettings
 
-    llm = LLM(model, max_batch_size=REQUESTS, max_seq_len=2 * TOKENS_IN + TOKENS_OUT)
+    llm = LLM(model, mode="graph", max_batch_size=REQUESTS, max_seq_len=2 * TOKENS_IN + TOKENS_OUT)
+    print(f"{model}, in {llm.report.mode} mode.\n")
     server, sockets = Server(llm, ServerSettings()), bind("127.0.0.1", 0)
     (thread := threading.Thread(target=server.run, args=(sockets,), daemon=True)).start()
     clients = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

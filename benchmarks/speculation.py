@@ -56,12 +56,13 @@ def main() -> None:
         "ngram": (SMALL, {"decoding_type": "NGram"}),
         "model": (LARGE, {"decoding_type": "DraftTarget", "speculative_model": SMALL}),
     }[args.drafts]
-    plain = LLM(model, max_seq_len=1024)
-    speculative = LLM(model, max_seq_len=1024, speculative_config=config | {"max_draft_len": args.max_draft_len})
+    config |= {"max_draft_len": args.max_draft_len}
+    plain = LLM(model, mode="graph", max_seq_len=1024)
+    speculative = LLM(model, mode="graph", max_seq_len=1024, speculative_config=config)
     params = SamplingParams(max_tokens=args.tokens, temperature=args.temperature, seed=0)
     for llm in (plain, speculative):
         run(llm, "story", SamplingParams(max_tokens=8))
-    print(f"{model}, {plain.report.threads} threads; {speculative.report.speculation}\n")
+    print(f"{model}, {plain.report.mode} mode, {plain.report.threads} threads; {speculative.report.speculation}\n")
     print("| task | tokens | same | plain tokens/s | times as fast | lowest, highest | accepted of drafted |")
     print("|---" * 7 + "|")
     for task in args.tasks:

@@ -14,8 +14,9 @@ ROUNDS = 9
 OURS = """
 import sys
 from autodeploy import LLM, SamplingParams
-llm = LLM(sys.argv[1])
-print(repr(llm.generate("The capital of France is", SamplingParams(max_tokens=1)).outputs[0].text), flush=True)
+llm = LLM(sys.argv[1], mode="graph")
+llm.generate("The capital of France is", SamplingParams(max_tokens=1))
+print(llm.report.mode, flush=True)
 """
 THEIRS = """
 import sys
@@ -26,29 +27,31 @@ print(repr(tokenizer.decode(tokens[0, -1])), flush=True)
 """
 
 
-def seconds(script: str, model: str) -> float:
+def first_line(script: str, model: str) -> tuple[float, str]:
+    """When a script prints, and what."""
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-c", script, model], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as job:
         assert job.stdout
-        token, elapsed = job.stdout.readline(), time.perf_counter() - start
-    if not token:
+        line, elapsed = job.stdout.readline(), time.perf_counter() - start
+    if not line:
         sys.exit(f"This script failed:{script}")
-    return elapsed
+    return elapsed, line.decode().strip()
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     with TemporaryDirectory() as folder:
         os.environ["AD_CACHE_DIR"], artifact = folder, f"{folder}/artifact"
-        seconds(THEIRS, model)
-        print(f"The first start of autodeploy takes {seconds(OURS, model):.1f} s.")
+        first_line(THEIRS, model)
+        elapsed, mode = first_line(OURS, model)
+        print(f"The first start of autodeploy, in {mode} mode, takes {elapsed:.1f} s.")
         os.environ["HF_HUB_OFFLINE"] = "1"  # The two ask the Hub different questions.
         subprocess.run(
             [sys.executable, "-m", "autodeploy", "build", model, "-o", artifact], capture_output=True, check=True
         )
         ways = {"transformers": (THEIRS, model), "the cache": (OURS, model), "an artifact": (OURS, artifact)}
-        rounds = [[seconds(*way) for way in ways.values()] for _ in range(ROUNDS)]
+        rounds = [[first_line(*way)[0] for way in ways.values()] for _ in range(ROUNDS)]
     print("| From | Seconds | Share of transformers' time |\n|---|---|---|")
     for name, times in zip(ways, zip(*rounds, strict=True), strict=True):
         shares = [own / theirs for own, (theirs, *_) in zip(times, rounds, strict=True)]

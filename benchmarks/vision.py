@@ -76,7 +76,8 @@ def main() -> None:
             first[engine].append(times[0] - start)
             later[engine].append((times[-1] - times[0]) / (len(token_ids) - 1))
         same += answers[0] == answers[1]
-    print(f"{llm.report.threads} threads. The same tokens in {same} of {args.rounds + 1} rounds.\n")
+    print(f"{llm.report.mode} mode, {llm.report.threads} threads.", end=" ")
+    print(f"The same tokens in {same} of {args.rounds + 1} rounds.\n")
     print("| ms | autodeploy | transformers | times as fast | lowest, highest |\n|---|---|---|---|---|")
     for name, seconds in (("first token", first), ("each later token", later)):
         ratios = [other / own for own, other in zip(seconds[ours][1:], seconds[theirs][1:], strict=True)]
