@@ -1,6 +1,8 @@
 """What generation produces, as plain data."""
 
+from collections import deque
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING, Literal
 
 from autodeploy.errors import RequestError
@@ -18,6 +20,14 @@ class Logprob:
 
 
 TokenLogprobs = dict[int, Logprob]
+
+
+def logprobs_from(values: list[float], ranks: list[int]) -> list[Logprob]:
+    """Fills the slots directly, since a step may make thousands and a frozen class's `__init__` is slow."""
+    made = list(map(object.__new__, repeat(Logprob, len(values))))
+    for name, column in (("logprob", values), ("rank", ranks)):
+        deque(map(vars(Logprob)[name].__set__, made, column), maxlen=0)
+    return made
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -52,8 +52,10 @@ class StepInput:
         size, positions = self.page_size, range(start, start + len(token_ids))
         self.token_ids.extend(token_ids)
         self.positions.extend(positions if axes == 1 else [position for position in positions for _ in range(axes)])
-        self.slots.extend([pages[position // size] * size + position % size for position in positions])
-        self.adapter_slots.extend([adapter_slot] * len(positions))
+        for page in range(start // size, -(-positions.stop // size)):
+            shift = (pages[page] - page) * size
+            self.slots.extend(range(shift + max(start, page * size), shift + min(positions.stop, (page + 1) * size)))
+        self.adapter_slots.extend(array("i", [adapter_slot]) * len(positions))
         if self.horizons:
             self.horizons.extend(positions)
         self.query_starts.append(len(self.token_ids))
@@ -62,6 +64,31 @@ class StepInput:
         self.page_starts.append(len(self.pages))
         self.pages.extend(pages)
         self.logit_rows.extend(range(len(self.token_ids) - num_logits, len(self.token_ids)))
+
+    def add_decodes(
+        self,
+        token_ids: list[int],
+        positions: list[int],
+        pages: "Sequence[array[int]]",
+        axes: int,
+        state_slots: list[int],
+        adapter_slots: list[int],
+    ) -> None:
+        """As `add` for many sequences, each with one token whose logits are wanted."""
+        size, first = self.page_size, len(self.token_ids)
+        self.token_ids.fromlist(token_ids)
+        self.positions.fromlist(positions if axes == 1 else [position for position in positions for _ in range(axes)])
+        self.slots.fromlist([own[at // size] * size + at % size for own, at in zip(pages, positions, strict=True)])
+        self.adapter_slots.fromlist(adapter_slots)
+        if self.horizons:
+            self.horizons.fromlist(positions)
+        rows = list(range(first, len(self.token_ids) + 1))
+        self.query_starts.fromlist(rows[1:])
+        self.context_lengths.fromlist([position + 1 for position in positions])
+        self.state_slots.fromlist(state_slots)
+        self.page_starts.fromlist(list(accumulate(map(len, pages[:-1]), initial=len(self.pages))))
+        self.pages.frombytes(b"".join(pages))
+        self.logit_rows.fromlist(rows[:-1])
 
     def place(self, positions: Sequence[int]) -> None:
         """Gives the tokens that were added last other positions, [token][axis]. Their slots stay."""

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from array import array
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -13,7 +14,7 @@ from autodeploy.engine.completion import Completion, OpenRequest
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.embeddings import Embedder
 from autodeploy.engine.request import Request
-from autodeploy.engine.sampler import Outcome, Sampler
+from autodeploy.engine.sampler import Sampler
 from autodeploy.engine.scheduler import Chunk
 from autodeploy.errors import OptionError, RankError, RequestError, as_request_error
 from autodeploy.outputs import Update
@@ -76,7 +77,7 @@ class DemoGenerationExecutor:
                 batch, used = [], 0
                 self._adapters.release_all()
             self._adapters.take(completion.request, self.deployment.program)
-            completion.state_slot, completion.pages = len(batch), list(range(used, used + count))
+            completion.state_slot, completion.pages = len(batch), array("i", range(used, used + count))
             batch.append(completion)
             used += count
         yield batch
@@ -114,15 +115,17 @@ class DemoGenerationExecutor:
             return
         logits = self.deployment.program.forward(step)
         sampled = sampler.sample(logits, chunks)
-        sampled.wait()
-        tokens = sampled.host_tokens.tolist()
-        for outcome in sampled.outcomes:
-            if entry := self._open.get(outcome.completion.request.id):
+        tokens = sampled.read()
+        for completion, error in sampled.failures.items():
+            if isinstance(error.__cause__, KeyboardInterrupt):  # Ctrl-C came inside a logits processor.
+                raise error.__cause__ from None
+            if entry := self._open.get(completion.request.id):
+                self._fail(entry, error)
+        for completion, token in zip(sampled.completions, tokens, strict=True):
+            if entry := self._open.get(completion.request.id):
                 try:
-                    self._take(entry, outcome, None if outcome.row is None else tokens[outcome.row])
+                    self._take(entry, completion, token)
                 except Exception as error:
-                    if isinstance(error.__cause__, KeyboardInterrupt):  # Ctrl-C came inside a logits processor.
-                        raise error.__cause__ from None
                     self._fail(entry, error)
 
     def _pack(self, completion: Completion, step: StepInput) -> Chunk[Completion]:
@@ -140,12 +143,9 @@ class DemoGenerationExecutor:
             completion.request.media.amend(step)
         return Chunk(completion, start, stop, num_logits, num_sampled=int(stop == length))
 
-    def _take(self, entry: OpenRequest, outcome: Outcome, token: int | None) -> None:
-        completion, logprobs = outcome.completion, outcome.read(token, self.deployment.program)
-        if token is None:
-            return
+    def _take(self, entry: OpenRequest, completion: Completion, token: int) -> None:
         completion.token_ids.append(token)
-        completion.observe(token, logprobs)
+        completion.observe(token)
         entry.first_token_time = entry.first_token_time or time.monotonic()
         entry.num_unfinished -= completion.finish_reason is not None
         if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):

@@ -1,13 +1,17 @@
 """What every back end gives the engine."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
+from autodeploy.ops import logits, sampling
 from autodeploy.ops.low_rank import Adapter
 from autodeploy.plan import Node
 from autodeploy.step import StepInput
@@ -44,6 +48,16 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
     return max((floats.get(x, x) for x in dtypes), key=lambda x: torch.finfo(x).eps)
 
 
+@dataclass(frozen=True)
+class LogitKernels:
+    """What the sampler calls besides `Program.sample`. The defaults are the definitions."""
+
+    penalize: Callable[[Tensor, Tensor, Tensor, Tensor], None] = logits.penalize
+    mask: Callable[[Tensor, Tensor, Tensor], None] = logits.mask
+    score: Callable[[Tensor, Tensor, Tensor, int], Tensor] = logits.score
+    cut_offs: Callable[[Tensor, Tensor], Tensor] = sampling.cut_offs
+
+
 class Program(ABC):
     """A plan with its weights loaded and its cache in place."""
 
@@ -52,6 +66,7 @@ class Program(ABC):
     precision: torch.dtype  # The narrowest type that a computed value passes through.
     weight_bytes: int
     pytorch_ops: Counter[str]
+    logit_kernels = LogitKernels()
     # Whether products with integer weights may round their inputs to 8 bits. Verification runs without that.
     may_round_inputs = False
     # If set, steps run op by op, and this sees each op with a function that gives an operand by its name.
@@ -87,6 +102,10 @@ class Program(ABC):
         """The tensor on the device. The host does not wait."""
         return tensor
 
+    def upload_table(self, values: "array[Any]", columns: int) -> Tensor:
+        """Rows of numbers, which lie one after another in `values`."""
+        return self.upload(as_table(values, columns))
+
     def download(self, tensor: Tensor) -> Tensor:
         """The tensor on the host. Its values are there once a later `fence` has been waited for."""
         return tensor
@@ -97,6 +116,11 @@ class Program(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Gives back memory that dropping the program would not."""
+
+
+def as_table(values: "array[Any]", columns: int) -> Tensor:
+    """A view of an array of int32 or float32. It is many times faster than `torch.tensor` on a list."""
+    return torch.from_numpy(numpy.asarray(values).reshape(-1, columns))
 
 
 def fill_in_sampled(token_ids: Tensor, sampled: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import random
 import time
+from array import array
 from bisect import bisect_left
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
@@ -14,7 +15,9 @@ from autodeploy.engine.detokenizer import Detokenizer
 from autodeploy.engine.grammar import Guide
 from autodeploy.engine.request import Request
 from autodeploy.engine.scheduler import Sequence
+from autodeploy.ops.sampling import Settings
 from autodeploy.outputs import CompletionOutput, FinishReason, TokenLogprobs, Update
+from autodeploy.sampling_params import SamplingParams
 
 
 class Completion(Sequence):
@@ -33,10 +36,12 @@ class Completion(Sequence):
             None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
         )
         self._uniforms: list[float] = []
+        self.settings = array("f", _settings(params))
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.cumulative_logprob = 0.0
         self.logprobs: list[TokenLogprobs] = []
+        self.next_logprobs: list[TokenLogprobs] = []  # Those of a token that is yet to be observed.
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.context_logits: list[Tensor] = []
         self.generation_logits: list[Tensor] = []
@@ -54,22 +59,23 @@ class Completion(Sequence):
     def can_start(self, position: int) -> bool:
         return not (self.request.media and self.request.media.missing(position))
 
-    def uniform(self, ahead: int = 0) -> float | None:
-        """The random number that picks the next token, or one so far after it. None where the choice is greedy.
+    def uniform(self, ahead: int = 0) -> float:
+        """The random number that picks the next token, or one so far after it. It is 0 where the choice is greedy.
 
         Each position has its own, so a seed gives the same text in any company, and with any drafts.
         """
         if self._random is None:
-            return None
-        while len(self._uniforms) <= self.num_generated + ahead:
-            self._uniforms.append(self._random.getrandbits(24) / 2**24)
-        return self._uniforms[self.num_generated + ahead]
+            return 0.0
+        uniforms, position = self._uniforms, len(self.token_ids) - len(self.request.prompt) + ahead
+        while len(uniforms) <= position:
+            uniforms.append(self._random.getrandbits(24) / 2**24)
+        return uniforms[position]
 
-    def observe(self, token: int, logprobs: TokenLogprobs | None) -> None:
+    def observe(self, token: int) -> None:
         """Follows up the token that the scheduler has just appended."""
         request, keep_stop = self.request, self.request.params.include_stop_str_in_output
-        if logprobs is not None:
-            self.logprobs.append(logprobs)
+        if self.next_logprobs:
+            self.logprobs.append(logprobs := self.next_logprobs.pop())
             self.cumulative_logprob += logprobs[token].logprob
         start = len(self._text)
         self._text_starts.append(start)
@@ -141,7 +147,9 @@ class Completion(Sequence):
         first = len(request.prompt) + self._num_sent
         new = CompletionOutput(self.index, self._text[:characters], self.token_ids[first : first + count])
         new.finish_reason, new.stop_reason = self.finish_reason, self.stop_reason
-        new.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        if self.prompt_logprobs:  # A step in flight may still add to this list, so the caller gets another.
+            new.prompt_logprobs = self.prompt_logprobs[:]
+            self.prompt_logprobs.clear()
         if self.wants_logprobs:
             new.cumulative_logprob = self.cumulative_logprob
             new.logprobs = self.logprobs[:count] if params.logprobs is not None else []
@@ -189,6 +197,13 @@ class OpenRequest:
             if (count := max(completion.num_generated for completion in self.completions)) > 1:
                 metrics["tpot"] = (now - self.first_token_time) / (count - 1)
         return metrics
+
+
+def _settings(params: SamplingParams) -> Settings:
+    if params.is_greedy:
+        return Settings()
+    top_k = min(max(params.top_k or 0, 0), 2**30)
+    return Settings(max(params.temperature or 1, 1e-20), top_k, params.top_p or 1, params.min_p or 0)
 
 
 def _best(outputs: list[CompletionOutput], n: int) -> list[CompletionOutput]:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count, groupby
 
 import torch
 
@@ -15,12 +16,20 @@ from autodeploy.engine.drafts.speculator import Speculator
 from autodeploy.engine.embeddings import Embedder
 from autodeploy.engine.pages import PagePool
 from autodeploy.engine.request import Request
-from autodeploy.engine.sampler import Outcome, Sampled, Sampler
+from autodeploy.engine.sampler import Sampled, Sampler
 from autodeploy.engine.scheduler import Chunk, Scheduler
 from autodeploy.engine.stats import DraftStats, StepStats
 from autodeploy.errors import as_request_error
 from autodeploy.outputs import Update
 from autodeploy.step import StepInput
+
+
+def _is_plain_decode(chunk: Chunk[Completion]) -> bool:
+    """Just the last token that the sequence has generated. Most chunks are such, so they are packed in bulk."""
+    request = chunk.sequence.request
+    return (
+        chunk.stop - chunk.start == chunk.num_sampled == 1 and chunk.start >= len(request.prompt) and not request.media
+    )
 
 
 class Engine:
@@ -153,44 +162,57 @@ class Engine:
     def _pack(self, chunks: list[Chunk[Completion]], now: float) -> tuple[StepInput, torch.Tensor | None]:
         """The step's input, and the tensor that holds those of its tokens which the host does not know yet."""
         step, in_flight = StepInput(self.scheduler.page_size), self._in_flight
-        pending = {o.completion: -1 - o.row for o in in_flight.outcomes if o.row is not None} if in_flight else {}
-        for chunk in chunks:
-            completion = chunk.sequence
-            token_ids = completion.token_ids[chunk.start : chunk.stop] + completion.draft or [pending[completion]]
-            slots = completion.state_slot, self.adapters.slots.get(completion.request, 0)
-            step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, self.position_axes, *slots)
-            if completion.request.media:
-                completion.request.media.amend(step)
-            if not completion.num_generated:
+        pending = dict(zip(in_flight.completions, count(-1, -1), strict=False)) if in_flight else {}
+        adapter_slots, axes = self.adapters.slots, self.position_axes
+        for is_decode, run in groupby(chunks, _is_plain_decode):
+            if is_decode:
+                self._pack_decodes(step, [chunk.sequence for chunk in run], pending)
+                continue
+            for chunk in run:
+                completion = chunk.sequence
+                token_ids = completion.token_ids[chunk.start : chunk.stop] + completion.draft or [pending[completion]]
+                slots = completion.state_slot, adapter_slots.get(completion.request, 0)
+                step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, axes, *slots)
+                if completion.request.media:
+                    completion.request.media.amend(step)
                 entry = self.requests[completion.request.id]
                 entry.scheduled_time = entry.scheduled_time or now
         return step, in_flight.tokens if in_flight and pending else None
+
+    def _pack_decodes(self, step: StepInput, completions: list[Completion], pending: dict[Completion, int]) -> None:
+        adapter_slots = self.adapters.slots
+        step.add_decodes(
+            [pending.get(each) or each.token_ids[-1] for each in completions],
+            [each.num_computed - 1 for each in completions],
+            [each.pages for each in completions],
+            self.position_axes,
+            [each.state_slot for each in completions],
+            [adapter_slots.get(each.request, 0) for each in completions] if adapter_slots else [0] * len(completions),
+        )
 
     def _collect(self) -> None:
         sampled, self._in_flight = self._in_flight, None
         if sampled is None:
             return
-        sampled.wait()
-        tokens = sampled.host_tokens.tolist()
-        for outcome in sampled.outcomes:
-            if not outcome.completion.finish_reason:
-                entry = self.requests[outcome.completion.request.id]
+        tokens = sampled.read()
+        for completion, error in sampled.failures.items():
+            if not completion.finish_reason:
+                self._fail(self.requests[completion.request.id], error)
+        for completion, token in zip(sampled.completions, tokens, strict=True):
+            if not completion.finish_reason:
+                entry = self.requests[completion.request.id]
                 try:
-                    self._take(entry, outcome, None if outcome.row is None else tokens[outcome.row])
+                    self._take(entry, completion, token)
                 except Exception as error:  # As `_alone` does, without its cost for every token.
                     self._fail(entry, error)
 
-    def _take(self, entry: OpenRequest, outcome: Outcome, token: int | None) -> None:
-        completion = outcome.completion
-        logprobs = outcome.read(token, self.program)
-        if token is None:
-            return
+    def _take(self, entry: OpenRequest, completion: Completion, token: int) -> None:
         if completion.draft and completion.draft[0] == token:
             self.scheduler.confirm(completion)
             self._num_accepted += 1
         else:
             self.scheduler.commit(completion, [token])
-        completion.observe(token, logprobs)
+        completion.observe(token)
         entry.first_token_time = entry.first_token_time or time.monotonic()
         if completion.finish_reason:
             self._retire(entry, completion)

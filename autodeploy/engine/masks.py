@@ -1,6 +1,8 @@
 """Bans the tokens that guides do not allow next. On a GPU the host works these out while the step runs."""
 
 import os
+from array import array
+from collections import defaultdict
 
 import numpy
 import torch
@@ -11,10 +13,9 @@ from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.engine.completion import Completion
+from autodeploy.engine.grammar import Vocabulary
 from autodeploy.engine.request import Request
 from autodeploy.errors import RequestError
-
-_ROWS_AT_ONCE = 32  # A mask is spread out to the size of its logits.
 
 
 class Masker:
@@ -22,37 +23,41 @@ class Masker:
         self.program = program
         # One call does a whole step, since each call has to win the GIL back. On a CPU the kernels have the cores.
         self._pool = LLExecutor(1 if program.device.type == "cpu" else min(8, os.cpu_count() or 1))
-        bits = torch.arange(256).unsqueeze(1) >> torch.arange(8) & 1
-        self._biases = program.upload(torch.where(bits > 0, 0.0, -torch.inf).float())  # For each byte of a mask.
 
-    def __call__(self, logits: Tensor, rows: dict[int, Completion]) -> dict[Request, RequestError]:
-        """Edits these rows in place, and returns the requests whose guide has failed."""
-        guides = [(completion.request, completion.guide) for completion in rows.values() if completion.guide]
-        vocabulary, failures = guides[0][1].grammar.vocabulary, dict[Request, RequestError]()
+    def __call__(self, logits: Tensor, rows: dict[int, Completion]) -> dict[Completion, Exception]:
+        """Edits these rows in place, and returns the completions whose guide has failed."""
+        guides = [(completion, completion.guide) for completion in rows.values() if completion.guide]
+        vocabulary, failures = guides[0][1].grammar.vocabulary, dict[Completion, Exception]()
         words = numpy.empty((len(rows), -(-vocabulary.tokens.vocab_size // 32)), numpy.int32)
         fill_next_token_bitmask_par(self._pool, [(guide.matcher, at) for at, (_, guide) in enumerate(guides)], words)
-        masks = words.view(numpy.uint8)
-        for at, (request, guide) in enumerate(guides):
-            if guide.matcher.is_error() and request not in failures:
+        for at, (completion, guide) in enumerate(guides):
+            if guide.matcher.is_error() and all(other.request is not completion.request for other in failures):
                 try:
                     guide.recover()
                     fill_next_token_bitmask(guide.matcher, words, at)
                 except RequestError as error:
-                    failures[request] = error
-            is_complete = masks[at, vocabulary.end // 8] >> vocabulary.end % 8 & 1
-            _set(masks[at], vocabulary.end, False)
-            for token in request.end_ids | request.stop_ids if is_complete else ():
-                _set(masks[at], token, True)
-            for token in () if is_complete else request.end_ids:
-                if not vocabulary.tokens.is_special_token(token):  # As text, it may fit in the middle of an answer.
-                    _set(masks[at], token, False)
-        index, on_device = map(self.program.upload, (torch.tensor(list(rows)), torch.from_numpy(masks)))
-        for some, mask in zip(index.split(_ROWS_AT_ONCE), on_device.split(_ROWS_AT_ONCE), strict=True):
-            bias = self._biases.index_select(0, mask.flatten().int()).view(len(some), -1)
-            logits.index_add_(0, some, bias[:, : logits.shape[1]])
+                    failures[completion] = error
+        masks = words.view(numpy.uint8)
+        _place_ends(masks, [completion.request for completion, _ in guides], vocabulary)
+        program = self.program
+        index, allowed = program.upload_table(array("i", rows), 1).view(-1), program.upload(torch.from_numpy(masks))
+        program.logit_kernels.mask(logits, index, allowed)
         return failures
 
 
-def _set(mask: NDArray[numpy.uint8], token: int, is_allowed: bool) -> None:
+def _place_ends(masks: NDArray[numpy.uint8], requests: list[Request], vocabulary: Vocabulary) -> None:
+    """Allows a request's own end tokens where its answer is complete, in place of the grammar's, and nowhere else."""
+    is_complete = masks[:, vocabulary.end // 8] >> vocabulary.end % 8 & 1
+    _set(masks, slice(None), vocabulary.end, False)
+    by_ends = defaultdict(list)
+    for at, (request, complete) in enumerate(zip(requests, is_complete.tolist(), strict=True)):
+        by_ends[request.end_ids | request.stop_ids if complete else request.end_ids, complete].append(at)
+    for (tokens, complete), rows in by_ends.items():
+        for token in tokens:
+            if complete or not vocabulary.tokens.is_special_token(token):  # As text, it may fit inside an answer.
+                _set(masks, rows, token, bool(complete))
+
+
+def _set(masks: NDArray[numpy.uint8], rows: list[int] | slice, token: int, is_allowed: bool) -> None:
     byte, bit = divmod(int(token), 8)
-    mask[byte] = int(mask[byte]) & ~(1 << bit) | is_allowed << bit
+    masks[rows, byte] = masks[rows, byte] & (0xFF ^ 1 << bit) | is_allowed << bit

@@ -1,6 +1,7 @@
 """Which pages of the KV cache are in use, and which hold a prefix that a later request may want."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 
 class PagePool:
@@ -47,7 +48,7 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # A prefix is evicted from its end.
             assert self._owners[page] > 0
             self._owners[page] -= 1

@@ -1,20 +1,26 @@
-"""From a step's logits to tokens and logprobs. Nothing here waits for the device until the results are read."""
+"""From a step's logits to tokens and logprobs. Nothing here waits for the device until the results are read.
 
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+The number of ops does not grow with the batch: each kind of work takes all of its rows at once.
+"""
+
+from array import array
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from autodeploy.backends.program import Program
+from autodeploy.backends.program import Program, as_table
 from autodeploy.engine.completion import Completion
-from autodeploy.engine.masks import Masker
-from autodeploy.engine.penalties import LogitsEditor, edits_logits
+from autodeploy.engine.penalties import Editors
 from autodeploy.engine.scheduler import Chunk
-from autodeploy.errors import RequestError, as_request_error
-from autodeploy.ops.sampling import Settings, token_weights
-from autodeploy.outputs import Logprob, TokenLogprobs
+from autodeploy.engine.scores import Scores
+from autodeploy.errors import RequestError
+from autodeploy.ops.sampling import Settings, as_drawn_from
+
+if TYPE_CHECKING:
+    from autodeploy.engine.masks import Masker
 
 _NO_DISTRIBUTION = (
     "The logits give no token to choose: the request bans them all, or they are not finite."
@@ -22,71 +28,53 @@ _NO_DISTRIBUTION = (
 )
 
 
-class Scores:
-    """For rows of logits: the logprob and rank of a given token, and the `top` likeliest tokens."""
-
-    def __init__(self, program: Program, logits: Tensor, tokens: Tensor, top: int) -> None:
-        logprobs, ids = logits.log_softmax(-1), tokens.long().clamp(0, logits.shape[1] - 1).unsqueeze(1)
-        chosen = logprobs.gather(1, ids)
-        self.tensors = list(map(program.download, [ids, chosen, (logprobs > chosen).sum(1) + 1, *logprobs.topk(top)]))
-
-    def read(self) -> list[TokenLogprobs]:
-        rows = []
-        for (token,), (logprob,), rank, values, ids in zip(*(tensor.tolist() for tensor in self.tensors), strict=True):
-            best = {i: Logprob(value, place) for place, (i, value) in enumerate(zip(ids, values, strict=True), 1)}
-            rows.append(best if token in best else best | {token: Logprob(logprob, rank)})
-        return rows
-
-
-@dataclass
-class Outcome:
-    """What a step gave one completion."""
-
-    completion: Completion
-    row: int | None = None  # Of its new token in `Sampled.tokens`.
-    scores: Scores | None = None
-    prompt_scores: Scores | None = None
-    logits: Tensor | None = None
-    prompt_logits: Tensor | None = None
-    error: RequestError | None = None
-
-    def read(self, token: int | None, program: Program) -> TokenLogprobs | None:
-        """Gives the completion its logits and the prompt's scores, and returns the token's. Raises if it has failed."""
-        completion = self.completion
-        if self.error or token == -1:
-            raise self.error or program.fault(completion.state_slot) or RequestError(_NO_DISTRIBUTION)
-        if self.prompt_scores:
-            completion.prompt_logprobs += self.prompt_scores.read()
-        if self.prompt_logits is not None:
-            completion.context_logits.append(self.prompt_logits.clone())  # Out of pinned memory.
-        if self.logits is not None:
-            completion.generation_logits.append(self.logits)
-        return self.scores.read()[0] if self.scores else None
-
-
 @dataclass
 class Sampled:
-    tokens: Tensor  # On the device, for the next step.
-    host_tokens: Tensor
-    outcomes: list[Outcome]
-    wait: Callable[[], None]  # Until it returns, nothing that is on the host here may be read.
+    """What a step gave. It is on its way to the host until `read` is called."""
+
+    program: Program
+    completions: list[Completion] = field(default_factory=list)  # Those that get a token, in the order of `tokens`.
+    tokens: Tensor = field(init=False)  # On the device, for the next step.
+    host_tokens: Tensor = field(init=False)
+    wait: Callable[[], None] = field(init=False)
+    failures: dict[Completion, Exception] = field(default_factory=dict)
+    raw: Scores = field(default_factory=Scores)
+    processed: Scores = field(default_factory=Scores)
+    # Logits that requests have asked for: pieces along the first axis, and the list that each is to join.
+    kept_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
+
+    def read(self) -> list[int]:
+        """Waits, gives the completions their logprobs and logits, and returns the tokens. `failures` is then whole."""
+        self.wait()
+        tokens = self.host_tokens.tolist()
+        if -1 in tokens:
+            for completion, token in zip(self.completions, tokens, strict=True):
+                if token == -1 and completion not in self.failures:
+                    fault = self.program.fault(completion.state_slot)
+                    self.failures[completion] = fault or RequestError(_NO_DISTRIBUTION)
+        self.raw.deliver(tokens)
+        self.processed.deliver(tokens)
+        for pieces, receivers in self.kept_logits:
+            for piece, receiver in zip(pieces, receivers, strict=True):
+                receiver.append(piece.clone())  # Out of pinned memory.
+        return tokens
 
 
 class Sampler:
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self._editors: dict[Completion, LogitsEditor] = {}
+        self.program, self._editors = program, Editors(program)
 
     @cached_property
-    def _masker(self) -> Masker:
+    def _masker(self) -> "Masker":
+        from autodeploy.engine.masks import Masker  # Only structured output needs llguidance.
+
         return Masker(self.program)
 
     def add(self, completion: Completion) -> None:
-        if edits_logits(completion.request):
-            self._editors[completion] = LogitsEditor(completion, self.program)
+        self._editors.add(completion)
 
     def remove(self, completion: Completion) -> None:
-        self._editors.pop(completion, None)
+        self._editors.remove(completion)
 
     def sample(
         self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None = None
@@ -95,81 +83,83 @@ class Sampler:
 
         All earlier tokens of these completions must be known by now. Those that have ended are passed over.
         """
-        outcomes, end = [], 0
-        rows: list[int] = []
-        settings: list[Settings] = []
-        unedited: list[tuple[Outcome, Chunk[Completion], Tensor]] = []
-        guided: dict[int, Completion] = {}
+        program, sampled, rows, end = self.program, Sampled(self.program), array("i"), 0
+        completions = sampled.completions
         for chunk in chunks:
-            completion, params, end = chunk.sequence, chunk.sequence.request.params, end + chunk.num_logits
-            if not chunk.num_logits or completion.finish_reason or (only is not None and completion not in only):
+            completion, end = chunk.sequence, end + chunk.num_logits
+            if completion.finish_reason or (only is not None and completion not in only):
                 continue
-            last = end - 1 - len(completion.draft)
-            outcomes.append(outcome := Outcome(completion))
-            if completion.scores_prompt or completion.wants_logprobs or params.return_generation_logits:
-                unedited.append((outcome, chunk, logits[end - chunk.num_logits : last + 1].clone()))
+            if completion.scores_prompt and chunk.num_logits and chunk.stop <= len(completion.request.prompt):
+                self._score_prompt(sampled, chunk, logits, end)
             if chunk.num_sampled:
-                outcome.row = len(rows)
-                rows.append(last)
-                settings.append(settings_for(completion))
-                if completion.guide:
-                    guided[last] = completion
-                if editor := self._editors.get(completion):
-                    try:
-                        editor(logits[last])
-                    except Exception as error:
-                        outcome.error = as_request_error(error, "Editing the request's logits")
-        if guided and (failures := self._masker(logits, guided)):  # Last, so that no edit can lift a ban.
-            for outcome in outcomes:
-                outcome.error = outcome.error or failures.get(outcome.completion.request)
-        drawn = logits if len(rows) == end else logits[self._upload(rows, torch.long)]
-        tokens = self.program.sample(drawn, settings_table(settings))
-        for outcome, chunk, raw in unedited:
-            self._score_prompt(outcome, chunk, raw, tokens)
-            if outcome.row is not None:
-                row = slice(outcome.row, outcome.row + 1)
-                self._score_token(outcome, raw[-1:], drawn[row], settings[outcome.row], tokens[row])
-        return Sampled(tokens, self.program.download(tokens), outcomes, self.program.fence())
+                rows.append(end - 1 - len(completion.draft))
+                completions.append(completion)
+        processed = self._score_tokens(sampled, logits, rows)
+        guided = {row: completion for row, completion in enumerate(completions) if completion.guide}
+        drawn = logits if len(rows) == end else self._select(logits, rows)
+        if drawn is logits and sampled.raw and (self._editors or guided):
+            drawn = logits.clone()
+        if self._editors:
+            sampled.failures |= self._editors(drawn, completions)
+        if guided:  # Last, so that no edit can lift a ban.
+            sampled.failures = self._masker(drawn, guided) | sampled.failures
+        settings = settings_table(completions)
+        tokens = sampled.tokens = program.sample(drawn, settings)
+        sampled.raw.compute(program, logits, tokens)
+        if processed:
+            sampled.processed.compute(program, self._as_drawn_from(drawn, settings, tokens, processed), tokens)
+        sampled.host_tokens, sampled.wait = program.download(tokens), program.fence()
+        return sampled
 
-    def _upload(self, values: list[int] | list[Settings], dtype: torch.dtype) -> Tensor:
-        return self.program.upload(torch.tensor(values, dtype=dtype))
+    def _select(self, tensor: Tensor, rows: "array[int]") -> Tensor:
+        return tensor.index_select(0, self.program.upload_table(rows, 1).view(-1))
 
-    def _score_prompt(self, outcome: Outcome, chunk: Chunk[Completion], raw: Tensor, tokens: Tensor) -> None:
+    def _score_prompt(self, sampled: Sampled, chunk: Chunk[Completion], logits: Tensor, end: int) -> None:
         """The row of each prompt position scores the token after it. For the last that is the first new token."""
-        completion, request = outcome.completion, outcome.completion.request
-        if chunk.stop > len(request.prompt):
-            return
+        completion, request, start = chunk.sequence, chunk.sequence.request, end - chunk.num_logits
         if completion.keeps_context_logits:
-            outcome.prompt_logits = self.program.download(raw)
-        if request.params.prompt_logprobs is not None:
-            targets = self._upload(request.prompt[chunk.stop - len(raw) + 1 : chunk.stop + 1], torch.int32)
-            if outcome.row is not None:
-                targets = torch.cat([targets, tokens[outcome.row : outcome.row + 1]])
-            outcome.prompt_scores = Scores(self.program, raw, targets, request.params.prompt_logprobs)
+            piece = self.program.download(logits[start:end].clone())  # On a CPU, a download is no copy.
+            sampled.kept_logits.append((piece.unsqueeze(0), [completion.context_logits]))
+        if (top := request.params.prompt_logprobs) is not None:
+            targets = request.prompt[chunk.stop - chunk.num_logits + 1 : chunk.stop + 1]
+            if chunk.num_sampled:
+                targets.append(-1 - len(sampled.completions))
+            for row, token in enumerate(targets, start):
+                sampled.raw.ask(row, token, top, completion.prompt_logprobs)
 
-    def _score_token(self, outcome: Outcome, raw: Tensor, edited: Tensor, settings: Settings, token: Tensor) -> None:
-        params = outcome.completion.request.params
-        if params.return_generation_logits:
-            outcome.logits = self.program.download(raw[0])
-        if outcome.completion.wants_logprobs:
-            logits = raw if params.logprobs_mode == "raw" else edited
-            if params.logprobs_mode == "processed" and settings.temperature:
-                kept = token_weights(edited, self._upload([settings], torch.float32)) > 0
-                kept.scatter_(1, token.long().clamp(min=0).unsqueeze(1), True)  # A kernel may round the cut otherwise.
-                logits = torch.where(kept, (edited - edited.max()) / settings.temperature, -torch.inf)
-            outcome.scores = Scores(self.program, logits, token, params.logprobs or 0)
+    def _score_tokens(self, sampled: Sampled, logits: Tensor, rows: "array[int]") -> "array[int]":
+        """Asks for what the new tokens are to come with. Returns those whose logprobs are the processed ones."""
+        processed, kept, receivers = array("i"), array("i"), []
+        for index, completion in enumerate(sampled.completions):
+            params = completion.request.params
+            if completion.wants_logprobs and params.logprobs_mode == "raw":
+                sampled.raw.ask(rows[index], -1 - index, params.logprobs or 0, completion.next_logprobs)
+            elif completion.wants_logprobs:
+                sampled.processed.ask(len(processed), -1 - index, params.logprobs or 0, completion.next_logprobs)
+                processed.append(index)
+            if params.return_generation_logits:
+                kept.append(rows[index])
+                receivers.append(completion.generation_logits)
+        if kept:
+            sampled.kept_logits.append((self.program.download(self._select(logits, kept)), receivers))
+        return processed
+
+    def _as_drawn_from(self, edited: Tensor, settings: Tensor | None, tokens: Tensor, rows: "array[int]") -> Tensor:
+        if len(rows) < len(edited):
+            edited, tokens = self._select(edited, rows), self._select(tokens, rows)
+            settings = None if settings is None else settings[rows.tolist()]
+        if settings is None:
+            return edited
+        settings = self.program.upload(settings)
+        return as_drawn_from(edited, settings, self.program.logit_kernels.cut_offs(edited, settings), tokens)
 
 
-_GREEDY = Settings()
-
-
-def settings_table(settings: list[Settings]) -> Tensor | None:
-    return torch.tensor(settings, dtype=torch.float32) if any(row.temperature for row in settings) else None
-
-
-def settings_for(completion: Completion, ahead: int = 0) -> Settings:
-    if (uniform := completion.uniform(ahead)) is None:
-        return _GREEDY
-    params = completion.request.params
-    top_k = min(max(params.top_k or 0, 0), 2**30)
-    return Settings(max(params.temperature or 1, 1e-20), top_k, params.top_p or 1, params.min_p or 0, uniform)
+def settings_table(completions: list[Completion], aheads: Sequence[int] = ()) -> Tensor | None:
+    """A row of `Settings` for the next token of each, or for one so far ahead of that. None if all are greedy."""
+    if not any(completion.settings[0] for completion in completions):
+        return None
+    table = array("f")
+    for completion, ahead in zip(completions, aheads or [0] * len(completions), strict=True):
+        table += completion.settings
+        table[-1] = completion.uniform(ahead)
+    return as_table(table, len(Settings._fields))

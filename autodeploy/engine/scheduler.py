@@ -28,7 +28,9 @@ class Sequence:
     num_published: int = 0  # Pages.
     num_dropped: int = 0  # Leading pages that have left the window. Their entries in `pages` only keep the place.
     state_slot: int = 0  # Its own while it runs.
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(
+        default_factory=lambda: array("i")
+    )  # Every step copies them, which an array makes quick.
     keys: list[bytes] = field(default_factory=list)  # Of its full pages, as far as they were needed.
 
     @property
@@ -57,7 +59,7 @@ class Sequence:
 S = TypeVar("S", bound=Sequence)
 
 
-@dataclass
+@dataclass(slots=True)
 class Chunk(Generic[S]):
     """Positions start..stop of a sequence. The last `num_logits` of them get logits."""
 
@@ -112,7 +114,8 @@ class Scheduler(Generic[S]):
             del self.running[sequence]
             self._free_slots.append(sequence.state_slot)
         self.pool.release(sequence.pages[sequence.num_dropped :])
-        sequence.pages, sequence.num_computed, sequence.num_published, sequence.num_dropped = [], 0, 0, 0
+        sequence.pages = array("i")
+        sequence.num_computed = sequence.num_published = sequence.num_dropped = 0
         sequence.draft = []
 
     def schedule(self) -> list[Chunk[S]]:
@@ -126,11 +129,29 @@ class Scheduler(Generic[S]):
                 # After a preemption there is no room, and the victim may still be waiting for its token.
                 if num_preempted < self.num_preempted or (sequence := self._admit(tokens)) is None:
                     break
+            elif chunk := self._plain_decode(sequence):
+                chunks.append(chunk)
+                tokens, rows = tokens - 1, rows - 1
+                continue
             elif sequence not in self.running or sequence.num_tokens == sequence.max_length or not self._grow(sequence):
                 continue
             chunks.append(chunk := self._advance(sequence, tokens, rows))
             tokens, rows = tokens - (chunk.stop - chunk.start), rows - chunk.num_logits
         return chunks
+
+    def _plain_decode(self, sequence: S) -> Chunk[S] | None:
+        """The common case of `_grow` and `_advance`, done quickly: one token that neither starts nor ends a page."""
+        start, size = sequence.num_computed, self.page_size
+        stop = len(sequence.token_ids) + sequence.num_pending
+        if stop != start + 1 or stop % size < 2 or stop == sequence.max_length or sequence.draft:
+            return None
+        if self.window and (stop - self.window) // size > sequence.num_dropped:
+            return None
+        if self.reuse and sequence.num_published < start // size:
+            return None
+        sequence.num_pending += 1
+        sequence.num_computed = sequence.logits_from = stop
+        return Chunk(sequence, start, stop, 1, 1)
 
     def confirm(self, sequence: S) -> None:
         """A step sampled the first token of the draft, so its next row holds too. A `commit` must still follow."""
@@ -154,7 +175,7 @@ class Scheduler(Generic[S]):
             self._drop_pages(sequence, (sequence.num_computed - self.window + 1) // self.page_size)
         while (missing := self._pages_for(sequence.num_tokens) - len(sequence.pages)) > 0:
             if (pages := self.pool.take([], missing)) is not None:
-                sequence.pages += pages
+                sequence.pages.extend(pages)
                 break
             victim = next(reversed(self.running))
             self.remove(victim)
@@ -200,7 +221,7 @@ class Scheduler(Generic[S]):
         missing = self._pages_for(sequence.num_tokens) - len(shared)
         if self._needs_spare_pages(shared, missing) or (pages := self.pool.take(shared, missing)) is None:
             return None
-        sequence.pages, sequence.num_computed, sequence.num_published = pages, num_cached, len(shared)
+        sequence.pages, sequence.num_computed, sequence.num_published = array("i", pages), num_cached, len(shared)
         if sequence.num_cached is None:
             sequence.num_cached = num_cached
         sequence.state_slot = self._free_slots.pop()
@@ -244,5 +265,5 @@ class Scheduler(Generic[S]):
         assert not sequence.num_pending
         del sequence.draft[room:]
         missing = self._pages_for(sequence.num_tokens + len(sequence.draft)) - len(sequence.pages)
-        sequence.pages += self.pool.take([], max(0, min(missing, self.pool.num_free))) or []
+        sequence.pages.extend(self.pool.take([], max(0, min(missing, self.pool.num_free))) or [])
         del sequence.draft[len(sequence.pages) * self.page_size - sequence.num_tokens :]

@@ -16,22 +16,40 @@ class Settings(NamedTuple):
     uniform: float = 0.0  # The random draw, in [0, 1).
 
 
+def cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
+    """For each row, a logit below which top-k and then top-p keep no token. Ties stay together."""
+    temperature, top_k, top_p, _, _ = settings.unsqueeze(-1).unbind(1)
+    ranked, count = logits.float().sort(descending=True).values, logits.shape[1]
+    kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)
+    running = (_cooled(ranked, temperature).exp() * (ranked >= kth)).cumsum(1)
+    last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1)
+    return torch.where(top_p < 1, ranked.gather(1, last), kth).squeeze(1)
+
+
+def _cooled(logits: Tensor, temperature: Tensor) -> Tensor:
+    return (logits - logits.amax(1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)
+
+
 def token_weights(logits: Tensor, settings: Tensor, by_rank: bool = True) -> Tensor:
-    """Probabilities up to a factor, after temperature, top-k, top-p and min-p in that order. Ties stay together.
+    """Probabilities up to a factor, after temperature, top-k, top-p and min-p in that order.
 
     A caller who knows that no row has a top-k or a top-p saves the sort with `by_rank=False`.
     """
-    temperature, top_k, top_p, min_p, _ = settings.unsqueeze(-1).unbind(1)
-    logits, count = logits.float(), logits.shape[1]
-    peaks, temperature = logits.amax(1, keepdim=True), torch.where(temperature > 0, temperature, 1)
-    weights = ((logits - peaks) / temperature).exp()
+    temperature, _, _, min_p, _ = settings.unsqueeze(-1).unbind(1)
+    weights = _cooled(logits.float(), temperature).exp()
     if by_rank:
-        ranked = logits.sort(descending=True).values
-        kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)
-        running = (((ranked - peaks) / temperature).exp() * (ranked >= kth)).cumsum(1)
-        last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1)
-        weights = weights * (logits >= torch.where(top_p < 1, ranked.gather(1, last), kth))
+        weights = weights * (logits >= cut_offs(logits, settings).unsqueeze(1))
     return weights * (weights >= min_p)
+
+
+def as_drawn_from(logits: Tensor, settings: Tensor, floors: Tensor, tokens: Tensor) -> Tensor:
+    """The logits of the distributions that gave `tokens`. `floors` are the rows' `cut_offs`."""
+    temperature, _, _, min_p, _ = settings.unsqueeze(-1).unbind(1)
+    cooled = _cooled(logits, temperature)
+    weights = cooled.exp()
+    kept = (logits >= floors.unsqueeze(1)) & (weights >= min_p) & ((weights > 0) | (temperature == 0))
+    kept.scatter_(1, tokens.long().clamp(min=0).unsqueeze(1), True)  # A kernel may round the cut otherwise.
+    return cooled.masked_fill_(~kept, -torch.inf)
 
 
 def sample(logits: Tensor, settings: Tensor | None, by_rank: bool = True) -> Tensor:

@@ -8,7 +8,7 @@ from autodeploy.engine.completion import Completion
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.drafts.runner import Runner
 from autodeploy.engine.pages import PagePool
-from autodeploy.engine.sampler import settings_for, settings_table
+from autodeploy.engine.sampler import settings_table
 from autodeploy.engine.scheduler import Chunk, Scheduler, Sequence
 from autodeploy.step import StepInput
 
@@ -116,8 +116,9 @@ class ModelDrafter:
             if shadow.bias is not None:
                 logits[row] += shadow.bias
         # With the random number that the target will use, like distributions give the same token.
-        settings = [settings_for(shadow.completion, ahead=shadow.num_pending - 1) for shadow in drawn]
-        return drawn, self._runner.program.sample(logits, settings_table(settings))
+        aheads = [shadow.num_pending - 1 for shadow in drawn]
+        settings = settings_table([shadow.completion for shadow in drawn], aheads)
+        return drawn, self._runner.program.sample(logits, settings)
 
     def remove(self, completion: Completion) -> None:
         if shadow := self._shadows.pop(completion, None):

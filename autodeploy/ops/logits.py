@@ -1,0 +1,48 @@
+"""Edits and scores of a step's logits. Each takes all rows at once, and an int32 table that says which."""
+
+import torch
+from torch import Tensor
+
+FEW_TOP = 20  # So many of the likeliest tokens cost little more than one.
+_MASKED_AT_ONCE = 32  # Rows. A mask is spread out to the size of its logits.
+
+
+def penalize(logits: Tensor, seen: Tensor, table: Tensor, penalties: Tensor) -> None:
+    """In place. `seen` is [slot, entry, (token, count)], with each token at most once in a slot.
+
+    `table` has a row of `logits`, its slot and its number of entries, which is at least one. `penalties` has that row's
+    repetition, presence and frequency penalty. A token with a count of 0 gets only the first.
+    """
+    rows, slots, lengths = table.unsqueeze(-1).unbind(1)
+    repetition, presence, frequency = penalties.unsqueeze(-1).unbind(1)
+    entries = torch.arange(seen.shape[1], device=seen.device).minimum(lengths - 1)  # A short row repeats its last.
+    tokens, counts = seen[slots, entries].unbind(2)
+    values = logits[rows, tokens]
+    values = torch.where(values > 0, values / repetition, values * repetition)
+    logits[rows, tokens] = values - presence * (counts > 0) - frequency * counts
+
+
+def mask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    """Bans tokens in place. `allowed` has uint8 bytes for each of `rows`, with a bit for each token, lowest first."""
+    bits = torch.arange(256, device=logits.device).unsqueeze(1) >> torch.arange(8, device=logits.device) & 1
+    biases = torch.where(bits > 0, 0.0, -torch.inf).float()  # For each value of a byte.
+    for some, masks in zip(rows.long().split(_MASKED_AT_ONCE), allowed.split(_MASKED_AT_ONCE), strict=True):
+        bias = biases.index_select(0, masks.flatten().int()).view(len(some), -1)
+        logits.index_add_(0, some, bias[:, : logits.shape[1]])
+
+
+def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
+    """`table` has a row of `logits` and a token, where -1 - i stands for `sampled[i]`.
+
+    Each row of the result has that token's logprob and rank, the `top` highest logprobs, and their tokens. Float32
+    holds those integers exactly, so one copy takes it all to the host.
+    """
+    rows, tokens = table.unbind(1)
+    if len(sampled):
+        tokens = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
+    logprobs, width = logits.index_select(0, rows).log_softmax(1), logits.shape[1]
+    chosen = logprobs.gather(1, tokens.long().clamp(0, width - 1).unsqueeze(1))
+    ranks = (logprobs > chosen).sum(1, keepdim=True, dtype=torch.int32) + 1
+    # The order of ties depends on how many are asked for, and must not depend on the other rows' requests.
+    values, ids = logprobs.topk(min(max(top, FEW_TOP), width) if top else 0)
+    return torch.cat([chosen, ranks.float(), values[:, :top], ids[:, :top].float()], 1)
