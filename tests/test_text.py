@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -52,6 +53,33 @@ def test_any_bytes_decode_as_the_tokenizer_decodes_them(llm):
         detokenizer = Detokenizer(Decoder.of(llm.tokenizer), ids(llm, "😀日"))
         text = "".join(map(detokenizer.add, script)) + detokenizer.flush()
         assert text == llm.tokenizer.decode(script, skip_special_tokens=True)
+
+
+FALLBACK = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
+@pytest.mark.parametrize(
+    ("stages", "remembers"),
+    [
+        (decoders.ByteLevel(), True),
+        (decoders.Metaspace(), True),
+        (decoders.Sequence(FALLBACK), True),
+        (decoders.Sequence([*FALLBACK, decoders.Strip(" ", 1, 0)]), True),
+        (decoders.WordPiece(), False),
+        (decoders.CTC(), False),
+        (None, False),
+    ],
+)
+def test_remembered_texts_are_those_that_decoding_gives(stages, remembers):
+    pieces = ["▁is", "▁", "a", "##b", ".", "Ġa", "æ", "Ĺ", "¥", "Ĺ¥a", "<0xE6>", "<0x97>", "<0xA5>", "<0x41>", "<s>"]
+    core = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
+    core.decoder, rng = stages, random.Random(0)
+    decoder = Decoder.of(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>"))
+    for _ in range(300):
+        script, prompt = (rng.choices(range(len(pieces) + 1), k=count) for count in (20, rng.randrange(3)))
+        quick, plain = Detokenizer(decoder, prompt), Detokenizer(replace(decoder, texts=None), prompt)
+        assert [*map(quick.add, script), quick.flush()] == [*map(plain.add, script), plain.flush()]
+    assert bool(decoder.texts) == remembers
 
 
 def test_sentencepiece_keeps_its_spaces_and_byte_fallback():

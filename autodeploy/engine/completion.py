@@ -36,7 +36,7 @@ class Completion(Sequence):
             None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
         )
         self._uniforms: list[float] = []
-        self.settings = array("f", _settings(params))
+        self.is_greedy, self.settings = params.is_greedy, array("f", _settings(params)).tobytes()
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.cumulative_logprob = 0.0

@@ -1,5 +1,6 @@
 """Turns tokens into text as they come."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +10,14 @@ from autodeploy.sampling_params import SamplingParams
 
 _CONTEXT_TOKENS = 4
 _MAX_HELD_TOKENS = 32  # Bytes that are still no character after so many tokens never will be.
+# The decoders of `tokenizers` under which a token has the same text after any whole character: GPT-2's, and those of
+# SentencePiece models.
+_CONTEXT_FREE = (
+    ["ByteLevel"],
+    ["Metaspace"],
+    ["Replace", "ByteFallback", "Fuse"],
+    ["Replace", "ByteFallback", "Fuse", "Strip"],
+)
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,7 @@ class Decoder:
     decode: Callable[..., str]
     skipped: frozenset[int]
     is_fast: bool
+    texts: dict[int, str] | None = None  # Of the tokens met so far, where the context cannot change them.
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
@@ -24,7 +34,8 @@ class Decoder:
             *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special),
         }
         if backend := getattr(tokenizer, "backend_tokenizer", None):  # Several times faster than its wrapper.
-            return cls(partial(backend.decode, skip_special_tokens=False), frozenset(special), True)
+            decode = partial(backend.decode, skip_special_tokens=False)
+            return cls(decode, frozenset(special), True, {} if _is_context_free(backend.decoder) else None)
         return cls(partial(tokenizer.decode, clean_up_tokenization_spaces=False), frozenset(special), False)
 
     def for_request(self, params: SamplingParams) -> Self:
@@ -32,6 +43,15 @@ class Decoder:
         if not self.is_fast:
             decode = partial(decode, spaces_between_special_tokens=params.spaces_between_special_tokens)
         return replace(self, decode=decode, skipped=self.skipped if params.skip_special_tokens else frozenset())
+
+
+def _is_context_free(decoder: Any) -> bool:
+    try:
+        settings = json.loads(decoder.__getstate__())
+    except Exception:  # There is none, or it is written in Python.
+        return False
+    stages = settings.get("decoders", [settings])
+    return [stage["type"] for stage in stages] in _CONTEXT_FREE and not any(stage.get("stop") for stage in stages)
 
 
 class Detokenizer:
@@ -44,23 +64,36 @@ class Detokenizer:
         while "\ufffd" in decoder.decode(self._window):
             del self._window[0]
         self._num_context = len(self._window)
-        self._num_given = len(decoder.decode(self._window))  # Characters of the window's text.
+        self._num_given: int | None = None  # Characters of the window's text. None is all that its context has.
+        self._is_after_character = False  # Whether the last token has given text, and none is held back.
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
-        if token in self._decoder.skipped:
+        decoder = self._decoder
+        if token in decoder.skipped:
             return ""
-        self._window.append(token)
-        text = self._decoder.decode(self._window)
-        if text.endswith("\ufffd") and len(self._window) < _MAX_HELD_TOKENS:
-            new = text.rstrip("\ufffd")[self._num_given :]
-            self._num_given += len(new)
+        texts = decoder.texts if self._is_after_character else None
+        if texts and (new := texts.get(token)):
+            self._window, self._num_context = [token], 1
             return new
-        new = text[self._num_given :]
+        num_given = self._count_given()
+        self._window.append(token)
+        text = decoder.decode(self._window)
+        if text.endswith("\ufffd") and len(self._window) < _MAX_HELD_TOKENS:
+            new = text.rstrip("\ufffd")[num_given:]
+            self._num_given, self._is_after_character = num_given + len(new), False
+            return new
+        new = text[num_given:]
         del self._window[: self._num_context]
-        self._num_context, self._num_given = len(self._window), len(self._decoder.decode(self._window))
+        self._num_context, self._num_given = len(self._window), None
+        self._is_after_character = bool(new) and "\ufffd" not in text
+        if texts is not None and self._is_after_character:
+            texts[token] = new
         return new
+
+    def _count_given(self) -> int:
+        return len(self._decoder.decode(self._window)) if self._num_given is None else self._num_given
 
     def flush(self) -> str:
         """What was held back as part of a character."""
-        return self._decoder.decode(self._window)[self._num_given :]
+        return self._decoder.decode(self._window)[self._count_given() :]

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -63,6 +64,9 @@ class Sampled:
 class Sampler:
     def __init__(self, program: Program) -> None:
         self.program, self._editors = program, Editors(program)
+        # While these are empty, no step looks through its rows for them.
+        self._scored: set[Completion] = set()
+        self._guided: set[Completion] = set()
 
     @cached_property
     def _masker(self) -> "Masker":
@@ -72,9 +76,15 @@ class Sampler:
 
     def add(self, completion: Completion) -> None:
         self._editors.add(completion)
+        if completion.wants_logprobs or completion.request.params.return_generation_logits:
+            self._scored.add(completion)
+        if completion.guide:
+            self._guided.add(completion)
 
     def remove(self, completion: Completion) -> None:
         self._editors.remove(completion)
+        self._scored.discard(completion)
+        self._guided.discard(completion)
 
     def sample(
         self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None = None
@@ -94,8 +104,8 @@ class Sampler:
             if chunk.num_sampled:
                 rows.append(end - 1 - len(completion.draft))
                 completions.append(completion)
-        processed = self._score_tokens(sampled, logits, rows)
-        guided = {row: completion for row, completion in enumerate(completions) if completion.guide}
+        processed = self._score_tokens(sampled, logits, rows) if self._scored else array("i")
+        guided = {row: each for row, each in enumerate(completions) if each.guide} if self._guided else {}
         drawn = logits if len(rows) == end else self._select(logits, rows)
         if drawn is logits and sampled.raw and (self._editors or guided):
             drawn = logits.clone()
@@ -156,10 +166,9 @@ class Sampler:
 
 def settings_table(completions: list[Completion], aheads: Sequence[int] = ()) -> Tensor | None:
     """A row of `Settings` for the next token of each, or for one so far ahead of that. None if all are greedy."""
-    if not any(completion.settings[0] for completion in completions):
+    if all(completion.is_greedy for completion in completions):
         return None
-    table = array("f")
-    for completion, ahead in zip(completions, aheads or [0] * len(completions), strict=True):
-        table += completion.settings
-        table[-1] = completion.uniform(ahead)
-    return as_table(table, len(Settings._fields))
+    table, width = array("f", b"".join([completion.settings for completion in completions])), len(Settings._fields)
+    uniforms = map(Completion.uniform, completions, aheads or repeat(0))
+    table[width - 1 :: width] = array("f", list(uniforms))
+    return as_table(table, width)

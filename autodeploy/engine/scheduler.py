@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from autodeploy.engine.pages import PagePool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     token_ids: list[int]  # The prompt, then what was generated.
     max_length: int
