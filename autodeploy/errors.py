@@ -1,6 +1,7 @@
 """The errors that users see. Each message names the cause and, where there is one, the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -43,6 +44,15 @@ def as_request_error(error: BaseException, doing: str) -> RequestError:
     wrapped = RequestError(f"{doing} failed ({describe(error)}).")
     wrapped.__cause__ = error
     return wrapped
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """PyTorch, the CUDA driver, cuBLAS and the system each raise an error of their own for it."""
+    return error is not None and bool(
+        isinstance(error, MemoryError)
+        or re.search("out of memory|ALLOC_FAILED|allocate memory", str(error))
+        or is_out_of_memory(error.__cause__)
+    )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

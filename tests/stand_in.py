@@ -16,7 +16,7 @@ def slow(*values, **options):
 
 
 class StandInGpu(Gpu):
-    """A replay runs the captured function again on the same buffers, so it sees only what a real graph would."""
+    """A replay runs the captured function again. That suits launchers and collectives that a recording cannot see."""
 
     def __init__(self, device="cpu"):
         self.device, self.multiprocessors, self.has_bfloat16 = torch.device(device), 6, True
@@ -32,6 +32,9 @@ class StandInGpu(Gpu):
     def fence(self):
         return lambda: None
 
+    def warm_up(self, function):
+        """The interpreter compiles nothing."""
+
     def capture(self, function):
         return function
 
@@ -46,5 +49,14 @@ class StandInGpu(Gpu):
         pass
 
 
+class RecordingGpu(StandInGpu):
+    """As on a GPU, a replay runs none of the captured function's Python. See `recording.py`."""
+
+    def capture(self, function):
+        from recording import record  # It imports Triton.
+
+        return record(function)
+
+
 def some_gpu():
-    return Gpu("cuda") if HAS_GPU else StandInGpu()
+    return Gpu("cuda") if HAS_GPU else RecordingGpu()

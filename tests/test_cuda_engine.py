@@ -9,12 +9,12 @@ import tiny
 import torch
 import zoo_models
 from stand_in import HAS_GPU, StandInGpu, slow, some_gpu
-from test_embeddings import save_sentences
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParams
 from autodeploy.backends.cuda import dense
+from autodeploy.backends.cuda.padding import Shape
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.engine import source, targets
 from autodeploy.engine.deploy import deploy
@@ -79,11 +79,13 @@ def deployed(checkpoint, **options):
 
 
 def count_replays(monkeypatch, gpu):
+    """The sizes of the graphs for decodes, as they are replayed."""
     replays, capture = [], gpu.capture
 
     def counting(function):
-        replay, size = capture(function), len(function.args[0].token_ids)
-        return lambda: (replays.append(size), replay())
+        replay, batch = capture(function), function.args[0]
+        size = len(batch.token_ids)
+        return (lambda: (replays.append(size), replay())) if size == len(batch.context_lengths) else replay
 
     monkeypatch.setattr(gpu, "capture", counting)
     return replays
@@ -159,6 +161,8 @@ def test_the_other_back_ends_give_the_same_tokens(gpu, checkpoint, reference, mo
 
 @pytest.mark.heavy
 def test_embeddings_give_what_they_give_on_the_cpu(gpu, checkpoint, tmp_path):
+    from test_embeddings import save_sentences  # It needs peft.
+
     encoder, _ = save_sentences(tmp_path, "bert", ["mean"])
     for model in (checkpoint, encoder):
         with LLM(model, **SMALL) as llm, LLM(model) as on_cpu:
@@ -227,7 +231,7 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     monkeypatch.setattr(source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
     monkeypatch.setattr(Proof, "quantization_error", lambda *_: {})
     deployment = deployed(saved(model_type), max_num_tokens=400, **options)
-    graph = deployment.program.graphs[4]
+    graph = deployment.program.graphs.replays[Shape.of_decodes(4)]
 
     def recorded():
         stand_in.launches.clear()
@@ -235,7 +239,7 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
             graph()
         recordings.append((recorder.calls, list(stand_in.launches)))
 
-    deployment.program.graphs[4] = recorded
+    deployment.program.graphs.replays[Shape.of_decodes(4)] = recorded
     params = SamplingParams(
         temperature=1, top_k=9, top_p=0.9, logprobs=2, logprobs_mode="processed", presence_penalty=1
     )
@@ -276,7 +280,8 @@ def test_the_next_step_is_launched_before_the_host_waits(stand_in, checkpoint, m
     ],
 )
 def test_graph_sizes(stand_in, checkpoint, options, sizes):
-    assert sorted(deployed(checkpoint, **options).program.graphs) == sizes
+    shapes = deployed(checkpoint, **options).program.graphs.replays
+    assert sorted(shape.tokens for shape in shapes if shape.only_decodes) == sizes
 
 
 def test_without_padding_only_exact_sizes_replay(stand_in, checkpoint, monkeypatch):

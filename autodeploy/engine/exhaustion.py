@@ -1,20 +1,10 @@
 """Turns a failed allocation into an error that names the setting to lower."""
 
-import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from autodeploy.errors import NotEnoughMemoryError
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """PyTorch, the CUDA driver, cuBLAS and the system each raise an error of their own for it."""
-    return error is not None and bool(
-        isinstance(error, MemoryError)
-        or re.search("out of memory|ALLOC_FAILED|allocate memory", str(error))
-        or is_out_of_memory(error.__cause__)
-    )
+from autodeploy.errors import NotEnoughMemoryError, is_out_of_memory
 
 
 @contextmanager

@@ -40,9 +40,10 @@ def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
     rows, tokens = table.unbind(1)
     if len(sampled):
         tokens = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
-    logprobs, width = logits.index_select(0, rows).log_softmax(1), logits.shape[1]
-    chosen = logprobs.gather(1, tokens.long().clamp(0, width - 1).unsqueeze(1))
-    ranks = (logprobs > chosen).sum(1, keepdim=True, dtype=torch.int32) + 1
+    logits, width = logits.index_select(0, rows), logits.shape[1]
+    chosen = tokens.long().clamp(0, width - 1).unsqueeze(1)
+    ranks = (logits > logits.gather(1, chosen)).sum(1, keepdim=True, dtype=torch.int32) + 1
     # The order of ties depends on how many are asked for, and must not depend on the other rows' requests.
-    values, ids = logprobs.topk(min(max(top, FEW_TOP), width) if top else 0)
-    return torch.cat([chosen, ranks.float(), values[:, :top], ids[:, :top].float()], 1)
+    best = logits.topk(min(max(top, FEW_TOP), width) if top else 0).indices[:, :top]
+    logprobs = logits.log_softmax(1)
+    return torch.cat([logprobs.gather(1, chosen), ranks.float(), logprobs.gather(1, best), best.float()], 1)

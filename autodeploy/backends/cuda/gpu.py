@@ -2,20 +2,35 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cache
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+_STREAMS_IN_POOL = 32  # PyTorch hands them out in turn, again and again.
 _whole_device = threading.RLock()  # A wait for the whole device would break a capture on another thread.
+_taken_streams: set[torch.cuda.Stream] = set()
+_free_streams: list[torch.cuda.Stream] = []
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+def _take_stream(device: torch.device) -> torch.cuda.Stream:
+    """A stream that no other `Gpu` captures on.
+
+    cuBLAS has a workspace for each stream. PyTorch 2.13 frees it with any graph of that stream, although others may
+    still point to it. Earlier releases never free it, so old streams are used again.
+    """
+    stream = next((stream for stream in _free_streams if stream.device == device), None)
+    if stream is not None:
+        _free_streams.remove(stream)
+        return stream
+    for _ in range(_STREAMS_IN_POOL):
+        if (stream := torch.cuda.Stream(device)) not in _taken_streams:
+            _taken_streams.add(stream)
+            return stream
+    raise RuntimeError(f"other LLMs of this process hold all {_STREAMS_IN_POOL} streams")
 
 
 class Gpu:
@@ -46,17 +61,50 @@ class Gpu:
         event.record(torch.cuda.current_stream(self.device))
         return event.synchronize
 
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        stream = _take_stream(self.device)
+        weakref.finalize(self, _free_streams.append, stream)
+        return stream
+
+    def warm_up(self, function: Callable[[], object]) -> None:
+        """Runs a function whose result nobody wants, so that its kernels are compiled."""
+        function()
+
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """A replay of the function's kernels. Graphs run one at a time, so they share their temporary memory."""
-        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.device)
+        pool = self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
         with _whole_device:
             torch.cuda.synchronize(self.device)
-            with torch.cuda.stream(stream):
+            # `torch.cuda.graph` would leave the thread on this stream after a failure, and hide the first error.
+            with torch.cuda.stream(self._capture_stream):
                 function()  # Compiles the kernels and lets cuBLAS set up, neither of which a capture allows.
-            with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-                function()
+                torch.cuda.synchronize(self.device)
+                torch.cuda.empty_cache()  # The graph's own pool cannot take what that run has left.
+                try:
+                    graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+                    function()
+                    graph.capture_end()
+                except BaseException:
+                    self._unwind(graph, pool)
+                    raise
         return graph.replay
+
+    def _unwind(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+        """Ends a capture that has failed. Where the driver has given it up, PyTorch 2.11 leaves that half done."""
+        self._graph_pool = None
+        with suppress(RuntimeError):
+            if torch.cuda.is_current_stream_capturing():
+                graph.capture_end()
+        with suppress(RuntimeError):  # The first call raises if the allocator has been told already.
+            torch._C._cuda_endAllocateToPool(self.device.index, pool)
+            torch._C._cuda_releasePool(self.device.index, pool)
+        with suppress(RuntimeError):  # Only a capture that ends well takes the random generator out of capture mode.
+            other = torch.cuda.CUDAGraph()
+            other.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self.device)
+            other.capture_end()
 
     def peak_memory(self, function: Callable[[], object]) -> int:
         """The bytes that the function needs while it runs."""

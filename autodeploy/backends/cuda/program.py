@@ -1,6 +1,5 @@
-"""Runs a plan on a GPU: decode steps as CUDA graphs, and all others op by op."""
+"""Runs a plan on a GPU: most steps as CUDA graphs, and the largest and those with images op by op."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,25 +10,27 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
+from autodeploy.backends.cuda import logits, sampling
 from autodeploy.backends.cuda.adapters import AdapterTables
 from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.cuda.graphs import Graphs, capture
 from autodeploy.backends.cuda.inductor import with_compiled_pieces
 from autodeploy.backends.cuda.kernels import candidates
+from autodeploy.backends.cuda.padding import Padding, Shape, mixed_shapes
 from autodeploy.backends.cuda.products import Rounding
-from autodeploy.backends.cuda.staging import Staging, padded
-from autodeploy.backends.program import Limits, coarsest, fill_in_sampled
+from autodeploy.backends.cuda.staging import Staging
+from autodeploy.backends.program import Limits, LogitKernels, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.coded import Coded
-from autodeploy.ops import sampling
 from autodeploy.ops.collective import Peers
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.low_rank import Adapter
+from autodeploy.ops.sampling import Settings, as_drawn_from
 from autodeploy.ops.state import Batch
 from autodeploy.plan import Node, Plan, in_order
 from autodeploy.step import StepInput
 
-_SAMPLED_AT_ONCE = 64  # Rows. Sorting them takes ten times their own memory.
 _ONE_KERNEL = {"select_rows", "overlay", "clamp", "filled"}  # PyTorch's own kernels are right for these.
 _ARITHMETIC = {"add", "mul", "clamp", "gather"}  # Their results have the type of their first operand.
 
@@ -71,9 +72,9 @@ class CudaProgram(PyTorchProgram):
         self.staging = Staging(gpu, limits, self.position_axes)
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
-        self.graphs: dict[int, Callable[[], None]] = {}
-        self.graph_sizes: list[int] = []
-        self.spare_page, self.spare_slot, self.pads = 0, limits.max_sequences, True
+        self.graphs, self.spare_page, self.spare_slot = Graphs({}), 0, limits.max_sequences
+        self.sample_kernel: Callable[[Tensor, Tensor | None], Tensor] = sampling.sample
+        self.logit_kernels = LogitKernels(logits.penalize, logits.mask, logits.score, sampling.cut_offs)
 
     def hold(self, matrix: Coded) -> Packed:
         return Packed.of(matrix, self.device)
@@ -83,34 +84,68 @@ class CudaProgram(PyTorchProgram):
             self.adapter_tables.set(slot, adapter)
 
     def measure_step(self, decodes: int | None = None) -> int:
-        """The temporary memory of a step at every limit with its sampling, or of so many decodes, in the spare slot."""
+        """The temporary memory of a step at every limit with its sampling.
+
+        With `decodes`, that of the graphs instead, of which the largest for decodes takes so many.
+        """
         limits, step = self.limits, StepInput(self.limits.page_size)
         if decodes:
-            return self.gpu.peak_memory(lambda: self.forward(self._padded(step, decodes)))
+            largest = Shape.of_decodes(decodes), mixed_shapes(limits)[-1]
+            return max(self.gpu.peak_memory(partial(self._run_padding, shape)) for shape in largest)
         sequences = min(limits.max_sequences, limits.max_tokens)
         for index in range(sequences):
             count = min(limits.max_seq_len, (limits.max_tokens - len(step.token_ids)) // (sequences - index))
             rows = min(count, (limits.max_logit_rows - len(step.logit_rows)) // (sequences - index))
             pages = [self.spare_page] * -(-count // limits.page_size)
             step.add([0] * count, 0, pages, rows, self.position_axes, self.spare_slot)
-        settings = torch.tensor([sampling.Settings(1, 2, 0.5)] * len(step.logit_rows))
-        return self.gpu.peak_memory(lambda: self.sample(self.forward(step), settings))
+        return self.gpu.peak_memory(lambda: self._sample_every_way(self.forward(step)[:sequences]))
+
+    def _sample_every_way(self, rows: Tensor) -> None:
+        """Launches each of the sampler's kernels, with as much memory in use as the most demanding requests take."""
+        count, kernels = len(rows), self.logit_kernels
+        settings = self.upload(torch.tensor([Settings(1, 2, 0.5)] * count))
+        index = torch.arange(count, dtype=torch.int32, device=self.device)
+        zeros, ones = torch.zeros_like(index), torch.ones_like(index)
+        with self.gpu.active():
+            edited = rows.clone()
+            seen = index.new_zeros(1, 1, 2)
+            kernels.penalize(edited, seen, torch.stack([index, zeros, ones], 1), rows.new_ones(count, 3))
+            kernels.mask(edited, index, rows.new_full((count, -(-rows.shape[1] // 8)), 255, dtype=torch.uint8))
+            self.sample_kernel(edited, None)
+            self.sample_kernel(edited, settings)
+            processed = as_drawn_from(edited.clone(), settings, kernels.cut_offs(edited, settings), zeros)
+            kernels.score(processed, torch.stack([index, zeros], 1), zeros, 1)
 
     def allocate_cache(self, num_pages: int, graph_sizes: Sequence[int] = (), pads: bool = True) -> None:
-        """Graphs hold the cache's addresses, so they are captured here. The largest goes first, to lend its memory."""
+        """Graphs hold the cache's addresses, so they are captured here. `graph_sizes` are those for decodes."""
         self.caches = self.new_caches(replace(self.limits, num_pages=num_pages + 1))
-        self.spare_page, self.graph_sizes, self.pads = num_pages, sorted(graph_sizes), pads
+        self.spare_page = num_pages
+        with self.gpu.active():
+            self._warm_up()
+            shapes = [*map(Shape.of_decodes, graph_sizes), *mixed_shapes(self.limits)] if graph_sizes else []
+            self.graphs = Graphs(capture(self.gpu, self.peers, shapes, self._prepare_padding), pads)
+        self.may_round_inputs = False  # Verification comes next.
+
+    def _warm_up(self) -> None:
+        """Compiles what the steps without a graph will launch. A kernel has a variant for each range of sizes."""
+        limits = self.limits
         if self.inductor:  # It compiles anew for one token, for one row of logits, and for sizes that vary.
             for tokens, rows in ((1, 1), (2, 1), (2, 2), (3, 1), (3, 3)):
-                step = StepInput(self.limits.page_size)
+                step = StepInput(limits.page_size)
                 step.add([0] * tokens, 0, [self.spare_page], rows, self.position_axes, self.spare_slot)
-                with self.gpu.active():
-                    self.compute(self.staging.batch(step))
+                self.compute(self.staging.batch(step))
+        sizes = {min(1 << power, limits.max_tokens) for power in range(limits.max_tokens.bit_length() + 1)}
+        decodes = {Shape.of_decodes(min(size, limits.max_sequences, limits.max_logit_rows)) for size in sizes}
+        for shape in sorted(decodes | {Shape.of_mixed(size, limits) for size in sizes - {1}}):
+            self.gpu.warm_up(self._prepare_padding(shape))
+
+    def _prepare_padding(self, shape: Shape) -> Callable[[], None]:
+        """Sends a step of nothing but padding. The result computes it, or any later step of this shape."""
+        return partial(self.compute, self.staging.batch(self._padded(StepInput(self.limits.page_size), shape)))
+
+    def _run_padding(self, shape: Shape) -> None:
         with self.gpu.active():
-            for size in reversed(self.graph_sizes):
-                step = self._padded(StepInput(self.limits.page_size), size)
-                self.graphs[size] = self.gpu.capture(partial(self.compute, self.staging.batch(step)))
-        self.may_round_inputs = False  # Verification comes next.
+            self._prepare_padding(shape)()
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         with self.gpu.active():
@@ -118,32 +153,27 @@ class CudaProgram(PyTorchProgram):
                 return self.run(self.staging.batch(step), self.run_op, to_hidden=True)[: len(step.logit_rows)].float()
             if sampled is not None:
                 self.sampled[: len(sampled)] = sampled
-            if (size := self._graph_size(step)) and self.watcher:
-                self.compute(self.staging.batch(self._padded(step, size)))
-            elif size:
-                self.staging.send(self._padded(step, size))
-                self.graphs[size]()
-            else:
+            if not (shape := self._graph_shape(step)):
                 self.compute(self.staging.batch(step))
+            elif self.watcher:
+                self.compute(self.staging.batch(self._padded(step, shape)))
+            else:
+                self.staging.send(self._padded(step, shape))
+                self.graphs.replays[shape]()
         return self.logits[: len(step.logit_rows)]
 
-    def _padded(self, step: StepInput, size: int) -> StepInput:
-        return padded(step, size, self.spare_page, self.spare_slot, self.position_axes)
+    def _padded(self, step: StepInput, shape: Shape) -> StepInput:
+        return Padding(self.spare_page, self.spare_slot, self.position_axes).fill(step, shape)
 
-    def _graph_size(self, step: StepInput) -> int | None:
+    def _graph_shape(self, step: StepInput) -> Shape | None:
         if not self.may_round_inputs and any(isinstance(x, Rounding) for x in self.functions.values()):
             return None  # The graphs round.
-        count = len(step.token_ids)
-        index = bisect_left(self.graph_sizes, count)
-        only_decodes = count == len(step.context_lengths) == len(step.logit_rows) and step.embeddings is None
-        if only_decodes and index < len(self.graph_sizes) and (self.pads or self.graph_sizes[index] == count):
-            return self.graph_sizes[index]
-        return None
+        return self.graphs.shape_for(step)
 
     def compute(self, batch: Batch) -> None:
         """Reads and writes only buffers that never move, and never waits for the device."""
-        logits = self.run(replace(batch, token_ids=fill_in_sampled(batch.token_ids, self.sampled)), self.run_op)
-        self.logits[: len(logits)] = logits
+        result = self.run(replace(batch, token_ids=fill_in_sampled(batch.token_ids, self.sampled)), self.run_op)
+        self.logits[: len(result)] = result
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
         function = self.functions.get(node.op)
@@ -154,14 +184,8 @@ class CudaProgram(PyTorchProgram):
         return result.to(self.row_dtypes[node]).contiguous() if node in self.row_dtypes else result
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
-        if settings is None:
-            return sampling.sample(logits, None)
-        _, top_k, top_p, _, _ = settings.unbind(1)
-        by_rank = [bool(rows.any()) for rows in ((top_k > 0) | (top_p < 1)).split(_SAMPLED_AT_ONCE)]
-        pieces = zip(
-            logits.split(_SAMPLED_AT_ONCE), self.upload(settings).split(_SAMPLED_AT_ONCE), by_rank, strict=True
-        )
-        return torch.cat([sampling.sample(*piece) for piece in pieces])
+        with self.gpu.active():
+            return self.sample_kernel(logits, None if settings is None else self.upload(settings))
 
     def profile(self, step: StepInput) -> dict[str, float]:
         with self.gpu.active():
@@ -178,7 +202,7 @@ class CudaProgram(PyTorchProgram):
 
     def close(self) -> None:
         self.gpu.fence()()
-        self.graphs, self.caches, self.states, self.constants = {}, [], [], {}
+        self.graphs, self.caches, self.states, self.constants = Graphs({}), [], [], {}
         del self.logits, self.staging, self.sampled, self.adapters, self.adapter_tables
         self.gpu.release()
 

@@ -1,7 +1,6 @@
 """Carries a step to the device in one copy."""
 
 from array import array
-from dataclasses import replace
 
 import torch
 
@@ -10,15 +9,15 @@ from autodeploy.backends.program import Limits, aligned
 from autodeploy.ops.state import INDEX_FIELDS, Batch
 from autodeploy.step import StepInput
 
-# Only `pages` varies in size between decode steps of one batch size. With it last, all fields keep their addresses.
+# Only `pages` varies in size between steps of one shape. With it last, all fields keep their addresses.
 _ORDER = sorted(INDEX_FIELDS, key="pages".__eq__)
 
 
 class Staging:
     def __init__(self, gpu: Gpu, limits: Limits, position_axes: int) -> None:
         self.gpu = gpu
-        size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 1)
-        size += limits.max_sequences * limits.pages_per_sequence
+        size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 3)
+        size += limits.max_sequences * limits.pages_per_sequence + limits.max_tokens  # Padding has pages too.
         self.buffer = torch.zeros(size, dtype=torch.int32, device=gpu.device)
 
     def send(self, step: StepInput) -> list[int]:
@@ -39,14 +38,3 @@ class Staging:
             name: self.buffer[at : None if name == "pages" else at + len(getattr(step, name))] for name, at in starts
         }
         return Batch(**views, embeddings=None if step.embeddings is None else step.embeddings.to(self.gpu.device))
-
-
-def padded(step: StepInput, size: int, spare_page: int, spare_slot: int, position_axes: int) -> StepInput:
-    """A decode step, filled up with sequences of one token that live on a page and in a state slot of their own."""
-    if step.horizons:  # A decode has nothing ahead of it, and they would move the fields that follow.
-        step = replace(step, horizons=array("i"))
-    if len(step.token_ids) < size:
-        step = replace(step, **{name: getattr(step, name)[:] for name in INDEX_FIELDS})
-        while len(step.token_ids) < size:
-            step.add([0], 0, [spare_page], 1, position_axes, spare_slot)
-    return step
