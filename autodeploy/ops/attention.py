@@ -75,6 +75,8 @@ def paged_attention(
         zip(batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
     ):
         tokens = slice(starts[index], starts[index + 1])
+        if tokens.start == tokens.stop:
+            continue
         own = query[tokens].float().unflatten(1, (heads, -1, head_dim))
         # Pages before the window may have gone to other sequences.
         seen = torch.arange(max(0, length - len(own) - (window or length) + 1), length, device=query.device)
