@@ -19,9 +19,8 @@ from autodeploy.ops import experts as reference_experts
 from autodeploy.plan import rows
 from autodeploy.step import StepInput
 
-# The interpreter's products are wrong in bfloat16.
-DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if HAS_GPU else [])]
-SLOW_IN_16_BITS = [DTYPES[0], *map(slow, DTYPES[1:])]
+DTYPES = [torch.float32, torch.bfloat16, slow(torch.float16)]
+SLOW_IN_16_BITS = [torch.float32, slow(torch.bfloat16), slow(torch.float16)]
 
 
 def on_gpu(dtype, graph_sizes=()):
@@ -180,10 +179,11 @@ REAL_SIZES = {
 }
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", list(map(slow, REAL_SIZES)))
-def test_real_sizes(name):
+def test_real_sizes(name, dtype):
     first = 70 if HAS_GPU else 40 if "convolution" in name else 3
-    assert_matches(REAL_SIZES[name], torch.float32, [[first, 1], [2, 1], [1, 1]])
+    assert_matches(REAL_SIZES[name], dtype, [[first, 1], [2, 1], [1, 1]])
 
 
 @pytest.mark.parametrize("extent", ["each", pytest.param("all", marks=pytest.mark.heavy)])

@@ -30,7 +30,7 @@ def candidates(
         "write_cache": [rope.write_cache],
         **products.candidates(gpu, dtype, matrices),
         **experts.candidates(gpu),
-        **recurrent.candidates(),
+        **recurrent.candidates(gpu),
         **(attention.candidates(gpu) if triton_attention else {}),
         **{op: [function] for op, function in PIECE_OPS.items()},
     }

@@ -1,18 +1,22 @@
-"""Triton kernels for the ops that carry a state. Each entry of a state is read and written by one program alone.
+"""The ops that carry a state: the convolution's Triton kernel, and the choice among the scan's.
 
 Rows that pad a step all name the spare slot. They are at position 0, so they write it but never read it.
 A sequence with no tokens touches nothing.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.backends.cuda.dense import activated, strided
+from autodeploy.backends.cuda.chunked_scan import LONGEST_UNCHUNKED, can_chunk, in_chunks
+from autodeploy.backends.cuda.dense import activated
+from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.tiles import count_tiles, find_tile
+from autodeploy.backends.cuda.token_scan import SEGMENT, Scan, in_segments, token_by_token
 from autodeploy.ops.state import Batch
 
 
@@ -79,63 +83,6 @@ def causal_conv(
     return out
 
 
-@triton.jit
-def _scan_kernel(
-    out: tl.tensor, query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
-    value: tl.tensor, value_stride: tl.tensor, decay: tl.tensor, decay_stride: tl.tensor,
-    beta: tl.tensor, beta_stride: tl.tensor, rates: tl.tensor, state: tl.tensor,
-    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    DECAY_PER_KEY: tl.constexpr, BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program for each block of value columns, head and sequence. Its part of the state stays in registers."""
-    head, sequence = tl.program_id(1), tl.program_id(2)
-    start, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
-    if start == stop:
-        return
-    key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
-    value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
-    is_key, is_value = key_dims < KEY_DIM, value_dims < VALUE_DIM
-    entries = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
-    kept = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
-    kept_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
-    memory = tl.load(kept, (key_dims < kept_keys) & is_value, 0)
-
-    key_columns, value_columns = head // GROUP * KEY_DIM + key_dims, head * VALUE_DIM + value_dims
-    if rates is not None:
-        own_rates = tl.load(rates + entries, is_key & is_value, 0)
-        decay_columns, is_decay = value_columns, is_value
-    elif DECAY_PER_KEY:
-        decay_columns, is_decay = head * KEY_DIM + key_dims, is_key
-    else:
-        decay_columns, is_decay = head, head < HEADS
-    next_query = tl.load(query + start * query_stride + key_columns, is_key, 0)
-    next_key = tl.load(key + start * key_stride + key_columns, is_key, 0)
-    next_value = tl.load(value + start * value_stride + value_columns, is_value, 0)
-    next_decay = tl.load(decay + start * decay_stride + decay_columns, is_decay, 0)
-    if beta is not None:
-        next_beta = tl.load(beta + start * beta_stride + head)
-    for token in range(start, stop):
-        queries, keys = next_query.to(tl.float32), next_key.to(tl.float32)
-        written, exponents = next_value.to(tl.float32), next_decay.to(tl.float32)
-        ahead = tl.minimum(token + 1, stop - 1)  # The next token's loads are under way while this one is computed.
-        next_query = tl.load(query + ahead * query_stride + key_columns, is_key, 0)
-        next_key = tl.load(key + ahead * key_stride + key_columns, is_key, 0)
-        next_value = tl.load(value + ahead * value_stride + value_columns, is_value, 0)
-        next_decay = tl.load(decay + ahead * decay_stride + decay_columns, is_decay, 0)
-        if rates is not None:
-            exponents *= own_rates
-        memory *= tl.exp(exponents)
-        if beta is not None:
-            share = next_beta.to(tl.float32)
-            next_beta = tl.load(beta + ahead * beta_stride + head)
-            written = share * (written - tl.sum(keys * memory, 0, keep_dims=True))
-        memory += keys * written
-        result = tl.sum(queries * memory, 0, keep_dims=True)
-        tl.store(out + token * (HEADS * VALUE_DIM) + value_columns, result, is_value)
-    tl.store(kept, memory, is_key & is_value)
-
-
 def scan(
     query: Tensor,
     key: Tensor,
@@ -145,25 +92,26 @@ def scan(
     batch: Batch,
     beta: Tensor | None = None,
     rates: Tensor | None = None,
+    *,
+    parallel: bool = True,
+    has_wgmma: bool = False,
 ) -> Tensor:
-    (_, heads, key_dim, value_dim), out = state.shape, value.new_empty(value.shape)
-    # Tokens go one by one, so the work is spread thin: 32 entries to a thread, in one warp where they fit.
-    key_block = triton.next_power_of_2(key_dim)
-    value_block = max(8, min(32, 1024 // key_block))
-    _scan_kernel[triton.cdiv(value_dim, value_block), heads, len(batch.context_lengths)](
-        *(out, *strided(query, key, value, decay, beta), rates, state),
-        *(batch.query_starts, batch.context_lengths, batch.state_slots),
-        HEADS=heads,
-        GROUP=heads * key_dim // key.shape[1],
-        KEY_DIM=key_dim,
-        VALUE_DIM=value_dim,
-        DECAY_PER_KEY=decay.shape[1] > heads,
-        BLOCK_KEY_DIM=key_block,
-        BLOCK_VALUE_DIM=value_block,
-        num_warps=max(1, min(16, key_block * value_block // 1024)),
-    )
-    return out
+    """If `parallel`, long sequences are left to kernels that work on many of their tokens at once."""
+    operands = Scan(value.new_empty(value.shape), query, key, value, decay, beta, rates, state, batch)
+    has_prompts = len(value) != len(batch.context_lengths)
+    if parallel and can_chunk(operands):
+        token_by_token(operands, LONGEST_UNCHUNKED)
+        if has_prompts and len(value) > LONGEST_UNCHUNKED:
+            in_chunks(operands, has_wgmma)
+    elif parallel and rates is not None and beta is None:
+        token_by_token(operands, SEGMENT)
+        if has_prompts and len(value) > SEGMENT:
+            in_segments(operands)
+    else:
+        token_by_token(operands)
+    return operands.out
 
 
-def candidates() -> dict[str, list[Callable[..., Any]]]:
-    return {"causal_conv": [causal_conv], "scan": [scan]}
+def candidates(gpu: Gpu) -> dict[str, list[Callable[..., Any]]]:
+    scans = partial(scan, has_wgmma=gpu.capability == (9, 0)), partial(scan, parallel=False)
+    return {"causal_conv": [causal_conv], "scan": [*scans]}
