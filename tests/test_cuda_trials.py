@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import tiny
@@ -45,15 +46,7 @@ def assert_all_stay(program, *others):
 def by_definition(program):
     """Quicker than the interpreter, where the kernels are not the subject."""
     for op in program.candidates.keys() & ops.OPS.keys():
-        program.candidates[op] = [lambda op=op, **args: ops.OPS[op](**without_empty_sequences(args))]
-
-
-def without_empty_sequences(args):
-    if batch := args.get("batch"):
-        count = int(batch.context_lengths.count_nonzero())
-        own = {name: getattr(batch, name)[:count] for name in ("context_lengths", "page_starts", "state_slots")}
-        return args | {"batch": replace(batch, **own)}
-    return args
+        program.candidates[op] = [partial(ops.OPS[op])]
 
 
 def warnings(caplog):
@@ -150,7 +143,7 @@ def too_large(out, args):
         ("route", "route", next_expert, "on 1 row"),
         ("grouped", "paged_attention", long_decodes, "on 4 decodes"),
         ("grouped", "write_cache", cache_entry, "on the cache that it leaves after 1 decode"),
-        ("delta rule", "scan", spare_state, "on the state that it leaves after a step of 3 tokens with prompts"),
+        ("delta rule", "scan", spare_state, "on the state that it leaves after a step of 2 tokens with prompts"),
         ("plain", "linear", no_compile, "(CompilationError: the shapes do not match)"),
         ("plain", "linear", too_large, "out of resource: shared memory"),
     ],

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
+from autodeploy.backends.cuda.padding import Shape
 from autodeploy.backends.cuda.trial_calls import Call, Launcher, Outcome, sizes_up_to, widened
 from autodeploy.backends.program import Limits
 from autodeploy.ops.state import Batch, PagedCache
@@ -54,8 +55,8 @@ def _shapes(limits: Limits) -> Iterator[tuple[str, list[int], int]]:
         prompts = min(limits.max_sequences - decodes, size // min(limits.max_seq_len, _LONGEST_PROMPT) + 1 + (size > 8))
         for left in range(prompts, 0, -1):
             counts.append(min(limits.max_seq_len, (size - sum(counts)) // left))
-        sequences = min(limits.max_sequences, sum(counts) - 1)  # As many as there are tokens would mean decodes.
-        yield f"a step of {sum(counts)} tokens with prompts", counts, max(0, sequences - len(counts))
+        empty = Shape.of_mixed(sum(counts), limits).sequences - len(counts)
+        yield f"a step of {sum(counts)} tokens with prompts", counts, empty
 
 
 def _step(call: Call, limits: Limits, counts: list[int], dice: random.Random) -> StepInput:

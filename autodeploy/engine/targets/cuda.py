@@ -46,6 +46,7 @@ class CudaTarget(Target):
 
     def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
         from autodeploy.backends.cuda.program import CudaProgram
+        from autodeploy.backends.cuda.trial_sampler import choose_sampler
         from autodeploy.backends.cuda.trials import choose_kernels
 
         inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
@@ -57,6 +58,7 @@ class CudaTarget(Target):
         if getattr(self.gpu, "compares_kernels", self.device.type == "cuda"):
             with out_of_memory("checking the kernels", "max_num_tokens or max_batch_size"):
                 choose_kernels(program, plan, constants)
+                choose_sampler(program)
         return program
 
     def free_for_cache(self, program: Any) -> int:
