@@ -131,6 +131,10 @@ class CacheSpec:
     window: int | None = None
 
 
+class LatentSpec(CacheSpec):
+    """Each value is the front of its key, as in latent attention, so only the keys need memory."""
+
+
 @dataclass
 class Plan:
     output: Node
@@ -192,6 +196,26 @@ class Plan:
     def steps(self) -> list[Node]:
         """The nodes that change from step to step, in the order in which they run."""
         return [node for node in in_order(self.output, lambda node: node.is_constant) if not node.is_constant]
+
+    def compact_caches(self) -> list[CacheSpec]:
+        """`caches`, with a `LatentSpec` for each that can be one."""
+        specs = list(self.caches)
+        for node in self.steps():
+            if node.op == "write_cache" and node["cos"] is None:
+                spec = specs[index := node["cache"]["index"]]
+                can_be = spec.heads == 1 and spec.value_dim < spec.key_dim
+                if can_be and self._origins(node["key"])[: spec.value_dim] == self._origins(node["value"]):
+                    specs[index] = LatentSpec(**asdict(spec))
+        return specs
+
+    def _origins(self, node: Node) -> list[tuple[Node, int]]:
+        """For each column, the node that computes it, and its column there."""
+        if node.op == "columns":
+            return self._origins(node["x"])[node["start"] : node["stop"]]
+        if node.op == "gather" and node["index"].op == "tensor":
+            joined = [origin for x in (node["x"], node["y"]) if x for origin in self._origins(x)]
+            return [joined[column] for column in self.tensors[node["index"]["name"]].tolist()]
+        return [(node, column) for column in range(node.width)]
 
     def on_logit_rows(self) -> set[Node]:
         """The steps that have a row only for the tokens whose logits are wanted."""

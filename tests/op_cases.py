@@ -44,10 +44,13 @@ class Case:
         return columns(rows("embedding", width + 5, table=table, ids=self.ids), 3, 3 + width)
 
     def attention(self, heads, kv_heads, key_dim, value_dim, rotary_dim=0, interleaved=False, sinks=False, **options):
+        """With `latent=True`, the value is the front of the key."""
         state = {"cache": Node("cache", (), index=len(self.caches)), "batch": BATCH}
         self.caches.append(CacheSpec(kv_heads, key_dim, value_dim, options.get("window")))
         widths = {"query": heads * key_dim, "key": kv_heads * key_dim, "value": kv_heads * value_dim}
         operands = {name: self.input(width) for name, width in widths.items()}
+        if options.pop("latent", False):
+            operands["value"] = columns(operands["key"], 0, value_dim)
         if rotary_dim:
             operands |= {
                 "cos": self.input(rotary_dim, 0.7),

@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,15 +13,35 @@ from autodeploy import ops
 from autodeploy.backends.program import Limits, Program, coarsest, fill_in_sampled
 from autodeploy.coded import Coded
 from autodeploy.ops import sampling
+from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.collective import COLLECTIVES, Peers
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.cuts import matrix_of
 from autodeploy.ops.low_rank import Adapter, LowRank, adapted_cuts
 from autodeploy.ops.state import Batch, PagedCache
-from autodeploy.plan import INPUTS, Node, Plan, map_nodes
+from autodeploy.plan import INPUTS, CacheSpec, LatentSpec, Node, Plan, map_nodes
 from autodeploy.step import StepInput
 
 FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows"}  # They compute nothing.
+_Result = TypeVar("_Result")
+
+
+class _RunningBatch(Batch):
+    """A batch during one run of a plan. Only for so long do its values stay the same."""
+
+    __slots__ = ("results",)  # So `vars` gives only the fields, and `replace` starts afresh.
+
+    def __init__(self, *args: Any, **fields: Any) -> None:
+        super().__init__(*args, **fields)
+        self.results: dict[Hashable, Any] = {}
+
+
+def once_a_step(function: Callable[..., _Result], batch: Batch, *args: Hashable) -> _Result:
+    """`function(batch, *args)`. Within a run of a plan, all layers that ask for it share one result."""
+    results = batch.results if isinstance(batch, _RunningBatch) else {}
+    if (function, args) not in results:
+        results[function, args] = function(batch, *args)
+    return cast(_Result, results[function, args])
 
 
 def input_value(node: Node, batch: Batch, **held: Sequence[Any]) -> Any:
@@ -53,7 +73,7 @@ class PyTorchProgram(Program):
         """`dtypes` names the constants that are held in another type than the plan's."""
         self.device, self.kernels, self.peers = torch.device(device), "pytorch", peers
         self.precision = coarsest(limits.cache_dtype) if plan.caches else torch.float32
-        self.steps, self.cache_specs = plan.steps(), plan.caches
+        self.steps, self.cache_specs = plan.steps(), plan.compact_caches()
         self.ended, self.head = last_uses(self.steps), plan.head
         self._as_planned = self.steps, self.ended  # A subclass may compile the head into a larger piece.
         uses = [(step, x) for step in self.steps for x in step.inputs if x.is_constant]
@@ -95,10 +115,13 @@ class PyTorchProgram(Program):
             shape = (2, limits.num_pages, heads, limits.page_size)
             return list(torch.empty(shape, device=self.device)) if limits.cache_dtype == torch.int8 else []
 
-        return [
-            PagedCache(pages(s.heads, s.key_dim), pages(s.heads, s.value_dim), *scales(s.heads))
-            for s in self.cache_specs
-        ]
+        def cache(spec: CacheSpec) -> PagedCache:
+            keys = pages(spec.heads, spec.key_dim)
+            if isinstance(spec, LatentSpec):
+                return LatentCache(keys, keys[..., : spec.value_dim], *scales(spec.heads))
+            return PagedCache(keys, pages(spec.heads, spec.value_dim), *scales(spec.heads))
+
+        return [cache(spec) for spec in self.cache_specs]
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         batch = Batch.of(step, self.device)
@@ -109,6 +132,7 @@ class PyTorchProgram(Program):
     def run(self, batch: Batch, run_op: Callable[[Node, dict[str, Any]], Tensor], to_hidden: bool = False) -> Tensor:
         if not len(batch.logit_rows):  # Some ops cannot take an empty tensor, so the first row goes on.
             batch = replace(batch, logit_rows=batch.query_starts[:1])
+        batch = _RunningBatch(**vars(batch))
         values: dict[Node, Any] = dict(self.constants)
         steps, last_used = self._as_planned if to_hidden else (self.steps, self.ended)
         for node in steps:

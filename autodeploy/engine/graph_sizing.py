@@ -26,10 +26,15 @@ class Room:
     count_pages: Callable[[int], int]  # From free bytes.
 
 
+def bytes_per_token(plan: Plan, target: Target) -> int:
+    """In the cache. The C kernels lay keys and values out in different ways, so only they hold a latent twice."""
+    return cache_bytes_per_token(plan.caches if target.library else plan.compact_caches(), target.cache_dtype)
+
+
 def fit(asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint, free_bytes: int, spare: int) -> Room:
     """May lower the target's `max_batch_size`. A step has room for `spare` tokens beyond its budget."""
     state_bytes, table_bytes = max(plan.state_bytes for plan in plans), max(plan.table_bytes for plan in plans)
-    token_bytes = max(cache_bytes_per_token(plan.caches, target.cache_dtype) for plan in plans)
+    token_bytes = max(bytes_per_token(plan, target) for plan in plans)
     is_stated, graph_limit = bool(asked.max_batch_size), plans[0].max_positions
     args = target.args = sizing.fit_batch_size(target.args, is_stated, state_bytes, target.spare_states, free_bytes)
     if args.max_seq_len and graph_limit and args.max_seq_len > graph_limit:

@@ -8,6 +8,13 @@ from autodeploy.ops.state import Batch, PagedCache
 _QUERIES_AT_ONCE = 64  # It bounds the memory of the scores.
 
 
+class LatentCache(PagedCache):
+    """Each value is the front of its key, and `values` is a view of `keys`.
+
+    As int8, the front has the value's scale, and only the rest has the key's. That rest can be far larger.
+    """
+
+
 def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
     """Turns the leading `cos.shape[1]` values of each head, in pairs of neighbours or of one from each half."""
     heads = x.unflatten(1, (-1, head_dim))
@@ -19,6 +26,22 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) 
         partners = torch.cat([-second, first], dim=-1)
     turned = turning * cos[:, None] + partners * sin[:, None]
     return torch.cat([turned.to(x.dtype), rest], dim=-1).flatten(1)
+
+
+def _shared_dim(cache: PagedCache) -> int:
+    return cache.values.shape[3] if isinstance(cache, LatentCache) else 0
+
+
+def _parts(cache: PagedCache) -> list[tuple[Tensor, Tensor | None]]:
+    """What only the keys hold, and the values, each with its scales."""
+    shared = _shared_dim(cache)
+    values = cache.keys[..., :shared] if shared else cache.values
+    return [(cache.keys[..., shared:], cache.key_scales), (values, cache.value_scales)]
+
+
+def _read(stored: Tensor, scales: Tensor | None, pages: Tensor, offsets: Tensor) -> Tensor:
+    rows = stored[pages, :, offsets].float()
+    return rows if scales is None else rows * scales[pages, :, offsets, None]
 
 
 def write_cache(
@@ -36,8 +59,8 @@ def write_cache(
     if cos is not None and sin is not None:
         query, key = (rope(x, cos, sin, head_dim, interleaved) for x in (query, key))
     pages, offsets = batch.slots // page_size, batch.slots % page_size
-    for x, stored, scales in ((key, cache.keys, cache.key_scales), (value, cache.values, cache.value_scales)):
-        x = x.unflatten(1, (heads, -1))
+    key, value = key.unflatten(1, (heads, -1)), value.unflatten(1, (heads, -1))
+    for x, (stored, scales) in zip((key[..., _shared_dim(cache) :], value), _parts(cache), strict=True):
         if scales is not None:  # A head's largest value gets the code 127 or -127.
             largest = x.float().abs().amax(-1, keepdim=True)
             scales[pages, :, offsets] = largest[..., 0] / 127
@@ -81,10 +104,9 @@ def paged_attention(
         # Pages before the window may have gone to other sequences.
         seen = torch.arange(max(0, length - len(own) - (window or length) + 1), length, device=query.device)
         pages, offsets = batch.pages[first_page + seen // page_size], seen % page_size
-        keys, values = cache.keys[pages, :, offsets].float(), cache.values[pages, :, offsets].float()
-        if cache.key_scales is not None and cache.value_scales is not None:
-            keys = keys * cache.key_scales[pages, :, offsets, None]
-            values = values * cache.value_scales[pages, :, offsets, None]
+        keys, values = (_read(stored, scales, pages, offsets) for stored, scales in _parts(cache))
+        if isinstance(cache, LatentCache):
+            keys = torch.cat([values, keys], dim=-1)
         last = batch.horizons[tokens] if len(batch.horizons) else seen[-len(own) :]
         for queries, positions, horizons in zip(
             *(x.split(_QUERIES_AT_ONCE) for x in (own, seen[-len(own) :], last)), strict=True

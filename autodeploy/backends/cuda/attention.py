@@ -1,9 +1,10 @@
-"""The Triton kernel for paged attention, over any mix of prefills and decodes.
+"""The Triton kernel for paged attention, over any mix of prompts and decodes.
 
 A tile's rows are the (token, query head) pairs of one sequence that share a KV head, so grouped heads read their keys
-once. The grid depends on the numbers of tokens and sequences alone, never on their lengths, so it fits a CUDA graph.
+once. The kernel is launched with low tiles for decodes, and again with high ones if the step may hold prompts.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,13 +14,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.backends.cuda.dense import tanh
+from autodeploy.backends.cuda.attention_tiling import Heads, Tiling, plain_tilings, tuned_tilings
+from autodeploy.backends.cuda.attention_work import LOWEST, list_work, merge_splits, read_item
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.tiles import count_tiles, find_tile
+from autodeploy.backends.pytorch import once_a_step
+from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.state import Batch, PagedCache
 
-_MAX_SPLITS = 32
-_LATENT_BYTES = 2 * (576 + 512)  # A key and a value of DeepSeek-V3. With 16 rows and 32 of them, a tile takes 87 KiB.
+_LOG2_E = tl.constexpr(math.log2(math.e))  # The softmax is taken in powers of two, which are one instruction.
+_NO_WINDOW = 2**30
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """A division would take more instructions than all the rest."""
+    root = tl.rsqrt(1 + tl.exp2(x * (2 * _LOG2_E)))
+    return 1 - 2 * root * root
 
 
 @triton.jit
@@ -27,128 +37,166 @@ def _first_visible(positions: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.const
     return positions // WINDOW * WINDOW if CHUNKED else tl.maximum(0, positions - WINDOW + 1)
 
 
-@triton.jit(do_not_specialize=["num_sequences"])
-def _attention_kernel(
-    out: tl.tensor, log_totals: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    sinks: tl.tensor, slopes: tl.tensor, horizons: tl.tensor,
-    query_starts: tl.tensor, context_lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
-    num_sequences: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr,
-    ONLY_DECODES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_KEY_DIM: tl.constexpr, BLOCK_TAIL_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program for each tile, KV head and split of the context. `out` is [token, head, split, value_dim]."""
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    sequence, first_token, count, first_row = find_tile(
-        tl.program_id(0), query_starts, num_sequences, GROUP, BLOCK_ROWS, ONLY_DECODES
-    )
-    if first_row >= count * GROUP:
-        return
-    length = tl.load(context_lengths + sequence)
-    pages += tl.load(page_starts + sequence)
+@triton.jit
+def _load_rows(starts: tl.tensor, exists: tl.tensor, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tl.tensor:
+    """[row, BLOCK_DIM], with zeros from DIM on. With None for `exists`, all rows do."""
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = dims < DIM
+    if exists is not None:
+        inside &= exists[:, None]
+    return tl.load(starts[:, None] + dims, inside, 0)
 
-    rows = first_row + tl.arange(0, BLOCK_ROWS)
-    tokens, heads, is_row = (
-        (first_token + rows // GROUP).to(tl.int64),
-        kv_head * GROUP + rows % GROUP,
-        rows < count * GROUP,
+
+@triton.jit
+def _look_up_pages(
+    pages: tl.tensor, position: tl.tensor, stop: tl.tensor,
+    PAGE_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A scalar for each run of keys in the block at `position`. A run lies within one page."""
+    found = ()  # type: tl.tuple
+    for offset in tl.static_range(0, BLOCK_KEYS, RUN):
+        found += (tl.load(pages + (position + offset).to(tl.uint32) // PAGE_SIZE, position + offset < stop, 0),)
+    return found
+
+
+@triton.jit
+def _find_places(
+    found: tl.tuple, position: tl.tensor, kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The row of the cache for each key of the block."""
+    lanes, places = tl.arange(0, BLOCK_KEYS), tl.zeros([BLOCK_KEYS], tl.int64)
+    for run in tl.static_range(BLOCK_KEYS // RUN):
+        first = (found[run].to(tl.int64) * KV_HEADS + kv_head) * PAGE_SIZE
+        first += (position + run * RUN).to(tl.uint32) % PAGE_SIZE
+        places = tl.where(lanes // RUN == run, first, places)
+    return places + lanes % RUN
+
+
+@triton.jit(do_not_specialize=["has_horizons"])
+def _attention_kernel(
+    out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
+    sinks: tl.tensor, slopes: tl.tensor, items: tl.tensor, pages: tl.tensor,
+    horizons: tl.tensor, has_horizons: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    FRONT_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, RUN: tl.constexpr,
+    WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, ONE_LOOP: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_FRONT_DIM: tl.constexpr, BLOCK_TAIL_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each item of work and KV head. With None for `values`, they are the fronts of the keys."""
+    kv_head = tl.program_id(0) % KV_HEADS
+    count, first_token, length, first_page, first_row, split, splits, slot = read_item(
+        items, tl.program_id(0) // KV_HEADS
     )
+    if count == 0:
+        return
+    pages += first_page
+
+    rows = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), count * GROUP - 1)  # Spare rows repeat the last one.
+    tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
     positions = length - count + rows // GROUP
-    key_dims, value_dims = tl.arange(0, BLOCK_KEY_DIM), tl.arange(0, BLOCK_VALUE_DIM)
-    sources = query + (tokens * query_stride + heads * KEY_DIM)[:, None]
-    queries = tl.load(sources + key_dims[None, :], is_row[:, None] & (key_dims < KEY_DIM)[None, :], 0)
+    sources = query + tokens * query_stride + heads * KEY_DIM
+    queries = _load_rows(sources, None, FRONT_DIM, BLOCK_FRONT_DIM)
     if BLOCK_TAIL_DIM > 0:
-        tail_dims = BLOCK_KEY_DIM + tl.arange(0, BLOCK_TAIL_DIM)
-        query_tails = tl.load(sources + tail_dims[None, :], is_row[:, None] & (tail_dims < KEY_DIM)[None, :], 0)
+        query_tails = _load_rows(sources + FRONT_DIM, None, KEY_DIM - FRONT_DIM, BLOCK_TAIL_DIM)
     if slopes is not None:
         own_slopes = tl.load(slopes + heads).to(tl.float32)
 
-    # The positions that any row sees, and this program's share of them.
-    start, stop = length * 0, length - count + (first_row + BLOCK_ROWS - 1) // GROUP + 1
+    # Some row sees the positions from `start` to `stop`. Pages before them may have gone to other sequences.
     last_visible = positions
-    if horizons is not None:
-        last_visible = tl.load(horizons + tokens, is_row, 0)
-        stop = tl.max(last_visible) + 1
-    stop = tl.minimum(stop, length)
-    if WINDOW > 0:  # Pages before the window may have gone to other sequences.
-        start = _first_visible(length - count + first_row // GROUP, WINDOW, CHUNKED)
-    share = tl.cdiv(stop - start, splits * BLOCK_KEYS) * BLOCK_KEYS
-    start += split * share
-    stop = tl.minimum(stop, start + share)
+    if has_horizons != 0:
+        last_visible = tl.minimum(tl.load(horizons + tokens), length - 1)
+    start, stop, latest_start = 0, tl.max(last_visible) + 1, 0
+    if WINDOW > 0:
+        first_visible = _first_visible(positions, WINDOW, CHUNKED)
+        start, latest_start = tl.min(first_visible), tl.max(first_visible)
+    # This program's share of their blocks. Every row sees all of an inner one, which thus needs no mask.
+    blocks = tl.cdiv(stop, BLOCK_KEYS) - start // BLOCK_KEYS
+    first_block = start // BLOCK_KEYS + blocks * split // splits
+    end_block = start // BLOCK_KEYS + blocks * (split + 1) // splits
+    first_inner = tl.maximum(first_block, (latest_start + BLOCK_KEYS - 1) // BLOCK_KEYS)
+    end_inner = tl.maximum(first_inner, tl.minimum(end_block, (tl.min(last_visible) + 1) // BLOCK_KEYS))
 
-    peaks, totals = tl.full([BLOCK_ROWS], -float("inf"), tl.float32), tl.zeros([BLOCK_ROWS], tl.float32)
+    peaks, totals = tl.full([BLOCK_ROWS], LOWEST, tl.float32), tl.zeros([BLOCK_ROWS], tl.float32)
     if sinks is not None:  # A sink is a score with no value. The first split counts it.
-        peaks = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32), peaks)
+        peaks = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, peaks), peaks)
         totals = tl.where(split == 0, totals + 1, totals)
     sums = tl.zeros([BLOCK_ROWS, BLOCK_VALUE_DIM], tl.float32)
-    for block in range(start, stop, BLOCK_KEYS):
-        seen = block + tl.arange(0, BLOCK_KEYS)
-        exists = seen < stop
-        page = tl.load(pages + seen // PAGE_SIZE, exists, 0).to(tl.int64)
-        places = (page * KV_HEADS + kv_head) * PAGE_SIZE + seen % PAGE_SIZE
-        inside = exists[None, :] & (key_dims < KEY_DIM)[:, None]
-        block_keys = tl.load(keys + places[None, :] * KEY_DIM + key_dims[:, None], inside, 0).to(queries.dtype)
-        scores = tl.dot(queries, block_keys, input_precision="ieee")
-        if BLOCK_TAIL_DIM > 0:
-            inside = exists[None, :] & (tail_dims < KEY_DIM)[:, None]
-            key_tails = tl.load(keys + places[None, :] * KEY_DIM + tail_dims[:, None], inside, 0).to(queries.dtype)
-            scores = tl.dot(query_tails, key_tails, scores, input_precision="ieee")
-        scores *= scale
-        if key_scales is not None:
-            scores *= tl.load(key_scales + places, exists, 0)[None, :]
-        if SOFTCAP > 0:
-            scores = SOFTCAP * tanh(scores / SOFTCAP)
-        if slopes is not None:
-            scores -= own_slopes[:, None] * (positions[:, None] - seen[None, :])
-        visible = exists[None, :] & (seen[None, :] <= last_visible[:, None])
-        if WINDOW > 0:
-            visible &= seen[None, :] >= _first_visible(positions, WINDOW, CHUNKED)[:, None]
-        scores = tl.where(visible, scores, -float("inf"))
-        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
-        shift = tl.where(new_peaks == -float("inf"), 0, new_peaks)  # A row may have seen nothing yet.
-        weights, kept = tl.exp(scores - shift[:, None]), tl.exp(peaks - shift)
-        inside = exists[:, None] & (value_dims < VALUE_DIM)[None, :]
-        block_values = tl.load(values + places[:, None] * VALUE_DIM + value_dims[None, :], inside, 0)
-        if value_scales is not None:  # On the weights, small scales would underflow in float16.
-            block_values = block_values.to(tl.float32) * tl.load(value_scales + places, exists, 0)[:, None]
-        block_values = block_values.to(queries.dtype)
-        sums = tl.dot(weights.to(queries.dtype), block_values, sums * kept[:, None], input_precision="ieee")
-        peaks, totals = new_peaks, totals * kept + tl.sum(weights, 1)
+    # The first loop takes the inner blocks, and the second all that are left.
+    taken = 0 if ONE_LOOP else end_inner - first_inner
+    for masked in tl.static_range(1 if ONE_LOOP else 0, 2):
+        block = tl.where(first_block == first_inner, first_block + taken, first_block) if masked else first_inner
+        found = _look_up_pages(pages, block * BLOCK_KEYS, stop, PAGE_SIZE, BLOCK_KEYS, RUN)
+        for _ in range(end_block - first_block - taken if masked else taken):
+            places = _find_places(found, block * BLOCK_KEYS, kv_head, KV_HEADS, PAGE_SIZE, BLOCK_KEYS, RUN)
+            seen, is_edge = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS), (block < first_inner) | (block >= end_inner)
+            exists = (seen >= start) & (seen < stop) if masked else None
+            # Pages are looked up a block ahead. Else the copies of keys would wait for them, and lose their stages.
+            block += 1
+            if masked:
+                block = tl.where(block == first_inner, block + taken, block)
+            found = _look_up_pages(pages, block * BLOCK_KEYS, stop, PAGE_SIZE, BLOCK_KEYS, RUN)
 
-    totals = tl.where(totals == 0, 1, totals)
-    outputs = (tokens * (KV_HEADS * GROUP) + heads) * splits + split
-    inside = is_row[:, None] & (value_dims < VALUE_DIM)[None, :]
-    tl.store(out + outputs[:, None] * VALUE_DIM + value_dims[None, :], sums / totals[:, None], inside)
-    if log_totals is not None:
-        tl.store(log_totals + outputs, peaks + tl.log(totals), is_row)
+            fronts = _load_rows(keys + places * KEY_DIM, exists, FRONT_DIM, BLOCK_FRONT_DIM).to(queries.dtype)
+            if BLOCK_TAIL_DIM > 0:
+                tails = _load_rows(keys + places * KEY_DIM + FRONT_DIM, exists, KEY_DIM - FRONT_DIM, BLOCK_TAIL_DIM)
+                tails = tl.trans(tails.to(queries.dtype))
+            key_scale, value_scale = 1.0, 1.0
+            if key_scales is not None:
+                key_scale = tl.load(key_scales + places, exists, 0 if masked else None)[None, :]
+                value_scale = tl.load(value_scales + places, exists, 0 if masked else None)[None, :]
 
+            # The true scores are `scores * factor`. That product can wait to be fused with the peak's subtraction.
+            scores = tl.dot(queries, tl.trans(fronts), input_precision="ieee")
+            if values is None:
+                tail_scores = tl.dot(query_tails, tails, input_precision="ieee")
+                scores, factor = scores * (value_scale * scale) + tail_scores * (key_scale * scale), 1.0
+            else:
+                if BLOCK_TAIL_DIM > 0:
+                    scores = tl.dot(query_tails, tails, scores, input_precision="ieee")
+                scores, factor = scores * key_scale, scale
+            if SOFTCAP > 0:
+                scores, factor = _tanh(scores * (factor / SOFTCAP)), SOFTCAP
+            if slopes is not None:
+                scores, factor = scores * factor - own_slopes[:, None] * (positions[:, None] - seen[None, :]), 1.0
+            factor *= _LOG2_E
+            if masked:
+                scores, factor = scores * factor, 1.0
+                # Triton gives each warp whole rows of a dot that feeds a dot, so 8 warps would compute 64 rows twice.
+                # It does not look through this branch, which thus lets them divide the keys.
+                if is_edge if ONE_LOOP else True:
+                    visible = seen[None, :] <= last_visible[:, None]
+                    if WINDOW > 0:
+                        visible &= seen[None, :] >= first_visible[:, None]
+                    scores = tl.where(visible, scores, -float("inf"))
+            new_peaks = tl.maximum(peaks, tl.max(scores, 1) * factor)
+            weights, kept = tl.exp2(scores * factor - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
+            peaks, totals = new_peaks, totals * kept + tl.sum(weights, 1)
 
-@triton.jit(do_not_specialize=["num_splits"])
-def _merge_kernel(
-    out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, num_splits: tl.tensor,
-    MAX_SPLITS: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program for each token and head. It weighs each split's result by that split's share of the softmax."""
-    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_VALUE_DIM)
-    splits, exists = row * num_splits + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < num_splits
-    logs = tl.load(log_totals + splits, exists, -float("inf"))
-    weights = tl.exp(logs - tl.max(logs))
-    inside = exists[:, None] & (dims < VALUE_DIM)[None, :]
-    parts = tl.load(partials + splits[:, None] * VALUE_DIM + dims[None, :], inside, 0)
-    tl.store(out + row * VALUE_DIM + dims, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), dims < VALUE_DIM)
+            if values is None:
+                block_values = fronts
+            else:
+                block_values = _load_rows(values + places * VALUE_DIM, exists, VALUE_DIM, BLOCK_VALUE_DIM)
+            if key_scales is not None:  # As the largest value, which unlike the scale does not underflow in float16.
+                weights *= value_scale * 127
+            weights, block_values = weights.to(queries.dtype), block_values.to(queries.dtype)
+            sums = tl.dot(weights, block_values, sums * kept[:, None], input_precision="ieee")
 
-
-def _block(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
-
-
-def _key_blocks(key_dim: int) -> tuple[int, int]:
-    """Blocks are powers of two. Where two of them pad a key less than one, it has a tail: 576 is 512 and 64."""
-    whole = _block(key_dim)
-    tail = _block(key_dim - whole // 2)
-    return (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+    totals = tl.where(totals == 0, 1, totals)  # A row may see nothing of a split.
+    sums *= (1 / (totals if key_scales is None else totals * 127))[:, None]
+    # The rows are worked out anew, since keeping them through the loop would spill registers.
+    rows, dims = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_VALUE_DIM)[None, :]
+    heads, is_row = kv_head * GROUP + rows % GROUP, rows < count * GROUP
+    inside = is_row[:, None] & (dims < VALUE_DIM)
+    if splits == 1:
+        targets = (first_token + rows // GROUP) * (KV_HEADS * GROUP) + heads
+        tl.store(out + targets.to(tl.int64)[:, None] * VALUE_DIM + dims, sums, inside)
+    else:
+        targets = (slot + rows // GROUP * splits + split) * (KV_HEADS * GROUP) + heads
+        tl.store(partials + targets[:, None] * VALUE_DIM + dims, sums, inside)
+        tl.store(log_totals + targets, peaks + tl.log2(totals), is_row)
 
 
 def paged_attention(
@@ -162,51 +210,46 @@ def paged_attention(
     chunked: bool = False,
     slopes: Tensor | None = None,
     *,
-    multiprocessors: int,
+    gpu: Gpu,
+    tilings: Callable[[Heads, Gpu], tuple[Tiling, Tiling]],
 ) -> Tensor:
     (_, kv_heads, page_size, key_dim), value_dim = cache.keys.shape, cache.values.shape[3]
-    tokens, sequences, heads = len(query), len(batch.context_lengths), query.shape[1] // key_dim
-    group, only_decodes = heads // kv_heads, tokens == sequences
-    (key_block, tail_block), value_block = _key_blocks(key_dim), _block(value_dim)
-    # Blocks shrink as heads widen, to stay within the 99 KiB of shared memory that every GPU since Ampere has.
-    itemsize = max(query.itemsize, cache.keys.itemsize)
-    most_rows = max(16, min(64, 16384 // (max(_block(key_dim), value_block) * itemsize)))
-    is_huge = (key_block + tail_block + value_block) * itemsize > _LATENT_BYTES
-    rows = min(most_rows, _block(group)) if only_decodes else most_rows
-    tiles, splits = count_tiles(tokens, sequences, group, rows), 1
-    if only_decodes:  # Few decodes would leave most of the GPU idle, so their contexts are split.
-        splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(multiprocessors, tiles * kv_heads)))
-    horizons = batch.horizons if len(batch.horizons) and not only_decodes else None
-    out = partials = query.new_empty(tokens, heads * value_dim)
-    log_totals = None
-    if splits > 1:
-        partials = query.new_empty(tokens * heads * splits, value_dim, dtype=torch.float32)
-        log_totals = query.new_empty(tokens * heads * splits, dtype=torch.float32)
-    _attention_kernel[tiles, kv_heads, splits](
-        *(partials, log_totals, query, query.stride(0), cache.keys, cache.values),
-        *(cache.key_scales, cache.value_scales, sinks, slopes, horizons),
-        *(batch.query_starts, batch.context_lengths, batch.page_starts, batch.pages, sequences, float(scale)),
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        KEY_DIM=key_dim,
-        VALUE_DIM=value_dim,
-        PAGE_SIZE=page_size,
-        WINDOW=min(window or 0, 2**30),
-        CHUNKED=chunked,
-        SOFTCAP=float(softcap or 0),
-        ONLY_DECODES=only_decodes,
-        BLOCK_ROWS=rows,
-        BLOCK_KEYS=16 if is_huge else max(32, most_rows),
-        BLOCK_KEY_DIM=key_block,
-        BLOCK_TAIL_DIM=tail_block,
-        BLOCK_VALUE_DIM=value_block,
-        num_warps=8 if is_huge else 4,
-        num_stages=1 if is_huge else 2,
-    )
-    if splits > 1:
-        _merge_kernel[(tokens * heads,)](out, partials, log_totals, splits, _MAX_SPLITS, value_dim, value_block)
+    tokens, group, is_latent = len(query), query.shape[1] // key_dim // kv_heads, isinstance(cache, LatentCache)
+    heads = Heads(group, key_dim, value_dim, is_latent, query.dtype, cache.keys.dtype)
+    reach = min(window or _NO_WINDOW, _NO_WINDOW)
+    work = once_a_step(list_work, batch, tokens, tilings(heads, gpu), kv_heads, group, reach)
+    out = query.new_empty(tokens, kv_heads * group * value_dim)
+    partials = query.new_empty(work.slots, kv_heads * group, value_dim, dtype=torch.float32)
+    log_totals = query.new_empty(work.slots, kv_heads * group, dtype=torch.float32)
+    has_horizons = len(batch.horizons) > 0  # Not a variant of the kernel, or the first picture would compile it.
+    for tiling, items in work.items.items():
+        _attention_kernel[(len(items) * kv_heads,)](
+            *(out, partials, log_totals, query, query.stride(0), cache.keys, None if is_latent else cache.values),
+            *(cache.key_scales, cache.value_scales, sinks, slopes, items, batch.pages),
+            *(batch.horizons if has_horizons else batch.slots, int(has_horizons), float(scale)),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            FRONT_DIM=heads.front_dim,
+            PAGE_SIZE=page_size,
+            RUN=math.gcd(page_size, tiling.keys),
+            WINDOW=reach if window else 0,
+            CHUNKED=chunked,
+            SOFTCAP=float(softcap or 0),
+            ONE_LOOP=tiling.one_loop or scale <= 0,  # Inner blocks find their peaks before they scale.
+            BLOCK_ROWS=tiling.rows,
+            BLOCK_KEYS=tiling.keys,
+            BLOCK_FRONT_DIM=heads.front_block,
+            BLOCK_TAIL_DIM=heads.tail_block,
+            BLOCK_VALUE_DIM=heads.value_block,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            enable_fp_fusion=True,
+        )
+    merge_splits(out, partials, log_totals, work, gpu.multiprocessors)
     return out
 
 
 def candidates(gpu: Gpu) -> dict[str, list[Callable[..., Any]]]:
-    return {"paged_attention": [partial(paged_attention, multiprocessors=gpu.multiprocessors)]}
+    return {"paged_attention": [partial(paged_attention, gpu=gpu, tilings=x) for x in (tuned_tilings, plain_tilings)]}

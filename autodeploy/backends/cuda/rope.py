@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.backends.cuda.dense import strided
+from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.state import Batch, PagedCache
 
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 of this size has no bits after the point.
@@ -34,14 +35,16 @@ def _load_turned(
 @triton.jit
 def _store_heads(
     stored: tl.tensor, scales: tl.tensor, places: tl.tensor, is_head: tl.tensor, dims: tl.tensor, value: tl.tensor,
-    DIM: tl.constexpr,
+    START: tl.constexpr, STOP: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `scales`, as int8. `value` is 0 outside the heads."""
+    """The dims from START to STOP. With `scales`, as int8."""
+    is_stored = (dims >= START) & (dims < STOP)
     if scales is not None:
+        value = tl.where(is_stored, value, 0)
         largest = tl.max(tl.abs(value), 1, keep_dims=True)
         tl.store(scales + places, largest / 127, is_head)
         value = (value * (127 / tl.maximum(largest, 1e-30)) + _ROUNDER) - _ROUNDER
-    tl.store(stored + places * DIM + dims, value, is_head & (dims < DIM))
+    tl.store(stored + places * STRIDE + dims, value, is_head & is_stored)
 
 
 @triton.jit
@@ -51,20 +54,20 @@ def _rope_kernel(
     key: tl.tensor, key_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
     keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    SHARED_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each token and block of heads."""
+    """One program for each token and block of heads. A key's first SHARED_DIM are stored only as its value."""
     token = tl.program_id(0).to(tl.int64)
     heads, dims = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     if ROTARY_DIM > 0:
         cos += token * cos_stride
         sin += token * sin_stride
-    inside = (heads < HEADS) & (dims < KEY_DIM)
-    turned = _load_turned(
-        query + token * query_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
-    )
-    tl.store(out + (token * HEADS + heads) * KEY_DIM + dims, turned, inside)
+        inside = (heads < HEADS) & (dims < KEY_DIM)
+        turned = _load_turned(
+            query + token * query_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
+        )
+        tl.store(out + (token * HEADS + heads) * KEY_DIM + dims, turned, inside)
     if KV_HEADS > 0:
         slot = tl.load(slots + token).to(tl.int64)
         places = (slot // PAGE_SIZE * KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE
@@ -72,10 +75,11 @@ def _rope_kernel(
         turned = _load_turned(
             key + token * key_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
         )
-        _store_heads(keys, key_scales, places, heads < KV_HEADS, dims, turned, KEY_DIM)
+        _store_heads(keys, key_scales, places, heads < KV_HEADS, dims, turned, SHARED_DIM, KEY_DIM, KEY_DIM)
         inside = (heads < KV_HEADS) & (dims < VALUE_DIM)
         plain = tl.load(value + token * value_stride + heads * VALUE_DIM + dims, inside, 0)
-        _store_heads(values, value_scales, places, heads < KV_HEADS, dims, plain.to(tl.float32), VALUE_DIM)
+        stride: tl.constexpr = KEY_DIM if SHARED_DIM else VALUE_DIM
+        _store_heads(values, value_scales, places, heads < KV_HEADS, dims, plain.to(tl.float32), 0, VALUE_DIM, stride)
 
 
 def _launch(
@@ -86,20 +90,23 @@ def _launch(
     interleaved: bool,
     stored: tuple[Tensor, Tensor, PagedCache, Batch] | None = None,
 ) -> Tensor:
-    out, heads = query.new_empty(query.shape), query.shape[1] // head_dim
-    operands, (kv_heads, page_size, value_dim) = [*strided(None, None), *[None] * 5], (0, 0, 0)
+    """Queries that do not turn are not copied."""
+    out, heads = (query, 0) if cos is None else (query.new_empty(query.shape), query.shape[1] // head_dim)
+    operands, (kv_heads, page_size, value_dim, shared_dim) = [*strided(None, None), *[None] * 5], (0, 0, 0, 0)
     if stored:
         key, value, cache, batch = stored
         operands = [*strided(key, value), cache.keys, cache.values, cache.key_scales, cache.value_scales, batch.slots]
         kv_heads, page_size, value_dim = cache.values.shape[1:]
+        shared_dim = value_dim if isinstance(cache, LatentCache) else 0
     block_dim = triton.next_power_of_2(max(head_dim, value_dim))
     block_heads = max(1, min(8, 2048 // block_dim))
-    _rope_kernel[len(query), triton.cdiv(heads, block_heads)](
+    _rope_kernel[len(query), triton.cdiv(max(heads, kv_heads), block_heads)](
         *(out, *strided(query, cos, sin), *operands),
         HEADS=heads,
         KV_HEADS=kv_heads,
         KEY_DIM=head_dim,
         VALUE_DIM=value_dim,
+        SHARED_DIM=shared_dim,
         PAGE_SIZE=page_size,
         ROTARY_DIM=0 if cos is None else cos.shape[1],
         INTERLEAVED=interleaved,
