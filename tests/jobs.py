@@ -38,7 +38,8 @@ def scenario(function, *arguments):
 class Job:
     def __init__(self, command, variables):
         self.mark = uuid.uuid4().hex
-        environment = os.environ | {"PYTHONPATH": str(TESTS.parent), "PYTHONUNBUFFERED": "1", "JOB_MARK": self.mark}
+        paths = os.pathsep.join(filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "JOB_MARK": self.mark}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self.process = subprocess.Popen(list(map(str, command)), env=environment | variables, text=True, **pipes)
         self.output = ""

@@ -191,6 +191,9 @@ def gpus(folder, dtype):
     from autodeploy.engine import targets
 
     if not HAS_GPU:
+        import strict_interpreter
+
+        strict_interpreter.install()
         targets.open_gpu = lambda args: StandInGpu()
         from autodeploy.engine import placement
 
