@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python3.12) python3.12)
 BIN := .venv/bin
 # The release of PyTorch that the checks run on.
 TORCH ?= torch==2.13.0
@@ -6,7 +7,7 @@ TORCH ?= torch==2.13.0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-triton soak sanitize zoo gpu-check lint clean
+.PHONY: demo test test-all test-oldest test-triton soak sanitize zoo gpu-wheels gpu-check gpu-rehearse gpu-compile lint clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -19,10 +20,11 @@ test-all: .venv/.bentoml
 	$(MAKE) soak
 	$(MAKE) sanitize
 	$(MAKE) test-triton
+	$(MAKE) gpu-rehearse
 	$(MAKE) zoo
 
-# The oldest releases that pyproject.toml allows. The interpreter of Triton 3.6 fails under NumPy 2.4.
-OLDEST := torch==2.10.0 transformers==5.5.3 triton==3.6.0 "numpy<2.4"
+# The oldest releases that pyproject.toml allows.
+OLDEST := torch==2.10.0 transformers==5.5.3 triton==3.6.0
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest -n $(WORKERS) --dist worksteal
 
@@ -41,7 +43,7 @@ sanitize: .venv/.installed
 		$(SANITIZE_TESTS)
 
 # A real Triton Inference Server. It needs NumPy 1 and Python 3.12, so it has an environment of its own.
-TRITON_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python3.12) python3.12)
+TRITON_PYTHON ?= $(PYTHON312)
 test-triton: .venv-pytriton/.installed
 	.venv-pytriton/bin/pytest -m "heavy or not heavy" tests/test_triton_exporter.py tests/test_triton_server.py
 
@@ -50,10 +52,27 @@ TYPES ?=
 zoo: .venv/.installed
 	$(BIN)/python tests/zoo.py $(TYPES)
 
-# This installs nothing, so that it runs where there is no network. It uses .venv if `make test` has made one.
+# What a GPU machine with only the PyTorch stack lacks. Copy .gpu-wheels there with the checkout.
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py collect
+
+# This needs no network, and changes no Python environment. It uses .venv if `make test` has made one.
 GPU_CHECK_FLAGS ?=
 gpu-check:
 	$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(GPU_CHECK_FLAGS)
+
+# All that can be proved of the CUDA back end without a GPU, with that machine's packages and the wheels alone.
+# The first command unpacks the wheels, as it would there.
+REHEARSAL := CUDA_VISIBLE_DEVICES= .venv-gpu/bin/python
+GPU_TESTS ?= tests/test_strict_interpreter.py tests/test_cuda_*.py tests/test_gpu_*.py
+gpu-rehearse: .venv-gpu/.installed gpu-wheels
+	$(REHEARSAL) benchmarks/gpu_check.py --rehearse --output .venv-gpu/gpu-check.json
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-site $(REHEARSAL) -m pytest -n $(WORKERS) --dist worksteal \
+		-m "heavy or not heavy" $(GPU_TESTS)
+
+# The kernels' machine code from that machine's Triton, which alone is put in front of .venv.
+gpu-compile: .venv/.installed .venv-gpu-triton/.installed
+	PYTHONPATH=$(CURDIR)/.venv-gpu-triton $(BIN)/pytest -m compiles_ahead tests/test_cuda_*.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -62,7 +81,7 @@ lint: .venv/.installed
 	$(BIN)/mypy
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info autodeploy/backends/cpu/*.so
+	rm -rf .venv .venv-* .gpu-wheels .gpu-site build dist *.egg-info autodeploy/backends/cpu/*.so
 
 # Installing compiles the C kernels, so it is repeated when they change.
 INSTALL_INPUTS := pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wildcard autodeploy/backends/cpu/csrc/*)
@@ -85,4 +104,14 @@ INSTALL_INPUTS := pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wil
 .venv-pytriton/.installed: $(INSTALL_INPUTS)
 	test -x $(@D)/bin/pip || $(TRITON_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet "$(TORCH)" --editable ".[pytriton]" peft pytest
+	touch $@
+
+.venv-gpu/.installed: benchmarks/gpu_machine.txt
+	$(PYTHON312) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+.venv-gpu-triton/.installed: benchmarks/gpu_machine.txt | .venv/.installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) $$(grep ^triton== $<)
 	touch $@

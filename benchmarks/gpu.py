@@ -1,119 +1,145 @@
-"""Times one engine on random bfloat16 weights in the shape of a Llama, and prints one JSON line. It downloads nothing.
+"""Times one engine on random weights in the shape of a real model. It downloads nothing.
 
-usage: gpu.py {autodeploy,transformers} {1b,8b,tiny}
+Each figure is printed as a line of JSON as soon as it is measured. Requests have 128 tokens in and 128 out.
 
-decode:     1 request, 128 tokens in; the time per token over the next 256, and the weights and KV read per second.
-throughput: 1,024 requests of 128 tokens in and 128 out; output tokens over the whole time. For autodeploy only.
-"tiny" is a small model on small workloads, which tries this script on any device.
+decode:     1 request; the time per token over 256 tokens, and the weights and KV read per second.
+throughput: 1,024 greedy requests at once.
+arrivals:   5 s of Poisson arrivals, which mix prompts and decoding in most steps; TTFT and inter-token latency.
+options:    256 requests at once: greedy, then with sampling, with penalties too, and with logprobs.
+
+transformers runs only the first, with a static cache and torch.compile.
 """
 
+import argparse
 import json
-import random
-import statistics
-import sys
+import logging
 import tempfile
-import time
-from collections.abc import Callable
+from functools import partial
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from gpu_models import MODELS, TINY, Model, bytes_per_token, save_fp8
+from gpu_workloads import TOKENS_IN, Generate, arrivals, decode_ms, profile, tokens_per_s
+from transformers import AutoConfig, AutoModelForCausalLM
 
-LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-SHAPES: dict[str, dict[str, Any]] = {
-    "1b": LLAMA_3
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "8b": LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "tiny": {
-        "vocab_size": 256,
-        "num_attention_heads": 2,
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 1,
-    },
+SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "sampling": SAMPLING,
+    "penalties": SAMPLING | {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.2},
+    "logprobs": {"logprobs": 5},
 }
-H100_BYTES_PER_S = 3.35e12
-TOKENS_IN = 128
-Generate = Callable[[list[list[int]], int], object]  # It returns once the tokens are on the host.
 
 
-def seconds(generate: Generate, requests: int, tokens_out: int) -> float:
-    prompts = [random.choices(range(256), k=TOKENS_IN) for _ in range(requests)]
-    start = time.perf_counter()
-    generate(prompts, tokens_out)
-    return time.perf_counter() - start
+class Benchmark:
+    def __init__(self, model: Model, is_tiny: bool) -> None:
+        self.model, self.is_tiny, self.goals = model, is_tiny, dict[str, Any]()
+        fields = model.config | (TINY if is_tiny else {})
+        self.config = AutoConfig.for_model(**fields, max_position_embeddings=8192, dtype="bfloat16")
+        self.requests, self.tokens_out = (4, 4) if is_tiny else (1024, 128)
 
+    def show(self, **figures: Any) -> None:
+        print(json.dumps(figures), flush=True)
 
-def bytes_per_token(config: LlamaConfig, context: int) -> int:
-    """The matrices of the layers and of the head, and the KV cache. Of the input embedding only a row is read."""
-    kv_width = config.num_key_value_heads * config.head_dim
-    layer = config.hidden_size * (2 * config.hidden_size + 2 * kv_width + 3 * config.intermediate_size)
-    return 2 * (config.num_hidden_layers * (layer + 2 * kv_width * context) + config.vocab_size * config.hidden_size)
+    def show_against_goal(self, name: str, value: float) -> None:
+        self.show(**{name: value})
+        if (goal := self.model.goals.get(name)) and not self.is_tiny:
+            self.goals[name] = {"goal": goal, "share_reached": value / goal, "met": value >= goal}
+            self.show(goals=self.goals)
 
+    def decode(self, generate: Generate) -> None:
+        lowest, median, highest = decode_ms(generate, 2 * self.tokens_out)
+        self.show(decode_ms=median, decode_ms_range=[lowest, highest])
+        if not self.model.is_fp8:
+            gb_per_s = bytes_per_token(self.config, TOKENS_IN + self.tokens_out) / median / 1e6
+            self.show(decode_gb_per_s=gb_per_s)
+            if torch.cuda.is_available():
+                from triton.testing import get_dram_gbps
 
-def decode(generate: Generate, config: LlamaConfig, tokens: int) -> dict[str, float]:
-    for count in (tokens + 1, tokens + 1, 1):
-        seconds(generate, 1, count)
-    step = statistics.median(seconds(generate, 1, tokens + 1) - seconds(generate, 1, 1) for _ in range(3)) / tokens
-    rate = bytes_per_token(config, TOKENS_IN + tokens // 2) / step
-    return {"decode_ms": 1000 * step, "decode_gb_per_s": rate / 1e9, "share_of_h100_bandwidth": rate / H100_BYTES_PER_S}
+                self.show(memory_gb_per_s=get_dram_gbps())
+                self.show_against_goal("share_of_memory_rate", gb_per_s / get_dram_gbps())
 
+    def autodeploy(self) -> None:
+        """A warning fails the run: it says that a plainer kernel took over, or that graphs were not captured."""
+        from autodeploy import LLM
 
-def profile(generate: Generate, requests: int, tokens_out: int) -> dict[str, Any]:
-    """Milliseconds. Where the kernels' total is well below the wall time, the host is the limit."""
-    with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profiler:
-        wall = seconds(generate, requests, tokens_out)
-    events = [event for event in profiler.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
-    times = sorted(((event.self_device_time_total / 1000, event.key[:80]) for event in events), reverse=True)
-    return {"wall": 1000 * wall, "kernels": sum(elapsed for elapsed, _ in times), "largest": times[:12]}
-
-
-def autodeploy(config: LlamaConfig, requests: int, tokens: int) -> dict[str, Any]:
-    from autodeploy import LLM, SamplingParams
-
-    def generate(prompts: list[list[int]], count: int) -> None:
-        results = llm.generate(prompts, SamplingParams(max_tokens=count, ignore_eos=True), use_tqdm=False)
-        assert all(result.outputs[0].length == count for result in results)
-
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        options: dict[str, Any] = {"max_batch_size": requests, "max_seq_len": 1024, "skip_tokenizer_init": True}
+        warnings = BufferingHandler(1000)
+        warnings.setLevel(logging.WARNING)
+        for name in ("autodeploy.backends", "autodeploy.engine"):
+            logging.getLogger(name).addHandler(warnings)
+        options: dict[str, Any] = {"mode": "graph", "skip_tokenizer_init": True}
+        options |= {"max_batch_size": self.requests, "max_seq_len": 1024}
         if not torch.cuda.is_available():  # A plain checkout has no C kernels.
             options["compile_backend"] = "torch-simple"
-        with LLM(folder, skip_loading_weights=True, **options) as llm:
-            figures = decode(generate, config, 2 * tokens)
-            seconds(generate, requests, 2)
-            figures["throughput_tokens_per_s"] = requests * tokens / seconds(generate, requests, tokens)
-            profiles = {
-                "one request": profile(generate, 1, tokens // 4),
-                "batch": profile(generate, requests, tokens // 8),
-            }
-    report = llm.report
-    return figures | {
-        "profiles": profiles,
-        "backend": report.backend,
-        "start_seconds": report.seconds,
-        "logprob_error": report.max_logprob_error,
-    }
+        with tempfile.TemporaryDirectory() as folder:
+            if self.model.is_fp8:
+                save_fp8(self.config, folder)
+            else:
+                self.config.save_pretrained(folder)
+            with LLM(folder, skip_loading_weights=not self.model.is_fp8, **options) as llm:
+                fields = (
+                    "mode",
+                    "backend",
+                    "kernels",
+                    "quantization",
+                    "pytorch_ops",
+                    "kv_cache_tokens",
+                    "max_logprob_error",
+                )
+                self.show(**{name: getattr(llm.report, name) for name in fields}, start_seconds=llm.report.seconds)
+                if messages := [record.getMessage() for record in warnings.buffer]:
+                    self.show(failures={"warnings at the start": "\n".join(messages)})
+                self.workloads(llm)
+
+    def workloads(self, llm: Any) -> None:
+        from autodeploy import SamplingParams
+
+        def generate(prompts: list[list[int]], count: int, **options: Any) -> None:
+            params = SamplingParams(max_tokens=count, ignore_eos=True, **options)
+            assert all(result.outputs[0].length == count for result in llm.generate(prompts, params, use_tqdm=False))
+
+        def stream(prompt: list[int]) -> Any:
+            params = SamplingParams(max_tokens=self.tokens_out, ignore_eos=True, **SAMPLING)
+            return llm.generate_async(prompt, params, streaming=True)
+
+        self.decode(generate)
+        self.show_against_goal("throughput_tokens_per_s", tokens_per_s(generate, self.requests, self.tokens_out))
+        rate = self.model.requests_per_s
+        self.show(arrivals=arrivals(stream, self.requests if self.is_tiny else int(5 * rate), rate))
+        for name, options in OPTIONS.items():
+            rate = tokens_per_s(partial(generate, **options), self.requests // 4, self.tokens_out)
+            self.show(**{f"{name}_tokens_per_s": rate})
+        one, batch = profile(generate, 1, 32), profile(generate, self.requests // 4, 16)
+        self.show(profiles={"one request": one, "batch": batch})
+
+    def transformers(self) -> None:
+        """With a static cache on a GPU, `generate` runs its decode step through torch.compile and CUDA graphs."""
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            model = AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16).eval()
+
+        def generate(prompts: list[list[int]], count: int) -> None:
+            ids = torch.tensor(prompts, device=model.device)
+            lengths = {"max_new_tokens": count, "min_new_tokens": count, "pad_token_id": 0}
+            output = model.generate(ids, attention_mask=torch.ones_like(ids), cache_implementation="static", **lengths)
+            assert len(output.tolist()[0]) == TOKENS_IN + count
+
+        self.decode(generate)
+        self.show(compiled=hasattr(model, "_compiled_call"))
 
 
-def transformers(config: LlamaConfig, requests: int, tokens: int) -> dict[str, Any]:
-    """With a static cache on a GPU, `generate` runs its decode step through torch.compile and CUDA graphs."""
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-    def generate(prompts: list[list[int]], count: int) -> None:
-        ids = torch.tensor(prompts, device=model.device)
-        lengths = {"max_new_tokens": count, "min_new_tokens": count, "pad_token_id": 0}
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), cache_implementation="static", **lengths)
-        assert len(output.tolist()[0]) == TOKENS_IN + count
-
-    return decode(generate, config, 2 * tokens) | {"compiled": hasattr(model, "_compiled_call")}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("engine", choices=["autodeploy", "transformers"])
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--tiny", action="store_true", help="try this script on any device, with a tiny model")
+    args = parser.parse_args()
+    if not args.tiny and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU. Pass --tiny to try the script.")
+    if args.engine == "transformers" and MODELS[args.model].is_fp8:
+        parser.error("transformers runs only in bfloat16.")
+    getattr(Benchmark(MODELS[args.model], args.tiny), args.engine)()
 
 
 if __name__ == "__main__":
-    engines = {"autodeploy": autodeploy, "transformers": transformers}
-    if len(sys.argv) != 3 or sys.argv[1] not in engines or sys.argv[2] not in SHAPES:
-        sys.exit(__doc__)
-    sizes = (8, 16) if sys.argv[2] == "tiny" else (1024, 128)
-    print(json.dumps(engines[sys.argv[1]](LlamaConfig(**SHAPES[sys.argv[2]], dtype="bfloat16"), *sizes)))
+    main()

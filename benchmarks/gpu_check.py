@@ -1,98 +1,197 @@
-"""Proves the CUDA back end on a GPU within 10 minutes: kernel tests, engine parity, then speed. Writes one JSON file.
+"""Checks the CUDA back end on a GPU: a verdict on correctness within two minutes, then the other tests, then speed.
 
-It runs from a plain checkout, and installs and downloads nothing.
+It runs from a plain checkout with no network, and rewrites one JSON file as it goes. It exits with 0 if every part
+has passed, 1 if one has failed, and 2 if none has failed but time ran out.
 """
 
 import argparse
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
+import gpu_wheels
+from gpu_jobs import Job, SanitizerJob
 
 ROOT = Path(__file__).parents[1]
-SECONDS = 570
-TEST_SECONDS = 240  # So that a test that hangs leaves time for the benchmarks.
-RANK_SECONDS = 150
-NEEDED = ("triton", "transformers", "pydantic", "pydantic_settings", "psutil", "pytest")
-PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
-EVEN_HEAVY = [*PYTEST, "-m", "heavy or not heavy"]  # These are heavy only in a rehearsal.
-KERNEL_TESTS = ["tests/test_cuda_kernels.py", "tests/test_cuda_quantized.py"]
-# Compiling ahead of time needs no GPU, so that test is left to `make test`.
-TESTS = {
-    "kernels in float32": [*PYTEST, "-k", "not (compiles_for or float16 or real_sizes)", "tests/test_cuda_kernels.py"],
-    "bfloat16 and real sizes": [*EVEN_HEAVY, "-k", "real_sizes or bfloat16", *KERNEL_TESTS],
-    "kernels in float16": [*PYTEST, "-k", "float16 and not bfloat16", "tests/test_cuda_kernels.py"],
-    "quantized in float32": [*EVEN_HEAVY, "-k", "not float16", "tests/test_cuda_quantized.py"],
-    "quantized in float16": [*EVEN_HEAVY, "-k", "float16 and not bfloat16", "tests/test_cuda_quantized.py"],
-    "engine": [*PYTEST, "-k", "not mechanisms", "tests/test_cuda_engine.py"],
-    "mechanisms in float32": [*PYTEST, "-k", "mechanisms and not float16", "tests/test_cuda_engine.py"],
-    "mechanisms in float16": [*EVEN_HEAVY, "-k", "mechanisms and float16", "tests/test_cuda_engine.py"],
+VERDICT_SECONDS = 118
+POLL_SECONDS = 0.5
+TESTS_SHARE = 0.5  # Of all the time, where benchmarks follow: a test that hangs must leave them some.
+TESTS = ["verdict", "tests", "sanitizer", "ranks"]
+SPEED = ["8b", "8b-fp8", "1b", "moe", "kernels", "transformers-8b", "transformers-1b"]
+GROUPS = {"correctness": TESTS, "speed": SPEED}
+VERDICT, RANKS = "tests/test_gpu_verdict.py", "tests/test_cuda_ranks.py"
+# Real heads come first. Tests that capture a graph are left out, since a capture needs PyTorch's allocator.
+ATTENTION_TESTS = [
+    f"tests/test_cuda_attention.py::test_{name}"
+    for name in ("real_heads_in_bfloat16", "long_contexts_in_bfloat16", "a_mixed_step_with_splits_and_empty_sequences")
+]
+VERDICTS = {
+    "passed": "PASSED",
+    "failed": "FAILED",
+    "unfinished": "NOT REACHED in time. No test has failed so far, and they go on",
 }
 
 
-def start(arguments: list[str]) -> "subprocess.Popen[str]":
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
-    if not torch.cuda.is_available():
-        environment["TRITON_INTERPRET"] = "1"
-    pipe = subprocess.PIPE
-    return subprocess.Popen(
-        [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=pipe, stderr=pipe, text=True
-    )
+def pytest(workers: int, *arguments: str) -> list[str]:
+    """Compiling ahead of time needs no GPU, and is left to `make gpu-rehearse`."""
+    plugins = ["-p", "xdist.plugin", "-p", "gpu_progress", "-p", "no:cacheprovider"]
+    options = ["-q", "--tb=short", "-n", str(workers), "--dist=worksteal", "-m", "not compiles_ahead"]
+    return [sys.executable, "-m", "pytest", *plugins, *options, *arguments]
 
 
-def finish(process: "subprocess.Popen[str]", deadline: float) -> dict[str, Any]:
-    try:
-        output, errors = process.communicate(timeout=max(1, deadline - time.monotonic()))
-    except subprocess.TimeoutExpired:
-        process.kill()
-        output, errors = process.communicate()
-        errors += "\nIt ran out of time."
-    if process.returncode:
-        return {"passed": False, "output": output[-6000:] + errors[-6000:]}
-    last = output.strip().splitlines()[-1]
-    return {"passed": True, **(json.loads(last) if last.startswith("{") else {"output": last})}
+def make_jobs(gpus: int, rehearse: bool) -> dict[str, Job]:
+    """The parts that this machine can run. A rehearsal only collects the other tests, and times tiny models."""
+    cores = len(os.sched_getaffinity(0))
+    files = {str(path.relative_to(ROOT)) for kind in ("cuda", "gpu") for path in ROOT.glob(f"tests/test_{kind}_*.py")}
+    collect, tiny = (["--collect-only"], ["--tiny"]) if rehearse else ([], [])
+    jobs = {
+        "verdict": Job(pytest(cores, VERDICT)),
+        "tests": Job(pytest(cores, *collect, *sorted(files - {VERDICT, RANKS}))),
+        "kernels": Job([sys.executable, "benchmarks/gpu_kernels.py", "tiny" if rehearse else "real"]),
+    }
+    if sanitizer := shutil.which("compute-sanitizer"):
+        # PyTorch's allocator would hide an overrun inside one of its large blocks.
+        command = [sanitizer, "--target-processes=all", "--report-api-errors=no", "--error-exitcode=1"]
+        tests = pytest(max(1, cores // 4), *collect, *ATTENTION_TESTS)
+        jobs["sanitizer"] = SanitizerJob([*command, *tests], PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    if gpus > 1 or rehearse:
+        jobs["ranks"] = Job(pytest(0, *collect, RANKS))
+    for name in SPEED:
+        engine = "transformers" if name.startswith("transformers-") else "autodeploy"
+        command = [sys.executable, "benchmarks/gpu.py", engine, name.removeprefix("transformers-"), *tiny]
+        jobs.setdefault(name, Job(command))
+    return jobs
+
+
+def list_gpus() -> list[str]:
+    """PyTorch would take seconds of the verdict's time to import."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    done = subprocess.run(query, capture_output=True, text=True, timeout=30)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [] if done.returncode else done.stdout.splitlines()[: visible.count(",") + 1 if visible else None]
+
+
+def environment(rehearse: bool) -> dict[str, str]:
+    paths = [ROOT, ROOT / "benchmarks"]
+    if missing := gpu_wheels.missing():
+        print(f"This Python lacks {', '.join(missing)}. Unpacking the wheels.", flush=True)
+        gpu_wheels.install()
+        paths.append(gpu_wheels.SITE)
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [*map(str, paths), os.environ.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's own plugins are slow to import.
+        "AD_CACHE_MAX_GB": "0",
+    }
+    if rehearse:
+        return os.environ | variables | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    return os.environ | variables | {"AUTODEPLOY_NEEDS_GPU": "1"}
+
+
+class Check:
+    def __init__(self, jobs: dict[str, Job], header: dict[str, Any], output: Path, variables: dict[str, str]) -> None:
+        self.jobs, self.header, self.output, self.variables = jobs, header, output, variables
+
+    def run(self, began: float, seconds: float, verdict_seconds: float) -> None:
+        """Tests run side by side, and benchmarks one at a time."""
+        end = began + seconds
+        tests_end = began + seconds * TESTS_SHARE if self.jobs.keys() & SPEED else end
+        try:
+            if verdict := self.jobs.get("verdict"):
+                self.work(["verdict"], min(end, began + verdict_seconds))
+                self.header["verdict"] = {"status": verdict.status, "after_seconds": round(time.monotonic() - began)}
+                print(f"The verdict on correctness: {VERDICTS[verdict.status]}.", flush=True)
+            self.work([name for name in TESTS if name in self.jobs], tests_end)
+            self.stop()
+            for name in [name for name in self.jobs if name in SPEED]:
+                self.work([name], end)
+        finally:
+            self.stop()
+
+    def work(self, names: list[str], deadline: float) -> None:
+        """Starts those that have not run, and waits for all. One that is late goes on."""
+        for name in names:
+            if self.jobs[name].status == "not run" and time.monotonic() < deadline:
+                self.jobs[name].start(ROOT, self.variables)
+        while (running := [name for name in names if self.jobs[name].is_running]) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+            for name in running:
+                self.jobs[name].poll()
+                if not self.jobs[name].is_running:
+                    self.show(name)
+            self.write()
+
+    def stop(self) -> None:
+        for name, job in self.jobs.items():
+            job.poll()
+            if job.is_running:
+                job.stop()
+                self.show(name)
+        self.write()
+
+    def show(self, name: str) -> None:
+        result = self.jobs[name].result()
+        failures, output = result.pop("failures", {}), result.pop("output", "")
+        result.pop("profiles", None)
+        print(f"{name}: {json.dumps(result)}", flush=True)
+        for what, why in list(failures.items())[:3]:
+            print(f"FAILED {what}\n{why}", flush=True)
+        if result["status"] == "failed" and not failures:
+            print(output[-2000:], flush=True)
+
+    def write(self) -> None:
+        results = {name: job.result() for name, job in self.jobs.items()}
+        draft = self.output.with_name(f".{self.output.name}.tmp")
+        draft.write_text(json.dumps(self.header | {"results": results}, indent=2) + "\n")
+        draft.replace(self.output)
+
+    def exit_code(self) -> int:
+        statuses = {job.status for job in self.jobs.values()}
+        return 1 if "failed" in statuses else 2 if statuses & {"unfinished", "not run"} else 0
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = [*GROUPS, *TESTS, *SPEED]
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(GROUPS), metavar="PART", help=" ".join(parts))
+    parser.add_argument("--seconds", type=float, help="when to stop: 570, or ten times that in a rehearsal")
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--rehearse", action="store_true", help="try this script without a GPU, on tiny models")
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--rehearse", action="store_true", help="try this script without a GPU, on a tiny model")
-    args = parser.parse_args()
-    deadline = time.monotonic() + SECONDS * (10 if args.rehearse else 1)  # The interpreter is slow.
-    if not torch.cuda.is_available() and not args.rehearse:
-        sys.exit("PyTorch sees no GPU. `make test` runs what can be checked without one.")
-    if missing := [name for name in NEEDED if find_spec(name) is None]:
-        sys.exit(f"Missing: {' '.join(missing)}. Where there is a network, `pip download` them with what they need.")
-    tests_end = deadline if args.rehearse else time.monotonic() + TEST_SECONDS
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    results: dict[str, Any] = {}
-    header = {"gpu": gpu, "python": sys.version.split()[0]} | {
-        name: version(name) for name in ("torch", "triton", "transformers")
-    }
-
-    def record(name: str, process: "subprocess.Popen[str]", end: float = deadline) -> None:
-        results[name] = finish(process, end)
-        args.output.write_text(json.dumps(header | {"results": results}, indent=2) + "\n")
-        print(f"{name}: {results[name]}", flush=True)
-
-    for name, process in [(name, start(arguments)) for name, arguments in TESTS.items()]:  # Side by side.
-        record(name, process, tests_end)
-    if torch.cuda.device_count() > 1 or args.rehearse:
-        ranks_end = deadline if args.rehearse else time.monotonic() + RANK_SECONDS
-        record("two ranks", start([*EVEN_HEAVY, "tests/test_cuda_ranks.py"]), ranks_end)
-    record("kernel times", start(["benchmarks/gpu_kernels.py", "tiny" if args.rehearse else "real"]))
-    for engine in ("autodeploy", "transformers"):  # One at a time.
-        for shape in ["tiny"] if args.rehearse else ["1b", "8b"]:
-            record(f"{engine} {shape}", start(["benchmarks/gpu.py", engine, shape]))
-    return 0 if all(result["passed"] for result in results.values()) else 1
+    began, args = time.monotonic(), parse_arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))  # So that the jobs are stopped, and the file is written.
+    gpus = [] if args.rehearse else list_gpus()
+    if not gpus and not args.rehearse:
+        sys.exit("nvidia-smi shows no GPU. `make gpu-rehearse` proves what can be proved without one.")
+    names = list(dict.fromkeys(name for part in args.only for name in GROUPS.get(part, [part])))
+    jobs = make_jobs(len(gpus), args.rehearse)
+    reasons = {"sanitizer": "compute-sanitizer is not on the PATH", "ranks": "it needs two GPUs"}
+    left_out = {name: reasons[name] for name in names if name not in jobs}
+    if refused := [f"{name} cannot run: {reason}." for name, reason in left_out.items() if name in args.only]:
+        sys.exit(" ".join(refused))
+    header = {"gpus": gpus, "rehearsal": args.rehearse, "python": sys.version.split()[0], "left_out": left_out}
+    header |= {name: version(name) for name in ("torch", "triton", "transformers")}
+    check = Check({name: jobs[name] for name in names if name in jobs}, header, args.output, environment(args.rehearse))
+    slowness = 10 if args.rehearse else 1
+    check.run(began, args.seconds or 570 * slowness, VERDICT_SECONDS * slowness)
+    for name in names:
+        print(f"{name:<18}{f'left out: {left_out[name]}' if name in left_out else jobs[name].status}")
+    if late := [name for name, job in check.jobs.items() if job.status in ("unfinished", "not run")]:
+        print(f'Time ran out. For the rest: make gpu-check GPU_CHECK_FLAGS="--only {" ".join(late)}"')
+    return check.exit_code()
 
 
 if __name__ == "__main__":

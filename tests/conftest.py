@@ -10,6 +10,8 @@ import pytest
 import torch
 
 if not torch.cuda.is_available():
+    if "AUTODEPLOY_NEEDS_GPU" in os.environ:  # `make gpu-check` must not pass on the interpreter.
+        raise pytest.UsageError("PyTorch sees no GPU. Check the driver and the build of PyTorch.")
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, and transformers imports Triton.
 
 import tiny
@@ -44,6 +46,13 @@ def _quick_collections():
     """A deployment collects garbage between its stages. That need not walk all that has been imported, each time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "run_script" in item.function.__code__.co_names:  # That of machine_code.py.
+            item.add_marker("compiles_ahead")
 
 
 def pytest_sessionfinish():
