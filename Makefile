@@ -62,13 +62,13 @@ gpu-check:
 	$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(GPU_CHECK_FLAGS)
 
 # All that can be proved of the CUDA back end without a GPU, with that machine's packages and the wheels alone.
-# The first command unpacks the wheels, as it would there.
+# The first command unpacks the wheels, as it would there, and runs the tests of the verdict.
 REHEARSAL := CUDA_VISIBLE_DEVICES= .venv-gpu/bin/python
 GPU_TESTS ?= tests/test_strict_interpreter.py tests/test_cuda_*.py tests/test_gpu_*.py
 gpu-rehearse: .venv-gpu/.installed gpu-wheels
 	$(REHEARSAL) benchmarks/gpu_check.py --rehearse --output .venv-gpu/gpu-check.json
 	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-site $(REHEARSAL) -m pytest -n $(WORKERS) --dist worksteal \
-		-m "heavy or not heavy" $(GPU_TESTS)
+		-m "heavy or not heavy" --deselect tests/test_gpu_verdict.py $(GPU_TESTS)
 
 # The kernels' machine code from that machine's Triton, which alone is put in front of .venv.
 gpu-compile: .venv/.installed .venv-gpu-triton/.installed

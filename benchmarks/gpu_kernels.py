@@ -1,39 +1,49 @@
-"""Times the kernels that are not a dense model's in floats, at the sizes of real models. Prints one JSON line.
+"""Times every launcher of the main ops, tuned and plain, at the sizes of real models. Prints a line of JSON for each.
 
 usage: gpu_kernels.py {real,tiny}
 
-Each figure is microseconds in bfloat16, for a step of so many sequences times so many tokens. Each sequence has 4,096
-tokens of context. "tiny" tries this script under Triton's interpreter.
+The figures are microseconds in bfloat16 for each of an op's launchers, the tuned one first, replayed from a CUDA graph
+with a cold L2 cache. A step has so many sequences times so many tokens, and each sequence has 4,096 tokens of context.
+"tiny" tries this script with no GPU, under TRITON_INTERPRET=1.
 """
 
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton.testing import do_bench
 
-from autodeploy.backends.cuda import attention, experts, products, recurrent
 from autodeploy.backends.cuda.adapters import AdapterTables
 from autodeploy.backends.cuda.coded import Packed
+from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.cuda.kernels import candidates
 from autodeploy.backends.program import Limits
+from autodeploy.backends.pytorch import _RunningBatch
 from autodeploy.coded import Coded, Kind
+from autodeploy.errors import describe
+from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.cuts import Cut
 from autodeploy.ops.low_rank import Adapter, LowRank
-from autodeploy.ops.state import Batch, PagedCache
+from autodeploy.ops.state import PagedCache
 from autodeploy.step import StepInput
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PAGE_SIZE = 32
 ADAPTERS = 4
+Call = tuple[str, dict[str, Any]]  # An op, and its operands.
 
 
 @cache
 def packed(kind: Kind, *shape: int) -> Packed:
-    groups = torch.arange(shape[-1]) // 128
+    """FP8 has a scale for each output, and integers one for each 128 inputs."""
+    groups = torch.arange(shape[-1]) // (shape[-1] if kind == "fp8" else 128)
     scales = torch.full((*shape[:-1], int(groups[-1]) + 1), 0.01, dtype=torch.float16)
     return Packed.of(Coded(kind, torch.randint(8, shape, dtype=torch.int8), scales, groups), DEVICE)
 
@@ -48,85 +58,117 @@ def adapter_tables(outputs: int, inputs: int) -> AdapterTables:
     return tables
 
 
-def launches(sequences: int, count: int, context: int, size: Callable[[int], int]) -> dict[str, Callable[[], Tensor]]:
-    step, pages = StepInput(PAGE_SIZE), context // PAGE_SIZE
-    for index in range(sequences):
-        step.add(
-            [0] * count,
-            context - count,
-            range(index * pages, (index + 1) * pages),
-            1,
-            state_slot=index,
-            adapter_slot=1 + index % ADAPTERS,
-        )
-    batch = Batch.of(step, DEVICE)
+def values(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=DEVICE).uniform_(-0.1, 0)
 
-    def values(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=DEVICE).uniform_(-0.1, 0)
 
-    rows, wide = partial(values, sequences * count), partial(values, dtype=torch.float32)
+wide = partial(values, dtype=torch.float32)
 
-    def scan(heads: int, key_heads: int, key_dim: int, value_dim: int, **more: Tensor) -> Callable[[], Tensor]:
-        keys, decay = rows(key_heads * key_dim), rows(heads * value_dim if "rates" in more else heads)
-        state = wide(sequences, heads, key_dim, value_dim)
-        return partial(recurrent.scan, keys, keys, rows(heads * value_dim), decay, state, batch, **more)
 
-    route = partial(experts.route, wide(sequences * count, max(8, size(128))), 8, "softmax", True)
-    weight = values(max(8, size(128)), 2 * size(768), size(2048))
-    latent = PagedCache(*(values(sequences * pages, 1, PAGE_SIZE, size(dim)) for dim in (576, 512)))
-    shape, pool = (2 * size(14336), size(4096)), (sequences * pages, size(8), PAGE_SIZE)
-    mlp = partial(products.linear, rows(shape[1]), activation="silu", gated=True)
-    matrix, tables, head = values(*shape), adapter_tables(*shape), max(16, size(128))
-    attend = partial(
-        attention.paged_attention, rows(4 * size(8) * head), batch=batch, scale=0.1, multiprocessors=size(132)
-    )
-    codes = torch.randint(127, (2, *pool, head), dtype=torch.int8, device=DEVICE)
-    return {
-        "Llama-8B gate and up": partial(mlp, matrix),
-        **{f"Llama-8B gate and up in {kind}": partial(mlp, packed(kind, *shape)) for kind in ("int4", "int8", "fp8")},
-        "Llama-8B gate and up with adapters": lambda: mlp(matrix, adapters=tables.tables[0], batch=batch),
-        "Llama-8B attention": partial(attend, PagedCache(*values(2, *pool, head))),
-        "Llama-8B attention in int8": partial(attend, PagedCache(*codes, *wide(2, *pool))),
-        "Qwen3-30B gate and up in int4": partial(
-            experts.expert_linear,
-            rows(size(2048)),
-            packed("int4", *weight.shape),
-            None,
-            route()[:, 8:],
-            "silu",
-            gated=True,
-        ),
-        "Qwen3-30B route": route,
-        "Qwen3-30B gate and up": partial(
-            experts.expert_linear, rows(size(2048)), weight, None, route()[:, 8:], "silu", gated=True
-        ),
-        "DeepSeek-V3 attention": partial(
-            attention.paged_attention, rows(size(128) * size(576)), latent, batch, 0.1, multiprocessors=size(132)
-        ),
-        "convolution": partial(
-            recurrent.causal_conv, rows(size(8192)), wide(4, size(8192)), wide(sequences, 3, size(8192)), batch
-        ),
-        "Mamba scan": scan(1, 1, 16, size(5120), rates=-wide(1, 16, size(5120))),
-        "Mamba-2 scan": scan(size(80), 1, size(128), size(64)),
-        "delta rule": scan(size(32), size(16), size(128), size(128), beta=-rows(size(32))),
-    }
+class Calls:
+    """The operands of one step. Each dimension of a real model is divided by `divisor`."""
+
+    def __init__(self, sequences: int, count: int, context: int, divisor: int) -> None:
+        step, pages = StepInput(PAGE_SIZE), context // PAGE_SIZE
+        for index in range(sequences):
+            own = range(index * pages, (index + 1) * pages)
+            step.add([0] * count, context - count, own, 1, state_slot=index, adapter_slot=1 + index % ADAPTERS)
+        # It keeps what the layers of a step share, such as attention's list of work, out of the times.
+        self.batch = _RunningBatch.of(step, DEVICE)
+        self.rows = partial(values, sequences * count)
+        self.sequences, self.pages, self.divisor = sequences, sequences * pages, divisor
+
+    def size(self, real: int, least: int = 1) -> int:
+        return max(least, real // self.divisor)
+
+    def matmuls(self) -> Iterator[tuple[str, Call]]:
+        hidden, inner = self.size(4096), self.size(14336)
+        layers = {"gate and up": ("gated_linear", (2 * inner, hidden)), "down": ("linear", (hidden, inner))}
+        for name, (op, shape) in layers.items():
+            operands = {"x": self.rows(shape[1]), "activation": "silu" if op == "gated_linear" else None}
+            floats = operands | {"weight": values(*shape)}
+            yield f"Llama-8B {name}", (op, floats)
+            for kind in ("fp8", "int8", "int4"):
+                yield f"Llama-8B {name} in {kind}", (op, operands | {"weight": packed(kind, *shape)})
+            tables = adapter_tables(*shape)  # It holds the adapters' memory.
+            yield f"Llama-8B {name} with adapters", (op, floats | {"adapters": tables.tables[0], "batch": self.batch})
+
+    def attentions(self) -> Iterator[tuple[str, Call]]:
+        def call(heads: int, cache: PagedCache) -> Call:
+            query = self.rows(heads * cache.keys.shape[3])
+            return "paged_attention", {"query": query, "cache": cache, "batch": self.batch, "scale": 0.1}
+
+        kv_heads = self.size(8)
+        pool, dim = (self.pages, kv_heads, PAGE_SIZE), self.size(128, 16)
+        yield "Llama-8B attention", call(4 * kv_heads, PagedCache(*values(2, *pool, dim)))
+        codes = torch.randint(127, (2, *pool, dim), dtype=torch.int8, device=DEVICE)
+        yield "Llama-8B attention in int8", call(4 * kv_heads, PagedCache(*codes, *wide(2, *pool)))
+        yield "Gemma-9B attention", call(2 * kv_heads, PagedCache(*values(2, *pool, 2 * dim)))
+        latent = values(self.pages, 1, PAGE_SIZE, 4 * dim + dim // 2)
+        yield "DeepSeek-V3 attention", call(self.size(128), LatentCache(latent, latent[..., : 4 * dim]))
+
+    def experts(self) -> Iterator[tuple[str, Call]]:
+        shape, x = (self.size(128, 8), 2 * self.size(768), self.size(2048)), self.rows(self.size(2048))
+        logits = wide(len(x), shape[0])
+        yield "Qwen3-30B route", ("route", {"logits": logits, "count": 8, "scoring": "softmax", "normalised": True})
+        operands = {"x": x, "bias": None, "ids": logits.topk(8).indices.float(), "activation": "silu", "gated": True}
+        yield "Qwen3-30B gate and up", ("expert_linear", operands | {"weight": values(*shape)})
+        for kind in ("fp8", "int4"):
+            yield f"Qwen3-30B gate and up in {kind}", ("expert_linear", operands | {"weight": packed(kind, *shape)})
+
+    def recurrences(self) -> Iterator[tuple[str, Call]]:
+        def scan(heads: int, key_heads: int, key_dim: int, value_dim: int, **more: Tensor) -> Call:
+            keys, decay = rows(key_heads * key_dim), rows(heads * value_dim if "rates" in more else heads)
+            state = {"state": wide(self.sequences, heads, key_dim, value_dim), "batch": self.batch}
+            return "scan", {"query": keys, "key": keys, "value": rows(heads * value_dim), "decay": decay} | state | more
+
+        rows, size, width = self.rows, self.size, self.size(8192)
+        state = {"state": wide(self.sequences, 3, width), "batch": self.batch}
+        yield "convolution", ("causal_conv", {"x": rows(width), "weight": wide(4, width)} | state)
+        yield "Mamba scan", scan(1, 1, 16, size(5120), rates=-wide(1, 16, size(5120)))
+        yield "Mamba-2 scan", scan(size(80), 1, size(128), size(64))
+        yield "delta rule", scan(size(32), size(16), size(128), size(128), beta=-rows(size(32)))
 
 
 def microseconds(launch: Callable[[], Tensor]) -> float:
-    if DEVICE.type == "cuda":
-        return float(1000 * do_bench(launch, return_mode="median"))
     start = time.perf_counter()
-    launch()
-    return 1e6 * (time.perf_counter() - start)
+    launch()  # It compiles.
+    if DEVICE.type != "cuda":
+        return 1e6 * (time.perf_counter() - start)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        launch()
+    return float(1000 * do_bench(graph.replay, return_mode="median"))
+
+
+def stand_in() -> Gpu:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import strict_interpreter
+    from stand_in import StandInGpu
+
+    strict_interpreter.install()
+    return StandInGpu()
+
+
+def main(is_real: bool) -> None:
+    steps, context, divisor = ([(1, 1), (64, 1), (1, 4096)], 4096, 1) if is_real else ([(2, 2)], 32, 64)
+    gpu = Gpu("cuda") if DEVICE.type == "cuda" else stand_in()
+    failures = {}
+    for sequences, count in steps:
+        calls = Calls(sequences, count, context, divisor)
+        for name, (op, operands) in chain(calls.matmuls(), calls.attentions(), calls.experts(), calls.recurrences()):
+            name = f"{name}, {sequences} x {count}"
+            matrices = [x for x in operands.values() if isinstance(x, Packed)]
+            try:
+                launchers = candidates(gpu, torch.bfloat16, True, matrices)[op]
+                figures: Any = {name: [round(microseconds(partial(x, **operands)), 1) for x in launchers]}
+            except Exception as error:  # The other kernels are still worth timing.
+                failures[name] = describe(error)
+                figures = {"failures": failures}
+            print(json.dumps(figures), flush=True)
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in (["real"], ["tiny"]):
+    if sys.argv[1:] != ["tiny"] and (sys.argv[1:] != ["real"] or DEVICE.type != "cuda"):
         sys.exit(__doc__)
-    steps, context, divisor = ([(1, 1), (64, 1), (1, 4096)], 4096, 1) if sys.argv[1] == "real" else ([(2, 2)], 32, 64)
-    figures = {
-        f"{name}, {sequences} x {count}": microseconds(launch)
-        for sequences, count in steps
-        for name, launch in launches(sequences, count, context, lambda size: max(1, size // divisor)).items()
-    }
-    print(json.dumps(figures))
+    main(sys.argv[1] == "real")
