@@ -1,14 +1,15 @@
 """Runs a module that does not hold its weights."""
 
-import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+
+from autodeploy.graph.state_functions import with_pytorch_state_functions
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
@@ -70,8 +71,13 @@ class _Streamed(Tensor):
 
 
 @contextmanager
-def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> Iterator[None]:
-    """The module computes in float32 with its real weights, which are in memory only while they are used."""
+def with_streamed_weights(
+    model: nn.Module, read: Callable[[str], Tensor], device: torch.device | str = "cpu"
+) -> Iterator[None]:
+    """The module computes in float32 with its real weights, which are in memory only while they are used.
+
+    `read` gives them on `device`.
+    """
 
     @lru_cache(maxsize=2)
     def read_experts(name: str) -> Tensor:
@@ -83,15 +89,11 @@ def with_streamed_weights(model: nn.Module, read: Callable[[str], Tensor]) -> It
 
     def streamed(name: str, tensor: Tensor) -> Tensor:
         weight = Tensor._make_wrapper_subclass(
-            _Streamed, tensor.shape, dtype=_widened(tensor.dtype), device=torch.device("cpu")
+            _Streamed, tensor.shape, dtype=_widened(tensor.dtype), device=torch.device(device)
         )
         weight.read = lambda: (read_experts if tensor.ndim == 3 and tensor.is_floating_point() else read)(name)
         weight._is_param = isinstance(tensor, nn.Parameter)  # Conversions of checkpoints look parameters up.
         return weight
 
-    # Its advice to install faster kernels would be about this one pass, and not about the deployment.
-    advice = logging.getLogger("transformers.integrations.hub_kernels")
-    with _substituted(model, streamed), torch.no_grad(), ExitStack() as undo:
-        undo.callback(advice.setLevel, advice.level)
-        advice.setLevel(logging.ERROR)
+    with _substituted(model, streamed), with_pytorch_state_functions(model), torch.no_grad():
         yield

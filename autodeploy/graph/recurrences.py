@@ -4,10 +4,8 @@ Each spells its function with a marker for `ops.causal_conv` or `ops.scan`, and 
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from transformers.activations import ACT2FN
 
 from autodeploy.errors import DeploymentError
 from autodeploy.graph.markers import marker
+from autodeploy.graph.state_functions import swapped
 
 _conv = marker("causal_conv(Tensor x, Tensor weight, Tensor? bias)", lambda x, *_: x.shape)
 _scan = marker(  # Query, key and value are [batch, tokens, heads, dim].
@@ -103,21 +102,11 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 @contextmanager
 def with_recurrence_markers(model: nn.Module) -> Iterator[None]:
-    """The functions are globals of the modelling files, so other threads go on getting the originals."""
-    thread = threading.get_ident()
-
-    def dispatch(stand_in: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (stand_in if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    with ExitStack() as undo:
-        files = {type(module).__module__ for module in model.modules()} & sys.modules.keys()
-        found = [(file, name) for file in files for name in _STAND_INS if hasattr(sys.modules[file], name)]
-        scanning = {file for file, name in found if name != "causal_conv1d_fn"}
-        if any(hasattr(module, "A_log") for module in model.modules()) and not scanning:
-            # Tracing its loop over the tokens would fail too, but only after minutes and without naming the cause.
-            raise DeploymentError("its recurrent layers do not use the state functions of transformers")
-        for file, name in found:
-            original = getattr(sys.modules[file], name)
-            undo.callback(setattr, sys.modules[file], name, original)
-            setattr(sys.modules[file], name, partial(dispatch, _STAND_INS[name], original))
+    files = {type(module).__module__ for module in model.modules()} & sys.modules.keys()
+    found = [(file, name) for file in files for name in _STAND_INS if hasattr(sys.modules[file], name)]
+    scanning = {file for file, name in found if name != "causal_conv1d_fn"}
+    if any(hasattr(module, "A_log") for module in model.modules()) and not scanning:
+        # Tracing its loop over the tokens would fail too, but only after minutes and without naming the cause.
+        raise DeploymentError("its recurrent layers do not use the state functions of transformers")
+    with swapped({(file, name): _STAND_INS[name] for file, name in found}):
         yield
