@@ -59,6 +59,9 @@ class Report:
     memory: dict[str, int] = field(default_factory=dict)  # Bytes. The KV cache's are an upper bound on a CPU.
     layer_before: list[str] = field(default_factory=list, repr=False)  # One layer, as captured.
     layer_after: list[str] = field(default_factory=list, repr=False)
+    # Where activations are narrower than float32, the two parts of verification.
+    float32_logprob_error: float | None = None  # The largest, with the same plan and weights run in float32.
+    relative_kl: float | None = None  # The KL divergence from that run, in units of what rounding alone causes.
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -85,6 +88,11 @@ class Report:
             "sharded": self.transport and f"{listed({**self.sharded})}; joined by {self.transport}",
             "replicated": self.transport and listed({name: f"({size:,})" for name, size in self.replicated.items()}),
             "verified": f"yes, largest logprob error {self.max_logprob_error:.2g}" if self.verified else "no",
+            "in float32": self.relative_kl is not None
+            and (
+                f"largest logprob error {self.float32_logprob_error:.2g};"
+                f" the KL divergence from that run is {self.relative_kl:.2g} times what rounding explains"
+            ),
             "images": self.takes_images and "taken, and verified",
             "speculation": self.speculation,
             "weights": self.quantization or self.weight_dtype,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from autodeploy.backends.tf32 import ieee_convolutions
 from autodeploy.errors import DeploymentError
 
 Encode = Callable[[dict[str, Tensor]], Tensor]  # The tower's inputs -> [placeholder, hidden]
@@ -47,10 +48,11 @@ class Vision:
             for block in part if isinstance(part, nn.ModuleList) else ():
                 block.register_forward_pre_hook(_with_contiguous_input)
         get_features = _method(module, "get_image_features")
+        exactly: Any = ieee_convolutions if dtype == torch.float32 else nullcontext()
 
         def encode(inputs: dict[str, Tensor]) -> Tensor:
             moved = {name: x.to(device, dtype if x.is_floating_point() else x.dtype) for name, x in inputs.items()}
-            with _GeluBySigmoid() if device.type == "cpu" else nullcontext():
+            with _GeluBySigmoid() if device.type == "cpu" else exactly:
                 features = get_features(**moved, return_dict=True).pooler_output
             return torch.cat([x.flatten(0, -2) for x in ([features] if isinstance(features, Tensor) else features)])
 

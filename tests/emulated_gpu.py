@@ -23,7 +23,7 @@ from stand_in import HAS_GPU, StandInGpu
 
 from autodeploy import ops, rank
 from autodeploy.backends.cuda import program
-from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.backends.cuda.coded import Packed
 from autodeploy.distributed import job
 from autodeploy.engine import placement, targets
 from autodeploy.ops.low_rank import LowRank
@@ -57,6 +57,7 @@ class EmulatedAdapterTables:
 
 def launch(op, dtype, /, **operands):
     """A test may put a faulty function in place of this one."""
+    operands = {name: x.unpacked() if isinstance(x, Packed) else x for name, x in operands.items()}
     if op == "embedding":
         rows = ops.OPS[op](**operands)
         return rows if torch.is_tensor(operands["table"]) else rows.to(dtype)
@@ -90,7 +91,6 @@ def emulation():
         patch.setattr(placement, "_devices", devices)
         patch.setattr(program, "candidates", candidates)
         patch.setattr(program, "AdapterTables", EmulatedAdapterTables)
-        patch.setattr(program.CudaProgram, "hold", PyTorchProgram.hold)
         patch.setattr(job.SpawnedJob, "_spawn", lambda self, _, invitation: real_spawn(self, __name__, invitation))
         yield
 

@@ -84,13 +84,13 @@ TEMPLATE = (  # Like LLaVA's, it leaves the BOS to the tokenizer.
 )
 
 
-def save(folder, family):
+def save(folder, family, dtype=torch.float32):
     fields, processor, image_processor, placeholder = FAMILIES[family]
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **json.loads(json.dumps(fields))))
     for parameter in model.parameters():
         parameter.data = torch.randn_like(parameter) * (0.12 if parameter.ndim > 1 else 0.7)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     core = tiny.tokenizer().backend_tokenizer
     core.add_special_tokens(SPECIAL)
     named = {"image_token": "<image>", "boi_token": "<start>", "eoi_token": "<end>", "video_token": "<video>"}

@@ -6,21 +6,22 @@ takes the deployment's choice for those few tokens. The comparison then has to h
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from autodeploy.backends.program import Program
 from autodeploy.engine.source import Source
 from autodeploy.errors import DeploymentError
 from autodeploy.plan import Node
 
-T = TypeVar("T")
-
 _SAME_TOKEN = 0.1  # Inputs of a layer that lie closer than this share of their length belong to one token.
 _TIES_PER_EPS = 20  # The share of choices that may differ, in units of the precision's rounding error.
 _FEWEST_TIES = 0.002
+
+
+class Watched(Protocol):
+    watcher: Callable[[Node, Callable[[str], Tensor]], None] | None  # As a program's.
 
 
 class _Choices(NamedTuple):
@@ -32,7 +33,12 @@ class _Choices(NamedTuple):
 
 
 def verify_with_ties(
-    check: Callable[[T], float], expected: T, run_reference: Callable[[], T], program: Program, source: Source
+    check: Callable[[Tensor], float],
+    expected: Tensor,
+    run_reference: Callable[[], Tensor],
+    program: Watched,
+    precision: torch.dtype,
+    source: Source,
 ) -> float:
     """`check` runs the program against what the reference gave, and returns the error or raises."""
     try:
@@ -44,16 +50,15 @@ def verify_with_ties(
             raise
     with _recording(program) as layers, suppress(DeploymentError):
         check(expected)
-    allowed = max(_FEWEST_TIES, _TIES_PER_EPS * torch.finfo(program.precision).eps)
     with _following(
-        modules, [_Choices(*map(torch.cat, zip(*calls, strict=True))) for calls in layers.values()], allowed
+        modules, [_Choices(*map(torch.cat, zip(*calls, strict=True))) for calls in layers.values()], precision
     ):
         expected = run_reference()
     return check(expected)
 
 
 @contextmanager
-def _recording(program: Program) -> Iterator[dict[Node, list[_Choices]]]:
+def _recording(program: Watched) -> Iterator[dict[Node, list[_Choices]]]:
     layers: dict[Node, list[_Choices]] = {}
     routed: list[Tensor] = []
 
@@ -73,7 +78,7 @@ def _recording(program: Program) -> Iterator[dict[Node, list[_Choices]]]:
 
 
 @contextmanager
-def _following(modules: list[nn.Module], layers: list[_Choices], allowed: float) -> Iterator[None]:
+def _following(modules: list[nn.Module], layers: list[_Choices], precision: torch.dtype) -> Iterator[None]:
     calls = compared = differing = 0
 
     def follow(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,5 +100,10 @@ def _following(modules: list[nn.Module], layers: list[_Choices], allowed: float)
         for module in modules if layers else ():
             undo.enter_context(module.register_forward_pre_hook(follow, with_kwargs=True))
         yield
+    check_share_of_ties(differing, compared, precision)
+
+
+def check_share_of_ties(differing: int, compared: int, precision: torch.dtype) -> None:
+    allowed = max(_FEWEST_TIES, _TIES_PER_EPS * torch.finfo(precision).eps)
     if differing > max(1, allowed * compared):
         raise DeploymentError(f"verification failed: {differing} of {compared} choices of experts differ from its own")

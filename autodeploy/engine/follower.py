@@ -1,7 +1,7 @@
 """A rank that runs its part of a model at the orders of its team's leader. See `team.py` for that side."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,13 +12,15 @@ from autodeploy.coded import Coded
 from autodeploy.distributed.crew import Orders
 from autodeploy.engine import wiring
 from autodeploy.engine.targets import Target, choose_target
-from autodeploy.engine.team import share_sampled
+from autodeploy.engine.team import load_rank, share_sampled
 from autodeploy.errors import describe
 from autodeploy.factories import OpenModel
 from autodeploy.factories.base import Part
 from autodeploy.ops.collective import Peers
-from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
+
+if TYPE_CHECKING:
+    from autodeploy.backends.cuda.baselines import Baselines
 
 _BETWEEN_STEPS_SECONDS = 0.002  # The leader samples meanwhile. A core that has slept would hold up the next step.
 
@@ -30,15 +32,18 @@ class Follower:
         self._orders = orders
         self._model: OpenModel | None = None
         self._kinds: dict[str, str] = {}
+        self._rounding: torch.dtype | None = None
         self._target: Target | None = None
         self._peers: Peers | None = None
         self._program: Program | None = None
+        self._baselines: Baselines | None = None
 
     @torch.no_grad()
     def serve(self) -> None:
         """Until the leader hangs up."""
         in_step = (self.connect, self.forward, self.profile, self.set_adapter)
-        by_name = {x.__name__: x for x in (self.open, self.load, self.measure, self.allocate, *in_step)}
+        verifying = (self.run_baseline, self.is_exact, self.record_choices, self.drop_baselines)
+        by_name = {x.__name__: x for x in (self.open, self.load, self.measure, self.allocate, *verifying, *in_step)}
         handler = None
         try:
             for order in self._orders:
@@ -48,7 +53,7 @@ class Follower:
             if self._peers:  # Its device may be waiting for a collective that cannot end now.
                 self._peers.abort()
         finally:
-            program, self._program, self._model = self._program, None, None
+            program, self._program, self._baselines, self._model = self._program, None, None, None
             if program:
                 program.close()
             if self._peers:
@@ -77,21 +82,23 @@ class Follower:
 
     def _read(self, name: str, part: Part | None = None) -> Tensor | Coded:
         """What the leader has quantized comes from there, so that all have the same codes."""
-        assert self._target
         model = self._model
         if model is None or (name in self._kinds and name not in model.kinds):
             self._orders.note((name, part))
             return self._orders.link.receive()
         self._orders.note(None)  # It shows that loading goes on.
-        return model.read_coded(name) if name in self._kinds else self._target.rounded(model.read(name, part))
+        if name in self._kinds:
+            return model.read_coded(name)
+        weight = model.read(name, part)
+        return weight.to(self._rounding) if self._rounding and weight.is_floating_point() else weight
 
     def load(self, order: dict[str, Any]) -> None:
         target, plan = self._target, Plan.from_data(order["plan"], order["tensors"])
         assert target
         target.args = target.args.model_copy(update={"max_batch_size": order["max_batch_size"]})
         limits = replace(order["limits"], threads=target.args.num_threads)
-        constants, self._kinds = Constants(plan.tensors, self._read, limits.max_seq_len, plan.coded), plan.coded
-        self._program = target.load(plan, constants, limits, self._peers)
+        self._kinds, self._rounding = plan.coded, order["rounding"]
+        self._program, self._baselines = load_rank(target, plan, self._read, limits, self._peers)
         self._model = None
         target.release()
         self._orders.answer(target.rank_report(self._place, self._program))
@@ -104,6 +111,25 @@ class Follower:
         assert self._target
         self._target.allocate_cache(self._program, order["pages"])
         self._orders.answer()
+
+    def run_baseline(self, order: dict[str, Any]) -> None:
+        assert self._baselines
+        self._baselines.run(*order["run"])
+        self._orders.answer()
+
+    def is_exact(self, order: dict[str, Any]) -> None:
+        assert self._baselines
+        self._orders.answer(self._baselines.is_exact)
+
+    def record_choices(self, order: dict[str, Any]) -> None:
+        assert self._baselines
+        self._baselines.record_choices(order["steps"])
+        self._orders.answer()
+
+    def drop_baselines(self, order: dict[str, Any]) -> None:
+        assert self._target
+        self._baselines = None
+        self._target.release()
 
     def forward(self, order: dict[str, Any]) -> None:
         assert self._program

@@ -12,17 +12,19 @@ import torch
 from autodeploy.args import LlmArgs
 from autodeploy.backends.cache_size import cache_bytes_per_token
 from autodeploy.backends.program import Program
+from autodeploy.backends.tf32 import ieee_matmuls
 from autodeploy.coded import BITS, Coded, as_weight
 from autodeploy.engine import graph_sizing, planning, sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
 from autodeploy.engine.exhaustion import out_of_memory
-from autodeploy.engine.expert_ties import verify_with_ties
-from autodeploy.engine.picture_proof import fitted, probe_for_graph
+from autodeploy.engine.picture_proof import blaming_the_picture, fitted, probe_for_graph
 from autodeploy.engine.proof import Proof
 from autodeploy.engine.sight import Sight
 from autodeploy.engine.source import Source
+from autodeploy.engine.targets import Target
 from autodeploy.engine.team import Team
 from autodeploy.engine.tower import Tower
+from autodeploy.engine.verifier import Verifier
 from autodeploy.errors import (
     CheckpointError,
     DeploymentError,
@@ -47,7 +49,7 @@ class NoGraphError(DeploymentError):
 def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sight, report: Report) -> Deployment:
     target, blueprint = team.target, source.blueprint
     page_size, axes = target.args.kv_cache_config.tokens_per_block, blueprint.position_axes
-    source.device, source.rounding = target.device, target.weight_dtype
+    source.device, source.rounding = target.device, _rounding(target, blueprint.dtype)
     example = fitted(asked.model, example, sizing.wanted_seq_len(asked, blueprint.max_positions))
     vision = source.info.vision if isinstance(example, Processed) else None
     tower_dtype = torch.float32 if target.name == "cpu" else target.held_dtype  # That of the activations.
@@ -88,23 +90,32 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
     with ExitStack() as on_failure, _explained(args):
         with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
             proof = Proof(source, split.adaptable, team.crew.check)
+        float32_steps = None
+        if vision and pictured and target.name == "cuda":  # This tower too is gone before the weights come in.
+            with report.stage("pictures"), ieee_matmuls:
+                wide_tower = Tower(vision.load_tower(read_floats, target.device, torch.float32))
+                float32_steps = pictured.steps(wide_tower, page_size, budget.tokens, axes)
+                del wide_tower
         target.release()
         with report.stage("load"):
             tower = Tower(vision.load_tower(read_floats, target.device, tower_dtype)) if vision else None
-            program = team.load(split.plans, read, room.limits)
+            program = team.load(split.plans, read, room.limits, source.rounding)
+        on_failure.callback(team.drop_baselines)
         on_failure.callback(program.close)
         with report.stage("cache"):
             num_pages = team.settle_cache(room.most_pages, room.count_pages)
         seq_len = sizing.fit_seq_len(args, room.seq_len, num_pages * page_size)
+        verifier = Verifier(program, team, source, report)
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
-            report.max_logprob_error = proof.verify(program, page_size)
+            report.max_logprob_error = proof.verify(verifier, page_size)
         sight = fitted(args.model, example, seq_len)  # The cache may have lowered it.
         if not isinstance(sight, Sight):
             assert pictured
-            with report.stage("pictures"):
-                options = (program, tower, page_size, budget.tokens, axes)
-                error = verify_with_ties(lambda x: x.verify(*options), pictured, probe_picture, program, source)
+            with report.stage("pictures"), blaming_the_picture():
+                steps = pictured.steps(tower, page_size, budget.tokens, axes)
+                error = verifier.check(steps, pictured.expected, lambda: probe_picture().expected, None, float32_steps)
             sight, report.max_logprob_error = pictured.sight, max(report.max_logprob_error, error)
+        team.drop_baselines()
         program.may_round_inputs = args.dtype != "float32"
         if plan.coded or target.cache_dtype == torch.int8:
             with report.stage("verify"):
@@ -135,6 +146,15 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
         hidden_size=hidden.width if hidden else None,
         is_two_way=plan.is_two_way,
     )
+
+
+def _rounding(target: Target, stored_dtype: torch.dtype) -> torch.dtype | None:
+    """What weights are rounded to as they are read.
+
+    A checkpoint may keep a few in float32 beside its own type. A GPU reads those as a CPU does, so that an artifact's
+    reference logits hold on both.
+    """
+    return None if target.name == "cuda" and target.weight_dtype == stored_dtype else target.weight_dtype
 
 
 def _bars_reuse(asked: LlmArgs, plan: Plan) -> str | None:

@@ -1,7 +1,8 @@
 """The proof, on one small picture, that a deployment takes pictures as the model does."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from autodeploy.backends.program import Program
 from autodeploy.engine.media import runs_of
 from autodeploy.engine.sight import BLIND, Sight
 from autodeploy.engine.tower import Tower
 from autodeploy.errors import DeploymentError, InvalidRequestError
 from autodeploy.factories.vision import Vision
-from autodeploy.graph import verify
 from autodeploy.graph.hollow import with_streamed_weights
 from autodeploy.processing import Processed, with_tokens
 from autodeploy.step import StepInput
@@ -51,26 +50,30 @@ class PictureProbe:
     later_ids: list[int]
     expected: Tensor  # The logits of the prompt's last token and of the later ones.
 
-    def verify(self, program: Program, tower: Tower | None, page_size: int, max_tokens: int, axes: int) -> float:
-        """The largest error of any logprob."""
+    def steps(self, tower: Tower | None, page_size: int, max_tokens: int, axes: int) -> list[StepInput]:
         prompt = self.prompt.token_ids
         media, token_ids = self.sight.lay_out(prompt, self.prompt.data, b""), prompt + self.later_ids
         while tower and (tiles := media.missing(0)):
             tower.advance(tiles)
         even = range(max_tokens, len(prompt), max_tokens)
         cuts = [next((span.stop for span in media.spans if cut in span[1:]), cut) for cut in even]
-        start, rows, pages = 0, [], range(-(-len(token_ids) // page_size))
+        start, steps, pages = 0, [], range(-(-len(token_ids) // page_size))
         for stop in sorted({*cuts, *range(len(prompt), len(token_ids) + 1)}):
             step = StepInput(page_size)
             step.add(token_ids[start:stop], start, pages, int(stop >= len(prompt)), axes)
             media.amend(step)
-            rows.append(program.forward(step).to("cpu", copy=True))
+            steps.append(step)
             start = stop
-        program.forget(0)
-        try:
-            return verify.compare(torch.cat(rows), self.expected, program.precision)
-        except DeploymentError as error:
-            raise DeploymentError(f"with a picture, {error}") from None
+        return steps
+
+
+@contextmanager
+def blaming_the_picture() -> Iterator[None]:
+    try:
+        yield
+    except DeploymentError as error:
+        error.args = (f"with a picture, {error}",)
+        raise
 
 
 def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Tensor]) -> PictureProbe:

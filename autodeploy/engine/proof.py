@@ -10,8 +10,8 @@ from torch import Tensor
 from autodeploy.backends.program import Program
 from autodeploy.coded import as_weight
 from autodeploy.engine.deployment import dtype_name
-from autodeploy.engine.expert_ties import verify_with_ties
 from autodeploy.engine.source import Source
+from autodeploy.engine.verifier import Verifier
 from autodeploy.graph import verify
 from autodeploy.ops.low_rank import Adapter, LowRank, Matrix
 
@@ -59,25 +59,19 @@ class Proof:
             return weight
         return change.merged(weight.T).T if self._adaptable[name].transposed else change.merged(weight)
 
-    def verify(self, program: Program, page_size: int) -> float:
+    def verify(self, verifier: Verifier, page_size: int) -> float:
         """The largest error of any logprob."""
-
-        def check(slot: int, expected: Tensor) -> float:
-            logits = verify.run_program(self._graph.probe, program.forward, page_size, slot)
-            return verify.compare(logits, expected, program.precision)
-
         errors = []
         for slot, (key, run) in enumerate(self._runs.items()):
-            if slot:
-                program.set_adapter(slot, self._adapter)
-            errors.append(verify_with_ties(partial(check, slot), self._graph.expected[key], run, program, self._source))
+            steps = verify.make_steps(self._graph.probe, page_size, slot)
+            errors.append(verifier.check(steps, self._graph.expected[key], run, self._adapter if slot else None))
         return max(errors)
 
     def quantization_error(self, program: Program, page_size: int) -> dict[str, float]:
         """Of the program as it serves, against the float model. For a quantized checkpoint, that has its values."""
         floats = self._graph.expected.get(_FLOAT, self._graph.expected[_SERVED])
         logits = verify.run_program(self._graph.probe, program.forward, page_size)
-        ours, theirs = (x.float().log_softmax(-1).clamp(min=-100) for x in (logits, floats))
+        ours, theirs = verify.logprobs(logits), verify.logprobs(floats)
         return {
             "kl_divergence": max(0, float((theirs.exp() * (theirs - ours)).sum(-1).mean())),
             "mean_logprob_error": float((ours - theirs).abs().mean()),

@@ -4,7 +4,8 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,9 @@ from autodeploy.plan import Plan
 from autodeploy.report import RankReport
 from autodeploy.step import StepInput
 
+if TYPE_CHECKING:
+    from autodeploy.backends.cuda.baselines import Baselines
+
 logger = logging.getLogger(__name__)
 
 wire.allow(Limits, StepInput, RankReport, Coded, Adapter, LowRank)
@@ -44,6 +48,7 @@ class Team:
         self.is_one_host = len({place.host for place in places}) == 1
         self.peers: Peers | None = None
         self.reports: list[RankReport] = []  # Of the followers.
+        self.baselines: Baselines | None = None  # This rank's, from loading until the end of verification.
 
     @classmethod
     def alone(cls, args: LlmArgs) -> Self:
@@ -81,15 +86,18 @@ class Team:
                 logger.warning("Rank %d gets its weights from this one, as it cannot open the model: %s", rank, fault)
         return min([self.target.free_memory(), *(answer["free_bytes"] for answer in answers.values())])
 
-    def load(self, plans: list[Plan], read: Callable[..., Tensor | Coded], limits: Limits) -> Program:
+    def load(
+        self, plans: list[Plan], read: Callable[..., Tensor | Coded], limits: Limits, rounding: torch.dtype | None
+    ) -> Program:
+        """`rounding` is what `read` rounds floats to. A follower that reads for itself does the same."""
         if self.size > 1:
             self._connect()
             self.crew.on_note = lambda rank, wanted: self.crew.tell(read(*wanted), [rank]) if wanted else None
         order = {"order": "load", "limits": limits, "max_batch_size": self.target.args.max_batch_size}
+        order |= {"rounding": rounding}
         for place, plan in zip(self.places[1:], plans[1:], strict=True):
             self.crew.tell(order | {"plan": plan.to_data(), "tensors": plan.tensors}, [place.rank])
-        constants = Constants(plans[0].tensors, read, limits.max_seq_len, plans[0].coded)
-        self._own = self.target.load(plans[0], constants, limits, self.peers)
+        self._own, self.baselines = load_rank(self.target, plans[0], read, limits, self.peers)
         return self._own if self.size == 1 else TeamProgram(self, self._own)
 
     def _connect(self) -> None:
@@ -128,6 +136,26 @@ class Team:
         self._on_all({"order": "allocate", "pages": num_pages}, lambda: self.target.allocate_cache(own, num_pages))
         return num_pages
 
+    def run_baseline(
+        self, steps: list[StepInput], adapter: Adapter | None, replays: bool = False, scale: float | None = None
+    ) -> Tensor:
+        """`Baselines.run` on all ranks."""
+        assert self.baselines
+        run = (steps, adapter, replays, scale)
+        return self._on_all({"order": "run_baseline", "run": run}, partial(self.baselines.run, *run))[0]
+
+    def has_exact_baselines(self) -> bool:
+        return all(self._on_all({"order": "is_exact"}, lambda: self.baselines and self.baselines.is_exact))
+
+    def record_choices(self, steps: list[StepInput]) -> None:
+        assert self.baselines
+        self._on_all({"order": "record_choices", "steps": steps}, partial(self.baselines.record_choices, steps))
+
+    def drop_baselines(self) -> None:
+        if self.baselines:
+            self.baselines = None
+            self.crew.tell({"order": "drop_baselines"})
+
     def _on_all(self, order: dict[str, Any], own_part: Callable[[], Any]) -> list[Any]:
         with self.turn():
             self.crew.tell(order)
@@ -140,12 +168,26 @@ class Team:
         return known or list(self.crew.links)
 
     def close(self) -> None:
-        peers, self.peers = self.peers, None
+        peers, self.peers, self.baselines = self.peers, None, None
         self.crew.close()
         with _turn if self in _teams_on_gpus else nullcontext():
             _teams_on_gpus.discard(self)
         if peers:
             peers.close()
+
+
+def load_rank(
+    target: Target, plan: Plan, read: Callable[..., Tensor | Coded], limits: Limits, peers: Peers | None
+) -> tuple[Program, "Baselines | None"]:
+    """One rank's program and, where a GPU rounds what passes between its ops, the baselines to verify it with."""
+    sources = (plan.tensors, read, limits.max_seq_len, plan.coded)
+    if target.name != "cuda":
+        return target.load(plan, Constants(*sources), limits, peers), None
+    from autodeploy.backends.cuda.baselines import Baselines, NotingConstants  # It imports Triton.
+
+    constants = NotingConstants(*sources)
+    program: Any = target.load(plan, constants, limits, peers)
+    return program, None if program.precision == torch.float32 else Baselines(program, constants)
 
 
 def _source(args: LlmArgs, factory: ModelFactory) -> dict[str, Any] | None:

@@ -8,7 +8,8 @@ from autodeploy.backends.module import ModuleProgram, Way
 from autodeploy.engine import sizing
 from autodeploy.engine.deployment import Deployment, dtype_name, settled
 from autodeploy.engine.exhaustion import is_out_of_memory, out_of_memory
-from autodeploy.engine.picture_proof import blinded, fitted, probe_for_module
+from autodeploy.engine.module_proof import verify_way, whole_passes
+from autodeploy.engine.picture_proof import blaming_the_picture, blinded, fitted, probe_for_module
 from autodeploy.engine.sight import Sight
 from autodeploy.engine.targets.base import Target, gpu_options
 from autodeploy.errors import CheckpointError, DeploymentError, describe
@@ -114,8 +115,8 @@ def _choose_way(program: ModuleProgram, ways: list[Way], probe: verify.Probe, ex
             if way.use_cache and not program.cache_bytes(2):
                 raise DeploymentError("it returns none")
             if not way.is_causal:  # Later tokens have changed the logits of the whole passes.
-                expected = torch.stack([program.whole_pass(probe.token_ids[s][: p + 1])[-1] for s, p in probe.scored])
-            report.max_logprob_error = verify.verify(probe, expected, program.forward, 32, program.precision)
+                expected = whole_passes(program, probe)
+            verify_way(program, probe, expected, report)
             break
         except Exception as error:
             if is_out_of_memory(error):
@@ -147,7 +148,10 @@ def _verified_sight(program: ModuleProgram, example: Processed | Sight, report: 
                 probe = probe_for_module(program.module, example, program.device, program.precision)
             finally:
                 program.take_attributes()
-            error = probe.verify(program, None, 32, len(example.token_ids), 1)
+            logits = verify.run_steps(probe.steps(None, 32, len(example.token_ids), 1), program.forward)
+            program.forget(0)
+            with blaming_the_picture():
+                error = verify.compare(logits, probe.expected, program.precision)
     except Exception as fault:
         if is_out_of_memory(fault):
             raise

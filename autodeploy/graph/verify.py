@@ -13,6 +13,7 @@ from autodeploy.step import StepInput
 Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, position_ids) -> logits
 Pieces = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
 
+FLOAT32_TOLERANCE = 1e-3  # Of any logprob.
 NUM_SEQUENCES, NUM_TOKENS = 3, 56
 _SCORED = 2  # Logits are compared for this many tokens at the end of each piece.
 NUM_LOGIT_ROWS = _SCORED * NUM_SEQUENCES
@@ -88,8 +89,12 @@ def verify(
 
 def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], page_size: int, adapter_slot: int = 0) -> Tensor:
     """The scored logits."""
+    return run_steps(make_steps(probe, page_size, adapter_slot), forward)
+
+
+def make_steps(probe: Probe, page_size: int, adapter_slot: int = 0) -> list[StepInput]:
     num_long = -(-len(probe.token_ids[0]) // page_size)
-    pages, outputs = [[*range(num_long + 1, 2, -1), 1], [0], [2]], []
+    pages, steps = [[*range(num_long + 1, 2, -1), 1], [0], [2]], []
     for pieces in probe.steps:
         step = StepInput(page_size)
         for sequence, span in pieces:
@@ -97,21 +102,34 @@ def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], page_size:
             step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
             if probe.is_two_way:
                 step.see_all()
-        outputs.append(forward(step).to("cpu", copy=True))
-    return torch.cat(outputs)
+        steps.append(step)
+    return steps
+
+
+def run_steps(steps: list[StepInput], forward: Callable[[StepInput], Tensor]) -> Tensor:
+    return torch.cat([forward(step).to("cpu", copy=True) for step in steps])
+
+
+def logprobs(logits: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Some models rule tokens out with a huge negative logit, where only the sign matters."""
+    return logits.cpu().to(dtype).log_softmax(-1).clamp(min=-100)
+
+
+def tolerance(expected: Tensor, precision: torch.dtype) -> float:
+    """Of any logprob. A logit is a sum of rounded values, so its error grows with the range of the logits."""
+    return max(FLOAT32_TOLERANCE, 4 * torch.finfo(precision).eps * float(-logprobs(expected).min()))
 
 
 def compare(logits: Tensor, expected: Tensor, precision: torch.dtype) -> float:
     """The largest error of any logprob, if it is allowed."""
-    # Some models rule tokens out with a huge negative logit, where only the sign matters.
-    ours, theirs = (x.float().log_softmax(-1).cpu().clamp(min=-100) for x in (logits, expected))
-    error = float((ours - theirs).abs().max())
-    # A logit is a sum of rounded values, so its error grows with the range of the logits.
-    tolerance = max(1e-3, 4 * torch.finfo(precision).eps * float(-theirs.min()))
-    if not error <= tolerance:
-        hint = "" if precision == torch.float32 else ' If rounding is the cause, dtype="float32" avoids it.'
-        raise DeploymentError(
-            f"verification failed: logprobs differ from the model's own by {error:.3g},"
-            f" and {tolerance:.3g} is allowed.{hint}"
-        )
+    error, allowed = float((logprobs(logits) - logprobs(expected)).abs().max()), tolerance(expected, precision)
+    if not error <= allowed:
+        raise mismatch(error, allowed, precision)
     return error
+
+
+def mismatch(error: float, allowed: float, precision: torch.dtype) -> DeploymentError:
+    hint = "" if precision == torch.float32 else ' If rounding is the cause, dtype="float32" avoids it.'
+    return DeploymentError(
+        f"verification failed: logprobs differ from the model's own by {error:.3g}, and {allowed:.3g} is allowed.{hint}"
+    )

@@ -12,7 +12,8 @@ from autodeploy import ops
 from autodeploy.ops.collective import COLLECTIVES
 from autodeploy.plan import INPUTS, Node, map_nodes
 
-_OUTSIDE = {*INPUTS, *COLLECTIVES, "route", "expert_linear"}  # In PyTorch, experts are picked on the host.
+# In PyTorch, experts are picked on the host. Verification reads a router's weights where they enter "mix".
+_OUTSIDE = {*INPUTS, *COLLECTIVES, "route", "expert_linear", "mix"}
 
 
 def with_compiled_pieces(steps: list[Node], row_dtypes: Mapping[Node, torch.dtype], packed: set[Node]) -> list[Node]:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from autodeploy.args import LlmArgs
 from autodeploy.backends.program import Limits, Program, aligned
@@ -49,9 +48,6 @@ class Target(ABC):
 
     def allocate_cache(self, program: Any, num_pages: int) -> None:  # noqa: B027
         """Makes a loaded program ready to run."""
-
-    def rounded(self, weight: Tensor) -> Tensor:
-        return weight.to(self.weight_dtype) if self.weight_dtype and weight.is_floating_point() else weight
 
     def rank_report(self, place: Place, program: Program) -> RankReport:
         host, threads = place.host.split()[0], self.args.num_threads or 1

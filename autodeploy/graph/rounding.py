@@ -1,0 +1,67 @@
+"""Holds logits in a narrow type to the error that the type itself causes.
+
+No fixed limit can do that. A trained model has tokens at which it amplifies any rounding tenfold, so a limit that lets
+those pass would hide a fault at all others. Each row of logits is therefore judged by what rounding does to that row.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autodeploy.errors import DeploymentError
+from autodeploy.graph import verify
+
+# For `ops.rounding.rounded`. They lie below 1, so that nothing overflows that would not without them.
+SCALES = tuple(2 ** -(number / 13) for number in range(1, 13))
+_FACTOR = 3  # How many times rounding's own error a logprob may be off. A KL divergence grows with the square.
+MAX_RELATIVE_KL = _FACTOR**2
+_LEAST_KL = verify.FLOAT32_TOLERANCE**2 / 2  # What logprobs give that are all off by as much as float32 may be.
+
+
+@dataclass(frozen=True)
+class Errors:
+    max_logprob_error: float
+    relative_kl: float  # The mean over the rows, of each one's KL divergence in units of rounding's own.
+
+
+def compare(logits: Tensor, exact: Tensor, rounded: Iterable[Tensor], precision: torch.dtype) -> Errors:
+    """`exact` is from float32, and `rounded` has the logits of correct runs in the narrow type.
+
+    One such run may happen to spare a sensitive row, so more are drawn for as long as the logits fail.
+    """
+    errors, divergences = _row_errors(logits, exact)
+    tolerance = verify.tolerance(exact, precision)
+    # Most rows must meet the fixed limit. Else a type that ruins the model would excuse any fault.
+    if not errors.median() <= tolerance:  # It is NaN if any row is.
+        raise verify.mismatch(float(errors.max()), tolerance, precision)
+
+    own_errors, own_divergences = [], []
+    fault = DeploymentError('verification failed: values overflow the type, which dtype="float32" avoids')
+    for sample in rounded:
+        own_error, own_divergence = _row_errors(sample, exact)
+        if not own_error.isfinite().all():
+            continue
+        own_errors.append(own_error)
+        own_divergences.append(own_divergence)
+        limits = (_FACTOR * torch.stack(own_errors).amax(0)).clamp(min=tolerance)
+        row = int((errors / limits).argmax())
+        units = torch.stack(own_divergences).mean(0)
+        relative_kl = float((divergences / units.clamp(min=max(_LEAST_KL, float(units.median())))).mean())
+        if errors[row] > limits[row]:
+            fault = verify.mismatch(float(errors[row]), float(limits[row]), precision)
+        elif relative_kl > MAX_RELATIVE_KL:
+            fault = DeploymentError(
+                f"verification failed: the KL divergence from the model's own logprobs is {relative_kl:.3g} times"
+                f" what rounding explains, and {MAX_RELATIVE_KL} times is allowed"
+            )
+        else:
+            return Errors(float(errors.max()), relative_kl)
+    raise fault
+
+
+def _row_errors(logits: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the largest error of any logprob, and the KL divergence. That is too small for float32's sums."""
+    ours, theirs = (verify.logprobs(x, torch.float64) for x in (logits, exact))
+    return (ours - theirs).abs().amax(-1), (theirs.exp() * (theirs - ours)).sum(-1).clamp(min=0)

@@ -1,0 +1,130 @@
+"""Faults that verification must find, planted in a loaded CUDA program: in its plan and constants, or in a kernel."""
+
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+
+from autodeploy import LlmArgs
+from autodeploy.engine.deploy import deploy
+from autodeploy.engine.proof import Proof
+from autodeploy.engine.team import Team
+from autodeploy.graph import verify
+
+
+class Loaded:
+    """A deployment that can be verified again and again. It captures no CUDA graph, which would miss a later fault."""
+
+    def __init__(self, model, **options):
+        sizes = {"max_num_tokens": 64, "max_batch_size": 4, "max_seq_len": 128}
+        args = LlmArgs(model=model, device="cuda", mode="graph", compile_backend="torch-simple", **sizes | options)
+        factory, calls = args.create_factory(), []
+        factory.prefetch_checkpoint()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Team, "drop_baselines", lambda _: None)
+            patch.setattr(Proof, "verify", lambda *args, real=Proof.verify: calls.append(partial(real, *args)) or 0.0)
+            deployment = deploy(args, factory)
+        self.program, self.report, self.graph = deployment.program, deployment.report, deployment.source.blueprint.graph
+        self.verify = torch.no_grad()(calls[0])
+
+    def row_errors(self):
+        """Of each scored row against the reference, and the fixed limit of the program's type."""
+        expected = self.graph.expected["served"]
+        logits = verify.run_program(self.graph.probe, self.program.forward, self.program.limits.page_size)
+        errors = (verify.logprobs(logits) - verify.logprobs(expected)).abs().amax(-1)
+        return errors, verify.tolerance(expected, self.program.precision)
+
+
+class Planting:
+    def __init__(self, program, patch, in_plan):
+        self.program, self.patch, self.in_plan = program, patch, in_plan
+
+    def nodes(self, op, one_layer=False):
+        found = [node for node in self.program.steps if node.op == op]
+        return [found[len(found) // 2]] if one_layer else found
+
+    def setting(self, nodes, name, change):
+        if not self.in_plan:
+            return self.launch(nodes, lambda run, args: run(args | {name: change(args[name])}))
+        for node in nodes:
+            self.patch.setitem(node.args, name, change(node[name]))
+        return None
+
+    def constant(self, node, change):
+        self.patch.setitem(self.program.constants, node, change(self.program.constants[node]))
+
+    def launch(self, nodes, faulty):
+        """`faulty` gets the right kernel and its operands."""
+        run_op = self.program.run_op
+
+        def run(node, args):
+            return faulty(partial(run_op, node), args) if node in nodes else run_op(node, args)
+
+        self.patch.setattr(type(self.program), "run_op", lambda _, node, args: run(node, args))
+
+
+def rope_base(planting, factor):
+    """The base times `factor`, for a model whose heads turn whole and in halves."""
+    program, nodes = planting.program, planting.nodes("write_cache")
+    tables = {name: nodes[0][name]["table"] for name in ("cos", "sin")}
+    cos, sin = (program.constants[table] for table in tables.values())
+    half = cos.shape[1] // 2
+    slowing = factor ** -(torch.arange(half, device=cos.device).repeat(2) / half)
+    angles = torch.arange(len(cos), device=cos.device)[:, None] * torch.atan2(sin[1], cos[1]) * slowing
+    wrong = {"cos": angles.cos(), "sin": angles.sin()}
+    if planting.in_plan:
+        for name, table in tables.items():
+            planting.constant(table, lambda _, name=name: wrong[name])
+    else:
+        planting.launch(nodes, lambda run, args: run(args | {k: x[args["batch"].positions] for k, x in wrong.items()}))
+
+
+def dropped_norm(planting):
+    """One layer's norm divides by 1. With this epsilon and its root in the weight, the input's size does not count."""
+    (node,) = planting.nodes("add_norm", one_layer=True)
+    if planting.in_plan:
+        planting.setting([node], "eps", lambda _: 2.0**40)
+        planting.constant(node["weight"], lambda weight: weight * 2**20)
+    else:
+        planting.launch([node], lambda run, args: run(args | {"eps": 2.0**40, "weight": args["weight"] * 2**20}))
+
+
+def dropped_norm_weight(planting):
+    planting.setting(planting.nodes("add_norm", one_layer=True), "weight", lambda _: None)
+
+
+def swapped_heads(planting, one_layer):
+    """The first two query heads."""
+    size = planting.program.cache_specs[0].key_dim
+
+    def swap(x, dim):
+        first, second, rest = x.tensor_split([size, 2 * size], dim)
+        return torch.cat([second, first, rest], dim)
+
+    if planting.in_plan:
+        for node in planting.nodes("write_cache", one_layer):
+            planting.constant(node["query"]["x"]["weight"], partial(swap, dim=0))
+    else:
+        planting.launch(planting.nodes("paged_attention", one_layer), lambda run, args: swap(run(args), 1))
+
+
+def wider_window(planting):
+    planting.setting(planting.nodes("paged_attention"), "window", lambda window: window + 1)
+
+
+FAULTS = {
+    "RoPE base / 10": partial(rope_base, factor=0.1),
+    "RoPE base * 2": partial(rope_base, factor=2),
+    "a dropped norm": dropped_norm,
+    "a norm's weight dropped": dropped_norm_weight,
+    "heads swapped": partial(swapped_heads, one_layer=False),
+    "heads swapped in one layer": partial(swapped_heads, one_layer=True),
+}
+
+
+@contextmanager
+def planted(fault, program, in_plan):
+    with pytest.MonkeyPatch.context() as patch:
+        fault(Planting(program, patch, in_plan))
+        yield
