@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _conv, _experts, _route, _scan, run
+from op_cases import ATTENTIONS, NUM_IDS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _conv, _experts, _route, _scan, run
 from stand_in import HAS_GPU, slow, some_gpu
 
 from autodeploy.backends.cuda import dense, experts
@@ -166,9 +166,18 @@ def test_softplus_keeps_the_digits_of_small_step_sizes():
     torch.testing.assert_close(dense.activate(x, "softplus"), torch.nn.functional.softplus(x), atol=0, rtol=2e-5)
 
 
+def _many_experts(case):
+    """Random logits would tie in bfloat16, and either order of two experts would then be right."""
+    distinct = torch.rand(NUM_IDS, 256, generator=case.generator).argsort(1) / 64
+    logits = rows("embedding", 256, table=case.given(distinct), ids=case.ids)
+    ids = columns(rows("route", 16, logits=logits, count=8, scoring="softmax", normalised=False), 8, 16)
+    weight = case.weight(256, 64, 256)
+    return rows("expert_linear", 256, x=case.input(256), weight=weight, ids=ids, gated=True, activation="silu")
+
+
 REAL_SIZES = {
     "deepseek attention": lambda case: case.attention(128, 1, 576, 512),
-    "many experts": lambda case: _experts(case, 256, 8, 32, 256, gated=True, activation="silu"),
+    "many experts": _many_experts,
     "mamba": lambda case: _scan(case, 1, 1, 16, 5120, "rates"),
     "mamba 2": lambda case: _scan(case, 80 if HAS_GPU else 2, 1, 128, 64, "head"),
     "delta rule": lambda case: _scan(case, 32 if HAS_GPU else 2, 2, 128, 128, "head", delta=True),
