@@ -87,8 +87,8 @@ def _fitted(heads: Heads, device: _Device, rows: int, keys: int, stages: int) ->
     rows, keys, stages = next(
         (sizes for sizes in choices if _shared_bytes(heads, device, *sizes) <= device.shared_memory), (16, 16, 1)
     )
-    is_large = rows * heads.value_block * heads.dtype.itemsize >= 32768 or (rows == 128 and not device.has_wgmma)
-    warps = 8 if is_large else 4
+    is_large = rows * heads.value_block >= 16384 or (rows == 128 and not device.has_wgmma)
+    warps = 8 if is_large or heads.dtype == torch.float32 else 4  # With fewer, registers would spill.
     resident = device.shared_memory // _shared_bytes(heads, device, rows, keys, stages)
     programs = device.multiprocessors * max(2, min(resident, 4))
     return Tiling(rows, keys, warps, stages, one_loop=rows < 16 * warps, programs=programs)
