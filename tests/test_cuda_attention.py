@@ -124,7 +124,7 @@ def test_a_mixed_step_in_float32(name, launcher):
 @pytest.mark.parametrize("window", [None, 127, 128, 129])
 def test_the_masks_at_the_borders_of_blocks(window, dtype):
     """Slopes of either sign give nearly all weight to the first or the last key that a row sees."""
-    sequences, slopes = [(33, 192), (18, 209), (17, 208), (1, 256)], torch.tensor([2.0, -0.25])
+    sequences, slopes = [(33, 192), (18, 208), (17, 208), (1, 256), (1, 255)], torch.tensor([2.0, -0.25])
     assert_attends(0, sequences, (2, 1, 16, 16), dtype, window=window, slopes=slopes)
 
 
