@@ -18,6 +18,12 @@ LAYOUTS = {
     "int8, zeros, by row": {"kind": "int8", "group": 10**6, "zeros": True, "scale_type": torch.bfloat16},
     "fp8": {"kind": "fp8", "group": 32, "scale_type": torch.float32},
 }
+# What the tuned kernels treat in a way of its own.
+WIDE_GROUPS = {
+    "int4, groups of 128": {"kind": "int4", "group": 128, "zeros": True},
+    "fp8, by row": {"kind": "fp8", "group": 10**6, "scale_type": torch.bfloat16},
+    "fp8, groups of 128": {"kind": "fp8", "group": 128, "scale_type": torch.float32},
+}
 
 
 class Named(Case):

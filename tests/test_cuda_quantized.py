@@ -136,7 +136,7 @@ def test_each_row_takes_its_own_adapter_and_graphs_outlive_any_change(layout, dt
     case = Named(**layout)
     output = mlp(case, 130, 20)
     program, reference = (case.program(make, output, adapters=3) for make in (on_gpu(dtype, [4]), PyTorchProgram))
-    graphs, addresses = dict(program.graphs), [x.entries.data_ptr() for x in program.adapters]
+    graphs, addresses = dict(program.graphs.replays), [x.entries.data_ptr() for x in program.adapters]
     decodes, mixed = step_of((1, 2), (1, 0), (1, 1)), step_of((30, 1), (1, 0), (3, 3), (9, 2))
     changes = [
         (2, case.adapter("w0 w1 w2", 3, gains=True), decodes),
@@ -150,7 +150,7 @@ def test_each_row_takes_its_own_adapter_and_graphs_outlive_any_change(layout, dt
         expected = reference.forward(step)
         assert not before.allclose(expected, atol=0.1)
         assert_close(program.forward(step), expected, dtype)
-    assert (program.graphs, [x.entries.data_ptr() for x in program.adapters]) == (graphs, addresses)
+    assert (program.graphs.replays, [x.entries.data_ptr() for x in program.adapters]) == (graphs, addresses)
 
 
 @pytest.mark.parametrize(

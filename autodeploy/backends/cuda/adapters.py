@@ -21,7 +21,7 @@ from autodeploy.ops.state import Batch
 _BLOCK_RANK = 16  # Ranks are padded with zeros to a multiple of it.
 _BLOCK_ROWS = 16
 _RANK_PROGRAMS = 4
-_SPLITS = 8  # Few rows would leave most of the GPU idle, so their inputs are split.
+_SPLITS = tl.constexpr(8)  # Few rows would leave most of the GPU idle, so their inputs are split.
 _NO_SLOT = tl.constexpr(2**30)
 
 
@@ -89,17 +89,17 @@ def _pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "splits"])
 def _down_kernel(
     x: tl.tensor, x_stride: tl.tensor,
     count: tl.tensor, slots: tl.tensor, logit_rows: tl.tensor, entries: tl.tensor, scratch: tl.tensor,
-    SPLITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
+    splits: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
     DEPTH: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each block of rows, split of the inputs and share of the ranks. It takes slot after slot."""
     rows, own = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
     split, depths = tl.program_id(1), tl.arange(0, BLOCK_DEPTH)
-    targets = _pointer(tl.load(scratch), tl.float32) + (rows * SPLITS + split) * tl.load(scratch + 1)
+    targets = _pointer(tl.load(scratch), tl.float32) + (rows * splits + split) * tl.load(scratch + 1)
     slot = _next_slot(own, 0)
     while slot < _NO_SLOT:
         rank, down = (
@@ -108,7 +108,7 @@ def _down_kernel(
         )
         for first in range(tl.program_id(2) * BLOCK_RANK, rank, tl.num_programs(2) * BLOCK_RANK):
             ranks, sums = first + tl.arange(0, BLOCK_RANK)[None, :], tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
-            for start in range(split * BLOCK_DEPTH, DEPTH, SPLITS * BLOCK_DEPTH):
+            for start in range(split * BLOCK_DEPTH, DEPTH, splits * BLOCK_DEPTH):
                 columns = start + depths
                 inputs = tl.load(x + rows * x_stride + columns[None, :], (own == slot) & (columns < DEPTH)[None, :], 0)
                 block = tl.load(down + ranks * DEPTH + columns[:, None], (columns < DEPTH)[:, None], 0)
@@ -117,11 +117,11 @@ def _down_kernel(
         slot = _next_slot(own, slot)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "splits"])
 def _up_kernel(
     out: tl.tensor, bias: tl.tensor,
     count: tl.tensor, slots: tl.tensor, logit_rows: tl.tensor, entries: tl.tensor, scratch: tl.tensor,
-    SPLITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
+    splits: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each block of rows and of outputs. It leaves the rows without an adapter alone."""
@@ -138,8 +138,9 @@ def _up_kernel(
         sums = tl.load(out + rows * WIDTH + columns, inside, 0).to(tl.float32)
         for first in range(0, rank, BLOCK_RANK):
             ranks, projected = first + tl.arange(0, BLOCK_RANK), tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
-            for split in tl.static_range(SPLITS):
-                projected += tl.load(projections + (rows * SPLITS + split) * stride + ranks[None, :], own == slot, 0)
+            for split in tl.static_range(_SPLITS):
+                sources = projections + (rows * splits + split) * stride + ranks[None, :]
+                projected += tl.load(sources, tl.where(own == slot, splits, 0) > split, 0)
             block = tl.load(up + ranks.to(tl.int64)[:, None] * WIDTH + columns, columns < WIDTH, 0)
             sums = tl.dot(projected.to(block.dtype), block, sums, input_precision="ieee")
         address = tl.load(entries + 4 * slot + 3)
@@ -155,7 +156,7 @@ def _up_kernel(
 def adapt(sums: Tensor, x: Tensor, bias: Tensor | None, table: Table, batch: Batch, on_logit_rows: bool) -> Tensor:
     """Changes the sums of a plain product with its bias, in place, to those with each row's adapter."""
     count, tiles = len(x), triton.cdiv(len(x), _BLOCK_ROWS)
-    splits = _SPLITS if _SPLITS * count <= table.scratch_rows else 1
+    splits = max(1, min(_SPLITS.value, table.scratch_rows // count))
     step = (count, batch.adapter_slots, batch.logit_rows if on_logit_rows else None, table.entries, table.scratch)
     shared = (*step, splits, _BLOCK_ROWS, _BLOCK_RANK)
     _down_kernel[tiles, splits, _RANK_PROGRAMS](*strided(x), *shared, DEPTH=x.shape[1], BLOCK_DEPTH=128)

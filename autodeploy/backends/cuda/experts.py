@@ -4,18 +4,24 @@ A pair is one of a token's ids, numbered token by token. A tile's rows are pairs
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from autodeploy.backends.cuda import weight_only
 from autodeploy.backends.cuda.coded import Packed, decoded
 from autodeploy.backends.cuda.dense import activate, activated
 from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.cuda.weight_only import finished, products, tile_rows
 
 _FEW_PAIRS = 16  # They fit one tile, so they need no sorting.
+_SORTS = WeakIdKeyDictionary()  # An entry ends with its tensor of ids, so none outlives a step.
 _IN_FLOATS = dict.fromkeys(("scales", "zeros", "KIND", "ROWS", "GROUPS", "GROUP_SIZE"))  # As `Packed.arguments`.
 
 
@@ -148,6 +154,36 @@ def _sorted_tile(
 
 
 @triton.jit
+def _own_tile(
+    order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
+    COUNT: tl.constexpr, EXPERTS: tl.constexpr, BAND: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """As `_sorted_tile`, and whether it has no work. BAND tiles run side by side, to share weights in the L2 cache."""
+    tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
+    if order is None:  # Each pair has a tile, and an expert's first pair does the work for all of them.
+        pairs = tl.arange(0, BLOCK_PAIRS)
+        expert = _experts_of(tile, num_pairs, ids, ids_stride, COUNT, EXPERTS)
+        is_pair = _experts_of(pairs, num_pairs, ids, ids_stride, COUNT, EXPERTS) == expert
+        is_idle = tl.min(tl.where(is_pair, pairs, BLOCK_PAIRS)) < tile
+    else:
+        expert, pairs, is_pair = _sorted_tile(tile, order, sizes, EXPERTS, BLOCK_EXPERTS, BLOCK_PAIRS)
+        is_idle = expert > EXPERTS
+    return expert, pairs, is_pair, is_idle
+
+
+@triton.jit
+def _inputs_of(
+    pairs: tl.tensor, x: tl.tensor, x_stride: tl.tensor,
+    COUNT: tl.constexpr, DEPTH: tl.constexpr, OWN_INPUTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    sources = x + (pairs // COUNT).to(tl.int64) * x_stride
+    if OWN_INPUTS:
+        sources += pairs % COUNT * DEPTH
+    return sources
+
+
+@triton.jit
 def _weights(
     rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
@@ -174,17 +210,11 @@ def _product_kernel(
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each tile and block of columns. BAND tiles run side by side, to share weights in the L2 cache."""
-    tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
+    """One program for each tile and block of columns."""
     columns = tl.program_id(0) // BAND * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
-    if order is None:  # Each pair has a tile, and an expert's first pair does the work for all of them.
-        pairs = tl.arange(0, BLOCK_ROWS)
-        expert = _experts_of(tile, num_pairs, ids, ids_stride, COUNT, EXPERTS)
-        is_row = _experts_of(pairs, num_pairs, ids, ids_stride, COUNT, EXPERTS) == expert
-        is_idle = tl.min(tl.where(is_row, pairs, BLOCK_ROWS)) < tile
-    else:
-        expert, pairs, is_row = _sorted_tile(tile, order, sizes, EXPERTS, BLOCK_EXPERTS, BLOCK_ROWS)
-        is_idle = expert > EXPERTS
+    expert, pairs, is_row, is_idle = _own_tile(
+        order, sizes, num_pairs, ids, ids_stride, COUNT, EXPERTS, BAND, BLOCK_EXPERTS, BLOCK_ROWS
+    )
     if is_idle:
         return
     is_column = (columns < WIDTH)[None, :]
@@ -195,9 +225,7 @@ def _product_kernel(
         return
 
     depths = tl.arange(0, BLOCK_DEPTH)
-    sources = x + (pairs // COUNT).to(tl.int64)[:, None] * x_stride + depths[None, :]
-    if OWN_INPUTS:
-        sources += (pairs % COUNT * DEPTH)[:, None]
+    sources = _inputs_of(pairs, x, x_stride, COUNT, DEPTH, OWN_INPUTS)[:, None] + depths[None, :]
     outputs = expert.to(tl.int64) * (2 * WIDTH if GATED else WIDTH) + columns
     for start in range(0, DEPTH, BLOCK_DEPTH):
         inputs = tl.load(sources + start, is_row[:, None] & (depths < DEPTH - start)[None, :], 0)
@@ -222,6 +250,87 @@ def _product_kernel(
     tl.store(targets, sums, is_row[:, None] & is_column)
 
 
+@triton.jit(do_not_specialize=["num_pairs"])
+def _weight_only_experts_kernel(
+    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
+    order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lanes: tl.tensor,
+    KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_FP8: tl.constexpr,
+    COUNT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OWN_INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr, STEPS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `_product_kernel`, with the loop of the tuned matmul for quantized weights."""
+    BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
+    expert, pairs, is_pair, is_idle = _own_tile(
+        order, sizes, num_pairs, ids, ids_stride, COUNT, EXPERTS, BAND, BLOCK_EXPERTS, BLOCK_TOKENS
+    )
+    if is_idle:
+        return
+    block = tl.program_id(0) // BAND
+    columns = block * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    targets, inside = out + pairs.to(tl.int64)[:, None] * WIDTH + columns, is_pair[:, None] & (columns < WIDTH)
+    if expert == EXPERTS:
+        tl.store(targets, tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32), inside)
+        return
+
+    rows, is_row = tile_rows(block, WIDTH, GATED, BLOCK_ROWS)
+    rows += expert * (ROWS // EXPERTS)
+    sums = products(
+        _inputs_of(pairs, x, x_stride, COUNT, DEPTH, OWN_INPUTS), is_pair, rows, is_row, 0,
+        weight, scales, zeros, lanes, KIND, ROWS, GROUPS, GROUP_SIZE, HAS_FP8, DEPTH, STEPS, BLOCK_TOKENS, BLOCK_ROWS,
+    )  # fmt: skip
+    tl.store(targets, finished(sums, rows, is_row, bias, ACTIVATION, GATED, BLOCK_TOKENS, BLOCK_ROWS), inside)
+
+
+def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The pairs by expert, and how many each has. A layer's matmuls get the same tensor of ids, and share the sort."""
+    if experts not in (known := _SORTS.setdefault(ids, {})):
+        order, sizes = (ids.new_empty(size, dtype=torch.int32) for size in (ids.numel(), experts + 1))
+        _sort_kernel[(experts + 1,)](order, sizes, len(order), ids, ids.stride(0), ids.shape[1], experts, BLOCK=1024)
+        known[experts] = order, sizes
+    return known[experts]
+
+
+@dataclass
+class _Tiling:
+    kernel: Any
+    pairs: int  # Of a tile.
+    rows: int  # Of the matrix, for one program.
+    options: dict[str, Any]
+
+
+def _general_tiling(x: Tensor, weight: Tensor | Packed, pairs: int, gated: bool, is_plain: bool = False) -> _Tiling:
+    """Few pairs for each expert wait for memory, and want many programs with deep loads. Many want large tiles."""
+    if isinstance(weight, Packed):
+        itemsize, matrix = x.itemsize, weight.arguments() | {"DEPTH": weight.depth}
+    else:
+        itemsize, matrix = max(x.itemsize, weight.itemsize), {"weight": weight, "DEPTH": weight.shape[2], **_IN_FLOATS}
+    each = pairs / weight.shape[0]
+    tile = 16 if is_plain or each <= 16 else 64 if each <= 128 or itemsize > 2 else 128
+    rows, depth_bytes = (64, 256) if tile == 16 else (256 // itemsize, 128)
+    options = {
+        "BLOCK_ROWS": tile,
+        "BLOCK_WIDTH": rows // 2 if gated else rows,
+        "BLOCK_DEPTH": depth_bytes // itemsize,
+        "num_warps": 8 if tile == 128 else 4,
+        "num_stages": 2 if is_plain else 4 if tile == 16 else 3,
+    }
+    return _Tiling(_product_kernel, tile, rows, matrix | options)
+
+
+def _tuned_tiling(gpu: Gpu, x: Tensor, weight: Tensor | Packed, pairs: int, gated: bool) -> _Tiling:
+    if not isinstance(weight, Packed) or x.dtype == torch.float32:
+        return _general_tiling(x, weight, pairs, gated)
+    experts, height, _ = weight.shape
+    # A tile has room for twice the mean, since an expert's second tile decodes the same weights again.
+    tile = weight_only.tile_tokens(gpu, triton.cdiv(2 * pairs, experts))
+    fills_device = min(pairs, experts) * height // 128 >= 2 * gpu.multiprocessors
+    rows = 128 if fills_device or tile > 16 else 64
+    options = weight_only.options(gpu, weight, tile) | {"BLOCK_ROWS": rows}
+    return _Tiling(_weight_only_experts_kernel, tile, rows, options)
+
+
 def expert_linear(
     x: Tensor,
     weight: Tensor | Packed,
@@ -229,43 +338,36 @@ def expert_linear(
     ids: Tensor | None = None,
     activation: str | None = None,
     gated: bool = False,
+    choose: Callable[[Tensor, Tensor | Packed, int, bool], _Tiling] = _general_tiling,
 ) -> Tensor:
     experts, height, depth = weight.shape
+    own_inputs = x.shape[1] > depth
     if isinstance(weight, Packed):
-        x, depth, itemsize, matrix = weight.ordered(x), weight.depth, x.itemsize, weight.arguments()
+        x = weight.ordered(x)
         ids = torch.arange(experts, device=x.device).expand(len(x), -1) if ids is None else ids
     elif ids is None:
         return activate(_all_products(x, weight, bias).flatten(0, 1), activation, gated).view(len(x), -1)
-    else:
-        itemsize, matrix = max(x.itemsize, weight.itemsize), {"weight": weight, **_IN_FLOATS}
     ids = ids if ids.stride(1) == 1 else ids.contiguous()
-    count, pairs, parts = ids.shape[1], ids.numel(), 2 if gated else 1
-    # Few rows for each expert wait for memory, and want many programs with deep loads. Many rows want large tiles.
-    rows = 16 if pairs <= 16 * experts else 64 if pairs <= 128 * experts or itemsize > 2 else 128
-    columns, depth_bytes, band = (64, 256, 1) if rows == 16 else (256 // itemsize, 128, 8)
-    order, sizes, tiles = None, None, pairs
-    if pairs > _FEW_PAIRS:
-        order, sizes = (x.new_empty(size, dtype=torch.int32) for size in (pairs, experts + 1))
-        _sort_kernel[(experts + 1,)](order, sizes, pairs, ids, ids.stride(0), count, experts, BLOCK=1024)
-        tiles = min(pairs, pairs // rows + experts + 1)
-    out = x.new_empty(len(x), count * height // parts)
-    _product_kernel[band * triton.cdiv(height, columns), triton.cdiv(tiles, band)](
+    count, pairs, width = ids.shape[1], ids.numel(), height // 2 if gated else height
+    most_pairs = triton.next_power_of_2(len(x)) * count  # So the warm-up's powers of two reach every variant.
+    tiling = choose(x, weight, most_pairs, gated)
+    order, sizes, tiles, band = None, None, pairs, 1
+    if most_pairs > _FEW_PAIRS:
+        order, sizes = _sorted(ids, experts)
+        tiles = min(pairs, pairs // tiling.pairs + experts + 1)
+        band = 1 if tiling.pairs == 16 else 8
+    out = x.new_empty(len(x), count * width)
+    tiling.kernel[band * triton.cdiv(height, tiling.rows), triton.cdiv(tiles, band)](
         *(out, x, x.stride(0), bias, order, sizes, pairs, ids, ids.stride(0)),
-        **matrix,
+        **tiling.options,
         COUNT=count,
         EXPERTS=experts,
-        WIDTH=height // parts,
-        DEPTH=depth,
-        OWN_INPUTS=x.shape[1] > depth,
+        WIDTH=width,
+        OWN_INPUTS=own_inputs,
         ACTIVATION=activation,
         GATED=gated,
         BAND=band,
         BLOCK_EXPERTS=triton.next_power_of_2(experts + 1),
-        BLOCK_ROWS=rows,
-        BLOCK_WIDTH=columns // parts,
-        BLOCK_DEPTH=depth_bytes // itemsize,
-        num_warps=8 if rows == 128 else 4,
-        num_stages=4 if rows == 16 else 3,
     )
     return out
 
@@ -299,4 +401,6 @@ def mix(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def candidates(gpu: Gpu) -> dict[str, list[Callable[..., Any]]]:
-    return {"route": [route], "expert_linear": [expert_linear], "mix": [mix]}
+    tuned = partial(expert_linear, choose=partial(_tuned_tiling, gpu))
+    plain = partial(expert_linear, choose=partial(_general_tiling, is_plain=True))
+    return {"route": [route], "expert_linear": [tuned, plain], "mix": [mix]}

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.backends.cuda import coded
+from autodeploy.backends.cuda import coded, scaled, weight_only
 from autodeploy.backends.cuda.adapters import Table, adapt
 from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.dense import activate
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.ops import dense
 from autodeploy.ops.state import Batch
+
+Matmul = Callable[[Tensor, Packed, Tensor | None, str | None, bool], Tensor]
 
 
 class Rounding(partial[Tensor]):
@@ -32,11 +34,13 @@ def linear(
     batch: Batch | None = None,
     on_logit_rows: bool = False,
     gated: bool = False,
+    matmul: Matmul = coded.linear,
 ) -> Tensor:
     if adapters and batch:
-        return activate(adapt(linear(x, weight, bias), x, bias, adapters, batch, on_logit_rows), activation, gated)
+        sums = linear(x, weight, bias, matmul=matmul)
+        return activate(adapt(sums, x, bias, adapters, batch, on_logit_rows), activation, gated)
     if isinstance(weight, Packed):
-        return coded.linear(x, weight, bias, activation, gated)
+        return matmul(x, weight, bias, activation, gated)
     return activate(dense.linear(x, weight, bias), activation, gated)
 
 
@@ -46,9 +50,25 @@ def embedding(table: Tensor | Packed, ids: Tensor, first: int | None = None, *, 
     return dense.embedding(table, ids, first)
 
 
+def _rounded(gpu: Gpu, x: Tensor, weight: Packed, *rest: Any) -> Tensor:
+    return scaled.linear(x, weight, *rest) if scaled.takes(gpu, weight) else weight_only.linear(gpu, x, weight, *rest)
+
+
+def _matmuls(gpu: Gpu, dtype: torch.dtype, matrices: Sequence[Packed], gated: bool) -> list[Callable[..., Any]]:
+    plain = partial(linear, gated=gated)
+    if not matrices or dtype == torch.float32:
+        return [plain]
+    tuned = partial(plain, matmul=partial(weight_only.linear, gpu))
+    if not any(scaled.takes(gpu, matrix) for matrix in matrices):
+        return [tuned, plain]
+    rounding = Rounding(linear, gated=gated, matmul=partial(_rounded, gpu))
+    rounding.exact = tuned
+    return [rounding, tuned, plain]
+
+
 def candidates(gpu: Gpu, dtype: torch.dtype, matrices: Sequence[Packed] = ()) -> dict[str, list[Callable[..., Any]]]:
     return {
         "embedding": [partial(embedding, dtype=dtype)],
-        "linear": [linear],
-        "gated_linear": [partial(linear, gated=True)],
+        "linear": _matmuls(gpu, dtype, matrices, gated=False),
+        "gated_linear": _matmuls(gpu, dtype, matrices, gated=True),
     }
