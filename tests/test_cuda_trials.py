@@ -9,7 +9,7 @@ import tiny
 import torch
 import triton
 from coded_cases import LAYOUTS, Named, experts, mlp
-from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _route
+from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _route, _scan
 from stand_in import HAS_GPU, slow, some_gpu
 from triton.compiler.errors import CompilationError
 
@@ -69,6 +69,39 @@ def test_right_kernels_stay_on_quantized_weights_taken_in_pieces(layout, build, 
 @pytest.mark.parametrize("dtype", [slow(torch.float32), slow(torch.float16)], ids=str)
 def test_right_kernels_stay_on_an_8_bit_cache(dtype):
     assert_all_stay(*loaded(ATTENTIONS["grouped"], dtype, cache_dtype=torch.int8))
+
+
+LONG = {
+    "delta rule": lambda case: _scan(case, 2, 1, 128, 64, "head", delta=True),
+    "decay by key": lambda case: _scan(case, 1, 1, 128, 64, "key", delta=True),
+    "mamba 2": lambda case: _scan(case, 2, 1, 128, 64, "head"),
+    "mamba": lambda case: _scan(case, 1, 1, 16, 32, "rates"),
+    "attention": lambda case: case.attention(4, 1, 128, 128, rotary_dim=128),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", list(map(slow, LONG)))
+def test_right_kernels_stay_on_long_prompts(name, dtype):
+    program, *others = loaded(LONG[name], dtype, tokens=280, context=1024)
+    own = {op: program.candidates[op] for op in ("scan", "paged_attention")}
+    by_definition(program)
+    program.candidates |= own
+    program.functions = {op: launchers[0] for op, launchers in program.candidates.items()}
+    assert_all_stay(program, *others)
+
+
+def test_attention_both_ways_is_tried_both_ways():
+    program, plan, constants = loaded(ATTENTIONS["window"], tokens=4)
+    plan.is_two_way, right = True, program.candidates["paged_attention"][0]
+
+    def causal(batch, **args):
+        return ops.OPS["paged_attention"](batch=replace(batch, horizons=batch.horizons[:0]), **args)
+
+    by_definition(program)
+    program.candidates["paged_attention"] = [causal, right]
+    trials.choose_kernels(program, plan, constants)
+    assert program.functions["paged_attention"] is right
 
 
 def test_adapters_are_on_trial_too():

@@ -87,7 +87,7 @@ def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> li
     calls: dict[Hashable, Call] = {}
     for node in plan.steps():
         if node.op in INPUTS:
-            held = {"cache": program.caches, "state": program.states, "adapters": program.adapters}
+            held: dict[str, Any] = {"cache": program.caches, "state": program.states, "adapters": program.adapters}
             values[node] = input_value(node, batch, **held)
             continue
         args = map_nodes(node.args, values.__getitem__)

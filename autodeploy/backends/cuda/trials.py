@@ -97,7 +97,7 @@ def relative_error(outcome: Outcome) -> float:
     """The largest error of any span of columns in any row, as a root mean square.
 
     It is relative to that span's own values together with what is usual in its columns. So one large column does not
-    hide the others, and a sum that happens to cancel is not held to its own size. A wrong span gives 0.7 or more.
+    hide the others, and a sum that happens to cancel is not held to its own size. A span of zeros gives about 0.7.
     """
     actual, expected = outcome.actual, outcome.expected.float()
     if actual.shape[1] != expected.shape[1]:
