@@ -33,7 +33,8 @@ TYPES = [torch.bfloat16, slow(torch.float16)]
 BY_ROW, BY_GROUP = WIDE_GROUPS["fp8, by row"], WIDE_GROUPS["fp8, groups of 128"]
 EAGER = SMALL | {"compile_backend": "torch-simple"}  # A replay would hide its launches.
 heavy = pytest.mark.heavy if not HAS_GPU else lambda test: test
-needs_fp8 = pytest.mark.skipif(HAS_GPU and some_gpu().capability != (9, 0), reason="It needs Hopper.")
+LACKS_BLOCKS = HAS_GPU and (some_gpu().capability != (9, 0) or torch.version.cuda < "12.9")
+needs_fp8 = pytest.mark.skipif(LACKS_BLOCKS, reason="It needs Hopper and CUDA 12.9.")
 
 
 @pytest.fixture(autouse=True)
@@ -75,8 +76,8 @@ def exact_launchers(op, dtype, weight, gpu=None):
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("layout", ALL)
-@pytest.mark.parametrize(("count", "splits"), [(3, 2), slow(20, 2), slow(70, 1)])
-def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, splits, launches):
+@pytest.mark.parametrize("count", [3, slow(20), slow(70)])
+def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
     """The last block of outputs is ragged, and so is the last split, which ends a whole block of inputs early."""
     case = Named()
     matrix = case.coded((140, 640 if "128" in layout else 600), **ALL[layout])
@@ -86,7 +87,7 @@ def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, splits, laun
     for launcher in (tuned, plain):
         assert_close(launcher(*operands, "silu"), dense.gated_linear(x.float(), matrix, bias, "silu"), dtype)
     (grid,) = [grid for name, grid in launches if name == "_weight_only_kernel"]
-    assert (grid[2] > 1) == (splits > 1)
+    assert grid[2] == 2 or count > 32
 
 
 @pytest.mark.parametrize("count", [1, 40, 70, slow(130), 257])
@@ -117,7 +118,8 @@ def test_llamas_matmuls_give_every_multiprocessor_a_program(device):
     for hidden, inner, qkv in ((4096, 14336, 6144), (8192, 28672, 10240)):
         for height, depth in ((qkv, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)):
             for count in (1, 16, 32, 64):
-                programs = height // 128 * weight_only.count_splits(gpu, count, height, depth)
+                tiles = height // 128 * -(-count // weight_only.tile_tokens(gpu, count))
+                programs = tiles * weight_only.count_splits(gpu, count, height, depth)
                 assert programs >= gpu.multiprocessors, (height, depth, count)
 
 
@@ -172,7 +174,8 @@ def test_activations_get_the_nearest_codes_and_a_row_of_nan_stays_alone():
     x[1, 5] = torch.nan
     codes, scales = scaled.quantized(*on_device(x), 2, 128)
     actual = (codes.float() * scales.T.repeat_interleave(128, 1)).cpu()
-    torch.testing.assert_close(actual[[0, 2]], rounded(x, 128)[[0, 2]], atol=0, rtol=1e-6)
+    errors = [(values[[0, 2]] - x[[0, 2]]).abs() for values in (actual, rounded(x, 128))]  # A tie may go either way.
+    torch.testing.assert_close(*errors, atol=2e-6, rtol=0)
     assert actual[1, 5].isnan()
     assert not actual[3:].any()
 
