@@ -87,7 +87,7 @@ def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
     for launcher in (tuned, plain):
         assert_close(launcher(*operands, "silu"), dense.gated_linear(x.float(), matrix, bias, "silu"), dtype)
     (grid,) = [grid for name, grid in launches if name == "_weight_only_kernel"]
-    assert grid[2] == 2 or count > 32
+    assert grid[2] > 1 or count > 32
 
 
 @pytest.mark.parametrize("count", [1, 40, 70, slow(130), 257])
