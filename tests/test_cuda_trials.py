@@ -8,8 +8,9 @@ import pytest
 import tiny
 import torch
 import triton
-from coded_cases import LAYOUTS, Named, experts, mlp
+from coded_cases import LAYOUTS, WIDE_GROUPS, Named, experts, mlp
 from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _route, _scan
+from scaled_mm import scaled_mm
 from stand_in import HAS_GPU, slow, some_gpu
 from triton.compiler.errors import CompilationError
 
@@ -64,6 +65,17 @@ def test_right_kernels_stay(name):
 def test_right_kernels_stay_on_quantized_weights_taken_in_pieces(layout, build, monkeypatch):
     monkeypatch.setattr(trial_rows, "_WEIGHTS_AT_ONCE", 6000)
     assert_all_stay(*loaded(build, torch.float16, Named(**LAYOUTS[layout]), tokens=2))
+
+
+@pytest.mark.parametrize("layout", list(map(slow, WIDE_GROUPS)))
+def test_right_kernels_stay_on_wide_groups_and_on_fp8_hardware(layout, monkeypatch):
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")
+    build = partial(mlp, width=256, inner=128)
+    program, *others = loaded(build, torch.bfloat16, Named(**WIDE_GROUPS[layout]), tokens=320 if HAS_GPU else 40)
+    assert_all_stay(program, *others)
+    if layout == "fp8, by row" and program.gpu.capability >= (8, 9):
+        assert program.functions["linear"].rounds_inputs
 
 
 @pytest.mark.parametrize("dtype", [slow(torch.float32), slow(torch.float16)], ids=str)
