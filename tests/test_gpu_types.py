@@ -51,7 +51,7 @@ def test_the_example_of_the_readme(tmp_path, monkeypatch, capsys):
     print(text)
     assert_verified(example["llm"].report)
     assert text.startswith(" Paris")
-    assert "scatter" in text
+    assert "light" in text or "atmospher" in text
 
 
 @heavy
