@@ -27,6 +27,7 @@ from autodeploy.engine.media import Media
 from autodeploy.graph import rounding, verify
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 64, "max_batch_size": 4}
+ON_CPU = {"device": "cpu", "mode": "graph", "compile_backend": "torch-simple"}  # It needs no C kernels.
 FAULTS = planted_faults.FAULTS | {"a window one wider": planted_faults.wider_window}
 
 
@@ -53,7 +54,7 @@ def windowed(tmp_path_factory):
 @pytest.mark.parametrize("place", ["plan", "kernel"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_refused(windowed, fault, place):
-    reason = "0.001 is allowed" if place == "plan" else "verification failed"
+    reason = r"0\.00\d+ is allowed" if place == "plan" else "verification failed"
     with planted_faults.planted(FAULTS[fault], windowed.program, place == "plan"):
         with pytest.raises(DeploymentError, match=reason):
             windowed.verify()
@@ -96,6 +97,14 @@ class TestTheLimits:
 
     def test_errors_that_float32_may_have_always_pass(self):
         assert self.compare(self.USUAL / 100, 0 * self.USUAL).relative_kl < 1
+
+    def test_in_float32_only_a_row_that_amplifies_rounding_gets_more_room(self):
+        own = [rounding.max_errors(noisy(self.EXACT, self.SENSITIVE, seed=2), self.EXACT)]
+        sizes = self.SENSITIVE / 500
+        assert rounding.compare_float32(noisy(self.EXACT, sizes, seed=1), self.EXACT, own) > 2e-3
+        for wrong in (sizes.roll(1), 10 * sizes, sizes * torch.tensor([1] * 16 + [20])):
+            with pytest.raises(DeploymentError, match="logprobs differ"):
+                rounding.compare_float32(noisy(self.EXACT, wrong, seed=1), self.EXACT, own)
 
     def test_nan_never_passes_and_never_excuses(self):
         broken = torch.tensor([0.02] * 16 + [torch.nan])
@@ -200,7 +209,7 @@ def test_float32_weights_in_a_bfloat16_artifact_from_a_cpu(tmp_path, monkeypatch
     for name in ("model.norm.weight", "model.layers.0.mlp.down_proj.weight"):
         weights[name] = weights[name].float() * 1.003
     save_file(weights, file, {"format": "pt"})
-    with LLM(file.parent, device="cpu") as llm:
+    with LLM(file.parent, **ON_CPU) as llm:
         artifact = llm.save(tmp_path / "artifact")
     with LLM(artifact, **SMALL) as llm:
         assert_proved(llm.report)
@@ -285,7 +294,7 @@ def test_gpu_kernels_that_transformers_has_bound_do_not_cost_graph_mode(tmp_path
         if name.startswith(("causal_conv1d_fn", "causal_conv1d_update", "mamba2_", "torch_chunk", "torch_recurrent")):
             monkeypatch.setattr(sys.modules[file], name, member)
 
-    with LLM(tmp_path, device="cpu", mode="graph", skip_tokenizer_init=True) as llm:
+    with LLM(tmp_path, skip_tokenizer_init=True, **ON_CPU) as llm:
         assert llm.report.max_logprob_error < 1e-3
     with pytest.raises(RuntimeError, match="needs a GPU"):  # They are bound, and are still there for other callers.
         tiny.logits_of(module, [1, 2, 3])

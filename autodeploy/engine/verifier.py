@@ -5,7 +5,7 @@ limit too loose to prove much. There the plan is proved in float32, and then the
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -36,35 +36,42 @@ class Verifier:
         program = self.program
         if adapter:
             program.set_adapter(1, adapter)
-        if not (baselines := self._team.baselines):
+        if not self._team.baselines:
 
             def check(expected: Tensor) -> float:
                 return verify.compare(verify.run_steps(steps, program.forward), expected, program.precision)
 
             return verify_with_ties(check, expected, run_reference, program, program.precision, self._source)
 
-        run_float32 = partial(self._team.run_baseline, float32_steps or steps, adapter)
-        exact = self._prove_plan(run_float32, expected, run_reference)
-        if replays := baselines.has_experts:
-            self._team.record_choices(steps)
-            exact = run_float32(replays=True)
-            check_share_of_ties(baselines.replay.num_differing, baselines.replay.num_choices, program.precision)
-        rounded = (self._team.run_baseline(steps, adapter, replays, scale) for scale in rounding.SCALES)
-        errors = rounding.compare(verify.run_steps(steps, program.forward), exact, rounded, program.precision)
+        errors = self._check_in_two_parts(steps, float32_steps or steps, expected, run_reference, adapter)
         self._report.relative_kl = max(self._report.relative_kl or 0, errors.relative_kl)
         return errors.max_logprob_error
 
-    def _prove_plan(self, run: Callable[[], Tensor], expected: Tensor, run_reference: Callable[[], Tensor]) -> Tensor:
-        """The logits of the float32 run."""
-        assert self._team.baselines
-        precision = torch.float32 if self._team.has_exact_baselines() else self.program.precision
-        logits = torch.empty(0)
+    def _check_in_two_parts(
+        self,
+        steps: list[StepInput],
+        float32_steps: list[StepInput],
+        expected: Tensor,
+        run_reference: Callable[[], Tensor],
+        adapter: Adapter | None,
+    ) -> rounding.Errors:
+        program, team, baselines = self.program, self._team, self._team.baselines
+        assert baselines
+        if replays := baselines.has_experts:
+            team.record_choices(steps)
+        exact, replay = team.run_baseline(float32_steps, adapter, replays), baselines.replay
+        run_rounded = cache(partial(team.run_baseline, steps, adapter, replays))
+        precision = torch.float32 if team.has_exact_baselines() else program.precision
 
-        def check(expected: Tensor) -> float:
-            nonlocal logits
-            logits = run()
-            return verify.compare(logits, expected, precision)
+        def check_plan(expected: Tensor) -> float:
+            logits = team.run_baseline(float32_steps, adapter) if replays else exact  # With its own choices.
+            if precision != torch.float32:
+                return verify.compare(logits, expected, precision)
+            own_errors = (rounding.max_errors(run_rounded(scale), exact) for scale in rounding.SCALES)
+            return rounding.compare_float32(logits, expected, own_errors)
 
-        error = verify_with_ties(check, expected, run_reference, self._team.baselines, precision, self._source)
+        error = verify_with_ties(check_plan, expected, run_reference, baselines, precision, self._source)
         self._report.float32_logprob_error = max(self._report.float32_logprob_error or 0, error)
-        return logits
+        check_share_of_ties(replay.num_differing, replay.num_choices, program.precision)
+        logits = verify.run_steps(steps, program.forward)
+        return rounding.compare(logits, exact, map(run_rounded, rounding.SCALES), program.precision)

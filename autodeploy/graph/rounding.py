@@ -61,6 +61,29 @@ def compare(logits: Tensor, exact: Tensor, rounded: Iterable[Tensor], precision:
     raise fault
 
 
+def compare_float32(logits: Tensor, expected: Tensor, own_errors: Iterable[Tensor]) -> float:
+    """The largest error of any logprob in float32, if it is allowed.
+
+    A row may amplify even that type's rounding beyond its limit. The limit of such a row grows by as much as it
+    amplifies the narrow type's rounding more than the median row does. `own_errors` has `max_errors` of such runs.
+    """
+    errors = max_errors(logits, expected)
+    limits = torch.full_like(errors, verify.FLOAT32_TOLERANCE)
+    samples = iter(own_errors if errors.median() <= verify.FLOAT32_TOLERANCE else ())
+    while not (errors <= limits).all():
+        if (own := next(samples, None)) is None:
+            row = int((errors / limits).argmax())
+            raise verify.mismatch(float(errors[row]), float(limits[row]), torch.float32)
+        if own.isfinite().all():
+            amplification = own / own.median().clamp(min=verify.FLOAT32_TOLERANCE)
+            limits = limits.maximum(verify.FLOAT32_TOLERANCE * amplification)
+    return float(errors.max())
+
+
+def max_errors(logits: Tensor, exact: Tensor) -> Tensor:
+    return _row_errors(logits, exact)[0]
+
+
 def _row_errors(logits: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, the largest error of any logprob, and the KL divergence. That is too small for float32's sums."""
     ours, theirs = (verify.logprobs(x, torch.float64) for x in (logits, exact))
