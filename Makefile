@@ -72,7 +72,7 @@ gpu-rehearse: .venv-gpu/.installed gpu-wheels
 
 # The kernels' machine code from that machine's Triton, which alone is put in front of .venv.
 gpu-compile: .venv/.installed .venv-gpu-triton/.installed
-	PYTHONPATH=$(CURDIR)/.venv-gpu-triton $(BIN)/pytest -m compiles_ahead tests/test_cuda_*.py
+	PYTHONPATH=$(CURDIR)/.venv-gpu-triton $(BIN)/pytest -m "compiles_ahead and not heavy" tests/test_cuda_*.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -72,7 +73,8 @@ class Job:
 
     def result(self) -> dict[str, Any]:
         status = self.status
-        output = {"output": self.output[-_TAIL:]} if status in ("failed", "unfinished") else {}
+        text = "\n".join(line for line in self.output.splitlines() if line and not line.startswith("{"))
+        output = {"output": text[-_TAIL:]} if status in ("failed", "unfinished") else {}
         return {"status": status, "seconds": round(self.seconds), **self.findings, **output}
 
 
@@ -89,5 +91,4 @@ class SanitizerJob(Job):
         return status
 
     def result(self) -> dict[str, Any]:
-        lines = [line for line in self.output.splitlines() if line.startswith("========= ") and line.strip("= ")[:1]]
-        return super().result() | {"sanitizer": [line for line in lines if not line.endswith("=")][:40]}
+        return super().result() | {"sanitizer": re.findall(r"(?m)^={9} +(\S.*)", self.output)[:40]}

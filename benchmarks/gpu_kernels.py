@@ -143,9 +143,11 @@ def microseconds(launch: Callable[[], Tensor]) -> float:
 def stand_in() -> Gpu:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import strict_interpreter
+    from scaled_mm import scaled_mm
     from stand_in import StandInGpu
 
     strict_interpreter.install()
+    torch._scaled_mm = scaled_mm
     return StandInGpu()
 
 

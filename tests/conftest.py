@@ -50,8 +50,10 @@ def _quick_collections():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """A test that compiles needs a process without the interpreter, so it is known by the script that it runs."""
     for item in items:
-        if "run_script" in item.function.__code__.co_names:  # That of machine_code.py.
+        code = item.function.__code__
+        if "run_script" in code.co_names or "compile_ahead.py" in code.co_consts:
             item.add_marker("compiles_ahead")
 
 

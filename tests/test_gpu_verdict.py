@@ -11,6 +11,7 @@ import torch
 from emulated_gpu import gpus_or_emulation
 from make_quantized import FOLDER, dequantized
 from op_cases import _experts, _scan
+from scaled_mm import scaled_mm
 from stand_in import HAS_GPU, some_gpu
 from test_cuda_kernels import assert_matches
 
@@ -19,8 +20,10 @@ from autodeploy.engine import targets
 
 pytestmark = [] if HAS_GPU else pytest.mark.heavy
 
-OPTIONS = {"device": "cuda", "mode": "graph", "dtype": "bfloat16", "max_num_tokens": 64, "max_batch_size": 4}
+OPTIONS = {"device": "cuda", "mode": "graph", "dtype": "bfloat16", "max_batch_size": 4}
+OPTIONS["max_num_tokens"] = 1024 if HAS_GPU else 64  # The start tries each kernel at every size up to this.
 TOLERANCE = 16 * torch.finfo(torch.bfloat16).eps
+FP8_TOLERANCE = 2 * torch.finfo(torch.float8_e4m3fn).eps  # On Hopper, activations are rounded to FP8 too.
 KERNELS = {
     "attention with heads of 128": lambda case: case.attention(8, 2, 128, 128, rotary_dim=128),
     "attention with heads of 256": lambda case: case.attention(4, 2, 256, 256, rotary_dim=256, window=100),
@@ -53,7 +56,7 @@ def _a_warning_is_a_failure(caplog):
 def replays(monkeypatch):
     """Grows with each replay of a graph."""
     gpu, replays = some_gpu(), []
-    capture = gpu.capture
+    capture, gpu.compares_kernels = gpu.capture, True
 
     def counting(function):
         replay = capture(function)
@@ -84,8 +87,10 @@ def test_a_model_follows_transformers_through_graphs(model_type, replays, tmp_pa
     assert_generates(tmp_path, tiny.reference(tmp_path), tiny.prompts(1, 90, 9), replays)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("gptq-4", TOLERANCE), ("ct-fp8-tensor", TOLERANCE)])
-def test_a_quantized_model_follows_transformers_through_graphs(name, tolerance, replays):
+@pytest.mark.parametrize(("name", "tolerance"), [("gptq-4", TOLERANCE), ("ct-fp8-tensor", FP8_TOLERANCE)])
+def test_a_quantized_model_follows_transformers_through_graphs(name, tolerance, replays, monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     prompts = [[9], list(range(2, 30)), [2, 3, 5, 7, 11]]
     assert_generates(FOLDER / name, dequantized(FOLDER / name), prompts, replays, tolerance)
 
@@ -101,4 +106,4 @@ def test_real_weights():
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_matches_its_definition(name):
-    assert_matches(KERNELS[name], torch.bfloat16, [[300 if HAS_GPU else 70, 1, 13], [3, 1, 1], [1, 1, 1]])
+    assert_matches(KERNELS[name], torch.bfloat16, [[300, 1, 13], [3, 1, 1], [1, 1, 1]])
