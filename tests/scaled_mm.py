@@ -22,6 +22,7 @@ def scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
     assert bias is None or (bias.dtype, bias.shape, bias.stride()) == (out_dtype, (n,), (1,))
     assert all(x.data_ptr() % 16 == 0 for x in (a, b, scale_a, scale_b, bias) if x is not None)
     assert _has_layout(scale_a, (m, groups), (1, m))
+    assert groups > 1 or scale_a.stride(1) == 1
     assert groups == 1 or (k == 128 * groups and m % 4 == 0)
     if not _has_layout(scale_b, (groups, n), (n, 1)):
         assert _has_layout(scale_b, (groups, n // 128), (1, groups))

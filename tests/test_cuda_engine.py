@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 import zoo_models
 from stand_in import HAS_GPU, StandInGpu, slow, some_gpu
@@ -16,12 +17,13 @@ from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParam
 from autodeploy.backends.cuda import dense
 from autodeploy.backends.cuda.padding import Shape
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.engine import source, targets
+from autodeploy.engine import source, targets, tower
 from autodeploy.engine.deploy import deploy
 from autodeploy.engine.loop import Engine
 from autodeploy.engine.proof import Proof
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.engine.team import Team
+from autodeploy.engine.verifier import Verifier
 from autodeploy.quantize import quantized
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
@@ -299,6 +301,15 @@ def test_the_pool_is_a_share_of_what_the_measured_steps_leave(stand_in, checkpoi
     stand_in.peak = 1_500_000
     with pytest.raises(DeploymentError, match=r"left for the KV cache\. Lower max_num_tokens"):
         deployed(checkpoint)
+
+
+def test_the_pool_leaves_room_for_the_vision_tower(stand_in, tmp_path, monkeypatch):
+    monkeypatch.setattr(Verifier, "check", lambda *_: 0.0)
+    stand_in.free, stand_in.peak = tower.CACHE_BYTES + 4_000_000, 1_000_000
+    options = SMALL | {"kv_cache_config": {"free_gpu_memory_fraction": 0.1}}
+    with LLM(tiny_vision.save(tmp_path, "llava"), **options) as llm:
+        assert llm.report.takes_images
+    assert 50_000 < llm.report.memory["kv_cache"] <= 100_000  # A peak each for a step, the graphs and the tower.
 
 
 @pytest.mark.parametrize(

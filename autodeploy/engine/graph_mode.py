@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from autodeploy.args import LlmArgs
-from autodeploy.backends.cache_size import cache_bytes_per_token
 from autodeploy.backends.program import Program
 from autodeploy.backends.tf32 import ieee_matmuls
 from autodeploy.coded import BITS, Coded, as_weight
@@ -22,8 +21,9 @@ from autodeploy.engine.proof import Proof
 from autodeploy.engine.sight import Sight
 from autodeploy.engine.source import Source
 from autodeploy.engine.targets import Target
+from autodeploy.engine.targets.cuda import CudaTarget
 from autodeploy.engine.team import Team
-from autodeploy.engine.tower import Tower
+from autodeploy.engine.tower import CACHE_BYTES, Tower
 from autodeploy.engine.verifier import Verifier
 from autodeploy.errors import (
     CheckpointError,
@@ -103,7 +103,11 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
         on_failure.callback(team.drop_baselines)
         on_failure.callback(program.close)
         with report.stage("cache"):
-            num_pages = team.settle_cache(room.most_pages, room.count_pages)
+            for_pictures = 0
+            if pictured and isinstance(target, CudaTarget):  # The tower's work, and the features that it remembers.
+                encode = partial(pictured.steps, tower, page_size, budget.tokens, axes)
+                for_pictures = target.gpu.peak_memory(encode) + CACHE_BYTES
+            num_pages = team.settle_cache(room.most_pages, lambda free: room.count_pages(free - for_pictures))
         seq_len = sizing.fit_seq_len(args, room.seq_len, num_pages * page_size)
         verifier = Verifier(program, team, source, report)
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
@@ -171,7 +175,7 @@ def _describe(report: Report, team: Team, program: Program, plan: Plan, cache_to
     report.verified, report.backend, report.kernels = True, target.name, program.kernels
     report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
     report.kv_cache_tokens, report.window, report.pytorch_ops = cache_tokens, plan.window, dict(program.pytorch_ops)
-    cache_bytes = cache_tokens * cache_bytes_per_token(plan.caches, target.cache_dtype)
+    cache_bytes = cache_tokens * graph_sizing.bytes_per_token(plan, target)
     report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
     report.ranks = [target.rank_report(team.places[0], program), *team.reports]
     report.transport = team.peers.name if team.peers else None

@@ -214,6 +214,7 @@ class TeamProgram(Program):
         self._team, self._crew, self._own = team, team.crew, own
         self.device, self.kernels, self.precision = own.device, own.kernels, own.precision
         self.weight_bytes, self.pytorch_ops = own.weight_bytes, own.pytorch_ops
+        self.logit_kernels = own.logit_kernels
         self.upload, self.download = own.upload, own.download  # type: ignore[method-assign]
 
     @contextmanager

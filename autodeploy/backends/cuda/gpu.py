@@ -40,7 +40,8 @@ class Gpu:
         properties = torch.cuda.get_device_properties(self.device)
         self.multiprocessors, self.has_bfloat16 = properties.multi_processor_count, properties.major >= 8
         self.capability = properties.major, properties.minor
-        self.shared_memory = properties.shared_memory_per_block_optin  # The bytes that one block may ask for.
+        # The bytes that one block may ask for.
+        self.shared_memory: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._graph_pool: tuple[int, int] | None = None
 
     def rounds_float32_products(self) -> bool:

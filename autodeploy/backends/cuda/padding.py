@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from autodeploy.backends.program import Limits
 from autodeploy.ops.state import INDEX_FIELDS
@@ -57,7 +57,7 @@ class Padding:
 
     def fill(self, step: StepInput, shape: Shape) -> StepInput:
         """A copy of the step, which has no horizons. They would move the fields that follow them."""
-        fields = {name: getattr(step, name)[:] for name in INDEX_FIELDS} | {"horizons": array("i")}
+        fields: dict[str, Any] = {name: getattr(step, name)[:] for name in INDEX_FIELDS} | {"horizons": array("i")}
         step, count = replace(step, **fields), shape.tokens - len(step.token_ids)
         if not shape.only_decodes:
             self._add_sequences(step, count, shape.sequences - len(step.context_lengths))

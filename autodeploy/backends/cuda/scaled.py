@@ -73,7 +73,7 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, activation: str | Non
     sums = torch._scaled_mm(
         codes,
         weight.codes.view(torch.float8_e4m3fn).T,
-        scales.T,
+        scales.T if len(scales) > 1 else scales.view(-1, 1),  # PyTorch checks the stride of a single column too.
         weight_scales,
         bias=None if bias is None else bias.to(torch.bfloat16),
         out_dtype=torch.bfloat16,
