@@ -78,10 +78,10 @@ def test_an_adapter(tmp_path):
     pytest.importorskip("peft")
     import adapters
 
-    folder = adapters.save(tmp_path, SMOL, size=0.03)
+    folder = adapters.save(tmp_path, SMOL, size=0.1)
     with gpus_or_emulation(), LLM(SMOL, enable_lora=True, **SMALL) as llm:
         assert_verified(llm.report, 1e-2)  # With the trial adapter, one row amplifies rounding fiftyfold.
-        params, request = SamplingParams(max_tokens=4, logprobs=0), LoRARequest("trial", 1, folder)
+        params, request = SamplingParams(max_tokens=4, logprobs=3), LoRARequest("trial", 1, folder)
         result = llm.generate(QUESTION, params, lora_request=request, use_tqdm=False)
     tiny.assert_follows(adapters.reference(SMOL, folder), result, 0.3, same_tokens=False)
     with pytest.raises(AssertionError):
