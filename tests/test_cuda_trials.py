@@ -211,6 +211,28 @@ def test_the_next_launcher_takes_over_from_a_faulty_one(name, op, spoil, cause, 
     assert all(state.isnan().all() for state in program.states)  # As `Case` left them.
 
 
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda tokens, rows: (tokens[:1].expand_as(tokens), rows),
+        lambda tokens, rows: (tokens, rows.roll(1, 1)),
+        lambda tokens, rows: (tokens * 1.05, rows),
+    ],
+    ids=["one token's scale", "a neighbour's scale", "5% too much"],
+)
+def test_a_scaled_matmul_that_misreads_its_scales_is_replaced(spoil, monkeypatch):
+    def faulty(a, b, *scales, **options):
+        return scaled_mm(a, b, *(x.contiguous() for x in spoil(*scales)), **options)
+
+    monkeypatch.setattr(torch, "_scaled_mm", faulty)
+    build = partial(mlp, width=256, inner=128)
+    program, *others = loaded(build, torch.bfloat16, Named(**WIDE_GROUPS["fp8, by row"]), tokens=4)
+    if not hasattr(program.candidates["linear"][0], "exact"):
+        pytest.skip("This GPU has no FP8.")
+    calls = [x for x in distinct_calls(program, *others) if x.node.op == "linear"]
+    assert "disagrees" in trials._fault(calls, program.candidates["linear"][0])
+
+
 @pytest.mark.parametrize(("says_so", "spoil", "stays"), [(1, None, True), (0, None, False), (1, one_tile, False)])
 def test_rounding_to_fp8_is_allowed_where_a_launcher_says_so(says_so, spoil, stays):
     def rounding(x, **args):
@@ -246,6 +268,12 @@ def test_running_out_of_memory_is_no_fault_of_a_kernel():
 
     with pytest.raises(torch.OutOfMemoryError):
         trials.first_agreeing("sampling", [1, 2], fault)
+
+    def no_handle(_):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+    with pytest.raises(RuntimeError, match=r"^CUDA error"):
+        trials.first_agreeing("linear", [1, 2], no_handle)
 
 
 def test_equal_layers_share_one_trial():

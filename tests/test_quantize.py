@@ -4,8 +4,9 @@ import pytest
 import tiny
 import torch
 
-from autodeploy import LLM, CheckpointError, OptionError
+from autodeploy import LLM, CheckpointError, DeploymentError, OptionError
 from autodeploy.coded import Coded, as_weight
+from autodeploy.graph import verify
 from autodeploy.quantize import quantized
 
 WIDE = {"hidden_size": 96, "intermediate_size": 128, "max_position_embeddings": 100}
@@ -105,3 +106,10 @@ def test_an_8_bit_cache_is_smaller_and_stays_close(checkpoint, reference, llm):
 def test_what_cannot_work_is_refused(checkpoint, options, message):
     with pytest.raises(OptionError, match=message):
         LLM(checkpoint, **options)
+
+
+def test_logits_that_turn_nan_once_inputs_are_rounded_are_refused(checkpoint, monkeypatch):
+    real = verify.run_program
+    monkeypatch.setattr(verify, "run_program", lambda *args: real(*args).index_fill(0, torch.tensor(2), torch.nan))
+    with pytest.raises(DeploymentError, match="not finite"):
+        LLM(checkpoint, quantize="int8", mode="graph")

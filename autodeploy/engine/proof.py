@@ -12,6 +12,7 @@ from autodeploy.coded import as_weight
 from autodeploy.engine.deployment import dtype_name
 from autodeploy.engine.source import Source
 from autodeploy.engine.verifier import Verifier
+from autodeploy.errors import DeploymentError
 from autodeploy.graph import verify
 from autodeploy.ops.low_rank import Adapter, LowRank, Matrix
 
@@ -71,6 +72,8 @@ class Proof:
         """Of the program as it serves, against the float model. For a quantized checkpoint, that has its values."""
         floats = self._graph.expected.get(_FLOAT, self._graph.expected[_SERVED])
         logits = verify.run_program(self._graph.probe, program.forward, page_size)
+        if (logits.isfinite() != floats.isfinite()).any():  # Only this run has the kernels that round their inputs.
+            raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
         ours, theirs = verify.logprobs(logits), verify.logprobs(floats)
         return {
             "kl_divergence": max(0, float((theirs.exp() * (theirs - ours)).sum(-1).mean())),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cuda.adapters import AdapterTables
+from autodeploy.backends.cuda.coded import FP8_BLOCK
 from autodeploy.backends.cuda.trial_calls import Call, Launcher, Outcome, sizes_up_to, widened
 from autodeploy.coded import Coded
 from autodeploy.ops.low_rank import Adapter, LowRank
@@ -24,6 +25,8 @@ _ADAPTER_RANK = 20
 def row_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
     node, limits = call.node, call.program.limits
     rows = {name: _drawn(call, name, like).to(like.dtype) for name, like in call.rows.items()}
+    if getattr(launcher, "rounds_inputs", False):
+        rows["x"] = _exact_in_fp8(rows["x"])
     if node.op == "route":
         rows["logits"] = _without_ties(call, rows["logits"])
     tables, change = _adapter(call) if node["adapters"] else (None, None)
@@ -56,6 +59,16 @@ def _drawn(call: Call, name: str, like: Tensor) -> Tensor:
         ranks = call.uniform(_DISTINCT_ROWS, width).argsort(1)
         return ranks / -width * (3 + 3 * call.uniform(_DISTINCT_ROWS, 1))
     return call.normal(_DISTINCT_ROWS, width)
+
+
+def _exact_in_fp8(x: Tensor) -> Tensor:
+    """About the same values, which a scale for each row or block rounds to FP8 with no loss. The scales differ."""
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    codes = (128 * x.float()).clamp(-largest, largest).to(torch.float8_e4m3fn).float()
+    codes[:, ::FP8_BLOCK] = largest
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    exponents = rows.unsqueeze(1) % 3 - (rows.unsqueeze(1) + columns // FP8_BLOCK) % 2
+    return (codes * (2 ** (exponents + 1)) / 512).to(x.dtype)
 
 
 def _without_ties(call: Call, logits: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.trial_calls import Call, Launcher, Outcome, distinct_calls
 from autodeploy.backends.cuda.trial_rows import row_outcomes
 from autodeploy.backends.cuda.trial_steps import step_outcomes
-from autodeploy.errors import DeploymentError, describe
+from autodeploy.errors import DeploymentError, describe, is_out_of_memory
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 
@@ -29,7 +29,6 @@ Candidate = TypeVar("Candidate")
 # Their definitions take a kernel's operands and never wait for the device, so they can be the last resort.
 _CAPTURABLE = {"activate", "norm", "add_norm", "add", "mul", "gather", "rope", "route", "mix"}
 _SPAN = 32  # Errors are averaged over so many columns of a row, which is no more than a tile.
-_FP8_TOLERANCE = 3 * torch.finfo(torch.float8_e4m3fn).eps
 
 
 def first_agreeing(name: str, candidates: Sequence[Candidate], fault: Callable[[Candidate], str | None]) -> Candidate:
@@ -43,7 +42,7 @@ def first_agreeing(name: str, candidates: Sequence[Candidate], fault: Callable[[
         try:
             found = fault(candidate)
         except Exception as error:
-            if isinstance(error, MemoryError) or "out of memory" in str(error):
+            if is_out_of_memory(error):
                 raise
             found = f"fails to compile or run ({_cause(error)})"
         if found:
@@ -79,10 +78,9 @@ def choose_kernels(program: CudaProgram, plan: Plan, constants: Constants) -> No
 
 
 def _fault(calls: list[Call], launcher: Launcher) -> str | None:
-    if getattr(launcher, "rounds_inputs", False):
-        allowed = _FP8_TOLERANCE
-    else:
-        allowed = max(1e-4, 4 * torch.finfo(calls[0].program.precision).eps)
+    # FP8 matmuls give bfloat16, whatever the model's type. Their trials use inputs that FP8 holds exactly.
+    precision = torch.bfloat16 if getattr(launcher, "rounds_inputs", False) else calls[0].program.precision
+    allowed = max(1e-4, 4 * torch.finfo(precision).eps)
     for call in calls:
         outcomes = step_outcomes if call.keeps_something else row_outcomes
         for outcome in outcomes(call, launcher):
