@@ -8,6 +8,7 @@ import logging
 import random
 import sys
 import threading
+from contextlib import contextmanager
 from functools import cache
 
 import machine_code
@@ -19,8 +20,8 @@ from stand_in import HAS_GPU, RecordingGpu, slow
 from test_cuda_engine import PROMPTS, SMALL, Recorder, deployed, gpu, saved, stand_in  # noqa: F401
 
 from autodeploy import LLM, GuidedDecodingParams, SamplingParams
+from autodeploy.backends.cuda import dense, graphs
 from autodeploy.backends.cuda import gpu as gpu_module
-from autodeploy.backends.cuda import graphs
 from autodeploy.backends.cuda.padding import Shape, mixed_shapes
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.program import Limits
@@ -141,6 +142,30 @@ def test_mixed_steps_replay_and_follow_the_reference(gpu, saved, model_type, mon
         results = tiny.generate(llm, tiny.prompts(2, 25, 3, 1, 6), max_tokens=2, logprobs=5)
     for result in results:
         tiny.assert_follows(tiny.reference(saved(model_type)), result, 1e-3)
+
+
+def test_every_launch_is_on_the_models_own_device(stand_in, checkpoint, monkeypatch):
+    """Triton launches on the thread's current device, which is the first unless someone says otherwise."""
+    entered, outside = [], []
+
+    @contextmanager
+    def active():
+        entered.append(True)
+        yield
+        entered.pop()
+
+    monkeypatch.setattr(stand_in, "active", active)
+    monkeypatch.setattr(type(dense._norm_kernel), "run", lambda kernel, *_, **__: outside.append(not entered))
+    monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
+    stand_in.device = torch.device("meta")
+    deployment = deployed(checkpoint)
+    engine, builder = Engine(deployment), RequestBuilder(deployment, tiny.tokenizer(), [])
+    for name in ("penalties", "processed logprobs", "guide"):
+        add(engine, builder, [1, 2], **BUDGETS[name][0])
+    outside.clear()
+    engine.step()
+    assert len(outside) > 5
+    assert not any(outside)
 
 
 def test_buckets_pad_little_and_hold_any_step():

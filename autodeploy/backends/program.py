@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +98,10 @@ class Program(ABC):
     def fault(self, state_slot: int) -> Exception | None:
         """What made the logits of the sequence in this slot NaN, if the program knows."""
         return None
+
+    def active(self) -> AbstractContextManager[object]:
+        """`logit_kernels` must be called inside this, which makes the program's device the thread's current one."""
+        return nullcontext()
 
     def upload(self, tensor: Tensor) -> Tensor:
         """The tensor on the device. The host does not wait."""

@@ -93,6 +93,10 @@ class Sampler:
 
         All earlier tokens of these completions must be known by now. Those that have ended are passed over.
         """
+        with self.program.active():
+            return self._sample(logits, chunks, only)
+
+    def _sample(self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None) -> Sampled:
         program, sampled, rows, end = self.program, Sampled(self.program), array("i"), 0
         completions = sampled.completions
         for chunk in chunks:

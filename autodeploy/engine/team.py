@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -252,6 +252,9 @@ class TeamProgram(Program):
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         return self._own.sample(logits, settings)
+
+    def active(self) -> AbstractContextManager[object]:
+        return self._own.active()
 
     def fence(self) -> Callable[[], None]:
         wait = self._own.fence()

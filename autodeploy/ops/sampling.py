@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_SORTED_AT_ONCE = 16  # Rows. A sort takes many times their own memory.
+
 
 class Settings(NamedTuple):
     """One row of the `settings` tensor. The defaults are greedy."""
@@ -18,6 +20,11 @@ class Settings(NamedTuple):
 
 def cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
     """For each row, a logit below which top-k and then top-p keep no token. Ties stay together."""
+    pieces = zip(logits.split(_SORTED_AT_ONCE), settings.split(_SORTED_AT_ONCE), strict=True)
+    return torch.cat([_sorted_cut_offs(*piece) for piece in pieces])
+
+
+def _sorted_cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
     temperature, top_k, top_p, _, _ = settings.unsqueeze(-1).unbind(1)
     ranked, count = logits.float().sort(descending=True).values, logits.shape[1]
     kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)

@@ -122,6 +122,7 @@ class Gpu:
 
     def release(self) -> None:
         """Gives the driver back the memory of all tensors that are gone."""
+        self._graph_pool = None  # PyTorch refuses a pool again once all of its graphs are gone.
         with _whole_device:
             torch.cuda.synchronize(self.device)
             gc.collect()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,6 +61,8 @@ class CudaProgram(PyTorchProgram):
         matrices = [x for x in self.constants.values() if isinstance(x, Packed)]
         self.candidates = candidates(gpu, dtype, triton_attention, matrices)
         self.may_round_inputs = True  # Until the cache is allocated: what is measured and captured is what will serve.
+        # All ranks must pad alike, so this does not depend on which kernels this one has chosen.
+        self._graphs_may_round = dtype != torch.float32 and any(matrix.kind == "fp8" for matrix in matrices)
         self.functions = {op: launchers[0] for op, launchers in self.candidates.items()}
         self.pytorch_ops = Counter(
             {op: n for op, n in self.pytorch_ops.items() if op not in {*self.functions, *_ONE_KERNEL}}
@@ -166,8 +169,8 @@ class CudaProgram(PyTorchProgram):
         return Padding(self.spare_page, self.spare_slot, self.position_axes).fill(step, shape)
 
     def _graph_shape(self, step: StepInput) -> Shape | None:
-        if not self.may_round_inputs and any(isinstance(x, Rounding) for x in self.functions.values()):
-            return None  # The graphs round.
+        if self._graphs_may_round and not self.may_round_inputs:
+            return None
         return self.graphs.shape_for(step)
 
     def compute(self, batch: Batch) -> None:
@@ -190,6 +193,9 @@ class CudaProgram(PyTorchProgram):
     def profile(self, step: StepInput) -> dict[str, float]:
         with self.gpu.active():
             return super().profile(step)
+
+    def active(self) -> AbstractContextManager[object]:
+        return self.gpu.active()
 
     def upload(self, tensor: Tensor) -> Tensor:
         return self.gpu.pinned(tensor).to(self.device, non_blocking=True)
