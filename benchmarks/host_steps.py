@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -101,6 +102,8 @@ def main(wanted: str = "") -> None:
         meter = Meter(deploy(args, args.create_factory()), tokenizer)
         where = torch.cuda.get_device_name() if torch.cuda.is_available() else "an idle device"
         print(f"Mode {meter.deployment.report.mode}, on {where}. Median ms of {STEPS} steps (10th-90th percentile).")
+        loop = min(timeit.repeat("sum(range(10**6))", number=1, repeat=20))
+        print(f"For the speed of this Python: sum(range(10**6)) takes {1e3 * loop:.1f} ms.")
         print("| Step |", " | ".join(map(str, BATCHES)), "|")
         for name in (name for name in CASES if wanted in name):
             deciles = [statistics.quantiles(meter.milliseconds(batch, *CASES[name]), n=10) for batch in BATCHES]

@@ -3,6 +3,7 @@
 Tensors are on the meta device. A launch takes Triton's real path up to the driver, so the interpreter must be off.
 """
 
+import ctypes
 import random
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -28,10 +29,14 @@ class IdleGpu(StandInGpu):
         self.free, self.compiled, self.launches, self.replays = 1 << 40, [], 0, 0
         weights = [1 / rank for rank in range(1, len(tokens) + 1)]
         self._tokens = torch.tensor(random.Random(0).choices(tokens, weights, k=1 << 20), dtype=torch.int32)
-        self._num_taken = 0
+        self._num_taken, self._pinned = 0, ctypes.create_string_buffer(1 << 24)
 
     def pinned(self, tensor):
-        return tensor.clone()
+        """A copy into memory that has been used before, as PyTorch's pinned allocator gives it."""
+        assert tensor.is_contiguous()
+        assert tensor.nbytes <= len(self._pinned)
+        ctypes.memmove(self._pinned, tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def warm_up(self, function):
         function()

@@ -23,12 +23,16 @@ class Masker:
         self.program = program
         # One call does a whole step, since each call has to win the GIL back. On a CPU the kernels have the cores.
         self._pool = LLExecutor(1 if program.device.type == "cpu" else min(8, os.cpu_count() or 1))
+        self._words = numpy.empty(0, numpy.int32)  # Kept, since fresh megabytes cost a page fault for every mask.
 
     def __call__(self, logits: Tensor, rows: dict[int, Completion]) -> dict[Completion, Exception]:
         """Edits these rows in place, and returns the completions whose guide has failed."""
         guides = [(completion, completion.guide) for completion in rows.values() if completion.guide]
         vocabulary, failures = guides[0][1].grammar.vocabulary, dict[Completion, Exception]()
-        words = numpy.empty((len(rows), -(-vocabulary.tokens.vocab_size // 32)), numpy.int32)
+        width = -(-vocabulary.tokens.vocab_size // 32)
+        if len(self._words) < len(rows) * width:
+            self._words = numpy.empty(len(rows) * width, numpy.int32)
+        words = self._words[: len(rows) * width].reshape(len(rows), width)
         fill_next_token_bitmask_par(self._pool, [(guide.matcher, at) for at, (_, guide) in enumerate(guides)], words)
         for at, (completion, guide) in enumerate(guides):
             if guide.matcher.is_error() and all(other.request is not completion.request for other in failures):

@@ -75,7 +75,7 @@ class Editors:
                 bans.add_to(tokens)
             counts.append(len(tokens) - before)
         pairs = numpy.stack([numpy.repeat(numpy.arange(len(counts)), counts), tokens])
-        pairs = pairs[:, pairs[1] < logits.shape[1]]  # A prompt may hold tokens that have no logit.
+        pairs = pairs.compress(pairs[1] < logits.shape[1], axis=1)  # A prompt may hold tokens that have no logit.
         if pairs.size:
             rows, columns = self._program.upload(torch.from_numpy(pairs))
             logits.index_put_((rows, columns), logits.new_full((), -torch.inf))

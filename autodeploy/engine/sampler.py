@@ -16,7 +16,7 @@ from autodeploy.backends.program import Program, as_table
 from autodeploy.engine.completion import Completion
 from autodeploy.engine.penalties import Editors
 from autodeploy.engine.scheduler import Chunk
-from autodeploy.engine.scores import Scores
+from autodeploy.engine.scores import Question, Scores
 from autodeploy.errors import RequestError
 from autodeploy.ops.sampling import Settings, as_drawn_from
 
@@ -39,8 +39,7 @@ class Sampled:
     host_tokens: Tensor = field(init=False)
     wait: Callable[[], None] = field(init=False)
     failures: dict[Completion, Exception] = field(default_factory=dict)
-    raw: Scores = field(default_factory=Scores)
-    processed: Scores = field(default_factory=Scores)
+    scores: list[Scores] = field(default_factory=list)
     # Logits that requests have asked for: pieces along the first axis, and the list that each is to join.
     kept_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
 
@@ -53,8 +52,8 @@ class Sampled:
                 if token == -1 and completion not in self.failures:
                     fault = self.program.fault(completion.state_slot)
                     self.failures[completion] = fault or RequestError(_NO_DISTRIBUTION)
-        self.raw.deliver(tokens)
-        self.processed.deliver(tokens)
+        for scores in self.scores:
+            scores.deliver(tokens)
         for pieces, receivers in self.kept_logits:
             for piece, receiver in zip(pieces, receivers, strict=True):
                 receiver.append(piece.clone())  # Out of pinned memory.
@@ -65,7 +64,9 @@ class Sampler:
     def __init__(self, program: Program) -> None:
         self.program, self._editors = program, Editors(program)
         # While these are empty, no step looks through its rows for them.
-        self._scored: set[Completion] = set()
+        self._raw_tops: dict[Completion, int] = {}  # How many of the likeliest tokens each wants logprobs of.
+        self._processed_tops: dict[Completion, int] = {}
+        self._keeping_logits: set[Completion] = set()
         self._guided: set[Completion] = set()
 
     @cached_property
@@ -76,14 +77,20 @@ class Sampler:
 
     def add(self, completion: Completion) -> None:
         self._editors.add(completion)
-        if completion.wants_logprobs or completion.request.params.return_generation_logits:
-            self._scored.add(completion)
+        params = completion.request.params
+        if completion.wants_logprobs:
+            tops = self._raw_tops if params.logprobs_mode == "raw" else self._processed_tops
+            tops[completion] = params.logprobs or 0
+        if params.return_generation_logits:
+            self._keeping_logits.add(completion)
         if completion.guide:
             self._guided.add(completion)
 
     def remove(self, completion: Completion) -> None:
         self._editors.remove(completion)
-        self._scored.discard(completion)
+        self._raw_tops.pop(completion, None)
+        self._processed_tops.pop(completion, None)
+        self._keeping_logits.discard(completion)
         self._guided.discard(completion)
 
     def sample(
@@ -98,20 +105,22 @@ class Sampler:
 
     def _sample(self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None) -> Sampled:
         program, sampled, rows, end = self.program, Sampled(self.program), array("i"), 0
-        completions = sampled.completions
+        completions, raw = sampled.completions, list[Question]()
         for chunk in chunks:
             completion, end = chunk.sequence, end + chunk.num_logits
             if completion.finish_reason or (only is not None and completion not in only):
                 continue
             if completion.scores_prompt and chunk.num_logits and chunk.stop <= len(completion.request.prompt):
-                self._score_prompt(sampled, chunk, logits, end)
+                raw += self._ask_of_prompt(sampled, chunk, logits, end)
             if chunk.num_sampled:
                 rows.append(end - 1 - len(completion.draft))
                 completions.append(completion)
-        processed = self._score_tokens(sampled, logits, rows) if self._scored else array("i")
+        raw += _ask_of_tokens(completions, rows, self._raw_tops)
+        if self._keeping_logits:
+            self._keep_logits(sampled, logits, rows)
         guided = {row: each for row, each in enumerate(completions) if each.guide} if self._guided else {}
         drawn = logits if len(rows) == end else self._select(logits, rows)
-        if drawn is logits and sampled.raw and (self._editors or guided):
+        if drawn is logits and raw and (self._editors or guided):
             drawn = logits.clone()
         if self._editors:
             sampled.failures |= self._editors(drawn, completions)
@@ -119,44 +128,35 @@ class Sampler:
             sampled.failures = self._masker(drawn, guided) | sampled.failures
         settings = settings_table(completions)
         tokens = sampled.tokens = program.sample(drawn, settings)
-        sampled.raw.compute(program, logits, tokens)
-        if processed:
-            sampled.processed.compute(program, self._as_drawn_from(drawn, settings, tokens, processed), tokens)
+        sampled.scores = Scores.grouped(program, logits, tokens, raw)
+        if processed := _ask_of_tokens(completions, range(len(rows)), self._processed_tops):
+            final = self._as_drawn_from(drawn, settings, tokens, array("i", [row for row, *_ in processed]))
+            processed = [(row, token, top, receiver) for row, (_, token, top, receiver) in enumerate(processed)]
+            sampled.scores += Scores.grouped(program, final, tokens, processed)
         sampled.host_tokens, sampled.wait = program.download(tokens), program.fence()
         return sampled
 
     def _select(self, tensor: Tensor, rows: "array[int]") -> Tensor:
         return tensor.index_select(0, self.program.upload_table(rows, 1).view(-1))
 
-    def _score_prompt(self, sampled: Sampled, chunk: Chunk[Completion], logits: Tensor, end: int) -> None:
+    def _ask_of_prompt(self, sampled: Sampled, chunk: Chunk[Completion], logits: Tensor, end: int) -> list[Question]:
         """The row of each prompt position scores the token after it. For the last that is the first new token."""
         completion, request, start = chunk.sequence, chunk.sequence.request, end - chunk.num_logits
         if completion.keeps_context_logits:
             piece = self.program.download(logits[start:end].clone())  # On a CPU, a download is no copy.
             sampled.kept_logits.append((piece.unsqueeze(0), [completion.context_logits]))
-        if (top := request.params.prompt_logprobs) is not None:
-            targets = request.prompt[chunk.stop - chunk.num_logits + 1 : chunk.stop + 1]
-            if chunk.num_sampled:
-                targets.append(-1 - len(sampled.completions))
-            for row, token in enumerate(targets, start):
-                sampled.raw.ask(row, token, top, completion.prompt_logprobs)
+        if (top := request.params.prompt_logprobs) is None:
+            return []
+        targets = request.prompt[chunk.stop - chunk.num_logits + 1 : chunk.stop + 1]
+        if chunk.num_sampled:
+            targets.append(-1 - len(sampled.completions))
+        return [(row, token, top, completion.prompt_logprobs) for row, token in enumerate(targets, start)]
 
-    def _score_tokens(self, sampled: Sampled, logits: Tensor, rows: "array[int]") -> "array[int]":
-        """Asks for what the new tokens are to come with. Returns those whose logprobs are the processed ones."""
-        processed, kept, receivers = array("i"), array("i"), []
-        for index, completion in enumerate(sampled.completions):
-            params = completion.request.params
-            if completion.wants_logprobs and params.logprobs_mode == "raw":
-                sampled.raw.ask(rows[index], -1 - index, params.logprobs or 0, completion.next_logprobs)
-            elif completion.wants_logprobs:
-                sampled.processed.ask(len(processed), -1 - index, params.logprobs or 0, completion.next_logprobs)
-                processed.append(index)
-            if params.return_generation_logits:
-                kept.append(rows[index])
-                receivers.append(completion.generation_logits)
-        if kept:
-            sampled.kept_logits.append((self.program.download(self._select(logits, kept)), receivers))
-        return processed
+    def _keep_logits(self, sampled: Sampled, logits: Tensor, rows: "array[int]") -> None:
+        pairs = zip(rows, sampled.completions, strict=True)
+        if kept := {row: each.generation_logits for row, each in pairs if each in self._keeping_logits}:
+            pieces = self.program.download(self._select(logits, array("i", kept)))
+            sampled.kept_logits.append((pieces, list(kept.values())))
 
     def _as_drawn_from(self, edited: Tensor, settings: Tensor | None, tokens: Tensor, rows: "array[int]") -> Tensor:
         if len(rows) < len(edited):
@@ -166,6 +166,15 @@ class Sampler:
             return edited
         settings = self.program.upload(settings)
         return as_drawn_from(edited, settings, self.program.logit_kernels.cut_offs(edited, settings), tokens)
+
+
+def _ask_of_tokens(completions: list[Completion], rows: Sequence[int], tops: dict[Completion, int]) -> list[Question]:
+    """For the new tokens of those completions that are in `tops`."""
+    if not tops:
+        return []
+    tokens = range(-1, -1 - len(rows), -1)
+    columns = zip(rows, tokens, map(tops.get, completions), completions, strict=True)
+    return [(row, token, top, each.next_logprobs) for row, token, top, each in columns if top is not None]
 
 
 def settings_table(completions: list[Completion], aheads: Sequence[int] = ()) -> Tensor | None:

@@ -1,9 +1,7 @@
 """The logprobs that a step's requests ask for: computed together on the device, and read together on the host."""
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from itertools import chain, islice
 
 import numpy
 from torch import Tensor
@@ -12,55 +10,40 @@ from autodeploy.backends.program import Program
 from autodeploy.ops.logits import FEW_TOP
 from autodeploy.outputs import Logprob, TokenLogprobs, logprobs_from
 
+# A row of logits, a token to score, how many of the likeliest tokens to add, and the list that the answer is to join.
+# The token -1 - i is the i-th that the step draws.
+Question = tuple[int, int, int, list[TokenLogprobs]]
 
-@dataclass
-class _Group:
-    """Rows that share a launch."""
 
-    table: "array[int]" = field(default_factory=lambda: array("i"))  # As `ops.logits.score` takes it.
-    tops: list[int] = field(default_factory=list)
-    receivers: list[list[TokenLogprobs]] = field(default_factory=list)
-    result: Tensor | None = None
+class Scores:
+    """Answers questions about one tensor of logits. It does not wait for the device."""
 
-    def read(self, sampled: list[int]) -> Iterator[TokenLogprobs]:
-        assert self.result is not None
-        result, most = self.result.numpy(), max(self.tops)
+    def __init__(self, program: Program, logits: Tensor, sampled: Tensor, questions: list[Question]) -> None:
+        rows, self._tokens, self._tops, self._receivers = zip(*questions, strict=True)
+        table = program.upload_table(array("i", list(chain.from_iterable(zip(rows, self._tokens, strict=True)))), 2)
+        self._result = program.download(program.logit_kernels.score(logits, table, sampled, max(self._tops)))
+
+    @classmethod
+    def grouped(cls, program: Program, logits: Tensor, sampled: Tensor, questions: list[Question]) -> list["Scores"]:
+        """A request for thousands of the likeliest tokens must not make the other rows pay for as many."""
+        few = [question for question in questions if question[2] <= FEW_TOP]
+        groups = {FEW_TOP: few} if few else {}
+        for question in questions if len(few) < len(questions) else ():
+            if question[2] > FEW_TOP:
+                groups.setdefault(question[2], []).append(question)
+        return [cls(program, logits, sampled, group) for group in groups.values()]
+
+    def deliver(self, sampled: list[int]) -> None:
+        result, most = self._result.numpy(), max(self._tops)
         ids = result[:, 2 + most :].astype(numpy.int32).tolist()
-        best = logprobs_from(result[:, 2 : 2 + most].ravel().tolist(), list(range(1, most + 1)) * len(ids))
-        rows = zip(self.table[1::2], self.tops, ids, result[:, :2].tolist(), strict=True)
-        for index, (token, top, own_ids, (logprob, rank)) in enumerate(rows):
-            scores = dict(zip(own_ids, best[index * most : index * most + top]))  # noqa: B905
+        best = iter(logprobs_from(result[:, 2 : 2 + most].ravel().tolist(), list(range(1, most + 1)) * len(ids)))
+        columns = self._tokens, self._tops, self._receivers, ids, result[:, 0].tolist(), result[:, 1].tolist()
+        for token, top, receiver, own_ids, logprob, rank in zip(*columns, strict=True):
+            scores = dict(zip(own_ids, best))  # noqa: B905 (it takes this row's share of `best`)
+            if top < most:
+                scores = dict(islice(scores.items(), top))
             if token < 0:
                 token = sampled[-1 - token]
             if token not in scores:
                 scores[token] = Logprob(logprob, int(rank))
-            yield scores
-
-
-class Scores:
-    """For rows of one tensor of logits: the logprob and rank of a given token, and the `top` likeliest tokens."""
-
-    def __init__(self) -> None:
-        # A request for thousands of the likeliest tokens must not make the other rows pay for as many.
-        self._groups: dict[int, _Group] = defaultdict(_Group)
-
-    def __bool__(self) -> bool:
-        return bool(self._groups)
-
-    def ask(self, row: int, token: int, top: int, receiver: list[TokenLogprobs]) -> None:
-        """The token -1 - i is the i-th that this step draws. `deliver` appends the answer to `receiver`."""
-        group = self._groups[top if top > FEW_TOP else FEW_TOP]
-        group.table.append(row)
-        group.table.append(token)
-        group.tops.append(top)
-        group.receivers.append(receiver)
-
-    def compute(self, program: Program, logits: Tensor, sampled: Tensor) -> None:
-        for group in self._groups.values():
-            table = program.upload_table(group.table, 2)
-            group.result = program.download(program.logit_kernels.score(logits, table, sampled, max(group.tops)))
-
-    def deliver(self, sampled: list[int]) -> None:
-        for group in self._groups.values():
-            for receiver, scores in zip(group.receivers, group.read(sampled), strict=True):
-                receiver.append(scores)
+            receiver.append(scores)
