@@ -203,8 +203,9 @@ def gpus(folder, dtype):
     with LLM(folder, world_size=2, **options) as llm:
         assert (llm.report.backend, llm.report.transport) == ("cuda", "NCCL" if HAS_GPU else "gloo")
         program, replays = llm._executor._thread._args[0].program._own, []
-        for size, graph in program.graphs.items():
-            program.graphs[size] = lambda graph=graph: replays.append(graph())
+        assert program.logit_kernels is llm._executor._thread._args[0].program.logit_kernels
+        for size, graph in program.graphs.replays.items():
+            program.graphs.replays[size] = lambda graph=graph: replays.append(graph())
         for result in tiny.generate(llm, prompts, max_tokens=5, logprobs=3):
             is_exact = dtype == "float32"
             tiny.assert_follows(reference(folder), result, 1e-3 if is_exact else 0.05, is_exact)
