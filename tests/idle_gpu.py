@@ -15,6 +15,7 @@ from machine_code import DEVICES, _Driver
 from stand_in import StandInGpu
 from triton.runtime.jit import JITFunction
 
+from autodeploy.backends.cuda import baselines
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.engine import source, targets
 from autodeploy.engine.proof import Proof
@@ -74,6 +75,7 @@ def idle_gpu(tokens):
         mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, _, at, *__: gpu.compile(kernel, key, at)),
         mock.patch.object(targets, "open_gpu", return_value=gpu),
         mock.patch.object(CudaProgram, "download", lambda _, tensor: gpu.download(tensor)),
+        mock.patch.object(baselines, "_unrounded", return_value={}),
         mock.patch.object(Proof, "verify", return_value=0.0),
         mock.patch.object(Proof, "quantization_error", return_value={}),
         mock.patch.object(source, "quantized", lambda matrix, kind, _: quantized(matrix, kind)),  # On the host.

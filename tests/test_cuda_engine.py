@@ -123,9 +123,6 @@ def test_16_bits_stay_near_the_reference(gpu, dtype, tmp_path):
     ],
 )
 def test_mechanisms_follow_the_reference(gpu, saved, monkeypatch, request, model_type, dtype, backend):
-    if (model_type, dtype) == ("qwen3_next", "float16"):
-        reason = "Verification refuses it: 0.067 off, where transformers' own float16 is 0.089 off its float32."
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=DeploymentError))
     if not HAS_GPU:
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     replays, folder = count_replays(monkeypatch, gpu), saved(model_type)
@@ -133,6 +130,9 @@ def test_mechanisms_follow_the_reference(gpu, saved, monkeypatch, request, model
         replays.clear()
         results = tiny.generate(llm, tiny.prompts(1, 27, 5), max_tokens=4, logprobs=5)
     assert (llm.report.pytorch_ops, replays) == ({}, [4, 4, 2])
+    if (model_type, dtype) == ("qwen3_next", "float16"):
+        reason = "It passes verification, but amplifies rounding: transformers' own float16 is 0.089 off its float32."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     for result in results:
         tolerance = 1e-3 if dtype == "float32" else 16 * torch.finfo(torch.float16).eps
         tiny.assert_follows(tiny.reference(folder), result, tolerance, same_tokens=dtype == "float32")

@@ -10,6 +10,7 @@ import sys
 import threading
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import machine_code
 import pytest
@@ -66,14 +67,15 @@ COMPACT = {"quantize": "int4", "enable_lora": True, "kv_cache_config": {"dtype":
     [
         ("mixtral", COMPACT),
         slow("llama", {"compile_backend": "torch-simple"}),
-        slow("llama", {"quantize": "fp8"}),
+        slow("ct-fp8-tensor", {}),
         slow("llama", {"quantize": "int8", "max_batch_size": 19}),
         *(slow(name, {}) for name in ("llama", "deepseek_v3", "gpt_oss", "mamba", "mamba2", "qwen3_next")),
     ],
     ids=str,
 )
 def test_nothing_compiles_after_the_start(saved, model_type, options):
-    at_start, later = counted("compiles", saved(model_type), json.dumps(options))
+    folder = Path(__file__).parent / "quantized" / model_type if "fp8" in model_type else saved(model_type)
+    at_start, later = counted("compiles", folder, json.dumps(options))
     assert at_start > 10
     assert later == []
 
