@@ -63,6 +63,13 @@ def main(quantize: Any = None) -> None:
     print(f"The host's share of decoding one request: {statistics.median(shares):.1%}")
     costs = [meter.run(32, 1, 16, temperature=0.8, top_p=0.9)[0] / meter.run(32, 1, 16)[0] - 1 for _ in range(21)]
     print(f"Temperature and top-p over greedy, in the decode steps of 32 requests: {statistics.median(costs):+.1%}")
+    for name, options in (
+        ("penalties", {"repetition_penalty": 1.1, "presence_penalty": 0.5}),
+        ("logprobs=5", {"logprobs": 5}),
+    ):
+        extra = [1e3 * (meter.run(32, 16, 16, **options)[1] - meter.run(32, 16, 16)[1]) / 16 for _ in range(7)]
+        spread = f"{min(extra):.2f} to {max(extra):.2f}"
+        print(f"Host time of {name} over greedy, for a step of 32: {statistics.median(extra):.2f} ms ({spread})")
     for requests, tokens_out in ((160, 4), (1600, 4), (1, 150), (1, 1500)):
         print(f"Host time and memory per token, {requests} x {tokens_out}: {meter.per_token(requests, tokens_out)}")
 

@@ -122,7 +122,7 @@ def count_compiles(gpu, folder, options):
     kinds = [{}, SAMPLING | {"logprobs": 1, "logprobs_mode": "processed"}, {"presence_penalty": 1, "logprobs": 16}]
     for burst in (1, 1, 2, 3, 7, 16, 1, 40, 100, 2, 300):
         for _ in range(burst):
-            prompt = generator.choices(range(99), k=round(longest ** generator.random()))
+            prompt = generator.choices(range(deployment.vocab_size), k=round(longest ** generator.random()))
             params = generator.choice([*kinds, *[{"prompt_logprobs": 0}] * (burst < 20)])
             add(engine, builder, prompt, max_tokens=generator.randint(1, 25), ignore_eos=True, **params)
         while engine.has_work:
