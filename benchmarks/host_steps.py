@@ -13,9 +13,10 @@ import statistics
 import sys
 import tempfile
 import time
-import timeit
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from autodeploy.engine.request import RequestBuilder
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHES, STEPS = (1, 64, 256), 96
+ROUNDS = 5  # Of all cases in turn, since the speed of a shared machine drifts.
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02, "seed": 1}
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.2}
 # The tokens of context, whether each step also starts a prompt, and the requests' options.
@@ -101,13 +103,16 @@ def main(wanted: str = "") -> None:
         args = LlmArgs(model=folder, device="cuda", mode="graph", max_batch_size=max(BATCHES) + 8)
         meter = Meter(deploy(args, args.create_factory()), tokenizer)
         where = torch.cuda.get_device_name() if torch.cuda.is_available() else "an idle device"
-        print(f"Mode {meter.deployment.report.mode}, on {where}. Median ms of {STEPS} steps (10th-90th percentile).")
-        loop = min(timeit.repeat("sum(range(10**6))", number=1, repeat=20))
-        print(f"For the speed of this Python: sum(range(10**6)) takes {1e3 * loop:.1f} ms.")
+        print(f"Mode {meter.deployment.report.mode}, on {where}. Median ms, and the range of {ROUNDS} rounds:")
+        names, medians = [name for name in CASES if wanted in name], defaultdict(list)
+        for _, name, batch in product(range(ROUNDS), names, BATCHES):
+            medians[name, batch].append(statistics.median(meter.milliseconds(batch, *CASES[name])))
         print("| Step |", " | ".join(map(str, BATCHES)), "|")
-        for name in (name for name in CASES if wanted in name):
-            deciles = [statistics.quantiles(meter.milliseconds(batch, *CASES[name]), n=10) for batch in BATCHES]
-            print(f"| {name} |", " | ".join(f"{x[4]:.2f} ({x[0]:.2f}-{x[8]:.2f})" for x in deciles), "|", flush=True)
+        for name in names:
+            rows = [medians[name, batch] for batch in BATCHES]
+            print(
+                f"| {name} |", " | ".join(f"{statistics.median(x):.2f} ({min(x):.2f}-{max(x):.2f})" for x in rows), "|"
+            )
 
 
 if __name__ == "__main__":
