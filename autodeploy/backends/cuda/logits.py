@@ -4,11 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.backends.cuda.sampling import lanes_for
+from autodeploy.backends.cuda.sampling import INFINITY, NO_TOKEN, lanes_for
 from autodeploy.ops import logits as defined
 
-_INFINITY = tl.constexpr(float("inf"))
-_NO_TOKEN = tl.constexpr(2**30)
 _BLOCK = 1024
 
 
@@ -43,7 +41,7 @@ def _mask_kernel(
     """One program for each row and block of tokens. It reads no logit."""
     index, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     bits = tl.load(allowed + index * allowed_stride + tokens // 8, tokens < width, 255).to(tl.int32) >> tokens % 8
-    tl.store(logits + tl.load(rows + index).to(tl.int64) * stride + tokens, -_INFINITY, bits & 1 == 0)
+    tl.store(logits + tl.load(rows + index).to(tl.int64) * stride + tokens, -INFINITY, bits & 1 == 0)
 
 
 def mask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
@@ -61,13 +59,13 @@ def _score_kernel(
     row, token = logits + tl.load(table + index * 2).to(tl.int64) * stride, tl.load(table + index * 2 + 1)
     token = tl.where(token < 0, tl.load(sampled - 1 - token, token < 0, 0), token)
     chosen = tl.load(row + tl.minimum(tl.maximum(token, 0), width - 1))
-    bests, places = tl.full([BLOCK], -_INFINITY, tl.float32), tl.where(lanes < width, lanes, _NO_TOKEN)
+    bests, places = tl.full([BLOCK], -INFINITY, tl.float32), tl.where(lanes < width, lanes, NO_TOKEN)
     for start in tl.range(0, width, BLOCK, num_stages=3):
-        values = tl.load(row + start + lanes, start + lanes < width, -_INFINITY)
+        values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
         places, bests = tl.where(values > bests, start + lanes, places), tl.where(values > bests, values, bests)
     peak, sums, ahead = tl.max(bests), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in tl.range(0, width, BLOCK, num_stages=3):
-        values = tl.load(row + start + lanes, start + lanes < width, -_INFINITY)
+        values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
         sums += tl.exp(values - peak)
         ahead += (values > chosen).to(tl.int32)
     log_total = tl.log(tl.sum(sums))
@@ -76,14 +74,14 @@ def _score_kernel(
     tl.store(out + 1, tl.sum(ahead) + 1)
     for place in range(top):
         best = tl.max(bests)
-        best_token = tl.min(tl.where(bests == best, places, _NO_TOKEN))
+        best_token = tl.min(tl.where(bests == best, places, NO_TOKEN))
         tl.store(out + 2 + place, best - peak - log_total)
         tl.store(out + 2 + top + place, tl.minimum(best_token, width - 1))
         column = best_token % BLOCK + tl.arange(0, DEPTH) * BLOCK
-        others = tl.load(row + column, column < width, -_INFINITY)
+        others = tl.load(row + column, column < width, -INFINITY)
         is_left = (column < width) & ((others < best) | ((others == best) & (column > best_token)))
-        next_best = tl.max(tl.where(is_left, others, -_INFINITY))
-        next_token = tl.min(tl.where(is_left & (others == next_best), column, _NO_TOKEN))
+        next_best = tl.max(tl.where(is_left, others, -INFINITY))
+        next_token = tl.min(tl.where(is_left & (others == next_best), column, NO_TOKEN))
         is_taken = lanes == best_token % BLOCK
         bests, places = tl.where(is_taken, next_best, bests), tl.where(is_taken, next_token, places)
 

@@ -39,7 +39,7 @@ def _conv_kernel(
 ) -> None:  # fmt: skip
     """One program for each tile of tokens and block of columns. Only a sequence's first tile touches its state."""
     sequence, first_token, count, first_row = find_tile(
-        tl.program_id(0), query_starts, num_sequences, 1, BLOCK_ROWS, ONLY_DECODES
+        tl.program_id(0), query_starts, num_sequences, BLOCK_ROWS, ONLY_DECODES
     )
     if first_row >= count:
         return
@@ -69,7 +69,7 @@ def causal_conv(
     (taps, width), sequences, out = weight.shape, len(batch.context_lengths), x.new_empty(x.shape)
     block_taps = triton.next_power_of_2(max(1, taps - 1))
     rows, columns = (1, 256) if len(x) == sequences else (max(16, block_taps), 128)
-    _conv_kernel[count_tiles(len(x), sequences, 1, rows), triton.cdiv(width, columns)](
+    _conv_kernel[count_tiles(len(x), sequences, rows), triton.cdiv(width, columns)](
         *(out, x, x.stride(0), weight, bias, state),
         *(batch.query_starts, batch.context_lengths, batch.state_slots, sequences),
         WIDTH=width,

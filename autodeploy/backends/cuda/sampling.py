@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_INFINITY = tl.constexpr(float("inf"))
+INFINITY = tl.constexpr(float("inf"))
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of finite float32 values.
-_NO_TOKEN = tl.constexpr(2**30)
+NO_TOKEN = tl.constexpr(2**30)
 _MOST_LANES, _TILE = 4096, 32
 
 
@@ -40,14 +40,14 @@ def _tally(
     if is_held:
         amounts = tl.where(firsts >= pivot, _amounts(firsts, peak, coldness, BY_WEIGHT), 0)
         amounts += tl.where(seconds >= pivot, _amounts(seconds, peak, coldness, BY_WEIGHT), 0)
-        above = tl.where(seconds >= pivot, seconds, tl.where(firsts >= pivot, firsts, _INFINITY))
-        below = tl.where(firsts < pivot, firsts, tl.where(seconds < pivot, seconds, -_INFINITY))
+        above = tl.where(seconds >= pivot, seconds, tl.where(firsts >= pivot, firsts, INFINITY))
+        below = tl.where(firsts < pivot, firsts, tl.where(seconds < pivot, seconds, -INFINITY))
     else:
         amounts = tl.zeros([BLOCK], tl.float32)
-        above, below = tl.full([BLOCK], _INFINITY, tl.float32), tl.full([BLOCK], -_INFINITY, tl.float32)
+        above, below = tl.full([BLOCK], INFINITY, tl.float32), tl.full([BLOCK], -INFINITY, tl.float32)
         for start in tl.range(0, width, BLOCK, num_stages=3):
             tokens = start + tl.arange(0, BLOCK)
-            values = tl.load(row + tokens, tokens < width, -_INFINITY)
+            values = tl.load(row + tokens, tokens < width, -INFINITY)
             amounts += tl.where(values >= pivot, _amounts(values, peak, coldness, BY_WEIGHT), 0)
             above = tl.where(values >= pivot, tl.minimum(above, values), above)
             below = tl.where(values >= pivot, below, tl.maximum(below, values))
@@ -62,7 +62,7 @@ def _cut_off(
     """The greatest logit from `low` up that keeps the `wanted` amount. The registers hold all above `dropped`."""
     high = peak
     if low <= dropped:
-        held = tl.min(tl.where(seconds > dropped, seconds, tl.where(firsts > dropped, firsts, _INFINITY)))
+        held = tl.min(tl.where(seconds > dropped, seconds, tl.where(firsts > dropped, firsts, INFINITY)))
         amount, _, _ = _tally(row, width, firsts, seconds, held > dropped, held, peak, coldness, BY_WEIGHT, BLOCK)
         low, high = tl.where(amount >= wanted, held, low), tl.where(amount >= wanted, high, dropped)
     while low < high:  # A bound always moves on to a logit, so gaps between logits cost no steps.
@@ -80,7 +80,7 @@ def _kept_weights(
     row: tl.tensor, tokens: tl.tensor, inside: tl.tensor, floor: tl.tensor, min_p: tl.tensor, peak: tl.tensor,
     coldness: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    values = tl.load(row + tokens, inside, -_INFINITY)
+    values = tl.load(row + tokens, inside, -INFINITY)
     weights = tl.exp((values - peak) * coldness)
     return tl.where((values >= floor) & (weights >= min_p), weights, 0)
 
@@ -89,7 +89,7 @@ def _kept_weights(
 def _first_past(weights: tl.tensor, draw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where the running sum passes the draw, and what is left of the draw there. Rounding never gives a weight of 0."""
     places, running = tl.arange(0, weights.shape[0]), tl.cumsum(weights)
-    place = tl.min(tl.where((running > draw) & (weights > 0), places, _NO_TOKEN))
+    place = tl.min(tl.where((running > draw) & (weights > 0), places, NO_TOKEN))
     place = tl.minimum(place, tl.max(tl.where(weights > 0, places, 0)))
     return place, draw - tl.sum(tl.where(places < place, weights, 0))
 
@@ -121,19 +121,19 @@ def _sample_kernel(
     """Writes either tokens to `out`, or the cuts to `floors`. With no `settings` all rows are greedy."""
     index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row, places = logits + index * stride, lanes
-    firsts = tl.full([BLOCK], -_INFINITY, tl.float32)
+    firsts = tl.full([BLOCK], -INFINITY, tl.float32)
     seconds, thirds = firsts, firsts
     for start in tl.range(0, width, BLOCK, num_stages=3):
-        values = tl.load(row + start + lanes, start + lanes < width, -_INFINITY)
-        values = tl.where(values != values, _INFINITY, values)  # Either leaves the row with no distribution.
+        values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
+        values = tl.where(values != values, INFINITY, values)  # Either leaves the row with no distribution.
         places = tl.where(values > firsts, start + lanes, places)
         if settings is not None:
             thirds = tl.maximum(thirds, tl.minimum(seconds, values))
             seconds = tl.maximum(seconds, tl.minimum(firsts, values))
         firsts = tl.maximum(firsts, values)
     peak = tl.max(firsts)
-    is_finite = tl.abs(peak) < _INFINITY
-    token = tl.where(is_finite, tl.min(tl.where(firsts == peak, places, _NO_TOKEN)), -1)
+    is_finite = tl.abs(peak) < INFINITY
+    token = tl.where(is_finite, tl.min(tl.where(firsts == peak, places, NO_TOKEN)), -1)
     if settings is not None:
         settings += index * 5
         temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)

@@ -4,29 +4,28 @@ import triton
 import triton.language as tl
 
 
-def count_tiles(tokens: int, sequences: int, per_token: int, block_rows: int) -> int:
+def count_tiles(tokens: int, sequences: int, block_rows: int) -> int:
     if tokens == sequences:
-        return sequences * -(-per_token // block_rows)
-    return tokens * per_token // block_rows + sequences
+        return sequences
+    return tokens // block_rows + sequences
 
 
 @triton.jit
 def find_tile(
     tile: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor,
-    PER_TOKEN: tl.constexpr, BLOCK_ROWS: tl.constexpr, ONLY_DECODES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, ONLY_DECODES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Its sequence, that one's first token and count of tokens, and its first row there, which may be past the end."""
     if ONLY_DECODES:
-        each: tl.constexpr = (PER_TOKEN + BLOCK_ROWS - 1) // BLOCK_ROWS
-        sequence = tile // each
-        first_token, count, first_row = sequence, tile * 0 + 1, tile % each * BLOCK_ROWS
-    else:  # Sequence s owns the tiles from query_starts[s] * PER_TOKEN // BLOCK_ROWS + s on, which are enough.
+        sequence = tile
+        first_token, count, first_row = sequence, tile * 0 + 1, tile * 0
+    else:  # Sequence s owns the tiles from query_starts[s] // BLOCK_ROWS + s on, which are enough.
         sequence, high = tile * 0, tile * 0 + num_sequences
         while high - sequence > 1:
             middle = (sequence + high) // 2
-            reached = tl.load(query_starts + middle) * PER_TOKEN // BLOCK_ROWS + middle <= tile
+            reached = tl.load(query_starts + middle) // BLOCK_ROWS + middle <= tile
             sequence, high = tl.where(reached, middle, sequence), tl.where(reached, high, middle)
         first_token = tl.load(query_starts + sequence)
         count = tl.load(query_starts + sequence + 1) - first_token
-        first_row = (tile - sequence - first_token * PER_TOKEN // BLOCK_ROWS) * BLOCK_ROWS
+        first_row = (tile - sequence - first_token // BLOCK_ROWS) * BLOCK_ROWS
     return sequence, first_token, count, first_row
