@@ -31,9 +31,16 @@ class IdleGpu(StandInGpu):
         weights = [1 / rank for rank in range(1, len(tokens) + 1)]
         self._tokens = torch.tensor(random.Random(0).choices(tokens, weights, k=1 << 20), dtype=torch.int32)
         self._num_taken, self._pinned = 0, ctypes.create_string_buffer(1 << 24)
+        self._buffer = torch.empty(1)
+
+    def pinned_buffer(self, num_bytes):
+        self._buffer = super().pinned_buffer(num_bytes)
+        return self._buffer
 
     def pinned(self, tensor):
         """A copy into memory that has been used before, as PyTorch's pinned allocator gives it."""
+        if tensor.untyped_storage().data_ptr() == self._buffer.data_ptr():
+            return tensor
         assert tensor.is_contiguous()
         assert tensor.nbytes <= len(self._pinned)
         ctypes.memmove(self._pinned, tensor.data_ptr(), tensor.nbytes)

@@ -29,6 +29,9 @@ class StandInGpu(Gpu):
     def pinned(self, tensor):
         return tensor
 
+    def pinned_buffer(self, num_bytes):
+        return torch.empty(num_bytes, dtype=torch.uint8)
+
     def fence(self):
         return lambda: None
 

@@ -103,6 +103,10 @@ class Program(ABC):
         """`logit_kernels` must be called inside this, which makes the program's device the thread's current one."""
         return nullcontext()
 
+    def host_buffer(self, num_bytes: int) -> Tensor:
+        """Bytes that `upload` sends with no copy on the host. Write them again only after a later `fence`."""
+        return torch.empty(num_bytes, dtype=torch.uint8)
+
     def upload(self, tensor: Tensor) -> Tensor:
         """The tensor on the device. The host does not wait."""
         return tensor

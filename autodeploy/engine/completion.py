@@ -56,6 +56,10 @@ class Completion(Sequence):
     def num_generated(self) -> int:
         return len(self.token_ids) - len(self.request.prompt)
 
+    @property
+    def generated(self) -> list[int]:
+        return self.token_ids[len(self.request.prompt) :]
+
     def can_start(self, position: int) -> bool:
         return not (self.request.media and self.request.media.missing(position))
 
@@ -79,7 +83,7 @@ class Completion(Sequence):
             self.cumulative_logprob += logprobs[token].logprob
         start = len(self._text)
         self._text_starts.append(start)
-        ends = token in request.end_ids or token in request.stop_ids
+        ends = token in request.final_ids
         if self._detokenizer and (keep_stop or not ends):
             self._text += self._detokenizer.add(token)
         if ends:
@@ -88,7 +92,7 @@ class Completion(Sequence):
             self.finish("stop", token if token in request.stop_ids else None)
         elif request.stop_words and self.num_generated > (request.params.min_tokens or 0):
             self._look_for_stop_words(start)
-        if self.guide and not self.finish_reason and self.guide.advance(token):
+        if self.guide and not self.finish_reason and self.guide.matcher.is_stopped():
             self.finish("stop")
         if not self.finish_reason and len(self.token_ids) == self.max_length:
             self.finish("length")

@@ -141,23 +141,15 @@ def _reason(matcher: "LLMatcher") -> str:
 class Guide:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar, self.matcher = grammar, grammar.matcher.deep_copy()
-        self._tokens: list[int] = []
         self._is_shared = True
 
-    def advance(self, token: int) -> bool:
-        """Returns whether the grammar allows nothing more."""
-        self._tokens.append(token)
-        if not self.matcher.consume_token(token):
-            self.recover()
-        return self.matcher.is_stopped()
-
-    def recover(self) -> None:
-        """After an error. If another request may have caused it, this one goes on with a lexer of its own."""
+    def recover(self, tokens: list[int]) -> None:
+        """After an error. If another request may have caused it, this one consumes `tokens` with a lexer of its own."""
         grammar = self.grammar
         grammar.has_failed = True
         if self._is_shared and grammar.is_shared and self.matcher.get_error().startswith("lexer error"):
             self.matcher, self._is_shared = _compile(grammar.lark, grammar.vocabulary), False
-            self.matcher.consume_tokens(self._tokens)
+            self.matcher.consume_tokens(tokens)
             self.matcher.compute_bitmask()
         if self.matcher.is_error():
             raise InvalidRequestError(f"The guide failed ({_reason(self.matcher)}). Simplify it.")

@@ -177,7 +177,7 @@ class _Bans:
         request = completion.request
         self._token_ids, self._ngram_size = completion.token_ids, request.params.no_repeat_ngram_size
         self._shortest = len(request.prompt) + (request.params.min_tokens or 0)
-        self._endings = array("i", request.end_ids | request.stop_ids)
+        self._endings = array("i", request.final_ids)
         # By the length of a run of tokens: what may not follow each such run.
         self._followers: dict[int, dict[tuple[int, ...], array[int]]] = {}
         for *run, token in request.bad_words:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ class Request:
     pool: Pool | None = None  # With it, the request ends with an embedding of its prompt.
     is_two_way: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
+
+    @cached_property
+    def final_ids(self) -> frozenset[int]:
+        """The tokens that end an answer: end-of-sequence tokens and stop tokens."""
+        return self.end_ids | self.stop_ids
 
 
 class RequestBuilder:

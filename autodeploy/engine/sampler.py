@@ -6,7 +6,7 @@ The number of ops does not grow with the batch: each kind of work takes all of i
 from array import array
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
 from typing import TYPE_CHECKING
 
@@ -40,6 +40,8 @@ class Sampled:
     wait: Callable[[], None] = field(init=False)
     failures: dict[Completion, Exception] = field(default_factory=dict)
     scores: list[Scores] = field(default_factory=list)
+    # Gives the new tokens to the grammars, and returns the completions whose grammar has failed.
+    advance_guides: Callable[[list[int]], dict[Completion, Exception]] | None = None
     # Logits that requests have asked for: pieces along the first axis, and the list that each is to join.
     kept_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
 
@@ -52,6 +54,8 @@ class Sampled:
                 if token == -1 and completion not in self.failures:
                     fault = self.program.fault(completion.state_slot)
                     self.failures[completion] = fault or RequestError(_NO_DISTRIBUTION)
+        if self.advance_guides:
+            self.failures = self.advance_guides(tokens) | self.failures
         for scores in self.scores:
             scores.deliver(tokens)
         for pieces, receivers in self.kept_logits:
@@ -125,7 +129,8 @@ class Sampler:
         if self._editors:
             sampled.failures |= self._editors(drawn, completions)
         if guided:  # Last, so that no edit can lift a ban.
-            sampled.failures = self._masker(drawn, guided) | sampled.failures
+            sampled.failures = self._masker.mask(drawn, guided) | sampled.failures
+            sampled.advance_guides = partial(self._masker.advance, guided)
         settings = settings_table(completions)
         tokens = sampled.tokens = program.sample(drawn, settings)
         sampled.scores = Scores.grouped(program, logits, tokens, raw)

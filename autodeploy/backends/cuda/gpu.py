@@ -56,6 +56,10 @@ class Gpu:
         """PyTorch does not hand this memory out again while a copy from it is under way."""
         return tensor.pin_memory()
 
+    def pinned_buffer(self, num_bytes: int) -> Tensor:
+        """`pinned` returns views of this as they are."""
+        return torch.empty(num_bytes, dtype=torch.uint8, pin_memory=True)
+
     def fence(self) -> Callable[[], None]:
         """A function that waits for the work queued so far, and for nothing queued later."""
         event = torch.cuda.Event()

@@ -197,6 +197,9 @@ class CudaProgram(PyTorchProgram):
     def active(self) -> AbstractContextManager[object]:
         return self.gpu.active()
 
+    def host_buffer(self, num_bytes: int) -> Tensor:
+        return self.gpu.pinned_buffer(num_bytes)
+
     def upload(self, tensor: Tensor) -> Tensor:
         return self.gpu.pinned(tensor).to(self.device, non_blocking=True)
 
