@@ -2,6 +2,8 @@
 
 import errno
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -10,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from test_artifacts import answer, edit, flip
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from autodeploy import LLM
+from autodeploy import LLM, LlmArgs
 from autodeploy.cli.main import main
 from autodeploy.engine import caching
 from autodeploy.engine.proof import Proof
@@ -53,6 +55,20 @@ def test_all_that_shapes_a_deployment_is_in_the_key(start, editable_checkpoint, 
     assert start()[0] == "capture"
     monkeypatch.setattr(caching, "version", lambda name: "99")
     assert [start()[0], start()[0]] == ["capture", "cache"]
+
+
+def test_an_edit_to_any_module_of_the_package_changes_the_key(checkpoint, monkeypatch):
+    args = LlmArgs(model=checkpoint)
+    factory = args.create_factory()
+    factory.prefetch_checkpoint()
+    before = caching._key(args, factory)
+    modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "autodeploy"]
+    files = {Path(module.__file__).resolve() for module in modules if getattr(module, "__file__", None)}
+    assert any("formats" in file.parts for file in files)  # A nested folder behind a link.
+    stamp, resolved = caching.stamp, {path: path.resolve() for path in caching._source_files()}
+    for file in files:
+        monkeypatch.setattr(caching, "stamp", lambda path, edited=file: resolved.get(path) == edited or stamp(path))
+        assert caching._key(args, factory) != before, file
 
 
 def test_a_damaged_or_wrong_entry_is_built_again(start, caplog):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import sys
 from abc import ABCMeta
 from collections.abc import Iterable
@@ -34,7 +35,6 @@ _ORIGINS = "origins.json"
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "huggingface_hub", "accelerate", "kernels"}
 _LIBRARIES |= {"numpy", "typing_extensions", *sys.stdlib_module_names}
 _MODEL_CODE = ("transformers.models.", "transformers_modules.", "torch.nn.modules.")
-_SHAPING_CODE = ("graph/*.py", "ops/*.py", "factories/**/*.py", "store/*.py", "plan.py", "coded.py", "quantize.py")
 
 
 class CacheSlot:
@@ -111,11 +111,11 @@ def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
     modules = [type(factory).__module__, *(function.__module__ for function in passes.PASSES)]
     if factory.blueprint or any(module.partition(".")[0] != "autodeploy" for module in modules):
         return None
-    package, folder = Path(autodeploy.__file__).parent, Path(factory.model).resolve()
+    folder = Path(factory.model).resolve()
     shaping = {
         "format": FORMAT,
         "libraries": [torch.__version__, version("transformers"), autodeploy.__version__],
-        "code": [stamp(path) for pattern in _SHAPING_CODE for path in sorted(package.glob(pattern))],
+        "code": [stamp(path) for path in _source_files()],
         "passes": [function.__name__ for function in passes.PASSES],
         "factory": type(factory).__name__,
         "files": {str(path): stamp(path) for path in folder.iterdir() if path.is_file()},
@@ -127,6 +127,12 @@ def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
         return hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:KEY_LENGTH]
     except TypeError:
         return None
+
+
+def _source_files() -> list[Path]:
+    """Every Python file of this package, also behind its links. Any of them may shape a plan."""
+    folders = os.walk(Path(autodeploy.__file__).parent, followlinks=True)
+    return sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py"))
 
 
 def _code_of(module: torch.nn.Module) -> list[str] | None:
