@@ -1,12 +1,20 @@
 """Turns a Hugging Face language model into a fast inference engine."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from autodeploy.importing import collector_paused
+from autodeploy.compat import MOVED_MODULES, MovedModuleImporter
+from autodeploy.utils.gc import collector_paused
 
 if TYPE_CHECKING:
-    from autodeploy.args import CudaGraphConfig, KvCacheConfig, LlmArgs, LoraConfig
+    from autodeploy.config.guided_decoding import GuidedDecodingParams
+    from autodeploy.config.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs, LoraConfig
+    from autodeploy.config.lora_request import LoRARequest
+    from autodeploy.config.sampling_params import SamplingParams
+    from autodeploy.config.speculative import DraftTargetDecodingConfig, NGramDecodingConfig, SpeculativeConfig
+    from autodeploy.core.outputs import CompletionOutput, Logprob
+    from autodeploy.core.report import Report
     from autodeploy.errors import (
         AutoDeployError,
         CheckpointError,
@@ -16,14 +24,10 @@ if TYPE_CHECKING:
         RequestError,
     )
     from autodeploy.factories import ExportInfo, ModelFactory, ModelFactoryRegistry
-    from autodeploy.guided import GuidedDecodingParams
-    from autodeploy.inputs import ADInputProcessor
+    from autodeploy.inputs.processor import ADInputProcessor
     from autodeploy.llm import LLM, DemoLLM
-    from autodeploy.lora_request import LoRARequest
-    from autodeploy.outputs import CompletionOutput, Logprob
-    from autodeploy.report import Report
-    from autodeploy.result import RequestOutput
-    from autodeploy.sampling_params import SamplingParams
+    from autodeploy.llmapi.result import RequestOutput
+    from autodeploy.llmapi.torch_llm import TorchLLM
     from autodeploy.shim.stepwise import (
         AsyncEngineArgs,
         AsyncLLMEngine,
@@ -32,8 +36,6 @@ if TYPE_CHECKING:
         TextPrompt,
         TokensPrompt,
     )
-    from autodeploy.speculative import DraftTargetDecodingConfig, NGramDecodingConfig, SpeculativeConfig
-    from autodeploy.torch_llm import TorchLLM
 
 __version__ = "0.1.0"
 __all__ = [
@@ -72,30 +74,52 @@ __all__ = [
     "TorchLLM",
 ]
 
-# Searched in order, lightest first: importing PyTorch takes seconds.
-_MODULES = (
-    "errors",
-    "guided",
-    "lora_request",
-    "outputs",
-    "report",
-    "sampling_params",
-    "speculative",
-    "args",
-    "result",
-    "shim.stepwise",
-    "inputs",
-    "factories",
-    "torch_llm",
-    "llm",
-)
+# The module of each public name. It is imported on first use, because importing PyTorch takes seconds.
+_MODULE_OF = {
+    "GuidedDecodingParams": "config.guided_decoding",
+    "CudaGraphConfig": "config.llm_args",
+    "KvCacheConfig": "config.llm_args",
+    "LlmArgs": "config.llm_args",
+    "LoraConfig": "config.llm_args",
+    "LoRARequest": "config.lora_request",
+    "SamplingParams": "config.sampling_params",
+    "DraftTargetDecodingConfig": "config.speculative",
+    "NGramDecodingConfig": "config.speculative",
+    "SpeculativeConfig": "config.speculative",
+    "CompletionOutput": "core.outputs",
+    "Logprob": "core.outputs",
+    "Report": "core.report",
+    "AutoDeployError": "errors",
+    "CheckpointError": "errors",
+    "DeploymentError": "errors",
+    "OptionError": "errors",
+    "RankError": "errors",
+    "RequestError": "errors",
+    "ExportInfo": "factories",
+    "ModelFactory": "factories",
+    "ModelFactoryRegistry": "factories",
+    "ADInputProcessor": "inputs.processor",
+    "DemoLLM": "llm",
+    "LLM": "llm",
+    "RequestOutput": "llmapi.result",
+    "TorchLLM": "llmapi.torch_llm",
+    "AsyncEngineArgs": "shim.stepwise",
+    "AsyncLLMEngine": "shim.stepwise",
+    "EngineArgs": "shim.stepwise",
+    "LLMEngine": "shim.stepwise",
+    "TextPrompt": "shim.stepwise",
+    "TokensPrompt": "shim.stepwise",
+}
+
+sys.meta_path.append(MovedModuleImporter())
 
 
 @collector_paused()
 def __getattr__(name: str) -> Any:
-    for module in _MODULES if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-            return found
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if f"{__name__}.{name}" in MOVED_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,25 +1,22 @@
 """The entry point: a model's name in, a running engine out."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from autodeploy import rank
-from autodeploy.adapters import Adapters
-from autodeploy.args import DEFAULT_RANK_TIMEOUT, LlmArgs
-from autodeploy.engine import saving
-from autodeploy.engine.caching import CacheSlot
-from autodeploy.engine.deployment import Deployment
-from autodeploy.engine.ranks import Ranks
+from autodeploy.config.llm_args import DEFAULT_RANK_TIMEOUT, LlmArgs
+from autodeploy.engine.loaded_model import Deployment
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.errors import CheckpointError, OptionError
-from autodeploy.factories import ModelFactory
-from autodeploy.inputs import ADInputProcessor
-from autodeploy.processing import Processed
+from autodeploy.executor import rank_main
+from autodeploy.executor.cluster import Ranks
+from autodeploy.inputs.processor import ADInputProcessor
+from autodeploy.llmapi.lora_manager import Adapters
+from autodeploy.llmapi.torch_llm import TorchLLM
+from autodeploy.loader import saving
+from autodeploy.loader.inputs import open_inputs
 from autodeploy.shim.demollm import DemoGenerationExecutor
 from autodeploy.store.folder import is_stored
-from autodeploy.torch_llm import InputProcessor, TorchLLM
 
 
 class LLM(TorchLLM):
@@ -107,24 +104,6 @@ def start_ranks(options: dict[str, Any]) -> Ranks:
     try:
         args = LlmArgs(**options)
     except OptionError:
-        rank.join_launcher(DEFAULT_RANK_TIMEOUT)
+        rank_main.join_launcher(DEFAULT_RANK_TIMEOUT)
         raise
-    return Ranks(args, rank.join_launcher(args.rank_timeout), rank.__name__)
-
-
-def open_inputs(args: LlmArgs, factory: ModelFactory) -> tuple[Any, InputProcessor, Callable[[], Processed] | None]:
-    """The tokenizer, the input processor, and what makes the prompt that pictures are verified on."""
-    tokenizer = None
-    processor: Any = None
-    if not args.skip_tokenizer_init:
-        factory.tokenizer_class = CacheSlot(args, factory).tokenizer_class()
-        tokenizer = factory.init_tokenizer() if isinstance(args.tokenizer, str | None) else args.tokenizer
-        processor = factory.init_processor()
-    takes_pictures = getattr(processor, "image_processor", None) is not None
-    if takes_pictures and (args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs):
-        processor.tokenizer = tokenizer
-    input_processor = ADInputProcessor(tokenizer, processor)
-    example = input_processor.example if takes_pictures else None
-    if hasattr(factory, "init_input_processor"):
-        input_processor = factory.init_input_processor(input_processor)
-    return tokenizer, input_processor, example
+    return Ranks(args, rank_main.join_launcher(args.rank_timeout), rank_main.__name__)

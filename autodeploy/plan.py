@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 
-from autodeploy.coded import BITS
+from autodeploy.quantization.quantized_weight import BITS
 
 TOKENS = -1  # In a shape: the axis that has one entry per token of the step. With k entries per token it is -k.
 IRREGULAR = -(2**62)  # In a shape: an axis that grows with the tokens in any other way.

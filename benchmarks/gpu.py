@@ -66,8 +66,8 @@ class Benchmark:
 
         warnings = BufferingHandler(1000)
         warnings.setLevel(logging.WARNING)
-        for name in ("autodeploy.backends", "autodeploy.engine"):
-            logging.getLogger(name).addHandler(warnings)
+        for name in ("backends", "engine", "executor", "loader", "platforms", "worker"):
+            logging.getLogger(f"autodeploy.{name}").addHandler(warnings)
         options: dict[str, Any] = {"mode": "graph", "skip_tokenizer_init": True}
         options |= {"max_batch_size": self.requests, "max_seq_len": 1024}
         if not torch.cuda.is_available():  # A plain checkout has no C kernels.

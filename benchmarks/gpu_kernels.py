@@ -20,19 +20,19 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench
 
-from autodeploy.backends.cuda.adapters import AdapterTables
-from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.kernels import candidates
+from autodeploy.backends.cuda.kernels.lora import AdapterTables
+from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.registry import candidates
 from autodeploy.backends.program import Limits
 from autodeploy.backends.pytorch import _RunningBatch
-from autodeploy.coded import Coded, Kind
+from autodeploy.core.step_input import StepInput
 from autodeploy.errors import describe
 from autodeploy.ops.attention import LatentCache
-from autodeploy.ops.cuts import Cut
-from autodeploy.ops.low_rank import Adapter, LowRank
+from autodeploy.ops.lora import Adapter, LowRank
 from autodeploy.ops.state import PagedCache
-from autodeploy.step import StepInput
+from autodeploy.ops.weight_slices import Cut
+from autodeploy.quantization.quantized_weight import Coded, Kind
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PAGE_SIZE = 32

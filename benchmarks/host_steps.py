@@ -24,10 +24,10 @@ import torch
 import transformers
 
 from autodeploy import GuidedDecodingParams, LlmArgs, SamplingParams
-from autodeploy.engine.deploy import deploy
-from autodeploy.engine.deployment import Deployment
-from autodeploy.engine.loop import Engine
+from autodeploy.engine.core import Engine
+from autodeploy.engine.loaded_model import Deployment
 from autodeploy.engine.request import RequestBuilder
+from autodeploy.loader.load import deploy
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHES, STEPS = (1, 64, 256), 96

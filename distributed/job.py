@@ -12,10 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from autodeploy.distributed import launchers, wire
-from autodeploy.distributed.crew import Crew, Orders
+from autodeploy.distributed import launchers, serialization
+from autodeploy.distributed.connection import Invitation, host_id
+from autodeploy.distributed.control import Crew, Orders
 from autodeploy.distributed.launchers import Launcher
-from autodeploy.distributed.link import Invitation, host_id
 from autodeploy.errors import AutoDeployError, RankError, describe
 
 logger = logging.getLogger(__name__)
@@ -187,13 +187,13 @@ def _leave_signals_to_rank_0() -> None:
 
 
 def _packed(invitation: Invitation) -> bytes:
-    header, blobs = wire.encode(invitation)
+    header, blobs = serialization.encode(invitation)
     return header + b"\n" + b"".join(blobs).hex().encode()
 
 
 def _unpacked(data: bytes) -> Any:
     header, body = data.split(b"\n")
-    return wire.decode(header, bytearray.fromhex(body.decode()))
+    return serialization.decode(header, bytearray.fromhex(body.decode()))
 
 
 def _meet(launcher: Launcher, timeout: float) -> set[bytes]:

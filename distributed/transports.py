@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from autodeploy.distributed.connection import listen_everywhere
 from autodeploy.distributed.launchers import Mpirun
-from autodeploy.distributed.link import listen_everywhere
 from autodeploy.ops.collective import Peers
 
 

@@ -17,8 +17,8 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationE
 
 from autodeploy import LLM, LlmArgs, SamplingParams
 from autodeploy.cli.bench import seconds
+from autodeploy.config.sources import merged, read_yaml, respelt
 from autodeploy.errors import AutoDeployError, OptionError, suggestion
-from autodeploy.option_sources import merged, read_yaml, respelt
 
 SAMPLING = {"max_tokens": 100, "top_k": 200, "temperature": 1.0}
 QUERIES = ["The tides are caused by", "A good loaf of bread needs", "The longest river in Africa is"]

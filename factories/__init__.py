@@ -3,7 +3,7 @@
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
-from autodeploy.factories.sentences import SentenceTransformerFactory
+from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
 
 __all__ = [
     "AutoModelForCausalLMFactory",

@@ -9,18 +9,18 @@ import torch
 from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
-from autodeploy.coded import Coded
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactory, OpenModel, Part, narrowed
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
-from autodeploy.factories.sentences import SentenceTransformerFactory
-from autodeploy.importing import collector_paused
-from autodeploy.pooling import Dense, Pooling
+from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
+from autodeploy.ops.pooling import Dense, Pooling
+from autodeploy.quantization.quantized_weight import Coded
 from autodeploy.store.blueprint import Blueprint
 from autodeploy.store.folder import Folder
 from autodeploy.store.weights import StoredWeights
+from autodeploy.utils.gc import collector_paused
 
 _SETTINGS, _DENSE = "factory.json", "pooling.safetensors"
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from autodeploy.coded import Coded
+from autodeploy.core.module_call import RunPiece
 from autodeploy.errors import OptionError
 from autodeploy.factories.vision import Vision
-from autodeploy.piece import RunPiece
-from autodeploy.pooling import Pooling
+from autodeploy.ops.pooling import Pooling
+from autodeploy.quantization.quantized_weight import Coded
 
 if TYPE_CHECKING:
     from autodeploy.store.blueprint import Blueprint

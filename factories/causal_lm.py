@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autodeploy.config.sampling_params import as_list
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
 from autodeploy.factories.checkpoint import Checkpoint, random_weights
 from autodeploy.factories.formats import format_of
+from autodeploy.factories.hf_cache import run_piece
 from autodeploy.factories.on_meta import parameters_on_meta
 from autodeploy.factories.overrides import overridden
-from autodeploy.factories.own_cache import run_piece
-from autodeploy.importing import collector_paused
-from autodeploy.sampling_params import as_list
+from autodeploy.utils.gc import collector_paused
 
 logger = logging.getLogger(__name__)
 

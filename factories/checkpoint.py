@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autodeploy.coded import Coded
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.formats import MARKS, Format, with_quantized_weights
 from autodeploy.factories.formats.stacks import fills, restack, stacked
-from autodeploy.factories.stored import FLOATS, Stored, list_file
+from autodeploy.factories.tensor_index import FLOATS, Stored, list_file
+from autodeploy.quantization.quantized_weight import Coded
 
 logger = logging.getLogger(__name__)
 

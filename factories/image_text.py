@@ -14,7 +14,7 @@ from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.processor import load_processor
 from autodeploy.factories.vision import Vision, use_sdpa_in_tower
-from autodeploy.importing import collector_paused
+from autodeploy.utils.gc import collector_paused
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import hub
-from autodeploy.ops.low_rank import Adapter, LowRank, Matrix
+from autodeploy.ops.lora import Adapter, LowRank, Matrix
 
 CONFIG, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _KEY = re.compile(

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from autodeploy.config.sources import merged
 from autodeploy.errors import OptionError, suggestion
-from autodeploy.option_sources import merged
 
 _OLDER_ROPE_KEYS = ("rope_scaling", "rope_theta", "partial_rotary_factor")
 

@@ -9,16 +9,16 @@ from typing import NoReturn
 
 import torch
 
-from autodeploy.engine.adapter_slots import AdapterSlots
-from autodeploy.engine.completion import Completion, OpenRequest
-from autodeploy.engine.deployment import Deployment
-from autodeploy.engine.embeddings import Embedder
+from autodeploy.core.outputs import Update
+from autodeploy.core.step_input import StepInput
+from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.lora_slots import AdapterSlots
+from autodeploy.engine.pooling_runner import Embedder
 from autodeploy.engine.request import Request
-from autodeploy.engine.sampler import Sampler
+from autodeploy.engine.sampling.sampler import Sampler
 from autodeploy.engine.scheduler import Chunk
+from autodeploy.engine.sequence import Completion, OpenRequest
 from autodeploy.errors import OptionError, RankError, RequestError, as_request_error
-from autodeploy.outputs import Update
-from autodeploy.step import StepInput
 
 UNASKED_LOGITS_BYTES = 512 * 2**20  # For one call. With a large vocabulary, 2,000 tokens have a gigabyte of logits.
 

@@ -4,11 +4,11 @@ import torch
 from op_cases import BATCH, NUM_IDS, Case
 
 from autodeploy.backends.program import Limits
-from autodeploy.coded import Coded
 from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.low_rank import Adapter, LowRank
+from autodeploy.ops.lora import Adapter, LowRank
 from autodeploy.plan import Node, Plan, rows
+from autodeploy.quantization.quantized_weight import Coded
 
 LAYOUTS = {
     "int4": {"kind": "int4", "group": 32},

@@ -14,7 +14,7 @@ from op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _experts,
 from test_cuda_kernels import REAL_SIZES
 
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.step import StepInput
+from autodeploy.core.step_input import StepInput
 
 
 class Attention(NamedTuple):

@@ -13,9 +13,9 @@ import machine_code
 import torch
 from triton.runtime.jit import JITFunction
 
-from autodeploy.backends.cuda import adapters, coded, experts, scaled, weight_only
-from autodeploy.backends.cuda.coded import Packed
-from autodeploy.coded import BITS
+from autodeploy.backends.cuda.kernels import fp8_matmul, lora, moe, quantized, weight_only
+from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.quantization.quantized_weight import BITS
 
 # The kind, the size of a group and whether there are zeros. Then, for tiles of 16 tokens and for larger ones, the most
 # instructions that Hopper's loop may take for each weight. Triton 3.6 stays further below them than 3.9.
@@ -51,13 +51,13 @@ def some_experts(gpu, name, count, chosen=8, launcher=0):
     """The gate and up of Qwen3-30B-A3B."""
     weight = packed(name, 128, 1536, 2048) if name else empty(128, 1536, 2048)
     ids = empty(count, 2 * chosen, dtype=torch.float32)[:, chosen:]
-    experts.candidates(gpu)["expert_linear"][launcher](empty(count, 2048), weight, None, ids, "silu", True)
+    moe.candidates(gpu)["expert_linear"][launcher](empty(count, 2048), weight, None, ids, "silu", True)
 
 
 def adapted(count):
-    table = adapters.Table(empty(3, 4, dtype=torch.int64), empty(2, dtype=torch.int64), 3000)
+    table = lora.Table(empty(3, 4, dtype=torch.int64), empty(2, dtype=torch.int64), 3000)
     batch = mock.Mock(adapter_slots=empty(count, dtype=torch.int32))
-    adapters.adapt(empty(count, 4096), empty(count, 4096), None, table, batch, False)
+    lora.adapt(empty(count, 4096), empty(count, 4096), None, table, batch, False)
 
 
 def check_loop(device, launch, name, count):
@@ -80,7 +80,7 @@ def check_loop(device, launch, name, count):
 
 def check_rounding(device, groups, size):
     with machine_code.compiling(device) as (_, binaries):
-        scaled.quantized(empty(3, groups * size), groups, size)
+        fp8_matmul.quantized(empty(3, groups * size), groups, size)
     (binary,) = binaries
     print(device, binary)
     assert (binary.name, binary.stack) == ("_quantize_kernel", 0)
@@ -89,7 +89,7 @@ def check_rounding(device, groups, size):
 
 def check_plain(device, name, count):
     with machine_code.compiling(device) as (gpu, binaries):
-        coded.linear(empty(count, 14336), packed(name, 4096, 14336), None, None, False)
+        quantized.linear(empty(count, 14336), packed(name, 4096, 14336), None, None, False)
         some_experts(gpu, name, count, launcher=-1)
     print(device, name, count, *binaries)
     assert {"_coded_kernel", "_product_kernel"} <= {x.name for x in binaries}
@@ -116,7 +116,7 @@ def check_warm_up():
         lambda gpu, count: gate_and_up(gpu, "int8", count),
         lambda gpu, count: some_experts(gpu, None, count),
         lambda gpu, count: some_experts(gpu, "awq", count, chosen=6),
-        lambda gpu, count: scaled.quantized(empty(count, 4096), 32, 128),
+        lambda gpu, count: fp8_matmul.quantized(empty(count, 4096), 32, 128),
         lambda gpu, count: adapted(count),
     ]
     near = {2**power * factor + step for power in range(11) for factor in (2, 3) for step in (-1, 0, 1)}

@@ -21,12 +21,12 @@ if not torch.cuda.is_available():
 
 from stand_in import HAS_GPU, StandInGpu
 
-from autodeploy import ops, rank
+from autodeploy import ops, platforms
 from autodeploy.backends.cuda import program
-from autodeploy.backends.cuda.coded import Packed
-from autodeploy.distributed import job
-from autodeploy.engine import placement, targets
-from autodeploy.ops.low_rank import LowRank
+from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.distributed import job, placement
+from autodeploy.executor import rank_main
+from autodeploy.ops.lora import LowRank
 
 _MATRICES = ("weight", "table")  # A definition widens no more of these than it uses.
 
@@ -87,7 +87,7 @@ def emulation():
         return ["cpu" if args.device == "cpu" else f"cuda:{index}" for index in range(len(seats))]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(targets, "open_gpu", lambda _: EmulatedGpu())
+        patch.setattr(platforms, "open_gpu", lambda _: EmulatedGpu())
         patch.setattr(placement, "_devices", devices)
         patch.setattr(program, "candidates", candidates)
         patch.setattr(program, "AdapterTables", EmulatedAdapterTables)
@@ -104,4 +104,4 @@ def gpus_or_emulation(count=1):
 
 if __name__ == "__main__":
     with emulation():
-        job.serve_spawned(rank.serve)
+        job.serve_spawned(rank_main.serve)

@@ -15,11 +15,12 @@ from machine_code import DEVICES, _Driver
 from stand_in import StandInGpu
 from triton.runtime.jit import JITFunction
 
-from autodeploy.backends.cuda import baselines
+from autodeploy import platforms
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.engine import source, targets
-from autodeploy.engine.proof import Proof
-from autodeploy.quantize import quantized
+from autodeploy.backends.cuda.reference import baselines
+from autodeploy.factories import weight_source
+from autodeploy.loader.verification.checks import Proof
+from autodeploy.quantization.quantize import quantized
 
 
 class IdleGpu(StandInGpu):
@@ -80,11 +81,11 @@ def idle_gpu(tokens):
     triton.runtime.driver.set_active(_Driver(90))
     with (
         mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, _, at, *__: gpu.compile(kernel, key, at)),
-        mock.patch.object(targets, "open_gpu", return_value=gpu),
+        mock.patch.object(platforms, "open_gpu", return_value=gpu),
         mock.patch.object(CudaProgram, "download", lambda _, tensor: gpu.download(tensor)),
         mock.patch.object(baselines, "_unrounded", return_value={}),
         mock.patch.object(Proof, "verify", return_value=0.0),
         mock.patch.object(Proof, "quantization_error", return_value={}),
-        mock.patch.object(source, "quantized", lambda matrix, kind, _: quantized(matrix, kind)),  # On the host.
+        mock.patch.object(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind)),  # On the host.
     ):
         yield gpu

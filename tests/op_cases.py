@@ -5,10 +5,10 @@ import random
 import torch
 
 from autodeploy.backends.program import Limits
+from autodeploy.core.step_input import StepInput
 from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
-from autodeploy.step import StepInput
 
 NUM_IDS = 97
 BATCH = Node("batch", ())

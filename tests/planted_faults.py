@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from autodeploy import LlmArgs
-from autodeploy.engine.deploy import deploy
-from autodeploy.engine.proof import Proof
-from autodeploy.engine.team import Team
-from autodeploy.graph import verify
+from autodeploy.graph import probe
+from autodeploy.loader.load import deploy
+from autodeploy.loader.verification.checks import Proof
+from autodeploy.worker.tp_group import Team
 
 
 class Loaded:
@@ -31,9 +31,9 @@ class Loaded:
     def row_errors(self):
         """Of each scored row against the reference, and the fixed limit of the program's type."""
         expected = self.graph.expected["served"]
-        logits = verify.run_program(self.graph.probe, self.program.forward, self.program.limits.page_size)
-        errors = (verify.logprobs(logits) - verify.logprobs(expected)).abs().amax(-1)
-        return errors, verify.tolerance(expected, self.program.precision)
+        logits = probe.run_program(self.graph.probe, self.program.forward, self.program.limits.page_size)
+        errors = (probe.logprobs(logits) - probe.logprobs(expected)).abs().amax(-1)
+        return errors, probe.tolerance(expected, self.program.precision)
 
 
 class Planting:

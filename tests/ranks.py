@@ -8,13 +8,13 @@ import torch
 
 from autodeploy import LlmArgs
 from autodeploy.backends.program import Limits
-from autodeploy.graph import passes, verify
-from autodeploy.graph.capture import capture
+from autodeploy.graph import passes, probe
+from autodeploy.graph.export.capture import capture
 from autodeploy.ops import Peers
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 
-LIMITS = Limits(verify.NUM_TOKENS, verify.NUM_SEQUENCES, verify.NUM_LOGIT_ROWS, 48, verify.NUM_PAGES, 32, torch.float32)
+LIMITS = Limits(probe.NUM_TOKENS, probe.NUM_SEQUENCES, probe.NUM_LOGIT_ROWS, 48, probe.NUM_PAGES, 32, torch.float32)
 
 
 class ThreadPeers(Peers):
@@ -76,8 +76,8 @@ class Captured:
         self.model = factory.open_model()
         (info,) = factory.get_export_infos(self.model.module)
         self.plan = capture(self.model.module, info.forward, info.embedding, info.position_axes)
-        self.probe = verify.make_probe(factory.vocab_size_padded, LIMITS.max_seq_len, info.position_axes)
-        self.expected = verify.run_reference(self.probe, self.model.module, info.forward, self.model.read)
+        self.probe = probe.make_probe(factory.vocab_size_padded, LIMITS.max_seq_len, info.position_axes)
+        self.expected = probe.run_reference(self.probe, self.model.module, info.forward, self.model.read)
 
     def split(self, ranks, skip=()):
         return plans_for_ranks(through_json(self.plan), skip, ranks)
@@ -90,7 +90,7 @@ class Captured:
         ]
 
         def check(rank):
-            return verify.verify(self.probe, self.expected, programs[rank].forward, limits.page_size, torch.float32)
+            return probe.verify(self.probe, self.expected, programs[rank].forward, limits.page_size, torch.float32)
 
         return together(peers, check)
 

@@ -15,7 +15,7 @@ import torch
 
 from autodeploy.backends.cpu import build, library
 from autodeploy.backends.cpu.memory import Arena
-from autodeploy.backends.cpu.replay import ReplayProgram
+from autodeploy.backends.cpu.program import ReplayProgram
 
 FOLDER = Path(__file__).parents[1] / "build/sanitize"
 FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]

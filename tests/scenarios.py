@@ -16,9 +16,9 @@ import torch
 from transformers import AutoConfig
 
 from autodeploy import LLM, CheckpointError, DemoLLM, DeploymentError, ModelFactoryRegistry, OptionError, SamplingParams
-from autodeploy.engine.follower import Follower
-from autodeploy.engine.loop import Engine
+from autodeploy.engine.core import Engine
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
+from autodeploy.worker.worker import Follower
 
 PROMPTS = tiny.prompts(1, 70, 9)
 reference = cache(tiny.reference)
@@ -188,14 +188,14 @@ def gpus(folder, dtype):
     """Decode steps run as CUDA graphs, with their collectives inside. A stand-in has gloo in place of NCCL."""
     from stand_in import HAS_GPU, StandInGpu
 
-    from autodeploy.engine import targets
+    from autodeploy import platforms
 
     if not HAS_GPU:
         import strict_interpreter
 
         strict_interpreter.install()
-        targets.open_gpu = lambda args: StandInGpu()
-        from autodeploy.engine import placement
+        platforms.open_gpu = lambda args: StandInGpu()
+        from autodeploy.distributed import placement
 
         placement._devices = lambda args, seats: [f"cuda:{rank}" for rank in range(len(seats))]
     options = {"device": "cuda", "dtype": dtype, "max_num_tokens": 24, "max_batch_size": 4, "max_seq_len": 48}

@@ -230,7 +230,7 @@ def test_an_llm_lives_as_long_as_its_requests_and_no_longer(checkpoint):
 
 def test_if_the_engine_fails_every_request_hears_of_it(checkpoint, monkeypatch):
     with LLM(checkpoint) as llm:
-        monkeypatch.setattr("autodeploy.engine.sampler.Sampler.sample", lambda *_: 1 / 0)
+        monkeypatch.setattr("autodeploy.engine.sampling.sampler.Sampler.sample", lambda *_: 1 / 0)
         assert all("ZeroDivisionError" in str(error) for error in llm.generate(["a", "b"], return_errors=True))
         with pytest.raises(RuntimeError, match="engine failed"):
             llm.generate("c")

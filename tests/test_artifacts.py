@@ -28,7 +28,8 @@ from autodeploy import (
 )
 from autodeploy.backends.cpu import select
 from autodeploy.cli.main import main
-from autodeploy.graph import capture, verify
+from autodeploy.graph import probe
+from autodeploy.graph.export import capture
 from autodeploy.store import folder as folders
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -133,7 +134,7 @@ def test_pictures(tmp_path, no_capture):
 @pytest.mark.parametrize("version", range(1, folders.FORMAT + 1))
 def test_every_released_format_opens(version, model, monkeypatch):
     """These files never change. The logprobs beside them are those of transformers, on the dequantized weights."""
-    monkeypatch.setattr(verify, "run_reference", None)  # One of them has no config to build the module from.
+    monkeypatch.setattr(probe, "run_reference", None)  # One of them has no config to build the module from.
     expected = json.loads((RELEASED / f"format-{version}-{model}.json").read_text())
     with LLM(RELEASED / f"format-{version}-{model}", dtype="float32", enable_lora=True) as llm:
         assert (llm.report.mode, llm.report.quantization, llm.report.verified) == ("graph", "int4", True)

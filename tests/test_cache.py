@@ -14,8 +14,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from autodeploy import LLM, LlmArgs
 from autodeploy.cli.main import main
-from autodeploy.engine import caching
-from autodeploy.engine.proof import Proof
+from autodeploy.loader import compile_cache
+from autodeploy.loader.verification.checks import Proof
 from autodeploy.store import blueprint
 from autodeploy.store.cache import Cache
 
@@ -53,7 +53,7 @@ def test_all_that_shapes_a_deployment_is_in_the_key(start, editable_checkpoint, 
     save_file(weights, path, {"format": "pt"})
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert start()[0] == "capture"
-    monkeypatch.setattr(caching, "version", lambda name: "99")
+    monkeypatch.setattr(compile_cache, "version", lambda name: "99")
     assert [start()[0], start()[0]] == ["capture", "cache"]
 
 
@@ -61,14 +61,16 @@ def test_an_edit_to_any_module_of_the_package_changes_the_key(checkpoint, monkey
     args = LlmArgs(model=checkpoint)
     factory = args.create_factory()
     factory.prefetch_checkpoint()
-    before = caching._key(args, factory)
+    before = compile_cache._key(args, factory)
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "autodeploy"]
     files = {Path(module.__file__).resolve() for module in modules if getattr(module, "__file__", None)}
     assert any("formats" in file.parts for file in files)  # A nested folder behind a link.
-    stamp, resolved = caching.stamp, {path: path.resolve() for path in caching._source_files()}
+    stamp, resolved = compile_cache.stamp, {path: path.resolve() for path in compile_cache._source_files()}
     for file in files:
-        monkeypatch.setattr(caching, "stamp", lambda path, edited=file: resolved.get(path) == edited or stamp(path))
-        assert caching._key(args, factory) != before, file
+        monkeypatch.setattr(
+            compile_cache, "stamp", lambda path, edited=file: resolved.get(path) == edited or stamp(path)
+        )
+        assert compile_cache._key(args, factory) != before, file
 
 
 def test_a_damaged_or_wrong_entry_is_built_again(start, caplog):

@@ -10,9 +10,9 @@ from autodeploy import OptionError, SamplingParams
 from autodeploy.cli import terminal
 from autodeploy.cli.main import main
 from autodeploy.cli.prompt_file import read_prompts
-from autodeploy.option_sources import read_yaml
-from autodeploy.outputs import CompletionOutput, Update
-from autodeploy.result import Mailbox, RequestOutput
+from autodeploy.config.sources import read_yaml
+from autodeploy.core.outputs import CompletionOutput, Update
+from autodeploy.llmapi.result import Mailbox, RequestOutput
 
 
 @pytest.fixture

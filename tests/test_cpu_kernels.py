@@ -17,11 +17,11 @@ from op_cases import ATTENTIONS, BATCH, NUM_IDS, PRODUCTS, RECURRENCES, ROW_OPS,
 from autodeploy import OptionError
 from autodeploy.backends.cpu import build, select
 from autodeploy.backends.cpu.library import Library, usable_libraries
-from autodeploy.backends.cpu.replay import ReplayProgram
+from autodeploy.backends.cpu.program import ReplayProgram
 from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
 from autodeploy.plan import rows
-from autodeploy.step import StepInput
 
 
 @pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neon", "baseline", "avx512 shapes"])

@@ -9,8 +9,8 @@ from op_cases import ATTENTIONS, NUM_IDS, PRODUCTS, Case, _experts, _linear, run
 from test_cpu_kernels import assert_matches, built, native  # noqa: F401
 
 from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.core.step_input import StepInput
 from autodeploy.plan import rows
-from autodeploy.step import StepInput
 
 # ruff: noqa: F811
 

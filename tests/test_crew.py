@@ -15,10 +15,10 @@ import pytest
 import torch
 
 from autodeploy import CheckpointError, OptionError, RankError
-from autodeploy.distributed import crew as crew_module
-from autodeploy.distributed import launchers, link, wire
-from autodeploy.distributed.crew import Crew, Orders
-from autodeploy.engine.graph_mode import NoGraphError
+from autodeploy.distributed import connection, launchers, serialization
+from autodeploy.distributed import control as crew_module
+from autodeploy.distributed.control import Crew, Orders
+from autodeploy.loader.graph_mode import NoGraphError
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +28,8 @@ def _quick_ticks(monkeypatch):
 
 
 def travelled(message):
-    header, blobs = wire.encode(message)
-    return wire.decode(header, bytearray(b"".join(blobs)))
+    header, blobs = serialization.encode(message)
+    return serialization.decode(header, bytearray(b"".join(blobs)))
 
 
 def test_plain_data_arrives_as_it_was_sent():
@@ -62,7 +62,7 @@ def test_code_and_unknown_objects_do_not_travel():
 
     for value in (print, Unknown(1), Unknown, KeyError("x")):
         with pytest.raises(TypeError, match="cannot be sent"):
-            wire.encode([value])
+            serialization.encode([value])
     for header in (
         b'["record", "Popen", "x"]',
         b'["error", "SystemExit", "x"]',
@@ -70,7 +70,7 @@ def test_code_and_unknown_objects_do_not_travel():
         b'["eval", "1"]',
     ):
         with pytest.raises((KeyError, ValueError)):
-            wire.decode(header, bytearray())
+            serialization.decode(header, bytearray())
 
 
 def recruited(count=2, timeout=30, parent=None, before=lambda invitation: invitation, other_hosts=False):
@@ -107,7 +107,7 @@ def test_only_those_who_have_the_key_get_in_and_the_door_closes_behind_them(tmp_
         remote = replace(invitation, host="elsewhere", addresses=["127.0.0.1"])
         for wrong in (invitation, remote):
             with pytest.raises(RankError, match="cannot reach its leader"):
-                link.join(replace(wrong, key=b"guess"), 1)
+                connection.join(replace(wrong, key=b"guess"), 1)
         return remote
 
     crew, rank = recruited(1, before=strangers_first, other_hosts=True)
@@ -120,7 +120,7 @@ def test_only_those_who_have_the_key_get_in_and_the_door_closes_behind_them(tmp_
 
 
 def test_another_release_is_refused(monkeypatch):
-    monkeypatch.setattr(link, "__version__", "0.0.1")
+    monkeypatch.setattr(connection, "__version__", "0.0.1")
     with pytest.raises(RankError, match=r"Rank 1 has autodeploy 0\.0\.1"):
         recruited(1)
 

@@ -13,20 +13,20 @@ from stand_in import StandInGpu, slow, some_gpu
 from test_cuda_kernels import assert_matches, on_gpu
 from test_families import plan_of
 
-from autodeploy.args import LlmArgs
 from autodeploy.backends.cache_size import cache_bytes_per_token
-from autodeploy.backends.cuda import attention, rope
-from autodeploy.backends.cuda.attention_tiling import Heads, tuned_tilings
-from autodeploy.backends.cuda.attention_work import list_work
+from autodeploy.backends.cuda.kernels import attention, rope
+from autodeploy.backends.cuda.kernels.attention_tiling import Heads, tuned_tilings
+from autodeploy.backends.cuda.kernels.attention_work import list_work
 from autodeploy.backends.pytorch import PyTorchProgram
-from autodeploy.engine.graph_sizing import bytes_per_token
-from autodeploy.engine.targets.cuda import CudaTarget
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.core.step_input import StepInput
 from autodeploy.graph.nodes import columns
+from autodeploy.loader.memory_plan import bytes_per_token
 from autodeploy.ops import attention as definition
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import CacheSpec, LatentSpec, Plan, rows
-from autodeploy.step import StepInput
+from autodeploy.platforms.cuda import CudaTarget
 
 KINDS = ["tuned", "plain"]
 LAUNCHERS = pytest.mark.parametrize("launcher", [0, 1], ids=KINDS)

@@ -13,18 +13,19 @@ from stand_in import HAS_GPU, StandInGpu, slow, some_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParams
-from autodeploy.backends.cuda import dense
+from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParams, platforms
+from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.padding import Shape
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.engine import source, targets, tower
-from autodeploy.engine.deploy import deploy
-from autodeploy.engine.loop import Engine
-from autodeploy.engine.proof import Proof
+from autodeploy.engine.core import Engine
+from autodeploy.engine.multimodal import encoder as tower
 from autodeploy.engine.request import RequestBuilder
-from autodeploy.engine.team import Team
-from autodeploy.engine.verifier import Verifier
-from autodeploy.quantize import quantized
+from autodeploy.factories import weight_source
+from autodeploy.loader.load import deploy
+from autodeploy.loader.verification.checks import Proof
+from autodeploy.loader.verification.logits import Verifier
+from autodeploy.quantization.quantize import quantized
+from autodeploy.worker.tp_group import Team
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
 PROMPTS = tiny.prompts(1, 37, 9)
@@ -56,7 +57,7 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = some_gpu()
-    monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
     return gpu
 
 
@@ -65,7 +66,7 @@ def stand_in(monkeypatch):
     """For the logic around the kernels, which therefore do not run."""
     gpu = StandInGpu()
     gpu.launches = []
-    monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
     monkeypatch.setattr(Proof, "verify", lambda *_: 0.0)
     monkeypatch.setattr(type(dense._norm_kernel), "run", lambda k, *a, **kw: gpu.launches.append((k, shapes(a), kw)))
     return gpu
@@ -230,7 +231,7 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     """Tensors on the meta device have no values, so a read of one, or an op whose shape needs them, raises."""
     stand_in.device, recordings = torch.device("meta"), []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
-    monkeypatch.setattr(source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
+    monkeypatch.setattr(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
     monkeypatch.setattr(Proof, "quantization_error", lambda *_: {})
     deployment = deployed(saved(model_type), max_num_tokens=400, **options)
     graph = deployment.program.graphs.replays[Shape.of_decodes(4)]
@@ -352,7 +353,7 @@ def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with caplog.at_level(logging.INFO, "autodeploy"):
-        target = targets.choose_target(args, torch.bfloat16, {}, Team.alone(args).places[0])
+        target = platforms.choose_target(args, torch.bfloat16, {}, Team.alone(args).places[0])
     assert (target.name, target.cache_dtype, target.args.max_batch_size) == ("cuda", torch.bfloat16, 256)
     assert "'flashinfer' selects the Triton kernel" in caplog.text
 

@@ -11,13 +11,13 @@ import torch
 from op_cases import ATTENTIONS, NUM_IDS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _conv, _experts, _route, _scan, run
 from stand_in import HAS_GPU, slow, some_gpu
 
-from autodeploy.backends.cuda import dense, experts
+from autodeploy.backends.cuda.kernels import dense, moe
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.core.step_input import StepInput
 from autodeploy.graph.nodes import columns
-from autodeploy.ops import experts as reference_experts
+from autodeploy.ops import moe as reference_experts
 from autodeploy.plan import rows
-from autodeploy.step import StepInput
 
 DTYPES = [torch.float32, torch.bfloat16, slow(torch.float16)]
 SLOW_IN_16_BITS = [torch.float32, slow(torch.bfloat16), slow(torch.float16)]
@@ -131,7 +131,7 @@ def test_experts_for_each_height_of_tile(tokens, dtype):
     expected = reference_experts.expert_linear(x.float(), weight, bias, ids, "silu", gated=True)
     weight[1] = torch.nan
     tolerance = max(2e-5, torch.finfo(dtype).eps)
-    actual = experts.expert_linear(x, weight, bias, ids, "silu", gated=True)
+    actual = moe.expert_linear(x, weight, bias, ids, "silu", gated=True)
     torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
 
@@ -144,7 +144,7 @@ def test_a_matrix_for_each_head_on_one_input_with_a_gate():
 def test_ties_and_logits_that_are_no_numbers_give_distinct_ids_of_experts(scoring, grouping):
     logits = torch.tensor([0, torch.nan, -torch.inf, torch.inf], device=some_gpu().device)[:, None].repeat(1, 9)
     logits[3, 2:] = torch.nan
-    weights, ids = experts.route(logits, 3, scoring, True, 1.0, None, *grouping).cpu().chunk(2, dim=1)
+    weights, ids = moe.route(logits, 3, scoring, True, 1.0, None, *grouping).cpu().chunk(2, dim=1)
     assert all(len(set(row) & set(range(9))) == 3 for row in ids.tolist())
     assert weights[0].tolist() == pytest.approx([1 / 3] * 3)
     assert weights[[1, 3]].isnan().all()  # The fault stays visible.

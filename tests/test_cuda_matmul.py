@@ -19,13 +19,13 @@ from test_cuda_kernels import on_gpu
 from triton.runtime import KernelInterface
 
 from autodeploy import LLM
-from autodeploy.backends.cuda import experts, products, scaled, weight_only
-from autodeploy.backends.cuda.coded import Packed
+from autodeploy.backends.cuda.kernels import fp8_matmul, matmul_dispatch, moe, weight_only
+from autodeploy.backends.cuda.kernels.quantized import Packed
 from autodeploy.backends.pytorch import PyTorchProgram
-from autodeploy.coded import Coded
 from autodeploy.ops import dense
-from autodeploy.ops import experts as defined_experts
+from autodeploy.ops import moe as defined_experts
 from autodeploy.plan import rows
+from autodeploy.quantization.quantized_weight import Coded
 
 # ruff: noqa: F811
 ALL = LAYOUTS | WIDE_GROUPS
@@ -71,7 +71,7 @@ def assert_close(actual, expected, dtype):
 
 
 def exact_launchers(op, dtype, weight, gpu=None):
-    return [x for x in products.candidates(gpu or some_gpu(), dtype, [weight])[op] if not hasattr(x, "exact")]
+    return [x for x in matmul_dispatch.candidates(gpu or some_gpu(), dtype, [weight])[op] if not hasattr(x, "exact")]
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -160,7 +160,7 @@ def test_fp8_weights_go_to_the_scaled_matmul_as_they_lie(name, dtype, scaled_cal
     x, bias = case.random(3, matrix.shape[1]).to(dtype), case.random(len(matrix.codes)).bfloat16().to(dtype)
     x[1], x[2, :40] = 0, x[2, :40] / 1000
     operands = on_device(x, matrix, bias)
-    launcher = products.candidates(some_gpu(), dtype, [operands[1]])["gated_linear"][0]
+    launcher = matmul_dispatch.candidates(some_gpu(), dtype, [operands[1]])["gated_linear"][0]
     expected = dense.gated_linear(rounded(x, operands[1].group_size), matrix, bias, "silu")
     assert launcher.rounds_inputs
     assert_close(launcher(*operands, "silu"), expected, torch.bfloat16)
@@ -172,7 +172,7 @@ def test_fp8_weights_go_to_the_scaled_matmul_as_they_lie(name, dtype, scaled_cal
 def test_activations_get_the_nearest_codes_and_a_row_of_nan_stays_alone():
     x = Named().random(3, 256).bfloat16()
     x[1, 5] = torch.nan
-    codes, scales = scaled.quantized(*on_device(x), 2, 128)
+    codes, scales = fp8_matmul.quantized(*on_device(x), 2, 128)
     actual = (codes.float() * scales.T.repeat_interleave(128, 1)).cpu()
     errors = [(values[[0, 2]] - x[[0, 2]]).abs() for values in (actual, rounded(x, 128))]  # A tie may go either way.
     torch.testing.assert_close(*errors, atol=2e-6, rtol=0)
@@ -198,7 +198,7 @@ def test_what_pytorch_refuses_is_not_rounded(device, cuda, layout, height, is_ta
     (weight,) = on_device(Named().coded((height, 256), **layout))
     monkeypatch.setattr(torch.version, "cuda", cuda)
     for dtype, rounds in ((torch.bfloat16, is_taken), (torch.float32, False)):
-        launchers = products.candidates(machine_code.stand_in(device), dtype, [weight])["linear"]
+        launchers = matmul_dispatch.candidates(machine_code.stand_in(device), dtype, [weight])["linear"]
         assert any(hasattr(x, "rounds_inputs") for x in launchers) == rounds
 
 
@@ -242,7 +242,7 @@ def test_each_launcher_for_experts(tokens, layout, dtype):
     x, bias = case.random(tokens, 2 * shape[2]).to(dtype), case.random(3, 70).to(dtype)
     ids = torch.tensor([2, -1, 2, 0, 2, 2, 2, 3, 2.0])[torch.arange(2 * tokens) % 9].view(tokens, 2)
     expected = defined_experts.expert_linear(x.float(), weight, bias, ids, "silu", gated=True)
-    for launcher in experts.candidates(some_gpu())["expert_linear"]:
+    for launcher in moe.candidates(some_gpu())["expert_linear"]:
         assert_close(launcher(*on_device(x, weight, bias, ids), "silu", gated=True), expected, dtype)
 
 
@@ -253,7 +253,7 @@ def test_a_layer_sorts_once_and_the_next_step_sorts_again(launches):
     run(program, [9], [9])
     names = [name for name, _ in launches]
     assert (names.count("_sort_kernel"), names.count("_weight_only_experts_kernel")) == (2, 4)
-    assert not experts._SORTS
+    assert not moe._SORTS
 
 
 @heavy

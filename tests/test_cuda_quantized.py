@@ -11,13 +11,13 @@ from test_cuda_engine import SMALL, count_replays, gpu  # noqa: F401
 from test_cuda_kernels import DTYPES, SLOW_IN_16_BITS, on_gpu
 
 from autodeploy import LLM, LoRARequest, SamplingParams
-from autodeploy.backends.cuda import coded, rope
+from autodeploy.backends.cuda.kernels import quantized, rope
 from autodeploy.backends.pytorch import PyTorchProgram
-from autodeploy.coded import Coded
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops import attention
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import rows
-from autodeploy.step import StepInput
+from autodeploy.quantization.quantized_weight import Coded
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -32,7 +32,7 @@ def assert_close(actual, expected, dtype):
 def assert_matches(case, output, dtype, counts):
     program, steps = case.program(on_gpu(dtype), output), [[count] for count in counts]
     assert not program.pytorch_ops
-    assert sum(isinstance(x, coded.Packed) for x in program.constants.values()) == len(case.weights)
+    assert sum(isinstance(x, quantized.Packed) for x in program.constants.values()) == len(case.weights)
     assert_close(run(program, *steps), run(case.program(PyTorchProgram, output), *steps), dtype)
 
 
@@ -46,8 +46,8 @@ def test_lookups_and_products_for_each_height_of_tile(layout, dtype):
 @pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
 @pytest.mark.parametrize("layout", ["int4, shuffled", "fp8"])
 def test_a_long_prompt_decodes_the_matrix_in_pieces(layout, dtype, monkeypatch):
-    monkeypatch.setattr(coded, "_DECODED_AT_ONCE", 1)
-    monkeypatch.setattr(coded, "_FEW_ROWS", 4)
+    monkeypatch.setattr(quantized, "_DECODED_AT_ONCE", 1)
+    monkeypatch.setattr(quantized, "_FEW_ROWS", 4)
     case = Named(**LAYOUTS[layout])
     assert_matches(case, mlp(case, 140, 75), dtype, [5])
 
@@ -75,8 +75,8 @@ def test_a_lookup_in_one_ranks_rows():
 def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
     codes = (torch.arange(256) % (2 * bound) - bound).to(torch.int8)[None]
     matrix, device = Coded(kind, codes, torch.ones(1, 1), torch.zeros(256, dtype=torch.long)), some_gpu().device
-    packed, expected = coded.Packed.of(matrix, device), matrix.floats()
-    actual = coded.embedding(packed, torch.zeros(1, 1, dtype=torch.int32, device=device), dtype=torch.float32).cpu()
+    packed, expected = quantized.Packed.of(matrix, device), matrix.floats()
+    actual = quantized.embedding(packed, torch.zeros(1, 1, dtype=torch.int32, device=device), dtype=torch.float32).cpu()
     assert actual[~expected.isnan()].equal(expected[~expected.isnan()])
     assert packed.nbytes == (128 if kind == "int4" else 256) + 4
 
@@ -84,7 +84,7 @@ def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_packing_loses_nothing(layout):
     matrix = Named().coded((3, 5, 200), **LAYOUTS[layout])
-    assert coded.Packed.of(matrix, some_gpu().device).unpacked().floats().cpu().equal(matrix.floats())
+    assert quantized.Packed.of(matrix, some_gpu().device).unpacked().floats().cpu().equal(matrix.floats())
 
 
 def test_the_8_bit_cache_gets_the_reference_codes():

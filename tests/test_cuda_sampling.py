@@ -8,9 +8,9 @@ import pytest
 import torch
 from stand_in import HAS_GPU, slow, some_gpu
 
-from autodeploy.backends.cuda import logits as kernels
-from autodeploy.backends.cuda import sampling as sampling_kernels
-from autodeploy.backends.cuda.trial_sampler import choose_sampler
+from autodeploy.backends.cuda.kernels import logits as kernels
+from autodeploy.backends.cuda.kernels import sampling as sampling_kernels
+from autodeploy.backends.cuda.self_test.sampler import choose_sampler
 from autodeploy.backends.program import LogitKernels
 from autodeploy.ops import logits as defined
 from autodeploy.ops import sampling

@@ -8,10 +8,10 @@ import torch
 from stand_in import HAS_GPU, slow, some_gpu
 from torch.nn import functional
 
-from autodeploy.backends.cuda import recurrent, token_scan
+from autodeploy.backends.cuda.kernels import recurrent, token_scan
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops import recurrent as defined
 from autodeploy.ops.state import Batch
-from autodeploy.step import StepInput
 
 # Heads, heads of keys, their width, that of values, what has a decay of its own, and whether it is the delta rule.
 SMALL = {
@@ -87,7 +87,7 @@ def test_a_padded_step_of_prompts_and_decodes(name, dtype, device):
 @pytest.mark.parametrize("rank", [0, 1], ids=["parallel", "plain"])
 def test_programs_that_take_several_sequences_each(rank, device, monkeypatch):
     monkeypatch.setattr(token_scan, "_ENOUGH_WARPS", 2)
-    monkeypatch.setattr("autodeploy.backends.cuda.chunked_scan._ENOUGH_PROGRAMS", 2)
+    monkeypatch.setattr("autodeploy.backends.cuda.kernels.chunked_scan._ENOUGH_PROGRAMS", 2)
     counts = [8, 9, 1, 0, 10, 1, 0]
     assert_matches(operands((1, 1, 8, 8, "head", True), torch.float32, counts, (4,), device), rank)
 

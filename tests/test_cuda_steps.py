@@ -21,14 +21,15 @@ from stand_in import HAS_GPU, RecordingGpu, slow
 from test_cuda_engine import PROMPTS, SMALL, Recorder, deployed, gpu, saved, stand_in  # noqa: F401
 
 from autodeploy import LLM, GuidedDecodingParams, SamplingParams
-from autodeploy.backends.cuda import dense, graphs
 from autodeploy.backends.cuda import gpu as gpu_module
+from autodeploy.backends.cuda import graphs
+from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.padding import Shape, mixed_shapes
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.program import Limits
-from autodeploy.engine.loop import Engine
+from autodeploy.core.step_input import StepInput
+from autodeploy.engine.core import Engine
 from autodeploy.engine.request import RequestBuilder
-from autodeploy.step import StepInput
 
 # ruff: noqa: F811 (the fixtures)
 

@@ -14,11 +14,11 @@ from scaled_mm import scaled_mm
 from stand_in import HAS_GPU, slow, some_gpu
 from triton.compiler.errors import CompilationError
 
-from autodeploy import LLM, DeploymentError, ops
-from autodeploy.backends.cuda import dense, trial_rows, trials
+from autodeploy import LLM, DeploymentError, ops, platforms
+from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.backends.cuda.trial_calls import Outcome, distinct_calls
-from autodeploy.engine import targets
+from autodeploy.backends.cuda.self_test import row_ops, selection
+from autodeploy.backends.cuda.self_test.calls import Outcome, distinct_calls
 from autodeploy.plan import rows
 
 ALL = PRODUCTS | ROW_OPS | ATTENTIONS | RECURRENCES
@@ -40,7 +40,7 @@ def loaded(build, dtype=torch.float32, case=None, tokens=8, context=40, cache_dt
 
 
 def assert_all_stay(program, *others):
-    trials.choose_kernels(program, *others)
+    selection.choose_kernels(program, *others)
     assert program.functions == {op: launchers[0] for op, launchers in program.candidates.items()}
 
 
@@ -63,7 +63,7 @@ def test_right_kernels_stay(name):
 @pytest.mark.parametrize("build", [mlp, slow(experts)])
 @pytest.mark.parametrize("layout", [name if name == "int4, shuffled" else slow(name) for name in LAYOUTS])
 def test_right_kernels_stay_on_quantized_weights_taken_in_pieces(layout, build, monkeypatch):
-    monkeypatch.setattr(trial_rows, "_WEIGHTS_AT_ONCE", 6000)
+    monkeypatch.setattr(row_ops, "_WEIGHTS_AT_ONCE", 6000)
     assert_all_stay(*loaded(build, torch.float16, Named(**LAYOUTS[layout]), tokens=2))
 
 
@@ -112,7 +112,7 @@ def test_attention_both_ways_is_tried_both_ways():
 
     by_definition(program)
     program.candidates["paged_attention"] = [causal, right]
-    trials.choose_kernels(program, plan, constants)
+    selection.choose_kernels(program, plan, constants)
     assert program.functions["paged_attention"] is right
 
 
@@ -120,7 +120,7 @@ def test_adapters_are_on_trial_too():
     program, *others = loaded(mlp, case=Named(), tokens=2, adapters=1)
     right = program.candidates["linear"][0]
     program.candidates["linear"] = [lambda adapters, **args: right(**args), right]
-    trials.choose_kernels(program, *others)
+    selection.choose_kernels(program, *others)
     assert program.functions["linear"] is right
 
 
@@ -132,7 +132,7 @@ def test_a_router_with_many_ties_is_not_at_fault_for_breaking_them_otherwise():
     program, *others = loaded(lambda case: _route(case, 1024, 200, "sigmoid", True), torch.float16, tokens=128)
     by_definition(program)
     program.candidates["route"] = [backwards]
-    trials.choose_kernels(program, *others)
+    selection.choose_kernels(program, *others)
     assert program.functions["route"] is backwards
 
 
@@ -202,7 +202,7 @@ def test_the_next_launcher_takes_over_from_a_faulty_one(name, op, spoil, cause, 
     by_definition(program)
     (right,) = program.candidates[op]
     program.candidates[op] = [faulty, right]
-    trials.choose_kernels(program, *others)
+    selection.choose_kernels(program, *others)
     assert program.functions[op] is right
     (warning,) = warnings(caplog)
     assert f"the kernel for {op} " in warning
@@ -230,7 +230,7 @@ def test_a_scaled_matmul_that_misreads_its_scales_is_replaced(spoil, monkeypatch
     if not hasattr(program.candidates["linear"][0], "exact"):
         pytest.skip("This GPU has no FP8.")
     calls = [x for x in distinct_calls(program, *others) if x.node.op == "linear"]
-    assert "disagrees" in trials._fault(calls, program.candidates["linear"][0])
+    assert "disagrees" in selection._fault(calls, program.candidates["linear"][0])
 
 
 @pytest.mark.parametrize(("says_so", "spoil", "stays"), [(1, None, True), (0, None, False), (1, one_tile, False)])
@@ -244,14 +244,14 @@ def test_rounding_to_fp8_is_allowed_where_a_launcher_says_so(says_so, spoil, sta
     (right,) = program.candidates["gated_linear"]
     rounding.rounds_inputs, rounding.exact = says_so, right
     program.candidates["gated_linear"] = [rounding, right]
-    trials.choose_kernels(program, *others)
+    selection.choose_kernels(program, *others)
     assert (program.functions["gated_linear"] is rounding) == stays
 
 
 def test_with_no_launcher_left_the_definition_runs_if_a_graph_can_hold_it(caplog):
     program, *others = loaded(ROW_OPS["rms norm"])
     program.candidates["norm"] = [lambda x, **_: x, lambda **_: 1 / 0]
-    trials.choose_kernels(program, *others)
+    selection.choose_kernels(program, *others)
     assert (program.functions["norm"], program.pytorch_ops) == (ops.OPS["norm"], {"norm": 1})
     (warning,) = warnings(caplog)
     assert "and the next one fails to compile or run (ZeroDivisionError" in warning
@@ -259,7 +259,7 @@ def test_with_no_launcher_left_the_definition_runs_if_a_graph_can_hold_it(caplog
     program, *others = loaded(RECURRENCES["short convolution"])
     program.candidates["causal_conv"] = [lambda x, **_: x]
     with pytest.raises(DeploymentError, match="No kernel for causal_conv works on this GPU: the first disagrees"):
-        trials.choose_kernels(program, *others)
+        selection.choose_kernels(program, *others)
 
 
 def test_running_out_of_memory_is_no_fault_of_a_kernel():
@@ -267,13 +267,13 @@ def test_running_out_of_memory_is_no_fault_of_a_kernel():
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     with pytest.raises(torch.OutOfMemoryError):
-        trials.first_agreeing("sampling", [1, 2], fault)
+        selection.first_agreeing("sampling", [1, 2], fault)
 
     def no_handle(_):
         raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
     with pytest.raises(RuntimeError, match=r"^CUDA error"):
-        trials.first_agreeing("linear", [1, 2], no_handle)
+        selection.first_agreeing("linear", [1, 2], no_handle)
 
 
 def test_equal_layers_share_one_trial():
@@ -293,16 +293,16 @@ def test_huge_columns_neither_raise_an_alarm_nor_hide_a_fault():
     weight[::100] *= 300
     expected, actual = x @ weight.T, (x @ weight.bfloat16().float().T).bfloat16()
     expected[:, 5] = actual[:, 5] = -torch.inf
-    assert trials.relative_error(Outcome("", actual, expected)) < 0.01
+    assert selection.relative_error(Outcome("", actual, expected)) < 0.01
     actual[3, 32:64] = 0
-    assert trials.relative_error(Outcome("", actual, expected)) > 0.5
+    assert selection.relative_error(Outcome("", actual, expected)) > 0.5
 
 
 @pytest.mark.parametrize("family", [slow("llama")])
 def test_a_deployment_survives_a_wrong_kernel(family, tmp_path, monkeypatch, caplog):
     gpu, right = some_gpu(), dense.norm
     gpu.compares_kernels = True
-    monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
     monkeypatch.setattr(dense, "norm", lambda x, **args: right(x, **args) * (2 if len(x) == 8 else 1))
     options = {"device": "cuda", "mode": "graph", "max_num_tokens": 8, "max_batch_size": 2, "max_seq_len": 64}
     with LLM(tiny.save(tmp_path, family), **options) as llm:

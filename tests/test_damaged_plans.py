@@ -14,10 +14,10 @@ from test_artifacts import RELEASED, edit
 
 from autodeploy import LLM, AutoDeployError, CheckpointError, DeploymentError
 from autodeploy.backends.cpu.library import Library, usable_libraries
-from autodeploy.backends.cpu.replay import ReplayProgram
+from autodeploy.backends.cpu.program import ReplayProgram
 from autodeploy.backends.cpu.select import select_library
+from autodeploy.core.step_input import StepInput
 from autodeploy.plan import Node
-from autodeploy.step import StepInput
 
 CASES = PRODUCTS | ROW_OPS | ATTENTIONS | RECURRENCES
 OPTIONS = {"skip_tokenizer_init": True, "dtype": "float32", "max_batch_size": 3}

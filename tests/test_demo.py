@@ -17,7 +17,7 @@ import zoo_models
 from tiny_vision import chat, picture
 
 from autodeploy import LLM, DemoLLM, OptionError, RequestError, SamplingParams
-from autodeploy.engine.tower import Tower
+from autodeploy.engine.multimodal.encoder import Tower
 from autodeploy.errors import RankError
 from autodeploy.shim import demollm
 

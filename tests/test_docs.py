@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from autodeploy import LLM, KvCacheConfig, LlmArgs, OptionError, SamplingParams, foreign_options, transforms
+from autodeploy import LLM, KvCacheConfig, LlmArgs, OptionError, SamplingParams
+from autodeploy.config import trtllm_options, trtllm_transforms
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/from-autodeploy.md").read_text()
@@ -58,9 +59,9 @@ def with_option(name, value):
 
 
 def test_every_option_is_on_the_page():
-    cache = [*KvCacheConfig.model_fields, *foreign_options._CACHE_HINTS, *foreign_options._CACHE_ABSENT]
-    known = {*LlmArgs.model_fields, *foreign_options._HINTS, *foreign_options._ABSENT, "allow_request_chat_template"}
-    known |= {*foreign_options._CACHE_SPELLINGS, *(f"kv_cache_config.{name}" for name in cache)}
+    cache = [*KvCacheConfig.model_fields, *trtllm_options._CACHE_HINTS, *trtllm_options._CACHE_ABSENT]
+    known = {*LlmArgs.model_fields, *trtllm_options._HINTS, *trtllm_options._ABSENT, "allow_request_chat_template"}
+    known |= {*trtllm_options._CACHE_SPELLINGS, *(f"kv_cache_config.{name}" for name in cache)}
     own = quoted(PAGE.split("Only here:")[1].split("\n\n")[0])
     assert sorted([*table("Options"), *own, "kv_cache_config"]) == sorted(known)
 
@@ -76,7 +77,7 @@ def test_each_option_has_its_status_and_one_that_works_has_their_default():
         elif note == "Hints.":
             assert with_option(name, UNSUPPORTED).model_dump() == plain.model_dump(), name
         else:
-            assert hasattr(owner, field) or name in (*foreign_options._CACHE_SPELLINGS, "load_format"), name
+            assert hasattr(owner, field) or name in (*trtllm_options._CACHE_SPELLINGS, "load_format"), name
             for theirs in map(ast.literal_eval, quoted(default)):
                 assert getattr(with_option(name, theirs), name, theirs) == theirs, name
                 assert status == "differs" or getattr(owner, field) == theirs, name
@@ -85,7 +86,7 @@ def test_each_option_has_its_status_and_one_that_works_has_their_default():
 def test_each_transform_has_its_status():
     rows, named = table("Transforms"), set()
     for pattern, (status, note) in rows.items():
-        names = fnmatch.filter(transforms._KNOWN, pattern)
+        names = fnmatch.filter(trtllm_transforms._KNOWN, pattern)
         assert names, pattern
         named.update(names)
         for name in names:
@@ -98,7 +99,7 @@ def test_each_transform_has_its_status():
             else:
                 turned_off = with_option("transforms", {name: {"enabled": False}}).transforms
                 assert turned_off.keys() <= set(quoted(note)), name
-    assert set(transforms._KNOWN) - named <= {*transforms._HINTS, *transforms.OPTIONAL_PASSES}
+    assert set(trtllm_transforms._KNOWN) - named <= {*trtllm_transforms._HINTS, *trtllm_transforms.OPTIONAL_PASSES}
 
 
 def test_each_sampling_field_has_its_status():

@@ -11,13 +11,12 @@ import torch
 from stand_in import some_gpu
 from test_graph import TWISTS
 
-from autodeploy import LLM, DeploymentError, OptionError, RequestError
-from autodeploy.backends.module import ModuleProgram
+from autodeploy import LLM, DeploymentError, OptionError, RequestError, platforms
+from autodeploy.backends.eager_module import ModuleProgram
 from autodeploy.cli.main import main
-from autodeploy.engine import targets
-from autodeploy.engine.targets.cpu import CpuTarget
 from autodeploy.graph import passes
 from autodeploy.graph.rewrite import rule
+from autodeploy.platforms.cpu import CpuTarget
 
 
 def add_pass(monkeypatch, function):
@@ -109,7 +108,7 @@ def test_a_module_that_does_not_agree_with_itself_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_chunks_preemption_overlap_and_sampling_give_what_the_graph_gives(checkpoint, llm, device, monkeypatch):
-    monkeypatch.setattr(targets, "open_gpu", lambda _: some_gpu())
+    monkeypatch.setattr(platforms, "open_gpu", lambda _: some_gpu())
     prompts, params = tiny.prompts(60, 31, 1), {"max_tokens": 12, "logprobs": 0, "prompt_logprobs": 0}
     params |= {"temperature": 0.9, "top_k": 30, "seed": 3}
     options = {"max_num_tokens": 20, "kv_cache_config": {"max_tokens": 128}, "disable_overlap_scheduler": False}

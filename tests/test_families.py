@@ -11,10 +11,10 @@ from transformers.models.falcon import modeling_falcon
 from transformers.models.llama import modeling_llama
 
 from autodeploy import LLM, DeploymentError, LlmArgs
-from autodeploy.engine import expert_ties
 from autodeploy.graph import passes
-from autodeploy.graph.capture import capture
+from autodeploy.graph.export.capture import capture
 from autodeploy.graph.rewrite import rule
+from autodeploy.loader.verification import moe_routing
 from autodeploy.plan import CacheSpec, Node
 
 
@@ -119,7 +119,7 @@ def test_a_near_tie_between_experts_does_not_fail_verification(experts, monkeypa
     options = {"mode": "graph", "skip_tokenizer_init": True, "kv_cache_config": {"dtype": "float16"}}
     with LLM(experts, **options) as llm:
         assert llm.report.max_logprob_error < 0.01
-    monkeypatch.setattr(expert_ties, "_SAME_TOKEN", 0)
+    monkeypatch.setattr(moe_routing, "_SAME_TOKEN", 0)
     with pytest.raises(DeploymentError, match="logprobs differ"):
         LLM(experts, **options)
 

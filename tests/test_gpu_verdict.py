@@ -15,8 +15,7 @@ from scaled_mm import scaled_mm
 from stand_in import HAS_GPU, some_gpu
 from test_cuda_kernels import assert_matches
 
-from autodeploy import LLM
-from autodeploy.engine import targets
+from autodeploy import LLM, platforms
 
 pytestmark = [] if HAS_GPU else pytest.mark.heavy
 
@@ -48,7 +47,9 @@ MODELS = {
 def _a_warning_is_a_failure(caplog):
     """It says that a plainer kernel has taken over, or that a CUDA graph could not be captured."""
     yield
-    records = [x for x in caplog.get_records("call") if x.name.startswith(("autodeploy.backends", "autodeploy.engine"))]
+    packages = ("backends", "engine", "executor", "loader", "platforms", "worker")
+    loggers = tuple(f"autodeploy.{name}" for name in packages)
+    records = [x for x in caplog.get_records("call") if x.name.startswith(loggers)]
     assert not [record.getMessage() for record in records if record.levelno >= logging.WARNING]
 
 
@@ -63,7 +64,7 @@ def replays(monkeypatch):
         return lambda: replays.append(replay())
 
     monkeypatch.setattr(gpu, "capture", counting)
-    monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
     return replays
 
 

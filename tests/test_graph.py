@@ -13,13 +13,13 @@ from autodeploy import LLM, DeploymentError, ExportInfo, LlmArgs, ModelFactory, 
 from autodeploy.backends.cpu import select
 from autodeploy.backends.program import Limits
 from autodeploy.backends.pytorch import PyTorchProgram
-from autodeploy.engine.deploy import deploy
+from autodeploy.core.step_input import StepInput
 from autodeploy.graph import passes
-from autodeploy.graph.capture import capture
+from autodeploy.graph.export.capture import capture
 from autodeploy.graph.rewrite import rule
+from autodeploy.loader.load import deploy
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
-from autodeploy.step import StepInput
 
 GATED = {"fuse_gate_up": 2, "fuse_rope_cache": 2, "fuse_add_norm": 4}
 EXPECTED_MATCHES = {

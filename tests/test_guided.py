@@ -15,8 +15,8 @@ import torch
 from tiny import EOS, TURN, VOCAB
 
 from autodeploy import LLM, DemoLLM, GuidedDecodingParams, OptionError, RequestError, SamplingParams
-from autodeploy.engine import grammar
-from autodeploy.engine.grammar import Grammars, Guide
+from autodeploy.engine.structured_output import grammar
+from autodeploy.engine.structured_output.grammar import Grammars, Guide
 from autodeploy.errors import InvalidRequestError
 
 TOKENIZER = talkers.tokenizer("qwen3")

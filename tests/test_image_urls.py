@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 import pytest
 
 from autodeploy.errors import InvalidRequestError
-from autodeploy.serve import images
+from autodeploy.serve import image_fetch
 from autodeploy.serve.settings import ServerSettings
 
 FILE = bytes(range(256)) * 4
@@ -87,7 +87,7 @@ def mock():
 @pytest.fixture
 def inner(monkeypatch):
     """A second mock. It plays a private host, while `mock` plays a public one."""
-    monkeypatch.setattr(images, "is_public", lambda address: address == "127.0.0.1")
+    monkeypatch.setattr(image_fetch, "is_public", lambda address: address == "127.0.0.1")
     with serving("127.0.0.2") as server:
         yield server
 
@@ -113,7 +113,7 @@ def chat(*urls):
 
 
 def resolve(messages, **settings):
-    return asyncio.run(images.resolve_images(messages, ServerSettings(**settings)))
+    return asyncio.run(image_fetch.resolve_images(messages, ServerSettings(**settings)))
 
 
 def fetch(url, **settings):
@@ -124,7 +124,7 @@ def fetch(url, **settings):
     "address", ["8.8.8.8", "172.32.0.1", "100.128.0.1", "2606:4700::1111", "::ffff:8.8.8.8", "64:ff9b::808:808"]
 )
 def test_public_addresses(address):
-    assert images.is_public(address)
+    assert image_fetch.is_public(address)
 
 
 def test_all_other_addresses_are_private():
@@ -134,7 +134,7 @@ def test_all_other_addresses_are_private():
         255.255.255.255 :: ::1 ::127.0.0.1 ::ffff:127.0.0.1 ::ffff:100.64.0.1 ::ffff:0:10.0.0.1 64:ff9b::10.0.0.1
         64:ff9b:1::1 2001::1 2001:db8::1 2002:7f00:1:: 3fff::1 fc00::1 fd00:ec2::254 fe80::1%eth0 fec0::1 ff0e::1
     """
-    assert [address for address in addresses.split() if images.is_public(address)] == []
+    assert [address for address in addresses.split() if image_fetch.is_public(address)] == []
 
 
 def test_images_keep_their_places_and_the_chat_is_unchanged(mock):
@@ -201,7 +201,7 @@ def test_a_certificate_must_fit_the_name(names, tmp_path, monkeypatch):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     names |= {"a.test": [["127.0.0.1"]], "b.test": [["127.0.0.1"]]}
-    monkeypatch.setattr(images, "_tls_context", images._tls_context.__wrapped__)
+    monkeypatch.setattr(image_fetch, "_tls_context", image_fetch._tls_context.__wrapped__)
     with serving(tls=tls) as server:
         a, b = (f"https://{name}:{server.port}" for name in names)
         with pytest.raises(InvalidRequestError, match="CERTIFICATE_VERIFY_FAILED"):

@@ -18,10 +18,11 @@ from tiny_vision import IMAGE, chat, picture
 
 from autodeploy import LLM, DeploymentError, LlmArgs, RequestError, SamplingParams
 from autodeploy.cli.main import main
-from autodeploy.engine import picture_proof, tower
-from autodeploy.engine.media import Media, Tile
+from autodeploy.engine.multimodal import encoder as tower
+from autodeploy.engine.multimodal.inputs import Media, Tile
 from autodeploy.factories import image_text
 from autodeploy.factories.vision import Vision
+from autodeploy.loader.verification import multimodal
 
 RED, BLUE = Image.new("RGB", (60, 40), "red"), Image.new("RGB", (60, 40), "blue")
 LONG = "A text before the picture, which fills a page or two of the cache. "
@@ -289,7 +290,7 @@ def test_a_bad_request_is_refused_alone(deployed, prompt, reason):
 @pytest.mark.parametrize(
     ("family", "owner", "name", "wrong", "reason"),
     [
-        ("gemma3", picture_proof, "_is_two_way", lambda *_: False, "with a picture, verification failed"),
+        ("gemma3", multimodal, "_is_two_way", lambda *_: False, "with a picture, verification failed"),
         ("llava", Media, "amend", lambda *_: None, "with a picture, verification failed"),
         ("qwen2_5_vl", Vision, "positions", lambda _, ids, __: (torch.arange(len(ids)).repeat(3, 1).T, 0), "positions"),
     ],

@@ -7,9 +7,10 @@ import tiny
 from tiny import BOS
 from tokenizers import normalizers
 
-from autodeploy import ADInputProcessor, RequestError, SamplingParams, long_text
-from autodeploy.embedding import tokens_and_pool
-from autodeploy.pooling import Pooling
+from autodeploy import ADInputProcessor, RequestError, SamplingParams
+from autodeploy.inputs import length_guard
+from autodeploy.inputs.embedding import tokens_and_pool
+from autodeploy.ops.pooling import Pooling
 
 TOKENIZER = tiny.tokenizer()
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -85,7 +86,7 @@ LONG = "".join(f"{number} " for number in range(20_000))
 @pytest.fixture
 def watched(monkeypatch):
     """An input processor whose tokenizer drops each ~, and the lengths of the texts that this has read."""
-    monkeypatch.setattr(long_text, "WHOLE_CHARACTERS", 2000)
+    monkeypatch.setattr(length_guard, "WHOLE_CHARACTERS", 2000)
     tokenizer, lengths = tiny.tokenizer(), []
     tokenizer.backend_tokenizer.normalizer, encode = normalizers.Replace("~", ""), tokenizer.encode
     tokenizer.encode = lambda text, **options: lengths.append(len(text)) or encode(text, **options)

@@ -112,10 +112,10 @@ def test_a_batch_run_keeps_the_results_that_it_has_written(checkpoint, tmp_path,
 @pytest.mark.parametrize(
     ("words", "function"),
     [
-        (["generate", "Hi"], "autodeploy.graph.capture.capture"),
-        (["serve", "--port", 0], "autodeploy.graph.verify.compare"),
-        (["build", "-o", "{}/artifact"], "autodeploy.engine.saving.write_weights"),
-        (["inspect", "--world-size", 2], "autodeploy.graph.verify.run_reference"),
+        (["generate", "Hi"], "autodeploy.graph.export.capture.capture"),
+        (["serve", "--port", 0], "autodeploy.graph.probe.compare"),
+        (["build", "-o", "{}/artifact"], "autodeploy.loader.saving.write_weights"),
+        (["inspect", "--world-size", 2], "autodeploy.graph.probe.run_reference"),
     ],
     ids=["capture", "verification", "saving", "with ranks"],
 )

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from test_quantize import with_served_weights
 
 from autodeploy import LLM, CheckpointError, DemoLLM, LoRARequest, OptionError, RequestError, SamplingParams
-from autodeploy.engine.remote import RemoteExecutor
 from autodeploy.engine.request import Request
-from autodeploy.ops.low_rank import Adapter
+from autodeploy.executor.remote import RemoteExecutor
+from autodeploy.ops.lora import Adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

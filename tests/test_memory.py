@@ -6,7 +6,7 @@ import tiny
 import zoo_models
 
 from autodeploy import LLM, DeploymentError
-from autodeploy.engine import machine
+from autodeploy.utils import resources
 
 MIB = 2**20
 CONTAINERS = {
@@ -45,9 +45,9 @@ def _eight_cpus(monkeypatch):
 @pytest.mark.usefixtures("_eight_cpus")
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_a_containers_limits_count(name, tmp_path):
-    assert machine.usable_threads(tmp_path) == 8
+    assert resources.usable_threads(tmp_path) == 8
     write_files(tmp_path, CONTAINERS[name])
-    assert (machine.usable_threads(tmp_path), machine.available_memory(tmp_path)) == (1, 50 * MIB)
+    assert (resources.usable_threads(tmp_path), resources.available_memory(tmp_path)) == (1, 50 * MIB)
 
 
 @pytest.mark.usefixtures("_eight_cpus")
@@ -56,7 +56,7 @@ def test_a_core_with_two_hardware_threads_counts_once(tmp_path):
         tmp_path,
         {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)},
     )
-    assert machine.usable_threads(tmp_path) == 4
+    assert resources.usable_threads(tmp_path) == 4
 
 
 def test_a_model_that_is_too_big_is_refused_before_it_is_loaded(checkpoint):
@@ -65,7 +65,7 @@ def test_a_model_that_is_too_big_is_refused_before_it_is_loaded(checkpoint):
 
 
 def test_the_pool_is_sized_from_the_memory_that_is_left(checkpoint, monkeypatch):
-    monkeypatch.setattr(machine, "available_memory", lambda: 3 * MIB)
+    monkeypatch.setattr(resources, "available_memory", lambda: 3 * MIB)
     with LLM(checkpoint, kv_cache_config={"free_gpu_memory_fraction": 0.25}) as llm:
         assert 0.6 * MIB < llm.report.memory["kv_cache"] < 0.75 * MIB
 
@@ -90,7 +90,7 @@ def test_step_buffers_that_cannot_fit_name_the_setting(checkpoint):
 
 @zoo_models.needs_state_functions
 def test_recurrent_states_count_and_lower_the_default_batch_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "available_memory", lambda: 4 * MIB)
+    monkeypatch.setattr(resources, "available_memory", lambda: 4 * MIB)
     tiny.save(tmp_path, "mamba", num_hidden_layers=1, state_size=125)
     state = 4 * 100 * (125 + 3)  # Bytes, channels, and the scan's and the convolution's entries.
     with LLM(tmp_path, mode="graph") as llm:

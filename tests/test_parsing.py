@@ -11,7 +11,7 @@ import tiny
 from talkers import loaded, read, tools
 
 from autodeploy import LLM, GuidedDecodingParams, OptionError, SamplingParams
-from autodeploy.engine.grammar import Grammars, Guide
+from autodeploy.engine.structured_output.grammar import Grammars, Guide
 from autodeploy.errors import InvalidRequestError
 from autodeploy.serve.parsing import AnswerFormat
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageCms
 from tiny_vision import picture
 
 from autodeploy import RequestError
-from autodeploy.pictures import read_picture
+from autodeploy.inputs.images import read_picture
 
 pillow_heif.register_heif_opener()
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from autodeploy import LlmArgs, OptionError, SamplingParams
-from autodeploy.engine import machine
-from autodeploy.engine.placement import Seat, assign_places
-from autodeploy.engine.router import Router
-from autodeploy.engine.targets import choose_target
-from autodeploy.outputs import Update
+from autodeploy.core.outputs import Update
+from autodeploy.distributed.placement import Seat, assign_places
+from autodeploy.executor.dp_router import Router
+from autodeploy.platforms import choose_target
+from autodeploy.utils import resources
 
 GIB = 2**30
 
@@ -26,9 +26,9 @@ def places(seats, **options):
 
 def test_ranks_divide_the_cores_and_the_memory_of_their_own_host(monkeypatch, tmp_path):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(100, 108))
-    monkeypatch.setattr(machine, "_cgroups", lambda *_: [tmp_path])
-    monkeypatch.setattr(machine, "available_memory", lambda: 12 * GIB)
+    monkeypatch.setattr(resources.os, "sched_getaffinity", lambda _: range(100, 108))
+    monkeypatch.setattr(resources, "_cgroups", lambda *_: [tmp_path])
+    monkeypatch.setattr(resources, "available_memory", lambda: 12 * GIB)
 
     def shares(seats, **options):
         args = LlmArgs(model="m", **options)

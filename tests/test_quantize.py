@@ -5,9 +5,9 @@ import tiny
 import torch
 
 from autodeploy import LLM, CheckpointError, DeploymentError, OptionError
-from autodeploy.coded import Coded, as_weight
-from autodeploy.graph import verify
-from autodeploy.quantize import quantized
+from autodeploy.graph import probe
+from autodeploy.quantization.quantize import quantized
+from autodeploy.quantization.quantized_weight import Coded, as_weight
 
 WIDE = {"hidden_size": 96, "intermediate_size": 128, "max_position_embeddings": 100}
 EXPERTS = WIDE | {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -109,7 +109,7 @@ def test_what_cannot_work_is_refused(checkpoint, options, message):
 
 
 def test_logits_that_turn_nan_once_inputs_are_rounded_are_refused(checkpoint, monkeypatch):
-    real = verify.run_program
-    monkeypatch.setattr(verify, "run_program", lambda *args: real(*args).index_fill(0, torch.tensor(2), torch.nan))
+    real = probe.run_program
+    monkeypatch.setattr(probe, "run_program", lambda *args: real(*args).index_fill(0, torch.tensor(2), torch.nan))
     with pytest.raises(DeploymentError, match="not finite"):
         LLM(checkpoint, quantize="int8", mode="graph")

@@ -14,7 +14,7 @@ import os, sanitized
 from functools import partial
 from op_cases import ROW_OPS, Case, run
 from autodeploy.backends.cpu.library import ffi, usable_libraries
-from autodeploy.backends.cpu.replay import ReplayProgram
+from autodeploy.backends.cpu.program import ReplayProgram
 
 sanitized.pytest_configure()
 case = Case()

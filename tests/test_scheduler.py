@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from autodeploy.engine.pages import PagePool
+from autodeploy.engine.block_pool import PagePool
 from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
 
 SPAN = 5

@@ -274,5 +274,5 @@ print("world_size", serve.configure(commands.build_parser().parse_args(sys.argv[
 def test_our_server_runs_on_its_own_ranks_under_their_launcher(checkpoint, llm):
     with server.process(checkpoint, "--backend", "_autodeploy", start=llmapi_launch(2), **ONE_HOST) as served:
         answer = served.openai.completions.create(model="m", prompt="one", max_tokens=6, temperature=0)
-        assert sum("autodeploy.rank" in process.cmdline() for process in served.job.processes()) == 1
+        assert sum("autodeploy.executor.rank_main" in process.cmdline() for process in served.job.processes()) == 1
     assert answer.choices[0].text == llm.generate("one", autodeploy.SamplingParams(max_tokens=6)).outputs[0].text

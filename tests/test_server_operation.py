@@ -244,7 +244,9 @@ def test_sigterm_drains(checkpoint, launcher):
 def test_a_rank_that_dies_while_idle_ends_the_process(checkpoint):
     with server.process(checkpoint, "--world-size", 2) as served:
         served.post(COMPLETIONS, **SHORT)
-        (rank,) = [process for process in served.job.processes() if "autodeploy.rank" in process.cmdline()]
+        (rank,) = [
+            process for process in served.job.processes() if "autodeploy.executor.rank_main" in process.cmdline()
+        ]
         os.kill(rank.pid, signal.SIGKILL)
         server.wait_for(lambda: served.http.get("/health").status_code == 503)
         assert served.job.status() == 1

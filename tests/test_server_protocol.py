@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from autodeploy import LLM
-from autodeploy.engine import grammar
+from autodeploy.engine.structured_output import grammar
 from autodeploy.serve.logprobs import CompletionLogprobs, Vocabulary
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -7,7 +7,7 @@ import server
 from schemathesis.checks import not_a_server_error
 
 from autodeploy import LLM
-from autodeploy.serve import images
+from autodeploy.serve import image_fetch
 
 # Few generated bodies are good enough to reach the engine, so each is sent again with a prompt that is.
 PROMPTS = {
@@ -21,7 +21,7 @@ def test_no_server_error(checkpoint, examples, monkeypatch):
     async def unreachable(url, settings):
         raise OSError("A generated URL is neither looked up nor fetched.")
 
-    monkeypatch.setattr(images, "_download", unreachable)
+    monkeypatch.setattr(image_fetch, "_download", unreachable)
     with LLM(checkpoint, num_threads=1, max_seq_len=48) as llm, server.thread(llm, max_n=4) as served:
         schema = schemathesis.openapi.from_url(f"{served.url}/openapi.json")
         for operation in (found.ok() for found in schema.get_all_operations()):

@@ -20,21 +20,21 @@ from stand_in import slow, some_gpu
 
 from autodeploy import DeploymentError, LlmArgs
 from autodeploy.backends.cpu import select
-from autodeploy.backends.cpu.exchange import Exchange
-from autodeploy.backends.cpu.replay import ReplayProgram
+from autodeploy.backends.cpu.program import ReplayProgram
+from autodeploy.backends.cpu.shm_collectives import Exchange
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.core.step_input import StepInput
 from autodeploy.factories import OpenModel
 from autodeploy.graph import passes
-from autodeploy.graph.capture import capture
+from autodeploy.graph.export.capture import capture
 from autodeploy.graph.rewrite import substitute
-from autodeploy.graph.shard_grain import deal_columns
-from autodeploy.graph.shard_rules import share_of
-from autodeploy.graph.shard_weights import Parts
+from autodeploy.graph.sharding.rules import share_of
+from autodeploy.graph.sharding.shard_spec import deal_columns
+from autodeploy.graph.sharding.weights import Parts
 from autodeploy.ops import COLLECTIVES, dense
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Node, Plan, rows
-from autodeploy.step import StepInput
 from autodeploy.store import weights
 
 NINE = {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}

@@ -5,7 +5,7 @@ import soak
 
 FAULTS = """
 import itertools
-from autodeploy.engine.pages import PagePool
+from autodeploy.engine.block_pool import PagePool
 from autodeploy.serve.service import Generation, Service
 
 admit, submit, release, calls, kept = Service.admit, Generation.submit, PagePool.release, itertools.count(), []

@@ -15,7 +15,7 @@ import torch
 from jobs import TESTS, launcher, passes, running, scenario, succeeds
 
 from autodeploy import LLM, OptionError, RankError, RequestError, SamplingParams
-from autodeploy.graph import capture as capturing
+from autodeploy.graph.export import capture as capturing
 
 heavy = pytest.mark.heavy
 ENDLESS = SamplingParams(max_tokens=390, n=50, temperature=1, ignore_eos=True)

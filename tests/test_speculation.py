@@ -30,11 +30,12 @@ from autodeploy import (
     OptionError,
     RequestError,
     SamplingParams,
+    platforms,
 )
-from autodeploy.engine import targets
-from autodeploy.engine.drafts import deploy
-from autodeploy.engine.drafts.lengths import Costs, choose_lengths
-from autodeploy.engine.drafts.ngram import NGramIndex
+from autodeploy.core.step_costs import Costs
+from autodeploy.engine.spec_decode.draft_length import choose_lengths
+from autodeploy.engine.spec_decode.ngram import NGramIndex
+from autodeploy.loader import draft_model
 
 heavy = pytest.mark.heavy
 NGRAM = {"decoding_type": "NGram", "max_draft_len": 5}
@@ -67,7 +68,7 @@ CASES = {
 def speculating(model, config, **options):
     """With guesses that cost next to nothing, where a measurement would vary from run to run."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(deploy, "measure_costs", lambda *_: Costs(0.001, 0.001))
+        patch.setattr(draft_model, "measure_costs", lambda *_: Costs(0.001, 0.001))
         llm = LLM(model, speculative_config=config, **options)
     with llm:
         yield llm
@@ -214,7 +215,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
 
 
 def test_a_draft_model_that_is_wrong_or_too_short_is_seldom_asked(checkpoint, plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(deploy, "measure_costs", lambda *_: Costs(0.1, 0.3))
+    monkeypatch.setattr(draft_model, "measure_costs", lambda *_: Costs(0.1, 0.3))
     stranger = tiny.save(tmp_path, "gpt2", vocab_size=270, max_position_embeddings=200, num_hidden_layers=1)
     with LLM(checkpoint, speculative_config=drafted_by(stranger)) as llm:
         assert answers(llm, PROMPTS[:1], max_tokens=250) == answers(plain, PROMPTS[:1], max_tokens=250)
@@ -285,7 +286,7 @@ def test_cuda_checks_drafts_in_its_graphs(device, tmp_path, monkeypatch):
         replay = capture(function)
         return lambda: (replays.append(len(function.args[0].token_ids)), replay())
 
-    monkeypatch.setattr(targets, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
     monkeypatch.setattr(gpu, "capture", counting)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     checkpoint = tiny.save(tmp_path, num_hidden_layers=1, **sizes)

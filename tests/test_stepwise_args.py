@@ -10,7 +10,7 @@ import tiny
 from test_stepwise import drained, params
 
 from autodeploy import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, KvCacheConfig, LlmArgs, LLMEngine, OptionError
-from autodeploy.engine.pages import PagePool
+from autodeploy.engine.block_pool import PagePool
 from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
 
 

@@ -181,5 +181,5 @@ def test_two_ranks_under_mpirun(through_their_launcher, checkpoint, reference, t
     with serving(OURS, checkpoint, start=start, RUN=str(RUN), PYTHON=python) as served:
         assert_streams_a_chat(served, reference)
         commands = [" ".join(process.cmdline()) for process in served.job.processes()]
-        assert sum("autodeploy.rank" in command for command in commands) == through_their_launcher
+        assert sum("autodeploy.executor.rank_main" in command for command in commands) == through_their_launcher
         assert "ranks idle" not in served.job.output

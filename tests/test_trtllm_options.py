@@ -9,7 +9,8 @@ import tiny
 import yaml
 from trtllm_source import VARIABLE
 
-from autodeploy import LLM, LlmArgs, OptionError, transforms
+from autodeploy import LLM, LlmArgs, OptionError
+from autodeploy.config import trtllm_transforms
 from autodeploy.graph import passes
 
 HYBRID = """
@@ -110,7 +111,7 @@ def test_what_is_refused(text, reason):
 
 
 def test_each_optional_pass_can_be_named():
-    assert list(transforms.OPTIONAL_PASSES) == passes.OPTIONAL
+    assert list(trtllm_transforms.OPTIONAL_PASSES) == passes.OPTIONAL
 
 
 @pytest.mark.skipif(not os.environ.get(VARIABLE), reason=f"It needs {VARIABLE}.")

@@ -18,13 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations import hub_kernels
 
 from autodeploy import LLM, DeploymentError, ops
-from autodeploy.backends.cuda import baselines, wide_matrix
-from autodeploy.backends.cuda.coded import Packed
-from autodeploy.backends.module import ModuleProgram
+from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.reference import baselines, float32_matrix
+from autodeploy.backends.eager_module import ModuleProgram
 from autodeploy.backends.tf32 import ieee_convolutions
-from autodeploy.coded import Coded
-from autodeploy.engine.media import Media
-from autodeploy.graph import rounding, verify
+from autodeploy.engine.multimodal.inputs import Media
+from autodeploy.graph import probe
+from autodeploy.loader.verification import rounding
+from autodeploy.quantization.quantized_weight import Coded
 
 SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 64, "max_batch_size": 4}
 ON_CPU = {"device": "cpu", "mode": "graph", "compile_backend": "torch-simple"}  # It needs no C kernels.
@@ -82,7 +83,7 @@ class TestTheLimits:
 
     def test_a_row_may_be_as_far_off_as_rounding_puts_that_row(self):
         errors = self.compare(self.SENSITIVE, self.USUAL, self.SENSITIVE, None)  # The last is never drawn.
-        assert errors.max_logprob_error > 2 * verify.tolerance(self.EXACT, torch.bfloat16)
+        assert errors.max_logprob_error > 2 * probe.tolerance(self.EXACT, torch.bfloat16)
         assert 0.5 < errors.relative_kl < 2
 
     def test_a_sensitive_row_excuses_no_other(self):
@@ -153,7 +154,7 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["floats", "int4", "int8"])
 @pytest.mark.parametrize("op", ["gated_linear", "expert_linear", "embedding"])
 def test_a_matrix_is_widened_a_few_rows_at_a_time(monkeypatch, op, kind):
-    monkeypatch.setattr(wide_matrix, "_WIDENED_AT_ONCE", 7 * 64)
+    monkeypatch.setattr(float32_matrix, "_WIDENED_AT_ONCE", 7 * 64)
     torch.manual_seed(0)
     shape, device = (3, 40, 64) if op == "expert_linear" else (40, 64), some_gpu().device
     if kind == "floats":
@@ -169,7 +170,7 @@ def test_a_matrix_is_widened_a_few_rows_at_a_time(monkeypatch, op, kind):
         "embedding": ("table", {"ids": ids[:, :1], "first": 2}),
     }[op]
     with Largest() as largest:
-        actual = ops.OPS[op](**operands, **{name: wide_matrix.WideMatrix(held, held.shape, torch.float32)})
+        actual = ops.OPS[op](**operands, **{name: float32_matrix.WideMatrix(held, held.shape, torch.float32)})
     torch.testing.assert_close(actual, ops.OPS[op](**operands, **{name: matrix}).float())
     assert largest.size <= 7 * 64
 
@@ -247,11 +248,11 @@ def test_a_module_that_amplifies_rounding_keeps_its_cache_unless_that_is_wrong(t
     folder = tiny.save(tmp_path, "llama", torch.bfloat16)
     options = {"device": "cuda", "mode": "transformers"}
 
-    def strict(logits, expected, precision, real=verify.compare):
+    def strict(logits, expected, precision, real=probe.compare):
         """A tiny model has no sensitive token, so the first comparison is made to fail as at one."""
         return real(logits + (precision != torch.float32) * torch.arange(logits.shape[1]), expected, precision)
 
-    monkeypatch.setattr(verify, "compare", strict)
+    monkeypatch.setattr(probe, "compare", strict)
     with LLM(folder, **options) as llm:
         assert (llm.report.uses_module_cache, llm.report.module_cache_fault) == (True, None)
         assert_proved(llm.report)

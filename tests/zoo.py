@@ -22,8 +22,8 @@ import transformers
 import zoo_models
 
 from autodeploy import LLM
-from autodeploy.engine import machine
 from autodeploy.errors import describe
+from autodeploy.utils import resources
 
 ROOT = Path(__file__).parents[1]
 BEGIN, END = "<!-- zoo: begin -->", "<!-- zoo: end -->"
@@ -174,7 +174,7 @@ def main():
     parser.add_argument("--mode", default="auto", choices=["auto", "graph", "transformers"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--ranks", type=int, default=1, help="split each model over so many processes")
-    parser.add_argument("--workers", type=int, default=machine.usable_threads())
+    parser.add_argument("--workers", type=int, default=resources.usable_threads())
     parser.add_argument("--verbose", action="store_true", help="print logs and tracebacks")
     options, known = parser.parse_args(), zoo_models.model_types()
     if unknown := [pattern for pattern in options.types if not any(re.fullmatch(pattern, name) for name in known)]:

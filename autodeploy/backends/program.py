@@ -12,10 +12,10 @@ import numpy
 import torch
 from torch import Tensor
 
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops import logits, sampling
-from autodeploy.ops.low_rank import Adapter
+from autodeploy.ops.lora import Adapter
 from autodeploy.plan import Node
-from autodeploy.step import StepInput
 
 ALIGNMENT = 32  # Kernels take pages, and cached values, in multiples of this.
 

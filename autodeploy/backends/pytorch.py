@@ -11,16 +11,16 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.program import Limits, Program, coarsest, fill_in_sampled
-from autodeploy.coded import Coded
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.collective import COLLECTIVES, Peers
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.cuts import matrix_of
-from autodeploy.ops.low_rank import Adapter, LowRank, adapted_cuts
+from autodeploy.ops.lora import Adapter, LowRank, adapted_cuts
 from autodeploy.ops.state import Batch, PagedCache
+from autodeploy.ops.weight_slices import matrix_of
 from autodeploy.plan import INPUTS, CacheSpec, LatentSpec, Node, Plan, map_nodes
-from autodeploy.step import StepInput
+from autodeploy.quantization.quantized_weight import Coded
 
 FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows"}  # They compute nothing.
 _Result = TypeVar("_Result")

@@ -9,13 +9,13 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from autodeploy.args import LlmArgs
 from autodeploy.cli import options
 from autodeploy.cli.bench_plot import Plot
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.config.sampling_params import SamplingParams
+from autodeploy.core.report import Report
 from autodeploy.errors import OptionError
 from autodeploy.llm import LLM
-from autodeploy.report import Report
-from autodeploy.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import argparse
 import os
 import time
 
-from autodeploy.report import size_text
+from autodeploy.core.report import size_text
 from autodeploy.store.cache import Cache
 
 

@@ -75,8 +75,8 @@ def build_parser() -> argparse.ArgumentParser:
 def _join_launcher(timeout: float | None = None) -> None:
     """At once, since files and standard input are for rank 0 alone."""
     if find_launcher():
-        from autodeploy.args import DEFAULT_RANK_TIMEOUT
-        from autodeploy.rank import join_launcher
+        from autodeploy.config.llm_args import DEFAULT_RANK_TIMEOUT
+        from autodeploy.executor.rank_main import join_launcher
 
         join_launcher(max(1, timeout or DEFAULT_RANK_TIMEOUT))
 

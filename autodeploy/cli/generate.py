@@ -14,9 +14,9 @@ from tqdm import tqdm
 import autodeploy
 from autodeploy.cli import options, terminal
 from autodeploy.cli.prompt_file import Entry, read_prompts
+from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import OptionError, RequestError
-from autodeploy.result import RequestOutput
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.llmapi.result import RequestOutput
 
 Started = RequestOutput | RequestError
 

@@ -9,9 +9,9 @@ from dataclasses import asdict
 import torch
 
 from autodeploy.cli import options
-from autodeploy.engine.deployment import Deployment
+from autodeploy.core.step_input import StepInput
+from autodeploy.engine.loaded_model import Deployment
 from autodeploy.llm import open_inputs, start_ranks
-from autodeploy.step import StepInput
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.config.sampling_params import SamplingParams
 
 
 def count(text: str) -> int:
@@ -100,7 +100,7 @@ def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Read before the model loads, so that a bad file fails at once."""
     if not args.image:
         return []
-    from autodeploy.pictures import read_picture
+    from autodeploy.inputs.images import read_picture
 
     return [{"type": "image", "image": read_picture(name, number)} for number, name in enumerate(args.image)]
 

@@ -12,11 +12,11 @@ from typing import Any
 import yaml
 
 import autodeploy
-from autodeploy.args import LlmArgs, stated_options
 from autodeploy.cli import options, serve_flags
 from autodeploy.cli.text_file import read_text
+from autodeploy.config.llm_args import LlmArgs, stated_options
+from autodeploy.config.sources import merged, respelt
 from autodeploy.errors import OptionError, describe
-from autodeploy.option_sources import merged, respelt
 from autodeploy.serve.parsing.forms import call_form, reasoning_form
 from autodeploy.serve.settings import ServerSettings
 from autodeploy.shim.trtllm import launch

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from autodeploy.result import RequestOutput
+from autodeploy.llmapi.result import RequestOutput
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

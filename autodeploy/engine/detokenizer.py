@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.config.sampling_params import SamplingParams
 
 _CONTEXT_TOKENS = 4
 _MAX_HELD_TOKENS = 32  # Bytes that are still no character after so many tokens never will be.

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.engine.deployment import Deployment
+from autodeploy.config.sampling_params import SamplingParams, as_list
+from autodeploy.core.outputs import Update
 from autodeploy.engine.detokenizer import Decoder
-from autodeploy.engine.grammar import Grammar, Grammars
-from autodeploy.engine.media import Media
+from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.multimodal.inputs import Media
+from autodeploy.engine.structured_output.grammar import Grammar, Grammars
 from autodeploy.errors import InvalidRequestError
-from autodeploy.ops.low_rank import Adapter
-from autodeploy.outputs import Update
-from autodeploy.pooling import Pool
-from autodeploy.sampling_params import SamplingParams, as_list
+from autodeploy.ops.lora import Adapter
+from autodeploy.ops.pooling import Pool
 
 MAX_SEQUENCES = 1024  # For n and best_of.
 MAX_LOGPROBS = 500_000  # Each is a Python object, made while other requests wait.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
-from autodeploy.engine.pages import PagePool
+from autodeploy.engine.block_pool import PagePool
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autodeploy.ops import attention, dense, experts, layout, recurrent
+from autodeploy.ops import attention, dense, layout, moe, recurrent
 from autodeploy.ops.collective import COLLECTIVES, Peers
 from autodeploy.plan import Node
 
@@ -21,7 +21,7 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
         *(dense.embedding, dense.linear, dense.gated_linear, dense.norm, dense.add_norm),
         *(dense.activate, dense.clamp, dense.add, dense.mul),
         *(attention.rope, attention.write_cache, attention.paged_attention),
-        *(experts.route, experts.expert_linear, experts.mix),
+        *(moe.route, moe.expert_linear, moe.mix),
         *(recurrent.causal_conv, recurrent.scan),
     )
 }

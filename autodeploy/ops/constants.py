@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.coded import Coded, as_weight
 from autodeploy.errors import CheckpointError, DeploymentError
-from autodeploy.ops.cuts import cuts_of
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
+from autodeploy.ops.weight_slices import cuts_of
 from autodeploy.plan import Node, in_order, map_nodes, sized
+from autodeploy.quantization.quantized_weight import Coded, as_weight
 
 
 @dataclass

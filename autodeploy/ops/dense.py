@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.coded import Coded
-from autodeploy.ops.low_rank import LowRank, adapt
+from autodeploy.ops.lora import LowRank, adapt
 from autodeploy.ops.state import Batch
+from autodeploy.quantization.quantized_weight import Coded
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

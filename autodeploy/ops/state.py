@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from autodeploy.step import StepInput
+from autodeploy.core.step_input import StepInput
 
 
 @dataclass

@@ -5,9 +5,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from autodeploy import LLM, __version__
-from autodeploy.serve import adapters, chat, completions, embeddings, page, responses, status, tokens
+from autodeploy.serve import page, responses
 from autodeploy.serve.errors import ApiError, as_api_error
-from autodeploy.serve.guard import Guard
+from autodeploy.serve.middleware import Guard
+from autodeploy.serve.routes import chat, completions, embeddings, lora, status, tokenize
 from autodeploy.serve.service import Service
 from autodeploy.serve.settings import ServerSettings
 
@@ -30,8 +31,8 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     app.include_router(chat.router)
     app.include_router(completions.router)
     app.include_router(embeddings.router)
-    app.include_router(adapters.router)
-    app.include_router(tokens.router)
+    app.include_router(lora.router)
+    app.include_router(tokenize.router)
     app.include_router(status.router)
     app.include_router(responses.router)
     app.include_router(page.router)

@@ -4,7 +4,7 @@ from typing import Any
 
 from autodeploy import SamplingParams
 from autodeploy.serve.errors import ApiError
-from autodeploy.serve.images import resolve_images
+from autodeploy.serve.image_fetch import resolve_images
 from autodeploy.serve.protocol import Conversation
 from autodeploy.serve.service import Service
 

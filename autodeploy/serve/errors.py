@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from autodeploy.errors import AutoDeployError
-from autodeploy.serve.wire import JsonResponse
+from autodeploy.serve.json_response import JsonResponse
 
 logger = logging.getLogger(__name__)
 

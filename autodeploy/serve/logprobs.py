@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from autodeploy.outputs import TokenLogprobs
+from autodeploy.core.outputs import TokenLogprobs
 
 _LOWEST = -9999.0  # JSON has no infinity.
 

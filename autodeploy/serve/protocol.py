@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from autodeploy import GuidedDecodingParams, SamplingParams
+from autodeploy.config.guided_decoding import unwrapped
 from autodeploy.errors import InvalidRequestError
-from autodeploy.guided import unwrapped
 
 logger = logging.getLogger(__name__)
 

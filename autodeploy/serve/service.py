@@ -11,7 +11,7 @@ from fastapi import Depends, Request
 
 from autodeploy import LLM, CompletionOutput, LoRARequest, OptionError, RequestError, RequestOutput, SamplingParams
 from autodeploy.errors import describe, suggestion
-from autodeploy.inputs import Prompt
+from autodeploy.inputs.processor import Prompt
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.logprobs import Vocabulary
 from autodeploy.serve.metrics import Metrics

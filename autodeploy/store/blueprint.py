@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.verify import Probe
+from autodeploy.graph.probe import Probe
 from autodeploy.plan import INPUTS, Plan
 from autodeploy.store.folder import Folder
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from autodeploy.coded import BITS, Coded
+from autodeploy.quantization.quantized_weight import BITS, Coded
 from autodeploy.store.folder import Folder
 
 _INDEX = "weights.json"

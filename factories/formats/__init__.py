@@ -14,7 +14,7 @@ from autodeploy.errors import CheckpointError
 from autodeploy.factories.formats.compressed import CompressedTensors, Fp8
 from autodeploy.factories.formats.gptq import Awq, Gptq
 from autodeploy.factories.formats.layer import Format, Layer
-from autodeploy.factories.stored import Stored
+from autodeploy.factories.tensor_index import Stored
 
 FORMATS: dict[str, type[Format]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
 # A layer with one of these is quantized, or is meant to be.

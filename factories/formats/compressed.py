@@ -8,7 +8,6 @@ import torch
 from pydantic import BaseModel, BeforeValidator, PositiveInt, model_validator
 from torch import Tensor
 
-from autodeploy.coded import Coded, Kind
 from autodeploy.factories.formats.layer import (
     INDICES,
     INTEGER_KINDS,
@@ -20,7 +19,8 @@ from autodeploy.factories.formats.layer import (
     count_blocks,
     unpacked,
 )
-from autodeploy.factories.stored import FLOATS, Quantized, Stored
+from autodeploy.factories.tensor_index import FLOATS, Quantized, Stored
+from autodeploy.quantization.quantized_weight import Coded, Kind
 
 Layout = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
 Block = tuple[PositiveInt, PositiveInt]

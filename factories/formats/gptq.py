@@ -7,7 +7,6 @@ import torch
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveInt
 from torch import Tensor
 
-from autodeploy.coded import Coded
 from autodeploy.factories.formats.layer import (
     INDICES,
     INTEGER_KINDS,
@@ -19,7 +18,8 @@ from autodeploy.factories.formats.layer import (
     count_blocks,
     unpacked,
 )
-from autodeploy.factories.stored import Quantized, Stored
+from autodeploy.factories.tensor_index import Quantized, Stored
+from autodeploy.quantization.quantized_weight import Coded
 
 GroupSize = Annotated[PositiveInt | None, BeforeValidator(lambda size: None if size == -1 else size)]  # None: a row.
 _LOWER = BeforeValidator(lambda name: str(name).lower())

@@ -8,9 +8,9 @@ import torch
 from pydantic import BaseModel, BeforeValidator
 from torch import Tensor
 
-from autodeploy.coded import Coded, Kind
 from autodeploy.errors import CheckpointError
-from autodeploy.factories.stored import Stored
+from autodeploy.factories.tensor_index import Stored
+from autodeploy.quantization.quantized_weight import Coded, Kind
 
 INTEGER_KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}
 SCALES, WORDS, INDICES = (torch.float32, torch.float16, torch.bfloat16), (torch.int32,), (torch.int32, torch.int64)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from autodeploy.coded import Coded
-from autodeploy.factories.stored import FLOATS, Quantized, Stored
+from autodeploy.factories.tensor_index import FLOATS, Quantized, Stored
+from autodeploy.quantization.quantized_weight import Coded
 
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self
 
-from autodeploy.outputs import CompletionOutput
-from autodeploy.result import RequestOutput
+from autodeploy.core.outputs import CompletionOutput
+from autodeploy.llmapi.result import RequestOutput
 
 
 class Answer:

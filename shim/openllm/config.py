@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from autodeploy.config.sampling_params import SamplingParams, as_list
 from autodeploy.errors import OptionError, suggestion
-from autodeploy.sampling_params import SamplingParams, as_list
 
 DEFAULTS = {"max_new_tokens": 128}
 

@@ -11,11 +11,11 @@ from typing import Any, Self
 import torch
 
 import autodeploy
-from autodeploy.args import LlmArgs
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.config.lora_request import LoRARequest
+from autodeploy.config.sampling_params import as_list
 from autodeploy.errors import InvalidRequestError, OptionError, suggestion
 from autodeploy.factories import ModelFactory
-from autodeploy.lora_request import LoRARequest
-from autodeploy.sampling_params import as_list
 from autodeploy.shim.openllm import config, loading
 from autodeploy.shim.openllm.answer import Answer
 from autodeploy.shim.openllm.store import Store, StoredModel, Tag

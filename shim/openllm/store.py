@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from autodeploy.args import LlmArgs
-from autodeploy.engine.source import stamp
+from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, describe
 from autodeploy.factories import hub, lora
+from autodeploy.factories.weight_source import stamp
 from autodeploy.store.cache import Cache
 from autodeploy.store.folder import is_stored
 

@@ -7,13 +7,13 @@ from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
-from autodeploy.lora_request import LoRARequest
-from autodeploy.result import RequestOutput
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.config.lora_request import LoRARequest
+from autodeploy.config.sampling_params import SamplingParams
+from autodeploy.llmapi.result import RequestOutput
 from autodeploy.shim.stepwise.base import EngineBase, PromptType, Snapshot
 
 if TYPE_CHECKING:
-    from autodeploy.inputs import Prompt
+    from autodeploy.inputs.processor import Prompt
 
 
 class Stream(AsyncGenerator[RequestOutput, None]):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 import autodeploy
+from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, OptionError
-from autodeploy.result import Mailbox, RequestOutput
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.llmapi.result import Mailbox, RequestOutput
 from autodeploy.shim.stepwise.args import EngineArgs
 
 if TYPE_CHECKING:

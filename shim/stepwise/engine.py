@@ -5,16 +5,16 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
+from autodeploy.config.lora_request import LoRARequest
+from autodeploy.config.sampling_params import SamplingParams
+from autodeploy.core.outputs import Update
 from autodeploy.errors import RequestError
-from autodeploy.lora_request import LoRARequest
-from autodeploy.outputs import Update
-from autodeploy.result import RequestOutput
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.llmapi.result import RequestOutput
 from autodeploy.shim.stepwise.base import EngineBase, PromptType, Snapshot
 
 if TYPE_CHECKING:
     from autodeploy import TorchLLM
-    from autodeploy.inputs import Prompt
+    from autodeploy.inputs.processor import Prompt
 
 
 class LLMEngine(EngineBase):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy
 
 import autodeploy
+from autodeploy.config.lora_request import LoRARequest
+from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import CheckpointError, InvalidRequestError, OptionError, suggestion
-from autodeploy.lora_request import LoRARequest
-from autodeploy.sampling_params import SamplingParams
 from autodeploy.shim.triton import tensors
 
 if TYPE_CHECKING:

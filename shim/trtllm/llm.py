@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import autodeploy
 from autodeploy import LlmArgs, RequestOutput, SamplingParams
-from autodeploy.args import stated_options
+from autodeploy.config.llm_args import stated_options
 from autodeploy.shim.trtllm import convert, launch, upstream
 from autodeploy.shim.trtllm.result import Result
 

@@ -6,7 +6,7 @@ from array import array
 import numpy
 
 from autodeploy.backends.program import Limits
-from autodeploy.step import StepInput
+from autodeploy.core.step_input import StepInput
 
 _FEW = 48  # Up to so many, Python is quicker than a call of NumPy.
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 from autodeploy.backends.cache_size import head_bytes
 from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.program import Limits, aligned
-from autodeploy.coded import Coded
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
+from autodeploy.quantization.quantized_weight import Coded
 
 _BLOCK_BYTES = 256 << 20
 
@@ -59,7 +59,7 @@ def pack(arena: Arena, weight: Tensor, panel_width: int, gated: bool) -> Tensor:
 
 
 def pack_as_integers(arena: Arena, weight: Tensor, library: Library, gated: bool) -> Tensor:
-    """A bfloat16 matrix in the layout of packed.c, as [..., panel, byte]."""
+    """A bfloat16 matrix in the layout of matmul_int16.c, as [..., panel, byte]."""
     if padding := -weight.shape[-1] % library.c.PACKED_BLOCK:
         weight = functional.pad(weight, (0, padding))
     panels, depth = in_panels(weight, library.panel_width, gated).contiguous(), weight.shape[-1]

@@ -7,8 +7,8 @@ from typing import Any
 
 from autodeploy.errors import DeploymentError
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.cuts import PRODUCTS
 from autodeploy.ops.dense import ACTIVATIONS
+from autodeploy.ops.weight_slices import PRODUCTS
 from autodeploy.plan import INPUTS, Node, Plan
 
 _OF_WHOLE_STEPS = ("select_rows", "overlay", "write_cache", "paged_attention", "causal_conv", "scan")

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from autodeploy.backends.cpu.library import Library, usable_libraries
-from autodeploy.backends.cpu.replay import ReplayProgram
+from autodeploy.backends.cpu.program import ReplayProgram
 from autodeploy.backends.program import Limits
+from autodeploy.core.step_input import StepInput
 from autodeploy.errors import OptionError
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
-from autodeploy.quantize import quantized
-from autodeploy.step import StepInput
+from autodeploy.quantization.quantize import quantized
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.padding import Shape
+from autodeploy.core.step_input import StepInput
 from autodeploy.errors import describe, is_out_of_memory
 from autodeploy.ops.collective import Peers
-from autodeploy.step import StepInput
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from autodeploy.backends.program import Limits
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops.state import INDEX_FIELDS
-from autodeploy.step import StepInput
 
 # A larger step keeps the device busy for longer than the host needs to launch it op by op, so padding would only cost.
 _MOST_MIXED = 2048

@@ -11,26 +11,26 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cuda import logits, sampling
-from autodeploy.backends.cuda.adapters import AdapterTables
-from autodeploy.backends.cuda.coded import Packed
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.graphs import Graphs, capture
 from autodeploy.backends.cuda.inductor import with_compiled_pieces
-from autodeploy.backends.cuda.kernels import candidates
+from autodeploy.backends.cuda.kernels import logits, sampling
+from autodeploy.backends.cuda.kernels.lora import AdapterTables
+from autodeploy.backends.cuda.kernels.matmul_dispatch import Rounding
+from autodeploy.backends.cuda.kernels.quantized import Packed
 from autodeploy.backends.cuda.padding import Padding, Shape, mixed_shapes
-from autodeploy.backends.cuda.products import Rounding
+from autodeploy.backends.cuda.registry import candidates
 from autodeploy.backends.cuda.staging import Staging
 from autodeploy.backends.program import Limits, LogitKernels, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
-from autodeploy.coded import Coded
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops.collective import Peers
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.low_rank import Adapter
+from autodeploy.ops.lora import Adapter
 from autodeploy.ops.sampling import Settings, as_drawn_from
 from autodeploy.ops.state import Batch
 from autodeploy.plan import Node, Plan, in_order
-from autodeploy.step import StepInput
+from autodeploy.quantization.quantized_weight import Coded
 
 _ONE_KERNEL = {"select_rows", "overlay", "clamp", "filled"}  # PyTorch's own kernels are right for these.
 _ARITHMETIC = {"add", "mul", "clamp", "gather"}  # Their results have the type of their first operand.

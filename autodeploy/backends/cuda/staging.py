@@ -6,8 +6,8 @@ import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.program import Limits, aligned
+from autodeploy.core.step_input import StepInput
 from autodeploy.ops.state import INDEX_FIELDS, Batch
-from autodeploy.step import StepInput
 
 # Only `pages` varies in size between steps of one shape. With it last, all fields keep their addresses.
 _ORDER = sorted(INDEX_FIELDS, key="pages".__eq__)

@@ -5,8 +5,8 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Response
 
+from autodeploy.serve.json_response import JsonResponse
 from autodeploy.serve.service import CurrentService
-from autodeploy.serve.wire import JsonResponse
 
 router = APIRouter(include_in_schema=False)
 

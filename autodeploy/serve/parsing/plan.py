@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autodeploy import GuidedDecodingParams
+from autodeploy.config.guided_decoding import PROMPT_END_TOKENS, ReasoningState, as_format, reasoning_state
 from autodeploy.errors import InvalidRequestError
-from autodeploy.guided import PROMPT_END_TOKENS, ReasoningState, as_format, reasoning_state
 from autodeploy.serve.parsing import enforce
 from autodeploy.serve.parsing.declared import SchemaParser, TemplateParser, declared_reasoning
 from autodeploy.serve.parsing.deltas import AnswerParser, any_of

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import regex
 
-from autodeploy.guided import ReasoningState
+from autodeploy.config.guided_decoding import ReasoningState
 from autodeploy.serve.parsing.deltas import AnswerParser
 from autodeploy.serve.parsing.forms import ARGUMENTS, CALL_ID, PYTHON_TAG, CallForm, ReasoningForm
 from autodeploy.serve.parsing.tools import NAME, Tool, listed_strings

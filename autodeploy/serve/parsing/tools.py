@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autodeploy.config.guided_decoding import MAX_DEPTH, is_too_deep
 from autodeploy.errors import InvalidRequestError, suggestion
-from autodeploy.guided import MAX_DEPTH, is_too_deep
 
 NAME = r"[\w.:/-]{1,128}"
 NOTES = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.

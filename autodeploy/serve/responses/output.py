@@ -4,10 +4,10 @@ import time
 import uuid
 from typing import Any
 
-from autodeploy.serve.chat import ChatDelta
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.json_response import to_json
 from autodeploy.serve.parsing import ToolCallDelta
-from autodeploy.serve.wire import to_json
+from autodeploy.serve.routes.chat import ChatDelta
 
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
 # By the type of an item: the name of its text in events, and their other fields.

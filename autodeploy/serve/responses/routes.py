@@ -7,15 +7,15 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import TypeAdapter
 
-from autodeploy.serve.chat import start_chat
 from autodeploy.serve.errors import ApiError, as_api_error
-from autodeploy.serve.replies import EventStream
+from autodeploy.serve.json_response import JsonResponse, to_json
 from autodeploy.serve.responses.items import Item
 from autodeploy.serve.responses.output import Output
 from autodeploy.serve.responses.request import ResponseRequest
 from autodeploy.serve.responses.store import Store, Stored
+from autodeploy.serve.routes.chat import start_chat
 from autodeploy.serve.service import CurrentService
-from autodeploy.serve.wire import JsonResponse, to_json
+from autodeploy.serve.streaming import EventStream
 
 router = APIRouter(prefix="/v1/responses")
 

@@ -57,7 +57,7 @@ INLINE vec amended(const Queries *queries, int r, int t, int first, int last, ve
   return choose((positions >= first) & (positions <= last), score, splat(-INFINITY));
 }
 
-// attention_words.c
+// attention_int16.c
 typedef struct {
   float scores[TILE_ROWS][SEGMENT + LANES], value_scales[SEGMENT], query_scales[ALIGNMENT];
   int16_t weights[TILE_ROWS][SEGMENT + ALIGNMENT], queries[TILE_ROWS][MAX_HEAD_DIM + ALIGNMENT]; // Padded to spread over the cache.

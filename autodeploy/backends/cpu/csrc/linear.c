@@ -1,6 +1,6 @@
 // Matrix products against packed weights, with the bias, activation and gate applied while the sums are in cache.
 #include "functions.h"
-#include "product.h"
+#include "matmul.h"
 
 enum {
   BLOCK_TILES = 144 / TILE_ROWS, // A block of input, these tiles by BLOCK_DEPTH, stays in the L2 cache.

@@ -1,5 +1,5 @@
 // Rotary position embedding, alone or on the way into the cache.
-#include "words.h"
+#include "int16.h"
 
 static void rotate(const Rotation *rotation, int token, const float *x, float *out, int head_dim) {
   const int dim = rotation->dim, half = dim / 2;
@@ -48,7 +48,7 @@ static float scatter_rounded(int8_t *to, ptrdiff_t stride, const float *x, int c
   return peak / 127 + peak * 0; // NaN unless all are finite.
 }
 
-// The same as 16-bit codes. attention_words.c says how large they may be. Returns their scale.
+// The same as 16-bit codes. attention_int16.c says how large they may be. Returns their scale.
 static float scatter_key_words(int32_t *to, ptrdiff_t stride, const float *x, int count) {
   int16_t codes[MAX_HEAD_DIM];
   const float scale = round_to_words(codes, x, count);

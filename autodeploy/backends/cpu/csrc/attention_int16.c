@@ -1,0 +1,142 @@
+// One segment of attention over a cache of 16-bit integers. The queries and the softmax's weights are rounded likewise.
+// Both products have exact sums: queries, keys and weights have norms below 2^15, and a segment of values below 2^16.
+#include "attention.h"
+#include "int16.h"
+
+_Static_assert((int64_t)SEGMENT * MAX_VALUE_CODE * MAX_VALUE_CODE < 1ll << 32, "a segment's values have a small norm");
+enum { PAIR = 2 * sizeof(int16_t), RUN = ALIGNMENT }; // A run of positions lies in one page.
+static const float LOG2_E = 1.44269504f;
+
+void round_queries(const Queries *queries, WordTile *tile) {
+  const Attention *op = &queries->instruction->attention;
+  for (int r = 0; r < queries->rows; r++) {
+    const float *query = row_of(op->query, token_of(queries, r)) + head_of(queries, r) * op->cache.key_dim;
+    tile->query_scales[r] = round_to_words(tile->queries[r], query, op->cache.key_dim) * op->scale;
+  }
+}
+
+// sums[row][half] += the products of `pairs` pairs of each row of `a` with one panel. As much is fetched from `ahead`.
+INLINE void accumulate(ivec sums[][2], const int16_t *a, const int a_step, const char *b, ptrdiff_t b_step, int pairs,
+                       const char *ahead, const int rows) {
+#pragma GCC unroll 2
+  for (const int16_t *end = a + 2 * pairs; a < end; a += 2, b += b_step, ahead += PANEL * PAIR) {
+    UNROLLED(int line = 0; line < PANEL * PAIR; line += 64) prefetch(ahead + line);
+    const svec low = (svec)load(b), high = (svec)load(b + LANES * PAIR);
+    UNROLLED(int r = 0; r < rows; r++) add_pair(sums[r], low, high, a + r * a_step);
+  }
+}
+
+// For each run of a segment: the bytes up to its page and head, and its place in the page.
+typedef struct {
+  int count;
+  ptrdiff_t pages[SEGMENT / RUN];
+  int offsets[SEGMENT / RUN];
+} Runs;
+
+static Runs runs_of(const Cache *cache, const int32_t *pages, int kv_head, int start, int end) {
+  Runs runs;
+  runs.count = ceil_div(min(end - start, SEGMENT), RUN);
+  for (int i = 0, page = start / cache->page_size, offset = start % cache->page_size; i < runs.count; i++) {
+    runs.pages[i] = pages[page] * cache->page_stride + kv_head * cache->head_stride, runs.offsets[i] = offset;
+    if ((offset += RUN) == cache->page_size) page++, offset = 0;
+  }
+  return runs;
+}
+
+// What a decode step reads after the segment that stops at `end`: the next segment, head or sequence.
+static Runs runs_after(const Queries *queries, int end) {
+  const Attention *op = &queries->instruction->attention;
+  const int length = last_visible(queries, queries->rows - 1) + 1, head = queries->kv_head;
+  if (end < length) return runs_of(&op->cache, queries->pages, head, end, length);
+  if (head + 1 < op->cache.heads)
+    return runs_of(&op->cache, queries->pages, head + 1, first_visible(op, length - 1) / RUN * RUN, length);
+  const int first = first_visible(op, queries->length_after - 1) / RUN * RUN;
+  return runs_of(&op->cache, queries->pages_after, 0, first, queries->length_after);
+}
+
+// Meanwhile it fetches the values.
+INLINE void score(const Cache *cache, const Runs *runs, WordTile *tile, const int rows) {
+  const ptrdiff_t value_bytes = round_up(cache->value_dim, ALIGNMENT) * sizeof(int16_t);
+  for (int t = 0; t < runs->count * RUN; t += PANEL) {
+    const ptrdiff_t page = runs->pages[t / RUN], offset = runs->offsets[t / RUN] + t % RUN;
+    ivec sums[TILE_ROWS][2];
+    UNROLLED(int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (ivec){0};
+    accumulate(sums, tile->queries[0], sizeof tile->queries[0] / 2, (const char *)cache->keys + page + offset * PAIR,
+               cache->page_size * PAIR, cache->key_dim / 2, (const char *)cache->values + page + offset * value_bytes, rows);
+    UNROLLED(int half = 0; half < 2; half++) {
+      const ptrdiff_t at = page + (offset + half * LANES) * sizeof(float);
+      const vec scales = load((const char *)cache->key_scales + at);
+      store(tile->value_scales + t + half * LANES, load((const char *)cache->value_scales + at));
+      UNROLLED(int r = 0; r < rows; r++)
+        store(tile->scores[r] + t + half * LANES, __builtin_convertvector(sums[r][half], vec) * (scales * tile->query_scales[r]));
+    }
+  }
+}
+
+// Turns the scores into weights, which take over the values' scales. Each stage runs over all rows, so that one row's
+// sum across lanes overlaps with the next row's work.
+static void weigh(const Queries *queries, WordTile *tile, int start, int end, Partial *partial, float *scales) {
+  const Attention *op = &queries->instruction->attention;
+  const int count = round_up(end - start, RUN), rows = queries->rows;
+  const bool is_plain = !op->softcap && !op->slopes && start + count <= last_visible(queries, 0) + 1 &&
+                        start >= first_visible(op, position_of(queries, rows - 1));
+  for (int t = end - start; t < count; t++) tile->value_scales[t] = 0; // Nothing has written these.
+  for (int r = 0; r < rows; r++) {
+    float *scores = tile->scores[r];
+    if (!is_plain) {
+      const int first = first_visible(op, position_of(queries, r)), last = last_visible(queries, r);
+      for (int t = 0; t < count; t += LANES) store(scores + t, amended(queries, r, start + t, first, last, load(scores + t)));
+    }
+    vec peaks = splat(-INFINITY);
+    for (int t = 0; t < count; t += PANEL) peaks = larger(peaks, larger(load(scores + t), load(scores + t + LANES)));
+    partial->peak[r] = max_lanes(peaks);
+  }
+  for (int r = 0; r < rows; r++) {
+    const float shift = partial->peak[r] == -INFINITY ? 0 : partial->peak[r];
+    vec totals = splat(0), squares = splat(0);
+#pragma GCC unroll 2
+    for (int t = 0; t < count; t += LANES) {
+      const vec weight = power_of_two((load(tile->scores[r] + t) - shift) * LOG2_E), scaled = weight * load(tile->value_scales + t);
+      totals += weight, squares = mul_add(scaled, scaled, squares);
+      store(tile->scores[r] + t, scaled);
+    }
+    partial->total[r] = sum_lanes(totals), scales[r] = scale_for(squares);
+  }
+  for (int r = 0; r < rows; r++) {
+    const float factor = 1 / scales[r];
+#pragma GCC unroll 2
+    for (int t = 0; t < count; t += LANES) store_words(tile->weights[r] + t, load(tile->scores[r] + t) * factor);
+  }
+}
+
+// Meanwhile it fetches the keys of `later`.
+INLINE void mix(const Cache *cache, const Runs *runs, const Runs *later, const WordTile *tile, const float *scales,
+                float *out, const int rows) {
+  const ptrdiff_t step = round_up(cache->value_dim, ALIGNMENT) * PAIR;
+  for (int d = 0; d < cache->value_dim; d += PANEL) {
+    ivec sums[TILE_ROWS][2];
+    UNROLLED(int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (ivec){0};
+    for (int i = 0; i < runs->count; i++) {
+      const int next = min(i, later->count - 1);
+      const char *values = (const char *)cache->values + runs->pages[i] + runs->offsets[i] / 2 * step + d * PAIR;
+      const char *ahead = (const char *)cache->keys + later->pages[next] + (later->offsets[next] * cache->key_dim + d * RUN) * 2;
+      const char *scales_ahead = (const char *)(d ? cache->value_scales : cache->key_scales) + later->pages[next] + later->offsets[next] * 4;
+      prefetch(scales_ahead), prefetch(scales_ahead + 64);
+      accumulate(sums, tile->weights[0] + i * RUN, sizeof tile->weights[0] / 2, values, step, RUN / 2, ahead, rows);
+    }
+    UNROLLED(int i = 0; i < 2 * rows; i++)
+      store(out + d * rows + i * LANES, __builtin_convertvector(sums[i / 2][i % 2], vec) * scales[i / 2]);
+  }
+}
+
+void attend_words(const Queries *queries, WordTile *tile, int start, int end, Partial *partial) {
+  const Attention *op = &queries->instruction->attention;
+  const int rows = queries->rows;
+  const Runs runs = runs_of(&op->cache, queries->pages, queries->kv_head, start, end), later = runs_after(queries, end);
+  float scales[TILE_ROWS];
+#define SCORE(n) score(&op->cache, &runs, tile, n)
+  FOR_HEIGHT(rows, TILE_ROWS, SCORE)
+  weigh(queries, tile, start, end, partial, scales);
+#define MIX_VALUES(n) mix(&op->cache, &runs, &later, tile, scales, partial->values, n)
+  FOR_HEIGHT(rows, TILE_ROWS, MIX_VALUES)
+}

@@ -1,0 +1,74 @@
+// One matrix product, cut into items of work. Linear layers make one, and experts make one each.
+#pragma once
+#include "kernels.h"
+
+typedef struct {
+  const Instruction *instruction;
+  const float *tiled;   // The input. A tile that starts at row r starts at r * padded_depth.
+  const int32_t *pairs; // For experts: each row's token * slots + slot. Otherwise null, and a row is a token.
+  const char *weight;
+  const float *bias;
+  int rows, tiles, padded_depth, panels;
+  int blocks, group, groups;   // An item is one of `blocks` blocks of tiles by one of `groups` groups of panels.
+  ptrdiff_t step, panel_bytes; // Bytes of weights for one k of a panel, and for a whole panel.
+  const Batch *batch;          // Null unless rows may have adapters.
+} Product;
+
+enum { STREAM_AHEAD = 4096 }; // Bytes by which prefetching leads when each weight is read once.
+
+INLINE int first_row_of(const Product *product, int tile) { return cut(product->rows, product->tiles, tile); }
+
+// The product of `rows` rows with one expert's matrix. The caller sets `tiled` and `pairs`.
+Product plan_product(const Instruction *instruction, int expert, int rows, int threads);
+// Copies one tile of the input into `tiled`.
+void tile_input(const Product *product, int tile);
+void multiply_item(const Product *product, int item, float *sums);
+
+// The weights that a tile of integers fetches for later, while it reads its own.
+typedef struct {
+  const char *next, *due;
+  ptrdiff_t step; // For every 64 bytes that it reads.
+} Ahead;
+
+INLINE Ahead ahead_from(const char *start, int sharers) { return (Ahead){start, start, ceil_div(64, sharers)}; }
+
+// A core may read two streams faster than one. So a lone tile fetches from both halves of each WINDOW in turn.
+enum { LONE_AHEAD = WINDOW ? WINDOW / 2 + 1024 : STREAM_AHEAD };
+INLINE const char *in_two_streams(const char *at) {
+  const uintptr_t offset = (uintptr_t)at & (WINDOW - 1);
+  return at - offset + offset / 256 * 128 + offset / 128 % 2 * (WINDOW / 2);
+}
+
+INLINE void fetch(Ahead *ahead, int bytes_read) {
+  ahead->due += ahead->step * bytes_read >> 6;
+#pragma GCC unroll 1
+  for (; ahead->next < ahead->due; ahead->next += 128) {
+    const char *at = WINDOW && ahead->step == 64 ? in_two_streams(ahead->next) : ahead->next;
+    prefetch(at), prefetch(at + 64);
+  }
+}
+
+// matmul_int16.c. A tile of input is [block][row]. Tiles of few rows are lower, which leaves registers to unpack in.
+enum { PACKED_ROWS = 2 * TILE_ROWS / 3, FEW_PACKED_ROWS = 4 * PACKED_ROWS };
+typedef struct {
+  int16_t codes[PACKED_BLOCK];
+  float scale;
+} Rounded16;
+void tile_packed_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
+// With these tiles and one panel. The sums are [row][PANEL].
+void multiply_packed(const Product *product, int first_tile, int tiles, const char *b, float *sums);
+
+// matmul_quant.c. A tile of input for integer codes is [term][block][row].
+enum { BLOCK = 32 };
+typedef struct {
+  int8_t codes[BLOCK];
+  float scale;
+  int32_t start; // Of a sum. It makes up for the offset with which the weights' codes are multiplied.
+} Rounded;
+ptrdiff_t coded_panel_bytes(const Panels *weight);
+void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
+void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead);
+
+// lora.c, for the rows of one tile. The second adds to the sums of one panel.
+void project_down(const Product *product, int first_row, int end, float *scratch);
+void project_up(const Product *product, float *sums, int first_row, int end, int panel);

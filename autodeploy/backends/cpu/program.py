@@ -1,0 +1,250 @@
+"""The replay plan: a plan as flat lists of instructions over buffers that are allocated once."""
+
+import itertools
+import time
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.backends.cpu.bounds import check_step
+from autodeploy.backends.cpu.library import Library, ffi
+from autodeploy.backends.cpu.lora import AdapterTables
+from autodeploy.backends.cpu.lowering import Encoder, has_kernel
+from autodeploy.backends.cpu.memory import Arena, allocate_caches
+from autodeploy.backends.cpu.operands import check_operands
+from autodeploy.backends.cpu.sampling import Sampling
+from autodeploy.backends.cpu.shm_collectives import Exchange
+from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill_in_sampled
+from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
+from autodeploy.core.step_input import StepInput
+from autodeploy.ops.collective import COLLECTIVES, Peers
+from autodeploy.ops.constants import Constants
+from autodeploy.ops.lora import Adapter
+from autodeploy.ops.state import INDEX_FIELDS, Batch
+from autodeploy.ops.weight_slices import PRODUCTS
+from autodeploy.plan import INPUTS, Node, Plan, map_nodes
+
+
+@dataclass
+class _Stretch:
+    """Ops that run in a row: in one native call if they have instructions, else one by one in PyTorch."""
+
+    nodes: list[Node]
+    instructions: Any = None
+
+
+class ReplayProgram(Program):
+    def __init__(
+        self,
+        plan: Plan,
+        constants: Constants,
+        limits: Limits,
+        library: Library,
+        in_pytorch: Collection[str] = (),
+        peers: Peers | None = None,
+        may_pack: bool = False,
+    ) -> None:
+        """`may_pack` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16."""
+        self.peers, exchange = peers, peers if isinstance(peers, Exchange) else None
+        in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
+        self.device, self.kernels = torch.device("cpu"), library.name
+        self.library, self.limits, self.output, self.head = library, limits, plan.output, plan.head
+        self.arena = Arena()
+        self.caches = allocate_caches(Arena(), plan.caches, limits)
+        self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
+        steps = plan.steps()
+        native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library)}
+        check_operands(native, plan, constants)
+        self.on_logit_rows = plan.on_logit_rows()
+        self._allocate_step(plan.position_axes)
+        self.adapters = AdapterTables(plan, limits, library, may_pack)
+        self.buffers = self._allocate_buffers(steps, native)
+
+        memory = self.buffers, self.caches, self.states
+        encoder = Encoder(library, constants, *memory, steps, self.adapters, exchange, may_pack)
+        working = [
+            node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
+        ]
+        self.stretches = []
+        for is_native, group in itertools.groupby(working, native.__contains__):
+            self.stretches.append(stretch := _Stretch(list(group)))
+            if is_native:
+                stretch.instructions = ffi.new(
+                    "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
+                )
+        self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
+        in_products = torch.float16 if encoder.has_packed or (may_pack and limits.max_adapters) else torch.float32
+        self.precision, self._terms = coarsest(in_products, limits.cache_dtype if plan.caches else torch.float32), 1
+        self._integer_products = [
+            instruction.linear.weight
+            for stretch in self.stretches
+            for node, instruction in zip(stretch.nodes, stretch.instructions or (), strict=False)
+            if node.op in PRODUCTS and instruction.linear.weight.terms
+        ]
+        left = [node for node in working if node not in native]
+        self.ended = last_uses(left)
+        self.constants = {
+            x: constants(x).to(x.dtype, copy=True) for x in {x for n in left for x in n.inputs if x.is_constant}
+        }
+        self.weights = encoder.weights
+        self.weight_bytes = self.weights.used + sum(tensor.nbytes for tensor in self.constants.values())
+        self.pytorch_ops = Counter(node.op for node in left if node.op not in {*FREE_OPS, *COLLECTIVES})
+        self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
+        self.vocab_size = plan.vocab_size or 2**31
+        # A step's weights push all else out of the CPU's caches, which makes each call of PyTorch cost tens of
+        # microseconds. So the view of the logits, and the instruction that samples them, are kept for the next step.
+        self._logits, self._num_logits = self.buffers[self.output][:0], 0
+        self._sampling: Sampling | None = None
+
+    def _allocate_step(self, axes: int) -> None:
+        """The arrays that each step is copied into."""
+        limits, pointer = self.limits, self.library.pointer
+        sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
+        sizes["pages"] = limits.max_sequences * limits.pages_per_sequence
+        self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
+        self.arrays = {name: tensor.numpy().data for name, tensor in self.indices.items()}
+        in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
+        self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
+
+    def _allocate_workspace(self, shared_floats: int) -> None:
+        limits, pointer = self.limits, self.library.pointer
+        shared = self.arena.take((max(1 << 21, shared_floats),))
+        own = self.arena.take((limits.threads, max(self.library.c.OWN_FLOATS, aligned(self.output.width))))
+        self.workspace = ffi.new(
+            "Workspace *", [pointer(shared), pointer(own), len(shared), own.shape[1], limits.threads]
+        )
+
+    def _allocate_buffers(self, steps: list[Node], native: set[Node]) -> dict[Node, Tensor]:
+        """A buffer for each value that a kernel reads or writes. Values that are not alive together share one."""
+
+        def owner(node: Node) -> Node:
+            return owner(node["x"]) if node.op == "columns" else node
+
+        operands = [x for node in native for x in (node, *node.inputs) if x.shape and not x.is_constant]
+        buffered = {owner(node) for node in (*operands, self.output)}
+        last_use = {owner(x): node for node in steps for x in node.inputs}
+        buffers: dict[Node, Tensor] = {}
+        free: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        for node in (node for node in steps if owner(node) in buffered or node.inputs):
+            if node.op in INPUTS:
+                buffers[node] = self.indices[node.op].view(-1, 1)
+            elif node.op == "columns" and owner(node) in buffered:
+                buffers[node] = buffers[node["x"]][:, node["start"] : node["stop"]]
+            elif node in buffered:
+                shape = (
+                    self.limits.max_logit_rows if node in self.on_logit_rows else self.limits.max_tokens,
+                    node.width,
+                )
+                buffers[node] = free[shape].pop() if free[shape] else self.arena.take(shape)
+            for x in dict.fromkeys(map(owner, node.inputs)):
+                if last_use[x] is node and x in buffers and x.op not in INPUTS and x is not owner(self.output):
+                    free[tuple(buffers[x].shape)].append(buffers[x])
+        return buffers
+
+    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+        return self._run(step, sampled, None)
+
+    def profile(self, step: StepInput) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+        self._run(step, None, seconds)
+        return seconds
+
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
+        self.adapters.set(slot, adapter)
+
+    def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
+        """Copies the step in. A step that is too large for the arrays fails here, not in C."""
+        for name, staged in self.arrays.items():
+            values = getattr(step, name)
+            staged[: len(values)] = values
+        batch, count, token_ids = self.batch, len(step.token_ids), step.token_ids
+        if sampled is not None:
+            self.indices["token_ids"][:count] = fill_in_sampled(self.indices["token_ids"][:count], sampled)
+            token_ids = array("i", self.arrays["token_ids"][:count].tobytes())
+        check_step(step, token_ids, self.limits, self.vocab_size, self.embedding_width)
+        batch.num_tokens, batch.num_sequences = count, len(step.context_lengths)
+        batch.num_logit_rows, batch.num_embeddings = len(step.logit_rows), len(step.embedding_rows)
+        batch.num_horizons = len(step.horizons)
+        if self.limits.max_adapters:
+            projections = self.adapters.projections
+            data = self.library.pointer(projections if any(step.adapter_slots) else None)
+            batch.projections = [data, projections.shape[1]]
+        if step.embedding_rows and step.embeddings is not None:
+            self._embeddings = step.embeddings.float().contiguous()
+            batch.embeddings = self.library.pointer(self._embeddings)
+
+    def _run(self, step: StepInput, sampled: Tensor | None, seconds: dict[str, float] | None) -> Tensor:
+        self._stage(step, sampled)
+        if (terms := 1 if self.may_round_inputs else 3) != self._terms:
+            for weight in self._integer_products:
+                weight.terms = self._terms = terms
+        values: dict[Node, Tensor] = {}
+        for stretch in self._before_head if step.wants_hidden else self.stretches:
+            if stretch.instructions is None:
+                self._run_in_pytorch(stretch.nodes, step, values, seconds)
+            elif self.watcher:
+                self._run_watched(stretch, step, self.watcher)
+            elif seconds is None:
+                self.library.replay(stretch.instructions, self.batch, self.workspace)
+            else:
+                times = ffi.new("double[]", len(stretch.nodes))
+                self.library.replay(stretch.instructions, self.batch, self.workspace, times)
+                for node, elapsed in zip(stretch.nodes, times, strict=True):
+                    seconds[node.op] += elapsed
+        if step.wants_hidden and self.head:
+            return self.buffers[self.head["x"]][: len(step.logit_rows)]
+        if len(step.logit_rows) != self._num_logits:
+            self._num_logits = len(step.logit_rows)
+            self._logits = self.buffers[self.output][: self._num_logits]
+        return self._logits
+
+    @cached_property
+    def _before_head(self) -> list[_Stretch]:
+        *earlier, last = self.stretches[: 1 + [self.head in x.nodes for x in self.stretches].index(True)]
+        count = [node is self.head for node in last.nodes].index(True)
+        return [*earlier, _Stretch(last.nodes[:count], last.instructions[0:count])]
+
+    def _count(self, node: Node, step: StepInput) -> int:
+        return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
+
+    def _run_watched(self, stretch: _Stretch, step: StepInput, watcher: Callable[..., None]) -> None:
+        for index, node in enumerate(stretch.nodes):
+            self.library.replay(stretch.instructions[index : index + 1], self.batch, self.workspace)
+            watcher(node, lambda name, node=node: self.buffers[node[name]][: self._count(node, step)])
+
+    def _run_in_pytorch(
+        self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None
+    ) -> None:
+        staged = {name: tensor[: len(getattr(step, name))] for name, tensor in self.indices.items()}
+        batch, count = Batch(**staged, embeddings=step.embeddings), partial(self._count, step=step)
+
+        def value(node: Node) -> Any:
+            if node.op in INPUTS:
+                return input_value(node, batch, cache=self.caches, state=self.states)
+            if node in self.buffers:  # A copy, since a view of it could outlive the buffer's turn.
+                return self.buffers[node][: count(node)].to(node.dtype, copy=True)
+            return self.constants[node] if node.is_constant else values[node]
+
+        for node in filter(count, nodes):
+            start = time.perf_counter()
+            result = ops.run(node, map_nodes(node.args, value), self.peers)
+            if node in self.buffers:
+                self.buffers[node][: count(node)] = result
+            else:
+                values[node] = result
+            for ended in self.ended.get(node, ()):
+                values.pop(ended, None)
+            if seconds is not None:
+                seconds[node.op] += time.perf_counter() - start
+
+    def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
+        if self._sampling is None or self._sampling.logits is not logits:
+            self._sampling = Sampling(logits, self.library, self.workspace)
+        return self._sampling.run(settings)

@@ -1,0 +1,81 @@
+"""Matmuls on the FP8 tensor cores, through PyTorch's scaled matmul. One Triton kernel rounds the activations first."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.cuda.kernels import dense
+from autodeploy.backends.cuda.kernels.quantized import FP8_BLOCK, Packed
+from autodeploy.backends.cuda.kernels.weight_only import has_fp8
+from autodeploy.backends.program import aligned
+
+_LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+_ALIGNMENT = 16  # PyTorch wants it of a matrix's sides. With block scales, cuBLAS wants a multiple of 4 tokens too.
+
+
+def takes(gpu: Gpu, weight: Packed) -> bool:
+    """Whether PyTorch multiplies this matrix as it lies in memory."""
+    if weight.kind != "fp8" or weight.zeros is not None or not has_fp8(gpu):
+        return False
+    if len(weight.shape) > 2 or weight.shape[0] % _ALIGNMENT:
+        return False
+    cuda = tuple(int(x) for x in (torch.version.cuda or "0").split("."))
+    has_blocks = gpu.capability[0] == 9 and cuda >= (12, 9)
+    return len(weight.scales) == 1 or (weight.group_size == FP8_BLOCK and has_blocks)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _quantize_kernel(
+    codes: tl.tensor, scales: tl.tensor, count: tl.tensor, x: tl.tensor, x_stride: tl.tensor,
+    DEPTH: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each token and block of groups. What lies past `count` or DEPTH becomes 0."""
+    token = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
+    members = tl.arange(0, BLOCK_SIZE)[None, :]
+    columns, inside = groups * GROUP_SIZE + members, (groups < GROUPS) & (members < GROUP_SIZE)
+    width = tl.where(token < count, DEPTH, 0)
+    values = tl.load(x + token * x_stride + columns, inside & (columns < width), 0).to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-20)
+    tl.store(codes + token * (GROUPS * GROUP_SIZE) + columns, (values * (_LARGEST / largest)).to(tl.float8e4nv), inside)
+    tl.store(scales + groups * tl.num_programs(0) + token, largest / _LARGEST, groups < GROUPS)
+
+
+def quantized(x: Tensor, groups: int, group_size: int) -> tuple[Tensor, Tensor]:
+    """FP8 codes, and their scales as [group, token]. Both are padded with tokens of zeros."""
+    tokens, block_size = aligned(len(x), _ALIGNMENT), triton.next_power_of_2(group_size)
+    codes = x.new_empty(tokens, groups * group_size, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(groups, tokens, dtype=torch.float32)
+    block_groups = min(16, triton.next_power_of_2(groups))
+    _quantize_kernel[tokens, triton.cdiv(groups, block_groups)](
+        *(codes, scales, len(x), *dense.strided(x)),
+        DEPTH=x.shape[1],
+        GROUPS=groups,
+        GROUP_SIZE=group_size,
+        BLOCK_GROUPS=block_groups,
+        BLOCK_SIZE=block_size,
+        num_warps=max(4, min(32, block_size // 1024)),
+    )
+    return codes, scales
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, activation: str | None, gated: bool) -> Tensor:
+    """For a matrix that `takes` admits. Activations get a scale for each token and group of the matrix."""
+    codes, scales = quantized(weight.ordered(x), len(weight.scales), weight.group_size)
+    weight_scales = weight.scales
+    # cuBLAS reads the scales of blocks as if their groups were padded to a multiple of 4, and PyTorch does not check.
+    if weight.block_scales is not None and len(weight.scales) % 4 == 0:
+        weight_scales = weight.block_scales.T
+    # Asked for float16 with no bias, PyTorch's CUTLASS kernel writes the bits of bfloat16.
+    sums = torch._scaled_mm(
+        codes,
+        weight.codes.view(torch.float8_e4m3fn).T,
+        scales.T if len(scales) > 1 else scales.view(-1, 1),  # PyTorch checks the stride of a single column too.
+        weight_scales,
+        bias=None if bias is None else bias.to(torch.bfloat16),
+        out_dtype=torch.bfloat16,
+    )
+    return dense.activate(sums[: len(x)].to(x.dtype), activation, gated)

@@ -1,0 +1,96 @@
+"""Triton kernels for penalties, masks and logprobs. `ops/logits.py` defines them, and each is one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.backends.cuda.kernels.sampling import INFINITY, NO_TOKEN, lanes_for
+from autodeploy.ops import logits as defined
+
+_BLOCK = 1024
+
+
+@triton.jit(do_not_specialize=["seen_stride"])
+def _penalize_kernel(
+    logits: tl.tensor, stride: tl.tensor, seen: tl.tensor, seen_stride: tl.tensor, table: tl.tensor,
+    penalties: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each row and block of the tokens that it has seen."""
+    table += tl.program_id(0) * 3
+    penalties += tl.program_id(0) * 3
+    entries = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    exists = entries < tl.load(table + 2)
+    pairs = seen + tl.load(table + 1).to(tl.int64) * seen_stride + entries * 2
+    targets = logits + tl.load(table).to(tl.int64) * stride + tl.load(pairs, exists, 0)
+    values, counts = tl.load(targets, exists, 0), tl.load(pairs + 1, exists, 0).to(tl.float32)
+    repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
+    values = tl.where(values > 0, values / repetition, values * repetition)
+    tl.store(targets, values - tl.where(counts > 0, presence, 0) - frequency * counts, exists)
+
+
+def penalize(logits: Tensor, seen: Tensor, table: Tensor, penalties: Tensor) -> None:
+    grid = len(table), triton.cdiv(seen.shape[1], _BLOCK)
+    _penalize_kernel[grid](logits, logits.stride(0), seen, seen.stride(0), table, penalties, _BLOCK)
+
+
+@triton.jit(do_not_specialize=["allowed_stride"])
+def _mask_kernel(
+    logits: tl.tensor, stride: tl.tensor, width: tl.tensor, rows: tl.tensor, allowed: tl.tensor,
+    allowed_stride: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each row and block of tokens. It reads no logit."""
+    index, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    bits = tl.load(allowed + index * allowed_stride + tokens // 8, tokens < width, 255).to(tl.int32) >> tokens % 8
+    tl.store(logits + tl.load(rows + index).to(tl.int64) * stride + tokens, -INFINITY, bits & 1 == 0)
+
+
+def mask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    grid = len(rows), triton.cdiv(logits.shape[1], _BLOCK)
+    _mask_kernel[grid](logits, logits.stride(0), logits.shape[1], rows, allowed, allowed.stride(0), _BLOCK)
+
+
+@triton.jit(do_not_specialize=["top"])
+def _score_kernel(
+    out: tl.tensor, logits: tl.tensor, stride: tl.tensor, width: tl.tensor, table: tl.tensor, sampled: tl.tensor,
+    top: tl.tensor, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each row. A lane holds the best of its tokens, and reads its next best when that one is taken."""
+    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, token = logits + tl.load(table + index * 2).to(tl.int64) * stride, tl.load(table + index * 2 + 1)
+    token = tl.where(token < 0, tl.load(sampled - 1 - token, token < 0, 0), token)
+    chosen = tl.load(row + tl.minimum(tl.maximum(token, 0), width - 1))
+    bests, places = tl.full([BLOCK], -INFINITY, tl.float32), tl.where(lanes < width, lanes, NO_TOKEN)
+    for start in tl.range(0, width, BLOCK, num_stages=3):
+        values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
+        places, bests = tl.where(values > bests, start + lanes, places), tl.where(values > bests, values, bests)
+    peak, sums, ahead = tl.max(bests), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in tl.range(0, width, BLOCK, num_stages=3):
+        values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
+        sums += tl.exp(values - peak)
+        ahead += (values > chosen).to(tl.int32)
+    log_total = tl.log(tl.sum(sums))
+    out += index * (2 + 2 * top)
+    tl.store(out, chosen - peak - log_total)
+    tl.store(out + 1, tl.sum(ahead) + 1)
+    for place in range(top):
+        best = tl.max(bests)
+        best_token = tl.min(tl.where(bests == best, places, NO_TOKEN))
+        tl.store(out + 2 + place, best - peak - log_total)
+        tl.store(out + 2 + top + place, tl.minimum(best_token, width - 1))
+        column = best_token % BLOCK + tl.arange(0, DEPTH) * BLOCK
+        others = tl.load(row + column, column < width, -INFINITY)
+        is_left = (column < width) & ((others < best) | ((others == best) & (column > best_token)))
+        next_best = tl.max(tl.where(is_left, others, -INFINITY))
+        next_token = tl.min(tl.where(is_left & (others == next_best), column, NO_TOKEN))
+        is_taken = lanes == best_token % BLOCK
+        bests, places = tl.where(is_taken, next_best, bests), tl.where(is_taken, next_token, places)
+
+
+def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
+    if top > defined.FEW_TOP:  # The kernel finds them one after another.
+        return defined.score(logits, table, sampled, top)
+    out, width = logits.new_empty(len(table), 2 + 2 * top), logits.shape[1]
+    options = lanes_for(width)
+    depth = triton.next_power_of_2(triton.cdiv(width, options["BLOCK"]))
+    _score_kernel[(len(table),)](out, logits, logits.stride(0), width, table, sampled, top, DEPTH=depth, **options)
+    return out

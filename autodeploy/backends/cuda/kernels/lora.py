@@ -1,0 +1,164 @@
+"""Adapters on the device, and the Triton kernels that add them to a product, for any mix of them in a step.
+
+Kernels find an adapter's matrices, its rank and their scratch memory by reading addresses from tables. The tables never
+move and no grid depends on them, so a CUDA graph stays valid whatever is loaded later.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from autodeploy.backends.cuda.kernels.dense import strided
+from autodeploy.backends.program import Limits, aligned
+from autodeploy.ops.lora import Adapter, LowRank
+from autodeploy.ops.state import Batch
+from autodeploy.ops.weight_slices import Cut
+
+_BLOCK_RANK = 16  # Ranks are padded with zeros to a multiple of it.
+_BLOCK_ROWS = 16
+_RANK_PROGRAMS = 4
+_SPLITS = tl.constexpr(8)  # Few rows would leave most of the GPU idle, so their inputs are split.
+_NO_SLOT = tl.constexpr(2**30)
+
+
+@dataclass
+class Table:
+    """The adapters of one product."""
+
+    entries: Tensor  # [slot, 4]: the rank, and the addresses of `down`, `up` and `gains`. 0 stands for none.
+    scratch: Tensor  # The address of the projections, and their stride between rows.
+    scratch_rows: int
+
+
+class AdapterTables:
+    def __init__(self, cuts: list[list[Cut]], limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
+        self._cuts, self._device, self._dtype = cuts, device, dtype
+        self._entries = torch.zeros(len(cuts), limits.max_adapters + 1, 4, dtype=torch.int64, device=device)
+        self._scratch = torch.zeros(2, dtype=torch.int64, device=device)
+        self._projections = torch.empty(limits.max_tokens, 0, device=device)  # As wide as the largest rank so far.
+        self._held: dict[int, list[list[Tensor]]] = {}
+        self.tables = [Table(entries, self._scratch, limits.max_tokens) for entries in self._entries]
+
+    def set(self, slot: int, adapter: Adapter) -> None:
+        """The copies queue up behind any step under way. If memory runs out, the slot stays as it was."""
+        held = [self._uploaded(change) if (change := adapter.fitted(cuts)) else [] for cuts in self._cuts]
+        entries = torch.zeros(len(held), 4, dtype=torch.int64)
+        for entry, tensors in zip(entries, held, strict=True):
+            if tensors:
+                entry[: 1 + len(tensors)] = torch.tensor([len(tensors[0]), *(x.data_ptr() for x in tensors)])
+        rank = max(entries[:, 0].tolist(), default=0)
+        if rank > self._projections.shape[1]:
+            self._projections = self._projections.new_empty(len(self._projections), rank)
+            self._scratch.copy_(torch.tensor([self._projections.data_ptr(), rank]))
+        self._entries[:, slot].copy_(entries)
+        self._held[slot] = held
+
+    def _uploaded(self, change: LowRank) -> list[Tensor]:
+        """Both matrices have a row for each rank."""
+        padding = (0, 0, 0, aligned(len(change.down), _BLOCK_RANK) - len(change.down))
+        matrices = [
+            functional.pad(x, padding).contiguous().to(self._device, self._dtype) for x in (change.down, change.up.T)
+        ]
+        return (
+            matrices if change.gains is None else [*matrices, change.gains.to(self._device, torch.float32, copy=True)]
+        )
+
+
+@triton.jit
+def _rows_and_slots(
+    count: tl.tensor, slots: tl.tensor, logit_rows: tl.tensor, BLOCK_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    tokens = rows
+    if logit_rows is not None:
+        tokens = tl.load(logit_rows + rows, rows < count, 0)
+    return rows, tl.load(slots + tokens, rows < count, 0)
+
+
+@triton.jit
+def _next_slot(own: tl.tensor, after: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(own > after, own, _NO_SLOT))
+
+
+@triton.jit
+def _pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def _down_kernel(
+    x: tl.tensor, x_stride: tl.tensor,
+    count: tl.tensor, slots: tl.tensor, logit_rows: tl.tensor, entries: tl.tensor, scratch: tl.tensor,
+    splits: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each block of rows, split of the inputs and share of the ranks. It takes slot after slot."""
+    rows, own = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
+    split, depths = tl.program_id(1), tl.arange(0, BLOCK_DEPTH)
+    targets = _pointer(tl.load(scratch), tl.float32) + (rows * splits + split) * tl.load(scratch + 1)
+    slot = _next_slot(own, 0)
+    while slot < _NO_SLOT:
+        rank, down = (
+            tl.load(entries + 4 * slot).to(tl.int32),
+            _pointer(tl.load(entries + 4 * slot + 1), x.dtype.element_ty),
+        )
+        for first in range(tl.program_id(2) * BLOCK_RANK, rank, tl.num_programs(2) * BLOCK_RANK):
+            ranks, sums = first + tl.arange(0, BLOCK_RANK)[None, :], tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
+            for start in range(split * BLOCK_DEPTH, DEPTH, splits * BLOCK_DEPTH):
+                columns = start + depths
+                inputs = tl.load(x + rows * x_stride + columns[None, :], (own == slot) & (columns < DEPTH)[None, :], 0)
+                block = tl.load(down + ranks * DEPTH + columns[:, None], (columns < DEPTH)[:, None], 0)
+                sums = tl.dot(inputs, block, sums, input_precision="ieee")
+            tl.store(targets + ranks, sums, own == slot)
+        slot = _next_slot(own, slot)
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def _up_kernel(
+    out: tl.tensor, bias: tl.tensor,
+    count: tl.tensor, slots: tl.tensor, logit_rows: tl.tensor, entries: tl.tensor, scratch: tl.tensor,
+    splits: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each block of rows and of outputs. It leaves the rows without an adapter alone."""
+    rows, own = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
+    columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    projections, stride = _pointer(tl.load(scratch), tl.float32), tl.load(scratch + 1)
+    slot = _next_slot(own, 0)
+    while slot < _NO_SLOT:
+        rank, up = (
+            tl.load(entries + 4 * slot).to(tl.int32),
+            _pointer(tl.load(entries + 4 * slot + 2), out.dtype.element_ty),
+        )
+        inside = (own == slot) & (columns < WIDTH)
+        sums = tl.load(out + rows * WIDTH + columns, inside, 0).to(tl.float32)
+        for first in range(0, rank, BLOCK_RANK):
+            ranks, projected = first + tl.arange(0, BLOCK_RANK), tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
+            for split in tl.static_range(_SPLITS):
+                sources = projections + (rows * splits + split) * stride + ranks[None, :]
+                projected += tl.load(sources, tl.where(own == slot, splits, 0) > split, 0)
+            block = tl.load(up + ranks.to(tl.int64)[:, None] * WIDTH + columns, columns < WIDTH, 0)
+            sums = tl.dot(projected.to(block.dtype), block, sums, input_precision="ieee")
+        address = tl.load(entries + 4 * slot + 3)
+        if address != 0:
+            gains = tl.load(_pointer(address, tl.float32) + columns, columns < WIDTH, 0)
+            sums *= gains
+            if bias is not None:  # It is in the sums already, and takes no gain.
+                sums += (1 - gains) * tl.load(bias + columns, columns < WIDTH, 0).to(tl.float32)
+        tl.store(out + rows * WIDTH + columns, sums, inside)
+        slot = _next_slot(own, slot)
+
+
+def adapt(sums: Tensor, x: Tensor, bias: Tensor | None, table: Table, batch: Batch, on_logit_rows: bool) -> Tensor:
+    """Changes the sums of a plain product with its bias, in place, to those with each row's adapter."""
+    count, tiles = len(x), triton.cdiv(len(x), _BLOCK_ROWS)
+    splits = max(1, min(_SPLITS.value, table.scratch_rows // count))
+    step = (count, batch.adapter_slots, batch.logit_rows if on_logit_rows else None, table.entries, table.scratch)
+    shared = (*step, splits, _BLOCK_ROWS, _BLOCK_RANK)
+    _down_kernel[tiles, splits, _RANK_PROGRAMS](*strided(x), *shared, DEPTH=x.shape[1], BLOCK_DEPTH=128)
+    _up_kernel[tiles, triton.cdiv(sums.shape[1], 128)](sums, bias, *shared, WIDTH=sums.shape[1], BLOCK_WIDTH=128)
+    return sums

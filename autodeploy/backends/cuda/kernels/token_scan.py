@@ -1,0 +1,248 @@
+"""Triton kernels that scan token by token, with their part of the state in registers.
+
+That suits decodes. It also serves Mamba's prompts, whose decay differs for each entry of the state and so does not
+factor into matmuls. Those are cut into segments that run side by side.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.backends.cuda.kernels.dense import strided
+from autodeploy.ops.state import Batch
+
+SEGMENT = 128  # Tokens.
+_ENOUGH_WARPS = 8192  # About what the largest GPUs hold at once.
+
+
+@dataclass
+class Scan:
+    """The result and the operands of `ops.recurrent.scan`."""
+
+    out: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    decay: Tensor
+    beta: Tensor | None
+    rates: Tensor | None
+    state: Tensor
+    batch: Batch
+
+    @property
+    def sequences(self) -> tuple[Tensor, Tensor, Tensor, int]:
+        batch = self.batch
+        return batch.query_starts, batch.context_lengths, batch.state_slots, len(batch.context_lengths)
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        _, heads, key_dim, value_dim = self.state.shape
+        group = heads * key_dim // self.key.shape[1]
+        return {"HEADS": heads, "GROUP": group, "KEY_DIM": key_dim, "VALUE_DIM": value_dim}
+
+    @property
+    def decays_per_key(self) -> bool:
+        return self.rates is None and self.decay.shape[1] > self.state.shape[1]
+
+
+@triton.jit
+def _sequence_of(token: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor) -> tl.tensor:
+    low, high = token * 0, token * 0 + num_sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(query_starts + middle) <= token
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
+def sequences_in(
+    window: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The range of the sequences that have tokens in this window of the step's. No padding sequence is among them."""
+    last_token = tl.minimum(window * SIZE + SIZE, tl.load(query_starts + num_sequences)) - 1
+    first = _sequence_of(window * SIZE, query_starts, num_sequences)
+    return first, _sequence_of(last_token, query_starts, num_sequences) + 1
+
+
+@triton.jit
+def piece_in(window: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A sequence is cut into pieces of the windows' size from its `start` on. Where the one in this window begins."""
+    return start + tl.cdiv(tl.maximum(window * SIZE - start, 0), SIZE) * SIZE
+
+
+@triton.jit
+def _take_tokens(
+    memory: tl.tensor, start: tl.tensor, stop: tl.tensor, head: tl.tensor, key_dims: tl.tensor, value_dims: tl.tensor,
+    out: tl.tensor, query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
+    value: tl.tensor, value_stride: tl.tensor, decay: tl.tensor, decay_stride: tl.tensor,
+    beta: tl.tensor, beta_stride: tl.tensor, rates: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DECAY_PER_KEY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Writes the results of at least one token. Returns the memory after them, and the sum of their decays."""
+    start, stop = start.to(tl.int64), stop.to(tl.int64)
+    is_key, is_value = key_dims < KEY_DIM, value_dims < VALUE_DIM
+    key_columns, value_columns = head // GROUP * KEY_DIM + key_dims, head * VALUE_DIM + value_dims
+    if rates is not None:
+        own_rates = tl.load(rates + (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, is_key & is_value, -1)
+        decay_columns, is_decay = value_columns, is_value
+    elif DECAY_PER_KEY:
+        decay_columns, is_decay = head * KEY_DIM + key_dims, is_key
+    else:
+        decay_columns, is_decay = head, head < HEADS
+    next_query = tl.load(query + start * query_stride + key_columns, is_key, 0)
+    next_key = tl.load(key + start * key_stride + key_columns, is_key, 0)
+    next_value = tl.load(value + start * value_stride + value_columns, is_value, 0)
+    next_decay = tl.load(decay + start * decay_stride + decay_columns, is_decay, 0)
+    if beta is not None:
+        next_beta = tl.load(beta + start * beta_stride + head)
+    decays = tl.zeros(next_decay.shape, tl.float32)
+    for token in range(start, stop):
+        queries, keys = next_query.to(tl.float32), next_key.to(tl.float32)
+        written, exponents = next_value.to(tl.float32), next_decay.to(tl.float32)
+        ahead = tl.minimum(token + 1, stop - 1)  # The next token's loads are under way while this one is computed.
+        next_query = tl.load(query + ahead * query_stride + key_columns, is_key, 0)
+        next_key = tl.load(key + ahead * key_stride + key_columns, is_key, 0)
+        next_value = tl.load(value + ahead * value_stride + value_columns, is_value, 0)
+        next_decay = tl.load(decay + ahead * decay_stride + decay_columns, is_decay, 0)
+        decays += exponents
+        if rates is not None:
+            exponents *= own_rates
+        memory *= tl.exp(exponents)
+        if beta is not None:
+            share = next_beta.to(tl.float32)
+            next_beta = tl.load(beta + ahead * beta_stride + head)
+            written = share * (written - tl.sum(keys * memory, 0, keep_dims=True))
+        memory += keys * written
+        result = tl.sum(queries * memory, 0, keep_dims=True)
+        tl.store(out + token * (HEADS * VALUE_DIM) + value_columns, result, is_value)
+    return memory, decays
+
+
+@triton.jit(do_not_specialize=["num_sequences"])
+def _scan_kernel(
+    out: tl.tensor, query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
+    value: tl.tensor, value_stride: tl.tensor, decay: tl.tensor, decay_stride: tl.tensor,
+    beta: tl.tensor, beta_stride: tl.tensor, rates: tl.tensor, state: tl.tensor,
+    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, num_sequences: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DECAY_PER_KEY: tl.constexpr, LONGEST: tl.constexpr, ONLY_DECODES: tl.constexpr,
+    BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each block of value columns, head and share of the sequences."""
+    head, first = tl.program_id(1), tl.program_id(2)
+    key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
+    value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
+    entries, is_value = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, value_dims < VALUE_DIM
+    for turn in range(1 if ONLY_DECODES else tl.cdiv(num_sequences - first, tl.num_programs(2))):
+        sequence = first + turn * tl.num_programs(2)
+        if ONLY_DECODES:
+            start, stop = sequence, sequence + 1
+        else:
+            start, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        if (stop > start) & (stop - start <= LONGEST):
+            kept = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
+            kept_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
+            memory, _ = _take_tokens(
+                tl.load(kept, (key_dims < kept_keys) & is_value, 0), start, stop, head, key_dims, value_dims,
+                out, query, query_stride, key, key_stride, value, value_stride, decay, decay_stride,
+                beta, beta_stride, rates, HEADS, GROUP, KEY_DIM, VALUE_DIM, DECAY_PER_KEY,
+            )  # fmt: skip
+            tl.store(kept, memory, (key_dims < KEY_DIM) & is_value)
+
+
+def _blocks(key_dim: int) -> tuple[int, int, int]:
+    """Keys, values and warps. The work is spread thin: 32 entries to a thread, in one warp where they fit."""
+    keys = triton.next_power_of_2(key_dim)
+    values = max(8, min(32, 1024 // keys))
+    return keys, values, max(1, min(16, keys * values // 1024))
+
+
+def token_by_token(scan: Scan, longest: int = 2**30) -> None:
+    """Takes the sequences that have at most so many tokens."""
+    (_, heads, key_dim, value_dim), sequences = scan.state.shape, len(scan.batch.context_lengths)
+    key_block, value_block, warps = _blocks(key_dim)
+    blocks, only_decodes = triton.cdiv(value_dim, value_block), len(scan.out) == sequences
+    # Most sequences of a padded step are empty. Programs skip them in a loop, which costs less than starting more.
+    shares = sequences if only_decodes else min(sequences, triton.cdiv(_ENOUGH_WARPS, blocks * heads * warps))
+    _scan_kernel[blocks, heads, shares](
+        *(scan.out, *strided(scan.query, scan.key, scan.value, scan.decay, scan.beta), scan.rates, scan.state),
+        *scan.sequences,
+        **scan.sizes,
+        DECAY_PER_KEY=scan.decays_per_key,
+        LONGEST=longest,
+        ONLY_DECODES=only_decodes,
+        BLOCK_KEY_DIM=key_block,
+        BLOCK_VALUE_DIM=value_block,
+        num_warps=warps,
+    )
+
+
+@triton.jit(do_not_specialize=["num_sequences"])
+def _segment_kernel(
+    out: tl.tensor, query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
+    value: tl.tensor, value_stride: tl.tensor, decay: tl.tensor, decay_stride: tl.tensor,
+    rates: tl.tensor, state: tl.tensor, added: tl.tensor, decay_sums: tl.tensor,
+    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, num_sequences: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    IS_FIRST_PASS: tl.constexpr, SEGMENT: tl.constexpr, BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each block of value columns, head and window of tokens. It takes the segments that begin there.
+
+    The first pass notes what each segment but the last adds to the state. A sequence's first segment starts from the
+    state itself, so its results are final. The second pass joins the notes before each other segment, and goes on.
+    """
+    head, window = tl.program_id(1), tl.program_id(2)
+    key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
+    value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
+    is_value, columns = value_dims < VALUE_DIM, head * VALUE_DIM + value_dims
+    entries, inside = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, (key_dims < KEY_DIM) & is_value
+    SIZE: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
+    first, end = sequences_in(window, query_starts, num_sequences, SEGMENT)
+    for sequence in range(first, end):
+        start, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        begin = piece_in(window, start, SEGMENT)
+        is_last = begin + SEGMENT >= stop
+        if ~is_last if IS_FIRST_PASS else (begin > start) & (begin < stop):
+            kept = state + tl.load(state_slots + sequence).to(tl.int64) * SIZE + entries
+            if IS_FIRST_PASS:
+                continues = (begin == start) & (tl.load(context_lengths + sequence) > stop - start)
+                memory = tl.load(kept, (key_dims < tl.where(continues, KEY_DIM, 0)) & is_value, 0)
+            else:
+                own_rates, memory = tl.load(rates + entries, inside, -1), tl.zeros(entries.shape, tl.float32)
+                for earlier in range((start // SEGMENT).to(tl.int64), window.to(tl.int64)):
+                    passed = tl.load(decay_sums + earlier * (HEADS * VALUE_DIM) + columns, is_value, 0)
+                    memory = memory * tl.exp(own_rates * passed) + tl.load(added + earlier * SIZE + entries, inside, 0)
+            memory, decays = _take_tokens(
+                memory, begin, tl.minimum(begin + SEGMENT, stop), head, key_dims, value_dims,
+                out, query, query_stride, key, key_stride, value, value_stride, decay, decay_stride,
+                None, 0, rates, HEADS, GROUP, KEY_DIM, VALUE_DIM, False,
+            )  # fmt: skip
+            if IS_FIRST_PASS:  # These segments are whole, so no two begin in one window.
+                tl.store(added + window.to(tl.int64) * SIZE + entries, memory, inside)
+                tl.store(decay_sums + window * (HEADS * VALUE_DIM) + columns, decays, is_value)
+            elif is_last:
+                tl.store(kept, memory, inside)
+
+
+def in_segments(scan: Scan) -> None:
+    """Takes the sequences that have more tokens than a segment, in a scan with `rates` and without `beta`."""
+    (_, heads, key_dim, value_dim), windows = scan.state.shape, triton.cdiv(len(scan.out), SEGMENT)
+    key_block, value_block, warps = _blocks(key_dim)
+    added = scan.state.new_empty(windows, heads, key_dim, value_dim)
+    decay_sums = scan.state.new_empty(windows, heads, value_dim)
+    for is_first_pass in (True, False):
+        _segment_kernel[triton.cdiv(value_dim, value_block), heads, windows](
+            *(scan.out, *strided(scan.query, scan.key, scan.value, scan.decay), scan.rates, scan.state),
+            *(added, decay_sums, *scan.sequences),
+            **scan.sizes,
+            IS_FIRST_PASS=is_first_pass,
+            SEGMENT=SEGMENT,
+            BLOCK_KEY_DIM=key_block,
+            BLOCK_VALUE_DIM=value_block,
+            num_warps=warps,
+        )

@@ -1,0 +1,222 @@
+"""The tuned matmul of 16-bit activations with quantized weights.
+
+The weights are the dot's left operand, which tensor cores take from registers, so decoded weights never pass through
+shared memory. Two codes are decoded at once, in the halves of one register. When few tokens would leave multiprocessors
+idle, the inputs are split (split-K), and a second kernel adds the splits' sums in a fixed order.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.cuda.kernels import dense, quantized
+from autodeploy.backends.cuda.kernels.dense import activated
+from autodeploy.backends.cuda.kernels.quantized import Packed, code_pairs, fp8_bits, halves
+from autodeploy.quantization.quantized_weight import BLOCK
+
+_MOST_TILES = 8  # Each tile of tokens decodes the matrix. Past so many, it is decoded once, into memory, for cuBLAS.
+_MOST_SPLITS = 16
+_BLOCK_ROWS = 128
+_BLOCK_DEPTH = tl.constexpr(128)
+_BLOCK = tl.constexpr(BLOCK)
+_REGISTERS = 65536  # Of a multiprocessor.
+_RESIDENT = {16: 3, 32: 2, 64: 2, 128: 1}  # By a tile's tokens, the programs that one multiprocessor should hold.
+
+
+@triton.jit
+def _by_block(
+    table: tl.tensor, rows: tl.tensor, is_row: tl.tensor, start: tl.tensor,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The scales or zeros of a tile that is cut into so many blocks, as [row, block]."""
+    groups = (start + tl.arange(0, BLOCKS) * (_BLOCK_DEPTH // BLOCKS))[None, :] // GROUP_SIZE
+    inside = is_row[:, None] & (groups < GROUPS)
+    return tl.load(table + groups.to(tl.int64) * ROWS + rows[:, None], inside, 0).to(tl.float32)
+
+
+@triton.jit
+def _fp8_values(bits: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+    if not HAS_FP8:  # The bits keep their meaning in a wider type, but for the exponent's bias.
+        SHIFT: tl.constexpr = 4 if dtype == tl.bfloat16 else 7
+        wide = bits.to(tl.int8, bitcast=True).to(tl.uint16) << SHIFT & (0x8000 | 0x7F << SHIFT)
+        values = wide.to(dtype, bitcast=True) * (2.0**120 if dtype == tl.bfloat16 else 2.0**8)
+    elif dtype == tl.bfloat16:  # The direct conversion ends in F2F, which has an eighth of the usual rate.
+        values = bits.to(tl.float8e4nv, bitcast=True).to(tl.float32).to(dtype)
+    else:
+        values = bits.to(tl.float8e4nv, bitcast=True).to(dtype)
+    return values
+
+
+@triton.jit
+def products(
+    sources: tl.tensor, is_token: tl.tensor, rows: tl.tensor, is_row: tl.tensor, split: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lanes: tl.tensor,
+    KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_FP8: tl.constexpr,
+    DEPTH: tl.constexpr, STEPS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[row, token] in float32, over the STEPS blocks of inputs of a split. `sources` points at each token's inputs."""
+    dtype: tl.constexpr = sources.dtype.element_ty
+    # Read as a float, an integer code is a multiple of the type's smallest value. Times LIFT, it is code / SHRINK.
+    LIFT: tl.constexpr = 2.0**127 if dtype == tl.bfloat16 else 2.0**15
+    SHRINK: tl.constexpr = 1 if KIND == "fp8" else 64 if dtype == tl.bfloat16 else 512
+    MIDDLE: tl.constexpr = 8 if KIND == "int4" else 128
+    COLUMNS: tl.constexpr = GROUPS * GROUP_SIZE
+    BLOCKS: tl.constexpr = _BLOCK_DEPTH // _BLOCK
+    # With few tokens, a group has fewer sums than weights, and there are registers to keep them apart.
+    SCALES_SUMS: tl.constexpr = GROUPS > 1 and GROUP_SIZE % _BLOCK_DEPTH.value == 0 and BLOCK_TOKENS == 16
+
+    depths, sums = tl.arange(0, _BLOCK_DEPTH)[:, None], tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
+    for step in range(STEPS):  # If the loop could be skipped, ptxas would wait for each wgmma before the next.
+        start = (split * STEPS + step) * _BLOCK_DEPTH
+        inputs = tl.load(sources[None, :] + start + depths, is_token[None, :] & (depths < DEPTH - start), 0)
+        if KIND == "fp8":
+            tile = _fp8_values(fp8_bits(rows, is_row, start, weight, COLUMNS, _BLOCK_DEPTH), dtype, HAS_FP8)
+        else:
+            pairs = code_pairs(rows, is_row, start, weight, KIND, COLUMNS, BLOCK_ROWS, _BLOCK_DEPTH)
+            tile = halves(pairs & (lanes * (2 * MIDDLE - 1))).to(dtype, bitcast=True) * LIFT - MIDDLE / SHRINK
+
+        blocks = tl.reshape(tile, [BLOCK_ROWS, BLOCKS, _BLOCK_DEPTH // BLOCKS])
+        if zeros is not None:
+            own_zeros = _by_block(zeros, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, BLOCKS) * (1 / SHRINK)
+            blocks -= own_zeros.to(dtype)[:, :, None]
+        if SCALES_SUMS:
+            own_scales = _by_block(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, 1) * SHRINK
+        elif GROUPS > 1:
+            own_scales = _by_block(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, BLOCKS) * SHRINK
+            blocks *= own_scales.to(dtype)[:, :, None]
+        tile = tl.reshape(blocks, [BLOCK_ROWS, _BLOCK_DEPTH])
+        if SCALES_SUMS:
+            sums += tl.dot(tile, inputs) * own_scales
+        else:
+            sums = tl.dot(tile, inputs, sums)
+    if GROUPS == 1:
+        sums *= tl.load(scales + rows, is_row, 0).to(tl.float32)[:, None] * SHRINK
+    return sums
+
+
+@triton.jit
+def tile_rows(
+    block: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of the matrix for a block of outputs, and which exist. With a gate, the second half are the ups."""
+    BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
+    places = tl.arange(0, BLOCK_ROWS)
+    outputs = block * BLOCK_WIDTH + places % BLOCK_WIDTH
+    return outputs + places // BLOCK_WIDTH * WIDTH, outputs < WIDTH
+
+
+@triton.jit
+def finished(
+    sums: tl.tensor, rows: tl.tensor, is_row: tl.tensor, bias: tl.tensor,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[token, output], from the `products` of `tile_rows`."""
+    if bias is not None:
+        sums += tl.load(bias + rows, is_row, 0).to(tl.float32)[:, None]
+    if GATED:
+        gates, ups = tl.split(tl.permute(tl.reshape(sums, [2, BLOCK_ROWS // 2, BLOCK_TOKENS]), 2, 1, 0))
+        outputs = activated(gates, ACTIVATION) * ups
+    else:
+        outputs = activated(tl.trans(sums), ACTIVATION)
+    return outputs
+
+
+@triton.jit(do_not_specialize=["count"])
+def _weight_only_kernel(
+    out: tl.tensor, count: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lanes: tl.tensor,
+    KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_FP8: tl.constexpr,
+    DEPTH: tl.constexpr, STEPS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each block of tokens, block of outputs and split. `out` is [split, token, output]."""
+    WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
+    BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
+    tokens, split = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS), tl.program_id(2)
+    rows, is_row = tile_rows(tl.program_id(1), WIDTH, GATED, BLOCK_ROWS)
+    sums = products(
+        x + tokens * x_stride, tokens < count, rows, is_row, split,
+        weight, scales, zeros, lanes, KIND, ROWS, GROUPS, GROUP_SIZE, HAS_FP8, DEPTH, STEPS, BLOCK_TOKENS, BLOCK_ROWS,
+    )  # fmt: skip
+    outputs = finished(sums, rows, is_row, bias, ACTIVATION, GATED, BLOCK_TOKENS, BLOCK_ROWS)
+    columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    targets = out + (split * count + tokens[:, None]) * WIDTH + columns
+    tl.store(targets, outputs, (tokens < count)[:, None] & (columns < WIDTH))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _add_splits_kernel(
+    out: tl.tensor, parts: tl.tensor, splits: tl.tensor, bias: tl.tensor,
+    ROWS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each token and block of outputs."""
+    WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
+    BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
+    token, numbers = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS)[None, :]
+    rows, is_row = tile_rows(tl.program_id(1), WIDTH, GATED, BLOCK_ROWS)
+    sources = parts + (numbers * tl.num_programs(0) + token) * ROWS + rows[:, None]
+    sums = tl.sum(tl.load(sources, is_row[:, None] & (numbers < splits), 0), 1, keep_dims=True)
+    outputs = finished(sums, rows, is_row, bias, ACTIVATION, GATED, 1, BLOCK_ROWS)
+    columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    tl.store(out + token * WIDTH + columns, outputs, columns < WIDTH)
+
+
+def has_fp8(gpu: Gpu) -> bool:
+    return gpu.capability >= (8, 9)
+
+
+def tile_tokens(gpu: Gpu, count: int) -> int:
+    """The tokens of a tile. Without wgmma, a larger tile would have several warps decode the same weights."""
+    return min(max(16, triton.next_power_of_2(count)), 128 if gpu.capability[0] == 9 else 32)
+
+
+def options(gpu: Gpu, weight: Packed, tokens: int, splits: int = 1) -> dict[str, Any]:
+    """What a kernel hands on to `products`, and how to launch it for tiles of so many tokens."""
+    warps = 4 if tokens <= 32 else 8
+    return weight.arguments() | {
+        "lanes": 0x00010001,  # Were the mask a constant, LLVM would take each register apart and join it again.
+        "HAS_FP8": has_fp8(gpu),
+        "DEPTH": weight.depth,
+        "STEPS": triton.cdiv(weight.depth, splits * _BLOCK_DEPTH.value),
+        "BLOCK_TOKENS": tokens,
+        "num_warps": warps,
+        "maxnreg": min(255, _REGISTERS // (_RESIDENT[tokens] * warps * 32) // 8 * 8),
+        "num_stages": 4 if tokens <= 32 and weight.kind == "int4" else 3,
+    }
+
+
+def count_splits(gpu: Gpu, count: int, height: int, depth: int) -> int:
+    """It depends on `count` only through the next power of two, as the tile does."""
+    tokens = tile_tokens(gpu, count)
+    tiles = triton.cdiv(triton.next_power_of_2(count), tokens) * triton.cdiv(height, _BLOCK_ROWS)
+    in_one_wave = _RESIDENT[tokens] * gpu.multiprocessors // tiles
+    worthwhile = depth // max(256, 8 * tokens)  # A split's float32 sums take no more bytes than its int4 codes.
+    splits = max(1, min(in_one_wave, worthwhile, _MOST_SPLITS))
+    steps = triton.cdiv(depth, _BLOCK_DEPTH.value)
+    return triton.cdiv(steps, triton.cdiv(steps, splits))  # None is left without inputs.
+
+
+def linear(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None, activation: str | None, gated: bool) -> Tensor:
+    if x.dtype == torch.float32:
+        return quantized.linear(x, weight, bias, activation, gated)
+    x, count, height = weight.ordered(x), len(x), weight.shape[0]
+    tokens, splits = tile_tokens(gpu, count), count_splits(gpu, count, height, weight.depth)
+    if count > _MOST_TILES * tokens:
+        return dense.activate(quantized.by_cublas(x, weight, bias), activation, gated)
+    out = x.new_empty(count, height // 2 if gated else height)
+    launch = _weight_only_kernel[triton.cdiv(count, tokens), triton.cdiv(height, _BLOCK_ROWS), splits]
+    shared = options(gpu, weight, tokens, splits) | {"BLOCK_ROWS": _BLOCK_ROWS}
+    if splits == 1:
+        launch(out, count, *dense.strided(x), bias, ACTIVATION=activation, GATED=gated, **shared)
+        return out
+    parts = x.new_empty(splits, count, height, dtype=torch.float32)
+    launch(parts, count, *dense.strided(x), None, ACTIVATION=None, GATED=False, **shared)
+    _add_splits_kernel[count, triton.cdiv(height, 256)](
+        out, parts, splits, bias, height, activation, gated, BLOCK_SPLITS=_MOST_SPLITS, BLOCK_ROWS=256
+    )
+    return out

@@ -1,0 +1,80 @@
+"""Runs a loaded program's plan on its own weights in float32, on the ops' definitions and with a cache of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy import ops
+from autodeploy.backends.cuda.program import CudaProgram
+from autodeploy.backends.cuda.reference.float32_matrix import WideMatrix
+from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.core.step_input import StepInput
+from autodeploy.ops.rounding import rounded
+from autodeploy.ops.weight_slices import matrix_of
+from autodeploy.plan import Node, Varies, in_order
+
+# The ops whose results any 16-bit implementation of a model holds in its own type.
+_ROUNDED_OPS = {"embedding", "linear", "gated_linear", "expert_linear", "mix", "norm", "add_norm", "activate", "add"}
+_ROUNDED_OPS |= {"mul", "rope", "write_cache", "paged_attention", "causal_conv", "scan", "all_reduce"}
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Of each result, as in `ops.rounding.rounded`, and of the cache."""
+
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    scale: float
+
+
+class WidenedProgram(PyTorchProgram):
+    """It shares the program's weights, and neither reads nor changes the program's cache, states and adapters."""
+
+    amend: Callable[[Node, dict[str, Any]], dict[str, Any]] | None = None  # It may change an op's operands.
+
+    def __init__(
+        self,
+        program: CudaProgram,
+        steps: Sequence[StepInput],
+        unrounded: Mapping[Node, Tensor],
+        rounding: Rounding | None = None,
+    ) -> None:
+        """It has room for these steps. `unrounded` has constants, on any device, to use in place of the program's."""
+        vars(self).update(vars(program))
+        self.steps, self.ended = self._as_planned
+        self.constants = program.constants | dict(unrounded)
+        self.adapters = [{} for _ in self.adapted]
+        self.rounding, self._rounded = rounding, _rounded_nodes(self.steps)
+
+        num_pages = 1 + max(page for step in steps for page in step.pages)
+        cache_dtype = rounding.cache_dtype if rounding else torch.float32
+        self.caches = self.new_caches(replace(program.limits, num_pages=num_pages, cache_dtype=cache_dtype))
+        num_slots = 1 + max(slot for step in steps for slot in step.state_slots)
+        self.states = [state.new_zeros(num_slots, *state.shape[1:]) for state in program.states]
+
+    def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
+        args = self.amend(node, args) if self.amend else args
+        result = ops.run(node, {name: self._widened(node, name, value) for name, value in args.items()}, self.peers)
+        if self.rounding and node in self._rounded:
+            return rounded(result, self.rounding.dtype, self.rounding.scale)
+        return result
+
+    def _widened(self, node: Node, name: str, value: Any) -> Any:
+        source = node[name]
+        if not isinstance(source, Node) or not source.is_constant:
+            return value
+        value = value.to(self.device) if isinstance(value, Tensor) else value
+        if source is matrix_of(node) and source.dtype.is_floating_point:
+            return WideMatrix(value, value.shape, self.rounding.dtype if self.rounding else torch.float32)
+        return value.to(source.dtype)
+
+
+def _rounded_nodes(steps: list[Node]) -> set[Node]:
+    """What depends on positions alone stays exact, and so does the arithmetic on the ids of experts."""
+    ids = [step["ids"] for step in steps if step.op == "expert_linear" and step["ids"]]
+    exact = {node for root in ids for node in in_order(root, lambda node: node.op not in ("add", "mul"))}
+    varying = {node for node in steps if node.varies == Varies.WITH_TOKENS and node.dtype == torch.float32}
+    return {node for node in varying - exact if node.op in _ROUNDED_OPS}

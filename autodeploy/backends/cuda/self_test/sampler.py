@@ -1,0 +1,94 @@
+"""Compares the sampler's kernels with their definitions, at the model's vocabulary. A definition can take over."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.backends.cuda.program import CudaProgram
+from autodeploy.backends.cuda.self_test.selection import Candidate, first_agreeing
+from autodeploy.backends.program import LogitKernels
+from autodeploy.ops import logits, sampling
+from autodeploy.ops.sampling import Settings
+
+_DISAGREES = "disagrees with its PyTorch definition"
+# Among them are cuts that the kernel finds in its registers, and cuts for which it has to read the row again.
+_SETTINGS = [
+    Settings(),
+    Settings(0.7, uniform=0.3),
+    Settings(1, top_k=40, uniform=0.9),
+    Settings(0.5, top_p=0.9, uniform=0.6),
+    Settings(2, top_p=0.95, uniform=0.8),
+    Settings(1.5, 5000, 0.9, 0.001, 0.5),
+]
+_SHARE = 1e-3  # Of a row's probability: by so much, sums in another order may move a cut or a draw.
+
+
+def choose_sampler(program: CudaProgram) -> None:
+    """Settles `program.sample_kernel` and `program.logit_kernels`."""
+    rows = 3 * torch.randn(len(_SETTINGS), program.logits.shape[1], generator=torch.Generator().manual_seed(0))
+    rows[:, 1::7] = -torch.inf
+    rows, settings = rows.to(program.device), torch.tensor(_SETTINGS, device=program.device)
+    own, defined = program.logit_kernels, LogitKernels()
+    with program.gpu.active():
+        draws_agree = partial(_draws_agree, rows, settings)
+        program.sample_kernel = _choose("sampling", program.sample_kernel, sampling.sample, draws_agree)
+        program.logit_kernels = LogitKernels(
+            _choose("penalties", own.penalize, defined.penalize, partial(_penalties_agree, rows)),
+            _choose("masks", own.mask, defined.mask, partial(_masks_agree, rows)),
+            _choose("logprobs", own.score, defined.score, partial(_scores_agree, rows)),
+            _choose("top-k and top-p", own.cut_offs, defined.cut_offs, partial(_cuts_agree, rows, settings)),
+        )
+
+
+def _choose(name: str, kernel: Candidate, definition: Candidate, agrees: Callable[[Candidate], bool]) -> Candidate:
+    return first_agreeing(name, [kernel, definition], lambda each: None if agrees(each) else _DISAGREES)
+
+
+def _ints(values: Any, like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=like.device)
+
+
+def _draws_agree(rows: Tensor, settings: Tensor, sample: Callable[..., Tensor]) -> bool:
+    best, tokens = sampling.sample(rows, None), sample(rows, settings)
+    if not (
+        sample(rows, None).equal(best) and tokens[0] == best[0] and tokens.clamp(0, rows.shape[1] - 1).equal(tokens)
+    ):
+        return False
+    weights = sampling.token_weights(rows, settings).double()
+    shares, drawn = weights / weights.sum(1, keepdim=True), tokens.long().unsqueeze(1)
+    own, stop, draws = shares.gather(1, drawn), shares.cumsum(1).gather(1, drawn), settings[:, -1:]
+    return bool(((own > 0) & (stop - own - _SHARE <= draws) & (draws <= stop + _SHARE))[1:].all())
+
+
+def _cuts_agree(rows: Tensor, settings: Tensor, cut_offs: Callable[..., Tensor]) -> bool:
+    kept, expected = (rows >= cut(rows, settings).unsqueeze(1) for cut in (cut_offs, sampling.cut_offs))
+    weights = sampling.token_weights(rows, settings, by_rank=False)
+    return bool(((weights * (kept != expected)).sum(1) <= _SHARE * weights.sum(1)).all())
+
+
+def _scores_agree(rows: Tensor, score: Callable[..., Tensor]) -> bool:
+    table, sampled, top = _ints([[2, 0], [0, -1]], rows), _ints([2], rows), min(5, rows.shape[1] // 2)
+    actual, expected = (function(rows, table, sampled, top) for function in (score, logits.score))
+    return torch.allclose(actual, expected, rtol=0, atol=1e-3)
+
+
+def _penalties_agree(rows: Tensor, penalize: Callable[..., None]) -> bool:
+    tokens = torch.arange(0, rows.shape[1], 3, dtype=torch.int32, device=rows.device)
+    seen = torch.stack([tokens, tokens % 4], 1).repeat(2, 1, 1)
+    table = _ints([[3, 1, len(tokens)], [0, 0, 1]], rows)
+    return _edits_agree(rows, penalize, logits.penalize, seen, table, rows.new_tensor([[1.3, 0.5, -0.2], [0.7, 0, 0]]))
+
+
+def _masks_agree(rows: Tensor, mask: Callable[..., None]) -> bool:
+    allowed = torch.arange(2 * (rows.shape[1] // 8 + 1), device=rows.device).view(2, -1) * 37 % 256
+    return _edits_agree(rows, mask, logits.mask, _ints([4, 1], rows), allowed.to(torch.uint8))
+
+
+def _edits_agree(rows: Tensor, edit: Callable[..., None], definition: Callable[..., None], *operands: Tensor) -> bool:
+    actual, expected = rows.clone(), rows.clone()
+    edit(actual, *operands)
+    definition(expected, *operands)
+    return torch.allclose(actual, expected, rtol=1e-5, atol=1e-5)

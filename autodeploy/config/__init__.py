@@ -1,0 +1,1 @@
+"""The options of an engine, and the parameters of a request."""

@@ -1,0 +1,14 @@
+"""What a step of speculative decoding costs, as measured at start-up."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In units of the time that the model takes for a step of one token."""
+
+    row: float  # Each further token in a step.
+    guess: float = 0.0  # A step of the draft model for one token.
+
+    def of_step(self, rows: int) -> float:
+        return 1 + self.row * (rows - 1)

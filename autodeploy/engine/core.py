@@ -1,0 +1,287 @@
+"""The step loop: schedule, run the model, sample, and tell the callers."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count, groupby
+
+import torch
+
+from autodeploy.core.outputs import Update
+from autodeploy.core.step_input import StepInput
+from autodeploy.engine.block_pool import PagePool
+from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.lora_slots import AdapterSlots
+from autodeploy.engine.pooling_runner import Embedder
+from autodeploy.engine.request import Request
+from autodeploy.engine.sampling.sampler import Sampled, Sampler
+from autodeploy.engine.scheduler import Chunk, Scheduler
+from autodeploy.engine.sequence import Completion, OpenRequest
+from autodeploy.engine.spec_decode.runner import Runner
+from autodeploy.engine.spec_decode.speculator import Speculator
+from autodeploy.engine.stats import DraftStats, StepStats
+from autodeploy.errors import as_request_error
+
+
+def _is_plain_decode(chunk: Chunk[Completion]) -> bool:
+    """Just the last token that the sequence has generated. Most chunks are such, so they are packed in bulk."""
+    request = chunk.sequence.request
+    return (
+        chunk.stop - chunk.start == chunk.num_sampled == 1 and chunk.start >= len(request.prompt) and not request.media
+    )
+
+
+class Engine:
+    """Belongs to one thread."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        args = self.args = deployment.args
+        self.program, self.position_axes = deployment.program, deployment.position_axes
+        self.scheduler = Scheduler[Completion](
+            PagePool(deployment.num_pages),
+            args.kv_cache_config.tokens_per_block,
+            deployment.budget,
+            reuse=args.kv_cache_config.enable_block_reuse,
+            chunked=args.enable_chunked_prefill,
+            window=deployment.window,
+            spare_ratio=args.spare_blocks_ratio,
+        )
+        self.sampler = Sampler(self.program)
+        self.speculator = Speculator(deployment) if args.speculative_config else None
+        self._runner = Runner(deployment) if self.speculator else self.program
+        self.adapters = AdapterSlots(args.lora_config.max_loras if args.lora_config else 0)
+        self.tower, self.embedder = deployment.tower, Embedder(deployment)
+        self.requests: dict[int, OpenRequest] = {}
+        self.stats: deque[StepStats] = deque(maxlen=1000)
+        self._in_flight: Sampled | None = None
+        self._outbox: list[tuple[Request, Update]] = []
+        self._num_steps = self._num_completed = self._num_accepted = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.requests or self._in_flight)
+
+    def add(self, request: Request) -> None:
+        entry = self.requests[request.id] = OpenRequest(request)
+        with self._alone(entry):
+            if request.media and self.tower:
+                self.tower.recall(request.media.tiles)
+            for index in range(request.params.num_sequences):
+                entry.completions.append(completion := Completion(request, index))
+                entry.num_unfinished += 1
+                self.sampler.add(completion)
+            if request.adapter:
+                self.adapters.waiting[request] = None
+            else:
+                self._start(entry)
+        self._send()
+
+    def _start(self, entry: OpenRequest) -> None:
+        for completion in entry.completions:
+            self.scheduler.add(completion)
+
+    def _start_adapted(self) -> None:
+        while request := self.adapters.next_ready():
+            with self._alone(entry := self.requests[request.id]):
+                self.adapters.take(request, self.program)
+                self._start(entry)
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request now with what it has, if it is still open."""
+        if entry := self.requests.get(request_id):
+            with self._alone(entry):
+                self._post(entry, self._cancel(entry))
+        self._send()
+
+    @contextmanager
+    def _alone(self, entry: OpenRequest) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(entry, error)
+
+    def close(self) -> None:
+        """Drops all that holds memory on the device."""
+        self._in_flight, self.sampler, self.tower = None, Sampler(self.program), None
+        if self.speculator:
+            self.speculator.drafter.close()
+        self.program.close()
+
+    def step(self) -> None:
+        """With overlap, this step is on the device before the host reads the tokens of the one before."""
+        began, num_preempted = time.monotonic(), self.scheduler.num_preempted
+        self._start_adapted()
+        draft_seconds = self.speculator.draft(self.scheduler) if self.speculator else 0.0
+        chunks = scheduled = self.scheduler.schedule()
+        if slots := self.adapters.slots:  # Rows with one adapter then share its tiles.
+            chunks.sort(key=lambda chunk: slots.get(chunk.sequence.request, 0))
+        if texts := [chunk for chunk in chunks if chunk.sequence.request.pool]:
+            self._embed(texts)
+            chunks = [chunk for chunk in chunks if not chunk.sequence.request.pool]
+        if chunks:
+            step, sampled = self._pack(chunks, began)
+            logits = self._runner.forward(step, sampled)
+        self._collect()
+        if chunks:
+            self._in_flight = self.sampler.sample(logits, chunks)
+        if self.args.disable_overlap_scheduler:
+            self._collect()
+        if self.speculator and chunks:
+            self._check_drafts(logits, chunks)
+        if self.args.enable_iter_perf_stats:
+            self._record(scheduled, began, self.scheduler.num_preempted - num_preempted, draft_seconds)
+        self._send()
+        if self.scheduler.stalled:
+            self._encode(*self.scheduler.stalled)
+
+    def _embed(self, chunks: list[Chunk[Completion]]) -> None:
+        for completion, update in self.embedder.run(chunks, self.adapters.slots):
+            self._retire(entry := self.requests[completion.request.id], completion)
+            self._close(entry, update)
+
+    def _check_drafts(self, logits: torch.Tensor, chunks: list[Chunk[Completion]]) -> None:
+        """Samples a further row of each completion whose last token was the one guessed.
+
+        A row is thus sampled only once all before it is certain, exactly as it would be in a step of its own.
+        """
+        confirmed = {chunk.sequence for chunk in chunks}
+        while confirmed := {each for each in confirmed if each.num_pending and not each.finish_reason}:
+            self._in_flight = self.sampler.sample(logits, chunks, confirmed)
+            self._collect()
+
+    def _encode(self, completion: Completion, position: int) -> None:
+        """One tile between two steps, so that the other requests keep moving."""
+        if (entry := self.requests.get(completion.request.id)) and (media := entry.request.media) and self.tower:
+            try:
+                self.tower.advance(media.missing(position))
+            except Exception as error:
+                self._fail(entry, as_request_error(error, "The vision tower"))
+                self._send()
+
+    def _pack(self, chunks: list[Chunk[Completion]], now: float) -> tuple[StepInput, torch.Tensor | None]:
+        """The step's input, and the tensor that holds those of its tokens which the host does not know yet."""
+        step, in_flight = StepInput(self.scheduler.page_size), self._in_flight
+        pending = dict(zip(in_flight.completions, count(-1, -1), strict=False)) if in_flight else {}
+        adapter_slots, axes = self.adapters.slots, self.position_axes
+        for is_decode, run in groupby(chunks, _is_plain_decode):
+            if is_decode:
+                self._pack_decodes(step, [chunk.sequence for chunk in run], pending)
+                continue
+            for chunk in run:
+                completion = chunk.sequence
+                token_ids = completion.token_ids[chunk.start : chunk.stop] + completion.draft or [pending[completion]]
+                slots = completion.state_slot, adapter_slots.get(completion.request, 0)
+                step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, axes, *slots)
+                if completion.request.media:
+                    completion.request.media.amend(step)
+                entry = self.requests[completion.request.id]
+                entry.scheduled_time = entry.scheduled_time or now
+        return step, in_flight.tokens if in_flight and pending else None
+
+    def _pack_decodes(self, step: StepInput, completions: list[Completion], pending: dict[Completion, int]) -> None:
+        adapter_slots = self.adapters.slots
+        step.add_decodes(
+            [pending.get(each) or each.token_ids[-1] for each in completions],
+            [each.num_computed - 1 for each in completions],
+            [each.pages for each in completions],
+            self.position_axes,
+            [each.state_slot for each in completions],
+            [adapter_slots.get(each.request, 0) for each in completions] if adapter_slots else [0] * len(completions),
+        )
+
+    def _collect(self) -> None:
+        sampled, self._in_flight = self._in_flight, None
+        if sampled is None:
+            return
+        tokens = sampled.read()
+        for completion, error in sampled.failures.items():
+            if not completion.finish_reason:
+                self._fail(self.requests[completion.request.id], error)
+        for completion, token in zip(sampled.completions, tokens, strict=True):
+            if not completion.finish_reason:
+                entry = self.requests[completion.request.id]
+                try:
+                    self._take(entry, completion, token)
+                except Exception as error:  # As `_alone` does, without its cost for every token.
+                    self._fail(entry, error)
+
+    def _take(self, entry: OpenRequest, completion: Completion, token: int) -> None:
+        if completion.draft and completion.draft[0] == token:
+            self.scheduler.confirm(completion)
+            self._num_accepted += 1
+        else:
+            self.scheduler.commit(completion, [token])
+        completion.observe(token)
+        entry.first_token_time = entry.first_token_time or time.monotonic()
+        if completion.finish_reason:
+            self._retire(entry, completion)
+        if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):
+            self._post(entry, [completion])
+
+    def _retire(self, entry: OpenRequest, completion: Completion) -> None:
+        if completion in self.scheduler.running:
+            self.program.forget(completion.state_slot)
+        self.scheduler.remove(completion)
+        self.sampler.remove(completion)
+        if self.speculator:
+            self.speculator.drafter.remove(completion)
+        entry.num_unfinished -= 1
+
+    def _cancel(self, entry: OpenRequest) -> list[Completion]:
+        unfinished = [completion for completion in entry.completions if not completion.finish_reason]
+        for completion in unfinished:
+            completion.finish("cancelled")
+            self._retire(entry, completion)
+        return unfinished
+
+    def _fail(self, entry: OpenRequest, error: Exception) -> None:
+        self._cancel(entry)
+        self._close(entry, Update(finished=True, error=as_request_error(error, "The request")))
+
+    def _close(self, entry: OpenRequest, update: Update) -> None:
+        del self.requests[entry.request.id]
+        self.adapters.release(entry.request)
+        self._num_completed += 1
+        if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
+            update.metrics = entry.metrics()
+        self._outbox.append((entry.request, update))
+
+    def _post(self, entry: OpenRequest, changed: list[Completion]) -> None:
+        update = entry.take_update(changed)
+        if update.finished:
+            self._close(entry, update)
+        else:
+            self._outbox.append((entry.request, update))
+
+    def _send(self) -> None:
+        """Last in a step, so that a caller who sees its request end also finds that step's stats."""
+        outbox, self._outbox = self._outbox, []
+        for request, update in outbox:
+            request.send(update)
+
+    def _record(self, chunks: list[Chunk[Completion]], began: float, num_preempted: int, draft_seconds: float) -> None:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        prefills = [
+            c.stop - c.start
+            for c in chunks
+            if c.start < len(c.sequence.request.prompt) or c.stop - c.start > max(1, c.num_sampled)
+        ]
+        drafts = [chunk.num_sampled - 1 for chunk in chunks if chunk.num_sampled > 1]
+        self._num_steps += 1
+        self.stats.append(
+            StepStats(
+                *(self._num_steps, time.time(), time.monotonic() - began),
+                *(len(scheduler.running), len(scheduler.waiting), self._num_completed, scheduler.budget.sequences),
+                *(len(chunks), len(prefills), sum(prefills), num_preempted),
+                *(
+                    pool.num_pages,
+                    pool.num_free,
+                    scheduler.page_size,
+                    scheduler.num_reused_pages,
+                    scheduler.num_missed_pages,
+                ),
+                DraftStats(len(drafts), sum(drafts), self._num_accepted, draft_seconds) if self.speculator else None,
+            )
+        )
+        self._num_completed = self._num_accepted = 0

@@ -1,0 +1,1 @@
+"""A request's images, and the vision encoder that embeds them."""

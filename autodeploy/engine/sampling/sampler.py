@@ -1,0 +1,192 @@
+"""From a step's logits to tokens and logprobs. Nothing here waits for the device until the results are read.
+
+The number of ops does not grow with the batch: each kind of work takes all of its rows at once.
+"""
+
+from array import array
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import repeat
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from autodeploy.backends.program import Program, as_table
+from autodeploy.engine.sampling.logits_processors import Editors
+from autodeploy.engine.sampling.logprobs import Question, Scores
+from autodeploy.engine.scheduler import Chunk
+from autodeploy.engine.sequence import Completion
+from autodeploy.errors import RequestError
+from autodeploy.ops.sampling import Settings, as_drawn_from
+
+if TYPE_CHECKING:
+    from autodeploy.engine.sampling.grammar_bitmask import Masker
+
+_NO_DISTRIBUTION = (
+    "The logits give no token to choose: the request bans them all, or they are not finite."
+    ' If it bans none, values may have overflowed 16 bits; dtype="float32" avoids that.'
+)
+
+
+@dataclass
+class Sampled:
+    """What a step gave. It is on its way to the host until `read` is called."""
+
+    program: Program
+    completions: list[Completion] = field(default_factory=list)  # Those that get a token, in the order of `tokens`.
+    tokens: Tensor = field(init=False)  # On the device, for the next step.
+    host_tokens: Tensor = field(init=False)
+    wait: Callable[[], None] = field(init=False)
+    failures: dict[Completion, Exception] = field(default_factory=dict)
+    scores: list[Scores] = field(default_factory=list)
+    # Gives the new tokens to the grammars, and returns the completions whose grammar has failed.
+    advance_guides: Callable[[list[int]], dict[Completion, Exception]] | None = None
+    # Logits that requests have asked for: pieces along the first axis, and the list that each is to join.
+    kept_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
+
+    def read(self) -> list[int]:
+        """Waits, gives the completions their logprobs and logits, and returns the tokens. `failures` is then whole."""
+        self.wait()
+        tokens = self.host_tokens.tolist()
+        if -1 in tokens:
+            for completion, token in zip(self.completions, tokens, strict=True):
+                if token == -1 and completion not in self.failures:
+                    fault = self.program.fault(completion.state_slot)
+                    self.failures[completion] = fault or RequestError(_NO_DISTRIBUTION)
+        if self.advance_guides:
+            self.failures = self.advance_guides(tokens) | self.failures
+        for scores in self.scores:
+            scores.deliver(tokens)
+        for pieces, receivers in self.kept_logits:
+            for piece, receiver in zip(pieces, receivers, strict=True):
+                receiver.append(piece.clone())  # Out of pinned memory.
+        return tokens
+
+
+class Sampler:
+    def __init__(self, program: Program) -> None:
+        self.program, self._editors = program, Editors(program)
+        # While these are empty, no step looks through its rows for them.
+        self._raw_tops: dict[Completion, int] = {}  # How many of the likeliest tokens each wants logprobs of.
+        self._processed_tops: dict[Completion, int] = {}
+        self._keeping_logits: set[Completion] = set()
+        self._guided: set[Completion] = set()
+
+    @cached_property
+    def _masker(self) -> "Masker":
+        from autodeploy.engine.sampling.grammar_bitmask import Masker  # Only structured output needs llguidance.
+
+        return Masker(self.program)
+
+    def add(self, completion: Completion) -> None:
+        self._editors.add(completion)
+        params = completion.request.params
+        if completion.wants_logprobs:
+            tops = self._raw_tops if params.logprobs_mode == "raw" else self._processed_tops
+            tops[completion] = params.logprobs or 0
+        if params.return_generation_logits:
+            self._keeping_logits.add(completion)
+        if completion.guide:
+            self._guided.add(completion)
+
+    def remove(self, completion: Completion) -> None:
+        self._editors.remove(completion)
+        self._raw_tops.pop(completion, None)
+        self._processed_tops.pop(completion, None)
+        self._keeping_logits.discard(completion)
+        self._guided.discard(completion)
+
+    def sample(
+        self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None = None
+    ) -> Sampled:
+        """One token for each completion, from the row before what is left of its draft.
+
+        All earlier tokens of these completions must be known by now. Those that have ended are passed over.
+        """
+        with self.program.active():
+            return self._sample(logits, chunks, only)
+
+    def _sample(self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None) -> Sampled:
+        program, sampled, rows, end = self.program, Sampled(self.program), array("i"), 0
+        completions, raw = sampled.completions, list[Question]()
+        for chunk in chunks:
+            completion, end = chunk.sequence, end + chunk.num_logits
+            if completion.finish_reason or (only is not None and completion not in only):
+                continue
+            if completion.scores_prompt and chunk.num_logits and chunk.stop <= len(completion.request.prompt):
+                raw += self._ask_of_prompt(sampled, chunk, logits, end)
+            if chunk.num_sampled:
+                rows.append(end - 1 - len(completion.draft))
+                completions.append(completion)
+        raw += _ask_of_tokens(completions, rows, self._raw_tops)
+        if self._keeping_logits:
+            self._keep_logits(sampled, logits, rows)
+        guided = {row: each for row, each in enumerate(completions) if each.guide} if self._guided else {}
+        drawn = logits if len(rows) == end else self._select(logits, rows)
+        if drawn is logits and raw and (self._editors or guided):
+            drawn = logits.clone()
+        if self._editors:
+            sampled.failures |= self._editors(drawn, completions)
+        if guided:  # Last, so that no edit can lift a ban.
+            sampled.failures = self._masker.mask(drawn, guided) | sampled.failures
+            sampled.advance_guides = partial(self._masker.advance, guided)
+        settings = settings_table(completions)
+        tokens = sampled.tokens = program.sample(drawn, settings)
+        sampled.scores = Scores.grouped(program, logits, tokens, raw)
+        if processed := _ask_of_tokens(completions, range(len(rows)), self._processed_tops):
+            final = self._as_drawn_from(drawn, settings, tokens, array("i", [row for row, *_ in processed]))
+            processed = [(row, token, top, receiver) for row, (_, token, top, receiver) in enumerate(processed)]
+            sampled.scores += Scores.grouped(program, final, tokens, processed)
+        sampled.host_tokens, sampled.wait = program.download(tokens), program.fence()
+        return sampled
+
+    def _select(self, tensor: Tensor, rows: "array[int]") -> Tensor:
+        return tensor.index_select(0, self.program.upload_table(rows, 1).view(-1))
+
+    def _ask_of_prompt(self, sampled: Sampled, chunk: Chunk[Completion], logits: Tensor, end: int) -> list[Question]:
+        """The row of each prompt position scores the token after it. For the last that is the first new token."""
+        completion, request, start = chunk.sequence, chunk.sequence.request, end - chunk.num_logits
+        if completion.keeps_context_logits:
+            piece = self.program.download(logits[start:end].clone())  # On a CPU, a download is no copy.
+            sampled.kept_logits.append((piece.unsqueeze(0), [completion.context_logits]))
+        if (top := request.params.prompt_logprobs) is None:
+            return []
+        targets = request.prompt[chunk.stop - chunk.num_logits + 1 : chunk.stop + 1]
+        if chunk.num_sampled:
+            targets.append(-1 - len(sampled.completions))
+        return [(row, token, top, completion.prompt_logprobs) for row, token in enumerate(targets, start)]
+
+    def _keep_logits(self, sampled: Sampled, logits: Tensor, rows: "array[int]") -> None:
+        pairs = zip(rows, sampled.completions, strict=True)
+        if kept := {row: each.generation_logits for row, each in pairs if each in self._keeping_logits}:
+            pieces = self.program.download(self._select(logits, array("i", kept)))
+            sampled.kept_logits.append((pieces, list(kept.values())))
+
+    def _as_drawn_from(self, edited: Tensor, settings: Tensor | None, tokens: Tensor, rows: "array[int]") -> Tensor:
+        if len(rows) < len(edited):
+            edited, tokens = self._select(edited, rows), self._select(tokens, rows)
+            settings = None if settings is None else settings[rows.tolist()]
+        if settings is None:
+            return edited
+        settings = self.program.upload(settings)
+        return as_drawn_from(edited, settings, self.program.logit_kernels.cut_offs(edited, settings), tokens)
+
+
+def _ask_of_tokens(completions: list[Completion], rows: Sequence[int], tops: dict[Completion, int]) -> list[Question]:
+    """For the new tokens of those completions that are in `tops`."""
+    if not tops:
+        return []
+    tokens = range(-1, -1 - len(rows), -1)
+    columns = zip(rows, tokens, map(tops.get, completions), completions, strict=True)
+    return [(row, token, top, each.next_logprobs) for row, token, top, each in columns if top is not None]
+
+
+def settings_table(completions: list[Completion], aheads: Sequence[int] = ()) -> Tensor | None:
+    """A row of `Settings` for the next token of each, or for one so far ahead of that. None if all are greedy."""
+    if all(completion.is_greedy for completion in completions):
+        return None
+    table, width = array("f", b"".join([completion.settings for completion in completions])), len(Settings._fields)
+    uniforms = map(Completion.uniform, completions, aheads or repeat(0))
+    table[width - 1 :: width] = array("f", list(uniforms))
+    return as_table(table, width)

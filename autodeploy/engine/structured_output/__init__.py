@@ -1,0 +1,1 @@
+"""Compiles JSON schemas, regular expressions and grammars for llguidance."""

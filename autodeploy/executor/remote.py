@@ -1,0 +1,131 @@
+"""A replica whose engine runs on another rank, from both sides."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from autodeploy.config.sampling_params import SamplingParams
+from autodeploy.core.outputs import CompletionOutput, Logprob, Update
+from autodeploy.distributed import serialization
+from autodeploy.distributed.control import Crew, Orders
+from autodeploy.engine.detokenizer import Decoder
+from autodeploy.engine.multimodal.inputs import Media, Tile
+from autodeploy.engine.request import Request
+from autodeploy.engine.structured_output.grammar import Grammars
+from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.executor.local import Executor
+from autodeploy.ops.lora import Adapter
+from autodeploy.ops.pooling import Pool
+
+serialization.allow(Request, Pool, SamplingParams, Media, Tile, Update, CompletionOutput, Logprob)
+_KEPT_ADAPTERS = 32
+
+
+class _RecentAdapters:
+    """Both sides see the same adapters in the same order, so each knows which need not travel again."""
+
+    def __init__(self) -> None:
+        self._by_digest: dict[bytes, Adapter] = {}
+
+    def exchange(self, adapter: Adapter) -> Adapter | None:
+        """The one that came earlier with its digest, if that is still kept."""
+        known = self._by_digest.pop(adapter.digest, None)
+        self._by_digest[adapter.digest] = known or adapter
+        if len(self._by_digest) > _KEPT_ADAPTERS:
+            del self._by_digest[next(iter(self._by_digest))]
+        return known
+
+
+class RemoteExecutor:
+    """Rank 0's side. The crew is that replica's leader alone."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._open: dict[int, Callable[[Update], None]] = {}
+        self._lock, self._asking = threading.RLock(), threading.Lock()
+        self._stopped, self._sent = False, _RecentAdapters()
+        crew.on_note = lambda rank, note: self._deliver(*note)
+        crew.on_failure(self._fail_all)
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._crew.failure
+
+    def submit(self, requests: list[Request]) -> None:
+        with self._lock:
+            self._crew.check()
+            if self._stopped:
+                raise RuntimeError("The LLM was shut down. Make a new LLM.")
+            self._open |= {request.id: request.send for request in requests}
+            try:
+                self._crew.post({"order": "submit", "requests": [self._portable(request) for request in requests]})
+            except BaseException:  # Ctrl-C too. The replica may not have got the adapters.
+                self._sent = _RecentAdapters()
+                raise
+
+    def _portable(self, request: Request) -> Any:
+        """Without its functions, which the other side has of its own. The bias is a tensor already."""
+        unset: dict[str, Any] = {"send": None, "decoder": bool(request.decoder)}
+        unset["grammar"] = request.grammar and request.grammar.lark
+        if request.adapter and self._sent.exchange(Adapter(request.adapter.digest, {})):
+            unset["adapter"] = Adapter(request.adapter.digest, {})
+        return replace(request, params=replace(request.params, embedding_bias=None, guided_decoding=None), **unset)
+
+    def _deliver(self, request_id: int, update: Update) -> None:
+        with self._lock:
+            if send := self._open.pop(request_id, None) if update.finished else self._open.get(request_id):
+                send(update)
+
+    def _fail_all(self, cause: AutoDeployError | str) -> None:
+        with self._lock:
+            self._stopped = True
+            for request_id in list(self._open):
+                failure = RequestError(str(cause))
+                failure.__cause__ = cause if isinstance(cause, Exception) else None
+                self._deliver(request_id, Update(finished=True, error=failure))
+
+    def abort(self, request_id: int) -> None:
+        if not self._crew.failure:
+            self._crew.post({"order": "abort", "id": request_id})
+
+    def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self._stopped:
+            with self._asking:
+                self._crew.post({"order": "stats"})
+                records = [record for answer in self._crew.answers(patient=True).values() for record in answer]
+            if records or not self._open or time.monotonic() >= deadline:
+                return records
+            time.sleep(0.02)
+        return []
+
+    def shutdown(self) -> None:
+        self._fail_all("The LLM was shut down.")
+        self._crew.close()
+
+
+def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None, grammars: Grammars) -> None:
+    """The replica's side, until rank 0 hangs up."""
+
+    def send(request_id: int, update: Update) -> None:
+        if not executor.failure:  # Rank 0 hears of that once, with its cause.
+            orders.note((request_id, update))
+
+    executor.on_failure, orders.progress = partial(orders.report, ends_job=True), executor.progress
+    received = _RecentAdapters()
+    for order in orders:
+        if order["order"] == "submit":
+            for request in order["requests"]:
+                request.decoder = decoder.for_request(request.params) if decoder and request.decoder else None
+                request.grammar = request.grammar and grammars.of_lark(request.grammar)  # Rank 0 has tried it.
+                request.adapter = request.adapter and (received.exchange(request.adapter) or request.adapter)
+                assert not request.adapter or request.adapter.changes
+                request.send, request.arrival_time = partial(send, request.id), time.monotonic()
+            executor.submit(order["requests"])
+        elif order["order"] == "abort":
+            executor.abort(order["id"])
+        else:
+            orders.answer(executor.drain_stats(0))

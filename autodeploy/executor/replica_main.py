@@ -1,0 +1,52 @@
+"""The life of a rank that leads a further replica: it deploys with its own followers, scheduler and sampler."""
+
+import importlib
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.distributed.control import Crew, Orders
+from autodeploy.engine.core import Engine
+from autodeploy.engine.detokenizer import Decoder
+from autodeploy.engine.structured_output.grammar import Grammars
+from autodeploy.errors import OptionError
+from autodeploy.executor.cluster import sample_logits
+from autodeploy.executor.local import Executor
+from autodeploy.executor.remote import serve_requests
+from autodeploy.factories import ModelFactoryRegistry
+from autodeploy.loader.draft_model import deploy_with_drafts
+from autodeploy.loader.inputs import open_inputs
+from autodeploy.worker.tp_group import Team
+
+
+def lead(orders: Orders) -> None:
+    if (recipe := next(iter(orders), None)) is None:
+        return
+    args = LlmArgs.from_data(recipe["args"])
+    if recipe["factory_module"] != "__main__":
+        importlib.import_module(recipe["factory_module"])
+    if args.model_factory != "auto" and not ModelFactoryRegistry.has(args.model_factory):
+        raise OptionError(
+            f"The factory {args.model_factory!r} is not registered here. With data_parallel_size, define and register"
+            " it in a module that can be imported."
+        )
+    with ExitStack() as stack:
+        team = Team(recipe["places"], Crew(args.rank_timeout))
+        stack.callback(team.close)
+        team.crew.on_failure(orders.report)
+        orders.on_loss = lambda: team.crew.fail(OptionError("Rank 0 has given up this start."))
+        team.recruit(lambda *summons: orders.note(summons))
+        with TemporaryDirectory() as folder:
+            for name, content in recipe["tokenizer"].items():
+                Path(folder, Path(name).name).write_bytes(content)
+            factory = args.model_copy(update={"tokenizer": folder} if recipe["tokenizer"] else {}).create_factory()
+            factory.prefetch_checkpoint()
+            tokenizer, _, example = open_inputs(args, factory)
+        deployment = deploy_with_drafts(args, factory, example, team)
+        logits, executor = sample_logits(deployment), Executor(Engine(deployment))
+        grammars = Grammars(tokenizer, deployment.num_logits, is_expected=bool(args.guided_decoding_backend))
+        stack.callback(executor.shutdown)
+        orders.answer((deployment.report, deployment.args.max_num_tokens, logits))
+        del deployment
+        serve_requests(orders, executor, None if tokenizer is None else Decoder.of(tokenizer), grammars)

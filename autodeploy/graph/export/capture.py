@@ -1,0 +1,70 @@
+"""Traces a model over one row of tokens, and reads the trace into a plan."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from warnings import catch_warnings
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from autodeploy.errors import DeploymentError, describe
+from autodeploy.graph.export.fx_importer import Reader, writes_through_views
+from autodeploy.graph.export.markers import with_markers
+from autodeploy.graph.export.recurrent_patches import with_recurrence_markers
+from autodeploy.graph.export.rope_patch import with_fixed_rope
+from autodeploy.graph.lazy_weights import with_placeholders
+from autodeploy.graph.probe import Forward, position_ids
+from autodeploy.plan import Plan
+
+_EXAMPLE_TOKENS = 7  # With one token, the trace would hold for one token only.
+
+
+class _Traced(nn.Module):
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
+        super().__init__()
+        self.model, self.call = model, forward
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        return self.call(self.model, input_ids, position_ids)
+
+
+def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = None, position_axes: int = 1) -> Plan:
+    """The plan of `forward`, in float32. It reads no weight."""
+    example = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.long), position_ids(1, _EXAMPLE_TOKENS, position_axes)
+    dynamic = [{tensor.ndim - 1: Dim.DYNAMIC} for tensor in example]
+    with (
+        with_placeholders(model) as weight_names,
+        with_markers(model, embedding),
+        with_recurrence_markers(model),
+        with_fixed_rope(model) as lengths,
+        torch.no_grad(),
+        _tracing_quietly(),
+    ):
+        program = torch.export.export(_Traced(model, forward), example, dynamic_shapes=dynamic, strict=False)
+        if writes_through_views(program):
+            program = program.run_decompositions({})
+        return Reader(program, weight_names).read(lengths)
+
+
+@contextmanager
+def _tracing_quietly() -> Iterator[None]:
+    """Turns a failure into one line. The tracer's warnings and graph dumps are nothing that a user can act on."""
+    printed = io.StringIO()
+    try:
+        with catch_warnings(action="ignore"), redirect_stderr(printed):
+            yield
+    except DeploymentError:
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise DeploymentError("its code branches on the values in a tensor, so it cannot be traced") from error
+    except Exception as error:
+        if "Constraints violated" in str(error):
+            raise DeploymentError(
+                "its code loops over the tokens, so a trace would hold for one length only"
+            ) from error
+        raise DeploymentError(f"torch.export cannot trace it ({describe(error)})") from error
+    print(printed.getvalue(), end="", file=sys.stderr)  # Other threads may have written there.

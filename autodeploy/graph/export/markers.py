@@ -1,0 +1,113 @@
+"""What is changed in a model while it is traced: ops that mark attention, experts and embeddings."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
+
+from autodeploy.errors import DeploymentError
+from autodeploy.graph.export.attention_check import Call, check_eager_attention
+
+_IMPLEMENTATION = "autodeploy"
+# Keywords that reach attention functions and have no bearing on the result of one causal sequence.
+_HARMLESS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "is_causal",
+    "sliding_window",
+    "output_attentions",
+    "logits_to_keep",
+}
+
+_attending: dict[tuple[type, Call], nn.Module] = {}  # One module for each kind of call in this trace.
+_library = torch.library.Library("autodeploy", "DEF")
+
+
+def marker(signature: str, shape: Callable[..., tuple[int, ...]]) -> Callable[..., Tensor]:
+    """An op that can only be traced. A pass replaces it. `shape` gives that of its result, from its arguments."""
+    name = _library.define(f"{signature} -> Tensor")
+    torch.library.register_fake(f"autodeploy::{name}", lambda *args: args[0].new_empty(shape(*args)), lib=_library)
+    return getattr(torch.ops.autodeploy, name)
+
+
+_embedded = marker("embedded(Tensor x)", lambda x: x.shape)
+_attend = marker(  # [batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out.
+    "attention(Tensor query, Tensor key, Tensor value, Tensor mask, float scale, float? softcap, Tensor? sinks)",
+    lambda query, key, value, *_: (query.shape[0], query.shape[2], query.shape[1], value.shape[3]),
+)
+_expert_linear = marker(
+    "expert_linear(Tensor x, Tensor weight, Tensor? bias, Tensor ids)",
+    lambda x, weight, bias, ids: (*ids.shape, weight.shape[1]),
+)
+_mix = marker("mix(Tensor x, Tensor weights, Tensor ids)", lambda x, *_: (x.shape[0], x.shape[2]))
+
+
+def _mask(*, mask_function: Callable[..., Tensor], q_length: int, **_: Any) -> Tensor:
+    """The mask of eager attention, spelt as a formula in the positions. A pass reads its meaning from that."""
+    positions, zero = torch.arange(q_length), torch.tensor(0)
+    allowed = mask_function(zero, zero, positions[:, None], positions[None, :])
+    return torch.where(allowed, 0.0, torch.finfo(torch.float32).min).expand(1, 1, q_length, q_length)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, Tensor):
+        raise DeploymentError("its attention gets no mask")
+    if unknown := [
+        name for name in options.keys() - _HARMLESS if options[name] is not None and options[name] is not False
+    ]:
+        raise DeploymentError(f"its attention takes {', '.join(sorted(unknown))}, which paged attention lacks")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    call = Call(query.shape[1], key.shape[1], query.shape[3], scale, softcap, s_aux is not None)
+    _attending.setdefault((type(module), call), module)
+    return _attend(query, key, value, attention_mask, scale, softcap, s_aux), None
+
+
+def _experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The products are marked. What lies between them is the model's own code."""
+
+    def project(x: Tensor, name: str) -> Tensor:
+        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        return _expert_linear(x, weight.transpose(1, 2) if module.is_transposed else weight, bias, ids).flatten(0, 1)
+
+    inner = module._apply_gate(project(x, "gate_up_proj")) if module.has_gate else module.act_fn(project(x, "up_proj"))
+    out = project(inner, "down_proj")
+    if getattr(module, "has_post_expert_norm", False):
+        out = module._apply_post_expert_norm(out, ids.flatten())
+    return _mix(out.unflatten(0, ids.shape), weights, ids)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
+ExpertsInterface.register(_IMPLEMENTATION, _experts)
+
+
+@contextmanager
+def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None]:
+    with ExitStack() as undo:
+        if embedding is not None:
+            undo.enter_context(embedding.register_forward_hook(lambda _, __, x: _embedded(x)))
+        for module in cast(Iterator[Any], model.modules()):
+            if isinstance(module, PreTrainedModel) or hasattr(module, "_apply_gate"):
+                for name in ("_attn_implementation", "_experts_implementation"):
+                    undo.callback(setattr, module.config, name, getattr(module.config, name))
+                    setattr(module.config, name, _IMPLEMENTATION)
+        undo.callback(_attending.clear)
+        yield
+        for (_, call), attending in _attending.items():
+            check_eager_attention(attending, call)

@@ -1,0 +1,132 @@
+"""Joins canonical ops into fewer, larger ones."""
+
+from collections import defaultdict
+
+import torch
+
+from autodeploy.graph.nodes import columns, full, picks, sliced, stacked
+from autodeploy.graph.passes.weight_targets import kind_of
+from autodeploy.graph.rewrite import Context, rule, substitute
+from autodeploy.plan import Node, Plan, rows
+
+
+def _is_plain_linear(node: Node) -> bool:
+    return node.op == "linear" and node["activation"] is None
+
+
+def _joined(linears: list[Node]) -> dict[str, Node | None]:
+    """The operands of one product that computes all of these, side by side."""
+    biases = [linear["bias"] or full(linear.width, 0) for linear in linears]
+    bias = stacked(biases) if any(linear["bias"] for linear in linears) else None
+    return {"x": linears[0]["x"], "weight": stacked([linear["weight"] for linear in linears]), "bias": bias}
+
+
+@rule
+def fuse_affine(node: Node, context: Context) -> Node | None:
+    """norm(x) * w -> norm(x, weight=w), and norm(x) + b or linear(x) + b -> the same with bias=b."""
+    if node.op not in ("add", "mul") or not node["y"].is_constant:
+        return None
+    x = node["x"]
+    if not context.used_once(x) or x["bias"] is not None:
+        return None
+    if node.op == "mul" and x.op == "norm" and x["weight"] is None:
+        return x.but(weight=node["y"])
+    if node.op == "add" and (x.op == "norm" or _is_plain_linear(x)):
+        return x.but(bias=node["y"])
+    return None
+
+
+@rule
+def fuse_gate_up(node: Node, context: Context) -> Node | None:
+    """activate(linear(x, gate)) * linear(x, up) -> gated_linear(x, [gate; up])"""
+    if not (factors := _gate_and_up(node, context)):
+        return None
+    activated, other = factors
+    gate, up = _as_own_linear(activated["x"], context), _as_own_linear(other, context)
+    if gate is None or up is None or gate["x"] is not up["x"]:
+        return None
+    if kind_of(context.plan, gate["weight"]) != kind_of(context.plan, up["weight"]):
+        return None
+    return rows("gated_linear", node.width, **_joined([gate, up]), activation=activated["activation"])
+
+
+def _gate_and_up(node: Node, context: Context) -> tuple[Node, Node] | None:
+    if node.op != "mul" or node["y"].width != node.width:
+        return None
+    activated, other = (node["x"], node["y"]) if node["x"].op == "activate" else (node["y"], node["x"])
+    return (activated, other) if activated.op == "activate" and context.used_once(activated) else None
+
+
+@rule
+def fuse_expert_gate(node: Node, context: Context) -> Node | None:
+    """activate(each expert's first half) * its second half -> expert_linear(gated=True)"""
+    if not (factors := _gate_and_up(node, context)):
+        return None
+    (sources, gate), (others, up) = (picks(context.plan, x) for x in (factors[0]["x"], factors[1]))
+    whole = sources[0]
+    if not sources == others == [whole] or whole.op != "expert_linear" or whole["activation"]:
+        return None
+    if whole.width != 2 * node.width or len(context.users[whole]) != 2:
+        return None
+    halves = torch.arange(whole.width).view(-1, 2, whole["weight"].shape[1] // 2).transpose(0, 1).flatten()
+    fused = whole.args | {"activation": factors[0]["activation"], "gated": True}
+    return rows("expert_linear", node.width, **fused) if torch.cat([gate, up]).equal(halves) else None
+
+
+def _as_own_linear(node: Node, context: Context) -> Node | None:
+    """The product that gives this node, which may be a part of a wider one, if nothing else needs the result."""
+    if not context.used_once(node):
+        return None
+    if node.op == "columns" and _is_plain_linear(whole := node["x"]) and len(context.users[whole]) == 2:
+        parts = {name: whole[name] and sliced(whole[name], node["start"], node["stop"]) for name in ("weight", "bias")}
+        return rows("linear", node.width, x=whole["x"], **parts)
+    return node if _is_plain_linear(node) else None
+
+
+@rule
+def fuse_activation(node: Node, context: Context) -> Node | None:
+    """activate(linear(x)) -> linear(x, activation), and the same for experts and convolutions."""
+    x = node["x"]
+    if node.op == "activate" and x.op in ("linear", "expert_linear", "causal_conv") and context.used_once(x):
+        return None if x["activation"] else x.but(activation=node["activation"])
+    return None
+
+
+def fuse_qkv(plan: Plan) -> int:
+    """linear(x, q), linear(x, k), linear(x, v) -> columns of linear(x, [q; k; v]), for any products of one input."""
+    alike = defaultdict(list)
+    for node in filter(_is_plain_linear, plan.steps()):
+        alike[node["x"], kind_of(plan, node["weight"])].append(node)
+    groups = [group for group in alike.values() if len(group) > 1]
+    replacements = {}
+    for group in groups:
+        fused, start = rows("linear", sum(linear.width for linear in group), **_joined(group)), 0
+        for linear in group:
+            replacements[linear] = columns(fused, start, start := start + linear.width)
+    substitute(plan, replacements)
+    return len(groups)
+
+
+def fuse_add_norm(plan: Plan) -> int:
+    """s = a + b, n = norm(s) -> [n, s] = add_norm(a, b)"""
+    replacements: dict[Node, Node] = {}
+    for node in plan.steps():
+        total = node["x"]
+        if node.op == "norm" and total.op == "add" and total["y"].shape == total.shape and total not in replacements:
+            fused = rows("add_norm", 2 * node.width, **node.args | {"x": total["y"], "residual": total["x"]})
+            replacements[node] = columns(fused, 0, node.width)
+            replacements[total] = columns(fused, node.width, 2 * node.width)
+    substitute(plan, replacements)
+    return len(replacements) // 2
+
+
+@rule
+def fuse_rope_cache(node: Node, context: Context) -> Node | None:
+    """write_cache(rope(q), rope(k), v) -> write_cache(q, k, v, cos, sin)"""
+    if node.op != "write_cache" or not node["query"].op == node["key"].op == "rope":
+        return None
+    query, key = node["query"], node["key"]
+    rotation = {name: query[name] for name in ("cos", "sin", "interleaved")}
+    if any(key[name] is not value for name, value in rotation.items()):
+        return None
+    return node.but(query=query["x"], key=key["x"], **rotation)

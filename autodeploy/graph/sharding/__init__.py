@@ -1,0 +1,1 @@
+"""Tensor and expert parallelism: splits one plan into a plan for each rank."""

@@ -1,0 +1,1 @@
+"""The request API behind `LLM`: generation, results and LoRA adapters."""

@@ -1,0 +1,1 @@
+"""Start-up: from a factory to a verified `LoadedModel`."""

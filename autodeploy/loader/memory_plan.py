@@ -1,0 +1,66 @@
+"""Divides the memory that the weights leave among a plan's states, tables and cache. All ranks get the same sizes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from autodeploy.backends.cache_size import cache_bytes_per_token
+from autodeploy.backends.program import Limits
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.engine.scheduler import Budget
+from autodeploy.errors import OptionError
+from autodeploy.graph import probe
+from autodeploy.loader import sizing
+from autodeploy.plan import Plan
+from autodeploy.platforms import Target
+from autodeploy.store.blueprint import Blueprint
+
+
+@dataclass
+class Room:
+    seq_len: int  # As wanted. The final cache may hold less.
+    budget: Budget
+    limits: Limits
+    state_bytes: int
+    most_pages: int  # A GPU settles for fewer once it has measured.
+    count_pages: Callable[[int], int]  # From free bytes.
+
+
+def bytes_per_token(plan: Plan, target: Target) -> int:
+    """In the cache. The C kernels lay keys and values out in different ways, so only they hold a latent twice."""
+    return cache_bytes_per_token(plan.caches if target.library else plan.compact_caches(), target.cache_dtype)
+
+
+def fit(asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint, free_bytes: int, spare: int) -> Room:
+    """May lower the target's `max_batch_size`. A step has room for `spare` tokens beyond its budget."""
+    state_bytes, table_bytes = max(plan.state_bytes for plan in plans), max(plan.table_bytes for plan in plans)
+    token_bytes = max(bytes_per_token(plan, target) for plan in plans)
+    is_stated, graph_limit = bool(asked.max_batch_size), plans[0].max_positions
+    args = target.args = sizing.fit_batch_size(target.args, is_stated, state_bytes, target.spare_states, free_bytes)
+    if args.max_seq_len and graph_limit and args.max_seq_len > graph_limit:
+        raise OptionError(
+            f"max_seq_len={args.max_seq_len} exceeds the {graph_limit} positions up to which this model's graph"
+            ' holds. Lower it, or pass mode="transformers".'
+        )
+    seq_len = sizing.wanted_seq_len(args, min(filter(None, (blueprint.max_positions, graph_limit)), default=None))
+    count_pages = partial(sizing.count_pages, args, seq_len, token_bytes)
+    max_sequences = max(sizing.step_budget(args, seq_len, target.default_num_tokens).sequences, probe.NUM_SEQUENCES)
+    state_bytes *= max_sequences + target.spare_states
+    free_bytes -= state_bytes
+    free_bytes -= table_bytes * min(seq_len, max(0, free_bytes) // max(1, token_bytes + table_bytes))
+    most_pages, page_size = count_pages(free_bytes), args.kv_cache_config.tokens_per_block
+    longest = min(seq_len, most_pages * page_size)
+    budget = sizing.step_budget(args, longest, target.default_num_tokens)
+    assert blueprint.graph
+    limits = Limits(
+        max_tokens=max(budget.tokens + spare, probe.NUM_TOKENS),
+        max_sequences=max_sequences,
+        max_logit_rows=max(budget.logit_rows + spare, probe.NUM_LOGIT_ROWS),
+        max_seq_len=max(longest, *map(len, blueprint.graph.probe.token_ids)),
+        num_pages=max(most_pages, probe.NUM_PAGES),
+        page_size=page_size,
+        cache_dtype=target.cache_dtype,
+        threads=args.num_threads or 1,
+        max_adapters=args.lora_config.max_loras if args.lora_config else 0,
+    )
+    return Room(seq_len, budget, limits, state_bytes, most_pages, count_pages)

@@ -1,0 +1,67 @@
+"""Deploying on a CPU."""
+
+import logging
+from dataclasses import replace
+
+import psutil
+import torch
+
+from autodeploy.backends.program import Limits, Program
+from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.errors import OptionError
+from autodeploy.ops.collective import Peers
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Plan
+from autodeploy.platforms.base import Target, gpu_options, with_defaults
+from autodeploy.utils import resources
+from autodeploy.utils.oom import out_of_memory
+
+logger = logging.getLogger(__name__)
+
+
+class CpuTarget(Target):
+    """Between ops all values are float32. Unless the dtype is float32, products and the cache may use 16 bits."""
+
+    name, default_num_tokens, spare_states, device = "cpu", 512, 0, torch.device("cpu")
+
+    def __init__(self, args: LlmArgs, stored_dtype: torch.dtype, most_bytes: int | None) -> None:
+        self._most_bytes = most_bytes
+        # The host is the device, so working a step ahead would only delay each token.
+        self.args = with_defaults(args, "cpu", batch_size=64, fraction=0.5, overlap=False)
+        if args.compile_backend != "torch-simple":
+            from autodeploy.backends.cpu.select import select_library
+
+            self.library = select_library()
+        self.weight_dtype = getattr(torch, args.dtype) if args.dtype in ("float16", "bfloat16") else None
+        self.held_dtype = (self.weight_dtype or stored_dtype) if self.library else torch.float32
+        self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
+        if args.kv_cache_config.dtype == "bfloat16":
+            raise OptionError(
+                "On a CPU, kv_cache_config.dtype is float32, int8, or float16, which is as small and more exact."
+            )
+        is_exact = args.dtype == "float32" or (self.weight_dtype or stored_dtype).itemsize > 2
+        self._may_pack = not is_exact and self.library is not None and self.library.prefers_integers
+        has_own_attention = self._may_pack and args.attn_backend != "torch"
+        automatic = "float32" if is_exact else "int16" if has_own_attention else "float16"
+        cache_dtype = self.args.kv_cache_config.dtype
+        self.cache_dtype = getattr(torch, automatic if cache_dtype == "auto" else cache_dtype)
+        for name in gpu_options(args):
+            logger.info("%s tunes a GPU, and does nothing on a CPU.", name)
+
+    def free_memory(self) -> int:
+        free = resources.available_memory()
+        return min(free, max(0, self._most_bytes - psutil.Process().memory_info().rss)) if self._most_bytes else free
+
+    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
+        if self.library is None:
+            return PyTorchProgram(plan, constants, limits, peers=peers)
+        from autodeploy.backends.cpu.lowering import takes_int16_cache
+        from autodeploy.backends.cpu.program import ReplayProgram
+
+        if limits.cache_dtype == torch.int16 and not takes_int16_cache(plan, self.library):
+            limits = replace(limits, cache_dtype=torch.float16)
+        self.cache_dtype = limits.cache_dtype
+        in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
+        with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
+            return ReplayProgram(plan, constants, limits, self.library, in_pytorch, peers, self._may_pack)

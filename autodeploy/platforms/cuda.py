@@ -1,0 +1,87 @@
+"""Deploying on an NVIDIA GPU."""
+
+import logging
+from typing import Any
+
+import torch
+
+from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.program import Limits, Program
+from autodeploy.config.llm_args import CudaGraphConfig, LlmArgs
+from autodeploy.errors import OptionError
+from autodeploy.graph import probe
+from autodeploy.ops.collective import Peers
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Plan
+from autodeploy.platforms.base import Target, with_defaults
+from autodeploy.utils.oom import out_of_memory
+
+logger = logging.getLogger(__name__)
+
+
+class CudaTarget(Target):
+    """Weights, activations and the cache share one type. Sums and norms are float32 inside the kernels."""
+
+    name, default_num_tokens, spare_states = "cuda", 8192, 1
+
+    def __init__(self, args: LlmArgs, stored_dtype: torch.dtype, gpu: Gpu) -> None:
+        self.gpu, self.device = gpu, gpu.device
+        self.args = with_defaults(args, str(self.gpu.device), batch_size=256, fraction=0.9, overlap=True)
+        stored_dtype = stored_dtype if stored_dtype.itemsize <= 4 else torch.float32
+        self.weight_dtype = self.held_dtype = stored_dtype if args.dtype == "auto" else getattr(torch, args.dtype)
+        cache_dtype = self.args.kv_cache_config.dtype
+        self.cache_dtype = self.held_dtype if cache_dtype == "auto" else getattr(torch, cache_dtype)
+        self.can_hold_narrower = self.held_dtype.itemsize > 2
+        if torch.bfloat16 in (self.held_dtype, self.cache_dtype) and not self.gpu.has_bfloat16:
+            raise OptionError('This GPU has no bfloat16. Pass dtype="float16", or device="cpu".')
+        if args.attn_backend in ("flashinfer", "trtllm"):
+            logger.info("attn_backend=%r selects the Triton kernel, since that library is not used.", args.attn_backend)
+
+    def release(self) -> None:
+        super().release()
+        self.gpu.release()
+
+    def free_memory(self) -> int:
+        return self.gpu.free_memory()
+
+    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
+        from autodeploy.backends.cuda.program import CudaProgram
+        from autodeploy.backends.cuda.self_test.sampler import choose_sampler
+        from autodeploy.backends.cuda.self_test.selection import choose_kernels
+
+        inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
+        with out_of_memory("loading the model", "max_batch_size or max_seq_len, or use a narrower dtype"):
+            program = CudaProgram(
+                plan, constants, limits, self.gpu, self.held_dtype, self.args.attn_backend != "torch", inductor, peers
+            )
+        # Under Triton's interpreter this takes minutes, so a stand-in for the GPU has to ask for it.
+        if getattr(self.gpu, "compares_kernels", self.device.type == "cuda"):
+            with out_of_memory("checking the kernels", "max_num_tokens or max_batch_size"):
+                choose_kernels(program, plan, constants)
+                choose_sampler(program)
+        return program
+
+    def free_for_cache(self, program: Any) -> int:
+        sizes = self.graph_sizes()
+        with out_of_memory("running the largest step", "max_num_tokens or max_batch_size"):
+            step_bytes, decode_bytes = program.measure_step(), program.measure_step(decodes=sizes[-1]) if sizes else 0
+        return self.free_memory() - step_bytes - decode_bytes  # Graphs keep theirs.
+
+    def allocate_cache(self, program: Any, num_pages: int) -> None:
+        sizes, config = self.graph_sizes(), self.args.cuda_graph_config
+        with out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
+            program.allocate_cache(max(num_pages, probe.NUM_PAGES), sizes, pads=config is None or config.enable_padding)
+
+    def graph_sizes(self) -> list[int]:
+        """The batch sizes that get a CUDA graph. By default padding adds at most 7 rows, or an eighth of the batch."""
+        args, config = self.args, self.args.cuda_graph_config or CudaGraphConfig()
+        if args.compile_backend not in ("torch-cudagraph", "torch-opt"):
+            return []
+        if args.attn_backend == "torch":
+            logger.info("attn_backend='torch' reads lengths on the host, so no CUDA graphs are captured.")
+            return []
+        largest = min(
+            filter(None, (args.max_batch_size, args.max_num_tokens or self.default_num_tokens, config.max_batch_size))
+        )
+        default = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, largest, 32), largest]
+        return sorted({min(size, largest) for size in config.batch_sizes or args.cuda_graph_batch_sizes or default})

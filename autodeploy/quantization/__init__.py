@@ -1,0 +1,1 @@
+"""Quantized weights, and the rounding that makes them."""

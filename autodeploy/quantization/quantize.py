@@ -1,0 +1,49 @@
+"""Rounds a matrix to integer codes, with a float16 scale for each group of a row's inputs."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autodeploy.errors import CheckpointError
+from autodeploy.quantization.quantized_weight import BITS, Coded, Kind
+
+GROUP = {"int4": 32, "int8": 64}
+# With few codes it pays to clip a group's peak, or to leave a code unused. The peak is tried at these multiples of the
+# lowest code, since that reaches further than the highest.
+_STRETCHES = {"int4": (1, 1.04, 0.96, 1.08, 0.92, 1.125, 0.875, 1.17, -0.875, -0.93), "int8": (127 / 128,)}
+_CHUNK = 1 << 18  # Values that are searched at once. They stay in a CPU's cache.
+
+
+def quantized(matrix: Tensor, kind: Kind, device: torch.device | str = "cpu") -> Coded:
+    """`matrix` is [..., outputs, inputs]. The work is done on `device`, and the result is on the host."""
+    size, depth = GROUP[kind], matrix.shape[-1]
+    groups = functional.pad(matrix, (0, -depth % size)).reshape(-1, size)
+    chunk = _CHUNK // size * (1 if torch.device(device).type == "cpu" else 128)
+    codes, scales = torch.empty(groups.shape, dtype=torch.int8), torch.empty(len(groups), dtype=torch.float16)
+    for values, *outs in zip(groups.split(chunk), codes.split(chunk), scales.split(chunk), strict=True):
+        for out, result in zip(outs, _rounded(values.to(device, torch.float32), kind), strict=True):
+            out.copy_(result)
+    if not scales.isfinite().all():
+        raise CheckpointError("A weight is too large to quantize, or is not a number. It is probably damaged.")
+    rows = matrix.shape[:-1]
+    return Coded(kind, codes.view(*rows, -1)[..., :depth], scales.view(*rows, -1), torch.arange(depth) // size)
+
+
+def _rounded(values: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
+    """Each row's codes, and the scale that gives the least squared error."""
+    lowest = -(1 << BITS[kind] - 1)
+
+    def codes_at(scales: Tensor) -> Tensor:
+        return (values / scales.where(scales != 0, 1).unsqueeze(1)).round_().clamp_(lowest, -lowest - 1)
+
+    low, high = values.amin(1), values.amax(1)
+    peaks = low.where(-low > high, high)
+    best, best_gain = peaks / lowest, torch.zeros_like(peaks)
+    for stretch in _STRETCHES[kind]:
+        codes = codes_at(peaks / (lowest * stretch))
+        overlap = (codes * values).sum(1)
+        scales = overlap / codes.square_().sum(1).clamp_(min=1)
+        gain = scales * overlap  # The squared error is that of the values alone, less this.
+        best, best_gain = scales.where(gain > best_gain, best), torch.maximum(gain, best_gain)
+    best = best.half().float()
+    return codes_at(best), best

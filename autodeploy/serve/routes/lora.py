@@ -1,0 +1,52 @@
+"""The routes that load and unload adapters, in vLLM's shapes."""
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from autodeploy import CheckpointError, OptionError
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.json_response import JsonResponse
+from autodeploy.serve.protocol import Body
+from autodeploy.serve.service import CurrentService, Service
+
+MAX_NAMES = 4096
+
+router = APIRouter()
+
+
+class Unloading(Body):
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class Loading(Unloading):
+    lora_path: str = Field(min_length=1, max_length=4096)
+
+
+@router.post("/v1/load_lora_adapter")
+async def load(request: Loading, service: CurrentService) -> Response:
+    _check_allowed(service)
+    if len(service.llm.adapters) >= MAX_NAMES and request.lora_name not in service.llm.adapters:
+        raise ApiError(400, f"The server has {MAX_NAMES} adapters. Unload one first.")
+    service.admit(1)
+    try:
+        await service.in_thread(lambda: service.load_adapter(request.lora_name, request.lora_path), is_slow=True)
+    except CheckpointError as error:
+        raise ApiError(400, str(error), "lora_path") from None
+    return JsonResponse({"id": request.lora_name, "object": "model"})
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload(request: Unloading, service: CurrentService) -> Response:
+    _check_allowed(service)
+    try:
+        service.llm.unload_adapter(request.lora_name)
+    except OptionError as error:
+        raise ApiError(404, str(error), "lora_name") from None
+    return JsonResponse({"id": request.lora_name, "object": "model", "deleted": True})
+
+
+def _check_allowed(service: Service) -> None:
+    if not service.settings.allow_adapter_updates:
+        raise ApiError(
+            403, "Clients may load and unload adapters only on a server started with --allow_adapter_updates."
+        )

@@ -1,0 +1,81 @@
+"""The routes that tell of the server: its model, its health and its figures."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from autodeploy import SamplingParams, __version__
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.json_response import JsonResponse
+from autodeploy.serve.service import CurrentService, Service
+
+_STARTED = int(time.time())
+
+router = APIRouter()
+
+
+@router.get("/health")
+async def health(service: CurrentService) -> Response:
+    service.check_health()
+    return Response()
+
+
+@router.get("/health_generate")
+async def health_generate(request: Request, service: CurrentService) -> Response:
+    """Makes one token. It needs neither a key nor a place in the queue, so all who ask at once share that token."""
+    state = request.app.state
+    if not hasattr(state, "probe") or state.probe.done():
+        state.probe = asyncio.create_task(_make_a_token(service))
+    await asyncio.shield(state.probe)
+    return Response()
+
+
+async def _make_a_token(service: Service) -> None:
+    generation = service.admit(0)
+    if service.llm.factory.pooling:  # It only embeds.
+        await service.in_thread(lambda: generation.start(lambda: service.llm.embed_async([0])), is_slow=False)
+    else:
+        await service.in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)
+    try:
+        await generation.results[0]
+    finally:
+        service.check_health()
+
+
+@router.get("/version")
+async def version() -> Response:
+    return JsonResponse({"version": __version__})
+
+
+@router.get("/v1/models")
+async def models(service: CurrentService) -> Response:
+    return JsonResponse({"object": "list", "data": list(_cards(service).values())})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: CurrentService) -> Response:
+    if name not in (cards := _cards(service)):
+        others = " and the adapters that /v1/models lists" * (len(cards) > 1)
+        raise ApiError(404, f"This server has only the model {service.model_name!r}{others}.", "model")
+    return JsonResponse(cards[name])
+
+
+def _cards(service: Service) -> dict[str, dict[str, Any]]:
+    card = {"id": service.model_name, "object": "model", "created": _STARTED, "owned_by": "autodeploy"}
+    card["max_model_len"] = service.llm.args.max_seq_len
+    adapters = {name: card | {"id": name, "parent": service.model_name} for name in service.llm.adapters}
+    return {service.model_name: card} | adapters
+
+
+@router.get("/metrics")
+async def metrics(service: CurrentService) -> Response:
+    """A record for each step since the last call."""
+    llm = service.llm
+    return JsonResponse([] if llm.args.runtime == "demollm" else await asyncio.to_thread(llm.get_stats, 0))
+
+
+@router.get("/prometheus/metrics")
+async def prometheus_metrics(service: CurrentService) -> Response:
+    return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")

@@ -1,0 +1,50 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from autodeploy import SamplingParams
+from autodeploy.serve.conversation import LONG_TEXT, chat_prompt, is_slow, with_special_tokens
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.json_response import JsonResponse
+from autodeploy.serve.protocol import DetokenizeRequest, TokenizeRequest
+from autodeploy.serve.service import CurrentService
+
+router = APIRouter()
+
+
+@router.post("/tokenize")
+async def tokenize(request: TokenizeRequest, service: CurrentService) -> Response:
+    if (request.prompt is not None) == bool(request.messages):
+        raise ApiError(400, "Give either prompt or messages.")
+    service.admit(1)
+    prompt = await chat_prompt(service, request) if request.prompt is None else request.prompt
+
+    def answer() -> Response:
+        if isinstance(prompt, dict) and request.add_special_tokens:
+            tokens = with_special_tokens(service, prompt)
+        else:
+            params = SamplingParams(add_special_tokens=request.add_special_tokens is not False)
+            tokens = service.encode(prompt, params)[0]
+        body: dict[str, Any] = {"tokens": tokens, "count": len(tokens), "max_model_len": service.llm.args.max_seq_len}
+        if request.return_token_strs:
+            body["token_strs"] = service.tokenizer.convert_ids_to_tokens(tokens)
+        return JsonResponse(body)
+
+    return await service.in_thread(answer, is_slow(request) or len(prompt) >= LONG_TEXT)
+
+
+@router.post("/detokenize")
+async def detokenize(request: DetokenizeRequest, service: CurrentService) -> Response:
+    service.admit(1)
+
+    def answer() -> Response:
+        tokenizer, tokens = service.tokenizer, request.tokens
+        size = max(len(tokenizer), service.llm.report.vocab_size)
+        if (wrong := next((token for token in tokens if not 0 <= token < size), None)) is not None:
+            raise ApiError(400, f"tokens has the id {wrong}, outside the vocabulary (0 to {size - 1}).", "tokens")
+        options = {"skip_special_tokens": request.skip_special_tokens, "clean_up_tokenization_spaces": False}
+        return JsonResponse({"prompt": tokenizer.decode(tokens, **options)})
+
+    return await service.in_thread(answer, len(request.tokens) >= LONG_TEXT)

@@ -1,0 +1,1 @@
+"""Tensor parallelism at run time: the driver and its workers."""

@@ -1,0 +1,65 @@
+"""Chooses what carries tensors between the ranks of a team, and connects them."""
+
+import mmap
+import os
+import secrets
+import tempfile
+from typing import IO, Any
+
+from autodeploy.distributed.control import Crew, Orders
+from autodeploy.distributed.transports import MpiPeers, TorchPeers, open_store
+from autodeploy.errors import OptionError
+from autodeploy.ops.collective import Peers
+from autodeploy.platforms import Target
+
+VARIABLE = "AUTODEPLOY_CPU_TRANSPORT"
+
+
+def choose_transport(target: Target, is_one_host: bool) -> str:
+    if target.name == "cuda":
+        return "torch"
+    usable = {"shared": is_one_host and target.library, "mpi": MpiPeers.is_usable(), "gloo": True}
+    names = [name for name in usable if usable[name]]
+    if (name := os.environ.get(VARIABLE) or names[0]) not in names:
+        raise OptionError(f"{VARIABLE}={name!r} cannot join these ranks. Usable: {', '.join(names)}.")
+    return "torch" if name == "gloo" else name
+
+
+def connect_leader(crew: Crew, ranks: list[int], target: Target, transport: str) -> Peers:
+    order = {"order": "connect", "transport": transport, "ranks": ranks}
+    if transport == "shared":
+        from autodeploy.backends.cpu.shm_collectives import Exchange
+
+        assert target.library
+        with _nameless_file() as file:
+            file.truncate(Exchange.num_bytes(target.library, len(ranks)))
+            crew.tell(order)
+            crew.hand_over(file.fileno())
+            return Exchange(target.library, mmap.mmap(file.fileno(), 0), 0, len(ranks))
+    if transport == "mpi":
+        crew.tell(order | {"tag": (tag := secrets.randbelow(2**15))})
+        return crew.unless_failed(lambda: MpiPeers(ranks, tag))
+    remote = [link for link in crew.links.values() if not link.is_local]
+    store, address = open_store(bool(remote)), remote[0].addresses[0] if remote else "127.0.0.1"
+    crew.tell(order | {"port": store.port, "address": address, "timeout": crew.timeout})
+    return crew.unless_failed(lambda: TorchPeers(store, 0, len(ranks), target.device, address, crew.timeout))
+
+
+def connect_follower(orders: Orders, order: dict[str, Any], target: Target) -> Peers:
+    ranks, link = order["ranks"], orders.link
+    index = ranks.index(orders.rank)
+    if order["transport"] == "shared":
+        from autodeploy.backends.cpu.shm_collectives import Exchange
+
+        assert target.library
+        with open(link.receive_file(), "r+b") as file:
+            return Exchange(target.library, mmap.mmap(file.fileno(), 0), index, len(ranks))
+    if order["transport"] == "mpi":
+        return MpiPeers(ranks, order["tag"])
+    own, leader = (order["address"],) * 2 if link.is_local else link.addresses
+    return TorchPeers((leader, order["port"]), index, len(ranks), target.device, own, order["timeout"])
+
+
+def _nameless_file() -> IO[bytes]:
+    """Nothing is left behind, however the job ends, and a container's small /dev/shm sets no limit."""
+    return open(os.memfd_create("autodeploy"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
