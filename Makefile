@@ -31,26 +31,26 @@ test-oldest: .venv-oldest/.installed
 # A real server under a mixed load. On a real model: make soak SOAK_FLAGS="--model NAME"
 SOAK_FLAGS ?=
 soak: .venv/.installed
-	$(BIN)/python tests/soak.py $(SOAK_FLAGS)
+	$(BIN)/python -m tests.scripts.soak $(SOAK_FLAGS)
 
 # The kernels under GCC's AddressSanitizer and UBSan. Python is not built with them, so their runtime is preloaded, with
 # the C++ library whose exceptions it hooks. A report ends the process, so pytest must not hold back what C writes.
 SANITIZED := LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
-SANITIZE_TESTS ?= tests/test_sanitized.py tests/test_cpu_kernels.py tests/test_cpu_quantized.py tests/test_damaged_plans.py
+SANITIZE_TESTS ?= tests/backends/cpu
 sanitize: .venv/.installed
-	$(SANITIZED) $(BIN)/pytest -o pythonpath=tests -p sanitized --capture=sys -m "heavy or not heavy" -k "not neon" \
-		$(SANITIZE_TESTS)
+	$(SANITIZED) $(BIN)/python -m pytest -p tests.support.sanitized --capture=sys -m "heavy or not heavy" \
+		-k "not neon" $(SANITIZE_TESTS)
 
 # A real Triton Inference Server. It needs NumPy 1 and Python 3.12, so it has an environment of its own.
 TRITON_PYTHON ?= $(PYTHON312)
 test-triton: .venv-pytriton/.installed
-	.venv-pytriton/bin/pytest -m "heavy or not heavy" tests/test_triton_exporter.py tests/test_triton_server.py
+	.venv-pytriton/bin/pytest -m "heavy or not heavy" tests/shim/test_triton_exporter.py tests/shim/test_triton_server.py
 
 # Every model type of transformers, into the table in docs/models.md. For some only: make zoo TYPES="mamba qwen3_moe"
 TYPES ?=
 zoo: .venv/.installed
-	$(BIN)/python tests/zoo.py $(TYPES)
+	$(BIN)/python -m tests.scripts.zoo $(TYPES)
 
 # What a GPU machine with only the PyTorch stack lacks. Copy .gpu-wheels there with the checkout.
 gpu-wheels:
@@ -64,15 +64,15 @@ gpu-check:
 # All that can be proved of the CUDA back end without a GPU, with that machine's packages and the wheels alone.
 # The first command unpacks the wheels, as it would there, and runs the tests of the verdict.
 REHEARSAL := CUDA_VISIBLE_DEVICES= .venv-gpu/bin/python
-GPU_TESTS ?= tests/test_strict_interpreter.py tests/test_cuda_*.py tests/test_gpu_*.py
+GPU_TESTS ?= tests/backends/test_strict_interpreter.py tests/backends/cuda
 gpu-rehearse: .venv-gpu/.installed gpu-wheels
 	$(REHEARSAL) benchmarks/gpu_check.py --rehearse --output .venv-gpu/gpu-check.json
 	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-site $(REHEARSAL) -m pytest -n $(WORKERS) --dist worksteal \
-		-m "heavy or not heavy" --deselect tests/test_gpu_verdict.py $(GPU_TESTS)
+		-m "heavy or not heavy" --deselect tests/backends/cuda/test_gpu_verdict.py $(GPU_TESTS)
 
 # The kernels' machine code from that machine's Triton, which alone is put in front of .venv.
 gpu-compile: .venv/.installed .venv-gpu-triton/.installed
-	PYTHONPATH=$(CURDIR)/.venv-gpu-triton $(BIN)/pytest -m "compiles_ahead and not heavy" tests/test_cuda_*.py
+	PYTHONPATH=$(CURDIR)/.venv-gpu-triton $(BIN)/pytest -m "compiles_ahead and not heavy" tests/backends/cuda
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -26,10 +26,10 @@ TESTS_SHARE = 0.5  # Of all the time, where benchmarks follow: a test that hangs
 TESTS = ["verdict", "tests", "sanitizer", "ranks"]
 SPEED = ["8b", "8b-fp8", "1b", "moe", "kernels", "transformers-8b", "transformers-1b"]
 GROUPS = {"correctness": TESTS, "speed": SPEED}
-VERDICT, RANKS = "tests/test_gpu_verdict.py", "tests/test_cuda_ranks.py"
+VERDICT, RANKS = "tests/backends/cuda/test_gpu_verdict.py", "tests/backends/cuda/test_ranks.py"
 # Real heads come first. Tests that capture a graph are left out, since a capture needs PyTorch's allocator.
 ATTENTION_TESTS = [
-    f"tests/test_cuda_attention.py::test_{name}"
+    f"tests/backends/cuda/test_attention.py::test_{name}"
     for name in ("real_heads_in_bfloat16", "long_contexts_in_bfloat16", "a_mixed_step_with_splits_and_empty_sequences")
 ]
 VERDICTS = {
@@ -49,7 +49,7 @@ def pytest(workers: int, *arguments: str) -> list[str]:
 def make_jobs(gpus: int, rehearse: bool) -> dict[str, Job]:
     """The parts that this machine can run. A rehearsal only collects the other tests, and times tiny models."""
     cores = len(os.sched_getaffinity(0))
-    files = {str(path.relative_to(ROOT)) for kind in ("cuda", "gpu") for path in ROOT.glob(f"tests/test_{kind}_*.py")}
+    files = {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/backends/cuda/test_*.py")}
     collect, tiny = (["--collect-only"], ["--tiny"]) if rehearse else ([], [])
     jobs = {
         "verdict": Job(pytest(cores, VERDICT)),

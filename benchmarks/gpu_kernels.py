@@ -141,10 +141,10 @@ def microseconds(launch: Callable[[], Tensor]) -> float:
 
 
 def stand_in() -> Gpu:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    import strict_interpreter
-    from scaled_mm import scaled_mm
-    from stand_in import StandInGpu
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.support.gpu import strict_interpreter
+    from tests.support.gpu.fake_gpu import StandInGpu
+    from tests.support.gpu.scaled_mm import scaled_mm
 
     strict_interpreter.install()
     torch._scaled_mm = scaled_mm

@@ -94,8 +94,8 @@ def main(wanted: str = "") -> None:
     )
     device: Any = nullcontext()
     if not torch.cuda.is_available():
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
-        from idle_gpu import idle_gpu
+        sys.path.append(str(Path(__file__).parents[1]))
+        from tests.support.gpu.idle_gpu import idle_gpu
 
         device = idle_gpu([x for x in range(len(tokenizer)) if re.fullmatch(" ?[a-z]+", tokenizer.decode(x))])
     with tempfile.TemporaryDirectory() as folder, device:

@@ -14,13 +14,12 @@ if not torch.cuda.is_available():
         raise pytest.UsageError("PyTorch sees no GPU. Check the driver and the build of PyTorch.")
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, and transformers imports Triton.
 
-import tiny
-
 from autodeploy import LLM
+from tests.support import tiny
 
 if not torch.cuda.is_available() and find_spec("triton"):
-    import strict_interpreter
-    from strict_memory import faults
+    from tests.support.gpu import strict_interpreter
+    from tests.support.gpu.strict_memory import faults
 
     strict_interpreter.install()
 
@@ -52,8 +51,7 @@ def _quick_collections():
 def pytest_collection_modifyitems(items):
     """A test that compiles needs a process without the interpreter, so it is known by the script that it runs."""
     for item in items:
-        code = item.function.__code__
-        if "run_script" in code.co_names or "compile_ahead.py" in code.co_consts:
+        if "run_script" in item.function.__code__.co_names:
             item.add_marker("compiles_ahead")
 
 

@@ -5,14 +5,13 @@ import dataclasses
 import fnmatch
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
 from autodeploy import LLM, KvCacheConfig, LlmArgs, OptionError, SamplingParams
 from autodeploy.config import trtllm_options, trtllm_transforms
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/from-autodeploy.md").read_text()
 UNSUPPORTED = 7  # No option that is refused takes it as asking for nothing.
 

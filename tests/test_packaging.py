@@ -2,11 +2,11 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support.paths import EXAMPLES, ROOT
+
 CHECK = """
 import autodeploy, autodeploy.distributed, autodeploy.shim
 assert "installed" in autodeploy.__file__
@@ -27,7 +27,7 @@ def test_an_install_runs_the_example(source, tmp_path):
         (package,) = (tmp_path / "dist").glob("*-py3-none-*.whl")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "installed", package)
     assert {path.name.split("-")[0] for path in (tmp_path / "installed").iterdir()} == {"autodeploy", "bin"}
-    program = "import sys; sys.path.insert(0, 'installed')\n" + (ROOT / "examples/quickstart.py").read_text() + CHECK
+    program = "import sys; sys.path.insert(0, 'installed')\n" + (EXAMPLES / "quickstart.py").read_text() + CHECK
     printed = run(sys.executable, "-c", program)
     assert "Paris" in printed
     assert "Rayleigh" in printed

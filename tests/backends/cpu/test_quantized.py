@@ -1,0 +1,179 @@
+"""The C kernels for quantized and packed weights, the 8-bit cache and adapters, against PyTorch."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from autodeploy.backends.pytorch import PyTorchProgram
+from autodeploy.core.step_input import StepInput
+from autodeploy.plan import rows
+from tests.backends.cpu.test_kernels import assert_matches, built, native  # noqa: F401
+from tests.support.op_cases import ATTENTIONS, NUM_IDS, PRODUCTS, Case, _experts, _linear, run
+from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
+
+# ruff: noqa: F811
+
+
+@pytest.mark.parametrize("build", [mlp, experts])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_products_of_quantized_weights(native, layout, build):
+    case = Named(**LAYOUTS[layout])
+    assert_matches(native, case, build(case), [[count] for count in (1, 2, 3, 5, 7, 8, 150)])
+
+
+@pytest.mark.parametrize("layout", ["int4, zeros, ragged", "int8"])
+def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
+    case = Named(**LAYOUTS[layout])
+    output = rows("linear", 40, x=(x := case.input(192)), weight=case.weight(40, 192))
+    programs = [case.program(native, output, threads) for threads in (1, 3)]
+    for program in programs:
+        program.may_round_inputs = True
+    whole, pieces = run(programs[0], [40]), run(programs[1], [1], [6], [4], [29])
+    assert whole.equal(pieces)
+    inputs = run(case.program(PyTorchProgram, x), [40])
+    for group in inputs.split(case.layout["group"], dim=1):
+        for block in group.split(32, dim=1):
+            bounded = torch.cat([block, block[:, ::2] + block[:, 1::2]], 1) if layout == "int8" else block
+            step = bounded.abs().amax(1, keepdim=True) / 127
+            block.copy_((block / step).round() * step)
+    torch.testing.assert_close(whole, inputs @ case.weights["w0"].floats().T, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_the_largest_codes_do_not_overflow(native, kind):
+    case, bound = Named(kind=kind, group=32), 8 if kind == "int4" else 128
+    signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [1, 0]]).repeat(1, 32)
+    inputs = torch.cat([signs.float(), torch.zeros(NUM_IDS - 4, 64)])
+    x = rows("embedding", 64, table=case.given(inputs), ids=case.ids)
+    output, step = rows("linear", 4, x=x, weight=case.weight(4, 64)), StepInput(32)
+    case.weights["w0"].codes.copy_((signs * bound).clamp(max=bound - 1))
+    program = case.program(native, output)
+    program.may_round_inputs = True
+    step.add(range(4), 0, [0], 4)
+    expected = inputs[:4] @ case.weights["w0"].floats().T
+    torch.testing.assert_close(program.forward(step), expected, atol=1e-6, rtol=1 / 126)
+
+
+PACKED = {
+    "plain": lambda case: _linear(case, "linear", 300, 110, False, None),
+    "deep": PRODUCTS["deep"],
+    "gated": lambda case: _linear(case, "gated_linear", 75, 63, True, "silu"),
+    "gated experts": lambda case: _experts(case, 7, 3, 37, 60, bias=True, gated=True, activation="silu"),
+    "experts with their own inputs": lambda case: _experts(case, 5, 2, 70, 101, own_inputs=True, spare_ids=2),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_products_of_packed_weights(native, name):
+    case, packing = Case(torch.bfloat16), partial(native, may_pack=True)
+    output, counts = PACKED[name](case), [*range(1, 14), 25, 33, 230] if name == "plain" else [1, 7, 151]
+    assert case.program(packing, output).weight_bytes < case.program(native, output).weight_bytes
+    assert_matches(packing, case, output, [[count] for count in counts], 1e-3)
+
+
+def test_packing_keeps_all_but_the_smallest_weights_exact(native):
+    case = Case(torch.bfloat16)
+    table = case.weight(NUM_IDS, 150)
+    weights = case.tensors[table["name"]]
+    weights *= torch.logspace(-20, 20, NUM_IDS).unsqueeze(1).bfloat16()
+    weights[:, 0], weights[5] = 0, 0
+    x = rows("embedding", 150, table=table, ids=case.ids)
+    both = {"x": x, "y": rows("linear", NUM_IDS, x=x, weight=table), "index": case.given(torch.arange(150))}
+    program, step = case.program(partial(native, may_pack=True), rows("gather", 150, **both)), StepInput(32)
+    step.add(range(NUM_IDS), 0, range(4), NUM_IDS)
+    error, peaks = (program.forward(step) - weights.float()).abs(), weights.float().abs().amax(1, keepdim=True)
+    assert program.precision == torch.float16
+    assert error.any()
+    assert (error <= peaks / 2**14).all()
+    assert not error[weights.abs() >= peaks / 2**6].any()
+
+
+def test_packed_sums_do_not_overflow_and_carry_what_is_not_finite(native):
+    case = Case()
+    patterns = torch.stack([torch.ones(128), -torch.ones(128), torch.eye(128)[0], torch.arange(128) % 16 < 4]).float()
+    weights = torch.cat([patterns * size for size in (1, 255 / 128, 0.998, 3e-9, 7e8)]).bfloat16()
+    inputs = torch.cat([patterns * size for size in (1, 1e-10, 1e10, 0)] + [torch.ones(NUM_IDS - 16, 128)])
+    inputs[16, 70], inputs[17, 3], weights[19, 9] = torch.nan, torch.inf, torch.inf
+    x = rows("embedding", 128, table=case.given(inputs), ids=case.ids)
+    output, step = rows("linear", 20, x=x, weight=case.given(weights)), StepInput(32)
+    step.add(range(18), 0, [0], 18)
+    results = case.program(partial(native, may_pack=True), output).forward(step)
+    torch.testing.assert_close(results[:16, :19], inputs[:16] @ weights[:19].float().T, atol=0, rtol=2e-4)
+    assert not results[16:].isfinite().any()
+    assert not results[:, 19].isfinite().any()
+
+
+def test_packed_bits_depend_on_neither_batch_nor_threads(native):
+    case = Case(torch.bfloat16)
+    output = rows("linear", 70, x=case.input(200), weight=case.weight(70, 200))
+    programs = [case.program(partial(native, may_pack=True), output, threads=threads) for threads in (1, 3)]
+    assert run(programs[0], [40]).equal(run(programs[1], [1], [6], [4], [29]))
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_on_an_8_bit_cache(native, name):
+    case, steps = Case(), [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
+    # A value at the very middle of two codes may round either way.
+    assert_matches(native, case, ATTENTIONS[name](case), steps, 5e-3, cache_dtype=torch.int8)
+
+
+@pytest.mark.parametrize("page_size", [32, 96])
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_on_16_bit_integers(native, name, page_size):
+    case, steps = Case(), [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
+    output, spans = ATTENTIONS[name](case), [range(40, 60), range(200, 249)] * (page_size == 96)
+    programs = (
+        case.program(native, output, torch.int16, page_size),
+        case.program(PyTorchProgram, output, page_size=page_size),
+    )
+    torch.testing.assert_close(*(run(x, *steps, page_size=page_size, spans=spans) for x in programs), atol=1e-3, rtol=0)
+
+
+def test_integer_attention_gives_the_same_bits_in_any_batch(native):
+    case = Case()
+    output = case.attention(6, 2, 34, 40, rotary_dim=32, window=400)
+    whole = run(case.program(native, output, torch.int16, threads=1, max_tokens=540), [540])
+    steps = [255, 9], [2, 30], [270, 1], [11, 0], [1, 0], [1, 1]
+    assert run(case.program(native, output, torch.int16, threads=3), *steps)[:540].equal(whole)
+
+
+def test_integer_attention_does_not_overflow_where_all_is_alike(native):
+    case = Case()
+    output = case.attention(1, 1, 64, 64)
+    for table in case.tensors.values():
+        table.fill_(-3)
+    result = run(case.program(native, output, torch.int16), [300])
+    torch.testing.assert_close(result, torch.full_like(result, -3), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("layout", [{}, LAYOUTS["int4"]], ids=["floats", "int4"])
+def test_each_row_takes_its_own_adapter(native, layout):
+    case = Named(**layout)
+    output = mlp(case, inner=1100)
+    programs = [case.program(make, output, adapters=3) for make in (native, PyTorchProgram)]
+
+    settings = [(1, 200, False, "w0 w1 w2"), (2, 3, True, "w0 w1 w2"), (3, 40, False, "w1"), (1, 1, True, "w2")]
+    for slot, rank, gains, names in settings:
+        adapter = case.adapter(names, rank, gains)
+        step = StepInput(32)
+        for number, (count, own) in enumerate([(30, 1), (1, 0), (1, 2), (3, 3), (14, 2), (2, 0)][: 2 * slot]):
+            step.add(range(number, number + count), 0, [number], min(count, 2), adapter_slot=own)
+        for program in programs:
+            program.set_adapter(slot, adapter)
+        torch.testing.assert_close(*(program.forward(step) for program in programs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 1e-7, 1e7])
+def test_an_adapter_is_narrowed_only_if_float16_holds_it(native, size):
+    case = Named()
+    output, adapter, step = mlp(case), case.adapter("w0 w1 w2", 40), StepInput(32)
+    for change in adapter.changes.values():
+        change.down.mul_(size), change.up.div_(size)
+    step.add(range(20), 0, [0], 20, adapter_slot=1)
+    programs = [case.program(partial(native, may_pack=may), output, adapters=1) for may in (True, False)]
+    for program in programs:
+        program.set_adapter(1, adapter)
+    narrow, wide = (program.forward(step) for program in programs)
+    assert narrow.equal(wide) == (size != 1)
+    torch.testing.assert_close(narrow, wide, atol=1e-3, rtol=1e-3)

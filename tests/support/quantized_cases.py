@@ -1,0 +1,84 @@
+"""Small plans whose weights have names, so that they can be quantized and take adapters."""
+
+import torch
+
+from autodeploy.backends.program import Limits
+from autodeploy.graph.nodes import columns
+from autodeploy.ops.constants import Constants
+from autodeploy.ops.lora import Adapter, LowRank
+from autodeploy.plan import Node, Plan, rows
+from autodeploy.quantization.quantized_weight import Coded
+from tests.support.op_cases import BATCH, NUM_IDS, Case
+
+LAYOUTS = {
+    "int4": {"kind": "int4", "group": 32},
+    "int4, zeros, ragged": {"kind": "int4", "group": 48, "zeros": True, "scale_type": torch.float32},
+    "int4, shuffled": {"kind": "int4", "group": 64, "zeros": True, "shuffled": True},
+    "int8": {"kind": "int8", "group": 64},
+    "int8, zeros, by row": {"kind": "int8", "group": 10**6, "zeros": True, "scale_type": torch.bfloat16},
+    "fp8": {"kind": "fp8", "group": 32, "scale_type": torch.float32},
+}
+# What the tuned kernels treat in a way of its own.
+WIDE_GROUPS = {
+    "int4, groups of 128": {"kind": "int4", "group": 128, "zeros": True},
+    "fp8, by row": {"kind": "fp8", "group": 10**6, "scale_type": torch.bfloat16},
+    "fp8, groups of 128": {"kind": "fp8", "group": 128, "scale_type": torch.float32},
+}
+
+
+class Named(Case):
+    """Its weights come from a checkpoint."""
+
+    def __init__(self, **layout):
+        super().__init__()
+        self.layout, self.weights = layout, {}
+
+    def weight(self, *shape):
+        value = self.coded(shape, **self.layout) if self.layout else self.random(*shape) / shape[-1] ** 0.5
+        self.weights[name := f"w{len(self.weights)}"] = value
+        return Node("weight", shape, name=name)
+
+    def random(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def coded(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16):
+        bound, groups = 8 if kind == "int4" else 128, torch.arange(shape[-1]) // group
+        groups = groups[torch.randperm(len(groups), generator=self.generator)] if shuffled else groups
+        codes = torch.randint(-bound, bound, shape, generator=self.generator, dtype=torch.int8)
+        codes = (self.random(*shape) * 60).to(torch.float8_e4m3fn).view(torch.int8) if kind == "fp8" else codes
+        scales = (self.random(*shape[:-1], int(groups.max()) + 1) / bound / shape[-1] ** 0.5).to(scale_type)
+        offsets = torch.randint(-bound, bound + 1, scales.shape, generator=self.generator, dtype=torch.int16)
+        return Coded(kind, codes, scales, groups, offsets if zeros else None)
+
+    def adapter(self, names, rank, gains=False):
+        def change(outputs, inputs):
+            factors = self.random(rank, inputs) / inputs**0.5, self.random(outputs, rank) / rank**0.5
+            return LowRank(*factors, self.random(outputs) / 2 if gains else None)
+
+        return Adapter(b"", {name: change(*self.weights[name].shape) for name in names.split()})
+
+    def program(self, make, output, threads=2, adapters=0, **_):
+        plan = Plan(output, self.tensors)
+        products = [x for x in plan.steps() if adapters and x.op in ("linear", "gated_linear")]
+        for index, node in enumerate(x for x in products if not x["adapters"]):  # Programs may share their nodes.
+            on_logit_rows = node["x"].op == "select_rows"
+            node.args |= {"adapters": Node("adapters", (), index=index), "batch": BATCH, "on_logit_rows": on_logit_rows}
+        kinds = {name: x.kind for name, x in self.weights.items() if isinstance(x, Coded)}
+        limits = Limits(320, 8, 320, 320, 64, 32, torch.float32, threads, adapters)
+        return make(plan, Constants(self.tensors, self.weights.__getitem__, kinds=kinds), limits)
+
+
+def mlp(case, width=100, inner=75):
+    table = case.weight(NUM_IDS, width)
+    x = rows("embedding", width, table=table, ids=case.ids)
+    gate = {"weight": case.weight(2 * inner, width), "bias": case.constant(2 * inner), "activation": "silu"}
+    x = rows("linear", width, x=rows("gated_linear", inner, x=x, **gate), weight=case.weight(width, inner))
+    return rows("linear", NUM_IDS, x=rows("select_rows", width, x=x, batch=BATCH), weight=table)
+
+
+def experts(case):
+    choice = rows("route", 4, logits=case.input(5), count=2, scoring="softmax", normalised=True)
+    ids = columns(choice, 2, 4)
+    gate = {"weight": case.weight(5, 80, 70), "activation": "silu", "gated": True}
+    x = rows("expert_linear", 80, x=case.input(70), ids=ids, **gate)
+    return rows("expert_linear", 66, x=x, weight=case.weight(5, 33, 40), ids=ids)
