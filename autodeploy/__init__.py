@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from autodeploy.compat import MOVED_MODULES, MovedModuleImporter
-from autodeploy.utils.gc import collector_paused
+from autodeploy.utils.gc import gc_paused
 
 if TYPE_CHECKING:
     from autodeploy.config.guided_decoding import GuidedDecodingParams
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
         TokensPrompt,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "ADInputProcessor",
@@ -114,7 +114,7 @@ _MODULE_OF = {
 sys.meta_path.append(MovedModuleImporter())
 
 
-@collector_paused()
+@gc_paused()
 def __getattr__(name: str) -> Any:
     if name in _MODULE_OF:
         return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

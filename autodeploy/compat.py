@@ -25,6 +25,16 @@ MOVED_MODULES = {
     "autodeploy.speculative": "autodeploy.config.speculative",
     "autodeploy.torch_llm": "autodeploy.llmapi.torch_llm",
 }
+# The names that have changed in those modules. The old ones are added when the old path is imported.
+RENAMED = {
+    "autodeploy.args": {"stated_options": "explicit_options"},
+    "autodeploy.coded": {"Coded": "QuantizedWeight"},
+    "autodeploy.guided": {"GuideError": "GrammarError"},
+    "autodeploy.option_sources": {"respelt": "normalize_aliases"},
+    "autodeploy.outputs": {"Update": "EngineOutput"},
+    "autodeploy.piece": {"Piece": "ModuleCall", "RunPiece": "RunModuleCall"},
+    "autodeploy.result": {"Mailbox": "OutputQueue"},
+}
 
 
 class MovedModuleImporter(MetaPathFinder, Loader):
@@ -36,5 +46,8 @@ class MovedModuleImporter(MetaPathFinder, Loader):
         return ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:
+        moved = importlib.import_module(MOVED_MODULES[module.__name__])
+        for old_name, new_name in RENAMED.get(module.__name__, {}).items():
+            setattr(moved, old_name, getattr(moved, new_name))
         # The import system returns whatever stands in `sys.modules` once this has run.
-        sys.modules[module.__name__] = importlib.import_module(MOVED_MODULES[module.__name__])
+        sys.modules[module.__name__] = moved

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from autodeploy.config.llm_args import DEFAULT_RANK_TIMEOUT, LlmArgs
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.executor import rank_main
-from autodeploy.executor.cluster import Ranks
+from autodeploy.executor.cluster import Cluster
 from autodeploy.inputs.processor import ADInputProcessor
-from autodeploy.llmapi.lora_manager import Adapters
+from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.torch_llm import TorchLLM
 from autodeploy.loader import saving
 from autodeploy.loader.inputs import open_inputs
@@ -56,19 +56,21 @@ class LLM(TorchLLM):
             self.factory = args.create_factory()
             self.factory.prefetch_checkpoint()
             tokenizer, input_processor, example = open_inputs(args, self.factory)
-            deployment = ranks.deploy(self.factory, example)
-            self.report = deployment.report
+            loaded_model = ranks.deploy(self.factory, example)
+            self.report = loaded_model.report
             if isinstance(input_processor, ADInputProcessor):
-                input_processor.max_seq_len = deployment.args.max_seq_len
-            builder = RequestBuilder(deployment, tokenizer, self.factory.get_eos_token_ids())
-            self._source, adapters = deployment.source, Adapters(args.lora_config, deployment.source)
-            executor = _demo_executor(deployment, ranks) if args.runtime == "demollm" else ranks.executor(deployment)
+                input_processor.max_seq_len = loaded_model.args.max_seq_len
+            builder = RequestBuilder(loaded_model, tokenizer, self.factory.get_eos_token_ids())
+            self._source, adapters = loaded_model.source, LoraManager(args.lora_config, loaded_model.source)
+            executor = (
+                _demo_executor(loaded_model, ranks) if args.runtime == "demollm" else ranks.executor(loaded_model)
+            )
         except BaseException:
             ranks.close()
             raise
         if args.runtime == "demollm" and type(self) is LLM:  # A file or a variable may have asked for it.
             self.__class__ = DemoLLM
-        super().__init__(deployment.args, tokenizer, input_processor, builder, executor, ranks.close, adapters)
+        super().__init__(loaded_model.args, tokenizer, input_processor, builder, executor, ranks.close, adapters)
 
     @classmethod
     def from_artifacts(cls, path: str | os.PathLike[str], **kwargs: Any) -> Self:
@@ -93,17 +95,17 @@ class DemoLLM(LLM):
         super().__init__(**kwargs)
 
 
-def _demo_executor(deployment: Deployment, ranks: Ranks) -> DemoGenerationExecutor:
-    executor = DemoGenerationExecutor(deployment)
+def _demo_executor(loaded_model: LoadedModel, ranks: Cluster) -> DemoGenerationExecutor:
+    executor = DemoGenerationExecutor(loaded_model)
     ranks.on_failure(executor.fail)
     return executor
 
 
-def start_ranks(options: dict[str, Any]) -> Ranks:
+def start_ranks(options: dict[str, Any]) -> Cluster:
     """Under a launcher only rank 0 returns, or raises: it alone must cope with bad options."""
     try:
         args = LlmArgs(**options)
     except OptionError:
         rank_main.join_launcher(DEFAULT_RANK_TIMEOUT)
         raise
-    return Ranks(args, rank_main.join_launcher(args.rank_timeout), rank_main.__name__)
+    return Cluster(args, rank_main.join_launcher(args.rank_timeout), rank_main.__name__)

@@ -1,6 +1,6 @@
 """A model as plain data: a graph of named ops, with no weights and no Python code.
 
-Capture makes a plan, the passes rewrite it, and a back end runs it.
+Capture makes a plan, the passes rewrite it, and a backend runs it.
 """
 
 import enum
@@ -159,7 +159,7 @@ class Plan:
     @property
     def table_bytes(self) -> int:
         """For one position, in the tables that are worked out for the longest sequence."""
-        tables = {node["table"] for node in self.steps() if node.op == "embedding"}
+        tables = {node["table"] for node in self.runtime_nodes() if node.op == "embedding"}
         return 4 * sum(table.width for table in tables if table.token_axis is not None)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
@@ -169,7 +169,7 @@ class Plan:
             return (BITS[self.coded[weight["name"]]] + 0.5) / 8 if weight["name"] in self.coded else dtype.itemsize
 
         held, read = 0.0, set[Node]()
-        for root in {x for node in self.steps() for x in node.inputs if x.is_constant}:
+        for root in {x for node in self.runtime_nodes() for x in node.inputs if x.is_constant}:
             read.update(weights := [x for x in in_order(root) if x.op == "weight"])
             count = sum(weight.width for weight in weights)
             count = count if root.token_axis is not None else min(count, root.width)  # It may keep less than it reads.
@@ -185,22 +185,24 @@ class Plan:
 
     @property
     def position_axes(self) -> int:
-        return max((node.width for node in self.steps() if node.op == "positions"), default=1)
+        return max((node.width for node in self.runtime_nodes() if node.op == "positions"), default=1)
 
     @property
     def vocab_size(self) -> int | None:
         """The number of ids that every table of token embeddings has. A rank's part of a table takes any id."""
-        lookups = [node for node in self.steps() if node.op == "embedding" and node["ids"].op == "token_ids"]
+        lookups = [node for node in self.runtime_nodes() if node.op == "embedding" and node["ids"].op == "token_ids"]
         return min((node["table"].shape[0] for node in lookups if node["first"] is None), default=None)
 
-    def steps(self) -> list[Node]:
+    def runtime_nodes(self) -> list[Node]:
         """The nodes that change from step to step, in the order in which they run."""
         return [node for node in in_order(self.output, lambda node: node.is_constant) if not node.is_constant]
+
+    steps = runtime_nodes  # The name in release 0.1.0.
 
     def compact_caches(self) -> list[CacheSpec]:
         """`caches`, with a `LatentSpec` for each that can be one."""
         specs = list(self.caches)
-        for node in self.steps():
+        for node in self.runtime_nodes():
             if node.op == "write_cache" and node["cos"] is None:
                 spec = specs[index := node["cache"]["index"]]
                 can_be = spec.heads == 1 and spec.value_dim < spec.key_dim
@@ -220,7 +222,7 @@ class Plan:
     def on_logit_rows(self) -> set[Node]:
         """The steps that have a row only for the tokens whose logits are wanted."""
         nodes = set[Node]()
-        for node in self.steps():
+        for node in self.runtime_nodes():
             if node.op == "select_rows" or nodes.intersection(node.inputs):
                 nodes.add(node)
         return nodes

@@ -1,4 +1,4 @@
-"""Checks the CUDA back end on a GPU: a verdict on correctness within two minutes, then the other tests, then speed.
+"""Checks the CUDA backend on a GPU: a verdict on correctness within two minutes, then the other tests, then speed.
 
 It runs from a plain checkout with no network, and rewrites one JSON file as it goes. It exits with 0 if every part
 has passed, 1 if one has failed, and 2 if none has failed but time ran out.

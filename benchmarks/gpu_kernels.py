@@ -31,11 +31,11 @@ from autodeploy.errors import describe
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.lora import Adapter, LowRank
 from autodeploy.ops.state import PagedCache
-from autodeploy.ops.weight_slices import Cut
-from autodeploy.quantization.quantized_weight import Coded, Kind
+from autodeploy.ops.weight_slices import WeightSlice
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PAGE_SIZE = 32
+KV_BLOCK_SIZE = 32
 ADAPTERS = 4
 Call = tuple[str, dict[str, Any]]  # An op, and its operands.
 
@@ -45,13 +45,13 @@ def packed(kind: Kind, *shape: int) -> Packed:
     """FP8 has a scale for each output, and integers one for each 128 inputs."""
     groups = torch.arange(shape[-1]) // (shape[-1] if kind == "fp8" else 128)
     scales = torch.full((*shape[:-1], int(groups[-1]) + 1), 0.01, dtype=torch.float16)
-    return Packed.of(Coded(kind, torch.randint(8, shape, dtype=torch.int8), scales, groups), DEVICE)
+    return Packed.of(QuantizedWeight(kind, torch.randint(8, shape, dtype=torch.int8), scales, groups), DEVICE)
 
 
 def adapter_tables(outputs: int, inputs: int) -> AdapterTables:
     """For one product, each of rank 16."""
-    cuts = [[Cut("weight", (torch.arange(outputs), torch.arange(inputs)), False)]]
-    limits = Limits(8192, 1, 1, 1, 1, PAGE_SIZE, torch.bfloat16, max_adapters=ADAPTERS)
+    cuts = [[WeightSlice("weight", (torch.arange(outputs), torch.arange(inputs)), False)]]
+    limits = Limits(8192, 1, 1, 1, 1, KV_BLOCK_SIZE, torch.bfloat16, max_adapters=ADAPTERS)
     tables = AdapterTables(cuts, limits, DEVICE, torch.bfloat16)
     for slot in range(1, ADAPTERS + 1):
         tables.set(slot, Adapter(b"", {"weight": LowRank(torch.randn(16, inputs), torch.randn(outputs, 16))}))
@@ -69,14 +69,14 @@ class Calls:
     """The operands of one step. Each dimension of a real model is divided by `divisor`."""
 
     def __init__(self, sequences: int, count: int, context: int, divisor: int) -> None:
-        step, pages = StepInput(PAGE_SIZE), context // PAGE_SIZE
+        step, block_table = StepInput(KV_BLOCK_SIZE), context // KV_BLOCK_SIZE
         for index in range(sequences):
-            own = range(index * pages, (index + 1) * pages)
+            own = range(index * block_table, (index + 1) * block_table)
             step.add([0] * count, context - count, own, 1, state_slot=index, adapter_slot=1 + index % ADAPTERS)
         # It keeps what the layers of a step share, such as attention's list of work, out of the times.
         self.batch = _RunningBatch.of(step, DEVICE)
         self.rows = partial(values, sequences * count)
-        self.sequences, self.pages, self.divisor = sequences, sequences * pages, divisor
+        self.sequences, self.block_table, self.divisor = sequences, sequences * block_table, divisor
 
     def size(self, real: int, least: int = 1) -> int:
         return max(least, real // self.divisor)
@@ -99,12 +99,12 @@ class Calls:
             return "paged_attention", {"query": query, "cache": cache, "batch": self.batch, "scale": 0.1}
 
         kv_heads = self.size(8)
-        pool, dim = (self.pages, kv_heads, PAGE_SIZE), self.size(128, 16)
+        pool, dim = (self.block_table, kv_heads, KV_BLOCK_SIZE), self.size(128, 16)
         yield "Llama-8B attention", call(4 * kv_heads, PagedCache(*values(2, *pool, dim)))
         codes = torch.randint(127, (2, *pool, dim), dtype=torch.int8, device=DEVICE)
         yield "Llama-8B attention in int8", call(4 * kv_heads, PagedCache(*codes, *wide(2, *pool)))
         yield "Gemma-9B attention", call(2 * kv_heads, PagedCache(*values(2, *pool, 2 * dim)))
-        latent = values(self.pages, 1, PAGE_SIZE, 4 * dim + dim // 2)
+        latent = values(self.block_table, 1, KV_BLOCK_SIZE, 4 * dim + dim // 2)
         yield "DeepSeek-V3 attention", call(self.size(128), LatentCache(latent, latent[..., : 4 * dim]))
 
     def experts(self) -> Iterator[tuple[str, Call]]:

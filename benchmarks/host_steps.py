@@ -1,4 +1,4 @@
-"""What a step on the CUDA back end costs the host, at Llama-8B's depth and with each sampling option.
+"""What a step on the CUDA backend costs the host, at Llama-8B's depth and with each sampling option.
 
 usage: host_steps.py [PART OF A CASE'S NAME]
 
@@ -25,7 +25,7 @@ import transformers
 
 from autodeploy import GuidedDecodingParams, LlmArgs, SamplingParams
 from autodeploy.engine.core import Engine
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.loader.load import deploy
 
@@ -48,10 +48,10 @@ CASES: dict[str, tuple[int, bool, dict[str, Any]]] = {
 
 
 class Meter:
-    def __init__(self, deployment: Deployment, tokenizer: Any) -> None:
-        self.deployment, self.builder = deployment, RequestBuilder(deployment, tokenizer, [])
-        self.waited, fence = 0.0, deployment.program.fence
-        setattr(deployment.program, "fence", lambda: self._timed(fence()))  # noqa: B010
+    def __init__(self, loaded_model: LoadedModel, tokenizer: Any) -> None:
+        self.loaded_model, self.builder = loaded_model, RequestBuilder(loaded_model, tokenizer, [])
+        self.waited, fence = 0.0, loaded_model.program.fence
+        setattr(loaded_model.program, "fence", lambda: self._timed(fence()))  # noqa: B010
 
     def _timed(self, wait: Callable[[], None]) -> Callable[[], None]:
         def timed() -> None:
@@ -62,13 +62,13 @@ class Meter:
         return timed
 
     def milliseconds(self, batch: int, context: int, arrivals: bool, options: dict[str, Any]) -> list[float]:
-        engine, generator = Engine(self.deployment), random.Random(0)
+        engine, generator = Engine(self.loaded_model), random.Random(0)
 
         def request(number: int, length: int, **own: Any) -> Any:
             prompt, params = generator.choices(range(100, 40000), k=length), SamplingParams(ignore_eos=True, **own)
             return self.builder.build(number, prompt, params, None, False, lambda _: None)
 
-        for number in range(batch):  # Their lengths differ, so that they do not all start a page in one step.
+        for number in range(batch):  # Their lengths differ, so that they do not all start a block in one step.
             engine.add(request(number, context - number % 32, max_tokens=600, **options))
         while engine.scheduler.waiting or not all(each.num_generated for each in engine.scheduler.running):
             engine.step()
@@ -103,7 +103,7 @@ def main(wanted: str = "") -> None:
         args = LlmArgs(model=folder, device="cuda", mode="graph", max_batch_size=max(BATCHES) + 8)
         meter = Meter(deploy(args, args.create_factory()), tokenizer)
         where = torch.cuda.get_device_name() if torch.cuda.is_available() else "an idle device"
-        print(f"Mode {meter.deployment.report.mode}, on {where}. Median ms, and the range of {ROUNDS} rounds:")
+        print(f"Mode {meter.loaded_model.report.mode}, on {where}. Median ms, and the range of {ROUNDS} rounds:")
         names, medians = [name for name in CASES if wanted in name], defaultdict(list)
         for _, name, batch in product(range(ROUNDS), names, BATCHES):
             medians[name, batch].append(statistics.median(meter.milliseconds(batch, *CASES[name])))

@@ -7,7 +7,7 @@ import os
 import statistics
 import sys
 
-from peers import WORKLOADS
+from communicator import WORKLOADS
 
 from autodeploy import LLM
 from autodeploy.cli.bench import seconds

@@ -1,7 +1,7 @@
-"""Compares autodeploy with transformers on a question about a picture. See docs/images.md.
+"""Compares autodeploy with transformers on a question about an image. See docs/images.md.
 
 Both compute in float32 on the same threads, transformers with its default attention, and both start from a PIL image.
-They take turns, each round on a new picture so that no cache helps, and a ratio is the median over the rounds.
+They take turns, each round on a new image so that no cache helps, and a ratio is the median over the rounds.
 """
 
 import argparse
@@ -32,10 +32,8 @@ class Clock:
 
 def question(seed: int, width: int, height: int) -> list[dict[str, Any]]:
     coarse = numpy.random.default_rng(seed).integers(256, size=(12, 16, 3), dtype=numpy.uint8)
-    picture = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
-    return [
-        {"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "Describe it."}]}
-    ]
+    image = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+    return [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "Describe it."}]}]
 
 
 def main() -> None:

@@ -39,7 +39,7 @@ def host_id() -> str:
     return " ".join(parts)
 
 
-class Link:
+class Connection:
     """Any thread may send, and one receives. EOFError or OSError says that the other end is gone."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -107,8 +107,8 @@ class Link:
 
 
 @dataclass
-class Invitation:
-    """Where a leader waits for ranks. It travels only by ways that belong to the job."""
+class RendezvousInfo:
+    """Where a driver waits for ranks. It travels only by ways that belong to the job."""
 
     host: str
     path: str
@@ -117,19 +117,19 @@ class Invitation:
     port: int
 
 
-serialization.allow(Invitation)
+serialization.allow(RendezvousInfo)
 
 
 @contextmanager
-def open_door(to_other_hosts: bool) -> Iterator[tuple[Invitation, "SimpleQueue[tuple[int, str, Link]]"]]:
+def open_door(to_other_hosts: bool) -> Iterator[tuple[RendezvousInfo, "SimpleQueue[tuple[int, str, Connection]]"]]:
     """Listens for the time of the block. The queue gets the number, the release and the link of each rank."""
-    arrivals: SimpleQueue[tuple[int, str, Link]] = SimpleQueue()
+    arrivals: SimpleQueue[tuple[int, str, Connection]] = SimpleQueue()
     with ExitStack() as stack:
         if sys.platform == "linux":  # Such a name leaves no file behind.
             path = f"\0autodeploy-{secrets.token_hex(8)}"
         else:
             path = f"{stack.enter_context(TemporaryDirectory())}/ranks"
-        invitation = Invitation(host_id(), path, secrets.token_bytes(32), [], 0)
+        invitation = RendezvousInfo(host_id(), path, secrets.token_bytes(32), [], 0)
         doors = [stack.enter_context(socket.socket(socket.AF_UNIX))]
         doors[0].bind(path)
         doors[0].listen(1024)
@@ -160,7 +160,7 @@ def _let_in(doors: list[socket.socket], key: bytes, arrivals: Any, closing: thre
     def greet(connection: socket.socket) -> None:
         with suppress(*_REFUSALS):
             connection.settimeout(_GREETING_SECONDS)
-            link: Any = Link(connection)
+            link: Any = Connection(connection)
             deliver_challenge(link, key)
             answer_challenge(link, key)
             rank, release = link.receive()
@@ -176,13 +176,13 @@ def _let_in(doors: list[socket.socket], key: bytes, arrivals: Any, closing: thre
                     threading.Thread(target=greet, args=(ready.data.accept()[0],), daemon=True).start()
 
 
-def join(invitation: Invitation, rank: int) -> Link:
+def join(invitation: RendezvousInfo, rank: int) -> Connection:
     is_local = invitation.host == host_id()
     own = _own_addresses()  # Every host may have the same address on a bridge of its own, so those go last.
     for address in [invitation.path] if is_local else sorted(invitation.addresses, key=own.__contains__):
         with suppress(*_REFUSALS):
             family = socket.AF_UNIX if is_local else socket.AF_INET6 if ":" in address else socket.AF_INET
-            link: Any = Link(socket.socket(family))
+            link: Any = Connection(socket.socket(family))
             link.socket.settimeout(_CONNECT_SECONDS)
             link.socket.connect(address if is_local else (address, invitation.port))
             link.socket.settimeout(_GREETING_SECONDS)
@@ -192,4 +192,4 @@ def join(invitation: Invitation, rank: int) -> Link:
             link.socket.settimeout(None)
             return link
     where = "on this host" if is_local else f"at port {invitation.port} of {', '.join(invitation.addresses)}"
-    raise RankError(f"Rank {rank} cannot reach its leader {where}. The hosts of a job must reach each other by TCP.")
+    raise RankError(f"Rank {rank} cannot reach its driver {where}. The hosts of a job must reach each other by TCP.")

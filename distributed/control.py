@@ -1,4 +1,4 @@
-"""A leader and the ranks that take its orders, from both sides: asking, answering, and noticing that one is lost."""
+"""A driver and the ranks that take its orders, from both sides: asking, answering, and noticing that one is lost."""
 
 import os
 import socket
@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from autodeploy import __version__
 from autodeploy.distributed import serialization
-from autodeploy.distributed.connection import Invitation, Link, join, open_door
+from autodeploy.distributed.connection import Connection, RendezvousInfo, join, open_door
 from autodeploy.errors import AutoDeployError, RankError, describe
 
 T = TypeVar("T")
-Summon = Callable[[Invitation], None]  # Brings an invitation to the ranks.
+Summon = Callable[[RendezvousInfo], None]  # Brings an invitation to the ranks.
 
 _TICK = 0.5  # Seconds. Timeouts count ticks, so a job that is suspended as a whole does not run into them.
 _STUCK_TICKS = 5  # The head start of a watch that is nearer to the cause.
@@ -27,12 +27,12 @@ def ranks_text(ranks: Collection[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
 
 
-class Crew:
-    """The leader's side. The first failure is final. It reaches the crews below, and a `RankError` also those above."""
+class ControlGroup:
+    """The driver's side. The first failure is final. It reaches the crews below, and a `RankError` also those above."""
 
-    def __init__(self, timeout: float, parent: "Crew | None" = None) -> None:
+    def __init__(self, timeout: float, parent: "ControlGroup | None" = None) -> None:
         self.timeout, self._parent = timeout, parent
-        self.links: dict[int, Link] = {}
+        self.links: dict[int, Connection] = {}
         self.failure: AutoDeployError | None = None
         self.on_note: Callable[[int, Any], None] = lambda rank, note: None  # Runs on that rank's reading thread.
         self.explain_loss: Callable[[int], str] = parent.explain_loss if parent else lambda rank: ""
@@ -59,7 +59,7 @@ class Crew:
                         self._take_on(*arrivals.get(timeout=0.05))
         self.links = dict(sorted(self.links.items()))
 
-    def _take_on(self, rank: int, release: str, link: Link) -> None:
+    def _take_on(self, rank: int, release: str, link: Connection) -> None:
         if release != __version__:
             raise RankError(f"Rank {rank} has autodeploy {release}, not {__version__}. Install one release everywhere.")
         self.links[rank], self._silence[rank] = link, 0
@@ -109,7 +109,7 @@ class Crew:
 
     @contextmanager
     def waiting_for(self, awaited: Callable[[], Collection[int]] | None) -> Iterator[None]:
-        """If the block outlasts the timeout, the crew fails, and blames the ranks that `awaited` gives."""
+        """If the block outlasts the timeout, the control group fails, and blames the ranks that `awaited` gives."""
         self._stall, self._awaited = 0, awaited
         try:
             yield
@@ -188,7 +188,7 @@ class Crew:
         for link in list(self.links.values()):
             link.hang_up(how)
 
-    def _read(self, rank: int, link: Link) -> None:
+    def _read(self, rank: int, link: Connection) -> None:
         while True:
             try:
                 kind, content = link.receive()
@@ -226,18 +226,18 @@ class Crew:
                 self.fail(RankError(f"Timed out after {self.timeout:g} s of waiting for {ranks_text(lost)}. {advice}"))
 
 
-class Orders:
+class ControlClient:
     """A rank's side. It gives signs of life for as long as it is open, and not stuck."""
 
-    def __init__(self, invitation: Invitation, rank: int) -> None:
+    def __init__(self, invitation: RendezvousInfo, rank: int) -> None:
         self.rank, self.link = rank, join(invitation, rank)
-        self.on_loss: Callable[[], None] = lambda: None  # The leader has gone, perhaps while this rank waits for it.
+        self.on_loss: Callable[[], None] = lambda: None  # The driver has gone, perhaps while this rank waits for it.
         self.progress: Callable[[], int | None] = lambda: None  # While the rank has work, a count of what is done.
         self._closed = threading.Event()
         threading.Thread(target=self._beat, name="autodeploy-beat", daemon=True).start()
 
     def __iter__(self) -> Iterator[Any]:
-        """Sleeps between orders, and ends when the leader hangs up."""
+        """Sleeps between orders, and ends when the driver hangs up."""
         while True:
             try:
                 order = self.link.receive()
@@ -252,13 +252,13 @@ class Orders:
         self._send("note", content)
 
     def report(self, error: BaseException, ends_job: bool = False) -> None:
-        """Fails the leader's crew. Unless `ends_job`, an error of ours keeps its type. Any other ends the job."""
+        """Fails the driver's group. Unless `ends_job`, an error of ours keeps its type. Any other ends the job."""
         if isinstance(error, RankError):
             self._send("error", error)
         elif isinstance(error, AutoDeployError) and not ends_job:
             self._send("error", type(error)(f"On rank {self.rank}: {error}"))
         else:
-            time.sleep(2 * _TICK)  # If this comes of another rank's death, the leader should hear of that first.
+            time.sleep(2 * _TICK)  # If this comes of another rank's death, the driver should hear of that first.
             self._send("error", RankError(f"Rank {self.rank} failed ({describe(error)})."))
 
     def close(self) -> None:

@@ -13,14 +13,14 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from autodeploy.distributed import launchers, serialization
-from autodeploy.distributed.connection import Invitation, host_id
-from autodeploy.distributed.control import Crew, Orders
+from autodeploy.distributed.connection import RendezvousInfo, host_id
+from autodeploy.distributed.control import ControlClient, ControlGroup
 from autodeploy.distributed.launchers import Launcher
 from autodeploy.errors import AutoDeployError, RankError, describe
 
 logger = logging.getLogger(__name__)
 
-Serve = Callable[[Orders], bool]  # Takes a job's orders. Returns whether it ended as it should.
+Serve = Callable[[ControlClient], bool]  # Takes a job's orders. Returns whether it ended as it should.
 
 _GRACE_SECONDS = 3  # For the callers of a failed job to get their errors.
 
@@ -29,8 +29,8 @@ class Job:
     """Rank 0's hold on all others."""
 
     def __init__(self, size: int, timeout: float) -> None:
-        self.size, self.crew, self._pid = size, Crew(timeout), os.getpid()
-        self.crew.on_failure(self._end_badly)
+        self.size, self.control, self._pid = size, ControlGroup(timeout), os.getpid()
+        self.control.on_failure(self._end_badly)
 
     def _end_badly(self, error: AutoDeployError) -> None:
         logger.error("%s", error)
@@ -43,14 +43,14 @@ class SpawnedJob(Job):
         super().__init__(size, timeout)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._closed = threading.Event()
-        self.crew.explain_loss = self._explain_loss
+        self.control.explain_loss = self._explain_loss
         try:
-            self.crew.recruit(range(1, size), False, lambda invitation: self._spawn(module, invitation))
+            self.control.recruit(range(1, size), False, lambda invitation: self._spawn(module, invitation))
         except BaseException:
             self.close()
             raise
 
-    def _spawn(self, module: str, invitation: Invitation) -> None:
+    def _spawn(self, module: str, invitation: RendezvousInfo) -> None:
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         environment = os.environ | {"PYTHONPATH": paths, launchers.VARIABLE: "none"}
 
@@ -68,9 +68,9 @@ class SpawnedJob(Job):
                     process.kill()
                 process.communicate(_packed(invitation))
             except OSError as error:
-                self.crew.fail(RankError(f"Rank {rank} cannot be started ({describe(error)})."))
+                self.control.fail(RankError(f"Rank {rank} cannot be started ({describe(error)})."))
             else:
-                self.crew.fail(RankError(f"Rank {rank} died{self._explain_loss(rank)}."))
+                self.control.fail(RankError(f"Rank {rank} died{self._explain_loss(rank)}."))
 
         for rank in range(1, self.size):
             threading.Thread(target=keep, args=(rank,), name=f"autodeploy-rank-{rank}", daemon=True).start()
@@ -94,7 +94,7 @@ class SpawnedJob(Job):
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self.crew.close()
+            self.control.close()
             self._kill()
             for process in list(self._processes.values()):
                 with suppress(
@@ -112,12 +112,12 @@ class LaunchedJob(Job):
         hosts = _meet(launcher, timeout)
         weakref.finalize(self, self._dismiss)  # At exit, and after the finalizers of all LLMs, which are younger.
         try:
-            self.crew.recruit(range(1, self.size), len(hosts) > 1, self._invite)
+            self.control.recruit(range(1, self.size), len(hosts) > 1, self._invite)
         except RankError as error:
-            self.crew.fail(error)
+            self.control.fail(error)
             raise
 
-    def _invite(self, invitation: Invitation) -> None:
+    def _invite(self, invitation: RendezvousInfo) -> None:
         self.launcher.all_gather(_packed(invitation))
 
     def _end_badly(self, error: AutoDeployError) -> None:
@@ -129,9 +129,9 @@ class LaunchedJob(Job):
 
     def _dismiss(self) -> None:
         if os.getpid() == self._pid:
-            if self.crew.failure:
+            if self.control.failure:
                 _exit(1)
-            self.crew.close(last_order={"order": "exit"})
+            self.control.close(last_order={"order": "exit"})
 
 
 _launched: LaunchedJob | None = None
@@ -154,7 +154,7 @@ def _serve_launched(launcher: Launcher, serve: Serve, timeout: float) -> NoRetur
     status = 1
     try:
         _meet(launcher, timeout)
-        orders = Orders(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)
+        orders = ControlClient(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)
         _leave_signals_to_rank_0()
         if serve(orders):
             _flush()
@@ -172,7 +172,7 @@ def serve_spawned(serve: Serve) -> NoReturn:
     """The life of a rank that `SpawnedJob` has started."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG, which reaches even a rank that hangs.
-    orders = Orders(_unpacked(sys.stdin.buffer.read()), int(sys.argv[1]))
+    orders = ControlClient(_unpacked(sys.stdin.buffer.read()), int(sys.argv[1]))
     orders.on_loss = lambda: _exit(0)
     _leave_signals_to_rank_0()
     serve(orders)
@@ -186,7 +186,7 @@ def _leave_signals_to_rank_0() -> None:
             signal.signal(number, lambda *_: None)
 
 
-def _packed(invitation: Invitation) -> bytes:
+def _packed(invitation: RendezvousInfo) -> bytes:
     header, blobs = serialization.encode(invitation)
     return header + b"\n" + b"".join(blobs).hex().encode()
 

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Seat:
+class HostResources:
     """What a rank finds where it runs, before any rank loads."""
 
     host: str
@@ -41,7 +41,7 @@ class Seat:
 
 
 @dataclass
-class Place:
+class RankPlacement:
     rank: int
     host: str
     pid: int
@@ -56,16 +56,16 @@ class Place:
         return args.model_copy(update={"device": self.device, "num_threads": threads})
 
 
-serialization.allow(Seat, Place)
+serialization.allow(HostResources, RankPlacement)
 
 
-def assign_places(args: LlmArgs, seats: list[Seat]) -> list[Place]:
+def assign_places(args: LlmArgs, seats: list[HostResources]) -> list[RankPlacement]:
     places = []
     for rank, (seat, device) in enumerate(zip(seats, _devices(args, seats), strict=True)):
         neighbours = [other for other in seats if other.host == seat.host]
         sharing = sum(bool(other.cpus & seat.cpus) for other in neighbours)
         most = seat.own_bytes + seat.available_bytes // len(neighbours) if neighbours[1:] else None
-        places.append(Place(rank, seat.host, seat.pid, device, sharing, len(neighbours), most))
+        places.append(RankPlacement(rank, seat.host, seat.pid, device, sharing, len(neighbours), most))
     cpus = frozenset[int]().union(*(seat.cpus for seat in seats if seat.host == seats[0].host))
     is_bound = places[0].ranks_on_cores < places[0].ranks_on_host
     if is_bound and places[0].device == "cpu" and 2 * len(cpus) <= seats[0].host_cpus:
@@ -76,7 +76,7 @@ def assign_places(args: LlmArgs, seats: list[Seat]) -> list[Place]:
     return places
 
 
-def _devices(args: LlmArgs, seats: list[Seat]) -> list[str]:
+def _devices(args: LlmArgs, seats: list[HostResources]) -> list[str]:
     if args.device == "cpu" or (args.device == "auto" and not args.devices and not seats[0].gpus):
         return ["cpu"] * len(seats)
     if not args.devices and len(seats) == 1:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from autodeploy.distributed.connection import listen_everywhere
 from autodeploy.distributed.launchers import Mpirun
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 
 
 def _padded(x: Tensor, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def _side_by_side(parts: Tensor, widths: Sequence[int]) -> Tensor:
     return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
-class MpiPeers(Peers):
+class MpiCommunicator(Communicator):
     name = "MPI"
 
     @staticmethod
@@ -60,18 +60,20 @@ class MpiPeers(Peers):
 
 
 def open_store(other_hosts: bool) -> Any:
-    """Where the ranks of `TorchPeers` find each other. Its `port` is for them."""
+    """Where the ranks of `TorchCommunicator` find each other. Its `port` is for them."""
     door = listen_everywhere() if other_hosts else socket.create_server(("127.0.0.1", 0))
     port = door.getsockname()[1]
     return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=door.detach())
 
 
-class TorchPeers(Peers):
+class TorchCommunicator(Communicator):
     """A group of its own, which leaves the script's default process group alone. NCCL's calls fit in a CUDA graph."""
 
     def __init__(self, store: Any, rank: int, size: int, device: torch.device, address: str, timeout: float) -> None:
         """`store` is the first rank's own, or its host and port. gloo listens at `address`."""
-        limit = timedelta(seconds=2 * timeout + 60)  # The crew's watch comes first, since it can name the rank.
+        limit = timedelta(
+            seconds=2 * timeout + 60
+        )  # The control group's watch comes first, since it can name the rank.
         self._store = dist.TCPStore(store[0], store[1], timeout=limit) if isinstance(store, tuple) else store
         is_gpu = device.type == "cuda"
         self.name = "NCCL" if is_gpu else "gloo"

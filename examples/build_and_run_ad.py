@@ -17,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationE
 
 from autodeploy import LLM, LlmArgs, SamplingParams
 from autodeploy.cli.bench import seconds
-from autodeploy.config.sources import merged, read_yaml, respelt
+from autodeploy.config.sources import merged, normalize_aliases, read_yaml
 from autodeploy.errors import AutoDeployError, OptionError, suggestion
 
 SAMPLING = {"max_tokens": 100, "top_k": 200, "temperature": 1.0}
@@ -98,7 +98,7 @@ def configure(words: list[str]) -> Experiment:
         if "yaml_extra" in layer:
             raise OptionError("One file cannot include another. List both after --yaml-extra.")
         if isinstance(layer.get("args"), dict):
-            layer["args"] = respelt(layer["args"])
+            layer["args"] = normalize_aliases(layer["args"])
         options = merged(merged(options, layer), {"args": {"model": layer["model"]}} if "model" in layer else {})
     try:
         config = Experiment(**options, yaml_extra=paths)

@@ -1,4 +1,4 @@
-"""Asks about a picture: the file that is named on the command line, or else a drawing."""
+"""Asks about an image: the file that is named on the command line, or else a drawing."""
 
 import sys
 
@@ -8,9 +8,9 @@ from autodeploy import LLM, SamplingParams
 
 drawing = Image.new("RGB", (400, 400), "white")
 ImageDraw.Draw(drawing).ellipse((80, 80, 320, 320), fill="red")
-picture = sys.argv[1] if sys.argv[1:] else drawing
+image = sys.argv[1] if sys.argv[1:] else drawing
 
-content = [{"type": "image", "image": picture}, {"type": "text", "text": "What is in this picture?"}]
+content = [{"type": "image", "image": image}, {"type": "text", "text": "What is in this picture?"}]
 prompt = {
     "messages": [{"role": "user", "content": content}],
     "mm_processor_kwargs": {"do_image_splitting": False},  # One tile in place of up to 17: coarser, and much faster.

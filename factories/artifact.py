@@ -16,19 +16,19 @@ from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
 from autodeploy.ops.pooling import Dense, Pooling
-from autodeploy.quantization.quantized_weight import Coded
-from autodeploy.store.blueprint import Blueprint
+from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.store.blueprint import ExportedModel
 from autodeploy.store.folder import Folder
 from autodeploy.store.weights import StoredWeights
-from autodeploy.utils.gc import collector_paused
+from autodeploy.utils.gc import gc_paused
 
 _SETTINGS, _DENSE = "factory.json", "pooling.safetensors"
 
 
 class ArtifactFactory(AutoModelForCausalLMFactory):
-    """The module is built only for what the plan does not cover: pictures, transformers mode, a new reference."""
+    """The module is built only for what the plan does not cover: images, transformers mode, a new reference."""
 
-    blueprint: Blueprint
+    blueprint: ExportedModel
 
     def __init__(self, folder: Folder, **options: Any) -> None:
         self._trusts_tokenizer = options.pop("trust_remote_code")
@@ -40,7 +40,7 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
             if not name.endswith(".safetensors"):  # Those are checked by whoever reads them all.
                 folder.checked(name)
         self.folder, self._settings = folder, folder.json(_SETTINGS)
-        self.blueprint, self.weights = Blueprint.read(folder), StoredWeights(folder)
+        self.blueprint, self.weights = ExportedModel.read(folder), StoredWeights(folder)
         self.pooling = self._settings["pooling"] and _read_pooling(folder, self._settings["pooling"])
 
     @property
@@ -59,7 +59,7 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         pass
 
     def init_tokenizer(self) -> Any:
-        with collector_paused():
+        with gc_paused():
             import transformers
 
         folder, trust, name = self.folder.path, bool(self._tokenizer and self._trusts_tokenizer), "AutoTokenizer"
@@ -114,12 +114,12 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
 
         def read(name: str, part: Part | None = None) -> Tensor:
             weight = self.weights.read(names[name], part)
-            return narrowed(weight.weight(), part) if isinstance(weight, Coded) else weight
+            return narrowed(weight.weight(), part) if isinstance(weight, QuantizedWeight) else weight
 
         return OpenModel(module, read, self.blueprint.dtype, read, self.weights.kinds, self.weights.read)  # type: ignore[arg-type]
 
 
-class _WithPictures(ArtifactFactory, AutoModelForImageTextToTextFactory):
+class _WithImages(ArtifactFactory, AutoModelForImageTextToTextFactory):
     pass
 
 
@@ -127,7 +127,7 @@ class _ForEmbeddings(ArtifactFactory, SentenceTransformerFactory):
     pass
 
 
-FACTORIES = {kind.auto_class: kind for kind in (ArtifactFactory, _WithPictures, _ForEmbeddings)}
+FACTORIES = {kind.auto_class: kind for kind in (ArtifactFactory, _WithImages, _ForEmbeddings)}
 
 
 def open_artifact(**options: Any) -> ArtifactFactory:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from autodeploy.core.module_call import RunPiece
+from autodeploy.core.module_call import RunModuleCall
 from autodeploy.errors import OptionError
 from autodeploy.factories.vision import Vision
 from autodeploy.ops.pooling import Pooling
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
-    from autodeploy.store.blueprint import Blueprint
+    from autodeploy.store.blueprint import ExportedModel
 
 
 def _plain_forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
@@ -35,13 +35,13 @@ class ExportInfo:
     embedding: nn.Module | None = None  # The module whose output a step may replace with embeddings of its own.
     position_axes: int = 1  # Above 1, position_ids is [axes, batch, sequence].
     max_positions: int | None = None  # The longest sequence that the model is made for.
-    run_piece: RunPiece | None = None  # For transformers mode. Without it, `forward` runs with no cache.
-    vision: Vision | None = None  # For a model that takes pictures.
+    run_piece: RunModuleCall | None = None  # For transformers mode. Without it, `forward` runs with no cache.
+    vision: Vision | None = None  # For a model that takes images.
     is_two_way: bool = False  # For a model that embeds: each token sees all of its text.
 
 
 Part = tuple[int, int, int]  # Of a tensor: an axis, a start and a stop.
-_NONE_CODED: Mapping[str, Coded] = {}
+_NONE_CODED: Mapping[str, QuantizedWeight] = {}
 
 
 def narrowed(tensor: Tensor, part: Part | None) -> Tensor:
@@ -58,11 +58,11 @@ class OpenModel:
         dtype: torch.dtype,
         read_part: Callable[[str, Part], Tensor] | None = None,
         kinds: Mapping[str, str] | None = None,
-        read_coded: Callable[[str], Coded] = _NONE_CODED.__getitem__,
+        read_coded: Callable[[str], QuantizedWeight] = _NONE_CODED.__getitem__,
     ) -> None:
         """Most weights are stored in `dtype`. Without `read_part`, a rank reads a weight whole and keeps its part.
 
-        `kinds` names the quantized ones, each with its `Coded.kind`. `read` gives those in floats.
+        `kinds` names the quantized ones, each with its `QuantizedWeight.kind`. `read` gives those in floats.
         """
         self.places: Mapping[str, tuple[Path, str]] = {}  # The safetensors file and key of those stored as they are.
         self.kinds, self.read_coded = dict(kinds or {}), read_coded
@@ -87,7 +87,7 @@ def assign_weights(model: OpenModel, dtype_of: Callable[[str, Tensor], torch.dty
 class ModelFactory(ABC):
     """A subclass needs only `_build_model` and `_load_checkpoint`. docs/extending.md has the rest."""
 
-    blueprint: "Blueprint | None" = None  # An artifact has one.
+    blueprint: "ExportedModel | None" = None  # An artifact has one.
     tokenizer_class: str | None = None  # In transformers. The cache keeps it, since finding it takes a second.
     pooling: Pooling | None = None  # With it, the module gives hidden states in place of logits, and only embeds.
 

@@ -20,7 +20,7 @@ from autodeploy.factories.formats import format_of
 from autodeploy.factories.hf_cache import run_piece
 from autodeploy.factories.on_meta import parameters_on_meta
 from autodeploy.factories.overrides import overridden
-from autodeploy.utils.gc import collector_paused
+from autodeploy.utils.gc import gc_paused
 
 logger = logging.getLogger(__name__)
 
@@ -69,14 +69,14 @@ class AutoModelForCausalLMFactory(ModelFactory):
                 f"{self._model!r} comes with code of its own. If you trust it, pass trust_remote_code=True."
             )
         try:
-            with collector_paused():
+            with gc_paused():
                 config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
         except Exception as error:
             raise CheckpointError(f"transformers cannot use {str(path)!r} ({describe(error)})") from error
         return overridden(config, saved, self.model_kwargs) if self.model_kwargs else config
 
     def init_tokenizer(self) -> Any:
-        with collector_paused():
+        with gc_paused():
             import transformers
 
         is_own = not (self._tokenizer or self.tokenizer_revision or self.tokenizer_kwargs)

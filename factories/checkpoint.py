@@ -18,7 +18,7 @@ from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.formats import MARKS, Format, with_quantized_weights
 from autodeploy.factories.formats.stacks import fills, restack, stacked
 from autodeploy.factories.tensor_index import FLOATS, Stored, list_file
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Checkpoint:
         self._check_shape(name, tensor.shape)
         return narrowed(tensor, part)
 
-    def read_coded(self, name: str) -> Coded:
+    def read_coded(self, name: str) -> QuantizedWeight:
         return self._quantized[name].read()
 
     def _fit_quantized(self, model: nn.Module) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autodeploy.core.module_call import Piece
+from autodeploy.core.module_call import ModuleCall
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -22,16 +22,16 @@ def _parameters(forward: Callable[..., Any]) -> frozenset[str]:
     return frozenset([*parameters, *["use_cache"] * takes_any])
 
 
-def run_piece(model: nn.Module, piece: Piece) -> tuple[Tensor, Any]:
+def run_piece(model: nn.Module, piece: ModuleCall) -> tuple[Tensor, Any]:
     ids, names = piece.input_ids, _parameters(type(model).forward)
     stop, cache_name = piece.start + ids.shape[1], next((name for name in _CACHE_NAMES if name in names), None)
     # A cross-attention mask is needed again with every token, and the inputs come only with position 0.
     use_cache = piece.use_cache and "cross_attention_mask" not in piece.inputs
     offered: dict[str, Any] = {"use_cache": use_cache, "logits_to_keep": piece.num_logits, "return_dict": True}
-    if piece.is_guided or not piece.start:  # Recurrent models take no mask beside a cache.
+    if piece.needs_explicit_inputs or not piece.start:  # Recurrent models take no mask beside a cache.
         offered["attention_mask"] = ids.new_ones(1, stop)
     cache = piece.cache
-    if piece.is_guided and use_cache:
+    if piece.needs_explicit_inputs and use_cache:
         from transformers import DynamicCache
 
         cache = DynamicCache(config=model.config) if cache is None else cache

@@ -14,7 +14,7 @@ from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.processor import load_processor
 from autodeploy.factories.vision import Vision, use_sdpa_in_tower
-from autodeploy.utils.gc import collector_paused
+from autodeploy.utils.gc import gc_paused
 
 logger = logging.getLogger(__name__)
 
@@ -76,12 +76,12 @@ def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
     text.prefetch_checkpoint()
     if _is_plainly_text(Path(text.model)):
         return text
-    with collector_paused():
+    with gc_paused():
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     kind, remote = type(text.config), getattr(text.config, "auto_map", None) or {}
-    takes_pictures = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote
-    if not takes_pictures or text.config.is_encoder_decoder:
+    takes_images = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote
+    if not takes_images or text.config.is_encoder_decoder:
         return text
     both = AutoModelForImageTextToTextFactory(**options)
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in remote:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autodeploy.factories.base import Part
 from autodeploy.factories.hub import damaged
-from autodeploy.quantization.quantized_weight import Coded, Kind
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 from autodeploy.store.weights import read_tensor
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -24,7 +24,7 @@ _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "F8_E4M3":
 @dataclass
 class Quantized:
     kind: Kind
-    read: Callable[[], Coded]
+    read: Callable[[], QuantizedWeight]
     is_reordered: bool = False  # Its groups are not runs of inputs.
     is_of_product: bool = False  # It is [outputs, inputs] even where the module's own weight is not.
 

@@ -1,4 +1,4 @@
-"""The picture side of a model, through the interfaces that transformers' vision-language models share."""
+"""The image side of a model, through the interfaces that transformers' vision-language models share."""
 
 import copy
 import inspect
@@ -26,7 +26,7 @@ class Vision:
 
     def check(self) -> None:
         if self.token_id is None or self._get_features is None or self.module.get_decoder() is self.module:
-            raise DeploymentError("its pictures do not come as embeddings in place of placeholder tokens")
+            raise DeploymentError("its images do not come as embeddings in place of placeholder tokens")
 
     @property
     def num_weights(self) -> int:
@@ -74,7 +74,7 @@ class Vision:
     def position_axes(self) -> int:
         try:
             positions, _ = self.positions([0, 0], {"mm_token_type_ids": torch.zeros(1, 2, dtype=torch.long)})
-        except Exception:  # Then it fails on the picture that verifies the graph too, which says why.
+        except Exception:  # Then it fails on the image that verifies the graph too, which says why.
             return 1
         return 1 if positions is None else positions.shape[1]
 

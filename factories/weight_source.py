@@ -14,8 +14,8 @@ from autodeploy.factories import ExportInfo, ModelFactory, OpenModel
 from autodeploy.factories.base import Part
 from autodeploy.ops.lora import Matrix
 from autodeploy.quantization.quantize import quantized
-from autodeploy.quantization.quantized_weight import Coded, Kind, as_weight
-from autodeploy.store.blueprint import Blueprint
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight, as_weight
+from autodeploy.store.blueprint import ExportedModel
 from autodeploy.store.weights import StoredWeights, read_tensor
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
@@ -30,12 +30,12 @@ def stamp(path: str | Path) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-class Source:
+class WeightSource:
     def __init__(
         self,
         factory: ModelFactory,
         quantization: str | None = None,
-        blueprint: Blueprint | None = None,
+        blueprint: ExportedModel | None = None,
         stored: StoredWeights | None = None,
         places: Mapping[str, tuple[Path, str]] | None = None,
     ) -> None:
@@ -65,11 +65,11 @@ class Source:
         (info,) = self.factory.get_export_infos(self.model.module)
         return info
 
-    def _outline(self, quantization: str | None) -> Blueprint:
+    def _outline(self, quantization: str | None) -> ExportedModel:
         model, info, firsts = self.model, self.info, dict[int, str]()
         names = {name: firsts.setdefault(id(x), name) for name, x in model.module.state_dict(keep_vars=True).items()}
         count = sum(weight.numel() for weight in model.module.parameters())
-        return Blueprint(
+        return ExportedModel(
             model.dtype, count, info.position_axes, info.max_positions, bool(info.vision), names, quantization
         )
 
@@ -78,7 +78,7 @@ class Source:
         """The weights that are served quantized."""
         return self.blueprint.graph.plan["coded"] if self.blueprint.graph else {}
 
-    def read(self, name: str, part: Part | None = None) -> Tensor | Coded:
+    def read(self, name: str, part: Part | None = None) -> Tensor | QuantizedWeight:
         """As it is served. A quantized weight comes whole."""
         if self.stored and name in self.stored:
             try:
@@ -108,13 +108,13 @@ class Source:
         if changed := [file for file, old in self._stamps.items() if stamp(file) != old]:
             raise CheckpointError(f"{str(changed[0])!r} has changed since this LLM loaded it. Make a new LLM first.")
 
-    def _quantize(self, name: str) -> Coded:
+    def _quantize(self, name: str) -> QuantizedWeight:
         assert self.blueprint.graph
         kind, transposed = cast(Kind, self.kinds[name]), name in self.blueprint.graph.transposed
         if name not in self._quantized:
             weight = self.read_original(name)
             self._quantized[name] = quantized(weight.mT if transposed else weight, kind, self.device).stored()
-        return Coded.from_stored(kind, self._quantized[name], transposed)
+        return QuantizedWeight.from_stored(kind, self._quantized[name], transposed)
 
     def release(self) -> None:
         """Drops all that holds weights. They are made again on demand."""

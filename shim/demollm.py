@@ -9,25 +9,25 @@ from typing import NoReturn
 
 import torch
 
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.core.step_input import StepInput
-from autodeploy.engine.loaded_model import Deployment
-from autodeploy.engine.lora_slots import AdapterSlots
-from autodeploy.engine.pooling_runner import Embedder
+from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.engine.lora_slots import LoraSlots
+from autodeploy.engine.pooling_runner import PoolingRunner
 from autodeploy.engine.request import Request
 from autodeploy.engine.sampling.sampler import Sampler
 from autodeploy.engine.scheduler import Chunk
-from autodeploy.engine.sequence import Completion, OpenRequest
+from autodeploy.engine.sequence import RequestState, SequenceState
 from autodeploy.errors import OptionError, RankError, RequestError, as_request_error
 
 UNASKED_LOGITS_BYTES = 512 * 2**20  # For one call. With a large vocabulary, 2,000 tokens have a gigabyte of logits.
 
 
 class DemoGenerationExecutor:
-    def __init__(self, deployment: Deployment) -> None:
-        self.deployment, self.args = deployment, deployment.args
-        self._open: dict[int, OpenRequest] = {}  # Each of these is owed a final update.
-        self._adapters = AdapterSlots(self.args.lora_config.max_loras if self.args.lora_config else 0)
+    def __init__(self, loaded_model: LoadedModel) -> None:
+        self.loaded_model, self.args = loaded_model, loaded_model.args
+        self._open: dict[int, RequestState] = {}  # Each of these is owed a final update.
+        self._adapters = LoraSlots(self.args.lora_config.max_loras if self.args.lora_config else 0)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._stopped: str | None = None  # Why no more requests are taken.
         self.failure: BaseException | None = None
@@ -55,40 +55,42 @@ class DemoGenerationExecutor:
                 self._adapters.release_all()
                 unfinished, self._open = self._open, {}
                 for entry in unfinished.values():
-                    entry.request.send(Update(finished=True, error=RequestError(self._stopped or "It was cut short.")))
+                    entry.request.send(
+                        EngineOutput(finished=True, error=RequestError(self._stopped or "It was cut short."))
+                    )
 
-    def _admit(self, requests: list[Request]) -> list[Completion]:
-        room = UNASKED_LOGITS_BYTES // (4 * self.deployment.num_logits)
+    def _admit(self, requests: list[Request]) -> list[SequenceState]:
+        room = UNASKED_LOGITS_BYTES // (4 * self.loaded_model.num_logits)
         for request in requests:
             if len(request.prompt) <= room:
                 request.params.return_context_logits, room = True, room - len(request.prompt)
-            completions = [Completion(request, index) for index in range(request.params.num_sequences)]
-            self._open[request.id] = OpenRequest(request, completions, len(completions))
+            completions = [SequenceState(request, index) for index in range(request.params.num_sequences)]
+            self._open[request.id] = RequestState(request, completions, len(completions))
         return [completion for entry in self._open.values() for completion in entry.completions]
 
-    def _batches(self, completions: list[Completion]) -> Iterator[list[Completion]]:
-        """Each sequence gets the pages for its full length at once, so none ever runs out."""
-        batch, used = list[Completion](), 0
+    def _batches(self, completions: list[SequenceState]) -> Iterator[list[SequenceState]]:
+        """Each sequence gets the blocks for its full length at once, so none ever runs out."""
+        batch, used = list[SequenceState](), 0
         for completion in completions:
             count = -(-completion.max_length // self.args.kv_cache_config.tokens_per_block)
-            is_full = len(batch) == self.deployment.budget.sequences or used + count > self.deployment.num_pages
+            is_full = len(batch) == self.loaded_model.budget.sequences or used + count > self.loaded_model.num_blocks
             if is_full or not self._adapters.has_room(completion.request):
                 yield batch
                 batch, used = [], 0
                 self._adapters.release_all()
-            self._adapters.take(completion.request, self.deployment.program)
-            completion.state_slot, completion.pages = len(batch), array("i", range(used, used + count))
+            self._adapters.take(completion.request, self.loaded_model.program)
+            completion.state_slot, completion.block_table = len(batch), array("i", range(used, used + count))
             batch.append(completion)
             used += count
         yield batch
 
-    def _run(self, batch: list[Completion]) -> None:
+    def _run(self, batch: list[SequenceState]) -> None:
         """The prompts one after another, and then a token for every sequence in each step."""
-        sampler = Sampler(self.deployment.program)
+        sampler = Sampler(self.loaded_model.program)
         for completion in batch:
             if entry := self._open.get(completion.request.id):
                 entry.scheduled_time = entry.scheduled_time or time.monotonic()
-                self._encode_pictures(entry)
+                self._encode_images(entry)
                 sampler.add(completion)
             while not (completion.finish_reason or completion.num_generated or self._stopped):
                 self._step([completion], sampler)
@@ -97,23 +99,23 @@ class DemoGenerationExecutor:
         for completion in batch:
             sampler.program.forget(completion.state_slot)
 
-    def _encode_pictures(self, entry: OpenRequest) -> None:
-        media, tower = entry.request.media, self.deployment.tower
+    def _encode_images(self, entry: RequestState) -> None:
+        media, tower = entry.request.media, self.loaded_model.tower
         try:
             while media and tower and not self._stopped and (tiles := media.missing(0)):
                 tower.advance(tiles)
         except Exception as error:
             self._fail(entry, as_request_error(error, "The vision tower"))
 
-    def _step(self, completions: list[Completion], sampler: Sampler) -> None:
+    def _step(self, completions: list[SequenceState], sampler: Sampler) -> None:
         step = StepInput(self.args.kv_cache_config.tokens_per_block)
         chunks = [self._pack(completion, step) for completion in completions]
         if completions[0].request.pool:  # It ends with its prompt, so it runs alone.
-            for completion, update in Embedder(self.deployment).run(chunks, self._adapters.slots):
+            for completion, update in PoolingRunner(self.loaded_model).run(chunks, self._adapters.slots):
                 completion.finish("stop")
                 self._send(self._open[completion.request.id], update)
             return
-        logits = self.deployment.program.forward(step)
+        logits = self.loaded_model.program.forward(step)
         sampled = sampler.sample(logits, chunks)
         tokens = sampled.read()
         for completion, error in sampled.failures.items():
@@ -128,9 +130,9 @@ class DemoGenerationExecutor:
                 except Exception as error:
                     self._fail(entry, error)
 
-    def _pack(self, completion: Completion, step: StepInput) -> Chunk[Completion]:
-        """Adds as many of the sequence's new tokens as a step holds, without cutting through a picture's span."""
-        budget, axes = self.deployment.budget, self.deployment.position_axes
+    def _pack(self, completion: SequenceState, step: StepInput) -> Chunk[SequenceState]:
+        """Adds as many of the sequence's new tokens as a step holds, without cutting through an image's span."""
+        budget, axes = self.loaded_model.budget, self.loaded_model.position_axes
         start, length = completion.num_computed, len(completion.token_ids)
         first_logit = max(start, completion.logits_from)
         stop = min(length, start + budget.tokens, first_logit + budget.logit_rows)
@@ -138,12 +140,12 @@ class DemoGenerationExecutor:
             stop = span.stop
         completion.num_computed, num_logits = stop, max(0, stop - first_logit)
         slots = completion.state_slot, self._adapters.slots.get(completion.request, 0)
-        step.add(completion.token_ids[start:stop], start, completion.pages, num_logits, axes, *slots)
+        step.add(completion.token_ids[start:stop], start, completion.block_table, num_logits, axes, *slots)
         if completion.request.media:
             completion.request.media.amend(step)
         return Chunk(completion, start, stop, num_logits, num_sampled=int(stop == length))
 
-    def _take(self, entry: OpenRequest, completion: Completion, token: int) -> None:
+    def _take(self, entry: RequestState, completion: SequenceState, token: int) -> None:
         completion.token_ids.append(token)
         completion.observe(token)
         entry.first_token_time = entry.first_token_time or time.monotonic()
@@ -151,12 +153,12 @@ class DemoGenerationExecutor:
         if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):
             self._send(entry, entry.take_update([completion]))
 
-    def _fail(self, entry: OpenRequest, error: Exception) -> None:
+    def _fail(self, entry: RequestState, error: Exception) -> None:
         for completion in entry.completions:
             completion.finish("cancelled")
-        self._send(entry, Update(finished=True, error=as_request_error(error, "The request")))
+        self._send(entry, EngineOutput(finished=True, error=as_request_error(error, "The request")))
 
-    def _send(self, entry: OpenRequest, update: Update) -> None:
+    def _send(self, entry: RequestState, update: EngineOutput) -> None:
         if update.finished:
             del self._open[entry.request.id]
             if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
@@ -175,5 +177,5 @@ class DemoGenerationExecutor:
     def shutdown(self) -> None:
         self._stopped = self._stopped or "The LLM was shut down."
         with self._lock:  # A loop in another thread ends after its step.
-            if deployment := vars(self).pop("deployment", None):
-                deployment.program.close()
+            if loaded_model := vars(self).pop("loaded_model", None):
+                loaded_model.program.close()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.backends.program import Program
-from autodeploy.core.module_call import Piece, RunPiece
+from autodeploy.core.module_call import ModuleCall, RunModuleCall
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import as_request_error
 from autodeploy.ops import sampling
@@ -20,12 +20,12 @@ Attributes = dict[nn.Module, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Way:
+class CacheStrategy:
     """How far the module can be relied on. Verification finds out."""
 
     use_cache: bool = True
     takes_chunks: bool = True  # Its cache can be continued by several tokens at once.
-    is_guided: bool = False
+    needs_explicit_inputs: bool = False
     is_causal: bool = True  # Otherwise each row of logits takes a pass that ends at its token.
 
 
@@ -41,10 +41,15 @@ class _Slot:
 
 class ModuleProgram(Program):
     def __init__(
-        self, module: nn.Module, run: RunPiece, device: torch.device, dtype: torch.dtype, restarts: Sequence[int] = ()
+        self,
+        module: nn.Module,
+        run: RunModuleCall,
+        device: torch.device,
+        dtype: torch.dtype,
+        restarts: Sequence[int] = (),
     ) -> None:
         """A cache that was made within one of the lengths in `restarts` does not hold beyond it."""
-        self.module, self.run, self.restarts, self.way = module, run, restarts, Way()
+        self.module, self.run, self.restarts, self.way = module, run, restarts, CacheStrategy()
         self.device, self.kernels, self.precision, self.pytorch_ops = device, "pytorch", dtype, Counter()
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
         self.is_serving = False  # Until then a fault of the module is raised, for verification to see.
@@ -77,7 +82,7 @@ class ModuleProgram(Program):
         run, width, seen = self.run, self.width, list[Tensor]()
         head: Any = self.module.get_output_embeddings()  # type: ignore[operator]
 
-        def run_to_head(module: nn.Module, piece: Piece) -> tuple[Tensor, Any]:
+        def run_to_head(module: nn.Module, piece: ModuleCall) -> tuple[Tensor, Any]:
             with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
                 _, cache = run(module, piece)
             return seen.pop(), cache
@@ -117,13 +122,13 @@ class ModuleProgram(Program):
             and (way.takes_chunks or stop - start == 1)
             and not any(start <= length < stop for length in self.restarts)
         )
-        # Only the module knows the positions that follow a picture.
-        use_cache = way.use_cache and not (way.is_guided and slot.inputs)
+        # Only the module knows the positions that follow an image.
+        use_cache = way.use_cache and not (way.needs_explicit_inputs and slot.inputs)
         return self._call(slot, start if continues else 0, stop, num_logits, use_cache)
 
     def _call(self, slot: _Slot, start: int, stop: int, num_logits: int, use_cache: bool) -> Tensor:
         ids = torch.tensor([slot.token_ids[start:stop]], device=self.device)
-        piece = Piece(ids, max(num_logits, 1), use_cache, is_guided=self.way.is_guided)
+        piece = ModuleCall(ids, max(num_logits, 1), use_cache, needs_explicit_inputs=self.way.needs_explicit_inputs)
         if start:
             piece.cache, piece.start = slot.cache, start
             for part, attributes in slot.attributes.items():

@@ -1,4 +1,4 @@
-"""What every back end gives the engine."""
+"""What every backend gives the engine."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -17,7 +17,7 @@ from autodeploy.ops import logits, sampling
 from autodeploy.ops.lora import Adapter
 from autodeploy.plan import Node
 
-ALIGNMENT = 32  # Kernels take pages, and cached values, in multiples of this.
+ALIGNMENT = 32  # Kernels take blocks, and cached values, in multiples of this.
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
@@ -32,15 +32,15 @@ class Limits:
     max_sequences: int
     max_logit_rows: int
     max_seq_len: int
-    num_pages: int
-    page_size: int
+    num_blocks: int
+    block_size: int
     cache_dtype: torch.dtype
     threads: int = 1
     max_adapters: int = 0  # Their slots count from 1.
 
     @property
-    def pages_per_sequence(self) -> int:
-        return self.max_seq_len // self.page_size + 2  # Verification gives even the shortest sequence two.
+    def blocks_per_sequence(self) -> int:
+        return self.max_seq_len // self.block_size + 2  # Verification gives even the shortest sequence two.
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:

@@ -14,13 +14,13 @@ from autodeploy.backends.program import Limits, Program, coarsest, fill_in_sampl
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
 from autodeploy.ops.attention import LatentCache
-from autodeploy.ops.collective import COLLECTIVES, Peers
+from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter, LowRank, adapted_cuts
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.ops.weight_slices import matrix_of
 from autodeploy.plan import INPUTS, CacheSpec, LatentSpec, Node, Plan, map_nodes
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows"}  # They compute nothing.
 _Result = TypeVar("_Result")
@@ -68,12 +68,12 @@ class PyTorchProgram(Program):
         limits: Limits,
         device: torch.device | str = "cpu",
         dtypes: Mapping[Node, torch.dtype] | None = None,
-        peers: Peers | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
         """`dtypes` names the constants that are held in another type than the plan's."""
-        self.device, self.kernels, self.peers = torch.device(device), "pytorch", peers
+        self.device, self.kernels, self.communicator = torch.device(device), "pytorch", communicator
         self.precision = coarsest(limits.cache_dtype) if plan.caches else torch.float32
-        self.steps, self.cache_specs = plan.steps(), plan.compact_caches()
+        self.steps, self.cache_specs = plan.runtime_nodes(), plan.compact_caches()
         self.ended, self.head = last_uses(self.steps), plan.head
         self._as_planned = self.steps, self.ended  # A subclass may compile the head into a larger piece.
         uses = [(step, x) for step in self.steps for x in step.inputs if x.is_constant]
@@ -93,7 +93,7 @@ class PyTorchProgram(Program):
         # One slot more than there are sequences, for the rows that pad a step.
         self.states = [torch.zeros(limits.max_sequences + 1, *shape, device=device) for shape in plan.states]
 
-    def hold(self, matrix: Coded) -> Any:
+    def hold(self, matrix: QuantizedWeight) -> Any:
         """A quantized matrix as this program's ops take it. It must have `nbytes`."""
         return matrix.to(self.device)
 
@@ -106,20 +106,20 @@ class PyTorchProgram(Program):
                 )
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
-        def pages(heads: int, dim: int) -> Tensor:
+        def block_table(heads: int, dim: int) -> Tensor:
             return torch.empty(
-                limits.num_pages, heads, limits.page_size, dim, dtype=limits.cache_dtype, device=self.device
+                limits.num_blocks, heads, limits.block_size, dim, dtype=limits.cache_dtype, device=self.device
             )
 
         def scales(heads: int) -> list[Tensor]:
-            shape = (2, limits.num_pages, heads, limits.page_size)
+            shape = (2, limits.num_blocks, heads, limits.block_size)
             return list(torch.empty(shape, device=self.device)) if limits.cache_dtype == torch.int8 else []
 
         def cache(spec: CacheSpec) -> PagedCache:
-            keys = pages(spec.heads, spec.key_dim)
+            keys = block_table(spec.heads, spec.key_dim)
             if isinstance(spec, LatentSpec):
                 return LatentCache(keys, keys[..., : spec.value_dim], *scales(spec.heads))
-            return PagedCache(keys, pages(spec.heads, spec.value_dim), *scales(spec.heads))
+            return PagedCache(keys, block_table(spec.heads, spec.value_dim), *scales(spec.heads))
 
         return [cache(spec) for spec in self.cache_specs]
 
@@ -149,7 +149,7 @@ class PyTorchProgram(Program):
         return values[self.steps[-1]]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
-        return ops.run(node, args, self.peers)
+        return ops.run(node, args, self.communicator)
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         return sampling.sample(logits, settings)

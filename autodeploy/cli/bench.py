@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     plot = None if args.plot is None else Plot(args.plot)
     tokens_in, tokens_out = args.tokens
     levels, rows, given = sorted(set(args.concurrency)), [], options.engine_options(args)
-    is_text = LlmArgs(**given).create_factory().init_processor() is None  # Otherwise pictures can decide the mode.
+    is_text = LlmArgs(**given).create_factory().init_processor() is None  # Otherwise images can decide the mode.
     given.setdefault("skip_tokenizer_init", is_text)
     with LLM(**given) as llm:
         _check_sizes(llm, levels[-1], tokens_in + tokens_out)

@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> int:
         with suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` editing and history.
     with autodeploy.LLM(**options.engine_options(args)) as llm:
-        # Is there a template, and does it take the pictures?
+        # Is there a template, and does it take the images?
         llm.input_processor({"messages": [*opening, options.user_message("Hello", images)]}, params)
         history, failed, lora = opening, False, options.lora_request(args, llm)
         while (line := _read("> " if interactive else "")) != "/exit":

@@ -59,7 +59,7 @@ def _as_chat(prompt: Any, images: list[dict[str, Any]]) -> Any:
     if isinstance(text, str):
         return {"messages": [options.user_message(text, images)]}
     if images:
-        raise OptionError(f"--image goes with texts, not with {prompt!r:.60}. Put the picture in that prompt itself.")
+        raise OptionError(f"--image goes with texts, not with {prompt!r:.60}. Put the image in that prompt itself.")
     return prompt
 
 

@@ -10,7 +10,7 @@ import torch
 
 from autodeploy.cli import options
 from autodeploy.core.step_input import StepInput
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.llm import open_inputs, start_ranks
 
 
@@ -18,13 +18,13 @@ def run(args: argparse.Namespace) -> int:
     with closing(start_ranks(options.engine_options(args))) as ranks:
         factory = ranks.args.create_factory()
         factory.prefetch_checkpoint()
-        # Pictures can decide the mode. A text model needs no tokenizer here.
+        # Images can decide the mode. A text model needs no tokenizer here.
         _, _, example = open_inputs(ranks.args, factory) if factory.init_processor() else (None, None, None)
-        deployment = ranks.deploy(factory, example)
-        report = deployment.report
-        length = min(128, report.max_seq_len - 1, deployment.budget.tokens)
-        with closing(deployment.program):
-            times = _time_ops(deployment, {"prefill": range(length), "decode": range(length, length + 1)})
+        loaded_model = ranks.deploy(factory, example)
+        report = loaded_model.report
+        length = min(128, report.max_seq_len - 1, loaded_model.budget.tokens)
+        with closing(loaded_model.program):
+            times = _time_ops(loaded_model, {"prefill": range(length), "decode": range(length, length + 1)})
     if args.json:
         print(json.dumps(asdict(report) | {"prefill_tokens": length, "op_milliseconds": times}, indent=2))
         return 0
@@ -39,13 +39,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _time_ops(deployment: Deployment, spans: dict[str, range]) -> dict[str, dict[str, float]]:
+def _time_ops(loaded_model: LoadedModel, spans: dict[str, range]) -> dict[str, dict[str, float]]:
     """The steps run in turn, since each goes on from the state that the one before has left."""
 
     def profile(span: range) -> dict[str, float]:
-        step = StepInput(deployment.args.kv_cache_config.tokens_per_block)
-        step.add([0] * len(span), span.start, range(span[-1] // step.page_size + 1), 1, deployment.position_axes)
-        return deployment.program.profile(step)
+        step = StepInput(loaded_model.args.kv_cache_config.tokens_per_block)
+        step.add([0] * len(span), span.start, range(span[-1] // step.block_size + 1), 1, loaded_model.position_axes)
+        return loaded_model.program.profile(step)
 
     with torch.no_grad():
         runs = [{name: profile(span) for name, span in spans.items()} for _ in range(5)]

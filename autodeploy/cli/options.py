@@ -100,9 +100,9 @@ def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Read before the model loads, so that a bad file fails at once."""
     if not args.image:
         return []
-    from autodeploy.inputs.images import read_picture
+    from autodeploy.inputs.images import read_image
 
-    return [{"type": "image", "image": read_picture(name, number)} for number, name in enumerate(args.image)]
+    return [{"type": "image", "image": read_image(name, number)} for number, name in enumerate(args.image)]
 
 
 def user_message(text: str, image_parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -14,8 +14,8 @@ import yaml
 import autodeploy
 from autodeploy.cli import options, serve_flags
 from autodeploy.cli.text_file import read_text
-from autodeploy.config.llm_args import LlmArgs, stated_options
-from autodeploy.config.sources import merged, respelt
+from autodeploy.config.llm_args import LlmArgs, explicit_options
+from autodeploy.config.sources import merged, normalize_aliases
 from autodeploy.errors import OptionError, describe
 from autodeploy.serve.parsing.forms import call_form, reasoning_form
 from autodeploy.serve.settings import ServerSettings
@@ -43,8 +43,8 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]
         if folder != PLUGIN_FOLDER:  # That one is for TensorRT-LLM's server.
             _import_package(folder)
     llm_args = LlmArgs(**_llm_options(args))
-    # With a back end named, the vocabulary is read at the start, and not while streams are open.
-    llm_options = {"guided_decoding_backend": "llguidance"} | stated_options(llm_args)
+    # With a backend named, the vocabulary is read at the start, and not while streams are open.
+    llm_options = {"guided_decoding_backend": "llguidance"} | explicit_options(llm_args)
     return _settings(args, llm_args), launch.with_ranks(llm_options)
 
 
@@ -54,13 +54,13 @@ def _as_flags(names: dict[str, Any]) -> str:
 
 def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
     """Only what was stated: a default would hide a file's value, or a launcher's number of ranks."""
-    stated = respelt(options.engine_options(args) | options.given(args, serve_flags.ENGINE))
+    stated = normalize_aliases(options.engine_options(args) | options.given(args, serve_flags.ENGINE))
     if cache := options.given(args, serve_flags.KV_CACHE):
         stated = merged(stated, {"kv_cache_config": cache})
     if args.allow_adapter_updates:
         stated["enable_lora"] = True
     for assignment in args.set or ():
-        stated = merged(stated, respelt(_as_options(assignment)))
+        stated = merged(stated, normalize_aliases(_as_options(assignment)))
     return stated
 
 

@@ -17,7 +17,7 @@ def as_serve(words: list[str]) -> list[str]:
 
 
 def run_upstream(words: list[str], join_launcher: Callable[[], None]) -> int:
-    """TensorRT-LLM's command, with our back end as the default."""
+    """TensorRT-LLM's command, with our backend as the default."""
     hooks.install()  # On every rank, since importing TensorRT-LLM is a collective call of MPI.
     join_launcher()
     logging.getLogger("autodeploy").setLevel(logging.INFO)

@@ -11,7 +11,7 @@ PROMPT_END_TOKENS = 24  # Enough for a marker of reasoning and the blank lines a
 ReasoningState = Literal["ahead", "open", "begun", "over"]  # With "begun", the prompt has some of its text too.
 
 
-class GuideError(InvalidRequestError):
+class GrammarError(InvalidRequestError):
     """A guide does not compile."""
 
 

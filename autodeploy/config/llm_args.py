@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from autodeploy.config import trtllm_options
-from autodeploy.config.sources import YamlFiles, dtype_name, path_list, path_text, respelt
+from autodeploy.config.sources import YamlFiles, dtype_name, normalize_aliases, path_list, path_text
 from autodeploy.config.speculative import SpeculativeConfig
 from autodeploy.errors import OptionError, suggestion
 
@@ -59,7 +59,7 @@ class KvCacheConfig(BaseModel):
     max_tokens: PositiveInt | None = None
     tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
-    enable_partial_reuse: bool = True  # A hint. Whole pages are reused.
+    enable_partial_reuse: bool = True  # A hint. Whole blocks are reused.
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(dtype_name)] = (
         "auto"
     )
@@ -166,7 +166,7 @@ class LlmArgs(BaseSettings):
         if isinstance(options.get("kv_cache_config"), KvCacheConfig):  # So that it merges by key with a file's.
             options["kv_cache_config"] = options["kv_cache_config"].model_dump(exclude_unset=True)
         try:
-            super().__init__(**respelt(options))
+            super().__init__(**normalize_aliases(options))
         except ValidationError as error:
             raise OptionError(" ".join(map(_explain, error.errors()))) from None
         except SettingsError as error:
@@ -174,7 +174,11 @@ class LlmArgs(BaseSettings):
 
     @classmethod
     def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> tuple[Any, ...]:  # type: ignore[override]
-        return sources["init_settings"], lambda: respelt(sources["env_settings"]()), YamlFiles(settings_cls, {})
+        return (
+            sources["init_settings"],
+            lambda: normalize_aliases(sources["env_settings"]()),
+            YamlFiles(settings_cls, {}),
+        )
 
     @model_validator(mode="before")
     @classmethod
@@ -260,7 +264,7 @@ class LlmArgs(BaseSettings):
         )
 
 
-def stated_options(args: LlmArgs) -> dict[str, Any]:
+def explicit_options(args: LlmArgs) -> dict[str, Any]:
     """Keywords that mean the same, and read no file again."""
     options = args.to_data() | {"tokenizer": args.tokenizer}
     return options | {"yaml_default": None, "yaml_extra": []}

@@ -55,9 +55,9 @@ def merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]
     return result
 
 
-def respelt(source: Mapping[str, Any]) -> dict[str, Any]:
+def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
     """One source of options, ready to be merged with others."""
-    options = trtllm_options.respelt(source)
+    options = trtllm_options.normalize_aliases(source)
     if isinstance(options.get("model_kwargs"), Mapping):
         options["model_kwargs"] = model_kwargs = dict(options["model_kwargs"])
         for key in model_kwargs.keys() & {"dtype", "torch_dtype"}:
@@ -75,7 +75,7 @@ class YamlFiles(InitSettingsSource):
         options: dict[str, Any] = {}
         stated = self.current_state
         for path in path_list(stated.get("yaml_default")) + path_list(stated.get("yaml_extra")):
-            options = merged(options, respelt(read_yaml(path)))
+            options = merged(options, normalize_aliases(read_yaml(path)))
             if named := options.keys() & {"yaml_default", "yaml_extra"}:
                 raise OptionError(f"{str(path)!r} sets {named.pop()}, but one file cannot include another. List both.")
         for name in _overridden(options, stated):

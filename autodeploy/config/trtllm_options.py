@@ -56,7 +56,7 @@ _CACHE_ABSENT: dict[str, tuple[Any, ...]] = {
 }
 
 
-def respelt(source: Mapping[str, Any]) -> dict[str, Any]:
+def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
     """With one name for each option, so that a source beats a weaker one whichever names the two have used."""
     options = dict(source)
     if "tensor_parallel_size" in options:
@@ -76,7 +76,7 @@ def respelt(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def translated(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Takes `respelt` options. Names that are unknown to both engines stay, for `LlmArgs` to refuse."""
+    """Takes `normalize_aliases` options. Names that are unknown to both engines stay, for `LlmArgs` to refuse."""
     options, hints = dict(stated), list[str]()
     if isinstance(wanted := options.get("transforms") or {}, Mapping):
         meaning = trtllm_transforms.interpret(wanted)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 @dataclass
-class Piece:
+class ModuleCall:
     """Tokens of one sequence."""
 
     input_ids: Tensor  # [1, tokens]
@@ -16,8 +16,15 @@ class Piece:
     use_cache: bool = False
     cache: Any = None  # What the module returned for the tokens before `start`.
     start: int = 0
-    is_guided: bool = False  # Some modules must be given positions, a mask and a first, empty cache.
+    needs_explicit_inputs: bool = False  # Some modules must be given positions, a mask and a first, empty cache.
     inputs: dict[str, Tensor] = field(default_factory=dict)  # Such as pixels. They come only with position 0.
 
+    @property
+    def is_guided(self) -> bool:
+        """The name of `needs_explicit_inputs` in release 0.1.0."""
+        return self.needs_explicit_inputs
 
-RunPiece = Callable[[nn.Module, Piece], tuple[Tensor, Any]]  # Logits as [1, tokens, vocabulary], and the new cache.
+
+RunModuleCall = Callable[
+    [nn.Module, ModuleCall], tuple[Tensor, Any]
+]  # Logits as [1, tokens, vocabulary], and the new cache.

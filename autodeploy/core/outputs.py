@@ -65,7 +65,7 @@ class CompletionOutput:
 
 
 @dataclass
-class Update:
+class EngineOutput:
     """One message from the engine about a request. Its outputs hold only what is new."""
 
     outputs: list[CompletionOutput] = field(default_factory=list)

@@ -40,7 +40,7 @@ class Report:
     quantization_error: dict[str, float] | None = None  # Against the float model, on random tokens.
     kv_cache_dtype: str = ""
     kv_cache_tokens: int = 0
-    window: int | None = None  # Pages that lie further back than so many tokens are freed.
+    window: int | None = None  # Blocks that lie further back than so many tokens are freed.
     prefix_reuse: bool = False
     no_prefix_reuse_reason: str | None = None
     uses_module_cache: bool = False  # In transformers mode. Without it, each step computes its whole sequence again.
@@ -100,7 +100,7 @@ class Report:
                 f"{name} {value:.2g}" for name, value in (self.quantization_error or {}).items()
             ),
             "KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens",
-            "window": self.window and f"{self.window:,} tokens, behind which pages are freed",
+            "window": self.window and f"{self.window:,} tokens, behind which blocks are freed",
             "module's cache": not is_graph and "; ".join(filter(None, module_cache)),
             "prefix reuse": "on" if self.prefix_reuse else f"off, because {self.no_prefix_reuse_reason}",
             "max_batch_size": self.max_batch_size,

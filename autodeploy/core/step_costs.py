@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Costs:
+class StepCosts:
     """In units of the time that the model takes for a step of one token."""
 
     row: float  # Each further token in a step.

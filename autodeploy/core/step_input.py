@@ -16,20 +16,20 @@ def _ints() -> "array[int]":
 class StepInput:
     """Pieces of several sequences, packed into one row of tokens."""
 
-    page_size: int
+    block_size: int
     # One entry per token. The id -1 - i stands for the i-th token that the step before sampled.
     token_ids: "array[int]" = field(default_factory=_ints)
     positions: "array[int]" = field(default_factory=_ints)  # [token][axis], where a model has several axes.
-    slots: "array[int]" = field(default_factory=_ints)  # page * page_size + offset: where its key and value go.
+    slots: "array[int]" = field(default_factory=_ints)  # block * block_size + offset: where its key and value go.
     adapter_slots: "array[int]" = field(default_factory=_ints)  # 0 is the model without an adapter.
-    # The last position that it sees, which may lie ahead of it inside a picture. Empty where all tokens are causal.
+    # The last position that it sees, which may lie ahead of it inside an image. Empty where all tokens are causal.
     horizons: "array[int]" = field(default_factory=_ints)
     # One entry per sequence. Its tokens are query_starts[i]:query_starts[i + 1], and they end its context.
     query_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
     context_lengths: "array[int]" = field(default_factory=_ints)
     state_slots: "array[int]" = field(default_factory=_ints)  # Its recurrent state, which position 0 starts afresh.
-    page_starts: "array[int]" = field(default_factory=_ints)  # Where its pages begin in `pages`.
-    pages: "array[int]" = field(default_factory=_ints)
+    block_table_starts: "array[int]" = field(default_factory=_ints)  # Where its blocks begin in `block_table`.
+    block_table: "array[int]" = field(default_factory=_ints)
     logit_rows: "array[int]" = field(default_factory=_ints)  # The tokens whose logits are wanted.
     wants_hidden: bool = False  # Those rows are to hold what goes into the output head, in place of logits.
     # Rows of `embeddings` take the place of these tokens' own embeddings.
@@ -42,43 +42,47 @@ class StepInput:
         self,
         token_ids: Sequence[int],
         start: int,
-        pages: Sequence[int],
+        block_table: Sequence[int],
         num_logits: int,
         axes: int = 1,
         state_slot: int = 0,
         adapter_slot: int = 0,
     ) -> None:
         """Appends a sequence's tokens from position `start` on, and asks for the logits of the last `num_logits`."""
-        size, positions = self.page_size, range(start, start + len(token_ids))
+        size, positions = self.block_size, range(start, start + len(token_ids))
         self.token_ids.extend(token_ids)
         self.positions.extend(positions if axes == 1 else [position for position in positions for _ in range(axes)])
-        for page in range(start // size, -(-positions.stop // size)):
-            shift = (pages[page] - page) * size
-            self.slots.extend(range(shift + max(start, page * size), shift + min(positions.stop, (page + 1) * size)))
+        for block_id in range(start // size, -(-positions.stop // size)):
+            shift = (block_table[block_id] - block_id) * size
+            self.slots.extend(
+                range(shift + max(start, block_id * size), shift + min(positions.stop, (block_id + 1) * size))
+            )
         self.adapter_slots.extend(array("i", [adapter_slot]) * len(positions))
         if self.horizons:
             self.horizons.extend(positions)
         self.query_starts.append(len(self.token_ids))
         self.context_lengths.append(positions.stop)
         self.state_slots.append(state_slot)
-        self.page_starts.append(len(self.pages))
-        self.pages.extend(pages)
+        self.block_table_starts.append(len(self.block_table))
+        self.block_table.extend(block_table)
         self.logit_rows.extend(range(len(self.token_ids) - num_logits, len(self.token_ids)))
 
     def add_decodes(
         self,
         token_ids: list[int],
         positions: list[int],
-        pages: "Sequence[array[int]]",
+        block_table: "Sequence[array[int]]",
         axes: int,
         state_slots: list[int],
         adapter_slots: list[int],
     ) -> None:
         """As `add` for many sequences, each with one token whose logits are wanted."""
-        size, first = self.page_size, len(self.token_ids)
+        size, first = self.block_size, len(self.token_ids)
         self.token_ids.fromlist(token_ids)
         self.positions.fromlist(positions if axes == 1 else [position for position in positions for _ in range(axes)])
-        self.slots.fromlist([own[at // size] * size + at % size for own, at in zip(pages, positions, strict=True)])
+        self.slots.fromlist(
+            [own[at // size] * size + at % size for own, at in zip(block_table, positions, strict=True)]
+        )
         self.adapter_slots.fromlist(adapter_slots)
         if self.horizons:
             self.horizons.fromlist(positions)
@@ -86,8 +90,8 @@ class StepInput:
         self.query_starts.fromlist(rows[1:])
         self.context_lengths.fromlist([position + 1 for position in positions])
         self.state_slots.fromlist(state_slots)
-        self.page_starts.fromlist(list(accumulate(map(len, pages[:-1]), initial=len(self.pages))))
-        self.pages.frombytes(b"".join(pages))
+        self.block_table_starts.fromlist(list(accumulate(map(len, block_table[:-1]), initial=len(self.block_table))))
+        self.block_table.frombytes(b"".join(block_table))
         self.logit_rows.fromlist(rows[:-1])
 
     def place(self, positions: Sequence[int]) -> None:

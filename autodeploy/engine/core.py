@@ -8,23 +8,23 @@ from itertools import count, groupby
 
 import torch
 
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.core.step_input import StepInput
-from autodeploy.engine.block_pool import PagePool
-from autodeploy.engine.loaded_model import Deployment
-from autodeploy.engine.lora_slots import AdapterSlots
-from autodeploy.engine.pooling_runner import Embedder
+from autodeploy.engine.block_pool import BlockPool
+from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.engine.lora_slots import LoraSlots
+from autodeploy.engine.pooling_runner import PoolingRunner
 from autodeploy.engine.request import Request
 from autodeploy.engine.sampling.sampler import Sampled, Sampler
 from autodeploy.engine.scheduler import Chunk, Scheduler
-from autodeploy.engine.sequence import Completion, OpenRequest
-from autodeploy.engine.spec_decode.runner import Runner
+from autodeploy.engine.sequence import RequestState, SequenceState
+from autodeploy.engine.spec_decode.runner import DraftRunner
 from autodeploy.engine.spec_decode.speculator import Speculator
 from autodeploy.engine.stats import DraftStats, StepStats
 from autodeploy.errors import as_request_error
 
 
-def _is_plain_decode(chunk: Chunk[Completion]) -> bool:
+def _is_plain_decode(chunk: Chunk[SequenceState]) -> bool:
     """Just the last token that the sequence has generated. Most chunks are such, so they are packed in bulk."""
     request = chunk.sequence.request
     return (
@@ -35,27 +35,27 @@ def _is_plain_decode(chunk: Chunk[Completion]) -> bool:
 class Engine:
     """Belongs to one thread."""
 
-    def __init__(self, deployment: Deployment) -> None:
-        args = self.args = deployment.args
-        self.program, self.position_axes = deployment.program, deployment.position_axes
-        self.scheduler = Scheduler[Completion](
-            PagePool(deployment.num_pages),
+    def __init__(self, loaded_model: LoadedModel) -> None:
+        args = self.args = loaded_model.args
+        self.program, self.position_axes = loaded_model.program, loaded_model.position_axes
+        self.scheduler = Scheduler[SequenceState](
+            BlockPool(loaded_model.num_blocks),
             args.kv_cache_config.tokens_per_block,
-            deployment.budget,
+            loaded_model.budget,
             reuse=args.kv_cache_config.enable_block_reuse,
             chunked=args.enable_chunked_prefill,
-            window=deployment.window,
+            window=loaded_model.window,
             spare_ratio=args.spare_blocks_ratio,
         )
         self.sampler = Sampler(self.program)
-        self.speculator = Speculator(deployment) if args.speculative_config else None
-        self._runner = Runner(deployment) if self.speculator else self.program
-        self.adapters = AdapterSlots(args.lora_config.max_loras if args.lora_config else 0)
-        self.tower, self.embedder = deployment.tower, Embedder(deployment)
-        self.requests: dict[int, OpenRequest] = {}
+        self.speculator = Speculator(loaded_model) if args.speculative_config else None
+        self._runner = DraftRunner(loaded_model) if self.speculator else self.program
+        self.adapters = LoraSlots(args.lora_config.max_loras if args.lora_config else 0)
+        self.tower, self.embedder = loaded_model.tower, PoolingRunner(loaded_model)
+        self.requests: dict[int, RequestState] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
         self._in_flight: Sampled | None = None
-        self._outbox: list[tuple[Request, Update]] = []
+        self._outbox: list[tuple[Request, EngineOutput]] = []
         self._num_steps = self._num_completed = self._num_accepted = 0
 
     @property
@@ -63,12 +63,12 @@ class Engine:
         return bool(self.requests or self._in_flight)
 
     def add(self, request: Request) -> None:
-        entry = self.requests[request.id] = OpenRequest(request)
+        entry = self.requests[request.id] = RequestState(request)
         with self._alone(entry):
             if request.media and self.tower:
                 self.tower.recall(request.media.tiles)
             for index in range(request.params.num_sequences):
-                entry.completions.append(completion := Completion(request, index))
+                entry.completions.append(completion := SequenceState(request, index))
                 entry.num_unfinished += 1
                 self.sampler.add(completion)
             if request.adapter:
@@ -77,7 +77,7 @@ class Engine:
                 self._start(entry)
         self._send()
 
-    def _start(self, entry: OpenRequest) -> None:
+    def _start(self, entry: RequestState) -> None:
         for completion in entry.completions:
             self.scheduler.add(completion)
 
@@ -95,7 +95,7 @@ class Engine:
         self._send()
 
     @contextmanager
-    def _alone(self, entry: OpenRequest) -> Iterator[None]:
+    def _alone(self, entry: RequestState) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -105,7 +105,7 @@ class Engine:
         """Drops all that holds memory on the device."""
         self._in_flight, self.sampler, self.tower = None, Sampler(self.program), None
         if self.speculator:
-            self.speculator.drafter.close()
+            self.speculator.proposer.close()
         self.program.close()
 
     def step(self) -> None:
@@ -135,12 +135,12 @@ class Engine:
         if self.scheduler.stalled:
             self._encode(*self.scheduler.stalled)
 
-    def _embed(self, chunks: list[Chunk[Completion]]) -> None:
+    def _embed(self, chunks: list[Chunk[SequenceState]]) -> None:
         for completion, update in self.embedder.run(chunks, self.adapters.slots):
             self._retire(entry := self.requests[completion.request.id], completion)
             self._close(entry, update)
 
-    def _check_drafts(self, logits: torch.Tensor, chunks: list[Chunk[Completion]]) -> None:
+    def _check_drafts(self, logits: torch.Tensor, chunks: list[Chunk[SequenceState]]) -> None:
         """Samples a further row of each completion whose last token was the one guessed.
 
         A row is thus sampled only once all before it is certain, exactly as it would be in a step of its own.
@@ -150,7 +150,7 @@ class Engine:
             self._in_flight = self.sampler.sample(logits, chunks, confirmed)
             self._collect()
 
-    def _encode(self, completion: Completion, position: int) -> None:
+    def _encode(self, completion: SequenceState, position: int) -> None:
         """One tile between two steps, so that the other requests keep moving."""
         if (entry := self.requests.get(completion.request.id)) and (media := entry.request.media) and self.tower:
             try:
@@ -159,9 +159,9 @@ class Engine:
                 self._fail(entry, as_request_error(error, "The vision tower"))
                 self._send()
 
-    def _pack(self, chunks: list[Chunk[Completion]], now: float) -> tuple[StepInput, torch.Tensor | None]:
+    def _pack(self, chunks: list[Chunk[SequenceState]], now: float) -> tuple[StepInput, torch.Tensor | None]:
         """The step's input, and the tensor that holds those of its tokens which the host does not know yet."""
-        step, in_flight = StepInput(self.scheduler.page_size), self._in_flight
+        step, in_flight = StepInput(self.scheduler.block_size), self._in_flight
         pending = dict(zip(in_flight.completions, count(-1, -1), strict=False)) if in_flight else {}
         adapter_slots, axes = self.adapters.slots, self.position_axes
         for is_decode, run in groupby(chunks, _is_plain_decode):
@@ -172,19 +172,21 @@ class Engine:
                 completion = chunk.sequence
                 token_ids = completion.token_ids[chunk.start : chunk.stop] + completion.draft or [pending[completion]]
                 slots = completion.state_slot, adapter_slots.get(completion.request, 0)
-                step.add(token_ids, chunk.start, completion.pages, chunk.num_logits, axes, *slots)
+                step.add(token_ids, chunk.start, completion.block_table, chunk.num_logits, axes, *slots)
                 if completion.request.media:
                     completion.request.media.amend(step)
                 entry = self.requests[completion.request.id]
                 entry.scheduled_time = entry.scheduled_time or now
         return step, in_flight.tokens if in_flight and pending else None
 
-    def _pack_decodes(self, step: StepInput, completions: list[Completion], pending: dict[Completion, int]) -> None:
+    def _pack_decodes(
+        self, step: StepInput, completions: list[SequenceState], pending: dict[SequenceState, int]
+    ) -> None:
         adapter_slots = self.adapters.slots
         step.add_decodes(
             [pending.get(each) or each.token_ids[-1] for each in completions],
             [each.num_computed - 1 for each in completions],
-            [each.pages for each in completions],
+            [each.block_table for each in completions],
             self.position_axes,
             [each.state_slot for each in completions],
             [adapter_slots.get(each.request, 0) for each in completions] if adapter_slots else [0] * len(completions),
@@ -206,7 +208,7 @@ class Engine:
                 except Exception as error:  # As `_alone` does, without its cost for every token.
                     self._fail(entry, error)
 
-    def _take(self, entry: OpenRequest, completion: Completion, token: int) -> None:
+    def _take(self, entry: RequestState, completion: SequenceState, token: int) -> None:
         if completion.draft and completion.draft[0] == token:
             self.scheduler.confirm(completion)
             self._num_accepted += 1
@@ -219,27 +221,27 @@ class Engine:
         if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):
             self._post(entry, [completion])
 
-    def _retire(self, entry: OpenRequest, completion: Completion) -> None:
+    def _retire(self, entry: RequestState, completion: SequenceState) -> None:
         if completion in self.scheduler.running:
             self.program.forget(completion.state_slot)
         self.scheduler.remove(completion)
         self.sampler.remove(completion)
         if self.speculator:
-            self.speculator.drafter.remove(completion)
+            self.speculator.proposer.remove(completion)
         entry.num_unfinished -= 1
 
-    def _cancel(self, entry: OpenRequest) -> list[Completion]:
+    def _cancel(self, entry: RequestState) -> list[SequenceState]:
         unfinished = [completion for completion in entry.completions if not completion.finish_reason]
         for completion in unfinished:
             completion.finish("cancelled")
             self._retire(entry, completion)
         return unfinished
 
-    def _fail(self, entry: OpenRequest, error: Exception) -> None:
+    def _fail(self, entry: RequestState, error: Exception) -> None:
         self._cancel(entry)
-        self._close(entry, Update(finished=True, error=as_request_error(error, "The request")))
+        self._close(entry, EngineOutput(finished=True, error=as_request_error(error, "The request")))
 
-    def _close(self, entry: OpenRequest, update: Update) -> None:
+    def _close(self, entry: RequestState, update: EngineOutput) -> None:
         del self.requests[entry.request.id]
         self.adapters.release(entry.request)
         self._num_completed += 1
@@ -247,7 +249,7 @@ class Engine:
             update.metrics = entry.metrics()
         self._outbox.append((entry.request, update))
 
-    def _post(self, entry: OpenRequest, changed: list[Completion]) -> None:
+    def _post(self, entry: RequestState, changed: list[SequenceState]) -> None:
         update = entry.take_update(changed)
         if update.finished:
             self._close(entry, update)
@@ -260,7 +262,9 @@ class Engine:
         for request, update in outbox:
             request.send(update)
 
-    def _record(self, chunks: list[Chunk[Completion]], began: float, num_preempted: int, draft_seconds: float) -> None:
+    def _record(
+        self, chunks: list[Chunk[SequenceState]], began: float, num_preempted: int, draft_seconds: float
+    ) -> None:
         scheduler, pool = self.scheduler, self.scheduler.pool
         prefills = [
             c.stop - c.start
@@ -275,11 +279,11 @@ class Engine:
                 *(len(scheduler.running), len(scheduler.waiting), self._num_completed, scheduler.budget.sequences),
                 *(len(chunks), len(prefills), sum(prefills), num_preempted),
                 *(
-                    pool.num_pages,
+                    pool.num_blocks,
                     pool.num_free,
-                    scheduler.page_size,
-                    scheduler.num_reused_pages,
-                    scheduler.num_missed_pages,
+                    scheduler.block_size,
+                    scheduler.num_reused_blocks,
+                    scheduler.num_missed_blocks,
                 ),
                 DraftStats(len(drafts), sum(drafts), self._num_accepted, draft_seconds) if self.speculator else None,
             )

@@ -7,32 +7,32 @@ import torch
 from autodeploy.backends.program import Program
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
-from autodeploy.core.step_costs import Costs
-from autodeploy.engine.multimodal.encoder import Tower
-from autodeploy.engine.multimodal.support import BLIND, Sight
+from autodeploy.core.step_costs import StepCosts
+from autodeploy.engine.multimodal.encoder import VisionEncoder
+from autodeploy.engine.multimodal.support import TEXT_ONLY, MultimodalSupport
 from autodeploy.engine.scheduler import Budget
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.ops.pooling import Pooling
 
 
 @dataclass
-class Deployment:
+class LoadedModel:
     args: LlmArgs  # With every size filled in.
     program: Program
     report: Report
     budget: Budget
-    num_pages: int
+    num_blocks: int
     vocab_size: int  # Ids that a prompt may hold.
     num_logits: int
     position_axes: int
-    window: int | None = None  # Pages further back than this many tokens are never read again.
-    sight: Sight = BLIND
-    tower: Tower | None = None
-    source: Source | None = None
+    window: int | None = None  # Blocks further back than this many tokens are never read again.
+    multimodal: MultimodalSupport = TEXT_ONLY
+    tower: VisionEncoder | None = None
+    source: WeightSource | None = None
     hidden_size: int | None = None  # Of what embeddings are pooled from. None where that cannot be had.
     is_two_way: bool = False  # A step must hold a sequence whole.
-    draft_costs: Costs | None = None  # With speculation.
-    draft_model: "Deployment | None" = None
+    draft_costs: StepCosts | None = None  # With speculation.
+    draft_model: "LoadedModel | None" = None
 
     @property
     def pooling(self) -> Pooling | None:

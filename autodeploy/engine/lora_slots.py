@@ -6,7 +6,7 @@ from autodeploy.backends.program import Program
 from autodeploy.engine.request import Request
 
 
-class AdapterSlots:
+class LoraSlots:
     """An adapter stays until its slot is needed and no request uses it. Requests get their slots in order."""
 
     def __init__(self, count: int) -> None:

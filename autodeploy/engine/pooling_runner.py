@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator, Mapping
 
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.core.step_input import StepInput
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.request import Request
 from autodeploy.engine.scheduler import Chunk
-from autodeploy.engine.sequence import Completion
+from autodeploy.engine.sequence import SequenceState
 from autodeploy.errors import RequestError
 
 
-class Embedder:
-    def __init__(self, deployment: Deployment) -> None:
-        self._program, self._axes = deployment.program, deployment.position_axes
-        self._page_size, self._has_head = deployment.args.kv_cache_config.tokens_per_block, not deployment.pooling
+class PoolingRunner:
+    def __init__(self, loaded_model: LoadedModel) -> None:
+        self._program, self._axes = loaded_model.program, loaded_model.position_axes
+        self._block_size, self._has_head = loaded_model.args.kv_cache_config.tokens_per_block, not loaded_model.pooling
 
-    def run(self, chunks: list[Chunk[Completion]], slots: Mapping[Request, int]) -> Iterator[tuple[Completion, Update]]:
+    def run(
+        self, chunks: list[Chunk[SequenceState]], slots: Mapping[Request, int]
+    ) -> Iterator[tuple[SequenceState, EngineOutput]]:
         """Yields the texts that are complete, each with its last update. `slots` are those of adapters."""
-        step = StepInput(self._page_size, wants_hidden=self._has_head)
+        step = StepInput(self._block_size, wants_hidden=self._has_head)
         for chunk in chunks:
             text, start = chunk.sequence, chunk.start
             own_slots = text.state_slot, slots.get(text.request, 0)
-            step.add(text.token_ids[start : chunk.stop], start, text.pages, chunk.num_logits, self._axes, *own_slots)
+            step.add(
+                text.token_ids[start : chunk.stop], start, text.block_table, chunk.num_logits, self._axes, *own_slots
+            )
             if text.request.is_two_way:
                 step.see_all()
         pieces = self._program.forward(step).split([chunk.num_logits for chunk in chunks])
@@ -33,8 +37,8 @@ class Embedder:
             if chunk.stop < pool.length:
                 continue
             if (vector := pool.result()).isfinite().all():
-                yield text, Update(finished=True, cached_tokens=text.num_cached or 0, embedding=vector)
+                yield text, EngineOutput(finished=True, cached_tokens=text.num_cached or 0, embedding=vector)
             else:
                 overflow = RequestError('The embedding is not finite. If 16 bits overflow, dtype="float32" avoids it.')
                 fault = self._program.fault(text.state_slot)
-                yield text, Update(finished=True, error=fault if isinstance(fault, RequestError) else overflow)
+                yield text, EngineOutput(finished=True, error=fault if isinstance(fault, RequestError) else overflow)

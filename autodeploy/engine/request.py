@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from autodeploy.config.sampling_params import SamplingParams, as_list
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.detokenizer import Decoder
-from autodeploy.engine.loaded_model import Deployment
-from autodeploy.engine.multimodal.inputs import Media
-from autodeploy.engine.structured_output.grammar import Grammar, Grammars
+from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.engine.multimodal.inputs import MultimodalInputs
+from autodeploy.engine.structured_output.grammar import Grammar, GrammarCompiler
 from autodeploy.errors import InvalidRequestError
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import Pool
@@ -32,14 +32,14 @@ class Request:
     max_length: int
     salt: bytes
     streaming: bool
-    send: Callable[[Update], None]
+    send: Callable[[EngineOutput], None]
     decoder: Decoder | None = None  # None where no text is needed.
     end_ids: frozenset[int] = frozenset()
     stop_ids: frozenset[int] = frozenset()
     stop_words: dict[str, list[int]] = field(default_factory=dict)  # Each with the tokens that spell it.
     bad_words: list[list[int]] = field(default_factory=list)
     bias: Tensor | None = None
-    media: Media | None = None
+    media: MultimodalInputs | None = None
     grammar: Grammar | None = None
     adapter: Adapter | None = None
     pool: Pool | None = None  # With it, the request ends with an embedding of its prompt.
@@ -55,18 +55,18 @@ class Request:
 class RequestBuilder:
     """Runs in the caller's thread, so that a bad request never reaches the engine."""
 
-    def __init__(self, deployment: Deployment, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
-        self.args, self.tokenizer = deployment.args, tokenizer
-        self.vocab_size, self.num_logits = deployment.vocab_size, deployment.num_logits
-        self.lay_out, self.is_two_way = deployment.sight.lay_out, deployment.is_two_way
-        self.pooling, self.hidden_size = deployment.pooling, deployment.hidden_size
-        capacity = deployment.num_pages * self.args.kv_cache_config.tokens_per_block
+    def __init__(self, loaded_model: LoadedModel, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
+        self.args, self.tokenizer = loaded_model.args, tokenizer
+        self.vocab_size, self.num_logits = loaded_model.vocab_size, loaded_model.num_logits
+        self.lay_out, self.is_two_way = loaded_model.multimodal.lay_out, loaded_model.is_two_way
+        self.pooling, self.hidden_size = loaded_model.pooling, loaded_model.hidden_size
+        capacity = loaded_model.num_blocks * self.args.kv_cache_config.tokens_per_block
         whole = self.args.max_num_tokens if not self.args.enable_chunked_prefill else None
         self.longest_embedded = min(filter(None, (self.args.max_seq_len, self.args.max_input_len, whole, capacity - 1)))
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
         self.decoder = None if tokenizer is None else Decoder.of(tokenizer)
-        self.grammars = Grammars(tokenizer, self.num_logits, is_expected=bool(self.args.guided_decoding_backend))
+        self.grammars = GrammarCompiler(tokenizer, self.num_logits, is_expected=bool(self.args.guided_decoding_backend))
 
     def build(
         self,
@@ -75,7 +75,7 @@ class RequestBuilder:
         params: SamplingParams,
         cache_salt: str | None,
         streaming: bool,
-        send: Callable[[Update], None],
+        send: Callable[[EngineOutput], None],
         multimodal_data: dict[str, Tensor] | None = None,
         adapter: Adapter | None = None,
     ) -> Request:
@@ -112,12 +112,17 @@ class RequestBuilder:
         )
 
     def build_embedding(
-        self, request_id: int, prompt: list[int], pool: Pool, send: Callable[[Update], None], adapter: Adapter | None
+        self,
+        request_id: int,
+        prompt: list[int],
+        pool: Pool,
+        send: Callable[[EngineOutput], None],
+        adapter: Adapter | None,
     ) -> Request:
         if not prompt:
             raise InvalidRequestError("The text is empty. It needs at least one token.")
         self._check_ids("The text", prompt, self.vocab_size)
-        # Embeddings run in a pass of their own, so they must not find pages that the step's other pass has yet to fill.
+        # Embeddings run in a pass of their own, so they must not find blocks that the other pass has yet to fill.
         salt = b"\xfe" + (adapter.digest if adapter else b"")
         request = Request(request_id, prompt, SamplingParams(), len(prompt) + 1, salt, False, send)
         return replace(request, adapter=adapter, pool=pool, is_two_way=self.is_two_way)

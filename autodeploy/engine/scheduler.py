@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
-from autodeploy.engine.block_pool import PagePool
+from autodeploy.engine.block_pool import BlockPool
 
 
 @dataclass(eq=False, slots=True)
@@ -19,19 +19,21 @@ class Sequence:
     max_length: int
     logits_from: int  # Logits are still wanted for this position and all later ones.
     salt: bytes = b""  # All that shapes the keys and values, besides the tokens and the marks.
-    marks: dict[int, bytes] = field(default_factory=dict)  # What shapes them from a position on, such as a picture.
+    marks: dict[int, bytes] = field(default_factory=dict)  # What shapes them from a position on, such as an image.
     spans: list[range] = field(default_factory=list)  # The tokens of each see one another, so they share a step.
     draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, checked in the step that follows.
     num_pending: int = 0  # Tokens that a step in flight is sampling.
     num_computed: int = 0  # Tokens whose keys and values are written, or will be by a step in flight.
     num_cached: int | None = None  # Tokens that the prefix cache held at first admission.
-    num_published: int = 0  # Pages.
-    num_dropped: int = 0  # Leading pages that have left the window. Their entries in `pages` only keep the place.
+    num_published: int = 0  # Blocks.
+    num_dropped: int = (
+        0  # Leading blocks that have left the window. Their entries in `block_table` only keep the place.
+    )
     state_slot: int = 0  # Its own while it runs.
-    pages: "array[int]" = field(
+    block_table: "array[int]" = field(
         default_factory=lambda: array("i")
     )  # Every step copies them, which an array makes quick.
-    keys: list[bytes] = field(default_factory=list)  # Of its full pages, as far as they were needed.
+    keys: list[bytes] = field(default_factory=list)  # Of its full blocks, as far as they were needed.
 
     @property
     def num_tokens(self) -> int:
@@ -44,16 +46,16 @@ class Sequence:
     def span_across(self, position: int) -> range | None:
         return next((span for span in self.spans if span.start < position < span.stop), None)
 
-    def key(self, page: int, page_size: int) -> bytes:
-        """A digest of the salt and of all tokens and marks up to the end of the page."""
+    def key(self, block_id: int, block_size: int) -> bytes:
+        """A digest of the salt and of all tokens and marks up to the end of the block."""
         keys = self.keys
-        while len(keys) <= page:
-            start, stop = len(keys) * page_size, (len(keys) + 1) * page_size
+        while len(keys) <= block_id:
+            start, stop = len(keys) * block_size, (len(keys) + 1) * block_size
             tokens = array("i", self.token_ids[start:stop])
             marks = b"".join(b"%d:%s" % (at, mark) for at, mark in self.marks.items() if start <= at < stop)
             before = keys[-1] if keys else hashlib.blake2b(self.salt, digest_size=16, person=b"salt").digest()
             keys.append(hashlib.blake2b(before + tokens.tobytes() + marks, digest_size=16).digest())
-        return keys[page]
+        return keys[block_id]
 
 
 S = TypeVar("S", bound=Sequence)
@@ -80,32 +82,32 @@ class Budget:
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When pages run out, the youngest sequence gives up its own and is computed again."""
+    """First come, first served. When blocks run out, the youngest sequence gives up its own and is computed again."""
 
     def __init__(
         self,
-        pool: PagePool,
-        page_size: int,
+        pool: BlockPool,
+        block_size: int,
         budget: Budget,
         reuse: bool = True,
         chunked: bool = True,
         window: int | None = None,
         spare_ratio: float = 0.0,
     ) -> None:
-        """With `window`, no layer looks at more than that many tokens, so the pages before them are given back.
+        """With `window`, no layer looks at more than that many tokens, so the blocks before them are given back.
 
-        `spare_ratio` of the pages are kept for the running sequences to grow into.
+        `spare_ratio` of the blocks are kept for the running sequences to grow into.
         """
-        self.pool, self.page_size, self.budget, self.reuse, self.chunked = pool, page_size, budget, reuse, chunked
-        self.window, self.num_spare = window, round(spare_ratio * pool.num_pages)
+        self.pool, self.block_size, self.budget, self.reuse, self.chunked = pool, block_size, budget, reuse, chunked
+        self.window, self.num_spare = window, round(spare_ratio * pool.num_blocks)
         self._free_slots = list(reversed(range(budget.sequences)))  # The last to be freed is used first.
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}
         self.stalled: tuple[S, int] | None = None  # The oldest that the last step found unable to start, and where.
-        self.num_preempted = self.num_reused_pages = self.num_missed_pages = 0
+        self.num_preempted = self.num_reused_blocks = self.num_missed_blocks = 0
 
     def add(self, sequence: S) -> None:
-        assert len(sequence.token_ids) < sequence.max_length <= self.pool.num_pages * self.page_size
+        assert len(sequence.token_ids) < sequence.max_length <= self.pool.num_blocks * self.block_size
         self.waiting[sequence] = None
 
     def remove(self, sequence: S) -> None:
@@ -113,8 +115,8 @@ class Scheduler(Generic[S]):
         if sequence in self.running:
             del self.running[sequence]
             self._free_slots.append(sequence.state_slot)
-        self.pool.release(sequence.pages[sequence.num_dropped :])
-        sequence.pages = array("i")
+        self.pool.release(sequence.block_table[sequence.num_dropped :])
+        sequence.block_table = array("i")
         sequence.num_computed = sequence.num_published = sequence.num_dropped = 0
         sequence.draft = []
 
@@ -140,8 +142,8 @@ class Scheduler(Generic[S]):
         return chunks
 
     def _plain_decode(self, sequence: S) -> Chunk[S] | None:
-        """The common case of `_grow` and `_advance`, done quickly: one token that neither starts nor ends a page."""
-        start, size = sequence.num_computed, self.page_size
+        """The common case of `_grow` and `_advance`, done quickly: one token that neither starts nor ends a block."""
+        start, size = sequence.num_computed, self.block_size
         stop = len(sequence.token_ids) + sequence.num_pending
         if stop != start + 1 or stop % size < 2 or stop == sequence.max_length or sequence.draft:
             return None
@@ -166,16 +168,16 @@ class Scheduler(Generic[S]):
             sequence.num_computed = min(sequence.num_computed, sequence.logits_from)
             sequence.draft = []
 
-    def _pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.page_size)
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
 
     def _grow(self, sequence: S) -> bool:
         """Finds room for the sequence's next token, unless that takes its own preemption."""
         if self.window:
-            self._drop_pages(sequence, (sequence.num_computed - self.window + 1) // self.page_size)
-        while (missing := self._pages_for(sequence.num_tokens) - len(sequence.pages)) > 0:
-            if (pages := self.pool.take([], missing)) is not None:
-                sequence.pages.extend(pages)
+            self._drop_blocks(sequence, (sequence.num_computed - self.window + 1) // self.block_size)
+        while (missing := self._blocks_for(sequence.num_tokens) - len(sequence.block_table)) > 0:
+            if (block_table := self.pool.take([], missing)) is not None:
+                sequence.block_table.extend(block_table)
                 break
             victim = next(reversed(self.running))
             self.remove(victim)
@@ -186,52 +188,61 @@ class Scheduler(Generic[S]):
                 return False
         return True
 
-    def _drop_pages(self, sequence: S, count: int) -> None:
+    def _drop_blocks(self, sequence: S, count: int) -> None:
         count = min(count, sequence.num_published) if self.reuse else count
         if count > sequence.num_dropped:
-            self.pool.release(sequence.pages[sequence.num_dropped : count])
+            self.pool.release(sequence.block_table[sequence.num_dropped : count])
             sequence.num_dropped = count
 
     def _first_able(self) -> S | None:
-        """Sequences that wait for their pictures are overtaken, a batch of them at the most."""
+        """Sequences that wait for their images are overtaken, a batch of them at the most."""
         for sequence in islice(self.waiting, self.budget.sequences + 1):
-            if sequence.can_start(0) or sequence.can_start(start := len(self._cached_pages(sequence)) * self.page_size):
+            if sequence.can_start(0) or sequence.can_start(
+                start := len(self._cached_blocks(sequence)) * self.block_size
+            ):
                 return sequence
             self.stalled = self.stalled or (sequence, start)
         return None
 
-    def _cached_pages(self, sequence: S) -> list[int]:
-        # Logits are not cached, so the positions that need them are computed even if their page is there.
-        reusable, pages = sequence.logits_from // self.page_size if self.reuse else 0, list[int]()
-        while len(pages) < reusable and (page := self.pool.find(sequence.key(len(pages), self.page_size))) is not None:
-            pages.append(page)
-        while span := sequence.span_across(len(pages) * self.page_size):
-            del pages[span.start // self.page_size :]
-        return pages
+    def _cached_blocks(self, sequence: S) -> list[int]:
+        # Logits are not cached, so the positions that need them are computed even if their block is there.
+        reusable, block_table = sequence.logits_from // self.block_size if self.reuse else 0, list[int]()
+        while (
+            len(block_table) < reusable
+            and (block_id := self.pool.find(sequence.key(len(block_table), self.block_size))) is not None
+        ):
+            block_table.append(block_id)
+        while span := sequence.span_across(len(block_table) * self.block_size):
+            del block_table[span.start // self.block_size :]
+        return block_table
 
     def _admit(self, tokens: int) -> S | None:
         """Starts the oldest waiting sequence, if all of its tokens have room."""
         sequence = self._first_able()
         if sequence is None or len(self.running) >= self.budget.sequences:
             return None
-        shared = self._cached_pages(sequence)
-        num_cached = len(shared) * self.page_size
+        shared = self._cached_blocks(sequence)
+        num_cached = len(shared) * self.block_size
         if not self.chunked and tokens < sequence.num_tokens - num_cached <= self.budget.tokens:
             return None
-        missing = self._pages_for(sequence.num_tokens) - len(shared)
-        if self._needs_spare_pages(shared, missing) or (pages := self.pool.take(shared, missing)) is None:
+        missing = self._blocks_for(sequence.num_tokens) - len(shared)
+        if self._needs_spare_blocks(shared, missing) or (block_table := self.pool.take(shared, missing)) is None:
             return None
-        sequence.pages, sequence.num_computed, sequence.num_published = array("i", pages), num_cached, len(shared)
+        sequence.block_table, sequence.num_computed, sequence.num_published = (
+            array("i", block_table),
+            num_cached,
+            len(shared),
+        )
         if sequence.num_cached is None:
             sequence.num_cached = num_cached
         sequence.state_slot = self._free_slots.pop()
-        self.num_reused_pages += len(shared)
-        self.num_missed_pages += len(pages) - len(shared)
+        self.num_reused_blocks += len(shared)
+        self.num_missed_blocks += len(block_table) - len(shared)
         self.running[sequence] = self.waiting.pop(sequence)
         return sequence
 
-    def _needs_spare_pages(self, shared: list[int], missing: int) -> bool:
-        """While nothing runs no page is spare, or a long prompt would wait for ever."""
+    def _needs_spare_blocks(self, shared: list[int], missing: int) -> bool:
+        """While nothing runs no block is spare, or a long prompt would wait for ever."""
         if not (self.num_spare and self.running):
             return False
         held = self.pool.take(shared, 0) or []  # Those that nobody holds have counted as free.
@@ -253,17 +264,17 @@ class Scheduler(Generic[S]):
             stop, num_sampled = stop + len(sequence.draft), 1 + len(sequence.draft)
             sequence.num_pending += 1
         sequence.num_computed, sequence.logits_from = stop, max(sequence.logits_from, stop)
-        # A layer writes the whole step's keys before it attends, so a page can be shared in the step that fills it.
-        while self.reuse and (sequence.num_published + 1) * self.page_size <= min(stop, len(sequence.token_ids)):
-            page = sequence.num_published
-            self.pool.publish(sequence.pages[page], sequence.key(page, self.page_size))
+        # A layer writes the whole step's keys before it attends, so a block can be shared in the step that fills it.
+        while self.reuse and (sequence.num_published + 1) * self.block_size <= min(stop, len(sequence.token_ids)):
+            block_id = sequence.num_published
+            self.pool.publish(sequence.block_table[block_id], sequence.key(block_id, self.block_size))
             sequence.num_published += 1
         return Chunk(sequence, start, stop, max(0, stop - first_logit), num_sampled)
 
     def _fit_draft(self, sequence: S, room: int) -> None:
-        """Cuts the draft to the budget and to the free pages. A guess is never worth a preemption."""
+        """Cuts the draft to the budget and to the free blocks. A guess is never worth a preemption."""
         assert not sequence.num_pending
         del sequence.draft[room:]
-        missing = self._pages_for(sequence.num_tokens + len(sequence.draft)) - len(sequence.pages)
-        sequence.pages.extend(self.pool.take([], max(0, min(missing, self.pool.num_free))) or [])
-        del sequence.draft[len(sequence.pages) * self.page_size - sequence.num_tokens :]
+        missing = self._blocks_for(sequence.num_tokens + len(sequence.draft)) - len(sequence.block_table)
+        sequence.block_table.extend(self.pool.take([], max(0, min(missing, self.pool.num_free))) or [])
+        del sequence.draft[len(sequence.block_table) * self.block_size - sequence.num_tokens :]

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.core.outputs import CompletionOutput, FinishReason, TokenLogprobs, Update
+from autodeploy.core.outputs import CompletionOutput, EngineOutput, FinishReason, TokenLogprobs
 from autodeploy.engine.detokenizer import Detokenizer
 from autodeploy.engine.request import Request
 from autodeploy.engine.scheduler import Sequence
-from autodeploy.engine.structured_output.grammar import Guide
+from autodeploy.engine.structured_output.grammar import GrammarMatcher
 from autodeploy.ops.sampling import Settings
 
 
-class Completion(Sequence):
+class SequenceState(Sequence):
     def __init__(self, request: Request, index: int) -> None:
         params, prompt = request.params, request.prompt
         self.request, self.index = request, index
@@ -45,7 +45,7 @@ class Completion(Sequence):
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.context_logits: list[Tensor] = []
         self.generation_logits: list[Tensor] = []
-        self.guide = request.grammar and Guide(request.grammar)
+        self.guide = request.grammar and GrammarMatcher(request.grammar)
         self._detokenizer = request.decoder and Detokenizer(request.decoder, prompt)
         self._text = ""  # Only what was not sent yet.
         self._text_starts: list[int] = []  # Where the text of each token that was not sent yet starts in `_text`.
@@ -174,19 +174,21 @@ class Completion(Sequence):
 
 
 @dataclass
-class OpenRequest:
+class RequestState:
     """A request that has not ended."""
 
     request: Request
-    completions: list[Completion] = field(default_factory=list)
+    completions: list[SequenceState] = field(default_factory=list)
     num_unfinished: int = 0
     scheduled_time: float | None = None
     first_token_time: float | None = None
 
-    def take_update(self, changed: list[Completion]) -> Update:
+    def take_update(self, changed: list[SequenceState]) -> EngineOutput:
         request, first = self.request, self.completions[0]
         outputs = [completion.take_new() for completion in (changed if request.streaming else self.completions)]
-        update = Update(_best(outputs, request.params.n), not self.num_unfinished, cached_tokens=first.num_cached or 0)
+        update = EngineOutput(
+            _best(outputs, request.params.n), not self.num_unfinished, cached_tokens=first.num_cached or 0
+        )
         if len(first.context_logits) > 1 and first.num_generated:
             first.context_logits = [torch.cat(first.context_logits)]
         if first.context_logits and first.num_generated:

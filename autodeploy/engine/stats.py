@@ -48,11 +48,11 @@ class StepStats(NamedTuple):
     prefilling: int
     prefill_tokens: int
     preempted: int
-    pages: int
-    free_pages: int
-    page_size: int
-    reused_pages: int
-    missed_pages: int
+    block_table: int
+    free_blocks: int
+    block_size: int
+    reused_blocks: int
+    missed_blocks: int
     drafts: DraftStats | None = None
 
     def as_dict(self) -> dict[str, Any]:
@@ -72,13 +72,13 @@ class StepStats(NamedTuple):
                 "numCtxTokens": self.prefill_tokens,
             },
             "kvCacheStats": {
-                "maxNumBlocks": self.pages,
-                "freeNumBlocks": self.free_pages,
-                "usedNumBlocks": self.pages - self.free_pages,
-                "tokensPerBlock": self.page_size,
-                "reusedBlocks": self.reused_pages,
-                "missedBlocks": self.missed_pages,
-                "cacheHitRate": self.reused_pages / max(1, self.reused_pages + self.missed_pages),
+                "maxNumBlocks": self.block_table,
+                "freeNumBlocks": self.free_blocks,
+                "usedNumBlocks": self.block_table - self.free_blocks,
+                "tokensPerBlock": self.block_size,
+                "reusedBlocks": self.reused_blocks,
+                "missedBlocks": self.missed_blocks,
+                "cacheHitRate": self.reused_blocks / max(1, self.reused_blocks + self.missed_blocks),
             },
             **({"specDecodingStats": self.drafts.as_dict(self.seconds)} if self.drafts else {}),
         }

@@ -1,4 +1,4 @@
-"""All ranks of one LLM, as rank 0 sees them: `data_parallel_size` teams of `world_size` ranks each."""
+"""All ranks of one LLM, as rank 0 sees them: `data_parallel_size` tensor-parallel groups of `world_size` ranks each."""
 
 import logging
 import threading
@@ -15,21 +15,21 @@ from autodeploy.config.llm_args import MAX_RANKS, LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.core.step_input import StepInput
 from autodeploy.distributed import serialization
-from autodeploy.distributed.connection import Invitation
-from autodeploy.distributed.control import Crew
+from autodeploy.distributed.connection import RendezvousInfo
+from autodeploy.distributed.control import ControlGroup
 from autodeploy.distributed.job import Job, LaunchedJob, SpawnedJob
-from autodeploy.distributed.placement import Seat, assign_places
+from autodeploy.distributed.placement import HostResources, assign_places
 from autodeploy.engine.core import Engine
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.errors import DeploymentError, OptionError
-from autodeploy.executor.dp_router import Router
-from autodeploy.executor.local import Executor, GenerationExecutor
+from autodeploy.executor.dp_router import DataParallelRouter
+from autodeploy.executor.local import GenerationExecutor, LocalExecutor
 from autodeploy.executor.remote import RemoteExecutor
 from autodeploy.factories import ModelFactory
 from autodeploy.graph import probe
 from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader.draft_model import check_options, deploy_with_drafts
-from autodeploy.worker.tp_group import Team
+from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)
 
@@ -37,61 +37,63 @@ serialization.allow(Report)
 _asking = threading.Lock()  # A launcher's ranks answer all LLMs of the process.
 
 
-class Ranks:
+class Cluster:
     def __init__(self, args: LlmArgs, launched: LaunchedJob | None, rank_module: str) -> None:
         """Without a launcher the ranks start here, and get ready while the caller goes on."""
         check_options(args)
         self.args = args = _with_world_size(args, launched)
-        self._team_size = args.tensor_parallel_size
-        self._size = self._team_size * args.data_parallel_size
+        self._tp_group_size = args.tensor_parallel_size
+        self._size = self._tp_group_size * args.data_parallel_size
         self._job: Job | None = launched if self._size > 1 else None
         if self._size > 1 and not launched:
             self._job = SpawnedJob(self._size, args.rank_timeout, rank_module)
-        self._crews: list[Crew] = []  # This rank's followers, and then the leader of each other team.
-        self._team: Team | None = None
+        self._controls: list[
+            ControlGroup
+        ] = []  # This rank's workers, and then the driver of each other tensor-parallel group.
+        self._tp_group: TensorParallelGroup | None = None
 
-    def deploy(self, factory: ModelFactory, make_example: Callable[[], Processed] | None) -> Deployment:
+    def deploy(self, factory: ModelFactory, make_example: Callable[[], Processed] | None) -> LoadedModel:
         """This rank's replica, once all are ready."""
-        deployment = deploy_with_drafts(self.args, factory, make_example, self._form_teams(factory))
+        loaded_model = deploy_with_drafts(self.args, factory, make_example, self._form_tp_groups(factory))
         try:
-            if self._crews[1:]:
-                self._await_replicas(deployment)
+            if self._controls[1:]:
+                self._await_replicas(loaded_model)
         except BaseException:
-            for each in filter(None, (deployment, deployment.draft_model)):
+            for each in filter(None, (loaded_model, loaded_model.draft_model)):
                 each.program.close()
             raise
-        return deployment
+        return loaded_model
 
-    def _form_teams(self, factory: ModelFactory) -> Team:
+    def _form_tp_groups(self, factory: ModelFactory) -> TensorParallelGroup:
         """Returns this rank's. The others deploy the model on their own."""
         if self._job is None:
-            self._team = Team.alone(self.args)
-            return self._team
+            self._tp_group = TensorParallelGroup.alone(self.args)
+            return self._tp_group
         with _asking:
-            self._job.crew.timeout = max(self._job.crew.timeout, self.args.rank_timeout)
-            self._job.crew.tell({"order": "describe"}, range(1, self._size))
-            seats = self._job.crew.answers(range(1, self._size)).values()
-        places = assign_places(self.args, [Seat.here(), *seats])
-        teams = [places[first : first + self._team_size] for first in range(0, self._size, self._team_size)]
-        self._crews = [Crew(self.args.rank_timeout, self._job.crew) for _ in teams]
-        recipe = _recipe(self.args, factory) if teams[1:] else {}
-        for crew, (leader, *followers) in zip(self._crews[1:], teams[1:], strict=True):
-            crew.on_note = lambda rank, note: self._summon("follow", *note)
-            crew.recruit([leader.rank], leader.host != places[0].host, partial(self._summon, "lead", [leader.rank]))
-            crew.tell(recipe | {"places": [leader, *followers]})
-        self._team = Team(teams[0], self._crews[0])
-        self._team.recruit(partial(self._summon, "follow"))
-        return self._team
+            self._job.control.timeout = max(self._job.control.timeout, self.args.rank_timeout)
+            self._job.control.tell({"order": "describe"}, range(1, self._size))
+            seats = self._job.control.answers(range(1, self._size)).values()
+        places = assign_places(self.args, [HostResources.here(), *seats])
+        tp_groups = [places[first : first + self._tp_group_size] for first in range(0, self._size, self._tp_group_size)]
+        self._controls = [ControlGroup(self.args.rank_timeout, self._job.control) for _ in tp_groups]
+        recipe = _recipe(self.args, factory) if tp_groups[1:] else {}
+        for control, (driver, *workers) in zip(self._controls[1:], tp_groups[1:], strict=True):
+            control.on_note = lambda rank, note: self._summon("follow", *note)
+            control.recruit([driver.rank], driver.host != places[0].host, partial(self._summon, "lead", [driver.rank]))
+            control.tell(recipe | {"places": [driver, *workers]})
+        self._tp_group = TensorParallelGroup(tp_groups[0], self._controls[0])
+        self._tp_group.recruit(partial(self._summon, "follow"))
+        return self._tp_group
 
-    def _summon(self, role: str, ranks: list[int], invitation: Invitation) -> None:
+    def _summon(self, role: str, ranks: list[int], invitation: RendezvousInfo) -> None:
         assert self._job
-        self._job.crew.tell({"order": role, "invitation": invitation}, ranks)
+        self._job.control.tell({"order": role, "invitation": invitation}, ranks)
 
-    def _await_replicas(self, deployment: Deployment) -> None:
+    def _await_replicas(self, loaded_model: LoadedModel) -> None:
         """Lowers the deployment's limits to those that every replica meets."""
-        report, expected = deployment.report, sample_logits(deployment)
-        for crew in self._crews[1:]:
-            ((rank, (other, max_num_tokens, logits)),) = crew.answers(patient=True).items()
+        report, expected = loaded_model.report, sample_logits(loaded_model)
+        for control in self._controls[1:]:
+            ((rank, (other, max_num_tokens, logits)),) = control.answers(patient=True).items()
             for name in ("mode", "takes_images", "vocab_size", "weight_dtype"):
                 if getattr(other, name) != getattr(report, name):
                     raise DeploymentError(
@@ -99,7 +101,7 @@ class Ranks:
                         f" {getattr(other, name)!r} on rank {rank}. Give all hosts the same checkpoint and packages."
                     )
             try:
-                probe.compare(logits, expected, deployment.program.precision)
+                probe.compare(logits, expected, loaded_model.program.precision)
             except (DeploymentError, RuntimeError):
                 raise DeploymentError(
                     f"The replicas on ranks 0 and {rank} give different logits. Give all hosts the same checkpoint,"
@@ -108,40 +110,44 @@ class Ranks:
             report.ranks += other.ranks
             report.max_logprob_error = max(report.max_logprob_error or 0, other.max_logprob_error)
             report.max_seq_len = min(report.max_seq_len, other.max_seq_len)
-            max_num_tokens = min(deployment.args.max_num_tokens or 0, max_num_tokens)
+            max_num_tokens = min(loaded_model.args.max_num_tokens or 0, max_num_tokens)
             limits = {"max_seq_len": report.max_seq_len, "max_num_tokens": max_num_tokens}
-            deployment.args = deployment.args.model_copy(update=limits)
+            loaded_model.args = loaded_model.args.model_copy(update=limits)
 
-    def executor(self, deployment: Deployment) -> GenerationExecutor:
-        local = Executor(Engine(deployment))
+    def executor(self, loaded_model: LoadedModel) -> GenerationExecutor:
+        local = LocalExecutor(Engine(loaded_model))
         self.on_failure(local.fail)
         if self.args.data_parallel_size == 1:
             return local
-        cache = deployment.args.kv_cache_config
-        replicas: list[GenerationExecutor] = [local, *map(RemoteExecutor, self._crews[1:])]
-        return Router(replicas, cache.tokens_per_block, deployment.num_pages if cache.enable_block_reuse else 0)
+        cache = loaded_model.args.kv_cache_config
+        replicas: list[GenerationExecutor] = [local, *map(RemoteExecutor, self._controls[1:])]
+        return DataParallelRouter(
+            replicas, cache.tokens_per_block, loaded_model.num_blocks if cache.enable_block_reuse else 0
+        )
 
     def on_failure(self, callback: Callable[[Exception], None]) -> None:
-        if self._crews:
-            self._crews[0].on_failure(callback)
+        if self._controls:
+            self._controls[0].on_failure(callback)
 
     def close(self) -> None:
         """Ranks that a launcher started stay for the next LLM."""
-        if self._team:
-            self._team.close()
-        for crew in self._crews:
-            crew.close()
+        if self._tp_group:
+            self._tp_group.close()
+        for control in self._controls:
+            control.close()
         if isinstance(self._job, SpawnedJob):
             self._job.close()
 
 
 @torch.no_grad()
-def sample_logits(deployment: Deployment) -> Tensor:
+def sample_logits(loaded_model: LoadedModel) -> Tensor:
     """Each replica is verified against its own files. Equal logits for a few tokens show that those are the same."""
-    step = StepInput(deployment.args.kv_cache_config.tokens_per_block)
-    token_ids = [(7 + 101 * place) % deployment.vocab_size for place in range(min(8, deployment.report.max_seq_len))]
-    step.add(token_ids, 0, [0], 1, deployment.position_axes)
-    program, may_round = deployment.program, deployment.program.may_round_inputs
+    step = StepInput(loaded_model.args.kv_cache_config.tokens_per_block)
+    token_ids = [
+        (7 + 101 * place) % loaded_model.vocab_size for place in range(min(8, loaded_model.report.max_seq_len))
+    ]
+    step.add(token_ids, 0, [0], 1, loaded_model.position_axes)
+    program, may_round = loaded_model.program, loaded_model.program.may_round_inputs
     program.may_round_inputs = False  # That would blow up the small differences between two kinds of CPU.
     logits = program.forward(step).to("cpu", copy=True)
     program.may_round_inputs = may_round

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request
 from autodeploy.engine.scheduler import Sequence
 from autodeploy.executor.local import GenerationExecutor
@@ -14,14 +14,14 @@ from autodeploy.executor.local import GenerationExecutor
 _LIKELY_ANSWER = 256  # Tokens. Few answers run to a limit that is higher.
 
 
-class Router:
+class DataParallelRouter:
     """Work is counted in tokens. A request goes where that in hand, plus its own, is least."""
 
-    def __init__(self, replicas: list[GenerationExecutor], page_size: int, num_pages: int) -> None:
-        """`num_pages` is what the prefix cache of a replica holds. The first replica is that of this process."""
-        self._replicas, self._page_size, self._num_pages = replicas, page_size, num_pages
+    def __init__(self, replicas: list[GenerationExecutor], block_size: int, num_blocks: int) -> None:
+        """`num_blocks` is what the prefix cache of a replica holds. The first replica is that of this process."""
+        self._replicas, self._block_size, self._num_blocks = replicas, block_size, num_blocks
         self._loads = [0] * len(replicas)
-        self._pages: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in replicas]  # Least recently used first.
+        self._blocks: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in replicas]  # Least recently used first.
         self._homes: dict[int, int] = {}
         self._last = -1
         self._lock = threading.RLock()
@@ -39,29 +39,31 @@ class Router:
                 replica.submit(share)
 
     def _route(self, request: Request) -> int:
-        size, prompt, count = self._page_size, request.prompt, len(self._replicas)
+        size, prompt, count = self._block_size, request.prompt, len(self._replicas)
         sequence = Sequence(prompt, request.max_length, 0, request.salt, request.media.marks() if request.media else {})
-        keys = [sequence.key(page, size) for page in range(min(self._num_pages, (len(prompt) - 1) // size))]
+        keys = [sequence.key(block_id, size) for block_id in range(min(self._num_blocks, (len(prompt) - 1) // size))]
         answers = request.params.num_sequences * min(request.max_length - len(prompt), _LIKELY_ANSWER)
 
         def work(replica: int) -> int:
-            return len(prompt) + answers - size * len(list(takewhile(self._pages[replica].__contains__, keys)))
+            return len(prompt) + answers - size * len(list(takewhile(self._blocks[replica].__contains__, keys)))
 
         with self._lock:
             # Equals take turns, so that all caches fill. A function cannot leave this process.
             choice = [0] if request.params.logits_processor else [(self._last + 1 + i) % count for i in range(count)]
             home = self._last = min(choice, key=lambda replica: self._loads[replica] + work(replica))
             self._loads[home] += (added := work(home))
-            self._homes[request.id], pages = home, self._pages[home]
-            for key in reversed(keys):  # As in the page pool, a prefix is evicted from its end.
-                pages[key] = pages.pop(key, None)
-            while len(pages) > self._num_pages:
-                pages.popitem(last=False)
+            self._homes[request.id], block_table = home, self._blocks[home]
+            for key in reversed(keys):  # As in the block pool, a prefix is evicted from its end.
+                block_table[key] = block_table.pop(key, None)
+            while len(block_table) > self._num_blocks:
+                block_table.popitem(last=False)
         request.send = self._sender(request.id, added, request.send)
         return home
 
-    def _sender(self, request_id: int, work: int, send: Callable[[Update], None]) -> Callable[[Update], None]:
-        def forward(update: Update) -> None:
+    def _sender(
+        self, request_id: int, work: int, send: Callable[[EngineOutput], None]
+    ) -> Callable[[EngineOutput], None]:
+        def forward(update: EngineOutput) -> None:
             if update.finished:
                 with self._lock:
                     self._loads[self._homes.pop(request_id)] -= work

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.core import Engine
 from autodeploy.engine.request import Request
 from autodeploy.engine.stats import memory_usage
@@ -34,11 +34,11 @@ class GenerationExecutor(Protocol):
     def shutdown(self) -> None: ...
 
 
-class Executor:
+class LocalExecutor:
     def __init__(self, engine: Engine) -> None:
         self._stats, self._pid = engine.stats, os.getpid()
         self._orders: SimpleQueue[Order | None] = SimpleQueue()
-        self._open: dict[int, Callable[[Update], None]] = {}  # Each of these is owed a final update.
+        self._open: dict[int, Callable[[EngineOutput], None]] = {}  # Each of these is owed a final update.
         self._lock = threading.RLock()  # Re-entrant, since the garbage collector may call `shutdown` at any point.
         self._stopped: str | None = None  # Why no more requests are taken.
         self.failure: BaseException | None = None
@@ -64,7 +64,7 @@ class Executor:
 
             self._orders.put(add_all)
 
-    def _sender(self, request_id: int) -> Callable[[Update], None]:
+    def _sender(self, request_id: int) -> Callable[[EngineOutput], None]:
         return lambda update: (self._open.pop if update.finished else self._open.__getitem__)(request_id)(update)
 
     def abort(self, request_id: int) -> None:
@@ -115,7 +115,7 @@ class Executor:
             for request_id in list(self._open):
                 failure = RequestError(self._stopped)
                 failure.__cause__ = self.failure
-                self._open.pop(request_id)(Update(finished=True, error=failure))
+                self._open.pop(request_id)(EngineOutput(finished=True, error=failure))
         engine.close()
 
     def _take_orders(self, engine: Engine) -> bool:

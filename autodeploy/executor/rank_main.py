@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autodeploy.distributed import job
-from autodeploy.distributed.control import Orders
+from autodeploy.distributed.control import ControlClient
 
 _LEAVING_SECONDS = 5
 
@@ -16,16 +16,16 @@ def join_launcher(timeout: float) -> job.LaunchedJob | None:
     return job.join_launcher(serve, timeout)
 
 
-def serve(orders: Orders) -> bool:
+def serve(orders: ControlClient) -> bool:
     """Takes a part in each LLM that rank 0 makes, on a thread of its own. Returns whether rank 0 ended the job."""
-    from autodeploy.distributed.placement import Seat
+    from autodeploy.distributed.placement import HostResources
     from autodeploy.executor import cluster  # noqa: F401  It names the data that may arrive.
 
     logging.getLogger("autodeploy").setLevel(logging.ERROR)  # Rank 0 gives the same warnings.
     threads: list[threading.Thread] = []
     for order in orders:
         if order["order"] == "describe":
-            orders.answer(Seat.here())
+            orders.answer(HostResources.here())
         elif order["order"] == "exit":
             for thread in threads:
                 thread.join(_LEAVING_SECONDS)
@@ -38,9 +38,9 @@ def serve(orders: Orders) -> bool:
     return False
 
 
-def _play(role: Callable[[Orders], None], invitation: Any, job_orders: Orders) -> None:
+def _play(role: Callable[[ControlClient], None], invitation: Any, job_orders: ControlClient) -> None:
     try:
-        orders = Orders(invitation, job_orders.rank)
+        orders = ControlClient(invitation, job_orders.rank)
     except Exception as error:
         return job_orders.report(error)
     try:
@@ -51,13 +51,13 @@ def _play(role: Callable[[Orders], None], invitation: Any, job_orders: Orders) -
         orders.close()
 
 
-def _follow(orders: Orders) -> None:
-    from autodeploy.worker.worker import Follower
+def _follow(orders: ControlClient) -> None:
+    from autodeploy.worker.worker import Worker
 
-    Follower(orders).serve()
+    Worker(orders).serve()
 
 
-def _lead(orders: Orders) -> None:
+def _lead(orders: ControlClient) -> None:
     from autodeploy.executor.replica_main import lead
 
     lead(orders)

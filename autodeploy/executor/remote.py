@@ -8,19 +8,19 @@ from functools import partial
 from typing import Any
 
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.core.outputs import CompletionOutput, Logprob, Update
+from autodeploy.core.outputs import CompletionOutput, EngineOutput, Logprob
 from autodeploy.distributed import serialization
-from autodeploy.distributed.control import Crew, Orders
+from autodeploy.distributed.control import ControlClient, ControlGroup
 from autodeploy.engine.detokenizer import Decoder
-from autodeploy.engine.multimodal.inputs import Media, Tile
+from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
 from autodeploy.engine.request import Request
-from autodeploy.engine.structured_output.grammar import Grammars
+from autodeploy.engine.structured_output.grammar import GrammarCompiler
 from autodeploy.errors import AutoDeployError, RequestError
-from autodeploy.executor.local import Executor
+from autodeploy.executor.local import LocalExecutor
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import Pool
 
-serialization.allow(Request, Pool, SamplingParams, Media, Tile, Update, CompletionOutput, Logprob)
+serialization.allow(Request, Pool, SamplingParams, MultimodalInputs, Tile, EngineOutput, CompletionOutput, Logprob)
 _KEPT_ADAPTERS = 32
 
 
@@ -40,28 +40,28 @@ class _RecentAdapters:
 
 
 class RemoteExecutor:
-    """Rank 0's side. The crew is that replica's leader alone."""
+    """Rank 0's side. The control group is that replica's driver alone."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
-        self._open: dict[int, Callable[[Update], None]] = {}
+    def __init__(self, control: ControlGroup) -> None:
+        self._control = control
+        self._open: dict[int, Callable[[EngineOutput], None]] = {}
         self._lock, self._asking = threading.RLock(), threading.Lock()
         self._stopped, self._sent = False, _RecentAdapters()
-        crew.on_note = lambda rank, note: self._deliver(*note)
-        crew.on_failure(self._fail_all)
+        control.on_note = lambda rank, note: self._deliver(*note)
+        control.on_failure(self._fail_all)
 
     @property
     def failure(self) -> BaseException | None:
-        return self._crew.failure
+        return self._control.failure
 
     def submit(self, requests: list[Request]) -> None:
         with self._lock:
-            self._crew.check()
+            self._control.check()
             if self._stopped:
                 raise RuntimeError("The LLM was shut down. Make a new LLM.")
             self._open |= {request.id: request.send for request in requests}
             try:
-                self._crew.post({"order": "submit", "requests": [self._portable(request) for request in requests]})
+                self._control.post({"order": "submit", "requests": [self._portable(request) for request in requests]})
             except BaseException:  # Ctrl-C too. The replica may not have got the adapters.
                 self._sent = _RecentAdapters()
                 raise
@@ -74,7 +74,7 @@ class RemoteExecutor:
             unset["adapter"] = Adapter(request.adapter.digest, {})
         return replace(request, params=replace(request.params, embedding_bias=None, guided_decoding=None), **unset)
 
-    def _deliver(self, request_id: int, update: Update) -> None:
+    def _deliver(self, request_id: int, update: EngineOutput) -> None:
         with self._lock:
             if send := self._open.pop(request_id, None) if update.finished else self._open.get(request_id):
                 send(update)
@@ -85,18 +85,18 @@ class RemoteExecutor:
             for request_id in list(self._open):
                 failure = RequestError(str(cause))
                 failure.__cause__ = cause if isinstance(cause, Exception) else None
-                self._deliver(request_id, Update(finished=True, error=failure))
+                self._deliver(request_id, EngineOutput(finished=True, error=failure))
 
     def abort(self, request_id: int) -> None:
-        if not self._crew.failure:
-            self._crew.post({"order": "abort", "id": request_id})
+        if not self._control.failure:
+            self._control.post({"order": "abort", "id": request_id})
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self._stopped:
             with self._asking:
-                self._crew.post({"order": "stats"})
-                records = [record for answer in self._crew.answers(patient=True).values() for record in answer]
+                self._control.post({"order": "stats"})
+                records = [record for answer in self._control.answers(patient=True).values() for record in answer]
             if records or not self._open or time.monotonic() >= deadline:
                 return records
             time.sleep(0.02)
@@ -104,13 +104,15 @@ class RemoteExecutor:
 
     def shutdown(self) -> None:
         self._fail_all("The LLM was shut down.")
-        self._crew.close()
+        self._control.close()
 
 
-def serve_requests(orders: Orders, executor: Executor, decoder: Decoder | None, grammars: Grammars) -> None:
+def serve_requests(
+    orders: ControlClient, executor: LocalExecutor, decoder: Decoder | None, grammars: GrammarCompiler
+) -> None:
     """The replica's side, until rank 0 hangs up."""
 
-    def send(request_id: int, update: Update) -> None:
+    def send(request_id: int, update: EngineOutput) -> None:
         if not executor.failure:  # Rank 0 hears of that once, with its cause.
             orders.note((request_id, update))
 

@@ -1,4 +1,4 @@
-"""The life of a rank that leads a further replica: it deploys with its own followers, scheduler and sampler."""
+"""The life of a rank that leads a further replica: it deploys with its own workers, scheduler and sampler."""
 
 import importlib
 from contextlib import ExitStack
@@ -6,21 +6,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.distributed.control import Crew, Orders
+from autodeploy.distributed.control import ControlClient, ControlGroup
 from autodeploy.engine.core import Engine
 from autodeploy.engine.detokenizer import Decoder
-from autodeploy.engine.structured_output.grammar import Grammars
+from autodeploy.engine.structured_output.grammar import GrammarCompiler
 from autodeploy.errors import OptionError
 from autodeploy.executor.cluster import sample_logits
-from autodeploy.executor.local import Executor
+from autodeploy.executor.local import LocalExecutor
 from autodeploy.executor.remote import serve_requests
 from autodeploy.factories import ModelFactoryRegistry
 from autodeploy.loader.draft_model import deploy_with_drafts
 from autodeploy.loader.inputs import open_inputs
-from autodeploy.worker.tp_group import Team
+from autodeploy.worker.tp_group import TensorParallelGroup
 
 
-def lead(orders: Orders) -> None:
+def lead(orders: ControlClient) -> None:
     if (recipe := next(iter(orders), None)) is None:
         return
     args = LlmArgs.from_data(recipe["args"])
@@ -32,21 +32,21 @@ def lead(orders: Orders) -> None:
             " it in a module that can be imported."
         )
     with ExitStack() as stack:
-        team = Team(recipe["places"], Crew(args.rank_timeout))
-        stack.callback(team.close)
-        team.crew.on_failure(orders.report)
-        orders.on_loss = lambda: team.crew.fail(OptionError("Rank 0 has given up this start."))
-        team.recruit(lambda *summons: orders.note(summons))
+        tp_group = TensorParallelGroup(recipe["places"], ControlGroup(args.rank_timeout))
+        stack.callback(tp_group.close)
+        tp_group.control.on_failure(orders.report)
+        orders.on_loss = lambda: tp_group.control.fail(OptionError("Rank 0 has given up this start."))
+        tp_group.recruit(lambda *summons: orders.note(summons))
         with TemporaryDirectory() as folder:
             for name, content in recipe["tokenizer"].items():
                 Path(folder, Path(name).name).write_bytes(content)
             factory = args.model_copy(update={"tokenizer": folder} if recipe["tokenizer"] else {}).create_factory()
             factory.prefetch_checkpoint()
             tokenizer, _, example = open_inputs(args, factory)
-        deployment = deploy_with_drafts(args, factory, example, team)
-        logits, executor = sample_logits(deployment), Executor(Engine(deployment))
-        grammars = Grammars(tokenizer, deployment.num_logits, is_expected=bool(args.guided_decoding_backend))
+        loaded_model = deploy_with_drafts(args, factory, example, tp_group)
+        logits, executor = sample_logits(loaded_model), LocalExecutor(Engine(loaded_model))
+        grammars = GrammarCompiler(tokenizer, loaded_model.num_logits, is_expected=bool(args.guided_decoding_backend))
         stack.callback(executor.shutdown)
-        orders.answer((deployment.report, deployment.args.max_num_tokens, logits))
-        del deployment
+        orders.answer((loaded_model.report, loaded_model.args.max_num_tokens, logits))
+        del loaded_model
         serve_requests(orders, executor, None if tokenizer is None else Decoder.of(tokenizer), grammars)

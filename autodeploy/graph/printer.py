@@ -14,7 +14,7 @@ def _size_text(size: int) -> str:
 
 def list_one_layer(plan: Plan) -> list[str]:
     """One line per op, from one attention or scan up to the next. A plan with fewer than two is listed whole."""
-    steps = plan.steps()
+    steps = plan.runtime_nodes()
     marks = [index for index, node in enumerate(steps) if node.op in _ATTENTION + _SCANS]
     numbers = {node: index for index, node in enumerate(steps)}
 

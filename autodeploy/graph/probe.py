@@ -18,7 +18,7 @@ NUM_SEQUENCES, NUM_TOKENS = 3, 56
 _SCORED = 2  # Logits are compared for this many tokens at the end of each piece.
 NUM_LOGIT_ROWS = _SCORED * NUM_SEQUENCES
 _REACH = 256  # The longest window that the probe crosses. More would cost a large model minutes at each start.
-NUM_PAGES = _REACH // 32 + 1 + NUM_SEQUENCES - 1  # Of 32 tokens or more.
+NUM_BLOCKS = _REACH // 32 + 1 + NUM_SEQUENCES - 1  # Of 32 tokens or more.
 
 
 @dataclass
@@ -45,7 +45,7 @@ def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[i
     length = max([69, *(window + 16 for window in windows if window and window <= _REACH)])
     steps = [
         [(0, range(40)), (1, range(5)), (2, range(11))],
-        # A prefill goes on across a page, beside a sequence that starts afresh in a used slot, and a decode.
+        # A prefill goes on across a block, beside a sequence that starts afresh in a used slot, and a decode.
         [(0, range(40, 69)), (1, range(3)), (2, range(11, 12))],
         *([(0, range(start, min(start + NUM_TOKENS, length)))] for start in range(69, length, NUM_TOKENS)),
         *([(s, range(start + n, start + n + 1)) for s, start in enumerate((length, 3, 12))] for n in range(2)),
@@ -81,25 +81,25 @@ def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callab
 
 
 def verify(
-    probe: Probe, expected: Tensor, forward: Callable[[StepInput], Tensor], page_size: int, precision: torch.dtype
+    probe: Probe, expected: Tensor, forward: Callable[[StepInput], Tensor], block_size: int, precision: torch.dtype
 ) -> float:
     """The largest error of any logprob. `precision` is the narrowest type that values pass through."""
-    return compare(run_program(probe, forward, page_size), expected, precision)
+    return compare(run_program(probe, forward, block_size), expected, precision)
 
 
-def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], page_size: int, adapter_slot: int = 0) -> Tensor:
+def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], block_size: int, adapter_slot: int = 0) -> Tensor:
     """The scored logits."""
-    return run_steps(make_steps(probe, page_size, adapter_slot), forward)
+    return run_steps(make_steps(probe, block_size, adapter_slot), forward)
 
 
-def make_steps(probe: Probe, page_size: int, adapter_slot: int = 0) -> list[StepInput]:
-    num_long = -(-len(probe.token_ids[0]) // page_size)
-    pages, steps = [[*range(num_long + 1, 2, -1), 1], [0], [2]], []
+def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[StepInput]:
+    num_long = -(-len(probe.token_ids[0]) // block_size)
+    block_table, steps = [[*range(num_long + 1, 2, -1), 1], [0], [2]], []
     for pieces in probe.steps:
-        step = StepInput(page_size)
+        step = StepInput(block_size)
         for sequence, span in pieces:
             token_ids, slots = probe.token_ids[sequence][span.start : span.stop], (sequence, adapter_slot)
-            step.add(token_ids, span.start, pages[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
+            step.add(token_ids, span.start, block_table[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
             if probe.is_two_way:
                 step.see_all()
         steps.append(step)

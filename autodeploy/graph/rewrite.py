@@ -16,7 +16,7 @@ class Context:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.order = plan.steps()
+        self.order = plan.runtime_nodes()
         self.users: dict[Node, list[Node]] = defaultdict(list)
         for node in self.order:
             for source in dict.fromkeys(node.inputs):

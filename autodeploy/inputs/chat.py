@@ -8,7 +8,7 @@ from typing import Any
 from autodeploy.errors import InvalidRequestError, describe
 
 _ROLES = ("system", "user", "assistant", "tool")
-_PICTURE_KEYS = ("image", "image_url", "url", "path")
+_IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def wants_parts(render: Any) -> bool:
@@ -23,8 +23,8 @@ def wants_parts(render: Any) -> bool:
     return not shows("\0probe") and shows([{"type": "text", "text": "\0probe"}])
 
 
-def normalised(message: Any, number: int, as_parts: bool, pictures: list[Any]) -> dict[str, Any]:
-    """A copy in the form that templates expect. Its pictures are added to `pictures`."""
+def normalised(message: Any, number: int, as_parts: bool, images: list[Any]) -> dict[str, Any]:
+    """A copy in the form that templates expect. Its images are added to `pictures`."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(f"Message {number} must be a dict with a 'role'.")
     # Templates pass over a role that they do not know, and some have roles of their own. So a near miss is refused.
@@ -35,7 +35,7 @@ def normalised(message: Any, number: int, as_parts: bool, pictures: list[Any]) -
     if "content" not in message and not message.get("tool_calls"):
         raise InvalidRequestError(f"Message {number} has no 'content'.")
     content = result.get("content", "")
-    parts = [_part(part, number, pictures) for part in (content if isinstance(content, list | tuple) else [content])]
+    parts = [_part(part, number, images) for part in (content if isinstance(content, list | tuple) else [content])]
     is_text = all(part["type"] == "text" for part in parts)
     result["content"] = "\n".join(part["text"] for part in parts) if is_text and not as_parts else parts
     if calls := result.pop("tool_calls", None):
@@ -48,16 +48,16 @@ def normalised(message: Any, number: int, as_parts: bool, pictures: list[Any]) -
     return result
 
 
-def _part(part: Any, number: int, pictures: list[Any]) -> dict[str, str]:
+def _part(part: Any, number: int, images: list[Any]) -> dict[str, str]:
     fields = part if isinstance(part, Mapping) else {"type": "text", "text": part}
     if fields.get("type") == "text" and isinstance(fields.get("text"), str):
         return {"type": "text", "text": fields["text"]}
     if fields.get("type") not in ("image", "image_url"):
         raise InvalidRequestError(f"Message {number} has content that is neither a text nor an 'image' part.")
-    sources = [fields[key] for key in _PICTURE_KEYS if fields.get(key) is not None]
+    sources = [fields[key] for key in _IMAGE_KEYS if fields.get(key) is not None]
     if len(sources) != 1:
-        raise InvalidRequestError(f"An image part of message {number} needs one of: {', '.join(_PICTURE_KEYS)}.")
-    pictures.append(sources[0].get("url") if isinstance(sources[0], Mapping) else sources[0])
+        raise InvalidRequestError(f"An image part of message {number} needs one of: {', '.join(_IMAGE_KEYS)}.")
+    images.append(sources[0].get("url") if isinstance(sources[0], Mapping) else sources[0])
     return {"type": "image"}
 
 

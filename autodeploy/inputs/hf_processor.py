@@ -1,4 +1,4 @@
-"""Calls a transformers processor on a text and its pictures, and keeps its tensors in step with the tokens."""
+"""Calls a transformers processor on a text and its images, and keeps its tensors in step with the tokens."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _TEXT = {"input_ids", "attention_mask", "labels"}
 @dataclass
 class Processed:
     token_ids: list[int]
-    data: dict[str, Tensor] = field(default_factory=dict)  # The processor's other tensors. Empty with no picture.
+    data: dict[str, Tensor] = field(default_factory=dict)  # The processor's other tensors. Empty with no image.
 
 
 def image_options(processor: Any) -> set[str]:
@@ -72,7 +72,7 @@ def process(processor: Any, text: str, images: list[Any], add_special_tokens: bo
 
 
 def is_per_token(name: str, tensor: Tensor, num_tokens: int) -> bool:
-    """Such as the token types. The name rules out a picture that happens to have as many patches."""
+    """Such as the token types. The name rules out an image that happens to have as many patches."""
     return tensor.shape[:2] == (1, num_tokens) and (tensor.ndim == 2 or not name.startswith(("pixel", "image")))
 
 

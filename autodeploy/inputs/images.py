@@ -1,4 +1,4 @@
-"""From a picture, as the caller has it, to the upright sRGB pixels that a person would see."""
+"""From an image, as the caller has it, to the upright sRGB pixels that a person would see."""
 
 import base64
 import io
@@ -37,7 +37,7 @@ class _Refused(Exception):
     """Its text continues "Image 0 ..."."""
 
 
-def read_picture(source: Any, number: int = 0, allow_paths: bool = True) -> Image.Image:
+def read_image(source: Any, number: int = 0, allow_paths: bool = True) -> Image.Image:
     """Takes a PIL image, a path, a data: URL, a file's bytes, an array or a tensor. It changes none of them."""
     is_name = isinstance(source, str | os.PathLike) and not str(source).lower().startswith("data:")
     name = f"Image {number}" + (f" ({str(source)[:200]!r})" if is_name else "")
@@ -47,7 +47,7 @@ def read_picture(source: Any, number: int = 0, allow_paths: bool = True) -> Imag
             raise _Refused("is empty.")
         if math.prod(_page_size(*image.size)) > MAX_PIXELS:  # So far only the header was read.
             raise _Refused(_TOO_LARGE)
-        image.load()  # Some decoders turn the picture themselves.
+        image.load()  # Some decoders turn the image themselves.
         return _upright(_on_white(_in_srgb(_in_8_bits(image))), image)
     except _Refused as error:
         raise InvalidRequestError(f"{name} {error}") from None

@@ -9,7 +9,7 @@ from autodeploy.errors import InvalidRequestError
 
 
 def media_tokens(processor: Any) -> list[str]:
-    """The tokens that stand for a picture or other media, or frame it. The longest come first."""
+    """The tokens that stand for an image or other media, or frame it. The longest come first."""
     if getattr(processor, "image_processor", None) is None:
         return []
     tokenizer, names = processor.tokenizer, ("image_token", "video_token", "audio_token", "boi_token", "eoi_token")

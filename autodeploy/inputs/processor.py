@@ -1,4 +1,4 @@
-"""From a prompt, as the caller gave it, to token ids and the tensors of its pictures."""
+"""From a prompt, as the caller gave it, to token ids and the tensors of its images."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, describe, suggestion
 from autodeploy.inputs.chat import normalised, wants_parts
 from autodeploy.inputs.hf_processor import Processed, image_options, process, with_tokens
-from autodeploy.inputs.images import read_picture
+from autodeploy.inputs.images import read_image
 from autodeploy.inputs.length_guard import part_beyond
 from autodeploy.inputs.placeholders import Typed, media_tokens
 
@@ -26,7 +26,7 @@ _TILING_OPTIONS = {"do_image_splitting", "crop_to_patches", "do_pan_and_scan"}
 class ADInputProcessor:
     """Takes text, token ids, or a dict with `prompt`, `prompt_token_ids` or `messages`. It changes none of them.
 
-    Without `allow_paths`, a picture may not name a file of this machine.
+    Without `allow_paths`, an image may not name a file of this machine.
     """
 
     def __init__(self, tokenizer: Any, processor: Any = None, allow_paths: bool = True) -> None:
@@ -36,22 +36,22 @@ class ADInputProcessor:
         self._media_tokens = media_tokens(processor)
 
     def __call__(self, inputs: Prompt, sampling_params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
-        """The token ids and, if there are pictures, the processor's tensors as `{"multimodal_data": ...}`."""
+        """The token ids and, if there are images, the processor's tensors as `{"multimodal_data": ...}`."""
         prompt, keep = _as_dict(inputs), sampling_params.truncate_prompt_tokens
         if "prompt_token_ids" in prompt:
             result = Processed(_integers(prompt["prompt_token_ids"]))
         elif "messages" in prompt:
             result = self._chat(prompt, keep)
         else:
-            pictures = _pictures_of(prompt)
-            text = self._needed_part(_checked_text(prompt["prompt"]), bool(pictures), keep)
-            result = self._process(prompt, text, pictures, sampling_params.add_special_tokens)
+            images = _images_of(prompt)
+            text = self._needed_part(_checked_text(prompt["prompt"]), bool(images), keep)
+            result = self._process(prompt, text, images, sampling_params.add_special_tokens)
         if keep and 0 < keep < len(result.token_ids):
             result = self._truncated(result, len(result.token_ids) - keep)
         return result.token_ids, {"multimodal_data": result.data} if result.data else None
 
     def example(self) -> Processed:
-        """A short prompt around one small picture, with which a deployment is verified."""
+        """A short prompt around one small image, with which a deployment is verified."""
         pixels = numpy.random.default_rng(0).integers(256, size=(56, 84, 3), dtype=numpy.uint8)
         prompt = {"mm_processor_kwargs": dict.fromkeys(image_options(self.processor) & _TILING_OPTIONS, False)}
         question = "What do you see in it?"
@@ -63,17 +63,17 @@ class ADInputProcessor:
 
     def _chat(self, prompt: dict[str, Any], keep: int | None = None) -> Processed:
         typed = Typed(self._need_tokenizer(), self._media_tokens)
-        text, pictures = self._render(prompt, typed)
+        text, images = self._render(prompt, typed)
         # A tokenizer's template writes the special tokens itself. A processor's may leave the first to the tokenizer.
         bos = self.tokenizer.bos_token
         add_special_tokens = bool(getattr(self.processor, "chat_template", None)) and not (bos and text.startswith(bos))
-        text = self._needed_part(_checked_text(typed.with_ends(text)), bool(pictures), keep)
+        text = self._needed_part(_checked_text(typed.with_ends(text)), bool(images), keep)
         if typed.ends:  # Some may have been cut off.
             del typed.ends[: len(typed.ends) - text.count(self.tokenizer.eos_token)]
-        result = self._process(prompt, text, pictures, add_special_tokens)
+        result = self._process(prompt, text, images, add_special_tokens)
         return with_tokens(result, typed.spellings(result.token_ids)) if typed.ends else result
 
-    def _needed_part(self, text: str, has_pictures: bool, keep: int | None) -> str:
+    def _needed_part(self, text: str, has_images: bool, keep: int | None) -> str:
         """All of it, or an end that has more than the `keep` last tokens."""
         limit = min((count for count in (keep, self.max_seq_len) if count and count > 0), default=None)
         if not limit or not (part := part_beyond(limit, text, self._encode, from_end=True)):
@@ -84,19 +84,19 @@ class ADInputProcessor:
                 " raise that limit."
             )
         kept, total = (sum(map(piece.count, self._media_tokens)) for piece in (part, text))
-        if has_pictures and not 0 < kept == total:  # With no placeholder, a processor puts pictures first.
-            raise InvalidRequestError("truncate_prompt_tokens would cut into a picture. Shorten the text after it.")
+        if has_images and not 0 < kept == total:  # With no placeholder, a processor puts images first.
+            raise InvalidRequestError("truncate_prompt_tokens would cut into an image. Shorten the text after it.")
         return part
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(self._need_tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _process(self, prompt: dict[str, Any], text: str, pictures: list[Any], add_special_tokens: bool) -> Processed:
-        if pictures:
+    def _process(self, prompt: dict[str, Any], text: str, images: list[Any], add_special_tokens: bool) -> Processed:
+        if images:
             self._need_processor()
         elif not any(token in text for token in self._media_tokens):
             return Processed(self._encode(text, add_special_tokens))
-        images = [read_picture(picture, number, self.allow_paths) for number, picture in enumerate(pictures)]
+        images = [read_image(image, number, self.allow_paths) for number, image in enumerate(images)]
         return process(self.processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
 
     def _truncated(self, result: Processed, cut: int) -> Processed:
@@ -105,8 +105,8 @@ class ADInputProcessor:
             first = next((at for at, token in enumerate(result.token_ids) if token in media), 0)
             if cut > first:
                 raise InvalidRequestError(
-                    "truncate_prompt_tokens would cut into a picture. Raise it to"
-                    f" {len(result.token_ids) - first}, or leave the picture out."
+                    "truncate_prompt_tokens would cut into an image. Raise it to"
+                    f" {len(result.token_ids) - first}, or leave the image out."
                 )
         return with_tokens(result, [[token] * (at >= cut) for at, token in enumerate(result.token_ids)])
 
@@ -120,7 +120,7 @@ class ADInputProcessor:
         return self.tokenizer
 
     def _render(self, prompt: dict[str, Any], typed: Typed) -> tuple[str, list[Any]]:
-        """The chat as one text, and its pictures in order."""
+        """The chat as one text, and its images in order."""
         tokenizer, messages, extra = self._need_tokenizer(), prompt["messages"], prompt.get("chat_template_kwargs", {})
         if not isinstance(extra, Mapping):
             raise InvalidRequestError("'chat_template_kwargs' must be a dict.")
@@ -139,9 +139,9 @@ class ADInputProcessor:
         def render(messages: list[dict[str, Any]], **changes: Any) -> str:
             return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
 
-        as_parts, pictures = wants_parts(render), list[Any]()
-        chat = [typed.hidden(normalised(item, number, as_parts, pictures)) for number, item in enumerate(messages)]
-        if pictures:
+        as_parts, images = wants_parts(render), list[Any]()
+        chat = [typed.hidden(normalised(item, number, as_parts, images)) for number, item in enumerate(messages)]
+        if images:
             self._need_processor()
         try:
             text = render(chat)
@@ -153,7 +153,7 @@ class ADInputProcessor:
                 f"The chat template does not use {unused[0]!r}, so the model would not see them. Give a 'chat_template'"
                 " that does (to a server, with --chat_template FILE), or put them in a message."
             )
-        return text, pictures
+        return text, images
 
 
 def _as_dict(inputs: Any) -> dict[str, Any]:
@@ -170,15 +170,15 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
     if "messages" not in prompt and (stray := prompt.keys() & {*_CHAT_KEYS, "chat_template_kwargs"}):
         raise InvalidRequestError(f"{stray.pop()!r} applies only together with 'messages'.")
     if "messages" in prompt and "multi_modal_data" in prompt:
-        raise InvalidRequestError("'messages' cannot go with 'multi_modal_data'. Put the pictures in the messages.")
-    if _pictures_of(prompt) and "prompt_token_ids" in prompt:
+        raise InvalidRequestError("'messages' cannot go with 'multi_modal_data'. Put the images in the messages.")
+    if _images_of(prompt) and "prompt_token_ids" in prompt:
         raise InvalidRequestError("'multi_modal_data' goes with the text in 'prompt', not with 'prompt_token_ids'.")
     if "prompt_token_ids" in prompt and isinstance(prompt.get("messages"), list | tuple):
-        pictures: list[Any] = []
+        images: list[Any] = []
         for number, message in enumerate(prompt["messages"]):
-            normalised(message, number, False, pictures)
-        if pictures:
-            raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their pictures. Give only one.")
+            normalised(message, number, False, images)
+        if images:
+            raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their images. Give only one.")
     return prompt
 
 
@@ -192,7 +192,7 @@ def _checked_text(text: Any) -> str:
     return text
 
 
-def _pictures_of(prompt: dict[str, Any]) -> list[Any]:
+def _images_of(prompt: dict[str, Any]) -> list[Any]:
     def listed(items: Any) -> list[Any]:
         is_several = isinstance(items, list | tuple) or getattr(items, "ndim", 0) == 4
         return list(items) if is_several else [] if items is None else [items]

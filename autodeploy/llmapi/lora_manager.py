@@ -13,7 +13,7 @@ from autodeploy.config.llm_args import LoraConfig
 from autodeploy.config.lora_request import LoRARequest
 from autodeploy.errors import OptionError, suggestion
 from autodeploy.factories import hub, lora
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.ops.lora import Adapter
 
 _REMEMBERED_IDS = 4096
@@ -26,10 +26,10 @@ class _Read:
     adapter: Adapter
 
 
-class Adapters:
+class LoraManager:
     """Works in the callers' threads. Requests that have started keep their adapter, whatever happens here."""
 
-    def __init__(self, config: LoraConfig | None, source: Source | None) -> None:
+    def __init__(self, config: LoraConfig | None, source: WeightSource | None) -> None:
         self._config, self._source = config, source
         self.named: dict[str, LoRARequest] = {}
         self._paths: OrderedDict[int, str] = OrderedDict()  # By id.
@@ -91,7 +91,7 @@ class Adapters:
 
     @staticmethod
     @torch.no_grad()
-    def _read(path: str, source: Source, max_rank: int | None) -> _Read:
+    def _read(path: str, source: WeightSource, max_rank: int | None) -> _Read:
         folder = hub.fetch_files(path, lora.CONFIG, lora.WEIGHT_FILES).absolute()
 
         def read_base(name: str) -> torch.Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
-from autodeploy.core.outputs import CompletionOutput, Update
+from autodeploy.core.outputs import CompletionOutput, EngineOutput
 from autodeploy.errors import RequestError
 
 if TYPE_CHECKING:
@@ -42,16 +42,16 @@ class _Alarm:
 _alarms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Alarm] = WeakKeyDictionary()
 
 
-class Mailbox:
+class OutputQueue:
     """Carries a request's updates from the engine's thread to any thread or event loop."""
 
     def __init__(self) -> None:
-        self.updates: deque[Update] = deque()
+        self.updates: deque[EngineOutput] = deque()
         self.closed = False
         self.changed = threading.Condition()
         self._waiters: list[tuple[_Alarm, asyncio.Future[None]]] = []
 
-    def put(self, update: Update) -> None:
+    def put(self, update: EngineOutput) -> None:
         with self.changed:
             self.updates.append(update)
             self.closed = update.finished
@@ -82,7 +82,7 @@ class RequestOutput:
         prompt: str | None,
         prompt_token_ids: list[int],
         n: int,
-        mailbox: Mailbox,
+        mailbox: OutputQueue,
         abort: Callable[[int], None],
     ) -> None:
         self.request_id, self.prompt, self.prompt_token_ids = request_id, prompt, prompt_token_ids
@@ -171,7 +171,7 @@ class RequestOutput:
         self._has_ended()
         return True
 
-    def _apply(self, update: Update) -> None:
+    def _apply(self, update: EngineOutput) -> None:
         for new in update.outputs:
             output = self.outputs[new.index]
             output.text += new.text

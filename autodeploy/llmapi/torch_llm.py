@@ -17,14 +17,14 @@ from tqdm.auto import tqdm
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.config.lora_request import LoRARequest
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request, RequestBuilder
 from autodeploy.errors import CheckpointError, InvalidRequestError, OptionError, RequestError, describe
 from autodeploy.executor.local import GenerationExecutor
 from autodeploy.inputs.embedding import EmbeddingParams, tokens_and_pool
 from autodeploy.inputs.processor import InputProcessor, Prompt
-from autodeploy.llmapi.lora_manager import Adapters
-from autodeploy.llmapi.result import Mailbox, RequestOutput
+from autodeploy.llmapi.lora_manager import LoraManager
+from autodeploy.llmapi.result import OutputQueue, RequestOutput
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import Pooling
 
@@ -42,10 +42,10 @@ class TorchLLM:
         builder: RequestBuilder,
         executor: GenerationExecutor,
         after_shutdown: Callable[[], None] = lambda: None,
-        adapters: Adapters | None = None,
+        adapters: LoraManager | None = None,
     ) -> None:
         self.args, self.tokenizer, self.input_processor = args, tokenizer, input_processor
-        self._builder, self._executor, self._adapters = builder, executor, adapters or Adapters(None, None)
+        self._builder, self._executor, self._adapters = builder, executor, adapters or LoraManager(None, None)
         self._request_ids = itertools.count(1)
         self._finalizer = weakref.finalize(self, _shut_down, executor, after_shutdown)  # On deletion, and at exit.
 
@@ -150,7 +150,7 @@ class TorchLLM:
         data = extra.pop("multimodal_data", None)
         if extra:
             raise InvalidRequestError(f"The input processor gave {', '.join(extra)}, which this model does not take.")
-        mailbox = Mailbox()
+        mailbox = OutputQueue()
         request = self._builder.build(
             next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put, data, self._adapter(lora)
         )
@@ -188,13 +188,13 @@ class TorchLLM:
         return result
 
     def _prepare_embedding(self, text: Any, params: EmbeddingParams, lora: Any) -> _Prepared:
-        builder, mailbox = self._builder, Mailbox()
+        builder, mailbox = self._builder, OutputQueue()
         if not builder.hidden_size:
             raise InvalidRequestError("This model cannot embed, because it has no single output head.")
         pooling = params.applied_to(builder.pooling or Pooling(), builder.hidden_size)
         token_ids, pool = tokens_and_pool(text, self.tokenizer, pooling, builder.longest_embedded, params.truncate)
 
-        def send(update: Update) -> None:
+        def send(update: EngineOutput) -> None:
             mailbox.put(
                 update if update.embedding is None else replace(update, embedding=pooling.finish(update.embedding))
             )

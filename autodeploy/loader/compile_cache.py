@@ -20,10 +20,10 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import ModelFactory
-from autodeploy.factories.weight_source import Source, stamp
+from autodeploy.factories.weight_source import WeightSource, stamp
 from autodeploy.graph import passes
 from autodeploy.quantization.quantized_weight import BITS
-from autodeploy.store.blueprint import Blueprint
+from autodeploy.store.blueprint import ExportedModel
 from autodeploy.store.cache import KEY_LENGTH, Cache
 from autodeploy.store.folder import FORMAT
 from autodeploy.store.weights import StoredWeights, write_weights
@@ -37,7 +37,7 @@ _LIBRARIES |= {"numpy", "typing_extensions", *sys.stdlib_module_names}
 _MODEL_CODE = ("transformers.models.", "transformers_modules.", "torch.nn.modules.")
 
 
-class CacheSlot:
+class CompileCacheEntry:
     """The place in the cache for one model with one set of options."""
 
     def __init__(self, args: LlmArgs, factory: ModelFactory) -> None:
@@ -51,7 +51,7 @@ class CacheSlot:
                 return folder.json(_ORIGINS)["tokenizer_class"]
         return None
 
-    def recall(self) -> Source | None:
+    def recall(self) -> WeightSource | None:
         try:
             if not (self._key and (folder := self._cache.open(self._key))):
                 return None
@@ -63,7 +63,7 @@ class CacheSlot:
                     name: (Path(self._factory.model, file), key) for name, (file, key) in origins["places"].items()
                 }
             (stored := StoredWeights(folder)).check()
-            return Source(self._factory, None, Blueprint.read(folder), stored, places)
+            return WeightSource(self._factory, None, ExportedModel.read(folder), stored, places)
         except CheckpointError as error:
             self.discard(error)
             return None
@@ -75,7 +75,7 @@ class CacheSlot:
         logger.debug("The cache entry failed.", exc_info=cause)
         return self._cache.discard(self._key)
 
-    def keep(self, source: Source, report: Report) -> None:
+    def keep(self, source: WeightSource, report: Report) -> None:
         if not self._key or not source.blueprint.graph or (names := _code_of(source.model.module)) is None:
             return
         code = {name: (path := str(sys.modules[name].__file__), stamp(path)) for name in names}
@@ -95,7 +95,7 @@ class CacheSlot:
             source.stored = StoredWeights(folder) if (folder := self._cache.open(self._key)) else None
 
 
-def manifest_of(source: Source, report: Report) -> dict[str, Any]:
+def manifest_of(source: WeightSource, report: Report) -> dict[str, Any]:
     """What a stored folder says of itself."""
     verdict = ("mode", "fallback_reason", "backend", "kernels", "max_logprob_error", "quantization_error")
     return {

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.distributed.control import Crew
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.distributed.control import ControlGroup
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.spec_decode.runner import measure_costs
 from autodeploy.errors import AutoDeployError, CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
@@ -16,7 +16,7 @@ from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import sizing
 from autodeploy.loader.graph_mode import NoGraphError
 from autodeploy.loader.load import deploy
-from autodeploy.worker.tp_group import Team
+from autodeploy.worker.tp_group import TensorParallelGroup
 
 # Of the free memory. Drafts pay in small batches, and a sequence that finds no room there only goes without.
 _DRAFT_CACHE_SHARE = 0.05
@@ -42,20 +42,20 @@ def check_options(args: LlmArgs) -> None:
 
 @torch.no_grad()
 def deploy_with_drafts(
-    args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None, team: Team
-) -> Deployment:
+    args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None, tp_group: TensorParallelGroup
+) -> LoadedModel:
     """As `deploy`. A draft model goes first, so that the target sizes its cache by the memory that is then left."""
     if not (config := args.speculative_config):
-        return deploy(args, factory, make_example, team)
+        return deploy(args, factory, make_example, tp_group)
     args = args.model_copy(update={"mode": "graph", "disable_overlap_scheduler": True})
     with ExitStack() as on_failure:
         draft, target_words = None, None
         if config.speculative_model:
             target_words = _vocabulary(args, factory)
             with _blaming_the_draft_model():
-                draft, is_compared = _deploy_draft_model(args, config.speculative_model, target_words, team)
+                draft, is_compared = _deploy_draft_model(args, config.speculative_model, target_words, tp_group)
             on_failure.callback(draft.program.close)
-        target = _deploy_graph(args, factory, make_example, team)
+        target = _deploy_graph(args, factory, make_example, tp_group)
         on_failure.callback(target.program.close)
         if draft and not is_compared and draft.vocab_size != target.vocab_size:
             raise OptionError(
@@ -70,25 +70,25 @@ def deploy_with_drafts(
 
 
 def _deploy_graph(
-    args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None, team: Team
-) -> Deployment:
+    args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None, tp_group: TensorParallelGroup
+) -> LoadedModel:
     try:
-        deployment = deploy(args, factory, make_example, team)
+        loaded_model = deploy(args, factory, make_example, tp_group)
     except NoGraphError as error:
         raise OptionError(f"{error} speculative_config needs graph mode. Leave it unset.") from error
-    if "states" in deployment.report.memory:
-        deployment.program.close()
+    if "states" in loaded_model.report.memory:
+        loaded_model.program.close()
         raise OptionError(
             f"speculative_config does not work with {args.model!r}, whose recurrent state cannot take a token back."
             " Leave it unset."
         )
-    return deployment
+    return loaded_model
 
 
 def _deploy_draft_model(
-    target: LlmArgs, name: str, target_words: dict[int, str | None] | None, team: Team
-) -> tuple[Deployment, bool]:
-    """Whole, on the device of the team's leader. Also returns whether there were two tokenizers to compare."""
+    target: LlmArgs, name: str, target_words: dict[int, str | None] | None, tp_group: TensorParallelGroup
+) -> tuple[LoadedModel, bool]:
+    """Whole, on the driver's device. Also returns whether there were two tokenizers to compare."""
     assert target.speculative_config
     tokens = target.speculative_config.max_cache_tokens or target.kv_cache_config.max_tokens
     sizes = {"free_gpu_memory_fraction": _DRAFT_CACHE_SHARE, "max_tokens": tokens}
@@ -107,7 +107,10 @@ def _deploy_draft_model(
             f"Its vocabulary is not that of {target.model!r}: token {token} is {words.get(token, 'missing')!r} in the"
             f" one and {target_words.get(token, 'missing')!r} in the other. Choose a model with the same tokenizer."
         )
-    with closing(Team(team.places[:1], Crew(args.rank_timeout), is_in_job=False)) as alone, sizing.unannounced():
+    with (
+        closing(TensorParallelGroup(tp_group.places[:1], ControlGroup(args.rank_timeout), is_in_job=False)) as alone,
+        sizing.unannounced(),
+    ):
         return _deploy_graph(args, factory, None, alone), bool(words)
 
 
@@ -136,12 +139,12 @@ def _vocabulary(args: LlmArgs, factory: ModelFactory) -> dict[int, str | None] |
 
 
 def _first_difference(ours: dict[int, str | None], theirs: dict[int, str | None]) -> int | None:
-    """The models of one family differ in their added tokens, such as those for pictures, and in their padding."""
+    """The models of one family differ in their added tokens, such as those for images, and in their padding."""
     pairs = ((token, ours.get(token, ""), theirs.get(token, "")) for token in sorted(ours.keys() | theirs.keys()))
     return next((token for token, one, other in pairs if one != other and None not in (one, other)), None)
 
 
-def _report(target: Deployment) -> None:
+def _report(target: LoadedModel) -> None:
     report, config, costs, draft = target.report, target.args.speculative_config, target.draft_costs, target.draft_model
     assert config
     assert costs

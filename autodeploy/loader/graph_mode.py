@@ -13,9 +13,9 @@ from autodeploy.backends.program import Program
 from autodeploy.backends.tf32 import ieee_matmuls
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
-from autodeploy.engine.loaded_model import Deployment, dtype_name, settled
-from autodeploy.engine.multimodal.encoder import CACHE_BYTES, Tower
-from autodeploy.engine.multimodal.support import Sight
+from autodeploy.engine.loaded_model import LoadedModel, dtype_name, settled
+from autodeploy.engine.multimodal.encoder import CACHE_BYTES, VisionEncoder
+from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import (
     CheckpointError,
     DeploymentError,
@@ -24,18 +24,18 @@ from autodeploy.errors import (
     RankError,
     describe,
 )
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import memory_plan, planning, sizing
-from autodeploy.loader.verification.checks import Proof
-from autodeploy.loader.verification.logits import Verifier
-from autodeploy.loader.verification.multimodal import blaming_the_picture, fitted, probe_for_graph
+from autodeploy.loader.verification.checks import ModelVerifier
+from autodeploy.loader.verification.logits import LogitsVerifier
+from autodeploy.loader.verification.multimodal import blaming_the_image, fitted, probe_for_graph
 from autodeploy.plan import Plan
-from autodeploy.platforms import Target
-from autodeploy.platforms.cuda import CudaTarget
-from autodeploy.quantization.quantized_weight import BITS, Coded, as_weight
+from autodeploy.platforms import Platform
+from autodeploy.platforms.cuda import CudaPlatform
+from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight, as_weight
 from autodeploy.utils.oom import out_of_memory
-from autodeploy.worker.tp_group import Team
+from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +46,15 @@ class NoGraphError(DeploymentError):
     reason: str
 
 
-def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sight, report: Report) -> Deployment:
-    target, blueprint = team.target, source.blueprint
-    page_size, axes = target.args.kv_cache_config.tokens_per_block, blueprint.position_axes
+def deploy(
+    asked: LlmArgs,
+    tp_group: TensorParallelGroup,
+    source: WeightSource,
+    example: Processed | MultimodalSupport,
+    report: Report,
+) -> LoadedModel:
+    target, blueprint = tp_group.target, source.blueprint
+    block_size, axes = target.args.kv_cache_config.tokens_per_block, blueprint.position_axes
     source.device, source.rounding = target.device, _rounding(target, blueprint.dtype)
     example = fitted(asked.model, example, sizing.wanted_seq_len(asked, blueprint.max_positions))
     vision = source.info.vision if isinstance(example, Processed) else None
@@ -56,95 +62,101 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
     tower_weights = vision.num_weights if vision else 0
     tower_bytes = tower_weights * tower_dtype.itemsize  # The first rank alone holds it.
     least_bits = min(BITS.values()) if blueprint.quantization else 8 * target.held_dtype.itemsize
-    weight_bytes = (blueprint.num_weights - tower_weights) * least_bits // 8 // team.size + tower_bytes
+    weight_bytes = (blueprint.num_weights - tower_weights) * least_bits // 8 // tp_group.size + tower_bytes
     sizing.check_weights_fit(asked, weight_bytes, target.free_memory(), target.can_hold_narrower)
 
-    def read(*wanted: Any) -> torch.Tensor | Coded:
-        team.crew.check()
+    def read(*wanted: Any) -> torch.Tensor | QuantizedWeight:
+        tp_group.control.check()
         return source.read(*wanted)
 
     def read_floats(name: str) -> torch.Tensor:
         return as_weight(read(name))
 
-    pictured = None
+    with_images = None
     with _explained(asked):
         # Before the slow capture, which it may show to be of no use. But that decides which weights are quantized.
-        make_plans = partial(planning.make_plans, asked, source, team, report)
+        make_plans = partial(planning.make_plans, asked, source, tp_group, report)
         split = make_plans() if blueprint.quantization else None
         if vision and isinstance(example, Processed):
             with report.stage("pictures"):
-                probe_picture = partial(probe_for_graph, vision, example, read_floats)
-                pictured = probe_picture()
+                probe_image = partial(probe_for_graph, vision, example, read_floats)
+                with_images = probe_image()
         split = split or make_plans()
     plan, vocab_size = split.plans[0], split.vocab_size or split.plans[0].output.width
     target.release()
 
-    if team.size > 1 or plan.coded:
+    if tp_group.size > 1 or plan.coded:
         weight_bytes = max(plan.weight_bytes(target.held_dtype) for plan in split.plans) + tower_bytes
-    sizing.check_weights_fit(asked, weight_bytes, free_bytes := team.free_memory(), target.can_hold_narrower)
-    spare = pictured.sight.longest_span if pictured else 0  # A step finishes the span that it has begun.
+    sizing.check_weights_fit(asked, weight_bytes, free_bytes := tp_group.free_memory(), target.can_hold_narrower)
+    spare = with_images.multimodal.longest_span if with_images else 0  # A step finishes the span that it has begun.
     spare = sizing.wanted_seq_len(asked, blueprint.max_positions) if plan.is_two_way else spare
     room = memory_plan.fit(asked, target, split.plans, blueprint, free_bytes - weight_bytes, spare)
     args, budget = target.args, room.budget
 
     with ExitStack() as on_failure, _explained(args):
         with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
-            proof = Proof(source, split.adaptable, team.crew.check)
+            proof = ModelVerifier(source, split.adaptable, tp_group.control.check)
         float32_steps = None
-        if vision and pictured and target.name == "cuda":  # This tower too is gone before the weights come in.
+        if vision and with_images and target.name == "cuda":  # This tower too is gone before the weights come in.
             with report.stage("pictures"), ieee_matmuls:
-                wide_tower = Tower(vision.load_tower(read_floats, target.device, torch.float32))
-                float32_steps = pictured.steps(wide_tower, page_size, budget.tokens, axes)
+                wide_tower = VisionEncoder(vision.load_tower(read_floats, target.device, torch.float32))
+                float32_steps = with_images.steps(wide_tower, block_size, budget.tokens, axes)
                 del wide_tower
         target.release()
         with report.stage("load"):
-            tower = Tower(vision.load_tower(read_floats, target.device, tower_dtype)) if vision else None
-            program = team.load(split.plans, read, room.limits, source.rounding)
-        on_failure.callback(team.drop_baselines)
+            tower = VisionEncoder(vision.load_tower(read_floats, target.device, tower_dtype)) if vision else None
+            program = tp_group.load(split.plans, read, room.limits, source.rounding)
+        on_failure.callback(tp_group.drop_baselines)
         on_failure.callback(program.close)
         with report.stage("cache"):
-            for_pictures = 0
-            if pictured and isinstance(target, CudaTarget):  # The tower's work, and the features that it remembers.
-                encode = partial(pictured.steps, tower, page_size, budget.tokens, axes)
-                for_pictures = target.gpu.peak_memory(encode) + CACHE_BYTES
-            num_pages = team.settle_cache(room.most_pages, lambda free: room.count_pages(free - for_pictures))
-        seq_len = sizing.fit_seq_len(args, room.seq_len, num_pages * page_size)
-        verifier = Verifier(program, team, source, report)
+            for_images = 0
+            if with_images and isinstance(
+                target, CudaPlatform
+            ):  # The tower's work, and the features that it remembers.
+                encode = partial(with_images.steps, tower, block_size, budget.tokens, axes)
+                for_images = target.gpu.peak_memory(encode) + CACHE_BYTES
+            num_blocks = tp_group.settle_cache(room.most_blocks, lambda free: room.count_kv_blocks(free - for_images))
+        seq_len = sizing.fit_seq_len(args, room.seq_len, num_blocks * block_size)
+        verifier = LogitsVerifier(program, tp_group, source, report)
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
-            report.max_logprob_error = proof.verify(verifier, page_size)
-        sight = fitted(args.model, example, seq_len)  # The cache may have lowered it.
-        if not isinstance(sight, Sight):
-            assert pictured
-            with report.stage("pictures"), blaming_the_picture():
-                steps = pictured.steps(tower, page_size, budget.tokens, axes)
-                error = verifier.check(steps, pictured.expected, lambda: probe_picture().expected, None, float32_steps)
-            sight, report.max_logprob_error = pictured.sight, max(report.max_logprob_error, error)
-        team.drop_baselines()
+            report.max_logprob_error = proof.verify(verifier, block_size)
+        multimodal = fitted(args.model, example, seq_len)  # The cache may have lowered it.
+        if not isinstance(multimodal, MultimodalSupport):
+            assert with_images
+            with report.stage("pictures"), blaming_the_image():
+                steps = with_images.steps(tower, block_size, budget.tokens, axes)
+                error = verifier.check(steps, with_images.expected, lambda: probe_image().expected, None, float32_steps)
+            multimodal, report.max_logprob_error = with_images.multimodal, max(report.max_logprob_error, error)
+        tp_group.drop_baselines()
         program.may_round_inputs = args.dtype != "float32"
         if plan.coded or target.cache_dtype == torch.int8:
             with report.stage("verify"):
-                report.quantization_error = proof.quantization_error(program, page_size)
+                report.quantization_error = proof.quantization_error(program, block_size)
         on_failure.pop_all()
 
-    _describe(report, team, program, plan, num_pages * page_size)
-    report.quantization, report.vocab_size, report.takes_images = blueprint.quantization, vocab_size, not sight.refusal
+    _describe(report, tp_group, program, plan, num_blocks * block_size)
+    report.quantization, report.vocab_size, report.takes_images = (
+        blueprint.quantization,
+        vocab_size,
+        not multimodal.refusal,
+    )
     if tower:
         report.memory["tower"] = tower_bytes
     if plan.states:
         report.memory["states"] = room.state_bytes
     source.adaptable = split.adaptable
     hidden = plan.output if source.factory.pooling else plan.head and plan.head["x"]
-    return Deployment(
+    return LoadedModel(
         args=settled(args, report, seq_len, budget, _bars_reuse(asked, plan)),
         program=program,
         report=report,
         budget=budget,
-        num_pages=num_pages,
+        num_blocks=num_blocks,
         vocab_size=vocab_size,
         num_logits=plan.output.width,
         position_axes=axes,
         window=plan.window,
-        sight=sight,
+        multimodal=multimodal,
         tower=tower,
         source=source,
         hidden_size=hidden.width if hidden else None,
@@ -152,7 +164,7 @@ def deploy(asked: LlmArgs, team: Team, source: Source, example: Processed | Sigh
     )
 
 
-def _rounding(target: Target, stored_dtype: torch.dtype) -> torch.dtype | None:
+def _rounding(target: Platform, stored_dtype: torch.dtype) -> torch.dtype | None:
     """What weights are rounded to as they are read.
 
     A checkpoint may keep a few in float32 beside its own type. A GPU reads those as a CPU does, so that an artifact's
@@ -163,22 +175,22 @@ def _rounding(target: Target, stored_dtype: torch.dtype) -> torch.dtype | None:
 
 def _bars_reuse(asked: LlmArgs, plan: Plan) -> str | None:
     """Why no prefix can be reused, if none can."""
-    reason = "a recurrent state is not kept for each page" if plan.states else None
+    reason = "a recurrent state is not kept for each block" if plan.states else None
     if reason and asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
         logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", reason)
     return "every token depends on the whole text" if plan.is_two_way else reason
 
 
-def _describe(report: Report, team: Team, program: Program, plan: Plan, cache_tokens: int) -> None:
+def _describe(report: Report, tp_group: TensorParallelGroup, program: Program, plan: Plan, cache_tokens: int) -> None:
     """Says how a verified program runs, and where."""
-    target = team.target
+    target = tp_group.target
     report.verified, report.backend, report.kernels = True, target.name, program.kernels
     report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
     report.kv_cache_tokens, report.window, report.pytorch_ops = cache_tokens, plan.window, dict(program.pytorch_ops)
     cache_bytes = cache_tokens * memory_plan.bytes_per_token(plan, target)
     report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
-    report.ranks = [target.rank_report(team.places[0], program), *team.reports]
-    report.transport = team.peers.name if team.peers else None
+    report.ranks = [target.rank_report(tp_group.places[0], program), *tp_group.reports]
+    report.transport = tp_group.communicator.name if tp_group.communicator else None
 
 
 @contextmanager

@@ -7,79 +7,88 @@ import torch
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
-from autodeploy.engine.loaded_model import Deployment
-from autodeploy.engine.multimodal.support import Sight
+from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
 from autodeploy.factories.artifact import ArtifactFactory
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import graph_mode, sizing
-from autodeploy.loader.compile_cache import CacheSlot
+from autodeploy.loader.compile_cache import CompileCacheEntry
 from autodeploy.loader.verification.multimodal import example_for
 from autodeploy.platforms import choose_target
-from autodeploy.worker.tp_group import Team
+from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
 def deploy(
-    args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None = None, team: Team | None = None
-) -> Deployment:
-    """Pictures are taken only with `make_example`, which gives the prompt that they are verified on."""
-    team, report, cache = team or Team.alone(args), Report(args.model), CacheSlot(args, factory)
+    args: LlmArgs,
+    factory: ModelFactory,
+    make_example: Callable[[], Processed] | None = None,
+    tp_group: TensorParallelGroup | None = None,
+) -> LoadedModel:
+    """Images are taken only with `make_example`, which gives the prompt that they are verified on."""
+    tp_group, report, cache = (
+        tp_group or TensorParallelGroup.alone(args),
+        Report(args.model),
+        CompileCacheEntry(args, factory),
+    )
     if factory.pooling and args.speculative_config:
         raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
     with report.stage("build"):
         if isinstance(factory, ArtifactFactory):
             _quantization(args, factory)
             factory.weights.check()
-            report.origin, source = "artifact", Source(factory, None, factory.blueprint, factory.weights)
+            report.origin, source = "artifact", WeightSource(factory, None, factory.blueprint, factory.weights)
         elif recalled := cache.recall():
             report.origin, source = "cache", recalled
         else:
-            source = Source(factory, _quantization(args, factory))
+            source = WeightSource(factory, _quantization(args, factory))
     blueprint = source.blueprint
-    target = choose_target(args, blueprint.dtype, factory.get_cache_config_updates(), team.places[0])
+    target = choose_target(args, blueprint.dtype, factory.get_cache_config_updates(), tp_group.places[0])
     target.has_run_module = not blueprint.graph or blueprint.has_vision
     sizing.wanted_seq_len(args, blueprint.max_positions)  # Fails before the slow part.
-    team.open(args, target, factory, blueprint.dtype)
+    tp_group.open(args, target, factory, blueprint.dtype)
 
     reason, example = None, example_for(args.model, make_example if blueprint.has_vision else None)
-    has_no_graph = args.mode == "auto" and factory.blueprint and not blueprint.graph and team.size == 1
+    has_no_graph = args.mode == "auto" and factory.blueprint and not blueprint.graph and tp_group.size == 1
     try:
-        deployment = (
+        loaded_model = (
             None
             if args.mode == "transformers" or has_no_graph
-            else graph_mode.deploy(args, team, source, example, report)
+            else graph_mode.deploy(args, tp_group, source, example, report)
         )
     except graph_mode.NoGraphError as error:
-        team.crew.check()  # The loss of a rank explains whatever follows it.
+        tp_group.control.check()  # The loss of a rank explains whatever follows it.
         if report.origin == "cache":
             is_gone = cache.discard(error)
-            if team.size == 1:  # Followers cannot start over.
+            if tp_group.size == 1:  # Workers cannot start over.
                 return deploy(
-                    args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, team
+                    args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, tp_group
                 )
         if report.origin == "artifact" and blueprint.graph:
             error.args = (f"{error} If the artifact is damaged, copy or build it again.",)
         if args.mode == "graph" or (report.origin != "capture" and blueprint.graph):
             raise
-        deployment, reason = None, error.reason
+        loaded_model, reason = None, error.reason
         logger.debug("Graph mode failed.", exc_info=True)
-    if not deployment:
-        deployment = _deploy_module(args, team, source, example, Report(args.model, "transformers", reason), report)
+    if not loaded_model:
+        loaded_model = _deploy_module(
+            args, tp_group, source, example, Report(args.model, "transformers", reason), report
+        )
     elif report.origin == "capture":
         with report.stage("store"):
             cache.keep(source, report)
-    if factory.pooling and not factory.pooling.takes(deployment.hidden_size or 0):
-        deployment.program.close()
+    if factory.pooling and not factory.pooling.takes(loaded_model.hidden_size or 0):
+        loaded_model.program.close()
         raise CheckpointError(f"The dense layers of {args.model!r} do not fit its pooling. Check its modules.json.")
     source.release()
     target.release()
-    deployment.source = source
-    return deployment
+    loaded_model.source = source
+    return loaded_model
 
 
 def _quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
@@ -99,18 +108,23 @@ def _quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
 
 
 def _deploy_module(
-    args: LlmArgs, team: Team, source: Source, example: Processed | Sight, report: Report, tried: Report
-) -> Deployment:
+    args: LlmArgs,
+    tp_group: TensorParallelGroup,
+    source: WeightSource,
+    example: Processed | MultimodalSupport,
+    report: Report,
+    tried: Report,
+) -> LoadedModel:
     """`tried` is the report of the attempt at a graph."""
     from autodeploy.loader import transformers_mode  # It imports the models of transformers, which takes seconds.
 
     reason, blueprint = report.fallback_reason, source.blueprint
-    if team.size > 1:
+    if tp_group.size > 1:
         raise OptionError(
-            f"{args.model!r} cannot run in graph mode: {reason}. Only a graph can be split over {team.size} ranks."
+            f"{args.model!r} cannot run in graph mode: {reason}. Only a graph can be split over {tp_group.size} ranks."
             " Pass world_size=1; data_parallel_size works in either mode."
         )
-    target = choose_target(args, blueprint.dtype, source.factory.get_cache_config_updates(), team.places[0])
+    target = choose_target(args, blueprint.dtype, source.factory.get_cache_config_updates(), tp_group.places[0])
     cause = f"{args.model!r} cannot run in graph mode: {reason}. " if reason else ""
     if options := ", ".join(transformers_mode.unmet_options(args, target)):
         raise OptionError(f'{cause}mode="transformers" cannot honour {options}. Leave that unset.')
@@ -124,6 +138,6 @@ def _deploy_module(
     source.release()  # Tracing may have left marks on the module, so a new one is built.
     target.release()
     report.seconds, report.origin = tried.seconds, tried.origin
-    deployment = transformers_mode.deploy(args, target, source.factory, blueprint.num_weights, example, report)
-    report.ranks = [target.rank_report(team.places[0], deployment.program)]
-    return deployment
+    loaded_model = transformers_mode.deploy(args, target, source.factory, blueprint.num_weights, example, report)
+    report.ranks = [target.rank_report(tp_group.places[0], loaded_model.program)]
+    return loaded_model

@@ -12,26 +12,28 @@ from autodeploy.errors import OptionError
 from autodeploy.graph import probe
 from autodeploy.loader import sizing
 from autodeploy.plan import Plan
-from autodeploy.platforms import Target
-from autodeploy.store.blueprint import Blueprint
+from autodeploy.platforms import Platform
+from autodeploy.store.blueprint import ExportedModel
 
 
 @dataclass
-class Room:
+class MemoryPlan:
     seq_len: int  # As wanted. The final cache may hold less.
     budget: Budget
     limits: Limits
     state_bytes: int
-    most_pages: int  # A GPU settles for fewer once it has measured.
-    count_pages: Callable[[int], int]  # From free bytes.
+    most_blocks: int  # A GPU settles for fewer once it has measured.
+    count_kv_blocks: Callable[[int], int]  # From free bytes.
 
 
-def bytes_per_token(plan: Plan, target: Target) -> int:
+def bytes_per_token(plan: Plan, target: Platform) -> int:
     """In the cache. The C kernels lay keys and values out in different ways, so only they hold a latent twice."""
     return cache_bytes_per_token(plan.caches if target.library else plan.compact_caches(), target.cache_dtype)
 
 
-def fit(asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint, free_bytes: int, spare: int) -> Room:
+def fit(
+    asked: LlmArgs, target: Platform, plans: list[Plan], blueprint: ExportedModel, free_bytes: int, spare: int
+) -> MemoryPlan:
     """May lower the target's `max_batch_size`. A step has room for `spare` tokens beyond its budget."""
     state_bytes, table_bytes = max(plan.state_bytes for plan in plans), max(plan.table_bytes for plan in plans)
     token_bytes = max(bytes_per_token(plan, target) for plan in plans)
@@ -43,13 +45,13 @@ def fit(asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint,
             ' holds. Lower it, or pass mode="transformers".'
         )
     seq_len = sizing.wanted_seq_len(args, min(filter(None, (blueprint.max_positions, graph_limit)), default=None))
-    count_pages = partial(sizing.count_pages, args, seq_len, token_bytes)
+    count_kv_blocks = partial(sizing.count_kv_blocks, args, seq_len, token_bytes)
     max_sequences = max(sizing.step_budget(args, seq_len, target.default_num_tokens).sequences, probe.NUM_SEQUENCES)
     state_bytes *= max_sequences + target.spare_states
     free_bytes -= state_bytes
     free_bytes -= table_bytes * min(seq_len, max(0, free_bytes) // max(1, token_bytes + table_bytes))
-    most_pages, page_size = count_pages(free_bytes), args.kv_cache_config.tokens_per_block
-    longest = min(seq_len, most_pages * page_size)
+    most_blocks, block_size = count_kv_blocks(free_bytes), args.kv_cache_config.tokens_per_block
+    longest = min(seq_len, most_blocks * block_size)
     budget = sizing.step_budget(args, longest, target.default_num_tokens)
     assert blueprint.graph
     limits = Limits(
@@ -57,10 +59,10 @@ def fit(asked: LlmArgs, target: Target, plans: list[Plan], blueprint: Blueprint,
         max_sequences=max_sequences,
         max_logit_rows=max(budget.logit_rows + spare, probe.NUM_LOGIT_ROWS),
         max_seq_len=max(longest, *map(len, blueprint.graph.probe.token_ids)),
-        num_pages=max(most_pages, probe.NUM_PAGES),
-        page_size=page_size,
+        num_blocks=max(most_blocks, probe.NUM_BLOCKS),
+        block_size=block_size,
         cache_dtype=target.cache_dtype,
         threads=args.num_threads or 1,
         max_adapters=args.lora_config.max_loras if args.lora_config else 0,
     )
-    return Room(seq_len, budget, limits, state_bytes, most_pages, count_pages)
+    return MemoryPlan(seq_len, budget, limits, state_bytes, most_blocks, count_kv_blocks)

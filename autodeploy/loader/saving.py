@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from autodeploy.core.report import Report
 from autodeploy.errors import AutoDeployError, CheckpointError, OptionError, describe
 from autodeploy.factories.artifact import FACTORIES, write_settings
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.inputs.processor import ADInputProcessor
 from autodeploy.loader.compile_cache import manifest_of
 from autodeploy.store.folder import check_replaceable, writing
@@ -22,7 +22,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 
 @torch.no_grad()
-def save(path: Path, source: Source, report: Report, inputs: Any) -> None:
+def save(path: Path, source: WeightSource, report: Report, inputs: Any) -> None:
     """`inputs` is the deployment's input processor."""
     factory, blueprint = source.factory, source.blueprint
     check_replaceable(path)
@@ -54,7 +54,7 @@ def save(path: Path, source: Source, report: Report, inputs: Any) -> None:
         source.release()
 
 
-def _standard_config(source: Source) -> tuple[str | None, Any]:
+def _standard_config(source: WeightSource) -> tuple[str | None, Any]:
     """The factory's kind and the config, if transformers can build the module from that alone."""
     factory: Any = source.factory
     kind = getattr(factory, "auto_class", None)

@@ -63,7 +63,7 @@ def step_budget(args: LlmArgs, seq_len: int, default_tokens: int) -> Budget:
     return Budget(tokens, sequences, min(tokens, sequences + 128))
 
 
-def count_pages(args: LlmArgs, seq_len: int, bytes_per_token: int, free_bytes: int) -> int:
+def count_kv_blocks(args: LlmArgs, seq_len: int, bytes_per_token: int, free_bytes: int) -> int:
     """As many as the share of free memory holds, but no more than a full batch of full sequences can use."""
     config, size = args.kv_cache_config, args.kv_cache_config.tokens_per_block
     assert args.max_batch_size

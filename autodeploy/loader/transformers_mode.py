@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from autodeploy.backends.eager_module import ModuleProgram, Way
+from autodeploy.backends.eager_module import CacheStrategy, ModuleProgram
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.core.module_call import Piece, RunPiece
+from autodeploy.core.module_call import ModuleCall, RunModuleCall
 from autodeploy.core.report import Report
-from autodeploy.engine.loaded_model import Deployment, dtype_name, settled
-from autodeploy.engine.multimodal.support import Sight
+from autodeploy.engine.loaded_model import LoadedModel, dtype_name, settled
+from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.factories import ExportInfo, ModelFactory
 from autodeploy.graph import probe as verify
@@ -16,21 +16,25 @@ from autodeploy.graph.export.rope_patch import with_fixed_rope
 from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import sizing
 from autodeploy.loader.verification.eager_module import verify_way, whole_passes
-from autodeploy.loader.verification.multimodal import blaming_the_picture, blinded, fitted, probe_for_module
+from autodeploy.loader.verification.multimodal import blaming_the_image, fitted, probe_for_module, without_images
 from autodeploy.loader.verification.topk_ties import passes_and_ties
-from autodeploy.platforms.base import Target, gpu_options
+from autodeploy.platforms.base import Platform, gpu_options
 from autodeploy.utils.oom import is_out_of_memory, out_of_memory
 
-_WITH_CACHE = [Way(takes_chunks=chunks, is_guided=guided) for chunks in (True, False) for guided in (False, True)]
-_WITHOUT_CACHE = [Way(use_cache=False), Way(use_cache=False, is_causal=False)]
+_WITH_CACHE = [
+    CacheStrategy(takes_chunks=chunks, needs_explicit_inputs=guided)
+    for chunks in (True, False)
+    for guided in (False, True)
+]
+_WITHOUT_CACHE = [CacheStrategy(use_cache=False), CacheStrategy(use_cache=False, is_causal=False)]
 
 
-def _dtype(target: Target) -> torch.dtype:
+def _dtype(target: Platform) -> torch.dtype:
     """Of weights, activations and the cache alike. On a CPU it is float32, unless a 16-bit type is asked for."""
     return target.weight_dtype or torch.float32
 
 
-def unmet_options(args: LlmArgs, target: Target) -> list[str]:
+def unmet_options(args: LlmArgs, target: Platform) -> list[str]:
     stated = args.kv_cache_config.model_dump(exclude_unset=True)
     is_unmet = {
         "transforms": args.transforms,
@@ -43,9 +47,14 @@ def unmet_options(args: LlmArgs, target: Target) -> list[str]:
 
 
 def deploy(
-    asked: LlmArgs, target: Target, factory: ModelFactory, num_weights: int, example: Processed | Sight, report: Report
-) -> Deployment:
-    dtype, page_size = _dtype(target), target.args.kv_cache_config.tokens_per_block
+    asked: LlmArgs,
+    target: Platform,
+    factory: ModelFactory,
+    num_weights: int,
+    example: Processed | MultimodalSupport,
+    report: Report,
+) -> LoadedModel:
+    dtype, block_size = _dtype(target), target.args.kv_cache_config.tokens_per_block
     sizing.check_weights_fit(asked, num_weights * dtype.itemsize, target.free_memory(), dtype.itemsize > 2)
     with out_of_memory("running the model's own code", "dtype to 16 bits"):
         with report.stage("load"):
@@ -61,28 +70,30 @@ def deploy(
         free_bytes = target.free_memory()
         args = sizing.fit_batch_size(target.args, bool(asked.max_batch_size), state_bytes, 0, free_bytes)
         state_bytes *= sizing.step_budget(args, seq_len, target.default_num_tokens).sequences
-        # No page holds anything here. The scheduler counts in them, which keeps the module's caches within bounds.
-        num_pages = sizing.count_pages(args, seq_len, token_bytes, free_bytes - state_bytes)
-        seq_len = sizing.fit_seq_len(args, seq_len, num_pages * page_size)
-        sight = _verified_sight(program, fitted(args.model, example, seq_len), report)
+        # No block holds anything here. The scheduler counts in them, which keeps the module's caches within bounds.
+        num_blocks = sizing.count_kv_blocks(args, seq_len, token_bytes, free_bytes - state_bytes)
+        seq_len = sizing.fit_seq_len(args, seq_len, num_blocks * block_size)
+        multimodal = _verified_multimodal(program, fitted(args.model, example, seq_len), report)
 
     program.is_serving = True
     report.verified, report.backend, report.kernels, report.vocab_size = True, target.name, program.kernels, vocab_size
     report.weight_dtype = report.kv_cache_dtype = dtype_name(dtype)
-    report.kv_cache_tokens = num_pages * page_size
+    report.kv_cache_tokens = num_blocks * block_size
     report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
     report.memory |= {"states": state_bytes} if state_bytes else {}
     budget = sizing.step_budget(args, seq_len, target.default_num_tokens)
     args = settled(args, report, seq_len, budget, "the model's own cache cannot be shared")
-    deployment = Deployment(args, program, report, budget, num_pages, vocab_size, program.width, 1, sight=sight)
+    loaded_model = LoadedModel(
+        args, program, report, budget, num_blocks, vocab_size, program.width, 1, multimodal=multimodal
+    )
     head = getattr(module, "get_output_embeddings", lambda: None)()
-    deployment.hidden_size = program.width if factory.pooling else getattr(head, "in_features", None)
-    deployment.is_two_way = bool(factory.pooling) or not program.way.is_causal
-    return deployment
+    loaded_model.hidden_size = program.width if factory.pooling else getattr(head, "in_features", None)
+    loaded_model.is_two_way = bool(factory.pooling) or not program.way.is_causal
+    return loaded_model
 
 
 def _verified_program(
-    module: nn.Module, info: ExportInfo, target: Target, seq_len: int, report: Report, only_embeds: bool
+    module: nn.Module, info: ExportInfo, target: Platform, seq_len: int, report: Report, only_embeds: bool
 ) -> tuple[ModuleProgram, int]:
     """The program, and the number of ids that a prompt may hold."""
     with with_fixed_rope(module) as restarts:  # Only to learn the lengths at which its angles change.
@@ -107,7 +118,9 @@ def _verified_program(
     return program, vocab_size
 
 
-def _choose_way(program: ModuleProgram, ways: list[Way], probe: verify.Probe, expected: Tensor, report: Report) -> None:
+def _choose_way(
+    program: ModuleProgram, ways: list[CacheStrategy], probe: verify.Probe, expected: Tensor, report: Report
+) -> None:
     faults = []
     for way in ways:
         program.way = way
@@ -135,12 +148,16 @@ def _choose_way(program: ModuleProgram, ways: list[Way], probe: verify.Probe, ex
     elif not way.use_cache and faults:
         report.module_cache_fault = faults[len(_WITH_CACHE) - 2]
     elif not way.takes_chunks:
-        report.module_cache_fault = f"prompts run whole, because with several tokens at once {faults[way.is_guided]}"
+        report.module_cache_fault = (
+            f"prompts run whole, because with several tokens at once {faults[way.needs_explicit_inputs]}"
+        )
 
 
-def _verified_sight(program: ModuleProgram, example: Processed | Sight, report: Report) -> Sight:
-    """There is nothing left to fall back to, so pictures that fail are refused and text goes on."""
-    if isinstance(example, Sight):
+def _verified_multimodal(
+    program: ModuleProgram, example: Processed | MultimodalSupport, report: Report
+) -> MultimodalSupport:
+    """There is nothing left to fall back to, so images that fail are refused and text goes on."""
+    if isinstance(example, MultimodalSupport):
         return example
     try:
         with report.stage("pictures"):
@@ -150,21 +167,21 @@ def _verified_sight(program: ModuleProgram, example: Processed | Sight, report: 
                 program.take_attributes()
             logits = verify.run_steps(probe.steps(None, 32, len(example.token_ids), 1), program.forward)
             program.forget(0)
-            with blaming_the_picture():
+            with blaming_the_image():
                 error = verify.compare(logits, probe.expected, program.precision)
     except Exception as fault:
         if is_out_of_memory(fault):
             raise
         is_ours = isinstance(fault, DeploymentError)
-        return blinded(
-            report.model, str(fault).rstrip(".") if is_ours else f"its code fails on a picture ({describe(fault)})"
+        return without_images(
+            report.model, str(fault).rstrip(".") if is_ours else f"its code fails on an image ({describe(fault)})"
         )
     report.takes_images, report.max_logprob_error = True, max(report.max_logprob_error or 0, error)
-    return probe.sight
+    return probe.multimodal
 
 
-def _without_cache(info: ExportInfo) -> RunPiece:
-    def run(module: nn.Module, piece: Piece) -> tuple[Tensor, None]:
+def _without_cache(info: ExportInfo) -> RunModuleCall:
+    def run(module: nn.Module, piece: ModuleCall) -> tuple[Tensor, None]:
         ids = piece.input_ids
         return info.forward(module, ids, verify.position_ids(1, ids.shape[1], info.position_axes).to(ids.device)), None
 

@@ -1,4 +1,4 @@
-"""The canonical ops. Each PyTorch function here defines what the kernels of every back end must compute.
+"""The canonical ops. Each PyTorch function here defines what the kernels of every backend must compute.
 
 A value that depends on the tokens is a matrix with one row per token; heads lie side by side in a row.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from autodeploy.ops import attention, dense, layout, moe, recurrent
-from autodeploy.ops.collective import COLLECTIVES, Peers
+from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.plan import Node
 
 OPS: dict[str, Callable[..., torch.Tensor]] = {
@@ -31,9 +31,9 @@ def function_of(op: str) -> Callable[..., Any]:
     return OPS.get(op) or operator.attrgetter(op)(torch.ops)
 
 
-def run(node: Node, args: dict[str, Any], peers: Peers | None = None) -> torch.Tensor:
+def run(node: Node, args: dict[str, Any], communicator: Communicator | None = None) -> torch.Tensor:
     """Computes a node in PyTorch, from its arguments with tensors in place of nodes."""
     if node.op in COLLECTIVES:
-        return getattr(peers, node.op)(**args)
+        return getattr(communicator, node.op)(**args)
     result = function_of(node.op)(**{key: value for key, value in args.items() if key != "item"})
     return result[args["item"]] if "item" in args else result

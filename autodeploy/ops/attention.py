@@ -39,9 +39,9 @@ def _parts(cache: PagedCache) -> list[tuple[Tensor, Tensor | None]]:
     return [(cache.keys[..., shared:], cache.key_scales), (values, cache.value_scales)]
 
 
-def _read(stored: Tensor, scales: Tensor | None, pages: Tensor, offsets: Tensor) -> Tensor:
-    rows = stored[pages, :, offsets].float()
-    return rows if scales is None else rows * scales[pages, :, offsets, None]
+def _read(stored: Tensor, scales: Tensor | None, block_table: Tensor, offsets: Tensor) -> Tensor:
+    rows = stored[block_table, :, offsets].float()
+    return rows if scales is None else rows * scales[block_table, :, offsets, None]
 
 
 def write_cache(
@@ -55,17 +55,17 @@ def write_cache(
     interleaved: bool = False,
 ) -> Tensor:
     """Stores the step's keys and values, and returns the queries. With `cos` and `sin`, turns queries and keys."""
-    _, heads, page_size, head_dim = cache.keys.shape
+    _, heads, block_size, head_dim = cache.keys.shape
     if cos is not None and sin is not None:
         query, key = (rope(x, cos, sin, head_dim, interleaved) for x in (query, key))
-    pages, offsets = batch.slots // page_size, batch.slots % page_size
+    block_table, offsets = batch.slots // block_size, batch.slots % block_size
     key, value = key.unflatten(1, (heads, -1)), value.unflatten(1, (heads, -1))
     for x, (stored, scales) in zip((key[..., _shared_dim(cache) :], value), _parts(cache), strict=True):
         if scales is not None:  # A head's largest value gets the code 127 or -127.
             largest = x.float().abs().amax(-1, keepdim=True)
-            scales[pages, :, offsets] = largest[..., 0] / 127
+            scales[block_table, :, offsets] = largest[..., 0] / 127
             x = (x * (largest.new_tensor(127) / largest.clamp(min=1e-30))).round()
-        stored[pages, :, offsets] = x.to(stored.dtype)
+        stored[block_table, :, offsets] = x.to(stored.dtype)
     return query
 
 
@@ -92,19 +92,19 @@ def paged_attention(
     its own. Consecutive query heads share a KV head. A head's sink is one more score, which has no value. Its slope,
     times the distance, is taken off each score (ALiBi).
     """
-    _, heads, page_size, head_dim = cache.keys.shape
+    _, heads, block_size, head_dim = cache.keys.shape
     starts, outputs = batch.query_starts.tolist(), []
-    for index, (length, first_page) in enumerate(
-        zip(batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
+    for index, (length, first_block) in enumerate(
+        zip(batch.context_lengths.tolist(), batch.block_table_starts.tolist(), strict=True)
     ):
         tokens = slice(starts[index], starts[index + 1])
         if tokens.start == tokens.stop:
             continue
         own = query[tokens].float().unflatten(1, (heads, -1, head_dim))
-        # Pages before the window may have gone to other sequences.
+        # Blocks before the window may have gone to other sequences.
         seen = torch.arange(max(0, length - len(own) - (window or length) + 1), length, device=query.device)
-        pages, offsets = batch.pages[first_page + seen // page_size], seen % page_size
-        keys, values = (_read(stored, scales, pages, offsets) for stored, scales in _parts(cache))
+        block_table, offsets = batch.block_table[first_block + seen // block_size], seen % block_size
+        keys, values = (_read(stored, scales, block_table, offsets) for stored, scales in _parts(cache))
         if isinstance(cache, LatentCache):
             keys = torch.cat([values, keys], dim=-1)
         last = batch.horizons[tokens] if len(batch.horizons) else seen[-len(own) :]

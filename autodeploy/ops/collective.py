@@ -8,7 +8,7 @@ from torch import Tensor
 COLLECTIVES = ("all_reduce", "all_gather")
 
 
-class Peers(ABC):
+class Communicator(ABC):
     """One rank's way to the others that share a model. A plan's collectives are the methods of the same names."""
 
     name: str  # Of what carries the tensors.

@@ -9,9 +9,9 @@ from torch import Tensor
 from autodeploy import ops
 from autodeploy.errors import CheckpointError, DeploymentError
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
-from autodeploy.ops.weight_slices import cuts_of
+from autodeploy.ops.weight_slices import trace_weight_slices
 from autodeploy.plan import Node, in_order, map_nodes, sized
-from autodeploy.quantization.quantized_weight import Coded, as_weight
+from autodeploy.quantization.quantized_weight import QuantizedWeight, as_weight
 
 
 @dataclass
@@ -20,23 +20,23 @@ class Constants:
 
     tensors: Mapping[str, Tensor]
     # (name), or (name, (dim, start, stop)) for a weight that is not quantized.
-    read_weight: Callable[..., Tensor | Coded] = dict[str, Tensor]().__getitem__
+    read_weight: Callable[..., Tensor | QuantizedWeight] = dict[str, Tensor]().__getitem__
     max_positions: int = 0
     kinds: Mapping[str, str] = field(default_factory=dict)  # `Plan.coded`
 
-    def coded(self, matrix: Node) -> Coded | None:
+    def coded(self, matrix: Node) -> QuantizedWeight | None:
         """The matrix of a product or a lookup, if it can stay quantized. Calling gives it in floats in any case."""
-        cuts = cuts_of(matrix, self.tensors) if self.kinds else None
+        cuts = trace_weight_slices(matrix, self.tensors) if self.kinds else None
         if not cuts or len(kinds := {self.kinds.get(cut.name) for cut in cuts}) > 1 or None in kinds:
             return None
         wholes, parts = {name: self.read_weight(name) for name in dict.fromkeys(cut.name for cut in cuts)}, []
         for cut in cuts:
-            if not isinstance(part := wholes[cut.name], Coded) or part.transposed != cut.transposed:
+            if not isinstance(part := wholes[cut.name], QuantizedWeight) or part.transposed != cut.transposed:
                 return None
             for dim, index in enumerate(cut.index):
                 part = part if index.equal(torch.arange(part.shape[dim])) else part.select(dim, index)
             parts.append(part)
-        self._check_result(matrix, (joined := Coded.joined(parts)).shape)
+        self._check_result(matrix, (joined := QuantizedWeight.concat(parts)).shape)
         return joined
 
     def _weight(self, name: str, part: list[int] | None) -> Tensor:

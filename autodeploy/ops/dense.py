@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from autodeploy.ops.lora import LowRank, adapt
 from autodeploy.ops.state import Batch
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -23,10 +23,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def embedding(table: Tensor | Coded, ids: Tensor, first: int | None = None) -> Tensor:
+def embedding(table: Tensor | QuantizedWeight, ids: Tensor, first: int | None = None) -> Tensor:
     """With `first`, the table is one rank's rows, from that id on. All other ids give zeros."""
     if first is None:
-        return table.select(0, ids[:, 0]).floats() if isinstance(table, Coded) else table.index_select(0, ids[:, 0])
+        return (
+            table.select(0, ids[:, 0]).dequantize()
+            if isinstance(table, QuantizedWeight)
+            else table.index_select(0, ids[:, 0])
+        )
     own = ids - first
     rows = own.clamp(0, table.shape[0] - 1)
     return embedding(table, rows).masked_fill(rows != own, 0)
@@ -38,7 +42,7 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
 
 def linear(
     x: Tensor,
-    weight: Tensor | Coded,
+    weight: Tensor | QuantizedWeight,
     bias: Tensor | None = None,
     activation: str | None = None,
     adapters: Mapping[int, LowRank] | None = None,
@@ -49,7 +53,7 @@ def linear(
 
     For integer codes, a kernel may round each block of a row of `x` to 8 bits.
     """
-    matrix = (weight.floats() if isinstance(weight, Coded) else weight).to(x.dtype)
+    matrix = (weight.dequantize() if isinstance(weight, QuantizedWeight) else weight).to(x.dtype)
     if not adapters or batch is None:
         return activate(functional.linear(x, matrix, None if bias is None else bias.to(x.dtype)), activation)
     slots = batch.adapter_slots[batch.logit_rows] if on_logit_rows else batch.adapter_slots
@@ -58,7 +62,7 @@ def linear(
 
 
 def gated_linear(
-    x: Tensor, weight: Tensor | Coded, bias: Tensor | None, activation: str | None, **adapting: Any
+    x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None, activation: str | None, **adapting: Any
 ) -> Tensor:
     """activation(gate) * up, where `weight` holds the gate's rows and then the up projection's."""
     gate, up = linear(x, weight, bias, **adapting).chunk(2, dim=-1)

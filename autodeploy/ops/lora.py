@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.ops.weight_slices import Cut, cuts_of
+from autodeploy.ops.weight_slices import WeightSlice, trace_weight_slices
 from autodeploy.plan import Plan
 
 
@@ -38,7 +38,7 @@ class Adapter:
     digest: bytes  # Of its content.
     changes: dict[str, LowRank]  # By the names of the weights.
 
-    def fitted(self, cuts: Sequence[Cut]) -> LowRank | None:
+    def fitted(self, cuts: Sequence[WeightSlice]) -> LowRank | None:
         """For a matrix that is made of these cuts. None if it changes none of them."""
         names = [name for name in dict.fromkeys(cut.name for cut in cuts) if name in self.changes]
         if not names:
@@ -58,10 +58,12 @@ class Adapter:
         return LowRank(down, torch.cat(ups), torch.cat(gains) if has_gains else None)
 
 
-def adapted_cuts(plan: Plan) -> list[list[Cut]]:
+def adapted_cuts(plan: Plan) -> list[list[WeightSlice]]:
     """For each product that takes adapters, by the index of its "adapters" node."""
-    products = sorted((node for node in plan.steps() if node["adapters"]), key=lambda node: node["adapters"]["index"])
-    return [cuts_of(node["weight"], plan.tensors) or [] for node in products]
+    products = sorted(
+        (node for node in plan.runtime_nodes() if node["adapters"]), key=lambda node: node["adapters"]["index"]
+    )
+    return [trace_weight_slices(node["weight"], plan.tensors) or [] for node in products]
 
 
 def adapt(sums: Tensor, x: Tensor, adapters: Mapping[int, LowRank], slots: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.ops import dense
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 
 def route(
@@ -37,7 +37,7 @@ def route(
 
 def expert_linear(
     x: Tensor,
-    weight: Tensor | Coded,
+    weight: Tensor | QuantizedWeight,
     bias: Tensor | None = None,
     ids: Tensor | None = None,
     activation: str | None = None,
@@ -57,8 +57,8 @@ def expert_linear(
         if 0 <= expert < count:
             chosen = ids == expert
             own = (
-                weight.select(0, ids.new_tensor([expert]).long()).floats()[0]
-                if isinstance(weight, Coded)
+                weight.select(0, ids.new_tensor([expert]).long()).dequantize()[0]
+                if isinstance(weight, QuantizedWeight)
                 else weight[expert]
             )
             out[chosen] = function(inputs[chosen], own, None if bias is None else bias[expert], activation)

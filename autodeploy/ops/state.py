@@ -22,8 +22,8 @@ class Batch:
     query_starts: Tensor
     context_lengths: Tensor
     state_slots: Tensor
-    page_starts: Tensor
-    pages: Tensor
+    block_table_starts: Tensor
+    block_table: Tensor
     logit_rows: Tensor
     embedding_rows: Tensor
     embeddings: Tensor | None = None
@@ -40,10 +40,10 @@ INDEX_FIELDS = tuple(field.name for field in fields(Batch) if field.name != "emb
 
 @dataclass
 class PagedCache:
-    """Both are [page, head, offset in the page, dim], with the strides that suit the back end."""
+    """Both are [block, head, offset in the block, dim], with the strides that suit the backend."""
 
     keys: Tensor
     values: Tensor
-    # If those are int8: [page, head, offset in the page], what a code of 1 stands for.
+    # If those are int8: [block, head, offset in the block], what a code of 1 stands for.
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None

@@ -15,7 +15,7 @@ PRODUCTS = ("linear", "gated_linear", "expert_linear")
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
+class WeightSlice:
     """Some outputs of a matrix, all from one weight."""
 
     name: str
@@ -27,14 +27,16 @@ def matrix_of(node: Node) -> Node | None:
     return node["weight"] if node.op in PRODUCTS else node["table"] if node.op == "embedding" else None
 
 
-def cuts_of(matrix: Node, tensors: Mapping[str, Tensor]) -> list[Cut] | None:
+def trace_weight_slices(matrix: Node, tensors: Mapping[str, Tensor]) -> list[WeightSlice] | None:
     """In the order of its outputs. None if it is made in any other way."""
     if len(matrix.shape) < 2 or min(matrix.shape) <= 0:
         return None
     return _follow(matrix, tuple(map(torch.arange, matrix.shape)), False, tensors)
 
 
-def _follow(node: Node, index: tuple[Tensor, ...], transposed: bool, tensors: Mapping[str, Tensor]) -> list[Cut] | None:
+def _follow(
+    node: Node, index: tuple[Tensor, ...], transposed: bool, tensors: Mapping[str, Tensor]
+) -> list[WeightSlice] | None:
     """`index` is by the node's own axes."""
     source, rank = node["self"], len(index)
     dim = node["part"][0] if node["part"] else (node["dim"] or 0) % rank
@@ -44,9 +46,9 @@ def _follow(node: Node, index: tuple[Tensor, ...], transposed: bool, tensors: Ma
 
     if node.op == "weight":
         index = taking(index[dim] + node["part"][1]) if node["part"] else index
-        return [Cut(node["name"], _swapped(index) if transposed else index, transposed)]
+        return [WeightSlice(node["name"], _swapped(index) if transposed else index, transposed)]
     if node.op == "aten.cat.default":
-        cuts: list[Cut] = []
+        cuts: list[WeightSlice] = []
         starts = torch.tensor([0, *(part.shape[dim] for part in node["tensors"])]).cumsum(0)
         owners, counts = (torch.bucketize(index[dim], starts, right=True) - 1).unique_consecutive(return_counts=True)
         for owner, entries in zip(owners.tolist(), index[dim].split(counts.tolist()), strict=True):
@@ -81,7 +83,7 @@ def _swaps_last_axes(node: Node) -> bool:
     return node.op == "aten.t.default"
 
 
-def _along(cuts: list[Cut], dim: int) -> list[Cut] | None:
+def _along(cuts: list[WeightSlice], dim: int) -> list[WeightSlice] | None:
     """Cuts that lie side by side along an axis. Unless it is that of the outputs, they must make up one."""
     first = cuts[0]
     if dim == len(first.index) - 2:

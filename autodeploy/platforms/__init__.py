@@ -7,11 +7,11 @@ import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.config.llm_args import KvCacheConfig, LlmArgs
-from autodeploy.distributed.placement import Place
+from autodeploy.distributed.placement import RankPlacement
 from autodeploy.errors import DeploymentError, OptionError, describe
-from autodeploy.platforms.base import Target
-from autodeploy.platforms.cpu import CpuTarget
-from autodeploy.platforms.cuda import CudaTarget
+from autodeploy.platforms.base import Platform
+from autodeploy.platforms.cpu import CpuPlatform
+from autodeploy.platforms.cuda import CudaPlatform
 
 
 def open_gpu(args: LlmArgs) -> Gpu:
@@ -31,9 +31,11 @@ def open_gpu(args: LlmArgs) -> Gpu:
     return Gpu(device)
 
 
-def choose_target(args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], place: Place) -> Target:
+def choose_target(
+    args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], place: RankPlacement
+) -> Platform:
     cache = KvCacheConfig(**cache_defaults | args.kv_cache_config.model_dump(exclude_unset=True))
     args = place.applied_to(args).model_copy(update={"kv_cache_config": cache})
     if place.device == "cpu":
-        return CpuTarget(args, stored_dtype, place.most_bytes)
-    return CudaTarget(args, stored_dtype, open_gpu(args))
+        return CpuPlatform(args, stored_dtype, place.most_bytes)
+    return CudaPlatform(args, stored_dtype, open_gpu(args))

@@ -12,8 +12,8 @@ import torch
 from autodeploy.backends.program import Limits, Program, aligned
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import RankReport
-from autodeploy.distributed.placement import Place
-from autodeploy.ops.collective import Peers
+from autodeploy.distributed.placement import RankPlacement
+from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Target(ABC):
+class Platform(ABC):
     name: str
     args: LlmArgs  # With the device's defaults filled in.
     device: torch.device
@@ -40,16 +40,16 @@ class Target(ABC):
     def free_memory(self) -> int: ...
 
     @abstractmethod
-    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program: ...
+    def load(self, plan: Plan, constants: Constants, limits: Limits, communicator: Communicator | None) -> Program: ...
 
     def free_for_cache(self, program: Any) -> int | None:
         """The bytes that a loaded program leaves. None where it has its final cache already."""
         return None
 
-    def allocate_cache(self, program: Any, num_pages: int) -> None:  # noqa: B027
+    def allocate_cache(self, program: Any, num_blocks: int) -> None:  # noqa: B027
         """Makes a loaded program ready to run."""
 
-    def rank_report(self, place: Place, program: Program) -> RankReport:
+    def rank_report(self, place: RankPlacement, program: Program) -> RankReport:
         host, threads = place.host.split()[0], self.args.num_threads or 1
         return RankReport(place.rank, host, place.pid, str(self.device), threads, program.weight_bytes)
 
@@ -74,14 +74,14 @@ def gpu_options(args: LlmArgs) -> list[str]:
 
 def with_defaults(args: LlmArgs, device: str, batch_size: int, fraction: float, overlap: bool) -> LlmArgs:
     cache = args.kv_cache_config
-    if (page_size := aligned(cache.tokens_per_block)) != cache.tokens_per_block:
-        logger.info("tokens_per_block is rounded up to %d, which changes no result.", page_size)
+    if (block_size := aligned(cache.tokens_per_block)) != cache.tokens_per_block:
+        logger.info("tokens_per_block is rounded up to %d, which changes no result.", block_size)
     if args.disable_overlap_scheduler is not None:
         overlap = not args.disable_overlap_scheduler
     if cache.dtype == "fp8":
         logger.info("The 8-bit KV cache holds int8 with a scale for each token and head, which is more exact than fp8.")
         cache = cache.model_copy(update={"dtype": "int8"})
-    update = {"tokens_per_block": page_size, "free_gpu_memory_fraction": cache.free_gpu_memory_fraction or fraction}
+    update = {"tokens_per_block": block_size, "free_gpu_memory_fraction": cache.free_gpu_memory_fraction or fraction}
     return args.model_copy(
         update={
             "device": device,

@@ -10,17 +10,17 @@ from autodeploy.backends.program import Limits, Program
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import OptionError
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
-from autodeploy.platforms.base import Target, gpu_options, with_defaults
+from autodeploy.platforms.base import Platform, gpu_options, with_defaults
 from autodeploy.utils import resources
 from autodeploy.utils.oom import out_of_memory
 
 logger = logging.getLogger(__name__)
 
 
-class CpuTarget(Target):
+class CpuPlatform(Platform):
     """Between ops all values are float32. Unless the dtype is float32, products and the cache may use 16 bits."""
 
     name, default_num_tokens, spare_states, device = "cpu", 512, 0, torch.device("cpu")
@@ -53,15 +53,15 @@ class CpuTarget(Target):
         free = resources.available_memory()
         return min(free, max(0, self._most_bytes - psutil.Process().memory_info().rss)) if self._most_bytes else free
 
-    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
+    def load(self, plan: Plan, constants: Constants, limits: Limits, communicator: Communicator | None) -> Program:
         if self.library is None:
-            return PyTorchProgram(plan, constants, limits, peers=peers)
+            return PyTorchProgram(plan, constants, limits, communicator=communicator)
         from autodeploy.backends.cpu.lowering import takes_int16_cache
-        from autodeploy.backends.cpu.program import ReplayProgram
+        from autodeploy.backends.cpu.program import CpuProgram
 
         if limits.cache_dtype == torch.int16 and not takes_int16_cache(plan, self.library):
             limits = replace(limits, cache_dtype=torch.float16)
         self.cache_dtype = limits.cache_dtype
         in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
         with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
-            return ReplayProgram(plan, constants, limits, self.library, in_pytorch, peers, self._may_pack)
+            return CpuProgram(plan, constants, limits, self.library, in_pytorch, communicator, self._may_pack)

@@ -10,16 +10,16 @@ from autodeploy.backends.program import Limits, Program
 from autodeploy.config.llm_args import CudaGraphConfig, LlmArgs
 from autodeploy.errors import OptionError
 from autodeploy.graph import probe
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
-from autodeploy.platforms.base import Target, with_defaults
+from autodeploy.platforms.base import Platform, with_defaults
 from autodeploy.utils.oom import out_of_memory
 
 logger = logging.getLogger(__name__)
 
 
-class CudaTarget(Target):
+class CudaPlatform(Platform):
     """Weights, activations and the cache share one type. Sums and norms are float32 inside the kernels."""
 
     name, default_num_tokens, spare_states = "cuda", 8192, 1
@@ -44,7 +44,7 @@ class CudaTarget(Target):
     def free_memory(self) -> int:
         return self.gpu.free_memory()
 
-    def load(self, plan: Plan, constants: Constants, limits: Limits, peers: Peers | None) -> Program:
+    def load(self, plan: Plan, constants: Constants, limits: Limits, communicator: Communicator | None) -> Program:
         from autodeploy.backends.cuda.program import CudaProgram
         from autodeploy.backends.cuda.self_test.sampler import choose_sampler
         from autodeploy.backends.cuda.self_test.selection import choose_kernels
@@ -52,7 +52,14 @@ class CudaTarget(Target):
         inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
         with out_of_memory("loading the model", "max_batch_size or max_seq_len, or use a narrower dtype"):
             program = CudaProgram(
-                plan, constants, limits, self.gpu, self.held_dtype, self.args.attn_backend != "torch", inductor, peers
+                plan,
+                constants,
+                limits,
+                self.gpu,
+                self.held_dtype,
+                self.args.attn_backend != "torch",
+                inductor,
+                communicator,
             )
         # Under Triton's interpreter this takes minutes, so a stand-in for the GPU has to ask for it.
         if getattr(self.gpu, "compares_kernels", self.device.type == "cuda"):
@@ -67,10 +74,12 @@ class CudaTarget(Target):
             step_bytes, decode_bytes = program.measure_step(), program.measure_step(decodes=sizes[-1]) if sizes else 0
         return self.free_memory() - step_bytes - decode_bytes  # Graphs keep theirs.
 
-    def allocate_cache(self, program: Any, num_pages: int) -> None:
+    def allocate_cache(self, program: Any, num_blocks: int) -> None:
         sizes, config = self.graph_sizes(), self.args.cuda_graph_config
         with out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
-            program.allocate_cache(max(num_pages, probe.NUM_PAGES), sizes, pads=config is None or config.enable_padding)
+            program.allocate_cache(
+                max(num_blocks, probe.NUM_BLOCKS), sizes, pads=config is None or config.enable_padding
+            )
 
     def graph_sizes(self) -> list[int]:
         """The batch sizes that get a CUDA graph. By default padding adds at most 7 rows, or an eighth of the batch."""

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.errors import CheckpointError
-from autodeploy.quantization.quantized_weight import BITS, Coded, Kind
+from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
 
 GROUP = {"int4": 32, "int8": 64}
 # With few codes it pays to clip a group's peak, or to leave a code unused. The peak is tried at these multiples of the
@@ -14,7 +14,7 @@ _STRETCHES = {"int4": (1, 1.04, 0.96, 1.08, 0.92, 1.125, 0.875, 1.17, -0.875, -0
 _CHUNK = 1 << 18  # Values that are searched at once. They stay in a CPU's cache.
 
 
-def quantized(matrix: Tensor, kind: Kind, device: torch.device | str = "cpu") -> Coded:
+def quantized(matrix: Tensor, kind: Kind, device: torch.device | str = "cpu") -> QuantizedWeight:
     """`matrix` is [..., outputs, inputs]. The work is done on `device`, and the result is on the host."""
     size, depth = GROUP[kind], matrix.shape[-1]
     groups = functional.pad(matrix, (0, -depth % size)).reshape(-1, size)
@@ -26,7 +26,9 @@ def quantized(matrix: Tensor, kind: Kind, device: torch.device | str = "cpu") ->
     if not scales.isfinite().all():
         raise CheckpointError("A weight is too large to quantize, or is not a number. It is probably damaged.")
     rows = matrix.shape[:-1]
-    return Coded(kind, codes.view(*rows, -1)[..., :depth], scales.view(*rows, -1), torch.arange(depth) // size)
+    return QuantizedWeight(
+        kind, codes.view(*rows, -1)[..., :depth], scales.view(*rows, -1), torch.arange(depth) // size
+    )
 
 
 def _rounded(values: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:

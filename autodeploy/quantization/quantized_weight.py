@@ -14,7 +14,7 @@ BLOCK = 32  # Kernels take a matrix's inputs in blocks of so many, each inside o
 
 
 @dataclass
-class Coded:
+class QuantizedWeight:
     """matrix[..., o, k] = scales[..., o, g] * (codes[..., o, k] - zeros[..., o, g]), where g = groups[k]"""
 
     kind: Kind
@@ -32,7 +32,7 @@ class Coded:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in (self.codes, self.scales, self.zeros) if x is not None)
 
-    def floats(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """The matrix in float32."""
         values = (self.codes.view(torch.float8_e4m3fn) if self.kind == "fp8" else self.codes).float()
         size = self.group_size
@@ -45,7 +45,7 @@ class Coded:
 
     def weight(self) -> Tensor:
         """As the model holds it."""
-        return self.floats().mT if self.transposed else self.floats()
+        return self.dequantize().mT if self.transposed else self.dequantize()
 
     @property
     def group_size(self) -> int | None:
@@ -72,7 +72,7 @@ class Coded:
         return replace(self, scales=self.scales.index_select(dim, index), zeros=zeros)
 
     @classmethod
-    def joined(cls, parts: Sequence[Self], dim: int = -2) -> Self:
+    def concat(cls, parts: Sequence[Self], dim: int = -2) -> Self:
         """Parts of one kind, along any axis but that of the inputs. Inputs share a group if they do in all parts."""
         if len(parts) == 1:
             return parts[0]
@@ -120,6 +120,10 @@ class Coded:
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[..., : len(groups)].view(torch.int8) - 8
         return cls(kind, codes, tensors["scales"], groups, tensors.get("zeros"), transposed)
 
+    # The names in release 0.1.0.
+    floats = dequantize
+    joined = concat
 
-def as_weight(value: Tensor | Coded) -> Tensor:
-    return value.weight() if isinstance(value, Coded) else value
+
+def as_weight(value: Tensor | QuantizedWeight) -> Tensor:
+    return value.weight() if isinstance(value, QuantizedWeight) else value

@@ -19,7 +19,7 @@ _NOT_VARIABLES = {
 
 
 async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = True) -> dict[str, Any]:
-    """Fetches the pictures too."""
+    """Fetches the images too."""
     settings = service.settings
     if chat.chat_template and not settings.allow_request_chat_template:
         raise ApiError(
@@ -53,7 +53,7 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
 
 
 def is_slow(chat: Conversation) -> bool:
-    """Whether it has pictures, or much text in any place."""
+    """Whether it has images, or much text in any place."""
     parts = (part for message in chat.messages if isinstance(message.content, list) for part in message.content)
     if any(part.get("type") != "text" for part in parts):
         return True
@@ -67,9 +67,9 @@ def is_slow(chat: Conversation) -> bool:
 
 def with_special_tokens(service: Service, prompt: dict[str, Any]) -> list[int]:
     """A chat's tokens, inside those that the tokenizer puts around any text."""
-    tokens, pictures = service.encode(prompt, SamplingParams())
-    if pictures:
-        raise ApiError(400, "add_special_tokens cannot go with pictures; leave it out.", "add_special_tokens")
+    tokens, images = service.encode(prompt, SamplingParams())
+    if images:
+        raise ApiError(400, "add_special_tokens cannot go with images; leave it out.", "add_special_tokens")
     bare, framed = (service.tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
     start = framed.index(bare[0])
     return framed[:start] + tokens + framed[start + len(bare) :]

@@ -110,7 +110,7 @@ class Service:
         generation.abort()
 
     async def in_thread(self, work: Callable[[], T], is_slow: bool, has_guide: bool = False) -> T:
-        """Pictures and long texts have threads of their own, and so have guides. Other requests never wait for them."""
+        """Images and long texts have threads of their own, and so have guides. Other requests never wait for them."""
         pool = self._grammar_pool if has_guide else self._pools[is_slow]
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
@@ -131,7 +131,7 @@ class Generation:
         self._is_aborted = False
 
     def submit(self, prompt: Prompt, params: SamplingParams, streaming: bool, cache_salt: str | None = None) -> None:
-        """Tokenizes, reads pictures and compiles a grammar, so it is for `Service.in_thread`."""
+        """Tokenizes, reads images and compiles a grammar, so it is for `Service.in_thread`."""
         options: dict[str, Any] = {"streaming": streaming, "cache_salt": cache_salt, "lora_request": self.lora}
         self.start(lambda: self.service.llm.generate_async(prompt, params, **options))
 

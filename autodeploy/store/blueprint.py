@@ -23,7 +23,7 @@ _OWN_OPS -= {"cache", "adapters", "select_rows", "write_cache", "paged_attention
 
 
 @dataclass
-class Graph:
+class ExportedGraph:
     """The plan before it is divided among ranks and fused, and what the module gave for the probe."""
 
     plan: dict[str, Any]  # `Plan.to_data`
@@ -41,7 +41,7 @@ class Graph:
 
 
 @dataclass
-class Blueprint:
+class ExportedModel:
     dtype: torch.dtype  # That most weights are stored in.
     num_weights: int
     position_axes: int
@@ -49,7 +49,7 @@ class Blueprint:
     has_vision: bool
     names: dict[str, str]  # Each entry of the state dict, with the first of the names that are tied to it.
     quantization: str | None  # The value of `quantize`, or the method of a checkpoint that came quantized.
-    graph: Graph | None = None  # None in transformers mode.
+    graph: ExportedGraph | None = None  # None in transformers mode.
 
     def write(self, folder: Path) -> None:
         facts: dict[str, Any] = vars(self) | {"dtype": str(self.dtype).removeprefix("torch.")}
@@ -80,7 +80,7 @@ class Blueprint:
                 for key, tensor in tensors.items():
                     group, _, name = key.partition("/")
                     graph[group][name] = tensor
-                facts["graph"] = Graph(**graph)
+                facts["graph"] = ExportedGraph(**graph)
                 facts["graph"].new_plan()
                 _check_probe(graph["probe"])
             for name in ("num_weights", "position_axes", "max_positions"):

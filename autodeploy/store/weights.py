@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from autodeploy.quantization.quantized_weight import BITS, Coded
+from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight
 from autodeploy.store.folder import Folder
 
 _INDEX = "weights.json"
@@ -27,13 +27,13 @@ def read_tensor(path: Path, key: str, part: tuple[int, int, int] | None = None) 
         return file.get_slice(key)[(*[slice(None)] * dim, slice(start, stop))]
 
 
-def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor | Coded]]) -> None:
+def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor | QuantizedWeight]]) -> None:
     index: dict[str, dict[str, Any]] = {}
     held: dict[str, Tensor] = {}
     number = size = 0
     for name, weight in weights:
         index[name] = {"file": (file := f"weights-{number:05}.safetensors")}
-        if isinstance(weight, Coded):
+        if isinstance(weight, QuantizedWeight):
             fields = weight.stored()
             index[name] |= {"kind": weight.kind, "transposed": weight.transposed, "fields": list(fields)}
             tensors = {f"{name}:{field}": tensor for field, tensor in fields.items()}
@@ -64,7 +64,7 @@ class StoredWeights:
         for name in self._files:
             self._folder.checked(name)
 
-    def read(self, name: str, part: tuple[int, int, int] | None = None) -> Tensor | Coded:
+    def read(self, name: str, part: tuple[int, int, int] | None = None) -> Tensor | QuantizedWeight:
         """A quantized weight comes whole."""
         with self._folder.reading(_INDEX):
             entry = self._index[name]
@@ -73,10 +73,10 @@ class StoredWeights:
             if name not in self.kinds:
                 return read_tensor(path, name, part)
             fields = {field: read_tensor(path, f"{name}:{field}") for field in entry["fields"]}
-            return _checked(name, Coded.from_stored(entry["kind"], fields, entry["transposed"]))
+            return _checked(name, QuantizedWeight.from_stored(entry["kind"], fields, entry["transposed"]))
 
 
-def _checked(name: str, coded: Coded) -> Coded:
+def _checked(name: str, coded: QuantizedWeight) -> QuantizedWeight:
     """The kernels' layout is made from these, and `groups` decides which inputs they read."""
     codes, scales, groups, zeros = coded.codes, coded.scales, coded.groups, coded.zeros
     if not (

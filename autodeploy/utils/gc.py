@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Importing PyTorch and transformers makes a million objects that all live on. Walking them takes a second."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -15,17 +15,17 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import RankReport
 from autodeploy.core.step_input import StepInput
 from autodeploy.distributed import serialization
-from autodeploy.distributed.connection import Invitation
-from autodeploy.distributed.control import Crew
-from autodeploy.distributed.placement import Place, Seat, assign_places
+from autodeploy.distributed.connection import RendezvousInfo
+from autodeploy.distributed.control import ControlGroup
+from autodeploy.distributed.placement import HostResources, RankPlacement, assign_places
 from autodeploy.errors import RankError, describe
 from autodeploy.factories import ModelFactory
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter, LowRank
 from autodeploy.plan import Plan
-from autodeploy.platforms import Target
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.platforms import Platform
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from autodeploy.worker import transport_setup
 
 if TYPE_CHECKING:
@@ -33,52 +33,52 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-serialization.allow(Limits, StepInput, RankReport, Coded, Adapter, LowRank)
+serialization.allow(Limits, StepInput, RankReport, QuantizedWeight, Adapter, LowRank)
 
-# Collectives of two teams on the same GPUs could start in different orders on different ranks, and never end.
-_teams_on_gpus: set["Team"] = set()
+# Collectives of two groups on the same GPUs could start in different orders on different ranks, and never end.
+_tp_groups_on_gpus: set["TensorParallelGroup"] = set()
 _turn = threading.RLock()
 
 
-class Team:
+class TensorParallelGroup:
     """It may well be one rank alone. Each stage of the start runs on all at once: see `follower.py` for their side."""
 
-    def __init__(self, places: list[Place], crew: Crew, is_in_job: bool = True) -> None:
-        self.places, self.crew, self.size, self._is_in_job = places, crew, len(places), is_in_job
+    def __init__(self, places: list[RankPlacement], control: ControlGroup, is_in_job: bool = True) -> None:
+        self.places, self.control, self.size, self._is_in_job = places, control, len(places), is_in_job
         self.is_one_host = len({place.host for place in places}) == 1
-        self.peers: Peers | None = None
-        self.reports: list[RankReport] = []  # Of the followers.
+        self.communicator: Communicator | None = None
+        self.reports: list[RankReport] = []  # Of the workers.
         self.baselines: Baselines | None = None  # This rank's, from loading until the end of verification.
 
     @classmethod
     def alone(cls, args: LlmArgs) -> Self:
-        return cls(assign_places(args, [Seat.here()]), Crew(args.rank_timeout), is_in_job=False)
+        return cls(assign_places(args, [HostResources.here()]), ControlGroup(args.rank_timeout), is_in_job=False)
 
-    def recruit(self, summon: Callable[[list[int], Invitation], None]) -> None:
+    def recruit(self, summon: Callable[[list[int], RendezvousInfo], None]) -> None:
         if ranks := [place.rank for place in self.places[1:]]:
-            self.crew.recruit(ranks, not self.is_one_host, lambda invitation: summon(ranks, invitation))
+            self.control.recruit(ranks, not self.is_one_host, lambda invitation: summon(ranks, invitation))
 
-    def open(self, args: LlmArgs, target: Target, factory: ModelFactory, stored_dtype: torch.dtype) -> None:
-        """The followers open the checkpoint while this rank captures the model."""
+    def open(self, args: LlmArgs, target: Platform, factory: ModelFactory, stored_dtype: torch.dtype) -> None:
+        """The workers open the checkpoint while this rank captures the model."""
         self.target = target
         if self.size > 1:
             self._transport = transport_setup.choose_transport(target, self.is_one_host)
             order = {"order": "open", "source": _source(args, factory), "dtype": stored_dtype}
             options = target.args.model_copy(update={"num_threads": args.num_threads}).to_data(with_model=False)
             for place in self.places[1:]:
-                self.crew.tell(order | {"args": options, "place": place}, [place.rank])
+                self.control.tell(order | {"args": options, "place": place}, [place.rank])
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
         """Capturing a large model takes minutes. If a rank is lost meanwhile, it ends at the next module."""
         with ExitStack() as undo:
             for module in model.modules() if self._is_in_job else ():
-                undo.enter_context(module.register_forward_pre_hook(lambda *_: self.crew.check()))
+                undo.enter_context(module.register_forward_pre_hook(lambda *_: self.control.check()))
             yield
 
     def free_memory(self) -> int:
         """The least that any rank has. Once, between `open` and `load`."""
-        answers = self.crew.answers(patient=True)  # They may have to download the checkpoint.
+        answers = self.control.answers(patient=True)  # They may have to download the checkpoint.
         for rank, answer in answers.items():
             if answer["has_kernels"] != bool(self.target.library):
                 raise RankError(f"Only one of ranks {self.places[0].rank} and {rank} has the C kernels. Reinstall it.")
@@ -87,54 +87,62 @@ class Team:
         return min([self.target.free_memory(), *(answer["free_bytes"] for answer in answers.values())])
 
     def load(
-        self, plans: list[Plan], read: Callable[..., Tensor | Coded], limits: Limits, rounding: torch.dtype | None
+        self,
+        plans: list[Plan],
+        read: Callable[..., Tensor | QuantizedWeight],
+        limits: Limits,
+        rounding: torch.dtype | None,
     ) -> Program:
-        """`rounding` is what `read` rounds floats to. A follower that reads for itself does the same."""
+        """`rounding` is what `read` rounds floats to. A worker that reads for itself does the same."""
         if self.size > 1:
             self._connect()
-            self.crew.on_note = lambda rank, wanted: self.crew.tell(read(*wanted), [rank]) if wanted else None
+            self.control.on_note = lambda rank, wanted: self.control.tell(read(*wanted), [rank]) if wanted else None
         order = {"order": "load", "limits": limits, "max_batch_size": self.target.args.max_batch_size}
         order |= {"rounding": rounding}
         for place, plan in zip(self.places[1:], plans[1:], strict=True):
-            self.crew.tell(order | {"plan": plan.to_data(), "tensors": plan.tensors}, [place.rank])
-        self._own, self.baselines = load_rank(self.target, plans[0], read, limits, self.peers)
-        return self._own if self.size == 1 else TeamProgram(self, self._own)
+            self.control.tell(order | {"plan": plan.to_data(), "tensors": plan.tensors}, [place.rank])
+        self._own, self.baselines = load_rank(self.target, plans[0], read, limits, self.communicator)
+        return self._own if self.size == 1 else TensorParallelProgram(self, self._own)
 
     def _connect(self) -> None:
         try:
             with self.turn():
                 ranks = [place.rank for place in self.places]
-                peers = self.peers = transport_setup.connect_leader(self.crew, ranks, self.target, self._transport)
+                communicator = self.communicator = transport_setup.connect_driver(
+                    self.control, ranks, self.target, self._transport
+                )
         except Exception as error:
-            self.crew.check(patience=1)
-            self.crew.fail(failure := RankError(f"The ranks cannot connect to each other ({describe(error)})."))
+            self.control.check(patience=1)
+            self.control.fail(failure := RankError(f"The ranks cannot connect to each other ({describe(error)})."))
             raise failure from error
-        self.crew.on_failure(lambda _: peers.abort())
+        self.control.on_failure(lambda _: communicator.abort())
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """For all that runs collectives. While there are other teams on GPUs, it ends only when they have."""
+        """For all that runs collectives. While there are other groups on GPUs, it ends only when they have."""
         if self.size == 1 or self.target.device.type != "cuda":
             yield
             return
         with _turn:
-            for other in () if self in _teams_on_gpus else _teams_on_gpus:
+            for other in () if self in _tp_groups_on_gpus else _tp_groups_on_gpus:
                 torch.cuda.current_stream(other.target.device).synchronize()
-            _teams_on_gpus.add(self)
+            _tp_groups_on_gpus.add(self)
             yield
-            if len(_teams_on_gpus) > 1:
+            if len(_tp_groups_on_gpus) > 1:
                 torch.cuda.current_stream(self.target.device).synchronize()
 
-    def settle_cache(self, most_pages: int, count_pages: Callable[[int], int]) -> int:
-        """Gives all ranks their final cache. `count_pages` says how many pages so many free bytes allow."""
+    def settle_cache(self, most_blocks: int, count_kv_blocks: Callable[[int], int]) -> int:
+        """Gives all ranks their final cache. `count_kv_blocks` says how many blocks so many free bytes allow."""
         own = self._own
         del self._own
-        self.reports = list(self.crew.answers().values())
-        self.crew.on_note = lambda rank, note: None
+        self.reports = list(self.control.answers().values())
+        self.control.on_note = lambda rank, note: None
         free = self._on_all({"order": "measure"}, lambda: self.target.free_for_cache(own))
-        num_pages = most_pages if free[0] is None else min(most_pages, count_pages(min(free)))
-        self._on_all({"order": "allocate", "pages": num_pages}, lambda: self.target.allocate_cache(own, num_pages))
-        return num_pages
+        num_blocks = most_blocks if free[0] is None else min(most_blocks, count_kv_blocks(min(free)))
+        self._on_all(
+            {"order": "allocate", "block_table": num_blocks}, lambda: self.target.allocate_cache(own, num_blocks)
+        )
+        return num_blocks
 
     def run_baseline(
         self, steps: list[StepInput], adapter: Adapter | None, replays: bool = False, scale: float | None = None
@@ -154,39 +162,43 @@ class Team:
     def drop_baselines(self) -> None:
         if self.baselines:
             self.baselines = None
-            self.crew.tell({"order": "drop_baselines"})
+            self.control.tell({"order": "drop_baselines"})
 
     def _on_all(self, order: dict[str, Any], own_part: Callable[[], Any]) -> list[Any]:
         with self.turn():
-            self.crew.tell(order)
-            with self.crew.waiting_for(self.absent):
+            self.control.tell(order)
+            with self.control.waiting_for(self.absent):
                 own = own_part()
-            return [own, *self.crew.answers().values()]
+            return [own, *self.control.answers().values()]
 
     def absent(self) -> list[int]:
-        known = [self.places[index].rank for index in self.peers.absent()] if self.peers else []
-        return known or list(self.crew.links)
+        known = [self.places[index].rank for index in self.communicator.absent()] if self.communicator else []
+        return known or list(self.control.links)
 
     def close(self) -> None:
-        peers, self.peers, self.baselines = self.peers, None, None
-        self.crew.close()
-        with _turn if self in _teams_on_gpus else nullcontext():
-            _teams_on_gpus.discard(self)
-        if peers:
-            peers.close()
+        communicator, self.communicator, self.baselines = self.communicator, None, None
+        self.control.close()
+        with _turn if self in _tp_groups_on_gpus else nullcontext():
+            _tp_groups_on_gpus.discard(self)
+        if communicator:
+            communicator.close()
 
 
 def load_rank(
-    target: Target, plan: Plan, read: Callable[..., Tensor | Coded], limits: Limits, peers: Peers | None
+    target: Platform,
+    plan: Plan,
+    read: Callable[..., Tensor | QuantizedWeight],
+    limits: Limits,
+    communicator: Communicator | None,
 ) -> tuple[Program, "Baselines | None"]:
     """One rank's program and, where a GPU rounds what passes between its ops, the baselines to verify it with."""
     sources = (plan.tensors, read, limits.max_seq_len, plan.coded)
     if target.name != "cuda":
-        return target.load(plan, Constants(*sources), limits, peers), None
+        return target.load(plan, Constants(*sources), limits, communicator), None
     from autodeploy.backends.cuda.reference.baselines import Baselines, NotingConstants  # It imports Triton.
 
     constants = NotingConstants(*sources)
-    program: Any = target.load(plan, constants, limits, peers)
+    program: Any = target.load(plan, constants, limits, communicator)
     return program, None if program.precision == torch.float32 else Baselines(program, constants)
 
 
@@ -201,17 +213,17 @@ def _source(args: LlmArgs, factory: ModelFactory) -> dict[str, Any] | None:
     return source
 
 
-def share_sampled(peers: Peers, program: Program, count: int, sampled: Tensor | None = None) -> Tensor:
-    """Takes the leader's last tokens to the other devices, with no wait on any host."""
+def share_sampled(communicator: Communicator, program: Program, count: int, sampled: Tensor | None = None) -> Tensor:
+    """Takes the driver's last tokens to the other devices, with no wait on any host."""
     own = torch.zeros(count, dtype=torch.int32, device=program.device) if sampled is None else sampled
-    return peers.all_reduce(own.float().unsqueeze(0))[0].int()
+    return communicator.all_reduce(own.float().unsqueeze(0))[0].int()
 
 
-class TeamProgram(Program):
-    """The leader's part of the model, in step with those of the others."""
+class TensorParallelProgram(Program):
+    """The driver's part of the model, in step with those of the others."""
 
-    def __init__(self, team: Team, own: Program) -> None:
-        self._team, self._crew, self._own = team, team.crew, own
+    def __init__(self, tp_group: TensorParallelGroup, own: Program) -> None:
+        self._tp_group, self._control, self._own = tp_group, tp_group.control, own
         self.device, self.kernels, self.precision = own.device, own.kernels, own.precision
         self.weight_bytes, self.pytorch_ops = own.weight_bytes, own.pytorch_ops
         self.logit_kernels = own.logit_kernels
@@ -219,35 +231,37 @@ class TeamProgram(Program):
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        """A step that breaks off leaves the ranks at different points, so it is the team's last."""
+        """A step that breaks off leaves the ranks at different points, so it is the tensor-parallel group's last."""
         try:
-            with self._crew.waiting_for(self._team.absent):
+            with self._control.waiting_for(self._tp_group.absent):
                 yield
         except BaseException as error:
-            self._crew.check(patience=1)
-            self._crew.fail(RankError(f"A step broke off on rank {self._team.places[0].rank} ({describe(error)})."))
+            self._control.check(patience=1)
+            self._control.fail(
+                RankError(f"A step broke off on rank {self._tp_group.places[0].rank} ({describe(error)}).")
+            )
             raise
-        self._crew.check()
+        self._control.check()
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
-        assert self._team.peers
-        with self._team.turn(), self._together():
+        assert self._tp_group.communicator
+        with self._tp_group.turn(), self._together():
             count = 0 if sampled is None else len(sampled)
             manner = {"watched": bool(self.watcher), "may_round_inputs": self.may_round_inputs}
-            self._crew.tell({"order": "forward", "step": step, "sampled": count} | manner)
+            self._control.tell({"order": "forward", "step": step, "sampled": count} | manner)
             if count:
-                share_sampled(self._team.peers, self._own, count, sampled)
+                share_sampled(self._tp_group.communicator, self._own, count, sampled)
             self._own.watcher, self._own.may_round_inputs = self.watcher, self.may_round_inputs
             return self._own.forward(step, sampled)
 
     def profile(self, step: StepInput) -> dict[str, float]:
-        with self._team.turn(), self._together():
-            self._crew.tell({"order": "profile", "step": step})
+        with self._tp_group.turn(), self._together():
+            self._control.tell({"order": "profile", "step": step})
             return self._own.profile(step)
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
-        with self._team.turn(), self._together():
-            self._crew.tell({"order": "set_adapter", "slot": slot, "adapter": adapter})
+        with self._tp_group.turn(), self._together():
+            self._control.tell({"order": "set_adapter", "slot": slot, "adapter": adapter})
             self._own.set_adapter(slot, adapter)
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
@@ -269,4 +283,4 @@ class TeamProgram(Program):
         try:
             self._own.close()  # CUDA graphs hold on to their communicator, so they go first.
         finally:
-            self._team.close()
+            self._tp_group.close()

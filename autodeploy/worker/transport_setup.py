@@ -1,4 +1,4 @@
-"""Chooses what carries tensors between the ranks of a team, and connects them."""
+"""Chooses what carries tensors between the ranks of a tensor-parallel group, and connects them."""
 
 import mmap
 import os
@@ -6,26 +6,26 @@ import secrets
 import tempfile
 from typing import IO, Any
 
-from autodeploy.distributed.control import Crew, Orders
-from autodeploy.distributed.transports import MpiPeers, TorchPeers, open_store
+from autodeploy.distributed.control import ControlClient, ControlGroup
+from autodeploy.distributed.transports import MpiCommunicator, TorchCommunicator, open_store
 from autodeploy.errors import OptionError
-from autodeploy.ops.collective import Peers
-from autodeploy.platforms import Target
+from autodeploy.ops.collective import Communicator
+from autodeploy.platforms import Platform
 
 VARIABLE = "AUTODEPLOY_CPU_TRANSPORT"
 
 
-def choose_transport(target: Target, is_one_host: bool) -> str:
+def choose_transport(target: Platform, is_one_host: bool) -> str:
     if target.name == "cuda":
         return "torch"
-    usable = {"shared": is_one_host and target.library, "mpi": MpiPeers.is_usable(), "gloo": True}
+    usable = {"shared": is_one_host and target.library, "mpi": MpiCommunicator.is_usable(), "gloo": True}
     names = [name for name in usable if usable[name]]
     if (name := os.environ.get(VARIABLE) or names[0]) not in names:
         raise OptionError(f"{VARIABLE}={name!r} cannot join these ranks. Usable: {', '.join(names)}.")
     return "torch" if name == "gloo" else name
 
 
-def connect_leader(crew: Crew, ranks: list[int], target: Target, transport: str) -> Peers:
+def connect_driver(control: ControlGroup, ranks: list[int], target: Platform, transport: str) -> Communicator:
     order = {"order": "connect", "transport": transport, "ranks": ranks}
     if transport == "shared":
         from autodeploy.backends.cpu.shm_collectives import Exchange
@@ -33,19 +33,21 @@ def connect_leader(crew: Crew, ranks: list[int], target: Target, transport: str)
         assert target.library
         with _nameless_file() as file:
             file.truncate(Exchange.num_bytes(target.library, len(ranks)))
-            crew.tell(order)
-            crew.hand_over(file.fileno())
+            control.tell(order)
+            control.hand_over(file.fileno())
             return Exchange(target.library, mmap.mmap(file.fileno(), 0), 0, len(ranks))
     if transport == "mpi":
-        crew.tell(order | {"tag": (tag := secrets.randbelow(2**15))})
-        return crew.unless_failed(lambda: MpiPeers(ranks, tag))
-    remote = [link for link in crew.links.values() if not link.is_local]
+        control.tell(order | {"tag": (tag := secrets.randbelow(2**15))})
+        return control.unless_failed(lambda: MpiCommunicator(ranks, tag))
+    remote = [link for link in control.links.values() if not link.is_local]
     store, address = open_store(bool(remote)), remote[0].addresses[0] if remote else "127.0.0.1"
-    crew.tell(order | {"port": store.port, "address": address, "timeout": crew.timeout})
-    return crew.unless_failed(lambda: TorchPeers(store, 0, len(ranks), target.device, address, crew.timeout))
+    control.tell(order | {"port": store.port, "address": address, "timeout": control.timeout})
+    return control.unless_failed(
+        lambda: TorchCommunicator(store, 0, len(ranks), target.device, address, control.timeout)
+    )
 
 
-def connect_follower(orders: Orders, order: dict[str, Any], target: Target) -> Peers:
+def connect_worker(orders: ControlClient, order: dict[str, Any], target: Platform) -> Communicator:
     ranks, link = order["ranks"], orders.link
     index = ranks.index(orders.rank)
     if order["transport"] == "shared":
@@ -55,9 +57,9 @@ def connect_follower(orders: Orders, order: dict[str, Any], target: Target) -> P
         with open(link.receive_file(), "r+b") as file:
             return Exchange(target.library, mmap.mmap(file.fileno(), 0), index, len(ranks))
     if order["transport"] == "mpi":
-        return MpiPeers(ranks, order["tag"])
-    own, leader = (order["address"],) * 2 if link.is_local else link.addresses
-    return TorchPeers((leader, order["port"]), index, len(ranks), target.device, own, order["timeout"])
+        return MpiCommunicator(ranks, order["tag"])
+    own, driver = (order["address"],) * 2 if link.is_local else link.addresses
+    return TorchCommunicator((driver, order["port"]), index, len(ranks), target.device, own, order["timeout"])
 
 
 def _nameless_file() -> IO[bytes]:

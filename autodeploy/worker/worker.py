@@ -1,4 +1,4 @@
-"""A rank that runs its part of a model at the orders of its team's leader. See `team.py` for that side."""
+"""A rank that runs its part of a model at the driver's commands. `tp_group.py` is the driver's side."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -8,39 +8,39 @@ from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.distributed.control import Orders
+from autodeploy.distributed.control import ControlClient
 from autodeploy.errors import describe
 from autodeploy.factories import OpenModel
 from autodeploy.factories.base import Part
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 from autodeploy.plan import Plan
-from autodeploy.platforms import Target, choose_target
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.platforms import Platform, choose_target
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from autodeploy.worker import transport_setup
 from autodeploy.worker.tp_group import load_rank, share_sampled
 
 if TYPE_CHECKING:
     from autodeploy.backends.cuda.reference.baselines import Baselines
 
-_BETWEEN_STEPS_SECONDS = 0.002  # The leader samples meanwhile. A core that has slept would hold up the next step.
+_BETWEEN_STEPS_SECONDS = 0.002  # The driver samples meanwhile. A core that has slept would hold up the next step.
 
 
-class Follower:
+class Worker:
     """It has a method for each order. It never sees the model's code run, a request or a token that it must choose."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: ControlClient) -> None:
         self._orders = orders
         self._model: OpenModel | None = None
         self._kinds: dict[str, str] = {}
         self._rounding: torch.dtype | None = None
-        self._target: Target | None = None
-        self._peers: Peers | None = None
+        self._target: Platform | None = None
+        self._communicator: Communicator | None = None
         self._program: Program | None = None
         self._baselines: Baselines | None = None
 
     @torch.no_grad()
     def serve(self) -> None:
-        """Until the leader hangs up."""
+        """Until the driver hangs up."""
         in_step = (self.connect, self.forward, self.profile, self.set_adapter)
         verifying = (self.run_baseline, self.is_exact, self.record_choices, self.drop_baselines)
         by_name = {x.__name__: x for x in (self.open, self.load, self.measure, self.allocate, *verifying, *in_step)}
@@ -50,14 +50,14 @@ class Follower:
                 (handler := by_name[order["order"]])(order)
         except Exception as error:
             self._orders.report(error, ends_job=handler in in_step)
-            if self._peers:  # Its device may be waiting for a collective that cannot end now.
-                self._peers.abort()
+            if self._communicator:  # Its device may be waiting for a collective that cannot end now.
+                self._communicator.abort()
         finally:
             program, self._program, self._baselines, self._model = self._program, None, None, None
             if program:
                 program.close()
-            if self._peers:
-                self._peers.close()
+            if self._communicator:
+                self._communicator.close()
             del program
             if self._target:
                 self._target.release()
@@ -71,17 +71,17 @@ class Follower:
                 factory = LlmArgs.from_data(order["source"]).create_factory()
                 factory.prefetch_checkpoint()
                 self._model = factory.open_model()
-        except Exception as error:  # The files may lie on the leader's host alone, or its script has added the type.
+        except Exception as error:  # The files may lie on the driver's host alone, or its script has added the type.
             fault = describe(error)
         self._orders.answer({"free_bytes": target.free_memory(), "has_kernels": bool(target.library), "fault": fault})
 
     def connect(self, order: dict[str, Any]) -> None:
         assert self._target
-        self._peers = transport_setup.connect_follower(self._orders, order, self._target)
-        self._orders.on_loss = self._peers.abort
+        self._communicator = transport_setup.connect_worker(self._orders, order, self._target)
+        self._orders.on_loss = self._communicator.abort
 
-    def _read(self, name: str, part: Part | None = None) -> Tensor | Coded:
-        """What the leader has quantized comes from there, so that all have the same codes."""
+    def _read(self, name: str, part: Part | None = None) -> Tensor | QuantizedWeight:
+        """What the driver has quantized comes from there, so that all have the same codes."""
         model = self._model
         if model is None or (name in self._kinds and name not in model.kinds):
             self._orders.note((name, part))
@@ -98,7 +98,7 @@ class Follower:
         target.args = target.args.model_copy(update={"max_batch_size": order["max_batch_size"]})
         limits = replace(order["limits"], threads=target.args.num_threads)
         self._kinds, self._rounding = plan.coded, order["rounding"]
-        self._program, self._baselines = load_rank(target, plan, self._read, limits, self._peers)
+        self._program, self._baselines = load_rank(target, plan, self._read, limits, self._communicator)
         self._model = None
         target.release()
         self._orders.answer(target.rank_report(self._place, self._program))
@@ -109,7 +109,7 @@ class Follower:
 
     def allocate(self, order: dict[str, Any]) -> None:
         assert self._target
-        self._target.allocate_cache(self._program, order["pages"])
+        self._target.allocate_cache(self._program, order["block_table"])
         self._orders.answer()
 
     def run_baseline(self, order: dict[str, Any]) -> None:
@@ -133,8 +133,8 @@ class Follower:
 
     def forward(self, order: dict[str, Any]) -> None:
         assert self._program
-        assert self._peers
-        sampled = share_sampled(self._peers, self._program, order["sampled"]) if order["sampled"] else None
+        assert self._communicator
+        sampled = share_sampled(self._communicator, self._program, order["sampled"]) if order["sampled"] else None
         self._program.watcher = (lambda *_: None) if order["watched"] else None  # So that all run op by op, or none.
         self._program.may_round_inputs = order["may_round_inputs"]
         self._program.forward(order["step"], sampled)

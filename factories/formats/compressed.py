@@ -20,7 +20,7 @@ from autodeploy.factories.formats.layer import (
     unpacked,
 )
 from autodeploy.factories.tensor_index import FLOATS, Quantized, Stored
-from autodeploy.quantization.quantized_weight import Coded, Kind
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 
 Layout = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
 Block = tuple[PositiveInt, PositiveInt]
@@ -148,7 +148,7 @@ def _weight(layer: Layer, schemes: list[_Scheme], scale: str) -> Stored:
             raise layer.error("has FP8 with zero points, which is not supported")
         return None
 
-    def read() -> Coded:
+    def read() -> QuantizedWeight:
         codes = unpacked(layer.read("weight_packed"), bits, inputs) if is_packed else layer.read("weight")
         if bits == 4 and (codes.min() < -8 or codes.max() > 7):
             raise layer.error("has values beyond the 4 bits of its quantization_config")

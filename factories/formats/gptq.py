@@ -19,7 +19,7 @@ from autodeploy.factories.formats.layer import (
     unpacked,
 )
 from autodeploy.factories.tensor_index import Quantized, Stored
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 GroupSize = Annotated[PositiveInt | None, BeforeValidator(lambda size: None if size == -1 else size)]  # None: a row.
 _LOWER = BeforeValidator(lambda name: str(name).lower())
@@ -78,7 +78,7 @@ class Gptq(_Packed):
         else:
             raise layer.misfit()
 
-        def read() -> Coded:
+        def read() -> QuantizedWeight:
             zeros = layer.read("qzeros")
             if self.layout == "gptq":  # Its writers take 1 off each field, so that a 0 borrows from the next one.
                 zeros = zeros + _ONE_IN_EACH_FIELD[bits]
@@ -111,7 +111,7 @@ class Awq(_Packed):
         def by_output(name: str) -> Tensor:
             return unpacked(layer.read(name), 4, outputs).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)
 
-        def read() -> Coded:
+        def read() -> QuantizedWeight:
             groups = torch.arange(inputs) // size
             return layer.coded("int4", by_output("qweight"), layer.read("scales").T, groups, by_output("qzeros"))
 

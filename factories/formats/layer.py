@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.tensor_index import Stored
-from autodeploy.quantization.quantized_weight import Coded, Kind
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 
 INTEGER_KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}
 SCALES, WORDS, INDICES = (torch.float32, torch.float16, torch.bfloat16), (torch.int32,), (torch.int32, torch.int64)
@@ -55,14 +55,14 @@ class Layer:
     def read(self, name: str) -> Tensor:
         return self._tensors[name].read()
 
-    def coded(self, kind: Kind, codes: Tensor, scales: Tensor, groups: Tensor, zeros: Tensor | None) -> Coded:
+    def coded(self, kind: Kind, codes: Tensor, scales: Tensor, groups: Tensor, zeros: Tensor | None) -> QuantizedWeight:
         """Checks the values, which kernels will trust."""
         if groups.min() < 0 or groups.max() >= scales.shape[1]:
             raise self.error(f"is damaged: its g_idx names a group outside of the {scales.shape[1]} that it has")
         if not scales.isfinite().all():
             raise self.error("is damaged: a scale is not a finite number")
         zeros = zeros.short().contiguous() if zeros is not None and zeros.any() else None
-        return Coded(kind, codes.contiguous(), scales.contiguous(), groups.long(), zeros)
+        return QuantizedWeight(kind, codes.contiguous(), scales.contiguous(), groups.long(), zeros)
 
 
 class Format(BaseModel):

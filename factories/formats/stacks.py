@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.factories.tensor_index import FLOATS, Quantized, Stored
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
@@ -59,12 +59,14 @@ def stacked(parts: list[list[Stored]]) -> Quantized | None:
         if not all(x.read().groups.equal(groups) for x in matrices[1:]):
             return None
 
-    def read() -> Coded:
-        return Coded.joined([_as_stack(Coded.joined([x.read() for x in own])) for own in experts], dim=0)
+    def read() -> QuantizedWeight:
+        return QuantizedWeight.concat(
+            [_as_stack(QuantizedWeight.concat([x.read() for x in own])) for own in experts], dim=0
+        )
 
     return Quantized(matrices[0].kind, read)
 
 
-def _as_stack(matrix: Coded) -> Coded:
+def _as_stack(matrix: QuantizedWeight) -> QuantizedWeight:
     zeros = None if matrix.zeros is None else matrix.zeros[None]
     return replace(matrix, codes=matrix.codes[None], scales=matrix.scales[None], zeros=zeros)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from autodeploy.errors import OptionError
 
-_PAGE_SIZE = 32
+_KV_BLOCK_SIZE = 32
 _OFFLINE_STREAM_INTERVAL = 16
 _COUNTS = (
     "num_speculative_tokens",
@@ -65,12 +65,12 @@ class EngineArgs:
     devices: str | Sequence[str | int] | None = _flag(str, "cpu, or GPUs as in cuda:0,cuda:1")
     cache_dir: str | os.PathLike[str] | None = _flag(str, "for plans and quantized weights")
     backend: str | None = _flag(str, "only _autodeploy")
-    paged_attention_num_blocks: int | None = _flag(int, f"the most pages of {_PAGE_SIZE} tokens in the KV cache")
+    paged_attention_num_blocks: int | None = _flag(int, f"the most blocks of {_KV_BLOCK_SIZE} tokens in the KV cache")
     npu_queue_limit: int | None = _flag(int, "steps in flight: 1 or 2")
     max_processing_samples: int | None = _flag(int, "requests that run at once")
-    spare_blocks_ratio: float | None = _flag(float, "the share of the pages that is held back from new requests")
+    spare_blocks_ratio: float | None = _flag(float, "the share of the blocks that is held back from new requests")
     is_offline: bool | None = _flag(_truth, f"report on a request every {_OFFLINE_STREAM_INTERVAL} tokens only")
-    speculative_model_paged_attention_num_blocks: int | None = _flag(int, "pages in the draft model's KV cache")
+    speculative_model_paged_attention_num_blocks: int | None = _flag(int, "blocks in the draft model's KV cache")
     packing_type: str = _flag(str, "only IDENTITY", "IDENTITY")
     speculative_model: str | os.PathLike[str] | None = _flag(str, "a draft model (default: drafts from n-grams)")
 
@@ -97,7 +97,7 @@ class EngineArgs:
             "data_parallel_size": self.data_parallel_size,
             "max_batch_size": self.max_processing_samples,
             "spare_blocks_ratio": self.spare_blocks_ratio,
-            "kv_cache_config": blocks and {"max_tokens": blocks * _PAGE_SIZE, "tokens_per_block": _PAGE_SIZE},
+            "kv_cache_config": blocks and {"max_tokens": blocks * _KV_BLOCK_SIZE, "tokens_per_block": _KV_BLOCK_SIZE},
             "disable_overlap_scheduler": self.npu_queue_limit and self.npu_queue_limit == 1,
             "stream_interval": _OFFLINE_STREAM_INTERVAL if self.is_offline else None,
         }
@@ -149,7 +149,7 @@ class EngineArgs:
             "decoding_type": "DraftTarget" if self.speculative_model else "NGram",
             "speculative_model": self.speculative_model,
             "max_draft_len": self.num_speculative_tokens,
-            "max_cache_tokens": draft_blocks and draft_blocks * _PAGE_SIZE,
+            "max_cache_tokens": draft_blocks and draft_blocks * _KV_BLOCK_SIZE,
         }
         return {"speculative_config": {name: value for name, value in config.items() if value}}
 

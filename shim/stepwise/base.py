@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict
 import autodeploy
 from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, OptionError
-from autodeploy.llmapi.result import Mailbox, RequestOutput
+from autodeploy.llmapi.result import OutputQueue, RequestOutput
 from autodeploy.shim.stepwise.args import EngineArgs
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Snapshot(RequestOutput):
     """A result as it stands, under the caller's id. Later tokens do not change it."""
 
     def __init__(self, request_id: Any, result: RequestOutput) -> None:
-        super().__init__(request_id, result.prompt, result.prompt_token_ids, 0, Mailbox(), lambda _: result.abort())
+        super().__init__(request_id, result.prompt, result.prompt_token_ids, 0, OutputQueue(), lambda _: result.abort())
         self.outputs = [replace(x, token_ids=list(x.token_ids), logprobs=list(x.logprobs)) for x in result.outputs]
         self.finished, self.cached_tokens = result.finished, result.cached_tokens
         self.context_logits, self.metrics_dict = result.context_logits, result.metrics_dict

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from autodeploy.config.lora_request import LoRARequest
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.core.outputs import Update
+from autodeploy.core.outputs import EngineOutput
 from autodeploy.errors import RequestError
 from autodeploy.llmapi.result import RequestOutput
 from autodeploy.shim.stepwise.base import EngineBase, PromptType, Snapshot
@@ -22,7 +22,7 @@ class LLMEngine(EngineBase):
 
     def __init__(self, llm: "TorchLLM", seed: int | None = None) -> None:
         super().__init__(llm, seed)
-        self._unread: dict[str, deque[Update]] = {}
+        self._unread: dict[str, deque[EngineOutput]] = {}
         self._changed = threading.Condition()
 
     def add_request(
@@ -34,9 +34,9 @@ class LLMEngine(EngineBase):
     ) -> None:
         params = self._seeded(sampling_params)
         request, result = self.llm._prepare(cast("Prompt", prompt), params, None, lora_request, streaming=True)
-        deliver, unread, changed = request.send, deque[Update](), self._changed
+        deliver, unread, changed = request.send, deque[EngineOutput](), self._changed
 
-        def send(update: Update) -> None:
+        def send(update: EngineOutput) -> None:
             deliver(update)
             with changed:
                 unread.append(update)

@@ -1,4 +1,4 @@
-"""TensorRT-LLM has no registry of back ends, so these patches stand in for one."""
+"""TensorRT-LLM has no registry of backends, so these patches stand in for one."""
 
 import functools
 import importlib
@@ -25,7 +25,7 @@ _replaces_pytorch = False  # While a command runs that was meant for us, but can
 
 @functools.cache
 def install() -> None:
-    """Makes TensorRT-LLM's `_autodeploy` back end ours, in this process. Calling it again does nothing.
+    """Makes TensorRT-LLM's `_autodeploy` backend ours, in this process. Calling it again does nothing.
 
     Raises `DeploymentError`, and patches nothing, if TensorRT-LLM is absent or does not fit.
     """
@@ -39,7 +39,7 @@ def install() -> None:
 
 
 def take_over_command() -> None:
-    """For a command that has parsed its flags: ours becomes the back end, unless `--backend` names another."""
+    """For a command that has parsed its flags: ours becomes the backend, unless `--backend` names another."""
     import click
 
     install()

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import autodeploy
 from autodeploy import LlmArgs, RequestOutput, SamplingParams
-from autodeploy.config.llm_args import stated_options
+from autodeploy.config.llm_args import explicit_options
 from autodeploy.shim.trtllm import convert, launch, upstream
 from autodeploy.shim.trtllm.result import Result
 
@@ -21,7 +21,7 @@ class LLM:
     def __init__(self, *args: Any, **options: Any) -> None:
         theirs = upstream.load()
         stated = LlmArgs(**convert.options(_by_name(autodeploy.LLM, args, options)))
-        self._ours = ours = autodeploy.LLM(**launch.with_ranks(stated_options(stated)))
+        self._ours = ours = autodeploy.LLM(**launch.with_ranks(explicit_options(stated)))
         self._is_shut_down = False
         self.args = SimpleNamespace(**upstream.defaults_of(theirs.args_class) | dict(ours.args))
         self.args.gather_generation_logits = True  # Or their server refuses top_logprobs.

@@ -37,7 +37,7 @@ def test_latencies_are_over_all_requests_and_rates_are_of_the_median_round():
     }
 
 
-def test_a_sweep_as_json_and_as_a_picture(bench, tmp_path, caplog):
+def test_a_sweep_as_json_and_as_an_image(bench, tmp_path, caplog):
     flags = "--concurrency", 3, 1, 3, "--tokens", 20, 4, "--max-batch-size", 2
     figures = json.loads(bench(*flags, "--json", "--plot", tmp_path / "a.png").out)
     assert (figures["tokens_in"], figures["tokens_out"], figures["mode"]) == (20, 4, "graph")
@@ -47,8 +47,8 @@ def test_a_sweep_as_json_and_as_a_picture(bench, tmp_path, caplog):
         assert 0 < row["ttft_ms"] <= row["ttft_max_ms"]
         assert 0 < row["tpot_ms"] <= row["tpot_max_ms"]
     assert "Only 2 requests run at once" in caplog.text
-    with Image.open(tmp_path / "a.png") as picture:
-        assert picture.convert("L").getextrema() == (0, 255)
+    with Image.open(tmp_path / "a.png") as image:
+        assert image.convert("L").getextrema() == (0, 255)
 
 
 def test_the_table_of_a_prefill_has_no_time_per_token(bench, tmp_path):

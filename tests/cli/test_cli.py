@@ -11,8 +11,8 @@ from autodeploy.cli import terminal
 from autodeploy.cli.main import main
 from autodeploy.cli.prompt_file import read_prompts
 from autodeploy.config.sources import read_yaml
-from autodeploy.core.outputs import CompletionOutput, Update
-from autodeploy.llmapi.result import Mailbox, RequestOutput
+from autodeploy.core.outputs import CompletionOutput, EngineOutput
+from autodeploy.llmapi.result import OutputQueue, RequestOutput
 from tests.support.paths import EXAMPLES
 
 
@@ -137,7 +137,7 @@ def test_chat_keeps_the_history_until_it_is_cleared(cli, llm, monkeypatch):
 
 
 def test_a_terminal_gets_no_control_characters(capsys, monkeypatch):
-    (mailbox := Mailbox()).put(Update([CompletionOutput(0, "a\x1b[2J\tb")], finished=True))
+    (mailbox := OutputQueue()).put(EngineOutput([CompletionOutput(0, "a\x1b[2J\tb")], finished=True))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     terminal.stream(RequestOutput(1, None, [], 1, mailbox, print))
     assert capsys.readouterr().out == "a\ufffd[2J\tb\n"

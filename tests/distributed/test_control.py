@@ -16,15 +16,15 @@ import torch
 
 from autodeploy import CheckpointError, OptionError, RankError
 from autodeploy.distributed import connection, launchers, serialization
-from autodeploy.distributed import control as crew_module
-from autodeploy.distributed.control import Crew, Orders
+from autodeploy.distributed import control as control_module
+from autodeploy.distributed.control import ControlClient, ControlGroup
 from autodeploy.loader.graph_mode import NoGraphError
 
 
 @pytest.fixture(autouse=True)
 def _quick_ticks(monkeypatch):
-    monkeypatch.setattr(crew_module, "_TICK", 0.02)
-    monkeypatch.setattr(crew_module, "_LEAVING_SECONDS", 0.1)
+    monkeypatch.setattr(control_module, "_TICK", 0.02)
+    monkeypatch.setattr(control_module, "_LEAVING_SECONDS", 0.1)
 
 
 def travelled(message):
@@ -74,14 +74,14 @@ def test_code_and_unknown_objects_do_not_travel():
 
 
 def recruited(count=2, timeout=30, parent=None, before=lambda invitation: invitation, other_hosts=False):
-    crew, ranks = Crew(timeout, parent), []
+    control, ranks = ControlGroup(timeout, parent), []
 
     def summon(invitation):
         invitation = before(invitation)
-        ranks.extend(Orders(invitation, rank) for rank in range(1, count + 1))
+        ranks.extend(ControlClient(invitation, rank) for rank in range(1, count + 1))
 
-    crew.recruit(range(1, count + 1), other_hosts, summon)
-    return crew, *ranks
+    control.recruit(range(1, count + 1), other_hosts, summon)
+    return control, *ranks
 
 
 class Trap:
@@ -106,13 +106,13 @@ def test_only_those_who_have_the_key_get_in_and_the_door_closes_behind_them(tmp_
                     pass
         remote = replace(invitation, host="elsewhere", addresses=["127.0.0.1"])
         for wrong in (invitation, remote):
-            with pytest.raises(RankError, match="cannot reach its leader"):
+            with pytest.raises(RankError, match="cannot reach its driver"):
                 connection.join(replace(wrong, key=b"guess"), 1)
         return remote
 
-    crew, rank = recruited(1, before=strangers_first, other_hosts=True)
-    with closing(crew), silent:
-        crew.tell("work")
+    control, rank = recruited(1, before=strangers_first, other_hosts=True)
+    with closing(control), silent:
+        control.tell("work")
         assert next(iter(rank)) == "work"
         assert not (tmp_path / "sprung").exists()
         with pytest.raises(ConnectionRefusedError):
@@ -127,11 +127,11 @@ def test_another_release_is_refused(monkeypatch):
 
 def test_a_rank_that_never_joins_is_named():
     with pytest.raises(RankError, match="waiting for rank 2"):
-        Crew(0.5).recruit([1, 2], False, lambda invitation: Orders(invitation, 1))
+        ControlGroup(0.5).recruit([1, 2], False, lambda invitation: ControlClient(invitation, 1))
 
 
-def test_a_lost_rank_fails_all_crews_of_its_job_and_an_ordinary_error_only_its_own():
-    job = Crew(30)
+def test_a_lost_rank_fails_all_controls_of_its_job_and_an_ordinary_error_only_its_own():
+    job = ControlGroup(30)
     (first, a), (second, b), (third, _) = (recruited(1, parent=job) for _ in range(3))
     a.report(CheckpointError("No such file."))
     with pytest.raises(CheckpointError, match=r"^On rank 1: No such file"):
@@ -144,7 +144,7 @@ def test_a_lost_rank_fails_all_crews_of_its_job_and_an_ordinary_error_only_its_o
 
 
 def test_signs_of_life_cover_idleness_and_notes_cover_long_work_but_nothing_covers_a_missing_answer():
-    crew, one, two = recruited(timeout=0.5)
+    control, one, two = recruited(timeout=0.5)
     time.sleep(0.8)
 
     def work():
@@ -155,40 +155,40 @@ def test_signs_of_life_cover_idleness_and_notes_cover_long_work_but_nothing_cove
 
     one.answer("a")
     threading.Thread(target=work).start()
-    assert crew.answers() == {1: "a", 2: "b"}
+    assert control.answers() == {1: "a", 2: "b"}
     two.answer()
     with pytest.raises(RankError, match=r"waiting for rank 1\."):
-        crew.answers()
+        control.answers()
     assert list(one) == []
 
 
 def test_a_silent_rank_is_lost_even_while_nothing_is_asked_of_it():
-    crew, _, two = recruited(timeout=0.5)
+    control, _, two = recruited(timeout=0.5)
     two._closed.set()
     with pytest.raises(RankError, match=r"waiting for rank 2\."):
-        crew.check(patience=30)
+        control.check(patience=30)
 
 
 def test_a_rank_whose_work_stands_still_is_lost():
-    crew, moving, stuck = recruited(timeout=0.5)
+    control, moving, stuck = recruited(timeout=0.5)
     moving.progress, stuck.progress = itertools.count().__next__, lambda: 3
     with pytest.raises(RankError, match=r"waiting for rank 2\."):
-        crew.check(patience=30)
+        control.check(patience=30)
 
 
 def test_posted_orders_wait_in_turn_for_a_rank_that_does_not_read():
-    crew, rank = recruited(1)
-    with closing(crew):
-        crew.post(large := bytes(2**23))
-        crew.post("next")
+    control, rank = recruited(1)
+    with closing(control):
+        control.post(large := bytes(2**23))
+        control.post("next")
         assert list(itertools.islice(rank, 2)) == [large, "next"]
 
 
 def test_a_library_that_waits_for_a_dead_rank_is_left_behind():
-    crew, rank = recruited(1)
-    assert crew.unless_failed(lambda: 5) == 5
+    control, rank = recruited(1)
+    assert control.unless_failed(lambda: 5) == 5
     with pytest.raises(RankError, match="Rank 1 died"):
-        crew.unless_failed(lambda: (rank.close(), time.sleep(60)))
+        control.unless_failed(lambda: (rank.close(), time.sleep(60)))
 
 
 @pytest.mark.parametrize(

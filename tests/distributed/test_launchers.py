@@ -47,7 +47,7 @@ def test_real_weights_give_the_tokens_of_one_rank_from_a_share_of_the_bytes(mode
 
 
 @heavy
-def test_tiny_experts_and_pictures_give_the_tokens_of_one_rank(experts, tmp_path):
+def test_tiny_experts_and_images_give_the_tokens_of_one_rank(experts, tmp_path):
     tiny_vision.save(tmp_path, "idefics3")
     for folder in (experts, tmp_path):
         print(passes(launcher("mpich", 2), "like_one_rank", folder, 2))

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from autodeploy import LlmArgs, OptionError, SamplingParams
-from autodeploy.core.outputs import Update
-from autodeploy.distributed.placement import Seat, assign_places
-from autodeploy.executor.dp_router import Router
+from autodeploy.core.outputs import EngineOutput
+from autodeploy.distributed.placement import HostResources, assign_places
+from autodeploy.executor.dp_router import DataParallelRouter
 from autodeploy.platforms import choose_target
 from autodeploy.utils import resources
 
@@ -17,7 +17,7 @@ GIB = 2**30
 
 
 def seat(host="a", cpus=range(8), gpus=0, visible=None):
-    return Seat(host, 1, frozenset(cpus), 8, 12 * GIB, psutil.Process().memory_info().rss, gpus, visible)
+    return HostResources(host, 1, frozenset(cpus), 8, 12 * GIB, psutil.Process().memory_info().rss, gpus, visible)
 
 
 def places(seats, **options):
@@ -82,9 +82,11 @@ def test_gpus_that_do_not_fit_the_ranks_are_refused(seats, options, message):
 
 
 class Routed:
-    def __init__(self, num_pages=100):
+    def __init__(self, num_blocks=100):
         self.shares = [[], [], []]
-        self.router = Router([SimpleNamespace(submit=share.extend) for share in self.shares], 32, num_pages)
+        self.router = DataParallelRouter(
+            [SimpleNamespace(submit=share.extend) for share in self.shares], 32, num_blocks
+        )
         self.count = 0
 
     def send(self, prompt, salt=b"", finish=True):
@@ -92,7 +94,7 @@ class Routed:
         fields = {"prompt": prompt, "max_length": len(prompt) + 20, "salt": salt, "media": None, "send": lambda _: None}
         self.router.submit([request := SimpleNamespace(id=self.count, params=SamplingParams(), **fields)])
         if finish:
-            request.send(Update(finished=True))
+            request.send(EngineOutput(finished=True))
         return next(number for number, share in enumerate(self.shares) if request in share)
 
 
@@ -113,6 +115,6 @@ def test_short_requests_avoid_a_replica_that_has_a_long_one():
 
 
 def test_the_router_forgets_what_a_cache_cannot_hold():
-    routed = Routed(num_pages=3)
+    routed = Routed(num_blocks=3)
     assert [routed.send([token] * 100) for token in (0, 1, 2, 3, 0)] == [0, 1, 2, 0, 1]
     assert (routed.router._loads, routed.router._homes) == ([0, 0, 0], {})

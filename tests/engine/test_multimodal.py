@@ -1,4 +1,4 @@
-"""Tiny vision-language models against transformers, and what the engine does around their pictures."""
+"""Tiny vision-language models against transformers, and what the engine does around their images."""
 
 import base64
 import io
@@ -16,20 +16,20 @@ from safetensors.torch import load_file, save_file
 from autodeploy import LLM, DeploymentError, LlmArgs, RequestError, SamplingParams
 from autodeploy.cli.main import main
 from autodeploy.engine.multimodal import encoder as tower
-from autodeploy.engine.multimodal.inputs import Media, Tile
+from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
 from autodeploy.factories import image_text
 from autodeploy.factories.vision import Vision
 from autodeploy.loader.verification import multimodal
 from tests.support import tiny, tiny_vision
-from tests.support.tiny_vision import IMAGE, chat, picture
+from tests.support.tiny_vision import IMAGE, chat, make_image
 
 RED, BLUE = Image.new("RGB", (60, 40), "red"), Image.new("RGB", (60, 40), "blue")
-LONG = "A text before the picture, which fills a page or two of the cache. "
+LONG = "A text before the image, which fills a block or two of the cache. "
 MIXED = [
-    chat(picture(0), "What is it?"),
-    chat("No picture here."),
-    chat("One ", picture(1, 30, 70), " and another ", picture(2, 90, 50), " differ?"),
-    chat(picture(3), picture(4, 20, 64), picture(3)),
+    chat(make_image(0), "What is it?"),
+    chat("No image here."),
+    chat("One ", make_image(1, 30, 70), " and another ", make_image(2, 90, 50), " differ?"),
+    chat(make_image(3), make_image(4, 20, 64), make_image(3)),
 ]
 
 
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def deployed(folder):
-    """Its steps are shorter than any picture, and its cache holds too little for all requests at once."""
+    """Its steps are shorter than any image, and its cache holds too little for all requests at once."""
     made = []
 
     @cache
@@ -57,14 +57,14 @@ def deployed(folder):
 @pytest.fixture
 def encoded(monkeypatch):
     """The inputs of each run of any tower, from now on."""
-    calls, advance = [], tower.Tower.advance
+    calls, advance = [], tower.VisionEncoder.advance
 
     def counting(self, tiles):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(self, "_encode", lambda inputs, encode=self._encode: calls.append(inputs) or encode(inputs))
             advance(self, tiles)
 
-    monkeypatch.setattr(tower.Tower, "advance", counting)
+    monkeypatch.setattr(tower.VisionEncoder, "advance", counting)
     return calls
 
 
@@ -73,7 +73,7 @@ def answer(llm, prompts, **params):
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
-def test_pictures_of_any_size_and_order_batched_beside_text_match_transformers(deployed, family):
+def test_images_of_any_size_and_order_batched_beside_text_match_transformers(deployed, family):
     llm, reference = deployed(family)
     assert llm.report.mode == ("transformers" if family == "qwen3_vl" else "graph")
     assert family != "qwen3_vl" or "deepstack_visual_embeds" in llm.report.fallback_reason
@@ -83,9 +83,9 @@ def test_pictures_of_any_size_and_order_batched_beside_text_match_transformers(d
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "qwen3_vl"])
-def test_a_preempted_request_keeps_its_picture(deployed, family):
+def test_a_preempted_request_keeps_its_image(deployed, family):
     llm, reference = deployed(family)
-    prompts = [chat(picture(seed), "?") for seed in (5, 6, 7, 8)]
+    prompts = [chat(make_image(seed), "?") for seed in (5, 6, 7, 8)]
     llm.get_stats(0)
     results = answer(llm, prompts, max_tokens=70)
     assert any(step["inflightBatchingStats"]["numPausedRequests"] for step in llm.get_stats(0))
@@ -93,7 +93,7 @@ def test_a_preempted_request_keeps_its_picture(deployed, family):
         reference.assert_same(prompt, result)
 
 
-def test_transformers_mode_takes_pictures_too(folder, deployed):
+def test_transformers_mode_takes_images_too(folder, deployed):
     with LLM(folder("gemma3"), mode="transformers", max_num_tokens=7, num_threads=1) as llm:
         for prompt, result in zip(MIXED, answer(llm, MIXED), strict=True):
             deployed("gemma3")[1].assert_same(prompt, result)
@@ -111,7 +111,7 @@ def test_the_same_question_on_red_and_then_blue_shares_only_the_text_before(depl
     assert again.cached_tokens == (len(again.prompt_token_ids) - 1) // 32 * 32
 
 
-def test_the_prompt_is_scored_through_a_two_way_picture(deployed):
+def test_the_prompt_is_scored_through_a_two_way_image(deployed):
     llm, reference = deployed("gemma3")
     result = answer(llm, MIXED[2], return_context_logits=True)
     with torch.no_grad():
@@ -120,10 +120,10 @@ def test_the_prompt_is_scored_through_a_two_way_picture(deployed):
 
 
 @pytest.mark.parametrize(("family", "tiles"), [("llava", 1), ("idefics3", 5), ("qwen2_5_vl", 1)])
-def test_the_tower_runs_once_for_each_distinct_picture(deployed, encoded, family, tiles):
+def test_the_tower_runs_once_for_each_distinct_image(deployed, encoded, family, tiles):
     llm, _ = deployed(family)
     encoded.clear()
-    first, second = picture(10), picture(11, 70, 50)
+    first, second = make_image(10), make_image(11, 70, 50)
     prompts = [chat("a", first), chat("b", second, "c", numpy.array(first)), chat("d", second)]
     answer(llm, prompts, n=2, temperature=1.0)
     answer(llm, chat("e", first))
@@ -132,20 +132,20 @@ def test_the_tower_runs_once_for_each_distinct_picture(deployed, encoded, family
     assert len(encoded) == 3 * tiles
 
 
-def test_a_picture_in_cached_pages_needs_no_tower(deployed, encoded, monkeypatch):
+def test_an_image_in_cached_blocks_needs_no_tower(deployed, encoded, monkeypatch):
     llm, reference = deployed("llava")
     monkeypatch.setattr(tower, "CACHE_BYTES", 0)
     encoded.clear()
-    answer(llm, chat(picture(12), LONG, "?"))
-    reference.assert_same(prompt := chat(picture(12), LONG, "!"), answer(llm, prompt))
+    answer(llm, chat(make_image(12), LONG, "?"))
+    reference.assert_same(prompt := chat(make_image(12), LONG, "!"), answer(llm, prompt))
     assert len(encoded) == 1
-    answer(llm, chat("Elsewhere: ", picture(12)))
+    answer(llm, chat("Elsewhere: ", make_image(12)))
     assert len(encoded) == 2
 
 
 def test_the_feature_cache_is_bounded_and_drops_what_was_used_longest_ago(monkeypatch):
     monkeypatch.setattr(tower, "CACHE_BYTES", 2 * 16)
-    encoder = tower.Tower(lambda inputs: torch.zeros(1, 4))
+    encoder = tower.VisionEncoder(lambda inputs: torch.zeros(1, 4))
     for key in (b"a", b"b", b"a", b"c"):
         encoder.advance([Tile(key, {}, [0])])
     assert [tile.key for tile in encoder.recall([Tile(key, {}, [0]) for key in (b"a", b"b", b"c")])] == [b"b"]
@@ -162,10 +162,10 @@ def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
     encoded.clear()
     stream = llm.generate_async("Hi", SamplingParams(max_tokens=10, ignore_eos=True, logits_processor=note))
     try:
-        pictured = llm.generate_async(chat(picture(13)), SamplingParams(max_tokens=1))
+        with_images = llm.generate_async(chat(make_image(13)), SamplingParams(max_tokens=1))
     finally:
         submitted.set()
-    stream.result(), pictured.result()
+    stream.result(), with_images.result()
     assert set(tiles_at_token) >= {1, 2, 3, 4, 5}
 
 
@@ -179,12 +179,14 @@ def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
 )
 def test_a_fault_of_the_tower_fails_that_request_alone(deployed, monkeypatch, fault, reason):
     llm, reference = deployed("llava")
-    advance = tower.Tower.advance
+    advance = tower.VisionEncoder.advance
     monkeypatch.setattr(
-        tower.Tower, "advance", lambda s, tiles: advance(tower.Tower(lambda x: fault(s._encode(x))), tiles)
+        tower.VisionEncoder,
+        "advance",
+        lambda s, tiles: advance(tower.VisionEncoder(lambda x: fault(s._encode(x))), tiles),
     )
     params = SamplingParams(max_tokens=6, logprobs=5, ignore_eos=True)
-    failed, fine = llm.generate([chat(picture(14)), MIXED[1]], params, use_tqdm=False, return_errors=True)
+    failed, fine = llm.generate([chat(make_image(14)), MIXED[1]], params, use_tqdm=False, return_errors=True)
     with pytest.raises(RequestError, match=reason):
         raise failed
     reference.assert_same(MIXED[1], fine)
@@ -195,9 +197,10 @@ def process(llm, prompt, **params):
     return token_ids, extra and {name: tensor.tolist() for name, tensor in extra["multimodal_data"].items()}
 
 
-def test_a_picture_in_every_form_and_place_gives_the_tensors_of_the_processor(deployed, tmp_path):
+def test_an_image_in_every_form_and_place_gives_the_tensors_of_the_processor(deployed, tmp_path):
     llm, reference = deployed("llava")
-    image, tensor = picture(0), torch.tensor(numpy.array(picture(0))).permute(2, 0, 1)
+    image = make_image(0)
+    tensor = torch.tensor(numpy.array(image)).permute(2, 0, 1)
     image.save(path := tmp_path / "a.png")
     (exif := Image.Exif())[0x0112] = 6
     image.transpose(Image.Transpose.ROTATE_90).save(turned := io.BytesIO(), "PNG", exif=exif)
@@ -214,48 +217,48 @@ def test_a_picture_in_every_form_and_place_gives_the_tensors_of_the_processor(de
 
 
 @pytest.mark.parametrize("family", ["llava", "idefics3", "qwen2_5_vl"])
-def test_any_shape_of_picture_is_taken_and_keeps_its_colour(deployed, family):
+def test_any_shape_of_image_is_taken_and_keeps_its_colour(deployed, family):
     llm, _ = deployed(family)
     for size in [(1, 1), (3, 3), (50, 1), (3, 50), (1, 3)]:
         pixels = llm.input_processor(chat(Image.new("RGB", size, "red")), SamplingParams())[1]["multimodal_data"]
         usual = llm.input_processor(chat(RED), SamplingParams())[1]["multimodal_data"]
         assert pixels["pixel_values"].unique().allclose(usual["pixel_values"].unique())
-    assert answer(llm, chat(picture(0, 900, 2))).outputs[0].length == 6
+    assert answer(llm, chat(make_image(0, 900, 2))).outputs[0].length == 6
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
-def test_there_is_one_bos_and_no_picture_means_plain_text(deployed, family):
+def test_there_is_one_bos_and_no_image_means_plain_text(deployed, family):
     llm, _ = deployed(family)
     assert [process(llm, prompt)[0].count(tiny.BOS) for prompt in MIXED] == [1] * len(MIXED)
     assert process(llm, {"prompt": "Hi", "multi_modal_data": {"image": []}}) == (llm.tokenizer.encode("Hi"), None)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
-@pytest.mark.parametrize("pictures", [[], [picture(0)]], ids=["alone", "with a picture"])
-def test_a_placeholder_that_is_typed_in_a_message_stays_text(deployed, family, pictures):
+@pytest.mark.parametrize("images", [[], [make_image(0)]], ids=["alone", "with an image"])
+def test_a_placeholder_that_is_typed_in_a_message_stays_text(deployed, family, images):
     llm, reference = deployed(family)
-    result = answer(llm, chat("Is <image> or <start> ", *pictures, " like <video>?"))
-    plain = chat("Is {image> or {start> ", *pictures, " like {video>?")
+    result = answer(llm, chat("Is <image> or <start> ", *images, " like <video>?"))
+    plain = chat("Is {image> or {start> ", *images, " like {video>?")
     curly, angle = llm.tokenizer.convert_tokens_to_ids(["{", "<"])
     inputs = reference.inputs(plain)
     inputs["input_ids"][inputs["input_ids"] == curly] = angle
     reference.assert_continues(inputs, result)
 
 
-def test_truncation_takes_text_but_never_part_of_a_picture(deployed):
+def test_truncation_takes_text_but_never_part_of_an_image(deployed):
     llm, reference = deployed("gemma3")
-    inputs = reference.inputs(prompt := chat(LONG, picture(0), "?"))
+    inputs = reference.inputs(prompt := chat(LONG, make_image(0), "?"))
     keep = inputs["input_ids"].shape[1] - inputs["input_ids"][0].tolist().index(tiny_vision.START)
     cut = {name: x if name == "pixel_values" else x[:, -keep:] for name, x in inputs.items()}
     reference.assert_continues(cut, answer(llm, prompt, truncate_prompt_tokens=keep))
     for too_few in (keep - 1, keep - 20, 3):
-        with pytest.raises(ValueError, match=f"would cut into a picture. Raise it to {keep}"):
+        with pytest.raises(ValueError, match=f"would cut into an image. Raise it to {keep}"):
             answer(llm, prompt, truncate_prompt_tokens=too_few)
 
 
 def test_options_reach_the_image_processor(deployed):
     llm, reference = deployed("idefics3")
-    result = answer(llm, prompt := chat(picture(0)) | {"mm_processor_kwargs": {"do_image_splitting": False}})
+    result = answer(llm, prompt := chat(make_image(0)) | {"mm_processor_kwargs": {"do_image_splitting": False}})
     assert result.prompt_token_ids.count(IMAGE) == 9
     reference.assert_same(prompt, result)
 
@@ -289,26 +292,26 @@ def test_a_bad_request_is_refused_alone(deployed, prompt, reason):
 @pytest.mark.parametrize(
     ("family", "owner", "name", "wrong", "reason"),
     [
-        ("gemma3", multimodal, "_is_two_way", lambda *_: False, "with a picture, verification failed"),
-        ("llava", Media, "amend", lambda *_: None, "with a picture, verification failed"),
+        ("gemma3", multimodal, "_is_two_way", lambda *_: False, "with an image, verification failed"),
+        ("llava", MultimodalInputs, "amend", lambda *_: None, "with an image, verification failed"),
         ("qwen2_5_vl", Vision, "positions", lambda _, ids, __: (torch.arange(len(ids)).repeat(3, 1).T, 0), "positions"),
     ],
     ids=["attention", "features", "positions"],
 )
-def test_a_wrong_guess_about_pictures_fails_verification(folder, monkeypatch, family, owner, name, wrong, reason):
+def test_a_wrong_guess_about_images_fails_verification(folder, monkeypatch, family, owner, name, wrong, reason):
     monkeypatch.setattr(owner, name, wrong)
     with pytest.raises(DeploymentError, match=reason):
         LLM(folder(family), mode="graph", num_threads=1)
 
 
-def test_pictures_that_could_not_be_verified_are_refused(folder):
+def test_images_that_could_not_be_verified_are_refused(folder):
     with LLM(folder("llava"), mode="transformers", max_seq_len=60, num_threads=1) as llm:
         with pytest.raises(RequestError, match=r"text only, because the prompt that verifies .* max_seq_len is 60"):
             answer(llm, {"prompt": "<image>", "multi_modal_data": {"image": RED}})
         assert answer(llm, "Hi").outputs[0].length == 6
 
 
-def test_without_torchvision_text_is_served_and_a_picture_names_the_extra(folder, monkeypatch):
+def test_without_torchvision_text_is_served_and_an_image_names_the_extra(folder, monkeypatch):
     def load(*_):
         raise ImportError("\nThis processor requires the Torchvision library but it was not found in your environment.")
 
@@ -336,11 +339,11 @@ def test_the_factory_is_chosen_from_the_checkpoint(folder, checkpoint, tmp_path)
 
 def test_the_commands_take_images(folder, deployed, tmp_path, capsys, monkeypatch):
     llm, _ = deployed("idefics3")
-    picture(0).save(first := tmp_path / "a.png"), picture(1).save(second := tmp_path / "b.png")
+    make_image(0).save(first := tmp_path / "a.png"), make_image(1).save(second := tmp_path / "b.png")
     (config := tmp_path / "options.yaml").write_text("mode: transformers")
     flags = [str(folder("idefics3")), "--config", str(config), "--max-tokens", "6", "--num-threads", "1"]
     flags += ["--image", str(first), "--image", str(second)]
-    prompt = chat(picture(0), picture(1), "Alike?")
+    prompt = chat(make_image(0), make_image(1), "Alike?")
     expected = answer(llm, prompt, ignore_eos=False)
     text, capture = expected.outputs[0].text, capsys.readouterr
     capture()
@@ -364,10 +367,10 @@ def test_the_commands_take_images(folder, deployed, tmp_path, capsys, monkeypatc
             chat(RED) | {"mm_processor_kwargs": {"size": {"shortest_edge": 10**7, "longest_edge": 10**7}}},
             "at most 8,192",
         ),
-        (chat(RED) | {"prompt_token_ids": [1, 2]}, "would replace 'messages' and their pictures"),
+        (chat(RED) | {"prompt_token_ids": [1, 2]}, "would replace 'messages' and their images"),
     ],
 )
-def test_pictures_that_cannot_be_placed_or_would_be_lost_or_huge_are_refused_alone(deployed, prompt, reason):
+def test_images_that_cannot_be_placed_or_would_be_lost_or_huge_are_refused_alone(deployed, prompt, reason):
     llm, _ = deployed("qwen2_5_vl")
     good, bad = llm.generate(["hi", prompt], SamplingParams(max_tokens=2), use_tqdm=False, return_errors=True)
     assert good.finished
@@ -375,7 +378,7 @@ def test_pictures_that_cannot_be_placed_or_would_be_lost_or_huge_are_refused_alo
     assert reason in str(bad)
 
 
-def test_inspect_shows_a_fall_back_that_only_pictures_cause(folder, capsys):
+def test_inspect_shows_a_fall_back_that_only_images_cause(folder, capsys):
     assert main(["inspect", str(folder("qwen3_vl")), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["mode"], report["takes_images"]) == ("transformers", True)

@@ -1,11 +1,11 @@
-"""The scheduler, driven by a made-up model whose "cache" shows any page that is wrongly shared, kept or lost."""
+"""The scheduler, driven by a made-up model whose "cache" shows any block that is wrongly shared, kept or lost."""
 
 import random
 from collections import Counter
 
 import pytest
 
-from autodeploy.engine.block_pool import PagePool
+from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
 
 SPAN = 5
@@ -22,12 +22,12 @@ def continued(salt, token_ids, length):
     return token_ids
 
 
-class Pictured(Sequence):
-    """Its pictures are ranges of positions, each with a content. It cannot start before one that is not encoded."""
+class WithImages(Sequence):
+    """Its images are ranges of positions, each with a content. It cannot start before one that is not encoded."""
 
-    def see(self, pictures, two_way):
-        self.pictures, self.unencoded = pictures, list(pictures)
-        self.marks, self.spans = {span.start: content for span, content in pictures.items()}, list(pictures) * two_way
+    def see(self, images, two_way):
+        self.images, self.unencoded = images, list(images)
+        self.marks, self.spans = {span.start: content for span, content in images.items()}, list(images) * two_way
 
     def can_start(self, position):
         return all(span.stop <= position for span in self.unencoded)
@@ -35,14 +35,14 @@ class Pictured(Sequence):
     def cached_at(self, position, tokens):
         """All that a model's keys and values at this position depend on."""
         horizon = max([position + 1] + [span.stop for span in self.spans if position in span])
-        return self.salt, tokens[:horizon], [item for item in self.pictures.items() if item[0].start <= position]
+        return self.salt, tokens[:horizon], [item for item in self.images.items() if item[0].start <= position]
 
 
 class World:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
         self.size, self.overlap = rng.choice([1, 2, 4]), rng.random() < 0.5
-        self.pool = PagePool(rng.randint(4, 12))
+        self.pool = BlockPool(rng.randint(4, 12))
         self.budget = Budget(rng.randint(1, 20), rng.randint(1, 6), rng.randint(1, 8))
         self.window, self.two_way = rng.choice([None, rng.randint(1, 6)]), rng.random() < 0.5
         reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
@@ -51,13 +51,13 @@ class World:
         self.seen = Counter()
 
     def arrive(self):
-        rng, capacity = self.rng, self.pool.num_pages * self.size
+        rng, capacity = self.rng, self.pool.num_blocks * self.size
         prompt = [int(rng.random() < 0.1) for _ in range(rng.randint(1, capacity - 1))]  # Many share a prefix.
         salt, length = rng.choice([b"", b"x"]), rng.randint(len(prompt) + 1, capacity)
-        sequence = Pictured(list(prompt), length, rng.choice([0, len(prompt) - 1, len(prompt) - 1]), salt)
+        sequence = WithImages(list(prompt), length, rng.choice([0, len(prompt) - 1, len(prompt) - 1]), salt)
         places = [span for span in (range(1, 1 + SPAN), range(9, 9 + SPAN)) if span.stop <= len(prompt)]
         sequence.see({span: rng.choice([b"red", b"blue"]) for span in places if rng.random() < 0.5}, self.two_way)
-        for span in sequence.pictures:
+        for span in sequence.images:
             sequence.token_ids[span.start : span.stop] = prompt[span.start : span.stop] = [2] * SPAN
         stop = rng.choice([length, rng.randint(len(prompt) + 1, length)])  # As an end token would, unannounced.
         self.open[sequence] = {
@@ -102,7 +102,7 @@ class World:
         sequence = chunk.sequence
         assert sequence.can_start(chunk.start)
         assert not any(edge in span[1:] for span in sequence.spans for edge in (chunk.start, chunk.stop))
-        self.seen["pictures never encoded"] += bool(sequence.unencoded and chunk.num_sampled)
+        self.seen["images never encoded"] += bool(sequence.unencoded and chunk.num_sampled)
         if chunk.start and not self.scheduler.reuse:  # As with recurrent layers: it goes on from its own state.
             assert self.states[sequence.state_slot] is sequence
         self.states[sequence.state_slot] = sequence
@@ -111,7 +111,7 @@ class World:
 
     def slot(self, sequence, position):
         assert position // self.size >= sequence.num_dropped
-        return sequence.pages[position // self.size], position % self.size
+        return sequence.block_table[position // self.size], position % self.size
 
     def attend(self, chunk, tokens):
         sequence = chunk.sequence
@@ -143,7 +143,7 @@ class World:
         self.in_flight = {}
 
 
-def test_every_request_ends_with_its_own_answer_and_every_page_comes_back():
+def test_every_request_ends_with_its_own_answer_and_every_block_comes_back():
     seen = Counter()
     for seed in range(400):
         world = World(seed)
@@ -153,15 +153,15 @@ def test_every_request_ends_with_its_own_answer_and_every_page_comes_back():
             if world.open and world.rng.random() < 0.08:
                 world.end(world.rng.choice(list(world.open)))
             world.step()
-            held = {page for sequence in world.open for page in sequence.pages[sequence.num_dropped :]}
-            assert len(held) + world.pool.num_free == world.pool.num_pages, seed
+            held = {block_id for sequence in world.open for block_id in sequence.block_table[sequence.num_dropped :]}
+            assert len(held) + world.pool.num_free == world.pool.num_blocks, seed
         for _ in range(5000):
             if not world.open:
                 break
             world.step()
         assert not [*world.open, *world.scheduler.waiting, *world.scheduler.running], seed
-        assert sorted(world.pool.take([], world.pool.num_pages)) == list(range(world.pool.num_pages)), seed
-        seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_pages)
+        assert sorted(world.pool.take([], world.pool.num_blocks)) == list(range(world.pool.num_blocks)), seed
+        seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_blocks)
     assert len(seen) == 7
     assert min(seen.values()) > 200, seen  # The runs did reach the hard cases.
 
@@ -178,15 +178,15 @@ def run_alone(scheduler, sequence):
 
 
 @pytest.mark.parametrize("reuse", [False, True])
-def test_a_sequence_holds_only_the_pages_in_its_window(reuse):
-    scheduler = Scheduler(pool := PagePool(25), 4, Budget(8, 4, 4), reuse, window=9)
-    held = [pool.num_pages - pool.num_free for _ in run_alone(scheduler, Sequence([1, 2], 100, 1))]
+def test_a_sequence_holds_only_the_blocks_in_its_window(reuse):
+    scheduler = Scheduler(pool := BlockPool(25), 4, Budget(8, 4, 4), reuse, window=9)
+    held = [pool.num_blocks - pool.num_free for _ in run_alone(scheduler, Sequence([1, 2], 100, 1))]
     assert max(held) == 3
-    assert pool.num_free == pool.num_pages
+    assert pool.num_free == pool.num_blocks
 
 
 def test_a_state_slot_goes_to_the_next_sequence_only_when_its_owner_has_left():
-    scheduler = Scheduler(PagePool(8), 4, Budget(8, 2, 4))
+    scheduler = Scheduler(BlockPool(8), 4, Budget(8, 2, 4))
     first, second, third = sequences = [Sequence([token], 4, 0) for token in range(3)]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -202,8 +202,8 @@ def test_a_state_slot_goes_to_the_next_sequence_only_when_its_owner_has_left():
     ("spans", "length", "content", "cached"),
     [([], 14, b"red", 12), ([], 14, b"blue", 4), ([range(6, 11)], 14, b"red", 12), ([range(6, 11)], 12, b"red", 4)],
 )
-def test_a_prefix_is_shared_up_to_another_picture_and_never_to_the_middle_of_a_span(spans, length, content, cached):
-    scheduler = Scheduler(PagePool(12), 4, Budget(3, 4, 4))
+def test_a_prefix_is_shared_up_to_another_image_and_never_to_the_middle_of_a_span(spans, length, content, cached):
+    scheduler = Scheduler(BlockPool(12), 4, Budget(3, 4, 4))
     list(run_alone(scheduler, Sequence([1] * 14, 15, 13, marks={6: b"red"}, spans=spans)))
     second = Sequence([1] * length, 15, length - 1, marks={6: content}, spans=spans)
     assert next(run_alone(scheduler, second)).start == cached
@@ -211,18 +211,18 @@ def test_a_prefix_is_shared_up_to_another_picture_and_never_to_the_middle_of_a_s
 
 @pytest.mark.parametrize(("chunked", "expected"), [(True, [6, 2]), (False, [6])])
 def test_a_prompt_is_split_only_with_chunked_prefill(chunked, expected):
-    scheduler = Scheduler(PagePool(8), 4, Budget(8, 4, 4), chunked=chunked)
+    scheduler = Scheduler(BlockPool(8), 4, Budget(8, 4, 4), chunked=chunked)
     for token in (1, 2):
         scheduler.add(Sequence([token] * 6, 10, 5))
     assert [chunk.stop - chunk.start for chunk in scheduler.schedule()] == expected
 
 
-def test_the_pool_reuses_blank_pages_first_and_evicts_the_oldest_prefix_from_its_end():
-    pool = PagePool(4)
-    pages = pool.take([], 3)
+def test_the_pool_reuses_blank_blocks_first_and_evicts_the_oldest_prefix_from_its_end():
+    pool = BlockPool(4)
+    block_table = pool.take([], 3)
     pool.publish(0, b"a")
     pool.publish(1, b"ab")
-    pool.release(pages)
+    pool.release(block_table)
     assert pool.take([], 3) == [2, 3, 1]
     assert (pool.find(b"a"), pool.find(b"ab")) == (0, None)
     assert pool.take([0], 1) is None

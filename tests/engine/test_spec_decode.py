@@ -26,7 +26,7 @@ from autodeploy import (
     SamplingParams,
     platforms,
 )
-from autodeploy.core.step_costs import Costs
+from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.spec_decode.draft_length import choose_lengths
 from autodeploy.engine.spec_decode.ngram import NGramIndex
 from autodeploy.loader import draft_model
@@ -64,7 +64,7 @@ CASES = {
 def speculating(model, config, **options):
     """With guesses that cost next to nothing, where a measurement would vary from run to run."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(draft_model, "measure_costs", lambda *_: Costs(0.001, 0.001))
+        patch.setattr(draft_model, "measure_costs", lambda *_: StepCosts(0.001, 0.001))
         llm = LLM(model, speculative_config=config, **options)
     with llm:
         yield llm
@@ -173,7 +173,7 @@ def test_a_request_that_fails_inside_its_draft_fails_alone(speculative, plain):
     assert good.outputs[0].token_ids == answers(plain)[0]["token_ids"]
 
 
-def test_preemption_and_prefix_reuse_lose_no_token_and_no_page(speculative, plain):
+def test_preemption_and_prefix_reuse_lose_no_token_and_no_block(speculative, plain):
     prompts = [*tiny.prompts(60, 90, 31, 64, 33, seed=2), *PROMPTS] * 2
     assert answers(speculative, prompts, max_tokens=70) == answers(plain, prompts, max_tokens=70)
     steps = speculative.get_stats(0)
@@ -196,7 +196,7 @@ def test_stats_account_for_every_token(speculative):
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
-    """So its own cache is sound: across pages, behind a window, from a reused prefix and after a preemption."""
+    """So its own cache is sound: across blocks, behind a window, from a reused prefix and after a preemption."""
     checkpoint = tiny.save(tmp_path, "mistral")
     options = {"max_num_tokens": 24, "kv_cache_config": {"max_tokens": 256}}
     with speculating(checkpoint, drafted_by(checkpoint), **options) as llm:
@@ -211,7 +211,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
 
 
 def test_a_draft_model_that_is_wrong_or_too_short_is_seldom_asked(checkpoint, plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(draft_model, "measure_costs", lambda *_: Costs(0.1, 0.3))
+    monkeypatch.setattr(draft_model, "measure_costs", lambda *_: StepCosts(0.1, 0.3))
     stranger = tiny.save(tmp_path, "gpt2", vocab_size=270, max_position_embeddings=200, num_hidden_layers=1)
     with LLM(checkpoint, speculative_config=drafted_by(stranger)) as llm:
         assert answers(llm, PROMPTS[:1], max_tokens=250) == answers(plain, PROMPTS[:1], max_tokens=250)
@@ -232,12 +232,12 @@ def test_max_concurrency_turns_drafts_off_and_costs_are_measured(checkpoint):
 
 def test_drafts_get_longer_with_acceptance_and_shorter_with_load():
     def length(chance, sequences=1, guess=0.0):
-        return choose_lengths(dict.fromkeys(range(sequences), [chance] * 16), Costs(0.1, guess), 1000).get(0, 0)
+        return choose_lengths(dict.fromkeys(range(sequences), [chance] * 16), StepCosts(0.1, guess), 1000).get(0, 0)
 
     assert 0 == length(0.05) < length(0.3) < length(0.7) < length(0.9) < length(1) == 16
     assert length(0.8) > length(0.8, sequences=4) > length(0.8, sequences=16) > length(0.8, sequences=64) == 0
     assert length(0.8) > length(0.8, guess=0.2) > length(0.8, guess=0.9) == 0
-    assert choose_lengths({"unsure": [0.5] * 4, "sure": [0.9] * 4, "none": []}, Costs(0.01), 3) == {
+    assert choose_lengths({"unsure": [0.5] * 4, "sure": [0.9] * 4, "none": []}, StepCosts(0.01), 3) == {
         "sure": 2,
         "unsure": 1,
     }
@@ -355,9 +355,9 @@ def test_a_recurrent_state_is_refused(tmp_path):
 
 @heavy
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])  # With attention both ways, and with several axes.
-def test_pictures_with_a_draft_model_that_knows_only_text(family, checkpoint, tmp_path):
+def test_images_with_a_draft_model_that_knows_only_text(family, checkpoint, tmp_path):
     tiny_vision.save(tmp_path, family)
-    prompts = [tiny_vision.chat(tiny_vision.picture(seed), "What?") for seed in (0, 1)]
+    prompts = [tiny_vision.chat(tiny_vision.make_image(seed), "What?") for seed in (0, 1)]
     params = {"guided_decoding": GuidedDecodingParams(regex="[ab]+"), "logprobs": 2, "max_tokens": 20}
     with LLM(tmp_path) as llm:
         expected = [output["token_ids"] for output in answers(llm, prompts, **params)]

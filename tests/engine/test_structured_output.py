@@ -13,13 +13,13 @@ import torch
 
 from autodeploy import LLM, DemoLLM, GuidedDecodingParams, OptionError, RequestError, SamplingParams
 from autodeploy.engine.structured_output import grammar
-from autodeploy.engine.structured_output.grammar import Grammars, Guide
+from autodeploy.engine.structured_output.grammar import GrammarCompiler, GrammarMatcher
 from autodeploy.errors import InvalidRequestError
 from tests.support import chat_tokenizers, tiny
 from tests.support.tiny import EOS, TURN, VOCAB
 
 TOKENIZER = chat_tokenizers.tokenizer("qwen3")
-GRAMMARS = Grammars(TOKENIZER, len(TOKENIZER), is_expected=True)
+GRAMMARS = GrammarCompiler(TOKENIZER, len(TOKENIZER), is_expected=True)
 DIGITS = {"type": "regex", "pattern": r"\d+"}
 
 
@@ -42,7 +42,7 @@ def encode(text):
 
 
 def allows(guide, text):
-    matcher = Guide(GRAMMARS.compile(GuidedDecodingParams(**guide), [])).matcher
+    matcher = GrammarMatcher(GRAMMARS.compile(GuidedDecodingParams(**guide), [])).matcher
     fits = all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in encode(text))
     return fits and matcher.is_accepting()
 
@@ -155,7 +155,7 @@ def test_bad_fields(fields):
 
 def test_a_guide_needs_a_tokenizer():
     with pytest.raises(InvalidRequestError, match="needs a fast tokenizer"):
-        Grammars(None, VOCAB, is_expected=True).compile(GuidedDecodingParams(regex="a"), [])
+        GrammarCompiler(None, VOCAB, is_expected=True).compile(GuidedDecodingParams(regex="a"), [])
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():

@@ -107,9 +107,9 @@ def test_replicas_answer_as_one_engine_does(checkpoint):
 
 
 @heavy
-def test_replicas_take_pictures_and_models_that_fall_back(tmp_path):
+def test_replicas_take_images_and_models_that_fall_back(tmp_path):
     tiny_vision.save(tmp_path, "idefics3")
-    prompts = [tiny_vision.chat(tiny_vision.picture(seed), "What?") for seed in (0, 1)]
+    prompts = [tiny_vision.chat(tiny_vision.make_image(seed), "What?") for seed in (0, 1)]
     for mode in ("graph", "transformers"):
         with LLM(tmp_path, data_parallel_size=2, mode=mode) as llm:
             for prompt, result in zip(prompts, tiny.generate(llm, prompts, max_tokens=6, logprobs=5), strict=True):
@@ -118,7 +118,7 @@ def test_replicas_take_pictures_and_models_that_fall_back(tmp_path):
 
 
 @heavy
-def test_the_death_of_a_follower_of_another_replica_fails_all_requests(checkpoint):
+def test_the_death_of_a_worker_of_another_replica_fails_all_requests(checkpoint):
     with LLM(checkpoint, world_size=2, data_parallel_size=2) as llm:
         processes, results = others(llm), [llm.generate_async([1, 2], ENDLESS) for _ in range(4)]
         processes[2].kill()

@@ -232,10 +232,10 @@ def test_two_ranks(name):
 
 
 @needs_flat_tower
-def test_a_vision_language_model_takes_pictures(tmp_path):
+def test_a_vision_language_model_takes_images(tmp_path):
     quantized, floats = (tiny_vision.save(tmp_path / name, "llava") for name in ("quantized", "floats"))
     shutil.copytree(FOLDER / "ct-llava", quantized, dirs_exist_ok=True)
     dequantized(quantized).save_pretrained(floats)
-    prompt = tiny_vision.chat(tiny_vision.picture(0), "What?")
+    prompt = tiny_vision.chat(tiny_vision.make_image(0), "What?")
     with LLM(quantized, dtype="float32", mode="graph") as llm:
         tiny_vision.Reference(floats).assert_same(prompt, tiny.generate(llm, prompt, max_tokens=4, logprobs=5))

@@ -26,7 +26,7 @@ def plan_of(folder):
 
 
 def nodes_of(plan, op):
-    return [node for node in plan.steps() if node.op == op]
+    return [node for node in plan.runtime_nodes() if node.op == op]
 
 
 def test_latent_attention_caches_one_narrow_head_and_a_grouped_router_is_one_op(tmp_path):
@@ -35,7 +35,7 @@ def test_latent_attention_caches_one_narrow_head_and_a_grouped_router_is_one_op(
     assert plan.caches == [CacheSpec(heads=1, key_dim=16 + 8, value_dim=16)] * 2
     (router,) = nodes_of(plan, "route")
     assert [router[name] for name in ("scoring", "groups", "group_best", "scale")] == ["sigmoid", 2, 2, 2.5]
-    assert not [node for node in plan.steps() if "." in node.op]
+    assert not [node for node in plan.runtime_nodes() if "." in node.op]
 
 
 def test_layers_that_share_keys_and_values_share_a_cache(tmp_path):
@@ -72,7 +72,7 @@ def test_alibi_that_a_model_writes_into_its_mask_unless_it_is_rounded(tmp_path, 
             tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
 
 
-def test_sequences_share_a_small_cache_once_their_pages_leave_the_window(tmp_path):
+def test_sequences_share_a_small_cache_once_their_blocks_leave_the_window(tmp_path):
     with LLM(tiny.save(tmp_path, "mistral"), kv_cache_config={"max_tokens": 224}, max_seq_len=224) as llm:
         results = tiny.generate(llm, tiny.prompts(3, 20, 9), max_tokens=200, logprobs=0)
         steps = llm.get_stats()

@@ -105,7 +105,7 @@ def test_a_plan_is_plain_data_and_a_llama_layer_is_eight_ops(checkpoint, referen
     plan = capture(model.module, info.forward, info.embedding)
     tiny.run_passes(plan)
     plan = Plan.from_data(json.loads(json.dumps(plan.to_data())), plan.tensors)
-    counts = Counter(node.op for node in plan.steps())
+    counts = Counter(node.op for node in plan.runtime_nodes())
     assert [counts[op] for op in ("linear", "gated_linear", "add_norm", "write_cache", "paged_attention")] == [
         7,
         2,

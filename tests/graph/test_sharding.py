@@ -16,7 +16,7 @@ from safetensors import safe_open
 
 from autodeploy import DeploymentError, LlmArgs
 from autodeploy.backends.cpu import select
-from autodeploy.backends.cpu.program import ReplayProgram
+from autodeploy.backends.cpu.program import CpuProgram
 from autodeploy.backends.cpu.shm_collectives import Exchange
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.pytorch import PyTorchProgram
@@ -34,7 +34,7 @@ from autodeploy.plan import Node, Plan, rows
 from autodeploy.store import weights
 from tests.support import tiny, zoo_models
 from tests.support.gpu.fake_gpu import slow, some_gpu
-from tests.support.ranks import LIMITS, Captured, ThreadPeers, plans_for_ranks, through_json, together
+from tests.support.ranks import LIMITS, Captured, ThreadCommunicator, plans_for_ranks, through_json, together
 
 NINE = {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}
 LEAST = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -72,7 +72,7 @@ def captured(saved):
 
 
 def nodes_of(plan, *ops):
-    return [node for node in plan.steps() if node.op in ops]
+    return [node for node in plan.runtime_nodes() if node.op in ops]
 
 
 def fusions(split):
@@ -87,9 +87,9 @@ def exchanges(size):
 
 def assert_right(model, split, threads=1):
     """Native collectives spin while they wait, which is slow for many ranks on few cores."""
-    peers = (exchanges if len(split.plans) == 2 else ThreadPeers.group)(len(split.plans))
-    program = partial(ReplayProgram, library=select.select_library())
-    assert max(model.errors(split, program, peers, replace(LIMITS, threads=threads))) < 1e-4
+    communicator = (exchanges if len(split.plans) == 2 else ThreadCommunicator.group)(len(split.plans))
+    program = partial(CpuProgram, library=select.select_library())
+    assert max(model.errors(split, program, communicator, replace(LIMITS, threads=threads))) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_nine_heads_in_three_groups_go_to_any_number_of_ranks(captured, heads, k
         assert Counter(node.op for node in nodes_of(plan, *COLLECTIVES)) == {"all_reduce": 5, "all_gather": 1}
     assert (split.sharded, split.replicated, split.vocab_size) == (DENSE, {}, tiny.VOCAB)
     assert fusions(split) == fusions(model.split(1))
-    assert max(model.errors(split, PyTorchProgram, ThreadPeers.group(len(heads)))) < 1e-4
+    assert max(model.errors(split, PyTorchProgram, ThreadCommunicator.group(len(heads)))) < 1e-4
     assert_right(model, split)
 
 
@@ -180,7 +180,7 @@ def test_mechanisms_on_three_ranks(captured, name, sharded, replicated, collecti
         assert len(nodes_of(plan, *COLLECTIVES)) == collectives
         assert plan.weight_bytes(torch.int8) - in_whole < 0.5 * (one.plans[0].weight_bytes(torch.int8) - in_whole)
         assert plan.state_bytes <= 0.55 * one.plans[0].state_bytes
-        assert not [node for node in plan.steps() if "." in node.op]
+        assert not [node for node in plan.runtime_nodes() if "." in node.op]
     assert fusions(three) == fusions(one)
     assert_right(model, three)
 
@@ -212,7 +212,7 @@ def test_layers_that_share_keys_and_values_still_do(captured):
 
 
 class PaddingSomeIds(torch.nn.Module):
-    """As a model does with the ids that stand for a picture."""
+    """As a model does with the ids that stand for an image."""
 
     def __init__(self):
         super().__init__()
@@ -223,17 +223,19 @@ class PaddingSomeIds(torch.nn.Module):
 
 
 def test_a_table_is_split_even_where_the_model_computes_the_ids():
-    module, peers, token_ids = PaddingSomeIds(), exchanges(3), [0, 16, 17, 40, 49]
+    module, communicator, token_ids = PaddingSomeIds(), exchanges(3), [0, 16, 17, 40, 49]
     plans = plans_for_ranks(capture(module, torch.nn.Module.__call__), (), 3).plans
     read, step = OpenModel(module, module.state_dict().__getitem__, torch.float32).read, StepInput(32)
     step.add(token_ids, 0, [0], len(token_ids))
 
     def run(rank):
         constants = Constants(plans[rank].tensors, read)
-        return ReplayProgram(plans[rank], constants, LIMITS, select.select_library(), peers=peers[rank]).forward(step)
+        return CpuProgram(
+            plans[rank], constants, LIMITS, select.select_library(), communicator=communicator[rank]
+        ).forward(step)
 
     assert [plan.weight_bytes(torch.int8) for plan in plans] == [17 * 8, 17 * 8, 16 * 8]
-    for logits in together(peers, run):
+    for logits in together(communicator, run):
         torch.testing.assert_close(logits, module(torch.tensor(token_ids), None))
 
 
@@ -335,7 +337,7 @@ def test_random_weights_are_the_same_whole_or_in_parts(saved):
 @pytest.mark.parametrize(("widths", "count"), [([5, 37, 1], 3), ([4099, 8200], 47)], ids=["narrow", "several rounds"])
 def test_native_collectives_on_ragged_rows(widths, count, threads):
     """A slot holds 32 blocks of 4096 columns."""
-    peers, library = exchanges(len(widths)), select.select_library()
+    communicator, library = exchanges(len(widths)), select.select_library()
     tables = [torch.randn(count, width) for width in widths]
     factors = [torch.randn(count, sum(widths)) for _ in widths]
     limits = replace(LIMITS, max_tokens=count, max_logit_rows=count, threads=threads)
@@ -349,26 +351,31 @@ def test_native_collectives_on_ragged_rows(widths, count, threads):
         )
         gathered = rows("all_gather", factor.width, x=own, widths=widths)
         plan = Plan(rows("all_reduce", factor.width, x=rows("mul", factor.width, x=gathered, y=factor)), tensors)
-        program, step = ReplayProgram(plan, Constants(tensors), limits, library, peers=peers[rank]), StepInput(32)
+        program, step = (
+            CpuProgram(plan, Constants(tensors), limits, library, communicator=communicator[rank]),
+            StepInput(32),
+        )
         assert [stretch.instructions is not None for stretch in program.stretches] == [True]
         step.add(range(count), 0, [0, 1], count)
         return [program.forward(step).clone() for _ in range(3)]
 
     expected = sum(torch.cat(tables, dim=1) * factor for factor in factors)
-    assert all(result.equal(expected) for results in together(peers, run) for result in results)
+    assert all(result.equal(expected) for results in together(communicator, run) for result in results)
 
 
 def test_a_waiting_rank_knows_who_is_absent_and_can_be_released():
-    peers = exchanges(3)
-    assert [x.tolist() for x in together(peers, lambda rank: peers[rank].all_reduce(torch.ones(1, 1)))] == [[[3]]] * 3
-    assert peers[0].absent() == []
+    communicator = exchanges(3)
+    assert [
+        x.tolist() for x in together(communicator, lambda rank: communicator[rank].all_reduce(torch.ones(1, 1)))
+    ] == [[[3]]] * 3
+    assert communicator[0].absent() == []
     with ThreadPoolExecutor(2) as pool:
-        waiting = [pool.submit(peers[rank].all_gather, torch.ones(1, 2), [2, 2, 2]) for rank in (0, 2)]
+        waiting = [pool.submit(communicator[rank].all_gather, torch.ones(1, 2), [2, 2, 2]) for rank in (0, 2)]
         deadline = time.monotonic() + 20
-        while peers[0].absent() != [1] and time.monotonic() < deadline:
+        while communicator[0].absent() != [1] and time.monotonic() < deadline:
             time.sleep(0.01)
-        absent, has_ended = peers[0].absent(), [future.done() for future in waiting]
-        peers[0].abort()
+        absent, has_ended = communicator[0].absent(), [future.done() for future in waiting]
+        communicator[0].abort()
         assert (absent, has_ended) == ([1], [False, False])
         assert [future.result(20).shape for future in waiting] == [(1, 6)] * 2
 
@@ -384,7 +391,7 @@ def test_a_waiting_rank_knows_who_is_absent_and_can_be_released():
     ],
 )
 def test_the_cuda_lowering_of_ranks(captured, name, ranks):
-    model, peers, turn = captured(name), ThreadPeers.group(ranks), threading.Lock()
+    model, communicator, turn = captured(name), ThreadCommunicator.group(ranks), threading.Lock()
     (token_ids,), plans = tiny.prompts(5), model.split(ranks).plans
     steps = [StepInput(32), StepInput(32)]
     steps[0].add(token_ids[:4], 0, [0], 1)
@@ -397,7 +404,7 @@ def test_the_cuda_lowering_of_ranks(captured, name, ranks):
     def run(rank):
         plan = plans[rank]
         constants = Constants(plan.tensors, model.model.read, LIMITS.max_seq_len)
-        program = CudaProgram(plan, constants, LIMITS, some_gpu(), torch.float32, peers=peers[rank])
+        program = CudaProgram(plan, constants, LIMITS, some_gpu(), torch.float32, communicator=communicator[rank])
         program.functions = {op: partial(in_turn, function) for op, function in program.functions.items()}
         program.allocate_cache(1)
         return torch.cat([program.forward(step).to("cpu", copy=True) for step in steps])
@@ -405,5 +412,5 @@ def test_the_cuda_lowering_of_ranks(captured, name, ranks):
     (whole,) = model.split(1).plans
     one = PyTorchProgram(whole, Constants(whole.tensors, model.model.read, LIMITS.max_seq_len), LIMITS)
     expected = torch.cat([one.forward(step) for step in steps])
-    for logits in together(peers, run):
+    for logits in together(communicator, run):
         torch.testing.assert_close(logits.log_softmax(1), expected.log_softmax(1), atol=1e-3, rtol=0)

@@ -1,4 +1,4 @@
-"""Pictures as people have them must come out as the pixels that a person would see."""
+"""Images as people have them must come out as the pixels that a person would see."""
 
 import base64
 import io
@@ -12,12 +12,12 @@ import torch
 from PIL import Image, ImageCms
 
 from autodeploy import RequestError
-from autodeploy.inputs.images import read_picture
-from tests.support.tiny_vision import picture
+from autodeploy.inputs.images import read_image
+from tests.support.tiny_vision import make_image
 
 pillow_heif.register_heif_opener()
 
-PICTURE = picture(0, 120, 80)
+PICTURE = make_image(0, 120, 80)
 PIXELS = numpy.array(PICTURE)
 GREY = numpy.array(PICTURE.convert("L"))
 
@@ -29,7 +29,7 @@ def saved(image, kind="PNG", **options):
 
 def assert_seen_as(source, expected, tolerance=0):
     """The tolerance is for the mean error, which lossy formats keep small."""
-    seen = numpy.array(read_picture(source), dtype=int)
+    seen = numpy.array(read_image(source), dtype=int)
     expected = expected if expected.ndim == 3 else numpy.stack([expected] * 3, -1)
     assert seen.shape == expected.shape
     assert abs(seen - expected).mean() <= tolerance
@@ -47,7 +47,7 @@ def test_every_common_format_whatever_the_file_is_called(kind, tolerance, tmp_pa
     assert_seen_as(path, PIXELS, tolerance)
 
 
-def test_each_form_of_one_picture_is_scaled_exactly_once(tmp_path):
+def test_each_form_of_one_image_is_scaled_exactly_once(tmp_path):
     (path := tmp_path / "a b.png").write_bytes(data := saved(PICTURE))
     tensor = torch.tensor(PIXELS).permute(2, 0, 1)
     forms = [PICTURE, path, str(path), path.as_uri(), data, bytearray(data), Image.open(path)]
@@ -123,12 +123,12 @@ def test_what_is_transparent_is_white():
 
 def test_an_animation_is_its_first_frame():
     first = PICTURE.quantize()
-    animation = saved(first, "GIF", save_all=True, append_images=[picture(1, 120, 80)])
+    animation = saved(first, "GIF", save_all=True, append_images=[make_image(1, 120, 80)])
     assert_seen_as(animation, numpy.array(first.convert("RGB")))
 
 
 def test_a_thin_strip_gets_a_white_margin():
-    seen = numpy.array(read_picture(Image.new("L", (1000, 1))))
+    seen = numpy.array(read_image(Image.new("L", (1000, 1))))
     assert seen[:, :, 0].tolist() == [[value] * 1000 for value in (255, 255, 0, 255, 255)]
 
 
@@ -163,14 +163,14 @@ BAD = {
 
 
 @pytest.mark.parametrize("case", BAD)
-def test_a_bad_picture_is_named_with_its_fault(case):
+def test_a_bad_image_is_named_with_its_fault(case):
     source, reason = BAD[case]
     with pytest.raises(RequestError, match=f"^Image 2 .*{reason}"):
-        read_picture(source, 2)
+        read_image(source, 2)
 
 
 def test_paths_can_be_forbidden(tmp_path):
     (path := tmp_path / "a.png").write_bytes(saved(PICTURE))
     for source in (path, str(path), path.as_uri(), str(tmp_path / "missing.png")):
         with pytest.raises(RequestError, match="names a file, which is not allowed"):
-            read_picture(source, allow_paths=False)
+            read_image(source, allow_paths=False)

@@ -17,7 +17,7 @@ from tests.support.tiny import VOCAB, generate
 LONG = SamplingParams(max_tokens=300, ignore_eos=True)
 
 
-def pages_in_use(llm):
+def blocks_in_use(llm):
     generate(llm, [1], max_tokens=1)
     return llm.get_stats()[-1]["kvCacheStats"]["usedNumBlocks"]
 
@@ -120,7 +120,7 @@ def test_threads_share_one_llm(llm):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_abort_stops_the_work_and_frees_the_pages(llm, streaming):
+def test_abort_stops_the_work_and_frees_the_blocks(llm, streaming):
     gate = Gate()
     result = llm.generate_async("Hi", gate.params, streaming=streaming)
     assert gate.reached.wait(60)
@@ -133,7 +133,7 @@ def test_abort_stops_the_work_and_frees_the_pages(llm, streaming):
     assert (result.result().aborted(), result.outputs[0].finish_reason, gate.calls) == (True, "cancelled", 3)
     assert result.outputs[0].length in (2, 3)
     assert (queued.result().outputs[0].finish_reason, queued.outputs[0].length) == ("cancelled", 0)
-    assert pages_in_use(llm) == 0
+    assert blocks_in_use(llm) == 0
 
 
 def test_a_prefix_is_reused_only_under_the_same_salt(llm):
@@ -156,7 +156,7 @@ def test_eight_long_generations_finish_in_a_pool_that_holds_two(checkpoint, llm,
             r.outputs for r in generate(llm, prompts, **params)
         ]
         assert sum(step["inflightBatchingStats"]["numPausedRequests"] for step in tight.get_stats()) > 5
-        assert pages_in_use(tight) == 0
+        assert blocks_in_use(tight) == 0
 
 
 def test_stats_and_metrics_describe_the_steps(llm):

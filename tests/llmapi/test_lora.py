@@ -43,7 +43,7 @@ def adapted(checkpoint):
 
 
 def assert_as_peft(llm, base, requests):
-    """In one batch. All have the same prompt, so that pages shared between adapters would show."""
+    """In one batch. All have the same prompt, so that blocks shared between adapters would show."""
     prompts = tiny.prompts(70) * len(requests) + tiny.prompts(*[4] * len(requests))
     results = llm.generate(prompts, PARAMS, use_tqdm=False, lora_request=requests * 2)
     for number, request in enumerate(requests):
@@ -80,13 +80,13 @@ def test_with_other_options(checkpoint, loras, options):
 
 
 def test_an_adapter_travels_again_after_a_post_that_broke_off():
-    crew, adapter = Mock(failure=None), Adapter(b"digest", {"weight": None})
-    executor, request = RemoteExecutor(crew), Request(1, [1], PARAMS, 2, b"", False, print, adapter=adapter)
-    crew.post.side_effect = [KeyboardInterrupt, None, None]
+    control, adapter = Mock(failure=None), Adapter(b"digest", {"weight": None})
+    executor, request = RemoteExecutor(control), Request(1, [1], PARAMS, 2, b"", False, print, adapter=adapter)
+    control.post.side_effect = [KeyboardInterrupt, None, None]
     with pytest.raises(KeyboardInterrupt):
         executor.submit([request])
     executor.submit([request, request])
-    assert [bool(sent.adapter.changes) for sent in crew.post.call_args.args[0]["requests"]] == [True, False]
+    assert [bool(sent.adapter.changes) for sent in control.post.call_args.args[0]["requests"]] == [True, False]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3"])

@@ -10,7 +10,7 @@ from PIL import Image
 from autodeploy import LLM, SamplingParams
 from tests.support import server
 from tests.support.paths import EXAMPLES
-from tests.support.tiny_vision import Reference, chat, picture
+from tests.support.tiny_vision import Reference, chat, make_image
 
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -23,8 +23,8 @@ def test_the_example_sees_a_red_circle(monkeypatch, capsys):
 
 
 @pytest.mark.heavy
-def test_one_and_two_pictures_give_the_tokens_and_logprobs_of_transformers():
-    photo, banner = picture(0, 640, 480), picture(1, 900, 220)
+def test_one_and_two_images_give_the_tokens_and_logprobs_of_transformers():
+    photo, banner = make_image(0, 640, 480), make_image(1, 900, 220)
     prompts = [chat(photo, "Describe this picture."), chat("How does ", photo, " differ from ", banner, "?")]
     with LLM(SMOL, dtype="float32", mode="graph") as llm:
         results = llm.generate(prompts, SamplingParams(max_tokens=24, logprobs=5))
@@ -34,7 +34,7 @@ def test_one_and_two_pictures_give_the_tokens_and_logprobs_of_transformers():
 
 
 @pytest.mark.heavy
-def test_the_server_tells_the_colour_of_each_picture():
+def test_the_server_tells_the_colour_of_each_image():
     with server.process(SMOL) as served:
         for colour in ("red", "blue"):
             Image.new("RGB", (512, 128), colour).save(file := io.BytesIO(), "PNG")

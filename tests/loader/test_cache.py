@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from autodeploy import LLM, LlmArgs
 from autodeploy.cli.main import main
 from autodeploy.loader import compile_cache
-from autodeploy.loader.verification.checks import Proof
+from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.store import blueprint
 from autodeploy.store.cache import Cache
 from tests.store.test_artifacts import answer, edit, flip
@@ -148,6 +148,8 @@ def test_a_model_whose_code_is_patched_is_not_cached(start, monkeypatch):
 def test_an_entry_may_be_evicted_during_a_start(start, tmp_path, monkeypatch):
     _, expected = start(quantize="int8")
     monkeypatch.setattr(
-        Proof, "__init__", lambda *args, init=Proof.__init__: Cache(str(tmp_path / "cache")).clear() or init(*args)
+        ModelVerifier,
+        "__init__",
+        lambda *args, init=ModelVerifier.__init__: Cache(str(tmp_path / "cache")).clear() or init(*args),
     )
     assert start(quantize="int8") == ("cache", expected)

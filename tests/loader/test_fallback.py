@@ -12,7 +12,7 @@ from autodeploy.backends.eager_module import ModuleProgram
 from autodeploy.cli.main import main
 from autodeploy.graph import passes
 from autodeploy.graph.rewrite import rule
-from autodeploy.platforms.cpu import CpuTarget
+from autodeploy.platforms.cpu import CpuPlatform
 from tests.graph.test_graph import TWISTS
 from tests.support import remote_model, tiny
 from tests.support.gpu.fake_gpu import some_gpu
@@ -40,8 +40,8 @@ def break_scale(node, context):
 
 def test_a_pass_that_is_slightly_wrong_falls_back_once_the_graph_is_freed(checkpoint, reference, monkeypatch, caplog):
     add_pass(monkeypatch, break_scale)
-    programs, alive, load, start = [], [], CpuTarget.load, ModuleProgram.__init__
-    monkeypatch.setattr(CpuTarget, "load", lambda *a: (p := load(*a), programs.append(weakref.ref(p)))[0])
+    programs, alive, load, start = [], [], CpuPlatform.load, ModuleProgram.__init__
+    monkeypatch.setattr(CpuPlatform, "load", lambda *a: (p := load(*a), programs.append(weakref.ref(p)))[0])
     monkeypatch.setattr(ModuleProgram, "__init__", lambda *a: alive.extend(p() for p in programs) or start(*a))
     with LLM(checkpoint, max_num_tokens=16) as llm:
         for result in tiny.generate(llm, tiny.prompts(50, 3), max_tokens=5, logprobs=5):

@@ -15,10 +15,10 @@ from autodeploy.backends.cuda.kernels.quantized import Packed
 from autodeploy.backends.cuda.reference import baselines, float32_matrix
 from autodeploy.backends.eager_module import ModuleProgram
 from autodeploy.backends.tf32 import ieee_convolutions
-from autodeploy.engine.multimodal.inputs import Media
+from autodeploy.engine.multimodal.inputs import MultimodalInputs
 from autodeploy.graph import probe
 from autodeploy.loader.verification import rounding
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.support import planted_faults, tiny, tiny_vision, zoo_models
 from tests.support.gpu.emulated_gpu import gpus_or_emulation
 from tests.support.gpu.fake_gpu import some_gpu
@@ -158,7 +158,7 @@ def test_a_matrix_is_widened_a_few_rows_at_a_time(monkeypatch, op, kind):
         matrix = held = torch.randn(shape).to(device, torch.bfloat16)
     else:
         codes, zeros = torch.randint(-8, 8, shape).to(torch.int8), torch.randint(-2, 2, (*shape[:-1], 2)).short()
-        matrix = Coded(kind, codes, torch.rand(*shape[:-1], 2).half() / 8, torch.randperm(64) // 32, zeros)
+        matrix = QuantizedWeight(kind, codes, torch.rand(*shape[:-1], 2).half() / 8, torch.randperm(64) // 32, zeros)
         matrix, held = matrix.to(device), Packed.of(matrix, device)
     x, ids = torch.randn(2, 64, device=device), torch.tensor([[2, 0], [1, 2]], device=device)
     name, operands = {
@@ -167,7 +167,7 @@ def test_a_matrix_is_widened_a_few_rows_at_a_time(monkeypatch, op, kind):
         "embedding": ("table", {"ids": ids[:, :1], "first": 2}),
     }[op]
     with Largest() as largest:
-        actual = ops.OPS[op](**operands, **{name: float32_matrix.WideMatrix(held, held.shape, torch.float32)})
+        actual = ops.OPS[op](**operands, **{name: float32_matrix.Float32Matrix(held, held.shape, torch.float32)})
     torch.testing.assert_close(actual, ops.OPS[op](**operands, **{name: matrix}).float())
     assert largest.size <= 7 * 64
 
@@ -216,18 +216,18 @@ def test_float32_weights_in_a_bfloat16_artifact_from_a_cpu(tmp_path, monkeypatch
         assert llm.report.float32_logprob_error > 1e-3
 
 
-def test_pictures_are_proved_in_float32_too(tmp_path, monkeypatch):
+def test_images_are_proved_in_float32_too(tmp_path, monkeypatch):
     folder = tiny_vision.save(tmp_path, "llava", torch.bfloat16)
     with LLM(folder, **SMALL) as llm:
         assert llm.report.takes_images
         assert_proved(llm.report)
 
-    def amend(media, step, real=Media.amend):
+    def amend(media, step, real=MultimodalInputs.amend):
         real(media, step)
         step.embeddings = None if step.embeddings is None else step.embeddings * 1.02
 
-    monkeypatch.setattr(Media, "amend", amend)
-    with pytest.raises(DeploymentError, match=r"with a picture, verification failed.* 0\.001 is allowed"):
+    monkeypatch.setattr(MultimodalInputs, "amend", amend)
+    with pytest.raises(DeploymentError, match=r"with an image, verification failed.* 0\.001 is allowed"):
         LLM(folder, **SMALL)
 
 

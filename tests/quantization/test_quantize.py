@@ -6,7 +6,7 @@ import torch
 from autodeploy import LLM, CheckpointError, DeploymentError, OptionError
 from autodeploy.graph import probe
 from autodeploy.quantization.quantize import quantized
-from autodeploy.quantization.quantized_weight import Coded, as_weight
+from autodeploy.quantization.quantized_weight import QuantizedWeight, as_weight
 from tests.support import tiny
 
 WIDE = {"hidden_size": 96, "intermediate_size": 128, "max_position_embeddings": 100}
@@ -29,7 +29,7 @@ def test_int4_is_closer_than_rounding_to_the_peak_as_q4_0_does():
     scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
     plain = ((groups / scales).round().clamp(max=7) * scales).view_as(matrix)
     coded = quantized(matrix, "int4")
-    assert error_of(matrix, coded.floats()) < 0.96 * error_of(matrix, plain)
+    assert error_of(matrix, coded.dequantize()) < 0.96 * error_of(matrix, plain)
     assert sum(x.nbytes for name, x in coded.stored().items() if name != "groups") == matrix.numel() * 18 // 32
 
 
@@ -38,9 +38,9 @@ def test_ragged_shapes_zeros_and_the_stored_form(kind, bound):
     matrix = torch.randn(3, 5, 77, generator=torch.Generator().manual_seed(0))
     matrix[1, 2] = 0
     coded = quantized(matrix, kind)
-    assert error_of(matrix, coded.floats()) < bound
-    assert not coded.floats()[1, 2].any()
-    assert Coded.from_stored(kind, coded.stored(), False).floats().equal(coded.floats())
+    assert error_of(matrix, coded.dequantize()) < bound
+    assert not coded.dequantize()[1, 2].any()
+    assert QuantizedWeight.from_stored(kind, coded.stored(), False).dequantize().equal(coded.dequantize())
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e9])

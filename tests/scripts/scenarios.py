@@ -16,7 +16,7 @@ from transformers import AutoConfig
 from autodeploy import LLM, CheckpointError, DemoLLM, DeploymentError, ModelFactoryRegistry, OptionError, SamplingParams
 from autodeploy.engine.core import Engine
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
-from autodeploy.worker.worker import Follower
+from autodeploy.worker.worker import Worker
 from tests.support import tiny, tiny_vision
 
 PROMPTS = tiny.prompts(1, 70, 9)
@@ -89,7 +89,7 @@ def replicas(folder):
 def like_one_rank(name, *sizes):
     prompts = ["The capital of France is", "def fibonacci(n):", "One night in November, a ship appeared. " * 9]
     if hasattr(AutoConfig.from_pretrained(name), "vision_config"):
-        prompts = [tiny_vision.chat(tiny_vision.picture(0, 320, 240), "Describe this picture.")]
+        prompts = [tiny_vision.chat(tiny_vision.make_image(0, 320, 240), "Describe this image.")]
         prompts[0]["mm_processor_kwargs"] = {"do_image_splitting": False}
     for size in (1, *map(int, sizes)):
         with LLM(name, world_size=size, dtype="float32", max_num_tokens=96) as llm:
@@ -151,7 +151,7 @@ def fault_in(folder, order, fault):
         {"die": lambda: os._exit(7), "raise": lambda: 1 / 0, "hang": lambda: time.sleep(1000)}[fault]()
 
     faulty.__name__ = order
-    setattr(Follower, order, faulty)
+    setattr(Worker, order, faulty)
     LLM(folder, rank_timeout=20)
 
 

@@ -143,12 +143,12 @@ def check_load(watch):
     preempted = sum(step["inflightBatchingStats"]["numPausedRequests"] for step in watch.steps)
     reused = max(step["kvCacheStats"]["reusedBlocks"] for step in watch.steps)
     running, queued = (max(step[key] for step in watch.steps) for key in ("numActiveRequests", "numQueuedRequests"))
-    print(f"Up to {running} answers ran and {queued} waited. {preempted} were preempted, and {reused} pages reused.")
+    print(f"Up to {running} answers ran and {queued} waited. {preempted} were preempted, and {reused} blocks reused.")
     if not (preempted and reused and queued and running > 1):
         yield "The load was too light to test preemption and the prefix cache."
 
 
-def check_pages(served):
+def check_blocks(served):
     def is_idle():
         lines = served.http.get("/prometheus/metrics").text.splitlines()
         return next(line for line in lines if line.startswith("autodeploy_open_requests")).endswith(" 0.0")
@@ -157,9 +157,9 @@ def check_pages(served):
     served.http.get("/health_generate").raise_for_status()  # Its last step tells of the pool.
     last = served.http.get("/metrics").json()[-1]
     held, total = (last["kvCacheStats"][key] for key in ("usedNumBlocks", "maxNumBlocks"))
-    print(f"{total - held} of {total} pages are free at the end.")
+    print(f"{total - held} of {total} blocks are free at the end.")
     if held or last["numActiveRequests"] or last["numQueuedRequests"]:
-        yield f"Pages are lost: {held} are held while no request is open. The last step: {last}"
+        yield f"Blocks are lost: {held} are held while no request is open. The last step: {last}"
 
 
 def check_memory(watch, growth_mib):
@@ -198,7 +198,7 @@ def soak(folder, model=None, count=5000, clients=64, seed=0, growth_mib=GROWTH_M
         replies, watch = under_load(served, requests, clients)
         statuses = Counter(reply.status or "none" for reply in replies)
         print(f"{count} requests from {clients} clients took {time.monotonic() - began:.0f} s: {dict(statuses)}.")
-        problems += [*check_load(watch), *check_pages(served), *check_memory(watch, growth_mib)]
+        problems += [*check_load(watch), *check_blocks(served), *check_memory(watch, growth_mib)]
     answered = [x.whole() for x, reply in zip(requests, replies, strict=True) if reply.status == x.status == 200]
     with serving(model, flags, ROOMY, problems) as served:
         problems += check_replies(requests, replies, send_all(served, answered, 1))

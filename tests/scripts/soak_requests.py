@@ -117,7 +117,7 @@ def _bad(dice):
             Request("cut JSON", COMPLETIONS, json.dumps(good).encode()[:-9], 400),
             Request("not UTF-8", CHAT, b'{"messages": "\xff"}', 400),
             Request("no messages", CHAT, {"messages": []}, 400),
-            Request("not a picture", CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400),
+            Request("not an image", CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400),
             Request("embedding of a bad id", EMBEDDINGS, {"input": [[1, 2], [10**7]]}, 400),
             Request("unknown response", RESPONSES, {"input": "Hi", "previous_response_id": "resp_0"}, 404),
         ]

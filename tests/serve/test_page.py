@@ -142,7 +142,7 @@ def test_the_report_and_the_chat_need_the_key(page, llm):
 def test_an_uploaded_image_reaches_the_model(page, tmp_path):
     files = []
     for seed in range(2):
-        tiny_vision.picture(seed).save(data := io.BytesIO(), "PNG")
+        tiny_vision.make_image(seed).save(data := io.BytesIO(), "PNG")
         files.append({"name": f"{seed}.png", "mimeType": "image/png", "buffer": data.getvalue()})
     with LLM(tiny_vision.save(tmp_path, "llava")) as llm, server.thread(llm) as served:
         page.goto(served.url)

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from autodeploy import LLM, GuidedDecodingParams, OptionError, SamplingParams
-from autodeploy.engine.structured_output.grammar import Grammars, Guide
+from autodeploy.engine.structured_output.grammar import GrammarCompiler, GrammarMatcher
 from autodeploy.errors import InvalidRequestError
 from autodeploy.serve.parsing import AnswerFormat
 from tests.support import chat_tokenizers, tiny
@@ -49,8 +49,8 @@ def both_ways(plan, text, prompt=()):
 
 
 def allows(family, plan, text, **options):
-    grammar = Grammars(tokenizer(family), 0, False).compile(plan.guided_decoding, prompt(family, **options))
-    matcher = Guide(grammar).matcher
+    grammar = GrammarCompiler(tokenizer(family), 0, False).compile(plan.guided_decoding, prompt(family, **options))
+    matcher = GrammarMatcher(grammar).matcher
     for token in tokenizer(family).encode(text, add_special_tokens=False):
         if not matcher.compute_logit_bias()[token]:
             return False

@@ -426,27 +426,27 @@ def test_the_demo_runtime_without_a_tokenizer(checkpoint, model):
             assert "skip_tokenizer_init" in served.post(path, 400, **body)["message"]
 
 
-def test_pictures(tmp_path):
+def test_images(tmp_path):
     def chat(url):
         return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
     with LLM(tiny_vision.save(tmp_path, "llava"), num_threads=1) as llm, server.thread(llm) as served:
         for colour in ("red", "blue"):
-            (picture := Image.new("RGB", (60, 40), colour)).save(file := io.BytesIO(), "PNG")
+            (image := Image.new("RGB", (60, 40), colour)).save(file := io.BytesIO(), "PNG")
             messages = chat("data:image/png;base64," + base64.b64encode(file.getvalue()).decode())
             (choice,) = served.post(CHAT, messages=messages, max_tokens=1, temperature=0, logprobs=True)["choices"]
-            expected = tiny.generate(llm, tiny_vision.chat(picture), max_tokens=1, logprobs=0).outputs[0]
+            expected = tiny.generate(llm, tiny_vision.chat(image), max_tokens=1, logprobs=0).outputs[0]
             assert choice["logprobs"]["content"][0]["logprob"] == pytest.approx(expected.cumulative_logprob, abs=1e-5)
         cut = served.post(CHAT, 400, messages=messages, truncate_prompt_tokens=14)
-        assert "cut into a picture" in cut["message"]
+        assert "cut into an image" in cut["message"]
         long = [{"role": "user", "content": "<image>" + "a" * 300_000 + "<image>"}]  # Typed, so mere text.
         assert (
-            "cut into a picture"
+            "cut into an image"
             in served.post(CHAT, 400, messages=messages + long, truncate_prompt_tokens=90)["message"]
         )
         kept = served.post(CHAT, messages=long + messages, truncate_prompt_tokens=90, max_tokens=1)
         assert kept["usage"]["prompt_tokens"] == 90
-        picture.save(path := tmp_path / "blue.png")
+        image.save(path := tmp_path / "blue.png")
         served.post(CHAT, 400, messages=chat(str(path)))
         served.post("/tokenize", 400, messages=chat(path.as_uri()))
         assert not llm.input_processor.allow_paths

@@ -325,7 +325,7 @@ def test_a_chain_is_bounded_like_a_body(served):
 
 @pytest.mark.heavy
 def test_images_reach_the_model_and_stay_in_the_conversation(tmp_path):
-    tiny_vision.picture(0).save(data := io.BytesIO(), "PNG")
+    tiny_vision.make_image(0).save(data := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
     content = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": "What?"}]
     with LLM(tiny_vision.save(tmp_path, "llava")) as llm, server.thread(llm) as served:

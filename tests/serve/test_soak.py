@@ -21,10 +21,10 @@ def unreliable(self, prompt, params, *args):
     self.lora = None if number % 2 else self.lora
     return submit(self, prompt, params, *args)
 
-def forgetful(self, pages):
-    if pages:
+def forgetful(self, blocks):
+    if blocks:
         PagePool.release = release
-        release(self, pages[:-1])
+        release(self, blocks[:-1])
 
 Service.admit, Generation.submit, PagePool.release = leaking, unreliable, forgetful
 """
@@ -36,7 +36,7 @@ def test_it_finds_each_fault_that_is_planted(tmp_path):
     (package / "__init__.py").write_text(FAULTS)
     problems = "\n".join(soak.soak(tmp_path, count=300, crowded_flags=["--custom_module_dirs", package]))
     for finding in (
-        "Pages are lost",
+        "Blocks are lost",
         "Memory has grown",
         "Status 500",
         "Another answer than alone",

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from autodeploy import LLM, DemoLLM, OptionError, RequestError, SamplingParams
-from autodeploy.engine.multimodal.encoder import Tower
+from autodeploy.engine.multimodal.encoder import VisionEncoder
 from autodeploy.errors import RankError
 from autodeploy.shim import demollm
 from tests.support import tiny, tiny_vision, zoo_models
 from tests.support.paths import EXAMPLES
-from tests.support.tiny_vision import chat, picture
+from tests.support.tiny_vision import chat, make_image
 
 SMALL = {"max_num_tokens": 16, "max_batch_size": 3, "max_seq_len": 128, "kv_cache_config": {"max_tokens": 160}}
 heavy = pytest.mark.heavy
@@ -42,7 +42,7 @@ def disposable(checkpoint):
 
 
 def before_steps(monkeypatch, demo, hook):
-    program = demo._executor.deployment.program
+    program = demo._executor.loaded_model.program
     forward = program.forward
     monkeypatch.setattr(program, "forward", lambda step: (hook(step), forward(step))[1])
 
@@ -61,14 +61,14 @@ def assert_matches(demo, reference):
         torch.testing.assert_close(result.context_logits, expected, atol=1e-3, rtol=0)
 
 
-def test_batches_fit_the_budget_and_the_pages_and_match_transformers(demo, reference, monkeypatch):
+def test_batches_fit_the_budget_and_the_blocks_and_match_transformers(demo, reference, monkeypatch):
     steps = []
     before_steps(monkeypatch, demo, steps.append)
     assert_matches(demo, reference)
-    tiny.generate(demo, tiny.prompts(2, 2, 2, 2), max_tokens=2)  # Here the pages would hold one more.
+    tiny.generate(demo, tiny.prompts(2, 2, 2, 2), max_tokens=2)  # Here the blocks would hold one more.
     assert max(len(step.token_ids) for step in steps) == 16
     assert max(len(step.context_lengths) for step in steps) == 3
-    assert max(max(step.pages) for step in steps) == 4
+    assert max(max(step.block_table) for step in steps) == 4
 
 
 @pytest.mark.parametrize(
@@ -88,15 +88,19 @@ def test_windows_recurrent_states_and_transformers_mode(tmp_path, family, mode):
 
 
 @pytest.mark.parametrize("family", ["gemma3", *(pytest.param(f, marks=heavy) for f in ("qwen2_5_vl", "qwen3_vl"))])
-def test_pictures(tmp_path, family, monkeypatch):
-    prompts = [chat(picture(0), "What?"), chat("None."), chat("One ", picture(1, 30, 70), " and ", picture(2), "?")]
+def test_images(tmp_path, family, monkeypatch):
+    prompts = [
+        chat(make_image(0), "What?"),
+        chat("None."),
+        chat("One ", make_image(1, 30, 70), " and ", make_image(2), "?"),
+    ]
     reference = tiny_vision.Reference(tiny_vision.save(tmp_path, family))
     with DemoLLM(model=tmp_path, max_num_tokens=7, max_seq_len=350, num_threads=1) as demo:
         for prompt, result in zip(prompts, tiny.generate(demo, prompts, max_tokens=6, logprobs=5), strict=True):
             reference.assert_same(prompt, result)
             assert len(result.context_logits) == len(result.prompt_token_ids)
         if family != "qwen3_vl":  # It falls back to transformers mode, which has no tower of ours.
-            monkeypatch.setattr(Tower, "advance", raising(ValueError("blind")))
+            monkeypatch.setattr(VisionEncoder, "advance", raising(ValueError("blind")))
             failed, text = demo.generate(prompts[:2], use_tqdm=False, return_errors=True)
             assert "vision tower failed (ValueError: blind)" in str(failed)
             assert text.finished
@@ -151,7 +155,7 @@ def test_context_logits_that_nobody_asked_for_are_limited(demo, reference, monke
 def test_the_model_runs_in_the_callers_thread_and_leaves_its_settings(checkpoint):
     seen, before, threads = set(), torch.get_num_threads(), set(threading.enumerate())
     with DemoLLM(model=checkpoint, world_size=0, mode="transformers", num_threads=before + 1) as demo:
-        demo._executor.deployment.program.module.register_forward_hook(
+        demo._executor.loaded_model.program.module.register_forward_hook(
             lambda *_: seen.add((threading.current_thread(), torch.get_num_threads(), torch.is_grad_enabled()))
         )
         demo.generate_async("Hi", SamplingParams(max_tokens=2))
@@ -203,7 +207,7 @@ def test_a_lost_rank_fails_the_open_requests_and_all_later_ones(disposable, monk
 
 def test_shutdown_from_another_thread_ends_the_loop_and_frees_the_program_once(disposable, monkeypatch):
     executor, closed, closer = disposable._executor, [], threading.Thread(target=disposable.shutdown)
-    program = weakref.ref(executor.deployment.program)
+    program = weakref.ref(executor.loaded_model.program)
     monkeypatch.setattr(type(program()), "close", lambda _: closed.append(True))
 
     def shut_down(*_):

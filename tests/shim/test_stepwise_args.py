@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from autodeploy import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, KvCacheConfig, LlmArgs, LLMEngine, OptionError
-from autodeploy.engine.block_pool import PagePool
+from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
 from tests.shim.test_stepwise import drained, params
 from tests.support import tiny
@@ -78,7 +78,7 @@ def test_the_fields_shape_a_running_engine(checkpoint, tmp_path):
     )
     with LLMEngine.from_engine_args(args, cache_max_gb=1, kv_cache_config={"enable_block_reuse": False}) as engine:
         llm = engine.llm
-        for length, at_once in ((4, 3), (40, 2)):  # Four pages are not spare, and the longer prompts take two each.
+        for length, at_once in ((4, 3), (40, 2)):  # Four blocks are not spare, and the longer prompts take two each.
             tiny.generate(llm, tiny.prompts(*[length] * 5), max_tokens=8)
             stats = llm.get_stats()
             assert max(step["numActiveRequests"] for step in stats) == at_once
@@ -131,14 +131,14 @@ def test_what_cannot_take_effect_is_refused_by_name(checkpoint, fields, reason):
         LLMEngine.from_engine_args(EngineArgs(checkpoint, **fields))
 
 
-def test_the_demo_runtime_refuses_spare_pages():
+def test_the_demo_runtime_refuses_spare_blocks():
     with pytest.raises(OptionError, match="spare_blocks_ratio is for the scheduler"):
         LlmArgs(model="m", runtime="demollm", spare_blocks_ratio=0.1)
 
 
 @pytest.mark.parametrize(("ratio", "preempts"), [(0, True), (0.5, False), (1, False)])
-def test_spare_pages_let_the_running_sequences_grow(ratio, preempts):
-    scheduler = Scheduler(pool := PagePool(8), 4, Budget(64, 8, 8), spare_ratio=ratio)
+def test_spare_blocks_let_the_running_sequences_grow(ratio, preempts):
+    scheduler = Scheduler(pool := BlockPool(8), 4, Budget(64, 8, 8), spare_ratio=ratio)
     for token in range(8):
         scheduler.add(Sequence([token] * 3, 8, 2))
     while scheduler.running or scheduler.waiting:
@@ -152,8 +152,8 @@ def test_spare_pages_let_the_running_sequences_grow(ratio, preempts):
 
 
 @pytest.mark.parametrize(("running_token", "is_admitted"), [(1, True), (2, False)])
-def test_a_cached_prefix_takes_spare_pages_only_if_nobody_holds_it(running_token, is_admitted):
-    scheduler = Scheduler(pool := PagePool(8), 4, Budget(64, 8, 8), spare_ratio=0.5)
+def test_a_cached_prefix_takes_spare_blocks_only_if_nobody_holds_it(running_token, is_admitted):
+    scheduler = Scheduler(pool := BlockPool(8), 4, Budget(64, 8, 8), spare_ratio=0.5)
     scheduler.add(first := Sequence([1] * 9, 12, 8))
     scheduler.schedule()
     scheduler.remove(first)

@@ -117,11 +117,11 @@ def test_it_gives_the_answers_of_the_deployment_that_saved_it(tmp_path, family, 
     assert json.loads((folder / "autodeploy.json").read_text())["verification"]["mode"] == report.mode
 
 
-def test_pictures(tmp_path, no_capture):
+def test_images(tmp_path, no_capture):
     from tests.support import tiny_vision
 
-    source, picture = tiny_vision.save(tmp_path / "source", "llava"), torch.arange(48 * 48 * 3).view(48, 48, 3).byte()
-    chat = {"messages": [{"role": "user", "content": [{"type": "image", "image": picture.numpy()}, "What?"]}]}
+    source, image = tiny_vision.save(tmp_path / "source", "llava"), torch.arange(48 * 48 * 3).view(48, 48, 3).byte()
+    chat = {"messages": [{"role": "user", "content": [{"type": "image", "image": image.numpy()}, "What?"]}]}
     with LLM(source, quantize="int8") as llm:
         folder, expected = llm.save(tmp_path / "artifact"), tiny.generate(llm, chat, max_tokens=4, logprobs=2)
     shutil.rmtree(source)

@@ -1,4 +1,4 @@
-"""Small plans around each canonical op, with ragged sizes. Every back end is held against PyTorch on them."""
+"""Small plans around each canonical op, with ragged sizes. Every backend is held against PyTorch on them."""
 
 import random
 
@@ -61,10 +61,10 @@ class Case:
         options |= {"scale": key_dim**-0.5, "sinks": self.constant(heads) if sinks else None}
         return rows("paged_attention", heads * value_dim, query=query, **state, **options)
 
-    def program(self, make, output, cache_dtype=torch.float32, page_size=32, threads=2, max_tokens=320):
+    def program(self, make, output, cache_dtype=torch.float32, block_size=32, threads=2, max_tokens=320):
         plan = Plan(rows("select_rows", output.width, x=output, batch=BATCH), self.tensors, self.caches)
         plan.states = self.states
-        limits = Limits(max_tokens, 8, max_tokens, 1024, 2048 // page_size, page_size, cache_dtype, threads)
+        limits = Limits(max_tokens, 8, max_tokens, 1024, 2048 // block_size, block_size, cache_dtype, threads)
         program = make(plan, Constants(self.tensors), limits)
         for cache in program.caches:  # Whatever is read before it is written then shows.
             for stored in filter(torch.is_tensor, vars(cache).values()):
@@ -74,22 +74,26 @@ class Case:
         return program
 
 
-def run(program, *steps, page_size=32, spans=()):
+def run(program, *steps, block_size=32, spans=()):
     """Each step is a count of tokens for each sequence. Returns every token's row, sequence by sequence.
 
     Within each of `spans`, a range of positions that no step cuts, tokens see each other.
     """
-    shuffled = random.Random(0).sample(range(2048 // page_size), 2048 // page_size)
+    shuffled = random.Random(0).sample(range(2048 // block_size), 2048 // block_size)
     totals = [sum(counts) for counts in zip(*steps, strict=True)]
-    pages = [[shuffled.pop() for _ in range(-(-total // page_size))] for total in totals]
+    block_table = [[shuffled.pop() for _ in range(-(-total // block_size))] for total in totals]
     ids = [random.Random(index).choices(range(NUM_IDS), k=total) for index, total in enumerate(totals)]
     results = [[] for _ in totals]
     for counts in steps:
-        step, active = StepInput(page_size), [index for index, count in enumerate(counts) if count]
+        step, active = StepInput(block_size), [index for index, count in enumerate(counts) if count]
         for index in active:
             start = sum(map(len, results[index]))
             step.add(
-                ids[index][start : start + counts[index]], start, pages[index], counts[index], state_slot=7 - index
+                ids[index][start : start + counts[index]],
+                start,
+                block_table[index],
+                counts[index],
+                state_slot=7 - index,
             )
         if spans:
             step.horizons.extend(next((span[-1] for span in spans if p in span), p) for p in step.positions)

@@ -9,8 +9,8 @@ import torch
 from autodeploy import LlmArgs
 from autodeploy.graph import probe
 from autodeploy.loader.load import deploy
-from autodeploy.loader.verification.checks import Proof
-from autodeploy.worker.tp_group import Team
+from autodeploy.loader.verification.checks import ModelVerifier
+from autodeploy.worker.tp_group import TensorParallelGroup
 
 
 class Loaded:
@@ -22,16 +22,24 @@ class Loaded:
         factory, calls = args.create_factory(), []
         factory.prefetch_checkpoint()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Team, "drop_baselines", lambda _: None)
-            patch.setattr(Proof, "verify", lambda *args, real=Proof.verify: calls.append(partial(real, *args)) or 0.0)
-            deployment = deploy(args, factory)
-        self.program, self.report, self.graph = deployment.program, deployment.report, deployment.source.blueprint.graph
+            patch.setattr(TensorParallelGroup, "drop_baselines", lambda _: None)
+            patch.setattr(
+                ModelVerifier,
+                "verify",
+                lambda *args, real=ModelVerifier.verify: calls.append(partial(real, *args)) or 0.0,
+            )
+            loaded_model = deploy(args, factory)
+        self.program, self.report, self.graph = (
+            loaded_model.program,
+            loaded_model.report,
+            loaded_model.source.blueprint.graph,
+        )
         self.verify = torch.no_grad()(calls[0])
 
     def row_errors(self):
         """Of each scored row against the reference, and the fixed limit of the program's type."""
         expected = self.graph.expected["served"]
-        logits = probe.run_program(self.graph.probe, self.program.forward, self.program.limits.page_size)
+        logits = probe.run_program(self.graph.probe, self.program.forward, self.program.limits.block_size)
         errors = (probe.logprobs(logits) - probe.logprobs(expected)).abs().amax(-1)
         return errors, probe.tolerance(expected, self.program.precision)
 

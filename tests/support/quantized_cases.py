@@ -7,7 +7,7 @@ from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter, LowRank
 from autodeploy.plan import Node, Plan, rows
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.support.op_cases import BATCH, NUM_IDS, Case
 
 LAYOUTS = {
@@ -48,7 +48,7 @@ class Named(Case):
         codes = (self.random(*shape) * 60).to(torch.float8_e4m3fn).view(torch.int8) if kind == "fp8" else codes
         scales = (self.random(*shape[:-1], int(groups.max()) + 1) / bound / shape[-1] ** 0.5).to(scale_type)
         offsets = torch.randint(-bound, bound + 1, scales.shape, generator=self.generator, dtype=torch.int16)
-        return Coded(kind, codes, scales, groups, offsets if zeros else None)
+        return QuantizedWeight(kind, codes, scales, groups, offsets if zeros else None)
 
     def adapter(self, names, rank, gains=False):
         def change(outputs, inputs):
@@ -59,11 +59,11 @@ class Named(Case):
 
     def program(self, make, output, threads=2, adapters=0, **_):
         plan = Plan(output, self.tensors)
-        products = [x for x in plan.steps() if adapters and x.op in ("linear", "gated_linear")]
+        products = [x for x in plan.runtime_nodes() if adapters and x.op in ("linear", "gated_linear")]
         for index, node in enumerate(x for x in products if not x["adapters"]):  # Programs may share their nodes.
             on_logit_rows = node["x"].op == "select_rows"
             node.args |= {"adapters": Node("adapters", (), index=index), "batch": BATCH, "on_logit_rows": on_logit_rows}
-        kinds = {name: x.kind for name, x in self.weights.items() if isinstance(x, Coded)}
+        kinds = {name: x.kind for name, x in self.weights.items() if isinstance(x, QuantizedWeight)}
         limits = Limits(320, 8, 320, 320, 64, 32, torch.float32, threads, adapters)
         return make(plan, Constants(self.tensors, self.weights.__getitem__, kinds=kinds), limits)
 

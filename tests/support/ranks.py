@@ -10,14 +10,14 @@ from autodeploy import LlmArgs
 from autodeploy.backends.program import Limits
 from autodeploy.graph import passes, probe
 from autodeploy.graph.export.capture import capture
-from autodeploy.ops import Peers
+from autodeploy.ops import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 
-LIMITS = Limits(probe.NUM_TOKENS, probe.NUM_SEQUENCES, probe.NUM_LOGIT_ROWS, 48, probe.NUM_PAGES, 32, torch.float32)
+LIMITS = Limits(probe.NUM_TOKENS, probe.NUM_SEQUENCES, probe.NUM_LOGIT_ROWS, 48, probe.NUM_BLOCKS, 32, torch.float32)
 
 
-class ThreadPeers(Peers):
+class ThreadCommunicator(Communicator):
     name = "threads"
 
     @classmethod
@@ -47,7 +47,7 @@ class ThreadPeers(Peers):
         self.barrier.abort()
 
 
-def together(peers, function):
+def together(communicator, function):
     """`function(rank)` for all ranks at once. One that fails releases the others."""
 
     def run(rank):
@@ -56,11 +56,11 @@ def together(peers, function):
         except threading.BrokenBarrierError:
             return None
         except BaseException:
-            peers[rank].abort()
+            communicator[rank].abort()
             raise
 
-    with ThreadPoolExecutor(len(peers)) as pool:
-        return list(pool.map(run, range(len(peers))))
+    with ThreadPoolExecutor(len(communicator)) as pool:
+        return list(pool.map(run, range(len(communicator))))
 
 
 def through_json(plan):
@@ -82,17 +82,17 @@ class Captured:
     def split(self, ranks, skip=()):
         return plans_for_ranks(through_json(self.plan), skip, ranks)
 
-    def errors(self, split, make_program, peers, limits=LIMITS):
+    def errors(self, split, make_program, communicator, limits=LIMITS):
         """Each rank's largest error of any logprob. It raises from 1e-3 on."""
         programs = [
-            make_program(plan, Constants(plan.tensors, self.model.read, limits.max_seq_len), limits, peers=own)
-            for plan, own in zip(map(through_json, split.plans), peers, strict=True)
+            make_program(plan, Constants(plan.tensors, self.model.read, limits.max_seq_len), limits, communicator=own)
+            for plan, own in zip(map(through_json, split.plans), communicator, strict=True)
         ]
 
         def check(rank):
-            return probe.verify(self.probe, self.expected, programs[rank].forward, limits.page_size, torch.float32)
+            return probe.verify(self.probe, self.expected, programs[rank].forward, limits.block_size, torch.float32)
 
-        return together(peers, check)
+        return together(communicator, check)
 
 
 def plans_for_ranks(plan, skip, ranks):

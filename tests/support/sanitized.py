@@ -15,12 +15,12 @@ import torch
 
 from autodeploy.backends.cpu import build, library
 from autodeploy.backends.cpu.memory import Arena
-from autodeploy.backends.cpu.program import ReplayProgram
+from autodeploy.backends.cpu.program import CpuProgram
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "build/sanitize"
 FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-_RUNTIME, _run = ctypes.CDLL(None), ReplayProgram._run
+_RUNTIME, _run = ctypes.CDLL(None), CpuProgram._run
 
 
 def is_active():
@@ -35,7 +35,7 @@ def pytest_configure():
         list(pool.map(_build, library.usable_libraries()))
     library.usable_libraries.cache_clear()
     library.__file__ = str(FOLDER / "library.py")  # It loads what lies beside it.
-    Arena.take, ReplayProgram._run = _take_apart, _run_within_the_step
+    Arena.take, CpuProgram._run = _take_apart, _run_within_the_step
 
 
 def _build(name):

@@ -1,4 +1,4 @@
-"""Tiny vision-language checkpoints, pictures for them, and transformers' answers. Nothing here needs the network."""
+"""Tiny vision-language checkpoints, images for them, and transformers' answers. Nothing here needs the network."""
 
 import json
 
@@ -27,7 +27,7 @@ QWEN_TEXT = TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 10
 QWEN_IMAGES = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
 QWEN_IMAGES |= {"size": {"shortest_edge": 256, "longest_edge": 4096}}
 SQUARE = {"height": 48, "width": 48}
-# For each: the config, the processor's fields, the image processor's, and what the template writes for a picture.
+# For each: the config, the processor's fields, the image processor's, and what the template writes for an image.
 FAMILIES = {
     "llava": (
         {"text_config": TEXT | {"model_type": "llama"}, "vision_config": PATCHED, "image_token_index": IMAGE},
@@ -104,7 +104,7 @@ def save(folder, family, dtype=torch.float32):
     return folder
 
 
-def picture(seed, width=60, height=40):
+def make_image(seed, width=60, height=40):
     """Blots of colour, which survive scaling and compression."""
     coarse = numpy.random.default_rng(seed).integers(256, size=(4, 6, 3), dtype=numpy.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)

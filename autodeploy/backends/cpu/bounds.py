@@ -20,15 +20,15 @@ def check_step(
         raise ValueError("A step has more tokens or rows of logits than the buffers.")
     if not (
         _all_below(token_ids, vocab_size)
-        and _all_below(step.pages, limits.num_pages)
-        and _all_below(step.slots, limits.num_pages * limits.page_size)
+        and _all_below(step.block_table, limits.num_blocks)
+        and _all_below(step.slots, limits.num_blocks * limits.block_size)
         and _all_below(step.state_slots, limits.max_sequences)
         and _all_below(step.adapter_slots, limits.max_adapters + 1)
         and _all_below(step.logit_rows, count)
     ):
-        raise ValueError("A step names a token id, a page, a slot or a row that does not exist.")
+        raise ValueError("A step names a token id, a block, a slot or a row that does not exist.")
     if not _has_whole_sequences(step, limits):
-        raise ValueError("A step's sequences must divide its tokens among them, and have pages for their contexts.")
+        raise ValueError("A step's sequences must divide its tokens among them, and have blocks for their contexts.")
     if step.horizons:
         _check_horizons(step)
     if step.embedding_rows:
@@ -39,12 +39,12 @@ def check_step(
 
 def _has_whole_sequences(step: StepInput, limits: Limits) -> bool:
     lengths, start = step.context_lengths, step.query_starts[0]
-    if start or not len(lengths) == len(step.state_slots) == len(step.page_starts) == len(step.query_starts) - 1:
+    if start or not len(lengths) == len(step.state_slots) == len(step.block_table_starts) == len(step.query_starts) - 1:
         return False
-    longest, size, num_pages = limits.max_seq_len, limits.page_size, len(step.pages)
-    for stop, length, first_page in zip(step.query_starts[1:], lengths, step.page_starts, strict=True):
+    longest, size, num_blocks = limits.max_seq_len, limits.block_size, len(step.block_table)
+    for stop, length, first_block in zip(step.query_starts[1:], lengths, step.block_table_starts, strict=True):
         if not (
-            0 < stop - start <= length <= longest and first_page >= 0 and length <= (num_pages - first_page) * size
+            0 < stop - start <= length <= longest and first_block >= 0 and length <= (num_blocks - first_block) * size
         ):
             return False
         start = stop

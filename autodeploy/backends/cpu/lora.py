@@ -18,7 +18,7 @@ class AdapterTables:
         self._may_narrow = may_narrow
         self._library, self._max_tokens, self._cuts = library, limits.max_tokens, adapted_cuts(plan)
         self._gated = {
-            node["adapters"]["index"] for node in plan.steps() if node.op == "gated_linear" and node["adapters"]
+            node["adapters"]["index"] for node in plan.runtime_nodes() if node.op == "gated_linear" and node["adapters"]
         }
         self.tables = [ffi.new("LowRank[]", limits.max_adapters + 1) for _ in self._cuts]  # By product.
         self.projections = torch.empty(limits.max_tokens, 0)  # Scratch, as wide as the largest rank so far.

@@ -39,7 +39,7 @@ def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
 
 def takes_int16_cache(plan: Plan, library: Library) -> bool:
     """Its layout pairs the entries of a key, and only the kernels read it."""
-    users = [node for node in plan.steps() if node.op in ("write_cache", "paged_attention")]
+    users = [node for node in plan.runtime_nodes() if node.op in ("write_cache", "paged_attention")]
     return all(has_kernel(node, plan, library) for node in users) and not any(x.key_dim % 2 for x in plan.caches)
 
 
@@ -141,11 +141,11 @@ class Encoder:
         keys, values = cache.keys, cache.values
         return {
             **{name: self.library.pointer(tensor) for name, tensor in vars(cache).items()},
-            "page_stride": keys.stride(0) * keys.itemsize,
+            "block_stride": keys.stride(0) * keys.itemsize,
             "head_stride": keys.stride(1) * keys.itemsize,
             "type": self.enum(str(keys.dtype).removeprefix("torch.")),
             "heads": keys.shape[1],
-            "page_size": keys.shape[2],
+            "block_size": keys.shape[2],
             "key_dim": keys.shape[3],
             "value_dim": values.shape[3],
         }

@@ -13,7 +13,7 @@ from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.program import Limits, aligned
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _BLOCK_BYTES = 256 << 20
 
@@ -69,7 +69,7 @@ def pack_as_integers(arena: Arena, weight: Tensor, library: Library, gated: bool
     return packed
 
 
-def pack_coded(arena: Arena, blocks: Coded, panel_width: int, gated: bool) -> tuple[Tensor, torch.dtype]:
+def pack_coded(arena: Arena, blocks: QuantizedWeight, panel_width: int, gated: bool) -> tuple[Tensor, torch.dtype]:
     """The same for a matrix that is `in_blocks`, as [..., panel, group, byte], with the type of its scales."""
 
     def by_group(x: Tensor) -> Tensor:
@@ -92,14 +92,16 @@ def pack_coded(arena: Arena, blocks: Coded, panel_width: int, gated: bool) -> tu
 
 
 def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:
-    """The `Cache` layout of program.h. A page holds all layers, so the pages in use are one stretch of memory.
+    """The `Cache` layout of program.h. A block holds all layers, so the blocks in use are one stretch of memory.
 
-    In int16 the tensors give the sizes and the strides of pages and heads, and no more.
+    In int16 the tensors give the sizes and the strides of blocks and heads, and no more.
     """
-    size, dtype = limits.page_size, limits.cache_dtype
+    size, dtype = limits.block_size, limits.cache_dtype
     widths = [spec.heads * head_bytes(spec, dtype) * size // dtype.itemsize for spec in specs]
     caches = []
-    for spec, layer in zip(specs, arena.take((limits.num_pages, sum(widths)), dtype).split(widths, dim=1), strict=True):
+    for spec, layer in zip(
+        specs, arena.take((limits.num_blocks, sum(widths)), dtype).split(widths, dim=1), strict=True
+    ):
         borders = [spec.key_dim * size, (spec.key_dim + aligned(spec.value_dim)) * size]
         keys, values, rest = layer.unflatten(1, (spec.heads, -1)).tensor_split(borders, dim=2)
         keys, values = keys.unflatten(2, (-1, size)).mT, values.unflatten(2, (size, -1))[..., : spec.value_dim]

@@ -17,7 +17,7 @@ _OF_WHOLE_STEPS = ("select_rows", "overlay", "write_cache", "paged_attention", "
 def check_operands(nodes: Collection[Node], plan: Plan, constants: Constants) -> None:
     """`nodes` are the steps that have a kernel. `Constants` sees to it that a constant has the shape of its node."""
     on_logit_rows = plan.on_logit_rows()
-    for node in plan.steps():
+    for node in plan.runtime_nodes():
         if node in nodes or node.op == "columns":
             op = _Op(node, plan, constants)
             op.require(node.width > 0, "result")

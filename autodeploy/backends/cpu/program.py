@@ -24,7 +24,7 @@ from autodeploy.backends.cpu.shm_collectives import Exchange
 from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
 from autodeploy.core.step_input import StepInput
-from autodeploy.ops.collective import COLLECTIVES, Peers
+from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.state import INDEX_FIELDS, Batch
@@ -33,14 +33,14 @@ from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 
 
 @dataclass
-class _Stretch:
+class _Segment:
     """Ops that run in a row: in one native call if they have instructions, else one by one in PyTorch."""
 
     nodes: list[Node]
     instructions: Any = None
 
 
-class ReplayProgram(Program):
+class CpuProgram(Program):
     def __init__(
         self,
         plan: Plan,
@@ -48,18 +48,18 @@ class ReplayProgram(Program):
         limits: Limits,
         library: Library,
         in_pytorch: Collection[str] = (),
-        peers: Peers | None = None,
+        communicator: Communicator | None = None,
         may_pack: bool = False,
     ) -> None:
         """`may_pack` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16."""
-        self.peers, exchange = peers, peers if isinstance(peers, Exchange) else None
+        self.communicator, exchange = communicator, communicator if isinstance(communicator, Exchange) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device, self.kernels = torch.device("cpu"), library.name
         self.library, self.limits, self.output, self.head = library, limits, plan.output, plan.head
         self.arena = Arena()
         self.caches = allocate_caches(Arena(), plan.caches, limits)
         self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
-        steps = plan.steps()
+        steps = plan.runtime_nodes()
         native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library)}
         check_operands(native, plan, constants)
         self.on_logit_rows = plan.on_logit_rows()
@@ -74,7 +74,7 @@ class ReplayProgram(Program):
         ]
         self.stretches = []
         for is_native, group in itertools.groupby(working, native.__contains__):
-            self.stretches.append(stretch := _Stretch(list(group)))
+            self.stretches.append(stretch := _Segment(list(group)))
             if is_native:
                 stretch.instructions = ffi.new(
                     "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
@@ -107,7 +107,7 @@ class ReplayProgram(Program):
         """The arrays that each step is copied into."""
         limits, pointer = self.limits, self.library.pointer
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
-        sizes["pages"] = limits.max_sequences * limits.pages_per_sequence
+        sizes["block_table"] = limits.max_sequences * limits.blocks_per_sequence
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
         self.arrays = {name: tensor.numpy().data for name, tensor in self.indices.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
@@ -206,15 +206,15 @@ class ReplayProgram(Program):
         return self._logits
 
     @cached_property
-    def _before_head(self) -> list[_Stretch]:
+    def _before_head(self) -> list[_Segment]:
         *earlier, last = self.stretches[: 1 + [self.head in x.nodes for x in self.stretches].index(True)]
         count = [node is self.head for node in last.nodes].index(True)
-        return [*earlier, _Stretch(last.nodes[:count], last.instructions[0:count])]
+        return [*earlier, _Segment(last.nodes[:count], last.instructions[0:count])]
 
     def _count(self, node: Node, step: StepInput) -> int:
         return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
 
-    def _run_watched(self, stretch: _Stretch, step: StepInput, watcher: Callable[..., None]) -> None:
+    def _run_watched(self, stretch: _Segment, step: StepInput, watcher: Callable[..., None]) -> None:
         for index, node in enumerate(stretch.nodes):
             self.library.replay(stretch.instructions[index : index + 1], self.batch, self.workspace)
             watcher(node, lambda name, node=node: self.buffers[node[name]][: self._count(node, step)])
@@ -234,7 +234,7 @@ class ReplayProgram(Program):
 
         for node in filter(count, nodes):
             start = time.perf_counter()
-            result = ops.run(node, map_nodes(node.args, value), self.peers)
+            result = ops.run(node, map_nodes(node.args, value), self.communicator)
             if node in self.buffers:
                 self.buffers[node][: count(node)] = result
             else:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from autodeploy.backends.cpu.library import Library, ffi
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 
 
-class Exchange(Peers):
+class Exchange(Communicator):
     name = "shared memory"
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Every call to CUDA itself. The rest of the back end runs on any device, so tests can put a stand-in here."""
+"""Every call to CUDA itself. The rest of the backend runs on any device, so tests can put a stand-in here."""
 
 import gc
 import threading

@@ -10,7 +10,7 @@ from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.padding import Shape
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import describe, is_out_of_memory
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Graphs:
 
 
 def capture(
-    gpu: Gpu, peers: Peers | None, shapes: Iterable[Shape], prepare: Callable[[Shape], Callable[[], None]]
+    gpu: Gpu, communicator: Communicator | None, shapes: Iterable[Shape], prepare: Callable[[Shape], Callable[[], None]]
 ) -> dict[Shape, Callable[[], None]]:
     """A replay for each shape, or none at all if a capture fails on any rank: NCCL wants all to launch alike.
 
@@ -48,7 +48,7 @@ def capture(
             if is_out_of_memory(error):
                 raise
             cause = describe(error)
-        if peers and peers.all_reduce(torch.full((1, 1), float(bool(cause)), device=gpu.device)).item():
+        if communicator and communicator.all_reduce(torch.full((1, 1), float(bool(cause)), device=gpu.device)).item():
             cause = cause or "on another rank"
         if cause:
             logger.warning(

@@ -49,9 +49,9 @@ def mixed_shapes(limits: Limits) -> list[Shape]:
 
 @dataclass(frozen=True)
 class Padding:
-    """Its tokens live on a page and in a state slot of their own."""
+    """Its tokens live on a block and in a state slot of their own."""
 
-    page: int
+    block_id: int
     state_slot: int
     position_axes: int
 
@@ -64,25 +64,25 @@ class Padding:
             step.logit_rows += _filled(0, shape.logit_rows - len(step.logit_rows))
         elif count:
             zeros = [0] * count
-            pages, state_slots = [array("i", [self.page])] * count, [self.state_slot] * count
-            step.add_decodes(zeros, zeros, pages, self.position_axes, state_slots, zeros)
+            block_table, state_slots = [array("i", [self.block_id])] * count, [self.state_slot] * count
+            step.add_decodes(zeros, zeros, block_table, self.position_axes, state_slots, zeros)
         return step
 
     def _add_sequences(self, step: StepInput, tokens: int, sequences: int) -> None:
         """The first has all the tokens, and the others are empty.
 
-        Its pages are all the same one, and its positions all 0, so it may be longer than a real sequence.
+        Its blocks are all the same one, and its positions all 0, so it may be longer than a real sequence.
         """
-        size, num_pages = step.page_size, tokens // step.page_size + 1
+        size, num_blocks = step.block_size, tokens // step.block_size + 1
         step.token_ids += _filled(0, tokens)
         step.positions += _filled(0, tokens * self.position_axes)
-        step.slots += (array("i", range(self.page * size, (self.page + 1) * size)) * num_pages)[:tokens]
+        step.slots += (array("i", range(self.block_id * size, (self.block_id + 1) * size)) * num_blocks)[:tokens]
         step.adapter_slots += _filled(0, tokens)
         step.query_starts += _filled(len(step.token_ids), sequences)
         step.context_lengths += _filled(tokens, 1) + _filled(0, sequences - 1)
         step.state_slots += _filled(self.state_slot, sequences)
-        step.page_starts += _filled(len(step.pages), sequences)
-        step.pages += _filled(self.page, num_pages)
+        step.block_table_starts += _filled(len(step.block_table), sequences)
+        step.block_table += _filled(self.block_id, num_blocks)
 
 
 def _filled(value: int, count: int) -> "array[int]":

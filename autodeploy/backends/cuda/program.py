@@ -24,20 +24,20 @@ from autodeploy.backends.cuda.staging import Staging
 from autodeploy.backends.program import Limits, LogitKernels, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.core.step_input import StepInput
-from autodeploy.ops.collective import Peers
+from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.sampling import Settings, as_drawn_from
 from autodeploy.ops.state import Batch
 from autodeploy.plan import Node, Plan, in_order
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _ONE_KERNEL = {"select_rows", "overlay", "clamp", "filled"}  # PyTorch's own kernels are right for these.
 _ARITHMETIC = {"add", "mul", "clamp", "gather"}  # Their results have the type of their first operand.
 
 
 class CudaProgram(PyTorchProgram):
-    """It starts with a cache of one page. Measure what a step needs, then call `allocate_cache`."""
+    """It starts with a cache of one block. Measure what a step needs, then call `allocate_cache`."""
 
     def __init__(
         self,
@@ -48,11 +48,11 @@ class CudaProgram(PyTorchProgram):
         dtype: torch.dtype,
         triton_attention: bool = True,
         inductor: bool = False,
-        peers: Peers | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
         self.gpu, self.dtype, self.limits, self.inductor = gpu, dtype, limits, inductor
         dtypes = _narrow_constants(plan, dtype)
-        super().__init__(plan, constants, replace(limits, num_pages=1), gpu.device, dtypes, peers)
+        super().__init__(plan, constants, replace(limits, num_blocks=1), gpu.device, dtypes, communicator)
         self.kernels = "triton and inductor" if inductor else "triton"
         in_products = torch.float16 if gpu.rounds_float32_products() else torch.float32
         self.precision = coarsest(dtype, self.precision, in_products)
@@ -75,11 +75,11 @@ class CudaProgram(PyTorchProgram):
         self.staging = Staging(gpu, limits, self.position_axes)
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
-        self.graphs, self.spare_page, self.spare_slot = Graphs({}), 0, limits.max_sequences
+        self.graphs, self.spare_block, self.spare_slot = Graphs({}), 0, limits.max_sequences
         self.sample_kernel: Callable[[Tensor, Tensor | None], Tensor] = sampling.sample
         self.logit_kernels = LogitKernels(logits.penalize, logits.mask, logits.score, sampling.cut_offs)
 
-    def hold(self, matrix: Coded) -> Packed:
+    def hold(self, matrix: QuantizedWeight) -> Packed:
         return Packed.of(matrix, self.device)
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
@@ -91,7 +91,7 @@ class CudaProgram(PyTorchProgram):
 
         With `decodes`, that of the graphs instead, of which the largest for decodes takes so many.
         """
-        limits, step = self.limits, StepInput(self.limits.page_size)
+        limits, step = self.limits, StepInput(self.limits.block_size)
         if decodes:
             largest = Shape.of_decodes(decodes), mixed_shapes(limits)[-1]
             return max(self.gpu.peak_memory(partial(self._run_padding, shape)) for shape in largest)
@@ -99,8 +99,8 @@ class CudaProgram(PyTorchProgram):
         for index in range(sequences):
             count = min(limits.max_seq_len, (limits.max_tokens - len(step.token_ids)) // (sequences - index))
             rows = min(count, (limits.max_logit_rows - len(step.logit_rows)) // (sequences - index))
-            pages = [self.spare_page] * -(-count // limits.page_size)
-            step.add([0] * count, 0, pages, rows, self.position_axes, self.spare_slot)
+            block_table = [self.spare_block] * -(-count // limits.block_size)
+            step.add([0] * count, 0, block_table, rows, self.position_axes, self.spare_slot)
         return self.gpu.peak_memory(lambda: self._sample_every_way(self.forward(step)[:sequences]))
 
     def _sample_every_way(self, rows: Tensor) -> None:
@@ -119,14 +119,14 @@ class CudaProgram(PyTorchProgram):
             processed = as_drawn_from(edited.clone(), settings, kernels.cut_offs(edited, settings), zeros)
             kernels.score(processed, torch.stack([index, zeros], 1), zeros, 1)
 
-    def allocate_cache(self, num_pages: int, graph_sizes: Sequence[int] = (), pads: bool = True) -> None:
+    def allocate_cache(self, num_blocks: int, graph_sizes: Sequence[int] = (), pads: bool = True) -> None:
         """Graphs hold the cache's addresses, so they are captured here. `graph_sizes` are those for decodes."""
-        self.caches = self.new_caches(replace(self.limits, num_pages=num_pages + 1))
-        self.spare_page = num_pages
+        self.caches = self.new_caches(replace(self.limits, num_blocks=num_blocks + 1))
+        self.spare_block = num_blocks
         with self.gpu.active():
             self._warm_up()
             shapes = [*map(Shape.of_decodes, graph_sizes), *mixed_shapes(self.limits)] if graph_sizes else []
-            self.graphs = Graphs(capture(self.gpu, self.peers, shapes, self._prepare_padding), pads)
+            self.graphs = Graphs(capture(self.gpu, self.communicator, shapes, self._prepare_padding), pads)
         self.may_round_inputs = False  # Verification comes next.
 
     def _warm_up(self) -> None:
@@ -134,8 +134,8 @@ class CudaProgram(PyTorchProgram):
         limits = self.limits
         if self.inductor:  # It compiles anew for one token, for one row of logits, and for sizes that vary.
             for tokens, rows in ((1, 1), (2, 1), (2, 2), (3, 1), (3, 3)):
-                step = StepInput(limits.page_size)
-                step.add([0] * tokens, 0, [self.spare_page], rows, self.position_axes, self.spare_slot)
+                step = StepInput(limits.block_size)
+                step.add([0] * tokens, 0, [self.spare_block], rows, self.position_axes, self.spare_slot)
                 self.compute(self.staging.batch(step))
         sizes = {min(1 << power, limits.max_tokens) for power in range(limits.max_tokens.bit_length() + 1)}
         decodes = {Shape.of_decodes(min(size, limits.max_sequences, limits.max_logit_rows)) for size in sizes}
@@ -144,7 +144,7 @@ class CudaProgram(PyTorchProgram):
 
     def _prepare_padding(self, shape: Shape) -> Callable[[], None]:
         """Sends a step of nothing but padding. The result computes it, or any later step of this shape."""
-        return partial(self.compute, self.staging.batch(self._padded(StepInput(self.limits.page_size), shape)))
+        return partial(self.compute, self.staging.batch(self._padded(StepInput(self.limits.block_size), shape)))
 
     def _run_padding(self, shape: Shape) -> None:
         with self.gpu.active():
@@ -166,7 +166,7 @@ class CudaProgram(PyTorchProgram):
         return self.logits[: len(step.logit_rows)]
 
     def _padded(self, step: StepInput, shape: Shape) -> StepInput:
-        return Padding(self.spare_page, self.spare_slot, self.position_axes).fill(step, shape)
+        return Padding(self.spare_block, self.spare_slot, self.position_axes).fill(step, shape)
 
     def _graph_shape(self, step: StepInput) -> Shape | None:
         if self._graphs_may_round and not self.may_round_inputs:
@@ -183,7 +183,7 @@ class CudaProgram(PyTorchProgram):
         if isinstance(function, Rounding) and not self.may_round_inputs:
             function = function.exact
         # ATen ops compute in float32, as captured.
-        result = function(**args) if function else ops.run(node, args, self.peers)
+        result = function(**args) if function else ops.run(node, args, self.communicator)
         return result.to(self.row_dtypes[node]).contiguous() if node in self.row_dtypes else result
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
@@ -230,7 +230,7 @@ def _row_dtypes(steps: list[Node], dtype: torch.dtype) -> dict[Node, torch.dtype
 
 def _narrow_constants(plan: Plan, dtype: torch.dtype) -> dict[Node, torch.dtype]:
     """Matrices and their biases take the activations' type. Norm weights and RoPE's tables stay float32."""
-    steps = plan.steps()
+    steps = plan.runtime_nodes()
     angles = {node[name] for node in steps for name in ("cos", "sin")}
     narrow, wide = set[Node](), set[Node]()
     for node in steps:

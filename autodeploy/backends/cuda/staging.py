@@ -9,15 +9,15 @@ from autodeploy.backends.program import Limits, aligned
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.state import INDEX_FIELDS, Batch
 
-# Only `pages` varies in size between steps of one shape. With it last, all fields keep their addresses.
-_ORDER = sorted(INDEX_FIELDS, key="pages".__eq__)
+# Only `block_table` varies in size between steps of one shape. With it last, all fields keep their addresses.
+_ORDER = sorted(INDEX_FIELDS, key="block_table".__eq__)
 
 
 class Staging:
     def __init__(self, gpu: Gpu, limits: Limits, position_axes: int) -> None:
         self.gpu = gpu
         size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 3)
-        size += limits.max_sequences * limits.pages_per_sequence + limits.max_tokens  # Padding has pages too.
+        size += limits.max_sequences * limits.blocks_per_sequence + limits.max_tokens  # Padding has blocks too.
         self.buffer = torch.zeros(size, dtype=torch.int32, device=gpu.device)
 
     def send(self, step: StepInput) -> list[int]:
@@ -35,6 +35,7 @@ class Staging:
         """Sends the step, and returns views of it. They also show any later step of the same shape."""
         starts = zip(_ORDER, self.send(step), strict=True)
         views = {
-            name: self.buffer[at : None if name == "pages" else at + len(getattr(step, name))] for name, at in starts
+            name: self.buffer[at : None if name == "block_table" else at + len(getattr(step, name))]
+            for name, at in starts
         }
         return Batch(**views, embeddings=None if step.embeddings is None else step.embeddings.to(self.gpu.device))

@@ -11,7 +11,7 @@ from autodeploy.factories.vision import Encode
 CACHE_BYTES = 256 * 2**20  # Open requests keep their own features besides.
 
 
-class Tower:
+class VisionEncoder:
     def __init__(self, encode: Encode) -> None:
         self._encode = encode
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # Least recently used first.

@@ -1,4 +1,4 @@
-"""A request's pictures as the engine takes them: what to encode, and what it means for each token."""
+"""A request's images as the engine takes them: what to encode, and what it means for each token."""
 
 import hashlib
 from bisect import bisect_left
@@ -15,7 +15,7 @@ from autodeploy.factories.vision import Vision
 
 @dataclass(eq=False)
 class Tile:
-    """The least that the vision tower can encode alone: a crop, a picture, or all pictures of a prompt."""
+    """The least that the vision tower can encode alone: a crop, an image, or all images of a prompt."""
 
     key: bytes  # A digest of its inputs and the request's salt.
     inputs: dict[str, Tensor]  # Dropped once it has its features.
@@ -24,7 +24,7 @@ class Tile:
 
 
 @dataclass
-class Media:
+class MultimodalInputs:
     tiles: list[Tile] = field(default_factory=list)
     spans: list[range] = field(default_factory=list)  # In which attention goes both ways.
     positions: Tensor | None = None  # [prompt token, axis], where the model does not just count.
@@ -44,7 +44,7 @@ class Media:
         return marks
 
     def amend(self, step: StepInput) -> None:
-        """Puts the pictures into the sequence that was added to the step last."""
+        """Puts the images into the sequence that was added to the step last."""
         first, stop = step.query_starts[-2], step.context_lengths[-1]
         start = stop - (len(step.token_ids) - first)
         if self.module_inputs:
@@ -69,19 +69,21 @@ class Media:
             step.embeddings = torch.cat(parts if step.embeddings is None else [step.embeddings, *parts])
 
 
-def lay_out(vision: Vision, token_ids: list[int], data: dict[str, Tensor], salt: bytes, longest_span: int) -> Media:
-    """For graph mode. `longest_span` is 0 for a model whose attention is causal inside a picture too."""
+def lay_out(
+    vision: Vision, token_ids: list[int], data: dict[str, Tensor], salt: bytes, longest_span: int
+) -> MultimodalInputs:
+    """For graph mode. `longest_span` is 0 for a model whose attention is causal inside an image too."""
     rows = [row for row, token in enumerate(token_ids) if token == vision.token_id]
     if not rows:
-        raise InvalidRequestError("The prompt has pictures, and no placeholder that says where they go.")
+        raise InvalidRequestError("The prompt has images, and no placeholder that says where they go.")
     runs = runs_of(rows)
     if longest_span and (longest := max(map(len, runs))) > longest_span:
         raise InvalidRequestError(
-            f"A picture has {longest} tokens that see one another, and a step has room for {longest_span}."
+            f"An image has {longest} tokens that see one another, and a step has room for {longest_span}."
             ' Ask the processor for fewer, or start with mode="transformers".'
         )
     tiles = [Tile(_digest(part, salt), part, own) for part, own in _split(vision.tower_inputs(data), rows, runs)]
-    return Media(tiles, runs if longest_span else [], *vision.positions(token_ids, data))
+    return MultimodalInputs(tiles, runs if longest_span else [], *vision.positions(token_ids, data))
 
 
 def runs_of(rows: list[int]) -> list[range]:
@@ -103,7 +105,7 @@ def _split(inputs: dict[str, Tensor], rows: list[int], runs: list[range]) -> lis
 def _parts(inputs: dict[str, Tensor], pixels: str) -> list[dict[str, Tensor]]:
     """Along an axis that all the tensors share. A tower cannot tell how its batch is grouped but by another shape."""
     tensors, others = inputs.values(), [tensor for name, tensor in inputs.items() if name != pixels]
-    if inputs[pixels].ndim == 2:  # All patches in one row, with the grid of each picture.
+    if inputs[pixels].ndim == 2:  # All patches in one row, with the grid of each image.
         sizes = others[0].prod(1).tolist() if len(others) == 1 and others[0].ndim == 2 else []
         if sum(sizes) != len(inputs[pixels]):
             return [inputs]

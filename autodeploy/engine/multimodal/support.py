@@ -1,34 +1,34 @@
-"""How a deployment takes pictures, or why it takes none."""
+"""How a deployment takes images, or why it takes none."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from autodeploy.engine.multimodal.inputs import Media, lay_out
+from autodeploy.engine.multimodal.inputs import MultimodalInputs, lay_out
 from autodeploy.errors import InvalidRequestError, describe
 from autodeploy.factories.vision import Vision
 
 
 @dataclass(frozen=True)
-class Sight:
+class MultimodalSupport:
     refusal: str | None = None  # Why it takes none.
     vision: Vision | None = None  # None in transformers mode, where the module does it all.
     longest_span: int = 0  # Of tokens that see one another.
 
-    def lay_out(self, token_ids: list[int], data: dict[str, Tensor], salt: bytes) -> Media:
+    def lay_out(self, token_ids: list[int], data: dict[str, Tensor], salt: bytes) -> MultimodalInputs:
         if self.refusal:
             raise InvalidRequestError(f"This deployment takes text only, because {self.refusal}.")
         if self.vision is None:
-            return Media(spans=[range(len(token_ids))], module_inputs=data)
+            return MultimodalInputs(spans=[range(len(token_ids))], module_inputs=data)
         try:
             return lay_out(self.vision, token_ids, data, salt, self.longest_span)
         except InvalidRequestError:
             raise
         except Exception as error:  # The model's own code works out the positions.
             raise InvalidRequestError(
-                f"The model cannot place these pictures ({describe(error)}). Send them in 'messages', or give each"
+                f"The model cannot place these images ({describe(error)}). Send them in 'messages', or give each"
                 " placeholder the start and end tokens that the chat template does. Check 'mm_processor_kwargs' too."
             ) from error
 
 
-BLIND = Sight("its model takes no multimodal_data")
+TEXT_ONLY = MultimodalSupport("its model takes no multimodal_data")

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from autodeploy.backends.program import Program
-from autodeploy.engine.sequence import Completion
-from autodeploy.engine.structured_output.grammar import Guide, Vocabulary
+from autodeploy.engine.sequence import SequenceState
+from autodeploy.engine.structured_output.grammar import GrammarMatcher, Vocabulary
 from autodeploy.errors import RequestError
 
-Failures = dict[Completion, Exception]
+Failures = dict[SequenceState, Exception]
 
 
-class Masker:
+class GrammarBitmask:
     """Masks logits and advances matchers, with one call of llguidance each for all rows of a step."""
 
     def __init__(self, program: Program) -> None:
@@ -29,7 +29,7 @@ class Masker:
         # A step's tokens are read before the next step is masked, so no copy from this is under way by then.
         self._buffer = torch.empty(0, dtype=torch.uint8)
 
-    def mask(self, logits: Tensor, rows: dict[int, Completion]) -> Failures:
+    def mask(self, logits: Tensor, rows: dict[int, SequenceState]) -> Failures:
         """Edits these rows in place, and returns the completions whose guide has failed."""
         completions = list(rows.values())
         guides = [completion.guide for completion in completions if completion.guide]
@@ -48,7 +48,7 @@ class Masker:
         self.program.logit_kernels.mask(logits, index, self.program.upload(masks))
         return failures
 
-    def advance(self, rows: dict[int, Completion], tokens: list[int]) -> Failures:
+    def advance(self, rows: dict[int, SequenceState], tokens: list[int]) -> Failures:
         """Gives these rows' new tokens to their matchers, and returns the completions whose guide has failed."""
         pairs = []
         completions = []
@@ -72,7 +72,7 @@ class Masker:
         return self._buffer[: num_rows * row_bytes].view(num_rows, row_bytes)
 
 
-def _recover(completion: Completion, guide: Guide, tokens: list[int], failures: Failures) -> bool:
+def _recover(completion: SequenceState, guide: GrammarMatcher, tokens: list[int], failures: Failures) -> bool:
     """Whether the matcher can go on after an error. If not, its request is in `failures`, once."""
     if any(other.request is completion.request for other in failures):
         return False
@@ -84,7 +84,7 @@ def _recover(completion: Completion, guide: Guide, tokens: list[int], failures: 
     return True
 
 
-def _place_ends(masks: NDArray[numpy.uint8], completions: list[Completion], vocabulary: Vocabulary) -> None:
+def _place_ends(masks: NDArray[numpy.uint8], completions: list[SequenceState], vocabulary: Vocabulary) -> None:
     """Allows a request's own end tokens where its answer is complete, in place of the grammar's, and nowhere else."""
     is_complete = masks[:, vocabulary.end // 8] >> vocabulary.end % 8 & 1
     _set(masks, slice(None), vocabulary.end, False)

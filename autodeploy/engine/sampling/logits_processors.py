@@ -9,23 +9,23 @@ from torch import Tensor
 
 from autodeploy.backends.program import Program, aligned
 from autodeploy.config.sampling_params import as_list
-from autodeploy.engine.sequence import Completion
+from autodeploy.engine.sequence import SequenceState
 from autodeploy.errors import RequestError, as_request_error
 
 
-class Editors:
+class LogitsProcessors:
     """It follows the tokens as they come, so a step costs the host the same however long the texts are."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._penalties = program, _Penalties(program)
-        self._processed: set[Completion] = set()
-        self._biases: dict[Completion, Tensor] = {}
-        self._bans: dict[Completion, _Bans] = {}
+        self._processed: set[SequenceState] = set()
+        self._biases: dict[SequenceState, Tensor] = {}
+        self._bans: dict[SequenceState, _Bans] = {}
 
     def __bool__(self) -> bool:
         return bool(self._processed or self._biases or self._penalties.histories or self._bans)
 
-    def add(self, completion: Completion) -> None:
+    def add(self, completion: SequenceState) -> None:
         request, params = completion.request, completion.request.params
         if params.logits_processor:
             self._processed.add(completion)
@@ -36,13 +36,13 @@ class Editors:
         if params.min_tokens or params.no_repeat_ngram_size or request.bad_words:
             self._bans[completion] = _Bans(completion)
 
-    def remove(self, completion: Completion) -> None:
+    def remove(self, completion: SequenceState) -> None:
         self._processed.discard(completion)
         self._biases.pop(completion, None)
         self._penalties.remove(completion)
         self._bans.pop(completion, None)
 
-    def __call__(self, logits: Tensor, completions: list[Completion]) -> dict[Completion, RequestError]:
+    def __call__(self, logits: Tensor, completions: list[SequenceState]) -> dict[SequenceState, RequestError]:
         """Edits a row for each completion in place: the caller's processors, then the bias, the penalties and the bans.
 
         Returns the completions whose processors have failed.
@@ -62,12 +62,12 @@ class Editors:
             self._ban(logits, completions)
         return failures
 
-    def _add_biases(self, logits: Tensor, completions: list[Completion]) -> None:
+    def _add_biases(self, logits: Tensor, completions: list[SequenceState]) -> None:
         if rows := array("i", [row for row, completion in enumerate(completions) if completion in self._biases]):
             biases = torch.stack([self._biases[completions[row]] for row in rows])
             logits.index_add_(0, self._program.upload_table(rows, 1).view(-1), biases)
 
-    def _ban(self, logits: Tensor, completions: list[Completion]) -> None:
+    def _ban(self, logits: Tensor, completions: list[SequenceState]) -> None:
         tokens, counts = array("i"), []
         for completion in completions:
             before = len(tokens)
@@ -81,7 +81,7 @@ class Editors:
             logits.index_put_((rows, columns), logits.new_full((), -torch.inf))
 
 
-def _run_processors(completion: Completion, logits: Tensor) -> None:
+def _run_processors(completion: SequenceState, logits: Tensor) -> None:
     view = logits.view(1, 1, -1)
     stream = torch.cuda.current_stream(logits.device).cuda_stream if logits.is_cuda else None
     for processor in as_list(completion.request.params.logits_processor):
@@ -93,7 +93,7 @@ def _run_processors(completion: Completion, logits: Tensor) -> None:
 class _History:
     """How often each token of one completion has occurred. One in the ignored start of the prompt counts as 0."""
 
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: SequenceState) -> None:
         params = completion.request.params
         penalties = params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0
         self.token_ids, self.penalties = completion.token_ids, array("f", penalties)
@@ -117,16 +117,16 @@ class _Penalties:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self.histories: dict[Completion, _History] = {}
+        self.histories: dict[SequenceState, _History] = {}
         self._seen = torch.empty(0, 0, 2, dtype=torch.int32, device=program.device)  # As `ops.logits.penalize` has it.
         self._free_slots: list[int] = []
         self._num_slots = 0
 
-    def remove(self, completion: Completion) -> None:
+    def remove(self, completion: SequenceState) -> None:
         if (history := self.histories.pop(completion, None)) and history.slot is not None:
             self._free_slots.append(history.slot)
 
-    def __call__(self, logits: Tensor, completions: list[Completion]) -> None:
+    def __call__(self, logits: Tensor, completions: list[SequenceState]) -> None:
         changes, table, penalties = array("i"), array("i"), array("f")
         for row, history in enumerate(map(self.histories.get, completions)):
             if history is None:
@@ -173,15 +173,15 @@ class _Penalties:
 class _Bans:
     """The tokens that one completion may not take next."""
 
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: SequenceState) -> None:
         request = completion.request
         self._token_ids, self._ngram_size = completion.token_ids, request.params.no_repeat_ngram_size
         self._shortest = len(request.prompt) + (request.params.min_tokens or 0)
         self._endings = array("i", request.final_ids)
         # By the length of a run of tokens: what may not follow each such run.
-        self._followers: dict[int, dict[tuple[int, ...], array[int]]] = {}
+        self._workers: dict[int, dict[tuple[int, ...], array[int]]] = {}
         for *run, token in request.bad_words:
-            self._followers.setdefault(len(run), {}).setdefault(tuple(run), array("i")).append(token)
+            self._workers.setdefault(len(run), {}).setdefault(tuple(run), array("i")).append(token)
         self._ngrams: set[tuple[int, ...]] = set()
         self._num_seen = 0
 
@@ -189,16 +189,16 @@ class _Bans:
         token_ids = self._token_ids
         if self._ngram_size:
             self._ban_repeats(self._ngram_size)
-        for length, followers in self._followers.items():
-            if tokens := followers.get(tuple(token_ids[-length:]) if length else ()):
+        for length, workers in self._workers.items():
+            if tokens := workers.get(tuple(token_ids[-length:]) if length else ()):
                 banned += tokens
         if len(token_ids) < self._shortest:
             banned += self._endings
 
     def _ban_repeats(self, size: int) -> None:
-        token_ids, followers = self._token_ids, self._followers.setdefault(size - 1, {})
+        token_ids, workers = self._token_ids, self._workers.setdefault(size - 1, {})
         for stop in range(max(size, self._num_seen + 1), len(token_ids) + 1):
             if (ngram := tuple(token_ids[stop - size : stop])) not in self._ngrams:
                 self._ngrams.add(ngram)
-                followers.setdefault(ngram[:-1], array("i")).append(ngram[-1])
+                workers.setdefault(ngram[:-1], array("i")).append(ngram[-1])
         self._num_seen = len(token_ids)

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from autodeploy.backends.program import Program, as_table
-from autodeploy.engine.sampling.logits_processors import Editors
+from autodeploy.engine.sampling.logits_processors import LogitsProcessors
 from autodeploy.engine.sampling.logprobs import Question, Scores
 from autodeploy.engine.scheduler import Chunk
-from autodeploy.engine.sequence import Completion
+from autodeploy.engine.sequence import SequenceState
 from autodeploy.errors import RequestError
 from autodeploy.ops.sampling import Settings, as_drawn_from
 
 if TYPE_CHECKING:
-    from autodeploy.engine.sampling.grammar_bitmask import Masker
+    from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
 
 _NO_DISTRIBUTION = (
     "The logits give no token to choose: the request bans them all, or they are not finite."
@@ -34,14 +34,14 @@ class Sampled:
     """What a step gave. It is on its way to the host until `read` is called."""
 
     program: Program
-    completions: list[Completion] = field(default_factory=list)  # Those that get a token, in the order of `tokens`.
+    completions: list[SequenceState] = field(default_factory=list)  # Those that get a token, in the order of `tokens`.
     tokens: Tensor = field(init=False)  # On the device, for the next step.
     host_tokens: Tensor = field(init=False)
     wait: Callable[[], None] = field(init=False)
-    failures: dict[Completion, Exception] = field(default_factory=dict)
+    failures: dict[SequenceState, Exception] = field(default_factory=dict)
     scores: list[Scores] = field(default_factory=list)
     # Gives the new tokens to the grammars, and returns the completions whose grammar has failed.
-    advance_guides: Callable[[list[int]], dict[Completion, Exception]] | None = None
+    advance_guides: Callable[[list[int]], dict[SequenceState, Exception]] | None = None
     # Logits that requests have asked for: pieces along the first axis, and the list that each is to join.
     kept_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
 
@@ -66,20 +66,22 @@ class Sampled:
 
 class Sampler:
     def __init__(self, program: Program) -> None:
-        self.program, self._editors = program, Editors(program)
+        self.program, self._editors = program, LogitsProcessors(program)
         # While these are empty, no step looks through its rows for them.
-        self._raw_tops: dict[Completion, int] = {}  # How many of the likeliest tokens each wants logprobs of.
-        self._processed_tops: dict[Completion, int] = {}
-        self._keeping_logits: set[Completion] = set()
-        self._guided: set[Completion] = set()
+        self._raw_tops: dict[SequenceState, int] = {}  # How many of the likeliest tokens each wants logprobs of.
+        self._processed_tops: dict[SequenceState, int] = {}
+        self._keeping_logits: set[SequenceState] = set()
+        self._guided: set[SequenceState] = set()
 
     @cached_property
-    def _masker(self) -> "Masker":
-        from autodeploy.engine.sampling.grammar_bitmask import Masker  # Only structured output needs llguidance.
+    def _masker(self) -> "GrammarBitmask":
+        from autodeploy.engine.sampling.grammar_bitmask import (
+            GrammarBitmask,  # Only structured output needs llguidance.
+        )
 
-        return Masker(self.program)
+        return GrammarBitmask(self.program)
 
-    def add(self, completion: Completion) -> None:
+    def add(self, completion: SequenceState) -> None:
         self._editors.add(completion)
         params = completion.request.params
         if completion.wants_logprobs:
@@ -90,7 +92,7 @@ class Sampler:
         if completion.guide:
             self._guided.add(completion)
 
-    def remove(self, completion: Completion) -> None:
+    def remove(self, completion: SequenceState) -> None:
         self._editors.remove(completion)
         self._raw_tops.pop(completion, None)
         self._processed_tops.pop(completion, None)
@@ -98,7 +100,7 @@ class Sampler:
         self._guided.discard(completion)
 
     def sample(
-        self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None = None
+        self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None = None
     ) -> Sampled:
         """One token for each completion, from the row before what is left of its draft.
 
@@ -107,7 +109,9 @@ class Sampler:
         with self.program.active():
             return self._sample(logits, chunks, only)
 
-    def _sample(self, logits: Tensor, chunks: list[Chunk[Completion]], only: Container[Completion] | None) -> Sampled:
+    def _sample(
+        self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None
+    ) -> Sampled:
         program, sampled, rows, end = self.program, Sampled(self.program), array("i"), 0
         completions, raw = sampled.completions, list[Question]()
         for chunk in chunks:
@@ -144,7 +148,7 @@ class Sampler:
     def _select(self, tensor: Tensor, rows: "array[int]") -> Tensor:
         return tensor.index_select(0, self.program.upload_table(rows, 1).view(-1))
 
-    def _ask_of_prompt(self, sampled: Sampled, chunk: Chunk[Completion], logits: Tensor, end: int) -> list[Question]:
+    def _ask_of_prompt(self, sampled: Sampled, chunk: Chunk[SequenceState], logits: Tensor, end: int) -> list[Question]:
         """The row of each prompt position scores the token after it. For the last that is the first new token."""
         completion, request, start = chunk.sequence, chunk.sequence.request, end - chunk.num_logits
         if completion.keeps_context_logits:
@@ -173,7 +177,9 @@ class Sampler:
         return as_drawn_from(edited, settings, self.program.logit_kernels.cut_offs(edited, settings), tokens)
 
 
-def _ask_of_tokens(completions: list[Completion], rows: Sequence[int], tops: dict[Completion, int]) -> list[Question]:
+def _ask_of_tokens(
+    completions: list[SequenceState], rows: Sequence[int], tops: dict[SequenceState, int]
+) -> list[Question]:
     """For the new tokens of those completions that are in `tops`."""
     if not tops:
         return []
@@ -182,11 +188,11 @@ def _ask_of_tokens(completions: list[Completion], rows: Sequence[int], tops: dic
     return [(row, token, top, each.next_logprobs) for row, token, top, each in columns if top is not None]
 
 
-def settings_table(completions: list[Completion], aheads: Sequence[int] = ()) -> Tensor | None:
+def settings_table(completions: list[SequenceState], aheads: Sequence[int] = ()) -> Tensor | None:
     """A row of `Settings` for the next token of each, or for one so far ahead of that. None if all are greedy."""
     if all(completion.is_greedy for completion in completions):
         return None
     table, width = array("f", b"".join([completion.settings for completion in completions])), len(Settings._fields)
-    uniforms = map(Completion.uniform, completions, aheads or repeat(0))
+    uniforms = map(SequenceState.uniform, completions, aheads or repeat(0))
     table[width - 1 :: width] = array("f", list(uniforms))
     return as_table(table, width)

@@ -2,12 +2,12 @@
 
 from typing import TypeVar
 
-from autodeploy.core.step_costs import Costs
+from autodeploy.core.step_costs import StepCosts
 
 K = TypeVar("K")
 
 
-def choose_lengths(chances: dict[K, list[float]], costs: Costs, room: int) -> dict[K, int]:
+def choose_lengths(chances: dict[K, list[float]], costs: StepCosts, room: int) -> dict[K, int]:
     """Deepens the drafts while that raises the step's expected tokens per unit of time, to `room` guesses in all.
 
     Each decoding sequence lists how likely each of its guesses is to be right, if those before it are. The more

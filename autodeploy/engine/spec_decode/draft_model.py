@@ -1,26 +1,26 @@
-"""Guesses with a smaller model, which has a scheduler and pages of its own."""
+"""Guesses with a smaller model, which has a scheduler and blocks of its own."""
 
 from itertools import takewhile
 
 from torch import Tensor
 
 from autodeploy.core.step_input import StepInput
-from autodeploy.engine.block_pool import PagePool
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.block_pool import BlockPool
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.sampling.sampler import settings_table
 from autodeploy.engine.scheduler import Chunk, Scheduler, Sequence
-from autodeploy.engine.sequence import Completion
-from autodeploy.engine.spec_decode.runner import Runner
+from autodeploy.engine.sequence import SequenceState
+from autodeploy.engine.spec_decode.runner import DraftRunner
 
 _FIRST_CHANCE = 0.75
 _LEARNING_RATE = 0.08
 _RECOVERY_RATE = 0.01  # Without drafts there is nothing to learn from, so hope returns until one is tried again.
 
 
-class Shadow(Sequence):
+class DraftSequence(Sequence):
     """A completion as the draft model has it. Guesses are its pending tokens, so they never enter the prefix cache."""
 
-    def __init__(self, completion: Completion, bias: Tensor | None) -> None:
+    def __init__(self, completion: SequenceState, bias: Tensor | None) -> None:
         super().__init__([], 0, 0, completion.request.salt)
         self.completion, self.bias, self.chance = completion, bias, _FIRST_CHANCE
         self.guesses: list[int] = []
@@ -40,89 +40,101 @@ class Shadow(Sequence):
         self.num_computed = min(self.num_computed, valid, self.logits_from)
 
 
-class ModelDrafter:
-    """It knows of no picture, adapter, penalty or grammar. That costs acceptance, and never changes an answer."""
+class DraftModelProposer:
+    """It knows of no image, adapter, penalty or grammar. That costs acceptance, and never changes an answer."""
 
-    def __init__(self, deployment: Deployment, target_logits: int, max_draft_len: int) -> None:
-        cache, window = deployment.args.kv_cache_config, deployment.window
-        self._runner, self._position_axes = Runner(deployment), deployment.position_axes
-        self._max_seq_len, self._vocab_size = deployment.report.max_seq_len, deployment.vocab_size
-        self._num_logits = min(deployment.num_logits, target_logits)
-        self._scheduler = Scheduler[Shadow](
-            PagePool(deployment.num_pages),
+    def __init__(self, loaded_model: LoadedModel, target_logits: int, max_draft_len: int) -> None:
+        cache, window = loaded_model.args.kv_cache_config, loaded_model.window
+        self._runner, self._position_axes = DraftRunner(loaded_model), loaded_model.position_axes
+        self._max_seq_len, self._vocab_size = loaded_model.report.max_seq_len, loaded_model.vocab_size
+        self._num_logits = min(loaded_model.num_logits, target_logits)
+        self._scheduler = Scheduler[DraftSequence](
+            BlockPool(loaded_model.num_blocks),
             cache.tokens_per_block,
-            deployment.budget,
+            loaded_model.budget,
             reuse=cache.enable_block_reuse,
             window=window and window + max_draft_len,  # Taking guesses back moves the window back too.
         )
-        self._shadows: dict[Completion, Shadow] = {}
+        self._draft_sequences: dict[SequenceState, DraftSequence] = {}
 
-    def chances(self, completion: Completion, most: int) -> list[float]:
-        if not (shadow := self._shadows.get(completion)):
+    def chances(self, completion: SequenceState, most: int) -> list[float]:
+        if not (draft_sequence := self._draft_sequences.get(completion)):
             if (bias := completion.request.bias) is not None:
                 bias = self._runner.program.upload(bias[: self._num_logits])
-            shadow = self._shadows[completion] = Shadow(completion, bias)
-        shadow.follow(self._vocab_size)
-        return [shadow.chance] * min(most, self._max_seq_len - len(shadow.token_ids))
+            draft_sequence = self._draft_sequences[completion] = DraftSequence(completion, bias)
+        draft_sequence.follow(self._vocab_size)
+        return [draft_sequence.chance] * min(most, self._max_seq_len - len(draft_sequence.token_ids))
 
-    def propose(self, lengths: dict[Completion, int]) -> dict[Completion, list[int]]:
+    def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
         """A step for each depth. A shadow that spends some of them on its prompt gets a shorter draft, or none."""
         scheduler, program = self._scheduler, self._runner.program
-        for shadow in scheduler.running:
-            shadow.max_length = shadow.num_tokens  # The scheduler passes over a sequence of full length.
+        for draft_sequence in scheduler.running:
+            draft_sequence.max_length = (
+                draft_sequence.num_tokens
+            )  # The scheduler passes over a sequence of full length.
         for completion, length in lengths.items():
-            shadow = self._shadows[completion]
-            shadow.max_length = shadow.num_tokens + length
-            if shadow not in scheduler.running:
-                scheduler.add(shadow)
-        steps: list[tuple[list[Shadow], Tensor]] = []
-        drawn, tokens = list[Shadow](), None
+            draft_sequence = self._draft_sequences[completion]
+            draft_sequence.max_length = draft_sequence.num_tokens + length
+            if draft_sequence not in scheduler.running:
+                scheduler.add(draft_sequence)
+        steps: list[tuple[list[DraftSequence], Tensor]] = []
+        drawn, tokens = list[DraftSequence](), None
         for _ in range(max(lengths.values())):  # The tokens of each step stay on the device for the next.
             if not (chunks := self._schedule()):
                 break
             drawn, tokens = self._step(chunks, drawn, tokens)
             if tokens is not None:
                 steps.append((drawn, program.download(tokens)))
-        for shadow in list(scheduler.waiting):
-            scheduler.remove(shadow)
+        for draft_sequence in list(scheduler.waiting):
+            scheduler.remove(draft_sequence)
         program.fence()()
         for drawn, tokens in steps:
-            for shadow, token in zip(drawn, tokens.tolist(), strict=True):
-                shadow.guesses.append(token)
+            for draft_sequence, token in zip(drawn, tokens.tolist(), strict=True):
+                draft_sequence.guesses.append(token)
         # A row that is not finite gives -1.
-        return {key: list(takewhile(lambda token: token >= 0, self._shadows[key].guesses)) for key in lengths}
+        return {key: list(takewhile(lambda token: token >= 0, self._draft_sequences[key].guesses)) for key in lengths}
 
-    def _schedule(self) -> list[Chunk[Shadow]]:
-        """A shadow that has lost its pages guesses no further, unless it has yet to begin."""
+    def _schedule(self) -> list[Chunk[DraftSequence]]:
+        """A shadow that has lost its blocks guesses no further, unless it has yet to begin."""
         chunks = self._scheduler.schedule()
-        for shadow in list(self._scheduler.waiting):
-            if shadow.num_pending or shadow.num_tokens == shadow.max_length:
-                self._scheduler.remove(shadow)
+        for draft_sequence in list(self._scheduler.waiting):
+            if draft_sequence.num_pending or draft_sequence.num_tokens == draft_sequence.max_length:
+                self._scheduler.remove(draft_sequence)
         return chunks
 
     def _step(
-        self, chunks: list[Chunk[Shadow]], drawn: list[Shadow], tokens: Tensor | None
-    ) -> tuple[list[Shadow], Tensor | None]:
+        self, chunks: list[Chunk[DraftSequence]], drawn: list[DraftSequence], tokens: Tensor | None
+    ) -> tuple[list[DraftSequence], Tensor | None]:
         """From the shadows that drew a token in the step before, and those tokens, to the same of this step."""
-        step, pending = StepInput(self._scheduler.page_size), {shadow: -1 - row for row, shadow in enumerate(drawn)}
+        step, pending = (
+            StepInput(self._scheduler.block_size),
+            {draft_sequence: -1 - row for row, draft_sequence in enumerate(drawn)},
+        )
         for chunk in chunks:
-            shadow = chunk.sequence
-            token_ids = shadow.token_ids[chunk.start : chunk.stop] or [pending[shadow]]
-            step.add(token_ids, chunk.start, shadow.pages, chunk.num_logits, self._position_axes, shadow.state_slot)
+            draft_sequence = chunk.sequence
+            token_ids = draft_sequence.token_ids[chunk.start : chunk.stop] or [pending[draft_sequence]]
+            step.add(
+                token_ids,
+                chunk.start,
+                draft_sequence.block_table,
+                chunk.num_logits,
+                self._position_axes,
+                draft_sequence.state_slot,
+            )
         logits = self._runner.forward(step, tokens)[:, : self._num_logits]
         if not (drawn := [chunk.sequence for chunk in chunks if chunk.num_sampled]):
             return [], None
-        for row, shadow in enumerate(drawn):
-            if shadow.bias is not None:
-                logits[row] += shadow.bias
+        for row, draft_sequence in enumerate(drawn):
+            if draft_sequence.bias is not None:
+                logits[row] += draft_sequence.bias
         # With the random number that the target will use, like distributions give the same token.
-        aheads = [shadow.num_pending - 1 for shadow in drawn]
-        settings = settings_table([shadow.completion for shadow in drawn], aheads)
+        aheads = [draft_sequence.num_pending - 1 for draft_sequence in drawn]
+        settings = settings_table([draft_sequence.completion for draft_sequence in drawn], aheads)
         return drawn, self._runner.program.sample(logits, settings)
 
-    def remove(self, completion: Completion) -> None:
-        if shadow := self._shadows.pop(completion, None):
-            self._scheduler.remove(shadow)
+    def remove(self, completion: SequenceState) -> None:
+        if draft_sequence := self._draft_sequences.pop(completion, None):
+            self._scheduler.remove(draft_sequence)
 
     def close(self) -> None:
         self._runner.program.close()

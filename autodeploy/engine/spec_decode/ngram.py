@@ -3,7 +3,7 @@
 from itertools import count
 
 from autodeploy.config.speculative import SpeculativeConfig
-from autodeploy.engine.sequence import Completion
+from autodeploy.engine.sequence import SequenceState
 
 # How often a match of 1, 2, ... tokens is taken to go on, until a text has shown otherwise. The last is for all longer.
 _FIRST_CHANCES = (0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.85)
@@ -18,7 +18,7 @@ class NGramIndex:
 
     def __init__(self, tokens: list[int], max_size: int, uses_oldest: bool) -> None:
         self._tokens, self._max_size, self._uses_oldest = tokens, max_size, uses_oldest
-        self._followers: dict[int, int] = {}  # From the hash of an n-gram to the position after it.
+        self._workers: dict[int, int] = {}  # From the hash of an n-gram to the position after it.
         self._chances = list(_FIRST_CHANCES)
         self._source = 0  # The position that the next token is guessed to repeat.
         self._matched = 0  # How many tokens before it agree with the end of the text.
@@ -26,7 +26,7 @@ class NGramIndex:
         for size in range(1, max_size + 1):
             ngrams = zip(*(tokens[offset:-1] for offset in range(size)), strict=False)
             entries = list(zip(map(hash, ngrams), count(size)))
-            self._followers.update(reversed(entries) if uses_oldest else entries)
+            self._workers.update(reversed(entries) if uses_oldest else entries)
         self._look_up()
 
     def catch_up(self) -> None:
@@ -37,8 +37,8 @@ class NGramIndex:
                 self._chances[kind] += _LEARNING_RATE * (is_right - self._chances[kind])
                 self._source, self._matched = self._source + 1, self._matched + 1 if is_right else 0
             for key in self._keys(position):
-                if not (self._uses_oldest and key in self._followers):
-                    self._followers[key] = position
+                if not (self._uses_oldest and key in self._workers):
+                    self._workers[key] = position
             self._num_seen = position + 1
             if self._matched < self._max_size:
                 self._look_up()
@@ -61,28 +61,28 @@ class NGramIndex:
 
     def _look_up(self) -> None:
         tokens, stop = self._tokens, self._num_seen
-        source = self._source = next(filter(None, map(self._followers.get, self._keys(stop))), 0)
+        source = self._source = next(filter(None, map(self._workers.get, self._keys(stop))), 0)
         most = min(source, max(self._max_size, len(_FIRST_CHANCES)))
         self._matched = next((n for n in range(most) if tokens[source - 1 - n] != tokens[stop - 1 - n]), most)
 
 
-class NGramDrafter:
+class NGramProposer:
     """Each completion has an index of its own, so no request's timing tells of another's text."""
 
     def __init__(self, config: SpeculativeConfig) -> None:
         self._options = config.max_matching_ngram_size, config.is_use_oldest
-        self._indexes: dict[Completion, NGramIndex] = {}
+        self._indexes: dict[SequenceState, NGramIndex] = {}
 
-    def chances(self, completion: Completion, most: int) -> list[float]:
+    def chances(self, completion: SequenceState, most: int) -> list[float]:
         if not (index := self._indexes.get(completion)):
             index = self._indexes[completion] = NGramIndex(completion.token_ids, *self._options)
         index.catch_up()
         return index.chances(most)
 
-    def propose(self, lengths: dict[Completion, int]) -> dict[Completion, list[int]]:
+    def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
         return {completion: self._indexes[completion].guesses(length) for completion, length in lengths.items()}
 
-    def remove(self, completion: Completion) -> None:
+    def remove(self, completion: SequenceState) -> None:
         self._indexes.pop(completion, None)
 
     def close(self) -> None:

@@ -3,36 +3,36 @@
 import time
 from typing import Protocol
 
-from autodeploy.engine.loaded_model import Deployment
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.scheduler import Scheduler
-from autodeploy.engine.sequence import Completion
+from autodeploy.engine.sequence import SequenceState
 from autodeploy.engine.spec_decode.draft_length import choose_lengths
-from autodeploy.engine.spec_decode.draft_model import ModelDrafter
-from autodeploy.engine.spec_decode.ngram import NGramDrafter
+from autodeploy.engine.spec_decode.draft_model import DraftModelProposer
+from autodeploy.engine.spec_decode.ngram import NGramProposer
 
 
-class Drafter(Protocol):
-    def chances(self, completion: Completion, most: int) -> list[float]:
+class Proposer(Protocol):
+    def chances(self, completion: SequenceState, most: int) -> list[float]:
         """For up to `most` guesses that it could make now: how likely each is to be right, if those before it are."""
 
-    def propose(self, lengths: dict[Completion, int]) -> dict[Completion, list[int]]:
+    def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
         """Drafts of at most these lengths, which `chances` has just offered."""
 
-    def remove(self, completion: Completion) -> None: ...
+    def remove(self, completion: SequenceState) -> None: ...
     def close(self) -> None: ...
 
 
 class Speculator:
-    def __init__(self, deployment: Deployment) -> None:
-        assert deployment.args.speculative_config
-        assert deployment.draft_costs
-        config, draft = deployment.args.speculative_config, deployment.draft_model
-        self._config, self._costs = config, deployment.draft_costs
-        self.drafter: Drafter = (
-            ModelDrafter(draft, deployment.num_logits, config.max_draft_len) if draft else NGramDrafter(config)
+    def __init__(self, loaded_model: LoadedModel) -> None:
+        assert loaded_model.args.speculative_config
+        assert loaded_model.draft_costs
+        config, draft = loaded_model.args.speculative_config, loaded_model.draft_model
+        self._config, self._costs = config, loaded_model.draft_costs
+        self.proposer: Proposer = (
+            DraftModelProposer(draft, loaded_model.num_logits, config.max_draft_len) if draft else NGramProposer(config)
         )
 
-    def draft(self, scheduler: Scheduler[Completion]) -> float:
+    def draft(self, scheduler: Scheduler[SequenceState]) -> float:
         """Returns the seconds it took. Drafts get the budget that is left once each running sequence has a token."""
         config, running, began = self._config, scheduler.running, time.monotonic()
         for completion in running:
@@ -40,11 +40,11 @@ class Speculator:
         if config.max_concurrency and len(running) > config.max_concurrency:
             return 0.0
         chances = {
-            c: self.drafter.chances(c, min(config.max_draft_len, c.max_length - c.num_tokens - 1))
+            c: self.proposer.chances(c, min(config.max_draft_len, c.max_length - c.num_tokens - 1))
             for c in running
             if c.num_generated and c.num_computed == c.num_tokens - 1
         }
         if lengths := choose_lengths(chances, self._costs, scheduler.budget.logit_rows - len(running)):
-            for completion, draft in self.drafter.propose(lengths).items():
+            for completion, draft in self.proposer.propose(lengths).items():
                 completion.draft = draft
         return time.monotonic() - began

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from autodeploy.config.guided_decoding import PROMPT_END_TOKENS, GuidedDecodingParams, GuideError
+from autodeploy.config.guided_decoding import PROMPT_END_TOKENS, GrammarError, GuidedDecodingParams
 from autodeploy.errors import InvalidRequestError, describe
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Grammar:
     has_failed: bool = False
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles for any thread, and keeps the grammars that were used last."""
 
     def __init__(self, tokenizer: Any, num_logits: int, is_expected: bool) -> None:
@@ -88,9 +88,9 @@ class Grammars:
             lark = to_lark(guided, markers, prompt_end)
             return None if lark is None else self.of_lark(lark)
         except RecursionError:
-            raise GuideError("The guide cannot be used: it is nested too deeply.") from None
+            raise GrammarError("The guide cannot be used: it is nested too deeply.") from None
         except Exception as error:  # pydantic and the converter of GBNF have kinds of their own.
-            raise GuideError(f"The guide cannot be used: {str(error)[:600].rstrip('.')}.") from None
+            raise GrammarError(f"The guide cannot be used: {str(error)[:600].rstrip('.')}.") from None
 
     def of_lark(self, lark: str) -> Grammar:
         vocabulary = self._prepare()
@@ -138,7 +138,7 @@ def _reason(matcher: "LLMatcher") -> str:
     return " ".join(line.strip()[:200] for line in lines if line.strip(" ^"))
 
 
-class Guide:
+class GrammarMatcher:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar, self.matcher = grammar, grammar.matcher.deep_copy()
         self._is_shared = True

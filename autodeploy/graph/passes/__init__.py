@@ -19,7 +19,7 @@ from autodeploy.graph.passes import (
 )
 from autodeploy.graph.rewrite import Pass
 from autodeploy.graph.sharding import rank_plan
-from autodeploy.graph.sharding.assignment import Work
+from autodeploy.graph.sharding.assignment import ShardingPlan
 from autodeploy.ops.lora import Matrix
 from autodeploy.plan import Plan, in_order
 
@@ -59,7 +59,7 @@ OPTIONAL = [function.__name__ for function in PASSES if function.__name__.starts
 
 
 @dataclass
-class Split:
+class ShardedPlans:
     plans: list[Plan]  # One for each rank.
     matches: dict[str, int]  # Rank 0's.
     vocab_size: int | None
@@ -73,12 +73,12 @@ def canonicalize(plan: Plan, skip: Collection[str]) -> dict[str, int]:
     return _run(PASSES[: PASSES.index(packing.attach_caches)], plan, skip)
 
 
-def specialize(plan: Plan, skip: Collection[str], ranks: int, with_adapters: bool = False) -> Split:
+def specialize(plan: Plan, skip: Collection[str], ranks: int, with_adapters: bool = False) -> ShardedPlans:
     """Divides the work of a canonical plan, and runs the other passes on each rank's. It uses `plan` up."""
-    split, rest = Split([plan], {}, plan.vocab_size), PASSES[PASSES.index(packing.attach_caches) :]
+    split, rest = ShardedPlans([plan], {}, plan.vocab_size), PASSES[PASSES.index(packing.attach_caches) :]
     shapes = {node["name"]: node.shape for node in in_order(plan.output) if node.op == "weight"}
     if ranks > 1:
-        work = Work(plan, ranks)
+        work = ShardingPlan(plan, ranks)
         own = [rank_plan.RankPlan(work, rank) for rank in range(ranks)]
         split.plans = [rank.plan for rank in own]
     split.matches, *_ = (_run(rest, each, skip) for each in split.plans)

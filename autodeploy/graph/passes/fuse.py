@@ -95,7 +95,7 @@ def fuse_activation(node: Node, context: Context) -> Node | None:
 def fuse_qkv(plan: Plan) -> int:
     """linear(x, q), linear(x, k), linear(x, v) -> columns of linear(x, [q; k; v]), for any products of one input."""
     alike = defaultdict(list)
-    for node in filter(_is_plain_linear, plan.steps()):
+    for node in filter(_is_plain_linear, plan.runtime_nodes()):
         alike[node["x"], kind_of(plan, node["weight"])].append(node)
     groups = [group for group in alike.values() if len(group) > 1]
     replacements = {}
@@ -110,7 +110,7 @@ def fuse_qkv(plan: Plan) -> int:
 def fuse_add_norm(plan: Plan) -> int:
     """s = a + b, n = norm(s) -> [n, s] = add_norm(a, b)"""
     replacements: dict[Node, Node] = {}
-    for node in plan.steps():
+    for node in plan.runtime_nodes():
         total = node["x"]
         if node.op == "norm" and total.op == "add" and total["y"].shape == total.shape and total not in replacements:
             fused = rows("add_norm", 2 * node.width, **node.args | {"x": total["y"], "residual": total["x"]})

@@ -32,7 +32,7 @@ def match_routers(plan: Plan) -> int:
     """Code from a router's logits to weights and ids -> route, if some setting of that op chooses as the code does."""
     replacements: dict[Node, Node] = {}
     users = Context(plan).users
-    for node in plan.steps():
+    for node in plan.runtime_nodes():
         if node.op == "autodeploy.mix.default":
             weights, ids = node["weights"], node["ids"]
             # Experts may come in another order, which only these ops are sure not to mind.
@@ -106,7 +106,7 @@ def match_experts(node: Node, context: Context) -> Node | None:
 
 def match_dense_experts(plan: Plan) -> int:
     """All experts on copies of x that are scaled by scores, of which most are zero -> only the experts that count."""
-    found = {node: new for node in plan.steps() if (new := _as_sparse(node, plan))}
+    found = {node: new for node in plan.runtime_nodes() if (new := _as_sparse(node, plan))}
     substitute(plan, found)
     return len(found)
 

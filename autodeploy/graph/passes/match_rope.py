@@ -23,7 +23,7 @@ def match_rope(plan: Plan) -> int:
     """x * cos + partner(x) * sin, between the product that makes a query or key and its attention."""
     found: dict[Node, Node] = {}
     seen: set[Node] = set()
-    stack = [node[name]["x"] for node in plan.steps() if node.op == "attention" for name in ("query", "key")]
+    stack = [node[name]["x"] for node in plan.runtime_nodes() if node.op == "attention" for name in ("query", "key")]
     while stack:
         if (root := stack.pop()) not in seen and root.varies == Varies.WITH_TOKENS and root.token_axis is not None:
             seen.add(root)

@@ -13,7 +13,7 @@ _OF_WHOLE_SEQUENCES = ("length", "indices", "last_entries")
 
 def check_lengths(plan: Plan) -> int:
     """Refuses a plan that still uses the length of the sequence, or has a value that belongs to no one token."""
-    for node in plan.steps():
+    for node in plan.runtime_nodes():
         is_apart = node.token_axis is not None or node.op in ("batch", "state", *_OF_WHOLE_SEQUENCES)
         if not is_apart or any(x.op in _OF_WHOLE_SEQUENCES for x in node.inputs):
             raise DeploymentError(f"its op {node.op} mixes tokens or depends on the length of the sequence")
@@ -47,7 +47,7 @@ def tabulate_positions(plan: Plan) -> int:
             lookups[source] = rows("embedding", node.width, table=to_rows(table_of(source)), ids=positions)
         return from_rows(lookups[source], node.shape) if source is node else lookups[source]
 
-    steps = plan.steps()
+    steps = plan.runtime_nodes()
     positions = next((node for node in steps if node.op == "positions"), None)
     if positions is None or positions.width > 1:
         return 0
@@ -63,7 +63,7 @@ def check_tokens_apart(plan: Plan) -> int:
     Each such op must give the same for three tokens at once as for each alone. Returns how many were tried.
     """
     generator, tried = torch.Generator().manual_seed(0), 0
-    for node in plan.steps():
+    for node in plan.runtime_nodes():
         if "." in node.op:
             tried += 1
             if not _keeps_tokens_apart(node, generator):
@@ -112,7 +112,7 @@ def attach_caches(plan: Plan) -> int:
 
 def select_logit_rows(plan: Plan) -> int:
     """After the last attention or recurrence no token needs another, so only rows whose logits are wanted go on."""
-    steps = plan.steps()
+    steps = plan.runtime_nodes()
     on_all_tokens = {node for node in steps if node.varies != Varies.WITH_TOKENS or not node.inputs}
     for node in reversed(steps):
         if node in on_all_tokens or node["batch"] or node.op == "embedding":

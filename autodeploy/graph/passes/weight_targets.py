@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from autodeploy.graph.rewrite import Context
 from autodeploy.ops.lora import Matrix
-from autodeploy.ops.weight_slices import Cut, cuts_of, matrix_of
+from autodeploy.ops.weight_slices import WeightSlice, matrix_of, trace_weight_slices
 from autodeploy.plan import Node, Plan, in_order
 
 _NARROWEST = 32  # Thinner matrices save next to nothing, and are mostly gates, which rounding hurts.
@@ -16,11 +16,11 @@ def _weights(constant: Node) -> set[str]:
     return {node["name"] for node in in_order(constant) if node.op == "weight"}
 
 
-def _uses(plan: Plan) -> Iterator[tuple[str, Node, Cut | None]]:
+def _uses(plan: Plan) -> Iterator[tuple[str, Node, WeightSlice | None]]:
     """Each weight, an op that it reaches, and how it is part of that op's matrix, if it plainly is."""
-    for node in plan.steps():
+    for node in plan.runtime_nodes():
         for constant in (x for x in node.inputs if x.is_constant):
-            cuts = cuts_of(constant, plan.tensors) if constant is matrix_of(node) else None
+            cuts = trace_weight_slices(constant, plan.tensors) if constant is matrix_of(node) else None
             yield from ((cut.name, node, cut) for cut in cuts or ())
             yield from ((name, node, None) for name in (() if cuts else _weights(constant)))
 
@@ -70,8 +70,10 @@ def adaptable(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> d
 def attach_adapters(plan: Plan, names: Collection[str]) -> int:
     """linear(x, w) -> linear(x, w, adapters), where each row takes the adapter of its request."""
     count, batch, on_logit_rows = 0, Node("batch", ()), plan.on_logit_rows()
-    for node in plan.steps():
-        if node.op in _ADAPTED and any(cut.name in names for cut in cuts_of(node["weight"], plan.tensors) or ()):
+    for node in plan.runtime_nodes():
+        if node.op in _ADAPTED and any(
+            cut.name in names for cut in trace_weight_slices(node["weight"], plan.tensors) or ()
+        ):
             adapters = Node("adapters", (), index=count)
             node.args |= {"adapters": adapters, "batch": batch, "on_logit_rows": node in on_logit_rows}
             count += 1

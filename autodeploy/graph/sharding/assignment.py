@@ -12,20 +12,20 @@ from torch import Tensor
 from autodeploy.graph.nodes import full
 from autodeploy.graph.rewrite import Context
 from autodeploy.graph.sharding import collectives
-from autodeploy.graph.sharding.rules import Share, matrices, share_of
-from autodeploy.graph.sharding.shard_spec import Grain, deal, deal_columns, ends_block, find_grains, is_inner_norm
+from autodeploy.graph.sharding.rules import NodeShard, matrices, share_of
+from autodeploy.graph.sharding.shard_spec import ShardSpec, deal, deal_columns, ends_block, find_grains, is_inner_norm
 from autodeploy.graph.sharding.weights import Parts
 from autodeploy.plan import Node, Plan, Varies, map_nodes, rows
 
 _KINDS = {"attention": "attention", "scan": "recurrent", "causal_conv": "convolution"}
 
 
-class Work:
+class ShardingPlan:
     """Puts the collectives into the plan. A node that is not in `shares` is the same on every rank."""
 
     def __init__(self, plan: Plan, ranks: int) -> None:
         self.plan, self.ranks, self.parts = plan, ranks, Parts(plan)
-        self.shares: dict[Node, list[Share]] = {}
+        self.shares: dict[Node, list[NodeShard]] = {}
         self.counts: Counter[str] = Counter()
         self._context, self._grains = Context(plan), find_grains(plan, ranks)
         self._wanted: dict[Node, Tensor] = {}  # [rank, column], until the walk reaches the node.
@@ -43,9 +43,9 @@ class Work:
         plan.output = self._collectives.get(plan.output, plan.output)
         collectives.merge_sums(plan, self.shares)
 
-    def _divide(self, node: Node) -> list[Share] | None:
+    def _divide(self, node: Node) -> list[NodeShard] | None:
         wanted, vocabulary = self._wanted.pop(node, None), self.plan.output.width
-        if node is self._head and node.width >= vocabulary and (shares := self._gathered(node, Grain())):
+        if node is self._head and node.width >= vocabulary and (shares := self._gathered(node, ShardSpec())):
             self.counts["head"] += 1
             return shares
         if _looks_up_tokens(node, vocabulary) and node["table"].shape[0] >= self.ranks:
@@ -64,7 +64,7 @@ class Work:
         shares = [share for row in wanted if (share := share_of(node, _at_least_one(row), self.parts))]
         return shares if is_pick or any(len(share.columns) < node.width for share in shares) else None
 
-    def _ask_inputs(self, node: Node, shares: list[Share] | None) -> None:
+    def _ask_inputs(self, node: Node, shares: list[NodeShard] | None) -> None:
         for name, value in node.args.items():
             if not shares or name not in shares[0].operands:
                 map_nodes(value, self._whole.add)
@@ -76,7 +76,7 @@ class Work:
     def _owned(self, owners: Tensor) -> list[Tensor]:
         return [(owners == rank).nonzero()[:, 0] for rank in range(self.ranks)]
 
-    def _gathered(self, node: Node, grain: Grain) -> list[Share] | None:
+    def _gathered(self, node: Node, grain: ShardSpec) -> list[NodeShard] | None:
         """Each rank computes a stretch of the columns, and gets the others' by an all-gather."""
         owned = self._owned(grain.owners_of(node.width, self.ranks))
         shares = [share for own in owned if len(own) and (share := share_of(node, own, self.parts))]
@@ -85,42 +85,42 @@ class Work:
         self._collectives[node] = rows("all_gather", node.width, x=node, widths=[len(x.columns) for x in shares])
         return shares
 
-    def _by_ids(self, node: Node) -> list[Share]:
+    def _by_ids(self, node: Node) -> list[NodeShard]:
         table, columns, shares = node["table"], torch.arange(node.width), []
         for own in self._owned(deal_columns(table.shape[0], self.ranks)):
-            shares.append(Share(columns, args={"table": self.parts(table, 0, own)}, first_id=int(own[0])))
+            shares.append(NodeShard(columns, args={"table": self.parts(table, 0, own)}, first_id=int(own[0])))
         self._collectives[node] = collectives.all_reduce(node)
         self.counts["embedding"] += 1
         return shares
 
-    def _by_inputs(self, node: Node) -> list[Share]:
+    def _by_inputs(self, node: Node) -> list[NodeShard]:
         """x @ W = the sum of x[own] @ W[own]. A rank with no columns multiplies one by zeros, to keep in step."""
         grain, columns, shares = self._grains[node["x"]], torch.arange(node.width), []
         for rank, own in enumerate(self._owned(grain.owners_of(node["x"].width, self.ranks))):
             weight = self.parts(node["weight"], 1, own) if len(own) else full((node.width, 1), 0)
             args = {"weight": weight} if rank == 0 else {"weight": weight, "bias": None}
-            shares.append(Share(columns, {"x": own if len(own) else own.new_zeros(1)}, args))
+            shares.append(NodeShard(columns, {"x": own if len(own) else own.new_zeros(1)}, args))
         self._collectives[node] = collectives.all_reduce(node)
         if grain.is_mlp:
             self.counts["mlp"] += 1
         return shares
 
-    def _by_experts(self, node: Node) -> list[Share]:
+    def _by_experts(self, node: Node) -> list[NodeShard]:
         """A rank with no experts holds the first, and shifts every id out of its range."""
         count, columns = node["weight"].shape[0], torch.arange(node.width)
         if not collectives.feeds_only_experts(node, self._context):
             self._collectives[node] = collectives.all_reduce(node)
             self.counts["experts"] += 1
         return [
-            Share(columns, args=matrices(node, own, self.parts), first_id=int(own[0]))
+            NodeShard(columns, args=matrices(node, own, self.parts), first_id=int(own[0]))
             if len(own)
-            else Share(columns, args=matrices(node, own.new_zeros(1), self.parts), first_id=count)
+            else NodeShard(columns, args=matrices(node, own.new_zeros(1), self.parts), first_id=count)
             for own in self._owned(deal(count, self.ranks))
         ]
 
 
 def _looks_up_tokens(node: Node, vocabulary: int) -> bool:
-    """By their ids, or by ids made from those, as when pictures' become padding. A small table is not worth a sum."""
+    """By their ids, or by ids made from those, as when images' become padding. A small table is not worth a sum."""
     if node.op != "embedding" or node.varies != Varies.WITH_TOKENS:
         return False
     return node["ids"].op == "token_ids" or 2 * node["table"].shape[0] >= vocabulary

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from autodeploy.errors import DeploymentError
 from autodeploy.graph.nodes import aten, from_rows, full, gather, picks, to_rows
-from autodeploy.graph.sharding.assignment import Work
-from autodeploy.graph.sharding.rules import Share
+from autodeploy.graph.sharding.assignment import ShardingPlan
+from autodeploy.graph.sharding.rules import NodeShard
 from autodeploy.graph.sharding.weights import stretches_of
 from autodeploy.ops import COLLECTIVES
 from autodeploy.plan import TOKENS, Node, in_order, map_nodes, rows
@@ -20,14 +20,14 @@ from autodeploy.plan import TOKENS, Node, in_order, map_nodes, rows
 class RankPlan:
     """One rank's copy of the plan that `Work` has prepared."""
 
-    def __init__(self, work: Work, rank: int) -> None:
+    def __init__(self, work: ShardingPlan, rank: int) -> None:
         self._work, self._rank = work, rank
         self._own: dict[Node, Node] = {}
         self._taken: dict[tuple[Node, tuple[range, ...]], Node] = {}  # Layers that share keys must get one node.
         self._shifted: dict[tuple[Node, int], Node] = {}
         self.plan = replace(work.plan, caches=[], states=list(work.plan.states))  # All add to one `tensors`.
         self.whole_constants: set[Node] = set()
-        steps = work.plan.steps()
+        steps = work.plan.runtime_nodes()
         for node in steps:
             self._own[node] = self._build(node, share) if (share := self._share(node)) else self._copy(node)
             self.whole_constants.update(x for x in self._own[node].inputs if x.is_constant and x in node.inputs)
@@ -36,16 +36,16 @@ class RankPlan:
 
     def collectives(self) -> list[tuple[Node, bool]]:
         """In the order in which they now run: which one it is, and whether it runs on the logit rows."""
-        steps, on_logit_rows = self.plan.steps(), self.plan.on_logit_rows()
+        steps, on_logit_rows = self.plan.runtime_nodes(), self.plan.on_logit_rows()
         return [(self._origins[node], node in on_logit_rows) for node in steps if node.op in COLLECTIVES]
 
-    def _share(self, node: Node) -> Share | None:
+    def _share(self, node: Node) -> NodeShard | None:
         return self._work.shares[node][self._rank] if node in self._work.shares else None
 
     def _copy(self, node: Node) -> Node:
         return node.but(**map_nodes(node.args, lambda x: self._own.get(x, x)))
 
-    def _build(self, node: Node, share: Share) -> Node:
+    def _build(self, node: Node, share: NodeShard) -> Node:
         if node.op in ("columns", "gather"):
             sources, index = picks(self.plan, node)
             return self._gather(sources, index[share.columns])

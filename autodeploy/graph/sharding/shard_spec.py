@@ -12,7 +12,7 @@ _BLOCK = 32  # Columns. The kernels' panels and tiles are no wider, or a multipl
 
 
 @dataclass(frozen=True, eq=False)
-class Grain:
+class ShardSpec:
     owners: Tensor | None = None  # The rank of each column. None where any cut will do.
     is_mlp: bool = False
 
@@ -44,37 +44,37 @@ def query_heads(node: Node) -> int:
     return node["query"].width * node["kv_heads"] // node["key"].width
 
 
-def find_grains(plan: Plan, ranks: int) -> dict[Node, Grain]:
+def find_grains(plan: Plan, ranks: int) -> dict[Node, ShardSpec]:
     """Leaves out what each rank should have whole: the residual stream, and all that follows an op with no rule."""
-    grains: dict[Node, Grain] = {}
-    for node in plan.steps():
+    grains: dict[Node, ShardSpec] = {}
+    for node in plan.runtime_nodes():
         if grain := _grain(node, grains, plan, ranks):
             grains[node] = grain
     return grains
 
 
-def ends_block(node: Node, grains: dict[Node, Grain]) -> bool:
+def ends_block(node: Node, grains: dict[Node, ShardSpec]) -> bool:
     """Whether it is a product that can sum over the ranks' columns. The second of a low-rank pair begins a block."""
     return node.op == "linear" and node["x"] in grains and node["x"].op != "linear"
 
 
-def is_inner_norm(node: Node, grains: dict[Node, Grain]) -> bool:
+def is_inner_norm(node: Node, grains: dict[Node, ShardSpec]) -> bool:
     """Whether it is a norm of the whole row at the end of a block, for which ranks can gather their columns."""
     x = node["x"]
     return node.op == "norm" and node["group"] == node.width and x in grains and x.op in ("attention", "mul")
 
 
-def _grain(node: Node, grains: dict[Node, Grain], plan: Plan, ranks: int) -> Grain | None:
-    def by_heads(heads: int, groups: int) -> Grain | None:
-        return Grain(deal_heads(heads, groups, ranks).repeat_interleave(node.width // heads)) if heads > 1 else None
+def _grain(node: Node, grains: dict[Node, ShardSpec], plan: Plan, ranks: int) -> ShardSpec | None:
+    def by_heads(heads: int, groups: int) -> ShardSpec | None:
+        return ShardSpec(deal_heads(heads, groups, ranks).repeat_interleave(node.width // heads)) if heads > 1 else None
 
     if node.op == "linear":
-        return None if ends_block(node, grains) else Grain(is_mlp=True)
+        return None if ends_block(node, grains) else ShardSpec(is_mlp=True)
     if node.op == "attention":
         return by_heads(query_heads(node), node["kv_heads"])
     if node.op == "scan":
         heads, key_dim, _ = plan.states[node["state"]["index"]]
-        return Grain() if heads == 1 and node["rates"] else by_heads(heads, node["key"].width // key_dim)
+        return ShardSpec() if heads == 1 and node["rates"] else by_heads(heads, node["key"].width // key_dim)
     if node.op in ("add", "mul"):
         sides = [grains.get(x) for x in (node["x"], node["y"]) if x.shape == node.shape]
         if node.op == "add" and None in sides:
@@ -92,7 +92,7 @@ def _grain(node: Node, grains: dict[Node, Grain], plan: Plan, ranks: int) -> Gra
         dealt = [x for x in owners if x is not None]
         if len(owners) < len(sources) or 0 < len(dealt) < len(owners):
             return None
-        return Grain(torch.cat(dealt)[index]) if dealt else grain
+        return ShardSpec(torch.cat(dealt)[index]) if dealt else grain
     if node.op == "norm":
         return _in_units(grain, node.width // node["group"], node.width, ranks)
     if node.op == "expert_linear" and not node["ids"] and node["x"].width > node["weight"].shape[2]:
@@ -100,7 +100,7 @@ def _grain(node: Node, grains: dict[Node, Grain], plan: Plan, ranks: int) -> Gra
     return None
 
 
-def _in_units(grain: Grain, units: int, width: int, ranks: int) -> Grain | None:
+def _in_units(grain: ShardSpec, units: int, width: int, ranks: int) -> ShardSpec | None:
     """After an op that makes each of so many equal parts of a row from the same part of its input."""
     if units == 1:
         return None

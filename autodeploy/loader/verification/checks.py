@@ -10,17 +10,17 @@ from torch import Tensor
 from autodeploy.backends.program import Program
 from autodeploy.engine.loaded_model import dtype_name
 from autodeploy.errors import DeploymentError
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import probe as verify
-from autodeploy.loader.verification.logits import Verifier
+from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.ops.lora import Adapter, LowRank, Matrix
 from autodeploy.quantization.quantized_weight import as_weight
 
 _SERVED, _FLOAT, _ADAPTED = "served", "float", "adapted"
 
 
-class Proof:
-    def __init__(self, source: Source, adaptable: Mapping[str, Matrix], check_ranks: Callable[[], None]) -> None:
+class ModelVerifier:
+    def __init__(self, source: WeightSource, adaptable: Mapping[str, Matrix], check_ranks: Callable[[], None]) -> None:
         """Runs the module for whatever logits the blueprint lacks."""
         assert source.blueprint.graph
         self._source, self._graph, self._check_ranks = source, source.blueprint.graph, check_ranks
@@ -60,18 +60,18 @@ class Proof:
             return weight
         return change.merged(weight.T).T if self._adaptable[name].transposed else change.merged(weight)
 
-    def verify(self, verifier: Verifier, page_size: int) -> float:
+    def verify(self, verifier: LogitsVerifier, block_size: int) -> float:
         """The largest error of any logprob."""
         errors = []
         for slot, (key, run) in enumerate(self._runs.items()):
-            steps = verify.make_steps(self._graph.probe, page_size, slot)
+            steps = verify.make_steps(self._graph.probe, block_size, slot)
             errors.append(verifier.check(steps, self._graph.expected[key], run, self._adapter if slot else None))
         return max(errors)
 
-    def quantization_error(self, program: Program, page_size: int) -> dict[str, float]:
+    def quantization_error(self, program: Program, block_size: int) -> dict[str, float]:
         """Of the program as it serves, against the float model. For a quantized checkpoint, that has its values."""
         floats = self._graph.expected.get(_FLOAT, self._graph.expected[_SERVED])
-        logits = verify.run_program(self._graph.probe, program.forward, page_size)
+        logits = verify.run_program(self._graph.probe, program.forward, block_size)
         if (logits.isfinite() != floats.isfinite()).any():  # Only this run has the kernels that round their inputs.
             raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
         ours, theirs = verify.logprobs(logits), verify.logprobs(floats)

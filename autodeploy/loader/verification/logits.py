@@ -13,17 +13,17 @@ from torch import Tensor
 from autodeploy.backends.program import Program
 from autodeploy.core.report import Report
 from autodeploy.core.step_input import StepInput
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import probe
 from autodeploy.loader.verification import rounding
 from autodeploy.loader.verification.moe_routing import check_share_of_ties, verify_with_ties
 from autodeploy.ops.lora import Adapter
-from autodeploy.worker.tp_group import Team
+from autodeploy.worker.tp_group import TensorParallelGroup
 
 
-class Verifier:
-    def __init__(self, program: Program, team: Team, source: Source, report: Report) -> None:
-        self.program, self._team, self._source, self._report = program, team, source, report
+class LogitsVerifier:
+    def __init__(self, program: Program, tp_group: TensorParallelGroup, source: WeightSource, report: Report) -> None:
+        self.program, self._tp_group, self._source, self._report = program, tp_group, source, report
 
     def check(
         self,
@@ -37,7 +37,7 @@ class Verifier:
         program = self.program
         if adapter:
             program.set_adapter(1, adapter)
-        if not self._team.baselines:
+        if not self._tp_group.baselines:
 
             def check(expected: Tensor) -> float:
                 return probe.compare(probe.run_steps(steps, program.forward), expected, program.precision)
@@ -56,16 +56,16 @@ class Verifier:
         run_reference: Callable[[], Tensor],
         adapter: Adapter | None,
     ) -> rounding.Errors:
-        program, team, baselines = self.program, self._team, self._team.baselines
+        program, tp_group, baselines = self.program, self._tp_group, self._tp_group.baselines
         assert baselines
         if replays := baselines.has_experts:
-            team.record_choices(steps)
-        exact, replay = team.run_baseline(float32_steps, adapter, replays), baselines.replay
-        run_rounded = cache(partial(team.run_baseline, steps, adapter, replays))
-        precision = torch.float32 if team.has_exact_baselines() else program.precision
+            tp_group.record_choices(steps)
+        exact, replay = tp_group.run_baseline(float32_steps, adapter, replays), baselines.replay
+        run_rounded = cache(partial(tp_group.run_baseline, steps, adapter, replays))
+        precision = torch.float32 if tp_group.has_exact_baselines() else program.precision
 
         def check_plan(expected: Tensor) -> float:
-            logits = team.run_baseline(float32_steps, adapter) if replays else exact  # With its own choices.
+            logits = tp_group.run_baseline(float32_steps, adapter) if replays else exact  # With its own choices.
             if precision != torch.float32:
                 return probe.compare(logits, expected, precision)
             own_errors = (rounding.max_errors(run_rounded(scale), exact) for scale in rounding.SCALES)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.errors import DeploymentError
-from autodeploy.factories.weight_source import Source
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.plan import Node
 
 _SAME_TOKEN = 0.1  # Inputs of a layer that lie closer than this share of their length belong to one token.
@@ -38,7 +38,7 @@ def verify_with_ties(
     run_reference: Callable[[], Tensor],
     program: Watched,
     precision: torch.dtype,
-    source: Source,
+    source: WeightSource,
 ) -> float:
     """`check` runs the program against what the reference gave, and returns the error or raises."""
     try:

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from autodeploy import CompletionOutput
-from autodeploy.config.guided_decoding import GuideError
+from autodeploy.config.guided_decoding import GrammarError
 from autodeploy.serve.conversation import chat_prompt, is_slow, with_special_tokens
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import json_response
@@ -85,7 +85,7 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
     choice = request.tool_choice or ("auto" if request.tools else "none")
     if request.prompt_token_ids is None:
         prompt = await chat_prompt(service, request, shows_tools=choice != "none")
-    else:  # The messages go along, so that pictures in them are refused.
+    else:  # The messages go along, so that images in them are refused.
         prompt = {"prompt_token_ids": request.prompt_token_ids, "messages": request.message_dicts()}
 
     def make_plan() -> AnswerPlan:
@@ -104,7 +104,7 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
         is_framed = request.add_special_tokens and request.prompt_token_ids is None
         inputs = with_special_tokens(service, prompt) if is_framed else prompt
         for looser in plan.looser_guides:
-            with suppress(GuideError):
+            with suppress(GrammarError):
                 generation.submit(inputs, params, request.stream, request.cache_salt)
                 break
             params = replace(params, guided_decoding=looser)

@@ -12,7 +12,7 @@ import torch
 
 from autodeploy import LLM, AutoDeployError, CheckpointError, DeploymentError
 from autodeploy.backends.cpu.library import Library, usable_libraries
-from autodeploy.backends.cpu.program import ReplayProgram
+from autodeploy.backends.cpu.program import CpuProgram
 from autodeploy.backends.cpu.select import select_library
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import Node
@@ -24,7 +24,7 @@ OPTIONS = {"skip_tokenizer_init": True, "dtype": "float32", "max_batch_size": 3}
 
 
 def native(*args):
-    return ReplayProgram(*args, usable_libraries()["baseline"])
+    return CpuProgram(*args, usable_libraries()["baseline"])
 
 
 @pytest.fixture
@@ -143,8 +143,8 @@ def test_damaged_quantized_weights_are_named(artifact, field, change, no_kernel_
         ("query_starts", [-1, 2, 63]),
         ("context_lengths", [2, 60]),
         ("context_lengths", [3, 65]),
-        ("page_starts", [-1, 1]),
-        ("page_starts", [0, 2]),
+        ("block_table_starts", [-1, 1]),
+        ("block_table_starts", [0, 2]),
         ("state_slots", [0]),
         ("embedding_rows", [63]),
     ],

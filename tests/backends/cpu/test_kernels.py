@@ -15,7 +15,7 @@ import torch
 from autodeploy import OptionError
 from autodeploy.backends.cpu import build, select
 from autodeploy.backends.cpu.library import Library, usable_libraries
-from autodeploy.backends.cpu.program import ReplayProgram
+from autodeploy.backends.cpu.program import CpuProgram
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
@@ -46,15 +46,15 @@ def _built(name, scratch):
 @pytest.fixture
 def native(built):
     getattr(built, "tensors", {}).clear()
-    return partial(ReplayProgram, library=built)
+    return partial(CpuProgram, library=built)
 
 
 def assert_matches(native, case, output, steps, tolerance=2e-5, spans=(), **options):
-    program, page_size = case.program(native, output, **options), options.get("page_size", 32)
+    program, block_size = case.program(native, output, **options), options.get("block_size", 32)
     assert not program.pytorch_ops
-    expected = run(case.program(PyTorchProgram, output, **options), *steps, page_size=page_size, spans=spans)
+    expected = run(case.program(PyTorchProgram, output, **options), *steps, block_size=block_size, spans=spans)
     torch.testing.assert_close(
-        run(program, *steps, page_size=page_size, spans=spans), expected, atol=tolerance, rtol=tolerance
+        run(program, *steps, block_size=block_size, spans=spans), expected, atol=tolerance, rtol=tolerance
     )
 
 
@@ -72,11 +72,11 @@ def test_row_ops(native, name):
     assert_matches(native, case, ROW_OPS[name](case), [[1], [41]], tolerance=3e-6)
 
 
-@pytest.mark.parametrize(("dtype", "page_size"), [(torch.float32, 32), (torch.float16, 96)], ids=str)
+@pytest.mark.parametrize(("dtype", "block_size"), [(torch.float32, 32), (torch.float16, 96)], ids=str)
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_attention(native, name, dtype, page_size):
+def test_attention(native, name, dtype, block_size):
     case, steps = Case(), [[250, 1, 33], [30, 1, 1], [1, 2, 1], [1, 0, 0]]
-    assert_matches(native, case, ATTENTIONS[name](case), steps, cache_dtype=dtype, page_size=page_size)
+    assert_matches(native, case, ATTENTIONS[name](case), steps, cache_dtype=dtype, block_size=block_size)
 
 
 @pytest.mark.parametrize("name", ["grouped", "window"])
@@ -176,11 +176,11 @@ def test_the_environment_can_name_a_set(monkeypatch):
         select.select_library()
 
 
-@pytest.mark.parametrize(("token", "page"), [(NUM_IDS, 0), (-1, 0), (0, 64), (0, -1)])
-def test_an_index_out_of_range_never_reaches_c(token, page):
+@pytest.mark.parametrize(("token", "block_id"), [(NUM_IDS, 0), (-1, 0), (0, 64), (0, -1)])
+def test_an_index_out_of_range_never_reaches_c(token, block_id):
     case, step = Case(), StepInput(32)
-    program = case.program(partial(ReplayProgram, library=usable_libraries()["baseline"]), case.attention(1, 1, 8, 8))
-    step.add([token], 0, [page], 1)
+    program = case.program(partial(CpuProgram, library=usable_libraries()["baseline"]), case.attention(1, 1, 8, 8))
+    step.add([token], 0, [block_id], 1)
     with pytest.raises(ValueError, match="does not exist"):
         program.forward(step)
 
@@ -190,7 +190,7 @@ def test_an_index_out_of_range_never_reaches_c(token, page):
 )
 def test_a_bad_slot_or_horizon_never_reaches_c(field, values):
     case, step = Case(), StepInput(32)
-    program = case.program(partial(ReplayProgram, library=usable_libraries()["baseline"]), case.attention(1, 1, 8, 8))
+    program = case.program(partial(CpuProgram, library=usable_libraries()["baseline"]), case.attention(1, 1, 8, 8))
     step.add([1, 2, 3], 0, [0], 1)
     setattr(step, field, array("i", values))
     with pytest.raises(ValueError, match=r"does not exist|horizons must"):

@@ -37,7 +37,7 @@ def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
             bounded = torch.cat([block, block[:, ::2] + block[:, 1::2]], 1) if layout == "int8" else block
             step = bounded.abs().amax(1, keepdim=True) / 127
             block.copy_((block / step).round() * step)
-    torch.testing.assert_close(whole, inputs @ case.weights["w0"].floats().T, atol=2e-5, rtol=2e-5)
+    torch.testing.assert_close(whole, inputs @ case.weights["w0"].dequantize().T, atol=2e-5, rtol=2e-5)
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])
@@ -51,7 +51,7 @@ def test_the_largest_codes_do_not_overflow(native, kind):
     program = case.program(native, output)
     program.may_round_inputs = True
     step.add(range(4), 0, [0], 4)
-    expected = inputs[:4] @ case.weights["w0"].floats().T
+    expected = inputs[:4] @ case.weights["w0"].dequantize().T
     torch.testing.assert_close(program.forward(step), expected, atol=1e-6, rtol=1 / 126)
 
 
@@ -118,16 +118,18 @@ def test_attention_on_an_8_bit_cache(native, name):
     assert_matches(native, case, ATTENTIONS[name](case), steps, 5e-3, cache_dtype=torch.int8)
 
 
-@pytest.mark.parametrize("page_size", [32, 96])
+@pytest.mark.parametrize("block_size", [32, 96])
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_attention_on_16_bit_integers(native, name, page_size):
+def test_attention_on_16_bit_integers(native, name, block_size):
     case, steps = Case(), [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
-    output, spans = ATTENTIONS[name](case), [range(40, 60), range(200, 249)] * (page_size == 96)
+    output, spans = ATTENTIONS[name](case), [range(40, 60), range(200, 249)] * (block_size == 96)
     programs = (
-        case.program(native, output, torch.int16, page_size),
-        case.program(PyTorchProgram, output, page_size=page_size),
+        case.program(native, output, torch.int16, block_size),
+        case.program(PyTorchProgram, output, block_size=block_size),
     )
-    torch.testing.assert_close(*(run(x, *steps, page_size=page_size, spans=spans) for x in programs), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        *(run(x, *steps, block_size=block_size, spans=spans) for x in programs), atol=1e-3, rtol=0
+    )
 
 
 def test_integer_attention_gives_the_same_bits_in_any_batch(native):

@@ -21,7 +21,7 @@ from autodeploy.ops import attention as definition
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import CacheSpec, LatentSpec, Plan, rows
-from autodeploy.platforms.cuda import CudaTarget
+from autodeploy.platforms.cuda import CudaPlatform
 from tests.backends.cuda.test_kernels import assert_matches, on_gpu
 from tests.graph.test_families import plan_of
 from tests.support import zoo_models
@@ -35,42 +35,44 @@ EMPTY = (0, 0)
 MIXED = [(1, 390), EMPTY, (3, 70), (37, 1061), (1, 1), (21, 21), EMPTY, EMPTY]
 
 
-def step_of(sequences, page_size=32):
-    """Pages are shuffled. Page 0 is the spare one."""
-    counts = [-(-length // page_size) for _, length in sequences]
-    free, step = random.Random(0).sample(range(1, 1 + sum(counts)), sum(counts)), StepInput(page_size)
+def step_of(sequences, block_size=32):
+    """Blocks are shuffled. Block 0 is the spare one."""
+    counts = [-(-length // block_size) for _, length in sequences]
+    free, step = random.Random(0).sample(range(1, 1 + sum(counts)), sum(counts)), StepInput(block_size)
     for (tokens, length), count in zip(sequences, counts, strict=True):
         step.add([0] * tokens, length - tokens, [free.pop() for _ in range(count)] or [0], 0)
     return step
 
 
-def blank_cache(pages, page_size, kv_heads, key_dim, value_dim, dtype, latent, device):
+def blank_cache(block_table, block_size, kv_heads, key_dim, value_dim, dtype, latent, device):
     def blank(*dim, dtype=dtype):
         filler = torch.nan if dtype.is_floating_point else 127
-        return torch.full((pages, kv_heads, page_size, *dim), filler, dtype=dtype, device=device)
+        return torch.full((block_table, kv_heads, block_size, *dim), filler, dtype=dtype, device=device)
 
     keys, scales = blank(key_dim), [blank(dtype=torch.float32) for _ in range(2 if dtype == torch.int8 else 0)]
     return LatentCache(keys, keys[..., :value_dim], *scales) if latent else PagedCache(keys, blank(value_dim), *scales)
 
 
 def assert_attends(
-    launcher, sequences, sizes, dtype, cache_dtype=None, latent=False, page_size=32, ahead=(), gpu=None, **options
+    launcher, sequences, sizes, dtype, cache_dtype=None, latent=False, block_size=32, ahead=(), gpu=None, **options
 ):
     """The cache holds NaN wherever no token of the step may look. `ahead` has rows and their horizon."""
-    (heads, kv_heads, key_dim, value_dim), gpu, step = sizes, gpu or some_gpu(), step_of(sequences, page_size)
+    (heads, kv_heads, key_dim, value_dim), gpu, step = sizes, gpu or some_gpu(), step_of(sequences, block_size)
     generator, slots = torch.Generator().manual_seed(0), []
 
     def normal(*shape):
         return torch.randn(shape, generator=generator).to(gpu.device, dtype)
 
-    for (tokens, length), first in zip(sequences, step.page_starts, strict=True):
+    for (tokens, length), first in zip(sequences, step.block_table_starts, strict=True):
         start = definition.first_visible(torch.tensor(length - tokens), options.get("window"), False).clamp(min=0)
-        slots += [step.pages[first + at // page_size] * page_size + at % page_size for at in range(start, length)]
+        slots += [
+            step.block_table[first + at // block_size] * block_size + at % block_size for at in range(start, length)
+        ]
     if ahead:
         step.see_ahead(*ahead)
     batch = Batch.of(step, gpu.device)
     cache = blank_cache(
-        max(step.pages) + 1, page_size, kv_heads, key_dim, value_dim, cache_dtype or dtype, latent, gpu.device
+        max(step.block_table) + 1, block_size, kv_heads, key_dim, value_dim, cache_dtype or dtype, latent, gpu.device
     )
     key = normal(len(slots), kv_heads * key_dim)
     value = key[:, :value_dim] if latent else normal(len(slots), kv_heads * value_dim)
@@ -88,7 +90,7 @@ def assert_attends(
 SINKS, SLOPES = torch.tensor([5.0, -torch.inf]), torch.tensor([0.1, 0.001])
 OPTIONS = {
     "causal": {},
-    "window": {"window": 300, "page_size": 96},
+    "window": {"window": 300, "block_size": 96},
     "sinks, soft cap and slopes": {"sinks": SINKS, "softcap": 3.0, "slopes": SLOPES},
     "chunks": {"window": 260, "chunked": True},
     "horizons": {"ahead": (range(4, 39), 1058), "window": 1030},
@@ -165,7 +167,7 @@ def work_for(sequences, group=4, kv_heads=8, window=2**30):
     h100 = StandInGpu()
     h100.multiprocessors = 132
     tilings = tuned_tilings(Heads(group, 128, 128, False, torch.bfloat16, torch.bfloat16), h100)
-    step = step_of(sequences, page_size=4096)
+    step = step_of(sequences, block_size=4096)
     work = list_work(Batch.of(step, some_gpu().device), len(step.token_ids), tilings, kv_heads, group, window)
     return work, {tiling: [item for item in items.tolist() if item[0]] for tiling, items in work.items.items()}
 
@@ -242,7 +244,7 @@ def test_a_latent_is_found_in_a_stored_plan_and_counted_as_each_device_holds_it(
     captured, args = plan_of(tmp_path), LlmArgs(model=tmp_path, dtype="float32")
     plan = Plan.from_data(captured.to_data(), captured.tensors)
     assert plan.compact_caches() == [LatentSpec(1, 24, 16)] * 2
-    assert bytes_per_token(plan, CudaTarget(args, torch.float32, some_gpu())) == 2 * 24 * 4
+    assert bytes_per_token(plan, CudaPlatform(args, torch.float32, some_gpu())) == 2 * 24 * 4
     with_c_kernels = SimpleNamespace(library=object(), cache_dtype=torch.float32)
     assert bytes_per_token(plan, with_c_kernels) == 2 * (24 + 32) * 4  # Values are padded.
     assert cache_bytes_per_token([LatentSpec(1, 576, 512)], torch.int8) == 576 + 2 * 4

@@ -18,10 +18,10 @@ from autodeploy.engine.multimodal import encoder as tower
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.factories import weight_source
 from autodeploy.loader.load import deploy
-from autodeploy.loader.verification.checks import Proof
-from autodeploy.loader.verification.logits import Verifier
+from autodeploy.loader.verification.checks import ModelVerifier
+from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.quantization.quantize import quantized
-from autodeploy.worker.tp_group import Team
+from autodeploy.worker.tp_group import TensorParallelGroup
 from tests.support import tiny, tiny_vision, zoo_models
 from tests.support.gpu.fake_gpu import HAS_GPU, StandInGpu, slow, some_gpu
 
@@ -65,7 +65,7 @@ def stand_in(monkeypatch):
     gpu = StandInGpu()
     gpu.launches = []
     monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
-    monkeypatch.setattr(Proof, "verify", lambda *_: 0.0)
+    monkeypatch.setattr(ModelVerifier, "verify", lambda *_: 0.0)
     monkeypatch.setattr(type(dense._norm_kernel), "run", lambda k, *a, **kw: gpu.launches.append((k, shapes(a), kw)))
     return gpu
 
@@ -203,8 +203,8 @@ class Recorder(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def started(deployment, prompts, params):
-    engine, builder = Engine(deployment), RequestBuilder(deployment, None, [])
+def started(loaded_model, prompts, params):
+    engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, None, [])
     for number, prompt in enumerate(prompts):
         engine.add(builder.build(number, prompt, params, None, False, lambda update: None))
     return engine
@@ -230,9 +230,9 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     stand_in.device, recordings = torch.device("meta"), []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
     monkeypatch.setattr(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
-    monkeypatch.setattr(Proof, "quantization_error", lambda *_: {})
-    deployment = deployed(saved(model_type), max_num_tokens=400, **options)
-    graph = deployment.program.graphs.replays[Shape.of_decodes(4)]
+    monkeypatch.setattr(ModelVerifier, "quantization_error", lambda *_: {})
+    loaded_model = deployed(saved(model_type), max_num_tokens=400, **options)
+    graph = loaded_model.program.graphs.replays[Shape.of_decodes(4)]
 
     def recorded():
         stand_in.launches.clear()
@@ -240,12 +240,12 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
             graph()
         recordings.append((recorder.calls, list(stand_in.launches)))
 
-    deployment.program.graphs.replays[Shape.of_decodes(4)] = recorded
+    loaded_model.program.graphs.replays[Shape.of_decodes(4)] = recorded
     params = SamplingParams(
         temperature=1, top_k=9, top_p=0.9, logprobs=2, logprobs_mode="processed", presence_penalty=1
     )
     for lengths in ((1, 2, 3), (200, 70, 31, 5)):
-        engine = started(deployment, tiny.prompts(*lengths), params)
+        engine = started(loaded_model, tiny.prompts(*lengths), params)
         engine.step()
         with Recorder() as recorder:
             engine.step()
@@ -262,10 +262,10 @@ def test_the_meta_device_does_notice_a_host_read(stand_in, checkpoint):
 
 @pytest.mark.parametrize(("disabled", "expected"), [(None, "F FW FW W"), (True, "FW FW FW")])
 def test_the_next_step_is_launched_before_the_host_waits(stand_in, checkpoint, monkeypatch, disabled, expected):
-    deployment, events = deployed(checkpoint, disable_overlap_scheduler=disabled), []
+    loaded_model, events = deployed(checkpoint, disable_overlap_scheduler=disabled), []
     monkeypatch.setattr(stand_in, "fence", lambda: partial(events.append, "W"))
     monkeypatch.setattr(CudaProgram, "forward", lambda *_: events.append("F") or torch.zeros(1, tiny.VOCAB))
-    engine = started(deployment, [[1, 2]], SamplingParams(max_tokens=3, repetition_penalty=2))
+    engine = started(loaded_model, [[1, 2]], SamplingParams(max_tokens=3, repetition_penalty=2))
     while engine.has_work:
         engine.step()
         events.append(" ")
@@ -287,9 +287,9 @@ def test_graph_sizes(stand_in, checkpoint, options, sizes):
 
 def test_without_padding_only_exact_sizes_replay(stand_in, checkpoint, monkeypatch):
     replays = count_replays(monkeypatch, stand_in)
-    deployment = deployed(checkpoint, cuda_graph_config={"enable_padding": False})
+    loaded_model = deployed(checkpoint, cuda_graph_config={"enable_padding": False})
     for count in (3, 2):
-        started(deployment, [[1]] * count, SamplingParams()).step()
+        started(loaded_model, [[1]] * count, SamplingParams()).step()
     assert replays == [2]
 
 
@@ -303,7 +303,7 @@ def test_the_pool_is_a_share_of_what_the_measured_steps_leave(stand_in, checkpoi
 
 
 def test_the_pool_leaves_room_for_the_vision_tower(stand_in, tmp_path, monkeypatch):
-    monkeypatch.setattr(Verifier, "check", lambda *_: 0.0)
+    monkeypatch.setattr(LogitsVerifier, "check", lambda *_: 0.0)
     stand_in.free, stand_in.peak = tower.CACHE_BYTES + 4_000_000, 1_000_000
     options = SMALL | {"kv_cache_config": {"free_gpu_memory_fraction": 0.1}}
     with LLM(tiny_vision.save(tmp_path, "llava"), **options) as llm:
@@ -351,7 +351,7 @@ def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with caplog.at_level(logging.INFO, "autodeploy"):
-        target = platforms.choose_target(args, torch.bfloat16, {}, Team.alone(args).places[0])
+        target = platforms.choose_target(args, torch.bfloat16, {}, TensorParallelGroup.alone(args).places[0])
     assert (target.name, target.cache_dtype, target.args.max_batch_size) == ("cuda", torch.bfloat16, 256)
     assert "'flashinfer' selects the Triton kernel" in caplog.text
 

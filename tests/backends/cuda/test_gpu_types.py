@@ -97,7 +97,7 @@ def test_a_draft_model():
 
 
 @heavy
-def test_pictures():
+def test_images():
     prompt = chat(Image.new("RGB", (512, 128), "red"), "Which colour?")
     prompt["mm_processor_kwargs"] = {"do_image_splitting": False}
     with gpus_or_emulation(), LLM("HuggingFaceTB/SmolVLM-256M-Instruct", **SMALL) as llm:

@@ -37,22 +37,22 @@ SLOW_IN_16_BITS = [torch.float32, slow(torch.bfloat16), slow(torch.float16)]
 def on_gpu(dtype, graph_sizes=()):
     def make(plan, constants, limits):
         program = CudaProgram(plan, constants, limits, some_gpu(), dtype)
-        program.allocate_cache(limits.num_pages, graph_sizes)
+        program.allocate_cache(limits.num_blocks, graph_sizes)
         return program
 
     return make
 
 
-def assert_matches(build, dtype, steps, page_size=32, cache_dtype=None, spans=(), graph_sizes=()):
+def assert_matches(build, dtype, steps, block_size=32, cache_dtype=None, spans=(), graph_sizes=()):
     """The reference gets the same rounded inputs, and computes in float32."""
     case = Case(dtype)
-    output, options = build(case), {"cache_dtype": cache_dtype or dtype, "page_size": page_size}
+    output, options = build(case), {"cache_dtype": cache_dtype or dtype, "block_size": block_size}
     program = case.program(on_gpu(dtype, graph_sizes), output, **options)
     assert not program.pytorch_ops
-    expected = run(case.program(PyTorchProgram, output, **options), *steps, page_size=page_size, spans=spans)
+    expected = run(case.program(PyTorchProgram, output, **options), *steps, block_size=block_size, spans=spans)
     tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
     torch.testing.assert_close(
-        run(program, *steps, page_size=page_size, spans=spans), expected, atol=tolerance, rtol=tolerance
+        run(program, *steps, block_size=block_size, spans=spans), expected, atol=tolerance, rtol=tolerance
     )
 
 
@@ -66,7 +66,7 @@ def test_dense_ops(name, dtype):
 @pytest.mark.parametrize("name", [slow(name) if name in ("chunks", "alibi", "latent") else name for name in ATTENTIONS])
 def test_attention_over_mixed_batches_and_split_decodes(name, dtype):
     steps = [[70, 1, 13], [3, 1, 1], [1, 1, 1], [1, 0, 0], [0, 1, 0]]
-    assert_matches(ATTENTIONS[name], dtype, steps, page_size=32 if dtype == torch.float32 else 96)
+    assert_matches(ATTENTIONS[name], dtype, steps, block_size=32 if dtype == torch.float32 else 96)
 
 
 def test_a_long_decode_whose_window_starts_inside_a_split():

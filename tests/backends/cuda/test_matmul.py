@@ -14,7 +14,7 @@ from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.ops import dense
 from autodeploy.ops import moe as defined_experts
 from autodeploy.plan import rows
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.backends.cuda.test_engine import SMALL, gpu  # noqa: F401
 from tests.backends.cuda.test_kernels import on_gpu
 from tests.scripts.make_quantized import FOLDER
@@ -61,7 +61,7 @@ def launches(monkeypatch):
 
 def on_device(*values):
     device = some_gpu().device
-    return [Packed.of(x, device) if isinstance(x, Coded) else x.to(device) for x in values]
+    return [Packed.of(x, device) if isinstance(x, QuantizedWeight) else x.to(device) for x in values]
 
 
 def assert_close(actual, expected, dtype):
@@ -106,9 +106,9 @@ def test_the_bit_tricks_give_every_code_exactly_in_every_column(kind, capability
     gpu.capability = capability or gpu.capability
     codes = ((torch.arange(256)[:, None] + torch.arange(32)) % (2 * bound) - bound).to(torch.int8)
     codes = codes.where(codes & 127 != 127, 0) if kind == "fp8" else codes  # Those are NaN.
-    matrix = Coded(kind, codes, torch.ones(256, 1), torch.zeros(32, dtype=torch.long))
+    matrix = QuantizedWeight(kind, codes, torch.ones(256, 1), torch.zeros(32, dtype=torch.long))
     actual = weight_only.linear(gpu, *on_device(torch.eye(32, dtype=dtype), matrix), None, None, False)
-    assert actual.T.float().cpu().equal(matrix.floats())
+    assert actual.T.float().cpu().equal(matrix.dequantize())
 
 
 @pytest.mark.parametrize("device", ["sm_80", "sm_89", "sm_90"])
@@ -141,12 +141,15 @@ def by_tensor(case, height, depth):
 # Each matrix, and the shape of the scales that PyTorch gets for it.
 SCALED = {
     "by row, padded": (lambda case: case.coded((32, 200), **BY_ROW), (1, 32)),
-    "merged tensors": (lambda case: Coded.joined([by_tensor(case, n, 96) for n in (64, 16, 16)]), (1, 96)),
+    "merged tensors": (lambda case: QuantizedWeight.concat([by_tensor(case, n, 96) for n in (64, 16, 16)]), (1, 96)),
     "a rank's columns": (lambda case: by_tensor(case, 32, 256).select(1, torch.arange(128, 256)), (1, 32)),
-    "merged blocks": (lambda case: Coded.joined([in_blocks(case, 128, 512) for _ in "ab"]), (4, 2)),
+    "merged blocks": (lambda case: QuantizedWeight.concat([in_blocks(case, 128, 512) for _ in "ab"]), (4, 2)),
     "a rank's blocks": (lambda case: in_blocks(case, 128, 1024).select(1, torch.arange(512, 1024)), (4, 1)),
     "three groups of blocks": (lambda case: in_blocks(case, 128, 384), (3, 128)),
-    "merged inside a block": (lambda case: Coded.joined([in_blocks(case, n, 512) for n in (64, 192)]), (4, 256)),
+    "merged inside a block": (
+        lambda case: QuantizedWeight.concat([in_blocks(case, n, 512) for n in (64, 192)]),
+        (4, 256),
+    ),
 }
 
 

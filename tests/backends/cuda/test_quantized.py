@@ -10,7 +10,7 @@ from autodeploy.core.step_input import StepInput
 from autodeploy.ops import attention
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import rows
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.backends.cuda.test_engine import SMALL, count_replays, gpu  # noqa: F401
 from tests.backends.cuda.test_kernels import DTYPES, SLOW_IN_16_BITS, on_gpu
 from tests.scripts.make_quantized import FOLDER, dequantized
@@ -74,8 +74,11 @@ def test_a_lookup_in_one_ranks_rows():
 @pytest.mark.parametrize(("kind", "bound"), [("int4", 8), ("int8", 128), ("fp8", 128)])
 def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
     codes = (torch.arange(256) % (2 * bound) - bound).to(torch.int8)[None]
-    matrix, device = Coded(kind, codes, torch.ones(1, 1), torch.zeros(256, dtype=torch.long)), some_gpu().device
-    packed, expected = quantized.Packed.of(matrix, device), matrix.floats()
+    matrix, device = (
+        QuantizedWeight(kind, codes, torch.ones(1, 1), torch.zeros(256, dtype=torch.long)),
+        some_gpu().device,
+    )
+    packed, expected = quantized.Packed.of(matrix, device), matrix.dequantize()
     actual = quantized.embedding(packed, torch.zeros(1, 1, dtype=torch.int32, device=device), dtype=torch.float32).cpu()
     assert actual[~expected.isnan()].equal(expected[~expected.isnan()])
     assert packed.nbytes == (128 if kind == "int4" else 256) + 4
@@ -84,7 +87,7 @@ def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_packing_loses_nothing(layout):
     matrix = Named().coded((3, 5, 200), **LAYOUTS[layout])
-    assert quantized.Packed.of(matrix, some_gpu().device).unpacked().floats().cpu().equal(matrix.floats())
+    assert quantized.Packed.of(matrix, some_gpu().device).unpacked().dequantize().cpu().equal(matrix.dequantize())
 
 
 def test_the_8_bit_cache_gets_the_reference_codes():
@@ -94,8 +97,8 @@ def test_the_8_bit_cache_gets_the_reference_codes():
     step, caches = StepInput(32), []
     step.add([0] * 3, 31, [1, 0], 1)
     for write, device in ((rope.write_cache, some_gpu().device), (attention.write_cache, "cpu")):
-        pages = [torch.zeros(2, 3, 32, dim, dtype=torch.int8, device=device) for dim in (20, 40)]
-        cache = PagedCache(*pages, *torch.zeros(2, 2, 3, 32, device=device))
+        block_table = [torch.zeros(2, 3, 32, dim, dtype=torch.int8, device=device) for dim in (20, 40)]
+        cache = PagedCache(*block_table, *torch.zeros(2, 2, 3, 32, device=device))
         write(key.to(device), key.to(device), value.to(device), cache, Batch.of(step, device))
         caches.append(vars(cache))
     torch.testing.assert_close(*caches, check_device=False)

@@ -1,4 +1,4 @@
-"""The CUDA back end on two ranks: over NCCL where there are two GPUs, and on stand-ins where there is none."""
+"""The CUDA backend on two ranks: over NCCL where there are two GPUs, and on stand-ins where there is none."""
 
 import pytest
 import torch

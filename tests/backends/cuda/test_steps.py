@@ -87,8 +87,8 @@ def add(engine, builder, prompt, **params):
 
 def count_ops(gpu, folder):
     """For each kind of request and each batch: the ops of a decode step, and of one that also starts a prompt."""
-    deployment = deployed(folder, max_num_tokens=1024, max_batch_size=256, max_seq_len=64)
-    builder, counts = RequestBuilder(deployment, tiny.tokenizer(), []), {}
+    loaded_model = deployed(folder, max_num_tokens=1024, max_batch_size=256, max_seq_len=64)
+    builder, counts = RequestBuilder(loaded_model, tiny.tokenizer(), []), {}
 
     def count_step(engine):
         launches, replays = gpu.launches, gpu.replays
@@ -100,7 +100,7 @@ def count_ops(gpu, folder):
     for name, (params, _) in BUDGETS.items():
         counts[name] = [], []
         for batch in BATCHES:
-            engine = Engine(deployment)
+            engine = Engine(loaded_model)
             for number in range(batch + 1):
                 add(engine, builder, [1, 2, 3], max_tokens=30 if number else 1, ignore_eos=True, **params)
             for _ in range(3):
@@ -115,14 +115,14 @@ def count_ops(gpu, folder):
 def count_compiles(gpu, folder, options):
     """Requests of every length and kind arrive in bursts, so that steps have all sizes, with and without graphs."""
     options = {"max_num_tokens": 3000, "max_batch_size": 256, "dtype": "bfloat16"} | json.loads(options)
-    deployment = deployed(folder, **options)
-    deployment.program.may_round_inputs = True
-    at_start, generator, longest = len(gpu.compiled), random.Random(0), deployment.report.max_seq_len - 30
-    engine, builder = Engine(deployment), RequestBuilder(deployment, None, [])
+    loaded_model = deployed(folder, **options)
+    loaded_model.program.may_round_inputs = True
+    at_start, generator, longest = len(gpu.compiled), random.Random(0), loaded_model.report.max_seq_len - 30
+    engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, None, [])
     kinds = [{}, SAMPLING | {"logprobs": 1, "logprobs_mode": "processed"}, {"presence_penalty": 1, "logprobs": 16}]
     for burst in (1, 1, 2, 3, 7, 16, 1, 40, 100, 2, 300):
         for _ in range(burst):
-            prompt = generator.choices(range(deployment.vocab_size), k=round(longest ** generator.random()))
+            prompt = generator.choices(range(loaded_model.vocab_size), k=round(longest ** generator.random()))
             params = generator.choice([*kinds, *[{"prompt_logprobs": 0}] * (burst < 20)])
             add(engine, builder, prompt, max_tokens=generator.randint(1, 25), ignore_eos=True, **params)
         while engine.has_work:
@@ -160,8 +160,8 @@ def test_every_launch_is_on_the_models_own_device(stand_in, checkpoint, monkeypa
     monkeypatch.setattr(type(dense._norm_kernel), "run", lambda kernel, *_, **__: outside.append(not entered))
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
     stand_in.device = torch.device("meta")
-    deployment = deployed(checkpoint)
-    engine, builder = Engine(deployment), RequestBuilder(deployment, tiny.tokenizer(), [])
+    loaded_model = deployed(checkpoint)
+    engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, tiny.tokenizer(), [])
     for name in ("penalties", "processed logprobs", "guide"):
         add(engine, builder, [1, 2], **BUDGETS[name][0])
     outside.clear()
@@ -207,7 +207,7 @@ def test_a_failed_capture_costs_the_graphs_and_not_the_plan(gpu, checkpoint, ref
 
 
 def test_all_ranks_drop_their_graphs_when_one_fails(caplog):
-    from tests.graph.test_sharding import ThreadPeers, together
+    from tests.graph.test_sharding import ThreadCommunicator, together
 
     class Failing(RecordingGpu):
         def capture(self, shape):
@@ -217,10 +217,10 @@ def test_all_ranks_drop_their_graphs_when_one_fails(caplog):
 
     def run(rank):
         threads[rank] = threading.current_thread()
-        return graphs.capture(Failing(), peers[rank], map(Shape.of_decodes, (1, 2, 4)), lambda shape: shape)
+        return graphs.capture(Failing(), communicator[rank], map(Shape.of_decodes, (1, 2, 4)), lambda shape: shape)
 
-    peers, threads = ThreadPeers.group(2), [None, None]
-    assert list(together(peers, run)) == [{}, {}]
+    communicator, threads = ThreadCommunicator.group(2), [None, None]
+    assert list(together(communicator, run)) == [{}, {}]
     assert "invalidated" in caplog.text
     assert "on another rank" in caplog.text
 

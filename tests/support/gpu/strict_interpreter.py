@@ -60,8 +60,8 @@ def _track_programs():
 
 
 def _spare_tensors():
-    """All rows of padding share a page and a state slot, whose contents reach no request."""
+    """All rows of padding share a block and a state slot, whose contents reach no request."""
     for program in _programs:
         for cache in getattr(program, "caches", ()):
-            yield from (x[program.spare_page] for x in vars(cache).values() if torch.is_tensor(x))
+            yield from (x[program.spare_block] for x in vars(cache).values() if torch.is_tensor(x))
         yield from (state[program.spare_slot] for state in getattr(program, "states", ()))

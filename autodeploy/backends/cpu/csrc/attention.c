@@ -15,7 +15,7 @@ _Static_assert(sizeof(Scratch) / 4 + TILE_ROWS * 2 * MAX_HEAD_DIM + 4 * ALIGNMEN
 INLINE int partial_floats(const Cache *cache) { return 2 * ALIGNMENT + TILE_ROWS * round_up(cache->value_dim, PANEL); }
 
 INLINE vec scales_at(const Queries *queries, const void *base, int position) {
-  return load((const float *)page_at(queries, base, position) + position % queries->instruction->attention.cache.page_size);
+  return load((const float *)kv_block_at(queries, base, position) + position % queries->instruction->attention.cache.block_size);
 }
 
 // Turns the scores of positions start..end into weights.
@@ -47,7 +47,7 @@ static void weigh(const Queries *queries, float *scores, int start, int end, Par
 static void attend_segment(const Queries *queries, Scratch *scratch, int segment, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   const Cache *cache = &op->cache;
-  const int rows = queries->rows, size = cache->page_size, bytes = bytes_of(cache->type);
+  const int rows = queries->rows, size = cache->block_size, bytes = bytes_of(cache->type);
   const int start = max(segment * SEGMENT, first_visible(op, position_of(queries, 0)) / ALIGNMENT * ALIGNMENT);
   const int end = min((segment + 1) * SEGMENT, last_visible(queries, rows - 1) + 1);
   if (start >= end) {
@@ -56,11 +56,11 @@ static void attend_segment(const Queries *queries, Scratch *scratch, int segment
   }
   if (cache->type == INT16) return attend_words(queries, &scratch->words, start, end, partial);
   float *scores = scratch->scores, *query = scratch->query;
-  // Pages lie anywhere, so each tile fetches its share of the page that is read next.
+  // Blocks lie anywhere, so each tile fetches its share of the block that is read next.
   for (int t = start; t < end; t += PANEL) {
     const int offset = t % size, next = t - offset + size;
-    const char *ahead = next < end ? page_at(queries, cache->keys, next) : page_at(queries, cache->values, start);
-    Tile tile = {query, page_at(queries, cache->keys, t) + offset * bytes, size * bytes, 0, scores + (t - start) * rows,
+    const char *ahead = next < end ? kv_block_at(queries, cache->keys, next) : kv_block_at(queries, cache->values, start);
+    Tile tile = {query, kv_block_at(queries, cache->keys, t) + offset * bytes, size * bytes, 0, scores + (t - start) * rows,
                  cache->key_dim, false, ahead + offset * cache->key_dim * bytes, PANEL * bytes};
     multiply(&tile, cache->type, rows, 1);
   }
@@ -68,9 +68,9 @@ static void attend_segment(const Queries *queries, Scratch *scratch, int segment
   const int row_bytes = round_up(cache->value_dim, ALIGNMENT) * bytes;
   for (int t = start, next; t < end; t = next) {
     next = min(end, t - t % size + size);
-    const char *values = page_at(queries, cache->values, t) + t % size * row_bytes;
-    const char *ahead = next < end ? page_at(queries, cache->values, next)
-                                   : page_at(queries, cache->keys, start) + cache->head_stride;
+    const char *values = kv_block_at(queries, cache->values, t) + t % size * row_bytes;
+    const char *ahead = next < end ? kv_block_at(queries, cache->values, next)
+                                   : kv_block_at(queries, cache->keys, start) + cache->head_stride;
     for (int d = 0; d < cache->value_dim; d += PANEL) {
       Tile tile = {scores + (t - start) * rows, values + d * bytes, row_bytes, 0, partial->values + d * rows, next - t,
                    t > start, ahead + d * size * bytes, PANEL * bytes};
@@ -138,10 +138,10 @@ static Queries find_item(const Instruction *instruction, const Batch *batch, Cur
     const int index = item - cursor->first_item, first_row = index % tiles * TILE_ROWS;
     if (index < tiles * op->cache.heads) {
       const int tokens = batch->query_starts[s + 1] - batch->query_starts[s], after = min(s + 1, batch->num_sequences - 1);
-      return (Queries){instruction, batch->pages + batch->page_starts[s], index / tiles, op->heads / op->cache.heads,
+      return (Queries){instruction, batch->block_table + batch->block_table_starts[s], index / tiles, op->heads / op->cache.heads,
                        first_row, min(TILE_ROWS, rows - first_row), batch->query_starts[s],
                        batch->context_lengths[s] - tokens, batch->num_horizons ? batch->horizons : NULL,
-                       batch->pages + batch->page_starts[after], batch->context_lengths[after]};
+                       batch->block_table + batch->block_table_starts[after], batch->context_lengths[after]};
     }
     cursor->first_item += tiles * op->cache.heads;
   }

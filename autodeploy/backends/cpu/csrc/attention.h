@@ -7,11 +7,11 @@ enum { SEGMENT = 256 };
 // Rows of one sequence that attend through one KV head. Row i is query head i % group of token i / group.
 typedef struct {
   const Instruction *instruction;
-  const int32_t *pages;
+  const int32_t *block_table;
   int kv_head, group, first_row, rows;
   int first_token, first_position; // Of the sequence's part of this step.
   const int32_t *horizons;         // By token. Null where all tokens are causal.
-  const int32_t *pages_after;      // Of the step's next sequence, or of this one if it is the last.
+  const int32_t *blocks_after;      // Of the step's next sequence, or of this one if it is the last.
   int length_after;
 } Queries;
 
@@ -38,9 +38,9 @@ INLINE int first_visible(const Attention *op, int position) {
 }
 INLINE ptrdiff_t tiled_at(int rows, int r, int k) { return (k / PANEL * rows + r) * PANEL + k % PANEL; }
 
-INLINE const char *page_at(const Queries *queries, const void *base, int position) {
+INLINE const char *kv_block_at(const Queries *queries, const void *base, int position) {
   const Cache *cache = &queries->instruction->attention.cache;
-  return (const char *)base + queries->pages[position / cache->page_size] * cache->page_stride +
+  return (const char *)base + queries->block_table[position / cache->block_size] * cache->block_stride +
          queries->kv_head * cache->head_stride;
 }
 

@@ -4,7 +4,7 @@
 #include "int16.h"
 
 _Static_assert((int64_t)SEGMENT * MAX_VALUE_CODE * MAX_VALUE_CODE < 1ll << 32, "a segment's values have a small norm");
-enum { PAIR = 2 * sizeof(int16_t), RUN = ALIGNMENT }; // A run of positions lies in one page.
+enum { PAIR = 2 * sizeof(int16_t), RUN = ALIGNMENT }; // A run of positions lies in one block.
 static const float LOG2_E = 1.44269504f;
 
 void round_queries(const Queries *queries, WordTile *tile) {
@@ -26,19 +26,19 @@ INLINE void accumulate(ivec sums[][2], const int16_t *a, const int a_step, const
   }
 }
 
-// For each run of a segment: the bytes up to its page and head, and its place in the page.
+// For each run of a segment: the bytes up to its block and head, and its place in the block.
 typedef struct {
   int count;
-  ptrdiff_t pages[SEGMENT / RUN];
+  ptrdiff_t block_table[SEGMENT / RUN];
   int offsets[SEGMENT / RUN];
 } Runs;
 
-static Runs runs_of(const Cache *cache, const int32_t *pages, int kv_head, int start, int end) {
+static Runs runs_of(const Cache *cache, const int32_t *block_table, int kv_head, int start, int end) {
   Runs runs;
   runs.count = ceil_div(min(end - start, SEGMENT), RUN);
-  for (int i = 0, page = start / cache->page_size, offset = start % cache->page_size; i < runs.count; i++) {
-    runs.pages[i] = pages[page] * cache->page_stride + kv_head * cache->head_stride, runs.offsets[i] = offset;
-    if ((offset += RUN) == cache->page_size) page++, offset = 0;
+  for (int i = 0, kv_block = start / cache->block_size, offset = start % cache->block_size; i < runs.count; i++) {
+    runs.block_table[i] = block_table[kv_block] * cache->block_stride + kv_head * cache->head_stride, runs.offsets[i] = offset;
+    if ((offset += RUN) == cache->block_size) kv_block++, offset = 0;
   }
   return runs;
 }
@@ -47,24 +47,24 @@ static Runs runs_of(const Cache *cache, const int32_t *pages, int kv_head, int s
 static Runs runs_after(const Queries *queries, int end) {
   const Attention *op = &queries->instruction->attention;
   const int length = last_visible(queries, queries->rows - 1) + 1, head = queries->kv_head;
-  if (end < length) return runs_of(&op->cache, queries->pages, head, end, length);
+  if (end < length) return runs_of(&op->cache, queries->block_table, head, end, length);
   if (head + 1 < op->cache.heads)
-    return runs_of(&op->cache, queries->pages, head + 1, first_visible(op, length - 1) / RUN * RUN, length);
+    return runs_of(&op->cache, queries->block_table, head + 1, first_visible(op, length - 1) / RUN * RUN, length);
   const int first = first_visible(op, queries->length_after - 1) / RUN * RUN;
-  return runs_of(&op->cache, queries->pages_after, 0, first, queries->length_after);
+  return runs_of(&op->cache, queries->blocks_after, 0, first, queries->length_after);
 }
 
 // Meanwhile it fetches the values.
 INLINE void score(const Cache *cache, const Runs *runs, WordTile *tile, const int rows) {
   const ptrdiff_t value_bytes = round_up(cache->value_dim, ALIGNMENT) * sizeof(int16_t);
   for (int t = 0; t < runs->count * RUN; t += PANEL) {
-    const ptrdiff_t page = runs->pages[t / RUN], offset = runs->offsets[t / RUN] + t % RUN;
+    const ptrdiff_t kv_block = runs->block_table[t / RUN], offset = runs->offsets[t / RUN] + t % RUN;
     ivec sums[TILE_ROWS][2];
     UNROLLED(int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (ivec){0};
-    accumulate(sums, tile->queries[0], sizeof tile->queries[0] / 2, (const char *)cache->keys + page + offset * PAIR,
-               cache->page_size * PAIR, cache->key_dim / 2, (const char *)cache->values + page + offset * value_bytes, rows);
+    accumulate(sums, tile->queries[0], sizeof tile->queries[0] / 2, (const char *)cache->keys + kv_block + offset * PAIR,
+               cache->block_size * PAIR, cache->key_dim / 2, (const char *)cache->values + kv_block + offset * value_bytes, rows);
     UNROLLED(int half = 0; half < 2; half++) {
-      const ptrdiff_t at = page + (offset + half * LANES) * sizeof(float);
+      const ptrdiff_t at = kv_block + (offset + half * LANES) * sizeof(float);
       const vec scales = load((const char *)cache->key_scales + at);
       store(tile->value_scales + t + half * LANES, load((const char *)cache->value_scales + at));
       UNROLLED(int r = 0; r < rows; r++)
@@ -118,9 +118,9 @@ INLINE void mix(const Cache *cache, const Runs *runs, const Runs *later, const W
     UNROLLED(int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (ivec){0};
     for (int i = 0; i < runs->count; i++) {
       const int next = min(i, later->count - 1);
-      const char *values = (const char *)cache->values + runs->pages[i] + runs->offsets[i] / 2 * step + d * PAIR;
-      const char *ahead = (const char *)cache->keys + later->pages[next] + (later->offsets[next] * cache->key_dim + d * RUN) * 2;
-      const char *scales_ahead = (const char *)(d ? cache->value_scales : cache->key_scales) + later->pages[next] + later->offsets[next] * 4;
+      const char *values = (const char *)cache->values + runs->block_table[i] + runs->offsets[i] / 2 * step + d * PAIR;
+      const char *ahead = (const char *)cache->keys + later->block_table[next] + (later->offsets[next] * cache->key_dim + d * RUN) * 2;
+      const char *scales_ahead = (const char *)(d ? cache->value_scales : cache->key_scales) + later->block_table[next] + later->offsets[next] * 4;
       prefetch(scales_ahead), prefetch(scales_ahead + 64);
       accumulate(sums, tile->weights[0] + i * RUN, sizeof tile->weights[0] / 2, values, step, RUN / 2, ahead, rows);
     }
@@ -132,7 +132,7 @@ INLINE void mix(const Cache *cache, const Runs *runs, const Runs *later, const W
 void attend_words(const Queries *queries, WordTile *tile, int start, int end, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   const int rows = queries->rows;
-  const Runs runs = runs_of(&op->cache, queries->pages, queries->kv_head, start, end), later = runs_after(queries, end);
+  const Runs runs = runs_of(&op->cache, queries->block_table, queries->kv_head, start, end), later = runs_after(queries, end);
   float scales[TILE_ROWS];
 #define SCORE(n) score(&op->cache, &runs, tile, n)
   FOR_HEIGHT(rows, TILE_ROWS, SCORE)

@@ -10,7 +10,7 @@ enum {
   MAX_THREADS = 256,
   MAX_HEAD_DIM = 1024,
   MAX_EXPERTS = 16000,
-  ALIGNMENT = 32,       // Every set's panel width divides this. Pages and cached values are multiples of it.
+  ALIGNMENT = 32,       // Every set's panel width divides this. Blocks and cached values are multiples of it.
   OWN_FLOATS = 1 << 16, // Scratch that a thread needs for any kernel but SAMPLE, which needs a padded row of logits.
   PACKED_BLOCK = 64,    // The depth of a PACKED matrix is a multiple of this.
   COUNTER_BYTES = 128,
@@ -44,13 +44,13 @@ typedef struct {
   int32_t type; // Of the factors: FLOAT32 or FLOAT16.
 } LowRank;
 
-// One layer's keys, [page][head][key_dim][page_size], and values, [page][head][page_size][padded value_dim].
-// INT16 pairs what a product sums over: [key_dim / 2][page_size][2] and [page_size / 2][padded value_dim][2].
+// One layer's keys, [block][head][key_dim][block_size], and values, [block][head][block_size][padded value_dim].
+// INT16 pairs what a product sums over: [key_dim / 2][block_size][2] and [block_size / 2][padded value_dim][2].
 typedef struct {
   void *keys, *values;
-  void *key_scales, *value_scales;  // For integers: [page][head][page_size] floats, at the same strides.
-  int64_t page_stride, head_stride; // In bytes.
-  int32_t type, page_size, heads, key_dim, value_dim;
+  void *key_scales, *value_scales;  // For integers: [block][head][block_size] floats, at the same strides.
+  int64_t block_stride, head_stride; // In bytes.
+  int32_t type, block_size, heads, key_dim, value_dim;
 } Cache;
 
 typedef struct {
@@ -175,7 +175,7 @@ typedef struct {
 // One step. The arrays are those of autodeploy.step.StepInput.
 typedef struct {
   int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings, num_horizons;
-  int32_t *slots, *horizons, *query_starts, *context_lengths, *state_slots, *page_starts, *pages, *logit_rows;
+  int32_t *slots, *horizons, *query_starts, *context_lengths, *state_slots, *block_table_starts, *block_table, *logit_rows;
   int32_t *embedding_rows, *adapter_slots;
   float *embeddings;
   Rows projections; // Scratch for adapters. Its data is null unless a token has one.

@@ -67,26 +67,26 @@ static float scatter_value_words(int16_t *to, const float *x, int count) {
 
 static void write_cache(const Rope *op, int token, int slot, float *key) {
   const Cache *cache = &op->cache;
-  const int bytes = bytes_of(cache->type), offset = slot % cache->page_size;
+  const int bytes = bytes_of(cache->type), offset = slot % cache->block_size;
   for (int head = 0; head < cache->heads; head++) {
-    const ptrdiff_t page = slot / cache->page_size * cache->page_stride + head * cache->head_stride;
+    const ptrdiff_t kv_block = slot / cache->block_size * cache->block_stride + head * cache->head_stride;
     rotate(&op->rotation, token, row_of(op->key, token) + head * cache->key_dim, key, cache->key_dim);
-    char *keys = (char *)cache->keys + page + offset * bytes;
-    char *values = (char *)cache->values + page + offset * round_up(cache->value_dim, ALIGNMENT) * bytes;
+    char *keys = (char *)cache->keys + kv_block + offset * bytes;
+    char *values = (char *)cache->values + kv_block + offset * round_up(cache->value_dim, ALIGNMENT) * bytes;
     const float *value = row_of(op->value, token) + head * cache->value_dim;
     if (!cache->key_scales) {
-      scatter(keys, cache->type, cache->page_size, key, cache->key_dim);
+      scatter(keys, cache->type, cache->block_size, key, cache->key_dim);
       scatter(values, cache->type, 1, value, cache->value_dim);
       continue;
     }
-    float *key_scale = (float *)((char *)cache->key_scales + page) + offset;
-    float *value_scale = (float *)((char *)cache->value_scales + page) + offset;
+    float *key_scale = (float *)((char *)cache->key_scales + kv_block) + offset;
+    float *value_scale = (float *)((char *)cache->value_scales + kv_block) + offset;
     if (cache->type == INT8) {
-      *key_scale = scatter_rounded((int8_t *)keys, cache->page_size, key, cache->key_dim);
+      *key_scale = scatter_rounded((int8_t *)keys, cache->block_size, key, cache->key_dim);
       *value_scale = scatter_rounded((int8_t *)values, 1, value, cache->value_dim);
     } else {
       int16_t *words = (int16_t *)values - offset % 2 * (round_up(cache->value_dim, ALIGNMENT) - 1);
-      *key_scale = scatter_key_words((int32_t *)(keys + offset * bytes), cache->page_size, key, cache->key_dim);
+      *key_scale = scatter_key_words((int32_t *)(keys + offset * bytes), cache->block_size, key, cache->key_dim);
       *value_scale = scatter_value_words(words, value, cache->value_dim);
     }
   }

@@ -48,27 +48,29 @@ def _load_rows(starts: tl.tensor, exists: tl.tensor, DIM: tl.constexpr, BLOCK_DI
 
 
 @triton.jit
-def _look_up_pages(
-    pages: tl.tensor, position: tl.tensor, stop: tl.tensor,
-    PAGE_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
+def _look_up_blocks(
+    block_table: tl.tensor, position: tl.tensor, stop: tl.tensor,
+    KV_BLOCK_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """A scalar for each run of keys in the block at `position`. A run lies within one page."""
+    """A scalar for each run of keys in the block at `position`. A run lies within one block."""
     found = ()  # type: tl.tuple
     for offset in tl.static_range(0, BLOCK_KEYS, RUN):
-        found += (tl.load(pages + (position + offset).to(tl.uint32) // PAGE_SIZE, position + offset < stop, 0),)
+        found += (
+            tl.load(block_table + (position + offset).to(tl.uint32) // KV_BLOCK_SIZE, position + offset < stop, 0),
+        )
     return found
 
 
 @triton.jit
 def _find_places(
     found: tl.tuple, position: tl.tensor, kv_head: tl.tensor,
-    KV_HEADS: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
+    KV_HEADS: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The row of the cache for each key of the block."""
     lanes, places = tl.arange(0, BLOCK_KEYS), tl.zeros([BLOCK_KEYS], tl.int64)
     for run in tl.static_range(BLOCK_KEYS // RUN):
-        first = (found[run].to(tl.int64) * KV_HEADS + kv_head) * PAGE_SIZE
-        first += (position + run * RUN).to(tl.uint32) % PAGE_SIZE
+        first = (found[run].to(tl.int64) * KV_HEADS + kv_head) * KV_BLOCK_SIZE
+        first += (position + run * RUN).to(tl.uint32) % KV_BLOCK_SIZE
         places = tl.where(lanes // RUN == run, first, places)
     return places + lanes % RUN
 
@@ -77,22 +79,22 @@ def _find_places(
 def _attention_kernel(
     out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
     keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    sinks: tl.tensor, slopes: tl.tensor, items: tl.tensor, pages: tl.tensor,
+    sinks: tl.tensor, slopes: tl.tensor, items: tl.tensor, block_table: tl.tensor,
     horizons: tl.tensor, has_horizons: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    FRONT_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, RUN: tl.constexpr,
+    FRONT_DIM: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, RUN: tl.constexpr,
     WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, ONE_LOOP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_FRONT_DIM: tl.constexpr, BLOCK_TAIL_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each item of work and KV head. With None for `values`, they are the fronts of the keys."""
     kv_head = tl.program_id(0) % KV_HEADS
-    count, first_token, length, first_page, first_row, split, splits, slot = read_item(
+    count, first_token, length, table_start, first_row, split, splits, slot = read_item(
         items, tl.program_id(0) // KV_HEADS
     )
     if count == 0:
         return
-    pages += first_page
+    block_table += table_start
 
     rows = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), count * GROUP - 1)  # Spare rows repeat the last one.
     tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
@@ -104,7 +106,7 @@ def _attention_kernel(
     if slopes is not None:
         own_slopes = tl.load(slopes + heads).to(tl.float32)
 
-    # Some row sees the positions from `start` to `stop`. Pages before them may have gone to other sequences.
+    # Some row sees the positions from `start` to `stop`. Blocks before them may have gone to other sequences.
     last_visible = positions
     if has_horizons != 0:
         last_visible = tl.minimum(tl.load(horizons + tokens), length - 1)
@@ -128,16 +130,16 @@ def _attention_kernel(
     taken = 0 if ONE_LOOP else end_inner - first_inner
     for masked in tl.static_range(1 if ONE_LOOP else 0, 2):
         block = tl.where(first_block == first_inner, first_block + taken, first_block) if masked else first_inner
-        found = _look_up_pages(pages, block * BLOCK_KEYS, stop, PAGE_SIZE, BLOCK_KEYS, RUN)
+        found = _look_up_blocks(block_table, block * BLOCK_KEYS, stop, KV_BLOCK_SIZE, BLOCK_KEYS, RUN)
         for _ in range(end_block - first_block - taken if masked else taken):
-            places = _find_places(found, block * BLOCK_KEYS, kv_head, KV_HEADS, PAGE_SIZE, BLOCK_KEYS, RUN)
+            places = _find_places(found, block * BLOCK_KEYS, kv_head, KV_HEADS, KV_BLOCK_SIZE, BLOCK_KEYS, RUN)
             seen, is_edge = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS), (block < first_inner) | (block >= end_inner)
             exists = (seen >= start) & (seen < stop) if masked else None
-            # Pages are looked up a block ahead. Else the copies of keys would wait for them, and lose their stages.
+            # Blocks are looked up a block ahead. Else the copies of keys would wait for them, and lose their stages.
             block += 1
             if masked:
                 block = tl.where(block == first_inner, block + taken, block)
-            found = _look_up_pages(pages, block * BLOCK_KEYS, stop, PAGE_SIZE, BLOCK_KEYS, RUN)
+            found = _look_up_blocks(block_table, block * BLOCK_KEYS, stop, KV_BLOCK_SIZE, BLOCK_KEYS, RUN)
 
             fronts = _load_rows(keys + places * KEY_DIM, exists, FRONT_DIM, BLOCK_FRONT_DIM).to(queries.dtype)
             if BLOCK_TAIL_DIM > 0:
@@ -213,7 +215,7 @@ def paged_attention(
     gpu: Gpu,
     tilings: Callable[[Heads, Gpu], tuple[Tiling, Tiling]],
 ) -> Tensor:
-    (_, kv_heads, page_size, key_dim), value_dim = cache.keys.shape, cache.values.shape[3]
+    (_, kv_heads, block_size, key_dim), value_dim = cache.keys.shape, cache.values.shape[3]
     tokens, group, is_latent = len(query), query.shape[1] // key_dim // kv_heads, isinstance(cache, LatentCache)
     heads = Heads(group, key_dim, value_dim, is_latent, query.dtype, cache.keys.dtype)
     reach = min(window or _NO_WINDOW, _NO_WINDOW)
@@ -221,19 +223,19 @@ def paged_attention(
     out = query.new_empty(tokens, kv_heads * group * value_dim)
     partials = query.new_empty(work.slots, kv_heads * group, value_dim, dtype=torch.float32)
     log_totals = query.new_empty(work.slots, kv_heads * group, dtype=torch.float32)
-    has_horizons = len(batch.horizons) > 0  # Not a variant of the kernel, or the first picture would compile it.
+    has_horizons = len(batch.horizons) > 0  # Not a variant of the kernel, or the first image would compile it.
     for tiling, items in work.items.items():
         _attention_kernel[(len(items) * kv_heads,)](
             *(out, partials, log_totals, query, query.stride(0), cache.keys, None if is_latent else cache.values),
-            *(cache.key_scales, cache.value_scales, sinks, slopes, items, batch.pages),
+            *(cache.key_scales, cache.value_scales, sinks, slopes, items, batch.block_table),
             *(batch.horizons if has_horizons else batch.slots, int(has_horizons), float(scale)),
             KV_HEADS=kv_heads,
             GROUP=group,
             KEY_DIM=key_dim,
             VALUE_DIM=value_dim,
             FRONT_DIM=heads.front_dim,
-            PAGE_SIZE=page_size,
-            RUN=math.gcd(page_size, tiling.keys),
+            KV_BLOCK_SIZE=block_size,
+            RUN=math.gcd(block_size, tiling.keys),
             WINDOW=reach if window else 0,
             CHUNKED=chunked,
             SOFTCAP=float(softcap or 0),

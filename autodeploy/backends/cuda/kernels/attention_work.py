@@ -31,7 +31,7 @@ class Work:
 
 @triton.jit
 def read_item(items: tl.tensor, index: tl.tensor) -> tl.tuple:
-    """A sequence's count of tokens, first token, length and first page; a first row; split, splits and first slot."""
+    """A sequence's count of tokens, first token, length and first block; a first row; split, splits and first slot."""
     fields = ()  # type: tl.tuple
     for field in tl.static_range(_ITEM_FIELDS):
         fields += (tl.load(items + index * _ITEM_FIELDS + field),)
@@ -58,7 +58,7 @@ def _count_splits(spans: tl.tensor, total: tl.tensor, BUDGET: tl.constexpr, SPLI
 @triton.jit(do_not_specialize=["num_sequences", "fewest_tokens", "most_tokens", "window"])
 def _work_kernel(
     items: tl.tensor, merges: tl.tensor, counts: tl.tensor,
-    query_starts: tl.tensor, context_lengths: tl.tensor, page_starts: tl.tensor,
+    query_starts: tl.tensor, context_lengths: tl.tensor, block_table_starts: tl.tensor,
     num_sequences: tl.tensor, fewest_tokens: tl.tensor, most_tokens: tl.tensor, window: tl.tensor,
     GROUP: tl.constexpr, ROWS: tl.constexpr, BUDGET: tl.constexpr, SPLIT_KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -95,11 +95,11 @@ def _work_kernel(
             for field in tl.static_range(_MERGE_FIELDS):
                 tl.store(merges + (first_merge + tokens) * _MERGE_FIELDS + field, merge[field], tokens < count)
 
-    length, first_page = tl.load(context_lengths + sequence), tl.load(page_starts + sequence)
+    length, first_block = tl.load(context_lengths + sequence), tl.load(block_table_starts + sequence)
     for first in range(0, tiles * splits, BLOCK):
         own = first + lanes
         first_rows = (tiles - 1 - own % tiles) * ROWS  # A prompt's last tile sees the most.
-        item = (count, first_token, length, first_page, first_rows, own // tiles, splits, slot)
+        item = (count, first_token, length, first_block, first_rows, own // tiles, splits, slot)
         for field in tl.static_range(_ITEM_FIELDS):
             tl.store(items + (place + own) * _ITEM_FIELDS + field, item[field], own < tiles * splits)
 
@@ -127,7 +127,15 @@ def list_work(
     for tiling, counts in takes.items():
         _work_kernel[(sequences,)](
             *(work.items[tiling], work.merges, work.counts),
-            *(batch.query_starts, batch.context_lengths, batch.page_starts, sequences, counts[0], counts[-1], window),
+            *(
+                batch.query_starts,
+                batch.context_lengths,
+                batch.block_table_starts,
+                sequences,
+                counts[0],
+                counts[-1],
+                window,
+            ),
             GROUP=group,
             ROWS=tiling.rows,
             BUDGET=budgets[tiling],

@@ -16,7 +16,7 @@ from autodeploy.backends.cuda.kernels.dense import strided
 from autodeploy.backends.program import Limits, aligned
 from autodeploy.ops.lora import Adapter, LowRank
 from autodeploy.ops.state import Batch
-from autodeploy.ops.weight_slices import Cut
+from autodeploy.ops.weight_slices import WeightSlice
 
 _BLOCK_RANK = 16  # Ranks are padded with zeros to a multiple of it.
 _BLOCK_ROWS = 16
@@ -35,7 +35,7 @@ class Table:
 
 
 class AdapterTables:
-    def __init__(self, cuts: list[list[Cut]], limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, cuts: list[list[WeightSlice]], limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
         self._cuts, self._device, self._dtype = cuts, device, dtype
         self._entries = torch.zeros(len(cuts), limits.max_adapters + 1, 4, dtype=torch.int64, device=device)
         self._scratch = torch.zeros(2, dtype=torch.int64, device=device)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.kernels.dense import activated
-from autodeploy.quantization.quantized_weight import BITS, BLOCK, Coded, Kind
+from autodeploy.quantization.quantized_weight import BITS, BLOCK, Kind, QuantizedWeight
 
 _FEW_ROWS = 256  # With more, a product is bound by arithmetic, so the matrix is decoded once and goes to cuBLAS.
 _DECODED_AT_ONCE = 2**25  # Weights. It bounds the temporary memory of that.
@@ -42,7 +42,7 @@ class Packed:
     block_scales: Tensor | None = None  # [block of rows, group], if FP8 scales are those of whole blocks.
 
     @classmethod
-    def of(cls, matrix: Coded, device: torch.device) -> Self:
+    def of(cls, matrix: QuantizedWeight, device: torch.device) -> Self:
         def by_group(values: Tensor | None) -> Any:
             return None if values is None else values.flatten(0, -2).T.contiguous().to(device, copy=True)
 
@@ -55,7 +55,7 @@ class Packed:
         shared = None if shared is None else shared.to(device, copy=True)
         return cls(matrix.kind, matrix.shape, size, codes, by_group(scales), by_group(blocks.zeros), order, shared)
 
-    def unpacked(self) -> Coded:
+    def unpacked(self) -> QuantizedWeight:
         """The matrix as the ops' definitions take it, on the same device. No Triton kernel has a part in this."""
 
         def by_row(values: Tensor | None) -> Any:
@@ -69,7 +69,7 @@ class Packed:
             codes = codes.view(len(codes), -1, 8, 16 // bits).mT.flatten(1) - 2 ** (bits - 1)
         columns = torch.arange(inputs, device=codes.device) if self.order is None else self.order.argsort()[:inputs]
         codes = codes.view(torch.int8).index_select(1, columns).view(self.shape)
-        return Coded(self.kind, codes, by_row(self.scales), columns // self.group_size, by_row(self.zeros))
+        return QuantizedWeight(self.kind, codes, by_row(self.scales), columns // self.group_size, by_row(self.zeros))
 
     @property
     def nbytes(self) -> int:

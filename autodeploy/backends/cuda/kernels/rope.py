@@ -54,7 +54,7 @@ def _rope_kernel(
     key: tl.tensor, key_stride: tl.tensor, value: tl.tensor, value_stride: tl.tensor,
     keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    SHARED_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    SHARED_DIM: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each token and block of heads. A key's first SHARED_DIM are stored only as its value."""
@@ -70,7 +70,7 @@ def _rope_kernel(
         tl.store(out + (token * HEADS + heads) * KEY_DIM + dims, turned, inside)
     if KV_HEADS > 0:
         slot = tl.load(slots + token).to(tl.int64)
-        places = (slot // PAGE_SIZE * KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE
+        places = (slot // KV_BLOCK_SIZE * KV_HEADS + heads) * KV_BLOCK_SIZE + slot % KV_BLOCK_SIZE
         inside = (heads < KV_HEADS) & (dims < KEY_DIM)
         turned = _load_turned(
             key + token * key_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
@@ -92,11 +92,11 @@ def _launch(
 ) -> Tensor:
     """Queries that do not turn are not copied."""
     out, heads = (query, 0) if cos is None else (query.new_empty(query.shape), query.shape[1] // head_dim)
-    operands, (kv_heads, page_size, value_dim, shared_dim) = [*strided(None, None), *[None] * 5], (0, 0, 0, 0)
+    operands, (kv_heads, block_size, value_dim, shared_dim) = [*strided(None, None), *[None] * 5], (0, 0, 0, 0)
     if stored:
         key, value, cache, batch = stored
         operands = [*strided(key, value), cache.keys, cache.values, cache.key_scales, cache.value_scales, batch.slots]
-        kv_heads, page_size, value_dim = cache.values.shape[1:]
+        kv_heads, block_size, value_dim = cache.values.shape[1:]
         shared_dim = value_dim if isinstance(cache, LatentCache) else 0
     block_dim = triton.next_power_of_2(max(head_dim, value_dim))
     block_heads = max(1, min(8, 2048 // block_dim))
@@ -107,7 +107,7 @@ def _launch(
         KEY_DIM=head_dim,
         VALUE_DIM=value_dim,
         SHARED_DIM=shared_dim,
-        PAGE_SIZE=page_size,
+        KV_BLOCK_SIZE=block_size,
         ROTARY_DIM=0 if cos is None else cos.shape[1],
         INTERLEAVED=interleaved,
         BLOCK_HEADS=block_heads,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.reference import moe_routing
-from autodeploy.backends.cuda.reference.float32_program import Rounding, WidenedProgram
+from autodeploy.backends.cuda.reference.float32_program import Float32Program, Rounding
 from autodeploy.backends.tf32 import ieee_convolutions, ieee_matmuls
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.constants import Constants
@@ -57,9 +57,9 @@ class Baselines:
         """
         program = self._program
         if scale:
-            widened = WidenedProgram(program, steps, {}, Rounding(program.dtype, program.limits.cache_dtype, scale))
+            widened = Float32Program(program, steps, {}, Rounding(program.dtype, program.limits.cache_dtype, scale))
         else:
-            widened = WidenedProgram(program, steps, self._unrounded or {})
+            widened = Float32Program(program, steps, self._unrounded or {})
         widened.watcher = self.watcher
         self.replay = moe_routing.Replay(self._choices)
         widened.amend = self.replay.amend if replays else None

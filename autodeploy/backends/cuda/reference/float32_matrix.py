@@ -13,7 +13,7 @@ _WIDENED_AT_ONCE = 2**24  # Weights, which then take 64 MiB.
 
 
 @dataclass
-class WideMatrix:
+class Float32Matrix:
     """It has as much of a tensor's interface as the definitions of matmuls and lookups use."""
 
     held: Tensor | Packed
@@ -35,7 +35,7 @@ class WideMatrix:
         return cls._linear(*args, **kwargs or {}) if function is functional.linear else NotImplemented
 
     @staticmethod
-    def _linear(x: Tensor, matrix: "WideMatrix", bias: Tensor | None = None) -> Tensor:
+    def _linear(x: Tensor, matrix: "Float32Matrix", bias: Tensor | None = None) -> Tensor:
         height, depth = matrix.shape
         step, end = max(1, _WIDENED_AT_ONCE // depth), matrix.first_row + height
         pieces = (matrix._rows(slice(start, min(start + step, end))) for start in range(matrix.first_row, end, step))
@@ -49,4 +49,4 @@ class WideMatrix:
         codes, scales = held.codes[rows], held.scales[:, rows]
         zeros = None if held.zeros is None else held.zeros[:, rows]
         part = replace(held, shape=torch.Size([len(codes), held.shape[-1]]), codes=codes, scales=scales, zeros=zeros)
-        return part.unpacked().floats().to(self.decodes_to).float()
+        return part.unpacked().dequantize().to(self.decodes_to).float()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.backends.cuda.reference.float32_matrix import WideMatrix
+from autodeploy.backends.cuda.reference.float32_matrix import Float32Matrix
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.rounding import rounded
@@ -30,7 +30,7 @@ class Rounding:
     scale: float
 
 
-class WidenedProgram(PyTorchProgram):
+class Float32Program(PyTorchProgram):
     """It shares the program's weights, and neither reads nor changes the program's cache, states and adapters."""
 
     amend: Callable[[Node, dict[str, Any]], dict[str, Any]] | None = None  # It may change an op's operands.
@@ -49,15 +49,17 @@ class WidenedProgram(PyTorchProgram):
         self.adapters = [{} for _ in self.adapted]
         self.rounding, self._rounded = rounding, _rounded_nodes(self.steps)
 
-        num_pages = 1 + max(page for step in steps for page in step.pages)
+        num_blocks = 1 + max(block_id for step in steps for block_id in step.block_table)
         cache_dtype = rounding.cache_dtype if rounding else torch.float32
-        self.caches = self.new_caches(replace(program.limits, num_pages=num_pages, cache_dtype=cache_dtype))
+        self.caches = self.new_caches(replace(program.limits, num_blocks=num_blocks, cache_dtype=cache_dtype))
         num_slots = 1 + max(slot for step in steps for slot in step.state_slots)
         self.states = [state.new_zeros(num_slots, *state.shape[1:]) for state in program.states]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
         args = self.amend(node, args) if self.amend else args
-        result = ops.run(node, {name: self._widened(node, name, value) for name, value in args.items()}, self.peers)
+        result = ops.run(
+            node, {name: self._widened(node, name, value) for name, value in args.items()}, self.communicator
+        )
         if self.rounding and node in self._rounded:
             return rounded(result, self.rounding.dtype, self.rounding.scale)
         return result
@@ -68,7 +70,7 @@ class WidenedProgram(PyTorchProgram):
             return value
         value = value.to(self.device) if isinstance(value, Tensor) else value
         if source is matrix_of(node) and source.dtype.is_floating_point:
-            return WideMatrix(value, value.shape, self.rounding.dtype if self.rounding else torch.float32)
+            return Float32Matrix(value, value.shape, self.rounding.dtype if self.rounding else torch.float32)
         return value.to(source.dtype)
 
 

@@ -80,12 +80,12 @@ def sizes_up_to(most: int) -> list[int]:
 
 def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> list[Call]:
     """Walks through a small step to learn the layout of all operands. Zeros stand in for what kernels would give."""
-    step = StepInput(program.limits.page_size)
+    step = StepInput(program.limits.block_size)
     step.add([0, 0], 0, [0], 1, program.position_axes)
     batch, generator = program.staging.batch(step), torch.Generator(program.device).manual_seed(0)
     values: dict[Node, Any] = dict(program.constants)
     calls: dict[Hashable, Call] = {}
-    for node in plan.steps():
+    for node in plan.runtime_nodes():
         if node.op in INPUTS:
             held: dict[str, Any] = {"cache": program.caches, "state": program.states, "adapters": program.adapters}
             values[node] = input_value(node, batch, **held)

@@ -15,7 +15,7 @@ from autodeploy.backends.cuda.kernels.lora import AdapterTables
 from autodeploy.backends.cuda.kernels.quantized import FP8_BLOCK
 from autodeploy.backends.cuda.self_test.calls import Call, Launcher, Outcome, sizes_up_to, widened
 from autodeploy.ops.lora import Adapter, LowRank
-from autodeploy.quantization.quantized_weight import Coded
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _DISTINCT_ROWS = 127  # A prime, so that no two tiles hold the same rows.
 _WEIGHTS_AT_ONCE = 2**25  # The definition has them in float32.
@@ -101,13 +101,13 @@ def _defined(call: Call, rows: dict[str, Tensor], change: LowRank | None) -> Ten
         return _linear(op, args, change)
     if op == "expert_linear":
         return _expert_linear(args)
-    if isinstance(args.get("table"), Coded):
+    if isinstance(args.get("table"), QuantizedWeight):
         return ops.OPS[op](**args | {"ids": args["ids"].cpu()}).to(call.program.device)
     return ops.OPS[op](**args)
 
 
-def _taken(matrix: Tensor | Coded | None, index: Tensor, device: torch.device) -> Any:
-    if isinstance(matrix, Coded):
+def _taken(matrix: Tensor | QuantizedWeight | None, index: Tensor, device: torch.device) -> Any:
+    if isinstance(matrix, QuantizedWeight):
         return matrix.select(0, index).to(device)
     return None if matrix is None else matrix[index.to(matrix.device)].to(device)
 

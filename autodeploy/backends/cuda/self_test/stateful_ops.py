@@ -28,7 +28,7 @@ def step_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
     if name == "state":
         tokens = min(limits.max_tokens, _MOST_RECURRENT_TOKENS)
         limits = replace(limits, max_tokens=tokens, max_sequences=min(limits.max_sequences, _MOST_RECURRENT_SEQUENCES))
-    limits = replace(limits, num_pages=limits.max_tokens // limits.page_size + 8)
+    limits = replace(limits, num_blocks=limits.max_tokens // limits.block_size + 8)
     for setting, counts, empty in _shapes(limits):
         step = _step(call, limits, counts, dice)
         kept = _cache(call, limits) if name == "cache" else call.normal(len(counts) + 1, *call.args[name].shape[1:])
@@ -60,16 +60,16 @@ def _shapes(limits: Limits) -> Iterator[tuple[str, list[int], int]]:
 
 
 def _step(call: Call, limits: Limits, counts: list[int], dice: random.Random) -> StepInput:
-    """The first sequence has the longest context, and the second starts afresh. All read from the same few pages."""
-    step, longest = StepInput(limits.page_size), min(limits.max_seq_len, _LONGEST_CONTEXT)
+    """The first sequence has the longest context, and the second starts afresh. All read from the same few blocks."""
+    step, longest = StepInput(limits.block_size), min(limits.max_seq_len, _LONGEST_CONTEXT)
     for index, count in enumerate(counts):
         share = 1 if index == 0 else 0 if index == 1 else dice.random() ** 3
         start = int(share * max(0, longest - count))
-        pages = dice.choices(range(limits.num_pages), k=-(-(start + count) // limits.page_size))
-        step.add([0] * count, start, pages, 0, call.program.position_axes, len(counts) - 1 - index)
+        block_table = dice.choices(range(limits.num_blocks), k=-(-(start + count) // limits.block_size))
+        step.add([0] * count, start, block_table, 0, call.program.position_axes, len(counts) - 1 - index)
         if call.plan.is_two_way:
             step.see_all()
-    step.slots = array("i", dice.sample(range(limits.num_pages * limits.page_size), len(step.slots)))
+    step.slots = array("i", dice.sample(range(limits.num_blocks * limits.block_size), len(step.slots)))
     return step
 
 
