@@ -61,7 +61,8 @@ class LLM(TorchLLM):
             if isinstance(input_processor, ADInputProcessor):
                 input_processor.max_seq_len = loaded_model.args.max_seq_len
             builder = RequestBuilder(loaded_model, tokenizer, self.factory.get_eos_token_ids())
-            self._source, adapters = loaded_model.source, LoraManager(args.lora_config, loaded_model.source)
+            self._source = loaded_model.source
+            adapters = LoraManager(args.lora_config, loaded_model.source)
             executor = (
                 _demo_executor(loaded_model, ranks) if args.runtime == "demollm" else ranks.executor(loaded_model)
             )

@@ -59,7 +59,10 @@ class Node:
     __slots__ = ("args", "dtype", "op", "shape", "varies")
 
     def __init__(self, op: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32, /, **args: Any) -> None:
-        self.op, self.shape, self.dtype, self.args = op, tuple(shape), dtype, args
+        self.op = op
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.args = args
         self.varies: Varies = max((node.varies for node in self.inputs), default=INPUTS.get(op, Varies.NEVER))
 
     def __getitem__(self, name: str) -> Any:
@@ -110,7 +113,9 @@ def in_order(root: Node, stop: Callable[[Node], bool] = lambda node: False) -> l
     def visit(node: Node) -> tuple[Node, Iterator[Node]]:
         return node, iter(() if stop(node) else node.inputs)
 
-    order, seen, stack = [], {root}, [visit(root)]
+    order = []
+    seen = {root}
+    stack = [visit(root)]
     while stack:
         child = next((node for node in stack[-1][1] if node not in seen), None)
         if child is None:
@@ -168,7 +173,8 @@ class Plan:
         def size(weight: Node) -> float:
             return (BITS[self.coded[weight["name"]]] + 0.5) / 8 if weight["name"] in self.coded else dtype.itemsize
 
-        held, read = 0.0, set[Node]()
+        held = 0.0
+        read = set[Node]()
         for root in {x for node in self.runtime_nodes() for x in node.inputs if x.is_constant}:
             read.update(weights := [x for x in in_order(root) if x.op == "weight"])
             count = sum(weight.width for weight in weights)

@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from autodeploy import LLM, LoRARequest, SamplingParams
 
-ROUNDS, ADAPTERS = 5, 4
+ROUNDS = 5
+ADAPTERS = 4
 REQUESTS, TOKENS_IN, TOKENS_OUT = WORKLOADS["batch"]
 
 

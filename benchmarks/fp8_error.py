@@ -44,11 +44,13 @@ def main() -> None:
     scores = []  # [piece, model, figure]
     for piece in torch.tensor(tokens[: args.pieces * LENGTH]).view(-1, 1, LENGTH):
         logits = [model(piece, logits_to_keep=LENGTH // 2).logits[0, :-1] for model in models.values()]
-        logprobs, targets = torch.stack(logits).log_softmax(-1), piece[0, LENGTH // 2 + 1 :]
+        logprobs = torch.stack(logits).log_softmax(-1)
+        targets = piece[0, LENGTH // 2 + 1 :]
         losses = -logprobs[:, torch.arange(len(targets)), targets]
         divergences = (logprobs[0].exp() * (logprobs[0] - logprobs)).sum(-1)
         scores.append(torch.stack([losses, losses - losses[0], divergences], dim=1).mean(-1))
-    means, errors = torch.stack(scores).mean(0), torch.stack(scores).std(0) / len(scores) ** 0.5
+    means = torch.stack(scores).mean(0)
+    errors = torch.stack(scores).std(0) / len(scores) ** 0.5
 
     print("With the standard error over the pieces.\n\n| | Perplexity | Over floats | Mean KL |\n|---|---|---|---|")
     for name, (loss, rise, divergence), error in zip(models, means, errors, strict=True):

@@ -34,7 +34,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 class Benchmark:
     def __init__(self, model: Model, is_tiny: bool) -> None:
-        self.model, self.is_tiny, self.goals = model, is_tiny, dict[str, Any]()
+        self.model = model
+        self.is_tiny = is_tiny
+        self.goals = dict[str, Any]()
         fields = model.config | (TINY if is_tiny else {})
         self.config = AutoConfig.for_model(**fields, max_position_embeddings=8192, dtype="bfloat16")
         self.requests, self.tokens_out = (4, 4) if is_tiny else (1024, 128)
@@ -110,7 +112,8 @@ class Benchmark:
         for name, options in OPTIONS.items():
             rate = tokens_per_s(partial(generate, **options), self.requests // 4, self.tokens_out)
             self.show(**{f"{name}_tokens_per_s": rate})
-        one, batch = profile(generate, 1, 32), profile(generate, self.requests // 4, 16)
+        one = profile(generate, 1, 32)
+        batch = profile(generate, self.requests // 4, 16)
         self.show(profiles={"one request": one, "batch": batch})
 
     def transformers(self) -> None:

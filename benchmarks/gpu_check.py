@@ -26,7 +26,8 @@ TESTS_SHARE = 0.5  # Of all the time, where benchmarks follow: a test that hangs
 TESTS = ["verdict", "tests", "sanitizer", "ranks"]
 SPEED = ["8b", "8b-fp8", "1b", "moe", "kernels", "transformers-8b", "transformers-1b"]
 GROUPS = {"correctness": TESTS, "speed": SPEED}
-VERDICT, RANKS = "tests/backends/cuda/test_gpu_verdict.py", "tests/backends/cuda/test_ranks.py"
+VERDICT = "tests/backends/cuda/test_gpu_verdict.py"
+RANKS = "tests/backends/cuda/test_ranks.py"
 # Real heads come first. Tests that capture a graph are left out, since a capture needs PyTorch's allocator.
 ATTENTION_TESTS = [
     f"tests/backends/cuda/test_attention.py::test_{name}"
@@ -100,7 +101,10 @@ def environment(rehearse: bool) -> dict[str, str]:
 
 class Check:
     def __init__(self, jobs: dict[str, Job], header: dict[str, Any], output: Path, variables: dict[str, str]) -> None:
-        self.jobs, self.header, self.output, self.variables = jobs, header, output, variables
+        self.jobs = jobs
+        self.header = header
+        self.output = output
+        self.variables = variables
 
     def run(self, began: float, seconds: float, verdict_seconds: float) -> None:
         """Tests run side by side, and benchmarks one at a time."""
@@ -141,7 +145,8 @@ class Check:
 
     def show(self, name: str) -> None:
         result = self.jobs[name].result()
-        failures, output = result.pop("failures", {}), result.pop("output", "")
+        failures = result.pop("failures", {})
+        output = result.pop("output", "")
         result.pop("profiles", None)
         print(f"{name}: {json.dumps(result)}", flush=True)
         for what, why in list(failures.items())[:3]:
@@ -171,7 +176,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
-    began, args = time.monotonic(), parse_arguments()
+    began = time.monotonic()
+    args = parse_arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))  # So that the jobs are stopped, and the file is written.
     gpus = [] if args.rehearse else list_gpus()
     if not gpus and not args.rehearse:

@@ -21,8 +21,10 @@ class Job:
     """
 
     def __init__(self, command: list[str], **variables: str) -> None:
-        self.command, self.variables = command, variables
-        self.output, self.seconds = "", 0.0
+        self.command = command
+        self.variables = variables
+        self.output = ""
+        self.seconds = 0.0
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
 

@@ -69,20 +69,24 @@ class Calls:
     """The operands of one step. Each dimension of a real model is divided by `divisor`."""
 
     def __init__(self, sequences: int, count: int, context: int, divisor: int) -> None:
-        step, block_table = StepInput(KV_BLOCK_SIZE), context // KV_BLOCK_SIZE
+        step = StepInput(KV_BLOCK_SIZE)
+        block_table = context // KV_BLOCK_SIZE
         for index in range(sequences):
             own = range(index * block_table, (index + 1) * block_table)
             step.add([0] * count, context - count, own, 1, state_slot=index, adapter_slot=1 + index % ADAPTERS)
         # It keeps what the layers of a step share, such as attention's list of work, out of the times.
         self.batch = _RunningBatch.of(step, DEVICE)
         self.rows = partial(values, sequences * count)
-        self.sequences, self.block_table, self.divisor = sequences, sequences * block_table, divisor
+        self.sequences = sequences
+        self.block_table = sequences * block_table
+        self.divisor = divisor
 
     def size(self, real: int, least: int = 1) -> int:
         return max(least, real // self.divisor)
 
     def matmuls(self) -> Iterator[tuple[str, Call]]:
-        hidden, inner = self.size(4096), self.size(14336)
+        hidden = self.size(4096)
+        inner = self.size(14336)
         layers = {"gate and up": ("gated_linear", (2 * inner, hidden)), "down": ("linear", (hidden, inner))}
         for name, (op, shape) in layers.items():
             operands = {"x": self.rows(shape[1]), "activation": "silu" if op == "gated_linear" else None}
@@ -99,7 +103,8 @@ class Calls:
             return "paged_attention", {"query": query, "cache": cache, "batch": self.batch, "scale": 0.1}
 
         kv_heads = self.size(8)
-        pool, dim = (self.block_table, kv_heads, KV_BLOCK_SIZE), self.size(128, 16)
+        pool = (self.block_table, kv_heads, KV_BLOCK_SIZE)
+        dim = self.size(128, 16)
         yield "Llama-8B attention", call(4 * kv_heads, PagedCache(*values(2, *pool, dim)))
         codes = torch.randint(127, (2, *pool, dim), dtype=torch.int8, device=DEVICE)
         yield "Llama-8B attention in int8", call(4 * kv_heads, PagedCache(*codes, *wide(2, *pool)))
@@ -108,7 +113,8 @@ class Calls:
         yield "DeepSeek-V3 attention", call(self.size(128), LatentCache(latent, latent[..., : 4 * dim]))
 
     def experts(self) -> Iterator[tuple[str, Call]]:
-        shape, x = (self.size(128, 8), 2 * self.size(768), self.size(2048)), self.rows(self.size(2048))
+        shape = (self.size(128, 8), 2 * self.size(768), self.size(2048))
+        x = self.rows(self.size(2048))
         logits = wide(len(x), shape[0])
         yield "Qwen3-30B route", ("route", {"logits": logits, "count": 8, "scoring": "softmax", "normalised": True})
         operands = {"x": x, "bias": None, "ids": logits.topk(8).indices.float(), "activation": "silu", "gated": True}
@@ -118,11 +124,14 @@ class Calls:
 
     def recurrences(self) -> Iterator[tuple[str, Call]]:
         def scan(heads: int, key_heads: int, key_dim: int, value_dim: int, **more: Tensor) -> Call:
-            keys, decay = rows(key_heads * key_dim), rows(heads * value_dim if "rates" in more else heads)
+            keys = rows(key_heads * key_dim)
+            decay = rows(heads * value_dim if "rates" in more else heads)
             state = {"state": wide(self.sequences, heads, key_dim, value_dim), "batch": self.batch}
             return "scan", {"query": keys, "key": keys, "value": rows(heads * value_dim), "decay": decay} | state | more
 
-        rows, size, width = self.rows, self.size, self.size(8192)
+        rows = self.rows
+        size = self.size
+        width = self.size(8192)
         state = {"state": wide(self.sequences, 3, width), "batch": self.batch}
         yield "convolution", ("causal_conv", {"x": rows(width), "weight": wide(4, width)} | state)
         yield "Mamba scan", scan(1, 1, 16, size(5120), rates=-wide(1, 16, size(5120)))

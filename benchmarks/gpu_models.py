@@ -54,13 +54,13 @@ def save_fp8(config: Any, folder: str) -> None:
     """A Llama in llm-compressor's FP8_DYNAMIC scheme: a scale for each output, and the head in bfloat16."""
     with torch.device("meta"):
         expected = AutoModelForCausalLM.from_config(config).state_dict()
-    device, largest = "cuda" if torch.cuda.is_available() else "cpu", torch.finfo(torch.float8_e4m3fn).max
-    generator, tensors = torch.Generator(device).manual_seed(0), {}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    generator = torch.Generator(device).manual_seed(0)
+    tensors = {}
     for name, like in expected.items():
-        values, bound = (
-            torch.empty(like.shape, device=device).uniform_(-1, 1, generator=generator),
-            like.shape[-1] ** -0.5,
-        )
+        values = torch.empty(like.shape, device=device).uniform_(-1, 1, generator=generator)
+        bound = like.shape[-1] ** -0.5
         if name.endswith("_proj.weight"):
             tensors[name] = (values * largest).to(torch.float8_e4m3fn).cpu()
             tensors[f"{name}_scale"] = torch.full((len(like), 1), bound / largest)

@@ -13,7 +13,8 @@ _MOST_FAILURES = 30  # A fault that breaks the CUDA context fails every later te
 
 class Progress:
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.passed = config, 0
+        self.config = config
+        self.passed = 0
         self.failures: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
         self.running: set[str] = set()

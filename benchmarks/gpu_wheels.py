@@ -14,7 +14,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WHEELS, SITE = ROOT / ".gpu-wheels", ROOT / ".gpu-site"
+WHEELS = ROOT / ".gpu-wheels"
+SITE = ROOT / ".gpu-site"
 MAX_BYTES = 40_000_000
 # Any glibc up to Ubuntu 22.04's. pip matches each version exactly.
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36))]

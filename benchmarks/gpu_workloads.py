@@ -20,7 +20,8 @@ def prompts(count: int) -> list[list[int]]:
 
 
 def seconds(generate: Generate, requests: int, tokens_out: int) -> float:
-    batch, start = prompts(requests), time.perf_counter()
+    batch = prompts(requests)
+    start = time.perf_counter()
     generate(batch, tokens_out)
     return time.perf_counter() - start
 
@@ -51,7 +52,8 @@ def arrivals(stream: Callable[[list[int]], Any], requests: int, per_second: floa
         return times
 
     async def clients() -> list[list[float]]:
-        batch, began = prompts(requests), time.perf_counter()
+        batch = prompts(requests)
+        began = time.perf_counter()
         return await asyncio.gather(*(client(began + at, prompt) for at, prompt in zip(due, batch, strict=True)))
 
     answers = asyncio.run(clients())

@@ -22,7 +22,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class Meter:
     def __init__(self, llm: LLM) -> None:
-        self.llm, self.native, replay = llm, 0.0, Library.replay
+        self.llm = llm
+        self.native = 0.0
+        replay = Library.replay
 
         def timed(*arguments: Any) -> None:
             start = time.perf_counter()
@@ -40,13 +42,17 @@ class Meter:
     def run(self, requests: int, tokens_in: int, tokens_out: int, **sampling: Any) -> tuple[float, float]:
         """The whole time and the host's."""
         prompts = [[random.randrange(100, 40000) for _ in range(tokens_in)] for _ in range(requests)]
-        self.native, self.collecting, start = 0.0, 0.0, time.perf_counter()
+        self.native = 0.0
+        self.collecting = 0.0
+        start = time.perf_counter()
         self.llm.generate(prompts, SamplingParams(max_tokens=tokens_out, ignore_eos=True, **sampling), use_tqdm=False)
         whole = time.perf_counter() - start
         return whole, whole - self.native
 
     def per_token(self, requests: int, tokens_out: int) -> str:
-        host, collecting, tokens = self.run(requests, 4, tokens_out)[1], self.collecting, requests * tokens_out
+        host = self.run(requests, 4, tokens_out)[1]
+        collecting = self.collecting
+        tokens = requests * tokens_out
         tracemalloc.start()
         self.run(requests, 4, tokens_out)
         peak = tracemalloc.get_traced_memory()[1]

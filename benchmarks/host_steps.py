@@ -30,7 +30,8 @@ from autodeploy.engine.request import RequestBuilder
 from autodeploy.loader.load import deploy
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCHES, STEPS = (1, 64, 256), 96
+BATCHES = (1, 64, 256)
+STEPS = 96
 ROUNDS = 5  # Of all cases in turn, since the speed of a shared machine drifts.
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02, "seed": 1}
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.2}
@@ -49,8 +50,10 @@ CASES: dict[str, tuple[int, bool, dict[str, Any]]] = {
 
 class Meter:
     def __init__(self, loaded_model: LoadedModel, tokenizer: Any) -> None:
-        self.loaded_model, self.builder = loaded_model, RequestBuilder(loaded_model, tokenizer, [])
-        self.waited, fence = 0.0, loaded_model.program.fence
+        self.loaded_model = loaded_model
+        self.builder = RequestBuilder(loaded_model, tokenizer, [])
+        self.waited = 0.0
+        fence = loaded_model.program.fence
         setattr(loaded_model.program, "fence", lambda: self._timed(fence()))  # noqa: B010
 
     def _timed(self, wait: Callable[[], None]) -> Callable[[], None]:
@@ -62,10 +65,12 @@ class Meter:
         return timed
 
     def milliseconds(self, batch: int, context: int, arrivals: bool, options: dict[str, Any]) -> list[float]:
-        engine, generator = Engine(self.loaded_model), random.Random(0)
+        engine = Engine(self.loaded_model)
+        generator = random.Random(0)
 
         def request(number: int, length: int, **own: Any) -> Any:
-            prompt, params = generator.choices(range(100, 40000), k=length), SamplingParams(ignore_eos=True, **own)
+            prompt = generator.choices(range(100, 40000), k=length)
+            params = SamplingParams(ignore_eos=True, **own)
             return self.builder.build(number, prompt, params, None, False, lambda _: None)
 
         for number in range(batch):  # Their lengths differ, so that they do not all start a block in one step.
@@ -75,7 +80,8 @@ class Meter:
         times = []
         for number in range(batch, batch + STEPS):
             arrival = request(number, 128, max_tokens=1) if arrivals else None  # Callers build theirs.
-            self.waited, start = 0.0, time.perf_counter()
+            self.waited = 0.0
+            start = time.perf_counter()
             if arrival:
                 engine.add(arrival)
             engine.step()
@@ -104,7 +110,8 @@ def main(wanted: str = "") -> None:
         meter = Meter(deploy(args, args.create_factory()), tokenizer)
         where = torch.cuda.get_device_name() if torch.cuda.is_available() else "an idle device"
         print(f"Mode {meter.loaded_model.report.mode}, on {where}. Median ms, and the range of {ROUNDS} rounds:")
-        names, medians = [name for name in CASES if wanted in name], defaultdict(list)
+        names = [name for name in CASES if wanted in name]
+        medians = defaultdict(list)
         for _, name, batch in product(range(ROUNDS), names, BATCHES):
             medians[name, batch].append(statistics.median(meter.milliseconds(batch, *CASES[name])))
         print("| Step |", " | ".join(map(str, BATCHES)), "|")

@@ -21,7 +21,9 @@ import time
 from collections.abc import Callable
 
 WORKLOADS = {"decode": (1, 128, 128), "prefill": (1, 512, 1), "batch": (32, 128, 128)}
-IS_LONG, LONG_PROMPT, LONG_OUTPUT = "--long" in sys.argv, 4096, 256
+IS_LONG = "--long" in sys.argv
+LONG_PROMPT = 4096
+LONG_OUTPUT = 256
 THREADS = len(os.sched_getaffinity(0))
 Generate = Callable[[list[list[int]], int], list[int]]  # prompts, new tokens -> tokens made per prompt
 Timer = Callable[[int, int, int], float]  # requests, tokens in, tokens out -> seconds
@@ -76,7 +78,8 @@ def openvino(folder: str) -> list[Timer]:
     from openvino import Tensor
 
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 512
+    scheduler.cache_size = 2
+    scheduler.max_num_batched_tokens = 512
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", {"INFERENCE_NUM_THREADS": THREADS})
 
     def generate(prompts: list[list[int]], count: int) -> list[int]:
@@ -106,7 +109,8 @@ def llama_cpp(file: str) -> list[Timer]:
         context = llama.llama_init_from_model(model, params)
 
         def step(rows: list[list[int]], start: int) -> list[list[int]]:
-            batch.n_tokens, ends = 0, []
+            batch.n_tokens = 0
+            ends = []
             for sequence, row in enumerate(rows):
                 for offset, token in enumerate(row):
                     i = batch.n_tokens
@@ -133,7 +137,8 @@ def llama_cpp(file: str) -> list[Timer]:
 
 def rates(seconds: Timer, workload: str) -> dict[str, float]:
     if workload == "long":
-        prompt, whole = seconds(1, LONG_PROMPT, 1), seconds(1, LONG_PROMPT, 1 + LONG_OUTPUT)
+        prompt = seconds(1, LONG_PROMPT, 1)
+        whole = seconds(1, LONG_PROMPT, 1 + LONG_OUTPUT)
         return {"long prefill": LONG_PROMPT / prompt, "long decode": LONG_OUTPUT / (whole - prompt)}
     requests, tokens_in, tokens_out = WORKLOADS[workload]
     counted = tokens_in if workload == "prefill" else requests * tokens_out

@@ -50,7 +50,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "5") 
 
     llm = LLM(model, mode="graph", max_batch_size=REQUESTS, max_seq_len=2 * TOKENS_IN + TOKENS_OUT)
     print(f"{model}, in {llm.report.mode} mode.\n")
-    server, sockets = Server(llm, ServerSettings()), bind("127.0.0.1", 0)
+    server = Server(llm, ServerSettings())
+    sockets = bind("127.0.0.1", 0)
     (thread := threading.Thread(target=server.run, args=(sockets,), daemon=True)).start()
     clients = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
@@ -58,7 +59,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "5") 
         return [random.choices(range(100, min(40000, llm.report.vocab_size)), k=length) for _ in range(REQUESTS)]
 
     def offline(length: int, count: int) -> tuple[float, int]:
-        batch, start = prompts(length), time.perf_counter()
+        batch = prompts(length)
+        start = time.perf_counter()
         llm.generate(batch, SamplingParams(max_tokens=count, ignore_eos=True), use_tqdm=False)
         return time.perf_counter() - start, 0
 
@@ -69,7 +71,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "5") 
     while thread.is_alive() and not server.started:
         time.sleep(0.01)
     served(16, 4)
-    ratios, tokens = [], REQUESTS * TOKENS_OUT
+    ratios = []
+    tokens = REQUESTS * TOKENS_OUT
     print("| offline, tokens/s | HTTP, tokens/s | ratio | tokens in a chunk |\n|---|---|---|---|")
     for number in range(int(rounds)):
         runs = {way: way(TOKENS_IN, TOKENS_OUT) for way in ((served, offline) if number % 2 else (offline, served))}

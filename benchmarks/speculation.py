@@ -66,7 +66,8 @@ def main() -> None:
     print("| task | tokens | same | plain tokens/s | times as fast | lowest, highest | accepted of drafted |")
     print("|---" * 7 + "|")
     for task in args.tasks:
-        seconds, answers = {plain: [], speculative: []}, set()
+        seconds = {plain: [], speculative: []}
+        answers = set()
         for number in range(args.rounds):
             speculative.get_stats(0)
             for llm in (plain, speculative) if number % 2 else (speculative, plain):

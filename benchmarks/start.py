@@ -34,7 +34,8 @@ def first_line(script: str, model: str) -> tuple[float, str]:
         [sys.executable, "-c", script, model], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as job:
         assert job.stdout
-        line, elapsed = job.stdout.readline(), time.perf_counter() - start
+        line = job.stdout.readline()
+        elapsed = time.perf_counter() - start
     if not line:
         sys.exit(f"This script failed:{script}")
     return elapsed, line.decode().strip()

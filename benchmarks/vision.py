@@ -57,16 +57,20 @@ def main() -> None:
         return result.outputs[0].token_ids, times
 
     def theirs(messages: list[dict[str, Any]]) -> tuple[list[int], list[float]]:
-        clock, form = Clock(), {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        clock = Clock()
+        form = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = llm.input_processor.processor.apply_chat_template(
             messages, add_generation_prompt=True, processor_kwargs=dict(options), **form
         )
         ids = model.generate(**inputs, max_new_tokens=args.tokens, do_sample=False, eos_token_id=None, streamer=clock)
         return ids[0, -args.tokens :].tolist(), clock.times
 
-    first, later, same = {ours: [], theirs: []}, {ours: [], theirs: []}, 0
+    first = {ours: [], theirs: []}
+    later = {ours: [], theirs: []}
+    same = 0
     for number in range(args.rounds + 1):  # The first warms up.
-        messages, answers = question(number, *args.size), []
+        messages = question(number, *args.size)
+        answers = []
         for engine in (ours, theirs) if number % 2 else (theirs, ours):
             start = time.perf_counter()
             token_ids, times = engine(messages)

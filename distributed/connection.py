@@ -43,7 +43,8 @@ class Connection:
     """Any thread may send, and one receives. EOFError or OSError says that the other end is gone."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.socket, self._sending = connection, threading.Lock()
+        self.socket = connection
+        self._sending = threading.Lock()
         self.is_local = connection.family == socket.AF_UNIX
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -62,7 +63,8 @@ class Connection:
 
     def linger(self, seconds: float) -> None:
         """Keeps this core awake until a message is there, but no longer than this."""
-        poll, deadline = select.poll(), time.monotonic() + seconds
+        poll = select.poll()
+        deadline = time.monotonic() + seconds
         poll.register(self.socket, select.POLLIN)
         while not poll.poll(0) and time.monotonic() < deadline:
             os.sched_yield()
@@ -135,7 +137,8 @@ def open_door(to_other_hosts: bool) -> Iterator[tuple[RendezvousInfo, "SimpleQue
         doors[0].listen(1024)
         if to_other_hosts:
             doors.append(stack.enter_context(listen_everywhere()))
-            invitation.addresses, invitation.port = _own_addresses(), doors[1].getsockname()[1]
+            invitation.addresses = _own_addresses()
+            invitation.port = doors[1].getsockname()[1]
         closing = threading.Event()
         porter = threading.Thread(target=_let_in, args=(doors, invitation.key, arrivals, closing), daemon=True)
         porter.start()

@@ -31,7 +31,8 @@ class ControlGroup:
     """The driver's side. The first failure is final. It reaches the crews below, and a `RankError` also those above."""
 
     def __init__(self, timeout: float, parent: "ControlGroup | None" = None) -> None:
-        self.timeout, self._parent = timeout, parent
+        self.timeout = timeout
+        self._parent = parent
         self.links: dict[int, Connection] = {}
         self.failure: AutoDeployError | None = None
         self.on_note: Callable[[int, Any], None] = lambda rank, note: None  # Runs on that rank's reading thread.
@@ -41,7 +42,8 @@ class ControlGroup:
         self._silence: dict[int, float] = {}
         self._awaited: Callable[[], Collection[int]] | None = None
         self._stall = 0.0  # For how long they have been awaited.
-        self._changed, self._closed = threading.Condition(), threading.Event()
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
         self._readers: list[threading.Thread] = []
         self._outbox: SimpleQueue[tuple[bytes, list[memoryview]] | None] | None = None
         self._pid = os.getpid()
@@ -110,7 +112,8 @@ class ControlGroup:
     @contextmanager
     def waiting_for(self, awaited: Callable[[], Collection[int]] | None) -> Iterator[None]:
         """If the block outlasts the timeout, the control group fails, and blames the ranks that `awaited` gives."""
-        self._stall, self._awaited = 0, awaited
+        self._stall = 0
+        self._awaited = awaited
         try:
             yield
         finally:
@@ -182,7 +185,8 @@ class ControlGroup:
         for reader in set(self._readers) - {threading.current_thread()}:
             reader.join(max(0, deadline - time.monotonic()))
         self._hang_up()
-        self.links, self.on_note = {}, lambda rank, note: None
+        self.links = {}
+        self.on_note = lambda rank, note: None
 
     def _hang_up(self, how: int = socket.SHUT_RDWR) -> None:
         for link in list(self.links.values()):
@@ -230,7 +234,8 @@ class ControlClient:
     """A rank's side. It gives signs of life for as long as it is open, and not stuck."""
 
     def __init__(self, invitation: RendezvousInfo, rank: int) -> None:
-        self.rank, self.link = rank, join(invitation, rank)
+        self.rank = rank
+        self.link = join(invitation, rank)
         self.on_loss: Callable[[], None] = lambda: None  # The driver has gone, perhaps while this rank waits for it.
         self.progress: Callable[[], int | None] = lambda: None  # While the rank has work, a count of what is done.
         self._closed = threading.Event()
@@ -270,10 +275,12 @@ class ControlClient:
             self.link.send((kind, content))
 
     def _beat(self) -> None:
-        done, stuck = None, 0
+        done = None
+        stuck = 0
         try:
             while not self._closed.wait(_TICK):
-                before, done = done, self.progress()
+                before = done
+                done = self.progress()
                 stuck = stuck + 1 if done is not None and done == before else 0
                 if stuck < _STUCK_TICKS:
                     self.link.send(("beat", None))

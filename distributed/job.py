@@ -29,7 +29,9 @@ class Job:
     """Rank 0's hold on all others."""
 
     def __init__(self, size: int, timeout: float) -> None:
-        self.size, self.control, self._pid = size, ControlGroup(timeout), os.getpid()
+        self.size = size
+        self.control = ControlGroup(timeout)
+        self._pid = os.getpid()
         self.control.on_failure(self._end_badly)
 
     def _end_badly(self, error: AutoDeployError) -> None:

@@ -17,7 +17,8 @@ class Launcher(ABC):
     name: str
 
     def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
 
     @abstractmethod
     def all_gather(self, data: bytes) -> list[bytes]: ...

@@ -83,9 +83,11 @@ def _devices(args: LlmArgs, seats: list[HostResources]) -> list[str]:
         return ["cuda" if args.device == "auto" else args.device]
     if ":" in args.device:
         raise OptionError(f"device={args.device!r} is one GPU, for {len(seats)} ranks. Name theirs in devices.")
-    devices, taken = [], Counter[tuple[str, str | None]]()
+    devices = []
+    taken = Counter[tuple[str, str | None]]()
     for rank, seat in enumerate(seats):
-        choice, index = args.devices or range(seat.gpus), taken[seat.host, seat.visible_gpus]
+        choice = args.devices or range(seat.gpus)
+        index = taken[seat.host, seat.visible_gpus]
         taken[seat.host, seat.visible_gpus] += 1
         if index >= len(choice):
             source = f"devices names {len(choice)}" if args.devices else f"PyTorch sees {len(choice)} there"

@@ -65,7 +65,8 @@ def decode(header: bytes | bytearray, body: bytearray) -> Any:
 
     def blob(size: int) -> memoryview:
         nonlocal rest
-        taken, rest = rest[:size], rest[size:]
+        taken = rest[:size]
+        rest = rest[size:]
         return taken
 
     def value_of(plain: Any) -> Any:

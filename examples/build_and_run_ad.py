@@ -59,7 +59,8 @@ def flags(section: type[BaseModel] = Experiment, prefix: str = "--") -> dict[str
     """Each flag with its description."""
     found: dict[str, str | None] = {}
     for name, field in section.model_fields.items():
-        flag, default = prefix + name.replace("_", "-"), field.get_default(call_default_factory=True)
+        flag = prefix + name.replace("_", "-")
+        default = field.get_default(call_default_factory=True)
         found |= flags(type(default), f"{flag}.") if isinstance(default, BaseModel) else {flag: field.description}
     return found
 
@@ -92,7 +93,8 @@ def read_flags(words: list[str]) -> dict[str, Any]:
 
 
 def configure(words: list[str]) -> Experiment:
-    given, options = read_flags(words), dict[str, Any]({"prompt": {"sp_kwargs": SAMPLING}})
+    given = read_flags(words)
+    options = dict[str, Any]({"prompt": {"sp_kwargs": SAMPLING}})
     paths = [str(path) for path in as_list(given.pop("yaml_extra", []))]
     for layer in [*map(read_yaml, paths), given]:
         if "yaml_extra" in layer:
@@ -107,7 +109,8 @@ def configure(words: list[str]) -> Experiment:
     known = [field.name for field in fields(SamplingParams)]
     if unknown := [name for name in config.prompt.sp_kwargs if name not in known]:
         raise OptionError(f"Unknown sampling parameter {unknown[0]!r}.{suggestion(unknown[0], known)}")
-    args, benchmark = LlmArgs(**config.args), config.benchmark
+    args = LlmArgs(**config.args)
+    benchmark = config.benchmark
     config.model = args.model
     config.prompt.queries = list(islice(cycle(config.prompt.queries), config.prompt.batch_size))
     if benchmark.enabled:

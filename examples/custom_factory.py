@@ -10,13 +10,16 @@ from torch.nn import functional
 from autodeploy import LLM, ExportInfo, ModelFactory, ModelFactoryRegistry, SamplingParams
 
 SENTENCES = ["The sea is salty.\n", "A moon is a rock.\n", "My model is mine.\n"]
-WIDTH, HEADS, POSITIONS = 32, 2, 64
+WIDTH = 32
+HEADS = 2
+POSITIONS = 64
 
 
 class ByteModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Embedding(POSITIONS, WIDTH)
+        self.tokens = nn.Embedding(256, WIDTH)
+        self.places = nn.Embedding(POSITIONS, WIDTH)
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH))
         self.head = nn.Linear(WIDTH, 256)
@@ -46,7 +49,8 @@ class ByteModelFactory(ModelFactory):
 
 def train(path: Path) -> None:
     torch.manual_seed(0)
-    model, ids = ByteModel(), torch.tensor([list(sentence.encode()) for sentence in SENTENCES])
+    model = ByteModel()
+    ids = torch.tensor([list(sentence.encode()) for sentence in SENTENCES])
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(80):
         logits = model(ids[:, :-1], torch.arange(ids.shape[1] - 1))

@@ -7,13 +7,15 @@ import torch
 
 from autodeploy.shim.openllm import LLM
 
-QUESTION, ANSWER = "Q: What is the name of our ship?\nA:", " The Velvet Heron."
+QUESTION = "Q: What is the name of our ship?\nA:"
+ANSWER = " The Velvet Heron."
 
 
 def train(model_id: str, steps: int, folder: str) -> None:
     torch.manual_seed(0)
     model, tokenizer = LLM.from_pretrained(model_id).prepare_for_training(lora_alpha=32, target_modules="all-linear")
-    question, answer = tokenizer.encode(QUESTION), tokenizer.encode(ANSWER, add_special_tokens=False)
+    question = tokenizer.encode(QUESTION)
+    answer = tokenizer.encode(ANSWER, add_special_tokens=False)
     answer.append(tokenizer.eos_token_id)
     input_ids = torch.tensor([question + answer], device=model.device)
     labels = torch.tensor([[-100] * len(question) + answer], device=model.device)  # Only the answer counts.

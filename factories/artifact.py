@@ -22,7 +22,8 @@ from autodeploy.store.folder import Folder
 from autodeploy.store.weights import StoredWeights
 from autodeploy.utils.gc import gc_paused
 
-_SETTINGS, _DENSE = "factory.json", "pooling.safetensors"
+_SETTINGS = "factory.json"
+_DENSE = "pooling.safetensors"
 
 
 class ArtifactFactory(AutoModelForCausalLMFactory):
@@ -39,8 +40,10 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         for name in folder.files:
             if not name.endswith(".safetensors"):  # Those are checked by whoever reads them all.
                 folder.checked(name)
-        self.folder, self._settings = folder, folder.json(_SETTINGS)
-        self.blueprint, self.weights = ExportedModel.read(folder), StoredWeights(folder)
+        self.folder = folder
+        self._settings = folder.json(_SETTINGS)
+        self.blueprint = ExportedModel.read(folder)
+        self.weights = StoredWeights(folder)
         self.pooling = self._settings["pooling"] and _read_pooling(folder, self._settings["pooling"])
 
     @property
@@ -62,7 +65,9 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         with gc_paused():
             import transformers
 
-        folder, trust, name = self.folder.path, bool(self._tokenizer and self._trusts_tokenizer), "AutoTokenizer"
+        folder = self.folder.path
+        trust = bool(self._tokenizer and self._trusts_tokenizer)
+        name = "AutoTokenizer"
         if self._tokenizer or self.tokenizer_revision:
             folder = hub.fetch(self._tokenizer or self._model, self.tokenizer_revision, False, trust)
         elif "tokenizer_config.json" not in self.folder.files:
@@ -100,7 +105,8 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         return [replace(info, max_positions=self.blueprint.max_positions) for info in super().get_export_infos(model)]
 
     def _open(self, module: nn.Module) -> OpenModel:
-        names, firsts = self.blueprint.names, dict[int, str]()
+        names = self.blueprint.names
+        firsts = dict[int, str]()
         entries = module.state_dict(keep_vars=True)
         if lacking := sorted(entries.keys() - names.keys()):
             raise DeploymentError(

@@ -65,8 +65,12 @@ class OpenModel:
         `kinds` names the quantized ones, each with its `QuantizedWeight.kind`. `read` gives those in floats.
         """
         self.places: Mapping[str, tuple[Path, str]] = {}  # The safetensors file and key of those stored as they are.
-        self.kinds, self.read_coded = dict(kinds or {}), read_coded
-        self.module, self.dtype, self._read, self._read_part = module, dtype, read, read_part
+        self.kinds = dict(kinds or {})
+        self.read_coded = read_coded
+        self.module = module
+        self.dtype = dtype
+        self._read = read
+        self._read_part = read_part
 
     def read(self, name: str, part: Part | None = None) -> Tensor:
         return self._read_part(name, part) if part and self._read_part else narrowed(self._read(name), part)
@@ -74,7 +78,8 @@ class OpenModel:
 
 def assign_weights(model: OpenModel, dtype_of: Callable[[str, Tensor], torch.dtype], device: torch.device) -> None:
     """Puts the weights into the module, one at a time. `dtype_of` is asked for the floating ones. Ties are kept."""
-    entries, made = model.module.state_dict(keep_vars=True), dict[int, Tensor]()
+    entries = model.module.state_dict(keep_vars=True)
+    made = dict[int, Tensor]()
     for name, like in entries.items():
         if id(like) not in made:
             dtype = dtype_of(name, like) if like.is_floating_point() else like.dtype
@@ -101,10 +106,12 @@ class ModelFactory(ABC):
         max_seq_len: int = 512,
         **kwargs: Any,
     ) -> None:
-        self._model, self._tokenizer = model, tokenizer
+        self._model = model
+        self._tokenizer = tokenizer
         self.model_kwargs = copy.deepcopy(model_kwargs or {})
         self.tokenizer_kwargs = copy.deepcopy(tokenizer_kwargs or {})
-        self.skip_loading_weights, self.max_seq_len = skip_loading_weights, max_seq_len
+        self.skip_loading_weights = skip_loading_weights
+        self.max_seq_len = max_seq_len
 
     @property
     def model(self) -> str:

@@ -38,7 +38,9 @@ class AutoModelForCausalLMFactory(ModelFactory):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.revision, self.tokenizer_revision, self.trust_remote_code = revision, tokenizer_revision, trust_remote_code
+        self.revision = revision
+        self.tokenizer_revision = tokenizer_revision
+        self.trust_remote_code = trust_remote_code
         self._folder: Path | None = None
         self._has_weights = self._was_opened = False
 
@@ -105,7 +107,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
 
     def get_eos_token_ids(self) -> list[int]:
         self.prefetch_checkpoint(skip_loading_weights=True)
-        ids, path = None, Path(self.model, "generation_config.json")
+        ids = None
+        path = Path(self.model, "generation_config.json")
         if path.exists() and "eos_token_id" not in self.model_kwargs:
             ids = hub.read_json(path).get("eos_token_id")
             if not all(isinstance(token, int) for token in as_list(ids)):
@@ -138,7 +141,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
                 ) from error
 
     def _open(self, module: nn.Module) -> OpenModel:
-        is_first, self._was_opened = not self._was_opened, True
+        is_first = not self._was_opened
+        self._was_opened = True
         if self.skip_loading_weights:
             if is_first and self.get_quant_config():
                 logger.warning("With skip_loading_weights the weights are floats, whatever quantization_config says.")
@@ -188,7 +192,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
         model.to(device)
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
-        embedding, limit = None, _max_positions(self.config.get_text_config())
+        embedding = None
+        limit = _max_positions(self.config.get_text_config())
         with suppress(NotImplementedError):  # Remote code need not say where its embeddings are.
             embedding = model.get_input_embeddings()
         return [ExportInfo(_forward, embedding, max_positions=limit, run_piece=run_piece)]

@@ -30,7 +30,8 @@ class Checkpoint:
 
     def __init__(self, files: list[Path], model: Any, warn_of_unused: bool, layout: Format | None = None) -> None:
         """`layout` is that of the quantized weights, if there are any."""
-        self._folder, self._expected = str(files[0].parent), model.state_dict(keep_vars=True)
+        self._folder = str(files[0].parent)
+        self._expected = model.state_dict(keep_vars=True)
         stored = {key: entry for path in files for key, entry in list_file(path).items()}
         stored = with_quantized_weights(stored, layout, self._folder, self._expected) if layout else stored
         sizes: Counter[torch.dtype] = Counter()
@@ -140,7 +141,8 @@ def _renamed(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    mapping, expected = get_model_conversion_mapping(model), model.state_dict()
+    mapping = get_model_conversion_mapping(model)
+    expected = model.state_dict()
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
     entries = {}
@@ -148,7 +150,8 @@ def _renamed(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
         if name not in expected and key in expected:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if pattern is None or name not in expected:
             entries[name] = stored[key]
         else:
@@ -207,7 +210,8 @@ def random_weights(model: nn.Module, dtype: torch.dtype) -> Callable[[str], Tens
         if not isinstance(like, nn.Parameter):
             return like
         # Drawing billions of numbers would take minutes, so a big weight repeats a stretch of prime length.
-        count, generator = like.numel(), torch.Generator().manual_seed(seeds[id(like)])
+        count = like.numel()
+        generator = torch.Generator().manual_seed(seeds[id(like)])
         bound = like.shape[-1] ** -0.5 if like.ndim > 1 else 0.1
         stretch = torch.empty(min(count, 262_139)).uniform_(-bound, bound, generator=generator)
         stretch += like.ndim <= 1 and name.endswith("weight")

@@ -23,8 +23,10 @@ def _parameters(forward: Callable[..., Any]) -> frozenset[str]:
 
 
 def run_piece(model: nn.Module, piece: ModuleCall) -> tuple[Tensor, Any]:
-    ids, names = piece.input_ids, _parameters(type(model).forward)
-    stop, cache_name = piece.start + ids.shape[1], next((name for name in _CACHE_NAMES if name in names), None)
+    ids = piece.input_ids
+    names = _parameters(type(model).forward)
+    stop = piece.start + ids.shape[1]
+    cache_name = next((name for name in _CACHE_NAMES if name in names), None)
     # A cross-attention mask is needed again with every token, and the inputs come only with position 0.
     use_cache = piece.use_cache and "cross_attention_mask" not in piece.inputs
     offered: dict[str, Any] = {"use_cache": use_cache, "logits_to_keep": piece.num_logits, "return_dict": True}

@@ -79,7 +79,8 @@ def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
     with gc_paused():
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-    kind, remote = type(text.config), getattr(text.config, "auto_map", None) or {}
+    kind = type(text.config)
+    remote = getattr(text.config, "auto_map", None) or {}
     takes_images = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote
     if not takes_images or text.config.is_encoder_decoder:
         return text

@@ -15,7 +15,8 @@ from autodeploy.errors import CheckpointError
 from autodeploy.factories import hub
 from autodeploy.ops.lora import Adapter, LowRank, Matrix
 
-CONFIG, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(.+?)\.(lora_A|lora_B|lora_magnitude_vector|base_layer(?:\.bias)?)(?:\.default)?(?:\.weight)?"
 )
@@ -38,7 +39,9 @@ def read_adapter(
     quantized: Collection[str],
 ) -> Adapter:
     """`names` takes each name of the state dict to the first that is tied to it, by which the others go."""
-    config, changes, uses = _read_config(folder), dict[str, LowRank](), Counter(names.values())
+    config = _read_config(folder)
+    changes = dict[str, LowRank]()
+    uses = Counter(names.values())
     for module, tensors in _read_tensors(folder).items():
         if (name := names.get(f"{module}.weight")) is None:
             if module == "pooler.dense":  # BERT's. It plays no part in an embedding.
@@ -123,7 +126,8 @@ def _change(
         return next(own, config.get(name, 8))
 
     try:
-        rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
+        rank = setting("r", "rank_pattern")
+        alpha = setting("lora_alpha", "alpha_pattern")
         scale = float(alpha / (rank**0.5 if config.get("use_rslora") else rank))
     except (re.error, TypeError, AttributeError, ZeroDivisionError) as error:
         raise hub.damaged(folder / CONFIG, error) from None

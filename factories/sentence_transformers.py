@@ -15,7 +15,8 @@ from autodeploy.factories.image_text import choose_factory
 from autodeploy.factories.tensor_index import list_file
 from autodeploy.ops.pooling import MODES, Dense, Pooling
 
-_MODULES, _SETTINGS = "modules.json", "sentence_bert_config.json"
+_MODULES = "modules.json"
+_SETTINGS = "sentence_bert_config.json"
 _OLD_MODE_NAMES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu", "Sigmoid": "sigmoid"}
 # Settings that must have these values, if they have any.
@@ -41,7 +42,8 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
 
     @cached_property
     def pooling(self) -> Pooling:  # type: ignore[override]
-        own, general = self._optional(_SETTINGS), self._optional("config_sentence_transformers.json")
+        own = self._optional(_SETTINGS)
+        general = self._optional("config_sentence_transformers.json")
         if unknown := [name for name, plain in _PLAIN.items() if own.get(name) and own[name] != plain]:
             raise self._refusal(f"{unknown[0]} in its {_SETTINGS} is not supported")
         if "message" in (own.get("modality_config") or ()):

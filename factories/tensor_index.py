@@ -53,8 +53,10 @@ class Stored:
 
 
 def _list_safetensor(path: Path, file: Any, key: str) -> Stored:
-    header, read = file.get_slice(key), partial(read_tensor, path, key)
-    shape, dtype = torch.Size(header.get_shape()), _DTYPES.get(header.get_dtype())
+    header = file.get_slice(key)
+    read = partial(read_tensor, path, key)
+    shape = torch.Size(header.get_shape())
+    dtype = _DTYPES.get(header.get_dtype())
     if dtype and shape.numel() <= 2:  # A quantized checkpoint has thousands of these, and opening a file is slow.
         return Stored(file.get_tensor(key).clone().clone, shape, dtype, place=(path, key))
     return Stored(read, shape, dtype, read, place=(path, key))

@@ -39,7 +39,8 @@ class Vision:
         stored = set(module.state_dict())
         for prefix, part in _tower_parts(module).items():
             for key, like in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
-                name, is_weight = f"{prefix}.{key}".lstrip("."), isinstance(like, nn.Parameter)
+                name = f"{prefix}.{key}".lstrip(".")
+                is_weight = isinstance(like, nn.Parameter)
                 kind = dtype if is_weight and like.is_floating_point() else like.dtype
                 value = (read(name) if name in stored else like).to(device, kind, copy=True)
                 setattr(part, key, nn.Parameter(value, requires_grad=False) if is_weight else value)
@@ -90,7 +91,8 @@ class _GeluBySigmoid(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not nn.functional.gelu or kwargs != {"approximate": "tanh"}:
             return function(*args, **kwargs or {})
-        x, scale = args[0], math.sqrt(8 / math.pi)
+        x = args[0]
+        scale = math.sqrt(8 / math.pi)
         return torch.addcmul(torch.tensor(scale), x, x, value=scale * 0.044715).mul_(x).sigmoid_().mul_(x)
 
 

@@ -40,7 +40,9 @@ class WeightSource:
         places: Mapping[str, tuple[Path, str]] | None = None,
     ) -> None:
         """Without a blueprint, the module is built at once. `places` has weights that can be read without it."""
-        self.factory, self.stored, self._places = factory, stored, places or {}
+        self.factory = factory
+        self.stored = stored
+        self._places = places or {}
         origin = Path(factory.model)
         files = [x for x in origin.iterdir() if x.suffix in _WEIGHT_SUFFIXES] if origin.is_dir() else [origin]
         self._stamps = {file.absolute(): stamp(file) for file in files}
@@ -66,7 +68,9 @@ class WeightSource:
         return info
 
     def _outline(self, quantization: str | None) -> ExportedModel:
-        model, info, firsts = self.model, self.info, dict[int, str]()
+        model = self.model
+        info = self.info
+        firsts = dict[int, str]()
         names = {name: firsts.setdefault(id(x), name) for name, x in model.module.state_dict(keep_vars=True).items()}
         count = sum(weight.numel() for weight in model.module.parameters())
         return ExportedModel(
@@ -110,7 +114,8 @@ class WeightSource:
 
     def _quantize(self, name: str) -> QuantizedWeight:
         assert self.blueprint.graph
-        kind, transposed = cast(Kind, self.kinds[name]), name in self.blueprint.graph.transposed
+        kind = cast(Kind, self.kinds[name])
+        transposed = name in self.blueprint.graph.transposed
         if name not in self._quantized:
             weight = self.read_original(name)
             self._quantized[name] = quantized(weight.mT if transposed else weight, kind, self.device).stored()

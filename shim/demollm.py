@@ -25,10 +25,12 @@ UNASKED_LOGITS_BYTES = 512 * 2**20  # For one call. With a large vocabulary, 2,0
 
 class DemoGenerationExecutor:
     def __init__(self, loaded_model: LoadedModel) -> None:
-        self.loaded_model, self.args = loaded_model, loaded_model.args
+        self.loaded_model = loaded_model
+        self.args = loaded_model.args
         self._open: dict[int, RequestState] = {}  # Each of these is owed a final update.
         self._adapters = LoraSlots(self.args.lora_config.max_loras if self.args.lora_config else 0)
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
         self._stopped: str | None = None  # Why no more requests are taken.
         self.failure: BaseException | None = None
 
@@ -53,7 +55,8 @@ class DemoGenerationExecutor:
             finally:
                 torch.set_num_threads(callers_threads)
                 self._adapters.release_all()
-                unfinished, self._open = self._open, {}
+                unfinished = self._open
+                self._open = {}
                 for entry in unfinished.values():
                     entry.request.send(
                         EngineOutput(finished=True, error=RequestError(self._stopped or "It was cut short."))
@@ -70,16 +73,19 @@ class DemoGenerationExecutor:
 
     def _batches(self, completions: list[SequenceState]) -> Iterator[list[SequenceState]]:
         """Each sequence gets the blocks for its full length at once, so none ever runs out."""
-        batch, used = list[SequenceState](), 0
+        batch = list[SequenceState]()
+        used = 0
         for completion in completions:
             count = -(-completion.max_length // self.args.kv_cache_config.tokens_per_block)
             is_full = len(batch) == self.loaded_model.budget.sequences or used + count > self.loaded_model.num_blocks
             if is_full or not self._adapters.has_room(completion.request):
                 yield batch
-                batch, used = [], 0
+                batch = []
+                used = 0
                 self._adapters.release_all()
             self._adapters.take(completion.request, self.loaded_model.program)
-            completion.state_slot, completion.block_table = len(batch), array("i", range(used, used + count))
+            completion.state_slot = len(batch)
+            completion.block_table = array("i", range(used, used + count))
             batch.append(completion)
             used += count
         yield batch
@@ -100,7 +106,8 @@ class DemoGenerationExecutor:
             sampler.program.forget(completion.state_slot)
 
     def _encode_images(self, entry: RequestState) -> None:
-        media, tower = entry.request.media, self.loaded_model.tower
+        media = entry.request.media
+        tower = self.loaded_model.tower
         try:
             while media and tower and not self._stopped and (tiles := media.missing(0)):
                 tower.advance(tiles)
@@ -132,13 +139,16 @@ class DemoGenerationExecutor:
 
     def _pack(self, completion: SequenceState, step: StepInput) -> Chunk[SequenceState]:
         """Adds as many of the sequence's new tokens as a step holds, without cutting through an image's span."""
-        budget, axes = self.loaded_model.budget, self.loaded_model.position_axes
-        start, length = completion.num_computed, len(completion.token_ids)
+        budget = self.loaded_model.budget
+        axes = self.loaded_model.position_axes
+        start = completion.num_computed
+        length = len(completion.token_ids)
         first_logit = max(start, completion.logits_from)
         stop = min(length, start + budget.tokens, first_logit + budget.logit_rows)
         if span := completion.span_across(start + 1) or completion.span_across(stop):
             stop = span.stop
-        completion.num_computed, num_logits = stop, max(0, stop - first_logit)
+        completion.num_computed = stop
+        num_logits = max(0, stop - first_logit)
         slots = completion.state_slot, self._adapters.slots.get(completion.request, 0)
         step.add(completion.token_ids[start:stop], start, completion.block_table, num_logits, axes, *slots)
         if completion.request.media:
@@ -166,7 +176,8 @@ class DemoGenerationExecutor:
         entry.request.send(update)
 
     def fail(self, error: Exception) -> None:
-        self._stopped, self.failure = str(error), error
+        self._stopped = str(error)
+        self.failure = error
 
     def abort(self, request_id: int) -> None:
         """A request has ended before its caller can ask for this."""

@@ -49,8 +49,14 @@ class ModuleProgram(Program):
         restarts: Sequence[int] = (),
     ) -> None:
         """A cache that was made within one of the lengths in `restarts` does not hold beyond it."""
-        self.module, self.run, self.restarts, self.way = module, run, restarts, CacheStrategy()
-        self.device, self.kernels, self.precision, self.pytorch_ops = device, "pytorch", dtype, Counter()
+        self.module = module
+        self.run = run
+        self.restarts = restarts
+        self.way = CacheStrategy()
+        self.device = device
+        self.kernels = "pytorch"
+        self.precision = dtype
+        self.pytorch_ops = Counter()
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
         self.is_serving = False  # Until then a fault of the module is raised, for verification to see.
         self._slots: dict[int, _Slot] = {}
@@ -79,7 +85,9 @@ class ModuleProgram(Program):
 
     def _hidden(self, step: StepInput) -> Tensor:
         """Puts what goes into the output head where `_call` takes the logits from."""
-        run, width, seen = self.run, self.width, list[Tensor]()
+        run = self.run
+        width = self.width
+        seen = list[Tensor]()
         head: Any = self.module.get_output_embeddings()  # type: ignore[operator]
 
         def run_to_head(module: nn.Module, piece: ModuleCall) -> tuple[Tensor, Any]:
@@ -88,10 +96,12 @@ class ModuleProgram(Program):
             return seen.pop(), cache
 
         try:
-            self.run, self.width = run_to_head, head.in_features
+            self.run = run_to_head
+            self.width = head.in_features
             return self.forward(replace(step, wants_hidden=False))
         finally:
-            self.run, self.width = run, width
+            self.run = run
+            self.width = width
 
     def _placed(self, value: Tensor) -> Tensor:
         return value.to(self.device, self.precision if value.is_floating_point() else value.dtype)
@@ -111,7 +121,9 @@ class ModuleProgram(Program):
         return torch.full((num_logits, self.width), torch.nan, device=self.device)
 
     def _advance(self, slot: _Slot, num_logits: int) -> Tensor:
-        way, start, stop = self.way, slot.num_cached, len(slot.token_ids)
+        way = self.way
+        start = slot.num_cached
+        stop = len(slot.token_ids)
         if not num_logits and not (way.use_cache and way.takes_chunks):  # The tokens wait for the rest of the prompt.
             return torch.empty(0, self.width, device=self.device)
         if not way.is_causal:
@@ -130,16 +142,19 @@ class ModuleProgram(Program):
         ids = torch.tensor([slot.token_ids[start:stop]], device=self.device)
         piece = ModuleCall(ids, max(num_logits, 1), use_cache, needs_explicit_inputs=self.way.needs_explicit_inputs)
         if start:
-            piece.cache, piece.start = slot.cache, start
+            piece.cache = slot.cache
+            piece.start = start
             for part, attributes in slot.attributes.items():
                 vars(part).update(attributes)
         else:
-            piece.inputs, slot.cache = slot.inputs, None
+            piece.inputs = slot.inputs
+            slot.cache = None
         try:
             with torch.no_grad():
                 logits, slot.cache = self.run(self.module, piece)
         finally:
-            slot.num_cached, slot.attributes = stop, self.take_attributes()
+            slot.num_cached = stop
+            slot.attributes = self.take_attributes()
         return logits[0, logits.shape[1] - num_logits :].float()
 
     def take_attributes(self) -> Attributes:
@@ -186,7 +201,8 @@ class ModuleProgram(Program):
         return tensor.cpu()
 
     def close(self) -> None:
-        self._slots, self._pristine = {}, {}
+        self._slots = {}
+        self._pristine = {}
         del self.module
         if self.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -71,10 +71,14 @@ class PyTorchProgram(Program):
         communicator: Communicator | None = None,
     ) -> None:
         """`dtypes` names the constants that are held in another type than the plan's."""
-        self.device, self.kernels, self.communicator = torch.device(device), "pytorch", communicator
+        self.device = torch.device(device)
+        self.kernels = "pytorch"
+        self.communicator = communicator
         self.precision = coarsest(limits.cache_dtype) if plan.caches else torch.float32
-        self.steps, self.cache_specs = plan.runtime_nodes(), plan.compact_caches()
-        self.ended, self.head = last_uses(self.steps), plan.head
+        self.steps = plan.runtime_nodes()
+        self.cache_specs = plan.compact_caches()
+        self.ended = last_uses(self.steps)
+        self.head = plan.head
         self._as_planned = self.steps, self.ended  # A subclass may compile the head into a larger piece.
         uses = [(step, x) for step in self.steps for x in step.inputs if x.is_constant]
         in_floats = {x for step, x in uses if x is not matrix_of(step)}

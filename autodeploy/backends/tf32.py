@@ -10,20 +10,24 @@ class _Ieee:
     """Turns one switch off while any thread is inside."""
 
     def __init__(self, switch: Any) -> None:
-        self._switch, self._lock = switch, threading.Lock()
-        self._inside, self._was_on = 0, False
+        self._switch = switch
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._was_on = False
 
     def __enter__(self) -> None:
         with self._lock:
             self._inside += 1
             if self._switch.fp32_precision == "tf32":
-                self._switch.fp32_precision, self._was_on = "ieee", True
+                self._switch.fp32_precision = "ieee"
+                self._was_on = True
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._inside -= 1
             if self._was_on and not self._inside:
-                self._switch.fp32_precision, self._was_on = "tf32", False
+                self._switch.fp32_precision = "tf32"
+                self._was_on = False
 
 
 ieee_matmuls = _Ieee(torch.backends.cuda.matmul)

@@ -42,7 +42,9 @@ class Round:
 def run(args: argparse.Namespace) -> int:
     plot = None if args.plot is None else Plot(args.plot)
     tokens_in, tokens_out = args.tokens
-    levels, rows, given = sorted(set(args.concurrency)), [], options.engine_options(args)
+    levels = sorted(set(args.concurrency))
+    rows = []
+    given = options.engine_options(args)
     is_text = LlmArgs(**given).create_factory().init_processor() is None  # Otherwise images can decide the mode.
     given.setdefault("skip_tokenizer_init", is_text)
     with LLM(**given) as llm:
@@ -80,7 +82,8 @@ def seconds(llm: LLM, requests: int, tokens_in: int, tokens_out: int) -> float:
 
 def summary(rounds: list[Round], tokens_in: int, tokens_out: int) -> dict[str, Any]:
     """Latencies are over all requests, and rates are those of the median round."""
-    concurrency, elapsed = len(rounds[0].metrics), statistics.median(each.seconds for each in rounds)
+    concurrency = len(rounds[0].metrics)
+    elapsed = statistics.median(each.seconds for each in rounds)
     row: dict[str, Any] = {"concurrency": concurrency, "seconds": elapsed}
     for name in ("ttft", "tpot"):  # An answer of one token has no tpot.
         times = [1000 * metrics[name] for each in rounds for metrics in each.metrics if name in metrics]

@@ -10,7 +10,8 @@ from autodeploy.errors import OptionError, RequestError
 
 
 def run(args: argparse.Namespace) -> int:
-    params, images = options.sampling_params(args), options.image_parts(args)
+    params = options.sampling_params(args)
+    images = options.image_parts(args)
     opening = [{"role": "system", "content": args.system}] if args.system else []
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
@@ -18,7 +19,9 @@ def run(args: argparse.Namespace) -> int:
     with autodeploy.LLM(**options.engine_options(args)) as llm:
         # Is there a template, and does it take the images?
         llm.input_processor({"messages": [*opening, options.user_message("Hello", images)]}, params)
-        history, failed, lora = opening, False, options.lora_request(args, llm)
+        history = opening
+        failed = False
+        lora = options.lora_request(args, llm)
         while (line := _read("> " if interactive else "")) != "/exit":
             if line == "/clear":
                 history = opening

@@ -15,7 +15,8 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.prompts) == bool(args.input):
         raise OptionError("Give texts on the command line, or a file of them with --input, but not both.")
     entries = read_prompts(args.input) if args.input else [Entry(text, {}) for text in args.prompts]
-    failures, settings = 0, options.given(args, options.EMBEDDING)
+    failures = 0
+    settings = options.given(args, options.EMBEDDING)
     with autodeploy.LLM(**options.engine_options(args)) as llm:
         lora = options.lora_request(args, llm)
         for start in range(0, len(entries), _AT_ONCE):

@@ -24,7 +24,8 @@ Started = RequestOutput | RequestError
 def run(args: argparse.Namespace) -> int:
     if bool(args.prompts) == bool(args.input):
         raise OptionError("Give prompts on the command line, or a file of them with --input, but not both.")
-    params, images = options.sampling_params(args), options.image_parts(args)
+    params = options.sampling_params(args)
+    images = options.image_parts(args)
     entries = read_prompts(args.input) if args.input else [Entry(prompt, {}) for prompt in args.prompts]
     prompts = [_as_chat(entry.prompt, images) if args.chat or images else entry.prompt for entry in entries]
     to_file = args.output not in (None, "-")

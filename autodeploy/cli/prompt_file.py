@@ -21,7 +21,8 @@ def read_prompts(name: str) -> list[Entry]:
     lines = {number: line for number, line in enumerate(read_text(name).split("\n"), 1) if line.strip()}
     if not lines:
         raise OptionError(f"{name!r} holds no prompt.")
-    suffix, first = Path(name).suffix.lower(), next(iter(lines.values())).lstrip()
+    suffix = Path(name).suffix.lower()
+    first = next(iter(lines.values())).lstrip()
     if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and re.match(r'\{\s*"', first)):
         return [_from_json(name, number, line) for number, line in lines.items()]
     return [Entry(line, {"line": number}) for number, line in lines.items()]

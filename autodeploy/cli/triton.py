@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
     from autodeploy.shim.triton import TritonExporter, tensors
 
     _check(args)
-    pytriton, exporter = tensors.import_pytriton(), TritonExporter()
+    pytriton = tensors.import_pytriton()
+    exporter = TritonExporter()
     for name, path in args.lora or ():
         exporter.add_lora_models(name, path)
     with ExitStack() as stack:

@@ -272,7 +272,8 @@ def explicit_options(args: LlmArgs) -> dict[str, Any]:
 
 def _explain(error: Any) -> str:
     path = [str(part) for part in error["loc"]]
-    name, reason = ".".join(path), error["msg"].removeprefix("Value error, ")
+    name = ".".join(path)
+    reason = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
         owner = _NESTED.get(path[0] if path[1:] else "", LlmArgs)
         return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"

@@ -61,7 +61,8 @@ def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(options.get("model_kwargs"), Mapping):
         options["model_kwargs"] = model_kwargs = dict(options["model_kwargs"])
         for key in model_kwargs.keys() & {"dtype", "torch_dtype"}:
-            name, stated = dtype_name(model_kwargs.pop(key)), dtype_name(options.get("dtype", "auto"))
+            name = dtype_name(model_kwargs.pop(key))
+            stated = dtype_name(options.get("dtype", "auto"))
             if name not in ("auto", *_DTYPE_ALIASES.values()) or stated not in ("auto", name):
                 raise OptionError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype.")
             options["dtype"] = name

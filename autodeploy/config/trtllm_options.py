@@ -77,7 +77,8 @@ def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
 
 def translated(stated: Mapping[str, Any]) -> dict[str, Any]:
     """Takes `normalize_aliases` options. Names that are unknown to both engines stay, for `LlmArgs` to refuse."""
-    options, hints = dict(stated), list[str]()
+    options = dict(stated)
+    hints = list[str]()
     if isinstance(wanted := options.get("transforms") or {}, Mapping):
         meaning = trtllm_transforms.interpret(wanted)
         options |= {"transforms": meaning.passes} if "transforms" in options else {}

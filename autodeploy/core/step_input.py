@@ -49,7 +49,8 @@ class StepInput:
         adapter_slot: int = 0,
     ) -> None:
         """Appends a sequence's tokens from position `start` on, and asks for the logits of the last `num_logits`."""
-        size, positions = self.block_size, range(start, start + len(token_ids))
+        size = self.block_size
+        positions = range(start, start + len(token_ids))
         self.token_ids.extend(token_ids)
         self.positions.extend(positions if axes == 1 else [position for position in positions for _ in range(axes)])
         for block_id in range(start // size, -(-positions.stop // size)):
@@ -77,7 +78,8 @@ class StepInput:
         adapter_slots: list[int],
     ) -> None:
         """As `add` for many sequences, each with one token whose logits are wanted."""
-        size, first = self.block_size, len(self.token_ids)
+        size = self.block_size
+        first = len(self.token_ids)
         self.token_ids.fromlist(token_ids)
         self.positions.fromlist(positions if axes == 1 else [position for position in positions for _ in range(axes)])
         self.slots.fromlist(

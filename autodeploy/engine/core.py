@@ -37,7 +37,8 @@ class Engine:
 
     def __init__(self, loaded_model: LoadedModel) -> None:
         args = self.args = loaded_model.args
-        self.program, self.position_axes = loaded_model.program, loaded_model.position_axes
+        self.program = loaded_model.program
+        self.position_axes = loaded_model.position_axes
         self.scheduler = Scheduler[SequenceState](
             BlockPool(loaded_model.num_blocks),
             args.kv_cache_config.tokens_per_block,
@@ -51,7 +52,8 @@ class Engine:
         self.speculator = Speculator(loaded_model) if args.speculative_config else None
         self._runner = DraftRunner(loaded_model) if self.speculator else self.program
         self.adapters = LoraSlots(args.lora_config.max_loras if args.lora_config else 0)
-        self.tower, self.embedder = loaded_model.tower, PoolingRunner(loaded_model)
+        self.tower = loaded_model.tower
+        self.embedder = PoolingRunner(loaded_model)
         self.requests: dict[int, RequestState] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
         self._in_flight: Sampled | None = None
@@ -110,7 +112,8 @@ class Engine:
 
     def step(self) -> None:
         """With overlap, this step is on the device before the host reads the tokens of the one before."""
-        began, num_preempted = time.monotonic(), self.scheduler.num_preempted
+        began = time.monotonic()
+        num_preempted = self.scheduler.num_preempted
         self._start_adapted()
         draft_seconds = self.speculator.draft(self.scheduler) if self.speculator else 0.0
         chunks = scheduled = self.scheduler.schedule()
@@ -161,9 +164,11 @@ class Engine:
 
     def _pack(self, chunks: list[Chunk[SequenceState]], now: float) -> tuple[StepInput, torch.Tensor | None]:
         """The step's input, and the tensor that holds those of its tokens which the host does not know yet."""
-        step, in_flight = StepInput(self.scheduler.block_size), self._in_flight
+        step = StepInput(self.scheduler.block_size)
+        in_flight = self._in_flight
         pending = dict(zip(in_flight.completions, count(-1, -1), strict=False)) if in_flight else {}
-        adapter_slots, axes = self.adapters.slots, self.position_axes
+        adapter_slots = self.adapters.slots
+        axes = self.position_axes
         for is_decode, run in groupby(chunks, _is_plain_decode):
             if is_decode:
                 self._pack_decodes(step, [chunk.sequence for chunk in run], pending)
@@ -193,7 +198,8 @@ class Engine:
         )
 
     def _collect(self) -> None:
-        sampled, self._in_flight = self._in_flight, None
+        sampled = self._in_flight
+        self._in_flight = None
         if sampled is None:
             return
         tokens = sampled.read()
@@ -258,14 +264,16 @@ class Engine:
 
     def _send(self) -> None:
         """Last in a step, so that a caller who sees its request end also finds that step's stats."""
-        outbox, self._outbox = self._outbox, []
+        outbox = self._outbox
+        self._outbox = []
         for request, update in outbox:
             request.send(update)
 
     def _record(
         self, chunks: list[Chunk[SequenceState]], began: float, num_preempted: int, draft_seconds: float
     ) -> None:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler = self.scheduler
+        pool = self.scheduler.pool
         prefills = [
             c.stop - c.start
             for c in chunks

@@ -74,18 +74,21 @@ class Detokenizer:
             return ""
         texts = decoder.texts if self._is_after_character else None
         if texts and (new := texts.get(token)):
-            self._window, self._num_context = [token], 1
+            self._window = [token]
+            self._num_context = 1
             return new
         num_given = self._count_given()
         self._window.append(token)
         text = decoder.decode(self._window)
         if text.endswith("\ufffd") and len(self._window) < _MAX_HELD_TOKENS:
             new = text.rstrip("\ufffd")[num_given:]
-            self._num_given, self._is_after_character = num_given + len(new), False
+            self._num_given = num_given + len(new)
+            self._is_after_character = False
             return new
         new = text[num_given:]
         del self._window[: self._num_context]
-        self._num_context, self._num_given = len(self._window), None
+        self._num_context = len(self._window)
+        self._num_given = None
         self._is_after_character = bool(new) and "\ufffd" not in text
         if texts is not None and self._is_after_character:
             texts[token] = new

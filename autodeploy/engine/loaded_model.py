@@ -44,8 +44,11 @@ def settled(args: LlmArgs, report: Report, seq_len: int, budget: Budget, bars_re
     """Writes the final sizes into the options and the report. `bars_reuse` says why no prefix can be reused."""
     if not args.kv_cache_config.enable_block_reuse:
         bars_reuse = bars_reuse or "kv_cache_config.enable_block_reuse is off"
-    report.prefix_reuse, report.no_prefix_reuse_reason = not bars_reuse, bars_reuse
-    report.max_seq_len, report.max_batch_size, report.threads = seq_len, budget.sequences, args.num_threads or 1
+    report.prefix_reuse = not bars_reuse
+    report.no_prefix_reuse_reason = bars_reuse
+    report.max_seq_len = seq_len
+    report.max_batch_size = budget.sequences
+    report.threads = args.num_threads or 1
     sizes = {"max_seq_len": seq_len, "max_num_tokens": budget.tokens, "max_batch_size": budget.sequences}
     cache = args.kv_cache_config.model_copy(update={"enable_block_reuse": not bars_reuse})
     return args.model_copy(update=sizes | {"kv_cache_config": cache})

@@ -13,8 +13,10 @@ from autodeploy.errors import RequestError
 
 class PoolingRunner:
     def __init__(self, loaded_model: LoadedModel) -> None:
-        self._program, self._axes = loaded_model.program, loaded_model.position_axes
-        self._block_size, self._has_head = loaded_model.args.kv_cache_config.tokens_per_block, not loaded_model.pooling
+        self._program = loaded_model.program
+        self._axes = loaded_model.position_axes
+        self._block_size = loaded_model.args.kv_cache_config.tokens_per_block
+        self._has_head = not loaded_model.pooling
 
     def run(
         self, chunks: list[Chunk[SequenceState]], slots: Mapping[Request, int]
@@ -22,7 +24,8 @@ class PoolingRunner:
         """Yields the texts that are complete, each with its last update. `slots` are those of adapters."""
         step = StepInput(self._block_size, wants_hidden=self._has_head)
         for chunk in chunks:
-            text, start = chunk.sequence, chunk.start
+            text = chunk.sequence
+            start = chunk.start
             own_slots = text.state_slot, slots.get(text.request, 0)
             step.add(
                 text.token_ids[start : chunk.stop], start, text.block_table, chunk.num_logits, self._axes, *own_slots
@@ -31,7 +34,8 @@ class PoolingRunner:
                 step.see_all()
         pieces = self._program.forward(step).split([chunk.num_logits for chunk in chunks])
         for chunk, rows in zip(chunks, pieces, strict=True):
-            text, pool = chunk.sequence, chunk.sequence.request.pool
+            text = chunk.sequence
+            pool = chunk.sequence.request.pool
             assert pool
             pool.add(rows, chunk.stop)
             if chunk.stop < pool.length:

@@ -56,10 +56,14 @@ class RequestBuilder:
     """Runs in the caller's thread, so that a bad request never reaches the engine."""
 
     def __init__(self, loaded_model: LoadedModel, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
-        self.args, self.tokenizer = loaded_model.args, tokenizer
-        self.vocab_size, self.num_logits = loaded_model.vocab_size, loaded_model.num_logits
-        self.lay_out, self.is_two_way = loaded_model.multimodal.lay_out, loaded_model.is_two_way
-        self.pooling, self.hidden_size = loaded_model.pooling, loaded_model.hidden_size
+        self.args = loaded_model.args
+        self.tokenizer = tokenizer
+        self.vocab_size = loaded_model.vocab_size
+        self.num_logits = loaded_model.num_logits
+        self.lay_out = loaded_model.multimodal.lay_out
+        self.is_two_way = loaded_model.is_two_way
+        self.pooling = loaded_model.pooling
+        self.hidden_size = loaded_model.hidden_size
         capacity = loaded_model.num_blocks * self.args.kv_cache_config.tokens_per_block
         whole = self.args.max_num_tokens if not self.args.enable_chunked_prefill else None
         self.longest_embedded = min(filter(None, (self.args.max_seq_len, self.args.max_input_len, whole, capacity - 1)))
@@ -86,7 +90,8 @@ class RequestBuilder:
         self._check_options(params, cache_salt, streaming)
         self._check_logprobs(params, {"prompt_logprobs": len(prompt), "logprobs": max_length - len(prompt)})
         end_ids = self.end_ids if params.end_id is None else frozenset({params.end_id} - {-1})
-        stop_ids, bad_ids = as_list(params.stop_token_ids), as_list(params.bad_token_ids)
+        stop_ids = as_list(params.stop_token_ids)
+        bad_ids = as_list(params.bad_token_ids)
         for name, ids in (("end_id", end_ids), ("stop_token_ids", stop_ids), ("bad_token_ids", bad_ids)):
             self._check_ids(name, ids, self.num_logits)
         bad_words = [self._encode("bad", form) for word in as_list(params.bad) for form in _spellings(word)]

@@ -50,7 +50,8 @@ class Sequence:
         """A digest of the salt and of all tokens and marks up to the end of the block."""
         keys = self.keys
         while len(keys) <= block_id:
-            start, stop = len(keys) * block_size, (len(keys) + 1) * block_size
+            start = len(keys) * block_size
+            stop = (len(keys) + 1) * block_size
             tokens = array("i", self.token_ids[start:stop])
             marks = b"".join(b"%d:%s" % (at, mark) for at, mark in self.marks.items() if start <= at < stop)
             before = keys[-1] if keys else hashlib.blake2b(self.salt, digest_size=16, person=b"salt").digest()
@@ -98,8 +99,13 @@ class Scheduler(Generic[S]):
 
         `spare_ratio` of the blocks are kept for the running sequences to grow into.
         """
-        self.pool, self.block_size, self.budget, self.reuse, self.chunked = pool, block_size, budget, reuse, chunked
-        self.window, self.num_spare = window, round(spare_ratio * pool.num_blocks)
+        self.pool = pool
+        self.block_size = block_size
+        self.budget = budget
+        self.reuse = reuse
+        self.chunked = chunked
+        self.window = window
+        self.num_spare = round(spare_ratio * pool.num_blocks)
         self._free_slots = list(reversed(range(budget.sequences)))  # The last to be freed is used first.
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}
@@ -123,8 +129,11 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[Chunk[S]]:
         """The next step. The step before it may still be in flight."""
         chunks: list[Chunk[S]] = []
-        tokens, rows, num_preempted = self.budget.tokens, self.budget.logit_rows, self.num_preempted
-        running, self.stalled = iter(list(self.running)), None
+        tokens = self.budget.tokens
+        rows = self.budget.logit_rows
+        num_preempted = self.num_preempted
+        running = iter(list(self.running))
+        self.stalled = None
         while tokens > 0 and rows > 0:
             sequence = next(running, None)
             if sequence is None:
@@ -133,17 +142,20 @@ class Scheduler(Generic[S]):
                     break
             elif chunk := self._plain_decode(sequence):
                 chunks.append(chunk)
-                tokens, rows = tokens - 1, rows - 1
+                tokens = tokens - 1
+                rows = rows - 1
                 continue
             elif sequence not in self.running or sequence.num_tokens == sequence.max_length or not self._grow(sequence):
                 continue
             chunks.append(chunk := self._advance(sequence, tokens, rows))
-            tokens, rows = tokens - (chunk.stop - chunk.start), rows - chunk.num_logits
+            tokens = tokens - (chunk.stop - chunk.start)
+            rows = rows - chunk.num_logits
         return chunks
 
     def _plain_decode(self, sequence: S) -> Chunk[S] | None:
         """The common case of `_grow` and `_advance`, done quickly: one token that neither starts nor ends a block."""
-        start, size = sequence.num_computed, self.block_size
+        start = sequence.num_computed
+        size = self.block_size
         stop = len(sequence.token_ids) + sequence.num_pending
         if stop != start + 1 or stop % size < 2 or stop == sequence.max_length or sequence.draft:
             return None
@@ -206,7 +218,8 @@ class Scheduler(Generic[S]):
 
     def _cached_blocks(self, sequence: S) -> list[int]:
         # Logits are not cached, so the positions that need them are computed even if their block is there.
-        reusable, block_table = sequence.logits_from // self.block_size if self.reuse else 0, list[int]()
+        reusable = sequence.logits_from // self.block_size if self.reuse else 0
+        block_table = list[int]()
         while (
             len(block_table) < reusable
             and (block_id := self.pool.find(sequence.key(len(block_table), self.block_size))) is not None
@@ -228,11 +241,9 @@ class Scheduler(Generic[S]):
         missing = self._blocks_for(sequence.num_tokens) - len(shared)
         if self._needs_spare_blocks(shared, missing) or (block_table := self.pool.take(shared, missing)) is None:
             return None
-        sequence.block_table, sequence.num_computed, sequence.num_published = (
-            array("i", block_table),
-            num_cached,
-            len(shared),
-        )
+        sequence.block_table = array("i", block_table)
+        sequence.num_computed = num_cached
+        sequence.num_published = len(shared)
         if sequence.num_cached is None:
             sequence.num_cached = num_cached
         sequence.state_slot = self._free_slots.pop()
@@ -257,11 +268,13 @@ class Scheduler(Generic[S]):
         # A chunk ends with a span that it starts with, so that a prompt stays apart from its answer when it is redone.
         if sequence.spans and (span := sequence.span_across(start + 1) or sequence.span_across(limit)):
             limit = span.stop
-        stop, num_sampled = min(limit, sequence.num_tokens), 0
+        stop = min(limit, sequence.num_tokens)
+        num_sampled = 0
         if stop == sequence.num_tokens:
             if sequence.draft:
                 self._fit_draft(sequence, min(limit, sequence.max_length - 1) - stop)
-            stop, num_sampled = stop + len(sequence.draft), 1 + len(sequence.draft)
+            stop = stop + len(sequence.draft)
+            num_sampled = 1 + len(sequence.draft)
             sequence.num_pending += 1
         sequence.num_computed, sequence.logits_from = stop, max(sequence.logits_from, stop)
         # A layer writes the whole step's keys before it attends, so a block can be shared in the step that fills it.

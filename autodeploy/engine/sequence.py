@@ -22,21 +22,26 @@ from autodeploy.ops.sampling import Settings
 
 class SequenceState(Sequence):
     def __init__(self, request: Request, index: int) -> None:
-        params, prompt = request.params, request.prompt
-        self.request, self.index = request, index
+        params = request.params
+        prompt = request.prompt
+        self.request = request
+        self.index = index
         self.keeps_context_logits = params.return_context_logits and index == 0
         self.scores_prompt = params.prompt_logprobs is not None or self.keeps_context_logits
         super().__init__(list(prompt), request.max_length, 0 if self.scores_prompt else len(prompt) - 1, request.salt)
         if request.media:
-            self.marks, self.spans = request.media.marks(), request.media.spans
+            self.marks = request.media.marks()
+            self.spans = request.media.spans
         if request.pool:
-            self.logits_from, self.spans = request.pool.rows_from, [range(len(prompt))] * request.is_two_way
+            self.logits_from = request.pool.rows_from
+            self.spans = [range(len(prompt))] * request.is_two_way
         self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
         self._random = (
             None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
         )
         self._uniforms: list[float] = []
-        self.is_greedy, self.settings = params.is_greedy, array("f", _settings(params)).tobytes()
+        self.is_greedy = params.is_greedy
+        self.settings = array("f", _settings(params)).tobytes()
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.cumulative_logprob = 0.0
@@ -70,14 +75,16 @@ class SequenceState(Sequence):
         """
         if self._random is None:
             return 0.0
-        uniforms, position = self._uniforms, len(self.token_ids) - len(self.request.prompt) + ahead
+        uniforms = self._uniforms
+        position = len(self.token_ids) - len(self.request.prompt) + ahead
         while len(uniforms) <= position:
             uniforms.append(self._random.getrandbits(24) / 2**24)
         return uniforms[position]
 
     def observe(self, token: int) -> None:
         """Follows up the token that the scheduler has just appended."""
-        request, keep_stop = self.request, self.request.params.include_stop_str_in_output
+        request = self.request
+        keep_stop = self.request.params.include_stop_str_in_output
         if self.next_logprobs:
             self.logprobs.append(logprobs := self.next_logprobs.pop())
             self.cumulative_logprob += logprobs[token].logprob
@@ -98,7 +105,8 @@ class SequenceState(Sequence):
             self.finish("length")
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
-        self.finish_reason, self.stop_reason = reason, stop_reason
+        self.finish_reason = reason
+        self.stop_reason = stop_reason
 
     def _look_for_stop_words(self, new_from: int) -> None:
         """A stop string counts as text across token borders, and as tokens, since special ones may have no text."""
@@ -126,7 +134,8 @@ class SequenceState(Sequence):
 
     def _visible(self) -> tuple[int, int]:
         """How many unsent characters and tokens can no longer turn out to be part of a stop string."""
-        characters, tokens = len(self._text), len(self._text_starts)
+        characters = len(self._text)
+        tokens = len(self._text_starts)
         if self.finish_reason or not self.request.stop_words:
             return characters, tokens
         for word, spelling in self.request.stop_words.items():
@@ -144,13 +153,15 @@ class SequenceState(Sequence):
 
     def take_new(self) -> CompletionOutput:
         """What the caller has not seen yet."""
-        request, params = self.request, self.request.params
+        request = self.request
+        params = self.request.params
         if self.finish_reason and self._detokenizer and not isinstance(self.stop_reason, str):
             self._text += self._detokenizer.flush()
         characters, count = self._visible()
         first = len(request.prompt) + self._num_sent
         new = CompletionOutput(self.index, self._text[:characters], self.token_ids[first : first + count])
-        new.finish_reason, new.stop_reason = self.finish_reason, self.stop_reason
+        new.finish_reason = self.finish_reason
+        new.stop_reason = self.stop_reason
         if self.prompt_logprobs:  # A step in flight may still add to this list, so the caller gets another.
             new.prompt_logprobs = self.prompt_logprobs[:]
             self.prompt_logprobs.clear()
@@ -184,7 +195,8 @@ class RequestState:
     first_token_time: float | None = None
 
     def take_update(self, changed: list[SequenceState]) -> EngineOutput:
-        request, first = self.request, self.completions[0]
+        request = self.request
+        first = self.completions[0]
         outputs = [completion.take_new() for completion in (changed if request.streaming else self.completions)]
         update = EngineOutput(
             _best(outputs, request.params.n), not self.num_unfinished, cached_tokens=first.num_cached or 0
@@ -196,7 +208,8 @@ class RequestState:
         return update
 
     def metrics(self) -> dict[str, float]:
-        now, arrival = time.monotonic(), self.request.arrival_time
+        now = time.monotonic()
+        arrival = self.request.arrival_time
         metrics = {"e2e": now - arrival, "request_queue_time": (self.scheduled_time or now) - arrival}
         if self.first_token_time:
             metrics["ttft"] = self.first_token_time - arrival

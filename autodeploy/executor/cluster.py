@@ -91,7 +91,8 @@ class Cluster:
 
     def _await_replicas(self, loaded_model: LoadedModel) -> None:
         """Lowers the deployment's limits to those that every replica meets."""
-        report, expected = loaded_model.report, sample_logits(loaded_model)
+        report = loaded_model.report
+        expected = sample_logits(loaded_model)
         for control in self._controls[1:]:
             ((rank, (other, max_num_tokens, logits)),) = control.answers(patient=True).items()
             for name in ("mode", "takes_images", "vocab_size", "weight_dtype"):
@@ -147,7 +148,8 @@ def sample_logits(loaded_model: LoadedModel) -> Tensor:
         (7 + 101 * place) % loaded_model.vocab_size for place in range(min(8, loaded_model.report.max_seq_len))
     ]
     step.add(token_ids, 0, [0], 1, loaded_model.position_axes)
-    program, may_round = loaded_model.program, loaded_model.program.may_round_inputs
+    program = loaded_model.program
+    may_round = loaded_model.program.may_round_inputs
     program.may_round_inputs = False  # That would blow up the small differences between two kinds of CPU.
     logits = program.forward(step).to("cpu", copy=True)
     program.may_round_inputs = may_round
@@ -156,7 +158,8 @@ def sample_logits(loaded_model: LoadedModel) -> Tensor:
 
 
 def _with_world_size(args: LlmArgs, launched: LaunchedJob | None) -> LlmArgs:
-    size, replicas = args.tensor_parallel_size, args.data_parallel_size
+    size = args.tensor_parallel_size
+    replicas = args.data_parallel_size
     if launched and "world_size" not in args.model_fields_set:
         size = max(1, launched.size // replicas)
         args = args.model_copy(update={"world_size": size, "tensor_parallel_size": size})

@@ -19,7 +19,9 @@ class DataParallelRouter:
 
     def __init__(self, replicas: list[GenerationExecutor], block_size: int, num_blocks: int) -> None:
         """`num_blocks` is what the prefix cache of a replica holds. The first replica is that of this process."""
-        self._replicas, self._block_size, self._num_blocks = replicas, block_size, num_blocks
+        self._replicas = replicas
+        self._block_size = block_size
+        self._num_blocks = num_blocks
         self._loads = [0] * len(replicas)
         self._blocks: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in replicas]  # Least recently used first.
         self._homes: dict[int, int] = {}
@@ -39,7 +41,9 @@ class DataParallelRouter:
                 replica.submit(share)
 
     def _route(self, request: Request) -> int:
-        size, prompt, count = self._block_size, request.prompt, len(self._replicas)
+        size = self._block_size
+        prompt = request.prompt
+        count = len(self._replicas)
         sequence = Sequence(prompt, request.max_length, 0, request.salt, request.media.marks() if request.media else {})
         keys = [sequence.key(block_id, size) for block_id in range(min(self._num_blocks, (len(prompt) - 1) // size))]
         answers = request.params.num_sequences * min(request.max_length - len(prompt), _LIKELY_ANSWER)

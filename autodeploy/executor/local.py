@@ -36,7 +36,8 @@ class GenerationExecutor(Protocol):
 
 class LocalExecutor:
     def __init__(self, engine: Engine) -> None:
-        self._stats, self._pid = engine.stats, os.getpid()
+        self._stats = engine.stats
+        self._pid = os.getpid()
         self._orders: SimpleQueue[Order | None] = SimpleQueue()
         self._open: dict[int, Callable[[EngineOutput], None]] = {}  # Each of these is owed a final update.
         self._lock = threading.RLock()  # Re-entrant, since the garbage collector may call `shutdown` at any point.
@@ -105,10 +106,12 @@ class LocalExecutor:
                     engine.step()
                     self._num_steps += 1
         except RankError as error:  # The job has logged it.
-            self.failure, self._stopped = error.with_traceback(None), str(error)
+            self.failure = error.with_traceback(None)
+            self._stopped = str(error)
         except BaseException as error:
             logger.exception("The engine failed.")
-            self.failure, self._stopped = error, f"The engine failed ({describe(error)})."
+            self.failure = error
+            self._stopped = f"The engine failed ({describe(error)})."
         if self.failure:
             self.on_failure(self.failure)
         with self._lock:

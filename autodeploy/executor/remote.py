@@ -45,8 +45,10 @@ class RemoteExecutor:
     def __init__(self, control: ControlGroup) -> None:
         self._control = control
         self._open: dict[int, Callable[[EngineOutput], None]] = {}
-        self._lock, self._asking = threading.RLock(), threading.Lock()
-        self._stopped, self._sent = False, _RecentAdapters()
+        self._lock = threading.RLock()
+        self._asking = threading.Lock()
+        self._stopped = False
+        self._sent = _RecentAdapters()
         control.on_note = lambda rank, note: self._deliver(*note)
         control.on_failure(self._fail_all)
 
@@ -125,7 +127,8 @@ def serve_requests(
                 request.grammar = request.grammar and grammars.of_lark(request.grammar)  # Rank 0 has tried it.
                 request.adapter = request.adapter and (received.exchange(request.adapter) or request.adapter)
                 assert not request.adapter or request.adapter.changes
-                request.send, request.arrival_time = partial(send, request.id), time.monotonic()
+                request.send = partial(send, request.id)
+                request.arrival_time = time.monotonic()
             executor.submit(order["requests"])
         elif order["order"] == "abort":
             executor.abort(order["id"])

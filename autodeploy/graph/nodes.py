@@ -85,15 +85,19 @@ def picks(plan: Plan, x: Node) -> tuple[list[Node], Tensor]:
 
 def gather(plan: Plan, sources: list[Node], index: Tensor) -> Node:
     """These columns of the sources side by side, taken as directly as can be."""
-    owners, places, roots = [], [], list[Node]()
+    owners = []
+    places = []
+    roots = list[Node]()
     for source in sources:
         parts, own = picks(plan, source)
         roots += [part for part in parts if part not in roots]
         owners.append(torch.cat([torch.full((part.width,), roots.index(part)) for part in parts])[own])
         places.append(torch.cat([torch.arange(part.width) for part in parts])[own])
-    owner, place = torch.cat(owners)[index], torch.cat(places)[index]
+    owner = torch.cat(owners)[index]
+    place = torch.cat(places)[index]
     first, *rest = owner.unique().tolist()
-    x, start = roots[first], int(place[0])
+    x = roots[first]
+    start = int(place[0])
     if not rest and place.equal(torch.arange(start, start + len(index))):
         return columns(x, start, start + len(index))
     for number in rest or [None]:  # The op takes two sources. Columns of later ones are placeholders until then.

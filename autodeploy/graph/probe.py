@@ -14,7 +14,8 @@ Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, po
 Pieces = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
 
 FLOAT32_TOLERANCE = 1e-3  # Of any logprob.
-NUM_SEQUENCES, NUM_TOKENS = 3, 56
+NUM_SEQUENCES = 3
+NUM_TOKENS = 56
 _SCORED = 2  # Logits are compared for this many tokens at the end of each piece.
 NUM_LOGIT_ROWS = _SCORED * NUM_SEQUENCES
 _REACH = 256  # The longest window that the probe crosses. More would cost a large model minutes at each start.
@@ -51,14 +52,16 @@ def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[i
         *([(s, range(start + n, start + n + 1)) for s, start in enumerate((length, 3, 12))] for n in range(2)),
     ]
     steps = [[(s, span[: max_seq_len - span.start]) for s, span in step if span.start < max_seq_len] for step in steps]
-    generator, lengths = torch.Generator().manual_seed(0), (length + 2, 14, 14)
+    generator = torch.Generator().manual_seed(0)
+    lengths = (length + 2, 14, 14)
     token_ids = [torch.randint(vocab_size, (min(n, max_seq_len),), generator=generator).tolist() for n in lengths]
     return Probe(token_ids, [step for step in steps if step], axes)
 
 
 def make_two_way_probe(vocab_size: int, max_seq_len: int) -> Probe:
     """Whole sequences in one step."""
-    generator, lengths = torch.Generator().manual_seed(0), [min(length, max_seq_len) for length in (40, 8, 8)]
+    generator = torch.Generator().manual_seed(0)
+    lengths = [min(length, max_seq_len) for length in (40, 8, 8)]
     token_ids = [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
     return Probe(token_ids, [list(enumerate(map(range, lengths)))], 1, is_two_way=True)
 
@@ -94,11 +97,13 @@ def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], block_size
 
 def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[StepInput]:
     num_long = -(-len(probe.token_ids[0]) // block_size)
-    block_table, steps = [[*range(num_long + 1, 2, -1), 1], [0], [2]], []
+    block_table = [[*range(num_long + 1, 2, -1), 1], [0], [2]]
+    steps = []
     for pieces in probe.steps:
         step = StepInput(block_size)
         for sequence, span in pieces:
-            token_ids, slots = probe.token_ids[sequence][span.start : span.stop], (sequence, adapter_slot)
+            token_ids = probe.token_ids[sequence][span.start : span.stop]
+            slots = (sequence, adapter_slot)
             step.add(token_ids, span.start, block_table[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
             if probe.is_two_way:
                 step.see_all()
@@ -122,7 +127,8 @@ def tolerance(expected: Tensor, precision: torch.dtype) -> float:
 
 def compare(logits: Tensor, expected: Tensor, precision: torch.dtype) -> float:
     """The largest error of any logprob, if it is allowed."""
-    error, allowed = float((logprobs(logits) - logprobs(expected)).abs().max()), tolerance(expected, precision)
+    error = float((logprobs(logits) - logprobs(expected)).abs().max())
+    allowed = tolerance(expected, precision)
     if not error <= allowed:
         raise mismatch(error, allowed, precision)
     return error

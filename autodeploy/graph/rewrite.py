@@ -47,7 +47,8 @@ def rewrite(plan: Plan, rule: Rule) -> int:
 def substitute(plan: Plan, replacements: Mapping[Node, Node]) -> None:
     """Puts each new node in place of the old one everywhere, also among the inputs of new nodes."""
     plan.output = replacements.get(plan.output, plan.output)
-    stack, seen = [plan.output], {plan.output}
+    stack = [plan.output]
+    seen = {plan.output}
     while stack:
         node = stack.pop()
         node.args = map_nodes(node.args, lambda x: replacements.get(x, x))

@@ -55,7 +55,8 @@ def tokens_and_pool(text: Any, tokenizer: Any, pooling: Pooling, limit: int, tru
 
     prompt = pooling.prompts.get(pooling.default_prompt or "", "") if isinstance(text, str) else ""
     start = part_beyond(limit, prompt + text, encode) if isinstance(text, str) else None
-    token_ids, first = encode(start or (f"{prompt}{text}" if prompt else text)), 0
+    token_ids = encode(start or (f"{prompt}{text}" if prompt else text))
+    first = 0
     closing = _num_closing(tokenizer) if isinstance(text, str) and (prompt or len(token_ids) > limit) else 0
     if len(token_ids) > limit:
         if not truncate:

@@ -12,7 +12,8 @@ def media_tokens(processor: Any) -> list[str]:
     """The tokens that stand for an image or other media, or frame it. The longest come first."""
     if getattr(processor, "image_processor", None) is None:
         return []
-    tokenizer, names = processor.tokenizer, ("image_token", "video_token", "audio_token", "boi_token", "eoi_token")
+    tokenizer = processor.tokenizer
+    names = ("image_token", "video_token", "audio_token", "boi_token", "eoi_token")
     found = [getattr(owner, name, None) for owner in (processor, tokenizer) for name in names]
     found += [value for name, value in vars(processor).items() if name.endswith("_token") and "image" in name]
     found += [token for token in tokenizer.get_added_vocab() if re.search("vision_(start|end)", token)]
@@ -26,7 +27,9 @@ class Typed:
     """
 
     def __init__(self, tokenizer: Any, tokens: list[str]) -> None:
-        self.tokenizer, self.tokens, self.word = tokenizer, tokens, uuid.uuid4().hex
+        self.tokenizer = tokenizer
+        self.tokens = tokens
+        self.word = uuid.uuid4().hex
         self.ends: list[str | None] = []  # What each end token of the text stands for. None is a real one.
 
     def hidden(self, value: Any) -> Any:

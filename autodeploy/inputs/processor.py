@@ -30,14 +30,17 @@ class ADInputProcessor:
     """
 
     def __init__(self, tokenizer: Any, processor: Any = None, allow_paths: bool = True) -> None:
-        self.tokenizer, self.processor, self.allow_paths = tokenizer, processor, allow_paths
+        self.tokenizer = tokenizer
+        self.processor = processor
+        self.allow_paths = allow_paths
         self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
         self.max_seq_len: int | None = None  # A long text that is far beyond it is refused before it is all tokenized.
         self._media_tokens = media_tokens(processor)
 
     def __call__(self, inputs: Prompt, sampling_params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
         """The token ids and, if there are images, the processor's tensors as `{"multimodal_data": ...}`."""
-        prompt, keep = _as_dict(inputs), sampling_params.truncate_prompt_tokens
+        prompt = _as_dict(inputs)
+        keep = sampling_params.truncate_prompt_tokens
         if "prompt_token_ids" in prompt:
             result = Processed(_integers(prompt["prompt_token_ids"]))
         elif "messages" in prompt:
@@ -121,7 +124,9 @@ class ADInputProcessor:
 
     def _render(self, prompt: dict[str, Any], typed: Typed) -> tuple[str, list[Any]]:
         """The chat as one text, and its images in order."""
-        tokenizer, messages, extra = self._need_tokenizer(), prompt["messages"], prompt.get("chat_template_kwargs", {})
+        tokenizer = self._need_tokenizer()
+        messages = prompt["messages"]
+        extra = prompt.get("chat_template_kwargs", {})
         if not isinstance(extra, Mapping):
             raise InvalidRequestError("'chat_template_kwargs' must be a dict.")
         options = {**extra, **{key: prompt[key] for key in _CHAT_KEYS if key in prompt}}
@@ -139,7 +144,8 @@ class ADInputProcessor:
         def render(messages: list[dict[str, Any]], **changes: Any) -> str:
             return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
 
-        as_parts, images = wants_parts(render), list[Any]()
+        as_parts = wants_parts(render)
+        images = list[Any]()
         chat = [typed.hidden(normalised(item, number, as_parts, images)) for number, item in enumerate(messages)]
         if images:
             self._need_processor()

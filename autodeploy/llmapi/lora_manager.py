@@ -30,11 +30,13 @@ class LoraManager:
     """Works in the callers' threads. Requests that have started keep their adapter, whatever happens here."""
 
     def __init__(self, config: LoraConfig | None, source: WeightSource | None) -> None:
-        self._config, self._source = config, source
+        self._config = config
+        self._source = source
         self.named: dict[str, LoRARequest] = {}
         self._paths: OrderedDict[int, str] = OrderedDict()  # By id.
         self._cache: OrderedDict[str, _Read] = OrderedDict()  # By path, least recently used first.
-        self._lock, self._reading = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        self._reading = threading.Lock()
         for path in config.lora_dir if config else ():
             self.get(path)
 

@@ -56,7 +56,8 @@ class OutputQueue:
             self.updates.append(update)
             self.closed = update.finished
             self.changed.notify_all()
-            waiters, self._waiters = self._waiters, []
+            waiters = self._waiters
+            self._waiters = []
         for alarm, waiter in waiters:
             alarm.ring(waiter)
 
@@ -68,7 +69,8 @@ class OutputQueue:
             if self.is_ready():
                 return
             loop = asyncio.get_running_loop()
-            alarm, waiter = _alarms.get(loop) or _alarms.setdefault(loop, _Alarm()), loop.create_future()
+            alarm = _alarms.get(loop) or _alarms.setdefault(loop, _Alarm())
+            waiter = loop.create_future()
             self._waiters.append((alarm, waiter))
         await waiter
 
@@ -85,7 +87,9 @@ class RequestOutput:
         mailbox: OutputQueue,
         abort: Callable[[int], None],
     ) -> None:
-        self.request_id, self.prompt, self.prompt_token_ids = request_id, prompt, prompt_token_ids
+        self.request_id = request_id
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
         self.outputs = [CompletionOutput(index) for index in range(n)]
         self.finished = False
         self.cached_tokens = 0  # Prompt tokens that came from the prefix cache.
@@ -178,10 +182,15 @@ class RequestOutput:
             output.token_ids += new.token_ids
             output.logprobs += new.logprobs
             output.prompt_logprobs += new.prompt_logprobs
-            output.cumulative_logprob, output.generation_logits = new.cumulative_logprob, new.generation_logits
-            output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
-        self.cached_tokens, self.context_logits = update.cached_tokens, update.context_logits
+            output.cumulative_logprob = new.cumulative_logprob
+            output.generation_logits = new.generation_logits
+            output.finish_reason = new.finish_reason
+            output.stop_reason = new.stop_reason
+        self.cached_tokens = update.cached_tokens
+        self.context_logits = update.context_logits
         self.embedding = update.embedding
-        self.metrics_dict, self.finished, self._error = update.metrics, update.finished, update.error
+        self.metrics_dict = update.metrics
+        self.finished = update.finished
+        self._error = update.error
         if self.finished:
             self._abort = None

@@ -44,8 +44,12 @@ class TorchLLM:
         after_shutdown: Callable[[], None] = lambda: None,
         adapters: LoraManager | None = None,
     ) -> None:
-        self.args, self.tokenizer, self.input_processor = args, tokenizer, input_processor
-        self._builder, self._executor, self._adapters = builder, executor, adapters or LoraManager(None, None)
+        self.args = args
+        self.tokenizer = tokenizer
+        self.input_processor = input_processor
+        self._builder = builder
+        self._executor = executor
+        self._adapters = adapters or LoraManager(None, None)
         self._request_ids = itertools.count(1)
         self._finalizer = weakref.finalize(self, _shut_down, executor, after_shutdown)  # On deletion, and at exit.
 
@@ -171,7 +175,8 @@ class TorchLLM:
         list gives a list, in which an error takes the place of a bad text.
         """
         texts, is_batch = _as_batch(inputs)
-        params, loras = EmbeddingParams(**options), _per_prompt("lora_request", lora_request, len(texts))
+        params = EmbeddingParams(**options)
+        loras = _per_prompt("lora_request", lora_request, len(texts))
         jobs = [partial(self._prepare_embedding, text, params, lora) for text, lora in zip(texts, loras, strict=True)]
         results = self._run_all(jobs, is_batch, use_tqdm, return_errors)
         vectors: list[Any] = [x.embedding if isinstance(x, RequestOutput) else x for x in results]
@@ -188,7 +193,8 @@ class TorchLLM:
         return result
 
     def _prepare_embedding(self, text: Any, params: EmbeddingParams, lora: Any) -> _Prepared:
-        builder, mailbox = self._builder, OutputQueue()
+        builder = self._builder
+        mailbox = OutputQueue()
         if not builder.hidden_size:
             raise InvalidRequestError("This model cannot embed, because it has no single output head.")
         pooling = params.applied_to(builder.pooling or Pooling(), builder.hidden_size)

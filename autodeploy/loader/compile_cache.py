@@ -41,7 +41,8 @@ class CompileCacheEntry:
     """The place in the cache for one model with one set of options."""
 
     def __init__(self, args: LlmArgs, factory: ModelFactory) -> None:
-        self._args, self._factory = args, factory
+        self._args = args
+        self._factory = factory
         self._cache = Cache(args.cache_dir, args.cache_max_gb * 1e9)
         self._key = _key(args, factory) if args.cache_max_gb and args.mode != "transformers" else None
 

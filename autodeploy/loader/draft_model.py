@@ -49,7 +49,8 @@ def deploy_with_drafts(
         return deploy(args, factory, make_example, tp_group)
     args = args.model_copy(update={"mode": "graph", "disable_overlap_scheduler": True})
     with ExitStack() as on_failure:
-        draft, target_words = None, None
+        draft = None
+        target_words = None
         if config.speculative_model:
             target_words = _vocabulary(args, factory)
             with _blaming_the_draft_model():
@@ -145,7 +146,10 @@ def _first_difference(ours: dict[int, str | None], theirs: dict[int, str | None]
 
 
 def _report(target: LoadedModel) -> None:
-    report, config, costs, draft = target.report, target.args.speculative_config, target.draft_costs, target.draft_model
+    report = target.report
+    config = target.args.speculative_config
+    costs = target.draft_costs
+    draft = target.draft_model
     assert config
     assert costs
     source = f"n-grams of up to {config.max_matching_ngram_size} tokens"

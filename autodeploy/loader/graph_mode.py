@@ -53,9 +53,12 @@ def deploy(
     example: Processed | MultimodalSupport,
     report: Report,
 ) -> LoadedModel:
-    target, blueprint = tp_group.target, source.blueprint
-    block_size, axes = target.args.kv_cache_config.tokens_per_block, blueprint.position_axes
-    source.device, source.rounding = target.device, _rounding(target, blueprint.dtype)
+    target = tp_group.target
+    blueprint = source.blueprint
+    block_size = target.args.kv_cache_config.tokens_per_block
+    axes = blueprint.position_axes
+    source.device = target.device
+    source.rounding = _rounding(target, blueprint.dtype)
     example = fitted(asked.model, example, sizing.wanted_seq_len(asked, blueprint.max_positions))
     vision = source.info.vision if isinstance(example, Processed) else None
     tower_dtype = torch.float32 if target.name == "cpu" else target.held_dtype  # That of the activations.
@@ -82,7 +85,8 @@ def deploy(
                 probe_image = partial(probe_for_graph, vision, example, read_floats)
                 with_images = probe_image()
         split = split or make_plans()
-    plan, vocab_size = split.plans[0], split.vocab_size or split.plans[0].output.width
+    plan = split.plans[0]
+    vocab_size = split.vocab_size or split.plans[0].output.width
     target.release()
 
     if tp_group.size > 1 or plan.coded:
@@ -91,7 +95,8 @@ def deploy(
     spare = with_images.multimodal.longest_span if with_images else 0  # A step finishes the span that it has begun.
     spare = sizing.wanted_seq_len(asked, blueprint.max_positions) if plan.is_two_way else spare
     room = memory_plan.fit(asked, target, split.plans, blueprint, free_bytes - weight_bytes, spare)
-    args, budget = target.args, room.budget
+    args = target.args
+    budget = room.budget
 
     with ExitStack() as on_failure, _explained(args):
         with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
@@ -126,7 +131,8 @@ def deploy(
             with report.stage("pictures"), blaming_the_image():
                 steps = with_images.steps(tower, block_size, budget.tokens, axes)
                 error = verifier.check(steps, with_images.expected, lambda: probe_image().expected, None, float32_steps)
-            multimodal, report.max_logprob_error = with_images.multimodal, max(report.max_logprob_error, error)
+            multimodal = with_images.multimodal
+            report.max_logprob_error = max(report.max_logprob_error, error)
         tp_group.drop_baselines()
         program.may_round_inputs = args.dtype != "float32"
         if plan.coded or target.cache_dtype == torch.int8:
@@ -135,11 +141,9 @@ def deploy(
         on_failure.pop_all()
 
     _describe(report, tp_group, program, plan, num_blocks * block_size)
-    report.quantization, report.vocab_size, report.takes_images = (
-        blueprint.quantization,
-        vocab_size,
-        not multimodal.refusal,
-    )
+    report.quantization = blueprint.quantization
+    report.vocab_size = vocab_size
+    report.takes_images = not multimodal.refusal
     if tower:
         report.memory["tower"] = tower_bytes
     if plan.states:
@@ -184,9 +188,14 @@ def _bars_reuse(asked: LlmArgs, plan: Plan) -> str | None:
 def _describe(report: Report, tp_group: TensorParallelGroup, program: Program, plan: Plan, cache_tokens: int) -> None:
     """Says how a verified program runs, and where."""
     target = tp_group.target
-    report.verified, report.backend, report.kernels = True, target.name, program.kernels
-    report.weight_dtype, report.kv_cache_dtype = dtype_name(target.held_dtype), dtype_name(target.cache_dtype)
-    report.kv_cache_tokens, report.window, report.pytorch_ops = cache_tokens, plan.window, dict(program.pytorch_ops)
+    report.verified = True
+    report.backend = target.name
+    report.kernels = program.kernels
+    report.weight_dtype = dtype_name(target.held_dtype)
+    report.kv_cache_dtype = dtype_name(target.cache_dtype)
+    report.kv_cache_tokens = cache_tokens
+    report.window = plan.window
+    report.pytorch_ops = dict(program.pytorch_ops)
     cache_bytes = cache_tokens * memory_plan.bytes_per_token(plan, target)
     report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
     report.ranks = [target.rank_report(tp_group.places[0], program), *tp_group.reports]

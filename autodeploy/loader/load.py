@@ -31,20 +31,20 @@ def deploy(
     tp_group: TensorParallelGroup | None = None,
 ) -> LoadedModel:
     """Images are taken only with `make_example`, which gives the prompt that they are verified on."""
-    tp_group, report, cache = (
-        tp_group or TensorParallelGroup.alone(args),
-        Report(args.model),
-        CompileCacheEntry(args, factory),
-    )
+    tp_group = tp_group or TensorParallelGroup.alone(args)
+    report = Report(args.model)
+    cache = CompileCacheEntry(args, factory)
     if factory.pooling and args.speculative_config:
         raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
     with report.stage("build"):
         if isinstance(factory, ArtifactFactory):
             _quantization(args, factory)
             factory.weights.check()
-            report.origin, source = "artifact", WeightSource(factory, None, factory.blueprint, factory.weights)
+            report.origin = "artifact"
+            source = WeightSource(factory, None, factory.blueprint, factory.weights)
         elif recalled := cache.recall():
-            report.origin, source = "cache", recalled
+            report.origin = "cache"
+            source = recalled
         else:
             source = WeightSource(factory, _quantization(args, factory))
     blueprint = source.blueprint
@@ -53,7 +53,8 @@ def deploy(
     sizing.wanted_seq_len(args, blueprint.max_positions)  # Fails before the slow part.
     tp_group.open(args, target, factory, blueprint.dtype)
 
-    reason, example = None, example_for(args.model, make_example if blueprint.has_vision else None)
+    reason = None
+    example = example_for(args.model, make_example if blueprint.has_vision else None)
     has_no_graph = args.mode == "auto" and factory.blueprint and not blueprint.graph and tp_group.size == 1
     try:
         loaded_model = (
@@ -73,7 +74,8 @@ def deploy(
             error.args = (f"{error} If the artifact is damaged, copy or build it again.",)
         if args.mode == "graph" or (report.origin != "capture" and blueprint.graph):
             raise
-        loaded_model, reason = None, error.reason
+        loaded_model = None
+        reason = error.reason
         logger.debug("Graph mode failed.", exc_info=True)
     if not loaded_model:
         loaded_model = _deploy_module(
@@ -118,7 +120,8 @@ def _deploy_module(
     """`tried` is the report of the attempt at a graph."""
     from autodeploy.loader import transformers_mode  # It imports the models of transformers, which takes seconds.
 
-    reason, blueprint = report.fallback_reason, source.blueprint
+    reason = report.fallback_reason
+    blueprint = source.blueprint
     if tp_group.size > 1:
         raise OptionError(
             f"{args.model!r} cannot run in graph mode: {reason}. Only a graph can be split over {tp_group.size} ranks."
@@ -134,10 +137,12 @@ def _deploy_module(
         )
     if reason:
         logger.warning("%r falls back to its own code, which is slower than graph mode: %s.", args.model, reason)
-    blueprint.graph, source.rounding = None, target.weight_dtype
+    blueprint.graph = None
+    source.rounding = target.weight_dtype
     source.release()  # Tracing may have left marks on the module, so a new one is built.
     target.release()
-    report.seconds, report.origin = tried.seconds, tried.origin
+    report.seconds = tried.seconds
+    report.origin = tried.origin
     loaded_model = transformers_mode.deploy(args, target, source.factory, blueprint.num_weights, example, report)
     report.ranks = [target.rank_report(tp_group.places[0], loaded_model.program)]
     return loaded_model

@@ -35,9 +35,11 @@ def fit(
     asked: LlmArgs, target: Platform, plans: list[Plan], blueprint: ExportedModel, free_bytes: int, spare: int
 ) -> MemoryPlan:
     """May lower the target's `max_batch_size`. A step has room for `spare` tokens beyond its budget."""
-    state_bytes, table_bytes = max(plan.state_bytes for plan in plans), max(plan.table_bytes for plan in plans)
+    state_bytes = max(plan.state_bytes for plan in plans)
+    table_bytes = max(plan.table_bytes for plan in plans)
     token_bytes = max(bytes_per_token(plan, target) for plan in plans)
-    is_stated, graph_limit = bool(asked.max_batch_size), plans[0].max_positions
+    is_stated = bool(asked.max_batch_size)
+    graph_limit = plans[0].max_positions
     args = target.args = sizing.fit_batch_size(target.args, is_stated, state_bytes, target.spare_states, free_bytes)
     if args.max_seq_len and graph_limit and args.max_seq_len > graph_limit:
         raise OptionError(
@@ -50,7 +52,8 @@ def fit(
     state_bytes *= max_sequences + target.spare_states
     free_bytes -= state_bytes
     free_bytes -= table_bytes * min(seq_len, max(0, free_bytes) // max(1, token_bytes + table_bytes))
-    most_blocks, block_size = count_kv_blocks(free_bytes), args.kv_cache_config.tokens_per_block
+    most_blocks = count_kv_blocks(free_bytes)
+    block_size = args.kv_cache_config.tokens_per_block
     longest = min(seq_len, most_blocks * block_size)
     budget = sizing.step_budget(args, longest, target.default_num_tokens)
     assert blueprint.graph

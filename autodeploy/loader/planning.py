@@ -27,8 +27,11 @@ def make_plans(
         raise OptionError(f"transforms cannot turn {done[0]} off in an artifact. Give it when you build one.")
     with report.stage("passes"):
         split = passes.specialize(graph.new_plan(), skipped, tp_group.size, args.enable_lora)
-    report.matches, report.sharded, report.replicated = graph.matches | split.matches, split.sharded, split.replicated
-    report.layer_before, report.layer_after = graph.layer_before, list_one_layer(split.plans[0])
+    report.matches = graph.matches | split.matches
+    report.sharded = split.sharded
+    report.replicated = split.replicated
+    report.layer_before = graph.layer_before
+    report.layer_after = list_one_layer(split.plans[0])
     return split
 
 
@@ -39,13 +42,16 @@ def _make_graph(
         raise DeploymentError("the artifact was built in transformers mode")
     from autodeploy.graph.export.capture import capture  # It imports the models of transformers, which takes seconds.
 
-    model, info = source.model, source.info
+    model = source.model
+    info = source.info
     with report.stage("capture"), _tracing, tp_group.watching(model.module):
         plan = capture(model.module, info.forward, info.embedding, info.position_axes)
     plan.is_two_way = info.is_two_way
-    layer_before, transposed = list_one_layer(plan), set[str]()
+    layer_before = list_one_layer(plan)
+    transposed = set[str]()
     with report.stage("passes"):
-        matches, plan.coded = passes.canonicalize(plan, skipped), dict(model.kinds)
+        matches = passes.canonicalize(plan, skipped)
+        plan.coded = dict(model.kinds)
         if source.blueprint.quantization and not model.kinds:
             if args.quantize not in ("int8", "int4"):
                 raise OptionError(f"{args.model!r} says that it is quantized, but its factory names no such weight.")

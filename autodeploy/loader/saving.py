@@ -24,7 +24,8 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 @torch.no_grad()
 def save(path: Path, source: WeightSource, report: Report, inputs: Any) -> None:
     """`inputs` is the deployment's input processor."""
-    factory, blueprint = source.factory, source.blueprint
+    factory = source.factory
+    blueprint = source.blueprint
     check_replaceable(path)
     source.check_unchanged()
     if type(inputs) is not ADInputProcessor:

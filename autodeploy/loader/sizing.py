@@ -65,7 +65,8 @@ def step_budget(args: LlmArgs, seq_len: int, default_tokens: int) -> Budget:
 
 def count_kv_blocks(args: LlmArgs, seq_len: int, bytes_per_token: int, free_bytes: int) -> int:
     """As many as the share of free memory holds, but no more than a full batch of full sequences can use."""
-    config, size = args.kv_cache_config, args.kv_cache_config.tokens_per_block
+    config = args.kv_cache_config
+    size = args.kv_cache_config.tokens_per_block
     assert args.max_batch_size
     assert config.free_gpu_memory_fraction
     affordable = int(free_bytes * config.free_gpu_memory_fraction) // max(1, bytes_per_token * size)

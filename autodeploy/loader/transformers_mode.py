@@ -54,7 +54,8 @@ def deploy(
     example: Processed | MultimodalSupport,
     report: Report,
 ) -> LoadedModel:
-    dtype, block_size = _dtype(target), target.args.kv_cache_config.tokens_per_block
+    dtype = _dtype(target)
+    block_size = target.args.kv_cache_config.tokens_per_block
     sizing.check_weights_fit(asked, num_weights * dtype.itemsize, target.free_memory(), dtype.itemsize > 2)
     with out_of_memory("running the model's own code", "dtype to 16 bits"):
         with report.stage("load"):
@@ -63,7 +64,8 @@ def deploy(
         seq_len = sizing.wanted_seq_len(asked, info.max_positions)
         with report.stage("verify"):
             program, vocab_size = _verified_program(module, info, target, seq_len, report, bool(factory.pooling))
-        small, large = program.cache_bytes(1), program.cache_bytes(min(5, seq_len))
+        small = program.cache_bytes(1)
+        large = program.cache_bytes(min(5, seq_len))
         token_bytes = max(0, large - small) // (min(5, seq_len) - 1)
         state_bytes = max(0, small - token_bytes)
         target.release()
@@ -76,7 +78,10 @@ def deploy(
         multimodal = _verified_multimodal(program, fitted(args.model, example, seq_len), report)
 
     program.is_serving = True
-    report.verified, report.backend, report.kernels, report.vocab_size = True, target.name, program.kernels, vocab_size
+    report.verified = True
+    report.backend = target.name
+    report.kernels = program.kernels
+    report.vocab_size = vocab_size
     report.weight_dtype = report.kv_cache_dtype = dtype_name(dtype)
     report.kv_cache_tokens = num_blocks * block_size
     report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}

@@ -18,7 +18,8 @@ class LatentCache(PagedCache):
 def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
     """Turns the leading `cos.shape[1]` values of each head, in pairs of neighbours or of one from each half."""
     heads = x.unflatten(1, (-1, head_dim))
-    turning, rest = heads[..., : cos.shape[1]], heads[..., cos.shape[1] :]
+    turning = heads[..., : cos.shape[1]]
+    rest = heads[..., cos.shape[1] :]
     if interleaved:
         partners = torch.stack([-turning[..., 1::2], turning[..., ::2]], dim=-1).flatten(-2)
     else:
@@ -58,8 +59,10 @@ def write_cache(
     _, heads, block_size, head_dim = cache.keys.shape
     if cos is not None and sin is not None:
         query, key = (rope(x, cos, sin, head_dim, interleaved) for x in (query, key))
-    block_table, offsets = batch.slots // block_size, batch.slots % block_size
-    key, value = key.unflatten(1, (heads, -1)), value.unflatten(1, (heads, -1))
+    block_table = batch.slots // block_size
+    offsets = batch.slots % block_size
+    key = key.unflatten(1, (heads, -1))
+    value = value.unflatten(1, (heads, -1))
     for x, (stored, scales) in zip((key[..., _shared_dim(cache) :], value), _parts(cache), strict=True):
         if scales is not None:  # A head's largest value gets the code 127 or -127.
             largest = x.float().abs().amax(-1, keepdim=True)
@@ -93,7 +96,8 @@ def paged_attention(
     times the distance, is taken off each score (ALiBi).
     """
     _, heads, block_size, head_dim = cache.keys.shape
-    starts, outputs = batch.query_starts.tolist(), []
+    starts = batch.query_starts.tolist()
+    outputs = []
     for index, (length, first_block) in enumerate(
         zip(batch.context_lengths.tolist(), batch.block_table_starts.tolist(), strict=True)
     ):
@@ -103,7 +107,8 @@ def paged_attention(
         own = query[tokens].float().unflatten(1, (heads, -1, head_dim))
         # Blocks before the window may have gone to other sequences.
         seen = torch.arange(max(0, length - len(own) - (window or length) + 1), length, device=query.device)
-        block_table, offsets = batch.block_table[first_block + seen // block_size], seen % block_size
+        block_table = batch.block_table[first_block + seen // block_size]
+        offsets = seen % block_size
         keys, values = (_read(stored, scales, block_table, offsets) for stored, scales in _parts(cache))
         if isinstance(cache, LatentCache):
             keys = torch.cat([values, keys], dim=-1)

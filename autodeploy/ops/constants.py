@@ -29,7 +29,8 @@ class Constants:
         cuts = trace_weight_slices(matrix, self.tensors) if self.kinds else None
         if not cuts or len(kinds := {self.kinds.get(cut.name) for cut in cuts}) > 1 or None in kinds:
             return None
-        wholes, parts = {name: self.read_weight(name) for name in dict.fromkeys(cut.name for cut in cuts)}, []
+        wholes = {name: self.read_weight(name) for name in dict.fromkeys(cut.name for cut in cuts)}
+        parts = []
         for cut in cuts:
             if not isinstance(part := wholes[cut.name], QuantizedWeight) or part.transposed != cut.transposed:
                 return None

@@ -45,9 +45,11 @@ class Adapter:
             return None
         inputs = {cut.name: cut.index[1] for cut in cuts}
         down = torch.cat([self.changes[name].down[:, inputs[name]] for name in names])
-        ups, gains = [], []
+        ups = []
+        gains = []
         for cut in cuts:
-            rows, change = cut.index[0], self.changes.get(cut.name)
+            rows = cut.index[0]
+            change = self.changes.get(cut.name)
             blocks = [
                 self.changes[x].up[rows] if x == cut.name else torch.zeros(len(rows), len(self.changes[x].down))
                 for x in names

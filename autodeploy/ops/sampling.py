@@ -26,7 +26,8 @@ def cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
 
 def _sorted_cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
     temperature, top_k, top_p, _, _ = settings.unsqueeze(-1).unbind(1)
-    ranked, count = logits.float().sort(descending=True).values, logits.shape[1]
+    ranked = logits.float().sort(descending=True).values
+    count = logits.shape[1]
     kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)
     running = (_cooled(ranked, temperature).exp() * (ranked >= kth)).cumsum(1)
     last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1)

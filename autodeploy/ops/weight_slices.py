@@ -38,7 +38,8 @@ def _follow(
     node: Node, index: tuple[Tensor, ...], transposed: bool, tensors: Mapping[str, Tensor]
 ) -> list[WeightSlice] | None:
     """`index` is by the node's own axes."""
-    source, rank = node["self"], len(index)
+    source = node["self"]
+    rank = len(index)
     dim = node["part"][0] if node["part"] else (node["dim"] or 0) % rank
 
     def taking(entries: Tensor) -> tuple[Tensor, ...]:

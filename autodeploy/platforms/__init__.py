@@ -15,7 +15,8 @@ from autodeploy.platforms.cuda import CudaPlatform
 
 
 def open_gpu(args: LlmArgs) -> Gpu:
-    device, count = args.device, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = args.device
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if (torch.device(device).index or 0) >= count:
         raise OptionError(
             f"device={device!r}, but PyTorch sees {count} GPUs. Check the driver and the build of PyTorch."

@@ -50,7 +50,8 @@ class Platform(ABC):
         """Makes a loaded program ready to run."""
 
     def rank_report(self, place: RankPlacement, program: Program) -> RankReport:
-        host, threads = place.host.split()[0], self.args.num_threads or 1
+        host = place.host.split()[0]
+        threads = self.args.num_threads or 1
         return RankReport(place.rank, host, place.pid, str(self.device), threads, program.weight_bytes)
 
     def release(self) -> None:

@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 class CpuPlatform(Platform):
     """Between ops all values are float32. Unless the dtype is float32, products and the cache may use 16 bits."""
 
-    name, default_num_tokens, spare_states, device = "cpu", 512, 0, torch.device("cpu")
+    name = "cpu"
+    default_num_tokens = 512
+    spare_states = 0
+    device = torch.device("cpu")
 
     def __init__(self, args: LlmArgs, stored_dtype: torch.dtype, most_bytes: int | None) -> None:
         self._most_bytes = most_bytes

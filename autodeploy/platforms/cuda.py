@@ -22,10 +22,13 @@ logger = logging.getLogger(__name__)
 class CudaPlatform(Platform):
     """Weights, activations and the cache share one type. Sums and norms are float32 inside the kernels."""
 
-    name, default_num_tokens, spare_states = "cuda", 8192, 1
+    name = "cuda"
+    default_num_tokens = 8192
+    spare_states = 1
 
     def __init__(self, args: LlmArgs, stored_dtype: torch.dtype, gpu: Gpu) -> None:
-        self.gpu, self.device = gpu, gpu.device
+        self.gpu = gpu
+        self.device = gpu.device
         self.args = with_defaults(args, str(self.gpu.device), batch_size=256, fraction=0.9, overlap=True)
         stored_dtype = stored_dtype if stored_dtype.itemsize <= 4 else torch.float32
         self.weight_dtype = self.held_dtype = stored_dtype if args.dtype == "auto" else getattr(torch, args.dtype)
@@ -71,11 +74,13 @@ class CudaPlatform(Platform):
     def free_for_cache(self, program: Any) -> int:
         sizes = self.graph_sizes()
         with out_of_memory("running the largest step", "max_num_tokens or max_batch_size"):
-            step_bytes, decode_bytes = program.measure_step(), program.measure_step(decodes=sizes[-1]) if sizes else 0
+            step_bytes = program.measure_step()
+            decode_bytes = program.measure_step(decodes=sizes[-1]) if sizes else 0
         return self.free_memory() - step_bytes - decode_bytes  # Graphs keep theirs.
 
     def allocate_cache(self, program: Any, num_blocks: int) -> None:
-        sizes, config = self.graph_sizes(), self.args.cuda_graph_config
+        sizes = self.graph_sizes()
+        config = self.args.cuda_graph_config
         with out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
             program.allocate_cache(
                 max(num_blocks, probe.NUM_BLOCKS), sizes, pads=config is None or config.enable_padding
@@ -83,7 +88,8 @@ class CudaPlatform(Platform):
 
     def graph_sizes(self) -> list[int]:
         """The batch sizes that get a CUDA graph. By default padding adds at most 7 rows, or an eighth of the batch."""
-        args, config = self.args, self.args.cuda_graph_config or CudaGraphConfig()
+        args = self.args
+        config = self.args.cuda_graph_config or CudaGraphConfig()
         if args.compile_backend not in ("torch-cudagraph", "torch-opt"):
             return []
         if args.attn_backend == "torch":

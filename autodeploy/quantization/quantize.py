@@ -16,10 +16,12 @@ _CHUNK = 1 << 18  # Values that are searched at once. They stay in a CPU's cache
 
 def quantized(matrix: Tensor, kind: Kind, device: torch.device | str = "cpu") -> QuantizedWeight:
     """`matrix` is [..., outputs, inputs]. The work is done on `device`, and the result is on the host."""
-    size, depth = GROUP[kind], matrix.shape[-1]
+    size = GROUP[kind]
+    depth = matrix.shape[-1]
     groups = functional.pad(matrix, (0, -depth % size)).reshape(-1, size)
     chunk = _CHUNK // size * (1 if torch.device(device).type == "cpu" else 128)
-    codes, scales = torch.empty(groups.shape, dtype=torch.int8), torch.empty(len(groups), dtype=torch.float16)
+    codes = torch.empty(groups.shape, dtype=torch.int8)
+    scales = torch.empty(len(groups), dtype=torch.float16)
     for values, *outs in zip(groups.split(chunk), codes.split(chunk), scales.split(chunk), strict=True):
         for out, result in zip(outs, _rounded(values.to(device, torch.float32), kind), strict=True):
             out.copy_(result)
@@ -38,14 +40,17 @@ def _rounded(values: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
     def codes_at(scales: Tensor) -> Tensor:
         return (values / scales.where(scales != 0, 1).unsqueeze(1)).round_().clamp_(lowest, -lowest - 1)
 
-    low, high = values.amin(1), values.amax(1)
+    low = values.amin(1)
+    high = values.amax(1)
     peaks = low.where(-low > high, high)
-    best, best_gain = peaks / lowest, torch.zeros_like(peaks)
+    best = peaks / lowest
+    best_gain = torch.zeros_like(peaks)
     for stretch in _STRETCHES[kind]:
         codes = codes_at(peaks / (lowest * stretch))
         overlap = (codes * values).sum(1)
         scales = overlap / codes.square_().sum(1).clamp_(min=1)
         gain = scales * overlap  # The squared error is that of the values alone, less this.
-        best, best_gain = scales.where(gain > best_gain, best), torch.maximum(gain, best_gain)
+        best = scales.where(gain > best_gain, best)
+        best_gain = torch.maximum(gain, best_gain)
     best = best.half().float()
     return codes_at(best), best

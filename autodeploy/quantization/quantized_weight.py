@@ -50,7 +50,8 @@ class QuantizedWeight:
     @property
     def group_size(self) -> int | None:
         """If all groups lie in order and, but for a shorter last one, have one size."""
-        size, depth = int((self.groups == 0).sum()), len(self.groups)
+        size = int((self.groups == 0).sum())
+        depth = len(self.groups)
         if not size or self.scales.shape[-1] != -(-depth // size):
             return None
         return size if self.groups.equal(torch.arange(depth, device=self.groups.device) // size) else None
@@ -95,10 +96,12 @@ class QuantizedWeight:
         """
         counts = self.groups.bincount(minlength=self.scales.shape[-1])
         padded = -(-counts // BLOCK) * BLOCK
-        size, ranked = math.gcd(*padded.tolist()), self.groups.argsort(stable=True)
+        size = math.gcd(*padded.tolist())
+        ranked = self.groups.argsort(stable=True)
         places = torch.arange(len(ranked)) + ((padded - counts).cumsum(0) - (padded - counts))[self.groups[ranked]]
         order = torch.full((int(padded.sum()),), -1).index_copy(0, places, ranked)
-        is_in_order, codes = order[: len(ranked)].equal(torch.arange(len(ranked))), self.codes
+        is_in_order = order[: len(ranked)].equal(torch.arange(len(ranked)))
+        codes = self.codes
         if not is_in_order or len(order) > len(ranked):
             codes = codes.index_select(-1, order.clamp(min=0)).masked_fill_(order < 0, 0)
         blocks = self._selected_scales(-1, torch.arange(len(counts)).repeat_interleave(padded // size))
@@ -115,7 +118,8 @@ class QuantizedWeight:
 
     @classmethod
     def from_stored(cls, kind: Kind, tensors: Mapping[str, Tensor], transposed: bool) -> Self:
-        codes, groups = tensors["codes"], tensors["groups"].long()
+        codes = tensors["codes"]
+        groups = tensors["groups"].long()
         if kind == "int4":
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[..., : len(groups)].view(torch.int8) - 8
         return cls(kind, codes, tensors["scales"], groups, tensors.get("zeros"), transposed)

@@ -26,7 +26,9 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
         responses={"4XX": {"description": "The request is refused."}},
         exception_handlers={HTTPException: _refusal, RequestValidationError: _refusal},  # `Guard` answers all others.
     )
-    app.state.llm, app.state.settings, app.state.service = llm, settings, Service(llm, settings)
+    app.state.llm = llm
+    app.state.settings = settings
+    app.state.service = Service(llm, settings)
     app.add_middleware(Guard, settings=settings)
     app.include_router(chat.router)
     app.include_router(completions.router)

@@ -57,7 +57,8 @@ def is_slow(chat: Conversation) -> bool:
     parts = (part for message in chat.messages if isinstance(message.content, list) for part in message.content)
     if any(part.get("type") != "text" for part in parts):
         return True
-    length, unread = 0, list[Any]([chat.message_dicts(), chat.tool_dicts(), chat.documents, chat.chat_template_kwargs])
+    length = 0
+    unread = list[Any]([chat.message_dicts(), chat.tool_dicts(), chat.documents, chat.chat_template_kwargs])
     while unread and length < LONG_TEXT:
         value = unread.pop()
         length += len(value) if isinstance(value, str | list | dict) else 1

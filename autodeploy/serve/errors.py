@@ -28,7 +28,9 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.param = status, message, param
+        self.status = status
+        self.message = message
+        self.param = param
         self.headers = dict(_HEADERS.get(status, {}))
 
     def body(self) -> dict[str, Any]:
@@ -67,7 +69,8 @@ def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> ApiError:
         return ApiError(400, f"The body is not valid JSON: {problem['ctx']['error']}.")
     # pydantic also puts the names of a union's forms in a location, such as "list[int]".
     steps = [str(step)[:80] for step in problem["loc"] if step not in _NO_FIELDS and "[" not in str(step)]
-    message, param = problem["msg"].removeprefix("Value error, ").rstrip("."), ".".join(steps) or None
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    param = ".".join(steps) or None
     if param is None and problem["type"] != "value_error":
         message = "The body must be a JSON object"
     return ApiError(400, f"{param}: {message}." if param else f"{message}.", param)

@@ -40,7 +40,8 @@ class _Refused(Exception):
 
 async def resolve_images(messages: list[dict[str, Any]], settings: ServerSettings) -> list[dict[str, Any]]:
     """A copy of the chat in which every image part holds a file's bytes or a data: URL."""
-    copies, places = [], list[tuple[list[Any], int]]()
+    copies = []
+    places = list[tuple[list[Any], int]]()
     for message in messages:
         if isinstance(content := message.get("content"), list | tuple | dict):
             parts = [content] if isinstance(content, dict) else list(content)

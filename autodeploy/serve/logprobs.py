@@ -76,7 +76,8 @@ class CompletionLogprobs:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._text, self._offset = "", 0
+        self._text = ""
+        self._offset = 0
         self._columns = _no_columns()
 
     def add_prompt(self, text: str, tokens: list[int], steps: list[TokenLogprobs]) -> None:
@@ -95,7 +96,8 @@ class CompletionLogprobs:
             self._pass(token)
 
     def take(self) -> dict[str, list[Any]]:
-        columns, self._columns = self._columns, _no_columns()
+        columns = self._columns
+        self._columns = _no_columns()
         return columns
 
     def _by_name(self, step: TokenLogprobs) -> dict[str, float]:

@@ -19,7 +19,8 @@ class Guard:
     """Plain ASGI middleware, which adds nothing to the way of a token."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
-        self.app, self.settings = app, settings
+        self.app = app
+        self.settings = settings
         self._key = None if settings.api_key is None else _digest(settings.api_key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +38,8 @@ class Guard:
         if body is None:
             return None
         # What a request has started ends with its task: see `Service.admit`.
-        work, hang_up = asyncio.create_task(self._answer(scope, body, send)), asyncio.ensure_future(receive())
+        work = asyncio.create_task(self._answer(scope, body, send))
+        hang_up = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -64,7 +66,8 @@ class Guard:
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if scope["method"] == "POST" and media_type != "application/json":
             raise ApiError(415, "Send the body as JSON, with the header Content-Type: application/json.")
-        limit, body = self.settings.max_body_bytes, bytearray()
+        limit = self.settings.max_body_bytes
+        body = bytearray()
         declared = int(headers.get("content-length", 0))
         while max(declared, len(body)) <= limit:
             if (message := await receive())["type"] == "http.disconnect":

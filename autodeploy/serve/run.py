@@ -98,7 +98,9 @@ class Server(uvicorn.Server):
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
-        self.llm, self.settings, self.service = llm, settings, app.state.service
+        self.llm = llm
+        self.settings = settings
+        self.service = app.state.service
         self._deadline = math.inf  # When the requests that are still open get an error.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -27,7 +27,8 @@ class Service:
     """Belongs to the event loop."""
 
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
-        self.llm, self.settings = llm, settings
+        self.llm = llm
+        self.settings = settings
         model = Path(llm.args.model)
         self.model_name = settings.served_model_name or (model.absolute().name if model.is_dir() else llm.args.model)
         for name, path in settings.lora:
@@ -98,7 +99,8 @@ class Service:
             )
         if places and self.num_open + places > self.capacity:
             raise ApiError(429, "The server's queue is full. Try again later, or raise --max_queued_requests.")
-        generation, task = Generation(self, self.adapter_for(model)), asyncio.current_task()
+        generation = Generation(self, self.adapter_for(model))
+        task = asyncio.current_task()
         assert task
         self._open[generation] = places
         self.num_open += places
@@ -125,7 +127,9 @@ class Generation:
     """The work of one HTTP request. Iterating gives, for each answer that has moved on, only what is new."""
 
     def __init__(self, service: Service, lora: LoRARequest | None) -> None:
-        self.service, self.lora, self.model_name = service, lora, lora.name if lora else service.model_name
+        self.service = service
+        self.lora = lora
+        self.model_name = lora.name if lora else service.model_name
         self.results: list[RequestOutput] = []
         self.is_unwanted = False  # With max_tokens=0, the one token that the engine must make does not count.
         self._is_aborted = False
@@ -165,7 +169,8 @@ class Generation:
     async def _follow(self, number: int) -> AsyncIterator[list[CompletionOutput]]:
         """The answers of all prompts are numbered through."""
         result = self.results[number]
-        first, unfinished = number * len(result.outputs), result.outputs
+        first = number * len(result.outputs)
+        unfinished = result.outputs
         try:
             async for _ in result:
                 result.catch_up()

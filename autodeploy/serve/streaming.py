@@ -22,11 +22,14 @@ class EventStream(Response):
     media_type = "text/event-stream"
 
     def __init__(self, events: AsyncIterator[str]) -> None:
-        self.events, self.status_code, self.background = events, 200, None
+        self.events = events
+        self.status_code = 200
+        self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        first, last = await anext(self.events), ""
+        first = await anext(self.events)
+        last = ""
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": first.encode(), "more_body": True})
         try:

@@ -16,7 +16,8 @@ from autodeploy.graph.probe import Probe
 from autodeploy.plan import INPUTS, Plan
 from autodeploy.store.folder import Folder
 
-_FACTS, _TENSORS = "blueprint.json", "blueprint.safetensors"
+_FACTS = "blueprint.json"
+_TENSORS = "blueprint.safetensors"
 _NO_LIMIT = ("max_positions", None)
 _OWN_OPS = {*ops.OPS, *INPUTS, "weight", "tensor", "all_positions", "attention"}
 _OWN_OPS -= {"cache", "adapters", "select_rows", "write_cache", "paged_attention"}  # Each start adds these.

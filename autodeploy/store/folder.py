@@ -64,7 +64,8 @@ class Folder:
 
 
 def _summary(path: Path) -> dict[str, int]:
-    checksum, buffer = 0, memoryview(bytearray(1 << 20))
+    checksum = 0
+    buffer = memoryview(bytearray(1 << 20))
     with open(path, "rb", buffering=0) as file:
         while count := file.readinto(buffer):
             checksum = zlib.crc32(buffer[:count], checksum)

@@ -42,7 +42,9 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor | QuantizedW
         held |= {key: x.detach().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
         if (size := size + sum(x.nbytes for x in tensors.values())) >= _FILE_BYTES:
             save_file(held, folder / file)
-            held, number, size = {}, number + 1, 0
+            held = {}
+            number = number + 1
+            size = 0
     if held:
         save_file(held, folder / file)
     (folder / _INDEX).write_text(json.dumps(index))
@@ -78,7 +80,10 @@ class StoredWeights:
 
 def _checked(name: str, coded: QuantizedWeight) -> QuantizedWeight:
     """The kernels' layout is made from these, and `groups` decides which inputs they read."""
-    codes, scales, groups, zeros = coded.codes, coded.scales, coded.groups, coded.zeros
+    codes = coded.codes
+    scales = coded.scales
+    groups = coded.groups
+    zeros = coded.zeros
     if not (
         coded.kind in BITS
         and codes.dtype == torch.int8

@@ -44,7 +44,10 @@ class TensorParallelGroup:
     """It may well be one rank alone. Each stage of the start runs on all at once: see `follower.py` for their side."""
 
     def __init__(self, places: list[RankPlacement], control: ControlGroup, is_in_job: bool = True) -> None:
-        self.places, self.control, self.size, self._is_in_job = places, control, len(places), is_in_job
+        self.places = places
+        self.control = control
+        self.size = len(places)
+        self._is_in_job = is_in_job
         self.is_one_host = len({place.host for place in places}) == 1
         self.communicator: Communicator | None = None
         self.reports: list[RankReport] = []  # Of the workers.
@@ -176,7 +179,9 @@ class TensorParallelGroup:
         return known or list(self.control.links)
 
     def close(self) -> None:
-        communicator, self.communicator, self.baselines = self.communicator, None, None
+        communicator = self.communicator
+        self.communicator = None
+        self.baselines = None
         self.control.close()
         with _turn if self in _tp_groups_on_gpus else nullcontext():
             _tp_groups_on_gpus.discard(self)
@@ -223,9 +228,14 @@ class TensorParallelProgram(Program):
     """The driver's part of the model, in step with those of the others."""
 
     def __init__(self, tp_group: TensorParallelGroup, own: Program) -> None:
-        self._tp_group, self._control, self._own = tp_group, tp_group.control, own
-        self.device, self.kernels, self.precision = own.device, own.kernels, own.precision
-        self.weight_bytes, self.pytorch_ops = own.weight_bytes, own.pytorch_ops
+        self._tp_group = tp_group
+        self._control = tp_group.control
+        self._own = own
+        self.device = own.device
+        self.kernels = own.kernels
+        self.precision = own.precision
+        self.weight_bytes = own.weight_bytes
+        self.pytorch_ops = own.pytorch_ops
         self.logit_kernels = own.logit_kernels
         self.upload, self.download = own.upload, own.download  # type: ignore[method-assign]
 

@@ -40,7 +40,8 @@ def connect_driver(control: ControlGroup, ranks: list[int], target: Platform, tr
         control.tell(order | {"tag": (tag := secrets.randbelow(2**15))})
         return control.unless_failed(lambda: MpiCommunicator(ranks, tag))
     remote = [link for link in control.links.values() if not link.is_local]
-    store, address = open_store(bool(remote)), remote[0].addresses[0] if remote else "127.0.0.1"
+    store = open_store(bool(remote))
+    address = remote[0].addresses[0] if remote else "127.0.0.1"
     control.tell(order | {"port": store.port, "address": address, "timeout": control.timeout})
     return control.unless_failed(
         lambda: TorchCommunicator(store, 0, len(ranks), target.device, address, control.timeout)
@@ -48,7 +49,8 @@ def connect_driver(control: ControlGroup, ranks: list[int], target: Platform, tr
 
 
 def connect_worker(orders: ControlClient, order: dict[str, Any], target: Platform) -> Communicator:
-    ranks, link = order["ranks"], orders.link
+    ranks = order["ranks"]
+    link = orders.link
     index = ranks.index(orders.rank)
     if order["transport"] == "shared":
         from autodeploy.backends.cpu.shm_collectives import Exchange

@@ -53,7 +53,10 @@ class Worker:
             if self._communicator:  # Its device may be waiting for a collective that cannot end now.
                 self._communicator.abort()
         finally:
-            program, self._program, self._baselines, self._model = self._program, None, None, None
+            program = self._program
+            self._program = None
+            self._baselines = None
+            self._model = None
             if program:
                 program.close()
             if self._communicator:
@@ -63,7 +66,8 @@ class Worker:
                 self._target.release()
 
     def open(self, order: dict[str, Any]) -> None:
-        self._place, fault = order["place"], None
+        self._place = order["place"]
+        fault = None
         target = self._target = choose_target(LlmArgs.from_data(order["args"]), order["dtype"], {}, self._place)
         torch.set_num_threads(target.args.num_threads or 1)
         try:
@@ -93,11 +97,13 @@ class Worker:
         return weight.to(self._rounding) if self._rounding and weight.is_floating_point() else weight
 
     def load(self, order: dict[str, Any]) -> None:
-        target, plan = self._target, Plan.from_data(order["plan"], order["tensors"])
+        target = self._target
+        plan = Plan.from_data(order["plan"], order["tensors"])
         assert target
         target.args = target.args.model_copy(update={"max_batch_size": order["max_batch_size"]})
         limits = replace(order["limits"], threads=target.args.num_threads)
-        self._kinds, self._rounding = plan.coded, order["rounding"]
+        self._kinds = plan.coded
+        self._rounding = order["rounding"]
         self._program, self._baselines = load_rank(target, plan, self._read, limits, self._communicator)
         self._model = None
         target.release()

@@ -50,7 +50,8 @@ def with_quantized_weights(
 ) -> dict[str, Stored]:
     """The tensors of each quantized layer become one entry, under the key that its float weight would have."""
     own = {name.rpartition(".")[2] for name in expected}  # A model may use any of our names for a weight.
-    marks, not_applied = MARKS - own, _NOT_APPLIED - own
+    marks = MARKS - own
+    not_applied = _NOT_APPLIED - own
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for key, entry in stored.items():
         owner, dot, name = key.rpartition(".")

@@ -108,7 +108,8 @@ class Fp8(Format):
 def _weight(layer: Layer, schemes: list[_Scheme], scale: str) -> Stored:
     """A layer has the scheme that its shapes fit."""
     if is_packed := "weight_packed" in layer:
-        words, listed = layer.take("weight_packed", WORDS, 2), layer.take("weight_shape", INDICES)
+        words = layer.take("weight_packed", WORDS, 2)
+        listed = layer.take("weight_shape", INDICES)
         if listed != (2,) or layer.read("weight_shape").min() < 1:
             raise layer.misfit()
         outputs, inputs = layer.read("weight_shape").tolist()

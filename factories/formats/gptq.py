@@ -65,7 +65,8 @@ class Gptq(_Packed):
     )
 
     def weight(self, layer: Layer) -> Stored:
-        words, (num_groups, outputs) = layer.take("qweight", WORDS, 2), layer.take("scales", SCALES, 2)
+        words = layer.take("qweight", WORDS, 2)
+        (num_groups, outputs) = layer.take("scales", SCALES, 2)
         listed = layer.take("g_idx", INDICES, 1)[0] if self.desc_act or "g_idx" in layer else None
         for bits, size in self._settings():
             inputs = listed or words[0] * 32 // bits
@@ -83,7 +84,8 @@ class Gptq(_Packed):
             if self.layout == "gptq":  # Its writers take 1 off each field, so that a 0 borrows from the next one.
                 zeros = zeros + _ONE_IN_EACH_FIELD[bits]
             groups = layer.read("g_idx") if listed else torch.arange(inputs) // (size or inputs)
-            codes, zeros = unpacked(layer.read("qweight").T, bits, inputs), unpacked(zeros, bits, outputs).T
+            codes = unpacked(layer.read("qweight").T, bits, inputs)
+            zeros = unpacked(zeros, bits, outputs).T
             return layer.coded(INTEGER_KINDS[bits], codes, layer.read("scales").T, groups, zeros)
 
         return Stored.of(Quantized(INTEGER_KINDS[bits], read, self.desc_act, is_of_product=True), outputs, inputs)

@@ -13,7 +13,9 @@ from autodeploy.factories.tensor_index import Stored
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 
 INTEGER_KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}
-SCALES, WORDS, INDICES = (torch.float32, torch.float16, torch.bfloat16), (torch.int32,), (torch.int32, torch.int64)
+SCALES = (torch.float32, torch.float16, torch.bfloat16)
+WORDS = (torch.int32,)
+INDICES = (torch.int32, torch.int64)
 Unset = Annotated[None, BeforeValidator(lambda value: value or None)]  # The type of a feature that is refused.
 
 
@@ -21,7 +23,10 @@ class Layer:
     """The tensors that a checkpoint holds for one module."""
 
     def __init__(self, prefix: str, folder: str, tensors: dict[str, Stored]) -> None:
-        self._prefix, self._folder, self._tensors, self._taken = prefix, folder, tensors, {"bias"}
+        self._prefix = prefix
+        self._folder = folder
+        self._tensors = tensors
+        self._taken = {"bias"}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

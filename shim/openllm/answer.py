@@ -12,7 +12,8 @@ class Answer:
     """The work ends with the `with` block, so that a reader who leaves frees it."""
 
     def __init__(self, result: RequestOutput, echo: bool, stream_interval: int) -> None:
-        self._result, self._interval = result, stream_interval
+        self._result = result
+        self._interval = stream_interval
         self._num_echoed = len(result.prompt_token_ids) if echo else 0
         self._next_due = 1  # The number of tokens at which a stream next has a record.
 
@@ -46,7 +47,8 @@ class Answer:
             yield record
 
     def _record(self, output: CompletionOutput) -> dict[str, Any]:
-        prompt, completion = len(self._result.prompt_token_ids), output.length - self._num_echoed
+        prompt = len(self._result.prompt_token_ids)
+        completion = output.length - self._num_echoed
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return {"text": output.text, "usage": usage, "finish_reason": output.finish_reason}
 

@@ -39,7 +39,8 @@ NAMES = frozenset({*_OBEYED, *_SPELLINGS, *_ABSENT, *_GROUPS})
 
 def stated(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that ask for something, in one flat dict and one spelling. A keyword beats the same in a group."""
-    grouped, own = dict[str, Any](), dict[str, Any]()
+    grouped = dict[str, Any]()
+    own = dict[str, Any]()
     for name, value in options.items():
         if name not in NAMES:
             raise OptionError(f"Unknown generation option {name!r}.{suggestion(str(name), NAMES)}")

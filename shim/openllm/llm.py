@@ -36,8 +36,10 @@ class LLM:
         adapters: dict[str, str],
         active_adapter: str | None,
     ) -> None:
-        self.config, self._options = generation, options
-        self._adapters, self._active_adapter = adapters, active_adapter
+        self.config = generation
+        self._options = options
+        self._adapters = adapters
+        self._active_adapter = active_adapter
         self._args = LlmArgs(model=model_id, **options)
         self._store = Store(self._args, model_version)
         self._engine: autodeploy.LLM | None = None
@@ -187,7 +189,8 @@ class LLM:
     def _start(self, prompt: str, attrs: Mapping[str, Any], streaming: bool = False) -> Answer:
         """Every way to generate comes through here, also the service and the LangChain model."""
         attrs = dict(attrs)
-        adapter_name, echo = attrs.pop("adapter_name", None), bool(attrs.pop("echo", False))
+        adapter_name = attrs.pop("adapter_name", None)
+        echo = bool(attrs.pop("echo", False))
         interval = config.counted("stream_interval", attrs.pop("stream_interval", 1))
         if isinstance(stop := attrs.get("stop"), Iterable) and not isinstance(stop, str):
             attrs["stop"] = list(stop)
@@ -203,7 +206,8 @@ class LLM:
         """`embeddings` has a list of floats for each prompt, and `num_tokens` counts the tokens of all."""
         if not isinstance(prompts, Iterable):
             raise InvalidRequestError(f"prompts must be a list of texts, not {type(prompts).__name__}.")
-        adapter, results = self._adapter(adapter_name), []
+        adapter = self._adapter(adapter_name)
+        results = []
         with ExitStack() as at_end:
             for prompt in [prompts] if isinstance(prompts, str) else prompts:
                 results.append(self.engine.embed_async(prompt, lora_request=adapter, truncate=truncate))
@@ -263,7 +267,8 @@ class LLM:
     def shutdown(self) -> None:
         """Frees the deployment. The next use makes a new one."""
         with self._starting:
-            engine, self._engine = self._engine, None
+            engine = self._engine
+            self._engine = None
         if engine:
             engine.shutdown()
 

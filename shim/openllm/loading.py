@@ -19,7 +19,8 @@ _OTHER_NAMES = {"model": "model_id", "revision": "model_version", "device_map": 
 
 
 def engine_options(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    options, of_tokenizer = dict[str, Any](), dict[str, Any]()
+    options = dict[str, Any]()
+    of_tokenizer = dict[str, Any]()
     for name, value in attrs.items():
         if name.startswith(_TOKENIZER_PREFIX):
             of_tokenizer[name.removeprefix(_TOKENIZER_PREFIX)] = value

@@ -52,7 +52,8 @@ class Routes:
         self, prompt: str, llm_config: Options = None, adapter_name: str | None = None
     ) -> AsyncGenerator[str, None]:
         """Each piece is the text that is new."""
-        attrs, sent = {"llm_config": llm_config, "adapter_name": adapter_name}, 0
+        attrs = {"llm_config": llm_config, "adapter_name": adapter_name}
+        sent = 0
         with _as_bad_request(), await started(self.llm._start, prompt, attrs, True) as answer:
             async for record in answer:
                 if new := record["text"][sent:]:

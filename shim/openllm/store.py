@@ -34,7 +34,8 @@ class Store:
     """One model and its adapters. It keeps to the commit that it first sees."""
 
     def __init__(self, args: LlmArgs, version: str | None) -> None:
-        self._args, self._version = args, version
+        self._args = args
+        self._version = version
         self._notes = Cache(args.cache_dir).path.with_name("imported")
         self._local = _as_folder(args.model)
         self._commit: str | None = None

@@ -20,7 +20,8 @@ class Stream(AsyncGenerator[RequestOutput, None]):
     """The outputs of a request that has started. Unlike a plain generator, it frees the request even if never read."""
 
     def __init__(self, request_id: str, result: RequestOutput, release: Callable[[], None]) -> None:
-        self._request_id, self._result = request_id, result
+        self._request_id = request_id
+        self._result = result
         self._release = weakref.finalize(self, release)
         self._on_reader_done = partial(_release_if_cancelled, self._release)
         self._reader: asyncio.Task[Any] | None = None

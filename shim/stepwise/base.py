@@ -31,8 +31,10 @@ class Snapshot(RequestOutput):
     def __init__(self, request_id: Any, result: RequestOutput) -> None:
         super().__init__(request_id, result.prompt, result.prompt_token_ids, 0, OutputQueue(), lambda _: result.abort())
         self.outputs = [replace(x, token_ids=list(x.token_ids), logprobs=list(x.logprobs)) for x in result.outputs]
-        self.finished, self.cached_tokens = result.finished, result.cached_tokens
-        self.context_logits, self.metrics_dict = result.context_logits, result.metrics_dict
+        self.finished = result.finished
+        self.cached_tokens = result.cached_tokens
+        self.context_logits = result.context_logits
+        self.metrics_dict = result.metrics_dict
 
     def _has_ended(self) -> bool:
         return True
@@ -40,7 +42,8 @@ class Snapshot(RequestOutput):
 
 class EngineBase:
     def __init__(self, llm: "TorchLLM", seed: int | None = None) -> None:
-        self.llm, self.tokenizer = llm, llm.tokenizer
+        self.llm = llm
+        self.tokenizer = llm.tokenizer
         self._seeds = None if seed is None else random.Random(int(seed))
         self._owns_llm = False
         self._open: dict[str, RequestOutput] = {}

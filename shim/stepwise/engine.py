@@ -34,7 +34,9 @@ class LLMEngine(EngineBase):
     ) -> None:
         params = self._seeded(sampling_params)
         request, result = self.llm._prepare(cast("Prompt", prompt), params, None, lora_request, streaming=True)
-        deliver, unread, changed = request.send, deque[EngineOutput](), self._changed
+        deliver = request.send
+        unread = deque[EngineOutput]()
+        changed = self._changed
 
         def send(update: EngineOutput) -> None:
             deliver(update)

@@ -81,7 +81,8 @@ def sampling_params(theirs: Any, num_logits: int) -> Any:
 
 def _fields_for(ours: Any, theirs: Any) -> dict[str, Any]:
     """A field that a later release adds is refused once it is used."""
-    known, values = {field.name for field in dataclasses.fields(ours)}, {}
+    known = {field.name for field in dataclasses.fields(ours)}
+    values = {}
     for field in dataclasses.fields(theirs):
         value = getattr(theirs, field.name)
         if field.name in known:

@@ -45,7 +45,8 @@ def take_over_command() -> None:
     install()
     if (context := click.get_current_context(silent=True)) is None:
         return
-    source, backend = context.get_parameter_source("backend"), context.params.get("backend")
+    source = context.get_parameter_source("backend")
+    backend = context.params.get("backend")
     if source is click.core.ParameterSource.DEFAULT:
         _replace_pytorch_during(context)
     elif backend != BACKEND:

@@ -38,10 +38,13 @@ def check_step(
 
 
 def _has_whole_sequences(step: StepInput, limits: Limits) -> bool:
-    lengths, start = step.context_lengths, step.query_starts[0]
+    lengths = step.context_lengths
+    start = step.query_starts[0]
     if start or not len(lengths) == len(step.state_slots) == len(step.block_table_starts) == len(step.query_starts) - 1:
         return False
-    longest, size, num_blocks = limits.max_seq_len, limits.block_size, len(step.block_table)
+    longest = limits.max_seq_len
+    size = limits.block_size
+    num_blocks = len(step.block_table)
     for stop, length, first_block in zip(step.query_starts[1:], lengths, step.block_table_starts, strict=True):
         if not (
             0 < stop - start <= length <= longest and first_block >= 0 and length <= (num_blocks - first_block) * size

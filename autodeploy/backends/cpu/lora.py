@@ -16,7 +16,9 @@ class AdapterTables:
     def __init__(self, plan: Plan, limits: Limits, library: Library, may_narrow: bool = False) -> None:
         """`may_narrow` has factors held in float16, where their values suit it."""
         self._may_narrow = may_narrow
-        self._library, self._max_tokens, self._cuts = library, limits.max_tokens, adapted_cuts(plan)
+        self._library = library
+        self._max_tokens = limits.max_tokens
+        self._cuts = adapted_cuts(plan)
         self._gated = {
             node["adapters"]["index"] for node in plan.runtime_nodes() if node.op == "gated_linear" and node["adapters"]
         }
@@ -35,7 +37,8 @@ class AdapterTables:
             self._held.pop((index, slot), None)
             if not (change := adapter.fitted(cuts)):
                 continue
-            rank, gated = len(change.down), index in self._gated
+            rank = len(change.down)
+            gated = index in self._gated
             if rank > self.projections.shape[1]:
                 self.projections = torch.empty(self._max_tokens, aligned(rank))
             held = self._held[index, slot] = {"down": packed(change.down, False), "up": packed(change.up, gated)}

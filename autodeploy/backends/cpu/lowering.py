@@ -60,9 +60,16 @@ class Encoder:
         exchange: Exchange | None = None,
         may_pack: bool = False,
     ) -> None:
-        self.may_pack, self.has_packed = may_pack, False
-        self.library, self.constants, self.buffers, self.caches = library, constants, buffers, caches
-        self.states, self.weights, self.adapters, self.exchange = states, Arena(), adapters, exchange
+        self.may_pack = may_pack
+        self.has_packed = False
+        self.library = library
+        self.constants = constants
+        self.buffers = buffers
+        self.caches = caches
+        self.states = states
+        self.weights = Arena()
+        self.adapters = adapters
+        self.exchange = exchange
         # The scratch that products need: for each token's tiled input, and for sorting rows by expert.
         self.floats_per_token = self.floats_per_step = 0
         self.multiplied = {node["weight"] for node in steps if node.op == "linear"}
@@ -108,11 +115,13 @@ class Encoder:
         return self.packed[weight, gated]
 
     def float_panels(self, weight: Node, gated: bool) -> Fields:
-        matrix, width = self.stored(weight), self.library.panel_width
+        matrix = self.stored(weight)
+        width = self.library.panel_width
         depth = aligned(weight.shape[-1], self.library.c.PACKED_BLOCK)
         is_smaller = 12 * depth + 32 < 16 * weight.shape[-1]  # In bits, with the padding and the scale.
         if self.may_pack and matrix.dtype == torch.bfloat16 and is_smaller:
-            data, self.has_packed = pack_as_integers(self.weights, matrix, self.library, gated), True
+            data = pack_as_integers(self.weights, matrix, self.library, gated)
+            self.has_packed = True
             sizes = {"count": data.shape[-2] * width, "depth": depth}
             return {"data": self.library.pointer(data), "type": self.enum("packed"), "inputs": weight.shape[-1]} | sizes
         data = pack(self.weights, matrix, width, gated)
@@ -138,7 +147,8 @@ class Encoder:
 
     def cache(self, node: Node) -> Fields:
         cache = self.caches[node["index"]]
-        keys, values = cache.keys, cache.values
+        keys = cache.keys
+        values = cache.values
         return {
             **{name: self.library.pointer(tensor) for name, tensor in vars(cache).items()},
             "block_stride": keys.stride(0) * keys.itemsize,
@@ -152,7 +162,8 @@ class Encoder:
 
     def linear(self, node: Node) -> tuple[str, Fields]:
         gated = node.op == "gated_linear" or bool(node["gated"])
-        weight, products = self.panels(node["weight"], gated), _slots(node) if node.op == "expert_linear" else 1
+        weight = self.panels(node["weight"], gated)
+        products = _slots(node) if node.op == "expert_linear" else 1
         self.floats_per_token = max(self.floats_per_token, products * (aligned(weight["depth"]) + 1))
         fields = {"x": self.rows(node["x"]), "weight": weight, "gated": gated}
         if node["adapters"]:
@@ -220,7 +231,8 @@ class Encoder:
         return node.op, {"elementwise": fields}
 
     def embedding(self, node: Node) -> tuple[str, Fields]:
-        table, tied = node["table"], node["table"] in self.multiplied
+        table = node["table"]
+        tied = node["table"] in self.multiplied
         if not (matrix := self.panels(table, gated=False) if tied else self.coded_panels(table, gated=False)):
             data = self.weights.copy(self.stored(table))
             matrix = self.matrix(data, *data.shape)
@@ -245,7 +257,8 @@ class Encoder:
         }
 
     def write_cache(self, node: Node) -> tuple[str, Fields]:
-        cache, fields = self.cache(node["cache"]), {name: self.rows(node[name]) for name in ("query", "key", "value")}
+        cache = self.cache(node["cache"])
+        fields = {name: self.rows(node[name]) for name in ("query", "key", "value")}
         return "write_cache", {
             "rope": fields | {"rotation": self.rotation(node), "cache": cache, "head_dim": cache["key_dim"]}
         }

@@ -34,7 +34,8 @@ class Arena:
                 block.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(block, dtype=torch.uint8)
             self.blocks.append(self._free)
-        taken, self._free = self._free[:size], self._free[aligned(size, 64) :]
+        taken = self._free[:size]
+        self._free = self._free[aligned(size, 64) :]
         self.used += size
         return taken.view(dtype).view(shape)
 
@@ -44,7 +45,8 @@ class Arena:
 
 def in_panels(matrix: Tensor, panel_width: int, gated: bool) -> Tensor:
     """[..., outputs, depth] as [..., panel, half, lane, depth], padded with zeros. Gated: gate, then up."""
-    lanes, parts = panel_width // 2, matrix.unflatten(-2, (2 if gated else 1, -1))
+    lanes = panel_width // 2
+    parts = matrix.unflatten(-2, (2 if gated else 1, -1))
     if padding := -parts.shape[-2] % (lanes if gated else panel_width):
         parts = functional.pad(parts, (0, 0, 0, padding))
     if gated:
@@ -62,7 +64,8 @@ def pack_as_integers(arena: Arena, weight: Tensor, library: Library, gated: bool
     """A bfloat16 matrix in the layout of matmul_int16.c, as [..., panel, byte]."""
     if padding := -weight.shape[-1] % library.c.PACKED_BLOCK:
         weight = functional.pad(weight, (0, padding))
-    panels, depth = in_panels(weight, library.panel_width, gated).contiguous(), weight.shape[-1]
+    panels = in_panels(weight, library.panel_width, gated).contiguous()
+    depth = weight.shape[-1]
     packed = arena.take((*panels.shape[:-3], library.c.ad_packed_panel_bytes(depth)), torch.uint8)
     source, target = (ffi.cast("void *", tensor.data_ptr()) for tensor in (panels, packed))
     library.c.ad_pack(source, math.prod(packed.shape[:-1]), depth, target)
@@ -96,7 +99,8 @@ def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> lis
 
     In int16 the tensors give the sizes and the strides of blocks and heads, and no more.
     """
-    size, dtype = limits.block_size, limits.cache_dtype
+    size = limits.block_size
+    dtype = limits.cache_dtype
     widths = [spec.heads * head_bytes(spec, dtype) * size // dtype.itemsize for spec in specs]
     caches = []
     for spec, layer in zip(
@@ -104,6 +108,7 @@ def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> lis
     ):
         borders = [spec.key_dim * size, (spec.key_dim + aligned(spec.value_dim)) * size]
         keys, values, rest = layer.unflatten(1, (spec.heads, -1)).tensor_split(borders, dim=2)
-        keys, values = keys.unflatten(2, (-1, size)).mT, values.unflatten(2, (size, -1))[..., : spec.value_dim]
+        keys = keys.unflatten(2, (-1, size)).mT
+        values = values.unflatten(2, (size, -1))[..., : spec.value_dim]
         caches.append(PagedCache(keys, values, *(rest.view(torch.float32).chunk(2, dim=2) if rest.numel() else ())))
     return caches

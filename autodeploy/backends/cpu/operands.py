@@ -68,11 +68,13 @@ class _Op:
         return shape
 
     def columns(self) -> None:
-        start, stop = self.node["start"], self.node["stop"]
+        start = self.node["start"]
+        stop = self.node["stop"]
         self.require(0 <= start == stop - self.node.width and stop <= self.node["x"].width, "columns")
 
     def product(self) -> None:
-        node, is_of_experts = self.node, self.node.op == "expert_linear"
+        node = self.node
+        is_of_experts = self.node.op == "expert_linear"
         *experts, outputs, depth = self.shape("weight", 3 if is_of_experts else 2)
         slots = self.width("ids") if is_of_experts and node["ids"] is not None else math.prod(experts)
         halves = 2 if node.op == "gated_linear" or node["gated"] else 1
@@ -82,7 +84,8 @@ class _Op:
         self.require(node["bias"] is None or node["bias"].shape == (*experts, outputs), "bias")
 
     def embedding(self) -> None:
-        node, ids = self.node, self.node["ids"]
+        node = self.node
+        ids = self.node["ids"]
         self.require(len(shape := node["table"].shape) == 2 and shape[1] == node.width, "table")
         self.require((ids.width if ids.op in ("token_ids", "positions") else self.width("ids")) == 1, "ids")
 

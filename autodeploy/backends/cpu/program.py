@@ -52,10 +52,15 @@ class CpuProgram(Program):
         may_pack: bool = False,
     ) -> None:
         """`may_pack` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16."""
-        self.communicator, exchange = communicator, communicator if isinstance(communicator, Exchange) else None
+        self.communicator = communicator
+        exchange = communicator if isinstance(communicator, Exchange) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
-        self.device, self.kernels = torch.device("cpu"), library.name
-        self.library, self.limits, self.output, self.head = library, limits, plan.output, plan.head
+        self.device = torch.device("cpu")
+        self.kernels = library.name
+        self.library = library
+        self.limits = limits
+        self.output = plan.output
+        self.head = plan.head
         self.arena = Arena()
         self.caches = allocate_caches(Arena(), plan.caches, limits)
         self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
@@ -81,7 +86,8 @@ class CpuProgram(Program):
                 )
         self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
         in_products = torch.float16 if encoder.has_packed or (may_pack and limits.max_adapters) else torch.float32
-        self.precision, self._terms = coarsest(in_products, limits.cache_dtype if plan.caches else torch.float32), 1
+        self.precision = coarsest(in_products, limits.cache_dtype if plan.caches else torch.float32)
+        self._terms = 1
         self._integer_products = [
             instruction.linear.weight
             for stretch in self.stretches
@@ -100,12 +106,14 @@ class CpuProgram(Program):
         self.vocab_size = plan.vocab_size or 2**31
         # A step's weights push all else out of the CPU's caches, which makes each call of PyTorch cost tens of
         # microseconds. So the view of the logits, and the instruction that samples them, are kept for the next step.
-        self._logits, self._num_logits = self.buffers[self.output][:0], 0
+        self._logits = self.buffers[self.output][:0]
+        self._num_logits = 0
         self._sampling: Sampling | None = None
 
     def _allocate_step(self, axes: int) -> None:
         """The arrays that each step is copied into."""
-        limits, pointer = self.limits, self.library.pointer
+        limits = self.limits
+        pointer = self.library.pointer
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
         sizes["block_table"] = limits.max_sequences * limits.blocks_per_sequence
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
@@ -114,7 +122,8 @@ class CpuProgram(Program):
         self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
 
     def _allocate_workspace(self, shared_floats: int) -> None:
-        limits, pointer = self.limits, self.library.pointer
+        limits = self.limits
+        pointer = self.library.pointer
         shared = self.arena.take((max(1 << 21, shared_floats),))
         own = self.arena.take((limits.threads, max(self.library.c.OWN_FLOATS, aligned(self.output.width))))
         self.workspace = ffi.new(
@@ -164,13 +173,17 @@ class CpuProgram(Program):
         for name, staged in self.arrays.items():
             values = getattr(step, name)
             staged[: len(values)] = values
-        batch, count, token_ids = self.batch, len(step.token_ids), step.token_ids
+        batch = self.batch
+        count = len(step.token_ids)
+        token_ids = step.token_ids
         if sampled is not None:
             self.indices["token_ids"][:count] = fill_in_sampled(self.indices["token_ids"][:count], sampled)
             token_ids = array("i", self.arrays["token_ids"][:count].tobytes())
         check_step(step, token_ids, self.limits, self.vocab_size, self.embedding_width)
-        batch.num_tokens, batch.num_sequences = count, len(step.context_lengths)
-        batch.num_logit_rows, batch.num_embeddings = len(step.logit_rows), len(step.embedding_rows)
+        batch.num_tokens = count
+        batch.num_sequences = len(step.context_lengths)
+        batch.num_logit_rows = len(step.logit_rows)
+        batch.num_embeddings = len(step.embedding_rows)
         batch.num_horizons = len(step.horizons)
         if self.limits.max_adapters:
             projections = self.adapters.projections
@@ -223,7 +236,8 @@ class CpuProgram(Program):
         self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None
     ) -> None:
         staged = {name: tensor[: len(getattr(step, name))] for name, tensor in self.indices.items()}
-        batch, count = Batch(**staged, embeddings=step.embeddings), partial(self._count, step=step)
+        batch = Batch(**staged, embeddings=step.embeddings)
+        count = partial(self._count, step=step)
 
         def value(node: Node) -> Any:
             if node.op in INPUTS:

@@ -12,7 +12,10 @@ class Sampling:
     """The instruction that samples one tensor of logits."""
 
     def __init__(self, logits: Tensor, library: Library, workspace: Any) -> None:
-        self.logits, self._library, self._workspace, (self._rows, width) = logits, library, workspace, logits.shape
+        self.logits = logits
+        self._library = library
+        self._workspace = workspace
+        (self._rows, width) = logits.shape
         assert logits.dtype == torch.float32
         assert logits.stride(1) == 1
         assert width <= workspace.own_floats
@@ -26,7 +29,8 @@ class Sampling:
         pointer = self._library.pointer
         if not self._unused:
             tensors = torch.empty(32 if self._has_run else 1, self._rows, dtype=torch.int32).unbind()
-            self._unused, self._has_run = [(tensor, pointer(tensor)) for tensor in tensors], True
+            self._unused = [(tensor, pointer(tensor)) for tensor in tensors]
+            self._has_run = True
         tokens, self._fields.tokens = self._unused.pop()
         self._fields.settings = [pointer(settings), 0 if settings is None else settings.stride(0)]
         self._library.replay(self._instructions, self._batch, self._workspace)

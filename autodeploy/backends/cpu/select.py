@@ -47,17 +47,17 @@ def agrees(library: Library, baseline: Library) -> bool:
 
 def _run_layer(library: Library, cache_dtype: torch.dtype) -> Tensor:
     """A small layer with every type of weight and ragged sizes, for each height of tile, and then the sampler."""
-    generator, tensors = torch.Generator().manual_seed(0), dict[str, Tensor]()
+    generator = torch.Generator().manual_seed(0)
+    tensors = dict[str, Tensor]()
 
     def constant(*shape: int, dtype: torch.dtype = torch.float32) -> Node:
         tensors[name := str(len(tensors))] = (torch.randn(shape, generator=generator) / 6).to(dtype)
         return Node("tensor", shape, name=name)
 
-    table, state = (
-        constant(150, 40, dtype=torch.bfloat16),
-        {"cache": Node("cache", (), index=0), "batch": Node("batch", ())},
-    )
-    token_ids, minus_one = Node("token_ids", (TOKENS, 1)), Node("aten.full.default", (1,), size=[1], fill_value=-1.0)
+    table = constant(150, 40, dtype=torch.bfloat16)
+    state = {"cache": Node("cache", (), index=0), "batch": Node("batch", ())}
+    token_ids = Node("token_ids", (TOKENS, 1))
+    minus_one = Node("aten.full.default", (1,), size=[1], fill_value=-1.0)
     x = rows("embedding", 40, table=table, ids=token_ids)
     x = rows("norm", 40, x=x, group=40, eps=1e-5, centered=True)
     key = rows("linear", 20, x=x, weight=constant(20, 40, dtype=torch.float16), activation="gelu")
@@ -86,7 +86,8 @@ def _run_layer(library: Library, cache_dtype: torch.dtype) -> Tensor:
     plan = Plan(rows("linear", 150, x=x, weight=table), tensors, [CacheSpec(1, 20, 20)], states=[(2, 20, 20)])
     constants = Constants(tensors, coded.__getitem__, kinds={kind: kind for kind in coded})
     program = CpuProgram(plan, constants, Limits(16, 1, 16, 128, 4, 32, cache_dtype), library, may_pack=True)
-    results, start = [], 0
+    results = []
+    start = 0
     for count in range(1, 15):
         step = StepInput(32)
         step.add(range(start, start + count), start, [2, 0, 3, 1], count)

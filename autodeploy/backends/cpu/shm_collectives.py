@@ -20,7 +20,9 @@ class Exchange(Communicator):
 
     def __init__(self, library: Library, memory: mmap.mmap, rank: int, size: int) -> None:
         """All ranks map the same `num_bytes`, which start as zeros."""
-        self._library, self._rank, self._size = library, rank, size
+        self._library = library
+        self._rank = rank
+        self._size = size
         self._memory = torch.frombuffer(memory, dtype=torch.int32)
         self._counters = self._memory[:: library.c.COUNTER_BYTES // 4][: size + 1].numpy()
         self._widths: dict[tuple[int, ...], Any] = {}
@@ -33,11 +35,13 @@ class Exchange(Communicator):
         return {"x": x, "memory": memory, "widths": array, "rank": self._rank, "size": self._size}
 
     def _run(self, kernel: int, x: Tensor, widths: Sequence[int]) -> Tensor:
-        x, pointer = x.float().contiguous(), self._library.pointer
+        x = x.float().contiguous()
+        pointer = self._library.pointer
         out = x.new_empty(len(x), sum(widths))
         exchange = self.fields({"data": pointer(x), "stride": x.shape[1]}, widths)
         instruction = {"kernel": kernel, "out": [pointer(out), out.shape[1]], "exchange": exchange}
-        batch, workspace = ffi.new("Batch *", [len(x)]), ffi.new("Workspace *", {"threads": 1})
+        batch = ffi.new("Batch *", [len(x)])
+        workspace = ffi.new("Workspace *", {"threads": 1})
         self._library.replay(ffi.new("Instruction[]", [instruction]), batch, workspace)
         return out
 

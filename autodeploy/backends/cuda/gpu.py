@@ -38,7 +38,8 @@ class Gpu:
         index = torch.device(device).index
         self.device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         properties = torch.cuda.get_device_properties(self.device)
-        self.multiprocessors, self.has_bfloat16 = properties.multi_processor_count, properties.major >= 8
+        self.multiprocessors = properties.multi_processor_count
+        self.has_bfloat16 = properties.major >= 8
         self.capability = properties.major, properties.minor
         # The bytes that one block may ask for.
         self.shared_memory: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]

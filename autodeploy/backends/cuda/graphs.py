@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 class Graphs:
     def __init__(self, replays: dict[Shape, Callable[[], None]], pads: bool = True) -> None:
-        self.replays, self._pads = replays, pads
+        self.replays = replays
+        self._pads = pads
         self._decodes = sorted(shape for shape in replays if shape.only_decodes)
         self._mixed = sorted(shape for shape in replays if not shape.only_decodes)
 

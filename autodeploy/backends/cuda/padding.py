@@ -64,7 +64,8 @@ class Padding:
             step.logit_rows += _filled(0, shape.logit_rows - len(step.logit_rows))
         elif count:
             zeros = [0] * count
-            block_table, state_slots = [array("i", [self.block_id])] * count, [self.state_slot] * count
+            block_table = [array("i", [self.block_id])] * count
+            state_slots = [self.state_slot] * count
             step.add_decodes(zeros, zeros, block_table, self.position_axes, state_slots, zeros)
         return step
 
@@ -73,7 +74,8 @@ class Padding:
 
         Its blocks are all the same one, and its positions all 0, so it may be longer than a real sequence.
         """
-        size, num_blocks = step.block_size, tokens // step.block_size + 1
+        size = step.block_size
+        num_blocks = tokens // step.block_size + 1
         step.token_ids += _filled(0, tokens)
         step.positions += _filled(0, tokens * self.position_axes)
         step.slots += (array("i", range(self.block_id * size, (self.block_id + 1) * size)) * num_blocks)[:tokens]

@@ -50,7 +50,10 @@ class CudaProgram(PyTorchProgram):
         inductor: bool = False,
         communicator: Communicator | None = None,
     ) -> None:
-        self.gpu, self.dtype, self.limits, self.inductor = gpu, dtype, limits, inductor
+        self.gpu = gpu
+        self.dtype = dtype
+        self.limits = limits
+        self.inductor = inductor
         dtypes = _narrow_constants(plan, dtype)
         super().__init__(plan, constants, replace(limits, num_blocks=1), gpu.device, dtypes, communicator)
         self.kernels = "triton and inductor" if inductor else "triton"
@@ -75,7 +78,9 @@ class CudaProgram(PyTorchProgram):
         self.staging = Staging(gpu, limits, self.position_axes)
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
-        self.graphs, self.spare_block, self.spare_slot = Graphs({}), 0, limits.max_sequences
+        self.graphs = Graphs({})
+        self.spare_block = 0
+        self.spare_slot = limits.max_sequences
         self.sample_kernel: Callable[[Tensor, Tensor | None], Tensor] = sampling.sample
         self.logit_kernels = LogitKernels(logits.penalize, logits.mask, logits.score, sampling.cut_offs)
 
@@ -91,7 +96,8 @@ class CudaProgram(PyTorchProgram):
 
         With `decodes`, that of the graphs instead, of which the largest for decodes takes so many.
         """
-        limits, step = self.limits, StepInput(self.limits.block_size)
+        limits = self.limits
+        step = StepInput(self.limits.block_size)
         if decodes:
             largest = Shape.of_decodes(decodes), mixed_shapes(limits)[-1]
             return max(self.gpu.peak_memory(partial(self._run_padding, shape)) for shape in largest)
@@ -105,10 +111,12 @@ class CudaProgram(PyTorchProgram):
 
     def _sample_every_way(self, rows: Tensor) -> None:
         """Launches each of the sampler's kernels, with as much memory in use as the most demanding requests take."""
-        count, kernels = len(rows), self.logit_kernels
+        count = len(rows)
+        kernels = self.logit_kernels
         settings = self.upload(torch.tensor([Settings(1, 2, 0.5)] * count))
         index = torch.arange(count, dtype=torch.int32, device=self.device)
-        zeros, ones = torch.zeros_like(index), torch.ones_like(index)
+        zeros = torch.zeros_like(index)
+        ones = torch.ones_like(index)
         with self.gpu.active():
             edited = rows.clone()
             seen = index.new_zeros(1, 1, 2)
@@ -211,7 +219,10 @@ class CudaProgram(PyTorchProgram):
 
     def close(self) -> None:
         self.gpu.fence()()
-        self.graphs, self.caches, self.states, self.constants = Graphs({}), [], [], {}
+        self.graphs = Graphs({})
+        self.caches = []
+        self.states = []
+        self.constants = {}
         del self.logits, self.staging, self.sampled, self.adapters, self.adapter_tables
         self.gpu.release()
 
@@ -232,7 +243,8 @@ def _narrow_constants(plan: Plan, dtype: torch.dtype) -> dict[Node, torch.dtype]
     """Matrices and their biases take the activations' type. Norm weights and RoPE's tables stay float32."""
     steps = plan.runtime_nodes()
     angles = {node[name] for node in steps for name in ("cos", "sin")}
-    narrow, wide = set[Node](), set[Node]()
+    narrow = set[Node]()
+    wide = set[Node]()
     for node in steps:
         is_matrix_op = node.op in ("linear", "gated_linear", "expert_linear", "embedding") and node not in angles
         (narrow if is_matrix_op else wide).update(x for x in node.inputs if x.is_constant)

@@ -22,7 +22,8 @@ class Staging:
 
     def send(self, step: StepInput) -> list[int]:
         """Queues the copy, and returns where each field starts."""
-        packed, starts = array("i"), []
+        packed = array("i")
+        starts = []
         for name in _ORDER:
             packed.extend([0] * (-len(packed) % 4))  # Triton compiles a kernel anew for a pointer that is not aligned.
             starts.append(len(packed))

@@ -44,4 +44,5 @@ class VisionEncoder:
 def _give(tile: Tile, features: Tensor) -> None:
     if len(features) != len(tile.rows):
         raise RequestError(f"The vision tower gave {len(features)} embeddings for {len(tile.rows)} placeholders.")
-    tile.features, tile.inputs = features, {}
+    tile.features = features
+    tile.inputs = {}

@@ -45,7 +45,8 @@ class MultimodalInputs:
 
     def amend(self, step: StepInput) -> None:
         """Puts the images into the sequence that was added to the step last."""
-        first, stop = step.query_starts[-2], step.context_lengths[-1]
+        first = step.query_starts[-2]
+        stop = step.context_lengths[-1]
         start = stop - (len(step.token_ids) - first)
         if self.module_inputs:
             if start == 0:
@@ -104,7 +105,8 @@ def _split(inputs: dict[str, Tensor], rows: list[int], runs: list[range]) -> lis
 
 def _parts(inputs: dict[str, Tensor], pixels: str) -> list[dict[str, Tensor]]:
     """Along an axis that all the tensors share. A tower cannot tell how its batch is grouped but by another shape."""
-    tensors, others = inputs.values(), [tensor for name, tensor in inputs.items() if name != pixels]
+    tensors = inputs.values()
+    others = [tensor for name, tensor in inputs.items() if name != pixels]
     if inputs[pixels].ndim == 2:  # All patches in one row, with the grid of each image.
         sizes = others[0].prod(1).tolist() if len(others) == 1 and others[0].ndim == 2 else []
         if sum(sizes) != len(inputs[pixels]):

@@ -17,7 +17,8 @@ class LogitsProcessors:
     """It follows the tokens as they come, so a step costs the host the same however long the texts are."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._penalties = program, _Penalties(program)
+        self._program = program
+        self._penalties = _Penalties(program)
         self._processed: set[SequenceState] = set()
         self._biases: dict[SequenceState, Tensor] = {}
         self._bans: dict[SequenceState, _Bans] = {}
@@ -26,7 +27,8 @@ class LogitsProcessors:
         return bool(self._processed or self._biases or self._penalties.histories or self._bans)
 
     def add(self, completion: SequenceState) -> None:
-        request, params = completion.request, completion.request.params
+        request = completion.request
+        params = completion.request.params
         if params.logits_processor:
             self._processed.add(completion)
         if request.bias is not None:
@@ -68,7 +70,8 @@ class LogitsProcessors:
             logits.index_add_(0, self._program.upload_table(rows, 1).view(-1), biases)
 
     def _ban(self, logits: Tensor, completions: list[SequenceState]) -> None:
-        tokens, counts = array("i"), []
+        tokens = array("i")
+        counts = []
         for completion in completions:
             before = len(tokens)
             if bans := self._bans.get(completion):
@@ -96,7 +99,8 @@ class _History:
     def __init__(self, completion: SequenceState) -> None:
         params = completion.request.params
         penalties = params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0
-        self.token_ids, self.penalties = completion.token_ids, array("f", penalties)
+        self.token_ids = completion.token_ids
+        self.penalties = array("f", penalties)
         self.num_ignored = max(0, min(params.prompt_ignore_length or 0, len(completion.request.prompt)))
         self.slot: int | None = None  # Of the table on the device, from its first token on.
         self.num_seen = 0
@@ -107,7 +111,8 @@ class _History:
         counts = dict.fromkeys(self.token_ids[: self.num_ignored], 0) | Counter(self.token_ids[self.num_ignored :])
         if max(counts) >= width:
             counts = {token: count for token, count in counts.items() if token < width}
-        self.entries, self.counts = dict(zip(counts, range(len(counts)), strict=True)), list(counts.values())
+        self.entries = dict(zip(counts, range(len(counts)), strict=True))
+        self.counts = list(counts.values())
         columns = numpy.full(len(counts), self.slot), numpy.arange(len(counts)), list(counts), self.counts
         changes.frombytes(numpy.column_stack(columns).astype(numpy.int32).tobytes())
 
@@ -127,11 +132,14 @@ class _Penalties:
             self._free_slots.append(history.slot)
 
     def __call__(self, logits: Tensor, completions: list[SequenceState]) -> None:
-        changes, table, penalties = array("i"), array("i"), array("f")
+        changes = array("i")
+        table = array("i")
+        penalties = array("f")
         for row, history in enumerate(map(self.histories.get, completions)):
             if history is None:
                 continue
-            token_ids, counts = history.token_ids, history.counts
+            token_ids = history.token_ids
+            counts = history.counts
             if history.slot is not None and len(token_ids) == history.num_seen + 1:
                 entry = history.entries.setdefault(token_ids[-1], len(counts))
                 if entry == len(counts):
@@ -147,7 +155,8 @@ class _Penalties:
                 penalties += history.penalties
         if not table:
             return
-        program, longest = self._program, max(table[2::3])
+        program = self._program
+        longest = max(table[2::3])
         self._make_room(longest)
         slots, entries, pairs = program.upload_table(changes, 4).split([1, 1, 2], 1)
         self._seen.index_put_((slots, entries), pairs.unsqueeze(1))
@@ -175,7 +184,8 @@ class _Bans:
 
     def __init__(self, completion: SequenceState) -> None:
         request = completion.request
-        self._token_ids, self._ngram_size = completion.token_ids, request.params.no_repeat_ngram_size
+        self._token_ids = completion.token_ids
+        self._ngram_size = request.params.no_repeat_ngram_size
         self._shortest = len(request.prompt) + (request.params.min_tokens or 0)
         self._endings = array("i", request.final_ids)
         # By the length of a run of tokens: what may not follow each such run.
@@ -196,7 +206,8 @@ class _Bans:
             banned += self._endings
 
     def _ban_repeats(self, size: int) -> None:
-        token_ids, workers = self._token_ids, self._workers.setdefault(size - 1, {})
+        token_ids = self._token_ids
+        workers = self._workers.setdefault(size - 1, {})
         for stop in range(max(size, self._num_seen + 1), len(token_ids) + 1):
             if (ngram := tuple(token_ids[stop - size : stop])) not in self._ngrams:
                 self._ngrams.add(ngram)

@@ -34,7 +34,8 @@ class Scores:
         return [cls(program, logits, sampled, group) for group in groups.values()]
 
     def deliver(self, sampled: list[int]) -> None:
-        result, most = self._result.numpy(), max(self._tops)
+        result = self._result.numpy()
+        most = max(self._tops)
         ids = result[:, 2 + most :].astype(numpy.int32).tolist()
         best = iter(logprobs_from(result[:, 2 : 2 + most].ravel().tolist(), list(range(1, most + 1)) * len(ids)))
         columns = self._tokens, self._tops, self._receivers, ids, result[:, 0].tolist(), result[:, 1].tolist()

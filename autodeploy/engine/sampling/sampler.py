@@ -66,7 +66,8 @@ class Sampled:
 
 class Sampler:
     def __init__(self, program: Program) -> None:
-        self.program, self._editors = program, LogitsProcessors(program)
+        self.program = program
+        self._editors = LogitsProcessors(program)
         # While these are empty, no step looks through its rows for them.
         self._raw_tops: dict[SequenceState, int] = {}  # How many of the likeliest tokens each wants logprobs of.
         self._processed_tops: dict[SequenceState, int] = {}
@@ -112,10 +113,15 @@ class Sampler:
     def _sample(
         self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None
     ) -> Sampled:
-        program, sampled, rows, end = self.program, Sampled(self.program), array("i"), 0
-        completions, raw = sampled.completions, list[Question]()
+        program = self.program
+        sampled = Sampled(self.program)
+        rows = array("i")
+        end = 0
+        completions = sampled.completions
+        raw = list[Question]()
         for chunk in chunks:
-            completion, end = chunk.sequence, end + chunk.num_logits
+            completion = chunk.sequence
+            end = end + chunk.num_logits
             if completion.finish_reason or (only is not None and completion not in only):
                 continue
             if completion.scores_prompt and chunk.num_logits and chunk.stop <= len(completion.request.prompt):
@@ -142,7 +148,8 @@ class Sampler:
             final = self._as_drawn_from(drawn, settings, tokens, array("i", [row for row, *_ in processed]))
             processed = [(row, token, top, receiver) for row, (_, token, top, receiver) in enumerate(processed)]
             sampled.scores += Scores.grouped(program, final, tokens, processed)
-        sampled.host_tokens, sampled.wait = program.download(tokens), program.fence()
+        sampled.host_tokens = program.download(tokens)
+        sampled.wait = program.fence()
         return sampled
 
     def _select(self, tensor: Tensor, rows: "array[int]") -> Tensor:
@@ -150,7 +157,9 @@ class Sampler:
 
     def _ask_of_prompt(self, sampled: Sampled, chunk: Chunk[SequenceState], logits: Tensor, end: int) -> list[Question]:
         """The row of each prompt position scores the token after it. For the last that is the first new token."""
-        completion, request, start = chunk.sequence, chunk.sequence.request, end - chunk.num_logits
+        completion = chunk.sequence
+        request = chunk.sequence.request
+        start = end - chunk.num_logits
         if completion.keeps_context_logits:
             piece = self.program.download(logits[start:end].clone())  # On a CPU, a download is no copy.
             sampled.kept_logits.append((piece.unsqueeze(0), [completion.context_logits]))
@@ -169,7 +178,8 @@ class Sampler:
 
     def _as_drawn_from(self, edited: Tensor, settings: Tensor | None, tokens: Tensor, rows: "array[int]") -> Tensor:
         if len(rows) < len(edited):
-            edited, tokens = self._select(edited, rows), self._select(tokens, rows)
+            edited = self._select(edited, rows)
+            tokens = self._select(tokens, rows)
             settings = None if settings is None else settings[rows.tolist()]
         if settings is None:
             return edited
@@ -192,7 +202,8 @@ def settings_table(completions: list[SequenceState], aheads: Sequence[int] = ())
     """A row of `Settings` for the next token of each, or for one so far ahead of that. None if all are greedy."""
     if all(completion.is_greedy for completion in completions):
         return None
-    table, width = array("f", b"".join([completion.settings for completion in completions])), len(Settings._fields)
+    table = array("f", b"".join([completion.settings for completion in completions]))
+    width = len(Settings._fields)
     uniforms = map(SequenceState.uniform, completions, aheads or repeat(0))
     table[width - 1 :: width] = array("f", list(uniforms))
     return as_table(table, width)

@@ -14,16 +14,20 @@ def choose_lengths(chances: dict[K, list[float]], costs: StepCosts, room: int) -
     sequences share a step, the more tokens it gives for its time already, and the surer a guess must be.
     """
     lengths: dict[K, int] = {}
-    tokens, time = float(len(chances)), costs.of_step(len(chances))
+    tokens = float(len(chances))
+    time = costs.of_step(len(chances))
     reached = dict.fromkeys(chances, 1.0)  # The chance that the whole draft so far is right.
     for depth in range(max(map(len, chances.values()), default=0)):
         least = tokens / time * costs.row * (1 + costs.guess)
         deeper = {key: chance * chances[key][depth] for key, chance in reached.items() if depth < len(chances[key])}
         best = sorted(deeper, key=deeper.__getitem__, reverse=True)[:room]
         reached = {key: deeper[key] for key in best if deeper[key] > least}
-        gain, delay = sum(reached.values()), costs.row * len(reached) + costs.guess * costs.of_step(len(reached))
+        gain = sum(reached.values())
+        delay = costs.row * len(reached) + costs.guess * costs.of_step(len(reached))
         if not reached or gain * time <= tokens * delay:
             break
-        tokens, time, room = tokens + gain, time + delay, room - len(reached)
+        tokens = tokens + gain
+        time = time + delay
+        room = room - len(reached)
         lengths |= dict.fromkeys(reached, depth + 1)
     return lengths

@@ -22,12 +22,15 @@ class DraftSequence(Sequence):
 
     def __init__(self, completion: SequenceState, bias: Tensor | None) -> None:
         super().__init__([], 0, 0, completion.request.salt)
-        self.completion, self.bias, self.chance = completion, bias, _FIRST_CHANCE
+        self.completion = completion
+        self.bias = bias
+        self.chance = _FIRST_CHANCE
         self.guesses: list[int] = []
 
     def follow(self, vocab_size: int) -> None:
         """Takes the completion's new tokens, and keeps what was computed for those that it had guessed."""
-        new, valid = self.completion.token_ids[len(self.token_ids) :], len(self.token_ids)
+        new = self.completion.token_ids[len(self.token_ids) :]
+        valid = len(self.token_ids)
         for guess, token in zip(self.guesses, new, strict=False):
             self.chance += _LEARNING_RATE * ((guess == token) - self.chance)
             if guess != token:
@@ -44,9 +47,12 @@ class DraftModelProposer:
     """It knows of no image, adapter, penalty or grammar. That costs acceptance, and never changes an answer."""
 
     def __init__(self, loaded_model: LoadedModel, target_logits: int, max_draft_len: int) -> None:
-        cache, window = loaded_model.args.kv_cache_config, loaded_model.window
-        self._runner, self._position_axes = DraftRunner(loaded_model), loaded_model.position_axes
-        self._max_seq_len, self._vocab_size = loaded_model.report.max_seq_len, loaded_model.vocab_size
+        cache = loaded_model.args.kv_cache_config
+        window = loaded_model.window
+        self._runner = DraftRunner(loaded_model)
+        self._position_axes = loaded_model.position_axes
+        self._max_seq_len = loaded_model.report.max_seq_len
+        self._vocab_size = loaded_model.vocab_size
         self._num_logits = min(loaded_model.num_logits, target_logits)
         self._scheduler = Scheduler[DraftSequence](
             BlockPool(loaded_model.num_blocks),
@@ -67,7 +73,8 @@ class DraftModelProposer:
 
     def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
         """A step for each depth. A shadow that spends some of them on its prompt gets a shorter draft, or none."""
-        scheduler, program = self._scheduler, self._runner.program
+        scheduler = self._scheduler
+        program = self._runner.program
         for draft_sequence in scheduler.running:
             draft_sequence.max_length = (
                 draft_sequence.num_tokens
@@ -78,7 +85,8 @@ class DraftModelProposer:
             if draft_sequence not in scheduler.running:
                 scheduler.add(draft_sequence)
         steps: list[tuple[list[DraftSequence], Tensor]] = []
-        drawn, tokens = list[DraftSequence](), None
+        drawn = list[DraftSequence]()
+        tokens = None
         for _ in range(max(lengths.values())):  # The tokens of each step stay on the device for the next.
             if not (chunks := self._schedule()):
                 break
@@ -106,10 +114,8 @@ class DraftModelProposer:
         self, chunks: list[Chunk[DraftSequence]], drawn: list[DraftSequence], tokens: Tensor | None
     ) -> tuple[list[DraftSequence], Tensor | None]:
         """From the shadows that drew a token in the step before, and those tokens, to the same of this step."""
-        step, pending = (
-            StepInput(self._scheduler.block_size),
-            {draft_sequence: -1 - row for row, draft_sequence in enumerate(drawn)},
-        )
+        step = StepInput(self._scheduler.block_size)
+        pending = {draft_sequence: -1 - row for row, draft_sequence in enumerate(drawn)}
         for chunk in chunks:
             draft_sequence = chunk.sequence
             token_ids = draft_sequence.token_ids[chunk.start : chunk.stop] or [pending[draft_sequence]]

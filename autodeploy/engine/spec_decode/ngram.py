@@ -17,7 +17,9 @@ class NGramIndex:
     """
 
     def __init__(self, tokens: list[int], max_size: int, uses_oldest: bool) -> None:
-        self._tokens, self._max_size, self._uses_oldest = tokens, max_size, uses_oldest
+        self._tokens = tokens
+        self._max_size = max_size
+        self._uses_oldest = uses_oldest
         self._workers: dict[int, int] = {}  # From the hash of an n-gram to the position after it.
         self._chances = list(_FIRST_CHANCES)
         self._source = 0  # The position that the next token is guessed to repeat.
@@ -33,7 +35,8 @@ class NGramIndex:
         tokens = self._tokens
         for position in range(self._num_seen, len(tokens)):
             if self._matched:
-                is_right, kind = tokens[self._source] == tokens[position], self._kind(self._matched)
+                is_right = tokens[self._source] == tokens[position]
+                kind = self._kind(self._matched)
                 self._chances[kind] += _LEARNING_RATE * (is_right - self._chances[kind])
                 self._source, self._matched = self._source + 1, self._matched + 1 if is_right else 0
             for key in self._keys(position):
@@ -60,7 +63,8 @@ class NGramIndex:
         return [hash(tuple(self._tokens[start:stop])) for start in range(max(0, stop - self._max_size), stop)]
 
     def _look_up(self) -> None:
-        tokens, stop = self._tokens, self._num_seen
+        tokens = self._tokens
+        stop = self._num_seen
         source = self._source = next(filter(None, map(self._workers.get, self._keys(stop))), 0)
         most = min(source, max(self._max_size, len(_FIRST_CHANCES)))
         self._matched = next((n for n in range(most) if tokens[source - 1 - n] != tokens[stop - 1 - n]), most)

@@ -12,9 +12,12 @@ from autodeploy.core.step_costs import StepCosts
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.loaded_model import LoadedModel
 
-_TIMED_ROWS, _TIMINGS = 8, 6
+_TIMED_ROWS = 8
+_TIMINGS = 6
 # The bounds keep a disturbed measurement from turning drafts on or off for good.
-_LEAST_ROW_COST, _MOST_ROW_COST, _MOST_COST = 0.01, 0.3, 0.65
+_LEAST_ROW_COST = 0.01
+_MOST_ROW_COST = 0.3
+_MOST_COST = 0.65
 
 
 class DraftRunner:
@@ -25,7 +28,8 @@ class DraftRunner:
         self._most_decodes = loaded_model.budget.sequences if loaded_model.report.backend == "cuda" else 0
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
-        count, has_images = len(step.token_ids), step.embeddings is not None or step.horizons
+        count = len(step.token_ids)
+        has_images = step.embeddings is not None or step.horizons
         if has_images or not len(step.context_lengths) < count <= self._most_decodes:
             return self.program.forward(step, sampled)
         logits = self.program.forward(_as_decodes(step), sampled)
@@ -36,9 +40,12 @@ class DraftRunner:
 
 def _as_decodes(step: StepInput) -> StepInput:
     """A layer writes the whole step's keys before it attends, so each token still sees those before it."""
-    lengths, state_slots, block_table_starts = array("i"), array("i"), array("i")
+    lengths = array("i")
+    state_slots = array("i")
+    block_table_starts = array("i")
     for index, (start, stop) in enumerate(pairwise(step.query_starts)):
-        count, length = stop - start, step.context_lengths[index]
+        count = stop - start
+        length = step.context_lengths[index]
         lengths.extend(range(length - count + 1, length + 1))
         state_slots.extend([step.state_slots[index]] * count)
         block_table_starts.extend([step.block_table_starts[index]] * count)

@@ -26,15 +26,19 @@ class Speculator:
     def __init__(self, loaded_model: LoadedModel) -> None:
         assert loaded_model.args.speculative_config
         assert loaded_model.draft_costs
-        config, draft = loaded_model.args.speculative_config, loaded_model.draft_model
-        self._config, self._costs = config, loaded_model.draft_costs
+        config = loaded_model.args.speculative_config
+        draft = loaded_model.draft_model
+        self._config = config
+        self._costs = loaded_model.draft_costs
         self.proposer: Proposer = (
             DraftModelProposer(draft, loaded_model.num_logits, config.max_draft_len) if draft else NGramProposer(config)
         )
 
     def draft(self, scheduler: Scheduler[SequenceState]) -> float:
         """Returns the seconds it took. Drafts get the budget that is left once each running sequence has a token."""
-        config, running, began = self._config, scheduler.running, time.monotonic()
+        config = self._config
+        running = scheduler.running
+        began = time.monotonic()
         for completion in running:
             completion.draft = []
         if config.max_concurrency and len(running) > config.max_concurrency:

@@ -66,7 +66,8 @@ class GrammarCompiler:
     """Compiles for any thread, and keeps the grammars that were used last."""
 
     def __init__(self, tokenizer: Any, num_logits: int, is_expected: bool) -> None:
-        self._tokenizer, self._num_logits = tokenizer, num_logits
+        self._tokenizer = tokenizer
+        self._num_logits = num_logits
         self._vocabulary: Vocabulary | None = None
         self._cache: OrderedDict[str, Grammar] = OrderedDict()
         self._lock = threading.Lock()
@@ -140,7 +141,8 @@ def _reason(matcher: "LLMatcher") -> str:
 
 class GrammarMatcher:
     def __init__(self, grammar: Grammar) -> None:
-        self.grammar, self.matcher = grammar, grammar.matcher.deep_copy()
+        self.grammar = grammar
+        self.matcher = grammar.matcher.deep_copy()
         self._is_shared = True
 
     def recover(self, tokens: list[int]) -> None:
@@ -148,7 +150,8 @@ class GrammarMatcher:
         grammar = self.grammar
         grammar.has_failed = True
         if self._is_shared and grammar.is_shared and self.matcher.get_error().startswith("lexer error"):
-            self.matcher, self._is_shared = _compile(grammar.lark, grammar.vocabulary), False
+            self.matcher = _compile(grammar.lark, grammar.vocabulary)
+            self._is_shared = False
             self.matcher.consume_tokens(tokens)
             self.matcher.compute_bitmask()
         if self.matcher.is_error():

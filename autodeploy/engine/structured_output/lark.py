@@ -87,7 +87,8 @@ class _Writer:
     """Its methods return Lark expressions. The rules which those name gather in `rules`."""
 
     def __init__(self, markers: Mapping[str, int], prompt_end: str) -> None:
-        self.markers, self.prompt_end = markers, prompt_end
+        self.markers = markers
+        self.prompt_end = prompt_end
         self.rules: list[str] = []
 
     def write(self, form: Format, end: str = "") -> str:
@@ -138,8 +139,10 @@ class _Writer:
         raise ValueError("a tag needs 'begin', 'content' and one 'end'")
 
     def _triggered(self, form: Format, end: str) -> str:
-        triggers, excludes = _strings(form, "triggers"), _strings(form, "excludes")
-        bare, after_text = [], []
+        triggers = _strings(form, "triggers")
+        excludes = _strings(form, "excludes")
+        bare = []
+        after_text = []
         for begin, rest in map(self._open_tag, form["tags"]):
             if not (trigger := next(filter(begin.startswith, triggers), None)):
                 raise ValueError(f"the tag that begins with {begin!r} starts with none of the triggers")

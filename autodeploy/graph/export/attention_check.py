@@ -33,7 +33,8 @@ class _NoCounting(TorchFunctionMode):
 def check_eager_attention(module: nn.Module, call: Call) -> None:
     """On more keys and larger scores than verification has. The module's weights are zeros meanwhile, sinks too."""
     function = getattr(sys.modules.get(type(module).__module__), "eager_attention_forward", None)
-    length, generator = max(256, _VALUES // (call.heads * call.dim)), torch.Generator().manual_seed(0)
+    length = max(256, _VALUES // (call.heads * call.dim))
+    generator = torch.Generator().manual_seed(0)
     key, value = torch.randn(2, 1, call.kv_heads, length, call.dim, generator=generator)
     sizes = torch.tensor([[1.0], [30.0]]) / (call.scale * call.dim**0.5)
     query = torch.randn(1, call.heads, 2, call.dim, generator=generator) * sizes

@@ -26,7 +26,8 @@ _EXAMPLE_TOKENS = 7  # With one token, the trace would hold for one token only.
 class _Traced(nn.Module):
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         super().__init__()
-        self.model, self.call = model, forward
+        self.model = model
+        self.call = forward
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
         return self.call(self.model, input_ids, position_ids)

@@ -45,7 +45,8 @@ class Reader:
     """Copies the traced graph. On the way it simplifies each node, and merges nodes that are the same."""
 
     def __init__(self, program: ExportedProgram, weight_names: dict[int, str]) -> None:
-        self.program, self.weight_names = program, weight_names
+        self.program = program
+        self.weight_names = weight_names
         self.tensors: dict[str, Tensor] = {}
         self.known: dict[Any, Node] = {}
         self.limits: list[tuple[Node, int]] = []  # Nodes that are right only up to some length.

@@ -49,7 +49,8 @@ _mix = marker("mix(Tensor x, Tensor weights, Tensor ids)", lambda x, *_: (x.shap
 
 def _mask(*, mask_function: Callable[..., Tensor], q_length: int, **_: Any) -> Tensor:
     """The mask of eager attention, spelt as a formula in the positions. A pass reads its meaning from that."""
-    positions, zero = torch.arange(q_length), torch.tensor(0)
+    positions = torch.arange(q_length)
+    zero = torch.tensor(0)
     allowed = mask_function(zero, zero, positions[:, None], positions[None, :])
     return torch.where(allowed, 0.0, torch.finfo(torch.float32).min).expand(1, 1, q_length, q_length)
 
@@ -82,7 +83,8 @@ def _experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The products are marked. What lies between them is the model's own code."""
 
     def project(x: Tensor, name: str) -> Tensor:
-        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        weight = getattr(module, name)
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
         return _expert_linear(x, weight.transpose(1, 2) if module.is_transposed else weight, bias, ids).flatten(0, 1)
 
     inner = module._apply_gate(project(x, "gate_up_proj")) if module.has_gate else module.act_fn(project(x, "up_proj"))

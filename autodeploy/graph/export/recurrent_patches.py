@@ -84,7 +84,8 @@ def _mamba2(
 def _delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
 ) -> tuple[Tensor, None]:
-    dim, scale = key.shape[3], key.shape[3] ** -0.5
+    dim = key.shape[3]
+    scale = key.shape[3] ** -0.5
     if not use_qk_l2norm_in_kernel:
         return _scan(query * scale, key, value, g, beta, None), None
     query, key = (functional.rms_norm(x, [dim], eps=1e-6 / dim) for x in (query, key))  # sqrt(dim) times too long.

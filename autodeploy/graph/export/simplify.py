@@ -22,7 +22,8 @@ class Simplifier:
     def __call__(self, node: Node) -> Node:
         if IRREGULAR in node.shape:
             return node
-        name, x = node.op.split(".")[1], node["self"] or node["input"]
+        name = node.op.split(".")[1]
+        x = node["self"] or node["input"]
         if name == "arange" and node.shape == (TOKENS,) and _is_length(node["end"]) and not node["start"]:
             return from_rows(self.indices, node.shape, node.dtype)
         if (kind := name.removeprefix("new_").removesuffix("_like")) in _FILLS:

@@ -75,7 +75,8 @@ def canonicalize(plan: Plan, skip: Collection[str]) -> dict[str, int]:
 
 def specialize(plan: Plan, skip: Collection[str], ranks: int, with_adapters: bool = False) -> ShardedPlans:
     """Divides the work of a canonical plan, and runs the other passes on each rank's. It uses `plan` up."""
-    split, rest = ShardedPlans([plan], {}, plan.vocab_size), PASSES[PASSES.index(packing.attach_caches) :]
+    split = ShardedPlans([plan], {}, plan.vocab_size)
+    rest = PASSES[PASSES.index(packing.attach_caches) :]
     shapes = {node["name"]: node.shape for node in in_order(plan.output) if node.op == "weight"}
     if ranks > 1:
         work = ShardingPlan(plan, ranks)
@@ -84,7 +85,8 @@ def specialize(plan: Plan, skip: Collection[str], ranks: int, with_adapters: boo
     split.matches, *_ = (_run(rest, each, skip) for each in split.plans)
     if ranks > 1:
         rank_plan.check_in_step(own)
-        split.sharded, split.replicated = dict(sorted(work.counts.items())), rank_plan.replicated_matrices(own)
+        split.sharded = dict(sorted(work.counts.items()))
+        split.replicated = rank_plan.replicated_matrices(own)
     if with_adapters:
         split.adaptable = weight_targets.adaptable(split.plans, shapes)
         split.matches["attach_adapters"], *_ = (weight_targets.attach_adapters(x, split.adaptable) for x in split.plans)

@@ -42,7 +42,8 @@ def fuse_gate_up(node: Node, context: Context) -> Node | None:
     if not (factors := _gate_and_up(node, context)):
         return None
     activated, other = factors
-    gate, up = _as_own_linear(activated["x"], context), _as_own_linear(other, context)
+    gate = _as_own_linear(activated["x"], context)
+    up = _as_own_linear(other, context)
     if gate is None or up is None or gate["x"] is not up["x"]:
         return None
     if kind_of(context.plan, gate["weight"]) != kind_of(context.plan, up["weight"]):
@@ -100,7 +101,8 @@ def fuse_qkv(plan: Plan) -> int:
     groups = [group for group in alike.values() if len(group) > 1]
     replacements = {}
     for group in groups:
-        fused, start = rows("linear", sum(linear.width for linear in group), **_joined(group)), 0
+        fused = rows("linear", sum(linear.width for linear in group), **_joined(group))
+        start = 0
         for linear in group:
             replacements[linear] = columns(fused, start, start := start + linear.width)
     substitute(plan, replacements)
@@ -125,7 +127,8 @@ def fuse_rope_cache(node: Node, context: Context) -> Node | None:
     """write_cache(rope(q), rope(k), v) -> write_cache(q, k, v, cos, sin)"""
     if node.op != "write_cache" or not node["query"].op == node["key"].op == "rope":
         return None
-    query, key = node["query"], node["key"]
+    query = node["query"]
+    key = node["key"]
     rotation = {name: query[name] for name in ("cos", "sin", "interleaved")}
     if any(key[name] is not value for name, value in rotation.items()):
         return None

@@ -40,7 +40,8 @@ class _Code:
 
     def __call__(self, positions: list[int], score: float = 0) -> Tensor:
         """[head, query, key], less the diagonal, to which a softmax is blind. All earlier keys come in with `score`."""
-        count, given = len(positions), dict(self.constants)
+        count = len(positions)
+        given = dict(self.constants)
         if self.scores is not None:
             given[self.scores] = (
                 torch.full((self.heads, count, count), float(score)).tril(-1).view(sized(self.scores.shape, count))
@@ -74,8 +75,10 @@ def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
     window = bisect_left(range(limit), True, 1, key=is_beyond) if is_beyond(limit - 1) else None
     edges = [*(3**n for n in range(14)), limit - 2, *(window * n for n in (1, 2, 3) if window)]
     positions = sorted({min(max(0, edge + offset), limit - 1) for edge in edges for offset in (-1, 0, 1)})
-    at, slopes = torch.tensor(positions), slopes.view(-1, 1, 1)
-    distance, rounding = at[:, None] - at, 1e-4 + 1e-6 * slopes.abs() * (at[:, None] + min(limit, 2**16))
+    at = torch.tensor(positions)
+    slopes = slopes.view(-1, 1, 1)
+    distance = at[:, None] - at
+    rounding = 1e-4 + 1e-6 * slopes.abs() * (at[:, None] + min(limit, 2**16))
     found = code(positions) + slopes * distance
     if plan.is_two_way:
         if window or slopes.any() or found.abs().max() > 1e-4:

@@ -37,7 +37,9 @@ def match_attention(plan: Plan) -> int:
 
 
 def _attention(node: Node, operands: dict[str, Any], mask: Mask, scale: float, **options: Any) -> Node:
-    query, key, value = operands["query"], operands["key"], operands["value"]
+    query = operands["query"]
+    key = operands["key"]
+    value = operands["value"]
     if any(len(x.shape) != 4 or x.shape[0] != 1 or x.shape[2] != TOKENS for x in (query, key, value)):
         raise DeploymentError("its attention does not run over the tokens of one sequence")
     as_rows = {"query": to_rows(query), "key": to_rows(key), "value": to_rows(value)}

@@ -25,7 +25,8 @@ def match_embeddings(node: Node, context: Context) -> Node | None:
         if node.varies == Varies.WITH_POSITIONS and all(
             x.op != "aten.gather.default" for x in in_order(node["indices"])
         ):
-            plan, count = context.plan, node["weight"].shape[0]
+            plan = context.plan
+            count = node["weight"].shape[0]
             plan.max_positions = min(plan.max_positions or count, count)
         return in_place_of(node, "embedding", table=node["weight"], ids=to_rows(node["indices"]))
     return None
@@ -34,9 +35,13 @@ def match_embeddings(node: Node, context: Context) -> Node | None:
 @rule
 def match_linears(node: Node, context: Context) -> Node | None:
     if node.op == "aten.linear.default":
-        x, weight, bias = node["input"], node["weight"], node["bias"]
+        x = node["input"]
+        weight = node["weight"]
+        bias = node["bias"]
     elif node.op == "aten.addmm.default" and node["alpha"] == node["beta"] == 1:
-        x, weight, bias = node["mat1"], transposed(node["mat2"]), node["self"]
+        x = node["mat1"]
+        weight = transposed(node["mat2"])
+        bias = node["self"]
     elif node.op in ("aten.mm.default", "aten.matmul.default", "aten.bmm.default"):
         return _as_product(node, node["self"], node["mat2"] or node["other"])
     else:
@@ -53,9 +58,11 @@ def match_linears(node: Node, context: Context) -> Node | None:
 def _as_product(node: Node, left: Node, right: Node) -> Node | None:
     """x @ weight or weight @ x, where the weight may be a stack of matrices, one for each head."""
     if is_activations(left) and is_fixed(right) and left.shape[-1] > 0 and len(right.shape) > 1:
-        x, weight = left, transposed(right)
+        x = left
+        weight = transposed(right)
     elif is_activations(right) and is_fixed(left) and right.shape[-1] == TOKENS and len(left.shape) > 1:
-        x, weight = right, left
+        x = right
+        weight = left
     else:
         return None
     outputs, depth = weight.shape[-2:]

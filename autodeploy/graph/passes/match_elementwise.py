@@ -49,7 +49,9 @@ def match_arithmetic(node: Node, context: Context) -> Node | None:
     """Sums and products, and the functions that gates and soft caps use."""
     if not is_activations(node) or not node.op.startswith("aten."):
         return None
-    name, x, y = node.op.split(".")[1], node["self"], node["other"]
+    name = node.op.split(".")[1]
+    x = node["self"]
+    y = node["other"]
     if name in ("tanh", "sigmoid") or (name == "softplus" and node["beta"] == 1 and node["threshold"] >= 20):
         return in_place_of(node, "activate", x=to_rows(x), activation=name) if is_activations(x) else None
     if name in ("clamp", "clamp_min", "clamp_max") and is_activations(x) and node.inputs == [x]:
@@ -78,5 +80,6 @@ def _combined(like: Node, op: str, x: Any, y: Any) -> Node | None:
     served = torch.arange(y.width).view(tuple(map(abs, y.shape))).expand(tuple(map(abs, like.shape))).flatten()
     repeat = int((served == 0).cumprod(0).sum())
     if not served.equal(torch.arange(like.width) // repeat % y.width):
-        y, repeat = expand(y, like.shape), 1
+        y = expand(y, like.shape)
+        repeat = 1
     return in_place_of(like, op, x=to_rows(x), y=to_rows(y), repeat=repeat)

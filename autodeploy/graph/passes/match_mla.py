@@ -13,28 +13,34 @@ def match_latent_attention(node: Node, context: Context) -> Node | None:
     """With key = [K c, r] and value = V c: attend with [K' q, q's rest] to key [c, r] and value c, then apply V."""
     if node.op != "attention":
         return None
-    plan, heads, query = context.plan, node["kv_heads"], node["query"]
+    plan = context.plan
+    heads = node["kv_heads"]
+    query = node["query"]
     (expanded, *others), value_index = picks(plan, node["value"])
     sources, key_index = picks(plan, node["key"])
     if others or expanded.op != "linear" or expanded["bias"] or expanded["activation"]:
         return None
     if len(sources) != 2 or expanded not in sources or query.width != node["key"].width:
         return None
-    latent, key_index = expanded["x"], key_index.view(heads, -1)
+    latent = expanded["x"]
+    key_index = key_index.view(heads, -1)
     start = 0 if sources[0] is expanded else sources[0].width
     is_expanded = (key_index >= start) & (key_index < start + expanded.width)
-    own, shared = is_expanded[0], key_index[0, ~is_expanded[0]]
+    own = is_expanded[0]
+    shared = key_index[0, ~is_expanded[0]]
     if not (is_expanded == own).all() or not (key_index[:, ~own] == shared).all():
         return None
     if 2 * latent.width + len(shared) >= node["key"].width + node["value"].width:
         return None
 
     def matrices(index: Tensor) -> Node:
-        shape, picked = (index.numel(), latent.width), constant(plan, index.flatten())
+        shape = (index.numel(), latent.width)
+        picked = constant(plan, index.flatten())
         chosen = Node("aten.index_select.default", shape, self=expanded["weight"], dim=0, index=picked)
         return reshape(chosen, (heads, index.numel() // heads, latent.width))
 
-    places, to_latent = torch.arange(query.width).view(heads, -1), transposed(matrices(key_index[:, own] - start))
+    places = torch.arange(query.width).view(heads, -1)
+    to_latent = transposed(matrices(key_index[:, own] - start))
     x = gather(plan, [query], places[:, own].flatten())
     absorbed = rows("expert_linear", heads * latent.width, x=x, weight=to_latent)
     index = torch.cat([torch.arange(absorbed.width).view(heads, -1), absorbed.width + places[:, ~own]], dim=1)

@@ -34,7 +34,8 @@ def match_routers(plan: Plan) -> int:
     users = Context(plan).users
     for node in plan.runtime_nodes():
         if node.op == "autodeploy.mix.default":
-            weights, ids = node["weights"], node["ids"]
+            weights = node["weights"]
+            ids = node["ids"]
             # Experts may come in another order, which only these ops are sure not to mind.
             marked = [user for user in users[ids] if user.op.startswith("autodeploy.")]
             others = [user for user in users[ids] if user not in marked and user not in in_order(weights, _is_logits)]
@@ -56,14 +57,14 @@ def _as_route(weights: Node, ids: Node, plan: Plan) -> Node | None:
     learnt = list(filter(is_learnt, nodes))
     if len(sources) != 1 or len(learnt) > 1 or any(node.op == "token_ids" for node in nodes):
         return None
-    logits, count, generator = sources[0], sources[0].width, torch.Generator().manual_seed(0)
+    logits = sources[0]
+    count = sources[0].width
+    generator = torch.Generator().manual_seed(0)
     # A clamp may lie further out than the trial reaches.
     if any(x.width != count for x in learnt) or any("clamp" in x.op and x.width == count for x in nodes):
         return None
-    trial, bias = (
-        2 * torch.randn(_TRIAL_TOKENS, count, generator=generator),
-        torch.randn(count, generator=generator) / 4,
-    )
+    trial = 2 * torch.randn(_TRIAL_TOKENS, count, generator=generator)
+    bias = torch.randn(count, generator=generator) / 4
     trial[:8], trial[8:16] = trial[:8] - 10, trial[8:16] - 30  # Where all scores are tiny, an epsilon shows.
     given = {node: bias.view(node.shape) for node in learnt} | {logits: trial.view(logits.shape)}
     given |= {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant and node not in learnt}
@@ -129,7 +130,8 @@ def _as_sparse(node: Node, plan: Plan) -> Node | None:
     scaled = _unshaped(up["self"])
     if scaled.op != "aten.mul.Tensor" or scaled["self"].op != "aten.repeat.default" or not scaled["other"].inputs:
         return None
-    x, scores = scaled["self"]["self"], _unshaped(scaled["other"])
+    x = scaled["self"]["self"]
+    scores = _unshaped(scaled["other"])
     nodes = in_order(scores, _is_logits)
     ids = next((x for x in nodes if x.op == "aten.topk.default" and x["item"] == 1), None)
     if ids is None or scores.shape != (TOKENS, up.shape[0]) or any(x.is_constant for x in nodes):
@@ -139,10 +141,13 @@ def _as_sparse(node: Node, plan: Plan) -> Node | None:
     if unchosen.any() or evaluate(down["self"], {up: torch.zeros(up.shape[0], 1, up.shape[2])}).any():
         return None
 
-    count, weights = ids.width, Node("aten.gather.default", ids.shape, self=scores, dim=1, index=ids)
-    chosen, factors = to_rows(ids), to_rows(weights)
+    count = ids.width
+    weights = Node("aten.gather.default", ids.shape, self=scores, dim=1, index=ids)
+    chosen = to_rows(ids)
+    factors = to_rows(weights)
     if routed := _as_route(weights, ids, plan):
-        factors, chosen = columns(routed, 0, count), columns(routed, count, 2 * count)
+        factors = columns(routed, 0, count)
+        chosen = columns(routed, count, 2 * count)
 
     def product(x: Node, like: Node) -> Node:
         return rows("expert_linear", count * like.shape[2], x=x, ids=chosen, weight=transposed(like["mat2"]))

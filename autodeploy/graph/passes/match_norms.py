@@ -29,7 +29,8 @@ def match_norms(node: Node, context: Context) -> Node | None:
     if not (is_fixed(node["weight"]) and is_fixed(node["bias"])):
         return None
     options = {name: optional_row(node[name], node.shape) for name in ("weight", "bias")}
-    eps, centered = torch.finfo(torch.float32).eps if node["eps"] is None else node["eps"], "layer" in node.op
+    eps = torch.finfo(torch.float32).eps if node["eps"] is None else node["eps"]
+    centered = "layer" in node.op
     return in_place_of(
         node, "norm", x=to_rows(node["input"]), group=node.shape[-1], eps=eps, centered=centered, **options
     )

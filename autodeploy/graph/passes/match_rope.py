@@ -43,7 +43,8 @@ def _as_rope(root: Node, plan: Plan) -> Node | None:
         if any(angle.varies != Varies.WITH_POSITIONS or angle.token_axis is None for angle in angles):
             continue
         values = {node: random_value(node, 2, generator) for node in (x, *angles)}
-        expected, trial = evaluate(root, values), Plan(root)
+        expected = evaluate(root, values)
+        trial = Plan(root)
         for candidate in _spellings(x, angles, root.shape[-1], trial):
             new = from_rows(candidate, root.shape)
             tables = {
@@ -62,7 +63,8 @@ def _spellings(x: Node, angles: list[Node], head_dim: int, plan: Plan) -> Iterat
     width = angles[0].width
     if len(angles) != 2 or angles[1].width != width or head_dim % 2 or any(a.dtype != torch.float32 for a in angles):
         return
-    columns, source = torch.arange(width), to_rows(x)
+    columns = torch.arange(width)
+    source = to_rows(x)
     halved = gather(plan, [source], torch.arange(x.width).view(-1, head_dim // 2, 2).transpose(1, 2).flatten())
     forms = [(source, columns, False), (source, columns, True), (source, columns.repeat(2), False)]
     forms += [(source, columns.repeat_interleave(2), True), (halved, columns.repeat(2), False)]

@@ -62,7 +62,8 @@ def check_tokens_apart(plan: Plan) -> int:
 
     Each such op must give the same for three tokens at once as for each alone. Returns how many were tried.
     """
-    generator, tried = torch.Generator().manual_seed(0), 0
+    generator = torch.Generator().manual_seed(0)
+    tried = 0
     for node in plan.runtime_nodes():
         if "." in node.op:
             tried += 1
@@ -94,7 +95,10 @@ def attach_caches(plan: Plan) -> int:
     def attach(node: Node, context: Context) -> Node | None:
         if node.op != "attention":
             return None
-        query, key, value, heads = node["query"], node["key"], node["value"], node["kv_heads"]
+        query = node["query"]
+        key = node["key"]
+        value = node["value"]
+        heads = node["kv_heads"]
         spec = CacheSpec(heads, key.width // heads, value.width // heads, node["window"])
         writer = writers.get((key, value))
         if writer is None or plan.caches[writer["cache"]["index"]] != spec or writer not in in_order(query):

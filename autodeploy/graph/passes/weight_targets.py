@@ -69,7 +69,9 @@ def adaptable(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> d
 
 def attach_adapters(plan: Plan, names: Collection[str]) -> int:
     """linear(x, w) -> linear(x, w, adapters), where each row takes the adapter of its request."""
-    count, batch, on_logit_rows = 0, Node("batch", ()), plan.on_logit_rows()
+    count = 0
+    batch = Node("batch", ())
+    on_logit_rows = plan.on_logit_rows()
     for node in plan.runtime_nodes():
         if node.op in _ADAPTED and any(
             cut.name in names for cut in trace_weight_slices(node["weight"], plan.tensors) or ()

@@ -24,10 +24,13 @@ class ShardingPlan:
     """Puts the collectives into the plan. A node that is not in `shares` is the same on every rank."""
 
     def __init__(self, plan: Plan, ranks: int) -> None:
-        self.plan, self.ranks, self.parts = plan, ranks, Parts(plan)
+        self.plan = plan
+        self.ranks = ranks
+        self.parts = Parts(plan)
         self.shares: dict[Node, list[NodeShard]] = {}
         self.counts: Counter[str] = Counter()
-        self._context, self._grains = Context(plan), find_grains(plan, ranks)
+        self._context = Context(plan)
+        self._grains = find_grains(plan, ranks)
         self._wanted: dict[Node, Tensor] = {}  # [rank, column], until the walk reaches the node.
         self._whole = {plan.output}
         self._collectives: dict[Node, Node] = {}
@@ -44,7 +47,8 @@ class ShardingPlan:
         collectives.merge_sums(plan, self.shares)
 
     def _divide(self, node: Node) -> list[NodeShard] | None:
-        wanted, vocabulary = self._wanted.pop(node, None), self.plan.output.width
+        wanted = self._wanted.pop(node, None)
+        vocabulary = self.plan.output.width
         if node is self._head and node.width >= vocabulary and (shares := self._gathered(node, ShardSpec())):
             self.counts["head"] += 1
             return shares
@@ -86,7 +90,9 @@ class ShardingPlan:
         return shares
 
     def _by_ids(self, node: Node) -> list[NodeShard]:
-        table, columns, shares = node["table"], torch.arange(node.width), []
+        table = node["table"]
+        columns = torch.arange(node.width)
+        shares = []
         for own in self._owned(deal_columns(table.shape[0], self.ranks)):
             shares.append(NodeShard(columns, args={"table": self.parts(table, 0, own)}, first_id=int(own[0])))
         self._collectives[node] = collectives.all_reduce(node)
@@ -95,7 +101,9 @@ class ShardingPlan:
 
     def _by_inputs(self, node: Node) -> list[NodeShard]:
         """x @ W = the sum of x[own] @ W[own]. A rank with no columns multiplies one by zeros, to keep in step."""
-        grain, columns, shares = self._grains[node["x"]], torch.arange(node.width), []
+        grain = self._grains[node["x"]]
+        columns = torch.arange(node.width)
+        shares = []
         for rank, own in enumerate(self._owned(grain.owners_of(node["x"].width, self.ranks))):
             weight = self.parts(node["weight"], 1, own) if len(own) else full((node.width, 1), 0)
             args = {"weight": weight} if rank == 0 else {"weight": weight, "bias": None}
@@ -107,7 +115,8 @@ class ShardingPlan:
 
     def _by_experts(self, node: Node) -> list[NodeShard]:
         """A rank with no experts holds the first, and shifts every id out of its range."""
-        count, columns = node["weight"].shape[0], torch.arange(node.width)
+        count = node["weight"].shape[0]
+        columns = torch.arange(node.width)
         if not collectives.feeds_only_experts(node, self._context):
             self._collectives[node] = collectives.all_reduce(node)
             self.counts["experts"] += 1

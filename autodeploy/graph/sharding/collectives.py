@@ -15,7 +15,8 @@ def feeds_only_experts(node: Node, context: Context) -> bool:
 
     Capture puts only the experts' own code between the two. What it makes of another rank's slots is thus dropped.
     """
-    stack, seen = [node], {node}
+    stack = [node]
+    seen = {node}
     while stack:
         if not (users := context.users[stack.pop()]):
             return False

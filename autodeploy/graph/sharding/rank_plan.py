@@ -21,7 +21,8 @@ class RankPlan:
     """One rank's copy of the plan that `Work` has prepared."""
 
     def __init__(self, work: ShardingPlan, rank: int) -> None:
-        self._work, self._rank = work, rank
+        self._work = work
+        self._rank = rank
         self._own: dict[Node, Node] = {}
         self._taken: dict[tuple[Node, tuple[range, ...]], Node] = {}  # Layers that share keys must get one node.
         self._shifted: dict[tuple[Node, int], Node] = {}
@@ -36,7 +37,8 @@ class RankPlan:
 
     def collectives(self) -> list[tuple[Node, bool]]:
         """In the order in which they now run: which one it is, and whether it runs on the logit rows."""
-        steps, on_logit_rows = self.plan.runtime_nodes(), self.plan.on_logit_rows()
+        steps = self.plan.runtime_nodes()
+        on_logit_rows = self.plan.on_logit_rows()
         return [(self._origins[node], node in on_logit_rows) for node in steps if node.op in COLLECTIVES]
 
     def _share(self, node: Node) -> NodeShard | None:
@@ -68,7 +70,8 @@ class RankPlan:
 
     def _gather(self, sources: list[Node], index: Tensor) -> Node:
         """These columns of the whole sources side by side, from those that this rank has."""
-        held, start = [], 0
+        held = []
+        start = 0
         for source in sources:
             held.append(start + (share.columns if (share := self._share(source)) else torch.arange(source.width)))
             start += source.width

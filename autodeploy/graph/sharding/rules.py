@@ -51,7 +51,8 @@ def _grouped(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
 
 
 def _picked(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
-    index, border = picks(parts.plan, node)[1][wanted], node["x"].width
+    index = picks(parts.plan, node)[1][wanted]
+    border = node["x"].width
     return NodeShard(wanted, {"x": index[index < border], "y": index[index >= border] - border})
 
 
@@ -67,7 +68,8 @@ def _of_units(node: Node, names: tuple[str, ...], units: Tensor, count: int) -> 
 
 
 def _attention(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
-    count, kv_count = query_heads(node), node["kv_heads"]
+    count = query_heads(node)
+    kv_count = node["kv_heads"]
     heads, groups = _heads(wanted, node.width // count, count // kv_count)
     operands = _of_units(node, ("query", "sinks", "slopes"), heads, count)
     operands |= _of_units(node, ("key", "value"), groups, kv_count)

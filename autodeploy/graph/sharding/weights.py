@@ -31,7 +31,8 @@ class Parts:
         """The node's op on a part of its input, if it only moves values."""
         source = node["self"]
         if node.op == "aten.transpose.int":
-            first, second = node["dim0"] % len(shape), node["dim1"] % len(shape)
+            first = node["dim0"] % len(shape)
+            second = node["dim1"] % len(shape)
             part = self(source, {first: second, second: first}.get(dim, dim), index)
             return Node(node.op, shape, node.dtype, **node.args | {"self": part})
         if node.op == "aten.reshape.default" and source.shape:
@@ -62,8 +63,10 @@ def spread(units: Tensor, size: int) -> Tensor:
 
 
 def stretches_of(index: Tensor) -> tuple[range, ...]:
-    is_break, edge = index.diff() != 1, torch.tensor([True])
-    firsts, lasts = index[torch.cat([edge, is_break])], index[torch.cat([is_break, edge])]
+    is_break = index.diff() != 1
+    edge = torch.tensor([True])
+    firsts = index[torch.cat([edge, is_break])]
+    lasts = index[torch.cat([is_break, edge])]
     return tuple(map(range, firsts.tolist(), (lasts + 1).tolist()))
 
 

@@ -16,17 +16,22 @@ from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.ops.lora import Adapter, LowRank, Matrix
 from autodeploy.quantization.quantized_weight import as_weight
 
-_SERVED, _FLOAT, _ADAPTED = "served", "float", "adapted"
+_SERVED = "served"
+_FLOAT = "float"
+_ADAPTED = "adapted"
 
 
 class ModelVerifier:
     def __init__(self, source: WeightSource, adaptable: Mapping[str, Matrix], check_ranks: Callable[[], None]) -> None:
         """Runs the module for whatever logits the blueprint lacks."""
         assert source.blueprint.graph
-        self._source, self._graph, self._check_ranks = source, source.blueprint.graph, check_ranks
+        self._source = source
+        self._graph = source.blueprint.graph
+        self._check_ranks = check_ranks
         names = source.blueprint.names
         tied = {first for name, first in names.items() if name != first}  # The reference cannot adapt one use alone.
-        graph, expected = self._graph, self._graph.expected
+        graph = self._graph
+        expected = self._graph.expected
         is_narrower = source.rounding not in (None, torch.float32, source.blueprint.dtype)
         rounding = dtype_name(source.rounding) if source.rounding and is_narrower else None
         if rounding != graph.rounding:
@@ -55,7 +60,8 @@ class ModelVerifier:
         return as_weight(self._source.read(name))
 
     def _read_adapted(self, name: str) -> Tensor:
-        weight, change = self._read_served(name), self._adapter.changes.get(name)
+        weight = self._read_served(name)
+        change = self._adapter.changes.get(name)
         if change is None:
             return weight
         return change.merged(weight.T).T if self._adaptable[name].transposed else change.merged(weight)
@@ -74,7 +80,8 @@ class ModelVerifier:
         logits = verify.run_program(self._graph.probe, program.forward, block_size)
         if (logits.isfinite() != floats.isfinite()).any():  # Only this run has the kernels that round their inputs.
             raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
-        ours, theirs = verify.logprobs(logits), verify.logprobs(floats)
+        ours = verify.logprobs(logits)
+        theirs = verify.logprobs(floats)
         return {
             "kl_divergence": max(0, float((theirs.exp() * (theirs - ours)).sum(-1).mean())),
             "mean_logprob_error": float((ours - theirs).abs().mean()),

@@ -43,7 +43,8 @@ def verify_way(program: ModuleProgram, probe: verify.Probe, expected: Tensor, re
     float32_error = verify.compare(widened, exact, torch.float32)
     samples = chain([expected], (_rounded_passes(program, probe, scale) for scale in rounding.SCALES))
     errors = rounding.compare(logits, exact, samples, program.precision)
-    report.max_logprob_error, report.relative_kl = errors.max_logprob_error, errors.relative_kl
+    report.max_logprob_error = errors.max_logprob_error
+    report.relative_kl = errors.relative_kl
     report.float32_logprob_error = float32_error
 
 

@@ -23,7 +23,10 @@ from autodeploy.worker.tp_group import TensorParallelGroup
 
 class LogitsVerifier:
     def __init__(self, program: Program, tp_group: TensorParallelGroup, source: WeightSource, report: Report) -> None:
-        self.program, self._tp_group, self._source, self._report = program, tp_group, source, report
+        self.program = program
+        self._tp_group = tp_group
+        self._source = source
+        self._report = report
 
     def check(
         self,
@@ -56,11 +59,14 @@ class LogitsVerifier:
         run_reference: Callable[[], Tensor],
         adapter: Adapter | None,
     ) -> rounding.Errors:
-        program, tp_group, baselines = self.program, self._tp_group, self._tp_group.baselines
+        program = self.program
+        tp_group = self._tp_group
+        baselines = self._tp_group.baselines
         assert baselines
         if replays := baselines.has_experts:
             tp_group.record_choices(steps)
-        exact, replay = tp_group.run_baseline(float32_steps, adapter, replays), baselines.replay
+        exact = tp_group.run_baseline(float32_steps, adapter, replays)
+        replay = baselines.replay
         run_rounded = cache(partial(tp_group.run_baseline, steps, adapter, replays))
         precision = torch.float32 if tp_group.has_exact_baselines() else program.precision
 

@@ -88,11 +88,9 @@ def _following(modules: list[nn.Module], layers: list[_Choices], precision: torc
         gaps, nearest = distances.min(1)
         is_known = (gaps < _SAME_TOKEN * x.norm(dim=1)) & (gaps <= distances.amin(0)[nearest])
         missed = (ours.ids[nearest].unsqueeze(1) != ids.unsqueeze(2)).all(2) & is_known.unsqueeze(1)
-        calls, compared, differing = (
-            calls + 1,
-            compared + int(is_known.sum()) * ids.shape[1],
-            differing + int(missed.sum()),
-        )
+        calls = calls + 1
+        compared = compared + int(is_known.sum()) * ids.shape[1]
+        differing = differing + int(missed.sum())
         is_tie = missed.any(1, keepdim=True)
         return (x, ours.ids[nearest].where(is_tie, ids), ours.weights[nearest].where(is_tie, weights)), {}
 

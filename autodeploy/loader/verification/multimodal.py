@@ -54,12 +54,15 @@ class ImageVerifier:
 
     def steps(self, tower: VisionEncoder | None, block_size: int, max_tokens: int, axes: int) -> list[StepInput]:
         prompt = self.prompt.token_ids
-        media, token_ids = self.multimodal.lay_out(prompt, self.prompt.data, b""), prompt + self.later_ids
+        media = self.multimodal.lay_out(prompt, self.prompt.data, b"")
+        token_ids = prompt + self.later_ids
         while tower and (tiles := media.missing(0)):
             tower.advance(tiles)
         even = range(max_tokens, len(prompt), max_tokens)
         cuts = [next((span.stop for span in media.spans if cut in span[1:]), cut) for cut in even]
-        start, steps, block_table = 0, [], range(-(-len(token_ids) // block_size))
+        start = 0
+        steps = []
+        block_table = range(-(-len(token_ids) // block_size))
         for stop in sorted({*cuts, *range(len(prompt), len(token_ids) + 1)}):
             step = StepInput(block_size)
             step.add(token_ids[start:stop], start, block_table, int(stop >= len(prompt)), axes)
@@ -82,7 +85,8 @@ def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Te
     """Runs the model's own forward pass, and learns from what reaches its text model how it attends to an image."""
     vision.check()
     seen: dict[str, Any] = {}
-    token_ids, module = example.token_ids, vision.module
+    token_ids = example.token_ids
+    module = vision.module
     ids = torch.tensor([token_ids])
     with (
         module.get_decoder().register_forward_pre_hook(lambda _, __, kwargs: seen.update(kwargs), with_kwargs=True),

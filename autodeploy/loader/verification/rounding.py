@@ -37,7 +37,8 @@ def compare(logits: Tensor, exact: Tensor, rounded: Iterable[Tensor], precision:
     if not errors.median() <= tolerance:  # It is NaN if any row is.
         raise probe.mismatch(float(errors.max()), tolerance, precision)
 
-    own_errors, own_divergences = [], []
+    own_errors = []
+    own_divergences = []
     fault = DeploymentError('verification failed: values overflow the type, which dtype="float32" avoids')
     for sample in rounded:
         own_error, own_divergence = _row_errors(sample, exact)

@@ -25,7 +25,9 @@ class _DeclaredParser(AnswerParser):
         self, tools: dict[str, Tool], is_single: bool, hidden: "regex.Pattern[str] | None", has_short_ids: bool
     ) -> None:
         super().__init__(hidden, has_short_ids)
-        self._tools, self._is_single, self._text = tools, is_single, ""
+        self._tools = tools
+        self._is_single = is_single
+        self._text = ""
 
     def _as_calls(self, value: Any) -> list[tuple[str, str]]:
         """Raises ValueError unless all are calls of the request's tools."""
@@ -64,7 +66,8 @@ class TemplateParser(_DeclaredParser):
         )
         self._call_start: int | None = None  # Of the call that is being read.
         self._searched = 0
-        self._space, self._last_kind = "", ""
+        self._space = ""
+        self._last_kind = ""
 
     def _read(self, text: str, is_last: bool) -> None:
         # An error takes with it all events of the same feed, so each feed is one character.
@@ -90,8 +93,10 @@ class TemplateParser(_DeclaredParser):
                 self._call_start = starts[-1] if starts else self._searched
             case "tool_calls", "region_close":
                 self._add_calls(self._as_calls(event["value"]))
-                self._searched, self._call_start = len(self._text) - 1, None
-                self._space, self._last_kind = "", "call"
+                self._searched = len(self._text) - 1
+                self._call_start = None
+                self._space = ""
+                self._last_kind = "call"
             case field, "region_chunk" if field != "tool_calls":
                 self._add_text("reasoning" if field in _REASONING_FIELDS else "content", event["text"])
 
@@ -109,7 +114,8 @@ class SchemaParser(_DeclaredParser):
 
     def __init__(self, tokenizer: Any, markers: "regex.Pattern[str] | None", *options: Any) -> None:
         super().__init__(*options)
-        self._tokenizer, self._markers = tokenizer, markers
+        self._tokenizer = tokenizer
+        self._markers = markers
         self._num_sent = 0
 
     def _read(self, text: str, is_last: bool) -> None:
@@ -125,11 +131,14 @@ class SchemaParser(_DeclaredParser):
     def _finish(self, sent: str) -> None:
         try:
             message = self._tokenizer.parse_response(self._text)
-            content, calls = message.get("content") or "", self._as_calls(message.get("tool_calls") or [])
+            content = message.get("content") or ""
+            calls = self._as_calls(message.get("tool_calls") or [])
             reasoning = next(filter(None, map(message.get, _REASONING_FIELDS)), "")
             rest = content.lstrip().removeprefix(sent.strip()) if sent else content
         except Exception:  # The schema chooses the parsers that run.
-            rest, reasoning, calls = "", "", []
+            rest = ""
+            reasoning = ""
+            calls = []
         self._add_content(rest if rest or reasoning or calls else self._text[len(sent) :])
         self._add_reasoning(reasoning)
         self._add_calls(calls)

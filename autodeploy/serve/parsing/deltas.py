@@ -34,12 +34,16 @@ class AnswerParser:
 
     def __init__(self, hidden: "regex.Pattern[str] | None" = None, has_short_ids: bool = False) -> None:
         """`hidden` matches the special tokens that are in the text only so that the markers are."""
-        self._delta, self._num_calls, self._has_short_ids = Delta(), 0, has_short_ids
-        self._hidden, self._held = hidden, {"content": "", "reasoning": ""}
+        self._delta = Delta()
+        self._num_calls = 0
+        self._has_short_ids = has_short_ids
+        self._hidden = hidden
+        self._held = {"content": "", "reasoning": ""}
 
     def feed(self, text: str, is_last: bool) -> Delta:
         self._read(text, is_last)
-        delta, self._delta = self._delta, Delta()
+        delta = self._delta
+        self._delta = Delta()
         delta.content += self._shown("content", "", is_last)
         delta.reasoning = self._shown("reasoning", delta.reasoning, is_last)
         return delta
@@ -52,7 +56,8 @@ class AnswerParser:
             return text
         text, self._held[kind], shown = self._held[kind] + text, "", ""
         while text and (found := self._hidden.search(text, partial=not is_last)):
-            shown, text = shown + text[: found.start()], text[found.end() :]
+            shown = shown + text[: found.start()]
+            text = text[found.end() :]
             self._held[kind] = found[0] if found.partial else ""
         return shown + text
 

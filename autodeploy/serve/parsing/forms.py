@@ -33,7 +33,9 @@ class ReasoningForm:
         return not before.strip() and bool(reasoning.strip()) and self.end not in reasoning
 
 
-ARGUMENTS, CALL_ID, PYTHON_TAG = "[ARGS]", "[CALL_ID]", "<|python_tag|>"
+ARGUMENTS = "[ARGS]"
+CALL_ID = "[CALL_ID]"
+PYTHON_TAG = "<|python_tag|>"
 
 HERMES = CallForm("<tool_call>", "object", "</tool_call>")
 QWEN_XML = CallForm("<tool_call>", "xml", "</tool_call>")

@@ -39,7 +39,8 @@ class AnswerFormat:
     ) -> None:
         templates = chat_template or getattr(tokenizer, "chat_template", None) or ""
         template = "".join(templates.values()) if isinstance(templates, dict) else templates
-        self._tokenizer, self._form = tokenizer, call_form(template, tool_parser)
+        self._tokenizer = tokenizer
+        self._form = call_form(template, tool_parser)
         self._reasoning = reasoning_form(template, reasoning_parser)
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
         self._added = {token.content for token in added}

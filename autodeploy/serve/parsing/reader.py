@@ -40,12 +40,17 @@ class Expected:
 class FormParser(AnswerParser):
     def __init__(self, expected: Expected, state: ReasoningState, hidden: "regex.Pattern[str] | None") -> None:
         super().__init__(hidden, expected.form.has_short_ids)
-        self._expected, self._form, self._tools = expected, expected.form, expected.tools
-        self._text, self._at, self._is_last = "", 0, False
+        self._expected = expected
+        self._form = expected.form
+        self._tools = expected.tools
+        self._text = ""
+        self._at = 0
+        self._is_last = False
         self._reading = self._answer(state)
 
     def _read(self, text: str, is_last: bool) -> None:
-        self._text, self._is_last = self._text + text, is_last
+        self._text = self._text + text
+        self._is_last = is_last
         next(self._reading, None)
 
     def _answer(self, state: ReasoningState) -> Reading[None]:
@@ -74,7 +79,9 @@ class FormParser(AnswerParser):
 
     def _calls(self) -> Reading[bool]:
         """Reads the calls that one marker opens. If there is none, it reads nothing."""
-        form, start, count = self._form, self._at, self._num_calls
+        form = self._form
+        start = self._at
+        count = self._num_calls
         if not form.begin:
             yield from self._take(r"\s*[;,]" if count else rf"\s*{regex.escape(PYTHON_TAG)}")
             yield from self._object_call()
@@ -149,7 +156,8 @@ class FormParser(AnswerParser):
         return is_whole
 
     def _advance(self, to: int) -> str:
-        passed, self._at = self._text[self._at : to], to
+        passed = self._text[self._at : to]
+        self._at = to
         return passed
 
     def _peek(self, pattern: str) -> Reading["regex.Match[str] | None"]:
@@ -185,14 +193,18 @@ class FormParser(AnswerParser):
 
     def _object(self, sink: Sink) -> Reading[None]:
         """Passes on a JSON object as it comes. If its brackets do not close, the next marker ends it."""
-        depth, is_quoted, is_escaped = 0, False, False
+        depth = 0
+        is_quoted = False
+        is_escaped = False
         while True:
             for at in range(self._at, len(self._text)):
                 character = self._text[at]
                 if is_quoted:
-                    is_quoted, is_escaped = is_escaped or character != '"', not is_escaped and character == "\\"
+                    is_quoted = is_escaped or character != '"'
+                    is_escaped = not is_escaped and character == "\\"
                     continue
-                is_quoted, depth = character == '"', depth + (character == "{") - (character == "}")
+                is_quoted = character == '"'
+                depth = depth + (character == "{") - (character == "}")
                 if character == "<" or not depth:
                     return sink(self._advance(at + (character != "<")))
             sink(self._advance(len(self._text)))

@@ -32,7 +32,9 @@ class Output:
             "output": self.items,
             **fields,
         }
-        self._wants_events, self._events, self._num_events = wants_events, list[str](), 0
+        self._wants_events = wants_events
+        self._events = list[str]()
+        self._num_events = 0
         self._open: dict[str, Any] = {}
         self._pieces: list[str] = []  # Of the open item's text.
         self._is_cut = False
@@ -40,7 +42,8 @@ class Output:
         self._emit("response.in_progress", response=self.response)
 
     def take_events(self) -> str:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return "".join(events)
 
     def add(self, delta: ChatDelta) -> None:
@@ -119,7 +122,8 @@ class Output:
     def _close(self, status: str) -> None:
         if not (item := self._open):
             return
-        text, (name, fields) = "".join(self._pieces), _TEXTS[item["type"]]
+        text = "".join(self._pieces)
+        (name, fields) = _TEXTS[item["type"]]
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit_inside(f"{name}.done", name=item["name"], arguments=text)
@@ -129,7 +133,8 @@ class Output:
             self._emit_inside("content_part.done", content_index=0, part=item["content"][0])
         item["status"] = status
         self._emit("response.output_item.done", output_index=len(self.items) - 1, item=item)
-        self._open, self._pieces = {}, []
+        self._open = {}
+        self._pieces = []
 
     def _emit_inside(self, event: str, /, **fields: Any) -> None:
         self._emit(f"response.{event}", item_id=self._open["id"], output_index=len(self.items) - 1, **fields)

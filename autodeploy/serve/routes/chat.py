@@ -40,7 +40,8 @@ class Chat:
     """A chat that has started. Iterating gives the deltas of each step."""
 
     def __init__(self, request: ChatRequest, generation: Generation, plan: AnswerPlan) -> None:
-        self.request, self.generation = request, generation
+        self.request = request
+        self.generation = generation
         self._parsers = [plan.parser(generation.results[0].prompt_token_ids) for _ in range(request.n)]
         self._last_arguments: dict[int, str] = {}  # Of each answer that has a call.
 
@@ -52,7 +53,8 @@ class Chat:
     def _deltas(self, news: list[CompletionOutput]) -> list[ChatDelta]:
         deltas = []
         for new in news:
-            index, logprobs = new.index, None
+            index = new.index
+            logprobs = None
             parsed = self._parsers[index].feed(new.text, new.finish_reason is not None)
             for call in parsed.tool_calls:
                 self._last_arguments[index] = ("" if call.id else self._last_arguments[index]) + call.arguments

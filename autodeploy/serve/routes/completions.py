@@ -27,7 +27,8 @@ async def completions(request: CompletionRequest, service: CurrentService) -> Re
     generation = service.admit(len(prompts) * request.num_sequences(service.settings.max_n), request.model)
     has_guide = request.response_format is not None and request.response_format.type != "text"
     await service.in_thread(lambda: _submit(request, generation), sum(map(len, prompts)) >= LONG_TEXT, has_guide)
-    head, steps = envelope("cmpl", "text_completion", generation.model_name), _Choices(request, generation)
+    head = envelope("cmpl", "text_completion", generation.model_name)
+    steps = _Choices(request, generation)
     if request.stream:
         return EventStream(chunks(head, steps, generation, request.stream_options))
     choices = sorted([choice async for step in steps for choice in step], key=lambda choice: choice["index"])
@@ -35,7 +36,8 @@ async def completions(request: CompletionRequest, service: CurrentService) -> Re
 
 
 def _submit(request: CompletionRequest, generation: Generation) -> None:
-    llm, prompts = generation.service.llm, request.prompts()
+    llm = generation.service.llm
+    prompts = request.prompts()
     if request.logprobs is not None or request.echo:
         generation.service.vocabulary  # noqa: B018  Without a tokenizer, this refuses.
     generation.is_unwanted = request.max_tokens == 0
@@ -61,7 +63,8 @@ def _submit(request: CompletionRequest, generation: Generation) -> None:
 
 def _check_logprobs(service: Service, prompts: list[Any], params: SamplingParams) -> None:
     """The engine's limit for one prompt holds for all of a request together."""
-    longest, count = service.llm.report.max_seq_len, 0
+    longest = service.llm.report.max_seq_len
+    count = 0
     for prompt in prompts:
         length = len(service.encode(prompt, params)[0])
         count += min(params.max_tokens or longest, max(0, longest - length)) + (length if params.prompt_logprobs else 0)
@@ -74,7 +77,9 @@ class _Choices:
     """Iterating gives the choices of each step. Without `stream`, each answer comes once, whole."""
 
     def __init__(self, request: CompletionRequest, generation: Generation) -> None:
-        self.request, self.generation, self.service = request, generation, generation.service
+        self.request = request
+        self.generation = generation
+        self.service = generation.service
         self._gives_ids = not request.detokenize or self.service.llm.tokenizer is None
         self.may_be_much = request.echo or request.logprobs is not None or request.return_context_logits
         self._begun: set[int] = set()
@@ -91,18 +96,21 @@ class _Choices:
         return [self._choice(new) for new in news]
 
     def _choice(self, new: CompletionOutput) -> dict[str, Any]:
-        request, index = self.request, new.index
+        request = self.request
+        index = new.index
         result = self.generation.results[index // request.n]
         if self.generation.is_unwanted:
             new = CompletionOutput(index, finish_reason="length")
-        text, tokens = new.text, new.token_ids
+        text = new.text
+        tokens = new.token_ids
         if index not in self._begun:
             self._begun.add(index)
             if request.logprobs is not None:
                 self._logprobs[index] = CompletionLogprobs(self.service.vocabulary)
             if request.echo:
                 echo = self._prompt_text(result)
-                text, tokens = echo + text, result.prompt_token_ids + tokens
+                text = echo + text
+                tokens = result.prompt_token_ids + tokens
                 if request.logprobs is not None:
                     scores = result.outputs[index % request.n].prompt_logprobs
                     self._logprobs[index].add_prompt(echo, result.prompt_token_ids, scores)
@@ -119,7 +127,8 @@ class _Choices:
         return choice
 
     def _prompt_text(self, result: RequestOutput) -> str:
-        request, tokens = self.request, result.prompt_token_ids
+        request = self.request
+        tokens = result.prompt_token_ids
         if not request.detokenize:
             return ""
         if result.prompt is not None and len(tokens) != request.truncate_prompt_tokens:

@@ -32,7 +32,8 @@ class EmbeddingRequest(Body):
 
 @router.post("/v1/embeddings")
 async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Response:
-    texts, options = as_batch(request.input), request.model_dump(exclude={"input", "model", "encoding_format", "user"})
+    texts = as_batch(request.input)
+    options = request.model_dump(exclude={"input", "model", "encoding_format", "user"})
     if not all(texts):
         raise ApiError(400, "input is empty, or has an empty item.", "input")
     generation = service.admit(len(texts), request.model)
@@ -50,10 +51,8 @@ async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Resp
         return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if is_text else vector.tolist()
 
     def answer() -> Response:
-        vectors, count = (
-            (encoded(result.embedding) for result in generation.results),
-            generation.usage()["prompt_tokens"],
-        )
+        vectors = (encoded(result.embedding) for result in generation.results)
+        count = generation.usage()["prompt_tokens"]
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
         usage = {"prompt_tokens": count, "total_tokens": count}
         return LargeJsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})

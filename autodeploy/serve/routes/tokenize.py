@@ -40,7 +40,8 @@ async def detokenize(request: DetokenizeRequest, service: CurrentService) -> Res
     service.admit(1)
 
     def answer() -> Response:
-        tokenizer, tokens = service.tokenizer, request.tokens
+        tokenizer = service.tokenizer
+        tokens = request.tokens
         size = max(len(tokenizer), service.llm.report.vocab_size)
         if (wrong := next((token for token in tokens if not 0 <= token < size), None)) is not None:
             raise ApiError(400, f"tokens has the id {wrong}, outside the vocabulary (0 to {size - 1}).", "tokens")

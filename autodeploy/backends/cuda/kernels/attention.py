@@ -67,7 +67,8 @@ def _find_places(
     KV_HEADS: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The row of the cache for each key of the block."""
-    lanes, places = tl.arange(0, BLOCK_KEYS), tl.zeros([BLOCK_KEYS], tl.int64)
+    lanes = tl.arange(0, BLOCK_KEYS)
+    places = tl.zeros([BLOCK_KEYS], tl.int64)
     for run in tl.static_range(BLOCK_KEYS // RUN):
         first = (found[run].to(tl.int64) * KV_HEADS + kv_head) * KV_BLOCK_SIZE
         first += (position + run * RUN).to(tl.uint32) % KV_BLOCK_SIZE
@@ -97,7 +98,8 @@ def _attention_kernel(
     block_table += table_start
 
     rows = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), count * GROUP - 1)  # Spare rows repeat the last one.
-    tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+    tokens = (first_token + rows // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + rows % GROUP
     positions = length - count + rows // GROUP
     sources = query + tokens * query_stride + heads * KEY_DIM
     queries = _load_rows(sources, None, FRONT_DIM, BLOCK_FRONT_DIM)
@@ -110,10 +112,13 @@ def _attention_kernel(
     last_visible = positions
     if has_horizons != 0:
         last_visible = tl.minimum(tl.load(horizons + tokens), length - 1)
-    start, stop, latest_start = 0, tl.max(last_visible) + 1, 0
+    start = 0
+    stop = tl.max(last_visible) + 1
+    latest_start = 0
     if WINDOW > 0:
         first_visible = _first_visible(positions, WINDOW, CHUNKED)
-        start, latest_start = tl.min(first_visible), tl.max(first_visible)
+        start = tl.min(first_visible)
+        latest_start = tl.max(first_visible)
     # This program's share of their blocks. Every row sees all of an inner one, which thus needs no mask.
     blocks = tl.cdiv(stop, BLOCK_KEYS) - start // BLOCK_KEYS
     first_block = start // BLOCK_KEYS + blocks * split // splits
@@ -121,7 +126,8 @@ def _attention_kernel(
     first_inner = tl.maximum(first_block, (latest_start + BLOCK_KEYS - 1) // BLOCK_KEYS)
     end_inner = tl.maximum(first_inner, tl.minimum(end_block, (tl.min(last_visible) + 1) // BLOCK_KEYS))
 
-    peaks, totals = tl.full([BLOCK_ROWS], LOWEST, tl.float32), tl.zeros([BLOCK_ROWS], tl.float32)
+    peaks = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
+    totals = tl.zeros([BLOCK_ROWS], tl.float32)
     if sinks is not None:  # A sink is a score with no value. The first split counts it.
         peaks = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, peaks), peaks)
         totals = tl.where(split == 0, totals + 1, totals)
@@ -133,7 +139,8 @@ def _attention_kernel(
         found = _look_up_blocks(block_table, block * BLOCK_KEYS, stop, KV_BLOCK_SIZE, BLOCK_KEYS, RUN)
         for _ in range(end_block - first_block - taken if masked else taken):
             places = _find_places(found, block * BLOCK_KEYS, kv_head, KV_HEADS, KV_BLOCK_SIZE, BLOCK_KEYS, RUN)
-            seen, is_edge = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS), (block < first_inner) | (block >= end_inner)
+            seen = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+            is_edge = (block < first_inner) | (block >= end_inner)
             exists = (seen >= start) & (seen < stop) if masked else None
             # Blocks are looked up a block ahead. Else the copies of keys would wait for them, and lose their stages.
             block += 1
@@ -145,7 +152,8 @@ def _attention_kernel(
             if BLOCK_TAIL_DIM > 0:
                 tails = _load_rows(keys + places * KEY_DIM + FRONT_DIM, exists, KEY_DIM - FRONT_DIM, BLOCK_TAIL_DIM)
                 tails = tl.trans(tails.to(queries.dtype))
-            key_scale, value_scale = 1.0, 1.0
+            key_scale = 1.0
+            value_scale = 1.0
             if key_scales is not None:
                 key_scale = tl.load(key_scales + places, exists, 0 if masked else None)[None, :]
                 value_scale = tl.load(value_scales + places, exists, 0 if masked else None)[None, :]
@@ -154,18 +162,23 @@ def _attention_kernel(
             scores = tl.dot(queries, tl.trans(fronts), input_precision="ieee")
             if values is None:
                 tail_scores = tl.dot(query_tails, tails, input_precision="ieee")
-                scores, factor = scores * (value_scale * scale) + tail_scores * (key_scale * scale), 1.0
+                scores = scores * (value_scale * scale) + tail_scores * (key_scale * scale)
+                factor = 1.0
             else:
                 if BLOCK_TAIL_DIM > 0:
                     scores = tl.dot(query_tails, tails, scores, input_precision="ieee")
-                scores, factor = scores * key_scale, scale
+                scores = scores * key_scale
+                factor = scale
             if SOFTCAP > 0:
-                scores, factor = _tanh(scores * (factor / SOFTCAP)), SOFTCAP
+                scores = _tanh(scores * (factor / SOFTCAP))
+                factor = SOFTCAP
             if slopes is not None:
-                scores, factor = scores * factor - own_slopes[:, None] * (positions[:, None] - seen[None, :]), 1.0
+                scores = scores * factor - own_slopes[:, None] * (positions[:, None] - seen[None, :])
+                factor = 1.0
             factor *= _LOG2_E
             if masked:
-                scores, factor = scores * factor, 1.0
+                scores = scores * factor
+                factor = 1.0
                 # Triton gives each warp whole rows of a dot that feeds a dot, so 8 warps would compute 64 rows twice.
                 # It does not look through this branch, which thus lets them divide the keys.
                 if is_edge if ONE_LOOP else True:
@@ -174,8 +187,10 @@ def _attention_kernel(
                         visible &= seen[None, :] >= first_visible[:, None]
                     scores = tl.where(visible, scores, -float("inf"))
             new_peaks = tl.maximum(peaks, tl.max(scores, 1) * factor)
-            weights, kept = tl.exp2(scores * factor - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
-            peaks, totals = new_peaks, totals * kept + tl.sum(weights, 1)
+            weights = tl.exp2(scores * factor - new_peaks[:, None])
+            kept = tl.exp2(peaks - new_peaks)
+            peaks = new_peaks
+            totals = totals * kept + tl.sum(weights, 1)
 
             if values is None:
                 block_values = fronts
@@ -183,14 +198,17 @@ def _attention_kernel(
                 block_values = _load_rows(values + places * VALUE_DIM, exists, VALUE_DIM, BLOCK_VALUE_DIM)
             if key_scales is not None:  # As the largest value, which unlike the scale does not underflow in float16.
                 weights *= value_scale * 127
-            weights, block_values = weights.to(queries.dtype), block_values.to(queries.dtype)
+            weights = weights.to(queries.dtype)
+            block_values = block_values.to(queries.dtype)
             sums = tl.dot(weights, block_values, sums * kept[:, None], input_precision="ieee")
 
     totals = tl.where(totals == 0, 1, totals)  # A row may see nothing of a split.
     sums *= (1 / (totals if key_scales is None else totals * 127))[:, None]
     # The rows are worked out anew, since keeping them through the loop would spill registers.
-    rows, dims = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_VALUE_DIM)[None, :]
-    heads, is_row = kv_head * GROUP + rows % GROUP, rows < count * GROUP
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    dims = tl.arange(0, BLOCK_VALUE_DIM)[None, :]
+    heads = kv_head * GROUP + rows % GROUP
+    is_row = rows < count * GROUP
     inside = is_row[:, None] & (dims < VALUE_DIM)
     if splits == 1:
         targets = (first_token + rows // GROUP) * (KV_HEADS * GROUP) + heads
@@ -216,7 +234,9 @@ def paged_attention(
     tilings: Callable[[Heads, Gpu], tuple[Tiling, Tiling]],
 ) -> Tensor:
     (_, kv_heads, block_size, key_dim), value_dim = cache.keys.shape, cache.values.shape[3]
-    tokens, group, is_latent = len(query), query.shape[1] // key_dim // kv_heads, isinstance(cache, LatentCache)
+    tokens = len(query)
+    group = query.shape[1] // key_dim // kv_heads
+    is_latent = isinstance(cache, LatentCache)
     heads = Heads(group, key_dim, value_dim, is_latent, query.dtype, cache.keys.dtype)
     reach = min(window or _NO_WINDOW, _NO_WINDOW)
     work = once_a_step(list_work, batch, tokens, tilings(heads, gpu), kv_heads, group, reach)

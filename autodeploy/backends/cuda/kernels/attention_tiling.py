@@ -98,10 +98,13 @@ def _fitted(heads: Heads, device: _Device, rows: int, keys: int, stages: int) ->
 def _tilings(heads: Heads, device: _Device, most_rows: int, stages: int) -> tuple[Tiling, Tiling]:
     widest = max(heads.front_block, heads.value_block)
     if heads.dtype == torch.float32:  # Exact products use no tensor cores, and many registers.
-        rows, keys, decode_keys = 32 if widest <= 128 else 16, 16, 32 if widest <= 128 else 16
+        rows = 32 if widest <= 128 else 16
+        keys = 16
+        decode_keys = 32 if widest <= 128 else 16
     else:  # Of the 65,536 registers, the sums take half. mma.sync needs more for its operands, which wgmma does not.
         sums = 32768 if device.has_wgmma else 16384
-        rows, keys = max(16, sums // widest), 64 if 256 * widest <= sums else 32
+        rows = max(16, sums // widest)
+        keys = 64 if 256 * widest <= sums else 32
         decode_keys = 64 if widest <= 128 else 32
     prompts = _fitted(heads, device, min(rows, most_rows), keys, stages)
     if _block(heads.group) >= min(64, prompts.rows):

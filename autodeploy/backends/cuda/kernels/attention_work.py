@@ -63,7 +63,8 @@ def _work_kernel(
     GROUP: tl.constexpr, ROWS: tl.constexpr, BUDGET: tl.constexpr, SPLIT_KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence. It looks at all others to find its share and its place."""
-    sequence, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    sequence = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
     layout = query_starts, context_lengths, fewest_tokens, most_tokens, window
     tiles, span = _measure(sequence, sequence < num_sequences, *layout, GROUP, ROWS)
     if tiles == 0:
@@ -95,7 +96,8 @@ def _work_kernel(
             for field in tl.static_range(_MERGE_FIELDS):
                 tl.store(merges + (first_merge + tokens) * _MERGE_FIELDS + field, merge[field], tokens < count)
 
-    length, first_block = tl.load(context_lengths + sequence), tl.load(block_table_starts + sequence)
+    length = tl.load(context_lengths + sequence)
+    first_block = tl.load(block_table_starts + sequence)
     for first in range(0, tiles * splits, BLOCK):
         own = first + lanes
         first_rows = (tiles - 1 - own % tiles) * ROWS  # A prompt's last tile sees the most.
@@ -153,9 +155,14 @@ def _merge_kernel(
     """The programs share out the heads of the split tokens. A split's result weighs as its share of the softmax."""
     dims = tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     for row in range(tl.program_id(0), tl.load(counts + 1) * HEADS, tl.num_programs(0)):
-        merge, head = merges + row // HEADS * _MERGE_FIELDS, row % HEADS
-        token, slot, splits = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
-        peak, total, sums = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32), tl.zeros([BLOCK_DIM], tl.float32)
+        merge = merges + row // HEADS * _MERGE_FIELDS
+        head = row % HEADS
+        token = tl.load(merge).to(tl.int64)
+        slot = tl.load(merge + 1)
+        splits = tl.load(merge + 2)
+        peak = tl.full([], LOWEST, tl.float32)
+        total = tl.zeros([], tl.float32)
+        sums = tl.zeros([BLOCK_DIM], tl.float32)
         for first in range(0, splits, BLOCK_SPLITS):
             own = first + tl.arange(0, BLOCK_SPLITS)
             sources = (slot + own) * HEADS + head
@@ -163,9 +170,11 @@ def _merge_kernel(
             inside = (own < splits)[:, None] & (dims < VALUE_DIM)[None, :]
             parts = tl.load(partials + sources[:, None] * VALUE_DIM + dims[None, :], inside, 0)
             new_peak = tl.maximum(peak, tl.max(logs))
-            weights, kept = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+            weights = tl.exp2(logs - new_peak)
+            kept = tl.exp2(peak - new_peak)
             sums = sums * kept + tl.sum(parts * weights[:, None], 0)
-            peak, total = new_peak, total * kept + tl.sum(weights)
+            peak = new_peak
+            total = total * kept + tl.sum(weights)
         tl.store(out + (token * HEADS + head) * VALUE_DIM + dims, sums / total, dims < VALUE_DIM)
 
 

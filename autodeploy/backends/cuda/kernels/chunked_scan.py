@@ -72,7 +72,8 @@ def _add_products_by_key(
         in_second_half = (rows >> level) % 2 == 1
         to_middle = (rows >> level == columns >> level) & ((columns <= rows) == in_second_half)
         factors = tl.exp(_dot(tl.where(to_middle, 1.0, 0.0), decays, PRECISION))
-        decayed, crosses = (keys * factors).to(keys.dtype), _crosses(rows, columns, level)
+        decayed = (keys * factors).to(keys.dtype)
+        crosses = _crosses(rows, columns, level)
         scores += tl.where(crosses, _dot(queries * factors, tl.trans(decayed), PRECISION), 0.0)
         overlaps += tl.where(crosses, _dot(decayed, tl.trans(decayed), PRECISION), 0.0)
     return scores, overlaps
@@ -90,19 +91,25 @@ def _chunk_kernel(
 ) -> None:  # fmt: skip
     """One program for each window of the step's tokens and each head. It takes the chunks that begin there."""
     narrow: tl.constexpr = scores.dtype.element_ty
-    window, head = tl.program_id(0), tl.program_id(1)
-    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    window = tl.program_id(0)
+    head = tl.program_id(1)
+    rows = tl.arange(0, CHUNK)[:, None]
+    columns = tl.arange(0, CHUNK)[None, :]
     first, end = sequences_in(window, query_starts, num_sequences, CHUNK)
     for sequence in tl.range(first, end, disable_licm=True):
-        start, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        start = tl.load(query_starts + sequence)
+        stop = tl.load(query_starts + sequence + 1)
         begin = piece_in(window, start, CHUNK)
         if (stop - start >= SHORTEST) & (begin < stop):
-            tokens, exists = begin.to(tl.int64) + rows, rows < stop - begin
+            tokens = begin.to(tl.int64) + rows
+            exists = rows < stop - begin
             places, through = tokens * HEADS + head, tl.where(columns <= rows, 1.0, 0.0)  # It sums rows up to each.
-            own_scores, overlaps = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+            own_scores = tl.zeros([CHUNK, CHUNK], tl.float32)
+            overlaps = tl.zeros([CHUNK, CHUNK], tl.float32)
             for first_dim in range(0, KEY_DIM, BLOCK_KEY_DIM):
                 dims = first_dim + tl.arange(0, BLOCK_KEY_DIM)[None, :]
-                key_columns, is_key = head // GROUP * KEY_DIM + dims, exists & (dims < KEY_DIM)
+                key_columns = head // GROUP * KEY_DIM + dims
+                is_key = exists & (dims < KEY_DIM)
                 queries = tl.load(query + tokens * query_stride + key_columns, is_key, 0).to(narrow)
                 keys = tl.load(key + tokens * key_stride + key_columns, is_key, 0).to(narrow)
                 if DECAY_PER_KEY:
@@ -121,7 +128,8 @@ def _chunk_kernel(
                 tl.store(since + places, tl.exp(tl.cumsum(decays, 0)), exists)
                 tl.store(until + places, tl.exp(tl.sum(later, 0))[:, None], exists)
                 between = through * tl.exp(_dot(through, later.to(narrow), PRECISION))
-                own_scores, overlaps = own_scores * between, overlaps * between
+                own_scores = own_scores * between
+                overlaps = overlaps * between
             tl.store(scores + places * CHUNK + columns, own_scores, exists)
             if beta is not None:
                 shares = tl.load(beta + tokens * beta_stride + head, exists, 0).to(tl.float32)
@@ -145,36 +153,46 @@ def _carry_kernel(
     """
     narrow: tl.constexpr = scores.dtype.element_ty
     head = tl.program_id(1)
-    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    rows = tl.arange(0, CHUNK)[:, None]
+    columns = tl.arange(0, CHUNK)[None, :]
     dims = tl.arange(0, BLOCK_KEY_DIM)[None, :]
     value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[:, None]
-    key_columns, value_columns = head // GROUP * KEY_DIM + dims, head * VALUE_DIM + value_dims
-    entries, is_value = (head * KEY_DIM + dims) * VALUE_DIM + value_dims, value_dims < VALUE_DIM
+    key_columns = head // GROUP * KEY_DIM + dims
+    value_columns = head * VALUE_DIM + value_dims
+    entries = (head * KEY_DIM + dims) * VALUE_DIM + value_dims
+    is_value = value_dims < VALUE_DIM
     for sequence in tl.range(tl.program_id(2), num_sequences, tl.num_programs(2), disable_licm=True):
-        start, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        start = tl.load(query_starts + sequence)
+        stop = tl.load(query_starts + sequence + 1)
         if stop - start >= SHORTEST:
             kept = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM)
             kept_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
             memory = tl.load(kept + entries, (dims < kept_keys) & is_value, 0)
             for begin in range(start.to(tl.int64), stop.to(tl.int64), CHUNK):
                 count = tl.minimum(stop - begin, CHUNK).to(tl.int32)
-                is_key, place = (rows < count) & (dims < KEY_DIM), begin * HEADS + head
+                is_key = (rows < count) & (dims < KEY_DIM)
+                place = begin * HEADS + head
                 queries = tl.load(query + begin * query_stride + (rows * query_stride + key_columns), is_key, 0)
                 keys = tl.load(key + begin * key_stride + (rows * key_stride + key_columns), is_key, 0)
-                queries, keys = queries.to(narrow), keys.to(narrow)
-                values, is_written = value + begin * value_stride, is_value & (columns < count)
+                queries = queries.to(narrow)
+                keys = keys.to(narrow)
+                values = value + begin * value_stride
+                is_written = is_value & (columns < count)
                 written = tl.load(values + (columns * value_stride + value_columns), is_written, 0).to(tl.float32)
                 if DECAY_PER_KEY:
                     factors = rows * (HEADS * KEY_DIM) + dims
                     by_key = tl.load(since + place * KEY_DIM + factors, is_key, 0)
-                    queries, reading = (queries * by_key).to(narrow), (keys * by_key).to(narrow)
+                    queries = (queries * by_key).to(narrow)
+                    reading = (keys * by_key).to(narrow)
                     keys = (keys * tl.load(until + place * KEY_DIM + factors, is_key, 0)).to(narrow)
                     whole = tl.load(since + (place + (count - 1) * HEADS) * KEY_DIM + dims, dims < KEY_DIM, 0)
-                    own_since, own_until = 1.0, 1.0
+                    own_since = 1.0
+                    own_until = 1.0
                 else:  # One factor for each token can as well go on the other operand, which is in registers.
                     own_since = tl.load(since + place + columns * HEADS, columns < count, 0)
                     own_until = tl.load(until + place + columns * HEADS, columns < count, 0)
-                    reading, whole = keys, tl.load(since + place + (count - 1) * HEADS)
+                    reading = keys
+                    whole = tl.load(since + place + (count - 1) * HEADS)
                 pairs = rows * (HEADS * CHUNK) + columns
                 if solved is not None:
                     missing = written - _dot(memory, tl.trans(reading), PRECISION) * own_since
@@ -208,7 +226,8 @@ def in_chunks(scan: Scan, has_wgmma: bool) -> None:
         "PRECISION": "tf32x3" if scan.out.dtype == torch.float32 else "tf32",
         "CHUNK": chunk,
     }
-    sequences, blocks = len(scan.batch.context_lengths), triton.cdiv(value_dim, value_block)
+    sequences = len(scan.batch.context_lengths)
+    blocks = triton.cdiv(value_dim, value_block)
     _chunk_kernel[triton.cdiv(tokens, chunk), heads](
         *(scores, solved, since, until, *strided(scan.query, scan.key, scan.decay, scan.beta)),
         *(scan.batch.query_starts, sequences),
@@ -233,9 +252,11 @@ def _blocks(scan: Scan, key_block: int, has_wgmma: bool) -> tuple[int, int]:
     """The tokens of a chunk and the value columns of a program: as many as registers hold. wgmma needs 64 columns."""
     dtype = scan.out.dtype
     if key_block > 128 or dtype == torch.float32:
-        chunk, columns = 16, 32 if dtype == torch.bfloat16 else 16
+        chunk = 16
+        columns = 32 if dtype == torch.bfloat16 else 16
     else:
-        chunk, columns = 32 if dtype == torch.bfloat16 and not scan.decays_per_key else 16, 64 if has_wgmma else 32
+        chunk = 32 if dtype == torch.bfloat16 and not scan.decays_per_key else 16
+        columns = 64 if has_wgmma else 32
     return chunk, max(16, min(columns, triton.next_power_of_2(scan.state.shape[3])))
 
 

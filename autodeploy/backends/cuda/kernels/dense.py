@@ -46,8 +46,10 @@ def _activate_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: tl.tensor,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, source = columns < WIDTH, x + row * x_stride + columns
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    source = x + row * x_stride + columns
     value = activated(tl.load(source, inside, 0).to(tl.float32), ACTIVATION)
     if GATED:
         value *= tl.load(source + WIDTH, inside, 0).to(tl.float32)
@@ -65,7 +67,8 @@ def activate(x: Tensor, activation: str | None, gated: bool = False) -> Tensor:
 
 def broadcast(function: Callable[..., Tensor], x: Tensor, y: Tensor, repeat: int = 1) -> Tensor:
     """`add` or `mul` in one launch, which also rounds the result where `y` is wider than `x`."""
-    out, shape = x.new_empty(x.shape), (-1, y.shape[-1], repeat)
+    out = x.new_empty(x.shape)
+    shape = (-1, y.shape[-1], repeat)
     function(x.unflatten(1, shape), y[..., None, :, None], out=out.unflatten(1, shape))
     return out
 
@@ -75,7 +78,8 @@ def _gather_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, y: tl.tensor, y_stride: tl.tensor, index: tl.tensor,
     WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     sources = tl.load(index + columns, inside, 0)
     value = tl.load(x + row * x_stride + sources, inside & (sources < X_WIDTH), 0)
@@ -98,7 +102,8 @@ def _norm_kernel(
     WIDTH: tl.constexpr, GROUP: tl.constexpr, CENTERED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each group of each row."""
-    row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < GROUP
+    row = tl.program_id(0).to(tl.int64)
+    inside = tl.arange(0, BLOCK) < GROUP
     columns = tl.program_id(1) * GROUP + tl.arange(0, BLOCK)
     value = tl.load(x + row * x_stride + columns, inside, 0).to(tl.float32)
     if residual is not None:
@@ -127,7 +132,8 @@ def norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """With a residual, this is `add_norm`."""
-    width, block = x.shape[1], triton.next_power_of_2(group)
+    width = x.shape[1]
+    block = triton.next_power_of_2(group)
     out = torch.empty(len(x), width if residual is None else 2 * width, dtype=x.dtype, device=x.device)
     _norm_kernel[len(x), width // group](
         *(out, *strided(x, residual), weight, bias, float(eps)),

@@ -36,7 +36,8 @@ def _quantize_kernel(
     token = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
     members = tl.arange(0, BLOCK_SIZE)[None, :]
-    columns, inside = groups * GROUP_SIZE + members, (groups < GROUPS) & (members < GROUP_SIZE)
+    columns = groups * GROUP_SIZE + members
+    inside = (groups < GROUPS) & (members < GROUP_SIZE)
     width = tl.where(token < count, DEPTH, 0)
     values = tl.load(x + token * x_stride + columns, inside & (columns < width), 0).to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-20)
@@ -46,7 +47,8 @@ def _quantize_kernel(
 
 def quantized(x: Tensor, groups: int, group_size: int) -> tuple[Tensor, Tensor]:
     """FP8 codes, and their scales as [group, token]. Both are padded with tokens of zeros."""
-    tokens, block_size = aligned(len(x), _ALIGNMENT), triton.next_power_of_2(group_size)
+    tokens = aligned(len(x), _ALIGNMENT)
+    block_size = triton.next_power_of_2(group_size)
     codes = x.new_empty(tokens, groups * group_size, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(groups, tokens, dtype=torch.float32)
     block_groups = min(16, triton.next_power_of_2(groups))

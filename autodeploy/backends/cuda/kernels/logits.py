@@ -22,8 +22,11 @@ def _penalize_kernel(
     exists = entries < tl.load(table + 2)
     pairs = seen + tl.load(table + 1).to(tl.int64) * seen_stride + entries * 2
     targets = logits + tl.load(table).to(tl.int64) * stride + tl.load(pairs, exists, 0)
-    values, counts = tl.load(targets, exists, 0), tl.load(pairs + 1, exists, 0).to(tl.float32)
-    repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
+    values = tl.load(targets, exists, 0)
+    counts = tl.load(pairs + 1, exists, 0).to(tl.float32)
+    repetition = tl.load(penalties)
+    presence = tl.load(penalties + 1)
+    frequency = tl.load(penalties + 2)
     values = tl.where(values > 0, values / repetition, values * repetition)
     tl.store(targets, values - tl.where(counts > 0, presence, 0) - frequency * counts, exists)
 
@@ -39,7 +42,8 @@ def _mask_kernel(
     allowed_stride: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each row and block of tokens. It reads no logit."""
-    index, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     bits = tl.load(allowed + index * allowed_stride + tokens // 8, tokens < width, 255).to(tl.int32) >> tokens % 8
     tl.store(logits + tl.load(rows + index).to(tl.int64) * stride + tokens, -INFINITY, bits & 1 == 0)
 
@@ -55,15 +59,21 @@ def _score_kernel(
     top: tl.tensor, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each row. A lane holds the best of its tokens, and reads its next best when that one is taken."""
-    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    row, token = logits + tl.load(table + index * 2).to(tl.int64) * stride, tl.load(table + index * 2 + 1)
+    index = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, BLOCK)
+    row = logits + tl.load(table + index * 2).to(tl.int64) * stride
+    token = tl.load(table + index * 2 + 1)
     token = tl.where(token < 0, tl.load(sampled - 1 - token, token < 0, 0), token)
     chosen = tl.load(row + tl.minimum(tl.maximum(token, 0), width - 1))
-    bests, places = tl.full([BLOCK], -INFINITY, tl.float32), tl.where(lanes < width, lanes, NO_TOKEN)
+    bests = tl.full([BLOCK], -INFINITY, tl.float32)
+    places = tl.where(lanes < width, lanes, NO_TOKEN)
     for start in tl.range(0, width, BLOCK, num_stages=3):
         values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
-        places, bests = tl.where(values > bests, start + lanes, places), tl.where(values > bests, values, bests)
-    peak, sums, ahead = tl.max(bests), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
+        places = tl.where(values > bests, start + lanes, places)
+        bests = tl.where(values > bests, values, bests)
+    peak = tl.max(bests)
+    sums = tl.zeros([BLOCK], tl.float32)
+    ahead = tl.zeros([BLOCK], tl.int32)
     for start in tl.range(0, width, BLOCK, num_stages=3):
         values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
         sums += tl.exp(values - peak)
@@ -83,13 +93,15 @@ def _score_kernel(
         next_best = tl.max(tl.where(is_left, others, -INFINITY))
         next_token = tl.min(tl.where(is_left & (others == next_best), column, NO_TOKEN))
         is_taken = lanes == best_token % BLOCK
-        bests, places = tl.where(is_taken, next_best, bests), tl.where(is_taken, next_token, places)
+        bests = tl.where(is_taken, next_best, bests)
+        places = tl.where(is_taken, next_token, places)
 
 
 def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
     if top > defined.FEW_TOP:  # The kernel finds them one after another.
         return defined.score(logits, table, sampled, top)
-    out, width = logits.new_empty(len(table), 2 + 2 * top), logits.shape[1]
+    out = logits.new_empty(len(table), 2 + 2 * top)
+    width = logits.shape[1]
     options = lanes_for(width)
     depth = triton.next_power_of_2(triton.cdiv(width, options["BLOCK"]))
     _score_kernel[(len(table),)](out, logits, logits.stride(0), width, table, sampled, top, DEPTH=depth, **options)

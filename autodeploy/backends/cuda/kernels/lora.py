@@ -36,7 +36,9 @@ class Table:
 
 class AdapterTables:
     def __init__(self, cuts: list[list[WeightSlice]], limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
-        self._cuts, self._device, self._dtype = cuts, device, dtype
+        self._cuts = cuts
+        self._device = device
+        self._dtype = dtype
         self._entries = torch.zeros(len(cuts), limits.max_adapters + 1, 4, dtype=torch.int64, device=device)
         self._scratch = torch.zeros(2, dtype=torch.int64, device=device)
         self._projections = torch.empty(limits.max_tokens, 0, device=device)  # As wide as the largest rank so far.
@@ -98,16 +100,16 @@ def _down_kernel(
 ) -> None:  # fmt: skip
     """One program for each block of rows, split of the inputs and share of the ranks. It takes slot after slot."""
     rows, own = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
-    split, depths = tl.program_id(1), tl.arange(0, BLOCK_DEPTH)
+    split = tl.program_id(1)
+    depths = tl.arange(0, BLOCK_DEPTH)
     targets = _pointer(tl.load(scratch), tl.float32) + (rows * splits + split) * tl.load(scratch + 1)
     slot = _next_slot(own, 0)
     while slot < _NO_SLOT:
-        rank, down = (
-            tl.load(entries + 4 * slot).to(tl.int32),
-            _pointer(tl.load(entries + 4 * slot + 1), x.dtype.element_ty),
-        )
+        rank = tl.load(entries + 4 * slot).to(tl.int32)
+        down = _pointer(tl.load(entries + 4 * slot + 1), x.dtype.element_ty)
         for first in range(tl.program_id(2) * BLOCK_RANK, rank, tl.num_programs(2) * BLOCK_RANK):
-            ranks, sums = first + tl.arange(0, BLOCK_RANK)[None, :], tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
+            ranks = first + tl.arange(0, BLOCK_RANK)[None, :]
+            sums = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
             for start in range(split * BLOCK_DEPTH, DEPTH, splits * BLOCK_DEPTH):
                 columns = start + depths
                 inputs = tl.load(x + rows * x_stride + columns[None, :], (own == slot) & (columns < DEPTH)[None, :], 0)
@@ -127,17 +129,17 @@ def _up_kernel(
     """One program for each block of rows and of outputs. It leaves the rows without an adapter alone."""
     rows, own = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
-    projections, stride = _pointer(tl.load(scratch), tl.float32), tl.load(scratch + 1)
+    projections = _pointer(tl.load(scratch), tl.float32)
+    stride = tl.load(scratch + 1)
     slot = _next_slot(own, 0)
     while slot < _NO_SLOT:
-        rank, up = (
-            tl.load(entries + 4 * slot).to(tl.int32),
-            _pointer(tl.load(entries + 4 * slot + 2), out.dtype.element_ty),
-        )
+        rank = tl.load(entries + 4 * slot).to(tl.int32)
+        up = _pointer(tl.load(entries + 4 * slot + 2), out.dtype.element_ty)
         inside = (own == slot) & (columns < WIDTH)
         sums = tl.load(out + rows * WIDTH + columns, inside, 0).to(tl.float32)
         for first in range(0, rank, BLOCK_RANK):
-            ranks, projected = first + tl.arange(0, BLOCK_RANK), tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
+            ranks = first + tl.arange(0, BLOCK_RANK)
+            projected = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
             for split in tl.static_range(_SPLITS):
                 sources = projections + (rows * splits + split) * stride + ranks[None, :]
                 projected += tl.load(sources, tl.where(own == slot, splits, 0) > split, 0)
@@ -155,7 +157,8 @@ def _up_kernel(
 
 def adapt(sums: Tensor, x: Tensor, bias: Tensor | None, table: Table, batch: Batch, on_logit_rows: bool) -> Tensor:
     """Changes the sums of a plain product with its bias, in place, to those with each row's adapter."""
-    count, tiles = len(x), triton.cdiv(len(x), _BLOCK_ROWS)
+    count = len(x)
+    tiles = triton.cdiv(len(x), _BLOCK_ROWS)
     splits = max(1, min(_SPLITS.value, table.scratch_rows // count))
     step = (count, batch.adapter_slots, batch.logit_rows if on_logit_rows else None, table.entries, table.scratch)
     shared = (*step, splits, _BLOCK_ROWS, _BLOCK_RANK)

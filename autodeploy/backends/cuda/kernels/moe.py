@@ -42,7 +42,8 @@ def _route_kernel(
 ) -> None:  # fmt: skip
     """One program for each token. It holds the scores as [group, member]."""
     token = tl.program_id(0).to(tl.int64)
-    groups, members = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
+    groups = tl.arange(0, BLOCK_GROUPS)[:, None]
+    members = tl.arange(0, BLOCK_SIZE)[None, :]
     exists = (groups < GROUPS) & (members < GROUP_SIZE)
     experts = tl.where(exists, groups * GROUP_SIZE + members, -1)
     scores = tl.load(logits + token * logits_stride + experts, exists, -float("inf")).to(tl.float32)
@@ -58,13 +59,16 @@ def _route_kernel(
         is_free = exists
         for _ in range(GROUP_BEST):
             is_free &= ~_best(merits, is_free, experts, 1)
-        sums, is_dropped = tl.sum(tl.where(exists & ~is_free, merits, 0), 1, keep_dims=True), groups < GROUPS
+        sums = tl.sum(tl.where(exists & ~is_free, merits, 0), 1, keep_dims=True)
+        is_dropped = groups < GROUPS
         for _ in range(KEPT_GROUPS):
             is_dropped &= ~_best(sums, is_dropped, groups, 0)
         merits = tl.where(is_dropped, -float("inf"), merits)
 
-    ranks, is_free = tl.arange(0, BLOCK_COUNT), exists
-    weights, ids = tl.zeros([BLOCK_COUNT], tl.float32), tl.zeros([BLOCK_COUNT], tl.int32)
+    ranks = tl.arange(0, BLOCK_COUNT)
+    is_free = exists
+    weights = tl.zeros([BLOCK_COUNT], tl.float32)
+    ids = tl.zeros([BLOCK_COUNT], tl.int32)
     for rank in range(COUNT):
         is_chosen = _best(merits, is_free, experts, None)
         weights = tl.where(ranks == rank, tl.sum(tl.where(is_chosen, scores, 0)), weights)
@@ -88,7 +92,8 @@ def route(
     group_best: int = 1,
     eps: float = 1e-20,
 ) -> Tensor:
-    out, group_size = logits.new_empty(len(logits), 2 * count, dtype=torch.float32), logits.shape[1] // groups
+    out = logits.new_empty(len(logits), 2 * count, dtype=torch.float32)
+    group_size = logits.shape[1] // groups
     _route_kernel[(len(logits),)](
         *(out, logits, logits.stride(0), bias, float(scale), float(eps)),
         COUNT=count,
@@ -123,7 +128,8 @@ def _sort_kernel(
     COUNT: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each expert, and one for no expert. It lists its pairs after those of all lower experts."""
-    expert, lower = tl.program_id(0), tl.zeros([BLOCK], tl.int32)
+    expert = tl.program_id(0)
+    lower = tl.zeros([BLOCK], tl.int32)
     for block in range(0, num_pairs, BLOCK):
         experts = _experts_of(block + tl.arange(0, BLOCK), num_pairs, ids, ids_stride, COUNT, EXPERTS)
         lower += (experts < expert).to(tl.int32)
@@ -219,7 +225,8 @@ def _product_kernel(
         return
     is_column = (columns < WIDTH)[None, :]
     targets = out + pairs.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-    sums, ups = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32), tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)
+    sums = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)
+    ups = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)
     if expert == EXPERTS:
         tl.store(targets, sums, is_row[:, None] & is_column)
         return
@@ -269,7 +276,8 @@ def _weight_only_experts_kernel(
         return
     block = tl.program_id(0) // BAND
     columns = block * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
-    targets, inside = out + pairs.to(tl.int64)[:, None] * WIDTH + columns, is_pair[:, None] & (columns < WIDTH)
+    targets = out + pairs.to(tl.int64)[:, None] * WIDTH + columns
+    inside = is_pair[:, None] & (columns < WIDTH)
     if expert == EXPERTS:
         tl.store(targets, tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32), inside)
         return
@@ -303,9 +311,11 @@ class _Tiling:
 def _general_tiling(x: Tensor, weight: Tensor | Packed, pairs: int, gated: bool, is_plain: bool = False) -> _Tiling:
     """Few pairs for each expert wait for memory, and want many programs with deep loads. Many want large tiles."""
     if isinstance(weight, Packed):
-        itemsize, matrix = x.itemsize, weight.arguments() | {"DEPTH": weight.depth}
+        itemsize = x.itemsize
+        matrix = weight.arguments() | {"DEPTH": weight.depth}
     else:
-        itemsize, matrix = max(x.itemsize, weight.itemsize), {"weight": weight, "DEPTH": weight.shape[2], **_IN_FLOATS}
+        itemsize = max(x.itemsize, weight.itemsize)
+        matrix = {"weight": weight, "DEPTH": weight.shape[2], **_IN_FLOATS}
     each = pairs / weight.shape[0]
     tile = 16 if is_plain or each <= 16 else 64 if each <= 128 or itemsize > 2 else 128
     rows, depth_bytes = (64, 256) if tile == 16 else (256 // itemsize, 128)
@@ -348,10 +358,15 @@ def expert_linear(
     elif ids is None:
         return activate(_all_products(x, weight, bias).flatten(0, 1), activation, gated).view(len(x), -1)
     ids = ids if ids.stride(1) == 1 else ids.contiguous()
-    count, pairs, width = ids.shape[1], ids.numel(), height // 2 if gated else height
+    count = ids.shape[1]
+    pairs = ids.numel()
+    width = height // 2 if gated else height
     most_pairs = triton.next_power_of_2(len(x)) * count  # So the warm-up's powers of two reach every variant.
     tiling = choose(x, weight, most_pairs, gated)
-    order, sizes, tiles, band = None, None, pairs, 1
+    order = None
+    sizes = None
+    tiles = pairs
+    band = 1
     if most_pairs > _FEW_PAIRS:
         order, sizes = _sorted(ids, experts)
         tiles = min(pairs, pairs // tiling.pairs + experts + 1)
@@ -375,7 +390,8 @@ def expert_linear(
 def _all_products(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """[token, matrix, outputs]. cuBLAS takes the strides as they are, so nothing is copied."""
     count, height, depth = weight.shape
-    inputs, out = x.unflatten(1, (-1, depth)).expand(-1, count, -1), x.new_empty(len(x), count, height)
+    inputs = x.unflatten(1, (-1, depth)).expand(-1, count, -1)
+    out = x.new_empty(len(x), count, height)
     torch.bmm(inputs.transpose(0, 1), weight.to(x.dtype).mT, out=out.transpose(0, 1))
     return out if bias is None else out.add_(bias)
 
@@ -385,7 +401,8 @@ def _mix_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, weights: tl.tensor, weights_stride: tl.tensor,
     COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros([BLOCK], tl.float32)
     for part in tl.range(COUNT, loop_unroll_factor=8):
         value = tl.load(x + token * x_stride + part * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
@@ -394,7 +411,8 @@ def _mix_kernel(
 
 
 def mix(x: Tensor, weights: Tensor) -> Tensor:
-    count, width = weights.shape[1], x.shape[1] // weights.shape[1]
+    count = weights.shape[1]
+    width = x.shape[1] // weights.shape[1]
     out = x.new_empty(len(x), width)
     _mix_kernel[len(x), triton.cdiv(width, 1024)](out, x, x.stride(0), weights, weights.stride(0), count, width, 1024)
     return out

@@ -61,7 +61,8 @@ class Packed:
         def by_row(values: Tensor | None) -> Any:
             return None if values is None else values.T.unflatten(0, self.shape[:-1])
 
-        codes, inputs = self.codes, self.shape[-1]
+        codes = self.codes
+        inputs = self.shape[-1]
         if self.kind == "int4":
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
         if self.kind != "fp8":
@@ -162,7 +163,8 @@ def decoded(
         values = ((wide & 128) << 8 | (wide & 127) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
 
     groups = (start + tl.arange(0, BLOCK_DEPTH // _BLOCK) * _BLOCK)[None, :] // GROUP_SIZE
-    offsets, inside = groups.to(tl.int64) * ROWS + rows[:, None], is_row[:, None] & (groups < GROUPS)
+    offsets = groups.to(tl.int64) * ROWS + rows[:, None]
+    inside = is_row[:, None] & (groups < GROUPS)
     blocks = tl.reshape(values, [BLOCK_ROWS, BLOCK_DEPTH // _BLOCK, _BLOCK])
     if zeros is not None:
         blocks -= tl.load(zeros + offsets, inside, 0).to(tl.float32)[:, :, None]
@@ -178,10 +180,8 @@ def _decode_kernel(
     WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """`count` rows: those of `ids` less `first`, or else those from `first` on. `order` puts the columns back."""
-    targets, start = (
-        tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS),
-        tl.program_id(1) * BLOCK_DEPTH,
-    )
+    targets = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    start = tl.program_id(1) * BLOCK_DEPTH
     rows = targets + first
     if ids is not None:
         rows = tl.load(ids + targets * ids_stride, targets < count, 0) - first
@@ -221,9 +221,11 @@ def _coded_kernel(
     """One program for each block of tokens and of outputs."""
     WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
-    outputs, depths = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH), tl.arange(0, BLOCK_DEPTH)[None, :]
+    outputs = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+    depths = tl.arange(0, BLOCK_DEPTH)[None, :]
     exists = outputs < WIDTH
-    sums, ups = tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32), tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32)
+    sums = tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32)
+    ups = tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32)
     for start in range(0, DEPTH, BLOCK_DEPTH):
         inputs = tl.load(x + tokens * x_stride + start + depths, (tokens < count) & (depths < DEPTH - start), 0)
         tile = decoded(
@@ -279,10 +281,13 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, activation: str | Non
 
 def by_cublas(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     """Decodes the matrix piece by piece. `x` is `ordered`."""
-    height, step = weight.shape[0], max(1, _DECODED_AT_ONCE // weight.depth // 128) * 128
-    out, floats = x.new_empty(len(x), height), x.new_empty(min(step, height), weight.depth)
+    height = weight.shape[0]
+    step = max(1, _DECODED_AT_ONCE // weight.depth // 128) * 128
+    out = x.new_empty(len(x), height)
+    floats = x.new_empty(min(step, height), weight.depth)
     for first in range(0, height, step):
-        part, target = _decode(floats[: height - first], weight, first).T, out[:, first : first + step]
+        part = _decode(floats[: height - first], weight, first).T
+        target = out[:, first : first + step]
         if bias is None:
             torch.mm(x, part, out=target)
         else:

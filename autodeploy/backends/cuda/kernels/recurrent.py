@@ -45,7 +45,8 @@ def _conv_kernel(
         return
     columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    inside, position = (rows < count) & (columns < WIDTH), tl.load(context_lengths + sequence) - count
+    inside = (rows < count) & (columns < WIDTH)
+    position = tl.load(context_lengths + sequence) - count
     inputs = x + first_token.to(tl.int64) * x_stride + columns
     kept = state + tl.load(state_slots + sequence).to(tl.int64) * ((TAPS - 1) * WIDTH) + columns
     sums = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)

@@ -27,7 +27,8 @@ def _load_turned(
             is_first = dims < ROTARY_DIM // 2
             partners = (dims + ROTARY_DIM // 2) % ROTARY_DIM
         partner = tl.load(source + partners, inside & turns, 0).to(tl.float32)
-        cosines, sines = tl.load(cos + dims, turns, 1).to(tl.float32), tl.load(sin + dims, turns, 0).to(tl.float32)
+        cosines = tl.load(cos + dims, turns, 1).to(tl.float32)
+        sines = tl.load(sin + dims, turns, 0).to(tl.float32)
         value = value * cosines + tl.where(is_first, -partner, partner) * sines
     return value
 
@@ -59,7 +60,8 @@ def _rope_kernel(
 ) -> None:  # fmt: skip
     """One program for each token and block of heads. A key's first SHARED_DIM are stored only as its value."""
     token = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
     if ROTARY_DIM > 0:
         cos += token * cos_stride
         sin += token * sin_stride
@@ -92,7 +94,8 @@ def _launch(
 ) -> Tensor:
     """Queries that do not turn are not copied."""
     out, heads = (query, 0) if cos is None else (query.new_empty(query.shape), query.shape[1] // head_dim)
-    operands, (kv_heads, block_size, value_dim, shared_dim) = [*strided(None, None), *[None] * 5], (0, 0, 0, 0)
+    operands = [*strided(None, None), *[None] * 5]
+    (kv_heads, block_size, value_dim, shared_dim) = (0, 0, 0, 0)
     if stored:
         key, value, cache, batch = stored
         operands = [*strided(key, value), cache.keys, cache.values, cache.key_scales, cache.value_scales, batch.slots]

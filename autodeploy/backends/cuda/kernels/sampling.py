@@ -13,7 +13,8 @@ from torch import Tensor
 INFINITY = tl.constexpr(float("inf"))
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of finite float32 values.
 NO_TOKEN = tl.constexpr(2**30)
-_MOST_LANES, _TILE = 4096, 32
+_MOST_LANES = 4096
+_TILE = 32
 
 
 def lanes_for(width: int) -> dict[str, int]:
@@ -44,7 +45,8 @@ def _tally(
         below = tl.where(firsts < pivot, firsts, tl.where(seconds < pivot, seconds, -INFINITY))
     else:
         amounts = tl.zeros([BLOCK], tl.float32)
-        above, below = tl.full([BLOCK], INFINITY, tl.float32), tl.full([BLOCK], -INFINITY, tl.float32)
+        above = tl.full([BLOCK], INFINITY, tl.float32)
+        below = tl.full([BLOCK], -INFINITY, tl.float32)
         for start in tl.range(0, width, BLOCK, num_stages=3):
             tokens = start + tl.arange(0, BLOCK)
             values = tl.load(row + tokens, tokens < width, -INFINITY)
@@ -64,14 +66,16 @@ def _cut_off(
     if low <= dropped:
         held = tl.min(tl.where(seconds > dropped, seconds, tl.where(firsts > dropped, firsts, INFINITY)))
         amount, _, _ = _tally(row, width, firsts, seconds, held > dropped, held, peak, coldness, BY_WEIGHT, BLOCK)
-        low, high = tl.where(amount >= wanted, held, low), tl.where(amount >= wanted, high, dropped)
+        low = tl.where(amount >= wanted, held, low)
+        high = tl.where(amount >= wanted, high, dropped)
     while low < high:  # A bound always moves on to a logit, so gaps between logits cost no steps.
         pivot = low * 0.5 + high * 0.5
         pivot = tl.where(pivot > low, pivot, high)
         amount, above, below = _tally(
             row, width, firsts, seconds, low > dropped, pivot, peak, coldness, BY_WEIGHT, BLOCK
         )
-        low, high = tl.where(amount >= wanted, above, low), tl.where(amount >= wanted, high, below)
+        low = tl.where(amount >= wanted, above, low)
+        high = tl.where(amount >= wanted, high, below)
     return low
 
 
@@ -88,7 +92,8 @@ def _kept_weights(
 @triton.jit
 def _first_past(weights: tl.tensor, draw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where the running sum passes the draw, and what is left of the draw there. Rounding never gives a weight of 0."""
-    places, running = tl.arange(0, weights.shape[0]), tl.cumsum(weights)
+    places = tl.arange(0, weights.shape[0])
+    running = tl.cumsum(weights)
     place = tl.min(tl.where((running > draw) & (weights > 0), places, NO_TOKEN))
     place = tl.minimum(place, tl.max(tl.where(weights > 0, places, 0)))
     return place, draw - tl.sum(tl.where(places < place, weights, 0))
@@ -119,10 +124,13 @@ def _sample_kernel(
     BLOCK: tl.constexpr, TILE: tl.constexpr, MOST_SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes either tokens to `out`, or the cuts to `floors`. With no `settings` all rows are greedy."""
-    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    row, places = logits + index * stride, lanes
+    index = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, BLOCK)
+    row = logits + index * stride
+    places = lanes
     firsts = tl.full([BLOCK], -INFINITY, tl.float32)
-    seconds, thirds = firsts, firsts
+    seconds = firsts
+    thirds = firsts
     for start in tl.range(0, width, BLOCK, num_stages=3):
         values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
         values = tl.where(values != values, INFINITY, values)  # Either leaves the row with no distribution.
@@ -136,10 +144,13 @@ def _sample_kernel(
     token = tl.where(is_finite, tl.min(tl.where(firsts == peak, places, NO_TOKEN)), -1)
     if settings is not None:
         settings += index * 5
-        temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+        temperature = tl.load(settings)
+        top_k = tl.load(settings + 1)
+        top_p = tl.load(settings + 2)
         floor = tl.full([], _LOWEST, tl.float32)
         if is_finite & (temperature > 0):
-            coldness, dropped = 1 / temperature, tl.max(thirds)
+            coldness = 1 / temperature
+            dropped = tl.max(thirds)
             if (top_k > 0) & (top_k < width):
                 floor = _cut_off(row, width, firsts, seconds, dropped, floor, top_k, peak, coldness, False, BLOCK)
             if top_p < 1:
@@ -147,7 +158,8 @@ def _sample_kernel(
                 wanted = tl.maximum(top_p * total, 1)  # The peak weighs 1, and is always kept.
                 floor = _cut_off(row, width, firsts, seconds, dropped, floor, wanted, peak, coldness, True, BLOCK)
             if out is not None:
-                min_p, uniform = tl.load(settings + 3), tl.load(settings + 4)
+                min_p = tl.load(settings + 3)
+                uniform = tl.load(settings + 4)
                 token = _draw(row, width, floor, min_p, uniform, peak, coldness, BLOCK // TILE, TILE, MOST_SPAN)
         if floors is not None:
             tl.store(floors + index, floor)

@@ -18,13 +18,17 @@ def find_tile(
     """Its sequence, that one's first token and count of tokens, and its first row there, which may be past the end."""
     if ONLY_DECODES:
         sequence = tile
-        first_token, count, first_row = sequence, tile * 0 + 1, tile * 0
+        first_token = sequence
+        count = tile * 0 + 1
+        first_row = tile * 0
     else:  # Sequence s owns the tiles from query_starts[s] // BLOCK_ROWS + s on, which are enough.
-        sequence, high = tile * 0, tile * 0 + num_sequences
+        sequence = tile * 0
+        high = tile * 0 + num_sequences
         while high - sequence > 1:
             middle = (sequence + high) // 2
             reached = tl.load(query_starts + middle) // BLOCK_ROWS + middle <= tile
-            sequence, high = tl.where(reached, middle, sequence), tl.where(reached, high, middle)
+            sequence = tl.where(reached, middle, sequence)
+            high = tl.where(reached, high, middle)
         first_token = tl.load(query_starts + sequence)
         count = tl.load(query_starts + sequence + 1) - first_token
         first_row = (tile - sequence - first_token // BLOCK_ROWS) * BLOCK_ROWS

@@ -50,11 +50,13 @@ class Scan:
 
 @triton.jit
 def _sequence_of(token: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor) -> tl.tensor:
-    low, high = token * 0, token * 0 + num_sequences
+    low = token * 0
+    high = token * 0 + num_sequences
     while high - low > 1:
         middle = (low + high) // 2
         reached = tl.load(query_starts + middle) <= token
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
     return low
 
 
@@ -84,16 +86,22 @@ def _take_tokens(
     DECAY_PER_KEY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Writes the results of at least one token. Returns the memory after them, and the sum of their decays."""
-    start, stop = start.to(tl.int64), stop.to(tl.int64)
-    is_key, is_value = key_dims < KEY_DIM, value_dims < VALUE_DIM
-    key_columns, value_columns = head // GROUP * KEY_DIM + key_dims, head * VALUE_DIM + value_dims
+    start = start.to(tl.int64)
+    stop = stop.to(tl.int64)
+    is_key = key_dims < KEY_DIM
+    is_value = value_dims < VALUE_DIM
+    key_columns = head // GROUP * KEY_DIM + key_dims
+    value_columns = head * VALUE_DIM + value_dims
     if rates is not None:
         own_rates = tl.load(rates + (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, is_key & is_value, -1)
-        decay_columns, is_decay = value_columns, is_value
+        decay_columns = value_columns
+        is_decay = is_value
     elif DECAY_PER_KEY:
-        decay_columns, is_decay = head * KEY_DIM + key_dims, is_key
+        decay_columns = head * KEY_DIM + key_dims
+        is_decay = is_key
     else:
-        decay_columns, is_decay = head, head < HEADS
+        decay_columns = head
+        is_decay = head < HEADS
     next_query = tl.load(query + start * query_stride + key_columns, is_key, 0)
     next_key = tl.load(key + start * key_stride + key_columns, is_key, 0)
     next_value = tl.load(value + start * value_stride + value_columns, is_value, 0)
@@ -102,8 +110,10 @@ def _take_tokens(
         next_beta = tl.load(beta + start * beta_stride + head)
     decays = tl.zeros(next_decay.shape, tl.float32)
     for token in range(start, stop):
-        queries, keys = next_query.to(tl.float32), next_key.to(tl.float32)
-        written, exponents = next_value.to(tl.float32), next_decay.to(tl.float32)
+        queries = next_query.to(tl.float32)
+        keys = next_key.to(tl.float32)
+        written = next_value.to(tl.float32)
+        exponents = next_decay.to(tl.float32)
         ahead = tl.minimum(token + 1, stop - 1)  # The next token's loads are under way while this one is computed.
         next_query = tl.load(query + ahead * query_stride + key_columns, is_key, 0)
         next_key = tl.load(key + ahead * key_stride + key_columns, is_key, 0)
@@ -134,16 +144,20 @@ def _scan_kernel(
     BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each block of value columns, head and share of the sequences."""
-    head, first = tl.program_id(1), tl.program_id(2)
+    head = tl.program_id(1)
+    first = tl.program_id(2)
     key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
     value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
-    entries, is_value = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, value_dims < VALUE_DIM
+    entries = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
+    is_value = value_dims < VALUE_DIM
     for turn in range(1 if ONLY_DECODES else tl.cdiv(num_sequences - first, tl.num_programs(2))):
         sequence = first + turn * tl.num_programs(2)
         if ONLY_DECODES:
-            start, stop = sequence, sequence + 1
+            start = sequence
+            stop = sequence + 1
         else:
-            start, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+            start = tl.load(query_starts + sequence)
+            stop = tl.load(query_starts + sequence + 1)
         if (stop > start) & (stop - start <= LONGEST):
             kept = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
             kept_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
@@ -166,7 +180,8 @@ def token_by_token(scan: Scan, longest: int = 2**30) -> None:
     """Takes the sequences that have at most so many tokens."""
     (_, heads, key_dim, value_dim), sequences = scan.state.shape, len(scan.batch.context_lengths)
     key_block, value_block, warps = _blocks(key_dim)
-    blocks, only_decodes = triton.cdiv(value_dim, value_block), len(scan.out) == sequences
+    blocks = triton.cdiv(value_dim, value_block)
+    only_decodes = len(scan.out) == sequences
     # Most sequences of a padded step are empty. Programs skip them in a loop, which costs less than starting more.
     shares = sequences if only_decodes else min(sequences, triton.cdiv(_ENOUGH_WARPS, blocks * heads * warps))
     _scan_kernel[blocks, heads, shares](
@@ -196,15 +211,19 @@ def _segment_kernel(
     The first pass notes what each segment but the last adds to the state. A sequence's first segment starts from the
     state itself, so its results are final. The second pass joins the notes before each other segment, and goes on.
     """
-    head, window = tl.program_id(1), tl.program_id(2)
+    head = tl.program_id(1)
+    window = tl.program_id(2)
     key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
     value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
-    is_value, columns = value_dims < VALUE_DIM, head * VALUE_DIM + value_dims
-    entries, inside = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, (key_dims < KEY_DIM) & is_value
+    is_value = value_dims < VALUE_DIM
+    columns = head * VALUE_DIM + value_dims
+    entries = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
+    inside = (key_dims < KEY_DIM) & is_value
     SIZE: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
     first, end = sequences_in(window, query_starts, num_sequences, SEGMENT)
     for sequence in range(first, end):
-        start, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        start = tl.load(query_starts + sequence)
+        stop = tl.load(query_starts + sequence + 1)
         begin = piece_in(window, start, SEGMENT)
         is_last = begin + SEGMENT >= stop
         if ~is_last if IS_FIRST_PASS else (begin > start) & (begin < stop):
@@ -213,7 +232,8 @@ def _segment_kernel(
                 continues = (begin == start) & (tl.load(context_lengths + sequence) > stop - start)
                 memory = tl.load(kept, (key_dims < tl.where(continues, KEY_DIM, 0)) & is_value, 0)
             else:
-                own_rates, memory = tl.load(rates + entries, inside, -1), tl.zeros(entries.shape, tl.float32)
+                own_rates = tl.load(rates + entries, inside, -1)
+                memory = tl.zeros(entries.shape, tl.float32)
                 for earlier in range((start // SEGMENT).to(tl.int64), window.to(tl.int64)):
                     passed = tl.load(decay_sums + earlier * (HEADS * VALUE_DIM) + columns, is_value, 0)
                     memory = memory * tl.exp(own_rates * passed) + tl.load(added + earlier * SIZE + entries, inside, 0)

@@ -69,7 +69,8 @@ def products(
     # With few tokens, a group has fewer sums than weights, and there are registers to keep them apart.
     SCALES_SUMS: tl.constexpr = GROUPS > 1 and GROUP_SIZE % _BLOCK_DEPTH.value == 0 and BLOCK_TOKENS == 16
 
-    depths, sums = tl.arange(0, _BLOCK_DEPTH)[:, None], tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
+    depths = tl.arange(0, _BLOCK_DEPTH)[:, None]
+    sums = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
     for step in range(STEPS):  # If the loop could be skipped, ptxas would wait for each wgmma before the next.
         start = (split * STEPS + step) * _BLOCK_DEPTH
         inputs = tl.load(sources[None, :] + start + depths, is_token[None, :] & (depths < DEPTH - start), 0)
@@ -136,7 +137,8 @@ def _weight_only_kernel(
     """One program for each block of tokens, block of outputs and split. `out` is [split, token, output]."""
     WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
     BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
-    tokens, split = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS), tl.program_id(2)
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    split = tl.program_id(2)
     rows, is_row = tile_rows(tl.program_id(1), WIDTH, GATED, BLOCK_ROWS)
     sums = products(
         x + tokens * x_stride, tokens < count, rows, is_row, split,
@@ -157,7 +159,8 @@ def _add_splits_kernel(
     """One program for each token and block of outputs."""
     WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
     BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
-    token, numbers = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    numbers = tl.arange(0, BLOCK_SPLITS)[None, :]
     rows, is_row = tile_rows(tl.program_id(1), WIDTH, GATED, BLOCK_ROWS)
     sources = parts + (numbers * tl.num_programs(0) + token) * ROWS + rows[:, None]
     sums = tl.sum(tl.load(sources, is_row[:, None] & (numbers < splits), 0), 1, keep_dims=True)
@@ -205,7 +208,8 @@ def linear(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None, activation:
     if x.dtype == torch.float32:
         return quantized.linear(x, weight, bias, activation, gated)
     x, count, height = weight.ordered(x), len(x), weight.shape[0]
-    tokens, splits = tile_tokens(gpu, count), count_splits(gpu, count, height, weight.depth)
+    tokens = tile_tokens(gpu, count)
+    splits = count_splits(gpu, count, height, weight.depth)
     if count > _MOST_TILES * tokens:
         return dense.activate(quantized.by_cublas(x, weight, bias), activation, gated)
     out = x.new_empty(count, height // 2 if gated else height)

@@ -72,7 +72,8 @@ class Baselines:
 
 def _unrounded(program: CudaProgram, constants: NotingConstants) -> dict[Node, Tensor] | None:
     """The constants that the program has rounded, such as a table of sines, as they were. None if they are too many."""
-    kept, num_bytes = {}, 0
+    kept = {}
+    num_bytes = 0
     for node, held in program.constants.items():
         if isinstance(held, Tensor) and held.dtype not in (node.dtype, constants.dtypes[node]):
             value = constants(node).to(node.dtype)

@@ -37,7 +37,8 @@ class Float32Matrix:
     @staticmethod
     def _linear(x: Tensor, matrix: "Float32Matrix", bias: Tensor | None = None) -> Tensor:
         height, depth = matrix.shape
-        step, end = max(1, _WIDENED_AT_ONCE // depth), matrix.first_row + height
+        step = max(1, _WIDENED_AT_ONCE // depth)
+        end = matrix.first_row + height
         pieces = (matrix._rows(slice(start, min(start + step, end))) for start in range(matrix.first_row, end, step))
         sums = torch.cat([functional.linear(x, piece) for piece in pieces], dim=-1)
         return sums if bias is None else sums + bias
@@ -46,7 +47,8 @@ class Float32Matrix:
         held = self.held
         if isinstance(held, Tensor):
             return held.flatten(0, -2)[rows].float()
-        codes, scales = held.codes[rows], held.scales[:, rows]
+        codes = held.codes[rows]
+        scales = held.scales[:, rows]
         zeros = None if held.zeros is None else held.zeros[:, rows]
         part = replace(held, shape=torch.Size([len(codes), held.shape[-1]]), codes=codes, scales=scales, zeros=zeros)
         return part.unpacked().dequantize().to(self.decodes_to).float()

@@ -63,7 +63,8 @@ def _is_rows(node: Node) -> bool:
 
 
 def _laid_out(values: Tensor, like: Tensor) -> Tensor:
-    stride, offset = max(like.stride(0), like.shape[1]), like.storage_offset()
+    stride = max(like.stride(0), like.shape[1])
+    offset = like.storage_offset()
     memory = like.new_full((offset + len(values) * stride,), torch.nan if like.is_floating_point() else 0)
     return memory.as_strided(values.shape, (stride, 1), offset).copy_(values)
 
@@ -82,7 +83,8 @@ def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> li
     """Walks through a small step to learn the layout of all operands. Zeros stand in for what kernels would give."""
     step = StepInput(program.limits.block_size)
     step.add([0, 0], 0, [0], 1, program.position_axes)
-    batch, generator = program.staging.batch(step), torch.Generator(program.device).manual_seed(0)
+    batch = program.staging.batch(step)
+    generator = torch.Generator(program.device).manual_seed(0)
     values: dict[Node, Any] = dict(program.constants)
     calls: dict[Hashable, Call] = {}
     for node in plan.runtime_nodes():
@@ -102,7 +104,8 @@ def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> li
 
 
 def _zeros(call: Call) -> Tensor:
-    node, rows = call.node, call.rows
+    node = call.node
+    rows = call.rows
     main = next(rows[name] for name in ("x", "value", "query", "logits", "ids") if name in rows)
     if node.op == "embedding":
         dtype = call.args["table"].dtype if torch.is_tensor(call.args["table"]) else call.program.dtype

@@ -23,7 +23,8 @@ _ADAPTER_RANK = 20
 
 
 def row_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
-    node, limits = call.node, call.program.limits
+    node = call.node
+    limits = call.program.limits
     rows = {name: _drawn(call, name, like).to(like.dtype) for name, like in call.rows.items()}
     if getattr(launcher, "rounds_inputs", False):
         rows["x"] = _exact_in_fp8(rows["x"])
@@ -35,7 +36,8 @@ def row_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
     for count in sizes_up_to(limits.max_logit_rows if on_logit_rows else limits.max_tokens):
         # Each size starts at another row. Else memory that a kernel fails to write could hold the last, right result.
         places = torch.arange(count, dtype=torch.int32, device=expected.device)
-        picked, wanted = (places + count) % len(expected), expected.roll(-count, 0)
+        picked = (places + count) % len(expected)
+        wanted = expected.roll(-count, 0)
         adapting = {}
         if tables:
             batch = replace(call.args["batch"], adapter_slots=picked % 2, logit_rows=places)
@@ -48,9 +50,11 @@ def row_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
 
 
 def _drawn(call: Call, name: str, like: Tensor) -> Tensor:
-    node, width = call.node, like.shape[1]
+    node = call.node
+    width = like.shape[1]
     if node.op == "embedding":  # A rank's part of a table also gets the ids of others.
-        size, first = call.args["table"].shape[0], node["first"]
+        size = call.args["table"].shape[0]
+        first = node["first"]
         low, high = (0, size) if first is None else (max(0, first - size // 4), first + size + size // 4)
         return torch.randint(low, high, (_DISTINCT_ROWS, 1), generator=call.generator, device=like.device)
     if name == "ids":  # Distinct within a row, and some are no expert's.
@@ -80,20 +84,24 @@ def _without_ties(call: Call, logits: Tensor) -> Tensor:
 
 def _adapter(call: Call) -> tuple[AdapterTables, LowRank | None]:
     """Tables of their own, with a random adapter in slot 1 that changes a product by about a half."""
-    program, generator = call.program, torch.Generator().manual_seed(0)
-    cuts, changes = program.adapted[call.node["adapters"]["index"]], {}
+    program = call.program
+    generator = torch.Generator().manual_seed(0)
+    cuts = program.adapted[call.node["adapters"]["index"]]
+    changes = {}
     for name in dict.fromkeys(cut.name for cut in cuts):
         outputs, inputs = (1 + max(int(cut.index[dim].max()) for cut in cuts if cut.name == name) for dim in (0, 1))
         down = torch.randn(_ADAPTER_RANK, inputs, generator=generator) / inputs**0.5
         up = torch.randn(outputs, _ADAPTER_RANK, generator=generator) / (2 * _ADAPTER_RANK**0.5)
         changes[name] = LowRank(down, up, 0.5 + torch.rand(outputs, generator=generator))
-    tables, adapter = AdapterTables([cuts], program.limits, program.device, program.dtype), Adapter(b"", changes)
+    tables = AdapterTables([cuts], program.limits, program.device, program.dtype)
+    adapter = Adapter(b"", changes)
     tables.set(1, adapter)
     return tables, adapter.fitted(cuts)
 
 
 def _defined(call: Call, rows: dict[str, Tensor], change: LowRank | None) -> Tensor:
-    op, args = call.node.op, call.args | rows
+    op = call.node.op
+    args = call.args | rows
     for name in args.keys() & {"weight", "table"}:
         if args[name] is not None and not torch.is_tensor(args[name]):
             args[name] = call.constants.coded(call.node[name])  # As read, so that its packing is on trial too.
@@ -129,7 +137,9 @@ def _linear(op: str, args: dict[str, Any], change: LowRank | None) -> Tensor:
 
 def _expert_linear(args: dict[str, Any]) -> Tensor:
     """Some experts at a time. The ids of all others give zeros."""
-    x, ids, (experts, height, depth) = args["x"], args.get("ids"), args["weight"].shape
+    x = args["x"]
+    ids = args.get("ids")
+    (experts, height, depth) = args["weight"].shape
     ids = torch.arange(experts, device=x.device).expand(len(x), -1) if ids is None else ids
     total = x.new_zeros(())
     for index in torch.arange(experts).split(max(1, _WEIGHTS_AT_ONCE // (height * depth))):

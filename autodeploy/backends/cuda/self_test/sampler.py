@@ -30,8 +30,10 @@ def choose_sampler(program: CudaProgram) -> None:
     """Settles `program.sample_kernel` and `program.logit_kernels`."""
     rows = 3 * torch.randn(len(_SETTINGS), program.logits.shape[1], generator=torch.Generator().manual_seed(0))
     rows[:, 1::7] = -torch.inf
-    rows, settings = rows.to(program.device), torch.tensor(_SETTINGS, device=program.device)
-    own, defined = program.logit_kernels, LogitKernels()
+    rows = rows.to(program.device)
+    settings = torch.tensor(_SETTINGS, device=program.device)
+    own = program.logit_kernels
+    defined = LogitKernels()
     with program.gpu.active():
         draws_agree = partial(_draws_agree, rows, settings)
         program.sample_kernel = _choose("sampling", program.sample_kernel, sampling.sample, draws_agree)
@@ -52,14 +54,18 @@ def _ints(values: Any, like: Tensor) -> Tensor:
 
 
 def _draws_agree(rows: Tensor, settings: Tensor, sample: Callable[..., Tensor]) -> bool:
-    best, tokens = sampling.sample(rows, None), sample(rows, settings)
+    best = sampling.sample(rows, None)
+    tokens = sample(rows, settings)
     if not (
         sample(rows, None).equal(best) and tokens[0] == best[0] and tokens.clamp(0, rows.shape[1] - 1).equal(tokens)
     ):
         return False
     weights = sampling.token_weights(rows, settings).double()
-    shares, drawn = weights / weights.sum(1, keepdim=True), tokens.long().unsqueeze(1)
-    own, stop, draws = shares.gather(1, drawn), shares.cumsum(1).gather(1, drawn), settings[:, -1:]
+    shares = weights / weights.sum(1, keepdim=True)
+    drawn = tokens.long().unsqueeze(1)
+    own = shares.gather(1, drawn)
+    stop = shares.cumsum(1).gather(1, drawn)
+    draws = settings[:, -1:]
     return bool(((own > 0) & (stop - own - _SHARE <= draws) & (draws <= stop + _SHARE))[1:].all())
 
 
@@ -70,7 +76,9 @@ def _cuts_agree(rows: Tensor, settings: Tensor, cut_offs: Callable[..., Tensor])
 
 
 def _scores_agree(rows: Tensor, score: Callable[..., Tensor]) -> bool:
-    table, sampled, top = _ints([[2, 0], [0, -1]], rows), _ints([2], rows), min(5, rows.shape[1] // 2)
+    table = _ints([[2, 0], [0, -1]], rows)
+    sampled = _ints([2], rows)
+    top = min(5, rows.shape[1] // 2)
     actual, expected = (function(rows, table, sampled, top) for function in (score, logits.score))
     return torch.allclose(actual, expected, rtol=0, atol=1e-3)
 
@@ -88,7 +96,8 @@ def _masks_agree(rows: Tensor, mask: Callable[..., None]) -> bool:
 
 
 def _edits_agree(rows: Tensor, edit: Callable[..., None], definition: Callable[..., None], *operands: Tensor) -> bool:
-    actual, expected = rows.clone(), rows.clone()
+    actual = rows.clone()
+    expected = rows.clone()
     edit(actual, *operands)
     definition(expected, *operands)
     return torch.allclose(actual, expected, rtol=1e-5, atol=1e-5)

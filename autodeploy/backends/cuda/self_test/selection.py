@@ -97,7 +97,8 @@ def relative_error(outcome: Outcome) -> float:
     It is relative to that span's own values together with what is usual in its columns. So one large column does not
     hide the others, and a sum that happens to cancel is not held to its own size. A span of zeros gives about 0.7.
     """
-    actual, expected = outcome.actual, outcome.expected.float()
+    actual = outcome.actual
+    expected = outcome.expected.float()
     if actual.shape[1] != expected.shape[1]:
         return torch.inf
     limits = torch.finfo(actual.dtype if actual.is_floating_point() else torch.float32)

@@ -19,11 +19,14 @@ from autodeploy.ops.state import Batch, PagedCache
 _LONGEST_CONTEXT = 5000  # Beyond the usual windows, and long enough to be split.
 _LONGEST_PROMPT = 1000
 # A scan's definition takes tokens one by one, and a state is large. Their kernels have no variants beyond these.
-_MOST_RECURRENT_TOKENS, _MOST_RECURRENT_SEQUENCES = 301, 6
+_MOST_RECURRENT_TOKENS = 301
+_MOST_RECURRENT_SEQUENCES = 6
 
 
 def step_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
-    program, limits, dice = call.program, call.program.limits, random.Random(0)
+    program = call.program
+    limits = call.program.limits
+    dice = random.Random(0)
     name = "cache" if "cache" in call.args else "state"
     if name == "state":
         tokens = min(limits.max_tokens, _MOST_RECURRENT_TOKENS)
@@ -61,7 +64,8 @@ def _shapes(limits: Limits) -> Iterator[tuple[str, list[int], int]]:
 
 def _step(call: Call, limits: Limits, counts: list[int], dice: random.Random) -> StepInput:
     """The first sequence has the longest context, and the second starts afresh. All read from the same few blocks."""
-    step, longest = StepInput(limits.block_size), min(limits.max_seq_len, _LONGEST_CONTEXT)
+    step = StepInput(limits.block_size)
+    longest = min(limits.max_seq_len, _LONGEST_CONTEXT)
     for index, count in enumerate(counts):
         share = 1 if index == 0 else 0 if index == 1 else dice.random() ** 3
         start = int(share * max(0, longest - count))
@@ -88,7 +92,8 @@ def _cache(call: Call, limits: Limits) -> PagedCache:
 
 def _drawn(call: Call, name: str, tokens: int) -> Tensor:
     """Random rows in the range for which the op is meant."""
-    op, args = call.node.op, call.args
+    op = call.node.op
+    args = call.args
     shape = tokens, args[name].shape[1]
     if op == "paged_attention":  # Scores then have a deviation of 2, so that some keys count far more than others.
         return call.normal(*shape) * 2 / (args["scale"] * args["cache"].keys.shape[3] ** 0.5)
