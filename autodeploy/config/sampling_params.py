@@ -10,6 +10,9 @@ from typing import Any, Literal
 from autodeploy.config.guided_decoding import GuidedDecodingParams
 from autodeploy.errors import OptionError
 
+MAX_LOGPROBS = 500_000  # Entries in one request. Each is a Python object, made while other requests wait.
+FEW_LOGPROBS = 20  # Up to this many for each token, as OpenAI allows, MAX_LOGPROBS does not apply.
+
 # Fields whose feature does not exist here, with the values besides None that ask for nothing.
 _ONLY: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.config.sampling_params import SamplingParams, as_list
+from autodeploy.config.sampling_params import FEW_LOGPROBS, MAX_LOGPROBS, SamplingParams, as_list
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.loaded_model import LoadedModel
@@ -20,8 +20,6 @@ from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import Pool
 
 MAX_SEQUENCES = 1024  # For n and best_of.
-MAX_LOGPROBS = 500_000  # Each is a Python object, made while other requests wait.
-FEW_LOGPROBS = 20  # Up to so many for each token, as OpenAI allows, there is no limit.
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from autodeploy import CompletionOutput, RequestOutput, SamplingParams
-from autodeploy.engine.request import FEW_LOGPROBS, MAX_LOGPROBS
+from autodeploy.config.sampling_params import FEW_LOGPROBS, MAX_LOGPROBS
 from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import json_response
