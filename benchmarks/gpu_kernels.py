@@ -21,8 +21,8 @@ from torch import Tensor
 from triton.testing import do_bench
 
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.kernels.lora import AdapterTables
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.lora import LoraTables
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.backends.cuda.registry import candidates
 from autodeploy.backends.program import Limits
 from autodeploy.backends.pytorch import _RunningBatch
@@ -41,18 +41,20 @@ Call = tuple[str, dict[str, Any]]  # An op, and its operands.
 
 
 @cache
-def packed(kind: Kind, *shape: int) -> Packed:
+def packed(kind: Kind, *shape: int) -> GpuQuantizedWeight:
     """FP8 has a scale for each output, and integers one for each 128 inputs."""
     groups = torch.arange(shape[-1]) // (shape[-1] if kind == "fp8" else 128)
     scales = torch.full((*shape[:-1], int(groups[-1]) + 1), 0.01, dtype=torch.float16)
-    return Packed.of(QuantizedWeight(kind, torch.randint(8, shape, dtype=torch.int8), scales, groups), DEVICE)
+    return GpuQuantizedWeight.pack(
+        QuantizedWeight(kind, torch.randint(8, shape, dtype=torch.int8), scales, groups), DEVICE
+    )
 
 
-def adapter_tables(outputs: int, inputs: int) -> AdapterTables:
+def adapter_tables(outputs: int, inputs: int) -> LoraTables:
     """For one product, each of rank 16."""
     cuts = [[WeightSlice("weight", (torch.arange(outputs), torch.arange(inputs)), False)]]
     limits = Limits(8192, 1, 1, 1, 1, KV_BLOCK_SIZE, torch.bfloat16, max_adapters=ADAPTERS)
-    tables = AdapterTables(cuts, limits, DEVICE, torch.bfloat16)
+    tables = LoraTables(cuts, limits, DEVICE, torch.bfloat16)
     for slot in range(1, ADAPTERS + 1):
         tables.set(slot, Adapter(b"", {"weight": LowRank(torch.randn(16, inputs), torch.randn(outputs, 16))}))
     return tables
@@ -168,7 +170,7 @@ def main(is_real: bool) -> None:
         calls = Calls(sequences, count, context, divisor)
         for name, (op, operands) in chain(calls.matmuls(), calls.attentions(), calls.experts(), calls.recurrences()):
             name = f"{name}, {sequences} x {count}"
-            matrices = [x for x in operands.values() if isinstance(x, Packed)]
+            matrices = [x for x in operands.values() if isinstance(x, GpuQuantizedWeight)]
             try:
                 launchers = candidates(gpu, torch.bfloat16, True, matrices)[op]
                 figures: Any = {name: [round(microseconds(partial(x, **operands)), 1) for x in launchers]}

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 _TAIL = 2500  # Characters of each failure.
-_MOST_FAILURES = 30  # A fault that breaks the CUDA context fails every later test of its worker.
+_MAX_FAILURES = 30  # A fault that breaks the CUDA context fails every later test of its worker.
 
 
 class Progress:
@@ -30,7 +30,7 @@ class Progress:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.passed += report.passed and report.when == "call"
         if report.failed:
-            self.failures[report.nodeid] = report.longreprtext[-_TAIL:] if len(self.failures) < _MOST_FAILURES else ""
+            self.failures[report.nodeid] = report.longreprtext[-_TAIL:] if len(self.failures) < _MAX_FAILURES else ""
             self.show(failures=self.failures)
         elif report.skipped:
             self.skipped[report.nodeid] = getattr(report, "wasxfail", None) or report.longrepr[2]

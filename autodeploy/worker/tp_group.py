@@ -200,9 +200,9 @@ def load_rank(
     sources = (plan.tensors, read, limits.max_seq_len, plan.coded)
     if target.name != "cuda":
         return target.load(plan, Constants(*sources), limits, communicator), None
-    from autodeploy.backends.cuda.reference.baselines import Baselines, NotingConstants  # It imports Triton.
+    from autodeploy.backends.cuda.reference.baselines import Baselines, DtypeRecordingConstants  # It imports Triton.
 
-    constants = NotingConstants(*sources)
+    constants = DtypeRecordingConstants(*sources)
     program: Any = target.load(plan, constants, limits, communicator)
     return program, None if program.precision == torch.float32 else Baselines(program, constants)
 

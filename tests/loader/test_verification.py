@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations import hub_kernels
 
 from autodeploy import LLM, DeploymentError, ops
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.backends.cuda.reference import baselines, float32_matrix
 from autodeploy.backends.eager_module import ModuleProgram
 from autodeploy.backends.tf32 import ieee_convolutions
@@ -159,7 +159,7 @@ def test_a_matrix_is_widened_a_few_rows_at_a_time(monkeypatch, op, kind):
     else:
         codes, zeros = torch.randint(-8, 8, shape).to(torch.int8), torch.randint(-2, 2, (*shape[:-1], 2)).short()
         matrix = QuantizedWeight(kind, codes, torch.rand(*shape[:-1], 2).half() / 8, torch.randperm(64) // 32, zeros)
-        matrix, held = matrix.to(device), Packed.of(matrix, device)
+        matrix, held = matrix.to(device), GpuQuantizedWeight.pack(matrix, device)
     x, ids = torch.randn(2, 64, device=device), torch.tensor([[2, 0], [1, 2]], device=device)
     name, operands = {
         "gated_linear": ("weight", {"x": x, "bias": torch.randn(40, device=device), "activation": "silu"}),
@@ -211,7 +211,7 @@ def test_float32_weights_in_a_bfloat16_artifact_from_a_cpu(tmp_path, monkeypatch
         artifact = llm.save(tmp_path / "artifact")
     with LLM(artifact, **SMALL) as llm:
         assert_proved(llm.report)
-    monkeypatch.setattr(baselines, "_MOST_UNROUNDED_BYTES", 1000)
+    monkeypatch.setattr(baselines, "_MAX_UNROUNDED_BYTES", 1000)
     with LLM(artifact, **SMALL) as llm:
         assert llm.report.float32_logprob_error > 1e-3
 

@@ -13,7 +13,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from autodeploy.backends.cuda.kernels import fp8_matmul, lora, moe, quantized, weight_only
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.quantization.quantized_weight import BITS
 from tests.support.gpu import machine_code
 
@@ -34,7 +34,7 @@ def packed(name, *shape):
     size, rows = size or shape[-1], torch.Size(shape[:-1]).numel()
     codes = empty(rows, shape[-1] * BITS[kind] // 8, dtype=torch.uint8)
     scales = empty(shape[-1] // size, rows, dtype=torch.float32 if kind == "fp8" else torch.float16)
-    return Packed(kind, torch.Size(shape), size, codes, scales, scales.short() if has_zeros else None, None)
+    return GpuQuantizedWeight(kind, torch.Size(shape), size, codes, scales, scales.short() if has_zeros else None, None)
 
 
 def down(gpu, name, count, dtype=torch.bfloat16):
@@ -55,9 +55,9 @@ def some_experts(gpu, name, count, chosen=8, launcher=0):
 
 
 def adapted(count):
-    table = lora.Table(empty(3, 4, dtype=torch.int64), empty(2, dtype=torch.int64), 3000)
+    table = lora.LoraTable(empty(3, 4, dtype=torch.int64), empty(2, dtype=torch.int64), 3000)
     batch = mock.Mock(adapter_slots=empty(count, dtype=torch.int32))
-    lora.adapt(empty(count, 4096), empty(count, 4096), None, table, batch, False)
+    lora.add_lora(empty(count, 4096), empty(count, 4096), None, table, batch, False)
 
 
 def check_loop(device, launch, name, count):
@@ -80,7 +80,7 @@ def check_loop(device, launch, name, count):
 
 def check_rounding(device, groups, size):
     with machine_code.compiling(device) as (_, binaries):
-        fp8_matmul.quantized(empty(3, groups * size), groups, size)
+        fp8_matmul.quantize_activations(empty(3, groups * size), groups, size)
     (binary,) = binaries
     print(device, binary)
     assert (binary.name, binary.stack) == ("_quantize_kernel", 0)
@@ -92,7 +92,7 @@ def check_plain(device, name, count):
         quantized.linear(empty(count, 14336), packed(name, 4096, 14336), None, None, False)
         some_experts(gpu, name, count, launcher=-1)
     print(device, name, count, *binaries)
-    assert {"_coded_kernel", "_product_kernel"} <= {x.name for x in binaries}
+    assert {"_quantized_matmul_kernel", "_experts_kernel"} <= {x.name for x in binaries}
     assert not any(x.stack for x in binaries)
 
 
@@ -116,7 +116,7 @@ def check_warm_up():
         lambda gpu, count: gate_and_up(gpu, "int8", count),
         lambda gpu, count: some_experts(gpu, None, count),
         lambda gpu, count: some_experts(gpu, "awq", count, chosen=6),
-        lambda gpu, count: fp8_matmul.quantized(empty(count, 4096), 32, 128),
+        lambda gpu, count: fp8_matmul.quantize_activations(empty(count, 4096), 32, 128),
         lambda gpu, count: adapted(count),
     ]
     near = {2**power * factor + step for power in range(11) for factor in (2, 3) for step in (-1, 0, 1)}

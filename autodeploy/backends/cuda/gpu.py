@@ -45,7 +45,7 @@ class Gpu:
         self.shared_memory: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._graph_pool: tuple[int, int] | None = None
 
-    def rounds_float32_products(self) -> bool:
+    def uses_tf32(self) -> bool:
         """Whether the process has turned on TF32, which keeps as many bits as float16."""
         return torch.backends.cuda.matmul.fp32_precision == "tf32"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.padding import Shape
+from autodeploy.backends.cuda.padding import StepShape
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import describe, is_out_of_memory
 from autodeploy.ops.collective import Communicator
@@ -15,14 +15,14 @@ from autodeploy.ops.collective import Communicator
 logger = logging.getLogger(__name__)
 
 
-class Graphs:
-    def __init__(self, replays: dict[Shape, Callable[[], None]], pads: bool = True) -> None:
+class CudaGraphs:
+    def __init__(self, replays: dict[StepShape, Callable[[], None]], pads: bool = True) -> None:
         self.replays = replays
         self._pads = pads
         self._decodes = sorted(shape for shape in replays if shape.only_decodes)
         self._mixed = sorted(shape for shape in replays if not shape.only_decodes)
 
-    def shape_for(self, step: StepInput) -> Shape | None:
+    def shape_for(self, step: StepInput) -> StepShape | None:
         """The smallest that holds the step, or None if it is to run op by op."""
         tokens = len(step.token_ids)
         only_decodes = tokens == len(step.context_lengths) == len(step.logit_rows)
@@ -34,8 +34,11 @@ class Graphs:
 
 
 def capture(
-    gpu: Gpu, communicator: Communicator | None, shapes: Iterable[Shape], prepare: Callable[[Shape], Callable[[], None]]
-) -> dict[Shape, Callable[[], None]]:
+    gpu: Gpu,
+    communicator: Communicator | None,
+    shapes: Iterable[StepShape],
+    prepare: Callable[[StepShape], Callable[[], None]],
+) -> dict[StepShape, Callable[[], None]]:
     """A replay for each shape, or none at all if a capture fails on any rank: NCCL wants all to launch alike.
 
     `prepare` gives the function to capture. The largest shape goes first, to lend its memory to the others.

@@ -9,17 +9,17 @@ from autodeploy.core.step_input import StepInput
 from autodeploy.ops.state import INDEX_FIELDS
 
 # A larger step keeps the device busy for longer than the host needs to launch it op by op, so padding would only cost.
-_MOST_MIXED = 2048
+_MAX_MIXED = 2048
 _MIXED_TOKENS = (
     8,
     *range(16, 64, 16),
     *range(64, 256, 32),
     *range(256, 1024, 64),
-    *range(1024, _MOST_MIXED, 128),
+    *range(1024, _MAX_MIXED, 128),
 )
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """All that a launch may depend on. As many tokens as sequences means that each sequence has one."""
 
     tokens: int
@@ -41,10 +41,10 @@ class Shape(NamedTuple):
         return self.tokens == self.sequences
 
 
-def mixed_shapes(limits: Limits) -> list[Shape]:
+def mixed_shapes(limits: Limits) -> list[StepShape]:
     """From 512 tokens on, padding adds at most an eighth."""
-    most = min(limits.max_tokens, _MOST_MIXED)
-    return [Shape.of_mixed(tokens, limits) for tokens in (*(size for size in _MIXED_TOKENS if size < most), most)]
+    most = min(limits.max_tokens, _MAX_MIXED)
+    return [StepShape.of_mixed(tokens, limits) for tokens in (*(size for size in _MIXED_TOKENS if size < most), most)]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Padding:
     state_slot: int
     position_axes: int
 
-    def fill(self, step: StepInput, shape: Shape) -> StepInput:
+    def fill(self, step: StepInput, shape: StepShape) -> StepInput:
         """A copy of the step, which has no horizons. They would move the fields that follow them."""
         fields: dict[str, Any] = {name: getattr(step, name)[:] for name in INDEX_FIELDS} | {"horizons": array("i")}
         step, count = replace(step, **fields), shape.tokens - len(step.token_ids)

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.graphs import Graphs, capture
+from autodeploy.backends.cuda.graphs import CudaGraphs, capture
 from autodeploy.backends.cuda.inductor import with_compiled_pieces
 from autodeploy.backends.cuda.kernels import logits, sampling
-from autodeploy.backends.cuda.kernels.lora import AdapterTables
-from autodeploy.backends.cuda.kernels.matmul_dispatch import Rounding
-from autodeploy.backends.cuda.kernels.quantized import Packed
-from autodeploy.backends.cuda.padding import Padding, Shape, mixed_shapes
+from autodeploy.backends.cuda.kernels.lora import LoraTables
+from autodeploy.backends.cuda.kernels.matmul_dispatch import Fp8Launcher
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
+from autodeploy.backends.cuda.padding import Padding, StepShape, mixed_shapes
 from autodeploy.backends.cuda.registry import candidates
-from autodeploy.backends.cuda.staging import Staging
+from autodeploy.backends.cuda.staging import StagingBuffer
 from autodeploy.backends.program import Limits, LogitKernels, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.core.step_input import StepInput
@@ -57,11 +57,11 @@ class CudaProgram(PyTorchProgram):
         dtypes = _narrow_constants(plan, dtype)
         super().__init__(plan, constants, replace(limits, num_blocks=1), gpu.device, dtypes, communicator)
         self.kernels = "triton and inductor" if inductor else "triton"
-        in_products = torch.float16 if gpu.rounds_float32_products() else torch.float32
+        in_products = torch.float16 if gpu.uses_tf32() else torch.float32
         self.precision = coarsest(dtype, self.precision, in_products)
-        self.adapter_tables = AdapterTables(self.adapted, limits, self.device, dtype)
+        self.adapter_tables = LoraTables(self.adapted, limits, self.device, dtype)
         self.adapters = self.adapter_tables.tables
-        matrices = [x for x in self.constants.values() if isinstance(x, Packed)]
+        matrices = [x for x in self.constants.values() if isinstance(x, GpuQuantizedWeight)]
         self.candidates = candidates(gpu, dtype, triton_attention, matrices)
         self.may_round_inputs = True  # Until the cache is allocated: what is measured and captured is what will serve.
         # All ranks must pad alike, so this does not depend on which kernels this one has chosen.
@@ -72,20 +72,20 @@ class CudaProgram(PyTorchProgram):
         )
         self.position_axes, self.row_dtypes = plan.position_axes, _row_dtypes(self.steps, dtype)
         if inductor:
-            packed = {node for node, value in self.constants.items() if isinstance(value, Packed)}
+            packed = {node for node, value in self.constants.items() if isinstance(value, GpuQuantizedWeight)}
             self.steps = with_compiled_pieces(self.steps, self.row_dtypes, packed)
             self.ended = last_uses(self.steps)
-        self.staging = Staging(gpu, limits, self.position_axes)
+        self.staging = StagingBuffer(gpu, limits, self.position_axes)
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
-        self.graphs = Graphs({})
+        self.graphs = CudaGraphs({})
         self.spare_block = 0
         self.spare_slot = limits.max_sequences
         self.sample_kernel: Callable[[Tensor, Tensor | None], Tensor] = sampling.sample
         self.logit_kernels = LogitKernels(logits.penalize, logits.mask, logits.score, sampling.cut_offs)
 
-    def hold(self, matrix: QuantizedWeight) -> Packed:
-        return Packed.of(matrix, self.device)
+    def hold(self, matrix: QuantizedWeight) -> GpuQuantizedWeight:
+        return GpuQuantizedWeight.pack(matrix, self.device)
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         with self.gpu.active():
@@ -99,7 +99,7 @@ class CudaProgram(PyTorchProgram):
         limits = self.limits
         step = StepInput(self.limits.block_size)
         if decodes:
-            largest = Shape.of_decodes(decodes), mixed_shapes(limits)[-1]
+            largest = StepShape.of_decodes(decodes), mixed_shapes(limits)[-1]
             return max(self.gpu.peak_memory(partial(self._run_padding, shape)) for shape in largest)
         sequences = min(limits.max_sequences, limits.max_tokens)
         for index in range(sequences):
@@ -133,8 +133,8 @@ class CudaProgram(PyTorchProgram):
         self.spare_block = num_blocks
         with self.gpu.active():
             self._warm_up()
-            shapes = [*map(Shape.of_decodes, graph_sizes), *mixed_shapes(self.limits)] if graph_sizes else []
-            self.graphs = Graphs(capture(self.gpu, self.communicator, shapes, self._prepare_padding), pads)
+            shapes = [*map(StepShape.of_decodes, graph_sizes), *mixed_shapes(self.limits)] if graph_sizes else []
+            self.graphs = CudaGraphs(capture(self.gpu, self.communicator, shapes, self._prepare_padding), pads)
         self.may_round_inputs = False  # Verification comes next.
 
     def _warm_up(self) -> None:
@@ -146,15 +146,15 @@ class CudaProgram(PyTorchProgram):
                 step.add([0] * tokens, 0, [self.spare_block], rows, self.position_axes, self.spare_slot)
                 self.compute(self.staging.batch(step))
         sizes = {min(1 << power, limits.max_tokens) for power in range(limits.max_tokens.bit_length() + 1)}
-        decodes = {Shape.of_decodes(min(size, limits.max_sequences, limits.max_logit_rows)) for size in sizes}
-        for shape in sorted(decodes | {Shape.of_mixed(size, limits) for size in sizes - {1}}):
+        decodes = {StepShape.of_decodes(min(size, limits.max_sequences, limits.max_logit_rows)) for size in sizes}
+        for shape in sorted(decodes | {StepShape.of_mixed(size, limits) for size in sizes - {1}}):
             self.gpu.warm_up(self._prepare_padding(shape))
 
-    def _prepare_padding(self, shape: Shape) -> Callable[[], None]:
+    def _prepare_padding(self, shape: StepShape) -> Callable[[], None]:
         """Sends a step of nothing but padding. The result computes it, or any later step of this shape."""
         return partial(self.compute, self.staging.batch(self._padded(StepInput(self.limits.block_size), shape)))
 
-    def _run_padding(self, shape: Shape) -> None:
+    def _run_padding(self, shape: StepShape) -> None:
         with self.gpu.active():
             self._prepare_padding(shape)()
 
@@ -173,10 +173,10 @@ class CudaProgram(PyTorchProgram):
                 self.graphs.replays[shape]()
         return self.logits[: len(step.logit_rows)]
 
-    def _padded(self, step: StepInput, shape: Shape) -> StepInput:
+    def _padded(self, step: StepInput, shape: StepShape) -> StepInput:
         return Padding(self.spare_block, self.spare_slot, self.position_axes).fill(step, shape)
 
-    def _graph_shape(self, step: StepInput) -> Shape | None:
+    def _graph_shape(self, step: StepInput) -> StepShape | None:
         if self._graphs_may_round and not self.may_round_inputs:
             return None
         return self.graphs.shape_for(step)
@@ -188,7 +188,7 @@ class CudaProgram(PyTorchProgram):
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
         function = self.functions.get(node.op)
-        if isinstance(function, Rounding) and not self.may_round_inputs:
+        if isinstance(function, Fp8Launcher) and not self.may_round_inputs:
             function = function.exact
         # ATen ops compute in float32, as captured.
         result = function(**args) if function else ops.run(node, args, self.communicator)
@@ -219,7 +219,7 @@ class CudaProgram(PyTorchProgram):
 
     def close(self) -> None:
         self.gpu.fence()()
-        self.graphs = Graphs({})
+        self.graphs = CudaGraphs({})
         self.caches = []
         self.states = []
         self.constants = {}

@@ -9,11 +9,11 @@ import torch
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.inductor import PIECE_OPS
 from autodeploy.backends.cuda.kernels import attention, dense, matmul_dispatch, moe, recurrent, rope
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 
 
 def candidates(
-    gpu: Gpu, dtype: torch.dtype, triton_attention: bool, matrices: Sequence[Packed] = ()
+    gpu: Gpu, dtype: torch.dtype, triton_attention: bool, matrices: Sequence[GpuQuantizedWeight] = ()
 ) -> dict[str, list[Callable[..., Any]]]:
     """For each op, launchers that take its operands. The tuned one comes first, and plainer ones follow.
 

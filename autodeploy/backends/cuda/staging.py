@@ -13,7 +13,7 @@ from autodeploy.ops.state import INDEX_FIELDS, Batch
 _ORDER = sorted(INDEX_FIELDS, key="block_table".__eq__)
 
 
-class Staging:
+class StagingBuffer:
     def __init__(self, gpu: Gpu, limits: Limits, position_axes: int) -> None:
         self.gpu = gpu
         size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 3)

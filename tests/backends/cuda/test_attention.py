@@ -10,8 +10,8 @@ import torch
 
 from autodeploy.backends.cache_size import cache_bytes_per_token
 from autodeploy.backends.cuda.kernels import attention, rope
-from autodeploy.backends.cuda.kernels.attention_tiling import Heads, tuned_tilings
-from autodeploy.backends.cuda.kernels.attention_work import list_work
+from autodeploy.backends.cuda.kernels.attention_tiling import HeadShape, tuned_tilings
+from autodeploy.backends.cuda.kernels.attention_work import build_work_list
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.step_input import StepInput
@@ -166,9 +166,9 @@ def work_for(sequences, group=4, kv_heads=8, window=2**30):
     """On an H100, with heads of 128. Gives the work and the items in use, as lists."""
     h100 = StandInGpu()
     h100.multiprocessors = 132
-    tilings = tuned_tilings(Heads(group, 128, 128, False, torch.bfloat16, torch.bfloat16), h100)
+    tilings = tuned_tilings(HeadShape(group, 128, 128, False, torch.bfloat16, torch.bfloat16), h100)
     step = step_of(sequences, block_size=4096)
-    work = list_work(Batch.of(step, some_gpu().device), len(step.token_ids), tilings, kv_heads, group, window)
+    work = build_work_list(Batch.of(step, some_gpu().device), len(step.token_ids), tilings, kv_heads, group, window)
     return work, {tiling: [item for item in items.tolist() if item[0]] for tiling, items in work.items.items()}
 
 
@@ -225,7 +225,7 @@ def test_empty_sequences_get_no_work_and_no_scratch_memory():
 
 def test_layers_share_a_work_list_and_each_replay_makes_it_anew(monkeypatch):
     calls = []
-    monkeypatch.setattr(attention, "list_work", lambda *args: calls.append(args[-1]) or list_work(*args))
+    monkeypatch.setattr(attention, "build_work_list", lambda *args: calls.append(args[-1]) or build_work_list(*args))
 
     def build(case):
         first, second, third = (case.attention(2, 1, 16, 16, window=window) for window in (None, 9, None))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParams, platforms
 from autodeploy.backends.cuda.kernels import dense
-from autodeploy.backends.cuda.padding import Shape
+from autodeploy.backends.cuda.padding import StepShape
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.engine.core import Engine
 from autodeploy.engine.multimodal import encoder as tower
@@ -232,7 +232,7 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     monkeypatch.setattr(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
     monkeypatch.setattr(ModelVerifier, "quantization_error", lambda *_: {})
     loaded_model = deployed(saved(model_type), max_num_tokens=400, **options)
-    graph = loaded_model.program.graphs.replays[Shape.of_decodes(4)]
+    graph = loaded_model.program.graphs.replays[StepShape.of_decodes(4)]
 
     def recorded():
         stand_in.launches.clear()
@@ -240,7 +240,7 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
             graph()
         recordings.append((recorder.calls, list(stand_in.launches)))
 
-    loaded_model.program.graphs.replays[Shape.of_decodes(4)] = recorded
+    loaded_model.program.graphs.replays[StepShape.of_decodes(4)] = recorded
     params = SamplingParams(
         temperature=1, top_k=9, top_p=0.9, logprobs=2, logprobs_mode="processed", presence_penalty=1
     )

@@ -9,7 +9,7 @@ from triton.runtime import KernelInterface
 
 from autodeploy import LLM
 from autodeploy.backends.cuda.kernels import fp8_matmul, matmul_dispatch, moe, weight_only
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.ops import dense
 from autodeploy.ops import moe as defined_experts
@@ -61,7 +61,7 @@ def launches(monkeypatch):
 
 def on_device(*values):
     device = some_gpu().device
-    return [Packed.of(x, device) if isinstance(x, QuantizedWeight) else x.to(device) for x in values]
+    return [GpuQuantizedWeight.pack(x, device) if isinstance(x, QuantizedWeight) else x.to(device) for x in values]
 
 
 def assert_close(actual, expected, dtype):
@@ -91,7 +91,7 @@ def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
 
 @pytest.mark.parametrize("count", [1, 40, 70, slow(130), 257])
 def test_splits_tiles_and_cublas(count, monkeypatch):
-    monkeypatch.setattr(weight_only, "_MOST_TILES", 2)
+    monkeypatch.setattr(weight_only, "_MAX_TILES", 2)
     case = Named()
     matrix, x = case.coded((130, 1100), **ALL["int4"]), case.random(count, 1100).bfloat16()
     actual = weight_only.linear(some_gpu(), *on_device(x, matrix), None, "gelu", count == 70)
@@ -174,7 +174,7 @@ def test_fp8_weights_go_to_the_scaled_matmul_as_they_lie(name, dtype, scaled_cal
 def test_activations_get_the_nearest_codes_and_a_row_of_nan_stays_alone():
     x = Named().random(3, 256).bfloat16()
     x[1, 5] = torch.nan
-    codes, scales = fp8_matmul.quantized(*on_device(x), 2, 128)
+    codes, scales = fp8_matmul.quantize_activations(*on_device(x), 2, 128)
     actual = (codes.float() * scales.T.repeat_interleave(128, 1)).cpu()
     errors = [(values[[0, 2]] - x[[0, 2]]).abs() for values in (actual, rounded(x, 128))]  # A tie may go either way.
     torch.testing.assert_close(*errors, atol=2e-6, rtol=0)
@@ -264,7 +264,7 @@ def test_the_matmuls_of_a_captured_layer_share_their_ids(gpu, launches):
         launches.clear()
         tiny.generate(llm, [list(range(2, 13))], max_tokens=1, prompt_logprobs=0)
     names = [name for name, _ in launches]
-    assert names.count("_sort_kernel") == names.count("_route_kernel") == names.count("_product_kernel") // 2 > 0
+    assert names.count("_sort_kernel") == names.count("_route_kernel") == names.count("_experts_kernel") // 2 > 0
 
 
 @pytest.mark.parametrize("extent", ["each", pytest.param("all", marks=pytest.mark.heavy)])

@@ -32,7 +32,7 @@ def assert_close(actual, expected, dtype):
 def assert_matches(case, output, dtype, counts):
     program, steps = case.program(on_gpu(dtype), output), [[count] for count in counts]
     assert not program.pytorch_ops
-    assert sum(isinstance(x, quantized.Packed) for x in program.constants.values()) == len(case.weights)
+    assert sum(isinstance(x, quantized.GpuQuantizedWeight) for x in program.constants.values()) == len(case.weights)
     assert_close(run(program, *steps), run(case.program(PyTorchProgram, output), *steps), dtype)
 
 
@@ -46,7 +46,7 @@ def test_lookups_and_products_for_each_height_of_tile(layout, dtype):
 @pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
 @pytest.mark.parametrize("layout", ["int4, shuffled", "fp8"])
 def test_a_long_prompt_decodes_the_matrix_in_pieces(layout, dtype, monkeypatch):
-    monkeypatch.setattr(quantized, "_DECODED_AT_ONCE", 1)
+    monkeypatch.setattr(quantized, "_DEQUANTIZED_AT_ONCE", 1)
     monkeypatch.setattr(quantized, "_FEW_ROWS", 4)
     case = Named(**LAYOUTS[layout])
     assert_matches(case, mlp(case, 140, 75), dtype, [5])
@@ -78,7 +78,7 @@ def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
         QuantizedWeight(kind, codes, torch.ones(1, 1), torch.zeros(256, dtype=torch.long)),
         some_gpu().device,
     )
-    packed, expected = quantized.Packed.of(matrix, device), matrix.dequantize()
+    packed, expected = quantized.GpuQuantizedWeight.pack(matrix, device), matrix.dequantize()
     actual = quantized.embedding(packed, torch.zeros(1, 1, dtype=torch.int32, device=device), dtype=torch.float32).cpu()
     assert actual[~expected.isnan()].equal(expected[~expected.isnan()])
     assert packed.nbytes == (128 if kind == "int4" else 256) + 4
@@ -87,7 +87,13 @@ def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_packing_loses_nothing(layout):
     matrix = Named().coded((3, 5, 200), **LAYOUTS[layout])
-    assert quantized.Packed.of(matrix, some_gpu().device).unpacked().dequantize().cpu().equal(matrix.dequantize())
+    assert (
+        quantized.GpuQuantizedWeight.pack(matrix, some_gpu().device)
+        .unpack()
+        .dequantize()
+        .cpu()
+        .equal(matrix.dequantize())
+    )
 
 
 def test_the_8_bit_cache_gets_the_reference_codes():

@@ -24,7 +24,7 @@ WIDTHS = [50, 1003, slow(128256), slow(151936)]
 def few_lanes(monkeypatch, request):
     """So that the lanes of a small vocabulary have more logits than their registers hold, as a real one's do."""
     if request.node.callspec.params["width"] < 2000:
-        monkeypatch.setattr(sampling_kernels, "_MOST_LANES", 128)
+        monkeypatch.setattr(sampling_kernels, "_MAX_LANES", 128)
 
 
 def random_logits(rows, width, seed=0):

@@ -13,7 +13,7 @@ from autodeploy import LLM, DeploymentError, ops, platforms
 from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.self_test import row_ops, selection
-from autodeploy.backends.cuda.self_test.calls import Outcome, distinct_calls
+from autodeploy.backends.cuda.self_test.calls import Comparison, distinct_calls
 from autodeploy.plan import rows
 from tests.support import tiny
 from tests.support.gpu.fake_gpu import HAS_GPU, slow, some_gpu
@@ -293,9 +293,9 @@ def test_huge_columns_neither_raise_an_alarm_nor_hide_a_fault():
     weight[::100] *= 300
     expected, actual = x @ weight.T, (x @ weight.bfloat16().float().T).bfloat16()
     expected[:, 5] = actual[:, 5] = -torch.inf
-    assert selection.relative_error(Outcome("", actual, expected)) < 0.01
+    assert selection.relative_error(Comparison("", actual, expected)) < 0.01
     actual[3, 32:64] = 0
-    assert selection.relative_error(Outcome("", actual, expected)) > 0.5
+    assert selection.relative_error(Comparison("", actual, expected)) > 0.5
 
 
 @pytest.mark.parametrize("family", [slow("llama")])

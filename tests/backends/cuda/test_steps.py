@@ -18,7 +18,7 @@ from autodeploy import LLM, GuidedDecodingParams, SamplingParams
 from autodeploy.backends.cuda import gpu as gpu_module
 from autodeploy.backends.cuda import graphs
 from autodeploy.backends.cuda.kernels import dense
-from autodeploy.backends.cuda.padding import Shape, mixed_shapes
+from autodeploy.backends.cuda.padding import StepShape, mixed_shapes
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.program import Limits
 from autodeploy.core.step_input import StepInput
@@ -172,7 +172,7 @@ def test_every_launch_is_on_the_models_own_device(stand_in, checkpoint, monkeypa
 
 def test_buckets_pad_little_and_hold_any_step():
     limits = Limits(8192, 256, 384, 4096, 100, 32, torch.bfloat16)
-    table = graphs.Graphs(dict.fromkeys(mixed_shapes(limits)))
+    table = graphs.CudaGraphs(dict.fromkeys(mixed_shapes(limits)))
     for tokens in range(2, 2050):
         step = StepInput(32)
         step.add([0] * tokens, 0, [0] * 65, 1)
@@ -183,7 +183,7 @@ def test_buckets_pad_little_and_hold_any_step():
         assert tokens <= shape.tokens < (tokens * 9 / 8 if tokens > 512 else tokens + 64)
         assert shape.sequences > min(tokens, 256)
         assert not shape.only_decodes
-    assert not Shape.of_mixed(257, limits).only_decodes
+    assert not StepShape.of_mixed(257, limits).only_decodes
 
 
 def test_a_failed_capture_costs_the_graphs_and_not_the_plan(gpu, checkpoint, reference, monkeypatch, caplog):
@@ -217,7 +217,7 @@ def test_all_ranks_drop_their_graphs_when_one_fails(caplog):
 
     def run(rank):
         threads[rank] = threading.current_thread()
-        return graphs.capture(Failing(), communicator[rank], map(Shape.of_decodes, (1, 2, 4)), lambda shape: shape)
+        return graphs.capture(Failing(), communicator[rank], map(StepShape.of_decodes, (1, 2, 4)), lambda shape: shape)
 
     communicator, threads = ThreadCommunicator.group(2), [None, None]
     assert list(together(communicator, run)) == [{}, {}]

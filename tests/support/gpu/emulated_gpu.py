@@ -21,7 +21,7 @@ if not torch.cuda.is_available():
 
 from autodeploy import ops, platforms
 from autodeploy.backends.cuda import program
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.distributed import job, placement
 from autodeploy.executor import rank_main
 from autodeploy.ops.lora import LowRank
@@ -40,7 +40,7 @@ class EmulatedGpu(StandInGpu):
         return self.peak
 
 
-class EmulatedAdapterTables:
+class EmulatedLoraTables:
     """Adapters as the definitions take them, rounded as the device holds them."""
 
     def __init__(self, cuts, limits, device, dtype):
@@ -56,7 +56,7 @@ class EmulatedAdapterTables:
 
 def launch(op, dtype, /, **operands):
     """A test may put a faulty function in place of this one."""
-    operands = {name: x.unpacked() if isinstance(x, Packed) else x for name, x in operands.items()}
+    operands = {name: x.unpack() if isinstance(x, GpuQuantizedWeight) else x for name, x in operands.items()}
     if op == "embedding":
         rows = ops.OPS[op](**operands)
         return rows if torch.is_tensor(operands["table"]) else rows.to(dtype)
@@ -89,7 +89,7 @@ def emulation():
         patch.setattr(platforms, "open_gpu", lambda _: EmulatedGpu())
         patch.setattr(placement, "_devices", devices)
         patch.setattr(program, "candidates", candidates)
-        patch.setattr(program, "AdapterTables", EmulatedAdapterTables)
+        patch.setattr(program, "LoraTables", EmulatedLoraTables)
         patch.setattr(job.SpawnedJob, "_spawn", lambda self, _, invitation: real_spawn(self, __name__, invitation))
         yield
 

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.kernels.attention_tiling import Heads, Tiling, plain_tilings, tuned_tilings
-from autodeploy.backends.cuda.kernels.attention_work import LOWEST, list_work, merge_splits, read_item
+from autodeploy.backends.cuda.kernels.attention_tiling import HeadShape, Tiling, plain_tilings, tuned_tilings
+from autodeploy.backends.cuda.kernels.attention_work import LOWEST, build_work_list, merge_splits, read_item
 from autodeploy.backends.pytorch import once_a_step
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.state import Batch, PagedCache
@@ -231,15 +231,15 @@ def paged_attention(
     slopes: Tensor | None = None,
     *,
     gpu: Gpu,
-    tilings: Callable[[Heads, Gpu], tuple[Tiling, Tiling]],
+    tilings: Callable[[HeadShape, Gpu], tuple[Tiling, Tiling]],
 ) -> Tensor:
     (_, kv_heads, block_size, key_dim), value_dim = cache.keys.shape, cache.values.shape[3]
     tokens = len(query)
     group = query.shape[1] // key_dim // kv_heads
     is_latent = isinstance(cache, LatentCache)
-    heads = Heads(group, key_dim, value_dim, is_latent, query.dtype, cache.keys.dtype)
+    heads = HeadShape(group, key_dim, value_dim, is_latent, query.dtype, cache.keys.dtype)
     reach = min(window or _NO_WINDOW, _NO_WINDOW)
-    work = once_a_step(list_work, batch, tokens, tilings(heads, gpu), kv_heads, group, reach)
+    work = once_a_step(build_work_list, batch, tokens, tilings(heads, gpu), kv_heads, group, reach)
     out = query.new_empty(tokens, kv_heads * group * value_dim)
     partials = query.new_empty(work.slots, kv_heads * group, value_dim, dtype=torch.float32)
     log_totals = query.new_empty(work.slots, kv_heads * group, dtype=torch.float32)

@@ -13,7 +13,7 @@ def _block(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadShape:
     """Blocks are powers of two, so a key may be cut into a front and a tail: 576 is 512 and 64."""
 
     group: int  # The query heads for each KV head.
@@ -65,7 +65,7 @@ class _Device:
     has_wgmma: bool  # Or Blackwell's successor to it. Triton uses them for 16-bit tiles of 64 rows or more.
 
 
-def _shared_bytes(heads: Heads, device: _Device, rows: int, keys: int, stages: int) -> int:
+def _shared_bytes(heads: HeadShape, device: _Device, rows: int, keys: int, stages: int) -> int:
     """An upper bound on what Triton allocates: the queries, the blocks in flight, the weights and room to reduce."""
     key_width = heads.front_block + heads.tail_block
     block = keys * (key_width if heads.is_latent else key_width + heads.value_block)
@@ -76,7 +76,7 @@ def _shared_bytes(heads: Heads, device: _Device, rows: int, keys: int, stages: i
     return buffers * block * heads.cache_dtype.itemsize + in_dtype * heads.dtype.itemsize + 2048
 
 
-def _fitted(heads: Heads, device: _Device, rows: int, keys: int, stages: int) -> Tiling:
+def _fitted(heads: HeadShape, device: _Device, rows: int, keys: int, stages: int) -> Tiling:
     """These sizes, or the next smaller that fit. Stages go first, then keys, then rows."""
     choices = [
         (fewer_rows, *rest)
@@ -95,7 +95,7 @@ def _fitted(heads: Heads, device: _Device, rows: int, keys: int, stages: int) ->
 
 
 @cache
-def _tilings(heads: Heads, device: _Device, most_rows: int, stages: int) -> tuple[Tiling, Tiling]:
+def _tilings(heads: HeadShape, device: _Device, most_rows: int, stages: int) -> tuple[Tiling, Tiling]:
     widest = max(heads.front_block, heads.value_block)
     if heads.dtype == torch.float32:  # Exact products use no tensor cores, and many registers.
         rows = 32 if widest <= 128 else 16
@@ -112,13 +112,13 @@ def _tilings(heads: Heads, device: _Device, most_rows: int, stages: int) -> tupl
     return _fitted(heads, device, _block(heads.group), decode_keys, stages), prompts
 
 
-def tuned_tilings(heads: Heads, gpu: Gpu) -> tuple[Tiling, Tiling]:
+def tuned_tilings(heads: HeadShape, gpu: Gpu) -> tuple[Tiling, Tiling]:
     """For decodes and for prompts. Triton starts a copy at the end of a turn, so it takes three stages to hide one."""
     device = _Device(gpu.multiprocessors, gpu.shared_memory, has_wgmma=gpu.capability[0] in (9, 10))
     return _tilings(heads, device, most_rows=128, stages=3)
 
 
-def plain_tilings(heads: Heads, gpu: Gpu) -> tuple[Tiling, Tiling]:
+def plain_tilings(heads: HeadShape, gpu: Gpu) -> tuple[Tiling, Tiling]:
     """Too low for wgmma, which some versions of ptxas compile wrongly, and small enough for any GPU since Ampere."""
     device = _Device(gpu.multiprocessors, min(gpu.shared_memory, 99 * 1024), has_wgmma=False)
     return _tilings(heads, device, most_rows=32, stages=2)

@@ -22,7 +22,7 @@ _MERGE_FIELDS = tl.constexpr(3)
 
 
 @dataclass
-class Work:
+class WorkList:
     items: dict[Tiling, Tensor]  # [item, field], as `read_item` gives them.
     merges: Tensor  # For each token that is split: the token, its first slot of scratch memory, and its splits.
     counts: Tensor  # Of the slots and of the merges in use.
@@ -106,9 +106,9 @@ def _work_kernel(
             tl.store(items + (place + own) * _ITEM_FIELDS + field, item[field], own < tiles * splits)
 
 
-def list_work(
+def build_work_list(
     batch: Batch, tokens: int, tilings: tuple[Tiling, Tiling], kv_heads: int, group: int, window: int
-) -> Work:
+) -> WorkList:
     """Decodes and other sequences of few tokens get the first tiling, and prompts the second."""
     (narrow, wide), sequences = tilings, len(batch.context_lengths)
     few = 1 if tokens == sequences else tokens if narrow == wide else max(1, 2 * narrow.rows // group)
@@ -125,7 +125,7 @@ def list_work(
         sizes.append(tiles + budgets[tiling])
     *lists, counters = batch.query_starts.new_zeros(sum(sizes) + 1, _ITEM_FIELDS.value).split([*sizes, 1])
     merges = batch.query_starts.new_empty(slots, _MERGE_FIELDS.value)
-    work = Work(dict(zip(takes, lists, strict=True)), merges, counters, slots)
+    work = WorkList(dict(zip(takes, lists, strict=True)), merges, counters, slots)
     for tiling, counts in takes.items():
         _work_kernel[(sequences,)](
             *(work.items[tiling], work.merges, work.counts),
@@ -178,7 +178,7 @@ def _merge_kernel(
         tl.store(out + (token * HEADS + head) * VALUE_DIM + dims, sums / total, dims < VALUE_DIM)
 
 
-def merge_splits(out: Tensor, partials: Tensor, log_totals: Tensor, work: Work, multiprocessors: int) -> None:
+def merge_splits(out: Tensor, partials: Tensor, log_totals: Tensor, work: WorkList, multiprocessors: int) -> None:
     """`partials` is [slot, head, value_dim]. The grid is one wave, which ends at once if nothing was split."""
     _, heads, value_dim = partials.shape
     block_dim = min(128, triton.next_power_of_2(value_dim))

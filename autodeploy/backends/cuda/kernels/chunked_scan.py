@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from autodeploy.backends.cuda.kernels.dense import strided
-from autodeploy.backends.cuda.kernels.token_scan import Scan, piece_in, sequences_in
+from autodeploy.backends.cuda.kernels.token_scan import ScanOperands, piece_in, sequences_in
 
 LONGEST_UNCHUNKED = 8  # Tokens. So few would leave most of a chunk empty.
 _ENOUGH_PROGRAMS = 512
@@ -209,7 +209,7 @@ def _carry_kernel(
             tl.store(kept + entries, memory, (dims < KEY_DIM) & is_value)
 
 
-def in_chunks(scan: Scan, has_wgmma: bool) -> None:
+def in_chunks(scan: ScanOperands, has_wgmma: bool) -> None:
     """Takes the sequences that have more than LONGEST_UNCHUNKED tokens, in a scan that `can_chunk`."""
     (_, heads, key_dim, value_dim), tokens = scan.state.shape, len(scan.out)
     # A state can outgrow float16, so TF32 stands in for it. Three TF32 matmuls are as exact as one in float32.
@@ -248,7 +248,7 @@ def in_chunks(scan: Scan, has_wgmma: bool) -> None:
     )
 
 
-def _blocks(scan: Scan, key_block: int, has_wgmma: bool) -> tuple[int, int]:
+def _blocks(scan: ScanOperands, key_block: int, has_wgmma: bool) -> tuple[int, int]:
     """The tokens of a chunk and the value columns of a program: as many as registers hold. wgmma needs 64 columns."""
     dtype = scan.out.dtype
     if key_block > 128 or dtype == torch.float32:
@@ -260,6 +260,6 @@ def _blocks(scan: Scan, key_block: int, has_wgmma: bool) -> tuple[int, int]:
     return chunk, max(16, min(columns, triton.next_power_of_2(scan.state.shape[3])))
 
 
-def can_chunk(scan: Scan) -> bool:
+def can_chunk(scan: ScanOperands) -> bool:
     """With wider keys, a program's part of the state would not fit its registers."""
     return scan.rates is None and scan.state.shape[2] <= 256

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import dense
-from autodeploy.backends.cuda.kernels.quantized import FP8_BLOCK, Packed
+from autodeploy.backends.cuda.kernels.quantized import FP8_BLOCK, GpuQuantizedWeight
 from autodeploy.backends.cuda.kernels.weight_only import has_fp8
 from autodeploy.backends.program import aligned
 
@@ -15,7 +15,7 @@ _LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 _ALIGNMENT = 16  # PyTorch wants it of a matrix's sides. With block scales, cuBLAS wants a multiple of 4 tokens too.
 
 
-def takes(gpu: Gpu, weight: Packed) -> bool:
+def supports(gpu: Gpu, weight: GpuQuantizedWeight) -> bool:
     """Whether PyTorch multiplies this matrix as it lies in memory."""
     if weight.kind != "fp8" or weight.zeros is not None or not has_fp8(gpu):
         return False
@@ -45,7 +45,7 @@ def _quantize_kernel(
     tl.store(scales + groups * tl.num_programs(0) + token, largest / _LARGEST, groups < GROUPS)
 
 
-def quantized(x: Tensor, groups: int, group_size: int) -> tuple[Tensor, Tensor]:
+def quantize_activations(x: Tensor, groups: int, group_size: int) -> tuple[Tensor, Tensor]:
     """FP8 codes, and their scales as [group, token]. Both are padded with tokens of zeros."""
     tokens = aligned(len(x), _ALIGNMENT)
     block_size = triton.next_power_of_2(group_size)
@@ -64,9 +64,9 @@ def quantized(x: Tensor, groups: int, group_size: int) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None, activation: str | None, gated: bool) -> Tensor:
+def linear(x: Tensor, weight: GpuQuantizedWeight, bias: Tensor | None, activation: str | None, gated: bool) -> Tensor:
     """For a matrix that `takes` admits. Activations get a scale for each token and group of the matrix."""
-    codes, scales = quantized(weight.ordered(x), len(weight.scales), weight.group_size)
+    codes, scales = quantize_activations(weight.reorder_inputs(x), len(weight.scales), weight.group_size)
     weight_scales = weight.scales
     # cuBLAS reads the scales of blocks as if their groups were padded to a multiple of 4, and PyTorch does not check.
     if weight.block_scales is not None and len(weight.scales) % 4 == 0:

@@ -26,7 +26,7 @@ _NO_SLOT = tl.constexpr(2**30)
 
 
 @dataclass
-class Table:
+class LoraTable:
     """The adapters of one product."""
 
     entries: Tensor  # [slot, 4]: the rank, and the addresses of `down`, `up` and `gains`. 0 stands for none.
@@ -34,7 +34,7 @@ class Table:
     scratch_rows: int
 
 
-class AdapterTables:
+class LoraTables:
     def __init__(self, cuts: list[list[WeightSlice]], limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
         self._cuts = cuts
         self._device = device
@@ -43,7 +43,7 @@ class AdapterTables:
         self._scratch = torch.zeros(2, dtype=torch.int64, device=device)
         self._projections = torch.empty(limits.max_tokens, 0, device=device)  # As wide as the largest rank so far.
         self._held: dict[int, list[list[Tensor]]] = {}
-        self.tables = [Table(entries, self._scratch, limits.max_tokens) for entries in self._entries]
+        self.tables = [LoraTable(entries, self._scratch, limits.max_tokens) for entries in self._entries]
 
     def set(self, slot: int, adapter: Adapter) -> None:
         """The copies queue up behind any step under way. If memory runs out, the slot stays as it was."""
@@ -155,7 +155,9 @@ def _up_kernel(
         slot = _next_slot(own, slot)
 
 
-def adapt(sums: Tensor, x: Tensor, bias: Tensor | None, table: Table, batch: Batch, on_logit_rows: bool) -> Tensor:
+def add_lora(
+    sums: Tensor, x: Tensor, bias: Tensor | None, table: LoraTable, batch: Batch, on_logit_rows: bool
+) -> Tensor:
     """Changes the sums of a plain product with its bias, in place, to those with each row's adapter."""
     count = len(x)
     tiles = triton.cdiv(len(x), _BLOCK_ROWS)

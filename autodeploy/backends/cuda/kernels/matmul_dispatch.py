@@ -10,15 +10,15 @@ from torch import Tensor
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import fp8_matmul, quantized, weight_only
 from autodeploy.backends.cuda.kernels.dense import activate
-from autodeploy.backends.cuda.kernels.lora import Table, adapt
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.lora import LoraTable, add_lora
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.ops import dense
 from autodeploy.ops.state import Batch
 
-Matmul = Callable[[Tensor, Packed, Tensor | None, str | None, bool], Tensor]
+Matmul = Callable[[Tensor, GpuQuantizedWeight, Tensor | None, str | None, bool], Tensor]
 
 
-class Rounding(partial[Tensor]):
+class Fp8Launcher(partial[Tensor]):
     """A launcher that rounds its inputs to FP8. That moves its outputs by about 3% of their root mean square."""
 
     rounds_inputs = True
@@ -27,10 +27,10 @@ class Rounding(partial[Tensor]):
 
 def linear(
     x: Tensor,
-    weight: Tensor | Packed,
+    weight: Tensor | GpuQuantizedWeight,
     bias: Tensor | None = None,
     activation: str | None = None,
-    adapters: Table | None = None,
+    adapters: LoraTable | None = None,
     batch: Batch | None = None,
     on_logit_rows: bool = False,
     gated: bool = False,
@@ -38,39 +38,45 @@ def linear(
 ) -> Tensor:
     if adapters and batch:
         sums = linear(x, weight, bias, matmul=matmul)
-        return activate(adapt(sums, x, bias, adapters, batch, on_logit_rows), activation, gated)
-    if isinstance(weight, Packed):
+        return activate(add_lora(sums, x, bias, adapters, batch, on_logit_rows), activation, gated)
+    if isinstance(weight, GpuQuantizedWeight):
         return matmul(x, weight, bias, activation, gated)
     return activate(dense.linear(x, weight, bias), activation, gated)
 
 
-def embedding(table: Tensor | Packed, ids: Tensor, first: int | None = None, *, dtype: torch.dtype) -> Tensor:
-    if isinstance(table, Packed):
+def embedding(
+    table: Tensor | GpuQuantizedWeight, ids: Tensor, first: int | None = None, *, dtype: torch.dtype
+) -> Tensor:
+    if isinstance(table, GpuQuantizedWeight):
         return quantized.embedding(table, ids, first, dtype=dtype)
     return dense.embedding(table, ids, first)
 
 
-def _rounded(gpu: Gpu, x: Tensor, weight: Packed, *rest: Any) -> Tensor:
+def _rounded(gpu: Gpu, x: Tensor, weight: GpuQuantizedWeight, *rest: Any) -> Tensor:
     return (
         fp8_matmul.linear(x, weight, *rest)
-        if fp8_matmul.takes(gpu, weight)
+        if fp8_matmul.supports(gpu, weight)
         else weight_only.linear(gpu, x, weight, *rest)
     )
 
 
-def _matmuls(gpu: Gpu, dtype: torch.dtype, matrices: Sequence[Packed], gated: bool) -> list[Callable[..., Any]]:
+def _matmuls(
+    gpu: Gpu, dtype: torch.dtype, matrices: Sequence[GpuQuantizedWeight], gated: bool
+) -> list[Callable[..., Any]]:
     plain = partial(linear, gated=gated)
     if not matrices or dtype == torch.float32:
         return [plain]
     tuned = partial(plain, matmul=partial(weight_only.linear, gpu))
-    if not any(fp8_matmul.takes(gpu, matrix) for matrix in matrices):
+    if not any(fp8_matmul.supports(gpu, matrix) for matrix in matrices):
         return [tuned, plain]
-    rounding = Rounding(linear, gated=gated, matmul=partial(_rounded, gpu))
+    rounding = Fp8Launcher(linear, gated=gated, matmul=partial(_rounded, gpu))
     rounding.exact = tuned
     return [rounding, tuned, plain]
 
 
-def candidates(gpu: Gpu, dtype: torch.dtype, matrices: Sequence[Packed] = ()) -> dict[str, list[Callable[..., Any]]]:
+def candidates(
+    gpu: Gpu, dtype: torch.dtype, matrices: Sequence[GpuQuantizedWeight] = ()
+) -> dict[str, list[Callable[..., Any]]]:
     return {
         "embedding": [partial(embedding, dtype=dtype)],
         "linear": _matmuls(gpu, dtype, matrices, gated=False),

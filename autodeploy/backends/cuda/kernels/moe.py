@@ -17,12 +17,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import weight_only
 from autodeploy.backends.cuda.kernels.dense import activate, activated
-from autodeploy.backends.cuda.kernels.quantized import Packed, decoded
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight, decoded
 from autodeploy.backends.cuda.kernels.weight_only import finished, products, tile_rows
 
 _FEW_PAIRS = 16  # They fit one tile, so they need no sorting.
 _SORTS = WeakIdKeyDictionary()  # An entry ends with its tensor of ids, so none outlives a step.
-_IN_FLOATS = dict.fromkeys(("scales", "zeros", "KIND", "ROWS", "GROUPS", "GROUP_SIZE"))  # As `Packed.arguments`.
+_IN_FLOATS = dict.fromkeys(
+    ("scales", "zeros", "KIND", "ROWS", "GROUPS", "GROUP_SIZE")
+)  # As `GpuQuantizedWeight.arguments`.
 
 
 @triton.jit
@@ -207,7 +209,7 @@ def _weights(
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
-def _product_kernel(
+def _experts_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
     order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
     weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
@@ -267,7 +269,7 @@ def _weight_only_experts_kernel(
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr, STEPS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """As `_product_kernel`, with the loop of the tuned matmul for quantized weights."""
+    """As `_experts_kernel`, with the loop of the tuned matmul for quantized weights."""
     BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
     expert, pairs, is_pair, is_idle = _own_tile(
         order, sizes, num_pairs, ids, ids_stride, COUNT, EXPERTS, BAND, BLOCK_EXPERTS, BLOCK_TOKENS
@@ -308,11 +310,13 @@ class _Tiling:
     options: dict[str, Any]
 
 
-def _general_tiling(x: Tensor, weight: Tensor | Packed, pairs: int, gated: bool, is_plain: bool = False) -> _Tiling:
+def _general_tiling(
+    x: Tensor, weight: Tensor | GpuQuantizedWeight, pairs: int, gated: bool, is_plain: bool = False
+) -> _Tiling:
     """Few pairs for each expert wait for memory, and want many programs with deep loads. Many want large tiles."""
-    if isinstance(weight, Packed):
+    if isinstance(weight, GpuQuantizedWeight):
         itemsize = x.itemsize
-        matrix = weight.arguments() | {"DEPTH": weight.depth}
+        matrix = weight.kernel_arguments() | {"DEPTH": weight.depth}
     else:
         itemsize = max(x.itemsize, weight.itemsize)
         matrix = {"weight": weight, "DEPTH": weight.shape[2], **_IN_FLOATS}
@@ -326,11 +330,11 @@ def _general_tiling(x: Tensor, weight: Tensor | Packed, pairs: int, gated: bool,
         "num_warps": 8 if tile == 128 else 4,
         "num_stages": 2 if is_plain else 4 if tile == 16 else 3,
     }
-    return _Tiling(_product_kernel, tile, rows, matrix | options)
+    return _Tiling(_experts_kernel, tile, rows, matrix | options)
 
 
-def _tuned_tiling(gpu: Gpu, x: Tensor, weight: Tensor | Packed, pairs: int, gated: bool) -> _Tiling:
-    if not isinstance(weight, Packed) or x.dtype == torch.float32:
+def _tuned_tiling(gpu: Gpu, x: Tensor, weight: Tensor | GpuQuantizedWeight, pairs: int, gated: bool) -> _Tiling:
+    if not isinstance(weight, GpuQuantizedWeight) or x.dtype == torch.float32:
         return _general_tiling(x, weight, pairs, gated)
     experts, height, _ = weight.shape
     # A tile has room for twice the mean, since an expert's second tile decodes the same weights again.
@@ -343,17 +347,17 @@ def _tuned_tiling(gpu: Gpu, x: Tensor, weight: Tensor | Packed, pairs: int, gate
 
 def expert_linear(
     x: Tensor,
-    weight: Tensor | Packed,
+    weight: Tensor | GpuQuantizedWeight,
     bias: Tensor | None = None,
     ids: Tensor | None = None,
     activation: str | None = None,
     gated: bool = False,
-    choose: Callable[[Tensor, Tensor | Packed, int, bool], _Tiling] = _general_tiling,
+    choose: Callable[[Tensor, Tensor | GpuQuantizedWeight, int, bool], _Tiling] = _general_tiling,
 ) -> Tensor:
     experts, height, depth = weight.shape
     own_inputs = x.shape[1] > depth
-    if isinstance(weight, Packed):
-        x = weight.ordered(x)
+    if isinstance(weight, GpuQuantizedWeight):
+        x = weight.reorder_inputs(x)
         ids = torch.arange(experts, device=x.device).expand(len(x), -1) if ids is None else ids
     elif ids is None:
         return activate(_all_products(x, weight, bias).flatten(0, 1), activation, gated).view(len(x), -1)

@@ -16,20 +16,20 @@ from autodeploy.backends.cuda.kernels.dense import activated
 from autodeploy.quantization.quantized_weight import BITS, BLOCK, Kind, QuantizedWeight
 
 _FEW_ROWS = 256  # With more, a product is bound by arithmetic, so the matrix is decoded once and goes to cuBLAS.
-_DECODED_AT_ONCE = 2**25  # Weights. It bounds the temporary memory of that.
+_DEQUANTIZED_AT_ONCE = 2**25  # Weights. It bounds the temporary memory of that.
 _BLOCK = tl.constexpr(BLOCK)
 FP8_BLOCK = 128  # The rows and columns that share a scale in DeepSeek's format.
 
 
 @dataclass
-class Packed:
+class GpuQuantizedWeight:
     """`Coded.in_blocks()`, in the order of bits that kernels want. The matrices of experts are the rows of one.
 
     FP8 codes lie in order, as cuBLAS takes them. Integer codes lie in runs of four 32-bit words: code `n` in half `h`
     of word `w` is for column `8 n + 2 w + h` of the run. One shift and one mask thus give two neighbours, in the
     register where a tensor core wants them. They are raised so that none is negative.
 
-    Other code reads a matrix through `unpacked`.
+    Other code reads a matrix through `unpack`.
     """
 
     kind: Kind
@@ -42,7 +42,7 @@ class Packed:
     block_scales: Tensor | None = None  # [block of rows, group], if FP8 scales are those of whole blocks.
 
     @classmethod
-    def of(cls, matrix: QuantizedWeight, device: torch.device) -> Self:
+    def pack(cls, matrix: QuantizedWeight, device: torch.device) -> Self:
         def by_group(values: Tensor | None) -> Any:
             return None if values is None else values.flatten(0, -2).T.contiguous().to(device, copy=True)
 
@@ -55,7 +55,7 @@ class Packed:
         shared = None if shared is None else shared.to(device, copy=True)
         return cls(matrix.kind, matrix.shape, size, codes, by_group(scales), by_group(blocks.zeros), order, shared)
 
-    def unpacked(self) -> QuantizedWeight:
+    def unpack(self) -> QuantizedWeight:
         """The matrix as the ops' definitions take it, on the same device. No Triton kernel has a part in this."""
 
         def by_row(values: Tensor | None) -> Any:
@@ -81,13 +81,13 @@ class Packed:
         """The width of an input that `ordered` gives."""
         return self.shape[-1] if self.order is None else len(self.order)
 
-    def ordered(self, x: Tensor) -> Tensor:
+    def reorder_inputs(self, x: Tensor) -> Tensor:
         """Each of a row's inputs in the order of the columns."""
         if self.order is None:
             return x
         return dense.gather(x.reshape(-1, self.shape[-1]), None, self.order).view(len(x), -1)
 
-    def arguments(self) -> dict[str, Any]:
+    def kernel_arguments(self) -> dict[str, Any]:
         """What a kernel hands on to `decoded`."""
         sizes = {"ROWS": len(self.codes), "GROUPS": len(self.scales), "GROUP_SIZE": self.group_size}
         return {"weight": self.codes, "scales": self.scales, "zeros": self.zeros, "KIND": self.kind} | sizes
@@ -98,7 +98,7 @@ def _packed_codes(codes: Tensor, kind: Kind, device: torch.device) -> Tensor:
     if kind == "fp8":
         return codes.view(torch.uint8).contiguous().to(device, copy=True)
     out = torch.empty(len(codes), codes.shape[1] * BITS[kind] // 8, dtype=torch.uint8, device=device)
-    step = max(1, _DECODED_AT_ONCE // codes.shape[1])
+    step = max(1, _DEQUANTIZED_AT_ONCE // codes.shape[1])
     for target, piece in zip(out.split(step), codes.split(step), strict=True):
         runs = piece.to(device).view(torch.uint8).unflatten(1, (-1, 16 // BITS[kind], 8))
         raised = runs.mT.flatten(1) + 2 ** (BITS[kind] - 1)
@@ -173,7 +173,7 @@ def decoded(
 
 
 @triton.jit(do_not_specialize=["count", "first"])
-def _decode_kernel(
+def _dequantize_kernel(
     out: tl.tensor, count: tl.tensor, first: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor, order: tl.tensor,
     weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
@@ -195,10 +195,12 @@ def _decode_kernel(
     )
 
 
-def _decode(out: Tensor, matrix: Packed, first: int, ids: Tensor | None = None, order: Tensor | None = None) -> Tensor:
-    _decode_kernel[triton.cdiv(len(out), 16), triton.cdiv(matrix.depth, 256)](
+def _decode(
+    out: Tensor, matrix: GpuQuantizedWeight, first: int, ids: Tensor | None = None, order: Tensor | None = None
+) -> Tensor:
+    _dequantize_kernel[triton.cdiv(len(out), 16), triton.cdiv(matrix.depth, 256)](
         *(out, len(out), first, *dense.strided(ids), order),
-        **matrix.arguments(),
+        **matrix.kernel_arguments(),
         WIDTH=out.shape[1],
         BLOCK_ROWS=16,
         BLOCK_DEPTH=256,
@@ -206,12 +208,12 @@ def _decode(out: Tensor, matrix: Packed, first: int, ids: Tensor | None = None, 
     return out
 
 
-def embedding(table: Packed, ids: Tensor, first: int | None = None, *, dtype: torch.dtype) -> Tensor:
+def embedding(table: GpuQuantizedWeight, ids: Tensor, first: int | None = None, *, dtype: torch.dtype) -> Tensor:
     return _decode(ids.new_empty(len(ids), table.shape[1], dtype=dtype), table, first or 0, ids, table.order)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _coded_kernel(
+def _quantized_matmul_kernel(
     out: tl.tensor, count: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
     weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
@@ -258,16 +260,16 @@ def _coded_kernel(
     tl.store(out + tokens * WIDTH + outputs[None, :], sums, (tokens < count) & exists[None, :])
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None, activation: str | None, gated: bool) -> Tensor:
-    x, count, height = weight.ordered(x), len(x), weight.shape[0]
+def linear(x: Tensor, weight: GpuQuantizedWeight, bias: Tensor | None, activation: str | None, gated: bool) -> Tensor:
+    x, count, height = weight.reorder_inputs(x), len(x), weight.shape[0]
     if count > _FEW_ROWS:
-        return dense.activate(by_cublas(x, weight, bias), activation, gated)
+        return dense.activate(linear_by_cublas(x, weight, bias), activation, gated)
     # Few tokens wait for memory, and want many programs with deep loads.
     tokens, columns, depth_bytes = (16, 32, 512) if count <= 16 else (64, 64, 256)
     out = x.new_empty(count, height // 2 if gated else height)
-    _coded_kernel[triton.cdiv(count, tokens), triton.cdiv(height, columns)](
+    _quantized_matmul_kernel[triton.cdiv(count, tokens), triton.cdiv(height, columns)](
         *(out, count, *dense.strided(x), bias),
-        **weight.arguments(),
+        **weight.kernel_arguments(),
         DEPTH=weight.depth,
         ACTIVATION=activation,
         GATED=gated,
@@ -279,10 +281,10 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, activation: str | Non
     return out
 
 
-def by_cublas(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+def linear_by_cublas(x: Tensor, weight: GpuQuantizedWeight, bias: Tensor | None) -> Tensor:
     """Decodes the matrix piece by piece. `x` is `ordered`."""
     height = weight.shape[0]
-    step = max(1, _DECODED_AT_ONCE // weight.depth // 128) * 128
+    step = max(1, _DEQUANTIZED_AT_ONCE // weight.depth // 128) * 128
     out = x.new_empty(len(x), height)
     floats = x.new_empty(min(step, height), weight.depth)
     for first in range(0, height, step):

@@ -16,7 +16,7 @@ from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels.chunked_scan import LONGEST_UNCHUNKED, can_chunk, in_chunks
 from autodeploy.backends.cuda.kernels.dense import activated
 from autodeploy.backends.cuda.kernels.tiles import count_tiles, find_tile
-from autodeploy.backends.cuda.kernels.token_scan import SEGMENT, Scan, in_segments, token_by_token
+from autodeploy.backends.cuda.kernels.token_scan import SEGMENT, ScanOperands, in_segments, token_by_token
 from autodeploy.ops.state import Batch
 
 
@@ -98,7 +98,7 @@ def scan(
     has_wgmma: bool = False,
 ) -> Tensor:
     """If `parallel`, long sequences are left to kernels that work on many of their tokens at once."""
-    operands = Scan(value.new_empty(value.shape), query, key, value, decay, beta, rates, state, batch)
+    operands = ScanOperands(value.new_empty(value.shape), query, key, value, decay, beta, rates, state, batch)
     has_prompts = len(value) != len(batch.context_lengths)
     if parallel and can_chunk(operands):
         token_by_token(operands, LONGEST_UNCHUNKED)

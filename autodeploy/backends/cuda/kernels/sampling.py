@@ -13,13 +13,13 @@ from torch import Tensor
 INFINITY = tl.constexpr(float("inf"))
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of finite float32 values.
 NO_TOKEN = tl.constexpr(2**30)
-_MOST_LANES = 4096
+_MAX_LANES = 4096
 _TILE = 32
 
 
 def lanes_for(width: int) -> dict[str, int]:
     """The launch options of a kernel whose programs each read a whole row."""
-    block = max(_TILE * 2, min(_MOST_LANES, triton.next_power_of_2(width)))
+    block = max(_TILE * 2, min(_MAX_LANES, triton.next_power_of_2(width)))
     return {"BLOCK": block, "num_warps": max(1, block // 256)}
 
 

@@ -19,7 +19,7 @@ _ENOUGH_WARPS = 8192  # About what the largest GPUs hold at once.
 
 
 @dataclass
-class Scan:
+class ScanOperands:
     """The result and the operands of `ops.recurrent.scan`."""
 
     out: Tensor
@@ -176,7 +176,7 @@ def _blocks(key_dim: int) -> tuple[int, int, int]:
     return keys, values, max(1, min(16, keys * values // 1024))
 
 
-def token_by_token(scan: Scan, longest: int = 2**30) -> None:
+def token_by_token(scan: ScanOperands, longest: int = 2**30) -> None:
     """Takes the sequences that have at most so many tokens."""
     (_, heads, key_dim, value_dim), sequences = scan.state.shape, len(scan.batch.context_lengths)
     key_block, value_block, warps = _blocks(key_dim)
@@ -249,7 +249,7 @@ def _segment_kernel(
                 tl.store(kept, memory, inside)
 
 
-def in_segments(scan: Scan) -> None:
+def in_segments(scan: ScanOperands) -> None:
     """Takes the sequences that have more tokens than a segment, in a scan with `rates` and without `beta`."""
     (_, heads, key_dim, value_dim), windows = scan.state.shape, triton.cdiv(len(scan.out), SEGMENT)
     key_block, value_block, warps = _blocks(key_dim)

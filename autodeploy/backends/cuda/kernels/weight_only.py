@@ -15,11 +15,11 @@ from torch import Tensor
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import dense, quantized
 from autodeploy.backends.cuda.kernels.dense import activated
-from autodeploy.backends.cuda.kernels.quantized import Packed, code_pairs, fp8_bits, halves
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight, code_pairs, fp8_bits, halves
 from autodeploy.quantization.quantized_weight import BLOCK
 
-_MOST_TILES = 8  # Each tile of tokens decodes the matrix. Past so many, it is decoded once, into memory, for cuBLAS.
-_MOST_SPLITS = 16
+_MAX_TILES = 8  # Each tile of tokens decodes the matrix. Past so many, it is decoded once, into memory, for cuBLAS.
+_MAX_SPLITS = 16
 _BLOCK_ROWS = 128
 _BLOCK_DEPTH = tl.constexpr(128)
 _BLOCK = tl.constexpr(BLOCK)
@@ -178,10 +178,10 @@ def tile_tokens(gpu: Gpu, count: int) -> int:
     return min(max(16, triton.next_power_of_2(count)), 128 if gpu.capability[0] == 9 else 32)
 
 
-def options(gpu: Gpu, weight: Packed, tokens: int, splits: int = 1) -> dict[str, Any]:
+def options(gpu: Gpu, weight: GpuQuantizedWeight, tokens: int, splits: int = 1) -> dict[str, Any]:
     """What a kernel hands on to `products`, and how to launch it for tiles of so many tokens."""
     warps = 4 if tokens <= 32 else 8
-    return weight.arguments() | {
+    return weight.kernel_arguments() | {
         "lanes": 0x00010001,  # Were the mask a constant, LLVM would take each register apart and join it again.
         "HAS_FP8": has_fp8(gpu),
         "DEPTH": weight.depth,
@@ -199,19 +199,21 @@ def count_splits(gpu: Gpu, count: int, height: int, depth: int) -> int:
     tiles = triton.cdiv(triton.next_power_of_2(count), tokens) * triton.cdiv(height, _BLOCK_ROWS)
     in_one_wave = _RESIDENT[tokens] * gpu.multiprocessors // tiles
     worthwhile = depth // max(256, 8 * tokens)  # A split's float32 sums take no more bytes than its int4 codes.
-    splits = max(1, min(in_one_wave, worthwhile, _MOST_SPLITS))
+    splits = max(1, min(in_one_wave, worthwhile, _MAX_SPLITS))
     steps = triton.cdiv(depth, _BLOCK_DEPTH.value)
     return triton.cdiv(steps, triton.cdiv(steps, splits))  # None is left without inputs.
 
 
-def linear(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None, activation: str | None, gated: bool) -> Tensor:
+def linear(
+    gpu: Gpu, x: Tensor, weight: GpuQuantizedWeight, bias: Tensor | None, activation: str | None, gated: bool
+) -> Tensor:
     if x.dtype == torch.float32:
         return quantized.linear(x, weight, bias, activation, gated)
-    x, count, height = weight.ordered(x), len(x), weight.shape[0]
+    x, count, height = weight.reorder_inputs(x), len(x), weight.shape[0]
     tokens = tile_tokens(gpu, count)
     splits = count_splits(gpu, count, height, weight.depth)
-    if count > _MOST_TILES * tokens:
-        return dense.activate(quantized.by_cublas(x, weight, bias), activation, gated)
+    if count > _MAX_TILES * tokens:
+        return dense.activate(quantized.linear_by_cublas(x, weight, bias), activation, gated)
     out = x.new_empty(count, height // 2 if gated else height)
     launch = _weight_only_kernel[triton.cdiv(count, tokens), triton.cdiv(height, _BLOCK_ROWS), splits]
     shared = options(gpu, weight, tokens, splits) | {"BLOCK_ROWS": _BLOCK_ROWS}
@@ -221,6 +223,6 @@ def linear(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None, activation:
     parts = x.new_empty(splits, count, height, dtype=torch.float32)
     launch(parts, count, *dense.strided(x), None, ACTIVATION=None, GATED=False, **shared)
     _add_splits_kernel[count, triton.cdiv(height, 256)](
-        out, parts, splits, bias, height, activation, gated, BLOCK_SPLITS=_MOST_SPLITS, BLOCK_ROWS=256
+        out, parts, splits, bias, height, activation, gated, BLOCK_SPLITS=_MAX_SPLITS, BLOCK_ROWS=256
     )
     return out

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.reference import moe_routing
-from autodeploy.backends.cuda.reference.float32_program import Float32Program, Rounding
+from autodeploy.backends.cuda.reference.float32_program import Float32Program, SimulatedPrecision
 from autodeploy.backends.tf32 import ieee_convolutions, ieee_matmuls
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
 from autodeploy.plan import Node
 
-_MOST_UNROUNDED_BYTES = 2**30  # On the host. More would come close to a second copy of the weights.
+_MAX_UNROUNDED_BYTES = 2**30  # On the host. More would come close to a second copy of the weights.
 
 
 @dataclass
-class NotingConstants(Constants):
+class DtypeRecordingConstants(Constants):
     """Notes the type that each constant has before a program rounds it."""
 
     dtypes: dict[Node, torch.dtype] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class NotingConstants(Constants):
 
 
 class Baselines:
-    def __init__(self, program: CudaProgram, constants: NotingConstants) -> None:
+    def __init__(self, program: CudaProgram, constants: DtypeRecordingConstants) -> None:
         """`constants` are those that the program has just been loaded from."""
         self._program = program
         self._unrounded = _unrounded(program, constants)
@@ -57,7 +57,9 @@ class Baselines:
         """
         program = self._program
         if scale:
-            widened = Float32Program(program, steps, {}, Rounding(program.dtype, program.limits.cache_dtype, scale))
+            widened = Float32Program(
+                program, steps, {}, SimulatedPrecision(program.dtype, program.limits.cache_dtype, scale)
+            )
         else:
             widened = Float32Program(program, steps, self._unrounded or {})
         widened.watcher = self.watcher
@@ -70,7 +72,7 @@ class Baselines:
             return torch.cat([widened.forward(step).cpu() for step in steps])
 
 
-def _unrounded(program: CudaProgram, constants: NotingConstants) -> dict[Node, Tensor] | None:
+def _unrounded(program: CudaProgram, constants: DtypeRecordingConstants) -> dict[Node, Tensor] | None:
     """The constants that the program has rounded, such as a table of sines, as they were. None if they are too many."""
     kept = {}
     num_bytes = 0
@@ -80,6 +82,6 @@ def _unrounded(program: CudaProgram, constants: NotingConstants) -> dict[Node, T
             if not value.equal(held.cpu().to(node.dtype)):
                 kept[node] = value.contiguous()
                 num_bytes += value.nbytes
-            if num_bytes > _MOST_UNROUNDED_BYTES:
+            if num_bytes > _MAX_UNROUNDED_BYTES:
                 return None
     return kept

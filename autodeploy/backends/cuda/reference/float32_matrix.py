@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.backends.cuda.kernels.quantized import Packed
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 
 _WIDENED_AT_ONCE = 2**24  # Weights, which then take 64 MiB.
 
@@ -16,7 +16,7 @@ _WIDENED_AT_ONCE = 2**24  # Weights, which then take 64 MiB.
 class Float32Matrix:
     """It has as much of a tensor's interface as the definitions of matmuls and lookups use."""
 
-    held: Tensor | Packed
+    held: Tensor | GpuQuantizedWeight
     shape: torch.Size
     decodes_to: torch.dtype  # Quantized weights pass through this type.
     first_row: int = 0  # The matrices of experts are the rows of one.
@@ -51,4 +51,4 @@ class Float32Matrix:
         scales = held.scales[:, rows]
         zeros = None if held.zeros is None else held.zeros[:, rows]
         part = replace(held, shape=torch.Size([len(codes), held.shape[-1]]), codes=codes, scales=scales, zeros=zeros)
-        return part.unpacked().dequantize().to(self.decodes_to).float()
+        return part.unpack().dequantize().to(self.decodes_to).float()

@@ -22,7 +22,7 @@ _ROUNDED_OPS |= {"mul", "rope", "write_cache", "paged_attention", "causal_conv",
 
 
 @dataclass(frozen=True)
-class Rounding:
+class SimulatedPrecision:
     """Of each result, as in `ops.rounding.rounded`, and of the cache."""
 
     dtype: torch.dtype
@@ -40,7 +40,7 @@ class Float32Program(PyTorchProgram):
         program: CudaProgram,
         steps: Sequence[StepInput],
         unrounded: Mapping[Node, Tensor],
-        rounding: Rounding | None = None,
+        rounding: SimulatedPrecision | None = None,
     ) -> None:
         """It has room for these steps. `unrounded` has constants, on any device, to use in place of the program's."""
         vars(self).update(vars(program))

@@ -18,7 +18,7 @@ from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 Launcher = Callable[..., Tensor]
 
 
-class Outcome(NamedTuple):
+class Comparison(NamedTuple):
     """What a launcher gave and what its definition gave, as matrices. `expected` repeats if it has fewer rows."""
 
     setting: str  # As in "64 decodes".
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Call:
+class KernelCall:
     """One node, with the program's own weights. Trials give it random rows, whose errors are easy to bound."""
 
     program: CudaProgram
@@ -79,14 +79,14 @@ def sizes_up_to(most: int) -> list[int]:
     return sorted(size for size in sizes if size <= most)
 
 
-def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> list[Call]:
+def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> list[KernelCall]:
     """Walks through a small step to learn the layout of all operands. Zeros stand in for what kernels would give."""
     step = StepInput(program.limits.block_size)
     step.add([0, 0], 0, [0], 1, program.position_axes)
     batch = program.staging.batch(step)
     generator = torch.Generator(program.device).manual_seed(0)
     values: dict[Node, Any] = dict(program.constants)
-    calls: dict[Hashable, Call] = {}
+    calls: dict[Hashable, KernelCall] = {}
     for node in plan.runtime_nodes():
         if node.op in INPUTS:
             held: dict[str, Any] = {"cache": program.caches, "state": program.states, "adapters": program.adapters}
@@ -94,7 +94,7 @@ def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> li
             continue
         args = map_nodes(node.args, values.__getitem__)
         if node.op in program.candidates or node.op in COLLECTIVES or "cache" in args:
-            call = Call(program, plan, constants, generator, node, args)
+            call = KernelCall(program, plan, constants, generator, node, args)
             values[node] = _zeros(call)
             if node.op in program.candidates:
                 calls.setdefault((node.op, _signature(args)), call)
@@ -103,7 +103,7 @@ def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> li
     return list(calls.values())
 
 
-def _zeros(call: Call) -> Tensor:
+def _zeros(call: KernelCall) -> Tensor:
     node = call.node
     rows = call.rows
     main = next(rows[name] for name in ("x", "value", "query", "logits", "ids") if name in rows)

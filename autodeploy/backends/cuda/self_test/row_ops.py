@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cuda.kernels.lora import AdapterTables
+from autodeploy.backends.cuda.kernels.lora import LoraTables
 from autodeploy.backends.cuda.kernels.quantized import FP8_BLOCK
-from autodeploy.backends.cuda.self_test.calls import Call, Launcher, Outcome, sizes_up_to, widened
+from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, sizes_up_to, widened
 from autodeploy.ops.lora import Adapter, LowRank
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
@@ -22,7 +22,7 @@ _WEIGHTS_AT_ONCE = 2**25  # The definition has them in float32.
 _ADAPTER_RANK = 20
 
 
-def row_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
+def row_outcomes(call: KernelCall, launcher: Launcher) -> Iterator[Comparison]:
     node = call.node
     limits = call.program.limits
     rows = {name: _drawn(call, name, like).to(like.dtype) for name, like in call.rows.items()}
@@ -46,10 +46,10 @@ def row_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
         if node.op == "route":  # Ids must be equal.
             (weights, ids), (wanted, wanted_ids) = actual.chunk(2, dim=1), wanted.chunk(2, dim=1)
             actual = weights.where(ids == wanted_ids[places % len(wanted)], torch.inf)
-        yield Outcome(f"{count} rows" if count > 1 else "1 row", actual, wanted)
+        yield Comparison(f"{count} rows" if count > 1 else "1 row", actual, wanted)
 
 
-def _drawn(call: Call, name: str, like: Tensor) -> Tensor:
+def _drawn(call: KernelCall, name: str, like: Tensor) -> Tensor:
     node = call.node
     width = like.shape[1]
     if node.op == "embedding":  # A rank's part of a table also gets the ids of others.
@@ -75,14 +75,14 @@ def _exact_in_fp8(x: Tensor) -> Tensor:
     return (codes * (2 ** (exponents + 1)) / 512).to(x.dtype)
 
 
-def _without_ties(call: Call, logits: Tensor) -> Tensor:
+def _without_ties(call: KernelCall, logits: Tensor) -> Tensor:
     """The rows in which a slight tilt, one way or the other, changes no choice. In the others, both would be right."""
     tilt = torch.linspace(-1e-3, 1e-3, logits.shape[1], device=logits.device)
     ids = [ops.OPS["route"](**call.args | {"logits": logits.float() + x}).chunk(2, dim=1)[1] for x in (tilt, -tilt)]
     return logits[(ids[0] == ids[1]).all(1)]
 
 
-def _adapter(call: Call) -> tuple[AdapterTables, LowRank | None]:
+def _adapter(call: KernelCall) -> tuple[LoraTables, LowRank | None]:
     """Tables of their own, with a random adapter in slot 1 that changes a product by about a half."""
     program = call.program
     generator = torch.Generator().manual_seed(0)
@@ -93,13 +93,13 @@ def _adapter(call: Call) -> tuple[AdapterTables, LowRank | None]:
         down = torch.randn(_ADAPTER_RANK, inputs, generator=generator) / inputs**0.5
         up = torch.randn(outputs, _ADAPTER_RANK, generator=generator) / (2 * _ADAPTER_RANK**0.5)
         changes[name] = LowRank(down, up, 0.5 + torch.rand(outputs, generator=generator))
-    tables = AdapterTables([cuts], program.limits, program.device, program.dtype)
+    tables = LoraTables([cuts], program.limits, program.device, program.dtype)
     adapter = Adapter(b"", changes)
     tables.set(1, adapter)
     return tables, adapter.fitted(cuts)
 
 
-def _defined(call: Call, rows: dict[str, Tensor], change: LowRank | None) -> Tensor:
+def _defined(call: KernelCall, rows: dict[str, Tensor], change: LowRank | None) -> Tensor:
     op = call.node.op
     args = call.args | rows
     for name in args.keys() & {"weight", "table"}:

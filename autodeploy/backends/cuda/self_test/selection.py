@@ -16,7 +16,7 @@ from triton.compiler.errors import CompilationError
 
 from autodeploy import ops
 from autodeploy.backends.cuda.program import CudaProgram
-from autodeploy.backends.cuda.self_test.calls import Call, Launcher, Outcome, distinct_calls
+from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, distinct_calls
 from autodeploy.backends.cuda.self_test.row_ops import row_outcomes
 from autodeploy.backends.cuda.self_test.stateful_ops import step_outcomes
 from autodeploy.errors import DeploymentError, describe, is_out_of_memory
@@ -77,7 +77,7 @@ def choose_kernels(program: CudaProgram, plan: Plan, constants: Constants) -> No
                 program.pytorch_ops.update(node.op for node in program.steps if node.op == op)
 
 
-def _fault(calls: list[Call], launcher: Launcher) -> str | None:
+def _fault(calls: list[KernelCall], launcher: Launcher) -> str | None:
     # FP8 matmuls give bfloat16, whatever the model's type. Their trials use inputs that FP8 holds exactly.
     precision = torch.bfloat16 if getattr(launcher, "rounds_inputs", False) else calls[0].program.precision
     allowed = max(1e-4, 4 * torch.finfo(precision).eps)
@@ -91,7 +91,7 @@ def _fault(calls: list[Call], launcher: Launcher) -> str | None:
     return _fault(calls, exact) if exact else None
 
 
-def relative_error(outcome: Outcome) -> float:
+def relative_error(outcome: Comparison) -> float:
     """The largest error of any span of columns in any row, as a root mean square.
 
     It is relative to that span's own values together with what is usual in its columns. So one large column does not

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cuda.padding import Shape
-from autodeploy.backends.cuda.self_test.calls import Call, Launcher, Outcome, sizes_up_to, widened
+from autodeploy.backends.cuda.padding import StepShape
+from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, sizes_up_to, widened
 from autodeploy.backends.program import Limits
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.state import Batch, PagedCache
@@ -19,18 +19,18 @@ from autodeploy.ops.state import Batch, PagedCache
 _LONGEST_CONTEXT = 5000  # Beyond the usual windows, and long enough to be split.
 _LONGEST_PROMPT = 1000
 # A scan's definition takes tokens one by one, and a state is large. Their kernels have no variants beyond these.
-_MOST_RECURRENT_TOKENS = 301
-_MOST_RECURRENT_SEQUENCES = 6
+_MAX_RECURRENT_TOKENS = 301
+_MAX_RECURRENT_SEQUENCES = 6
 
 
-def step_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
+def step_outcomes(call: KernelCall, launcher: Launcher) -> Iterator[Comparison]:
     program = call.program
     limits = call.program.limits
     dice = random.Random(0)
     name = "cache" if "cache" in call.args else "state"
     if name == "state":
-        tokens = min(limits.max_tokens, _MOST_RECURRENT_TOKENS)
-        limits = replace(limits, max_tokens=tokens, max_sequences=min(limits.max_sequences, _MOST_RECURRENT_SEQUENCES))
+        tokens = min(limits.max_tokens, _MAX_RECURRENT_TOKENS)
+        limits = replace(limits, max_tokens=tokens, max_sequences=min(limits.max_sequences, _MAX_RECURRENT_SEQUENCES))
     limits = replace(limits, num_blocks=limits.max_tokens // limits.block_size + 8)
     for setting, counts, empty in _shapes(limits):
         step = _step(call, limits, counts, dice)
@@ -42,10 +42,10 @@ def step_outcomes(call: Call, launcher: Launcher) -> Iterator[Outcome]:
         for _ in range(empty):
             step.add([], 0, [0], 0, program.position_axes, len(counts))
         actual = call.launch(launcher, rows, **{name: kept, "batch": program.staging.batch(step)})
-        yield Outcome(setting, actual, expected)
+        yield Comparison(setting, actual, expected)
         if call.node.op != "paged_attention":
             for left, right in zip(_matrices(kept), _matrices(wanted), strict=True):
-                yield Outcome(f"the {name} that it leaves after {setting}", left, right)
+                yield Comparison(f"the {name} that it leaves after {setting}", left, right)
 
 
 def _shapes(limits: Limits) -> Iterator[tuple[str, list[int], int]]:
@@ -58,11 +58,11 @@ def _shapes(limits: Limits) -> Iterator[tuple[str, list[int], int]]:
         prompts = min(limits.max_sequences - decodes, size // min(limits.max_seq_len, _LONGEST_PROMPT) + 1 + (size > 8))
         for left in range(prompts, 0, -1):
             counts.append(min(limits.max_seq_len, (size - sum(counts)) // left))
-        empty = Shape.of_mixed(sum(counts), limits).sequences - len(counts)
+        empty = StepShape.of_mixed(sum(counts), limits).sequences - len(counts)
         yield f"a step of {sum(counts)} tokens with prompts", counts, empty
 
 
-def _step(call: Call, limits: Limits, counts: list[int], dice: random.Random) -> StepInput:
+def _step(call: KernelCall, limits: Limits, counts: list[int], dice: random.Random) -> StepInput:
     """The first sequence has the longest context, and the second starts afresh. All read from the same few blocks."""
     step = StepInput(limits.block_size)
     longest = min(limits.max_seq_len, _LONGEST_CONTEXT)
@@ -77,7 +77,7 @@ def _step(call: Call, limits: Limits, counts: list[int], dice: random.Random) ->
     return step
 
 
-def _cache(call: Call, limits: Limits) -> PagedCache:
+def _cache(call: KernelCall, limits: Limits) -> PagedCache:
     one_layer = copy.copy(call.program)
     one_layer.cache_specs = [call.program.cache_specs[call.node["cache"]["index"]]]
     (cache,) = one_layer.new_caches(limits)
@@ -90,7 +90,7 @@ def _cache(call: Call, limits: Limits) -> PagedCache:
     return cache
 
 
-def _drawn(call: Call, name: str, tokens: int) -> Tensor:
+def _drawn(call: KernelCall, name: str, tokens: int) -> Tensor:
     """Random rows in the range for which the op is meant."""
     op = call.node.op
     args = call.args
