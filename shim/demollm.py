@@ -67,105 +67,105 @@ class DemoGenerationExecutor:
         for request in requests:
             if len(request.prompt) <= room:
                 request.params.return_context_logits, room = True, room - len(request.prompt)
-            completions = [SequenceState(request, index) for index in range(request.params.num_sequences)]
-            self._open[request.id] = RequestState(request, completions, len(completions))
-        return [completion for entry in self._open.values() for completion in entry.completions]
+            sequences = [SequenceState(request, index) for index in range(request.params.num_sequences)]
+            self._open[request.id] = RequestState(request, sequences, len(sequences))
+        return [sequence for entry in self._open.values() for sequence in entry.sequences]
 
-    def _batches(self, completions: list[SequenceState]) -> Iterator[list[SequenceState]]:
+    def _batches(self, sequences: list[SequenceState]) -> Iterator[list[SequenceState]]:
         """Each sequence gets the blocks for its full length at once, so none ever runs out."""
         batch = list[SequenceState]()
         used = 0
-        for completion in completions:
-            count = -(-completion.max_length // self.args.kv_cache_config.tokens_per_block)
+        for sequence in sequences:
+            count = -(-sequence.max_length // self.args.kv_cache_config.tokens_per_block)
             is_full = len(batch) == self.loaded_model.budget.sequences or used + count > self.loaded_model.num_blocks
-            if is_full or not self._adapters.has_room(completion.request):
+            if is_full or not self._adapters.has_room(sequence.request):
                 yield batch
                 batch = []
                 used = 0
                 self._adapters.release_all()
-            self._adapters.take(completion.request, self.loaded_model.program)
-            completion.state_slot = len(batch)
-            completion.block_table = array("i", range(used, used + count))
-            batch.append(completion)
+            self._adapters.take(sequence.request, self.loaded_model.program)
+            sequence.state_slot = len(batch)
+            sequence.block_table = array("i", range(used, used + count))
+            batch.append(sequence)
             used += count
         yield batch
 
     def _run(self, batch: list[SequenceState]) -> None:
         """The prompts one after another, and then a token for every sequence in each step."""
         sampler = Sampler(self.loaded_model.program)
-        for completion in batch:
-            if entry := self._open.get(completion.request.id):
+        for sequence in batch:
+            if entry := self._open.get(sequence.request.id):
                 entry.scheduled_time = entry.scheduled_time or time.monotonic()
                 self._encode_images(entry)
-                sampler.add(completion)
-            while not (completion.finish_reason or completion.num_generated or self._stopped):
-                self._step([completion], sampler)
-        while not self._stopped and (running := [completion for completion in batch if not completion.finish_reason]):
+                sampler.add(sequence)
+            while not (sequence.finish_reason or sequence.num_generated or self._stopped):
+                self._step([sequence], sampler)
+        while not self._stopped and (running := [sequence for sequence in batch if not sequence.finish_reason]):
             self._step(running, sampler)
-        for completion in batch:
-            sampler.program.forget(completion.state_slot)
+        for sequence in batch:
+            sampler.program.forget(sequence.state_slot)
 
     def _encode_images(self, entry: RequestState) -> None:
-        media = entry.request.media
-        tower = self.loaded_model.tower
+        media = entry.request.mm_inputs
+        tower = self.loaded_model.vision_encoder
         try:
-            while media and tower and not self._stopped and (tiles := media.missing(0)):
-                tower.advance(tiles)
+            while media and tower and not self._stopped and (tiles := media.unencoded_tiles(0)):
+                tower.encode_next(tiles)
         except Exception as error:
             self._fail(entry, as_request_error(error, "The vision tower"))
 
-    def _step(self, completions: list[SequenceState], sampler: Sampler) -> None:
+    def _step(self, sequences: list[SequenceState], sampler: Sampler) -> None:
         step = StepInput(self.args.kv_cache_config.tokens_per_block)
-        chunks = [self._pack(completion, step) for completion in completions]
-        if completions[0].request.pool:  # It ends with its prompt, so it runs alone.
-            for completion, update in PoolingRunner(self.loaded_model).run(chunks, self._adapters.slots):
-                completion.finish("stop")
-                self._send(self._open[completion.request.id], update)
+        chunks = [self._pack(sequence, step) for sequence in sequences]
+        if sequences[0].request.pooling:  # It ends with its prompt, so it runs alone.
+            for sequence, update in PoolingRunner(self.loaded_model).run(chunks, self._adapters.slots):
+                sequence.finish("stop")
+                self._send(self._open[sequence.request.id], update)
             return
         logits = self.loaded_model.program.forward(step)
         sampled = sampler.sample(logits, chunks)
         tokens = sampled.read()
-        for completion, error in sampled.failures.items():
+        for sequence, error in sampled.failures.items():
             if isinstance(error.__cause__, KeyboardInterrupt):  # Ctrl-C came inside a logits processor.
                 raise error.__cause__ from None
-            if entry := self._open.get(completion.request.id):
+            if entry := self._open.get(sequence.request.id):
                 self._fail(entry, error)
-        for completion, token in zip(sampled.completions, tokens, strict=True):
-            if entry := self._open.get(completion.request.id):
+        for sequence, token in zip(sampled.sequences, tokens, strict=True):
+            if entry := self._open.get(sequence.request.id):
                 try:
-                    self._take(entry, completion, token)
+                    self._take(entry, sequence, token)
                 except Exception as error:
                     self._fail(entry, error)
 
-    def _pack(self, completion: SequenceState, step: StepInput) -> Chunk[SequenceState]:
+    def _pack(self, sequence: SequenceState, step: StepInput) -> Chunk[SequenceState]:
         """Adds as many of the sequence's new tokens as a step holds, without cutting through an image's span."""
         budget = self.loaded_model.budget
         axes = self.loaded_model.position_axes
-        start = completion.num_computed
-        length = len(completion.token_ids)
-        first_logit = max(start, completion.logits_from)
+        start = sequence.num_computed
+        length = len(sequence.token_ids)
+        first_logit = max(start, sequence.logits_from)
         stop = min(length, start + budget.tokens, first_logit + budget.logit_rows)
-        if span := completion.span_across(start + 1) or completion.span_across(stop):
+        if span := sequence.span_across(start + 1) or sequence.span_across(stop):
             stop = span.stop
-        completion.num_computed = stop
+        sequence.num_computed = stop
         num_logits = max(0, stop - first_logit)
-        slots = completion.state_slot, self._adapters.slots.get(completion.request, 0)
-        step.add(completion.token_ids[start:stop], start, completion.block_table, num_logits, axes, *slots)
-        if completion.request.media:
-            completion.request.media.amend(step)
-        return Chunk(completion, start, stop, num_logits, num_sampled=int(stop == length))
+        slots = sequence.state_slot, self._adapters.slots.get(sequence.request, 0)
+        step.add(sequence.token_ids[start:stop], start, sequence.block_table, num_logits, axes, *slots)
+        if sequence.request.mm_inputs:
+            sequence.request.mm_inputs.add_to_step(step)
+        return Chunk(sequence, start, stop, num_logits, num_sampled=int(stop == length))
 
-    def _take(self, entry: RequestState, completion: SequenceState, token: int) -> None:
-        completion.token_ids.append(token)
-        completion.observe(token)
+    def _take(self, entry: RequestState, sequence: SequenceState, token: int) -> None:
+        sequence.token_ids.append(token)
+        sequence.observe(token)
         entry.first_token_time = entry.first_token_time or time.monotonic()
-        entry.num_unfinished -= completion.finish_reason is not None
-        if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):
-            self._send(entry, entry.take_update([completion]))
+        entry.num_unfinished -= sequence.finish_reason is not None
+        if not entry.num_unfinished or (entry.request.streaming and sequence.is_due(self.args.stream_interval)):
+            self._send(entry, entry.take_update([sequence]))
 
     def _fail(self, entry: RequestState, error: Exception) -> None:
-        for completion in entry.completions:
-            completion.finish("cancelled")
+        for sequence in entry.sequences:
+            sequence.finish("cancelled")
         self._send(entry, EngineOutput(finished=True, error=as_request_error(error, "The request")))
 
     def _send(self, entry: RequestState, update: EngineOutput) -> None:

@@ -8,7 +8,7 @@ class StepCosts:
     """In units of the time that the model takes for a step of one token."""
 
     row: float  # Each further token in a step.
-    guess: float = 0.0  # A step of the draft model for one token.
+    draft_step: float = 0.0  # A step of the draft model for one token.
 
-    def of_step(self, rows: int) -> float:
+    def step_time(self, rows: int) -> float:
         return 1 + self.row * (rows - 1)

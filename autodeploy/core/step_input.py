@@ -96,15 +96,15 @@ class StepInput:
         self.block_table.frombytes(b"".join(block_table))
         self.logit_rows.fromlist(rows[:-1])
 
-    def place(self, positions: Sequence[int]) -> None:
+    def set_positions(self, positions: Sequence[int]) -> None:
         """Gives the tokens that were added last other positions, [token][axis]. Their slots stay."""
         self.positions[-len(positions) :] = array("i", positions)
 
-    def see_all(self) -> None:
+    def make_bidirectional(self) -> None:
         """Lets the tokens that were added last see one another."""
-        self.see_ahead(range(*self.query_starts[-2:]), self.context_lengths[-1] - 1)
+        self.set_horizon(range(*self.query_starts[-2:]), self.context_lengths[-1] - 1)
 
-    def see_ahead(self, rows: range, horizon: int) -> None:
+    def set_horizon(self, rows: range, horizon: int) -> None:
         """Lets these of the step's tokens see their sequence up to the position `horizon`."""
         if not self.horizons:
             for (start, stop), length in zip(pairwise(self.query_starts), self.context_lengths, strict=True):

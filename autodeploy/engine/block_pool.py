@@ -19,10 +19,10 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_blocks - len(self._owners) + len(self._blank) + len(self._idle)
 
-    def find(self, key: bytes) -> int | None:
+    def get_cached_block(self, key: bytes) -> int | None:
         return self._block_of.get(key)
 
-    def take(self, shared: list[int], count: int) -> list[int] | None:
+    def allocate(self, shared: list[int], count: int) -> list[int] | None:
         """The shared blocks and `count` new ones, or None if there are too few."""
         if count + sum(block_id in self._idle for block_id in shared) > self.num_free:
             return None
@@ -43,7 +43,7 @@ class BlockPool:
         del self._block_of[self._key_of.pop(block_id)]
         return block_id
 
-    def publish(self, block_id: int, key: bytes) -> None:
+    def cache_full_block(self, block_id: int, key: bytes) -> None:
         """Offers a full block to other sequences. `key` covers all that shaped its content."""
         if key not in self._block_of:
             self._block_of[key], self._key_of[block_id] = block_id, key

@@ -28,7 +28,9 @@ def _is_plain_decode(chunk: Chunk[SequenceState]) -> bool:
     """Just the last token that the sequence has generated. Most chunks are such, so they are packed in bulk."""
     request = chunk.sequence.request
     return (
-        chunk.stop - chunk.start == chunk.num_sampled == 1 and chunk.start >= len(request.prompt) and not request.media
+        chunk.stop - chunk.start == chunk.num_sampled == 1
+        and chunk.start >= len(request.prompt)
+        and not request.mm_inputs
     )
 
 
@@ -52,7 +54,7 @@ class Engine:
         self.speculator = Speculator(loaded_model) if args.speculative_config else None
         self._runner = DraftRunner(loaded_model) if self.speculator else self.program
         self.adapters = LoraSlots(args.lora_config.max_loras if args.lora_config else 0)
-        self.tower = loaded_model.tower
+        self.tower = loaded_model.vision_encoder
         self.embedder = PoolingRunner(loaded_model)
         self.requests: dict[int, RequestState] = {}
         self.stats: deque[StepStats] = deque(maxlen=1000)
@@ -67,12 +69,12 @@ class Engine:
     def add(self, request: Request) -> None:
         entry = self.requests[request.id] = RequestState(request)
         with self._alone(entry):
-            if request.media and self.tower:
-                self.tower.recall(request.media.tiles)
+            if request.mm_inputs and self.tower:
+                self.tower.fill_from_cache(request.mm_inputs.tiles)
             for index in range(request.params.num_sequences):
-                entry.completions.append(completion := SequenceState(request, index))
+                entry.sequences.append(sequence := SequenceState(request, index))
                 entry.num_unfinished += 1
-                self.sampler.add(completion)
+                self.sampler.add(sequence)
             if request.adapter:
                 self.adapters.waiting[request] = None
             else:
@@ -80,8 +82,8 @@ class Engine:
         self._send()
 
     def _start(self, entry: RequestState) -> None:
-        for completion in entry.completions:
-            self.scheduler.add(completion)
+        for sequence in entry.sequences:
+            self.scheduler.add(sequence)
 
     def _start_adapted(self) -> None:
         while request := self.adapters.next_ready():
@@ -119,9 +121,9 @@ class Engine:
         chunks = scheduled = self.scheduler.schedule()
         if slots := self.adapters.slots:  # Rows with one adapter then share its tiles.
             chunks.sort(key=lambda chunk: slots.get(chunk.sequence.request, 0))
-        if texts := [chunk for chunk in chunks if chunk.sequence.request.pool]:
+        if texts := [chunk for chunk in chunks if chunk.sequence.request.pooling]:
             self._embed(texts)
-            chunks = [chunk for chunk in chunks if not chunk.sequence.request.pool]
+            chunks = [chunk for chunk in chunks if not chunk.sequence.request.pooling]
         if chunks:
             step, sampled = self._pack(chunks, began)
             logits = self._runner.forward(step, sampled)
@@ -139,12 +141,12 @@ class Engine:
             self._encode(*self.scheduler.stalled)
 
     def _embed(self, chunks: list[Chunk[SequenceState]]) -> None:
-        for completion, update in self.embedder.run(chunks, self.adapters.slots):
-            self._retire(entry := self.requests[completion.request.id], completion)
+        for sequence, update in self.embedder.run(chunks, self.adapters.slots):
+            self._retire(entry := self.requests[sequence.request.id], sequence)
             self._close(entry, update)
 
     def _check_drafts(self, logits: torch.Tensor, chunks: list[Chunk[SequenceState]]) -> None:
-        """Samples a further row of each completion whose last token was the one guessed.
+        """Samples a further row of each sequence whose last token was the one guessed.
 
         A row is thus sampled only once all before it is certain, exactly as it would be in a step of its own.
         """
@@ -153,11 +155,11 @@ class Engine:
             self._in_flight = self.sampler.sample(logits, chunks, confirmed)
             self._collect()
 
-    def _encode(self, completion: SequenceState, position: int) -> None:
+    def _encode(self, sequence: SequenceState, position: int) -> None:
         """One tile between two steps, so that the other requests keep moving."""
-        if (entry := self.requests.get(completion.request.id)) and (media := entry.request.media) and self.tower:
+        if (entry := self.requests.get(sequence.request.id)) and (media := entry.request.mm_inputs) and self.tower:
             try:
-                self.tower.advance(media.missing(position))
+                self.tower.encode_next(media.unencoded_tiles(position))
             except Exception as error:
                 self._fail(entry, as_request_error(error, "The vision tower"))
                 self._send()
@@ -166,7 +168,7 @@ class Engine:
         """The step's input, and the tensor that holds those of its tokens which the host does not know yet."""
         step = StepInput(self.scheduler.block_size)
         in_flight = self._in_flight
-        pending = dict(zip(in_flight.completions, count(-1, -1), strict=False)) if in_flight else {}
+        pending = dict(zip(in_flight.sequences, count(-1, -1), strict=False)) if in_flight else {}
         adapter_slots = self.adapters.slots
         axes = self.position_axes
         for is_decode, run in groupby(chunks, _is_plain_decode):
@@ -174,27 +176,25 @@ class Engine:
                 self._pack_decodes(step, [chunk.sequence for chunk in run], pending)
                 continue
             for chunk in run:
-                completion = chunk.sequence
-                token_ids = completion.token_ids[chunk.start : chunk.stop] + completion.draft or [pending[completion]]
-                slots = completion.state_slot, adapter_slots.get(completion.request, 0)
-                step.add(token_ids, chunk.start, completion.block_table, chunk.num_logits, axes, *slots)
-                if completion.request.media:
-                    completion.request.media.amend(step)
-                entry = self.requests[completion.request.id]
+                sequence = chunk.sequence
+                token_ids = sequence.token_ids[chunk.start : chunk.stop] + sequence.draft or [pending[sequence]]
+                slots = sequence.state_slot, adapter_slots.get(sequence.request, 0)
+                step.add(token_ids, chunk.start, sequence.block_table, chunk.num_logits, axes, *slots)
+                if sequence.request.mm_inputs:
+                    sequence.request.mm_inputs.add_to_step(step)
+                entry = self.requests[sequence.request.id]
                 entry.scheduled_time = entry.scheduled_time or now
         return step, in_flight.tokens if in_flight and pending else None
 
-    def _pack_decodes(
-        self, step: StepInput, completions: list[SequenceState], pending: dict[SequenceState, int]
-    ) -> None:
+    def _pack_decodes(self, step: StepInput, sequences: list[SequenceState], pending: dict[SequenceState, int]) -> None:
         adapter_slots = self.adapters.slots
         step.add_decodes(
-            [pending.get(each) or each.token_ids[-1] for each in completions],
-            [each.num_computed - 1 for each in completions],
-            [each.block_table for each in completions],
+            [pending.get(each) or each.token_ids[-1] for each in sequences],
+            [each.num_computed - 1 for each in sequences],
+            [each.block_table for each in sequences],
             self.position_axes,
-            [each.state_slot for each in completions],
-            [adapter_slots.get(each.request, 0) for each in completions] if adapter_slots else [0] * len(completions),
+            [each.state_slot for each in sequences],
+            [adapter_slots.get(each.request, 0) for each in sequences] if adapter_slots else [0] * len(sequences),
         )
 
     def _collect(self) -> None:
@@ -203,44 +203,44 @@ class Engine:
         if sampled is None:
             return
         tokens = sampled.read()
-        for completion, error in sampled.failures.items():
-            if not completion.finish_reason:
-                self._fail(self.requests[completion.request.id], error)
-        for completion, token in zip(sampled.completions, tokens, strict=True):
-            if not completion.finish_reason:
-                entry = self.requests[completion.request.id]
+        for sequence, error in sampled.failures.items():
+            if not sequence.finish_reason:
+                self._fail(self.requests[sequence.request.id], error)
+        for sequence, token in zip(sampled.sequences, tokens, strict=True):
+            if not sequence.finish_reason:
+                entry = self.requests[sequence.request.id]
                 try:
-                    self._take(entry, completion, token)
+                    self._take(entry, sequence, token)
                 except Exception as error:  # As `_alone` does, without its cost for every token.
                     self._fail(entry, error)
 
-    def _take(self, entry: RequestState, completion: SequenceState, token: int) -> None:
-        if completion.draft and completion.draft[0] == token:
-            self.scheduler.confirm(completion)
+    def _take(self, entry: RequestState, sequence: SequenceState, token: int) -> None:
+        if sequence.draft and sequence.draft[0] == token:
+            self.scheduler.confirm(sequence)
             self._num_accepted += 1
         else:
-            self.scheduler.commit(completion, [token])
-        completion.observe(token)
+            self.scheduler.commit(sequence, [token])
+        sequence.observe(token)
         entry.first_token_time = entry.first_token_time or time.monotonic()
-        if completion.finish_reason:
-            self._retire(entry, completion)
-        if not entry.num_unfinished or (entry.request.streaming and completion.is_due(self.args.stream_interval)):
-            self._post(entry, [completion])
+        if sequence.finish_reason:
+            self._retire(entry, sequence)
+        if not entry.num_unfinished or (entry.request.streaming and sequence.is_due(self.args.stream_interval)):
+            self._post(entry, [sequence])
 
-    def _retire(self, entry: RequestState, completion: SequenceState) -> None:
-        if completion in self.scheduler.running:
-            self.program.forget(completion.state_slot)
-        self.scheduler.remove(completion)
-        self.sampler.remove(completion)
+    def _retire(self, entry: RequestState, sequence: SequenceState) -> None:
+        if sequence in self.scheduler.running:
+            self.program.forget(sequence.state_slot)
+        self.scheduler.remove(sequence)
+        self.sampler.remove(sequence)
         if self.speculator:
-            self.speculator.proposer.remove(completion)
+            self.speculator.proposer.remove(sequence)
         entry.num_unfinished -= 1
 
     def _cancel(self, entry: RequestState) -> list[SequenceState]:
-        unfinished = [completion for completion in entry.completions if not completion.finish_reason]
-        for completion in unfinished:
-            completion.finish("cancelled")
-            self._retire(entry, completion)
+        unfinished = [sequence for sequence in entry.sequences if not sequence.finish_reason]
+        for sequence in unfinished:
+            sequence.finish("cancelled")
+            self._retire(entry, sequence)
         return unfinished
 
     def _fail(self, entry: RequestState, error: Exception) -> None:

@@ -28,7 +28,7 @@ class Decoder:
     texts: dict[int, str] | None = None  # Of the tokens met so far, where the context cannot change them.
 
     @classmethod
-    def of(cls, tokenizer: Any) -> Self:
+    def from_tokenizer(cls, tokenizer: Any) -> Self:
         special = {
             *tokenizer.all_special_ids,
             *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special),

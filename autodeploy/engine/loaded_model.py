@@ -27,7 +27,7 @@ class LoadedModel:
     position_axes: int
     window: int | None = None  # Blocks further back than this many tokens are never read again.
     multimodal: MultimodalSupport = TEXT_ONLY
-    tower: VisionEncoder | None = None
+    vision_encoder: VisionEncoder | None = None
     source: WeightSource | None = None
     hidden_size: int | None = None  # Of what embeddings are pooled from. None where that cannot be had.
     is_two_way: bool = False  # A step must hold a sequence whole.

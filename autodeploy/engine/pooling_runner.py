@@ -30,12 +30,12 @@ class PoolingRunner:
             step.add(
                 text.token_ids[start : chunk.stop], start, text.block_table, chunk.num_logits, self._axes, *own_slots
             )
-            if text.request.is_two_way:
-                step.see_all()
+            if text.request.is_bidirectional:
+                step.make_bidirectional()
         pieces = self._program.forward(step).split([chunk.num_logits for chunk in chunks])
         for chunk, rows in zip(chunks, pieces, strict=True):
             text = chunk.sequence
-            pool = chunk.sequence.request.pool
+            pool = chunk.sequence.request.pooling
             assert pool
             pool.add(rows, chunk.stop)
             if chunk.stop < pool.length:

@@ -37,11 +37,11 @@ class Request:
     stop_words: dict[str, list[int]] = field(default_factory=dict)  # Each with the tokens that spell it.
     bad_words: list[list[int]] = field(default_factory=list)
     bias: Tensor | None = None
-    media: MultimodalInputs | None = None
+    mm_inputs: MultimodalInputs | None = None
     grammar: Grammar | None = None
     adapter: Adapter | None = None
-    pool: Pool | None = None  # With it, the request ends with an embedding of its prompt.
-    is_two_way: bool = False
+    pooling: Pool | None = None  # With it, the request ends with an embedding of its prompt.
+    is_bidirectional: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 
     @cached_property
@@ -58,7 +58,7 @@ class RequestBuilder:
         self.tokenizer = tokenizer
         self.vocab_size = loaded_model.vocab_size
         self.num_logits = loaded_model.num_logits
-        self.lay_out = loaded_model.multimodal.lay_out
+        self.lay_out = loaded_model.multimodal.build_inputs
         self.is_two_way = loaded_model.is_two_way
         self.pooling = loaded_model.pooling
         self.hidden_size = loaded_model.hidden_size
@@ -67,7 +67,7 @@ class RequestBuilder:
         self.longest_embedded = min(filter(None, (self.args.max_seq_len, self.args.max_input_len, whole, capacity - 1)))
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
-        self.decoder = None if tokenizer is None else Decoder.of(tokenizer)
+        self.decoder = None if tokenizer is None else Decoder.from_tokenizer(tokenizer)
         self.grammars = GrammarCompiler(tokenizer, self.num_logits, is_expected=bool(self.args.guided_decoding_backend))
 
     def build(
@@ -110,7 +110,7 @@ class RequestBuilder:
             stop_words={word: self._encode("stop", word) for word in as_list(params.stop)},
             bad_words=[word for word in bad_words if word and word[-1] < self.num_logits] + [[t] for t in bad_ids],
             bias=self._bias(params.embedding_bias),
-            media=self.lay_out(prompt, multimodal_data, salt) if multimodal_data else None,
+            mm_inputs=self.lay_out(prompt, multimodal_data, salt) if multimodal_data else None,
             grammar=self.grammars.compile(params.guided_decoding, prompt) if params.guided_decoding else None,
         )
 
@@ -128,7 +128,7 @@ class RequestBuilder:
         # Embeddings run in a pass of their own, so they must not find blocks that the other pass has yet to fill.
         salt = b"\xfe" + (adapter.digest if adapter else b"")
         request = Request(request_id, prompt, SamplingParams(), len(prompt) + 1, salt, False, send)
-        return replace(request, adapter=adapter, pool=pool, is_two_way=self.is_two_way)
+        return replace(request, adapter=adapter, pooling=pool, is_bidirectional=self.is_two_way)
 
     def _max_length(self, length: int, params: SamplingParams) -> int:
         args = self.args

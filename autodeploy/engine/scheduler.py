@@ -19,7 +19,9 @@ class Sequence:
     max_length: int
     logits_from: int  # Logits are still wanted for this position and all later ones.
     salt: bytes = b""  # All that shapes the keys and values, besides the tokens and the marks.
-    marks: dict[int, bytes] = field(default_factory=dict)  # What shapes them from a position on, such as an image.
+    extra_hash_keys: dict[int, bytes] = field(
+        default_factory=dict
+    )  # What shapes them from a position on, such as an image.
     spans: list[range] = field(default_factory=list)  # The tokens of each see one another, so they share a step.
     draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, checked in the step that follows.
     num_pending: int = 0  # Tokens that a step in flight is sampling.
@@ -46,14 +48,14 @@ class Sequence:
     def span_across(self, position: int) -> range | None:
         return next((span for span in self.spans if span.start < position < span.stop), None)
 
-    def key(self, block_id: int, block_size: int) -> bytes:
+    def block_hash(self, block_id: int, block_size: int) -> bytes:
         """A digest of the salt and of all tokens and marks up to the end of the block."""
         keys = self.keys
         while len(keys) <= block_id:
             start = len(keys) * block_size
             stop = (len(keys) + 1) * block_size
             tokens = array("i", self.token_ids[start:stop])
-            marks = b"".join(b"%d:%s" % (at, mark) for at, mark in self.marks.items() if start <= at < stop)
+            marks = b"".join(b"%d:%s" % (at, mark) for at, mark in self.extra_hash_keys.items() if start <= at < stop)
             before = keys[-1] if keys else hashlib.blake2b(self.salt, digest_size=16, person=b"salt").digest()
             keys.append(hashlib.blake2b(before + tokens.tobytes() + marks, digest_size=16).digest())
         return keys[block_id]
@@ -188,7 +190,7 @@ class Scheduler(Generic[S]):
         if self.window:
             self._drop_blocks(sequence, (sequence.num_computed - self.window + 1) // self.block_size)
         while (missing := self._blocks_for(sequence.num_tokens) - len(sequence.block_table)) > 0:
-            if (block_table := self.pool.take([], missing)) is not None:
+            if (block_table := self.pool.allocate([], missing)) is not None:
                 sequence.block_table.extend(block_table)
                 break
             victim = next(reversed(self.running))
@@ -222,7 +224,8 @@ class Scheduler(Generic[S]):
         block_table = list[int]()
         while (
             len(block_table) < reusable
-            and (block_id := self.pool.find(sequence.key(len(block_table), self.block_size))) is not None
+            and (block_id := self.pool.get_cached_block(sequence.block_hash(len(block_table), self.block_size)))
+            is not None
         ):
             block_table.append(block_id)
         while span := sequence.span_across(len(block_table) * self.block_size):
@@ -239,7 +242,7 @@ class Scheduler(Generic[S]):
         if not self.chunked and tokens < sequence.num_tokens - num_cached <= self.budget.tokens:
             return None
         missing = self._blocks_for(sequence.num_tokens) - len(shared)
-        if self._needs_spare_blocks(shared, missing) or (block_table := self.pool.take(shared, missing)) is None:
+        if self._needs_spare_blocks(shared, missing) or (block_table := self.pool.allocate(shared, missing)) is None:
             return None
         sequence.block_table = array("i", block_table)
         sequence.num_computed = num_cached
@@ -256,7 +259,7 @@ class Scheduler(Generic[S]):
         """While nothing runs no block is spare, or a long prompt would wait for ever."""
         if not (self.num_spare and self.running):
             return False
-        held = self.pool.take(shared, 0) or []  # Those that nobody holds have counted as free.
+        held = self.pool.allocate(shared, 0) or []  # Those that nobody holds have counted as free.
         left = self.pool.num_free - missing
         self.pool.release(held)
         return left < self.num_spare
@@ -280,7 +283,7 @@ class Scheduler(Generic[S]):
         # A layer writes the whole step's keys before it attends, so a block can be shared in the step that fills it.
         while self.reuse and (sequence.num_published + 1) * self.block_size <= min(stop, len(sequence.token_ids)):
             block_id = sequence.num_published
-            self.pool.publish(sequence.block_table[block_id], sequence.key(block_id, self.block_size))
+            self.pool.cache_full_block(sequence.block_table[block_id], sequence.block_hash(block_id, self.block_size))
             sequence.num_published += 1
         return Chunk(sequence, start, stop, max(0, stop - first_logit), num_sampled)
 
@@ -289,5 +292,5 @@ class Scheduler(Generic[S]):
         assert not sequence.num_pending
         del sequence.draft[room:]
         missing = self._blocks_for(sequence.num_tokens + len(sequence.draft)) - len(sequence.block_table)
-        sequence.block_table.extend(self.pool.take([], max(0, min(missing, self.pool.num_free))) or [])
+        sequence.block_table.extend(self.pool.allocate([], max(0, min(missing, self.pool.num_free))) or [])
         del sequence.draft[len(sequence.block_table) * self.block_size - sequence.num_tokens :]

@@ -29,12 +29,12 @@ class SequenceState(Sequence):
         self.keeps_context_logits = params.return_context_logits and index == 0
         self.scores_prompt = params.prompt_logprobs is not None or self.keeps_context_logits
         super().__init__(list(prompt), request.max_length, 0 if self.scores_prompt else len(prompt) - 1, request.salt)
-        if request.media:
-            self.marks = request.media.marks()
-            self.spans = request.media.spans
-        if request.pool:
-            self.logits_from = request.pool.rows_from
-            self.spans = [range(len(prompt))] * request.is_two_way
+        if request.mm_inputs:
+            self.extra_hash_keys = request.mm_inputs.extra_hash_keys()
+            self.spans = request.mm_inputs.spans
+        if request.pooling:
+            self.logits_from = request.pooling.rows_from
+            self.spans = [range(len(prompt))] * request.is_bidirectional
         self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
         self._random = (
             None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
@@ -50,7 +50,7 @@ class SequenceState(Sequence):
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.context_logits: list[Tensor] = []
         self.generation_logits: list[Tensor] = []
-        self.guide = request.grammar and GrammarMatcher(request.grammar)
+        self.matcher = request.grammar and GrammarMatcher(request.grammar)
         self._detokenizer = request.decoder and Detokenizer(request.decoder, prompt)
         self._text = ""  # Only what was not sent yet.
         self._text_starts: list[int] = []  # Where the text of each token that was not sent yet starts in `_text`.
@@ -66,7 +66,7 @@ class SequenceState(Sequence):
         return self.token_ids[len(self.request.prompt) :]
 
     def can_start(self, position: int) -> bool:
-        return not (self.request.media and self.request.media.missing(position))
+        return not (self.request.mm_inputs and self.request.mm_inputs.unencoded_tiles(position))
 
     def uniform(self, ahead: int = 0) -> float:
         """The random number that picks the next token, or one so far after it. It is 0 where the choice is greedy.
@@ -99,7 +99,7 @@ class SequenceState(Sequence):
             self.finish("stop", token if token in request.stop_ids else None)
         elif request.stop_words and self.num_generated > (request.params.min_tokens or 0):
             self._look_for_stop_words(start)
-        if self.guide and not self.finish_reason and self.guide.matcher.is_stopped():
+        if self.matcher and not self.finish_reason and self.matcher.matcher.is_stopped():
             self.finish("stop")
         if not self.finish_reason and len(self.token_ids) == self.max_length:
             self.finish("length")
@@ -189,15 +189,15 @@ class RequestState:
     """A request that has not ended."""
 
     request: Request
-    completions: list[SequenceState] = field(default_factory=list)
+    sequences: list[SequenceState] = field(default_factory=list)
     num_unfinished: int = 0
     scheduled_time: float | None = None
     first_token_time: float | None = None
 
     def take_update(self, changed: list[SequenceState]) -> EngineOutput:
         request = self.request
-        first = self.completions[0]
-        outputs = [completion.take_new() for completion in (changed if request.streaming else self.completions)]
+        first = self.sequences[0]
+        outputs = [sequence.take_new() for sequence in (changed if request.streaming else self.sequences)]
         update = EngineOutput(
             _best(outputs, request.params.n), not self.num_unfinished, cached_tokens=first.num_cached or 0
         )
@@ -213,7 +213,7 @@ class RequestState:
         metrics = {"e2e": now - arrival, "request_queue_time": (self.scheduled_time or now) - arrival}
         if self.first_token_time:
             metrics["ttft"] = self.first_token_time - arrival
-            if (count := max(completion.num_generated for completion in self.completions)) > 1:
+            if (count := max(sequence.num_generated for sequence in self.sequences)) > 1:
                 metrics["tpot"] = (now - self.first_token_time) / (count - 1)
         return metrics
 

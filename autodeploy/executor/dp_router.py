@@ -44,8 +44,16 @@ class DataParallelRouter:
         size = self._block_size
         prompt = request.prompt
         count = len(self._replicas)
-        sequence = Sequence(prompt, request.max_length, 0, request.salt, request.media.marks() if request.media else {})
-        keys = [sequence.key(block_id, size) for block_id in range(min(self._num_blocks, (len(prompt) - 1) // size))]
+        sequence = Sequence(
+            prompt,
+            request.max_length,
+            0,
+            request.salt,
+            request.mm_inputs.extra_hash_keys() if request.mm_inputs else {},
+        )
+        keys = [
+            sequence.block_hash(block_id, size) for block_id in range(min(self._num_blocks, (len(prompt) - 1) // size))
+        ]
         answers = request.params.num_sequences * min(request.max_length - len(prompt), _LIKELY_ANSWER)
 
         def work(replica: int) -> int:

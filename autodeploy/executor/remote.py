@@ -124,7 +124,7 @@ def serve_requests(
         if order["order"] == "submit":
             for request in order["requests"]:
                 request.decoder = decoder.for_request(request.params) if decoder and request.decoder else None
-                request.grammar = request.grammar and grammars.of_lark(request.grammar)  # Rank 0 has tried it.
+                request.grammar = request.grammar and grammars.compile_lark(request.grammar)  # Rank 0 has tried it.
                 request.adapter = request.adapter and (received.exchange(request.adapter) or request.adapter)
                 assert not request.adapter or request.adapter.changes
                 request.send = partial(send, request.id)

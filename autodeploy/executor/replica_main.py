@@ -50,4 +50,4 @@ def lead(orders: ControlClient) -> None:
         stack.callback(executor.shutdown)
         orders.answer((loaded_model.report, loaded_model.args.max_num_tokens, logits))
         del loaded_model
-        serve_requests(orders, executor, None if tokenizer is None else Decoder.of(tokenizer), grammars)
+        serve_requests(orders, executor, None if tokenizer is None else Decoder.from_tokenizer(tokenizer), grammars)

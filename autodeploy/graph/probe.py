@@ -106,7 +106,7 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[Ste
             slots = (sequence, adapter_slot)
             step.add(token_ids, span.start, block_table[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
             if probe.is_two_way:
-                step.see_all()
+                step.make_bidirectional()
         steps.append(step)
     return steps
 

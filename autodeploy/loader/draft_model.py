@@ -161,5 +161,5 @@ def _report(target: LoadedModel) -> None:
         report.memory |= {f"draft_{name}": size for name, size in own.memory.items()}
     report.speculation = (
         f"drafts of up to {config.max_draft_len} tokens from {source};"
-        f" a guess is reckoned at {costs.row + costs.guess:.0%} of a step"
+        f" a guess is reckoned at {costs.row + costs.draft_step:.0%} of a step"
     )

@@ -143,7 +143,7 @@ def deploy(
     _describe(report, tp_group, program, plan, num_blocks * block_size)
     report.quantization = blueprint.quantization
     report.vocab_size = vocab_size
-    report.takes_images = not multimodal.refusal
+    report.takes_images = not multimodal.unsupported_reason
     if tower:
         report.memory["tower"] = tower_bytes
     if plan.states:
@@ -161,7 +161,7 @@ def deploy(
         position_axes=axes,
         window=plan.window,
         multimodal=multimodal,
-        tower=tower,
+        vision_encoder=tower,
         source=source,
         hidden_size=hidden.width if hidden else None,
         is_two_way=plan.is_two_way,

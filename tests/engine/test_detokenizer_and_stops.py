@@ -50,7 +50,7 @@ def test_any_bytes_decode_as_the_tokenizer_decodes_them(llm):
             for _ in range(12)
             for token in rng.choice([ids(llm, rng.choice("a 😀日\ufffd")), [rng.randrange(259)]])
         ]
-        detokenizer = Detokenizer(Decoder.of(llm.tokenizer), ids(llm, "😀日"))
+        detokenizer = Detokenizer(Decoder.from_tokenizer(llm.tokenizer), ids(llm, "😀日"))
         text = "".join(map(detokenizer.add, script)) + detokenizer.flush()
         assert text == llm.tokenizer.decode(script, skip_special_tokens=True)
 
@@ -74,7 +74,7 @@ def test_remembered_texts_are_those_that_decoding_gives(stages, remembers):
     pieces = ["▁is", "▁", "a", "##b", ".", "Ġa", "æ", "Ĺ", "¥", "Ĺ¥a", "<0xE6>", "<0x97>", "<0xA5>", "<0x41>", "<s>"]
     core = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
     core.decoder, rng = stages, random.Random(0)
-    decoder = Decoder.of(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>"))
+    decoder = Decoder.from_tokenizer(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>"))
     for _ in range(300):
         script, prompt = (rng.choices(range(len(pieces) + 1), k=count) for count in (20, rng.randrange(3)))
         quick, plain = Detokenizer(decoder, prompt), Detokenizer(replace(decoder, texts=None), prompt)
@@ -88,7 +88,9 @@ def test_sentencepiece_keeps_its_spaces_and_byte_fallback():
     core.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     )
-    detokenizer = Detokenizer(Decoder.of(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")), [6, 0])
+    detokenizer = Detokenizer(
+        Decoder.from_tokenizer(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")), [6, 0]
+    )
     assert list(map(detokenizer.add, [1, 6, 1, 2, 3, 4, 5, 3, 4, 5, 0])) == [
         " Paris",
         "",

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from autodeploy import LLM, DeploymentError, LlmArgs, RequestError, SamplingParams
 from autodeploy.cli.main import main
-from autodeploy.engine.multimodal import encoder as tower
+from autodeploy.engine.multimodal import encoder as vision_encoder
 from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
 from autodeploy.factories import image_text
 from autodeploy.factories.vision import Vision
@@ -57,14 +57,14 @@ def deployed(folder):
 @pytest.fixture
 def encoded(monkeypatch):
     """The inputs of each run of any tower, from now on."""
-    calls, advance = [], tower.VisionEncoder.advance
+    calls, advance = [], vision_encoder.VisionEncoder.advance
 
     def counting(self, tiles):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(self, "_encode", lambda inputs, encode=self._encode: calls.append(inputs) or encode(inputs))
             advance(self, tiles)
 
-    monkeypatch.setattr(tower.VisionEncoder, "advance", counting)
+    monkeypatch.setattr(vision_encoder.VisionEncoder, "encode_next", counting)
     return calls
 
 
@@ -134,7 +134,7 @@ def test_the_tower_runs_once_for_each_distinct_image(deployed, encoded, family, 
 
 def test_an_image_in_cached_blocks_needs_no_tower(deployed, encoded, monkeypatch):
     llm, reference = deployed("llava")
-    monkeypatch.setattr(tower, "CACHE_BYTES", 0)
+    monkeypatch.setattr(vision_encoder, "CACHE_BYTES", 0)
     encoded.clear()
     answer(llm, chat(make_image(12), LONG, "?"))
     reference.assert_same(prompt := chat(make_image(12), LONG, "!"), answer(llm, prompt))
@@ -144,11 +144,11 @@ def test_an_image_in_cached_blocks_needs_no_tower(deployed, encoded, monkeypatch
 
 
 def test_the_feature_cache_is_bounded_and_drops_what_was_used_longest_ago(monkeypatch):
-    monkeypatch.setattr(tower, "CACHE_BYTES", 2 * 16)
-    encoder = tower.VisionEncoder(lambda inputs: torch.zeros(1, 4))
+    monkeypatch.setattr(vision_encoder, "CACHE_BYTES", 2 * 16)
+    encoder = vision_encoder.VisionEncoder(lambda inputs: torch.zeros(1, 4))
     for key in (b"a", b"b", b"a", b"c"):
-        encoder.advance([Tile(key, {}, [0])])
-    assert [tile.key for tile in encoder.recall([Tile(key, {}, [0]) for key in (b"a", b"b", b"c")])] == [b"b"]
+        encoder.encode_next([Tile(key, {}, [0])])
+    assert [tile.key for tile in encoder.fill_from_cache([Tile(key, {}, [0]) for key in (b"a", b"b", b"c")])] == [b"b"]
 
 
 def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
@@ -179,11 +179,11 @@ def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
 )
 def test_a_fault_of_the_tower_fails_that_request_alone(deployed, monkeypatch, fault, reason):
     llm, reference = deployed("llava")
-    advance = tower.VisionEncoder.advance
+    encode_next = vision_encoder.VisionEncoder.encode_next
     monkeypatch.setattr(
-        tower.VisionEncoder,
-        "advance",
-        lambda s, tiles: advance(tower.VisionEncoder(lambda x: fault(s._encode(x))), tiles),
+        vision_encoder.VisionEncoder,
+        "encode_next",
+        lambda s, tiles: encode_next(vision_encoder.VisionEncoder(lambda x: fault(s._encode(x))), tiles),
     )
     params = SamplingParams(max_tokens=6, logprobs=5, ignore_eos=True)
     failed, fine = llm.generate([chat(make_image(14)), MIXED[1]], params, use_tqdm=False, return_errors=True)
@@ -293,7 +293,7 @@ def test_a_bad_request_is_refused_alone(deployed, prompt, reason):
     ("family", "owner", "name", "wrong", "reason"),
     [
         ("gemma3", multimodal, "_is_two_way", lambda *_: False, "with an image, verification failed"),
-        ("llava", MultimodalInputs, "amend", lambda *_: None, "with an image, verification failed"),
+        ("llava", MultimodalInputs, "add_to_step", lambda *_: None, "with an image, verification failed"),
         ("qwen2_5_vl", Vision, "positions", lambda _, ids, __: (torch.arange(len(ids)).repeat(3, 1).T, 0), "positions"),
     ],
     ids=["attention", "features", "positions"],

@@ -27,7 +27,10 @@ class WithImages(Sequence):
 
     def see(self, images, two_way):
         self.images, self.unencoded = images, list(images)
-        self.marks, self.spans = {span.start: content for span, content in images.items()}, list(images) * two_way
+        self.extra_hash_keys, self.spans = (
+            {span.start: content for span, content in images.items()},
+            list(images) * two_way,
+        )
 
     def can_start(self, position):
         return all(span.stop <= position for span in self.unencoded)
@@ -160,7 +163,7 @@ def test_every_request_ends_with_its_own_answer_and_every_block_comes_back():
                 break
             world.step()
         assert not [*world.open, *world.scheduler.waiting, *world.scheduler.running], seed
-        assert sorted(world.pool.take([], world.pool.num_blocks)) == list(range(world.pool.num_blocks)), seed
+        assert sorted(world.pool.allocate([], world.pool.num_blocks)) == list(range(world.pool.num_blocks)), seed
         seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_blocks)
     assert len(seen) == 7
     assert min(seen.values()) > 200, seen  # The runs did reach the hard cases.
@@ -204,8 +207,8 @@ def test_a_state_slot_goes_to_the_next_sequence_only_when_its_owner_has_left():
 )
 def test_a_prefix_is_shared_up_to_another_image_and_never_to_the_middle_of_a_span(spans, length, content, cached):
     scheduler = Scheduler(BlockPool(12), 4, Budget(3, 4, 4))
-    list(run_alone(scheduler, Sequence([1] * 14, 15, 13, marks={6: b"red"}, spans=spans)))
-    second = Sequence([1] * length, 15, length - 1, marks={6: content}, spans=spans)
+    list(run_alone(scheduler, Sequence([1] * 14, 15, 13, extra_hash_keys={6: b"red"}, spans=spans)))
+    second = Sequence([1] * length, 15, length - 1, extra_hash_keys={6: content}, spans=spans)
     assert next(run_alone(scheduler, second)).start == cached
 
 
@@ -219,10 +222,10 @@ def test_a_prompt_is_split_only_with_chunked_prefill(chunked, expected):
 
 def test_the_pool_reuses_blank_blocks_first_and_evicts_the_oldest_prefix_from_its_end():
     pool = BlockPool(4)
-    block_table = pool.take([], 3)
-    pool.publish(0, b"a")
-    pool.publish(1, b"ab")
+    block_table = pool.allocate([], 3)
+    pool.cache_full_block(0, b"a")
+    pool.cache_full_block(1, b"ab")
     pool.release(block_table)
-    assert pool.take([], 3) == [2, 3, 1]
-    assert (pool.find(b"a"), pool.find(b"ab")) == (0, None)
-    assert pool.take([0], 1) is None
+    assert pool.allocate([], 3) == [2, 3, 1]
+    assert (pool.get_cached_block(b"a"), pool.get_cached_block(b"ab")) == (0, None)
+    assert pool.allocate([0], 1) is None

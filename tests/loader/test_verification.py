@@ -222,11 +222,11 @@ def test_images_are_proved_in_float32_too(tmp_path, monkeypatch):
         assert llm.report.takes_images
         assert_proved(llm.report)
 
-    def amend(media, step, real=MultimodalInputs.amend):
+    def amend(media, step, real=MultimodalInputs.add_to_step):
         real(media, step)
         step.embeddings = None if step.embeddings is None else step.embeddings * 1.02
 
-    monkeypatch.setattr(MultimodalInputs, "amend", amend)
+    monkeypatch.setattr(MultimodalInputs, "add_to_step", amend)
     with pytest.raises(DeploymentError, match=r"with an image, verification failed.* 0\.001 is allowed"):
         LLM(folder, **SMALL)
 

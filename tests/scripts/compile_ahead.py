@@ -88,7 +88,7 @@ def run_steps(gpu, case, dtype, build, counts=COUNTS, attention=0, **options):
         step = StepInput(32)
         step.add([0] * count, 0, [0] * 10, 1)
         if count == 40:
-            step.see_ahead(range(9), 8)
+            step.set_horizon(range(9), 8)
         program.forward(step)
 
 

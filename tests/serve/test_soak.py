@@ -6,10 +6,10 @@ from tests.scripts import soak
 
 FAULTS = """
 import itertools
-from autodeploy.engine.block_pool import PagePool
+from autodeploy.engine.block_pool import BlockPool
 from autodeploy.serve.service import Generation, Service
 
-admit, submit, release, calls, kept = Service.admit, Generation.submit, PagePool.release, itertools.count(), []
+admit, submit, release, calls, kept = Service.admit, Generation.submit, BlockPool.release, itertools.count(), []
 
 def leaking(self, *args):
     kept.append(b"x" * 100_000)
@@ -23,10 +23,10 @@ def unreliable(self, prompt, params, *args):
 
 def forgetful(self, blocks):
     if blocks:
-        PagePool.release = release
+        BlockPool.release = release
         release(self, blocks[:-1])
 
-Service.admit, Generation.submit, PagePool.release = leaking, unreliable, forgetful
+Service.admit, Generation.submit, BlockPool.release = leaking, unreliable, forgetful
 """
 
 

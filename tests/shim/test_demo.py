@@ -100,7 +100,7 @@ def test_images(tmp_path, family, monkeypatch):
             reference.assert_same(prompt, result)
             assert len(result.context_logits) == len(result.prompt_token_ids)
         if family != "qwen3_vl":  # It falls back to transformers mode, which has no tower of ours.
-            monkeypatch.setattr(VisionEncoder, "advance", raising(ValueError("blind")))
+            monkeypatch.setattr(VisionEncoder, "encode_next", raising(ValueError("blind")))
             failed, text = demo.generate(prompts[:2], use_tqdm=False, return_errors=True)
             assert "vision tower failed (ValueError: blind)" in str(failed)
             assert text.finished

@@ -17,7 +17,7 @@ class VisionEncoder:
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # Least recently used first.
         self.num_bytes = 0
 
-    def recall(self, tiles: list[Tile]) -> list[Tile]:
+    def fill_from_cache(self, tiles: list[Tile]) -> list[Tile]:
         """Gives the tiles the features that are known, and returns those that still have none."""
         for tile in tiles:
             if tile.key in self._cache:
@@ -25,9 +25,9 @@ class VisionEncoder:
                 _give(tile, self._cache[tile.key])
         return [tile for tile in tiles if tile.features is None]
 
-    def advance(self, tiles: list[Tile]) -> None:
+    def encode_next(self, tiles: list[Tile]) -> None:
         """Encodes one of the tiles at the most."""
-        if not (tiles := self.recall(tiles)):
+        if not (tiles := self.fill_from_cache(tiles)):
             return
         features = self._encode(tiles[0].inputs)
         if not features.isfinite().all():
@@ -35,7 +35,7 @@ class VisionEncoder:
         self._cache[tiles[0].key] = features
         self.num_bytes += features.nbytes
         try:
-            self.recall(tiles)
+            self.fill_from_cache(tiles)
         finally:
             while self.num_bytes > CACHE_BYTES:
                 self.num_bytes -= self._cache.popitem(last=False)[1].nbytes

@@ -31,11 +31,11 @@ class MultimodalInputs:
     offset: int = 0  # Is added to the positions after the prompt.
     module_inputs: dict[str, Tensor] = field(default_factory=dict)  # In transformers mode, all goes to the module.
 
-    def missing(self, position: int) -> list[Tile]:
+    def unencoded_tiles(self, position: int) -> list[Tile]:
         """The tiles that must be encoded before the tokens from this position on can run."""
         return [tile for tile in self.tiles if tile.features is None and tile.rows[-1] >= position]
 
-    def marks(self) -> dict[int, bytes]:
+    def extra_hash_keys(self) -> dict[int, bytes]:
         """Each tile's key, at the first token that sees the tile."""
         marks: dict[int, bytes] = {}
         for tile in self.tiles:
@@ -43,7 +43,7 @@ class MultimodalInputs:
             marks[at] = marks.get(at, b"") + tile.key
         return marks
 
-    def amend(self, step: StepInput) -> None:
+    def add_to_step(self, step: StepInput) -> None:
         """Puts the images into the sequence that was added to the step last."""
         first = step.query_starts[-2]
         stop = step.context_lengths[-1]
@@ -54,11 +54,13 @@ class MultimodalInputs:
         else:
             for span in self.spans:
                 if start <= span.start < stop:
-                    step.see_ahead(range(first + span.start - start, first + span.stop - start), span.stop - 1)
+                    step.set_horizon(range(first + span.start - start, first + span.stop - start), span.stop - 1)
         if self.positions is not None:
             later = range(max(start, len(self.positions)) + self.offset, stop + self.offset)
             axes = range(self.positions.shape[1])
-            step.place(self.positions[start:stop].flatten().tolist() + [position for position in later for _ in axes])
+            step.set_positions(
+                self.positions[start:stop].flatten().tolist() + [position for position in later for _ in axes]
+            )
         parts = []
         for tile in self.tiles:
             if tile.rows[0] < stop and start <= tile.rows[-1]:
@@ -77,7 +79,7 @@ def lay_out(
     rows = [row for row, token in enumerate(token_ids) if token == vision.token_id]
     if not rows:
         raise InvalidRequestError("The prompt has images, and no placeholder that says where they go.")
-    runs = runs_of(rows)
+    runs = consecutive_runs(rows)
     if longest_span and (longest := max(map(len, runs))) > longest_span:
         raise InvalidRequestError(
             f"An image has {longest} tokens that see one another, and a step has room for {longest_span}."
@@ -87,7 +89,7 @@ def lay_out(
     return MultimodalInputs(tiles, runs if longest_span else [], *vision.positions(token_ids, data))
 
 
-def runs_of(rows: list[int]) -> list[range]:
+def consecutive_runs(rows: list[int]) -> list[range]:
     starts = [at for at, row in enumerate(rows) if not at or row != rows[at - 1] + 1]
     return [range(rows[start], rows[stop - 1] + 1) for start, stop in pairwise([*starts, len(rows)])]
 

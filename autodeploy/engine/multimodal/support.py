@@ -11,13 +11,13 @@ from autodeploy.factories.vision import Vision
 
 @dataclass(frozen=True)
 class MultimodalSupport:
-    refusal: str | None = None  # Why it takes none.
+    unsupported_reason: str | None = None  # Why it takes none.
     vision: Vision | None = None  # None in transformers mode, where the module does it all.
     longest_span: int = 0  # Of tokens that see one another.
 
-    def lay_out(self, token_ids: list[int], data: dict[str, Tensor], salt: bytes) -> MultimodalInputs:
-        if self.refusal:
-            raise InvalidRequestError(f"This deployment takes text only, because {self.refusal}.")
+    def build_inputs(self, token_ids: list[int], data: dict[str, Tensor], salt: bytes) -> MultimodalInputs:
+        if self.unsupported_reason:
+            raise InvalidRequestError(f"This deployment takes text only, because {self.unsupported_reason}.")
         if self.vision is None:
             return MultimodalInputs(spans=[range(len(token_ids))], module_inputs=data)
         try:

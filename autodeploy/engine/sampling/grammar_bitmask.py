@@ -30,9 +30,9 @@ class GrammarBitmask:
         self._buffer = torch.empty(0, dtype=torch.uint8)
 
     def mask(self, logits: Tensor, rows: dict[int, SequenceState]) -> Failures:
-        """Edits these rows in place, and returns the completions whose guide has failed."""
-        completions = list(rows.values())
-        guides = [completion.guide for completion in completions if completion.guide]
+        """Edits these rows in place, and returns the sequences whose guide has failed."""
+        sequences = list(rows.values())
+        guides = [sequence.matcher for sequence in sequences if sequence.matcher]
         matchers = [guide.matcher for guide in guides]
         vocabulary = guides[0].grammar.vocabulary
         masks = self._empty_masks(len(rows), vocabulary)
@@ -40,29 +40,29 @@ class GrammarBitmask:
         fill_next_token_bitmask_par(self._pool, list(zip(matchers, range(len(rows)), strict=True)), words)
         failures: Failures = {}
         if any(map(LLMatcher.is_error, matchers)):
-            for at, (completion, guide) in enumerate(zip(completions, guides, strict=True)):
-                if guide.matcher.is_error() and _recover(completion, guide, completion.generated, failures):
+            for at, (sequence, guide) in enumerate(zip(sequences, guides, strict=True)):
+                if guide.matcher.is_error() and _recover(sequence, guide, sequence.generated, failures):
                     fill_next_token_bitmask(guide.matcher, words, at)
-        _place_ends(masks.numpy(), completions, vocabulary)
+        _place_ends(masks.numpy(), sequences, vocabulary)
         index = self.program.upload_table(array("i", rows), 1).view(-1)
         self.program.logit_kernels.mask(logits, index, self.program.upload(masks))
         return failures
 
     def advance(self, rows: dict[int, SequenceState], tokens: list[int]) -> Failures:
-        """Gives these rows' new tokens to their matchers, and returns the completions whose guide has failed."""
+        """Gives these rows' new tokens to their matchers, and returns the sequences whose guide has failed."""
         pairs = []
-        completions = []
-        for row, completion in rows.items():
+        sequences = []
+        for row, sequence in rows.items():
             token = tokens[row]
-            if completion.guide and token >= 0 and token not in completion.request.final_ids:
-                pairs.append((completion.guide.matcher, token))
-                completions.append(completion)
+            if sequence.matcher and token >= 0 and token not in sequence.request.final_ids:
+                pairs.append((sequence.matcher.matcher, token))
+                sequences.append(sequence)
         consumed = self._pool.consume_token_par(pairs) if pairs else []
         failures: Failures = {}
         if not all(consumed):
-            for completion, (_, token), is_consumed in zip(completions, pairs, consumed, strict=True):
-                if completion.guide and not is_consumed:
-                    _recover(completion, completion.guide, [*completion.generated, token], failures)
+            for sequence, (_, token), is_consumed in zip(sequences, pairs, consumed, strict=True):
+                if sequence.matcher and not is_consumed:
+                    _recover(sequence, sequence.matcher, [*sequence.generated, token], failures)
         return failures
 
     def _empty_masks(self, num_rows: int, vocabulary: Vocabulary) -> Tensor:
@@ -72,25 +72,25 @@ class GrammarBitmask:
         return self._buffer[: num_rows * row_bytes].view(num_rows, row_bytes)
 
 
-def _recover(completion: SequenceState, guide: GrammarMatcher, tokens: list[int], failures: Failures) -> bool:
+def _recover(sequence: SequenceState, guide: GrammarMatcher, tokens: list[int], failures: Failures) -> bool:
     """Whether the matcher can go on after an error. If not, its request is in `failures`, once."""
-    if any(other.request is completion.request for other in failures):
+    if any(other.request is sequence.request for other in failures):
         return False
     try:
         guide.recover(tokens)
     except RequestError as error:
-        failures[completion] = error
+        failures[sequence] = error
         return False
     return True
 
 
-def _place_ends(masks: NDArray[numpy.uint8], completions: list[SequenceState], vocabulary: Vocabulary) -> None:
+def _place_ends(masks: NDArray[numpy.uint8], sequences: list[SequenceState], vocabulary: Vocabulary) -> None:
     """Allows a request's own end tokens where its answer is complete, in place of the grammar's, and nowhere else."""
     is_complete = masks[:, vocabulary.end // 8] >> vocabulary.end % 8 & 1
     _set(masks, slice(None), vocabulary.end, False)
     by_ends = defaultdict(list)
-    for at, (completion, complete) in enumerate(zip(completions, is_complete.tolist(), strict=True)):
-        request = completion.request
+    for at, (sequence, complete) in enumerate(zip(sequences, is_complete.tolist(), strict=True)):
+        request = sequence.request
         by_ends[request.final_ids if complete else request.end_ids, complete].append(at)
     for (tokens, complete), rows in by_ends.items():
         for token in tokens:

@@ -26,55 +26,55 @@ class LogitsProcessors:
     def __bool__(self) -> bool:
         return bool(self._processed or self._biases or self._penalties.histories or self._bans)
 
-    def add(self, completion: SequenceState) -> None:
-        request = completion.request
-        params = completion.request.params
+    def add(self, sequence: SequenceState) -> None:
+        request = sequence.request
+        params = sequence.request.params
         if params.logits_processor:
-            self._processed.add(completion)
+            self._processed.add(sequence)
         if request.bias is not None:
-            self._biases[completion] = self._program.upload(request.bias)
+            self._biases[sequence] = self._program.upload(request.bias)
         if params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty:
-            self._penalties.histories[completion] = _History(completion)
+            self._penalties.histories[sequence] = _History(sequence)
         if params.min_tokens or params.no_repeat_ngram_size or request.bad_words:
-            self._bans[completion] = _Bans(completion)
+            self._bans[sequence] = _Bans(sequence)
 
-    def remove(self, completion: SequenceState) -> None:
-        self._processed.discard(completion)
-        self._biases.pop(completion, None)
-        self._penalties.remove(completion)
-        self._bans.pop(completion, None)
+    def remove(self, sequence: SequenceState) -> None:
+        self._processed.discard(sequence)
+        self._biases.pop(sequence, None)
+        self._penalties.remove(sequence)
+        self._bans.pop(sequence, None)
 
-    def __call__(self, logits: Tensor, completions: list[SequenceState]) -> dict[SequenceState, RequestError]:
-        """Edits a row for each completion in place: the caller's processors, then the bias, the penalties and the bans.
+    def __call__(self, logits: Tensor, sequences: list[SequenceState]) -> dict[SequenceState, RequestError]:
+        """Edits a row for each sequence in place: the caller's processors, then the bias, the penalties and the bans.
 
-        Returns the completions whose processors have failed.
+        Returns the sequences whose processors have failed.
         """
         failures = {}
-        for row, completion in enumerate(completions if self._processed else ()):
+        for row, sequence in enumerate(sequences if self._processed else ()):
             try:
-                if completion in self._processed:
-                    _run_processors(completion, logits[row])
+                if sequence in self._processed:
+                    _run_processors(sequence, logits[row])
             except BaseException as error:  # On this thread even a SystemExit or a cancellation is the processor's own.
-                failures[completion] = as_request_error(error, "The request's logits_processor")
+                failures[sequence] = as_request_error(error, "The request's logits_processor")
         if self._biases:
-            self._add_biases(logits, completions)
+            self._add_biases(logits, sequences)
         if self._penalties.histories:
-            self._penalties(logits, completions)
+            self._penalties(logits, sequences)
         if self._bans:
-            self._ban(logits, completions)
+            self._ban(logits, sequences)
         return failures
 
-    def _add_biases(self, logits: Tensor, completions: list[SequenceState]) -> None:
-        if rows := array("i", [row for row, completion in enumerate(completions) if completion in self._biases]):
-            biases = torch.stack([self._biases[completions[row]] for row in rows])
+    def _add_biases(self, logits: Tensor, sequences: list[SequenceState]) -> None:
+        if rows := array("i", [row for row, sequence in enumerate(sequences) if sequence in self._biases]):
+            biases = torch.stack([self._biases[sequences[row]] for row in rows])
             logits.index_add_(0, self._program.upload_table(rows, 1).view(-1), biases)
 
-    def _ban(self, logits: Tensor, completions: list[SequenceState]) -> None:
+    def _ban(self, logits: Tensor, sequences: list[SequenceState]) -> None:
         tokens = array("i")
         counts = []
-        for completion in completions:
+        for sequence in sequences:
             before = len(tokens)
-            if bans := self._bans.get(completion):
+            if bans := self._bans.get(sequence):
                 bans.add_to(tokens)
             counts.append(len(tokens) - before)
         pairs = numpy.stack([numpy.repeat(numpy.arange(len(counts)), counts), tokens])
@@ -84,24 +84,24 @@ class LogitsProcessors:
             logits.index_put_((rows, columns), logits.new_full((), -torch.inf))
 
 
-def _run_processors(completion: SequenceState, logits: Tensor) -> None:
+def _run_processors(sequence: SequenceState, logits: Tensor) -> None:
     view = logits.view(1, 1, -1)
     stream = torch.cuda.current_stream(logits.device).cuda_stream if logits.is_cuda else None
-    for processor in as_list(completion.request.params.logits_processor):
-        result = processor(completion.request.id, view, [list(completion.token_ids)], stream, None)
+    for processor in as_list(sequence.request.params.logits_processor):
+        result = processor(sequence.request.id, view, [list(sequence.token_ids)], stream, None)
         if result is not None and result is not view:
             view.copy_(torch.as_tensor(result))
 
 
 class _History:
-    """How often each token of one completion has occurred. One in the ignored start of the prompt counts as 0."""
+    """How often each token of one sequence has occurred. One in the ignored start of the prompt counts as 0."""
 
-    def __init__(self, completion: SequenceState) -> None:
-        params = completion.request.params
+    def __init__(self, sequence: SequenceState) -> None:
+        params = sequence.request.params
         penalties = params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0
-        self.token_ids = completion.token_ids
+        self.token_ids = sequence.token_ids
         self.penalties = array("f", penalties)
-        self.num_ignored = max(0, min(params.prompt_ignore_length or 0, len(completion.request.prompt)))
+        self.num_ignored = max(0, min(params.prompt_ignore_length or 0, len(sequence.request.prompt)))
         self.slot: int | None = None  # Of the table on the device, from its first token on.
         self.num_seen = 0
         self.entries: dict[int, int] = {}  # Where each token is in `counts`, and in the slot.
@@ -127,15 +127,15 @@ class _Penalties:
         self._free_slots: list[int] = []
         self._num_slots = 0
 
-    def remove(self, completion: SequenceState) -> None:
-        if (history := self.histories.pop(completion, None)) and history.slot is not None:
+    def remove(self, sequence: SequenceState) -> None:
+        if (history := self.histories.pop(sequence, None)) and history.slot is not None:
             self._free_slots.append(history.slot)
 
-    def __call__(self, logits: Tensor, completions: list[SequenceState]) -> None:
+    def __call__(self, logits: Tensor, sequences: list[SequenceState]) -> None:
         changes = array("i")
         table = array("i")
         penalties = array("f")
-        for row, history in enumerate(map(self.histories.get, completions)):
+        for row, history in enumerate(map(self.histories.get, sequences)):
             if history is None:
                 continue
             token_ids = history.token_ids
@@ -180,11 +180,11 @@ class _Penalties:
 
 
 class _Bans:
-    """The tokens that one completion may not take next."""
+    """The tokens that one sequence may not take next."""
 
-    def __init__(self, completion: SequenceState) -> None:
-        request = completion.request
-        self._token_ids = completion.token_ids
+    def __init__(self, sequence: SequenceState) -> None:
+        request = sequence.request
+        self._token_ids = sequence.token_ids
         self._ngram_size = request.params.no_repeat_ngram_size
         self._shortest = len(request.prompt) + (request.params.min_tokens or 0)
         self._endings = array("i", request.final_ids)

@@ -15,15 +15,15 @@ def choose_lengths(chances: dict[K, list[float]], costs: StepCosts, room: int) -
     """
     lengths: dict[K, int] = {}
     tokens = float(len(chances))
-    time = costs.of_step(len(chances))
+    time = costs.step_time(len(chances))
     reached = dict.fromkeys(chances, 1.0)  # The chance that the whole draft so far is right.
     for depth in range(max(map(len, chances.values()), default=0)):
-        least = tokens / time * costs.row * (1 + costs.guess)
+        least = tokens / time * costs.row * (1 + costs.draft_step)
         deeper = {key: chance * chances[key][depth] for key, chance in reached.items() if depth < len(chances[key])}
         best = sorted(deeper, key=deeper.__getitem__, reverse=True)[:room]
         reached = {key: deeper[key] for key in best if deeper[key] > least}
         gain = sum(reached.values())
-        delay = costs.row * len(reached) + costs.guess * costs.of_step(len(reached))
+        delay = costs.row * len(reached) + costs.draft_step * costs.step_time(len(reached))
         if not reached or gain * time <= tokens * delay:
             break
         tokens = tokens + gain

@@ -18,18 +18,18 @@ _RECOVERY_RATE = 0.01  # Without drafts there is nothing to learn from, so hope 
 
 
 class DraftSequence(Sequence):
-    """A completion as the draft model has it. Guesses are its pending tokens, so they never enter the prefix cache."""
+    """A sequence as the draft model has it. Guesses are its pending tokens, so they never enter the prefix cache."""
 
-    def __init__(self, completion: SequenceState, bias: Tensor | None) -> None:
-        super().__init__([], 0, 0, completion.request.salt)
-        self.completion = completion
+    def __init__(self, sequence: SequenceState, bias: Tensor | None) -> None:
+        super().__init__([], 0, 0, sequence.request.salt)
+        self.sequence = sequence
         self.bias = bias
         self.chance = _FIRST_CHANCE
         self.guesses: list[int] = []
 
     def follow(self, vocab_size: int) -> None:
-        """Takes the completion's new tokens, and keeps what was computed for those that it had guessed."""
-        new = self.completion.token_ids[len(self.token_ids) :]
+        """Takes the sequence's new tokens, and keeps what was computed for those that it had guessed."""
+        new = self.sequence.token_ids[len(self.token_ids) :]
         valid = len(self.token_ids)
         for guess, token in zip(self.guesses, new, strict=False):
             self.chance += _LEARNING_RATE * ((guess == token) - self.chance)
@@ -63,11 +63,11 @@ class DraftModelProposer:
         )
         self._draft_sequences: dict[SequenceState, DraftSequence] = {}
 
-    def chances(self, completion: SequenceState, most: int) -> list[float]:
-        if not (draft_sequence := self._draft_sequences.get(completion)):
-            if (bias := completion.request.bias) is not None:
+    def chances(self, sequence: SequenceState, most: int) -> list[float]:
+        if not (draft_sequence := self._draft_sequences.get(sequence)):
+            if (bias := sequence.request.bias) is not None:
                 bias = self._runner.program.upload(bias[: self._num_logits])
-            draft_sequence = self._draft_sequences[completion] = DraftSequence(completion, bias)
+            draft_sequence = self._draft_sequences[sequence] = DraftSequence(sequence, bias)
         draft_sequence.follow(self._vocab_size)
         return [draft_sequence.chance] * min(most, self._max_seq_len - len(draft_sequence.token_ids))
 
@@ -79,8 +79,8 @@ class DraftModelProposer:
             draft_sequence.max_length = (
                 draft_sequence.num_tokens
             )  # The scheduler passes over a sequence of full length.
-        for completion, length in lengths.items():
-            draft_sequence = self._draft_sequences[completion]
+        for sequence, length in lengths.items():
+            draft_sequence = self._draft_sequences[sequence]
             draft_sequence.max_length = draft_sequence.num_tokens + length
             if draft_sequence not in scheduler.running:
                 scheduler.add(draft_sequence)
@@ -135,11 +135,11 @@ class DraftModelProposer:
                 logits[row] += draft_sequence.bias
         # With the random number that the target will use, like distributions give the same token.
         aheads = [draft_sequence.num_pending - 1 for draft_sequence in drawn]
-        settings = settings_table([draft_sequence.completion for draft_sequence in drawn], aheads)
+        settings = settings_table([draft_sequence.sequence for draft_sequence in drawn], aheads)
         return drawn, self._runner.program.sample(logits, settings)
 
-    def remove(self, completion: SequenceState) -> None:
-        if draft_sequence := self._draft_sequences.pop(completion, None):
+    def remove(self, sequence: SequenceState) -> None:
+        if draft_sequence := self._draft_sequences.pop(sequence, None):
             self._scheduler.remove(draft_sequence)
 
     def close(self) -> None:

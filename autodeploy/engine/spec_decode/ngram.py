@@ -71,23 +71,23 @@ class NGramIndex:
 
 
 class NGramProposer:
-    """Each completion has an index of its own, so no request's timing tells of another's text."""
+    """Each sequence has an index of its own, so no request's timing tells of another's text."""
 
     def __init__(self, config: SpeculativeConfig) -> None:
         self._options = config.max_matching_ngram_size, config.is_use_oldest
         self._indexes: dict[SequenceState, NGramIndex] = {}
 
-    def chances(self, completion: SequenceState, most: int) -> list[float]:
-        if not (index := self._indexes.get(completion)):
-            index = self._indexes[completion] = NGramIndex(completion.token_ids, *self._options)
+    def chances(self, sequence: SequenceState, most: int) -> list[float]:
+        if not (index := self._indexes.get(sequence)):
+            index = self._indexes[sequence] = NGramIndex(sequence.token_ids, *self._options)
         index.catch_up()
         return index.chances(most)
 
     def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
-        return {completion: self._indexes[completion].guesses(length) for completion, length in lengths.items()}
+        return {sequence: self._indexes[sequence].guesses(length) for sequence, length in lengths.items()}
 
-    def remove(self, completion: SequenceState) -> None:
-        self._indexes.pop(completion, None)
+    def remove(self, sequence: SequenceState) -> None:
+        self._indexes.pop(sequence, None)
 
     def close(self) -> None:
         self._indexes.clear()

@@ -12,13 +12,13 @@ from autodeploy.engine.spec_decode.ngram import NGramProposer
 
 
 class Proposer(Protocol):
-    def chances(self, completion: SequenceState, most: int) -> list[float]:
+    def chances(self, sequence: SequenceState, most: int) -> list[float]:
         """For up to `most` guesses that it could make now: how likely each is to be right, if those before it are."""
 
     def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
         """Drafts of at most these lengths, which `chances` has just offered."""
 
-    def remove(self, completion: SequenceState) -> None: ...
+    def remove(self, sequence: SequenceState) -> None: ...
     def close(self) -> None: ...
 
 
@@ -39,8 +39,8 @@ class Speculator:
         config = self._config
         running = scheduler.running
         began = time.monotonic()
-        for completion in running:
-            completion.draft = []
+        for sequence in running:
+            sequence.draft = []
         if config.max_concurrency and len(running) > config.max_concurrency:
             return 0.0
         chances = {
@@ -49,6 +49,6 @@ class Speculator:
             if c.num_generated and c.num_computed == c.num_tokens - 1
         }
         if lengths := choose_lengths(chances, self._costs, scheduler.budget.logit_rows - len(running)):
-            for completion, draft in self.proposer.propose(lengths).items():
-                completion.draft = draft
+            for sequence, draft in self.proposer.propose(lengths).items():
+                sequence.draft = draft
         return time.monotonic() - began

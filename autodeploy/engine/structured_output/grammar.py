@@ -87,13 +87,13 @@ class GrammarCompiler:
         prompt_end = self._tokenizer.backend_tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
         try:
             lark = to_lark(guided, markers, prompt_end)
-            return None if lark is None else self.of_lark(lark)
+            return None if lark is None else self.compile_lark(lark)
         except RecursionError:
             raise GrammarError("The guide cannot be used: it is nested too deeply.") from None
         except Exception as error:  # pydantic and the converter of GBNF have kinds of their own.
             raise GrammarError(f"The guide cannot be used: {str(error)[:600].rstrip('.')}.") from None
 
-    def of_lark(self, lark: str) -> Grammar:
+    def compile_lark(self, lark: str) -> Grammar:
         vocabulary = self._prepare()
         with self._lock:
             if (grammar := self._cache.get(lark)) and not grammar.has_failed:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.multimodal.encoder import VisionEncoder
-from autodeploy.engine.multimodal.inputs import runs_of
+from autodeploy.engine.multimodal.inputs import consecutive_runs
 from autodeploy.engine.multimodal.support import TEXT_ONLY, MultimodalSupport
 from autodeploy.errors import DeploymentError, InvalidRequestError
 from autodeploy.factories.vision import Vision
@@ -54,10 +54,10 @@ class ImageVerifier:
 
     def steps(self, tower: VisionEncoder | None, block_size: int, max_tokens: int, axes: int) -> list[StepInput]:
         prompt = self.prompt.token_ids
-        media = self.multimodal.lay_out(prompt, self.prompt.data, b"")
+        media = self.multimodal.build_inputs(prompt, self.prompt.data, b"")
         token_ids = prompt + self.later_ids
-        while tower and (tiles := media.missing(0)):
-            tower.advance(tiles)
+        while tower and (tiles := media.unencoded_tiles(0)):
+            tower.encode_next(tiles)
         even = range(max_tokens, len(prompt), max_tokens)
         cuts = [next((span.stop for span in media.spans if cut in span[1:]), cut) for cut in even]
         start = 0
@@ -66,7 +66,7 @@ class ImageVerifier:
         for stop in sorted({*cuts, *range(len(prompt), len(token_ids) + 1)}):
             step = StepInput(block_size)
             step.add(token_ids[start:stop], start, block_table, int(stop >= len(prompt)), axes)
-            media.amend(step)
+            media.add_to_step(step)
             steps.append(step)
             start = stop
         return steps
@@ -96,7 +96,7 @@ def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Te
     # Rounding to 16 bits could hide these three faults from a comparison of logprobs.
     _check_inputs(seen, example)
     _check_positions(seen.get("position_ids"), vision.positions(token_ids, example.data)[0], len(token_ids))
-    runs = runs_of([row for row, token in enumerate(token_ids) if token == vision.token_id])
+    runs = consecutive_runs([row for row, token in enumerate(token_ids) if token == vision.token_id])
     longest = max(map(len, runs)) * 5 // 4  # Some processors give a few more tokens to images of other shapes.
     multimodal = MultimodalSupport(None, vision, longest if _is_two_way(seen.get("attention_mask"), runs) else 0)
     prompt = with_tokens(example, [[token] for token in token_ids[:-_DECODED]] + [[]] * _DECODED)

@@ -69,7 +69,7 @@ def assert_attends(
             step.block_table[first + at // block_size] * block_size + at % block_size for at in range(start, length)
         ]
     if ahead:
-        step.see_ahead(*ahead)
+        step.set_horizon(*ahead)
     batch = Batch.of(step, gpu.device)
     cache = blank_cache(
         max(step.block_table) + 1, block_size, kv_heads, key_dim, value_dim, cache_dtype or dtype, latent, gpu.device

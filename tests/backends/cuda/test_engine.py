@@ -14,7 +14,7 @@ from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.padding import StepShape
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.engine.core import Engine
-from autodeploy.engine.multimodal import encoder as tower
+from autodeploy.engine.multimodal import encoder as vision_encoder
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.factories import weight_source
 from autodeploy.loader.load import deploy
@@ -304,7 +304,7 @@ def test_the_pool_is_a_share_of_what_the_measured_steps_leave(stand_in, checkpoi
 
 def test_the_pool_leaves_room_for_the_vision_tower(stand_in, tmp_path, monkeypatch):
     monkeypatch.setattr(LogitsVerifier, "check", lambda *_: 0.0)
-    stand_in.free, stand_in.peak = tower.CACHE_BYTES + 4_000_000, 1_000_000
+    stand_in.free, stand_in.peak = vision_encoder.CACHE_BYTES + 4_000_000, 1_000_000
     options = SMALL | {"kv_cache_config": {"free_gpu_memory_fraction": 0.1}}
     with LLM(tiny_vision.save(tmp_path, "llava"), **options) as llm:
         assert llm.report.takes_images

@@ -72,7 +72,7 @@ def _step(call: KernelCall, limits: Limits, counts: list[int], dice: random.Rand
         block_table = dice.choices(range(limits.num_blocks), k=-(-(start + count) // limits.block_size))
         step.add([0] * count, start, block_table, 0, call.program.position_axes, len(counts) - 1 - index)
         if call.plan.is_two_way:
-            step.see_all()
+            step.make_bidirectional()
     step.slots = array("i", dice.sample(range(limits.num_blocks * limits.block_size), len(step.slots)))
     return step
 
