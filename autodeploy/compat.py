@@ -33,6 +33,7 @@ RENAMED = {
     "autodeploy.option_sources": {"respelt": "normalize_aliases"},
     "autodeploy.outputs": {"Update": "EngineOutput"},
     "autodeploy.piece": {"Piece": "ModuleCall", "RunPiece": "RunModuleCall"},
+    "autodeploy.pooling": {"Pool": "PoolingState"},
     "autodeploy.result": {"Mailbox": "OutputQueue"},
 }
 

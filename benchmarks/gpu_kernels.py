@@ -29,7 +29,7 @@ from autodeploy.backends.pytorch import _RunningBatch
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import describe
 from autodeploy.ops.attention import LatentCache
-from autodeploy.ops.lora import Adapter, LowRank
+from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.ops.state import PagedCache
 from autodeploy.ops.weight_slices import WeightSlice
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
@@ -56,7 +56,7 @@ def adapter_tables(outputs: int, inputs: int) -> LoraTables:
     limits = Limits(8192, 1, 1, 1, 1, KV_BLOCK_SIZE, torch.bfloat16, max_adapters=ADAPTERS)
     tables = LoraTables(cuts, limits, DEVICE, torch.bfloat16)
     for slot in range(1, ADAPTERS + 1):
-        tables.set(slot, Adapter(b"", {"weight": LowRank(torch.randn(16, inputs), torch.randn(outputs, 16))}))
+        tables.set(slot, Adapter(b"", {"weight": LoraWeights(torch.randn(16, inputs), torch.randn(outputs, 16))}))
     return tables
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import hub
-from autodeploy.ops.lora import Adapter, LowRank, Matrix
+from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 
 CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -34,13 +34,13 @@ _NEUTRAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "o
 def read_adapter(
     folder: Path,
     names: Mapping[str, str],
-    adaptable: Mapping[str, Matrix],
+    adaptable: Mapping[str, LoraTarget],
     read_base: Callable[[str], Tensor],
     quantized: Collection[str],
 ) -> Adapter:
     """`names` takes each name of the state dict to the first that is tied to it, by which the others go."""
     config = _read_config(folder)
-    changes = dict[str, LowRank]()
+    changes = dict[str, LoraWeights]()
     uses = Counter(names.values())
     for module, tensors in _read_tensors(folder).items():
         if (name := names.get(f"{module}.weight")) is None:
@@ -50,7 +50,7 @@ def read_adapter(
         if not (matrix := adaptable.get(name)) or uses[name] > 1 + matrix.also_embeds:
             raise _refusal(folder, f"{module} does not run as a plain linear layer of the text model")
 
-        def base(name: str = name, matrix: Matrix = matrix) -> Tensor:
+        def base(name: str = name, matrix: LoraTarget = matrix) -> Tensor:
             return read_base(name).float().T if matrix.transposed else read_base(name).float()
 
         for role, own in (("base_layer", name), ("base_layer.bias", names.get(f"{module}.bias"))):
@@ -118,9 +118,9 @@ def _change(
     config: dict[str, Any],
     module: str,
     tensors: dict[str, Tensor],
-    matrix: Matrix,
+    matrix: LoraTarget,
     base: Callable[[], Tensor],
-) -> LowRank:
+) -> LoraWeights:
     def setting(name: str, patterns: str) -> Any:
         own = (value for key, value in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
         return next(own, config.get(name, 8))
@@ -135,7 +135,7 @@ def _change(
     wanted |= {"lora_magnitude_vector": [matrix.outputs]} if config.get("use_dora") else {}
     if (found := {role: list(tensor.shape) for role, tensor in tensors.items()}) != wanted:
         raise _refusal(folder, f"{module} has {found}, where its config and this model need {wanted}")
-    change = LowRank(tensors["lora_A"], tensors["lora_B"] * scale)
+    change = LoraWeights(tensors["lora_A"], tensors["lora_B"] * scale)
     if config.get("use_dora"):
         change.gains = tensors["lora_magnitude_vector"] / change.merged(base()).norm(dim=1)
     if not all(x.isfinite().all() for x in vars(change).values() if x is not None):

@@ -12,7 +12,7 @@ from torch import Tensor
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import ExportInfo, ModelFactory, OpenModel
 from autodeploy.factories.base import Part
-from autodeploy.ops.lora import Matrix
+from autodeploy.ops.lora import LoraTarget
 from autodeploy.quantization.quantize import quantized
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight, as_weight
 from autodeploy.store.blueprint import ExportedModel
@@ -50,7 +50,7 @@ class WeightSource:
         self.blueprint = blueprint or self._outline(quantization)
         self.device = torch.device("cpu")  # Where weights are quantized.
         self.rounding: torch.dtype | None = None  # What those that are not get rounded to.
-        self.adaptable: Mapping[str, Matrix] = {}
+        self.adaptable: Mapping[str, LoraTarget] = {}
         self._quantized: dict[str, dict[str, Tensor]] = {}
 
     @cached_property

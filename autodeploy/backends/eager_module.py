@@ -52,7 +52,7 @@ class ModuleProgram(Program):
         self.module = module
         self.run = run
         self.restarts = restarts
-        self.way = CacheStrategy()
+        self.cache_strategy = CacheStrategy()
         self.device = device
         self.kernels = "pytorch"
         self.precision = dtype
@@ -121,7 +121,7 @@ class ModuleProgram(Program):
         return torch.full((num_logits, self.width), torch.nan, device=self.device)
 
     def _advance(self, slot: _Slot, num_logits: int) -> Tensor:
-        way = self.way
+        way = self.cache_strategy
         start = slot.num_cached
         stop = len(slot.token_ids)
         if not num_logits and not (way.use_cache and way.takes_chunks):  # The tokens wait for the rest of the prompt.
@@ -140,7 +140,9 @@ class ModuleProgram(Program):
 
     def _call(self, slot: _Slot, start: int, stop: int, num_logits: int, use_cache: bool) -> Tensor:
         ids = torch.tensor([slot.token_ids[start:stop]], device=self.device)
-        piece = ModuleCall(ids, max(num_logits, 1), use_cache, needs_explicit_inputs=self.way.needs_explicit_inputs)
+        piece = ModuleCall(
+            ids, max(num_logits, 1), use_cache, needs_explicit_inputs=self.cache_strategy.needs_explicit_inputs
+        )
         if start:
             piece.cache = slot.cache
             piece.start = start

@@ -16,7 +16,7 @@ from autodeploy.ops import sampling
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.lora import Adapter, LowRank, adapted_cuts
+from autodeploy.ops.lora import Adapter, LoraWeights, lora_weight_slices
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.ops.weight_slices import matrix_of
 from autodeploy.plan import INPUTS, CacheSpec, LatentSpec, Node, Plan, map_nodes
@@ -75,24 +75,24 @@ class PyTorchProgram(Program):
         self.kernels = "pytorch"
         self.communicator = communicator
         self.precision = coarsest(limits.cache_dtype) if plan.caches else torch.float32
-        self.steps = plan.runtime_nodes()
+        self.nodes = plan.runtime_nodes()
         self.cache_specs = plan.compact_caches()
-        self.ended = last_uses(self.steps)
+        self.last_used = last_uses(self.nodes)
         self.head = plan.head
-        self._as_planned = self.steps, self.ended  # A subclass may compile the head into a larger piece.
-        uses = [(step, x) for step in self.steps for x in step.inputs if x.is_constant]
+        self._as_planned = self.nodes, self.last_used  # A subclass may compile the head into a larger piece.
+        uses = [(step, x) for step in self.nodes for x in step.inputs if x.is_constant]
         in_floats = {x for step, x in uses if x is not matrix_of(step)}
         self.constants: dict[Node, Any] = {}
         for node in dict.fromkeys(x for _, x in uses):
-            if node not in in_floats and (coded := constants.coded(node)):
+            if node not in in_floats and (coded := constants.quantized(node)):
                 self.constants[node] = self.hold(coded)
             else:
                 dtype = (dtypes or {}).get(node, node.dtype)
                 self.constants[node] = constants(node).to(device, dtype, copy=True).contiguous()
-        self.adapted = adapted_cuts(plan)
-        self.adapters: list[Any] = [{} for _ in self.adapted]
+        self.lora_slices = lora_weight_slices(plan)
+        self.adapters: list[Any] = [{} for _ in self.lora_slices]
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
-        self.pytorch_ops = Counter(node.op for node in self.steps if node.op not in {*FREE_OPS, *COLLECTIVES})
+        self.pytorch_ops = Counter(node.op for node in self.nodes if node.op not in {*FREE_OPS, *COLLECTIVES})
         self.caches = self.new_caches(limits)
         # One slot more than there are sequences, for the rows that pad a step.
         self.states = [torch.zeros(limits.max_sequences + 1, *shape, device=device) for shape in plan.states]
@@ -102,10 +102,10 @@ class PyTorchProgram(Program):
         return matrix.to(self.device)
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
-        for by_slot, cuts in zip(self.adapters, self.adapted, strict=True):
+        for by_slot, cuts in zip(self.adapters, self.lora_slices, strict=True):
             by_slot.pop(slot, None)
-            if change := adapter.fitted(cuts):
-                by_slot[slot] = LowRank(
+            if change := adapter.for_slices(cuts):
+                by_slot[slot] = LoraWeights(
                     **{name: x.to(self.device) for name, x in vars(change).items() if x is not None}
                 )
 
@@ -138,7 +138,7 @@ class PyTorchProgram(Program):
             batch = replace(batch, logit_rows=batch.query_starts[:1])
         batch = _RunningBatch(**vars(batch))
         values: dict[Node, Any] = dict(self.constants)
-        steps, last_used = self._as_planned if to_hidden else (self.steps, self.ended)
+        steps, last_used = self._as_planned if to_hidden else (self.nodes, self.last_used)
         for node in steps:
             if to_hidden and node is self.head:
                 return values[node["x"]]
@@ -150,7 +150,7 @@ class PyTorchProgram(Program):
                     self.watcher(node, args.__getitem__)
             for ended in last_used.get(node, ()):
                 del values[ended]
-        return values[self.steps[-1]]
+        return values[self.nodes[-1]]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
         return ops.run(node, args, self.communicator)

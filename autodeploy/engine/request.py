@@ -17,7 +17,7 @@ from autodeploy.engine.multimodal.inputs import MultimodalInputs
 from autodeploy.engine.structured_output.grammar import Grammar, GrammarCompiler
 from autodeploy.errors import InvalidRequestError
 from autodeploy.ops.lora import Adapter
-from autodeploy.ops.pooling import Pool
+from autodeploy.ops.pooling import PoolingState
 
 MAX_SEQUENCES = 1024  # For n and best_of.
 
@@ -40,7 +40,7 @@ class Request:
     mm_inputs: MultimodalInputs | None = None
     grammar: Grammar | None = None
     adapter: Adapter | None = None
-    pooling: Pool | None = None  # With it, the request ends with an embedding of its prompt.
+    pooling: PoolingState | None = None  # With it, the request ends with an embedding of its prompt.
     is_bidirectional: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 
@@ -118,7 +118,7 @@ class RequestBuilder:
         self,
         request_id: int,
         prompt: list[int],
-        pool: Pool,
+        pool: PoolingState,
         send: Callable[[EngineOutput], None],
         adapter: Adapter | None,
     ) -> Request:

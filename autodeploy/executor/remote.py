@@ -18,9 +18,11 @@ from autodeploy.engine.structured_output.grammar import GrammarCompiler
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.executor.local import LocalExecutor
 from autodeploy.ops.lora import Adapter
-from autodeploy.ops.pooling import Pool
+from autodeploy.ops.pooling import PoolingState
 
-serialization.allow(Request, Pool, SamplingParams, MultimodalInputs, Tile, EngineOutput, CompletionOutput, Logprob)
+serialization.allow(
+    Request, PoolingState, SamplingParams, MultimodalInputs, Tile, EngineOutput, CompletionOutput, Logprob
+)
 _KEPT_ADAPTERS = 32
 
 

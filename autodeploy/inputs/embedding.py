@@ -7,7 +7,7 @@ from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, suggestion
 from autodeploy.inputs.length_guard import part_beyond
 from autodeploy.inputs.processor import ADInputProcessor
-from autodeploy.ops.pooling import MODES, Pool, Pooling
+from autodeploy.ops.pooling import MODES, Pooling, PoolingState
 
 
 @dataclass
@@ -44,7 +44,9 @@ class EmbeddingParams:
         )
 
 
-def tokens_and_pool(text: Any, tokenizer: Any, pooling: Pooling, limit: int, truncate: bool) -> tuple[list[int], Pool]:
+def tokens_and_pool(
+    text: Any, tokenizer: Any, pooling: Pooling, limit: int, truncate: bool
+) -> tuple[list[int], PoolingState]:
     """Token ids are taken as they are, with no prompt."""
     if not isinstance(text, str | list | tuple):
         raise InvalidRequestError(f"Only a text or its token ids can be embedded, not {type(text).__name__}.")
@@ -67,7 +69,7 @@ def tokens_and_pool(text: Any, tokenizer: Any, pooling: Pooling, limit: int, tru
         del token_ids[max(0, limit - closing) : len(token_ids) - closing]
     if prompt and not pooling.include_prompt:
         first = min(len(encode(prompt)) - closing, len(token_ids) - 1)
-    return token_ids, Pool(pooling.modes, first, len(token_ids))
+    return token_ids, PoolingState(pooling.modes, first, len(token_ids))
 
 
 def _num_closing(tokenizer: Any) -> int:

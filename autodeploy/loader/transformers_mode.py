@@ -93,7 +93,7 @@ def deploy(
     )
     head = getattr(module, "get_output_embeddings", lambda: None)()
     loaded_model.hidden_size = program.width if factory.pooling else getattr(head, "in_features", None)
-    loaded_model.is_two_way = bool(factory.pooling) or not program.way.is_causal
+    loaded_model.is_two_way = bool(factory.pooling) or not program.cache_strategy.is_causal
     return loaded_model
 
 
@@ -128,7 +128,7 @@ def _choose_way(
 ) -> None:
     faults = []
     for way in ways:
-        program.way = way
+        program.cache_strategy = way
         try:
             if way.use_cache and not program.cache_bytes(2):
                 raise DeploymentError("it returns none")

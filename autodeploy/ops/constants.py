@@ -24,7 +24,7 @@ class Constants:
     max_positions: int = 0
     kinds: Mapping[str, str] = field(default_factory=dict)  # `Plan.coded`
 
-    def coded(self, matrix: Node) -> QuantizedWeight | None:
+    def quantized(self, matrix: Node) -> QuantizedWeight | None:
         """The matrix of a product or a lookup, if it can stay quantized. Calling gives it in floats in any case."""
         cuts = trace_weight_slices(matrix, self.tensors) if self.kinds else None
         if not cuts or len(kinds := {self.kinds.get(cut.name) for cut in cuts}) > 1 or None in kinds:

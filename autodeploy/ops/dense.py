@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.ops.lora import LowRank, adapt
+from autodeploy.ops.lora import LoraWeights, adapt
 from autodeploy.ops.state import Batch
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
@@ -45,7 +45,7 @@ def linear(
     weight: Tensor | QuantizedWeight,
     bias: Tensor | None = None,
     activation: str | None = None,
-    adapters: Mapping[int, LowRank] | None = None,
+    adapters: Mapping[int, LoraWeights] | None = None,
     batch: Batch | None = None,
     on_logit_rows: bool = False,
 ) -> Tensor:

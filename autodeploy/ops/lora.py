@@ -11,7 +11,7 @@ from autodeploy.ops.weight_slices import WeightSlice, trace_weight_slices
 from autodeploy.plan import Plan
 
 
-class Matrix(NamedTuple):
+class LoraTarget(NamedTuple):
     """A weight that takes adapters."""
 
     outputs: int
@@ -21,7 +21,7 @@ class Matrix(NamedTuple):
 
 
 @dataclass
-class LowRank:
+class LoraWeights:
     """All float32."""
 
     down: Tensor  # [rank, inputs]
@@ -36,9 +36,9 @@ class LowRank:
 @dataclass(eq=False)
 class Adapter:
     digest: bytes  # Of its content.
-    changes: dict[str, LowRank]  # By the names of the weights.
+    changes: dict[str, LoraWeights]  # By the names of the weights.
 
-    def fitted(self, cuts: Sequence[WeightSlice]) -> LowRank | None:
+    def for_slices(self, cuts: Sequence[WeightSlice]) -> LoraWeights | None:
         """For a matrix that is made of these cuts. None if it changes none of them."""
         names = [name for name in dict.fromkeys(cut.name for cut in cuts) if name in self.changes]
         if not names:
@@ -57,10 +57,10 @@ class Adapter:
             ups.append(torch.cat(blocks, dim=1))
             gains.append(torch.ones(len(rows)) if change is None or change.gains is None else change.gains[rows])
         has_gains = any(self.changes[name].gains is not None for name in names)
-        return LowRank(down, torch.cat(ups), torch.cat(gains) if has_gains else None)
+        return LoraWeights(down, torch.cat(ups), torch.cat(gains) if has_gains else None)
 
 
-def adapted_cuts(plan: Plan) -> list[list[WeightSlice]]:
+def lora_weight_slices(plan: Plan) -> list[list[WeightSlice]]:
     """For each product that takes adapters, by the index of its "adapters" node."""
     products = sorted(
         (node for node in plan.runtime_nodes() if node["adapters"]), key=lambda node: node["adapters"]["index"]
@@ -68,7 +68,7 @@ def adapted_cuts(plan: Plan) -> list[list[WeightSlice]]:
     return [trace_weight_slices(node["weight"], plan.tensors) or [] for node in products]
 
 
-def adapt(sums: Tensor, x: Tensor, adapters: Mapping[int, LowRank], slots: Tensor) -> Tensor:
+def adapt(sums: Tensor, x: Tensor, adapters: Mapping[int, LoraWeights], slots: Tensor) -> Tensor:
     """From the sums of a plain product to those with each row's adapter, by its slot."""
     for slot, change in adapters.items():
         rows = (slots == slot).nonzero()[:, 0]

@@ -48,7 +48,7 @@ class Pooling:
 
 
 @dataclass
-class Pool:
+class PoolingState:
     """What the engine does for one text. It takes the rows piece by piece, and keeps only what its modes need."""
 
     modes: tuple[str, ...]

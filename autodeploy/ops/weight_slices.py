@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autodeploy.plan import Node
 
-PRODUCTS = ("linear", "gated_linear", "expert_linear")
+MATMUL_OPS = ("linear", "gated_linear", "expert_linear")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class WeightSlice:
 
 
 def matrix_of(node: Node) -> Node | None:
-    return node["weight"] if node.op in PRODUCTS else node["table"] if node.op == "embedding" else None
+    return node["weight"] if node.op in MATMUL_OPS else node["table"] if node.op == "embedding" else None
 
 
 def trace_weight_slices(matrix: Node, tensors: Mapping[str, Tensor]) -> list[WeightSlice] | None:

@@ -44,7 +44,7 @@ class CpuPlatform(Platform):
                 "On a CPU, kv_cache_config.dtype is float32, int8, or float16, which is as small and more exact."
             )
         is_exact = args.dtype == "float32" or (self.weight_dtype or stored_dtype).itemsize > 2
-        self._may_pack = not is_exact and self.library is not None and self.library.prefers_integers
+        self._may_pack = not is_exact and self.library is not None and self.library.prefers_int16
         has_own_attention = self._may_pack and args.attn_backend != "torch"
         automatic = "float32" if is_exact else "int16" if has_own_attention else "float16"
         cache_dtype = self.args.kv_cache_config.dtype

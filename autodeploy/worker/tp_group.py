@@ -22,7 +22,7 @@ from autodeploy.errors import RankError, describe
 from autodeploy.factories import ModelFactory
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.lora import Adapter, LowRank
+from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
 from autodeploy.quantization.quantized_weight import QuantizedWeight
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-serialization.allow(Limits, StepInput, RankReport, QuantizedWeight, Adapter, LowRank)
+serialization.allow(Limits, StepInput, RankReport, QuantizedWeight, Adapter, LoraWeights)
 
 # Collectives of two groups on the same GPUs could start in different orders on different ranks, and never end.
 _tp_groups_on_gpus: set["TensorParallelGroup"] = set()

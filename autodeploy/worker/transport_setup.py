@@ -28,14 +28,14 @@ def choose_transport(target: Platform, is_one_host: bool) -> str:
 def connect_driver(control: ControlGroup, ranks: list[int], target: Platform, transport: str) -> Communicator:
     order = {"order": "connect", "transport": transport, "ranks": ranks}
     if transport == "shared":
-        from autodeploy.backends.cpu.shm_collectives import Exchange
+        from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 
         assert target.library
         with _nameless_file() as file:
-            file.truncate(Exchange.num_bytes(target.library, len(ranks)))
+            file.truncate(ShmCommunicator.num_bytes(target.library, len(ranks)))
             control.tell(order)
             control.hand_over(file.fileno())
-            return Exchange(target.library, mmap.mmap(file.fileno(), 0), 0, len(ranks))
+            return ShmCommunicator(target.library, mmap.mmap(file.fileno(), 0), 0, len(ranks))
     if transport == "mpi":
         control.tell(order | {"tag": (tag := secrets.randbelow(2**15))})
         return control.unless_failed(lambda: MpiCommunicator(ranks, tag))
@@ -53,11 +53,11 @@ def connect_worker(orders: ControlClient, order: dict[str, Any], target: Platfor
     link = orders.link
     index = ranks.index(orders.rank)
     if order["transport"] == "shared":
-        from autodeploy.backends.cpu.shm_collectives import Exchange
+        from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 
         assert target.library
         with open(link.receive_file(), "r+b") as file:
-            return Exchange(target.library, mmap.mmap(file.fileno(), 0), index, len(ranks))
+            return ShmCommunicator(target.library, mmap.mmap(file.fileno(), 0), index, len(ranks))
     if order["transport"] == "mpi":
         return MpiCommunicator(ranks, order["tag"])
     own, driver = (order["address"],) * 2 if link.is_local else link.addresses

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from autodeploy import DeploymentError, LlmArgs
 from autodeploy.backends.cpu import select
 from autodeploy.backends.cpu.program import CpuProgram
-from autodeploy.backends.cpu.shm_collectives import Exchange
+from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
@@ -81,8 +81,8 @@ def fusions(split):
 
 def exchanges(size):
     library = select.select_library()
-    memory = mmap.mmap(-1, Exchange.num_bytes(library, size))
-    return [Exchange(library, memory, rank, size) for rank in range(size)]
+    memory = mmap.mmap(-1, ShmCommunicator.num_bytes(library, size))
+    return [ShmCommunicator(library, memory, rank, size) for rank in range(size)]
 
 
 def assert_right(model, split, threads=1):
@@ -355,7 +355,7 @@ def test_native_collectives_on_ragged_rows(widths, count, threads):
             CpuProgram(plan, Constants(tensors), limits, library, communicator=communicator[rank]),
             StepInput(32),
         )
-        assert [stretch.instructions is not None for stretch in program.stretches] == [True]
+        assert [stretch.instructions is not None for stretch in program.segments] == [True]
         step.add(range(count), 0, [0, 1], count)
         return [program.forward(step).clone() for _ in range(3)]
 

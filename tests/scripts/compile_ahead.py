@@ -13,7 +13,7 @@ from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.core.step_input import StepInput
 from tests.backends.cuda.test_kernels import REAL_SIZES
 from tests.support.gpu.machine_code import compiling
-from tests.support.op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _experts, _route
+from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case, _experts, _route
 from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
 
 
@@ -35,13 +35,13 @@ MODELS = {
 }
 CASES = [
     *((torch.bfloat16, ROW_OPS[name]) for name in ROW_OPS if not name.endswith("at 100")),
-    (torch.bfloat16, PRODUCTS["gated"]),
+    (torch.bfloat16, MATMULS["gated"]),
     (torch.bfloat16, lambda case: _experts(case, 8, 4, 256, 512, gated=True, activation="silu")),
     (torch.bfloat16, RECURRENCES["convolution"]),
     (torch.bfloat16, REAL_SIZES["delta rule"]),
 ]
 # Weights by their layout, where {} is floats with adapters.
-NAMED = [(torch.bfloat16, LAYOUTS["int4, shuffled"], PRODUCTS["tied"]), (torch.bfloat16, {}, PRODUCTS["gated"])]
+NAMED = [(torch.bfloat16, LAYOUTS["int4, shuffled"], MATMULS["tied"]), (torch.bfloat16, {}, MATMULS["gated"])]
 INT8_CACHES = [(torch.bfloat16, lambda case: case.attention(32, 8, 128, 128, rotary_dim=128, sinks=True))]
 COUNTS = [1, 5]
 if sys.argv[1] == "all":
@@ -58,7 +58,7 @@ if sys.argv[1] == "all":
     CASES += [(torch.float16, ATTENTIONS["large group"]), (torch.float32, ATTENTIONS["grouped"])]
     BUILDS = [
         *REAL_SIZES.values(),
-        *(PRODUCTS[name] for name in PRODUCTS if "expert" in name),
+        *(MATMULS[name] for name in MATMULS if "expert" in name),
         lambda case: _experts(case, 8, 4, 256, 512, own_inputs=True, bias=True),
         lambda case: _route(case, 256, 8, "sigmoid", True, groups=8, kept_groups=4, group_best=2),
         lambda case: case.attention(40, 8, 128, 128, window=8192, chunked=True, slopes=case.constant(40)),

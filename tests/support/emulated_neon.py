@@ -37,7 +37,7 @@ class EmulatedNeon(Library):
         regions = [(2**62, 1, bytes(ffi.buffer(argument))) for argument in (instructions, batch, workspace)]
         regions += [(start, 0, ctypes.string_at(start, stop - start)) for start, stop in spans]
         tables = [x.linear.adapters for x in instructions if x.kernel == self.c.LINEAR and x.linear.adapters]
-        size = (max(batch.adapter_slots[0 : batch.num_tokens]) + 1) * ffi.sizeof("LowRank") if tables else 0
+        size = (max(batch.adapter_slots[0 : batch.num_tokens]) + 1) * ffi.sizeof("LoraWeights") if tables else 0
         regions += [(int(ffi.cast("size_t", table)), 1, bytes(ffi.buffer(table, size))) for table in tables]
         message = b"".join(struct.pack("3Q", address, len(data), flag) + data for address, flag, data in regions)
         message = struct.pack("Q", len(regions)) + message

@@ -186,7 +186,7 @@ def _scan(case, heads, key_heads, key_dim, value_dim, decays, delta=False):
     return rows("scan", heads * value_dim, **operands, **case.state(heads, key_dim, value_dim))
 
 
-PRODUCTS = {
+MATMULS = {
     "plain": lambda case: _linear(case, "linear", 300, 70, False, None),
     "one column": lambda case: _linear(case, "linear", 1, 3, True, None),
     "deep": lambda case: _linear(case, "linear", 45, 2101, True, "gelu_tanh"),

@@ -49,7 +49,7 @@ class Planting:
         self.program, self.patch, self.in_plan = program, patch, in_plan
 
     def nodes(self, op, one_layer=False):
-        found = [node for node in self.program.steps if node.op == op]
+        found = [node for node in self.program.nodes if node.op == op]
         return [found[len(found) // 2]] if one_layer else found
 
     def setting(self, nodes, name, change):

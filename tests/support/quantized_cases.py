@@ -5,7 +5,7 @@ import torch
 from autodeploy.backends.program import Limits
 from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.lora import Adapter, LowRank
+from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.plan import Node, Plan, rows
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.support.op_cases import BATCH, NUM_IDS, Case
@@ -34,14 +34,14 @@ class Named(Case):
         self.layout, self.weights = layout, {}
 
     def weight(self, *shape):
-        value = self.coded(shape, **self.layout) if self.layout else self.random(*shape) / shape[-1] ** 0.5
+        value = self.quantized(shape, **self.layout) if self.layout else self.random(*shape) / shape[-1] ** 0.5
         self.weights[name := f"w{len(self.weights)}"] = value
         return Node("weight", shape, name=name)
 
     def random(self, *shape):
         return torch.randn(shape, generator=self.generator)
 
-    def coded(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16):
+    def quantized(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16):
         bound, groups = 8 if kind == "int4" else 128, torch.arange(shape[-1]) // group
         groups = groups[torch.randperm(len(groups), generator=self.generator)] if shuffled else groups
         codes = torch.randint(-bound, bound, shape, generator=self.generator, dtype=torch.int8)
@@ -53,7 +53,7 @@ class Named(Case):
     def adapter(self, names, rank, gains=False):
         def change(outputs, inputs):
             factors = self.random(rank, inputs) / inputs**0.5, self.random(outputs, rank) / rank**0.5
-            return LowRank(*factors, self.random(outputs) / 2 if gains else None)
+            return LoraWeights(*factors, self.random(outputs) / 2 if gains else None)
 
         return Adapter(b"", {name: change(*self.weights[name].shape) for name in names.split()})
 

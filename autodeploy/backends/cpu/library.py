@@ -22,7 +22,7 @@ class Library:
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
         # Whether its products of 16-bit integers are faster than those of floats.
-        self.prefers_integers = name.startswith("avx")
+        self.prefers_int16 = name.startswith("avx")
         self.c: Any = ffi.dlopen(str(path))
         self.panel_width: int = self.c.ad_panel_width()
 

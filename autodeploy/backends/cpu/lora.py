@@ -8,7 +8,7 @@ from torch import Tensor
 from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.cpu.memory import in_panels
 from autodeploy.backends.program import Limits, aligned
-from autodeploy.ops.lora import Adapter, adapted_cuts
+from autodeploy.ops.lora import Adapter, lora_weight_slices
 from autodeploy.plan import Plan
 
 
@@ -18,11 +18,11 @@ class AdapterTables:
         self._may_narrow = may_narrow
         self._library = library
         self._max_tokens = limits.max_tokens
-        self._cuts = adapted_cuts(plan)
+        self._cuts = lora_weight_slices(plan)
         self._gated = {
             node["adapters"]["index"] for node in plan.runtime_nodes() if node.op == "gated_linear" and node["adapters"]
         }
-        self.tables = [ffi.new("LowRank[]", limits.max_adapters + 1) for _ in self._cuts]  # By product.
+        self.tables = [ffi.new("LoraWeights[]", limits.max_adapters + 1) for _ in self._cuts]  # By product.
         self.projections = torch.empty(limits.max_tokens, 0)  # Scratch, as wide as the largest rank so far.
         self._held: dict[tuple[int, int], dict[str, Tensor]] = {}
 
@@ -35,7 +35,7 @@ class AdapterTables:
         for index, (table, cuts) in enumerate(zip(self.tables, self._cuts, strict=True)):
             table[slot].rank = 0
             self._held.pop((index, slot), None)
-            if not (change := adapter.fitted(cuts)):
+            if not (change := adapter.for_slices(cuts)):
                 continue
             rank = len(change.down)
             gated = index in self._gated

@@ -9,7 +9,7 @@ from torch import Tensor
 from autodeploy.backends.cpu.library import Library
 from autodeploy.backends.cpu.lora import AdapterTables
 from autodeploy.backends.cpu.memory import Arena, in_panels, pack, pack_as_integers, pack_coded
-from autodeploy.backends.cpu.shm_collectives import Exchange
+from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 from autodeploy.backends.program import aligned
 from autodeploy.ops.collective import COLLECTIVES
 from autodeploy.ops.constants import Constants
@@ -57,10 +57,10 @@ class Encoder:
         states: list[Tensor],
         steps: list[Node],
         adapters: AdapterTables,
-        exchange: Exchange | None = None,
-        may_pack: bool = False,
+        exchange: ShmCommunicator | None = None,
+        use_int16: bool = False,
     ) -> None:
-        self.may_pack = may_pack
+        self.use_int16 = use_int16
         self.has_packed = False
         self.library = library
         self.constants = constants
@@ -119,7 +119,7 @@ class Encoder:
         width = self.library.panel_width
         depth = aligned(weight.shape[-1], self.library.c.PACKED_BLOCK)
         is_smaller = 12 * depth + 32 < 16 * weight.shape[-1]  # In bits, with the padding and the scale.
-        if self.may_pack and matrix.dtype == torch.bfloat16 and is_smaller:
+        if self.use_int16 and matrix.dtype == torch.bfloat16 and is_smaller:
             data = pack_as_integers(self.weights, matrix, self.library, gated)
             self.has_packed = True
             sizes = {"count": data.shape[-2] * width, "depth": depth}
@@ -128,7 +128,7 @@ class Encoder:
         return self.matrix(data, data.shape[-4] * width, weight.shape[-1])
 
     def coded_panels(self, weight: Node, gated: bool) -> Fields | None:
-        if not (coded := self.constants.coded(weight)):
+        if not (coded := self.constants.quantized(weight)):
             return None
         blocks, order = coded.in_blocks()
         data, scale_type = pack_coded(self.weights, blocks, self.library.panel_width, gated)

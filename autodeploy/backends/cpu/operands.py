@@ -8,7 +8,7 @@ from typing import Any
 from autodeploy.errors import DeploymentError
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.dense import ACTIVATIONS
-from autodeploy.ops.weight_slices import PRODUCTS
+from autodeploy.ops.weight_slices import MATMUL_OPS
 from autodeploy.plan import INPUTS, Node, Plan
 
 _OF_WHOLE_STEPS = ("select_rows", "overlay", "write_cache", "paged_attention", "causal_conv", "scan")
@@ -163,7 +163,7 @@ class _Op:
 
 
 _RULES: dict[str, Callable[[_Op], None]] = {
-    **dict.fromkeys(PRODUCTS, _Op.product),
+    **dict.fromkeys(MATMUL_OPS, _Op.product),
     **dict.fromkeys(("norm", "add_norm"), _Op.norm),
     **dict.fromkeys(("activate", "clamp", "add", "mul", "overlay", "select_rows"), _Op.elementwise),
     **dict.fromkeys(("all_reduce", "all_gather"), _Op.collective),

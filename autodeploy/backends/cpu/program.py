@@ -20,7 +20,7 @@ from autodeploy.backends.cpu.lowering import Encoder, has_kernel
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
 from autodeploy.backends.cpu.operands import check_operands
 from autodeploy.backends.cpu.sampling import Sampling
-from autodeploy.backends.cpu.shm_collectives import Exchange
+from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
 from autodeploy.core.step_input import StepInput
@@ -28,7 +28,7 @@ from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.state import INDEX_FIELDS, Batch
-from autodeploy.ops.weight_slices import PRODUCTS
+from autodeploy.ops.weight_slices import MATMUL_OPS
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 
 
@@ -49,11 +49,11 @@ class CpuProgram(Program):
         library: Library,
         in_pytorch: Collection[str] = (),
         communicator: Communicator | None = None,
-        may_pack: bool = False,
+        use_int16: bool = False,
     ) -> None:
-        """`may_pack` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16."""
+        """`use_int16` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16."""
         self.communicator = communicator
-        exchange = communicator if isinstance(communicator, Exchange) else None
+        exchange = communicator if isinstance(communicator, ShmCommunicator) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device = torch.device("cpu")
         self.kernels = library.name
@@ -69,33 +69,33 @@ class CpuProgram(Program):
         check_operands(native, plan, constants)
         self.on_logit_rows = plan.on_logit_rows()
         self._allocate_step(plan.position_axes)
-        self.adapters = AdapterTables(plan, limits, library, may_pack)
+        self.adapters = AdapterTables(plan, limits, library, use_int16)
         self.buffers = self._allocate_buffers(steps, native)
 
         memory = self.buffers, self.caches, self.states
-        encoder = Encoder(library, constants, *memory, steps, self.adapters, exchange, may_pack)
+        encoder = Encoder(library, constants, *memory, steps, self.adapters, exchange, use_int16)
         working = [
             node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
         ]
-        self.stretches = []
+        self.segments = []
         for is_native, group in itertools.groupby(working, native.__contains__):
-            self.stretches.append(stretch := _Segment(list(group)))
+            self.segments.append(stretch := _Segment(list(group)))
             if is_native:
                 stretch.instructions = ffi.new(
                     "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
                 )
         self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
-        in_products = torch.float16 if encoder.has_packed or (may_pack and limits.max_adapters) else torch.float32
+        in_products = torch.float16 if encoder.has_packed or (use_int16 and limits.max_adapters) else torch.float32
         self.precision = coarsest(in_products, limits.cache_dtype if plan.caches else torch.float32)
         self._terms = 1
         self._integer_products = [
             instruction.linear.weight
-            for stretch in self.stretches
+            for stretch in self.segments
             for node, instruction in zip(stretch.nodes, stretch.instructions or (), strict=False)
-            if node.op in PRODUCTS and instruction.linear.weight.terms
+            if node.op in MATMUL_OPS and instruction.linear.weight.terms
         ]
         left = [node for node in working if node not in native]
-        self.ended = last_uses(left)
+        self.last_used = last_uses(left)
         self.constants = {
             x: constants(x).to(x.dtype, copy=True) for x in {x for n in left for x in n.inputs if x.is_constant}
         }
@@ -199,7 +199,7 @@ class CpuProgram(Program):
             for weight in self._integer_products:
                 weight.terms = self._terms = terms
         values: dict[Node, Tensor] = {}
-        for stretch in self._before_head if step.wants_hidden else self.stretches:
+        for stretch in self._before_head if step.wants_hidden else self.segments:
             if stretch.instructions is None:
                 self._run_in_pytorch(stretch.nodes, step, values, seconds)
             elif self.watcher:
@@ -220,7 +220,7 @@ class CpuProgram(Program):
 
     @cached_property
     def _before_head(self) -> list[_Segment]:
-        *earlier, last = self.stretches[: 1 + [self.head in x.nodes for x in self.stretches].index(True)]
+        *earlier, last = self.segments[: 1 + [self.head in x.nodes for x in self.segments].index(True)]
         count = [node is self.head for node in last.nodes].index(True)
         return [*earlier, _Segment(last.nodes[:count], last.instructions[0:count])]
 
@@ -253,7 +253,7 @@ class CpuProgram(Program):
                 self.buffers[node][: count(node)] = result
             else:
                 values[node] = result
-            for ended in self.ended.get(node, ()):
+            for ended in self.last_used.get(node, ()):
                 values.pop(ended, None)
             if seconds is not None:
                 seconds[node.op] += time.perf_counter() - start

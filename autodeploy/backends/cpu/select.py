@@ -85,7 +85,7 @@ def _run_layer(library: Library, cache_dtype: torch.dtype) -> Tensor:
     x = rows("select_rows", 40, x=x, batch=state["batch"])
     plan = Plan(rows("linear", 150, x=x, weight=table), tensors, [CacheSpec(1, 20, 20)], states=[(2, 20, 20)])
     constants = Constants(tensors, coded.__getitem__, kinds={kind: kind for kind in coded})
-    program = CpuProgram(plan, constants, Limits(16, 1, 16, 128, 4, 32, cache_dtype), library, may_pack=True)
+    program = CpuProgram(plan, constants, Limits(16, 1, 16, 128, 4, 32, cache_dtype), library, use_int16=True)
     results = []
     start = 0
     for count in range(1, 15):

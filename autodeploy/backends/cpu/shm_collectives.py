@@ -11,7 +11,7 @@ from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.ops.collective import Communicator
 
 
-class Exchange(Communicator):
+class ShmCommunicator(Communicator):
     name = "shared memory"
 
     @staticmethod
@@ -28,7 +28,7 @@ class Exchange(Communicator):
         self._widths: dict[tuple[int, ...], Any] = {}
 
     def fields(self, x: dict[str, Any], widths: Sequence[int]) -> dict[str, Any]:
-        """The `Exchange` of program.h. An all-reduce needs only one width."""
+        """The `ShmCommunicator` of program.h. An all-reduce needs only one width."""
         widths = (*widths,) * (self._size // len(widths))
         array = self._widths.setdefault(widths, ffi.new("int32_t[]", widths))
         memory = self._library.pointer(self._memory)

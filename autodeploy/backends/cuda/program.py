@@ -59,7 +59,7 @@ class CudaProgram(PyTorchProgram):
         self.kernels = "triton and inductor" if inductor else "triton"
         in_products = torch.float16 if gpu.uses_tf32() else torch.float32
         self.precision = coarsest(dtype, self.precision, in_products)
-        self.adapter_tables = LoraTables(self.adapted, limits, self.device, dtype)
+        self.adapter_tables = LoraTables(self.lora_slices, limits, self.device, dtype)
         self.adapters = self.adapter_tables.tables
         matrices = [x for x in self.constants.values() if isinstance(x, GpuQuantizedWeight)]
         self.candidates = candidates(gpu, dtype, triton_attention, matrices)
@@ -70,11 +70,11 @@ class CudaProgram(PyTorchProgram):
         self.pytorch_ops = Counter(
             {op: n for op, n in self.pytorch_ops.items() if op not in {*self.functions, *_ONE_KERNEL}}
         )
-        self.position_axes, self.row_dtypes = plan.position_axes, _row_dtypes(self.steps, dtype)
+        self.position_axes, self.row_dtypes = plan.position_axes, _row_dtypes(self.nodes, dtype)
         if inductor:
             packed = {node for node, value in self.constants.items() if isinstance(value, GpuQuantizedWeight)}
-            self.steps = with_compiled_pieces(self.steps, self.row_dtypes, packed)
-            self.ended = last_uses(self.steps)
+            self.nodes = with_compiled_pieces(self.nodes, self.row_dtypes, packed)
+            self.last_used = last_uses(self.nodes)
         self.staging = StagingBuffer(gpu, limits, self.position_axes)
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)

@@ -20,7 +20,7 @@ from autodeploy.graph.passes import (
 from autodeploy.graph.rewrite import Pass
 from autodeploy.graph.sharding import rank_plan
 from autodeploy.graph.sharding.assignment import ShardingPlan
-from autodeploy.ops.lora import Matrix
+from autodeploy.ops.lora import LoraTarget
 from autodeploy.plan import Plan, in_order
 
 PASSES: list[Pass] = [
@@ -65,7 +65,7 @@ class ShardedPlans:
     vocab_size: int | None
     sharded: dict[str, int] = field(default_factory=dict)  # How many blocks of each kind are divided.
     replicated: dict[str, int] = field(default_factory=dict)  # The elements of the matrices that every rank has whole.
-    adaptable: dict[str, Matrix] = field(default_factory=dict)
+    adaptable: dict[str, LoraTarget] = field(default_factory=dict)
 
 
 def canonicalize(plan: Plan, skip: Collection[str]) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from autodeploy.graph.rewrite import Context
-from autodeploy.ops.lora import Matrix
+from autodeploy.ops.lora import LoraTarget
 from autodeploy.ops.weight_slices import WeightSlice, matrix_of, trace_weight_slices
 from autodeploy.plan import Node, Plan, in_order
 
@@ -48,7 +48,7 @@ def choose_quantized(plan: Plan, kind: str, head: Node | None) -> set[str]:
     return {name for name, (_, transposed) in chosen.items() if transposed}
 
 
-def adaptable(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Matrix]:
+def adaptable(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, LoraTarget]:
     """The weights that only plain products multiply by.
 
     A lookup in a tied weight does not count: an adapter of the output head leaves the embeddings as they are.
@@ -62,7 +62,7 @@ def adaptable(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> d
             ways[name].add(cut.transposed if cut and node.op in _ADAPTED else None)
     plain = {name: True in own for name, own in sorted(ways.items()) if len(own) == 1 and None not in own}
     return {
-        name: Matrix(shapes[name][flipped], shapes[name][not flipped], flipped, name in tables)
+        name: LoraTarget(shapes[name][flipped], shapes[name][not flipped], flipped, name in tables)
         for name, flipped in plain.items()
     }
 

@@ -13,7 +13,7 @@ from autodeploy.errors import DeploymentError
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import probe as verify
 from autodeploy.loader.verification.logits import LogitsVerifier
-from autodeploy.ops.lora import Adapter, LowRank, Matrix
+from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 from autodeploy.quantization.quantized_weight import as_weight
 
 _SERVED = "served"
@@ -22,7 +22,9 @@ _ADAPTED = "adapted"
 
 
 class ModelVerifier:
-    def __init__(self, source: WeightSource, adaptable: Mapping[str, Matrix], check_ranks: Callable[[], None]) -> None:
+    def __init__(
+        self, source: WeightSource, adaptable: Mapping[str, LoraTarget], check_ranks: Callable[[], None]
+    ) -> None:
         """Runs the module for whatever logits the blueprint lacks."""
         assert source.blueprint.graph
         self._source = source
@@ -90,7 +92,7 @@ class ModelVerifier:
         }
 
 
-def _trial_adapter(matrices: Mapping[str, Matrix]) -> Adapter:
+def _trial_adapter(matrices: Mapping[str, LoraTarget]) -> Adapter:
     """Its values come from a formula, since the logits that are stored for it must hold on any machine."""
 
     def waves(name: str, *shape: int) -> Tensor:
@@ -98,7 +100,7 @@ def _trial_adapter(matrices: Mapping[str, Matrix]) -> Adapter:
         return places.square().sin().float().view(shape)
 
     changes = {
-        name: LowRank(
+        name: LoraWeights(
             waves(f"{name} down", 2, matrix.inputs) / matrix.inputs**0.5,
             waves(f"{name} up", matrix.outputs, 2) / 10,
             1 + waves(f"{name} gains", matrix.outputs) / 20,

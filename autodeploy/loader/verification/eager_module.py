@@ -50,7 +50,7 @@ def verify_way(program: ModuleProgram, probe: verify.Probe, expected: Tensor, re
 
 def whole_passes(program: ModuleProgram, probe: verify.Probe) -> Tensor:
     """The scored logits, with no cache."""
-    if not program.way.is_causal:  # Later tokens would change them.
+    if not program.cache_strategy.is_causal:  # Later tokens would change them.
         return torch.stack([program.whole_pass(probe.token_ids[s][: p + 1])[-1] for s, p in probe.scored])
     whole = cache(lambda sequence: program.whole_pass(probe.token_ids[sequence]))
     return torch.stack([whole(sequence)[position] for sequence, position in probe.scored])

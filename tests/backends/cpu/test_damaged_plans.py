@@ -17,9 +17,9 @@ from autodeploy.backends.cpu.select import select_library
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import Node
 from tests.store.test_artifacts import RELEASED, edit
-from tests.support.op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case
+from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case
 
-CASES = PRODUCTS | ROW_OPS | ATTENTIONS | RECURRENCES
+CASES = MATMULS | ROW_OPS | ATTENTIONS | RECURRENCES
 OPTIONS = {"skip_tokenizer_init": True, "dtype": "float32", "max_batch_size": 3}
 
 
@@ -50,7 +50,7 @@ def test_an_operand_of_another_width_is_refused(name):
                 with pytest.raises(DeploymentError, match="does not fit"):
                     case.program(native, output)
                 node.args[role] = x
-    assert case.program(native, output).stretches
+    assert case.program(native, output).segments
 
 
 def first(facts, op):

@@ -21,7 +21,7 @@ from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
 from autodeploy.plan import rows
 from tests.support import emulated_neon
-from tests.support.op_cases import ATTENTIONS, BATCH, NUM_IDS, PRODUCTS, RECURRENCES, ROW_OPS, Case, run
+from tests.support.op_cases import ATTENTIONS, BATCH, MATMULS, NUM_IDS, RECURRENCES, ROW_OPS, Case, run
 
 
 @pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neon", "baseline", "avx512 shapes"])
@@ -59,11 +59,11 @@ def assert_matches(native, case, output, steps, tolerance=2e-5, spans=(), **opti
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_products(native, name, dtype):
     case = Case(dtype)
     counts = [*range(1, 14), 300] if name == "plain" else [1, 7, 151]
-    assert_matches(native, case, PRODUCTS[name](case), [[count] for count in counts])
+    assert_matches(native, case, MATMULS[name](case), [[count] for count in counts])
 
 
 @pytest.mark.parametrize("name", ROW_OPS)
@@ -97,7 +97,7 @@ def test_bits_depend_on_neither_batch_nor_chunks_nor_threads(native):
     x = rows("norm", 192, x=x, group=192, eps=1e-5, centered=False)
     x = rows("gated_linear", 1100, x=x, weight=case.weight(2200, 192), bias=None, activation="silu")
     x = rows("linear", 50, x=x, weight=case.weight(50, 1100))
-    for build_other in (PRODUCTS["gated experts"], RECURRENCES["convolution"], RECURRENCES["delta rule"]):
+    for build_other in (MATMULS["gated experts"], RECURRENCES["convolution"], RECURRENCES["delta rule"]):
         other = build_other(case)
         x = rows("gather", x.width + other.width, x=x, y=other, index=case.given(torch.arange(x.width + other.width)))
     whole = run(case.program(native, x, threads=1, max_tokens=540), [540])

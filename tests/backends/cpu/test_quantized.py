@@ -9,7 +9,7 @@ from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import rows
 from tests.backends.cpu.test_kernels import assert_matches, built, native  # noqa: F401
-from tests.support.op_cases import ATTENTIONS, NUM_IDS, PRODUCTS, Case, _experts, _linear, run
+from tests.support.op_cases import ATTENTIONS, MATMULS, NUM_IDS, Case, _experts, _linear, run
 from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
 
 # ruff: noqa: F811
@@ -57,7 +57,7 @@ def test_the_largest_codes_do_not_overflow(native, kind):
 
 PACKED = {
     "plain": lambda case: _linear(case, "linear", 300, 110, False, None),
-    "deep": PRODUCTS["deep"],
+    "deep": MATMULS["deep"],
     "gated": lambda case: _linear(case, "gated_linear", 75, 63, True, "silu"),
     "gated experts": lambda case: _experts(case, 7, 3, 37, 60, bias=True, gated=True, activation="silu"),
     "experts with their own inputs": lambda case: _experts(case, 5, 2, 70, 101, own_inputs=True, spare_ids=2),
@@ -66,7 +66,7 @@ PACKED = {
 
 @pytest.mark.parametrize("name", PACKED)
 def test_products_of_packed_weights(native, name):
-    case, packing = Case(torch.bfloat16), partial(native, may_pack=True)
+    case, packing = Case(torch.bfloat16), partial(native, use_int16=True)
     output, counts = PACKED[name](case), [*range(1, 14), 25, 33, 230] if name == "plain" else [1, 7, 151]
     assert case.program(packing, output).weight_bytes < case.program(native, output).weight_bytes
     assert_matches(packing, case, output, [[count] for count in counts], 1e-3)
@@ -80,7 +80,7 @@ def test_packing_keeps_all_but_the_smallest_weights_exact(native):
     weights[:, 0], weights[5] = 0, 0
     x = rows("embedding", 150, table=table, ids=case.ids)
     both = {"x": x, "y": rows("linear", NUM_IDS, x=x, weight=table), "index": case.given(torch.arange(150))}
-    program, step = case.program(partial(native, may_pack=True), rows("gather", 150, **both)), StepInput(32)
+    program, step = case.program(partial(native, use_int16=True), rows("gather", 150, **both)), StepInput(32)
     step.add(range(NUM_IDS), 0, range(4), NUM_IDS)
     error, peaks = (program.forward(step) - weights.float()).abs(), weights.float().abs().amax(1, keepdim=True)
     assert program.precision == torch.float16
@@ -98,7 +98,7 @@ def test_packed_sums_do_not_overflow_and_carry_what_is_not_finite(native):
     x = rows("embedding", 128, table=case.given(inputs), ids=case.ids)
     output, step = rows("linear", 20, x=x, weight=case.given(weights)), StepInput(32)
     step.add(range(18), 0, [0], 18)
-    results = case.program(partial(native, may_pack=True), output).forward(step)
+    results = case.program(partial(native, use_int16=True), output).forward(step)
     torch.testing.assert_close(results[:16, :19], inputs[:16] @ weights[:19].float().T, atol=0, rtol=2e-4)
     assert not results[16:].isfinite().any()
     assert not results[:, 19].isfinite().any()
@@ -107,7 +107,7 @@ def test_packed_sums_do_not_overflow_and_carry_what_is_not_finite(native):
 def test_packed_bits_depend_on_neither_batch_nor_threads(native):
     case = Case(torch.bfloat16)
     output = rows("linear", 70, x=case.input(200), weight=case.weight(70, 200))
-    programs = [case.program(partial(native, may_pack=True), output, threads=threads) for threads in (1, 3)]
+    programs = [case.program(partial(native, use_int16=True), output, threads=threads) for threads in (1, 3)]
     assert run(programs[0], [40]).equal(run(programs[1], [1], [6], [4], [29]))
 
 
@@ -173,7 +173,7 @@ def test_an_adapter_is_narrowed_only_if_float16_holds_it(native, size):
     for change in adapter.changes.values():
         change.down.mul_(size), change.up.div_(size)
     step.add(range(20), 0, [0], 20, adapter_slot=1)
-    programs = [case.program(partial(native, may_pack=may), output, adapters=1) for may in (True, False)]
+    programs = [case.program(partial(native, use_int16=may), output, adapters=1) for may in (True, False)]
     for program in programs:
         program.set_adapter(1, adapter)
     narrow, wide = (program.forward(step) for program in programs)

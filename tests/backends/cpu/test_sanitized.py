@@ -16,13 +16,13 @@ from tests.support import sanitized
 from functools import partial
 from tests.support.op_cases import ROW_OPS, Case, run
 from autodeploy.backends.cpu.library import ffi, usable_libraries
-from autodeploy.backends.cpu.program import ReplayProgram
+from autodeploy.backends.cpu.program import CpuProgram
 
 sanitized.pytest_configure()
 case = Case()
-native = partial(ReplayProgram, library=usable_libraries()["baseline"])
+native = partial(CpuProgram, library=usable_libraries()["baseline"])
 program = case.program(native, ROW_OPS["gather"](case), threads=1)
-lookup, gather, _ = program.stretches[0].instructions
+lookup, gather, _ = program.segments[0].instructions
 run(program, [3])
 print("So far all is well.", flush=True)
 {}

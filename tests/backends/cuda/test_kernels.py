@@ -17,8 +17,8 @@ from tests.support.gpu import machine_code
 from tests.support.gpu.fake_gpu import HAS_GPU, slow, some_gpu
 from tests.support.op_cases import (
     ATTENTIONS,
+    MATMULS,
     NUM_IDS,
-    PRODUCTS,
     RECURRENCES,
     ROW_OPS,
     Case,
@@ -57,9 +57,9 @@ def assert_matches(build, dtype, steps, block_size=32, cache_dtype=None, spans=(
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", [*PRODUCTS, *ROW_OPS])
+@pytest.mark.parametrize("name", [*MATMULS, *ROW_OPS])
 def test_dense_ops(name, dtype):
-    assert_matches((PRODUCTS | ROW_OPS)[name], dtype, [[1], [5]])
+    assert_matches((MATMULS | ROW_OPS)[name], dtype, [[1], [5]])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

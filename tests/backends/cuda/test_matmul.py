@@ -79,7 +79,7 @@ def exact_launchers(op, dtype, weight, gpu=None):
 def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
     """The last block of outputs is ragged, and so is the last split, which ends a whole block of inputs early."""
     case = Named()
-    matrix = case.coded((140, 640 if "128" in layout else 600), **ALL[layout])
+    matrix = case.quantized((140, 640 if "128" in layout else 600), **ALL[layout])
     x, bias = case.random(count, 700).to(dtype)[:, : matrix.shape[1]], case.random(140).to(dtype)
     operands = on_device(x, matrix, bias)
     tuned, plain = exact_launchers("gated_linear", dtype, operands[1])
@@ -93,7 +93,7 @@ def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
 def test_splits_tiles_and_cublas(count, monkeypatch):
     monkeypatch.setattr(weight_only, "_MAX_TILES", 2)
     case = Named()
-    matrix, x = case.coded((130, 1100), **ALL["int4"]), case.random(count, 1100).bfloat16()
+    matrix, x = case.quantized((130, 1100), **ALL["int4"]), case.random(count, 1100).bfloat16()
     actual = weight_only.linear(some_gpu(), *on_device(x, matrix), None, "gelu", count == 70)
     defined = dense.gated_linear if count == 70 else dense.linear
     assert_close(actual, defined(x.float(), matrix, None, "gelu"), torch.bfloat16)
@@ -129,18 +129,18 @@ def rounded(x, size):
 
 
 def in_blocks(case, height, depth):
-    matrix = case.coded((height, depth), **BY_GROUP)
+    matrix = case.quantized((height, depth), **BY_GROUP)
     return replace(matrix, scales=matrix.scales[torch.arange(height) // 128])
 
 
 def by_tensor(case, height, depth):
-    matrix = case.coded((height, depth), **BY_ROW)
+    matrix = case.quantized((height, depth), **BY_ROW)
     return replace(matrix, scales=matrix.scales[:1].expand(height, 1))
 
 
 # Each matrix, and the shape of the scales that PyTorch gets for it.
 SCALED = {
-    "by row, padded": (lambda case: case.coded((32, 200), **BY_ROW), (1, 32)),
+    "by row, padded": (lambda case: case.quantized((32, 200), **BY_ROW), (1, 32)),
     "merged tensors": (lambda case: QuantizedWeight.concat([by_tensor(case, n, 96) for n in (64, 16, 16)]), (1, 96)),
     "a rank's columns": (lambda case: by_tensor(case, 32, 256).select(1, torch.arange(128, 256)), (1, 32)),
     "merged blocks": (lambda case: QuantizedWeight.concat([in_blocks(case, 128, 512) for _ in "ab"]), (4, 2)),
@@ -197,7 +197,7 @@ def test_activations_get_the_nearest_codes_and_a_row_of_nan_stays_alone():
     ],
 )
 def test_what_pytorch_refuses_is_not_rounded(device, cuda, layout, height, is_taken, monkeypatch):
-    (weight,) = on_device(Named().coded((height, 256), **layout))
+    (weight,) = on_device(Named().quantized((height, 256), **layout))
     monkeypatch.setattr(torch.version, "cuda", cuda)
     for dtype, rounds in ((torch.bfloat16, is_taken), (torch.float32, False)):
         launchers = matmul_dispatch.candidates(machine_code.stand_in(device), dtype, [weight])["linear"]
@@ -240,7 +240,7 @@ def test_each_launcher_for_experts(tokens, layout, dtype):
     """One expert takes most pairs, one takes none, and some ids are no expert's."""
     case = Named()
     shape = (3, 70, 256 if "128" in layout else 150)
-    weight = (case.random(*shape) / 12).to(dtype) if layout == "floats" else case.coded(shape, **ALL[layout])
+    weight = (case.random(*shape) / 12).to(dtype) if layout == "floats" else case.quantized(shape, **ALL[layout])
     x, bias = case.random(tokens, 2 * shape[2]).to(dtype), case.random(3, 70).to(dtype)
     ids = torch.tensor([2, -1, 2, 0, 2, 2, 2, 3, 2.0])[torch.arange(2 * tokens) % 9].view(tokens, 2)
     expected = defined_experts.expert_linear(x.float(), weight, bias, ids, "silu", gated=True)

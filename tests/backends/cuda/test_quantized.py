@@ -86,7 +86,7 @@ def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_packing_loses_nothing(layout):
-    matrix = Named().coded((3, 5, 200), **LAYOUTS[layout])
+    matrix = Named().quantized((3, 5, 200), **LAYOUTS[layout])
     assert (
         quantized.GpuQuantizedWeight.pack(matrix, some_gpu().device)
         .unpack()

@@ -18,10 +18,10 @@ from autodeploy.plan import rows
 from tests.support import tiny
 from tests.support.gpu.fake_gpu import HAS_GPU, slow, some_gpu
 from tests.support.gpu.scaled_mm import scaled_mm
-from tests.support.op_cases import ATTENTIONS, PRODUCTS, RECURRENCES, ROW_OPS, Case, _route, _scan
+from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case, _route, _scan
 from tests.support.quantized_cases import LAYOUTS, WIDE_GROUPS, Named, experts, mlp
 
-ALL = PRODUCTS | ROW_OPS | ATTENTIONS | RECURRENCES
+ALL = MATMULS | ROW_OPS | ATTENTIONS | RECURRENCES
 QUICK = ["gated", "residual and norm", "route by groups", "short convolution"]
 
 
@@ -239,7 +239,7 @@ def test_rounding_to_fp8_is_allowed_where_a_launcher_says_so(says_so, spoil, sta
         out = right(x=x.to(torch.float8_e4m3fn).to(x.dtype), **args)
         return (spoil and spoil(out, args)) or out
 
-    program, *others = loaded(PRODUCTS["gated"], torch.bfloat16, tokens=128)
+    program, *others = loaded(MATMULS["gated"], torch.bfloat16, tokens=128)
     by_definition(program)
     (right,) = program.candidates["gated_linear"]
     rounding.rounds_inputs, rounding.exact = says_so, right

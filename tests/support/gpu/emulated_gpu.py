@@ -24,7 +24,7 @@ from autodeploy.backends.cuda import program
 from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.distributed import job, placement
 from autodeploy.executor import rank_main
-from autodeploy.ops.lora import LowRank
+from autodeploy.ops.lora import LoraWeights
 from tests.support.gpu.fake_gpu import HAS_GPU, StandInGpu
 
 _MATRICES = ("weight", "table")  # A definition widens no more of these than it uses.
@@ -49,9 +49,9 @@ class EmulatedLoraTables:
     def set(self, slot, adapter):
         for table, cuts in zip(self.tables, self.cuts, strict=True):
             table.pop(slot, None)
-            if change := adapter.fitted(cuts):
+            if change := adapter.for_slices(cuts):
                 down, up = (x.to(self.dtype).float() for x in (change.down, change.up))
-                table[slot] = LowRank(down, up, change.gains)
+                table[slot] = LoraWeights(down, up, change.gains)
 
 
 def launch(op, dtype, /, **operands):

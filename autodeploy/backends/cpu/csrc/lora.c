@@ -22,7 +22,7 @@ void project_down(const Product *product, int first_row, int end, float *scratch
   const int inputs = op->weight.inputs;
   for (int row = first_row, rows; row < end; row += rows) {
     rows = run_length(product, row, end);
-    const LowRank *change = &op->adapters[slot_of(product, row)];
+    const LoraWeights *change = &op->adapters[slot_of(product, row)];
     const ptrdiff_t step = PANEL * bytes_of(change->type);
     for (int k = 0; change->rank && k < inputs; k += CHUNK) {
       const int depth = min(CHUNK, inputs - k), panels = ceil_div(change->rank, PANEL);
@@ -41,7 +41,7 @@ void project_down(const Product *product, int first_row, int end, float *scratch
 void project_up(const Product *product, float *sums, int first_row, int end, int panel) {
   for (int row = first_row, rows; row < end; row += rows, sums += rows * PANEL) {
     rows = run_length(product, row, end);
-    const LowRank *change = &product->instruction->linear.adapters[slot_of(product, row)];
+    const LoraWeights *change = &product->instruction->linear.adapters[slot_of(product, row)];
     if (!change->rank) continue;
     const ptrdiff_t step = PANEL * bytes_of(change->type);
     const char *b = change->up + panel * step * change->rank;

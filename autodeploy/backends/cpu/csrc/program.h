@@ -42,7 +42,7 @@ typedef struct {
   float *gains;
   int32_t rank; // 0 changes nothing.
   int32_t type; // Of the factors: FLOAT32 or FLOAT16.
-} LowRank;
+} LoraWeights;
 
 // One layer's keys, [block][head][key_dim][block_size], and values, [block][head][block_size][padded value_dim].
 // INT16 pairs what a product sums over: [key_dim / 2][block_size][2] and [block_size / 2][padded value_dim][2].
@@ -68,7 +68,7 @@ typedef struct {
   Rows ids; // Whole numbers.
   int32_t experts, slots;
   int32_t own_inputs; // Otherwise a token's products share one.
-  LowRank *adapters;  // By slot, or null.
+  LoraWeights *adapters;  // By slot, or null.
 } Linear;
 
 // With a residual, a row of the output is the normalised sum followed by the sum.

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from autodeploy.backends.cuda.kernels.dense import strided
 from autodeploy.backends.program import Limits, aligned
-from autodeploy.ops.lora import Adapter, LowRank
+from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.ops.state import Batch
 from autodeploy.ops.weight_slices import WeightSlice
 
@@ -47,7 +47,7 @@ class LoraTables:
 
     def set(self, slot: int, adapter: Adapter) -> None:
         """The copies queue up behind any step under way. If memory runs out, the slot stays as it was."""
-        held = [self._uploaded(change) if (change := adapter.fitted(cuts)) else [] for cuts in self._cuts]
+        held = [self._uploaded(change) if (change := adapter.for_slices(cuts)) else [] for cuts in self._cuts]
         entries = torch.zeros(len(held), 4, dtype=torch.int64)
         for entry, tensors in zip(entries, held, strict=True):
             if tensors:
@@ -59,7 +59,7 @@ class LoraTables:
         self._entries[:, slot].copy_(entries)
         self._held[slot] = held
 
-    def _uploaded(self, change: LowRank) -> list[Tensor]:
+    def _uploaded(self, change: LoraWeights) -> list[Tensor]:
         """Both matrices have a row for each rank."""
         padding = (0, 0, 0, aligned(len(change.down), _BLOCK_RANK) - len(change.down))
         matrices = [

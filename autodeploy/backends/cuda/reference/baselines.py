@@ -39,7 +39,7 @@ class Baselines:
         self._unrounded = _unrounded(program, constants)
         self._choices: list[Tensor] = []
         self.replay = moe_routing.Replay([])  # Of the last run.
-        self.has_experts = any(map(moe_routing.choice_operand, program.steps))
+        self.has_experts = any(map(moe_routing.choice_operand, program.nodes))
         self.watcher: Callable[[Node, Callable[[str], Tensor]], None] | None = None
 
     @property

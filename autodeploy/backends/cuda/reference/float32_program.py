@@ -44,10 +44,10 @@ class Float32Program(PyTorchProgram):
     ) -> None:
         """It has room for these steps. `unrounded` has constants, on any device, to use in place of the program's."""
         vars(self).update(vars(program))
-        self.steps, self.ended = self._as_planned
+        self.nodes, self.last_used = self._as_planned
         self.constants = program.constants | dict(unrounded)
-        self.adapters = [{} for _ in self.adapted]
-        self.rounding, self._rounded = rounding, _rounded_nodes(self.steps)
+        self.adapters = [{} for _ in self.lora_slices]
+        self.rounding, self._rounded = rounding, _rounded_nodes(self.nodes)
 
         num_blocks = 1 + max(block_id for step in steps for block_id in step.block_table)
         cache_dtype = rounding.cache_dtype if rounding else torch.float32

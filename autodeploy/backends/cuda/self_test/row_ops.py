@@ -14,7 +14,7 @@ from autodeploy import ops
 from autodeploy.backends.cuda.kernels.lora import LoraTables
 from autodeploy.backends.cuda.kernels.quantized import FP8_BLOCK
 from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, sizes_up_to, widened
-from autodeploy.ops.lora import Adapter, LowRank
+from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _DISTINCT_ROWS = 127  # A prime, so that no two tiles hold the same rows.
@@ -82,29 +82,29 @@ def _without_ties(call: KernelCall, logits: Tensor) -> Tensor:
     return logits[(ids[0] == ids[1]).all(1)]
 
 
-def _adapter(call: KernelCall) -> tuple[LoraTables, LowRank | None]:
+def _adapter(call: KernelCall) -> tuple[LoraTables, LoraWeights | None]:
     """Tables of their own, with a random adapter in slot 1 that changes a product by about a half."""
     program = call.program
     generator = torch.Generator().manual_seed(0)
-    cuts = program.adapted[call.node["adapters"]["index"]]
+    cuts = program.lora_slices[call.node["adapters"]["index"]]
     changes = {}
     for name in dict.fromkeys(cut.name for cut in cuts):
         outputs, inputs = (1 + max(int(cut.index[dim].max()) for cut in cuts if cut.name == name) for dim in (0, 1))
         down = torch.randn(_ADAPTER_RANK, inputs, generator=generator) / inputs**0.5
         up = torch.randn(outputs, _ADAPTER_RANK, generator=generator) / (2 * _ADAPTER_RANK**0.5)
-        changes[name] = LowRank(down, up, 0.5 + torch.rand(outputs, generator=generator))
+        changes[name] = LoraWeights(down, up, 0.5 + torch.rand(outputs, generator=generator))
     tables = LoraTables([cuts], program.limits, program.device, program.dtype)
     adapter = Adapter(b"", changes)
     tables.set(1, adapter)
-    return tables, adapter.fitted(cuts)
+    return tables, adapter.for_slices(cuts)
 
 
-def _defined(call: KernelCall, rows: dict[str, Tensor], change: LowRank | None) -> Tensor:
+def _defined(call: KernelCall, rows: dict[str, Tensor], change: LoraWeights | None) -> Tensor:
     op = call.node.op
     args = call.args | rows
     for name in args.keys() & {"weight", "table"}:
         if args[name] is not None and not torch.is_tensor(args[name]):
-            args[name] = call.constants.coded(call.node[name])  # As read, so that its packing is on trial too.
+            args[name] = call.constants.quantized(call.node[name])  # As read, so that its packing is on trial too.
     if op in ("linear", "gated_linear"):
         return _linear(op, args, change)
     if op == "expert_linear":
@@ -120,7 +120,7 @@ def _taken(matrix: Tensor | QuantizedWeight | None, index: Tensor, device: torch
     return None if matrix is None else matrix[index.to(matrix.device)].to(device)
 
 
-def _linear(op: str, args: dict[str, Any], change: LowRank | None) -> Tensor:
+def _linear(op: str, args: dict[str, Any], change: LoraWeights | None) -> Tensor:
     """Some outputs at a time."""
     x, (height, depth), pieces = args["x"], args["weight"].shape, []
     outputs = torch.arange(height).view(2 if op == "gated_linear" else 1, -1)
@@ -130,7 +130,7 @@ def _linear(op: str, args: dict[str, Any], change: LowRank | None) -> Tensor:
         if change:
             up, gains = (_taken(rows, index, x.device) for rows in (change.up, change.gains))
             batch = replace(args["batch"], adapter_slots=torch.arange(len(x), device=x.device) % 2)
-            own |= {"adapters": {1: LowRank(change.down.to(x.device), up, gains)}, "batch": batch}
+            own |= {"adapters": {1: LoraWeights(change.down.to(x.device), up, gains)}, "batch": batch}
         pieces.append(ops.OPS[op](x, activation=args.get("activation"), **own))
     return torch.cat(pieces, dim=1)
 

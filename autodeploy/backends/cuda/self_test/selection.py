@@ -74,7 +74,7 @@ def choose_kernels(program: CudaProgram, plan: Plan, constants: Constants) -> No
             launchers = [*program.candidates[op], *([ops.OPS[op]] if op in _CAPTURABLE else [])]
             program.functions[op] = first_agreeing(op, launchers, partial(_fault, own))
             if program.functions[op] is ops.OPS[op]:
-                program.pytorch_ops.update(node.op for node in program.steps if node.op == op)
+                program.pytorch_ops.update(node.op for node in program.nodes if node.op == op)
 
 
 def _fault(calls: list[KernelCall], launcher: Launcher) -> str | None:
