@@ -1,16 +1,17 @@
 """Runs the unmodified module, one sequence after another, each with a cache of the module's own making."""
 
+import copy
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from autodeploy.backends.program import Program
+from autodeploy.backends.program import Observer, Program
 from autodeploy.core.module_call import ModuleCall, RunModuleCall
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import as_request_error
@@ -58,16 +59,31 @@ class ModuleProgram(Program):
         self.precision = dtype
         self.pytorch_ops = Counter()
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
-        self.is_serving = False  # Until then a fault of the module is raised, for verification to see.
         self._slots: dict[int, _Slot] = {}
         self._pristine: Attributes = {part: dict(vars(part)) for part in module.modules()}
         self.width = self.whole_pass([0, 0]).shape[-1]
+
+    def with_strategy(self, strategy: CacheStrategy) -> Self:
+        """A program for the same module that calls it in this way, and holds no sequence yet."""
+        program = copy.copy(self)
+        program.cache_strategy = strategy
+        program._slots = {}
+        return program
 
     def whole_pass(self, token_ids: list[int]) -> Tensor:
         """The logits of every token, with no cache."""
         return self._call(_Slot(token_ids), 0, len(token_ids), len(token_ids), use_cache=False)
 
-    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+    def forward(
+        self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
+    ) -> Tensor:
+        return self._forward(step, sampled, self._guarded)
+
+    def forward_or_raise(self, step: StepInput) -> Tensor:
+        """As `forward`, but a fault of the module is raised, for verification to see."""
+        return self._forward(step, None, self._advance)
+
+    def _forward(self, step: StepInput, sampled: Tensor | None, advance: Callable[[_Slot, int], Tensor]) -> Tensor:
         if step.wants_hidden:
             return self._hidden(step)
         known = sampled.clamp(min=0).tolist() if sampled is not None else []
@@ -80,7 +96,7 @@ class ModuleProgram(Program):
                 self._slots[step.state_slots[index]] = _Slot(inputs=inputs)
             slot = self._slots[step.state_slots[index]]
             slot.token_ids[start:] = token_ids[first:last]
-            rows.append(self._guarded(slot, sum(first <= row < last for row in step.logit_rows)))
+            rows.append(advance(slot, sum(first <= row < last for row in step.logit_rows)))
         return torch.cat(rows)
 
     def _hidden(self, step: StepInput) -> Tensor:
@@ -113,8 +129,6 @@ class ModuleProgram(Program):
             try:
                 return self._advance(slot, num_logits)
             except Exception as error:
-                if not self.is_serving:
-                    raise
                 slot.cache = None
                 if not had_cache:
                     slot.error = as_request_error(error.with_traceback(None), "The model's own code")

@@ -19,6 +19,9 @@ from autodeploy.plan import Node
 
 ALIGNMENT = 32  # Kernels take blocks, and cached values, in multiples of this.
 
+# Is called with an op that has just run, and with a function that gives one of its operands by name.
+Observer = Callable[[Node, Callable[[str], Tensor]], None]
+
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
     return -(-size // to) * to
@@ -68,16 +71,22 @@ class Program(ABC):
     weight_bytes: int
     pytorch_ops: Counter[str]
     logit_kernels = LogitKernels()
-    # Whether products with integer weights may round their inputs to 8 bits. Verification runs without that.
-    may_round_inputs = False
-    # If set, steps run op by op, and this sees each op with a function that gives an operand by its name.
-    watcher: Callable[[Node, Callable[[str], Tensor]], None] | None = None
 
     @abstractmethod
-    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
-        """Float32 logits for the step's `logit_rows`, valid until the next call. They may be edited in place.
+    def forward(
+        self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
+    ) -> Tensor:
+        """Runs the model on one step.
 
-        `sampled` holds the tokens that the step's negative ids stand for.
+        Args:
+            step: The tokens, and where their keys and values go.
+            sampled: The tokens that the step's negative ids stand for.
+            exact: Keeps matmuls with quantized weights from rounding their inputs to 8 bits, as they may when
+                serving. Verification asks for this.
+            observer: Makes the step run op by op, and is called after each op.
+
+        Returns:
+            Float32 logits for the step's `logit_rows`, valid until the next call. They may be edited in place.
         """
 
     @abstractmethod

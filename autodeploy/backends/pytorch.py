@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.program import Limits, Program, coarsest, fill_in_sampled
+from autodeploy.backends.program import Limits, Observer, Program, coarsest, fill_in_sampled
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
 from autodeploy.ops.attention import LatentCache
@@ -127,13 +127,21 @@ class PyTorchProgram(Program):
 
         return [cache(spec) for spec in self.cache_specs]
 
-    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+    def forward(
+        self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
+    ) -> Tensor:
         batch = Batch.of(step, self.device)
         if sampled is not None:
             batch.token_ids = fill_in_sampled(batch.token_ids, sampled)
-        return self.run(batch, self.run_op, step.wants_hidden)[: len(step.logit_rows)].float()
+        return self.run(batch, self.run_op, step.wants_hidden, observer)[: len(step.logit_rows)].float()
 
-    def run(self, batch: Batch, run_op: Callable[[Node, dict[str, Any]], Tensor], to_hidden: bool = False) -> Tensor:
+    def run(
+        self,
+        batch: Batch,
+        run_op: Callable[[Node, dict[str, Any]], Tensor],
+        to_hidden: bool = False,
+        observer: Observer | None = None,
+    ) -> Tensor:
         if not len(batch.logit_rows):  # Some ops cannot take an empty tensor, so the first row goes on.
             batch = replace(batch, logit_rows=batch.query_starts[:1])
         batch = _RunningBatch(**vars(batch))
@@ -146,8 +154,8 @@ class PyTorchProgram(Program):
                 values[node] = input_value(node, batch, cache=self.caches, state=self.states, adapters=self.adapters)
             else:
                 values[node] = run_op(node, args := map_nodes(node.args, values.__getitem__))
-                if self.watcher:
-                    self.watcher(node, args.__getitem__)
+                if observer:
+                    observer(node, args.__getitem__)
             for ended in last_used.get(node, ()):
                 del values[ended]
         return values[self.nodes[-1]]

@@ -149,10 +149,8 @@ def sample_logits(loaded_model: LoadedModel) -> Tensor:
     ]
     step.add(token_ids, 0, [0], 1, loaded_model.position_axes)
     program = loaded_model.program
-    may_round = loaded_model.program.may_round_inputs
-    program.may_round_inputs = False  # That would blow up the small differences between two kinds of CPU.
-    logits = program.forward(step).to("cpu", copy=True)
-    program.may_round_inputs = may_round
+    # Rounded inputs would blow up the small differences between two kinds of CPU.
+    logits = program.forward(step, exact=True).to("cpu", copy=True)
     program.forget(0)
     return logits
 

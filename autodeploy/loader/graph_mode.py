@@ -134,7 +134,6 @@ def deploy(
             multimodal = with_images.multimodal
             report.max_logprob_error = max(report.max_logprob_error, error)
         tp_group.drop_baselines()
-        program.may_round_inputs = args.dtype != "float32"
         if plan.coded or target.cache_dtype == torch.int8:
             with report.stage("verify"):
                 report.quantization_error = proof.quantization_error(program, block_size)

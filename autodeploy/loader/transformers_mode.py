@@ -77,7 +77,6 @@ def deploy(
         seq_len = sizing.fit_seq_len(args, seq_len, num_blocks * block_size)
         multimodal = _verified_multimodal(program, fitted(args.model, example, seq_len), report)
 
-    program.is_serving = True
     report.verified = True
     report.backend = target.name
     report.kernels = program.kernels
@@ -119,16 +118,15 @@ def _verified_program(
             f"The model's own code gives logits that are not numbers, so its weights are probably damaged{hint}."
         )
     ways = _WITHOUT_CACHE[:1] if only_embeds else _WITHOUT_CACHE[-1:] if has_ties else _WITH_CACHE + _WITHOUT_CACHE
-    _choose_way(program, ways, probe, expected, report)
-    return program, vocab_size
+    return _choose_way(program, ways, probe, expected, report), vocab_size
 
 
 def _choose_way(
     program: ModuleProgram, ways: list[CacheStrategy], probe: verify.Probe, expected: Tensor, report: Report
-) -> None:
+) -> ModuleProgram:
     faults = []
     for way in ways:
-        program.cache_strategy = way
+        program = program.with_strategy(way)
         try:
             if way.use_cache and not program.cache_bytes(2):
                 raise DeploymentError("it returns none")
@@ -156,6 +154,7 @@ def _choose_way(
         report.module_cache_fault = (
             f"prompts run whole, because with several tokens at once {faults[way.needs_explicit_inputs]}"
         )
+    return program
 
 
 def _verified_multimodal(
@@ -170,7 +169,7 @@ def _verified_multimodal(
                 probe = probe_for_module(program.module, example, program.device, program.precision)
             finally:
                 program.take_attributes()
-            logits = verify.run_steps(probe.steps(None, 32, len(example.token_ids), 1), program.forward)
+            logits = verify.run_steps(probe.steps(None, 32, len(example.token_ids), 1), program.forward_or_raise)
             program.forget(0)
             with blaming_the_image():
                 error = verify.compare(logits, probe.expected, program.precision)

@@ -67,4 +67,13 @@ class CpuPlatform(Platform):
         self.cache_dtype = limits.cache_dtype
         in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
         with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
-            return CpuProgram(plan, constants, limits, self.library, in_pytorch, communicator, self._may_pack)
+            return CpuProgram(
+                plan,
+                constants,
+                limits,
+                self.library,
+                in_pytorch,
+                communicator,
+                self._may_pack,
+                may_round_inputs=self.args.dtype != "float32",
+            )

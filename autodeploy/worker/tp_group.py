@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from autodeploy.backends.program import Limits, Program
+from autodeploy.backends.program import Limits, Observer, Program
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import RankReport
 from autodeploy.core.step_input import StepInput
@@ -148,12 +148,17 @@ class TensorParallelGroup:
         return num_blocks
 
     def run_baseline(
-        self, steps: list[StepInput], adapter: Adapter | None, replays: bool = False, scale: float | None = None
+        self,
+        steps: list[StepInput],
+        adapter: Adapter | None,
+        replays: bool = False,
+        scale: float | None = None,
+        observer: Observer | None = None,
     ) -> Tensor:
         """`Baselines.run` on all ranks."""
         assert self.baselines
         run = (steps, adapter, replays, scale)
-        return self._on_all({"order": "run_baseline", "run": run}, partial(self.baselines.run, *run))[0]
+        return self._on_all({"order": "run_baseline", "run": run}, partial(self.baselines.run, *run, observer))[0]
 
     def has_exact_baselines(self) -> bool:
         return all(self._on_all({"order": "is_exact"}, lambda: self.baselines and self.baselines.is_exact))
@@ -253,16 +258,17 @@ class TensorParallelProgram(Program):
             raise
         self._control.check()
 
-    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+    def forward(
+        self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
+    ) -> Tensor:
         assert self._tp_group.communicator
         with self._tp_group.turn(), self._together():
             count = 0 if sampled is None else len(sampled)
-            manner = {"watched": bool(self.watcher), "may_round_inputs": self.may_round_inputs}
+            manner = {"watched": observer is not None, "exact": exact}
             self._control.tell({"order": "forward", "step": step, "sampled": count} | manner)
             if count:
                 share_sampled(self._tp_group.communicator, self._own, count, sampled)
-            self._own.watcher, self._own.may_round_inputs = self.watcher, self.may_round_inputs
-            return self._own.forward(step, sampled)
+            return self._own.forward(step, sampled, exact=exact, observer=observer)
 
     def profile(self, step: StepInput) -> dict[str, float]:
         with self._tp_group.turn(), self._together():

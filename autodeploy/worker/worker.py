@@ -141,9 +141,8 @@ class Worker:
         assert self._program
         assert self._communicator
         sampled = share_sampled(self._communicator, self._program, order["sampled"]) if order["sampled"] else None
-        self._program.watcher = (lambda *_: None) if order["watched"] else None  # So that all run op by op, or none.
-        self._program.may_round_inputs = order["may_round_inputs"]
-        self._program.forward(order["step"], sampled)
+        observer = (lambda *_: None) if order["watched"] else None  # So that all run op by op, or none.
+        self._program.forward(order["step"], sampled, exact=order["exact"], observer=observer)
         self._orders.link.linger(_BETWEEN_STEPS_SECONDS)
 
     def profile(self, order: dict[str, Any]) -> None:

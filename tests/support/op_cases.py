@@ -74,7 +74,7 @@ class Case:
         return program
 
 
-def run(program, *steps, block_size=32, spans=()):
+def run(program, *steps, block_size=32, spans=(), exact=True, observer=None):
     """Each step is a count of tokens for each sequence. Returns every token's row, sequence by sequence.
 
     Within each of `spans`, a range of positions that no step cuts, tokens see each other.
@@ -97,7 +97,12 @@ def run(program, *steps, block_size=32, spans=()):
             )
         if spans:
             step.horizons.extend(next((span[-1] for span in spans if p in span), p) for p in step.positions)
-        pieces = program.forward(step).cpu().clone().split([counts[index] for index in active])
+        pieces = (
+            program.forward(step, exact=exact, observer=observer)
+            .cpu()
+            .clone()
+            .split([counts[index] for index in active])
+        )
         for index, piece in zip(active, pieces, strict=True):
             results[index].append(piece)
     return torch.cat([piece for pieces in results for piece in pieces])

@@ -39,7 +39,9 @@ class Loaded:
     def row_errors(self):
         """Of each scored row against the reference, and the fixed limit of the program's type."""
         expected = self.graph.expected["served"]
-        logits = probe.run_program(self.graph.probe, self.program.forward, self.program.limits.block_size)
+        logits = probe.run_program(
+            self.graph.probe, partial(self.program.forward, exact=True), self.program.limits.block_size
+        )
         errors = (probe.logprobs(logits) - probe.logprobs(expected)).abs().amax(-1)
         return errors, probe.tolerance(expected, self.program.precision)
 
@@ -66,10 +68,11 @@ class Planting:
         """`faulty` gets the right kernel and its operands."""
         run_op = self.program.run_op
 
-        def run(node, args):
-            return faulty(partial(run_op, node), args) if node in nodes else run_op(node, args)
+        def run(_, node, args, **mode):
+            right = partial(run_op, node, **mode)
+            return faulty(right, args) if node in nodes else right(args)
 
-        self.patch.setattr(type(self.program), "run_op", lambda _, node, args: run(node, args))
+        self.patch.setattr(type(self.program), "run_op", run)
 
 
 def rope_base(planting, factor):

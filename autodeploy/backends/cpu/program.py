@@ -4,7 +4,7 @@ import itertools
 import time
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +21,7 @@ from autodeploy.backends.cpu.memory import Arena, allocate_caches
 from autodeploy.backends.cpu.operands import check_operands
 from autodeploy.backends.cpu.sampling import Sampling
 from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
-from autodeploy.backends.program import Limits, Program, aligned, coarsest, fill_in_sampled
+from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.collective import COLLECTIVES, Communicator
@@ -50,8 +50,13 @@ class CpuProgram(Program):
         in_pytorch: Collection[str] = (),
         communicator: Communicator | None = None,
         use_int16: bool = False,
+        may_round_inputs: bool = False,
     ) -> None:
-        """`use_int16` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16."""
+        """`use_int16` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16.
+
+        `may_round_inputs` lets matmuls with quantized weights round their inputs to 8 bits, unless a step is `exact`.
+        """
+        self._may_round_inputs = may_round_inputs
         self.communicator = communicator
         exchange = communicator if isinstance(communicator, ShmCommunicator) else None
         in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
@@ -157,8 +162,10 @@ class CpuProgram(Program):
                     free[tuple(buffers[x].shape)].append(buffers[x])
         return buffers
 
-    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
-        return self._run(step, sampled, None)
+    def forward(
+        self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
+    ) -> Tensor:
+        return self._run(step, sampled, None, exact, observer)
 
     def profile(self, step: StepInput) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
@@ -193,17 +200,25 @@ class CpuProgram(Program):
             self._embeddings = step.embeddings.float().contiguous()
             batch.embeddings = self.library.pointer(self._embeddings)
 
-    def _run(self, step: StepInput, sampled: Tensor | None, seconds: dict[str, float] | None) -> Tensor:
+    def _run(
+        self,
+        step: StepInput,
+        sampled: Tensor | None,
+        seconds: dict[str, float] | None,
+        exact: bool = False,
+        observer: Observer | None = None,
+    ) -> Tensor:
         self._stage(step, sampled)
-        if (terms := 1 if self.may_round_inputs else 3) != self._terms:
+        terms = 1 if self._may_round_inputs and not exact else 3
+        if terms != self._terms:
             for weight in self._integer_products:
                 weight.terms = self._terms = terms
         values: dict[Node, Tensor] = {}
         for stretch in self._before_head if step.wants_hidden else self.segments:
             if stretch.instructions is None:
                 self._run_in_pytorch(stretch.nodes, step, values, seconds)
-            elif self.watcher:
-                self._run_watched(stretch, step, self.watcher)
+            elif observer:
+                self._run_observed(stretch, step, observer)
             elif seconds is None:
                 self.library.replay(stretch.instructions, self.batch, self.workspace)
             else:
@@ -227,10 +242,13 @@ class CpuProgram(Program):
     def _count(self, node: Node, step: StepInput) -> int:
         return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
 
-    def _run_watched(self, stretch: _Segment, step: StepInput, watcher: Callable[..., None]) -> None:
+    def _run_observed(self, stretch: _Segment, step: StepInput, observer: Observer) -> None:
         for index, node in enumerate(stretch.nodes):
             self.library.replay(stretch.instructions[index : index + 1], self.batch, self.workspace)
-            watcher(node, lambda name, node=node: self.buffers[node[name]][: self._count(node, step)])
+            observer(node, partial(self._operand, node, step))
+
+    def _operand(self, node: Node, step: StepInput, name: str) -> Tensor:
+        return self.buffers[node[name]][: self._count(node, step)]
 
     def _run_in_pytorch(
         self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None

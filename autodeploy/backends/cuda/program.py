@@ -21,7 +21,7 @@ from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.backends.cuda.padding import Padding, StepShape, mixed_shapes
 from autodeploy.backends.cuda.registry import candidates
 from autodeploy.backends.cuda.staging import StagingBuffer
-from autodeploy.backends.program import Limits, LogitKernels, coarsest, fill_in_sampled
+from autodeploy.backends.program import Limits, LogitKernels, Observer, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.collective import Communicator
@@ -63,7 +63,6 @@ class CudaProgram(PyTorchProgram):
         self.adapters = self.adapter_tables.tables
         matrices = [x for x in self.constants.values() if isinstance(x, GpuQuantizedWeight)]
         self.candidates = candidates(gpu, dtype, triton_attention, matrices)
-        self.may_round_inputs = True  # Until the cache is allocated: what is measured and captured is what will serve.
         # All ranks must pad alike, so this does not depend on which kernels this one has chosen.
         self._graphs_may_round = dtype != torch.float32 and any(matrix.kind == "fp8" for matrix in matrices)
         self.functions = {op: launchers[0] for op, launchers in self.candidates.items()}
@@ -135,7 +134,6 @@ class CudaProgram(PyTorchProgram):
             self._warm_up()
             shapes = [*map(StepShape.of_decodes, graph_sizes), *mixed_shapes(self.limits)] if graph_sizes else []
             self.graphs = CudaGraphs(capture(self.gpu, self.communicator, shapes, self._prepare_padding), pads)
-        self.may_round_inputs = False  # Verification comes next.
 
     def _warm_up(self) -> None:
         """Compiles what the steps without a graph will launch. A kernel has a variant for each range of sizes."""
@@ -158,16 +156,19 @@ class CudaProgram(PyTorchProgram):
         with self.gpu.active():
             self._prepare_padding(shape)()
 
-    def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
+    def forward(
+        self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
+    ) -> Tensor:
         with self.gpu.active():
             if step.wants_hidden:
-                return self.run(self.staging.batch(step), self.run_op, to_hidden=True)[: len(step.logit_rows)].float()
+                hidden = self.run(self.staging.batch(step), partial(self.run_op, exact=exact), True, observer)
+                return hidden[: len(step.logit_rows)].float()
             if sampled is not None:
                 self.sampled[: len(sampled)] = sampled
-            if not (shape := self._graph_shape(step)):
-                self.compute(self.staging.batch(step))
-            elif self.watcher:
-                self.compute(self.staging.batch(self._padded(step, shape)))
+            if not (shape := self._graph_shape(step, exact)):
+                self.compute(self.staging.batch(step), exact, observer)
+            elif observer:
+                self.compute(self.staging.batch(self._padded(step, shape)), exact, observer)
             else:
                 self.staging.send(self._padded(step, shape))
                 self.graphs.replays[shape]()
@@ -176,19 +177,21 @@ class CudaProgram(PyTorchProgram):
     def _padded(self, step: StepInput, shape: StepShape) -> StepInput:
         return Padding(self.spare_block, self.spare_slot, self.position_axes).fill(step, shape)
 
-    def _graph_shape(self, step: StepInput) -> StepShape | None:
-        if self._graphs_may_round and not self.may_round_inputs:
+    def _graph_shape(self, step: StepInput, exact: bool) -> StepShape | None:
+        if exact and self._graphs_may_round:  # Graphs are captured as they serve.
             return None
         return self.graphs.shape_for(step)
 
-    def compute(self, batch: Batch) -> None:
+    def compute(self, batch: Batch, exact: bool = False, observer: Observer | None = None) -> None:
         """Reads and writes only buffers that never move, and never waits for the device."""
-        result = self.run(replace(batch, token_ids=fill_in_sampled(batch.token_ids, self.sampled)), self.run_op)
+        batch = replace(batch, token_ids=fill_in_sampled(batch.token_ids, self.sampled))
+        run_op = partial(self.run_op, exact=True) if exact else self.run_op
+        result = self.run(batch, run_op, observer=observer)
         self.logits[: len(result)] = result
 
-    def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
+    def run_op(self, node: Node, args: dict[str, Any], exact: bool = False) -> Tensor:
         function = self.functions.get(node.op)
-        if isinstance(function, Fp8Launcher) and not self.may_round_inputs:
+        if exact and isinstance(function, Fp8Launcher):
             function = function.exact
         # ATen ops compute in float32, as captured.
         result = function(**args) if function else ops.run(node, args, self.communicator)

@@ -27,7 +27,7 @@ def verify_way(program: ModuleProgram, probe: verify.Probe, expected: Tensor, re
     In 16 bits those may differ from a correct way by more than the fixed limit. The way then has to hold in float32,
     and in 16 bits to stay within what rounding explains.
     """
-    logits = verify.run_program(probe, program.forward, _KV_BLOCK_SIZE)
+    logits = verify.run_program(probe, program.forward_or_raise, _KV_BLOCK_SIZE)
     try:
         report.max_logprob_error = verify.compare(logits, expected, program.precision)
         return
@@ -37,7 +37,7 @@ def verify_way(program: ModuleProgram, probe: verify.Probe, expected: Tensor, re
         try:
             with _in_float32(program):
                 exact = whole_passes(program, probe)
-                widened = verify.run_program(probe, program.forward, _KV_BLOCK_SIZE)
+                widened = verify.run_program(probe, program.forward_or_raise, _KV_BLOCK_SIZE)
         except RuntimeError:  # Its code insists on 16 bits, or there is no room for a widened weight.
             raise mismatch from None
     float32_error = verify.compare(widened, exact, torch.float32)

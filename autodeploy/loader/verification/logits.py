@@ -10,7 +10,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from autodeploy.backends.program import Program
+from autodeploy.backends.program import Observer, Program
 from autodeploy.core.report import Report
 from autodeploy.core.step_input import StepInput
 from autodeploy.factories.weight_source import WeightSource
@@ -42,10 +42,11 @@ class LogitsVerifier:
             program.set_adapter(1, adapter)
         if not self._tp_group.baselines:
 
-            def check(expected: Tensor) -> float:
-                return probe.compare(probe.run_steps(steps, program.forward), expected, program.precision)
+            def check(expected: Tensor, observer: Observer | None) -> float:
+                logits = probe.run_steps(steps, partial(program.forward, exact=True, observer=observer))
+                return probe.compare(logits, expected, program.precision)
 
-            return verify_with_ties(check, expected, run_reference, program, program.precision, self._source)
+            return verify_with_ties(check, expected, run_reference, program.precision, self._source)
 
         errors = self._check_in_two_parts(steps, float32_steps or steps, expected, run_reference, adapter)
         self._report.relative_kl = max(self._report.relative_kl or 0, errors.relative_kl)
@@ -70,15 +71,17 @@ class LogitsVerifier:
         run_rounded = cache(partial(tp_group.run_baseline, steps, adapter, replays))
         precision = torch.float32 if tp_group.has_exact_baselines() else program.precision
 
-        def check_plan(expected: Tensor) -> float:
-            logits = tp_group.run_baseline(float32_steps, adapter) if replays else exact  # With its own choices.
+        def check_plan(expected: Tensor, observer: Observer | None) -> float:
+            logits = exact
+            if replays:  # Again, with its own choices.
+                logits = tp_group.run_baseline(float32_steps, adapter, observer=observer)
             if precision != torch.float32:
                 return probe.compare(logits, expected, precision)
             own_errors = (rounding.max_errors(run_rounded(scale), exact) for scale in rounding.SCALES)
             return rounding.compare_float32(logits, expected, own_errors)
 
-        error = verify_with_ties(check_plan, expected, run_reference, baselines, precision, self._source)
+        error = verify_with_ties(check_plan, expected, run_reference, precision, self._source)
         self._report.float32_logprob_error = max(self._report.float32_logprob_error or 0, error)
         check_share_of_ties(replay.num_differing, replay.num_choices, program.precision)
-        logits = probe.run_steps(steps, program.forward)
+        logits = probe.run_steps(steps, partial(program.forward, exact=True))
         return rounding.compare(logits, exact, map(run_rounded, rounding.SCALES), program.precision)

@@ -6,11 +6,12 @@ takes the deployment's choice for those few tokens. The comparison then has to h
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from autodeploy.backends.program import Observer
 from autodeploy.errors import DeploymentError
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.plan import Node
@@ -18,10 +19,6 @@ from autodeploy.plan import Node
 _SAME_TOKEN = 0.1  # Inputs of a layer that lie closer than this share of their length belong to one token.
 _TIES_PER_EPS = 20  # The share of choices that may differ, in units of the precision's rounding error.
 _FEWEST_TIES = 0.002
-
-
-class Watched(Protocol):
-    watcher: Callable[[Node, Callable[[str], Tensor]], None] | None  # As a program's.
 
 
 class _Choices(NamedTuple):
@@ -33,36 +30,35 @@ class _Choices(NamedTuple):
 
 
 def verify_with_ties(
-    check: Callable[[Tensor], float],
+    check: Callable[[Tensor, Observer | None], float],
     expected: Tensor,
     run_reference: Callable[[], Tensor],
-    program: Watched,
     precision: torch.dtype,
     source: WeightSource,
 ) -> float:
-    """`check` runs the program against what the reference gave, and returns the error or raises."""
+    """`check` runs the program against what the reference gave, with an observer, and returns the error or raises."""
     try:
-        return check(expected)
+        return check(expected, None)
     except DeploymentError:
         if source.factory.blueprint and not source.factory.has_config:
             raise
         if not (modules := [module for module in source.model.module.modules() if hasattr(module, "_apply_gate")]):
             raise
-    with _recording(program) as layers, suppress(DeploymentError):
-        check(expected)
+    layers: dict[Node, list[_Choices]] = {}
+    with suppress(DeploymentError):
+        check(expected, _recorder(layers))
     with _following(
         modules, [_Choices(*map(torch.cat, zip(*calls, strict=True))) for calls in layers.values()], precision
     ):
         expected = run_reference()
-    return check(expected)
+    return check(expected, None)
 
 
-@contextmanager
-def _recording(program: Watched) -> Iterator[dict[Node, list[_Choices]]]:
-    layers: dict[Node, list[_Choices]] = {}
+def _recorder(layers: dict[Node, list[_Choices]]) -> Observer:
+    """An observer that adds each call's choices to `layers`."""
     routed: list[Tensor] = []
 
-    def watch(node: Node, operand: Callable[[str], Tensor]) -> None:
+    def observe(node: Node, operand: Callable[[str], Tensor]) -> None:
         if node.op == "expert_linear" and node["ids"] and not routed:
             routed.extend(operand(name).to("cpu", torch.float32, copy=True) for name in ("x", "ids"))
         elif node.op == "mix":
@@ -70,11 +66,7 @@ def _recording(program: Watched) -> Iterator[dict[Node, list[_Choices]]]:
             layers.setdefault(node, []).append(_Choices(routed[0], routed[1].long(), weights))
             routed.clear()
 
-    program.watcher = watch
-    try:
-        yield layers
-    finally:
-        program.watcher = None
+    return observe
 
 
 @contextmanager

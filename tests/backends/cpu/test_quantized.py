@@ -26,10 +26,9 @@ def test_products_of_quantized_weights(native, layout, build):
 def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
     case = Named(**LAYOUTS[layout])
     output = rows("linear", 40, x=(x := case.input(192)), weight=case.weight(40, 192))
-    programs = [case.program(native, output, threads) for threads in (1, 3)]
-    for program in programs:
-        program.may_round_inputs = True
-    whole, pieces = run(programs[0], [40]), run(programs[1], [1], [6], [4], [29])
+    programs = [case.program(partial(native, may_round_inputs=True), output, threads) for threads in (1, 3)]
+    whole = run(programs[0], [40], exact=False)
+    pieces = run(programs[1], [1], [6], [4], [29], exact=False)
     assert whole.equal(pieces)
     inputs = run(case.program(PyTorchProgram, x), [40])
     for group in inputs.split(case.layout["group"], dim=1):
@@ -48,8 +47,7 @@ def test_the_largest_codes_do_not_overflow(native, kind):
     x = rows("embedding", 64, table=case.given(inputs), ids=case.ids)
     output, step = rows("linear", 4, x=x, weight=case.weight(4, 64)), StepInput(32)
     case.weights["w0"].codes.copy_((signs * bound).clamp(max=bound - 1))
-    program = case.program(native, output)
-    program.may_round_inputs = True
+    program = case.program(partial(native, may_round_inputs=True), output)
     step.add(range(4), 0, [0], 4)
     expected = inputs[:4] @ case.weights["w0"].dequantize().T
     torch.testing.assert_close(program.forward(step), expected, atol=1e-6, rtol=1 / 126)

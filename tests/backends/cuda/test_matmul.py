@@ -205,7 +205,7 @@ def test_what_pytorch_refuses_is_not_rounded(device, cuda, layout, height, is_ta
 
 
 @needs_fp8
-def test_a_program_with_graphs_and_adapters_rounds_only_once_it_may(scaled_calls):
+def test_a_program_with_graphs_and_adapters_rounds_unless_the_step_is_exact(scaled_calls):
     case = Named(**BY_ROW)
     x = rows("linear", 32, x=case.input(64), weight=case.weight(32, 64))
     output = rows("select_rows", 32, x=x, batch=BATCH)
@@ -215,8 +215,7 @@ def test_a_program_with_graphs_and_adapters_rounds_only_once_it_may(scaled_calls
     exact = run(program, [1]).cpu()
     assert not scaled_calls
     assert_close(exact, expected, torch.bfloat16)
-    program.may_round_inputs = True
-    assert 0.005 < (run(program, [1]).cpu() - exact).norm() / exact.norm() < 0.06
+    assert 0.005 < (run(program, [1], exact=False).cpu() - exact).norm() / exact.norm() < 0.06
 
 
 @heavy

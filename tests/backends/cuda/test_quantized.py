@@ -128,8 +128,7 @@ def test_attention_on_an_8_bit_cache(name, dtype):
                 assert (own - other.float())[is_written].abs().max() <= (1 if own.ndim == 4 else 1e-3)
                 other[is_written] = own[is_written]
 
-    reference.watcher = share_codes
-    assert_close(actual, run(reference, *steps), dtype)
+    assert_close(actual, run(reference, *steps, observer=share_codes), dtype)
 
 
 def step_of(*sequences):

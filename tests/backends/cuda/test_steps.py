@@ -116,7 +116,6 @@ def count_compiles(gpu, folder, options):
     """Requests of every length and kind arrive in bursts, so that steps have all sizes, with and without graphs."""
     options = {"max_num_tokens": 3000, "max_batch_size": 256, "dtype": "bfloat16"} | json.loads(options)
     loaded_model = deployed(folder, **options)
-    loaded_model.program.may_round_inputs = True
     at_start, generator, longest = len(gpu.compiled), random.Random(0), loaded_model.report.max_seq_len - 30
     engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, None, [])
     kinds = [{}, SAMPLING | {"logprobs": 1, "logprobs_mode": "processed"}, {"presence_penalty": 1, "logprobs": 16}]

@@ -22,7 +22,7 @@ class Fp8Launcher(partial[Tensor]):
     """A launcher that rounds its inputs to FP8. That moves its outputs by about 3% of their root mean square."""
 
     rounds_inputs = True
-    exact: Callable[..., Tensor]  # It takes this one's place while `Program.may_round_inputs` is off.
+    exact: Callable[..., Tensor]  # It takes this one's place in a step that runs with `exact`.
 
 
 def linear(

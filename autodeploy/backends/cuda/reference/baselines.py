@@ -1,6 +1,5 @@
 """The runs that a program in a narrow type is compared with. On several ranks, all make the same calls."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.reference import moe_routing
 from autodeploy.backends.cuda.reference.float32_program import Float32Program, SimulatedPrecision
+from autodeploy.backends.program import Observer
 from autodeploy.backends.tf32 import ieee_convolutions, ieee_matmuls
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.constants import Constants
@@ -40,7 +40,6 @@ class Baselines:
         self._choices: list[Tensor] = []
         self.replay = moe_routing.Replay([])  # Of the last run.
         self.has_experts = any(map(moe_routing.choice_operand, program.nodes))
-        self.watcher: Callable[[Node, Callable[[str], Tensor]], None] | None = None
 
     @property
     def is_exact(self) -> bool:
@@ -50,26 +49,31 @@ class Baselines:
     def record_choices(self, steps: list[StepInput]) -> None:
         self._choices = moe_routing.record_choices(self._program, steps)
 
-    def run(self, steps: list[StepInput], adapter: Adapter | None, replays: bool, scale: float | None) -> Tensor:
+    def run(
+        self,
+        steps: list[StepInput],
+        adapter: Adapter | None,
+        replays: bool,
+        scale: float | None,
+        observer: Observer | None = None,
+    ) -> Tensor:
         """The logits in float32 or, with a `scale`, rounded as the program's types demand. The adapter takes slot 1.
 
         With `replays`, tokens go to the experts that were last recorded.
         """
         program = self._program
-        if scale:
-            widened = Float32Program(
-                program, steps, {}, SimulatedPrecision(program.dtype, program.limits.cache_dtype, scale)
-            )
-        else:
-            widened = Float32Program(program, steps, self._unrounded or {})
-        widened.watcher = self.watcher
         self.replay = moe_routing.Replay(self._choices)
-        widened.amend = self.replay.amend if replays else None
+        amend = self.replay.amend if replays else None
+        if scale:
+            rounding = SimulatedPrecision(program.dtype, program.limits.cache_dtype, scale)
+            widened = Float32Program(program, steps, {}, rounding, amend)
+        else:
+            widened = Float32Program(program, steps, self._unrounded or {}, amend=amend)
         if adapter:
             widened.set_adapter(1, adapter)
         matmuls: Any = nullcontext() if scale else ieee_matmuls  # Where TF32 is on, it is part of the rounding.
         with program.gpu.active(), matmuls, ieee_convolutions:
-            return torch.cat([widened.forward(step).cpu() for step in steps])
+            return torch.cat([widened.forward(step, observer=observer).cpu() for step in steps])
 
 
 def _unrounded(program: CudaProgram, constants: DtypeRecordingConstants) -> dict[Node, Tensor] | None:

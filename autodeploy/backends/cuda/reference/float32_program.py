@@ -33,17 +33,17 @@ class SimulatedPrecision:
 class Float32Program(PyTorchProgram):
     """It shares the program's weights, and neither reads nor changes the program's cache, states and adapters."""
 
-    amend: Callable[[Node, dict[str, Any]], dict[str, Any]] | None = None  # It may change an op's operands.
-
     def __init__(
         self,
         program: CudaProgram,
         steps: Sequence[StepInput],
         unrounded: Mapping[Node, Tensor],
         rounding: SimulatedPrecision | None = None,
+        amend: Callable[[Node, dict[str, Any]], dict[str, Any]] | None = None,  # It may change an op's operands.
     ) -> None:
         """It has room for these steps. `unrounded` has constants, on any device, to use in place of the program's."""
         vars(self).update(vars(program))
+        self._amend = amend
         self.nodes, self.last_used = self._as_planned
         self.constants = program.constants | dict(unrounded)
         self.adapters = [{} for _ in self.lora_slices]
@@ -56,7 +56,7 @@ class Float32Program(PyTorchProgram):
         self.states = [state.new_zeros(num_slots, *state.shape[1:]) for state in program.states]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
-        args = self.amend(node, args) if self.amend else args
+        args = self._amend(node, args) if self._amend else args
         result = ops.run(
             node, {name: self._widened(node, name, value) for name, value in args.items()}, self.communicator
         )

@@ -25,16 +25,12 @@ def record_choices(program: Program, steps: Sequence[StepInput]) -> list[Tensor]
     """Those operands, in the order in which the ops run."""
     choices = []
 
-    def watch(node: Node, operand: Callable[[str], Tensor]) -> None:
+    def observe(node: Node, operand: Callable[[str], Tensor]) -> None:
         if name := choice_operand(node):
             choices.append(operand(name).clone())
 
-    program.watcher = watch
-    try:
-        for step in steps:
-            program.forward(step)
-    finally:
-        program.watcher = None
+    for step in steps:
+        program.forward(step, exact=True, observer=observe)
     return choices
 
 
