@@ -8,25 +8,14 @@ from transformers.models.bloom import modeling_bloom
 from transformers.models.falcon import modeling_falcon
 from transformers.models.llama import modeling_llama
 
-from autodeploy import LLM, DeploymentError, LlmArgs
+from autodeploy import LLM, DeploymentError
 from autodeploy.graph import passes
 from autodeploy.graph.export.capture import capture
 from autodeploy.graph.rewrite import rule
 from autodeploy.loader.verification import moe_routing
 from autodeploy.plan import CacheSpec, Node
 from tests.support import tiny, zoo_models
-
-
-def plan_of(folder):
-    factory = LlmArgs(model=folder).create_factory()
-    model = factory.open_model()
-    (info,) = factory.get_export_infos(model.module)
-    tiny.run_passes(plan := capture(model.module, info.forward, info.embedding))
-    return plan
-
-
-def nodes_of(plan, op):
-    return [node for node in plan.runtime_nodes() if node.op == op]
+from tests.support.plans import nodes_of, plan_of
 
 
 def test_latent_attention_caches_one_narrow_head_and_a_grouped_router_is_one_op(tmp_path):

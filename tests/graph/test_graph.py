@@ -6,9 +6,8 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
-from autodeploy import LLM, DeploymentError, ExportInfo, LlmArgs, ModelFactory, ModelFactoryRegistry, OptionError
+from autodeploy import LLM, DeploymentError, LlmArgs, ModelFactory, ModelFactoryRegistry, OptionError
 from autodeploy.backends.cpu import select
 from autodeploy.backends.program import Limits
 from autodeploy.backends.pytorch import PyTorchProgram
@@ -20,6 +19,7 @@ from autodeploy.loader.load import deploy
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 from tests.support import tiny
+from tests.support.toy_model import TWISTS, Toy
 
 GATED = {"fuse_gate_up": 2, "fuse_rope_cache": 2, "fuse_add_norm": 4}
 EXPECTED_MATCHES = {
@@ -126,53 +126,6 @@ def test_a_step_can_bring_its_own_embeddings(checkpoint, reference):
     step.embedding_rows.append(1)
     logits = deploy(args, args.create_factory()).program.forward(step)
     torch.testing.assert_close(logits, tiny.logits_of(reference, [4, 99, 6]), atol=1e-4, rtol=0)
-
-
-class Toy(nn.Module):
-    """Not from transformers. `twist` is applied to the hidden states."""
-
-    def __init__(self, twist):
-        super().__init__()
-        torch.manual_seed(0)
-        self.twist, self.embed, self.qkv, self.head = twist, nn.Embedding(50, 16), nn.Linear(16, 48), nn.Linear(16, 50)
-
-    def forward(self, input_ids, position_ids):
-        x = self.twist(self.embed(input_ids), position_ids)
-        query, key, value = self.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
-        x = x + functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2)
-        return (self.head(self.twist(x, position_ids)),)
-
-
-@ModelFactoryRegistry.register("Toy")
-class ToyFactory(ModelFactory):
-    def _build_model(self, device):
-        return Toy(TWISTS[self.model])
-
-    def _load_checkpoint(self, model, device):
-        model.head.bias.data.neg_()
-
-    def get_export_infos(self, model):
-        return [ExportInfo(position_axes=3 if self.model == "three axes" else 1, max_positions=200)]
-
-
-def _in_place(x, positions):
-    x = x * 2
-    x[..., :4] += 1
-    return x
-
-
-TWISTS = {
-    "no kernel": lambda x, _: functional.mish(x).flip(-1),
-    "clamped activation": lambda x, _: functional.silu(3 * x).clamp(max=2),
-    "in place": _in_place,
-    "counts its tokens": lambda x, _: x * (1 + torch.arange(x.shape[1]) // 50)[:, None],
-    "three axes": lambda x, positions: x + (positions[0] + 2 * positions[2]).sin()[..., None],
-    "running sum": lambda x, _: x + 1e-6 * x.cumsum(1),
-    "mean": lambda x, _: x + 1e-6 * x.mean(1, keepdim=True),
-    "shift": lambda x, _: x + 1e-6 * x.roll(1, 1),
-    "length": lambda x, _: x + 1e-9 * x.shape[1],
-    "branch": lambda x, _: x if x.sum() > 0 else -x,
-}
 
 
 @pytest.mark.parametrize("twist", list(TWISTS)[:5])

@@ -34,6 +34,7 @@ from autodeploy.plan import Node, Plan, rows
 from autodeploy.store import weights
 from tests.support import tiny, zoo_models
 from tests.support.gpu.fake_gpu import slow, some_gpu
+from tests.support.plans import nodes_of
 from tests.support.ranks import LIMITS, Captured, ThreadCommunicator, plans_for_ranks, through_json, together
 
 NINE = {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}
@@ -69,10 +70,6 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="module")
 def captured(saved):
     return cache(lambda name: Captured(saved(name)))
-
-
-def nodes_of(plan, *ops):
-    return [node for node in plan.runtime_nodes() if node.op in ops]
 
 
 def fusions(split):

@@ -16,8 +16,8 @@ from autodeploy.loader import compile_cache
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.store import blueprint
 from autodeploy.store.cache import Cache
-from tests.store.test_artifacts import answer, edit, flip
 from tests.support import tiny
+from tests.support.artifacts import answer, edit, flip
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from autodeploy.cli.main import main
 from autodeploy.graph import passes
 from autodeploy.graph.rewrite import rule
 from autodeploy.platforms.cpu import CpuPlatform
-from tests.graph.test_graph import TWISTS
 from tests.support import remote_model, tiny
 from tests.support.gpu.fake_gpu import some_gpu
+from tests.support.toy_model import TWISTS
 
 
 def add_pass(monkeypatch, function):

@@ -6,13 +6,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from autodeploy import (
     LLM,
@@ -30,15 +28,7 @@ from autodeploy.graph import probe
 from autodeploy.graph.export import capture
 from autodeploy.store import folder as folders
 from tests.support import adapters, tiny
-from tests.support.paths import DATA
-
-CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
-RELEASED = DATA / "artifacts"
-
-
-def answer(llm, **options):
-    result = llm.generate(CHAT, SamplingParams(max_tokens=6, logprobs=2, ignore_eos=True), use_tqdm=False, **options)
-    return result.prompt_token_ids, result.outputs[0]
+from tests.support.artifacts import CHAT, RELEASED, answer, edit, flip
 
 
 @pytest.fixture
@@ -184,32 +174,12 @@ def test_an_adapter_of_a_head_with_a_bias_fits_a_quantized_artifact(tmp_path):
         assert answer(llm, lora_request=request) == expected != answer(llm)
 
 
-def flip(path):
-    content = bytearray(path.read_bytes())
-    content[-2] ^= 1
-    path.write_bytes(content)
-
-
 @pytest.mark.parametrize("damage", [flip, Path.unlink, lambda path: os.truncate(path, 9)], ids=["bit", "lost", "cut"])
 def test_damage_to_any_file_is_named(built, tmp_path, damage):
     for file in built[0].iterdir():
         damage((folder := shutil.copytree(built[0], tmp_path / file.name)) / file.name)
         with pytest.raises(CheckpointError, match=f"damaged in {file.name} "):
             LLM(folder, skip_tokenizer_init=True)
-
-
-def edit(folder, name, change):
-    """With a checksum to match, as a faulty writer would."""
-    path, manifest = folder / name, json.loads((folder / "autodeploy.json").read_text())
-    if path.suffix == ".json":
-        change(content := json.loads(path.read_text()))
-        path.write_text(json.dumps(content))
-    else:
-        change(tensors := {key: x.clone() for key, x in load_file(path).items()})
-        save_file(tensors, path)
-    if name in manifest["files"]:
-        manifest["files"][name] = {"bytes": path.stat().st_size, "crc32": zlib.crc32(path.read_bytes())}
-        (folder / "autodeploy.json").write_text(json.dumps(manifest))
 
 
 def test_a_newer_format_asks_for_an_upgrade(copy):

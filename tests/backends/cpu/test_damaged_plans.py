@@ -16,7 +16,7 @@ from autodeploy.backends.cpu.program import CpuProgram
 from autodeploy.backends.cpu.select import select_library
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import Node
-from tests.store.test_artifacts import RELEASED, edit
+from tests.support.artifacts import RELEASED, edit
 from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case
 
 CASES = MATMULS | ROW_OPS | ATTENTIONS | RECURRENCES

@@ -23,10 +23,10 @@ from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import CacheSpec, LatentSpec, Plan, rows
 from autodeploy.platforms.cuda import CudaPlatform
 from tests.backends.cuda.test_kernels import assert_matches, on_gpu
-from tests.graph.test_families import plan_of
 from tests.support import zoo_models
 from tests.support.gpu.fake_gpu import StandInGpu, slow, some_gpu
 from tests.support.op_cases import Case, run
+from tests.support.plans import plan_of
 
 KINDS = ["tuned", "plain"]
 LAUNCHERS = pytest.mark.parametrize("launcher", [0, 1], ids=KINDS)

@@ -206,7 +206,7 @@ def test_a_failed_capture_costs_the_graphs_and_not_the_plan(gpu, checkpoint, ref
 
 
 def test_all_ranks_drop_their_graphs_when_one_fails(caplog):
-    from tests.graph.test_sharding import ThreadCommunicator, together
+    from tests.support.ranks import ThreadCommunicator, together
 
     class Failing(RecordingGpu):
         def capture(self, shape):
