@@ -17,7 +17,7 @@ from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
 from autodeploy.ops.pooling import Dense, Pooling
 from autodeploy.quantization.quantized_weight import QuantizedWeight
-from autodeploy.store.blueprint import ExportedModel
+from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.folder import Folder
 from autodeploy.store.weights import StoredWeights
 from autodeploy.utils.gc import gc_paused
@@ -122,7 +122,7 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
             weight = self.weights.read(names[name], part)
             return narrowed(weight.weight(), part) if isinstance(weight, QuantizedWeight) else weight
 
-        return OpenModel(module, read, self.blueprint.dtype, read, self.weights.kinds, self.weights.read)  # type: ignore[arg-type]
+        return OpenModel(module, read, self.blueprint.dtype, read, self.weights.quant_types, self.weights.read)  # type: ignore[arg-type]
 
 
 class _WithImages(ArtifactFactory, AutoModelForImageTextToTextFactory):

@@ -17,7 +17,7 @@ from autodeploy.ops.pooling import Pooling
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
-    from autodeploy.store.blueprint import ExportedModel
+    from autodeploy.store.exported_model import ExportedModel
 
 
 def _plain_forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:

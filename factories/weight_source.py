@@ -15,7 +15,7 @@ from autodeploy.factories.base import Part
 from autodeploy.ops.lora import LoraTarget
 from autodeploy.quantization.quantize import quantized
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight, as_weight
-from autodeploy.store.blueprint import ExportedModel
+from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.weights import StoredWeights, read_tensor
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")

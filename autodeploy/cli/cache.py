@@ -5,11 +5,11 @@ import os
 import time
 
 from autodeploy.core.report import size_text
-from autodeploy.store.cache import Cache
+from autodeploy.store.cache import CompileCache
 
 
 def run(args: argparse.Namespace) -> int:
-    cache = Cache(args.cache_dir or os.environ.get("AD_CACHE_DIR"))
+    cache = CompileCache(args.cache_dir or os.environ.get("AD_CACHE_DIR"))
     entries = cache.entries()
     if args.action == "clear":
         cache.clear()

@@ -29,7 +29,7 @@ class Probe:
     token_ids: list[list[int]]
     steps: list[Pieces]
     position_axes: int
-    is_two_way: bool = False
+    is_bidirectional: bool = False
 
     @property
     def scored(self) -> list[tuple[int, int]]:
@@ -58,12 +58,12 @@ def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[i
     return Probe(token_ids, [step for step in steps if step], axes)
 
 
-def make_two_way_probe(vocab_size: int, max_seq_len: int) -> Probe:
+def make_bidirectional_probe(vocab_size: int, max_seq_len: int) -> Probe:
     """Whole sequences in one step."""
     generator = torch.Generator().manual_seed(0)
     lengths = [min(length, max_seq_len) for length in (40, 8, 8)]
     token_ids = [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
-    return Probe(token_ids, [list(enumerate(map(range, lengths)))], 1, is_two_way=True)
+    return Probe(token_ids, [list(enumerate(map(range, lengths)))], 1, is_bidirectional=True)
 
 
 def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callable[[str], Tensor]) -> Tensor:
@@ -105,7 +105,7 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[Ste
             token_ids = probe.token_ids[sequence][span.start : span.stop]
             slots = (sequence, adapter_slot)
             step.add(token_ids, span.start, block_table[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
-            if probe.is_two_way:
+            if probe.is_bidirectional:
                 step.make_bidirectional()
         steps.append(step)
     return steps

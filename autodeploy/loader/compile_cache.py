@@ -23,8 +23,8 @@ from autodeploy.factories import ModelFactory
 from autodeploy.factories.weight_source import WeightSource, stamp
 from autodeploy.graph import passes
 from autodeploy.quantization.quantized_weight import BITS
-from autodeploy.store.blueprint import ExportedModel
-from autodeploy.store.cache import KEY_LENGTH, Cache
+from autodeploy.store.cache import KEY_LENGTH, CompileCache
+from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.folder import FORMAT
 from autodeploy.store.weights import StoredWeights, write_weights
 
@@ -43,7 +43,7 @@ class CompileCacheEntry:
     def __init__(self, args: LlmArgs, factory: ModelFactory) -> None:
         self._args = args
         self._factory = factory
-        self._cache = Cache(args.cache_dir, args.cache_max_gb * 1e9)
+        self._cache = CompileCache(args.cache_dir, args.cache_max_gb * 1e9)
         self._key = _key(args, factory) if args.cache_max_gb and args.mode != "transformers" else None
 
     def tokenizer_class(self) -> str | None:

@@ -13,7 +13,7 @@ from autodeploy.graph import probe
 from autodeploy.loader import sizing
 from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
-from autodeploy.store.blueprint import ExportedModel
+from autodeploy.store.exported_model import ExportedModel
 
 
 @dataclass

@@ -7,12 +7,12 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import DeploymentError, OptionError
 from autodeploy.factories.weight_source import WeightSource
-from autodeploy.graph import passes
+from autodeploy.graph import pipeline
 from autodeploy.graph import probe as verify
 from autodeploy.graph.passes import weight_targets
 from autodeploy.graph.printer import list_one_layer
 from autodeploy.loader import sizing
-from autodeploy.store.blueprint import ExportedGraph
+from autodeploy.store.exported_model import ExportedGraph
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 _tracing = threading.Lock()  # torch.export changes the state of the whole process.
@@ -20,13 +20,13 @@ _tracing = threading.Lock()  # torch.export changes the state of the whole proce
 
 def make_plans(
     args: LlmArgs, source: WeightSource, tp_group: TensorParallelGroup, report: Report
-) -> passes.ShardedPlans:
+) -> pipeline.ShardedPlans:
     skipped = [name for name, options in args.transforms.items() if not options.get("enabled", True)]
     graph = source.blueprint.graph = source.blueprint.graph or _make_graph(args, source, tp_group, skipped, report)
     if done := [name for name in skipped if graph.matches.get(name)]:
         raise OptionError(f"transforms cannot turn {done[0]} off in an artifact. Give it when you build one.")
     with report.stage("passes"):
-        split = passes.specialize(graph.new_plan(), skipped, tp_group.size, args.enable_lora)
+        split = pipeline.specialize(graph.new_plan(), skipped, tp_group.size, args.enable_lora)
     report.matches = graph.matches | split.matches
     report.sharded = split.sharded
     report.replicated = split.replicated
@@ -50,7 +50,7 @@ def _make_graph(
     layer_before = list_one_layer(plan)
     transposed = set[str]()
     with report.stage("passes"):
-        matches = passes.canonicalize(plan, skipped)
+        matches = pipeline.canonicalize(plan, skipped)
         plan.coded = dict(model.kinds)
         if source.blueprint.quantization and not model.kinds:
             if args.quantize not in ("int8", "int4"):
@@ -67,5 +67,5 @@ def _make_graph(
     longest = min(filter(None, (info.max_positions, plan.max_positions, sizing.DEFAULT_SEQ_LEN)))
     windows = [node["window"] for node in plan.runtime_nodes() if node.op == "attention"]
     probe = verify.make_probe(size, longest, info.position_axes, windows)
-    probe = verify.make_two_way_probe(size, longest) if plan.is_two_way else probe
+    probe = verify.make_bidirectional_probe(size, longest) if plan.is_two_way else probe
     return ExportedGraph(plan.to_data(), plan.used_tensors(), sorted(transposed), matches, layer_before, probe)

@@ -107,7 +107,7 @@ def _verified_program(
         program = ModuleProgram(module, info.run_piece or _without_cache(info), target.device, _dtype(target), restarts)
         vocab_size = getattr(info.embedding, "num_embeddings", program.width)
         probe = verify.make_probe(min(vocab_size, program.width), seq_len, 1, windows)
-        probe = verify.make_two_way_probe(vocab_size, seq_len) if only_embeds else probe
+        probe = verify.make_bidirectional_probe(vocab_size, seq_len) if only_embeds else probe
         whole, has_ties = passes_and_ties(program.whole_pass, probe.token_ids)
     except Exception as error:
         raise DeploymentError(f"The code of {report.model!r} fails on a plain prompt ({describe(error)}).") from error

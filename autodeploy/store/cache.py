@@ -25,7 +25,7 @@ class Entry:
     manifest: dict[str, Any]  # Empty if it is damaged.
 
 
-class Cache:
+class CompileCache:
     def __init__(self, cache_dir: str | None, max_bytes: float = float("inf")) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self.path = Path(os.path.expanduser(cache_dir or f"{home}/autodeploy")).absolute() / "deployments"

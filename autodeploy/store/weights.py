@@ -55,7 +55,7 @@ class StoredWeights:
         self._folder = folder
         with folder.reading(_INDEX):
             self._index: dict[str, dict[str, Any]] = folder.json(_INDEX)
-            self.kinds = {name: entry["kind"] for name, entry in self._index.items() if "kind" in entry}
+            self.quant_types = {name: entry["kind"] for name, entry in self._index.items() if "kind" in entry}
             self._files = {entry["file"]: folder.files[entry["file"]] for entry in self._index.values()}
 
     def __contains__(self, name: str) -> bool:
@@ -72,7 +72,7 @@ class StoredWeights:
             entry = self._index[name]
         with self._folder.reading(entry["file"]):
             path = self._folder.path / entry["file"]
-            if name not in self.kinds:
+            if name not in self.quant_types:
                 return read_tensor(path, name, part)
             fields = {field: read_tensor(path, f"{name}:{field}") for field in entry["fields"]}
             return _checked(name, QuantizedWeight.from_stored(entry["kind"], fields, entry["transposed"]))

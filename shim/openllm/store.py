@@ -13,7 +13,7 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, describe
 from autodeploy.factories import hub, lora
 from autodeploy.factories.weight_source import stamp
-from autodeploy.store.cache import Cache
+from autodeploy.store.cache import CompileCache
 from autodeploy.store.folder import is_stored
 
 
@@ -36,7 +36,7 @@ class Store:
     def __init__(self, args: LlmArgs, version: str | None) -> None:
         self._args = args
         self._version = version
-        self._notes = Cache(args.cache_dir).path.with_name("imported")
+        self._notes = CompileCache(args.cache_dir).path.with_name("imported")
         self._local = _as_folder(args.model)
         self._commit: str | None = None
         self._adapter_folders: dict[str, Path] = {}

@@ -14,8 +14,8 @@ from autodeploy import LLM, LlmArgs
 from autodeploy.cli.main import main
 from autodeploy.loader import compile_cache
 from autodeploy.loader.verification.checks import ModelVerifier
-from autodeploy.store import blueprint
-from autodeploy.store.cache import Cache
+from autodeploy.store import exported_model
+from autodeploy.store.cache import CompileCache
 from tests.support import tiny
 from tests.support.artifacts import answer, edit, flip
 
@@ -28,7 +28,7 @@ def start(editable_checkpoint, tmp_path):
         with LLM(editable_checkpoint, **{"cache_dir": tmp_path / "cache", "cache_max_gb": 1} | options) as llm:
             return llm.report.origin, answer(llm)
 
-    start.entries = Cache(str(tmp_path / "cache")).entries
+    start.entries = CompileCache(str(tmp_path / "cache")).entries
     return start
 
 
@@ -97,14 +97,14 @@ def test_a_full_or_unwritable_folder_only_warns(start, tmp_path, monkeypatch, ca
 
     (tmp_path / "file").touch()
     start(cache_dir=tmp_path / "file")
-    monkeypatch.setattr(blueprint, "save_file", fill)
+    monkeypatch.setattr(exported_model, "save_file", fill)
     start()
     assert caplog.text.count("is not cached") == 2
     assert not list((tmp_path / "cache/deployments").iterdir())
 
 
 def test_the_least_recently_used_entries_go_and_the_command_clears_the_rest(tmp_path, capsys):
-    cache, keys = Cache(str(tmp_path), 3500), [str(number) * 32 for number in range(5)]
+    cache, keys = CompileCache(str(tmp_path), 3500), [str(number) * 32 for number in range(5)]
 
     def add(key, size=1000):
         cache.add(
@@ -150,6 +150,6 @@ def test_an_entry_may_be_evicted_during_a_start(start, tmp_path, monkeypatch):
     monkeypatch.setattr(
         ModelVerifier,
         "__init__",
-        lambda *args, init=ModelVerifier.__init__: Cache(str(tmp_path / "cache")).clear() or init(*args),
+        lambda *args, init=ModelVerifier.__init__: CompileCache(str(tmp_path / "cache")).clear() or init(*args),
     )
     assert start(quantize="int8") == ("cache", expected)

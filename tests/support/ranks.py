@@ -8,7 +8,7 @@ import torch
 
 from autodeploy import LlmArgs
 from autodeploy.backends.program import Limits
-from autodeploy.graph import passes, probe
+from autodeploy.graph import pipeline, probe
 from autodeploy.graph.export.capture import capture
 from autodeploy.ops import Communicator
 from autodeploy.ops.constants import Constants
@@ -96,7 +96,7 @@ class Captured:
 
 
 def plans_for_ranks(plan, skip, ranks):
-    matches = passes.canonicalize(plan, skip)
-    split = passes.specialize(plan, skip, ranks)
+    matches = pipeline.canonicalize(plan, skip)
+    split = pipeline.specialize(plan, skip, ranks)
     split.matches = matches | split.matches
     return split

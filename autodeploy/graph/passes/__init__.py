@@ -1,7 +1,8 @@
-"""The passes, in the order in which they run."""
+"""The list of passes, in the order in which they run. `autodeploy.graph.pipeline` runs them.
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+A pass is a plain function that rewrites a plan and returns its number of matches. The name of the function is stored
+in artifacts, and is the key of the pass in `transforms` and in `Report.matches`, so it must not change.
+"""
 
 from autodeploy.graph.passes import (
     cleanup,
@@ -15,15 +16,11 @@ from autodeploy.graph.passes import (
     match_recurrent,
     match_rope,
     packing,
-    weight_targets,
 )
 from autodeploy.graph.rewrite import Pass
-from autodeploy.graph.sharding import rank_plan
-from autodeploy.graph.sharding.assignment import ShardingPlan
-from autodeploy.ops.lora import LoraTarget
-from autodeploy.plan import Plan, in_order
 
-PASSES: list[Pass] = [
+# Stage 1 runs once, on the whole model. Its result holds for any number of ranks, and is what an artifact stores.
+_WHOLE_MODEL_STAGE: tuple[Pass, ...] = (
     # ATen ops become canonical ones. Large patterns go first, before their parts are taken.
     match_attention.match_attention,
     match_rope.match_rope,
@@ -36,64 +33,49 @@ PASSES: list[Pass] = [
     match_norms.match_norms,
     match_elementwise.match_activations,
     match_elementwise.match_arithmetic,
-    # One sequence becomes pieces of many.
+    # The plan for one sequence becomes a plan for a packed batch, which holds chunks of many sequences.
     packing.check_lengths,
     packing.tabulate_positions,
     cleanup.cancel_layouts,
     match_mla.match_latent_attention,
     cleanup.merge_duplicates,
     packing.check_tokens_apart,
-    fuse.fuse_affine,  # Before a cut can come between a norm and its weight.
-    # From here on, each rank has a plan of its own.
+    fuse.fuse_affine,  # It runs here, before sharding can come between a norm and its weight.
+)
+
+# Stage 2 runs at every start, after sharding, on the plan of each rank.
+_PER_RANK_STAGE: tuple[Pass, ...] = (
     packing.attach_caches,
     packing.select_logit_rows,
-    # These only save time.
     fuse.fuse_gate_up,
     fuse.fuse_expert_gate,
     fuse.fuse_activation,
     fuse.fuse_qkv,
     fuse.fuse_add_norm,
     fuse.fuse_rope_cache,
+)
+
+# Users may insert passes into this list, and remove them. The position of a pass decides its stage.
+PASSES: list[Pass] = [*_WHOLE_MODEL_STAGE, *_PER_RANK_STAGE]
+FIRST_PER_RANK_PASS = _PER_RANK_STAGE[0]
+
+# The names of the passes that only save time, which the option `transforms` can turn off.
+OPTIONAL = [
+    "fuse_affine",
+    "fuse_gate_up",
+    "fuse_expert_gate",
+    "fuse_activation",
+    "fuse_qkv",
+    "fuse_add_norm",
+    "fuse_rope_cache",
 ]
-OPTIONAL = [function.__name__ for function in PASSES if function.__name__.startswith("fuse_")]
 
 
-@dataclass
-class ShardedPlans:
-    plans: list[Plan]  # One for each rank.
-    matches: dict[str, int]  # Rank 0's.
-    vocab_size: int | None
-    sharded: dict[str, int] = field(default_factory=dict)  # How many blocks of each kind are divided.
-    replicated: dict[str, int] = field(default_factory=dict)  # The elements of the matrices that every rank has whole.
-    adaptable: dict[str, LoraTarget] = field(default_factory=dict)
+def whole_model_passes() -> list[Pass]:
+    """Returns stage 1: the entries of `PASSES` before `FIRST_PER_RANK_PASS`."""
+    return PASSES[: PASSES.index(FIRST_PER_RANK_PASS)]
 
 
-def canonicalize(plan: Plan, skip: Collection[str]) -> dict[str, int]:
-    """Runs the passes whose result holds for any number of ranks."""
-    return _run(PASSES[: PASSES.index(packing.attach_caches)], plan, skip)
-
-
-def specialize(plan: Plan, skip: Collection[str], ranks: int, with_adapters: bool = False) -> ShardedPlans:
-    """Divides the work of a canonical plan, and runs the other passes on each rank's. It uses `plan` up."""
-    split = ShardedPlans([plan], {}, plan.vocab_size)
-    rest = PASSES[PASSES.index(packing.attach_caches) :]
-    shapes = {node["name"]: node.shape for node in in_order(plan.output) if node.op == "weight"}
-    if ranks > 1:
-        work = ShardingPlan(plan, ranks)
-        own = [rank_plan.RankPlan(work, rank) for rank in range(ranks)]
-        split.plans = [rank.plan for rank in own]
-    split.matches, *_ = (_run(rest, each, skip) for each in split.plans)
-    if ranks > 1:
-        rank_plan.check_in_step(own)
-        split.sharded = dict(sorted(work.counts.items()))
-        split.replicated = rank_plan.replicated_matrices(own)
-    if with_adapters:
-        split.adaptable = weight_targets.adaptable(split.plans, shapes)
-        split.matches["attach_adapters"], *_ = (weight_targets.attach_adapters(x, split.adaptable) for x in split.plans)
-    for done in split.plans:
-        done.tensors = done.used_tensors()
-    return split
-
-
-def _run(functions: list[Pass], plan: Plan, skip: Collection[str]) -> dict[str, int]:
-    return {function.__name__: function(plan) for function in functions if function.__name__ not in skip}
+def per_rank_passes() -> list[Pass]:
+    """Returns stage 2: `FIRST_PER_RANK_PASS` and the entries of `PASSES` after it."""
+    return PASSES[PASSES.index(FIRST_PER_RANK_PASS) :]
