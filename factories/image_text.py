@@ -13,7 +13,7 @@ from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.processor import load_processor
-from autodeploy.factories.vision import Vision, use_sdpa_in_tower
+from autodeploy.factories.vision import Vision, use_sdpa_in_encoder
 from autodeploy.utils.gc import gc_paused
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
         return base
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
-        use_sdpa_in_tower(module := super().load_model(dtype, device))
+        use_sdpa_in_encoder(module := super().load_model(dtype, device))
         return module
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:

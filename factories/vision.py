@@ -30,22 +30,22 @@ class Vision:
 
     @property
     def num_weights(self) -> int:
-        parts = _tower_parts(self.module).values()
+        parts = _encoder_parts(self.module).values()
         return sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
 
-    def load_tower(self, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> Encode:
+    def load_encoder(self, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> Encode:
         """In a copy of the hollow module, of which all but the text model gets its weights."""
         module = copy.deepcopy(self.module)
         stored = set(module.state_dict())
-        for prefix, part in _tower_parts(module).items():
+        for prefix, part in _encoder_parts(module).items():
             for key, like in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
                 name = f"{prefix}.{key}".lstrip(".")
                 is_weight = isinstance(like, nn.Parameter)
                 kind = dtype if is_weight and like.is_floating_point() else like.dtype
                 value = (read(name) if name in stored else like).to(device, kind, copy=True)
                 setattr(part, key, nn.Parameter(value, requires_grad=False) if is_weight else value)
-        use_sdpa_in_tower(module)
-        for part in _tower_parts(module).values():
+        use_sdpa_in_encoder(module)
+        for part in _encoder_parts(module).values():
             for block in part if isinstance(part, nn.ModuleList) else ():
                 block.register_forward_pre_hook(_with_contiguous_input)
         get_features = _method(module, "get_image_features")
@@ -59,7 +59,7 @@ class Vision:
 
         return encode
 
-    def tower_inputs(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
+    def encoder_inputs(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
         return _accepted(self._get_features, data)
 
     def positions(self, token_ids: list[int], data: dict[str, Tensor]) -> tuple[Tensor | None, int]:
@@ -96,16 +96,16 @@ class _GeluBySigmoid(TorchFunctionMode):
         return torch.addcmul(torch.tensor(scale), x, x, value=scale * 0.044715).mul_(x).sigmoid_().mul_(x)
 
 
-def use_sdpa_in_tower(module: Any) -> None:
+def use_sdpa_in_encoder(module: Any) -> None:
     """As transformers does by default. Eager attention takes the square of the patches in memory."""
-    parts = set(_tower_parts(module).values())
+    parts = set(_encoder_parts(module).values())
     for part in parts:
         has_own_config = getattr(part, "config", module.config) is not module.config
         if has_own_config and getattr(part, "_supports_sdpa", False) and parts.issuperset(part.modules()):
             part.config._attn_implementation = "sdpa"
 
 
-def _tower_parts(module: Any) -> dict[str, Any]:
+def _encoder_parts(module: Any) -> dict[str, Any]:
     text = {x for part in (module.get_decoder(), module.get_output_embeddings()) if part for x in part.modules()}
     return {name: part for name, part in module.named_modules() if part not in text}
 

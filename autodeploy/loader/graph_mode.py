@@ -104,12 +104,12 @@ def deploy(
         float32_steps = None
         if vision and with_images and target.name == "cuda":  # This tower too is gone before the weights come in.
             with report.stage("pictures"), ieee_matmuls:
-                wide_tower = VisionEncoder(vision.load_tower(read_floats, target.device, torch.float32))
+                wide_tower = VisionEncoder(vision.load_encoder(read_floats, target.device, torch.float32))
                 float32_steps = with_images.steps(wide_tower, block_size, budget.tokens, axes)
                 del wide_tower
         target.release()
         with report.stage("load"):
-            tower = VisionEncoder(vision.load_tower(read_floats, target.device, tower_dtype)) if vision else None
+            tower = VisionEncoder(vision.load_encoder(read_floats, target.device, tower_dtype)) if vision else None
             program = tp_group.load(split.plans, read, room.limits, source.rounding)
         on_failure.callback(tp_group.drop_baselines)
         on_failure.callback(program.close)

@@ -16,8 +16,8 @@ SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def test_the_example_sees_a_red_circle(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["picture.py"])
-    example = runpy.run_path(str(EXAMPLES / "picture.py"))
+    monkeypatch.setattr("sys.argv", ["image.py"])
+    example = runpy.run_path(str(EXAMPLES / "image.py"))
     assert "red circle" in capsys.readouterr().out.lower()
     assert (example["llm"].report.mode, example["llm"].report.pytorch_ops) == ("graph", {})
 

@@ -85,7 +85,7 @@ def lay_out(
             f"An image has {longest} tokens that see one another, and a step has room for {longest_span}."
             ' Ask the processor for fewer, or start with mode="transformers".'
         )
-    tiles = [Tile(_digest(part, salt), part, own) for part, own in _split(vision.tower_inputs(data), rows, runs)]
+    tiles = [Tile(_digest(part, salt), part, own) for part, own in _split(vision.encoder_inputs(data), rows, runs)]
     return MultimodalInputs(tiles, runs if longest_span else [], *vision.positions(token_ids, data))
 
 
