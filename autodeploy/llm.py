@@ -59,7 +59,7 @@ class LLM(TorchLLM):
             loaded_model = ranks.deploy(self.factory, example)
             self.report = loaded_model.report
             if isinstance(input_processor, ADInputProcessor):
-                input_processor.max_seq_len = loaded_model.args.max_seq_len
+                input_processor.max_seq_len = loaded_model.config.max_seq_len
             builder = RequestBuilder(loaded_model, tokenizer, self.factory.get_eos_token_ids())
             self._source = loaded_model.source
             adapters = LoraManager(args.lora_config, loaded_model.source)
@@ -71,7 +71,9 @@ class LLM(TorchLLM):
             raise
         if args.runtime == "demollm" and type(self) is LLM:  # A file or a variable may have asked for it.
             self.__class__ = DemoLLM
-        super().__init__(loaded_model.args, tokenizer, input_processor, builder, executor, ranks.close, adapters)
+        super().__init__(
+            loaded_model.config.fill_in(args), tokenizer, input_processor, builder, executor, ranks.close, adapters
+        )
 
     @classmethod
     def from_artifacts(cls, path: str | os.PathLike[str], **kwargs: Any) -> Self:

@@ -27,7 +27,7 @@ from autodeploy import GuidedDecodingParams, LlmArgs, SamplingParams
 from autodeploy.engine.core import Engine
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.request import RequestBuilder
-from autodeploy.loader.load import deploy
+from autodeploy.loader.load import load_model
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHES = (1, 64, 256)
@@ -107,7 +107,7 @@ def main(wanted: str = "") -> None:
     with tempfile.TemporaryDirectory() as folder, device:
         transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
         args = LlmArgs(model=folder, device="cuda", mode="graph", max_batch_size=max(BATCHES) + 8)
-        meter = Meter(deploy(args, args.create_factory()), tokenizer)
+        meter = Meter(load_model(args, args.create_factory()), tokenizer)
         where = torch.cuda.get_device_name() if torch.cuda.is_available() else "an idle device"
         print(f"Mode {meter.loaded_model.report.mode}, on {where}. Median ms, and the range of {ROUNDS} rounds:")
         names = [name for name in CASES if wanted in name]

@@ -50,10 +50,9 @@ class RankPlacement:
     ranks_on_host: int = 1
     most_bytes: int | None = None  # That the process may grow to.
 
-    def applied_to(self, args: LlmArgs) -> LlmArgs:
-        """On the rank itself."""
-        threads = args.num_threads or resources.usable_threads(sharing=(self.ranks_on_cores, self.ranks_on_host))
-        return args.model_copy(update={"device": self.device, "num_threads": threads})
+    def num_threads(self, requested: int | None) -> int:
+        """Returns the option `num_threads`, or else this rank's share of the cores. Call it on the rank itself."""
+        return requested or resources.usable_threads(sharing=(self.ranks_on_cores, self.ranks_on_host))
 
 
 serialization.allow(HostResources, RankPlacement)

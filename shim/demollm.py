@@ -26,9 +26,9 @@ UNASKED_LOGITS_BYTES = 512 * 2**20  # For one call. With a large vocabulary, 2,0
 class DemoGenerationExecutor:
     def __init__(self, loaded_model: LoadedModel) -> None:
         self.loaded_model = loaded_model
-        self.args = loaded_model.args
+        self.config = loaded_model.config
         self._open: dict[int, RequestState] = {}  # Each of these is owed a final update.
-        self._adapters = LoraSlots(self.args.lora_config.max_loras if self.args.lora_config else 0)
+        self._adapters = LoraSlots(self.config.max_loras)
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._stopped: str | None = None  # Why no more requests are taken.
@@ -45,7 +45,7 @@ class DemoGenerationExecutor:
                 raise RuntimeError("DemoLLM cannot take a request from inside one of its own steps.")
             callers_threads = torch.get_num_threads()
             try:
-                torch.set_num_threads(self.args.num_threads or 1)
+                torch.set_num_threads(self.config.num_threads)
                 for batch in self._batches(self._admit(requests)):
                     self._run(batch)
             except RankError as error:
@@ -76,7 +76,7 @@ class DemoGenerationExecutor:
         batch = list[SequenceState]()
         used = 0
         for sequence in sequences:
-            count = -(-sequence.max_length // self.args.kv_cache_config.tokens_per_block)
+            count = -(-sequence.max_length // self.config.cache.block_size)
             is_full = len(batch) == self.loaded_model.budget.sequences or used + count > self.loaded_model.num_blocks
             if is_full or not self._adapters.has_room(sequence.request):
                 yield batch
@@ -115,7 +115,7 @@ class DemoGenerationExecutor:
             self._fail(entry, as_request_error(error, "The vision tower"))
 
     def _step(self, sequences: list[SequenceState], sampler: Sampler) -> None:
-        step = StepInput(self.args.kv_cache_config.tokens_per_block)
+        step = StepInput(self.config.cache.block_size)
         chunks = [self._pack(sequence, step) for sequence in sequences]
         if sequences[0].request.pooling:  # It ends with its prompt, so it runs alone.
             for sequence, update in PoolingRunner(self.loaded_model).run(chunks, self._adapters.slots):
@@ -160,7 +160,7 @@ class DemoGenerationExecutor:
         sequence.observe(token)
         entry.first_token_time = entry.first_token_time or time.monotonic()
         entry.num_unfinished -= sequence.finish_reason is not None
-        if not entry.num_unfinished or (entry.request.streaming and sequence.is_due(self.args.stream_interval)):
+        if not entry.num_unfinished or (entry.request.streaming and sequence.is_due(self.config.stream_interval)):
             self._send(entry, entry.take_update([sequence]))
 
     def _fail(self, entry: RequestState, error: Exception) -> None:
@@ -171,7 +171,7 @@ class DemoGenerationExecutor:
     def _send(self, entry: RequestState, update: EngineOutput) -> None:
         if update.finished:
             del self._open[entry.request.id]
-            if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
+            if entry.request.params.return_perf_metrics or self.config.return_perf_metrics:
                 update.metrics = entry.metrics()
         entry.request.send(update)
 

@@ -40,6 +40,7 @@ class Limits:
     cache_dtype: torch.dtype
     threads: int = 1
     max_adapters: int = 0  # Their slots count from 1.
+    max_batch_size: int = 0  # The option, which bounds the CUDA graphs. Verification may need more `max_sequences`.
 
     @property
     def blocks_per_sequence(self) -> int:

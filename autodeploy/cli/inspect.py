@@ -43,7 +43,7 @@ def _time_ops(loaded_model: LoadedModel, spans: dict[str, range]) -> dict[str, d
     """The steps run in turn, since each goes on from the state that the one before has left."""
 
     def profile(span: range) -> dict[str, float]:
-        step = StepInput(loaded_model.args.kv_cache_config.tokens_per_block)
+        step = StepInput(loaded_model.config.cache.block_size)
         step.add([0] * len(span), span.start, range(span[-1] // step.block_size + 1), 1, loaded_model.position_axes)
         return loaded_model.program.profile(step)
 

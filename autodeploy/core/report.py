@@ -9,6 +9,14 @@ from dataclasses import dataclass, field
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Note:
+    """A message for the log about a size that start-up has lowered."""
+
+    level: int  # As in `logging`.
+    text: str
+
+
 @dataclass
 class RankReport:
     rank: int

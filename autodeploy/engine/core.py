@@ -38,22 +38,22 @@ class Engine:
     """Belongs to one thread."""
 
     def __init__(self, loaded_model: LoadedModel) -> None:
-        args = self.args = loaded_model.args
+        config = self.config = loaded_model.config
         self.program = loaded_model.program
         self.position_axes = loaded_model.position_axes
         self.scheduler = Scheduler[SequenceState](
             BlockPool(loaded_model.num_blocks),
-            args.kv_cache_config.tokens_per_block,
+            config.cache.block_size,
             loaded_model.budget,
-            reuse=args.kv_cache_config.enable_block_reuse,
-            chunked=args.enable_chunked_prefill,
+            reuse=config.cache.enable_block_reuse,
+            chunked=config.enable_chunked_prefill,
             window=loaded_model.window,
-            spare_ratio=args.spare_blocks_ratio,
+            spare_ratio=config.spare_blocks_ratio,
         )
         self.sampler = Sampler(self.program)
-        self.speculator = Speculator(loaded_model) if args.speculative_config else None
+        self.speculator = Speculator(loaded_model) if config.speculative_config else None
         self._runner = DraftRunner(loaded_model) if self.speculator else self.program
-        self.adapters = LoraSlots(args.lora_config.max_loras if args.lora_config else 0)
+        self.adapters = LoraSlots(config.max_loras)
         self.tower = loaded_model.vision_encoder
         self.embedder = PoolingRunner(loaded_model)
         self.requests: dict[int, RequestState] = {}
@@ -130,11 +130,11 @@ class Engine:
         self._collect()
         if chunks:
             self._in_flight = self.sampler.sample(logits, chunks)
-        if self.args.disable_overlap_scheduler:
+        if self.config.disable_overlap_scheduler:
             self._collect()
         if self.speculator and chunks:
             self._check_drafts(logits, chunks)
-        if self.args.enable_iter_perf_stats:
+        if self.config.enable_iter_perf_stats:
             self._record(scheduled, began, self.scheduler.num_preempted - num_preempted, draft_seconds)
         self._send()
         if self.scheduler.stalled:
@@ -224,7 +224,7 @@ class Engine:
         entry.first_token_time = entry.first_token_time or time.monotonic()
         if sequence.finish_reason:
             self._retire(entry, sequence)
-        if not entry.num_unfinished or (entry.request.streaming and sequence.is_due(self.args.stream_interval)):
+        if not entry.num_unfinished or (entry.request.streaming and sequence.is_due(self.config.stream_interval)):
             self._post(entry, [sequence])
 
     def _retire(self, entry: RequestState, sequence: SequenceState) -> None:
@@ -251,7 +251,7 @@ class Engine:
         del self.requests[entry.request.id]
         self.adapters.release(entry.request)
         self._num_completed += 1
-        if entry.request.params.return_perf_metrics or self.args.return_perf_metrics:
+        if entry.request.params.return_perf_metrics or self.config.return_perf_metrics:
             update.metrics = entry.metrics()
         self._outbox.append((entry.request, update))
 

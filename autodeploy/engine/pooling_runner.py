@@ -15,7 +15,7 @@ class PoolingRunner:
     def __init__(self, loaded_model: LoadedModel) -> None:
         self._program = loaded_model.program
         self._axes = loaded_model.position_axes
-        self._block_size = loaded_model.args.kv_cache_config.tokens_per_block
+        self._block_size = loaded_model.config.cache.block_size
         self._has_head = not loaded_model.pooling
 
     def run(

@@ -54,7 +54,7 @@ class RequestBuilder:
     """Runs in the caller's thread, so that a bad request never reaches the engine."""
 
     def __init__(self, loaded_model: LoadedModel, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
-        self.args = loaded_model.args
+        self.config = loaded_model.config
         self.tokenizer = tokenizer
         self.vocab_size = loaded_model.vocab_size
         self.num_logits = loaded_model.num_logits
@@ -62,13 +62,17 @@ class RequestBuilder:
         self.is_two_way = loaded_model.is_two_way
         self.pooling = loaded_model.pooling
         self.hidden_size = loaded_model.hidden_size
-        capacity = loaded_model.num_blocks * self.args.kv_cache_config.tokens_per_block
-        whole = self.args.max_num_tokens if not self.args.enable_chunked_prefill else None
-        self.longest_embedded = min(filter(None, (self.args.max_seq_len, self.args.max_input_len, whole, capacity - 1)))
+        capacity = loaded_model.num_blocks * self.config.cache.block_size
+        whole = self.config.max_num_tokens if not self.config.enable_chunked_prefill else None
+        self.longest_embedded = min(
+            filter(None, (self.config.max_seq_len, self.config.max_input_len, whole, capacity - 1))
+        )
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
         self.decoder = None if tokenizer is None else Decoder.from_tokenizer(tokenizer)
-        self.grammars = GrammarCompiler(tokenizer, self.num_logits, is_expected=bool(self.args.guided_decoding_backend))
+        self.grammars = GrammarCompiler(
+            tokenizer, self.num_logits, is_expected=bool(self.config.guided_decoding_backend)
+        )
 
     def build(
         self,
@@ -82,7 +86,7 @@ class RequestBuilder:
         adapter: Adapter | None = None,
     ) -> Request:
         if self.pooling:
-            raise InvalidRequestError(f"{self.args.model!r} only embeds, and cannot generate. Use embed().")
+            raise InvalidRequestError(f"{self.config.model!r} only embeds, and cannot generate. Use embed().")
         self._check_ids("The prompt", prompt, self.vocab_size)
         max_length = self._max_length(len(prompt), params)
         self._check_options(params, cache_salt, streaming)
@@ -131,17 +135,15 @@ class RequestBuilder:
         return replace(request, adapter=adapter, pooling=pool, is_bidirectional=self.is_two_way)
 
     def _max_length(self, length: int, params: SamplingParams) -> int:
-        args = self.args
-        assert args.max_seq_len
-        assert args.max_num_tokens
+        config = self.config
         if not length:
             raise InvalidRequestError("The prompt is empty. It needs at least one token.")
         limits = {
-            f"max_seq_len={args.max_seq_len}": args.max_seq_len - (params.min_tokens or 1),
-            f"max_input_len={args.max_input_len}": args.max_input_len or length,
-            f"max_num_tokens={args.max_num_tokens} without chunked prefill": length
-            if args.enable_chunked_prefill
-            else args.max_num_tokens,
+            f"max_seq_len={config.max_seq_len}": config.max_seq_len - (params.min_tokens or 1),
+            f"max_input_len={config.max_input_len}": config.max_input_len,
+            f"max_num_tokens={config.max_num_tokens} without chunked prefill": length
+            if config.enable_chunked_prefill
+            else config.max_num_tokens,
         }
         for name, limit in limits.items():
             if length > limit:
@@ -149,7 +151,7 @@ class RequestBuilder:
                     f"The prompt has {length} tokens, and {name} leaves room for {max(limit, 0)}."
                     " Shorten it, set truncate_prompt_tokens, or raise that limit."
                 )
-        return min(args.max_seq_len, length + (params.max_tokens or args.max_seq_len))
+        return min(config.max_seq_len, length + (params.max_tokens or config.max_seq_len))
 
     def _check_options(self, params: SamplingParams, cache_salt: Any, streaming: bool) -> None:
         if not isinstance(cache_salt, str | None):

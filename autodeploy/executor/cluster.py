@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,7 +29,8 @@ from autodeploy.executor.remote import RemoteExecutor
 from autodeploy.factories import ModelFactory
 from autodeploy.graph import probe
 from autodeploy.inputs.hf_processor import Processed
-from autodeploy.loader.draft_model import check_options, deploy_with_drafts
+from autodeploy.loader.draft_model import check_options
+from autodeploy.loader.load import load_model
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ class Cluster:
 
     def deploy(self, factory: ModelFactory, make_example: Callable[[], Processed] | None) -> LoadedModel:
         """This rank's replica, once all are ready."""
-        loaded_model = deploy_with_drafts(self.args, factory, make_example, self._form_tp_groups(factory))
+        loaded_model = load_model(self.args, factory, make_example, self._form_tp_groups(factory))
         try:
             if self._controls[1:]:
                 self._await_replicas(loaded_model)
@@ -110,20 +112,23 @@ class Cluster:
                 ) from None
             report.ranks += other.ranks
             report.max_logprob_error = max(report.max_logprob_error or 0, other.max_logprob_error)
-            report.max_seq_len = min(report.max_seq_len, other.max_seq_len)
-            max_num_tokens = min(loaded_model.args.max_num_tokens or 0, max_num_tokens)
-            limits = {"max_seq_len": report.max_seq_len, "max_num_tokens": max_num_tokens}
-            loaded_model.args = loaded_model.args.model_copy(update=limits)
+            config = loaded_model.config
+            loaded_model.config = replace(
+                config,
+                max_seq_len=min(config.max_seq_len, other.max_seq_len),
+                max_num_tokens=min(config.max_num_tokens, max_num_tokens),
+            )
+            report.max_seq_len = loaded_model.config.max_seq_len
 
     def executor(self, loaded_model: LoadedModel) -> GenerationExecutor:
         local = LocalExecutor(Engine(loaded_model))
         self.on_failure(local.fail)
         if self.args.data_parallel_size == 1:
             return local
-        cache = loaded_model.args.kv_cache_config
+        cache = loaded_model.config.cache
         replicas: list[GenerationExecutor] = [local, *map(RemoteExecutor, self._controls[1:])]
         return DataParallelRouter(
-            replicas, cache.tokens_per_block, loaded_model.num_blocks if cache.enable_block_reuse else 0
+            replicas, cache.block_size, loaded_model.num_blocks if cache.enable_block_reuse else 0
         )
 
     def on_failure(self, callback: Callable[[Exception], None]) -> None:
@@ -143,9 +148,9 @@ class Cluster:
 @torch.no_grad()
 def sample_logits(loaded_model: LoadedModel) -> Tensor:
     """Each replica is verified against its own files. Equal logits for a few tokens show that those are the same."""
-    step = StepInput(loaded_model.args.kv_cache_config.tokens_per_block)
+    step = StepInput(loaded_model.config.cache.block_size)
     token_ids = [
-        (7 + 101 * place) % loaded_model.vocab_size for place in range(min(8, loaded_model.report.max_seq_len))
+        (7 + 101 * place) % loaded_model.vocab_size for place in range(min(8, loaded_model.config.max_seq_len))
     ]
     step.add(token_ids, 0, [0], 1, loaded_model.position_axes)
     program = loaded_model.program

@@ -99,8 +99,8 @@ class LocalExecutor:
 
     def _serve(self, engine: Engine) -> None:
         try:
-            if engine.args.device == "cpu" and torch.get_num_threads() != engine.args.num_threads:
-                torch.set_num_threads(engine.args.num_threads or 1)
+            if engine.config.device == "cpu" and torch.get_num_threads() != engine.config.num_threads:
+                torch.set_num_threads(engine.config.num_threads)
             with torch.no_grad():
                 while self._take_orders(engine):
                     engine.step()

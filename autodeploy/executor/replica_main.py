@@ -15,8 +15,8 @@ from autodeploy.executor.cluster import sample_logits
 from autodeploy.executor.local import LocalExecutor
 from autodeploy.executor.remote import serve_requests
 from autodeploy.factories import ModelFactoryRegistry
-from autodeploy.loader.draft_model import deploy_with_drafts
 from autodeploy.loader.inputs import open_inputs
+from autodeploy.loader.load import load_model
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 
@@ -43,11 +43,11 @@ def lead(orders: ControlClient) -> None:
             factory = args.model_copy(update={"tokenizer": folder} if recipe["tokenizer"] else {}).create_factory()
             factory.prefetch_checkpoint()
             tokenizer, _, example = open_inputs(args, factory)
-        loaded_model = deploy_with_drafts(args, factory, example, tp_group)
+        loaded_model = load_model(args, factory, example, tp_group)
         logits = sample_logits(loaded_model)
         executor = LocalExecutor(Engine(loaded_model))
         grammars = GrammarCompiler(tokenizer, loaded_model.num_logits, is_expected=bool(args.guided_decoding_backend))
         stack.callback(executor.shutdown)
-        orders.answer((loaded_model.report, loaded_model.args.max_num_tokens, logits))
+        orders.answer((loaded_model.report, loaded_model.config.max_num_tokens, logits))
         del loaded_model
         serve_requests(orders, executor, None if tokenizer is None else Decoder.from_tokenizer(tokenizer), grammars)

@@ -13,9 +13,7 @@ from autodeploy.engine.spec_decode.runner import measure_costs
 from autodeploy.errors import AutoDeployError, CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
 from autodeploy.inputs.hf_processor import Processed
-from autodeploy.loader import sizing
 from autodeploy.loader.graph_mode import NoGraphError
-from autodeploy.loader.load import deploy
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 # Of the free memory. Drafts pay in small batches, and a sequence that finds no room there only goes without.
@@ -42,7 +40,11 @@ def check_options(args: LlmArgs) -> None:
 
 @torch.no_grad()
 def deploy_with_drafts(
-    args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None, tp_group: TensorParallelGroup
+    args: LlmArgs,
+    factory: ModelFactory,
+    make_example: Callable[[], Processed] | None,
+    tp_group: TensorParallelGroup,
+    deploy: Callable[..., LoadedModel],
 ) -> LoadedModel:
     """As `deploy`. A draft model goes first, so that the target sizes its cache by the memory that is then left."""
     if not (config := args.speculative_config):
@@ -54,13 +56,13 @@ def deploy_with_drafts(
         if config.speculative_model:
             target_words = _vocabulary(args, factory)
             with _blaming_the_draft_model():
-                draft, is_compared = _deploy_draft_model(args, config.speculative_model, target_words, tp_group)
+                draft, is_compared = _deploy_draft_model(args, config.speculative_model, target_words, tp_group, deploy)
             on_failure.callback(draft.program.close)
-        target = _deploy_graph(args, factory, make_example, tp_group)
+        target = _deploy_graph(args, factory, make_example, tp_group, deploy)
         on_failure.callback(target.program.close)
         if draft and not is_compared and draft.vocab_size != target.vocab_size:
             raise OptionError(
-                f"speculative_model {draft.args.model!r} has a vocabulary of {draft.vocab_size} tokens, and"
+                f"speculative_model {draft.config.model!r} has a vocabulary of {draft.vocab_size} tokens, and"
                 f" {args.model!r} one of {target.vocab_size}. Choose a draft model with the same tokenizer."
             )
         with target.report.stage("speculation"):
@@ -71,13 +73,17 @@ def deploy_with_drafts(
 
 
 def _deploy_graph(
-    args: LlmArgs, factory: ModelFactory, make_example: Callable[[], Processed] | None, tp_group: TensorParallelGroup
+    args: LlmArgs,
+    factory: ModelFactory,
+    make_example: Callable[[], Processed] | None,
+    tp_group: TensorParallelGroup,
+    deploy: Callable[..., LoadedModel],
 ) -> LoadedModel:
     try:
         loaded_model = deploy(args, factory, make_example, tp_group)
     except NoGraphError as error:
         raise OptionError(f"{error} speculative_config needs graph mode. Leave it unset.") from error
-    if "states" in loaded_model.report.memory:
+    if loaded_model.is_recurrent:
         loaded_model.program.close()
         raise OptionError(
             f"speculative_config does not work with {args.model!r}, whose recurrent state cannot take a token back."
@@ -87,7 +93,11 @@ def _deploy_graph(
 
 
 def _deploy_draft_model(
-    target: LlmArgs, name: str, target_words: dict[int, str | None] | None, tp_group: TensorParallelGroup
+    target: LlmArgs,
+    name: str,
+    target_words: dict[int, str | None] | None,
+    tp_group: TensorParallelGroup,
+    deploy: Callable[..., LoadedModel],
 ) -> tuple[LoadedModel, bool]:
     """Whole, on the driver's device. Also returns whether there were two tokenizers to compare."""
     assert target.speculative_config
@@ -110,9 +120,8 @@ def _deploy_draft_model(
         )
     with (
         closing(TensorParallelGroup(tp_group.places[:1], ControlGroup(args.rank_timeout), is_in_job=False)) as alone,
-        sizing.unannounced(),
     ):
-        return _deploy_graph(args, factory, None, alone), bool(words)
+        return _deploy_graph(args, factory, None, alone, deploy), bool(words)
 
 
 @contextmanager
@@ -147,7 +156,7 @@ def _first_difference(ours: dict[int, str | None], theirs: dict[int, str | None]
 
 def _report(target: LoadedModel) -> None:
     report = target.report
-    config = target.args.speculative_config
+    config = target.config.speculative_config
     costs = target.draft_costs
     draft = target.draft_model
     assert config

@@ -13,7 +13,7 @@ from autodeploy.backends.program import Program
 from autodeploy.backends.tf32 import ieee_matmuls
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
-from autodeploy.engine.loaded_model import LoadedModel, dtype_name, settled
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.multimodal.encoder import CACHE_BYTES, VisionEncoder
 from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import (
@@ -27,6 +27,7 @@ from autodeploy.errors import (
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import memory_plan, planning, sizing
+from autodeploy.loader.resolve import report_config, resolve_config
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.loader.verification.multimodal import blaming_the_image, fitted, probe_for_graph
@@ -34,6 +35,7 @@ from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
 from autodeploy.platforms.cuda import CudaPlatform
 from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight, as_weight
+from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.oom import out_of_memory
 from autodeploy.worker.tp_group import TensorParallelGroup
 
@@ -55,7 +57,7 @@ def deploy(
 ) -> LoadedModel:
     target = tp_group.target
     blueprint = source.blueprint
-    block_size = target.args.kv_cache_config.tokens_per_block
+    block_size = target.cache.block_size
     axes = blueprint.position_axes
     source.device = target.device
     source.rounding = _rounding(target, blueprint.dtype)
@@ -87,7 +89,7 @@ def deploy(
         split = split or make_plans()
     plan = split.plans[0]
     vocab_size = split.vocab_size or split.plans[0].output.width
-    target.release()
+    target.release(report.origin == "capture" or blueprint.has_vision)
 
     if tp_group.size > 1 or plan.coded:
         weight_bytes = max(plan.weight_bytes(target.held_dtype) for plan in split.plans) + tower_bytes
@@ -95,7 +97,7 @@ def deploy(
     spare = with_images.multimodal.longest_span if with_images else 0  # A step finishes the span that it has begun.
     spare = sizing.wanted_seq_len(asked, blueprint.max_positions) if plan.is_two_way else spare
     room = memory_plan.fit(asked, target, split.plans, blueprint, free_bytes - weight_bytes, spare)
-    args = target.args
+    args = asked
     budget = room.budget
 
     with ExitStack() as on_failure, _explained(args):
@@ -107,7 +109,7 @@ def deploy(
                 wide_tower = VisionEncoder(vision.load_encoder(read_floats, target.device, torch.float32))
                 float32_steps = with_images.steps(wide_tower, block_size, budget.tokens, axes)
                 del wide_tower
-        target.release()
+        target.release(report.origin == "capture" or blueprint.has_vision)
         with report.stage("load"):
             tower = VisionEncoder(vision.load_encoder(read_floats, target.device, tower_dtype)) if vision else None
             program = tp_group.load(split.plans, read, room.limits, source.rounding)
@@ -121,7 +123,7 @@ def deploy(
                 encode = partial(with_images.steps, tower, block_size, budget.tokens, axes)
                 for_images = target.gpu.peak_memory(encode) + CACHE_BYTES
             num_blocks = tp_group.settle_cache(room.most_blocks, lambda free: room.count_kv_blocks(free - for_images))
-        seq_len = sizing.fit_seq_len(args, room.seq_len, num_blocks * block_size)
+        seq_len, notes = sizing.fit_seq_len(args, room.seq_len, num_blocks * block_size)
         verifier = LogitsVerifier(program, tp_group, source, report)
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
             report.max_logprob_error = proof.verify(verifier, block_size)
@@ -149,8 +151,13 @@ def deploy(
         report.memory["states"] = room.state_bytes
     source.adaptable = split.adaptable
     hidden = plan.output if source.factory.pooling else plan.head and plan.head["x"]
+    no_reuse_reason = _bars_reuse(asked, plan)
+    config = resolve_config(args, target, seq_len, budget, not no_reuse_reason)
+    report_config(report, config, no_reuse_reason)
     return LoadedModel(
-        args=settled(args, report, seq_len, budget, _bars_reuse(asked, plan)),
+        config=config,
+        is_recurrent=bool(plan.states),
+        notes=(*room.notes, *notes),
         program=program,
         report=report,
         budget=budget,
@@ -197,7 +204,7 @@ def _describe(report: Report, tp_group: TensorParallelGroup, program: Program, p
     report.pytorch_ops = dict(program.pytorch_ops)
     cache_bytes = cache_tokens * memory_plan.bytes_per_token(plan, target)
     report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
-    report.ranks = [target.rank_report(tp_group.places[0], program), *tp_group.reports]
+    report.ranks = [target.rank_report(program), *tp_group.reports]
     report.transport = tp_group.communicator.name if tp_group.communicator else None
 
 

@@ -16,15 +16,30 @@ from autodeploy.factories.weight_source import WeightSource
 from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import graph_mode, sizing
 from autodeploy.loader.compile_cache import CompileCacheEntry
+from autodeploy.loader.draft_model import deploy_with_drafts
 from autodeploy.loader.verification.multimodal import example_for
-from autodeploy.platforms import choose_target
+from autodeploy.platforms import choose_platform
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def deploy(
+def load_model(
+    args: LlmArgs,
+    factory: ModelFactory,
+    make_example: Callable[[], Processed] | None = None,
+    tp_group: TensorParallelGroup | None = None,
+) -> LoadedModel:
+    """Loads and verifies a model, with its draft model if it has one."""
+    tp_group = tp_group or TensorParallelGroup.alone(args)
+    loaded_model = deploy_with_drafts(args, factory, make_example, tp_group, _load_one)
+    for note in loaded_model.notes:
+        logger.log(note.level, note.text)
+    return loaded_model
+
+
+def _load_one(
     args: LlmArgs,
     factory: ModelFactory,
     make_example: Callable[[], Processed] | None = None,
@@ -48,8 +63,8 @@ def deploy(
         else:
             source = WeightSource(factory, _quantization(args, factory))
     blueprint = source.blueprint
-    target = choose_target(args, blueprint.dtype, factory.get_cache_config_updates(), tp_group.places[0])
-    target.has_run_module = not blueprint.graph or blueprint.has_vision
+    target = choose_platform(args, blueprint.dtype, factory.get_cache_config_updates(), tp_group.places[0])
+    runs_module = not blueprint.graph or blueprint.has_vision
     sizing.wanted_seq_len(args, blueprint.max_positions)  # Fails before the slow part.
     tp_group.open(args, target, factory, blueprint.dtype)
 
@@ -67,7 +82,7 @@ def deploy(
         if report.origin == "cache":
             is_gone = cache.discard(error)
             if tp_group.size == 1:  # Workers cannot start over.
-                return deploy(
+                return _load_one(
                     args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, tp_group
                 )
         if report.origin == "artifact" and blueprint.graph:
@@ -88,7 +103,7 @@ def deploy(
         loaded_model.program.close()
         raise CheckpointError(f"The dense layers of {args.model!r} do not fit its pooling. Check its modules.json.")
     source.release()
-    target.release()
+    target.release(runs_module)
     loaded_model.source = source
     return loaded_model
 
@@ -127,7 +142,7 @@ def _deploy_module(
             f"{args.model!r} cannot run in graph mode: {reason}. Only a graph can be split over {tp_group.size} ranks."
             " Pass world_size=1; data_parallel_size works in either mode."
         )
-    target = choose_target(args, blueprint.dtype, source.factory.get_cache_config_updates(), tp_group.places[0])
+    target = choose_platform(args, blueprint.dtype, source.factory.get_cache_config_updates(), tp_group.places[0])
     cause = f"{args.model!r} cannot run in graph mode: {reason}. " if reason else ""
     if options := ", ".join(transformers_mode.unmet_options(args, target)):
         raise OptionError(f'{cause}mode="transformers" cannot honour {options}. Leave that unset.')
@@ -144,5 +159,5 @@ def _deploy_module(
     report.seconds = tried.seconds
     report.origin = tried.origin
     loaded_model = transformers_mode.deploy(args, target, source.factory, blueprint.num_weights, example, report)
-    report.ranks = [target.rank_report(tp_group.places[0], loaded_model.program)]
+    report.ranks = [target.rank_report(loaded_model.program)]
     return loaded_model

@@ -7,6 +7,7 @@ from functools import partial
 from autodeploy.backends.cache_size import cache_bytes_per_token
 from autodeploy.backends.program import Limits
 from autodeploy.config.llm_args import LlmArgs
+from autodeploy.core.report import Note
 from autodeploy.engine.scheduler import Budget
 from autodeploy.errors import OptionError
 from autodeploy.graph import probe
@@ -24,6 +25,7 @@ class MemoryPlan:
     state_bytes: int
     most_blocks: int  # A GPU settles for fewer once it has measured.
     count_kv_blocks: Callable[[int], int]  # From free bytes.
+    notes: list[Note]
 
 
 def bytes_per_token(plan: Plan, target: Platform) -> int:
@@ -34,28 +36,28 @@ def bytes_per_token(plan: Plan, target: Platform) -> int:
 def fit(
     asked: LlmArgs, target: Platform, plans: list[Plan], blueprint: ExportedModel, free_bytes: int, spare: int
 ) -> MemoryPlan:
-    """May lower the target's `max_batch_size`. A step has room for `spare` tokens beyond its budget."""
+    """A step has room for `spare` tokens beyond its budget."""
     state_bytes = max(plan.state_bytes for plan in plans)
     table_bytes = max(plan.table_bytes for plan in plans)
     token_bytes = max(bytes_per_token(plan, target) for plan in plans)
-    is_stated = bool(asked.max_batch_size)
     graph_limit = plans[0].max_positions
-    args = target.args = sizing.fit_batch_size(target.args, is_stated, state_bytes, target.spare_states, free_bytes)
+    args = asked
+    batch_size, notes = sizing.fit_batch_size(args, target, state_bytes, target.spare_states, free_bytes)
     if args.max_seq_len and graph_limit and args.max_seq_len > graph_limit:
         raise OptionError(
             f"max_seq_len={args.max_seq_len} exceeds the {graph_limit} positions up to which this model's graph"
             ' holds. Lower it, or pass mode="transformers".'
         )
     seq_len = sizing.wanted_seq_len(args, min(filter(None, (blueprint.max_positions, graph_limit)), default=None))
-    count_kv_blocks = partial(sizing.count_kv_blocks, args, seq_len, token_bytes)
-    max_sequences = max(sizing.step_budget(args, seq_len, target.default_num_tokens).sequences, probe.NUM_SEQUENCES)
+    count_kv_blocks = partial(sizing.count_kv_blocks, target, batch_size, seq_len, token_bytes)
+    max_sequences = max(sizing.step_budget(args, target, batch_size, seq_len).sequences, probe.NUM_SEQUENCES)
     state_bytes *= max_sequences + target.spare_states
     free_bytes -= state_bytes
     free_bytes -= table_bytes * min(seq_len, max(0, free_bytes) // max(1, token_bytes + table_bytes))
     most_blocks = count_kv_blocks(free_bytes)
-    block_size = args.kv_cache_config.tokens_per_block
+    block_size = target.cache.block_size
     longest = min(seq_len, most_blocks * block_size)
-    budget = sizing.step_budget(args, longest, target.default_num_tokens)
+    budget = sizing.step_budget(args, target, batch_size, longest)
     assert blueprint.graph
     limits = Limits(
         max_tokens=max(budget.tokens + spare, probe.NUM_TOKENS),
@@ -65,7 +67,8 @@ def fit(
         num_blocks=max(most_blocks, probe.NUM_BLOCKS),
         block_size=block_size,
         cache_dtype=target.cache_dtype,
-        threads=args.num_threads or 1,
+        threads=target.num_threads,
+        max_batch_size=batch_size,
         max_adapters=args.lora_config.max_loras if args.lora_config else 0,
     )
-    return MemoryPlan(seq_len, budget, limits, state_bytes, most_blocks, count_kv_blocks)
+    return MemoryPlan(seq_len, budget, limits, state_bytes, most_blocks, count_kv_blocks, notes)

@@ -7,7 +7,7 @@ from autodeploy.backends.eager_module import CacheStrategy, ModuleProgram
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.module_call import ModuleCall, RunModuleCall
 from autodeploy.core.report import Report
-from autodeploy.engine.loaded_model import LoadedModel, dtype_name, settled
+from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.factories import ExportInfo, ModelFactory
@@ -15,10 +15,12 @@ from autodeploy.graph import probe as verify
 from autodeploy.graph.export.rope_patch import with_fixed_rope
 from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import sizing
+from autodeploy.loader.resolve import report_config, resolve_config
 from autodeploy.loader.verification.eager_module import verify_way, whole_passes
 from autodeploy.loader.verification.multimodal import blaming_the_image, fitted, probe_for_module, without_images
 from autodeploy.loader.verification.topk_ties import passes_and_ties
 from autodeploy.platforms.base import Platform, gpu_options
+from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.oom import is_out_of_memory, out_of_memory
 
 _WITH_CACHE = [
@@ -55,7 +57,7 @@ def deploy(
     report: Report,
 ) -> LoadedModel:
     dtype = _dtype(target)
-    block_size = target.args.kv_cache_config.tokens_per_block
+    block_size = target.cache.block_size
     sizing.check_weights_fit(asked, num_weights * dtype.itemsize, target.free_memory(), dtype.itemsize > 2)
     with out_of_memory("running the model's own code", "dtype to 16 bits"):
         with report.stage("load"):
@@ -70,11 +72,12 @@ def deploy(
         state_bytes = max(0, small - token_bytes)
         target.release()
         free_bytes = target.free_memory()
-        args = sizing.fit_batch_size(target.args, bool(asked.max_batch_size), state_bytes, 0, free_bytes)
-        state_bytes *= sizing.step_budget(args, seq_len, target.default_num_tokens).sequences
+        args = asked
+        batch_size, batch_notes = sizing.fit_batch_size(args, target, state_bytes, 0, free_bytes)
+        state_bytes *= sizing.step_budget(args, target, batch_size, seq_len).sequences
         # No block holds anything here. The scheduler counts in them, which keeps the module's caches within bounds.
-        num_blocks = sizing.count_kv_blocks(args, seq_len, token_bytes, free_bytes - state_bytes)
-        seq_len = sizing.fit_seq_len(args, seq_len, num_blocks * block_size)
+        num_blocks = sizing.count_kv_blocks(target, batch_size, seq_len, token_bytes, free_bytes - state_bytes)
+        seq_len, notes = sizing.fit_seq_len(args, seq_len, num_blocks * block_size)
         multimodal = _verified_multimodal(program, fitted(args.model, example, seq_len), report)
 
     report.verified = True
@@ -85,10 +88,20 @@ def deploy(
     report.kv_cache_tokens = num_blocks * block_size
     report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
     report.memory |= {"states": state_bytes} if state_bytes else {}
-    budget = sizing.step_budget(args, seq_len, target.default_num_tokens)
-    args = settled(args, report, seq_len, budget, "the model's own cache cannot be shared")
+    budget = sizing.step_budget(args, target, batch_size, seq_len)
+    config = resolve_config(args, target, seq_len, budget, can_reuse_prefixes=False)
+    report_config(report, config, "the model's own cache cannot be shared")
     loaded_model = LoadedModel(
-        args, program, report, budget, num_blocks, vocab_size, program.width, 1, multimodal=multimodal
+        config,
+        program,
+        report,
+        budget,
+        num_blocks,
+        vocab_size,
+        program.width,
+        1,
+        multimodal=multimodal,
+        notes=(*batch_notes, *notes),
     )
     head = getattr(module, "get_output_embeddings", lambda: None)()
     loaded_model.hidden_size = program.width if factory.pooling else getattr(head, "in_features", None)

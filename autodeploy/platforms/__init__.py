@@ -1,4 +1,4 @@
-"""What depends on the device: its defaults, its types, its memory, and the program that runs on it."""
+"""What depends on the device: its defaults, its dtypes, its free memory, and the program that runs on it."""
 
 import importlib
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.config.llm_args import KvCacheConfig, LlmArgs
+from autodeploy.config.llm_args import LlmArgs
 from autodeploy.distributed.placement import RankPlacement
 from autodeploy.errors import DeploymentError, OptionError, describe
 from autodeploy.platforms.base import Platform
@@ -14,29 +14,46 @@ from autodeploy.platforms.cpu import CpuPlatform
 from autodeploy.platforms.cuda import CudaPlatform
 
 
-def open_gpu(args: LlmArgs) -> Gpu:
-    device = args.device
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (torch.device(device).index or 0) >= count:
+def choose_platform(
+    args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], placement: RankPlacement
+) -> Platform:
+    """Returns the platform of the rank that calls it.
+
+    Args:
+        args: The user's options.
+        stored_dtype: The dtype of most weights in the checkpoint.
+        cache_defaults: The model's own defaults for the fields of `KvCacheConfig`.
+        placement: This rank's device, and its share of the host.
+
+    Raises:
+        OptionError: The device is missing, or cannot do what the options ask.
+        DeploymentError: Triton does not work.
+    """
+    if placement.device == "cpu":
+        return CpuPlatform(args, stored_dtype, cache_defaults, placement)
+    gpu = open_gpu(placement.device, args.mode != "transformers")
+    return CudaPlatform(args, stored_dtype, cache_defaults, placement, gpu)
+
+
+def open_gpu(device: str, needs_triton: bool) -> Gpu:
+    """Returns the GPU of that name, after checking that it exists and that Triton can compile for it."""
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index = torch.device(device).index or 0
+    if index >= num_gpus:
         raise OptionError(
-            f"device={device!r}, but PyTorch sees {count} GPUs. Check the driver and the build of PyTorch."
+            f"device={device!r}, but PyTorch sees {num_gpus} GPUs. Check the driver and the build of PyTorch."
         )
+    if needs_triton:
+        _check_triton()
+    return Gpu(device)
+
+
+def _check_triton() -> None:
     try:
-        if args.mode != "transformers":
-            importlib.import_module("triton").runtime.driver.active.get_current_target()  # It compiles a helper first.
+        triton = importlib.import_module("triton")
+        triton.runtime.driver.active.get_current_target()  # It compiles a helper first.
     except Exception as error:
         raise DeploymentError(
             f"Triton does not work ({describe(error)}). It must be installed, and needs a C compiler and Python's"
             ' headers. Or pass device="cpu".'
         ) from error
-    return Gpu(device)
-
-
-def choose_target(
-    args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], place: RankPlacement
-) -> Platform:
-    cache = KvCacheConfig(**cache_defaults | args.kv_cache_config.model_dump(exclude_unset=True))
-    args = place.applied_to(args).model_copy(update={"kv_cache_config": cache})
-    if place.device == "cpu":
-        return CpuPlatform(args, stored_dtype, place.most_bytes)
-    return CudaPlatform(args, stored_dtype, open_gpu(args))

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import psutil
 import torch
@@ -9,11 +10,12 @@ import torch
 from autodeploy.backends.program import Limits, Program
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.config.llm_args import LlmArgs
+from autodeploy.distributed.placement import RankPlacement
 from autodeploy.errors import OptionError
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
-from autodeploy.platforms.base import Platform, gpu_options, with_defaults
+from autodeploy.platforms.base import Platform, gpu_options
 from autodeploy.utils import resources
 from autodeploy.utils.oom import out_of_memory
 
@@ -24,14 +26,18 @@ class CpuPlatform(Platform):
     """Between ops all values are float32. Unless the dtype is float32, products and the cache may use 16 bits."""
 
     name = "cpu"
+    default_batch_size = 64
     default_num_tokens = 512
+    default_cache_fraction = 0.5
+    overlaps_by_default = False  # The host is the device, so working a step ahead would only delay each token.
     spare_states = 0
     device = torch.device("cpu")
 
-    def __init__(self, args: LlmArgs, stored_dtype: torch.dtype, most_bytes: int | None) -> None:
-        self._most_bytes = most_bytes
-        # The host is the device, so working a step ahead would only delay each token.
-        self.args = with_defaults(args, "cpu", batch_size=64, fraction=0.5, overlap=False)
+    def __init__(
+        self, args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], placement: RankPlacement
+    ) -> None:
+        super().__init__(args, cache_defaults, placement)
+        self._most_bytes = placement.most_bytes
         if args.compile_backend != "torch-simple":
             from autodeploy.backends.cpu.select import select_library
 
@@ -39,7 +45,7 @@ class CpuPlatform(Platform):
         self.weight_dtype = getattr(torch, args.dtype) if args.dtype in ("float16", "bfloat16") else None
         self.held_dtype = (self.weight_dtype or stored_dtype) if self.library else torch.float32
         self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
-        if args.kv_cache_config.dtype == "bfloat16":
+        if self.cache.dtype == "bfloat16":
             raise OptionError(
                 "On a CPU, kv_cache_config.dtype is float32, int8, or float16, which is as small and more exact."
             )
@@ -47,7 +53,7 @@ class CpuPlatform(Platform):
         self._may_pack = not is_exact and self.library is not None and self.library.prefers_int16
         has_own_attention = self._may_pack and args.attn_backend != "torch"
         automatic = "float32" if is_exact else "int16" if has_own_attention else "float16"
-        cache_dtype = self.args.kv_cache_config.dtype
+        cache_dtype = self.cache.dtype
         self.cache_dtype = getattr(torch, automatic if cache_dtype == "auto" else cache_dtype)
         for name in gpu_options(args):
             logger.info("%s tunes a GPU, and does nothing on a CPU.", name)

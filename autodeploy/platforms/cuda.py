@@ -8,12 +8,13 @@ import torch
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.program import Limits, Program
 from autodeploy.config.llm_args import CudaGraphConfig, LlmArgs
+from autodeploy.distributed.placement import RankPlacement
 from autodeploy.errors import OptionError
 from autodeploy.graph import probe
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
-from autodeploy.platforms.base import Platform, with_defaults
+from autodeploy.platforms.base import Platform
 from autodeploy.utils.oom import out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -23,16 +24,26 @@ class CudaPlatform(Platform):
     """Weights, activations and the cache share one type. Sums and norms are float32 inside the kernels."""
 
     name = "cuda"
+    default_batch_size = 256
     default_num_tokens = 8192
+    default_cache_fraction = 0.9
+    overlaps_by_default = True
     spare_states = 1
 
-    def __init__(self, args: LlmArgs, stored_dtype: torch.dtype, gpu: Gpu) -> None:
+    def __init__(
+        self,
+        args: LlmArgs,
+        stored_dtype: torch.dtype,
+        cache_defaults: dict[str, Any],
+        placement: RankPlacement,
+        gpu: Gpu,
+    ) -> None:
+        super().__init__(args, cache_defaults, placement)
         self.gpu = gpu
         self.device = gpu.device
-        self.args = with_defaults(args, str(self.gpu.device), batch_size=256, fraction=0.9, overlap=True)
         stored_dtype = stored_dtype if stored_dtype.itemsize <= 4 else torch.float32
         self.weight_dtype = self.held_dtype = stored_dtype if args.dtype == "auto" else getattr(torch, args.dtype)
-        cache_dtype = self.args.kv_cache_config.dtype
+        cache_dtype = self.cache.dtype
         self.cache_dtype = self.held_dtype if cache_dtype == "auto" else getattr(torch, cache_dtype)
         self.can_hold_narrower = self.held_dtype.itemsize > 2
         if torch.bfloat16 in (self.held_dtype, self.cache_dtype) and not self.gpu.has_bfloat16:
@@ -40,8 +51,8 @@ class CudaPlatform(Platform):
         if args.attn_backend in ("flashinfer", "trtllm"):
             logger.info("attn_backend=%r selects the Triton kernel, since that library is not used.", args.attn_backend)
 
-    def release(self) -> None:
-        super().release()
+    def release(self, collect_garbage: bool = True) -> None:
+        super().release(collect_garbage)
         self.gpu.release()
 
     def free_memory(self) -> int:
@@ -72,21 +83,21 @@ class CudaPlatform(Platform):
         return program
 
     def free_for_cache(self, program: Any) -> int:
-        sizes = self.graph_sizes()
+        sizes = self.graph_sizes(program.limits.max_batch_size)
         with out_of_memory("running the largest step", "max_num_tokens or max_batch_size"):
             step_bytes = program.measure_step()
             decode_bytes = program.measure_step(decodes=sizes[-1]) if sizes else 0
         return self.free_memory() - step_bytes - decode_bytes  # Graphs keep theirs.
 
     def allocate_cache(self, program: Any, num_blocks: int) -> None:
-        sizes = self.graph_sizes()
+        sizes = self.graph_sizes(program.limits.max_batch_size)
         config = self.args.cuda_graph_config
         with out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
             program.allocate_cache(
                 max(num_blocks, probe.NUM_BLOCKS), sizes, pads=config is None or config.enable_padding
             )
 
-    def graph_sizes(self) -> list[int]:
+    def graph_sizes(self, max_batch_size: int) -> list[int]:
         """The batch sizes that get a CUDA graph. By default padding adds at most 7 rows, or an eighth of the batch."""
         args = self.args
         config = self.args.cuda_graph_config or CudaGraphConfig()
@@ -96,7 +107,7 @@ class CudaPlatform(Platform):
             logger.info("attn_backend='torch' reads lengths on the host, so no CUDA graphs are captured.")
             return []
         largest = min(
-            filter(None, (args.max_batch_size, args.max_num_tokens or self.default_num_tokens, config.max_batch_size))
+            filter(None, (max_batch_size, args.max_num_tokens or self.default_num_tokens, config.max_batch_size))
         )
         default = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, largest, 32), largest]
         return sorted({min(size, largest) for size in config.batch_sizes or args.cuda_graph_batch_sizes or default})

@@ -67,7 +67,7 @@ class TensorParallelGroup:
         if self.size > 1:
             self._transport = transport_setup.choose_transport(target, self.is_one_host)
             order = {"order": "open", "source": _source(args, factory), "dtype": stored_dtype}
-            options = target.args.model_copy(update={"num_threads": args.num_threads}).to_data(with_model=False)
+            options = args.to_data(with_model=False)
             for place in self.places[1:]:
                 self.control.tell(order | {"args": options, "place": place}, [place.rank])
 
@@ -100,7 +100,7 @@ class TensorParallelGroup:
         if self.size > 1:
             self._connect()
             self.control.on_note = lambda rank, wanted: self.control.tell(read(*wanted), [rank]) if wanted else None
-        order = {"order": "load", "limits": limits, "max_batch_size": self.target.args.max_batch_size}
+        order = {"order": "load", "limits": limits}
         order |= {"rounding": rounding}
         for place, plan in zip(self.places[1:], plans[1:], strict=True):
             self.control.tell(order | {"plan": plan.to_data(), "tensors": plan.tensors}, [place.rank])

@@ -14,7 +14,7 @@ from autodeploy.factories import OpenModel
 from autodeploy.factories.base import Part
 from autodeploy.ops.collective import Communicator
 from autodeploy.plan import Plan
-from autodeploy.platforms import Platform, choose_target
+from autodeploy.platforms import Platform, choose_platform
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from autodeploy.worker import transport_setup
 from autodeploy.worker.tp_group import load_rank, share_sampled
@@ -68,8 +68,8 @@ class Worker:
     def open(self, order: dict[str, Any]) -> None:
         self._place = order["place"]
         fault = None
-        target = self._target = choose_target(LlmArgs.from_data(order["args"]), order["dtype"], {}, self._place)
-        torch.set_num_threads(target.args.num_threads or 1)
+        target = self._target = choose_platform(LlmArgs.from_data(order["args"]), order["dtype"], {}, self._place)
+        torch.set_num_threads(target.num_threads)
         try:
             if order["source"]:
                 factory = LlmArgs.from_data(order["source"]).create_factory()
@@ -100,14 +100,13 @@ class Worker:
         target = self._target
         plan = Plan.from_data(order["plan"], order["tensors"])
         assert target
-        target.args = target.args.model_copy(update={"max_batch_size": order["max_batch_size"]})
-        limits = replace(order["limits"], threads=target.args.num_threads)
+        limits = replace(order["limits"], threads=target.num_threads)
         self._kinds = plan.coded
         self._rounding = order["rounding"]
         self._program, self._baselines = load_rank(target, plan, self._read, limits, self._communicator)
         self._model = None
         target.release()
-        self._orders.answer(target.rank_report(self._place, self._program))
+        self._orders.answer(target.rank_report(self._program))
 
     def measure(self, order: dict[str, Any]) -> None:
         assert self._target

@@ -10,7 +10,7 @@ from autodeploy import LlmArgs, OptionError, SamplingParams
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.distributed.placement import HostResources, assign_places
 from autodeploy.executor.dp_router import DataParallelRouter
-from autodeploy.platforms import choose_target
+from autodeploy.platforms import choose_platform
 from autodeploy.utils import resources
 
 GIB = 2**30
@@ -32,8 +32,8 @@ def test_ranks_divide_the_cores_and_the_memory_of_their_own_host(monkeypatch, tm
 
     def shares(seats, **options):
         args = LlmArgs(model="m", **options)
-        targets = [choose_target(args, torch.float32, {}, place) for place in places(seats)]
-        return [(target.args.num_threads, round(target.free_memory() / GIB)) for target in targets]
+        targets = [choose_platform(args, torch.float32, {}, place) for place in places(seats)]
+        return [(target.num_threads, round(target.free_memory() / GIB)) for target in targets]
 
     assert shares([seat(), seat(), seat(), seat("b")]) == [(2, 4), (2, 4), (2, 4), (8, 12)]
     assert shares([seat(), seat()], num_threads=7) == [(7, 6)] * 2

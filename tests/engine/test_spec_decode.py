@@ -282,7 +282,7 @@ def test_cuda_checks_drafts_in_its_graphs(device, tmp_path, monkeypatch):
         replay = capture(function)
         return lambda: (replays.append(len(function.args[0].token_ids)), replay())
 
-    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     monkeypatch.setattr(gpu, "capture", counting)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     checkpoint = tiny.save(tmp_path, num_hidden_layers=1, **sizes)

@@ -15,7 +15,7 @@ from autodeploy.core.step_input import StepInput
 from autodeploy.graph import passes
 from autodeploy.graph.export.capture import capture
 from autodeploy.graph.rewrite import rule
-from autodeploy.loader.load import deploy
+from autodeploy.loader.load import load_model
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 from tests.support import tiny
@@ -124,7 +124,7 @@ def test_a_step_can_bring_its_own_embeddings(checkpoint, reference):
     step = StepInput(32, embeddings=reference.get_input_embeddings().weight[[99]].detach())
     step.add([4, 0, 6], 0, [0], 3)
     step.embedding_rows.append(1)
-    logits = deploy(args, args.create_factory()).program.forward(step)
+    logits = load_model(args, args.create_factory()).program.forward(step)
     torch.testing.assert_close(logits, tiny.logits_of(reference, [4, 99, 6]), atol=1e-4, rtol=0)
 
 

@@ -107,7 +107,7 @@ def test_a_module_that_does_not_agree_with_itself_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_chunks_preemption_overlap_and_sampling_give_what_the_graph_gives(checkpoint, llm, device, monkeypatch):
-    monkeypatch.setattr(platforms, "open_gpu", lambda _: some_gpu())
+    monkeypatch.setattr(platforms, "open_gpu", lambda *_: some_gpu())
     prompts, params = tiny.prompts(60, 31, 1), {"max_tokens": 12, "logprobs": 0, "prompt_logprobs": 0}
     params |= {"temperature": 0.9, "top_k": 30, "seed": 3}
     options = {"max_num_tokens": 20, "kv_cache_config": {"max_tokens": 128}, "disable_overlap_scheduler": False}

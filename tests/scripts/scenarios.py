@@ -192,7 +192,7 @@ def gpus(folder, dtype):
         from tests.support.gpu import strict_interpreter
 
         strict_interpreter.install()
-        platforms.open_gpu = lambda args: StandInGpu()
+        platforms.open_gpu = lambda *_: StandInGpu()
         from autodeploy.distributed import placement
 
         placement._devices = lambda args, seats: [f"cuda:{rank}" for rank in range(len(seats))]

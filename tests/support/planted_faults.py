@@ -8,7 +8,7 @@ import torch
 
 from autodeploy import LlmArgs
 from autodeploy.graph import probe
-from autodeploy.loader.load import deploy
+from autodeploy.loader.load import load_model
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.worker.tp_group import TensorParallelGroup
 
@@ -28,7 +28,7 @@ class Loaded:
                 "verify",
                 lambda *args, real=ModelVerifier.verify: calls.append(partial(real, *args)) or 0.0,
             )
-            loaded_model = deploy(args, factory)
+            loaded_model = load_model(args, factory)
         self.program, self.report, self.graph = (
             loaded_model.program,
             loaded_model.report,

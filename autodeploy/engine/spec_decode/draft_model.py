@@ -47,16 +47,16 @@ class DraftModelProposer:
     """It knows of no image, adapter, penalty or grammar. That costs acceptance, and never changes an answer."""
 
     def __init__(self, loaded_model: LoadedModel, target_logits: int, max_draft_len: int) -> None:
-        cache = loaded_model.args.kv_cache_config
+        cache = loaded_model.config.cache
         window = loaded_model.window
         self._runner = DraftRunner(loaded_model)
         self._position_axes = loaded_model.position_axes
-        self._max_seq_len = loaded_model.report.max_seq_len
+        self._max_seq_len = loaded_model.config.max_seq_len
         self._vocab_size = loaded_model.vocab_size
         self._num_logits = min(loaded_model.num_logits, target_logits)
         self._scheduler = Scheduler[DraftSequence](
             BlockPool(loaded_model.num_blocks),
-            cache.tokens_per_block,
+            cache.block_size,
             loaded_model.budget,
             reuse=cache.enable_block_reuse,
             window=window and window + max_draft_len,  # Taking guesses back moves the window back too.

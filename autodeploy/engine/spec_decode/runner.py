@@ -70,7 +70,7 @@ def measure_costs(target: LoadedModel, draft: LoadedModel | None) -> StepCosts:
 
 
 def _seconds(loaded_model: LoadedModel, rows: int) -> float:
-    step = StepInput(loaded_model.args.kv_cache_config.tokens_per_block)
+    step = StepInput(loaded_model.config.cache.block_size)
     token_ids = [(7 + 101 * place) % loaded_model.vocab_size for place in range(rows)]
     step.add(token_ids, 0, [0], rows, loaded_model.position_axes)
     began = time.perf_counter()

@@ -24,9 +24,9 @@ class Proposer(Protocol):
 
 class Speculator:
     def __init__(self, loaded_model: LoadedModel) -> None:
-        assert loaded_model.args.speculative_config
+        assert loaded_model.config.speculative_config
         assert loaded_model.draft_costs
-        config = loaded_model.args.speculative_config
+        config = loaded_model.config.speculative_config
         draft = loaded_model.draft_model
         self._config = config
         self._costs = loaded_model.draft_costs

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from autodeploy.backends.program import Program
-from autodeploy.engine.loaded_model import dtype_name
 from autodeploy.errors import DeploymentError
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import probe as verify
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 from autodeploy.quantization.quantized_weight import as_weight
+from autodeploy.utils.dtypes import dtype_name
 
 _SERVED = "served"
 _FLOAT = "float"

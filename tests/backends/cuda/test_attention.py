@@ -15,6 +15,7 @@ from autodeploy.backends.cuda.kernels.attention_work import build_work_list
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.step_input import StepInput
+from autodeploy.distributed.placement import RankPlacement
 from autodeploy.graph.nodes import columns
 from autodeploy.loader.memory_plan import bytes_per_token
 from autodeploy.ops import attention as definition
@@ -244,7 +245,8 @@ def test_a_latent_is_found_in_a_stored_plan_and_counted_as_each_device_holds_it(
     captured, args = plan_of(tmp_path), LlmArgs(model=tmp_path, dtype="float32")
     plan = Plan.from_data(captured.to_data(), captured.tensors)
     assert plan.compact_caches() == [LatentSpec(1, 24, 16)] * 2
-    assert bytes_per_token(plan, CudaPlatform(args, torch.float32, some_gpu())) == 2 * 24 * 4
+    platform = CudaPlatform(args, torch.float32, {}, RankPlacement(0, "host", 0, "cuda"), some_gpu())
+    assert bytes_per_token(plan, platform) == 2 * 24 * 4
     with_c_kernels = SimpleNamespace(library=object(), cache_dtype=torch.float32)
     assert bytes_per_token(plan, with_c_kernels) == 2 * (24 + 32) * 4  # Values are padded.
     assert cache_bytes_per_token([LatentSpec(1, 576, 512)], torch.int8) == 576 + 2 * 4

@@ -17,7 +17,7 @@ from autodeploy.engine.core import Engine
 from autodeploy.engine.multimodal import encoder as vision_encoder
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.factories import weight_source
-from autodeploy.loader.load import deploy
+from autodeploy.loader.load import load_model
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.quantization.quantize import quantized
@@ -55,7 +55,7 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = some_gpu()
-    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     return gpu
 
 
@@ -64,7 +64,7 @@ def stand_in(monkeypatch):
     """For the logic around the kernels, which therefore do not run."""
     gpu = StandInGpu()
     gpu.launches = []
-    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     monkeypatch.setattr(ModelVerifier, "verify", lambda *_: 0.0)
     monkeypatch.setattr(type(dense._norm_kernel), "run", lambda k, *a, **kw: gpu.launches.append((k, shapes(a), kw)))
     return gpu
@@ -76,7 +76,7 @@ def shapes(values):
 
 def deployed(checkpoint, **options):
     args = LlmArgs(model=checkpoint, **SMALL | options)
-    return deploy(args, args.create_factory())
+    return load_model(args, args.create_factory())
 
 
 def count_replays(monkeypatch, gpu):
@@ -351,8 +351,8 @@ def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with caplog.at_level(logging.INFO, "autodeploy"):
-        target = platforms.choose_target(args, torch.bfloat16, {}, TensorParallelGroup.alone(args).places[0])
-    assert (target.name, target.cache_dtype, target.args.max_batch_size) == ("cuda", torch.bfloat16, 256)
+        target = platforms.choose_platform(args, torch.bfloat16, {}, TensorParallelGroup.alone(args).places[0])
+    assert (target.name, target.cache_dtype, target.max_batch_size) == ("cuda", torch.bfloat16, 256)
     assert "'flashinfer' selects the Triton kernel" in caplog.text
 
 

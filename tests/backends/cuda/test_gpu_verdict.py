@@ -64,7 +64,7 @@ def replays(monkeypatch):
         return lambda: replays.append(replay())
 
     monkeypatch.setattr(gpu, "capture", counting)
-    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     return replays
 
 

@@ -302,7 +302,7 @@ def test_huge_columns_neither_raise_an_alarm_nor_hide_a_fault():
 def test_a_deployment_survives_a_wrong_kernel(family, tmp_path, monkeypatch, caplog):
     gpu, right = some_gpu(), dense.norm
     gpu.compares_kernels = True
-    monkeypatch.setattr(platforms, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     monkeypatch.setattr(dense, "norm", lambda x, **args: right(x, **args) * (2 if len(x) == 8 else 1))
     options = {"device": "cuda", "mode": "graph", "max_num_tokens": 8, "max_batch_size": 2, "max_seq_len": 64}
     with LLM(tiny.save(tmp_path, family), **options) as llm:

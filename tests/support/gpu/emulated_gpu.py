@@ -86,7 +86,7 @@ def emulation():
         return ["cpu" if args.device == "cpu" else f"cuda:{index}" for index in range(len(seats))]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(platforms, "open_gpu", lambda _: EmulatedGpu())
+        patch.setattr(platforms, "open_gpu", lambda *_: EmulatedGpu())
         patch.setattr(placement, "_devices", devices)
         patch.setattr(program, "candidates", candidates)
         patch.setattr(program, "LoraTables", EmulatedLoraTables)
