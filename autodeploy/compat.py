@@ -30,7 +30,7 @@ RENAMED = {
     "autodeploy.args": {"stated_options": "explicit_options"},
     "autodeploy.coded": {"Coded": "QuantizedWeight"},
     "autodeploy.guided": {"GuideError": "GrammarError"},
-    "autodeploy.option_sources": {"respelt": "normalize_aliases"},
+    "autodeploy.option_sources": {"dtype_name": "normalize_dtype", "respelt": "normalize_aliases"},
     "autodeploy.outputs": {"Update": "EngineOutput"},
     "autodeploy.piece": {"Piece": "ModuleCall", "RunPiece": "RunModuleCall"},
     "autodeploy.pooling": {"Pool": "PoolingState"},

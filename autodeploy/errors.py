@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class AutoDeployError(Exception):
-    """The base of every error below."""
+    """The base class of all of this package's errors."""
 
 
 class OptionError(AutoDeployError, ValueError):
@@ -14,7 +14,7 @@ class OptionError(AutoDeployError, ValueError):
 
 
 class CheckpointError(AutoDeployError, OSError):
-    """A checkpoint cannot be found or read, or does not fit its config."""
+    """A checkpoint cannot be found or read, or does not match its config."""
 
 
 class DeploymentError(AutoDeployError, RuntimeError):
@@ -22,7 +22,7 @@ class DeploymentError(AutoDeployError, RuntimeError):
 
 
 class NotEnoughMemoryError(DeploymentError):
-    """The model, its cache or a step does not fit."""
+    """The model, its KV cache or a step does not fit in memory."""
 
 
 class RankError(AutoDeployError, RuntimeError):
@@ -30,15 +30,20 @@ class RankError(AutoDeployError, RuntimeError):
 
 
 class RequestError(AutoDeployError, RuntimeError):
-    """One request failed. The others go on."""
+    """One request failed. The others continue."""
 
 
 class InvalidRequestError(RequestError, ValueError):
-    """A request is at fault itself. Unless its guide fails in the middle, it is refused before it starts."""
+    """The request itself is invalid. It is rejected before it starts, unless its grammar fails during generation."""
 
 
 def as_request_error(error: BaseException, doing: str) -> RequestError:
-    """Whatever goes wrong in the work for one request fails that request alone."""
+    """Wraps an error from the work for one request, so that it fails that request alone.
+
+    Args:
+        error: What went wrong. A `RequestError` is returned unchanged.
+        doing: The work that failed, as the subject of the message "... failed".
+    """
     if isinstance(error, RequestError):
         return error
     wrapped = RequestError(f"{doing} failed ({describe(error)}).")
@@ -47,21 +52,36 @@ def as_request_error(error: BaseException, doing: str) -> RequestError:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """PyTorch, the CUDA driver, cuBLAS and the system each raise an error of their own for it."""
-    return error is not None and bool(
-        isinstance(error, MemoryError)
-        or re.search("out of memory|ALLOC_FAILED|allocate memory", str(error))
-        or is_out_of_memory(error.__cause__)
-    )
+    """Returns whether an error, or one of its causes, reports a lack of memory.
+
+    PyTorch, the CUDA driver, cuBLAS and the system each raise a different error for it, so this reads the message.
+    """
+    if error is None:
+        return False
+    if isinstance(error, MemoryError) or re.search("out of memory|ALLOC_FAILED|allocate memory", str(error)):
+        return True
+    return is_out_of_memory(error.__cause__)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to a misspelt one, or nothing."""
+    """Suggests the right spelling of a name, for the end of an error message.
+
+    Args:
+        name: The name that was not recognized.
+        known: The valid names.
+
+    Returns:
+        " Did you mean ...?" with its leading space, or an empty string if no valid name is close.
+    """
     close = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    if not close:
+        return ""
+    return f" Did you mean {close[0]!r}?"
 
 
 def describe(error: BaseException) -> str:
-    """Another library's error in one line."""
+    """Summarizes another library's error in one line: its type and the start of its message."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return f"{type(error).__name__}: {lines[0][:400]}"

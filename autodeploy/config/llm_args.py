@@ -1,6 +1,5 @@
-"""The options of a deployment. docs/options.md explains each."""
+"""The options of an `LLM`, as the user gives them. docs/options.md explains each."""
 
-import os
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,7 +16,14 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from autodeploy.config import trtllm_options
-from autodeploy.config.sources import YamlFiles, dtype_name, normalize_aliases, path_list, path_text
+from autodeploy.config.sources import (
+    YamlFiles,
+    absolute_if_local,
+    normalize_aliases,
+    normalize_dtype,
+    path_list,
+    path_text,
+)
 from autodeploy.config.speculative import SpeculativeConfig
 from autodeploy.errors import OptionError, suggestion
 
@@ -27,8 +33,8 @@ if TYPE_CHECKING:
 MAX_RANKS = 1024
 DEFAULT_RANK_TIMEOUT = 300
 
-# Options whose feature does not exist here, with the values that ask for nothing.
-_ONLY: dict[str, tuple[Any, ...]] = {
+# Options of unsupported features, each with its neutral values.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
     "context_parallel_size": (1,),
     "moe_tensor_parallel_size": (None, -1, 1),
@@ -36,16 +42,23 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _gpu_numbers(value: Any) -> Any:
-    """Takes [0, 1], ["cuda:0", "cuda:1"] and "0,1"."""
-    items = value.strip("[] ").split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
-    if not isinstance(items, list | tuple | range):
-        return items
-    return [str(item).strip("\"' ").removeprefix("cuda:") for item in items]
+def _parse_devices(value: Any) -> Any:
+    """Converts 0, [0, 1], ["cuda:0", "cuda:1"] or "0,1" to a list of GPU indices, as text for pydantic to check."""
+    if isinstance(value, str):
+        value = value.strip("[] ").split(",")
+    elif isinstance(value, int):
+        value = [value]
+    if not isinstance(value, list | tuple | range):
+        return value
+    return [str(item).strip("\"' ").removeprefix("cuda:") for item in value]
 
 
-Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(dtype_name)]
-Share = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda share: share or None)]  # AutoDeploy's 0 sets none.
+Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(normalize_dtype)]
+KvCacheDtype = Annotated[
+    Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(normalize_dtype)
+]
+# In AutoDeploy, 0 means that no fraction is set.
+Share = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda fraction: fraction or None)]
 AttentionBackend = Annotated[
     Literal["auto", "triton", "torch", "flashinfer", "trtllm"],
     BeforeValidator(lambda name: str(name).lower().removesuffix("_paged")),
@@ -53,19 +66,38 @@ AttentionBackend = Annotated[
 
 
 class KvCacheConfig(BaseModel):
+    """The size and layout of the KV cache.
+
+    Args:
+        free_gpu_memory_fraction: The fraction of the memory left after the weights that the cache may take. The
+            default is 0.9 on a GPU and 0.5 on a CPU.
+        max_tokens: A second cap on the cache's size, in tokens.
+        tokens_per_block: The block size. It is rounded up to a multiple of 32.
+        enable_block_reuse: Whether to reuse the blocks of a prefix that was seen before (prefix caching).
+        enable_partial_reuse: An ignored hint. Only whole blocks are reused.
+        dtype: The type in which keys and values are stored. "auto" follows the model's `dtype`, and "fp8" gives an
+            int8 cache.
+    """
+
     model_config = ConfigDict(extra="forbid")
 
-    free_gpu_memory_fraction: Share | None = None  # 0.9 on a GPU, 0.5 on a CPU.
+    free_gpu_memory_fraction: Share | None = None
     max_tokens: PositiveInt | None = None
     tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
-    enable_partial_reuse: bool = True  # A hint. Whole blocks are reused.
-    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(dtype_name)] = (
-        "auto"
-    )
+    enable_partial_reuse: bool = True
+    dtype: KvCacheDtype = "auto"
 
 
 class CudaGraphConfig(BaseModel):
+    """Which decode batches are captured as CUDA graphs. It has no effect on a CPU.
+
+    Args:
+        batch_sizes: The batch sizes to capture. The default is 1, 2, 4, and then steps of 8, 16 and 32.
+        max_batch_size: The largest batch to capture. With 0, only the LLM's own limits apply.
+        enable_padding: Whether a batch is padded to the next captured size. Otherwise only exact sizes are replayed.
+    """
+
     model_config = ConfigDict(extra="forbid")
 
     batch_sizes: list[PositiveInt] | None = None
@@ -74,14 +106,25 @@ class CudaGraphConfig(BaseModel):
 
 
 class LoraConfig(BaseModel):
+    """The limits on LoRA adapters, and the adapters to load at start-up.
+
+    Args:
+        max_loras: The most adapters that the running requests can use at once, and so the most in one step.
+        max_cpu_loras: The most adapters that are kept in host memory, as read from their files.
+        max_lora_rank: Adapters of a higher rank are rejected.
+        lora_dir: Adapters that are read and checked at start-up.
+        lora_ckpt_source: The adapters' format. Only "hf", which is PEFT's, is supported.
+        lora_target_modules: An ignored hint. Every linear layer takes adapters.
+        trtllm_modules_to_hf_modules: An ignored hint, for the same reason.
+    """
+
     model_config = ConfigDict(extra="forbid")
 
-    max_loras: Annotated[int, Field(gt=0, le=1024)] = 8  # In the program, and so in one step.
-    max_cpu_loras: PositiveInt = 32  # As read from their files.
+    max_loras: Annotated[int, Field(gt=0, le=1024)] = 8
+    max_cpu_loras: PositiveInt = 32
     max_lora_rank: PositiveInt | None = None
-    lora_dir: list[Annotated[str, BeforeValidator(path_text)]] = []  # These are read and checked at the start.
+    lora_dir: list[Annotated[str, BeforeValidator(path_text)]] = []
     lora_ckpt_source: Literal["hf"] = "hf"
-    # Hints. Every product takes adapters.
     lora_target_modules: list[str] = []
     trtllm_modules_to_hf_modules: dict[str, str] = {}
 
@@ -95,7 +138,67 @@ _NESTED: dict[str, type[BaseModel]] = {
 
 
 class LlmArgs(BaseSettings):
-    """Keywords beat `AD_*` variables, which beat YAML files. None means that the size is chosen to fit."""
+    """The options of an `LLM`, under TensorRT-LLM's names.
+
+    Keywords override `AD_*` environment variables, which override YAML files. A size that is None is chosen to fit
+    the model and the machine. The fields from `pipeline_parallel_size` on are accepted for compatibility, and a value
+    that asks for an unsupported feature is rejected.
+
+    Args:
+        model: A Hub name, a checkpoint's folder or an artifact's folder.
+        revision: A branch, tag or commit on the Hub.
+        model_factory: A name in `ModelFactoryRegistry`. "auto" chooses by the checkpoint.
+        model_kwargs: Overrides for fields of the model's config.
+        skip_loading_weights: Whether to use random weights.
+        trust_remote_code: Whether to run code that comes with the checkpoint.
+        tokenizer: A Hub name, a folder or a transformers tokenizer. The default is the model's own.
+        tokenizer_revision: The tokenizer's revision on the Hub.
+        tokenizer_mode: "slow" asks for a tokenizer that is written in Python.
+        tokenizer_kwargs: Keywords for `AutoTokenizer.from_pretrained`.
+        skip_tokenizer_init: Whether to run without a tokenizer, on token ids alone.
+        backend: Always "_autodeploy", as in TensorRT-LLM.
+        mode: "graph" runs the captured graph, and "transformers" runs the unmodified module. "auto" tries the first,
+            and falls back to the second.
+        device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is one.
+        dtype: The type of the weights and the KV cache and, on a GPU, of the activations.
+        num_threads: The number of CPU threads. The default is one for each usable core.
+        attn_backend: "torch" runs attention in PyTorch. All other values select this engine's own kernel.
+        compile_backend: How the graph is run. "torch-simple" uses no CUDA graphs, and on a CPU no C kernels.
+        cuda_graph_batch_sizes: Another name for `cuda_graph_config.batch_sizes`.
+        cuda_graph_config: Which batches are captured as CUDA graphs.
+        transforms: Turns optional graph passes off, as in `{"fuse_qkv": {"enabled": False}}`.
+        quantize: "int8" or "int4" quantizes the weights as they are loaded. "gptq" expects a GPTQ checkpoint.
+        enable_lora: Whether requests may use LoRA adapters.
+        lora_config: The limits on adapters. It implies `enable_lora`.
+        speculative_config: Turns on speculative decoding.
+        cache_dir: The folder of the compile cache.
+        cache_max_gb: The compile cache's size limit. 0 turns the cache off.
+        max_seq_len: The most tokens of a prompt and its completion together.
+        max_input_len: The most tokens of a prompt.
+        max_batch_size: The most sequences that run at once.
+        max_num_tokens: The most tokens in one step.
+        kv_cache_config: The size and layout of the KV cache.
+        spare_blocks_ratio: The fraction of the KV cache that a new request must leave free.
+        enable_chunked_prefill: Whether a prompt may be split over several steps.
+        disable_overlap_scheduler: With False, each step is launched before the tokens of the previous one are read.
+            The default is True on a CPU and False on a GPU.
+        stream_interval: A stream is updated at its first token, and then after every so many tokens.
+        enable_iter_perf_stats: Whether to keep the records that `LLM.get_stats` returns.
+        return_perf_metrics: Whether to fill `metrics_dict` for every request.
+        guided_decoding_backend: If set, structured output is prepared at start-up. It always runs on llguidance.
+        reasoning_parser: The server's reasoning parser.
+        yaml_default: A YAML file of options, with the lowest priority.
+        yaml_extra: More YAML files. A later one overrides an earlier one.
+        world_size: The number of tensor-parallel ranks. Under a launcher, the default is all of its ranks.
+        tensor_parallel_size: Another name for `world_size`.
+        data_parallel_size: The number of replicas of the model.
+        devices: The GPUs for the ranks of a host, as `[0, 1]` or "0,1".
+        rank_timeout: The seconds after which a silent rank, or an unfinished step, ends the job.
+        runtime: "demollm" selects `DemoLLM`, the executor for debugging.
+
+    Raises:
+        OptionError: An option is unknown, has a bad value or contradicts another one.
+    """
 
     model_config = SettingsConfigDict(
         extra="forbid", env_prefix="AD_", env_nested_delimiter="__", protected_namespaces=()
@@ -107,7 +210,7 @@ class LlmArgs(BaseSettings):
     model_kwargs: dict[str, Any] = {}
     skip_loading_weights: bool = False
     trust_remote_code: bool = False
-    tokenizer: Annotated[Any, BeforeValidator(path_text)] = None  # A name, a folder or a transformers tokenizer.
+    tokenizer: Annotated[Any, BeforeValidator(path_text)] = None
     tokenizer_revision: str | None = None
     tokenizer_mode: Literal["auto", "slow"] = "auto"
     tokenizer_kwargs: dict[str, Any] = {}
@@ -126,11 +229,11 @@ class LlmArgs(BaseSettings):
 
     quantize: Literal["int8", "int4", "gptq"] | None = None
     enable_lora: bool = False
-    lora_config: LoraConfig | None = None  # It implies enable_lora.
+    lora_config: LoraConfig | None = None
     speculative_config: SpeculativeConfig | None = None
 
     cache_dir: Annotated[str | None, BeforeValidator(path_text)] = None
-    cache_max_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 20  # 0 turns the cache off.
+    cache_max_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 20
 
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     max_input_len: PositiveInt | None = None
@@ -143,16 +246,16 @@ class LlmArgs(BaseSettings):
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = True
     return_perf_metrics: bool = False
-    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # All three run llguidance.
-    reasoning_parser: str | None = None  # For a server.
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None
+    reasoning_parser: str | None = None
 
     yaml_default: Annotated[str | None, BeforeValidator(path_text)] = None
     yaml_extra: Annotated[list[str], BeforeValidator(path_list)] = []
 
-    world_size: Annotated[int, Field(ge=0, le=MAX_RANKS)] = 1  # Under a launcher the default is all of its ranks.
-    tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1  # Another name for it.
+    world_size: Annotated[int, Field(ge=0, le=MAX_RANKS)] = 1
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
     data_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
-    devices: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_gpu_numbers), NoDecode] = None
+    devices: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_parse_devices), NoDecode] = None
     rank_timeout: Annotated[float, Field(ge=1, le=1e6)] = DEFAULT_RANK_TIMEOUT
     runtime: Literal["trtllm", "demollm"] = "trtllm"
 
@@ -174,6 +277,7 @@ class LlmArgs(BaseSettings):
 
     @classmethod
     def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        """Lists the sources of options for pydantic-settings, from the highest priority to the lowest."""
         return (
             sources["init_settings"],
             lambda: normalize_aliases(sources["env_settings"]()),
@@ -183,13 +287,14 @@ class LlmArgs(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _translate(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return trtllm_options.translated(options)
+        return trtllm_options.translate(options)
 
-    @field_validator(*_ONLY)
+    @field_validator(*_UNSUPPORTED)
     @classmethod
-    def _refuse_absent_features(cls, value: Any, info: Any) -> Any:
-        if value not in _ONLY[info.field_name]:
-            raise ValueError(f"{value!r} is not supported; leave it at {_ONLY[info.field_name][0]!r}")
+    def _reject_unsupported(cls, value: Any, info: Any) -> Any:
+        neutral = _UNSUPPORTED[info.field_name]
+        if value not in neutral:
+            raise ValueError(f"{value!r} is not supported; leave it at {neutral[0]!r}")
         return value
 
     @field_validator("tokenizer")
@@ -227,35 +332,64 @@ class LlmArgs(BaseSettings):
         if self.lora_config and not self.enable_lora and "enable_lora" in self.model_fields_set:
             raise ValueError("lora_config needs adapters, and enable_lora is false. Leave one of them out")
         if self.lora_config or self.enable_lora:
-            self.enable_lora, self.lora_config = True, self.lora_config or LoraConfig()
+            self.enable_lora = True
+            self.lora_config = self.lora_config or LoraConfig()
         return self
 
     def to_data(self, with_model: bool = True) -> dict[str, Any]:
-        """For another rank. A tokenizer object stays behind, as do the model's own arguments unless `with_model`."""
+        """Returns the options that were set, as plain data to send to another rank.
+
+        Local paths become absolute, and a tokenizer object is left out.
+
+        Args:
+            with_model: Whether to include `model_kwargs` and `tokenizer_kwargs`.
+        """
         data = self.model_dump(exclude_unset=True, exclude={"tokenizer", "model_kwargs", "tokenizer_kwargs"})
-        own = {"model_kwargs": self.model_kwargs, "tokenizer_kwargs": self.tokenizer_kwargs} if with_model else {}
-        names = {"model": self.model, "tokenizer": self.tokenizer if isinstance(self.tokenizer, str) else None}
-        return data | own | {key: os.path.abspath(x) if x and os.path.exists(x) else x for key, x in names.items()}
+        if with_model:
+            data["model_kwargs"] = self.model_kwargs
+            data["tokenizer_kwargs"] = self.tokenizer_kwargs
+        data["model"] = absolute_if_local(self.model)
+        data["tokenizer"] = absolute_if_local(self._tokenizer_name())
+        return data
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        """Reads neither the environment nor a file."""
-        nested = {name: kind(**data[name]) for name, kind in _NESTED.items() if data.get(name) is not None}
-        return cls.model_construct(None, **data | nested)
+        """Rebuilds the options from the result of `to_data`. It reads neither the environment nor a file."""
+        fields = dict(data)
+        for name, config_class in _NESTED.items():
+            if data.get(name) is not None:
+                fields[name] = config_class(**data[name])
+        return cls.model_construct(None, **fields)
+
+    def _tokenizer_name(self) -> str | None:
+        """Returns the tokenizer's Hub name or folder, or None if it is unset or is an object."""
+        return self.tokenizer if isinstance(self.tokenizer, str) else None
 
     def create_factory(self) -> "ModelFactory":
+        """Creates the factory that builds the model and reads its weights and tokenizer.
+
+        Raises:
+            OptionError: `model_factory` is not registered.
+            CheckpointError: The checkpoint cannot be found or read.
+        """
         from autodeploy.factories import ModelFactoryRegistry
         from autodeploy.factories.artifact import open_artifact
         from autodeploy.factories.sentence_transformers import choose_any_factory
         from autodeploy.store.folder import is_stored
 
-        make: Any = choose_any_factory if self.model_factory == "auto" else ModelFactoryRegistry.get(self.model_factory)
-        make = open_artifact if is_stored(self.model) else make
+        make: Any = choose_any_factory
+        if self.model_factory != "auto":
+            make = ModelFactoryRegistry.get(self.model_factory)
+        if is_stored(self.model):
+            make = open_artifact
+        tokenizer_kwargs = dict(self.tokenizer_kwargs)
+        if self.tokenizer_mode == "slow":
+            tokenizer_kwargs["use_fast"] = False
         return make(
             model=self.model,
             model_kwargs=self.model_kwargs,
-            tokenizer=self.tokenizer if isinstance(self.tokenizer, str) else None,
-            tokenizer_kwargs=self.tokenizer_kwargs | ({"use_fast": False} if self.tokenizer_mode == "slow" else {}),
+            tokenizer=self._tokenizer_name(),
+            tokenizer_kwargs=tokenizer_kwargs,
             skip_loading_weights=self.skip_loading_weights,
             max_seq_len=self.max_seq_len or 512,  # For a factory whose model has no limit of its own.
             revision=self.revision,
@@ -265,19 +399,25 @@ class LlmArgs(BaseSettings):
 
 
 def explicit_options(args: LlmArgs) -> dict[str, Any]:
-    """Keywords that mean the same, and read no file again."""
+    """Returns keywords that give an `LlmArgs` equal to `args`, without reading its YAML files again."""
     options = args.to_data() | {"tokenizer": args.tokenizer}
     return options | {"yaml_default": None, "yaml_extra": []}
 
 
 def _explain(error: Any) -> str:
+    """Turns one of pydantic's validation errors into a sentence that names the option."""
     path = [str(part) for part in error["loc"]]
     name = ".".join(path)
     reason = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
-        owner = _NESTED.get(path[0] if path[1:] else "", LlmArgs)
+        owner: type[BaseModel] = LlmArgs
+        if len(path) > 1:
+            owner = _NESTED.get(path[0], LlmArgs)
         return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"
-    if error["type"] in ("missing", "value_error"):
-        reason += "" if reason.endswith((".", "?")) else "."
-        return f"Option {name}: {reason}" if name else reason
-    return f"Option {name}={error['input']!r}: {reason}."
+    if error["type"] not in ("missing", "value_error"):
+        return f"Option {name}={error['input']!r}: {reason}."
+    if not reason.endswith((".", "?")):
+        reason += "."
+    if not name:  # The error is about several options together.
+        return reason
+    return f"Option {name}: {reason}"

@@ -1,4 +1,4 @@
-"""How one request is generated. docs/requests.md explains each field."""
+"""The parameters of one generation request. docs/requests.md explains each field."""
 
 import math
 import os
@@ -13,8 +13,8 @@ from autodeploy.errors import OptionError
 MAX_LOGPROBS = 500_000  # Entries in one request. Each is a Python object, made while other requests wait.
 FEW_LOGPROBS = 20  # Up to this many for each token, as OpenAI allows, MAX_LOGPROBS does not apply.
 
-# Fields whose feature does not exist here, with the values besides None that ask for nothing.
-_ONLY: dict[str, tuple[Any, ...]] = {
+# Fields of unsupported features, each with its neutral values. None is always neutral.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (0, 1),
     "early_stopping": (0, 1),
@@ -29,6 +29,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "additional_model_outputs": ([],),
 }
 _HUGE = 1e30  # Finite in float32.
+# Each numeric field with its type, its lowest value and its highest value.
 _RANGES: dict[str, tuple[type, float, float]] = {
     **dict.fromkeys(("max_tokens", "n", "best_of", "truncate_prompt_tokens"), (Integral, 1, math.inf)),
     **dict.fromkeys(("min_tokens", "no_repeat_ngram_size", "logprobs", "prompt_logprobs"), (Integral, 0, math.inf)),
@@ -43,6 +44,55 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
+    """How the tokens of one request are sampled, when generation stops, and what is returned.
+
+    Decoding is greedy unless `temperature`, `top_k` or `top_p` is set. The fields from `use_beam_search` on are
+    TensorRT-LLM's, for features that are not supported: only their neutral values are accepted.
+
+    Args:
+        max_tokens: The most tokens to generate. None means up to `max_seq_len`.
+        min_tokens: EOS tokens, stop ids and stop strings do not count before this many tokens.
+        n: The number of completions to return.
+        best_of: The number of completions to sample. The `n` with the highest logprob are returned.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keeps only this many of the likeliest tokens. 0 and -1 turn it off.
+        top_p: Keeps only the likeliest tokens whose probabilities add up to this.
+        min_p: Drops tokens whose probability is below this fraction of the highest.
+        seed: Makes sampling repeatable, whatever else is running.
+        repetition_penalty: Penalizes the tokens of the prompt and the completion, as in transformers.
+        presence_penalty: Is subtracted from the logit of each token that has appeared, also in the prompt.
+        frequency_penalty: Is subtracted once for each time that a token has appeared, also in the prompt.
+        prompt_ignore_length: The number of leading prompt tokens that those two penalties do not count.
+        no_repeat_ngram_size: No n-gram of this size may appear twice.
+        bad: Words that are never generated.
+        bad_token_ids: Tokens that are never generated.
+        embedding_bias: One number for each token of the vocabulary, added to the logits.
+        logits_processor: One or more functions `f(request_id, logits, token_ids, stream_ptr, client_id)` that edit the
+            logits in place. They run on the engine's thread, so they must not wait for a request.
+        guided_decoding: A JSON schema, regex or grammar that the completion must follow.
+        end_id: A token to use in place of the model's EOS tokens.
+        pad_id: Accepted for compatibility with TensorRT-LLM.
+        stop: Strings that end the completion.
+        stop_token_ids: Further tokens that end the completion.
+        ignore_eos: Whether to continue after EOS tokens and `stop_token_ids`.
+        include_stop_str_in_output: Whether to keep the stop string or stop token in the output.
+        logprobs: Returns the logprobs of this many likeliest tokens, and of the chosen one, at each new position.
+        prompt_logprobs: The same, for each position of the prompt.
+        logprobs_mode: "raw" is the model's own distribution, and "processed" is the one that is sampled from.
+        return_context_logits: Whether to return the raw logits of the prompt.
+        return_generation_logits: Whether to return the raw logits of the completion.
+        return_perf_metrics: Whether to fill the result's `metrics_dict` with the request's latencies.
+        exclude_input_from_output: Whether to leave the prompt out of the output.
+        add_special_tokens: Whether the tokenizer adds its special tokens to a text prompt.
+        truncate_prompt_tokens: Keeps only this many tokens from the end of the prompt.
+        detokenize: Whether to decode the tokens into text.
+        skip_special_tokens: Whether to leave special tokens out of the text.
+        spaces_between_special_tokens: Read only by tokenizers that are written in Python, as in transformers.
+
+    Raises:
+        OptionError: A value is out of range, contradicts another one or asks for an unsupported feature.
+    """
+
     max_tokens: int | None = 32
     min_tokens: int | None = None
     n: int = 1
@@ -101,25 +151,41 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name in ("logprobs", "prompt_logprobs"):
-            if isinstance(getattr(self, name), bool):  # True asks for the chosen token alone.
-                setattr(self, name, 0 if getattr(self, name) else None)
-        for name, neutral in _ONLY.items():
-            if (value := getattr(self, name)) is not None and value not in neutral:
-                raise OptionError(f"SamplingParams.{name} is not supported; leave it unset.")
-        for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if (value is not None or name == "n") and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
-                what = "an integer" if kind is Integral else "a finite number"
-                bounds = "" if low <= -_HUGE else f" of at least {low:g}" if high >= _HUGE else f" from {low} to {high}"
-                raise OptionError(f"SamplingParams.{name} must be {what}{bounds}, not {value!r}.")
-            if value is not None:  # NumPy's integers wrap around, and PyTorch takes no huge Python integer.
-                setattr(self, name, (int if kind is Integral else float)(getattr(self, name)))
+            if value is True:  # This asks for the chosen token alone.
+                setattr(self, name, 0)
+            elif value is False:
+                setattr(self, name, None)
+        self._reject_unsupported()
+        self._check_numbers()
         if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
             raise OptionError("SamplingParams.guided_decoding must be a GuidedDecodingParams.")
         if self.guided_decoding:
             replace(self.guided_decoding)  # Checks it again, in case it was edited.
         self._check_lists()
         self._check_combinations()
+
+    def _reject_unsupported(self) -> None:
+        for name, neutral in _UNSUPPORTED.items():
+            value = getattr(self, name)
+            if value is not None and value not in neutral:
+                raise OptionError(f"SamplingParams.{name} is not supported; leave it unset.")
+
+    def _check_numbers(self) -> None:
+        """Checks the range of each numeric field, and converts it to a Python `int` or `float`."""
+        for name, (number_type, low, high) in _RANGES.items():
+            value: Any = getattr(self, name)
+            if value is None and name != "n":
+                continue
+            is_number = isinstance(value, number_type)
+            if not (is_number and low <= value <= high):
+                expected = _describe_range(number_type, low, high)
+                raise OptionError(f"SamplingParams.{name} must be {expected}, not {value!r}.")
+            # NumPy's integers wrap around, and PyTorch takes no huge Python integer.
+            if number_type is Integral:
+                setattr(self, name, int(value))
+            else:
+                setattr(self, name, float(value))
 
     def _check_lists(self) -> None:
         for name in ("stop", "bad"):
@@ -138,21 +204,36 @@ class SamplingParams:
             raise OptionError(f"SamplingParams.best_of={self.best_of} must be at least n={self.n}.")
         if self.num_sequences > 1 and self.is_greedy and not os.environ.get("TLLM_ALLOW_N_GREEDY_DECODING"):
             raise OptionError(
-                "With greedy decoding, n or best_of above 1 gives copies of one answer. Set a temperature."
+                "With greedy decoding, n or best_of above 1 gives copies of one completion. Set a temperature."
             )
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise OptionError(f"SamplingParams.min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}.")
 
     @property
     def is_greedy(self) -> bool:
+        """Whether the likeliest token is always chosen."""
         unset = self.temperature is None and self.top_p is None and self.top_k is None
         return unset or self.top_k == 1 or self.top_p == 0 or self.temperature == 0
 
     @property
     def num_sequences(self) -> int:
+        """The number of sequences that are generated, of which `n` are returned."""
         return self.best_of or self.n
 
 
+def _describe_range(number_type: type, low: float, high: float) -> str:
+    what = "an integer" if number_type is Integral else "a finite number"
+    if low <= -_HUGE:
+        return what
+    if high >= _HUGE:
+        return f"{what} of at least {low:g}"
+    return f"{what} from {low} to {high}"
+
+
 def as_list(value: Any) -> list[Any]:
-    """A field that takes nothing, one item or several."""
-    return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
+    """Converts a field that takes None, one item or several to a list."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple | set):
+        return list(value)
+    return [value]

@@ -1,4 +1,4 @@
-"""Reads options from YAML files, and merges those of files, variables and keywords."""
+"""Reads options from YAML files, and merges the options of files, environment variables and keywords."""
 
 import io
 import json
@@ -13,19 +13,40 @@ from pydantic_settings import InitSettingsSource
 
 from autodeploy.config import trtllm_options
 from autodeploy.errors import OptionError
+from autodeploy.utils.dtypes import dtype_name
 
 logger = logging.getLogger(__name__)
 
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
-def dtype_name(value: Any) -> str:
-    name = str(value).removeprefix("torch.")
+def normalize_dtype(value: Any) -> str:
+    """Returns the standard name of a `torch.dtype` or of an alias, such as "bfloat16" for "bf16"."""
+    name = dtype_name(value)
     return _DTYPE_ALIASES.get(name, name)
 
 
 def path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    """Converts a path object to a string. Any other value is returned as it is, for pydantic to check."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
+
+
+def path_list(paths: Any) -> list[Any]:
+    """Converts None, one path or several paths to a list of strings."""
+    if isinstance(paths, list | tuple):
+        return [path_text(path) for path in paths]
+    if paths:
+        return [path_text(paths)]
+    return []
+
+
+def absolute_if_local(name: str | None) -> str | None:
+    """Makes a local path absolute, since another rank may work in another folder. A Hub name is left as it is."""
+    if name and os.path.exists(name):
+        return os.path.abspath(name)
+    return name
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
@@ -47,52 +68,66 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
-    """`update` over `base`, with nested mappings merged by key."""
+    """Merges two sets of options into a new one. Nested mappings are merged by key.
+
+    Args:
+        base: The options with the lower priority.
+        update: The options with the higher priority.
+    """
     result = dict(base)
     for key, value in update.items():
-        nested = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if nested else value
+        if isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
+            result[key] = merged(result[key], value)
+        else:
+            result[key] = value
     return result
 
 
 def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
-    """One source of options, ready to be merged with others."""
+    """Gives each option its standard name, so that the options of different sources can be merged.
+
+    Args:
+        source: The options of one source: a file, the environment or the keywords.
+
+    Raises:
+        OptionError: An option is set to different values under two of its names.
+    """
     options = trtllm_options.normalize_aliases(source)
-    if isinstance(options.get("model_kwargs"), Mapping):
-        options["model_kwargs"] = model_kwargs = dict(options["model_kwargs"])
-        for key in model_kwargs.keys() & {"dtype", "torch_dtype"}:
-            name = dtype_name(model_kwargs.pop(key))
-            stated = dtype_name(options.get("dtype", "auto"))
-            if name not in ("auto", *_DTYPE_ALIASES.values()) or stated not in ("auto", name):
-                raise OptionError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype.")
-            options["dtype"] = name
+    if not isinstance(options.get("model_kwargs"), Mapping):
+        return options
+    model_kwargs = dict(options["model_kwargs"])
+    options["model_kwargs"] = model_kwargs
+    for key in model_kwargs.keys() & {"dtype", "torch_dtype"}:
+        name = normalize_dtype(model_kwargs.pop(key))
+        is_known = name == "auto" or name in _DTYPE_ALIASES.values()
+        explicit_dtype = normalize_dtype(options.get("dtype", "auto"))
+        if not is_known or explicit_dtype not in ("auto", name):
+            raise OptionError(f"model_kwargs sets {key} to {name!r}, which is unknown or differs from dtype.")
+        options["dtype"] = name
     return options
 
 
 class YamlFiles(InitSettingsSource):
-    """The files that keywords or the environment name."""
+    """The pydantic-settings source for the YAML files that `yaml_default` and `yaml_extra` name."""
 
     def __call__(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        stated = self.current_state
-        for path in path_list(stated.get("yaml_default")) + path_list(stated.get("yaml_extra")):
+        explicit = self.current_state  # The keywords and environment variables.
+        for path in path_list(explicit.get("yaml_default")) + path_list(explicit.get("yaml_extra")):
             options = merged(options, normalize_aliases(read_yaml(path)))
-            if named := options.keys() & {"yaml_default", "yaml_extra"}:
-                raise OptionError(f"{str(path)!r} sets {named.pop()}, but one file cannot include another. List both.")
-        for name in _overridden(options, stated):
+            for name in ("yaml_default", "yaml_extra"):
+                if name in options:
+                    raise OptionError(f"{str(path)!r} sets {name}, but one file cannot include another. List both.")
+        for name in _overridden(options, explicit):
             logger.info("The file's %s is overridden by a flag, keyword or variable.", name)
         return options
 
 
 def _overridden(base: Mapping[str, Any], update: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the dotted name of each option of `base` that `update` changes."""
     for key, value in update.items():
         if isinstance(value, Mapping) and isinstance(base.get(key), Mapping):
-            yield from (f"{key}.{name}" for name in _overridden(base[key], value))
+            for name in _overridden(base[key], value):
+                yield f"{key}.{name}"
         elif key in base and str(base[key]) != str(value):  # A variable's value is still text.
             yield key
-
-
-def path_list(paths: Any) -> list[Any]:
-    if isinstance(paths, list | tuple):
-        return [path_text(path) for path in paths]
-    return [path_text(paths)] if paths else []

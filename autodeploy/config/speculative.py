@@ -1,13 +1,12 @@
 """The options of speculative decoding, under TensorRT-LLM's names. docs/speculation.md explains each."""
 
 import logging
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_serializer, model_validator
 
-from autodeploy.config.sources import path_text
+from autodeploy.config.sources import absolute_if_local, path_text
 
 logger = logging.getLogger(__name__)
 
@@ -17,74 +16,127 @@ _ALIASES = {
     "pytorch_weights_path": "speculative_model",
     "prompt_lookup_num_tokens": "max_draft_len",
 }
-# They tune how TensorRT-LLM makes and checks its drafts, and cannot change an answer.
+# These tune how TensorRT-LLM proposes and verifies draft tokens, and cannot change an output.
 _HINTS = """
     acceptance_length_threshold acceptance_rate_threshold acceptance_rate_window_size acceptance_window
     advanced_sampling_mode allow_advanced_sampling draft_len_schedule enable_penalty is_keep_all is_public_pool
     moe_backend moe_tactic use_rejection_sampling
 """.split()  # noqa: SIM905
-_NGRAM_ONLY = {"max_matching_ngram_size", "is_use_oldest"}
+_NGRAM_ONLY = ("max_matching_ngram_size", "is_use_oldest")
+_DRAFT_MODEL_ONLY = ("speculative_model", "max_cache_tokens")
 
 
 class SpeculativeConfig(BaseModel):
+    """The options of speculative decoding, for either way of proposing draft tokens.
+
+    TensorRT-LLM's own config objects and older option names are accepted too.
+
+    Args:
+        decoding_type: "NGram" looks draft tokens up in the sequence itself. "DraftTarget" runs a smaller model.
+        max_draft_len: The most draft tokens for one sequence in one step.
+        max_concurrency: With more running sequences than this, none gets draft tokens.
+        speculative_model: For "DraftTarget": the draft model's Hub name or folder.
+        max_cache_tokens: For "DraftTarget": a cap on the draft model's KV cache, in place of
+            `kv_cache_config.max_tokens`.
+        max_matching_ngram_size: For "NGram": the longest run of tokens that is looked up.
+        is_use_oldest: For "NGram": whether to continue as after the first match, rather than the latest.
+    """
+
     model_config = ConfigDict(extra="forbid")
 
     decoding_type: Literal["NGram", "DraftTarget"]
     max_draft_len: Annotated[int, Field(gt=0, le=128)] = 4
-    max_concurrency: PositiveInt | None = None  # With more running sequences, none gets a draft.
+    max_concurrency: PositiveInt | None = None
     speculative_model: Annotated[str, Field(min_length=1)] | None = None
-    max_cache_tokens: PositiveInt | None = None  # For that model, in place of kv_cache_config.max_tokens.
+    max_cache_tokens: PositiveInt | None = None
     max_matching_ngram_size: Annotated[int, Field(gt=0, le=32)] = 3
     is_use_oldest: bool = True
 
     @model_validator(mode="before")
     @classmethod
-    def _translate(cls, stated: Any) -> Any:
-        if isinstance(stated, BaseModel):  # TensorRT-LLM's own, whose type may be a default or a class variable.
-            names = stated.model_fields_set | {"decoding_type"}
-            stated = {name: getattr(stated, name, None) for name in names}
-        if not isinstance(stated, Mapping):
-            return stated
-        options: dict[str, Any] = {}
-        for name, value in stated.items():
-            if value is not None and name not in _HINTS:
-                value = path_text(value)
-                if options.setdefault(own := _ALIASES.get(name) or name, value) != value:
-                    raise ValueError(f"{own} is also set, differently, under its other name")
-        if hints := [name for name in _HINTS if stated.get(name) is not None]:
-            logger.info("Passed over, as hints for TensorRT-LLM's own drafts: %s", ", ".join(hints))
-        if (total := options.pop("max_total_draft_tokens", None)) and total != options.get("max_draft_len"):
+    def _translate(cls, given: Any) -> Any:
+        """Converts TensorRT-LLM's options to our fields."""
+        if isinstance(given, BaseModel):  # TensorRT-LLM's own, whose type may be a default or a class variable.
+            names = given.model_fields_set | {"decoding_type"}
+            given = {name: getattr(given, name, None) for name in names}
+        if not isinstance(given, Mapping):
+            return given
+
+        options = _normalize_aliases(given)
+        hints = [name for name in _HINTS if given.get(name) is not None]
+        if hints:
+            logger.info("Ignored, as hints for TensorRT-LLM's own speculative decoding: %s", ", ".join(hints))
+
+        total_draft_tokens = options.pop("max_total_draft_tokens", None)
+        if total_draft_tokens and total_draft_tokens != options.get("max_draft_len"):
             raise ValueError("max_total_draft_tokens must equal max_draft_len, as a draft is one chain of tokens")
         if options.pop("load_format", "auto") not in ("auto", "AUTO"):
             raise ValueError("load_format is not supported; leave it out")
-        field = cls.model_fields["decoding_type"]
-        if kind := options.get("decoding_type", None if field.is_required() else field.default):
-            options["decoding_type"] = _TYPE_ALIASES.get(str(kind), kind)  # As stated, it reaches the other ranks.
+
+        # A subclass's default type is set explicitly, because only explicit options reach the other ranks.
+        type_field = cls.model_fields["decoding_type"]
+        if not type_field.is_required():
+            options.setdefault("decoding_type", type_field.default)
+        decoding_type = str(options.get("decoding_type"))
+        if decoding_type in _TYPE_ALIASES:
+            options["decoding_type"] = _TYPE_ALIASES[decoding_type]
         return options
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        for name in ("speculative_model", "max_cache_tokens") if self.decoding_type == "NGram" else ():
-            if getattr(self, name):
-                raise ValueError(f'{name} needs decoding_type="DraftTarget"')
-        if self.decoding_type == "DraftTarget":
-            if not self.speculative_model:
-                raise ValueError('decoding_type="DraftTarget" needs speculative_model')
-            if changed := [
-                name for name in _NGRAM_ONLY if getattr(self, name) != type(self).model_fields[name].default
-            ]:
-                raise ValueError(f'{changed[0]} needs decoding_type="NGram"')
+        """Rejects options that belong to the other decoding type."""
+        if self.decoding_type == "NGram":
+            for name in _DRAFT_MODEL_ONLY:
+                if getattr(self, name):
+                    raise ValueError(f'{name} needs decoding_type="DraftTarget"')
+            return self
+        if not self.speculative_model:
+            raise ValueError('decoding_type="DraftTarget" needs speculative_model')
+        for name in _NGRAM_ONLY:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f'{name} needs decoding_type="NGram"')
         return self
 
     @field_serializer("speculative_model")
-    def _absolute(self, name: str | None) -> str | None:
-        """Another rank may work in another folder."""
-        return os.path.abspath(name) if name and os.path.exists(name) else name
+    def _serialize_model(self, name: str | None) -> str | None:
+        return absolute_if_local(name)
 
 
 class NGramDecodingConfig(SpeculativeConfig):
+    """Speculative decoding whose draft tokens are looked up in the prompt and the output so far (prompt lookup).
+
+    Args:
+        max_draft_len: The most draft tokens for one sequence in one step.
+        max_concurrency: With more running sequences than this, none gets draft tokens.
+        max_matching_ngram_size: The longest run of tokens that is looked up.
+        is_use_oldest: Whether to continue as after the first match, rather than the latest.
+    """
+
     decoding_type: Literal["NGram"] = "NGram"
 
 
 class DraftTargetDecodingConfig(SpeculativeConfig):
+    """Speculative decoding whose draft tokens come from a smaller model with the same vocabulary.
+
+    Args:
+        speculative_model: The draft model's Hub name or folder. It is required.
+        max_draft_len: The most draft tokens for one sequence in one step.
+        max_concurrency: With more running sequences than this, none gets draft tokens.
+        max_cache_tokens: A cap on the draft model's KV cache, in place of `kv_cache_config.max_tokens`.
+    """
+
     decoding_type: Literal["DraftTarget"] = "DraftTarget"
+
+
+def _normalize_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options under their standard names, without hints and without those that are None."""
+    options: dict[str, Any] = {}
+    for alias, value in given.items():
+        if value is None or alias in _HINTS:
+            continue
+        name = _ALIASES.get(alias, alias)
+        value = path_text(value)
+        options.setdefault(name, value)
+        if options[name] != value:
+            raise ValueError(f"{name} is also set, differently, under its other name")
+    return options

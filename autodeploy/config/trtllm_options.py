@@ -1,4 +1,7 @@
-"""TensorRT-LLM's options that have no field in `LlmArgs`: each becomes one that has, is a hint, or is refused."""
+"""TensorRT-LLM's options that have no field in `LlmArgs`.
+
+Each is converted to an option that has one, is ignored as a hint, or is rejected as unsupported.
+"""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -9,13 +12,14 @@ from autodeploy.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
+# Older top-level names of the fields of `kv_cache_config`.
 _CACHE_SPELLINGS = {
     "free_mem_ratio": "free_gpu_memory_fraction",
     "attn_page_size": "tokens_per_block",
     "kv_cache_dtype": "dtype",
 }
 
-# They tune the speed or the bookkeeping of TensorRT-LLM's own engine, and cannot change an answer.
+# These tune the speed or the bookkeeping of TensorRT-LLM's own engine, and cannot change an output.
 _HINTS = """
     allreduce_strategy attention_dp_config batch_wait_max_tokens_ratio batch_wait_timeout_iters batch_wait_timeout_ms
     checkpoint_device disable_flashinfer_sampling enable_attention_dp enable_autotuner enable_iter_req_stats
@@ -31,7 +35,7 @@ _CACHE_HINTS = """
     max_util_for_resume onboard_blocks secondary_offload_min_priority use_kv_cache_manager_v2 use_uvm
 """.split()  # noqa: SIM905
 
-# Features that do not exist here, with the values that ask for nothing, besides null, false, 0 and empty.
+# Options of unsupported features, each with its neutral values. Null, false, 0 and empty are always neutral.
 _ABSENT: dict[str, tuple[Any, ...]] = dict.fromkeys(
     """
     agent_percentage agent_types batched_logits_processor build_config cache_transceiver_config checkpoint_loader
@@ -57,58 +61,100 @@ _CACHE_ABSENT: dict[str, tuple[Any, ...]] = {
 
 
 def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
-    """With one name for each option, so that a source beats a weaker one whichever names the two have used."""
+    """Gives each option one name, so that a source overrides a weaker one whichever names the two have used."""
     options = dict(source)
     if "tensor_parallel_size" in options:
-        sizes = [options.pop("tensor_parallel_size"), options.get("world_size", 1)]
-        stated = {str(size): size for size in sizes if str(size) != "1"}  # A variable's value is still text.
-        if len(stated) > 1:
-            raise OptionError("world_size and tensor_parallel_size mean the same, and differ. Give one of them.")
-        options["world_size"] = next(iter(stated.values()), 1)
+        options["world_size"] = _world_size(options.pop("tensor_parallel_size"), options.get("world_size", 1))
     if options.get("load_format") in ("dummy", "DUMMY"):
-        options |= {"load_format": None, "skip_loading_weights": True}
-    older = {new: value for old, new in _CACHE_SPELLINGS.items() if (value := options.pop(old, None)) is not None}
-    if older and isinstance(cache := options.get("kv_cache_config") or {}, Mapping):
-        if clash := [name for name in older if cache.get(name, older[name]) != older[name]]:
-            raise OptionError(f"kv_cache_config.{clash[0]} is also set, differently, under its older name.")
-        options["kv_cache_config"] = {**cache, **older}
+        options["load_format"] = None
+        options["skip_loading_weights"] = True
+    _move_cache_options(options)
     return options
 
 
-def translated(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Takes `normalize_aliases` options. Names that are unknown to both engines stay, for `LlmArgs` to refuse."""
-    options = dict(stated)
-    hints = list[str]()
-    if isinstance(wanted := options.get("transforms") or {}, Mapping):
-        meaning = trtllm_transforms.interpret(wanted)
-        options |= {"transforms": meaning.passes} if "transforms" in options else {}
-        hints += [f"transforms.{name}" for name in meaning.hints]
-    else:
-        meaning = trtllm_transforms.Meaning()
-    fraction = meaning.options.pop("free_mem_ratio", None)
-    options = meaning.options | options  # As in TensorRT-LLM, an option beats the setting of a transform.
+def _world_size(tensor_parallel_size: Any, world_size: Any) -> Any:
+    """Returns whichever of the two is not 1. They are compared as text, which a variable's value still is."""
+    if str(world_size) == "1":
+        return 1 if str(tensor_parallel_size) == "1" else tensor_parallel_size
+    if str(tensor_parallel_size) not in ("1", str(world_size)):
+        raise OptionError("world_size and tensor_parallel_size mean the same, and differ. Give one of them.")
+    return world_size
+
+
+def _move_cache_options(options: dict[str, Any]) -> None:
+    """Moves the KV cache's options from their older top-level names into `kv_cache_config`."""
+    moved = {}
+    for old_name, name in _CACHE_SPELLINGS.items():
+        value = options.pop(old_name, None)
+        if value is not None:
+            moved[name] = value
+    cache = options.get("kv_cache_config") or {}
+    if not moved or not isinstance(cache, Mapping):
+        return
+    for name, value in moved.items():
+        if cache.get(name, value) != value:
+            raise OptionError(f"kv_cache_config.{name} is also set, differently, under its older name.")
+    options["kv_cache_config"] = {**cache, **moved}
+
+
+def translate(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts TensorRT-LLM's options to fields of `LlmArgs`, and logs the hints that it drops.
+
+    Names that neither engine knows are kept, for `LlmArgs` to reject.
+
+    Args:
+        given: The merged options, after `normalize_aliases`.
+
+    Raises:
+        ValueError: An option asks for an unsupported feature.
+    """
+    options = dict(given)
+    transforms = options.get("transforms") or {}
+    settings = trtllm_transforms.TransformSettings()
+    if isinstance(transforms, Mapping):
+        settings = trtllm_transforms.interpret(transforms)
+        if "transforms" in options:
+            options["transforms"] = settings.passes
+    hints = [f"transforms.{name}" for name in settings.hints]
+
+    fraction = settings.options.pop("free_mem_ratio", None)
+    options = settings.options | options  # As in TensorRT-LLM, an option overrides the setting of a transform.
     if options.pop("allow_request_chat_template", None):
         raise ValueError("allow_request_chat_template is no option of LLM. Give it to the server as a flag")
-    if isinstance(cache := options.get("kv_cache_config") or {}, Mapping):
-        cache = {**({"free_gpu_memory_fraction": fraction} if fraction else {}), **cache}
-        options["kv_cache_config"] = _sifted(cache, "kv_cache_config.", _CACHE_HINTS, _CACHE_ABSENT, hints)
-    options = _sifted(options, "", _HINTS, _ABSENT, hints)
+
+    cache = options.get("kv_cache_config") or {}
+    if isinstance(cache, Mapping):
+        if fraction:
+            cache = {"free_gpu_memory_fraction": fraction, **cache}
+        options["kv_cache_config"], cache_hints = _filter(cache, "kv_cache_config.", _CACHE_HINTS, _CACHE_ABSENT)
+        hints += cache_hints
+
+    options, top_level_hints = _filter(options, "", _HINTS, _ABSENT)
+    hints += top_level_hints
     if hints:
-        logger.info("Passed over, as hints for TensorRT-LLM's own engine: %s", ", ".join(hints))
+        logger.info("Ignored, as hints for TensorRT-LLM's own engine: %s", ", ".join(hints))
     return options
 
 
-def _sifted(
-    options: Mapping[str, Any],
-    prefix: str,
-    known_hints: Collection[str],
-    absent: Mapping[str, tuple[Any, ...]],
-    hints: list[str],
-) -> dict[str, Any]:
+def _filter(
+    options: Mapping[str, Any], prefix: str, known_hints: Collection[str], unsupported: Mapping[str, tuple[Any, ...]]
+) -> tuple[dict[str, Any], list[str]]:
+    """Drops the hints, and the unsupported options that are neutral. Any other unsupported option is an error.
+
+    Returns:
+        The remaining options, and the names of the hints that were set, each after `prefix`.
+    """
+    remaining = {}
+    hints = []
     for name, value in options.items():
-        if name in absent and value and value not in absent[name]:
-            fix = f"leave it at {absent[name][0]!r}" if absent[name] else "leave it out"
-            raise ValueError(f"Option {prefix}{name} is not supported; {fix}")
-        if name in known_hints and value is not None:
-            hints.append(prefix + name)
-    return {name: value for name, value in options.items() if name not in known_hints and name not in absent}
+        if name in unsupported:
+            neutral = unsupported[name]
+            if value and value not in neutral:
+                fix = f"leave it at {neutral[0]!r}" if neutral else "leave it out"
+                raise ValueError(f"Option {prefix}{name} is not supported; {fix}")
+        elif name in known_hints:
+            if value is not None:
+                hints.append(prefix + name)
+        else:
+            remaining[name] = value
+    return remaining, hints

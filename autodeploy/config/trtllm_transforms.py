@@ -1,4 +1,4 @@
-"""What each name in `transforms` means here. Most are TensorRT-LLM's, from releases 1.2 and 1.3."""
+"""Interprets the `transforms` option. Most of its names are TensorRT-LLM's, from releases 1.2 and 1.3."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from autodeploy.errors import suggestion
 
-# The passes that can be turned off, each with the name of its counterpart.
+# The passes that can be turned off, each with the name of its counterpart in TensorRT-LLM.
 OPTIONAL_PASSES = {
     "fuse_affine": None,
     "fuse_gate_up": "fuse_swiglu",
@@ -18,6 +18,7 @@ OPTIONAL_PASSES = {
 }
 _OWN_NAMES = {theirs: ours for ours, theirs in OPTIONAL_PASSES.items() if theirs}
 
+# Each (transform, setting) that stands for an option, with that option.
 _OPTIONS = {
     ("insert_cached_attention", "backend"): "attn_backend",
     ("compile_model", "backend"): "compile_backend",
@@ -27,11 +28,11 @@ _OPTIONS = {
 _ALWAYS_ON = """
     build_and_load_factory_model build_model export_to_gm initialize_cache insert_cached_attention load_weights
 """.split()  # noqa: SIM905
-_ABSENT = """
+_UNSUPPORTED = """
     adapt_to_edgellm export_to_onnx fuse_rope_attention gather_last_token_ids short_reshape_attention_output
     visualize_namespace
 """.split()  # noqa: SIM905
-_ABSENT_SETTINGS = ("capture_hidden_states", "eagle3_layers_to_capture")
+_UNSUPPORTED_SETTINGS = ("capture_hidden_states", "eagle3_layers_to_capture")
 # These choose how the same numbers are computed. Those about quantization act only on a quantized checkpoint.
 _HINTS = """
     apply_sharding_hints cleanup_identity_dtype_cast cleanup_input_constraints cleanup_noop_add cleanup_noop_slice
@@ -54,50 +55,76 @@ _HINTS = """
     quantize_nvfp4_linear_from_config quantize_nvfp4_moe resize_kv_cache sharding_transform_executor
     split_moe_fused_for_sharding strip_sharding_hints transformers_replace_cached_attn update_in_out_nodes
 """.split()  # noqa: SIM905
-_KNOWN = [*OPTIONAL_PASSES, *_OWN_NAMES, *_ALWAYS_ON, *_ABSENT, *_HINTS]
+_KNOWN = [*OPTIONAL_PASSES, *_OWN_NAMES, *_ALWAYS_ON, *_UNSUPPORTED, *_HINTS]
 
 
 @dataclass
-class Meaning:
-    passes: dict[str, dict[str, bool]] = field(default_factory=dict)  # Under our own names.
-    options: dict[str, Any] = field(default_factory=dict)
-    hints: list[str] = field(default_factory=list)
+class TransformSettings:
+    """What a `transforms` option asks of this engine."""
+
+    passes: dict[str, dict[str, bool]] = field(default_factory=dict)  # Whether each is enabled, under our own names.
+    options: dict[str, Any] = field(default_factory=dict)  # The options that settings of transforms stand for.
+    hints: list[str] = field(default_factory=list)  # The transforms and settings that are ignored.
 
 
-def interpret(transforms: Mapping[Any, Any]) -> Meaning:
-    meaning = Meaning()
-    for name, stated in transforms.items():
-        is_enabled, settings = _checked(name, stated)
+def interpret(transforms: Mapping[Any, Any]) -> TransformSettings:
+    """Sorts the entries of `transforms` into passes, options and hints.
+
+    Raises:
+        ValueError: An entry is unknown or malformed, or asks for an unsupported feature.
+    """
+    result = TransformSettings()
+    for name, entry in transforms.items():
+        is_enabled, settings = _parse_entry(name, entry)
         if name in OPTIONAL_PASSES:
-            meaning.passes[name] = {"enabled": is_enabled}
+            result.passes[name] = {"enabled": is_enabled}
             continue
-        options = {_OPTIONS[name, key]: settings.pop(key) for key in list(settings) if (name, key) in _OPTIONS}
+
+        options = {}
+        ignored_settings = []
+        for key, value in settings.items():
+            if (name, key) in _OPTIONS:
+                options[_OPTIONS[name, key]] = value
+            else:
+                ignored_settings.append(f"{name}.{key}")
+
         if is_enabled:
-            meaning.options |= {option: value for option, value in options.items() if value}
+            result.options |= {option: value for option, value in options.items() if value}
         elif name == "compile_model":
-            meaning.options["compile_backend"] = "torch-simple"
+            result.options["compile_backend"] = "torch-simple"
         elif name in _OWN_NAMES:
-            meaning.passes.setdefault(_OWN_NAMES[name], {"enabled": False})
-        if options or name in (*_OWN_NAMES, *_ABSENT, "compile_model"):
-            meaning.hints += [f"{name}.{key}" for key in settings]
+            result.passes.setdefault(_OWN_NAMES[name], {"enabled": False})
+
+        is_obeyed = bool(options) or name in _OWN_NAMES or name in _UNSUPPORTED or name == "compile_model"
+        if is_obeyed:
+            result.hints += ignored_settings
         else:
-            meaning.hints.append(name)
-    return meaning
+            result.hints.append(name)
+    return result
 
 
-def _checked(name: Any, stated: Any) -> tuple[bool, dict[str, Any]]:
-    """Whether it is enabled, and its other settings."""
+def _parse_entry(name: Any, entry: Any) -> tuple[bool, dict[str, Any]]:
+    """Checks one entry of `transforms`. Returns whether it is enabled, and its other settings."""
     if name not in _KNOWN:
         raise ValueError(f"transforms has the unknown name {name!r}.{suggestion(str(name), _KNOWN)}")
-    settings = dict(stated or {}) if isinstance(stated, Mapping | None) else {"enabled": None}
-    if not isinstance(is_enabled := settings.pop("enabled", True), bool):
+    if entry is None:
+        entry = {}
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("enabled", True), bool):
         raise ValueError(f"transforms.{name} must be a mapping, such as {{enabled: false}} or {{enabled: true}}")
+    settings = dict(entry)
+    is_enabled = settings.pop("enabled", True)
     if name in OPTIONAL_PASSES and settings:
         raise ValueError(f"transforms.{name} takes only 'enabled', as true or false")
     if name in _ALWAYS_ON and not is_enabled:
         raise ValueError(f"transforms.{name} cannot be turned off. Leave it out")
-    if is_enabled and name in _ABSENT:
-        raise ValueError(f"transforms.{name} is not supported. Leave it out, or set enabled to false")
-    if is_enabled and (absent := [key for key in _ABSENT_SETTINGS if settings.get(key)]):
-        raise ValueError(f"transforms.{name}.{absent[0]} is not supported. Leave it out")
+    if is_enabled:
+        _reject_unsupported(name, settings)
     return is_enabled, settings
+
+
+def _reject_unsupported(name: str, settings: Mapping[str, Any]) -> None:
+    if name in _UNSUPPORTED:
+        raise ValueError(f"transforms.{name} is not supported. Leave it out, or set enabled to false")
+    for key in _UNSUPPORTED_SETTINGS:
+        if settings.get(key):
+            raise ValueError(f"transforms.{name}.{key} is not supported. Leave it out")

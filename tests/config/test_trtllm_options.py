@@ -52,7 +52,7 @@ def test_a_model_runs_on_such_a_file(checkpoint, reference, tmp_path, caplog):
         tiny.assert_follows(reference, tiny.generate(llm, tiny.prompts(9)[0], max_tokens=3, logprobs=0), 1e-3)
         assert llm.report.matches["fuse_add_norm"]
         assert "fuse_qkv" not in llm.report.matches
-    (line,) = [message for message in caplog.messages if message.startswith("Passed over")]
+    (line,) = [message for message in caplog.messages if message.startswith("Ignored, as hints")]
     assert set(line.partition(": ")[2].replace("transforms.", "").split(", ")) == {
         *("detect_sharding", "multi_stream_moe", "gather_logits_before_lm_head", "fuse_mamba_a_log"),
         *("insert_cached_ssm_attention", "compile_model.piecewise_enabled", "fuse_gemms.stage"),
@@ -105,7 +105,7 @@ def test_what_their_settings_mean(theirs, ours):
         ("guided_decoding_backend: outlines", "guided_decoding_backend='outlines'"),
     ],
 )
-def test_what_is_refused(text, reason):
+def test_what_is_rejected(text, reason):
     with pytest.raises(OptionError, match=reason):
         read(text)
 
