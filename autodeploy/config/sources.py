@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,21 +51,38 @@ def absolute_if_local(name: str | None) -> str | None:
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
+    """Reads the options in a YAML file.
+
+    Args:
+        path: The file. It may be in UTF-8, UTF-16 or UTF-32, with or without a BOM, and have any line endings.
+
+    Raises:
+        OptionError: The file cannot be read or parsed, or does not hold a mapping.
+    """
     try:
         data = Path(path).read_bytes()
-        # PyYAML refuses a NUL and gives its place, so that stands for what does not decode.
-        file = io.StringIO(data.decode(json.detect_encoding(data), "replace").replace("\ufffd", "\0"), newline=None)
-        file.name = str(path)  # For its other messages.
-        options = yaml.safe_load(file) or {}
+        # Given bytes, PyYAML would read neither UTF-32 nor UTF-16 without a BOM.
+        text = data.decode(json.detect_encoding(data))
+        stream = io.StringIO(text)
+        stream.name = str(path)  # For PyYAML's messages.
+        options = yaml.safe_load(stream) or {}
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding)
+        raise _error_after(path, before, f"this is not {error.encoding} text. Save the file as UTF-8") from None
     except yaml.reader.ReaderError as error:
-        line = file.getvalue().count("\n", 0, error.position) + 1
-        fix = "Save the file as UTF-8, without control characters"
-        raise OptionError(f"{str(path)!r}, line {line}: this is not plain text. {fix}.") from None
-    except (OSError, yaml.YAMLError) as error:
+        reason = f"YAML does not allow the character U+{error.character:04X}. Remove it"
+        raise _error_after(path, text[: error.position], reason) from None
+    except (OSError, ValueError, yaml.YAMLError) as error:  # A date such as 2024-13-01 raises ValueError.
         raise OptionError(f"Cannot read the options in {str(path)!r}: {' '.join(str(error).split())}") from None
     if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
         raise OptionError(f"{str(path)!r} must hold 'option: value' lines.")
     return options
+
+
+def _error_after(path: str | Path, before: str, reason: str) -> OptionError:
+    """Returns an error that names the line of the file on which the text `before` ends."""
+    line = len(re.split(r"\r\n|\r|\n", before))
+    return OptionError(f"{str(path)!r}, line {line}: {reason}.")
 
 
 def merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
