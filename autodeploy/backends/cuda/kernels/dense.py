@@ -9,17 +9,29 @@ from torch import Tensor
 
 
 def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
-    """Each tensor and then its stride between rows, as kernels take them. Columns always have a stride of one."""
-    return [item for tensor in tensors for item in (tensor, 0 if tensor is None else tensor.stride(0))]
+    """Lists each tensor and then its stride between rows, as kernels take them. Columns always have a stride of one."""
+    arguments: list[Tensor | int | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            arguments += (None, 0)
+        else:
+            arguments += (tensor, tensor.stride(0))
+    return arguments
+
+
+def output_width(width: int, gated: bool) -> int:
+    """The columns that are left of so many after the activation. A gate takes up half of them."""
+    return width // 2 if gated else width
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
+def _tanh(x: tl.tensor) -> tl.tensor:
     return 2 * tl.sigmoid(2 * x) - 1
 
 
 @triton.jit
-def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def apply_activation(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Applies the activation function of this name, or none for None."""
     if ACTIVATION == "silu":
         value *= tl.sigmoid(value)
     elif ACTIVATION == "gelu":
@@ -31,7 +43,7 @@ def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "sigmoid":
         value = tl.sigmoid(value)
     elif ACTIVATION == "tanh":
-        value = tanh(value)
+        value = _tanh(value)
     elif ACTIVATION == "softplus":
         small = tl.exp(-tl.abs(value))  # Adding it to 1 would round its digits away, so a series stands in near 0.
         logarithm = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
@@ -50,23 +62,25 @@ def _activate_kernel(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     source = x + row * x_stride + columns
-    value = activated(tl.load(source, inside, 0).to(tl.float32), ACTIVATION)
+    value = apply_activation(tl.load(source, inside, 0).to(tl.float32), ACTIVATION)
     if GATED:
         value *= tl.load(source + WIDTH, inside, 0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, value, inside)
 
 
 def activate(x: Tensor, activation: str | None, gated: bool = False) -> Tensor:
+    """Applies an activation function. If `gated`, the first half of each row is activated and multiplies the second."""
     if activation is None and not gated:
         return x
-    out = x.new_empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
-    grid = len(x), triton.cdiv(out.shape[1], 1024)
-    _activate_kernel[grid](out, x, x.stride(0), WIDTH=out.shape[1], ACTIVATION=activation, GATED=gated, BLOCK=1024)
+    width = output_width(x.shape[1], gated)
+    out = x.new_empty(len(x), width)
+    grid = len(x), triton.cdiv(width, 1024)
+    _activate_kernel[grid](out, x, x.stride(0), WIDTH=width, ACTIVATION=activation, GATED=gated, BLOCK=1024)
     return out
 
 
 def broadcast(function: Callable[..., Tensor], x: Tensor, y: Tensor, repeat: int = 1) -> Tensor:
-    """`add` or `mul` in one launch, which also rounds the result where `y` is wider than `x`."""
+    """Runs `add` or `mul` in one launch, which also rounds the result where `y` has a wider type than `x`."""
     out = x.new_empty(x.shape)
     shape = (-1, y.shape[-1], repeat)
     function(x.unflatten(1, shape), y[..., None, :, None], out=out.unflatten(1, shape))
@@ -90,6 +104,7 @@ def _gather_kernel(
 
 
 def gather(x: Tensor, y: Tensor | None, index: Tensor) -> Tensor:
+    """Takes the columns `index` of `x`, or of `x` and `y` side by side."""
     out = x.new_empty(len(x), len(index))
     _gather_kernel[len(x), triton.cdiv(len(index), 512)](out, *strided(x, y), index, len(index), x.shape[1], 512)
     return out
@@ -101,7 +116,7 @@ def _norm_kernel(
     weight: tl.tensor, bias: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, CENTERED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each group of each row."""
+    """RMS norm, or layer norm if CENTERED, with one program for each group of columns of each row."""
     row = tl.program_id(0).to(tl.int64)
     inside = tl.arange(0, BLOCK) < GROUP
     columns = tl.program_id(1) * GROUP + tl.arange(0, BLOCK)
@@ -131,16 +146,20 @@ def norm(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """With a residual, this is `add_norm`."""
+    """Launches the op `norm`, or `add_norm` if there is a residual.
+
+    With a residual, each row of the result has the normalized sum and then the sum itself.
+    """
     width = x.shape[1]
-    block = triton.next_power_of_2(group)
-    out = torch.empty(len(x), width if residual is None else 2 * width, dtype=x.dtype, device=x.device)
+    padded_group = triton.next_power_of_2(group)
+    out_width = width if residual is None else 2 * width
+    out = torch.empty(len(x), out_width, dtype=x.dtype, device=x.device)
     _norm_kernel[len(x), width // group](
-        *(out, *strided(x, residual), weight, bias, float(eps)),
+        out, *strided(x, residual), weight, bias, float(eps),
         WIDTH=width,
         GROUP=group,
         CENTERED=centered,
-        BLOCK=block,
-        num_warps=max(1, min(16, block // 512)),
-    )
+        BLOCK=padded_group,
+        num_warps=max(1, min(16, padded_group // 512)),
+    )  # fmt: skip
     return out

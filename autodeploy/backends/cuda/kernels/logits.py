@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.backends.cuda.kernels.sampling import INFINITY, NO_TOKEN, lanes_for
-from autodeploy.ops import logits as defined
+from autodeploy.backends.cuda.kernels.sampling import INFINITY, NO_TOKEN, row_launch_options
+from autodeploy.ops import logits as definitions
 
 _BLOCK = 1024
 
@@ -15,7 +15,7 @@ def _penalize_kernel(
     logits: tl.tensor, stride: tl.tensor, seen: tl.tensor, seen_stride: tl.tensor, table: tl.tensor,
     penalties: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row and block of the tokens that it has seen."""
+    """Applies the penalties, with one program for each row and tile of the tokens that it has seen."""
     table += tl.program_id(0) * 3
     penalties += tl.program_id(0) * 3
     entries = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -32,6 +32,7 @@ def _penalize_kernel(
 
 
 def penalize(logits: Tensor, seen: Tensor, table: Tensor, penalties: Tensor) -> None:
+    """Applies the repetition, presence and frequency penalties to `logits`, in place."""
     grid = len(table), triton.cdiv(seen.shape[1], _BLOCK)
     _penalize_kernel[grid](logits, logits.stride(0), seen, seen.stride(0), table, penalties, _BLOCK)
 
@@ -41,7 +42,7 @@ def _mask_kernel(
     logits: tl.tensor, stride: tl.tensor, width: tl.tensor, rows: tl.tensor, allowed: tl.tensor,
     allowed_stride: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row and block of tokens. It reads no logit."""
+    """Applies a token bitmask, with one program for each row and tile of tokens. It reads no logit."""
     index = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     bits = tl.load(allowed + index * allowed_stride + tokens // 8, tokens < width, 255).to(tl.int32) >> tokens % 8
@@ -49,6 +50,7 @@ def _mask_kernel(
 
 
 def mask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    """Sets the logits of the tokens that the bitmask `allowed` does not allow to -inf, in place."""
     grid = len(rows), triton.cdiv(logits.shape[1], _BLOCK)
     _mask_kernel[grid](logits, logits.stride(0), logits.shape[1], rows, allowed, allowed.stride(0), _BLOCK)
 
@@ -58,7 +60,10 @@ def _score_kernel(
     out: tl.tensor, logits: tl.tensor, stride: tl.tensor, width: tl.tensor, table: tl.tensor, sampled: tl.tensor,
     top: tl.tensor, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row. A lane holds the best of its tokens, and reads its next best when that one is taken."""
+    """Computes logprobs, with one program for each row.
+
+    Each lane holds the best of every BLOCK-th token, and reads its next best when that one is taken.
+    """
     index = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)
     row = logits + tl.load(table + index * 2).to(tl.int64) * stride
@@ -66,27 +71,27 @@ def _score_kernel(
     token = tl.where(token < 0, tl.load(sampled - 1 - token, token < 0, 0), token)
     chosen = tl.load(row + tl.minimum(tl.maximum(token, 0), width - 1))
     bests = tl.full([BLOCK], -INFINITY, tl.float32)
-    places = tl.where(lanes < width, lanes, NO_TOKEN)
+    best_tokens = tl.where(lanes < width, lanes, NO_TOKEN)
     for start in tl.range(0, width, BLOCK, num_stages=3):
         values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
-        places = tl.where(values > bests, start + lanes, places)
+        best_tokens = tl.where(values > bests, start + lanes, best_tokens)
         bests = tl.where(values > bests, values, bests)
-    peak = tl.max(bests)
+    max_logit = tl.max(bests)
     sums = tl.zeros([BLOCK], tl.float32)
-    ahead = tl.zeros([BLOCK], tl.int32)
+    num_greater = tl.zeros([BLOCK], tl.int32)
     for start in tl.range(0, width, BLOCK, num_stages=3):
         values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
-        sums += tl.exp(values - peak)
-        ahead += (values > chosen).to(tl.int32)
+        sums += tl.exp(values - max_logit)
+        num_greater += (values > chosen).to(tl.int32)
     log_total = tl.log(tl.sum(sums))
     out += index * (2 + 2 * top)
-    tl.store(out, chosen - peak - log_total)
-    tl.store(out + 1, tl.sum(ahead) + 1)
-    for place in range(top):
+    tl.store(out, chosen - max_logit - log_total)
+    tl.store(out + 1, tl.sum(num_greater) + 1)
+    for rank in range(top):
         best = tl.max(bests)
-        best_token = tl.min(tl.where(bests == best, places, NO_TOKEN))
-        tl.store(out + 2 + place, best - peak - log_total)
-        tl.store(out + 2 + top + place, tl.minimum(best_token, width - 1))
+        best_token = tl.min(tl.where(bests == best, best_tokens, NO_TOKEN))
+        tl.store(out + 2 + rank, best - max_logit - log_total)
+        tl.store(out + 2 + top + rank, tl.minimum(best_token, width - 1))
         column = best_token % BLOCK + tl.arange(0, DEPTH) * BLOCK
         others = tl.load(row + column, column < width, -INFINITY)
         is_left = (column < width) & ((others < best) | ((others == best) & (column > best_token)))
@@ -94,15 +99,16 @@ def _score_kernel(
         next_token = tl.min(tl.where(is_left & (others == next_best), column, NO_TOKEN))
         is_taken = lanes == best_token % BLOCK
         bests = tl.where(is_taken, next_best, bests)
-        places = tl.where(is_taken, next_token, places)
+        best_tokens = tl.where(is_taken, next_token, best_tokens)
 
 
 def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
-    if top > defined.FEW_TOP:  # The kernel finds them one after another.
-        return defined.score(logits, table, sampled, top)
+    """For each row of `table`: the logprob and the rank of its token, the `top` highest logprobs, and their tokens."""
+    if top > definitions.FEW_TOP:  # The kernel finds the top tokens one after another.
+        return definitions.score(logits, table, sampled, top)
     out = logits.new_empty(len(table), 2 + 2 * top)
     width = logits.shape[1]
-    options = lanes_for(width)
+    options = row_launch_options(width)
     depth = triton.next_power_of_2(triton.cdiv(width, options["BLOCK"]))
     _score_kernel[(len(table),)](out, logits, logits.stride(0), width, table, sampled, top, DEPTH=depth, **options)
     return out

@@ -1,4 +1,4 @@
-"""Adapters on the device, and the Triton kernels that add them to a product, for any mix of them in a step.
+"""LoRA adapters on the device, and the Triton kernels that add them to a matmul, for any mix of adapters in a step.
 
 Kernels find an adapter's matrices, its rank and their scratch memory by reading addresses from tables. The tables never
 move and no grid depends on them, so a CUDA graph stays valid whatever is loaded later.
@@ -21,13 +21,13 @@ from autodeploy.ops.weight_slices import WeightSlice
 _BLOCK_RANK = 16  # Ranks are padded with zeros to a multiple of it.
 _BLOCK_ROWS = 16
 _RANK_PROGRAMS = 4
-_SPLITS = tl.constexpr(8)  # Few rows would leave most of the GPU idle, so their inputs are split.
+_SPLITS = tl.constexpr(8)  # Few rows would leave most of the GPU idle, so their input features are split.
 _NO_SLOT = tl.constexpr(2**30)
 
 
 @dataclass
 class LoraTable:
-    """The adapters of one product."""
+    """Where the kernels find the adapters of one matmul."""
 
     entries: Tensor  # [slot, 4]: the rank, and the addresses of `down`, `up` and `gains`. 0 stands for none.
     scratch: Tensor  # The address of the projections, and their stride between rows.
@@ -35,45 +35,62 @@ class LoraTable:
 
 
 class LoraTables:
-    def __init__(self, cuts: list[list[WeightSlice]], limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
-        self._cuts = cuts
+    """Holds the weights of the loaded adapters on the device, and a `LoraTable` for each matmul that takes adapters."""
+
+    def __init__(
+        self, slices: list[list[WeightSlice]], limits: Limits, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """`slices` has, for each matmul, the slices of the model's weights that its matrix consists of."""
+        self._slices = slices
         self._device = device
         self._dtype = dtype
-        self._entries = torch.zeros(len(cuts), limits.max_adapters + 1, 4, dtype=torch.int64, device=device)
+        self._entries = torch.zeros(len(slices), limits.max_adapters + 1, 4, dtype=torch.int64, device=device)
         self._scratch = torch.zeros(2, dtype=torch.int64, device=device)
         self._projections = torch.empty(limits.max_tokens, 0, device=device)  # As wide as the largest rank so far.
-        self._held: dict[int, list[list[Tensor]]] = {}
+        self._weights: dict[int, list[list[Tensor]]] = {}  # By slot. It keeps what the entries point to alive.
         self.tables = [LoraTable(entries, self._scratch, limits.max_tokens) for entries in self._entries]
 
     def set(self, slot: int, adapter: Adapter) -> None:
-        """The copies queue up behind any step under way. If memory runs out, the slot stays as it was."""
-        held = [self._uploaded(change) if (change := adapter.for_slices(cuts)) else [] for cuts in self._cuts]
-        entries = torch.zeros(len(held), 4, dtype=torch.int64)
-        for entry, tensors in zip(entries, held, strict=True):
-            if tensors:
-                entry[: 1 + len(tensors)] = torch.tensor([len(tensors[0]), *(x.data_ptr() for x in tensors)])
+        """Loads an adapter into a slot.
+
+        The copies queue up behind any step under way. If memory runs out, the slot stays as it was.
+        """
+        weights = []
+        entries = torch.zeros(len(self._slices), 4, dtype=torch.int64)
+        for entry, slices in zip(entries, self._slices, strict=True):
+            lora_weights = adapter.for_slices(slices)
+            if not lora_weights:
+                continue
+            tensors = self._upload(lora_weights)
+            weights.append(tensors)
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            entry[: 1 + len(tensors)] = torch.tensor([len(tensors[0]), *addresses])
+
         rank = max(entries[:, 0].tolist(), default=0)
         if rank > self._projections.shape[1]:
             self._projections = self._projections.new_empty(len(self._projections), rank)
             self._scratch.copy_(torch.tensor([self._projections.data_ptr(), rank]))
         self._entries[:, slot].copy_(entries)
-        self._held[slot] = held
+        self._weights[slot] = weights
 
-    def _uploaded(self, change: LoraWeights) -> list[Tensor]:
-        """Both matrices have a row for each rank."""
-        padding = (0, 0, 0, aligned(len(change.down), _BLOCK_RANK) - len(change.down))
-        matrices = [
-            functional.pad(x, padding).contiguous().to(self._device, self._dtype) for x in (change.down, change.up.T)
-        ]
-        return (
-            matrices if change.gains is None else [*matrices, change.gains.to(self._device, torch.float32, copy=True)]
-        )
+    def _upload(self, lora_weights: LoraWeights) -> list[Tensor]:
+        """Copies `down`, `up` and any `gains` to the device. Both matrices are [padded rank, feature] there."""
+        rank = len(lora_weights.down)
+        padding = (0, 0, 0, aligned(rank, _BLOCK_RANK) - rank)
+        tensors = []
+        for matrix in (lora_weights.down, lora_weights.up.T):
+            padded = functional.pad(matrix, padding).contiguous()
+            tensors.append(padded.to(self._device, self._dtype))
+        if lora_weights.gains is not None:
+            tensors.append(lora_weights.gains.to(self._device, torch.float32, copy=True))
+        return tensors
 
 
 @triton.jit
 def _rows_and_slots(
     count: tl.tensor, slots: tl.tensor, logit_rows: tl.tensor, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of this program's tile, and the adapter slot of each."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     tokens = rows
     if logit_rows is not None:
@@ -82,8 +99,9 @@ def _rows_and_slots(
 
 
 @triton.jit
-def _next_slot(own: tl.tensor, after: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(own > after, own, _NO_SLOT))
+def _next_slot(row_slots: tl.tensor, after: tl.tensor) -> tl.tensor:
+    """The lowest of `row_slots` above `after`, or _NO_SLOT if there is none."""
+    return tl.min(tl.where(row_slots > after, row_slots, _NO_SLOT))
 
 
 @triton.jit
@@ -98,12 +116,16 @@ def _down_kernel(
     splits: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
     DEPTH: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each block of rows, split of the inputs and share of the ranks. It takes slot after slot."""
-    rows, own = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
+    """Multiplies each row by its adapter's down projection (A), into scratch memory. vLLM calls this "shrink".
+
+    There is one program for each tile of rows, split of the input features and share of the LoRA rank. It takes the
+    adapters of its rows one after another.
+    """
+    rows, row_slots = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
     split = tl.program_id(1)
     depths = tl.arange(0, BLOCK_DEPTH)
     targets = _pointer(tl.load(scratch), tl.float32) + (rows * splits + split) * tl.load(scratch + 1)
-    slot = _next_slot(own, 0)
+    slot = _next_slot(row_slots, 0)
     while slot < _NO_SLOT:
         rank = tl.load(entries + 4 * slot).to(tl.int32)
         down = _pointer(tl.load(entries + 4 * slot + 1), x.dtype.element_ty)
@@ -112,11 +134,13 @@ def _down_kernel(
             sums = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
             for start in range(split * BLOCK_DEPTH, DEPTH, splits * BLOCK_DEPTH):
                 columns = start + depths
-                inputs = tl.load(x + rows * x_stride + columns[None, :], (own == slot) & (columns < DEPTH)[None, :], 0)
-                block = tl.load(down + ranks * DEPTH + columns[:, None], (columns < DEPTH)[:, None], 0)
-                sums = tl.dot(inputs, block, sums, input_precision="ieee")
-            tl.store(targets + ranks, sums, own == slot)
-        slot = _next_slot(own, slot)
+                inputs = tl.load(
+                    x + rows * x_stride + columns[None, :], (row_slots == slot) & (columns < DEPTH)[None, :], 0
+                )
+                tile = tl.load(down + ranks * DEPTH + columns[:, None], (columns < DEPTH)[:, None], 0)
+                sums = tl.dot(inputs, tile, sums, input_precision="ieee")
+            tl.store(targets + ranks, sums, row_slots == slot)
+        slot = _next_slot(row_slots, slot)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
@@ -126,25 +150,28 @@ def _up_kernel(
     splits: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each block of rows and of outputs. It leaves the rows without an adapter alone."""
-    rows, own = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
+    """Multiplies the scratch memory by each row's up projection (B), and adds that to `out`. vLLM calls this "expand".
+
+    There is one program for each tile of rows and of outputs. It leaves the rows without an adapter alone.
+    """
+    rows, row_slots = _rows_and_slots(count, slots, logit_rows, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     projections = _pointer(tl.load(scratch), tl.float32)
     stride = tl.load(scratch + 1)
-    slot = _next_slot(own, 0)
+    slot = _next_slot(row_slots, 0)
     while slot < _NO_SLOT:
         rank = tl.load(entries + 4 * slot).to(tl.int32)
         up = _pointer(tl.load(entries + 4 * slot + 2), out.dtype.element_ty)
-        inside = (own == slot) & (columns < WIDTH)
+        inside = (row_slots == slot) & (columns < WIDTH)
         sums = tl.load(out + rows * WIDTH + columns, inside, 0).to(tl.float32)
         for first in range(0, rank, BLOCK_RANK):
             ranks = first + tl.arange(0, BLOCK_RANK)
             projected = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
             for split in tl.static_range(_SPLITS):
                 sources = projections + (rows * splits + split) * stride + ranks[None, :]
-                projected += tl.load(sources, tl.where(own == slot, splits, 0) > split, 0)
-            block = tl.load(up + ranks.to(tl.int64)[:, None] * WIDTH + columns, columns < WIDTH, 0)
-            sums = tl.dot(projected.to(block.dtype), block, sums, input_precision="ieee")
+                projected += tl.load(sources, tl.where(row_slots == slot, splits, 0) > split, 0)
+            tile = tl.load(up + ranks.to(tl.int64)[:, None] * WIDTH + columns, columns < WIDTH, 0)
+            sums = tl.dot(projected.to(tile.dtype), tile, sums, input_precision="ieee")
         address = tl.load(entries + 4 * slot + 3)
         if address != 0:
             gains = tl.load(_pointer(address, tl.float32) + columns, columns < WIDTH, 0)
@@ -152,18 +179,22 @@ def _up_kernel(
             if bias is not None:  # It is in the sums already, and takes no gain.
                 sums += (1 - gains) * tl.load(bias + columns, columns < WIDTH, 0).to(tl.float32)
         tl.store(out + rows * WIDTH + columns, sums, inside)
-        slot = _next_slot(own, slot)
+        slot = _next_slot(row_slots, slot)
 
 
 def add_lora(
     sums: Tensor, x: Tensor, bias: Tensor | None, table: LoraTable, batch: Batch, on_logit_rows: bool
 ) -> Tensor:
-    """Changes the sums of a plain product with its bias, in place, to those with each row's adapter."""
+    """Adds each row's adapter to `sums`, in place, and returns them.
+
+    `sums` is the base matmul of `x`, with `bias` added already. `on_logit_rows` says that `x` has a row for each of the
+    step's rows of logits, and not for each token.
+    """
     count = len(x)
     tiles = triton.cdiv(len(x), _BLOCK_ROWS)
     splits = max(1, min(_SPLITS.value, table.scratch_rows // count))
-    step = (count, batch.adapter_slots, batch.logit_rows if on_logit_rows else None, table.entries, table.scratch)
-    shared = (*step, splits, _BLOCK_ROWS, _BLOCK_RANK)
+    logit_rows = batch.logit_rows if on_logit_rows else None
+    shared = (count, batch.adapter_slots, logit_rows, table.entries, table.scratch, splits, _BLOCK_ROWS, _BLOCK_RANK)
     _down_kernel[tiles, splits, _RANK_PROGRAMS](*strided(x), *shared, DEPTH=x.shape[1], BLOCK_DEPTH=128)
     _up_kernel[tiles, triton.cdiv(sums.shape[1], 128)](sums, bias, *shared, WIDTH=sums.shape[1], BLOCK_WIDTH=128)
     return sums

@@ -1,4 +1,4 @@
-"""Chooses the kernels for a product or a lookup: by whether its matrix is quantized, and whether it takes adapters."""
+"""Chooses the kernels for a matmul or an embedding lookup, by whether its weight is quantized and it takes LoRA."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +19,10 @@ Matmul = Callable[[Tensor, GpuQuantizedWeight, Tensor | None, str | None, bool],
 
 
 class Fp8Launcher(partial[Tensor]):
-    """A launcher that rounds its inputs to FP8. That moves its outputs by about 3% of their root mean square."""
+    """A matmul launcher that quantizes its activations to FP8.
+
+    That moves its outputs by about 3% of their root mean square.
+    """
 
     rounds_inputs = True
     exact: Callable[..., Tensor]  # It takes this one's place in a step that runs with `exact`.
@@ -36,6 +39,7 @@ def linear(
     gated: bool = False,
     matmul: Matmul = quantized.linear,
 ) -> Tensor:
+    """Runs the op `linear` or `gated_linear`. Weights in floats go to cuBLAS, and quantized ones to `matmul`."""
     if adapters and batch:
         sums = linear(x, weight, bias, matmul=matmul)
         return activate(add_lora(sums, x, bias, adapters, batch, on_logit_rows), activation, gated)
@@ -47,38 +51,39 @@ def linear(
 def embedding(
     table: Tensor | GpuQuantizedWeight, ids: Tensor, first: int | None = None, *, dtype: torch.dtype
 ) -> Tensor:
+    """Runs the op `embedding`. Rows of a quantized table are dequantized to `dtype`."""
     if isinstance(table, GpuQuantizedWeight):
         return quantized.embedding(table, ids, first, dtype=dtype)
     return dense.embedding(table, ids, first)
 
 
-def _rounded(gpu: Gpu, x: Tensor, weight: GpuQuantizedWeight, *rest: Any) -> Tensor:
-    return (
-        fp8_matmul.linear(x, weight, *rest)
-        if fp8_matmul.supports(gpu, weight)
-        else weight_only.linear(gpu, x, weight, *rest)
-    )
+def _fp8_or_weight_only(gpu: Gpu, x: Tensor, weight: GpuQuantizedWeight, *rest: Any) -> Tensor:
+    if fp8_matmul.supports(gpu, weight):
+        return fp8_matmul.linear(x, weight, *rest)
+    return weight_only.linear(gpu, x, weight, *rest)
 
 
-def _matmuls(
+def _linear_launchers(
     gpu: Gpu, dtype: torch.dtype, matrices: Sequence[GpuQuantizedWeight], gated: bool
 ) -> list[Callable[..., Any]]:
+    """The launchers of `linear` or `gated_linear` for these quantized weights, the fastest first."""
     plain = partial(linear, gated=gated)
     if not matrices or dtype == torch.float32:
         return [plain]
     tuned = partial(plain, matmul=partial(weight_only.linear, gpu))
     if not any(fp8_matmul.supports(gpu, matrix) for matrix in matrices):
         return [tuned, plain]
-    rounding = Fp8Launcher(linear, gated=gated, matmul=partial(_rounded, gpu))
-    rounding.exact = tuned
-    return [rounding, tuned, plain]
+    fp8 = Fp8Launcher(linear, gated=gated, matmul=partial(_fp8_or_weight_only, gpu))
+    fp8.exact = tuned
+    return [fp8, tuned, plain]
 
 
 def candidates(
     gpu: Gpu, dtype: torch.dtype, matrices: Sequence[GpuQuantizedWeight] = ()
 ) -> dict[str, list[Callable[..., Any]]]:
+    """The launchers of the matmul and embedding ops. `matrices` are the plan's quantized weights."""
     return {
         "embedding": [partial(embedding, dtype=dtype)],
-        "linear": _matmuls(gpu, dtype, matrices, gated=False),
-        "gated_linear": _matmuls(gpu, dtype, matrices, gated=True),
+        "linear": _linear_launchers(gpu, dtype, matrices, gated=False),
+        "gated_linear": _linear_launchers(gpu, dtype, matrices, gated=True),
     }

@@ -1,4 +1,4 @@
-"""The ops that carry a state: the convolution's Triton kernel, and the choice among the scan's.
+"""The ops that carry a recurrent state: the Triton kernel for the convolution, and the choice of kernels for a scan.
 
 Rows that pad a step all name the spare slot. They are at position 0, so they write it but never read it.
 A sequence with no tokens touches nothing.
@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.backends.cuda.gpu import Gpu
-from autodeploy.backends.cuda.kernels.chunked_scan import LONGEST_UNCHUNKED, can_chunk, in_chunks
-from autodeploy.backends.cuda.kernels.dense import activated
+from autodeploy.backends.cuda.kernels.chunked_scan import MAX_UNCHUNKED_TOKENS, can_chunk, scan_in_chunks
+from autodeploy.backends.cuda.kernels.dense import apply_activation
 from autodeploy.backends.cuda.kernels.tiles import count_tiles, find_tile
-from autodeploy.backends.cuda.kernels.token_scan import SEGMENT, ScanOperands, in_segments, token_by_token
+from autodeploy.backends.cuda.kernels.token_scan import SEGMENT, ScanOperands, scan_in_segments, scan_token_by_token
 from autodeploy.ops.state import Batch
 
 
@@ -25,7 +25,10 @@ def _load_inputs(
     x: tl.tensor, x_stride: tl.tensor, state: tl.tensor, position: tl.tensor, rows: tl.tensor, inside: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Rows count from the sequence's first token in this step, at `position`. Those before it are in the state."""
+    """Loads inputs of the convolution, from `x` or from the state.
+
+    `rows` count from the sequence's first token in this step, which is at `position`. Negative rows are in the state.
+    """
     before = tl.load(state + (rows + TAPS - 1) * WIDTH, inside & (rows < 0) & (position + rows >= 0), 0)
     return before + tl.load(x + rows.to(tl.int64) * x_stride, inside & (rows >= 0), 0).to(tl.float32)
 
@@ -37,7 +40,10 @@ def _conv_kernel(
     WIDTH: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr, ONLY_DECODES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_TAPS: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each tile of tokens and block of columns. Only a sequence's first tile touches its state."""
+    """The causal convolution, with one program for each tile of tokens and of columns.
+
+    Only the first tile of a sequence touches its state.
+    """
     sequence, first_token, count, first_row = find_tile(
         tl.program_id(0), query_starts, num_sequences, BLOCK_ROWS, ONLY_DECODES
     )
@@ -48,39 +54,48 @@ def _conv_kernel(
     inside = (rows < count) & (columns < WIDTH)
     position = tl.load(context_lengths + sequence) - count
     inputs = x + first_token.to(tl.int64) * x_stride + columns
-    kept = state + tl.load(state_slots + sequence).to(tl.int64) * ((TAPS - 1) * WIDTH) + columns
+    stored_state = state + tl.load(state_slots + sequence).to(tl.int64) * ((TAPS - 1) * WIDTH) + columns
     sums = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)
     for tap in tl.range(TAPS, loop_unroll_factor=4):
-        values = _load_inputs(inputs, x_stride, kept, position, rows + tap - (TAPS - 1), inside, WIDTH, TAPS)
+        values = _load_inputs(inputs, x_stride, stored_state, position, rows + tap - (TAPS - 1), inside, WIDTH, TAPS)
         sums += values * tl.load(weight + tap * WIDTH + columns, columns < WIDTH, 0)
     if bias is not None:
         sums += tl.load(bias + columns, columns < WIDTH, 0)
-    tl.store(out + (first_token + rows).to(tl.int64) * WIDTH + columns, activated(sums, ACTIVATION), inside)
+    tl.store(out + (first_token + rows).to(tl.int64) * WIDTH + columns, apply_activation(sums, ACTIVATION), inside)
     if first_row == 0:
         taps = tl.arange(0, BLOCK_TAPS)[:, None]
-        is_kept = (taps < TAPS - 1) & (columns < WIDTH)
-        last = _load_inputs(inputs, x_stride, kept, position, count + taps - (TAPS - 1), is_kept, WIDTH, TAPS)
+        is_stored = (taps < TAPS - 1) & (columns < WIDTH)
+        last = _load_inputs(inputs, x_stride, stored_state, position, count + taps - (TAPS - 1), is_stored, WIDTH, TAPS)
         tl.debug_barrier()  # Entries move between threads, so all must have read before any writes.
-        tl.store(kept + taps * WIDTH, last, is_kept)
+        tl.store(stored_state + taps * WIDTH, last, is_stored)
 
 
 def causal_conv(
     x: Tensor, weight: Tensor, state: Tensor, batch: Batch, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
-    (taps, width), sequences, out = weight.shape, len(batch.context_lengths), x.new_empty(x.shape)
-    block_taps = triton.next_power_of_2(max(1, taps - 1))
-    rows, columns = (1, 256) if len(x) == sequences else (max(16, block_taps), 128)
-    _conv_kernel[count_tiles(len(x), sequences, rows), triton.cdiv(width, columns)](
-        *(out, x, x.stride(0), weight, bias, state),
-        *(batch.query_starts, batch.context_lengths, batch.state_slots, sequences),
+    """Launches the causal convolution, which also updates each sequence's state."""
+    taps, width = weight.shape
+    num_sequences = len(batch.context_lengths)
+    only_decodes = len(x) == num_sequences
+    padded_taps = triton.next_power_of_2(max(1, taps - 1))
+    if only_decodes:
+        rows = 1
+        columns = 256
+    else:
+        rows = max(16, padded_taps)
+        columns = 128
+    out = x.new_empty(x.shape)
+    _conv_kernel[count_tiles(len(x), num_sequences, rows), triton.cdiv(width, columns)](
+        out, x, x.stride(0), weight, bias, state,
+        batch.query_starts, batch.context_lengths, batch.state_slots, num_sequences,
         WIDTH=width,
         TAPS=taps,
         ACTIVATION=activation,
-        ONLY_DECODES=len(x) == sequences,
+        ONLY_DECODES=only_decodes,
         BLOCK_ROWS=rows,
-        BLOCK_TAPS=block_taps,
+        BLOCK_TAPS=padded_taps,
         BLOCK_WIDTH=columns,
-    )
+    )  # fmt: skip
     return out
 
 
@@ -97,22 +112,28 @@ def scan(
     parallel: bool = True,
     has_wgmma: bool = False,
 ) -> Tensor:
-    """If `parallel`, long sequences are left to kernels that work on many of their tokens at once."""
+    """Launches the scan kernels that suit the op and the step.
+
+    Short sequences are scanned token by token. If `parallel`, long ones go to kernels that work on many of their tokens
+    at once.
+    """
     operands = ScanOperands(value.new_empty(value.shape), query, key, value, decay, beta, rates, state, batch)
     has_prompts = len(value) != len(batch.context_lengths)
     if parallel and can_chunk(operands):
-        token_by_token(operands, LONGEST_UNCHUNKED)
-        if has_prompts and len(value) > LONGEST_UNCHUNKED:
-            in_chunks(operands, has_wgmma)
+        scan_token_by_token(operands, MAX_UNCHUNKED_TOKENS)
+        if has_prompts and len(value) > MAX_UNCHUNKED_TOKENS:
+            scan_in_chunks(operands, has_wgmma)
     elif parallel and rates is not None and beta is None:
-        token_by_token(operands, SEGMENT)
+        scan_token_by_token(operands, SEGMENT)
         if has_prompts and len(value) > SEGMENT:
-            in_segments(operands)
+            scan_in_segments(operands)
     else:
-        token_by_token(operands)
+        scan_token_by_token(operands)
     return operands.out
 
 
 def candidates(gpu: Gpu) -> dict[str, list[Callable[..., Any]]]:
-    scans = partial(scan, has_wgmma=gpu.capability == (9, 0)), partial(scan, parallel=False)
-    return {"causal_conv": [causal_conv], "scan": [*scans]}
+    """The launchers of the recurrent ops, the tuned one first."""
+    tuned = partial(scan, has_wgmma=gpu.capability == (9, 0))
+    plain = partial(scan, parallel=False)
+    return {"causal_conv": [causal_conv], "scan": [tuned, plain]}

@@ -1,8 +1,10 @@
-"""The Triton kernel that draws a token for each row of logits, with no sort.
+"""The Triton kernel that samples a token for each row of logits, with no sort.
 
 One program takes a row, and each of its lanes sees every BLOCK-th logit. The first pass keeps a lane's two largest in
-registers. Those nearly always include all that top-k and top-p keep, so the bisection for the cut reads no memory.
-Where they do not, as for a flat distribution, each step of the bisection is a pass over the row.
+registers. Those nearly always include all that top-k and top-p keep, so the bisection for their threshold reads no
+memory. Where they do not, as for a flat distribution, each step of the bisection is a pass over the row.
+
+A token's weight is its probability relative to that of the likeliest token.
 """
 
 import torch
@@ -17,30 +19,32 @@ _MAX_LANES = 4096
 _TILE = 32
 
 
-def lanes_for(width: int) -> dict[str, int]:
+def row_launch_options(width: int) -> dict[str, int]:
     """The launch options of a kernel whose programs each read a whole row."""
-    block = max(_TILE * 2, min(_MAX_LANES, triton.next_power_of_2(width)))
-    return {"BLOCK": block, "num_warps": max(1, block // 256)}
+    lanes = max(_TILE * 2, min(_MAX_LANES, triton.next_power_of_2(width)))
+    return {"BLOCK": lanes, "num_warps": max(1, lanes // 256)}
 
 
 @triton.jit
-def _amounts(values: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
-    """What each logit adds to a tally: its weight, or one."""
-    return tl.exp((values - peak) * coldness) if BY_WEIGHT else tl.full(values.shape, 1, tl.float32)
+def _amounts(
+    values: tl.tensor, max_logit: tl.tensor, inverse_temperature: tl.tensor, BY_WEIGHT: tl.constexpr
+) -> tl.tensor:
+    """What each logit adds to a tally: its weight for top-p, or one for top-k."""
+    return tl.exp((values - max_logit) * inverse_temperature) if BY_WEIGHT else tl.full(values.shape, 1, tl.float32)
 
 
 @triton.jit
 def _tally(
     row: tl.tensor, width: tl.tensor, firsts: tl.tensor, seconds: tl.tensor, is_held: tl.tensor, pivot: tl.tensor,
-    peak: tl.tensor, coldness: tl.tensor, BY_WEIGHT: tl.constexpr, BLOCK: tl.constexpr,
+    max_logit: tl.tensor, inverse_temperature: tl.tensor, BY_WEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The amount of the logits from `pivot` up, the least of those, and the greatest of the others.
+    """Returns the total amount of the logits from `pivot` up, the least of those, and the greatest of the others.
 
-    `is_held` says that the registers have every logit that matters.
+    `is_held` says that the registers `firsts` and `seconds` have every logit that matters.
     """
     if is_held:
-        amounts = tl.where(firsts >= pivot, _amounts(firsts, peak, coldness, BY_WEIGHT), 0)
-        amounts += tl.where(seconds >= pivot, _amounts(seconds, peak, coldness, BY_WEIGHT), 0)
+        amounts = tl.where(firsts >= pivot, _amounts(firsts, max_logit, inverse_temperature, BY_WEIGHT), 0)
+        amounts += tl.where(seconds >= pivot, _amounts(seconds, max_logit, inverse_temperature, BY_WEIGHT), 0)
         above = tl.where(seconds >= pivot, seconds, tl.where(firsts >= pivot, firsts, INFINITY))
         below = tl.where(firsts < pivot, firsts, tl.where(seconds < pivot, seconds, -INFINITY))
     else:
@@ -50,29 +54,35 @@ def _tally(
         for start in tl.range(0, width, BLOCK, num_stages=3):
             tokens = start + tl.arange(0, BLOCK)
             values = tl.load(row + tokens, tokens < width, -INFINITY)
-            amounts += tl.where(values >= pivot, _amounts(values, peak, coldness, BY_WEIGHT), 0)
+            amounts += tl.where(values >= pivot, _amounts(values, max_logit, inverse_temperature, BY_WEIGHT), 0)
             above = tl.where(values >= pivot, tl.minimum(above, values), above)
             below = tl.where(values >= pivot, below, tl.maximum(below, values))
     return tl.sum(amounts), tl.min(above), tl.max(below)
 
 
 @triton.jit
-def _cut_off(
+def _find_threshold(
     row: tl.tensor, width: tl.tensor, firsts: tl.tensor, seconds: tl.tensor, dropped: tl.tensor, low: tl.tensor,
-    wanted: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_WEIGHT: tl.constexpr, BLOCK: tl.constexpr,
+    wanted: tl.tensor, max_logit: tl.tensor, inverse_temperature: tl.tensor,
+    BY_WEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The greatest logit from `low` up that keeps the `wanted` amount. The registers hold all above `dropped`."""
-    high = peak
+    """Finds the greatest logit, from `low` up, such that the logits from it up have the `wanted` amount.
+
+    The registers hold all logits above `dropped`.
+    """
+    high = max_logit
     if low <= dropped:
         held = tl.min(tl.where(seconds > dropped, seconds, tl.where(firsts > dropped, firsts, INFINITY)))
-        amount, _, _ = _tally(row, width, firsts, seconds, held > dropped, held, peak, coldness, BY_WEIGHT, BLOCK)
+        amount, _, _ = _tally(
+            row, width, firsts, seconds, held > dropped, held, max_logit, inverse_temperature, BY_WEIGHT, BLOCK
+        )
         low = tl.where(amount >= wanted, held, low)
         high = tl.where(amount >= wanted, high, dropped)
     while low < high:  # A bound always moves on to a logit, so gaps between logits cost no steps.
         pivot = low * 0.5 + high * 0.5
         pivot = tl.where(pivot > low, pivot, high)
         amount, above, below = _tally(
-            row, width, firsts, seconds, low > dropped, pivot, peak, coldness, BY_WEIGHT, BLOCK
+            row, width, firsts, seconds, low > dropped, pivot, max_logit, inverse_temperature, BY_WEIGHT, BLOCK
         )
         low = tl.where(amount >= wanted, above, low)
         high = tl.where(amount >= wanted, high, below)
@@ -81,108 +91,136 @@ def _cut_off(
 
 @triton.jit
 def _kept_weights(
-    row: tl.tensor, tokens: tl.tensor, inside: tl.tensor, floor: tl.tensor, min_p: tl.tensor, peak: tl.tensor,
-    coldness: tl.tensor,
+    row: tl.tensor, tokens: tl.tensor, inside: tl.tensor, threshold: tl.tensor, min_p: tl.tensor, max_logit: tl.tensor,
+    inverse_temperature: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
+    """The weights of these tokens, with 0 for those that top-k, top-p or min-p remove."""
     values = tl.load(row + tokens, inside, -INFINITY)
-    weights = tl.exp((values - peak) * coldness)
-    return tl.where((values >= floor) & (weights >= min_p), weights, 0)
+    weights = tl.exp((values - max_logit) * inverse_temperature)
+    return tl.where((values >= threshold) & (weights >= min_p), weights, 0)
 
 
 @triton.jit
 def _first_past(weights: tl.tensor, draw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where the running sum passes the draw, and what is left of the draw there. Rounding never gives a weight of 0."""
-    places = tl.arange(0, weights.shape[0])
+    """The index at which the running sum passes `draw`, and what is left of the draw there.
+
+    Rounding never makes it an index whose weight is 0.
+    """
+    indices = tl.arange(0, weights.shape[0])
     running = tl.cumsum(weights)
-    place = tl.min(tl.where((running > draw) & (weights > 0), places, NO_TOKEN))
-    place = tl.minimum(place, tl.max(tl.where(weights > 0, places, 0)))
-    return place, draw - tl.sum(tl.where(places < place, weights, 0))
+    index = tl.min(tl.where((running > draw) & (weights > 0), indices, NO_TOKEN))
+    index = tl.minimum(index, tl.max(tl.where(weights > 0, indices, 0)))
+    return index, draw - tl.sum(tl.where(indices < index, weights, 0))
 
 
 @triton.jit
 def _draw(
-    row: tl.tensor, width: tl.tensor, floor: tl.tensor, min_p: tl.tensor, uniform: tl.tensor, peak: tl.tensor,
-    coldness: tl.tensor, CHUNKS: tl.constexpr, TILE: tl.constexpr, MOST_SPAN: tl.constexpr,
+    row: tl.tensor, width: tl.tensor, threshold: tl.tensor, min_p: tl.tensor, uniform: tl.tensor, max_logit: tl.tensor,
+    inverse_temperature: tl.tensor, CHUNKS: tl.constexpr, TILE: tl.constexpr, MAX_SPAN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Sums the weights in chunks of neighbouring tokens, picks a chunk, and then a token of it."""
     span = tl.cdiv(width, CHUNKS * TILE) * TILE
     sums = tl.zeros([CHUNKS, TILE], tl.float32)
     for start in tl.range(0, span, TILE, num_stages=3):
         tile = tl.arange(0, CHUNKS)[:, None] * span + start + tl.arange(0, TILE)[None, :]
-        sums += _kept_weights(row, tile, tile < width, floor, min_p, peak, coldness)
+        sums += _kept_weights(row, tile, tile < width, threshold, min_p, max_logit, inverse_temperature)
     totals = tl.sum(sums, 1)
     chunk, left = _first_past(totals, uniform * tl.sum(totals))
-    tokens = chunk * span + tl.arange(0, MOST_SPAN)
+    tokens = chunk * span + tl.arange(0, MAX_SPAN)
     inside = tokens < tl.minimum(width, (chunk + 1) * span)
-    place, _ = _first_past(_kept_weights(row, tokens, inside, floor, min_p, peak, coldness), left)
-    return chunk * span + place
+    offset, _ = _first_past(_kept_weights(row, tokens, inside, threshold, min_p, max_logit, inverse_temperature), left)
+    return chunk * span + offset
 
 
 @triton.jit
 def _sample_kernel(
-    out: tl.tensor, floors: tl.tensor, logits: tl.tensor, stride: tl.tensor, width: tl.tensor, settings: tl.tensor,
-    BLOCK: tl.constexpr, TILE: tl.constexpr, MOST_SPAN: tl.constexpr,
+    out: tl.tensor, thresholds: tl.tensor, logits: tl.tensor, stride: tl.tensor, width: tl.tensor, settings: tl.tensor,
+    BLOCK: tl.constexpr, TILE: tl.constexpr, MAX_SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes either tokens to `out`, or the cuts to `floors`. With no `settings` all rows are greedy."""
+    """Writes either the sampled tokens to `out`, or the thresholds of top-k and top-p to `thresholds`.
+
+    With no `settings`, all rows are greedy. A row with no distribution gives the token -1.
+    """
     index = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)
     row = logits + index * stride
-    places = lanes
+    best_tokens = lanes
     firsts = tl.full([BLOCK], -INFINITY, tl.float32)
     seconds = firsts
     thirds = firsts
     for start in tl.range(0, width, BLOCK, num_stages=3):
         values = tl.load(row + start + lanes, start + lanes < width, -INFINITY)
         values = tl.where(values != values, INFINITY, values)  # Either leaves the row with no distribution.
-        places = tl.where(values > firsts, start + lanes, places)
+        best_tokens = tl.where(values > firsts, start + lanes, best_tokens)
         if settings is not None:
             thirds = tl.maximum(thirds, tl.minimum(seconds, values))
             seconds = tl.maximum(seconds, tl.minimum(firsts, values))
         firsts = tl.maximum(firsts, values)
-    peak = tl.max(firsts)
-    is_finite = tl.abs(peak) < INFINITY
-    token = tl.where(is_finite, tl.min(tl.where(firsts == peak, places, NO_TOKEN)), -1)
+    max_logit = tl.max(firsts)
+    is_finite = tl.abs(max_logit) < INFINITY
+    token = tl.where(is_finite, tl.min(tl.where(firsts == max_logit, best_tokens, NO_TOKEN)), -1)
     if settings is not None:
         settings += index * 5
         temperature = tl.load(settings)
         top_k = tl.load(settings + 1)
         top_p = tl.load(settings + 2)
-        floor = tl.full([], _LOWEST, tl.float32)
+        threshold = tl.full([], _LOWEST, tl.float32)
         if is_finite & (temperature > 0):
-            coldness = 1 / temperature
+            inverse_temperature = 1 / temperature
             dropped = tl.max(thirds)
             if (top_k > 0) & (top_k < width):
-                floor = _cut_off(row, width, firsts, seconds, dropped, floor, top_k, peak, coldness, False, BLOCK)
+                threshold = _find_threshold(
+                    row, width, firsts, seconds, dropped, threshold, top_k, max_logit, inverse_temperature, False, BLOCK
+                )
             if top_p < 1:
-                total, _, _ = _tally(row, width, firsts, seconds, floor > dropped, floor, peak, coldness, True, BLOCK)
-                wanted = tl.maximum(top_p * total, 1)  # The peak weighs 1, and is always kept.
-                floor = _cut_off(row, width, firsts, seconds, dropped, floor, wanted, peak, coldness, True, BLOCK)
+                total, _, _ = _tally(
+                    row,
+                    width,
+                    firsts,
+                    seconds,
+                    threshold > dropped,
+                    threshold,
+                    max_logit,
+                    inverse_temperature,
+                    True,
+                    BLOCK,
+                )
+                wanted = tl.maximum(top_p * total, 1)  # The likeliest token weighs 1, and is always kept.
+                threshold = _find_threshold(
+                    row, width, firsts, seconds, dropped, threshold, wanted, max_logit, inverse_temperature, True, BLOCK
+                )
             if out is not None:
                 min_p = tl.load(settings + 3)
                 uniform = tl.load(settings + 4)
-                token = _draw(row, width, floor, min_p, uniform, peak, coldness, BLOCK // TILE, TILE, MOST_SPAN)
-        if floors is not None:
-            tl.store(floors + index, floor)
+                token = _draw(
+                    row, width, threshold, min_p, uniform, max_logit, inverse_temperature, BLOCK // TILE, TILE, MAX_SPAN
+                )
+        if thresholds is not None:
+            tl.store(thresholds + index, threshold)
     if out is not None:
         tl.store(out + index, token)
 
 
-def _launch(out: Tensor | None, floors: Tensor | None, logits: Tensor, settings: Tensor | None) -> None:
-    (rows, width), options = logits.shape, lanes_for(logits.shape[1])
+def _launch(out: Tensor | None, thresholds: Tensor | None, logits: Tensor, settings: Tensor | None) -> None:
+    rows, width = logits.shape
+    if not rows:
+        return
+    options = row_launch_options(width)
     span = triton.next_power_of_2(triton.cdiv(width, options["BLOCK"])) * _TILE
-    if rows:
-        _sample_kernel[(rows,)](
-            out, floors, logits, logits.stride(0), width, settings, TILE=_TILE, MOST_SPAN=span, **options
-        )
+    _sample_kernel[(rows,)](
+        out, thresholds, logits, logits.stride(0), width, settings, TILE=_TILE, MAX_SPAN=span, **options
+    )
 
 
 def sample(logits: Tensor, settings: Tensor | None) -> Tensor:
+    """Samples a token for each row of `logits`. `settings` has a row of `Settings` for each, or is None for greedy."""
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
     _launch(tokens, None, logits, settings)
     return tokens
 
 
 def cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
-    floors = logits.new_empty(len(logits))
-    _launch(None, floors, logits, settings)
-    return floors
+    """The lowest logit that top-k and top-p keep in each row."""
+    thresholds = logits.new_empty(len(logits))
+    _launch(None, thresholds, logits, settings)
+    return thresholds

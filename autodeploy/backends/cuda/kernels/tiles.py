@@ -1,13 +1,14 @@
-"""Cuts the sequences of a step into tiles of rows, one for each program. The grid needs none of their lengths."""
+"""Divides the sequences of a step into tiles of rows, one for each program. The grid needs none of their lengths."""
 
 import triton
 import triton.language as tl
 
 
-def count_tiles(tokens: int, sequences: int, block_rows: int) -> int:
-    if tokens == sequences:
-        return sequences
-    return tokens // block_rows + sequences
+def count_tiles(num_tokens: int, num_sequences: int, tile_rows: int) -> int:
+    """The number of tiles that is enough for any step with these numbers of tokens and sequences."""
+    if num_tokens == num_sequences:
+        return num_sequences
+    return num_tokens // tile_rows + num_sequences
 
 
 @triton.jit
@@ -15,7 +16,11 @@ def find_tile(
     tile: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor,
     BLOCK_ROWS: tl.constexpr, ONLY_DECODES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Its sequence, that one's first token and count of tokens, and its first row there, which may be past the end."""
+    """Finds the sequence that a tile belongs to.
+
+    Returns the sequence, its first token, its number of tokens, and the tile's first row in it. For a tile that is not
+    needed, that row is past the sequence's end.
+    """
     if ONLY_DECODES:
         sequence = tile
         first_token = sequence

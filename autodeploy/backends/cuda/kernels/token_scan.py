@@ -1,7 +1,7 @@
 """Triton kernels that scan token by token, with their part of the state in registers.
 
 That suits decodes. It also serves Mamba's prompts, whose decay differs for each entry of the state and so does not
-factor into matmuls. Those are cut into segments that run side by side.
+factor into matmuls. Those are divided into segments that run side by side.
 """
 
 from dataclasses import dataclass
@@ -34,22 +34,26 @@ class ScanOperands:
 
     @property
     def sequences(self) -> tuple[Tensor, Tensor, Tensor, int]:
+        """The kernel arguments that describe the sequences of the step."""
         batch = self.batch
         return batch.query_starts, batch.context_lengths, batch.state_slots, len(batch.context_lengths)
 
     @property
     def sizes(self) -> dict[str, Any]:
+        """The kernel arguments that describe the heads. GROUP heads share a query and a key."""
         _, heads, key_dim, value_dim = self.state.shape
         group = heads * key_dim // self.key.shape[1]
         return {"HEADS": heads, "GROUP": group, "KEY_DIM": key_dim, "VALUE_DIM": value_dim}
 
     @property
     def decays_per_key(self) -> bool:
+        """Whether each key column has a decay of its own."""
         return self.rates is None and self.decay.shape[1] > self.state.shape[1]
 
 
 @triton.jit
 def _sequence_of(token: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor) -> tl.tensor:
+    """Finds the sequence that holds a token of the step, by binary search."""
     low = token * 0
     high = token * 0 + num_sequences
     while high - low > 1:
@@ -64,28 +68,32 @@ def _sequence_of(token: tl.tensor, query_starts: tl.tensor, num_sequences: tl.te
 def sequences_in(
     window: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The range of the sequences that have tokens in this window of the step's. No padding sequence is among them."""
+    """The range of the sequences that have tokens in a window of SIZE tokens of the step, without any of padding."""
     last_token = tl.minimum(window * SIZE + SIZE, tl.load(query_starts + num_sequences)) - 1
     first = _sequence_of(window * SIZE, query_starts, num_sequences)
     return first, _sequence_of(last_token, query_starts, num_sequences) + 1
 
 
 @triton.jit
-def piece_in(window: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """A sequence is cut into pieces of the windows' size from its `start` on. Where the one in this window begins."""
+def chunk_start_in(window: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The first token of a sequence's chunk that begins in this window.
+
+    The sequence is divided into chunks of the window's size, from its first token `start` on.
+    """
     return start + tl.cdiv(tl.maximum(window * SIZE - start, 0), SIZE) * SIZE
 
 
 @triton.jit
-def _take_tokens(
-    memory: tl.tensor, start: tl.tensor, stop: tl.tensor, head: tl.tensor, key_dims: tl.tensor, value_dims: tl.tensor,
+def _scan_tokens(
+    running_state: tl.tensor, start: tl.tensor, stop: tl.tensor, head: tl.tensor,
+    key_dims: tl.tensor, value_dims: tl.tensor,
     out: tl.tensor, query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
     value: tl.tensor, value_stride: tl.tensor, decay: tl.tensor, decay_stride: tl.tensor,
     beta: tl.tensor, beta_stride: tl.tensor, rates: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DECAY_PER_KEY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Writes the results of at least one token. Returns the memory after them, and the sum of their decays."""
+    """Writes the results of at least one token. Returns the state after them, and the sum of their decays."""
     start = start.to(tl.int64)
     stop = stop.to(tl.int64)
     is_key = key_dims < KEY_DIM
@@ -122,15 +130,15 @@ def _take_tokens(
         decays += exponents
         if rates is not None:
             exponents *= own_rates
-        memory *= tl.exp(exponents)
+        running_state *= tl.exp(exponents)
         if beta is not None:
-            share = next_beta.to(tl.float32)
+            own_beta = next_beta.to(tl.float32)
             next_beta = tl.load(beta + ahead * beta_stride + head)
-            written = share * (written - tl.sum(keys * memory, 0, keep_dims=True))
-        memory += keys * written
-        result = tl.sum(queries * memory, 0, keep_dims=True)
+            written = own_beta * (written - tl.sum(keys * running_state, 0, keep_dims=True))
+        running_state += keys * written
+        result = tl.sum(queries * running_state, 0, keep_dims=True)
         tl.store(out + token * (HEADS * VALUE_DIM) + value_columns, result, is_value)
-    return memory, decays
+    return running_state, decays
 
 
 @triton.jit(do_not_specialize=["num_sequences"])
@@ -140,61 +148,66 @@ def _scan_kernel(
     beta: tl.tensor, beta_stride: tl.tensor, rates: tl.tensor, state: tl.tensor,
     query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, num_sequences: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    DECAY_PER_KEY: tl.constexpr, LONGEST: tl.constexpr, ONLY_DECODES: tl.constexpr,
+    DECAY_PER_KEY: tl.constexpr, MAX_TOKENS: tl.constexpr, ONLY_DECODES: tl.constexpr,
     BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each block of value columns, head and share of the sequences."""
+    """Scans whole sequences, with one program for each tile of value columns, head and share of the sequences."""
     head = tl.program_id(1)
     first = tl.program_id(2)
     key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
     value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
     entries = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
     is_value = value_dims < VALUE_DIM
-    for turn in range(1 if ONLY_DECODES else tl.cdiv(num_sequences - first, tl.num_programs(2))):
-        sequence = first + turn * tl.num_programs(2)
+    for iteration in range(1 if ONLY_DECODES else tl.cdiv(num_sequences - first, tl.num_programs(2))):
+        sequence = first + iteration * tl.num_programs(2)
         if ONLY_DECODES:
             start = sequence
             stop = sequence + 1
         else:
             start = tl.load(query_starts + sequence)
             stop = tl.load(query_starts + sequence + 1)
-        if (stop > start) & (stop - start <= LONGEST):
-            kept = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
-            kept_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
-            memory, _ = _take_tokens(
-                tl.load(kept, (key_dims < kept_keys) & is_value, 0), start, stop, head, key_dims, value_dims,
+        if (stop > start) & (stop - start <= MAX_TOKENS):
+            stored_state = (
+                state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
+            )
+            stored_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
+            running_state, _ = _scan_tokens(
+                tl.load(stored_state, (key_dims < stored_keys) & is_value, 0), start, stop, head, key_dims, value_dims,
                 out, query, query_stride, key, key_stride, value, value_stride, decay, decay_stride,
                 beta, beta_stride, rates, HEADS, GROUP, KEY_DIM, VALUE_DIM, DECAY_PER_KEY,
             )  # fmt: skip
-            tl.store(kept, memory, (key_dims < KEY_DIM) & is_value)
+            tl.store(stored_state, running_state, (key_dims < KEY_DIM) & is_value)
 
 
-def _blocks(key_dim: int) -> tuple[int, int, int]:
-    """Keys, values and warps. The work is spread thin: 32 entries to a thread, in one warp where they fit."""
+def _tile_sizes(key_dim: int) -> tuple[int, int, int]:
+    """The key columns, value columns and warps of a program: 32 entries to a thread, in one warp where they fit."""
     keys = triton.next_power_of_2(key_dim)
     values = max(8, min(32, 1024 // keys))
     return keys, values, max(1, min(16, keys * values // 1024))
 
 
-def token_by_token(scan: ScanOperands, longest: int = 2**30) -> None:
-    """Takes the sequences that have at most so many tokens."""
-    (_, heads, key_dim, value_dim), sequences = scan.state.shape, len(scan.batch.context_lengths)
-    key_block, value_block, warps = _blocks(key_dim)
-    blocks = triton.cdiv(value_dim, value_block)
-    only_decodes = len(scan.out) == sequences
-    # Most sequences of a padded step are empty. Programs skip them in a loop, which costs less than starting more.
-    shares = sequences if only_decodes else min(sequences, triton.cdiv(_ENOUGH_WARPS, blocks * heads * warps))
-    _scan_kernel[blocks, heads, shares](
-        *(scan.out, *strided(scan.query, scan.key, scan.value, scan.decay, scan.beta), scan.rates, scan.state),
+def scan_token_by_token(scan: ScanOperands, max_tokens: int = 2**30) -> None:
+    """Scans the sequences that have at most `max_tokens` tokens in this step."""
+    _, heads, key_dim, value_dim = scan.state.shape
+    num_sequences = len(scan.batch.context_lengths)
+    tile_keys, tile_values, warps = _tile_sizes(key_dim)
+    value_tiles = triton.cdiv(value_dim, tile_values)
+    only_decodes = len(scan.out) == num_sequences
+    sequence_programs = num_sequences
+    if not only_decodes:
+        # Most sequences of a padded step are empty. Skipping them in a loop costs less than starting more programs.
+        sequence_programs = min(num_sequences, triton.cdiv(_ENOUGH_WARPS, value_tiles * heads * warps))
+    _scan_kernel[value_tiles, heads, sequence_programs](
+        scan.out, *strided(scan.query, scan.key, scan.value, scan.decay, scan.beta), scan.rates, scan.state,
         *scan.sequences,
         **scan.sizes,
         DECAY_PER_KEY=scan.decays_per_key,
-        LONGEST=longest,
+        MAX_TOKENS=max_tokens,
         ONLY_DECODES=only_decodes,
-        BLOCK_KEY_DIM=key_block,
-        BLOCK_VALUE_DIM=value_block,
+        BLOCK_KEY_DIM=tile_keys,
+        BLOCK_VALUE_DIM=tile_values,
         num_warps=warps,
-    )
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_sequences"])
@@ -206,10 +219,14 @@ def _segment_kernel(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     IS_FIRST_PASS: tl.constexpr, SEGMENT: tl.constexpr, BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each block of value columns, head and window of tokens. It takes the segments that begin there.
+    """Scans the segments of long sequences side by side, in two passes.
 
-    The first pass notes what each segment but the last adds to the state. A sequence's first segment starts from the
-    state itself, so its results are final. The second pass joins the notes before each other segment, and goes on.
+    There is one program for each tile of value columns, head and window of SEGMENT tokens of the step. It takes the
+    segments that begin there.
+
+    The first pass stores what each segment but the last adds to the state. A sequence's first segment starts from the
+    state itself, so its results are final. For each other segment, the second pass combines what the earlier ones have
+    stored, and scans on from there.
     """
     head = tl.program_id(1)
     window = tl.program_id(2)
@@ -224,45 +241,48 @@ def _segment_kernel(
     for sequence in range(first, end):
         start = tl.load(query_starts + sequence)
         stop = tl.load(query_starts + sequence + 1)
-        begin = piece_in(window, start, SEGMENT)
+        begin = chunk_start_in(window, start, SEGMENT)
         is_last = begin + SEGMENT >= stop
         if ~is_last if IS_FIRST_PASS else (begin > start) & (begin < stop):
-            kept = state + tl.load(state_slots + sequence).to(tl.int64) * SIZE + entries
+            stored_state = state + tl.load(state_slots + sequence).to(tl.int64) * SIZE + entries
             if IS_FIRST_PASS:
                 continues = (begin == start) & (tl.load(context_lengths + sequence) > stop - start)
-                memory = tl.load(kept, (key_dims < tl.where(continues, KEY_DIM, 0)) & is_value, 0)
+                running_state = tl.load(stored_state, (key_dims < tl.where(continues, KEY_DIM, 0)) & is_value, 0)
             else:
                 own_rates = tl.load(rates + entries, inside, -1)
-                memory = tl.zeros(entries.shape, tl.float32)
+                running_state = tl.zeros(entries.shape, tl.float32)
                 for earlier in range((start // SEGMENT).to(tl.int64), window.to(tl.int64)):
                     passed = tl.load(decay_sums + earlier * (HEADS * VALUE_DIM) + columns, is_value, 0)
-                    memory = memory * tl.exp(own_rates * passed) + tl.load(added + earlier * SIZE + entries, inside, 0)
-            memory, decays = _take_tokens(
-                memory, begin, tl.minimum(begin + SEGMENT, stop), head, key_dims, value_dims,
+                    running_state = running_state * tl.exp(own_rates * passed) + tl.load(
+                        added + earlier * SIZE + entries, inside, 0
+                    )
+            running_state, decays = _scan_tokens(
+                running_state, begin, tl.minimum(begin + SEGMENT, stop), head, key_dims, value_dims,
                 out, query, query_stride, key, key_stride, value, value_stride, decay, decay_stride,
                 None, 0, rates, HEADS, GROUP, KEY_DIM, VALUE_DIM, False,
             )  # fmt: skip
             if IS_FIRST_PASS:  # These segments are whole, so no two begin in one window.
-                tl.store(added + window.to(tl.int64) * SIZE + entries, memory, inside)
+                tl.store(added + window.to(tl.int64) * SIZE + entries, running_state, inside)
                 tl.store(decay_sums + window * (HEADS * VALUE_DIM) + columns, decays, is_value)
             elif is_last:
-                tl.store(kept, memory, inside)
+                tl.store(stored_state, running_state, inside)
 
 
-def in_segments(scan: ScanOperands) -> None:
-    """Takes the sequences that have more tokens than a segment, in a scan with `rates` and without `beta`."""
-    (_, heads, key_dim, value_dim), windows = scan.state.shape, triton.cdiv(len(scan.out), SEGMENT)
-    key_block, value_block, warps = _blocks(key_dim)
+def scan_in_segments(scan: ScanOperands) -> None:
+    """Scans the sequences that have more tokens than a segment. The scan must have `rates` and no `beta`."""
+    _, heads, key_dim, value_dim = scan.state.shape
+    windows = triton.cdiv(len(scan.out), SEGMENT)
+    tile_keys, tile_values, warps = _tile_sizes(key_dim)
     added = scan.state.new_empty(windows, heads, key_dim, value_dim)
     decay_sums = scan.state.new_empty(windows, heads, value_dim)
     for is_first_pass in (True, False):
-        _segment_kernel[triton.cdiv(value_dim, value_block), heads, windows](
-            *(scan.out, *strided(scan.query, scan.key, scan.value, scan.decay), scan.rates, scan.state),
-            *(added, decay_sums, *scan.sequences),
+        _segment_kernel[triton.cdiv(value_dim, tile_values), heads, windows](
+            scan.out, *strided(scan.query, scan.key, scan.value, scan.decay), scan.rates, scan.state,
+            added, decay_sums, *scan.sequences,
             **scan.sizes,
             IS_FIRST_PASS=is_first_pass,
             SEGMENT=SEGMENT,
-            BLOCK_KEY_DIM=key_block,
-            BLOCK_VALUE_DIM=value_block,
+            BLOCK_KEY_DIM=tile_keys,
+            BLOCK_VALUE_DIM=tile_values,
             num_warps=warps,
-        )
+        )  # fmt: skip

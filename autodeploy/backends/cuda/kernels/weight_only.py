@@ -1,8 +1,9 @@
-"""The tuned matmul of 16-bit activations with quantized weights.
+"""The tuned weight-only quantized matmul (W4A16 and W8A16), which has 16-bit activations.
 
-The weights are the dot's left operand, which tensor cores take from registers, so decoded weights never pass through
-shared memory. Two codes are decoded at once, in the halves of one register. When few tokens would leave multiprocessors
-idle, the inputs are split (split-K), and a second kernel adds the splits' sums in a fixed order.
+The weights are the dot's left operand, which tensor cores take from registers, so dequantized weights never pass
+through shared memory. Two codes are dequantized at once, in the halves of one register. When few tokens would leave
+multiprocessors idle, the input features are split (split-K), and a second kernel adds the splits' sums in a fixed
+order.
 """
 
 from typing import Any
@@ -14,11 +15,11 @@ from torch import Tensor
 
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import dense, quantized
-from autodeploy.backends.cuda.kernels.dense import activated
-from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight, code_pairs, fp8_bits, halves
+from autodeploy.backends.cuda.kernels.dense import apply_activation
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight, load_code_pairs, load_fp8_bits, split_halves
 from autodeploy.quantization.quantized_weight import BLOCK
 
-_MAX_TILES = 8  # Each tile of tokens decodes the matrix. Past so many, it is decoded once, into memory, for cuBLAS.
+_MAX_TILES = 8  # Each tile of tokens dequantizes the weight. Past so many, that is done once, in memory, for cuBLAS.
 _MAX_SPLITS = 16
 _BLOCK_ROWS = 128
 _BLOCK_DEPTH = tl.constexpr(128)
@@ -28,18 +29,19 @@ _RESIDENT = {16: 3, 32: 2, 64: 2, 128: 1}  # By a tile's tokens, the programs th
 
 
 @triton.jit
-def _by_block(
+def _load_group_values(
     table: tl.tensor, rows: tl.tensor, is_row: tl.tensor, start: tl.tensor,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, PARTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The scales or zeros of a tile that is cut into so many blocks, as [row, block]."""
-    groups = (start + tl.arange(0, BLOCKS) * (_BLOCK_DEPTH // BLOCKS))[None, :] // GROUP_SIZE
+    """Loads the scales or the zeros of a tile whose columns are divided into PARTS equal parts, as [row, part]."""
+    groups = (start + tl.arange(0, PARTS) * (_BLOCK_DEPTH // PARTS))[None, :] // GROUP_SIZE
     inside = is_row[:, None] & (groups < GROUPS)
     return tl.load(table + groups.to(tl.int64) * ROWS + rows[:, None], inside, 0).to(tl.float32)
 
 
 @triton.jit
 def _fp8_values(bits: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+    """Converts the bits of FP8 codes to `dtype`, also on a GPU that has no FP8 instructions."""
     if not HAS_FP8:  # The bits keep their meaning in a wider type, but for the exponent's bias.
         SHIFT: tl.constexpr = 4 if dtype == tl.bfloat16 else 7
         wide = bits.to(tl.int8, bitcast=True).to(tl.uint16) << SHIFT & (0x8000 | 0x7F << SHIFT)
@@ -52,20 +54,23 @@ def _fp8_values(bits: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> 
 
 
 @triton.jit
-def products(
+def matmul_tile(
     sources: tl.tensor, is_token: tl.tensor, rows: tl.tensor, is_row: tl.tensor, split: tl.tensor,
     weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lanes: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_FP8: tl.constexpr,
     DEPTH: tl.constexpr, STEPS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[row, token] in float32, over the STEPS blocks of inputs of a split. `sources` points at each token's inputs."""
+    """The main loop: multiplies a tile of weight rows by a tile of tokens, giving [row, token] in float32.
+
+    It runs over the STEPS tiles of input features that belong to `split`. `sources` points at each token's inputs.
+    """
     dtype: tl.constexpr = sources.dtype.element_ty
     # Read as a float, an integer code is a multiple of the type's smallest value. Times LIFT, it is code / SHRINK.
     LIFT: tl.constexpr = 2.0**127 if dtype == tl.bfloat16 else 2.0**15
     SHRINK: tl.constexpr = 1 if KIND == "fp8" else 64 if dtype == tl.bfloat16 else 512
     MIDDLE: tl.constexpr = 8 if KIND == "int4" else 128
     COLUMNS: tl.constexpr = GROUPS * GROUP_SIZE
-    BLOCKS: tl.constexpr = _BLOCK_DEPTH // _BLOCK
+    PARTS: tl.constexpr = _BLOCK_DEPTH // _BLOCK
     # With few tokens, a group has fewer sums than weights, and there are registers to keep them apart.
     SCALES_SUMS: tl.constexpr = GROUPS > 1 and GROUP_SIZE % _BLOCK_DEPTH.value == 0 and BLOCK_TOKENS == 16
 
@@ -75,21 +80,21 @@ def products(
         start = (split * STEPS + step) * _BLOCK_DEPTH
         inputs = tl.load(sources[None, :] + start + depths, is_token[None, :] & (depths < DEPTH - start), 0)
         if KIND == "fp8":
-            tile = _fp8_values(fp8_bits(rows, is_row, start, weight, COLUMNS, _BLOCK_DEPTH), dtype, HAS_FP8)
+            tile = _fp8_values(load_fp8_bits(rows, is_row, start, weight, COLUMNS, _BLOCK_DEPTH), dtype, HAS_FP8)
         else:
-            pairs = code_pairs(rows, is_row, start, weight, KIND, COLUMNS, BLOCK_ROWS, _BLOCK_DEPTH)
-            tile = halves(pairs & (lanes * (2 * MIDDLE - 1))).to(dtype, bitcast=True) * LIFT - MIDDLE / SHRINK
+            pairs = load_code_pairs(rows, is_row, start, weight, KIND, COLUMNS, BLOCK_ROWS, _BLOCK_DEPTH)
+            tile = split_halves(pairs & (lanes * (2 * MIDDLE - 1))).to(dtype, bitcast=True) * LIFT - MIDDLE / SHRINK
 
-        blocks = tl.reshape(tile, [BLOCK_ROWS, BLOCKS, _BLOCK_DEPTH // BLOCKS])
+        parts = tl.reshape(tile, [BLOCK_ROWS, PARTS, _BLOCK_DEPTH // PARTS])
         if zeros is not None:
-            own_zeros = _by_block(zeros, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, BLOCKS) * (1 / SHRINK)
-            blocks -= own_zeros.to(dtype)[:, :, None]
+            own_zeros = _load_group_values(zeros, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, PARTS) * (1 / SHRINK)
+            parts -= own_zeros.to(dtype)[:, :, None]
         if SCALES_SUMS:
-            own_scales = _by_block(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, 1) * SHRINK
+            own_scales = _load_group_values(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, 1) * SHRINK
         elif GROUPS > 1:
-            own_scales = _by_block(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, BLOCKS) * SHRINK
-            blocks *= own_scales.to(dtype)[:, :, None]
-        tile = tl.reshape(blocks, [BLOCK_ROWS, _BLOCK_DEPTH])
+            own_scales = _load_group_values(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, PARTS) * SHRINK
+            parts *= own_scales.to(dtype)[:, :, None]
+        tile = tl.reshape(parts, [BLOCK_ROWS, _BLOCK_DEPTH])
         if SCALES_SUMS:
             sums += tl.dot(tile, inputs) * own_scales
         else:
@@ -101,28 +106,31 @@ def products(
 
 @triton.jit
 def tile_rows(
-    block: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK_ROWS: tl.constexpr
+    tile: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The rows of the matrix for a block of outputs, and which exist. With a gate, the second half are the ups."""
+    """The rows of the weight for a tile of outputs, and which of them exist.
+
+    If GATED, the first half are rows of the gate projection, and the second half those of the up projection.
+    """
     BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
-    places = tl.arange(0, BLOCK_ROWS)
-    outputs = block * BLOCK_WIDTH + places % BLOCK_WIDTH
-    return outputs + places // BLOCK_WIDTH * WIDTH, outputs < WIDTH
+    offsets = tl.arange(0, BLOCK_ROWS)
+    outputs = tile * BLOCK_WIDTH + offsets % BLOCK_WIDTH
+    return outputs + offsets // BLOCK_WIDTH * WIDTH, outputs < WIDTH
 
 
 @triton.jit
-def finished(
+def apply_epilogue(
     sums: tl.tensor, rows: tl.tensor, is_row: tl.tensor, bias: tl.tensor,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[token, output], from the `products` of `tile_rows`."""
+    """Applies the bias, the activation and the gate to the result of `matmul_tile`, giving [token, output]."""
     if bias is not None:
         sums += tl.load(bias + rows, is_row, 0).to(tl.float32)[:, None]
     if GATED:
         gates, ups = tl.split(tl.permute(tl.reshape(sums, [2, BLOCK_ROWS // 2, BLOCK_TOKENS]), 2, 1, 0))
-        outputs = activated(gates, ACTIVATION) * ups
+        outputs = apply_activation(gates, ACTIVATION) * ups
     else:
-        outputs = activated(tl.trans(sums), ACTIVATION)
+        outputs = apply_activation(tl.trans(sums), ACTIVATION)
     return outputs
 
 
@@ -134,17 +142,20 @@ def _weight_only_kernel(
     DEPTH: tl.constexpr, STEPS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each block of tokens, block of outputs and split. `out` is [split, token, output]."""
+    """The matmul, with one program for each tile of tokens, tile of outputs and split.
+
+    `out` is [split, token, output].
+    """
     WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
     BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     split = tl.program_id(2)
     rows, is_row = tile_rows(tl.program_id(1), WIDTH, GATED, BLOCK_ROWS)
-    sums = products(
+    sums = matmul_tile(
         x + tokens * x_stride, tokens < count, rows, is_row, split,
         weight, scales, zeros, lanes, KIND, ROWS, GROUPS, GROUP_SIZE, HAS_FP8, DEPTH, STEPS, BLOCK_TOKENS, BLOCK_ROWS,
     )  # fmt: skip
-    outputs = finished(sums, rows, is_row, bias, ACTIVATION, GATED, BLOCK_TOKENS, BLOCK_ROWS)
+    outputs = apply_epilogue(sums, rows, is_row, bias, ACTIVATION, GATED, BLOCK_TOKENS, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     targets = out + (split * count + tokens[:, None]) * WIDTH + columns
     tl.store(targets, outputs, (tokens < count)[:, None] & (columns < WIDTH))
@@ -156,7 +167,7 @@ def _add_splits_kernel(
     ROWS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each token and block of outputs."""
+    """Adds the sums of all splits and applies the epilogue, with one program for each token and tile of outputs."""
     WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
     BLOCK_WIDTH: tl.constexpr = BLOCK_ROWS // 2 if GATED else BLOCK_ROWS
     token = tl.program_id(0).to(tl.int64)
@@ -164,23 +175,31 @@ def _add_splits_kernel(
     rows, is_row = tile_rows(tl.program_id(1), WIDTH, GATED, BLOCK_ROWS)
     sources = parts + (numbers * tl.num_programs(0) + token) * ROWS + rows[:, None]
     sums = tl.sum(tl.load(sources, is_row[:, None] & (numbers < splits), 0), 1, keep_dims=True)
-    outputs = finished(sums, rows, is_row, bias, ACTIVATION, GATED, 1, BLOCK_ROWS)
+    outputs = apply_epilogue(sums, rows, is_row, bias, ACTIVATION, GATED, 1, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     tl.store(out + token * WIDTH + columns, outputs, columns < WIDTH)
 
 
 def has_fp8(gpu: Gpu) -> bool:
+    """Whether the GPU has FP8 instructions, as Ada and later ones do."""
     return gpu.capability >= (8, 9)
 
 
 def tile_tokens(gpu: Gpu, count: int) -> int:
-    """The tokens of a tile. Without wgmma, a larger tile would have several warps decode the same weights."""
-    return min(max(16, triton.next_power_of_2(count)), 128 if gpu.capability[0] == 9 else 32)
+    """The tokens of a tile, in a matmul of `count` tokens.
+
+    Without wgmma, a larger tile would have several warps dequantize the same weights.
+    """
+    largest = 128 if gpu.capability[0] == 9 else 32
+    return min(max(16, triton.next_power_of_2(count)), largest)
 
 
-def options(gpu: Gpu, weight: GpuQuantizedWeight, tokens: int, splits: int = 1) -> dict[str, Any]:
-    """What a kernel hands on to `products`, and how to launch it for tiles of so many tokens."""
+def launch_options(gpu: Gpu, weight: GpuQuantizedWeight, tokens: int, splits: int = 1) -> dict[str, Any]:
+    """The arguments that a kernel hands on to `matmul_tile`, and its launch options, for tiles of so many tokens."""
     warps = 4 if tokens <= 32 else 8
+    stages = 3
+    if tokens <= 32 and weight.kind == "int4":
+        stages = 4
     return weight.kernel_arguments() | {
         "lanes": 0x00010001,  # Were the mask a constant, LLVM would take each register apart and join it again.
         "HAS_FP8": has_fp8(gpu),
@@ -189,34 +208,40 @@ def options(gpu: Gpu, weight: GpuQuantizedWeight, tokens: int, splits: int = 1) 
         "BLOCK_TOKENS": tokens,
         "num_warps": warps,
         "maxnreg": min(255, _REGISTERS // (_RESIDENT[tokens] * warps * 32) // 8 * 8),
-        "num_stages": 4 if tokens <= 32 and weight.kind == "int4" else 3,
+        "num_stages": stages,
     }
 
 
 def count_splits(gpu: Gpu, count: int, height: int, depth: int) -> int:
-    """It depends on `count` only through the next power of two, as the tile does."""
+    """The number of splits of the input features (split-K), in a matmul of `count` tokens.
+
+    Like the tile size, it depends on `count` only through the next power of two.
+    """
     tokens = tile_tokens(gpu, count)
     tiles = triton.cdiv(triton.next_power_of_2(count), tokens) * triton.cdiv(height, _BLOCK_ROWS)
     in_one_wave = _RESIDENT[tokens] * gpu.multiprocessors // tiles
     worthwhile = depth // max(256, 8 * tokens)  # A split's float32 sums take no more bytes than its int4 codes.
     splits = max(1, min(in_one_wave, worthwhile, _MAX_SPLITS))
     steps = triton.cdiv(depth, _BLOCK_DEPTH.value)
-    return triton.cdiv(steps, triton.cdiv(steps, splits))  # None is left without inputs.
+    return triton.cdiv(steps, triton.cdiv(steps, splits))  # No split is left without inputs.
 
 
 def linear(
     gpu: Gpu, x: Tensor, weight: GpuQuantizedWeight, bias: Tensor | None, activation: str | None, gated: bool
 ) -> Tensor:
+    """The tuned matmul with a quantized weight. Float32 activations go to the fallback matmul."""
     if x.dtype == torch.float32:
         return quantized.linear(x, weight, bias, activation, gated)
-    x, count, height = weight.reorder_inputs(x), len(x), weight.shape[0]
+    x = weight.reorder_inputs(x)
+    count = len(x)
+    height = weight.shape[0]
     tokens = tile_tokens(gpu, count)
     splits = count_splits(gpu, count, height, weight.depth)
     if count > _MAX_TILES * tokens:
         return dense.activate(quantized.linear_by_cublas(x, weight, bias), activation, gated)
-    out = x.new_empty(count, height // 2 if gated else height)
+    out = x.new_empty(count, dense.output_width(height, gated))
     launch = _weight_only_kernel[triton.cdiv(count, tokens), triton.cdiv(height, _BLOCK_ROWS), splits]
-    shared = options(gpu, weight, tokens, splits) | {"BLOCK_ROWS": _BLOCK_ROWS}
+    shared = launch_options(gpu, weight, tokens, splits) | {"BLOCK_ROWS": _BLOCK_ROWS}
     if splits == 1:
         launch(out, count, *dense.strided(x), bias, ACTIVATION=activation, GATED=gated, **shared)
         return out
