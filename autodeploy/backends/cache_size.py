@@ -7,10 +7,16 @@ from autodeploy.plan import CacheSpec, LatentSpec
 
 
 def head_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
-    """For one token and one head. As integers, the key and the value each have a float32 scale."""
-    width = spec.key_dim if isinstance(spec, LatentSpec) else spec.key_dim + aligned(spec.value_dim)
-    return width * dtype.itemsize + 8 * (not dtype.is_floating_point)
+    """The bytes that one token takes in one head of a layer, in a cache of type `dtype`."""
+    width = spec.key_dim
+    if not isinstance(spec, LatentSpec):  # A latent's value is a part of its key.
+        width += aligned(spec.value_dim)
+    num_bytes = width * dtype.itemsize
+    if not dtype.is_floating_point:  # The key and the value each have a float32 scale.
+        num_bytes += 2 * torch.float32.itemsize
+    return num_bytes
 
 
 def cache_bytes_per_token(caches: list[CacheSpec], dtype: torch.dtype) -> int:
+    """The bytes that one token takes in all heads of these layers, in a cache of type `dtype`."""
     return sum(spec.heads * head_bytes(spec, dtype) for spec in caches)

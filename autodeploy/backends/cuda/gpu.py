@@ -1,4 +1,4 @@
-"""Every call to CUDA itself. The rest of the backend runs on any device, so tests can put a stand-in here."""
+"""Every call to CUDA itself. The rest of the backend runs on any device, so tests can put a fake `Gpu` here."""
 
 import gc
 import threading
@@ -11,58 +11,67 @@ import torch
 from torch import Tensor
 
 _STREAMS_IN_POOL = 32  # PyTorch hands them out in turn, again and again.
-_whole_device = threading.RLock()  # A wait for the whole device would break a capture on another thread.
+_device_sync_lock = threading.RLock()  # A wait for the whole device would break a capture on another thread.
 _taken_streams: set[torch.cuda.Stream] = set()
 _free_streams: list[torch.cuda.Stream] = []
 
 
 def _take_stream(device: torch.device) -> torch.cuda.Stream:
-    """A stream that no other `Gpu` captures on.
+    """Returns a stream that no other `Gpu` captures on.
 
     cuBLAS has a workspace for each stream. PyTorch 2.13 frees it with any graph of that stream, although others may
     still point to it. Earlier releases never free it, so old streams are used again.
     """
-    stream = next((stream for stream in _free_streams if stream.device == device), None)
-    if stream is not None:
-        _free_streams.remove(stream)
-        return stream
+    for stream in _free_streams:
+        if stream.device == device:
+            _free_streams.remove(stream)
+            return stream
     for _ in range(_STREAMS_IN_POOL):
-        if (stream := torch.cuda.Stream(device)) not in _taken_streams:
+        stream = torch.cuda.Stream(device)
+        if stream not in _taken_streams:
             _taken_streams.add(stream)
             return stream
     raise RuntimeError(f"other LLMs of this process hold all {_STREAMS_IN_POOL} streams")
 
 
 class Gpu:
+    """One CUDA device: its properties, its memory, and the capture of CUDA graphs on it.
+
+    Args:
+        device: The device's name, such as "cuda:1". Plain "cuda" is the thread's current device.
+    """
+
     def __init__(self, device: str) -> None:
         index = torch.device(device).index
-        self.device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        if index is None:
+            index = torch.cuda.current_device()
+        self.device = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(self.device)
         self.multiprocessors = properties.multi_processor_count
         self.has_bfloat16 = properties.major >= 8
         self.capability = properties.major, properties.minor
-        # The bytes that one block may ask for.
+        # The bytes that one thread block may ask for.
         self.shared_memory: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._graph_pool: tuple[int, int] | None = None
 
     def uses_tf32(self) -> bool:
-        """Whether the process has turned on TF32, which keeps as many bits as float16."""
+        """Whether the process has turned on TF32 for float32 matmuls. TF32 keeps as many bits as float16."""
         return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def active(self) -> AbstractContextManager[object]:
-        """Triton launches on the thread's current device."""
+        """A context in which this is the thread's current device, which is the one that Triton launches on."""
         return torch.cuda.device(self.device)
 
     def pinned(self, tensor: Tensor) -> Tensor:
-        """PyTorch does not hand this memory out again while a copy from it is under way."""
+        """The tensor in pinned host memory, which PyTorch does not hand out again while a copy is under way."""
         return tensor.pin_memory()
 
     def pinned_buffer(self, num_bytes: int) -> Tensor:
-        """`pinned` returns views of this as they are."""
+        """Allocates pinned host memory. `pinned` returns views of it as they are, with no copy."""
         return torch.empty(num_bytes, dtype=torch.uint8, pin_memory=True)
 
     def fence(self) -> Callable[[], None]:
-        """A function that waits for the work queued so far, and for nothing queued later."""
+        """Returns a function that waits for the work queued so far, and for nothing queued later."""
         event = torch.cuda.Event()
         event.record(torch.cuda.current_stream(self.device))
         return event.synchronize
@@ -78,10 +87,19 @@ class Gpu:
         function()
 
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
-        """A replay of the function's kernels. Graphs run one at a time, so they share their temporary memory."""
-        pool = self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        """Captures a function's kernels in a CUDA graph. Graphs run one at a time, so they share one memory pool.
+
+        Args:
+            function: It is called twice: once to warm up, and once under capture.
+
+        Returns:
+            A function that replays the graph.
+        """
+        if self._graph_pool is None:
+            self._graph_pool = torch.cuda.graph_pool_handle()
+        pool = self._graph_pool
         graph = torch.cuda.CUDAGraph()
-        with _whole_device:
+        with _device_sync_lock:
             torch.cuda.synchronize(self.device)
             # `torch.cuda.graph` would leave the thread on this stream after a failure, and hide the first error.
             with torch.cuda.stream(self._capture_stream):
@@ -93,12 +111,12 @@ class Gpu:
                     function()
                     graph.capture_end()
                 except BaseException:
-                    self._unwind(graph, pool)
+                    self._abort_capture(graph, pool)
                     raise
         return graph.replay
 
-    def _unwind(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
-        """Ends a capture that has failed. Where the driver has given it up, PyTorch 2.11 leaves that half done."""
+    def _abort_capture(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+        """Ends a capture that has failed. Where CUDA has given it up, PyTorch 2.11 leaves that half done."""
         self._graph_pool = None
         with suppress(RuntimeError):
             if torch.cuda.is_current_stream_capturing():
@@ -113,7 +131,7 @@ class Gpu:
             other.capture_end()
 
     def peak_memory(self, function: Callable[[], object]) -> int:
-        """The bytes that the function needs while it runs."""
+        """Runs a function, and returns the bytes of device memory that it needed at its peak."""
         self.release()
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_reserved(self.device)
@@ -122,13 +140,14 @@ class Gpu:
         return torch.cuda.max_memory_reserved(self.device) - before
 
     def free_memory(self) -> int:
+        """The bytes of device memory that are free, once PyTorch has given back what it only caches."""
         self.release()
         return torch.cuda.mem_get_info(self.device)[0]
 
     def release(self) -> None:
-        """Gives the driver back the memory of all tensors that are gone."""
+        """Gives the CUDA driver back the memory of all tensors that are gone."""
         self._graph_pool = None  # PyTorch refuses a pool again once all of its graphs are gone.
-        with _whole_device:
+        with _device_sync_lock:
             torch.cuda.synchronize(self.device)
             gc.collect()
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The CUDA graphs of a program: one for each size of a batch of decodes, and one for each bucket of other steps."""
+"""The CUDA graphs of a program: one for each batch size of decodes, and one for each size bucket of mixed steps."""
 
 import logging
 from bisect import bisect_left
@@ -16,6 +16,13 @@ logger = logging.getLogger(__name__)
 
 
 class CudaGraphs:
+    """The captured CUDA graphs of a program, and the choice of one for a step.
+
+    Args:
+        replays: For each shape, the function that replays its graph.
+        pads: Whether a step may be padded to a larger number of tokens.
+    """
+
     def __init__(self, replays: dict[StepShape, Callable[[], None]], pads: bool = True) -> None:
         self.replays = replays
         self._pads = pads
@@ -23,14 +30,21 @@ class CudaGraphs:
         self._mixed = sorted(shape for shape in replays if not shape.only_decodes)
 
     def shape_for(self, step: StepInput) -> StepShape | None:
-        """The smallest that holds the step, or None if it is to run op by op."""
+        """The smallest shape that has a graph and holds the step, or None if the step must run eagerly."""
         tokens = len(step.token_ids)
         only_decodes = tokens == len(step.context_lengths) == len(step.logit_rows)
-        if step.embeddings is not None or (step.horizons and not only_decodes):  # A decode has nothing ahead of it.
+        if step.embeddings is not None:
+            return None
+        if step.horizons and not only_decodes:  # A decode has no later tokens to attend to, so its horizon is moot.
             return None
         shapes = self._decodes if only_decodes else self._mixed
         index = bisect_left(shapes, (tokens,))
-        return shapes[index] if index < len(shapes) and (self._pads or shapes[index].tokens == tokens) else None
+        if index == len(shapes):
+            return None
+        shape = shapes[index]
+        if shape.tokens != tokens and not self._pads:
+            return None
+        return shape
 
 
 def capture(
@@ -39,9 +53,17 @@ def capture(
     shapes: Iterable[StepShape],
     prepare: Callable[[StepShape], Callable[[], None]],
 ) -> dict[StepShape, Callable[[], None]]:
-    """A replay for each shape, or none at all if a capture fails on any rank: NCCL wants all to launch alike.
+    """Captures a CUDA graph for each shape. The largest goes first, so that the others can use its memory.
 
-    `prepare` gives the function to capture. The largest shape goes first, to lend its memory to the others.
+    Args:
+        gpu: The device to capture on.
+        communicator: The other ranks, which capture the same shapes at the same time, or None.
+        shapes: The shapes to capture.
+        prepare: Gives the function to capture for a shape.
+
+    Returns:
+        The function that replays each shape. If a capture fails on any rank there are none at all, since NCCL wants
+        all ranks to launch alike.
     """
     replays = {}
     for shape in sorted(shapes, reverse=True):
@@ -52,8 +74,11 @@ def capture(
             if is_out_of_memory(error):
                 raise
             cause = describe(error)
-        if communicator and communicator.all_reduce(torch.full((1, 1), float(bool(cause)), device=gpu.device)).item():
-            cause = cause or "on another rank"
+        if communicator:
+            failed = torch.full((1, 1), float(bool(cause)), device=gpu.device)
+            failed_anywhere = communicator.all_reduce(failed).item()
+            if failed_anywhere and not cause:
+                cause = "on another rank"
         if cause:
             logger.warning(
                 "Capturing a CUDA graph failed (%s). Every step will run op by op, which gives the same results more"

@@ -1,4 +1,4 @@
-"""Which kernels can run each op on a GPU."""
+"""Lists the kernels that can run each op on a GPU."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,11 +15,19 @@ from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 def candidates(
     gpu: Gpu, dtype: torch.dtype, triton_attention: bool, matrices: Sequence[GpuQuantizedWeight] = ()
 ) -> dict[str, list[Callable[..., Any]]]:
-    """For each op, launchers that take its operands. The tuned one comes first, and plainer ones follow.
+    """Returns the launchers of each op that has a Triton kernel. A launcher is a function of the op's operands.
 
-    `matrices` are the plan's quantized weights. A launcher that rounds its inputs to FP8 has `rounds_inputs` set.
+    Args:
+        gpu: The device, whose properties decide tile sizes and the use of FP8.
+        dtype: The type of the activations.
+        triton_attention: If false, attention is left out, and so runs on its PyTorch definition.
+        matrices: The plan's quantized weights.
+
+    Returns:
+        For each op, the tuned launcher and then its fallbacks. The self-test takes the first that works. A launcher
+        that quantizes its activations to FP8 has `rounds_inputs` set.
     """
-    return {
+    launchers: dict[str, list[Callable[..., Any]]] = {
         "activate": [dense.activate],
         "norm": [dense.norm],
         "add_norm": [dense.norm],
@@ -28,9 +36,12 @@ def candidates(
         "gather": [dense.gather],
         "rope": [rope.rope],
         "write_cache": [rope.write_cache],
-        **matmul_dispatch.candidates(gpu, dtype, matrices),
-        **moe.candidates(gpu),
-        **recurrent.candidates(gpu),
-        **(attention.candidates(gpu) if triton_attention else {}),
-        **{op: [function] for op, function in PIECE_OPS.items()},
     }
+    launchers |= matmul_dispatch.candidates(gpu, dtype, matrices)
+    launchers |= moe.candidates(gpu)
+    launchers |= recurrent.candidates(gpu)
+    if triton_attention:
+        launchers |= attention.candidates(gpu)
+    for op, function in PIECE_OPS.items():
+        launchers[op] = [function]
+    return launchers

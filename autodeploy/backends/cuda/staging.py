@@ -1,4 +1,4 @@
-"""Carries a step to the device in one copy."""
+"""Sends the metadata of a step to the device in one copy."""
 
 from array import array
 
@@ -10,10 +10,12 @@ from autodeploy.core.step_input import StepInput
 from autodeploy.ops.state import INDEX_FIELDS, Batch
 
 # Only `block_table` varies in size between steps of one shape. With it last, all fields keep their addresses.
-_ORDER = sorted(INDEX_FIELDS, key="block_table".__eq__)
+_ORDER = sorted(INDEX_FIELDS, key=lambda name: name == "block_table")
 
 
 class StagingBuffer:
+    """One int32 buffer on the device that holds all index fields of a step. CUDA graphs read their inputs here."""
+
     def __init__(self, gpu: Gpu, limits: Limits, position_axes: int) -> None:
         self.gpu = gpu
         size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 3)
@@ -21,11 +23,13 @@ class StagingBuffer:
         self.buffer = torch.zeros(size, dtype=torch.int32, device=gpu.device)
 
     def send(self, step: StepInput) -> list[int]:
-        """Queues the copy, and returns where each field starts."""
+        """Queues the copy of the step to the buffer, and returns where each field starts."""
         packed = array("i")
         starts = []
         for name in _ORDER:
-            packed.extend([0] * (-len(packed) % 4))  # Triton compiles a kernel anew for a pointer that is not aligned.
+            packed.extend(
+                [0] * (-len(packed) % 4)
+            )  # Triton compiles another variant for a pointer that is not aligned.
             starts.append(len(packed))
             packed.extend(getattr(step, name))
         host = self.gpu.pinned(torch.frombuffer(packed, dtype=torch.int32))
@@ -34,9 +38,13 @@ class StagingBuffer:
 
     def batch(self, step: StepInput) -> Batch:
         """Sends the step, and returns views of it. They also show any later step of the same shape."""
-        starts = zip(_ORDER, self.send(step), strict=True)
-        views = {
-            name: self.buffer[at : None if name == "block_table" else at + len(getattr(step, name))]
-            for name, at in starts
-        }
-        return Batch(**views, embeddings=None if step.embeddings is None else step.embeddings.to(self.gpu.device))
+        views = {}
+        for name, start in zip(_ORDER, self.send(step), strict=True):
+            if name == "block_table":
+                views[name] = self.buffer[start:]
+            else:
+                views[name] = self.buffer[start : start + len(getattr(step, name))]
+        embeddings = step.embeddings
+        if embeddings is not None:
+            embeddings = embeddings.to(self.gpu.device)
+        return Batch(**views, embeddings=embeddings)

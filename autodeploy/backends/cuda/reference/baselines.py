@@ -1,4 +1,4 @@
-"""The runs that a program in a narrow type is compared with. On several ranks, all make the same calls."""
+"""The reference runs that verification compares a 16-bit program with. On several ranks, all make the same calls."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _MAX_UNROUNDED_BYTES = 2**30  # On the host. More would come close to a second c
 
 @dataclass
 class DtypeRecordingConstants(Constants):
-    """Notes the type that each constant has before a program rounds it."""
+    """A source of constants that records the type that each has before a program rounds it."""
 
     dtypes: dict[Node, torch.dtype] = field(default_factory=dict)
 
@@ -33,12 +33,18 @@ class DtypeRecordingConstants(Constants):
 
 
 class Baselines:
+    """Runs a loaded program's plan on the ops' definitions, either in float32 or with simulated rounding.
+
+    Args:
+        program: The program to verify.
+        constants: The constants that the program has just been loaded from.
+    """
+
     def __init__(self, program: CudaProgram, constants: DtypeRecordingConstants) -> None:
-        """`constants` are those that the program has just been loaded from."""
         self._program = program
         self._unrounded = _unrounded(program, constants)
         self._choices: list[Tensor] = []
-        self.replay = moe_routing.Replay([])  # Of the last run.
+        self.replay = moe_routing.RoutingReplay([])  # Of the last run.
         self.has_experts = any(map(moe_routing.choice_operand, program.nodes))
 
     @property
@@ -47,6 +53,7 @@ class Baselines:
         return self._unrounded is not None
 
     def record_choices(self, steps: list[StepInput]) -> None:
+        """Runs the program itself on these steps, and records the experts that it routes each token to."""
         self._choices = moe_routing.record_choices(self._program, steps)
 
     def run(
@@ -57,35 +64,47 @@ class Baselines:
         scale: float | None,
         observer: Observer | None = None,
     ) -> Tensor:
-        """The logits in float32 or, with a `scale`, rounded as the program's types demand. The adapter takes slot 1.
+        """Runs the steps on a cache of their own.
 
-        With `replays`, tokens go to the experts that were last recorded.
+        Args:
+            steps: The steps, in order.
+            adapter: A LoRA adapter to load in slot 1, or None.
+            replays: Whether tokens go to the experts that `record_choices` last recorded.
+            scale: None for a run in float32. Otherwise results are rounded as the program's types demand, with this
+                scale (see `ops.rounding.rounded`).
+            observer: It is called after each op.
+
+        Returns:
+            The logits of all steps, on the host.
         """
         program = self._program
-        self.replay = moe_routing.Replay(self._choices)
+        self.replay = moe_routing.RoutingReplay(self._choices)
         amend = self.replay.amend if replays else None
         if scale:
-            rounding = SimulatedPrecision(program.dtype, program.limits.cache_dtype, scale)
-            widened = Float32Program(program, steps, {}, rounding, amend)
+            precision = SimulatedPrecision(program.dtype, program.limits.cache_dtype, scale)
+            baseline = Float32Program(program, steps, {}, precision, amend)
         else:
-            widened = Float32Program(program, steps, self._unrounded or {}, amend=amend)
+            baseline = Float32Program(program, steps, self._unrounded or {}, amend=amend)
         if adapter:
-            widened.set_adapter(1, adapter)
+            baseline.set_adapter(1, adapter)
         matmuls: Any = nullcontext() if scale else ieee_matmuls  # Where TF32 is on, it is part of the rounding.
         with program.gpu.active(), matmuls, ieee_convolutions:
-            return torch.cat([widened.forward(step, observer=observer).cpu() for step in steps])
+            return torch.cat([baseline.forward(step, observer=observer).cpu() for step in steps])
 
 
 def _unrounded(program: CudaProgram, constants: DtypeRecordingConstants) -> dict[Node, Tensor] | None:
-    """The constants that the program has rounded, such as a table of sines, as they were. None if they are too many."""
-    kept = {}
+    """The original values of the constants that the program has rounded, such as a table of sines.
+
+    Returns None if they would take too much memory.
+    """
+    originals = {}
     num_bytes = 0
     for node, held in program.constants.items():
         if isinstance(held, Tensor) and held.dtype not in (node.dtype, constants.dtypes[node]):
             value = constants(node).to(node.dtype)
             if not value.equal(held.cpu().to(node.dtype)):
-                kept[node] = value.contiguous()
+                originals[node] = value.contiguous()
                 num_bytes += value.nbytes
             if num_bytes > _MAX_UNROUNDED_BYTES:
                 return None
-    return kept
+    return originals

@@ -1,4 +1,4 @@
-"""Lets the ops' definitions use a matrix in float32, with only a few of its rows widened at a time."""
+"""Lets the ops' definitions use a weight matrix in float32, with only a few of its rows converted at a time."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,11 +14,14 @@ _WIDENED_AT_ONCE = 2**24  # Weights, which then take 64 MiB.
 
 @dataclass
 class Float32Matrix:
-    """It has as much of a tensor's interface as the definitions of matmuls and lookups use."""
+    """A float32 view of a 16-bit or quantized weight.
 
-    held: Tensor | GpuQuantizedWeight
+    It has as much of a tensor's interface as the definitions of matmuls and embedding lookups use.
+    """
+
+    weight: Tensor | GpuQuantizedWeight
     shape: torch.Size
-    decodes_to: torch.dtype  # Quantized weights pass through this type.
+    dequantized_dtype: torch.dtype  # Quantized weights pass through this type.
     first_row: int = 0  # The matrices of experts are the rows of one.
 
     def __getitem__(self, expert: int) -> Self:
@@ -32,23 +35,32 @@ class Float32Matrix:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return cls._linear(*args, **kwargs or {}) if function is functional.linear else NotImplemented
+        if function is not functional.linear:
+            return NotImplemented
+        return cls._linear(*args, **kwargs or {})
 
     @staticmethod
     def _linear(x: Tensor, matrix: "Float32Matrix", bias: Tensor | None = None) -> Tensor:
         height, depth = matrix.shape
-        step = max(1, _WIDENED_AT_ONCE // depth)
+        rows_at_once = max(1, _WIDENED_AT_ONCE // depth)
         end = matrix.first_row + height
-        pieces = (matrix._rows(slice(start, min(start + step, end))) for start in range(matrix.first_row, end, step))
-        sums = torch.cat([functional.linear(x, piece) for piece in pieces], dim=-1)
-        return sums if bias is None else sums + bias
+        parts = []
+        for start in range(matrix.first_row, end, rows_at_once):
+            rows = slice(start, min(start + rows_at_once, end))
+            parts.append(functional.linear(x, matrix._rows(rows)))
+        sums = torch.cat(parts, dim=-1)
+        if bias is None:
+            return sums
+        return sums + bias
 
     def _rows(self, rows: slice | Tensor) -> Tensor:
-        held = self.held
-        if isinstance(held, Tensor):
-            return held.flatten(0, -2)[rows].float()
-        codes = held.codes[rows]
-        scales = held.scales[:, rows]
-        zeros = None if held.zeros is None else held.zeros[:, rows]
-        part = replace(held, shape=torch.Size([len(codes), held.shape[-1]]), codes=codes, scales=scales, zeros=zeros)
-        return part.unpack().dequantize().to(self.decodes_to).float()
+        weight = self.weight
+        if isinstance(weight, Tensor):
+            return weight.flatten(0, -2)[rows].float()
+        codes = weight.codes[rows]
+        scales = weight.scales[:, rows]
+        zeros = None if weight.zeros is None else weight.zeros[:, rows]
+        part = replace(
+            weight, shape=torch.Size([len(codes), weight.shape[-1]]), codes=codes, scales=scales, zeros=zeros
+        )
+        return part.unpack().dequantize().to(self.dequantized_dtype).float()

@@ -23,7 +23,7 @@ _ROUNDED_OPS |= {"mul", "rope", "write_cache", "paged_attention", "causal_conv",
 
 @dataclass(frozen=True)
 class SimulatedPrecision:
-    """Of each result, as in `ops.rounding.rounded`, and of the cache."""
+    """How a float32 run rounds to imitate a 16-bit one: each result as `ops.rounding.rounded` does, and the cache."""
 
     dtype: torch.dtype
     cache_dtype: torch.dtype
@@ -31,7 +31,17 @@ class SimulatedPrecision:
 
 
 class Float32Program(PyTorchProgram):
-    """It shares the program's weights, and neither reads nor changes the program's cache, states and adapters."""
+    """Runs the plan of a `CudaProgram` on the ops' definitions, in float32.
+
+    It shares that program's weights, and neither reads nor changes its KV cache, recurrent states and adapters.
+
+    Args:
+        program: The loaded program.
+        steps: The steps that it must have room for in its own cache.
+        unrounded: Constants, on any device, to use in place of the program's.
+        rounding: The precision to simulate, or None for plain float32.
+        amend: A function that may change the operands of an op before it runs.
+    """
 
     def __init__(
         self,
@@ -39,15 +49,15 @@ class Float32Program(PyTorchProgram):
         steps: Sequence[StepInput],
         unrounded: Mapping[Node, Tensor],
         rounding: SimulatedPrecision | None = None,
-        amend: Callable[[Node, dict[str, Any]], dict[str, Any]] | None = None,  # It may change an op's operands.
+        amend: Callable[[Node, dict[str, Any]], dict[str, Any]] | None = None,
     ) -> None:
-        """It has room for these steps. `unrounded` has constants, on any device, to use in place of the program's."""
         vars(self).update(vars(program))
         self._amend = amend
         self.nodes, self.last_used = self._as_planned
         self.constants = program.constants | dict(unrounded)
         self.adapters = [{} for _ in self.lora_slices]
-        self.rounding, self._rounded = rounding, _rounded_nodes(self.nodes)
+        self.rounding = rounding
+        self._rounded = _rounded_nodes(self.nodes)
 
         num_blocks = 1 + max(block_id for step in steps for block_id in step.block_table)
         cache_dtype = rounding.cache_dtype if rounding else torch.float32
@@ -56,27 +66,35 @@ class Float32Program(PyTorchProgram):
         self.states = [state.new_zeros(num_slots, *state.shape[1:]) for state in program.states]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
-        args = self._amend(node, args) if self._amend else args
-        result = ops.run(
-            node, {name: self._widened(node, name, value) for name, value in args.items()}, self.communicator
-        )
+        if self._amend:
+            args = self._amend(node, args)
+        args = {name: self._widened(node, name, value) for name, value in args.items()}
+        result = ops.run(node, args, self.communicator)
         if self.rounding and node in self._rounded:
             return rounded(result, self.rounding.dtype, self.rounding.scale)
         return result
 
     def _widened(self, node: Node, name: str, value: Any) -> Any:
+        """The operand `name` of a node in the plan's own type, if it is a constant that the program holds narrower."""
         source = node[name]
         if not isinstance(source, Node) or not source.is_constant:
             return value
-        value = value.to(self.device) if isinstance(value, Tensor) else value
+        if isinstance(value, Tensor):
+            value = value.to(self.device)
         if source is matrix_of(node) and source.dtype.is_floating_point:
-            return Float32Matrix(value, value.shape, self.rounding.dtype if self.rounding else torch.float32)
+            dequantized_dtype = self.rounding.dtype if self.rounding else torch.float32
+            return Float32Matrix(value, value.shape, dequantized_dtype)
         return value.to(source.dtype)
 
 
-def _rounded_nodes(steps: list[Node]) -> set[Node]:
-    """What depends on positions alone stays exact, and so does the arithmetic on the ids of experts."""
-    ids = [step["ids"] for step in steps if step.op == "expert_linear" and step["ids"]]
-    exact = {node for root in ids for node in in_order(root, lambda node: node.op not in ("add", "mul"))}
-    varying = {node for node in steps if node.varies == Varies.WITH_TOKENS and node.dtype == torch.float32}
-    return {node for node in varying - exact if node.op in _ROUNDED_OPS}
+def _rounded_nodes(nodes: list[Node]) -> set[Node]:
+    """The nodes whose results are rounded to simulate 16 bits.
+
+    What depends on positions alone stays exact, and so does the arithmetic on the ids of experts.
+    """
+    expert_ids: set[Node] = set()
+    for node in nodes:
+        if node.op == "expert_linear" and node["ids"]:
+            expert_ids.update(in_order(node["ids"], lambda source: source.op not in ("add", "mul")))
+    varying = {node for node in nodes if node.varies == Varies.WITH_TOKENS and node.dtype == torch.float32}
+    return {node for node in varying - expert_ids if node.op in _ROUNDED_OPS}

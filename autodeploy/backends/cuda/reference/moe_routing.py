@@ -1,7 +1,7 @@
-"""The experts that a program chose for each token, and a float32 run that takes the same ones.
+"""Records the experts that a program routes each token to, so that a float32 run can take the same ones.
 
-Where a router nearly ties, any rounding may tip it, and that moves logprobs by far more than the rounding itself.
-Runs are comparable only if they agree on those choices.
+Where two experts nearly tie, any rounding may tip the router, and that moves logprobs by far more than the rounding
+itself. Runs are comparable only if they agree on those choices.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,18 +15,21 @@ from autodeploy.plan import Node
 
 
 def choice_operand(node: Node) -> str | None:
-    """The name of the operand through which a router's choice reaches this op."""
+    """The name of the operand through which a router's choice reaches this op, or None if none does."""
     if node.op == "expert_linear" and node["ids"]:
         return "ids"
-    return "weights" if node.op == "mix" else None
+    if node.op == "mix":
+        return "weights"
+    return None
 
 
 def record_choices(program: Program, steps: Sequence[StepInput]) -> list[Tensor]:
-    """Those operands, in the order in which the ops run."""
+    """Runs the steps, and returns each operand that holds a router's choice, in the order in which the ops run."""
     choices = []
 
     def observe(node: Node, operand: Callable[[str], Tensor]) -> None:
-        if name := choice_operand(node):
+        name = choice_operand(node)
+        if name:
             choices.append(operand(name).clone())
 
     for step in steps:
@@ -34,17 +37,23 @@ def record_choices(program: Program, steps: Sequence[StepInput]) -> list[Tensor]
     return choices
 
 
-class Replay:
-    """Hands recorded choices to the tokens whose own experts are other ones. All other tokens keep their weights."""
+class RoutingReplay:
+    """Makes a run follow recorded routing choices, and counts how many differ from its own.
+
+    Only the tokens whose own experts differ get the recorded experts and routing weights. All others keep their own.
+    """
 
     def __init__(self, choices: list[Tensor]) -> None:
         self._choices = iter(choices)
         self._ids: Node | None = None
         self._differs: Tensor  # [token, 1], in the layer that is running.
-        self.num_choices = self.num_differing = 0
+        self.num_choices = 0
+        self.num_differing = 0
 
     def amend(self, node: Node, args: dict[str, Any]) -> dict[str, Any]:
-        if not (name := choice_operand(node)):
+        """Returns the operands of an op, with the recorded choice put in where the run's own differs."""
+        name = choice_operand(node)
+        if not name:
             return args
         own = args[name]
         recorded = next(self._choices)[: len(own)].to(own.dtype)  # The program may have padded the step.

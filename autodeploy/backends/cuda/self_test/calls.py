@@ -1,4 +1,4 @@
-"""Finds the distinct calls that a program makes to its launchers, for the trials at start."""
+"""Finds the distinct calls that a program makes to its launchers. The self-test checks each of them."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields, is_dataclass
@@ -19,7 +19,7 @@ Launcher = Callable[..., Tensor]
 
 
 class Comparison(NamedTuple):
-    """What a launcher gave and what its definition gave, as matrices. `expected` repeats if it has fewer rows."""
+    """What a launcher gave and what the op's definition gave, as matrices. `expected` repeats if it has fewer rows."""
 
     setting: str  # As in "64 decodes".
     actual: Tensor
@@ -28,7 +28,10 @@ class Comparison(NamedTuple):
 
 @dataclass
 class KernelCall:
-    """One node, with the program's own weights. Trials give it random rows, whose errors are easy to bound."""
+    """One node of the plan with its operands, among them the program's own weights.
+
+    The self-test replaces the activations by random rows, whose errors are easy to bound.
+    """
 
     program: CudaProgram
     plan: Plan
@@ -38,7 +41,8 @@ class KernelCall:
     args: dict[str, Any]
 
     @property
-    def keeps_something(self) -> bool:
+    def is_stateful(self) -> bool:
+        """Whether the op has a KV cache or a recurrent state."""
         return "cache" in self.args or "state" in self.args
 
     @property
@@ -53,34 +57,47 @@ class KernelCall:
         return torch.rand(shape, generator=self.generator, device=self.program.device)
 
     def launch(self, launcher: Launcher, rows: dict[str, Tensor], **others: Any) -> Tensor:
-        """With the strides and the alignment of a real step, for which Triton compiles the same code."""
+        """Calls the launcher with `rows` and `others` in place of the operands of those names.
+
+        The rows get the strides and the alignment of a real step, so that Triton compiles the same variant.
+        """
         layouts = self.rows
-        return launcher(**self.args | {name: _laid_out(x, layouts[name]) for name, x in rows.items()} | others)
+        laid_out = {name: _with_layout_of(x, layouts[name]) for name, x in rows.items()}
+        return launcher(**self.args | laid_out | others)
 
 
 def _is_rows(node: Node) -> bool:
     return not node.is_constant and node.op != "state"
 
 
-def _laid_out(values: Tensor, like: Tensor) -> Tensor:
+def _with_layout_of(values: Tensor, like: Tensor) -> Tensor:
+    """A copy of `values` with the stride and the offset of `like`. In floats, the gaps hold NaN."""
     stride = max(like.stride(0), like.shape[1])
     offset = like.storage_offset()
-    memory = like.new_full((offset + len(values) * stride,), torch.nan if like.is_floating_point() else 0)
+    filler = torch.nan if like.is_floating_point() else 0
+    memory = like.new_full((offset + len(values) * stride,), filler)
     return memory.as_strided(values.shape, (stride, 1), offset).copy_(values)
 
 
-def widened(rows: dict[str, Tensor]) -> dict[str, Tensor]:
+def in_float32(rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same operands, with those in floating point converted to float32."""
     return {name: x.float() if x.is_floating_point() else x for name, x in rows.items()}
 
 
-def sizes_up_to(most: int) -> list[int]:
-    """The powers of two and the largest, which reach every variant of a kernel, and a few that end inside a tile."""
-    sizes = {most, 3, 37, 301, *(2**power for power in range(most.bit_length()))}
-    return sorted(size for size in sizes if size <= most)
+def sizes_up_to(largest: int) -> list[int]:
+    """The numbers of rows to test.
+
+    The powers of two and the largest reach every variant of a kernel. The few others end inside a tile.
+    """
+    sizes = {largest, 3, 37, 301, *(2**power for power in range(largest.bit_length()))}
+    return sorted(size for size in sizes if size <= largest)
 
 
 def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> list[KernelCall]:
-    """Walks through a small step to learn the layout of all operands. Zeros stand in for what kernels would give."""
+    """One call for each op and distinct layout of its operands.
+
+    It walks through a small step to learn the layouts. Zeros stand in for what kernels would give.
+    """
     step = StepInput(program.limits.block_size)
     step.add([0, 0], 0, [0], 1, program.position_axes)
     batch = program.staging.batch(step)
@@ -95,7 +112,7 @@ def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> li
         args = map_nodes(node.args, values.__getitem__)
         if node.op in program.candidates or node.op in COLLECTIVES or "cache" in args:
             call = KernelCall(program, plan, constants, generator, node, args)
-            values[node] = _zeros(call)
+            values[node] = _zero_result(call)
             if node.op in program.candidates:
                 calls.setdefault((node.op, _signature(args)), call)
         else:
@@ -103,14 +120,18 @@ def distinct_calls(program: CudaProgram, plan: Plan, constants: Constants) -> li
     return list(calls.values())
 
 
-def _zeros(call: KernelCall) -> Tensor:
+def _zero_result(call: KernelCall) -> Tensor:
+    """Zeros in the shape and the type of the call's result."""
     node = call.node
     rows = call.rows
     main = next(rows[name] for name in ("x", "value", "query", "logits", "ids") if name in rows)
     if node.op == "embedding":
-        dtype = call.args["table"].dtype if torch.is_tensor(call.args["table"]) else call.program.dtype
+        table = call.args["table"]
+        dtype = table.dtype if torch.is_tensor(table) else call.program.dtype
+    elif node.op == "route":
+        dtype = torch.float32
     else:
-        dtype = torch.float32 if node.op == "route" else call.program.row_dtypes.get(node, main.dtype)
+        dtype = call.program.row_dtypes.get(node, main.dtype)
     return main.new_zeros(len(main), node.width, dtype=dtype)
 
 

@@ -1,4 +1,4 @@
-"""Trials of the ops that treat each row by itself.
+"""The self-test of the ops that treat each row by itself, such as matmuls and norms.
 
 A few distinct rows repeat through steps of every size. So the definition runs once, and in little memory.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from autodeploy import ops
 from autodeploy.backends.cuda.kernels.lora import LoraTables
 from autodeploy.backends.cuda.kernels.quantized import FP8_BLOCK
-from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, sizes_up_to, widened
+from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, in_float32, sizes_up_to
 from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
@@ -22,40 +22,53 @@ _WEIGHTS_AT_ONCE = 2**25  # The definition has them in float32.
 _ADAPTER_RANK = 20
 
 
-def row_outcomes(call: KernelCall, launcher: Launcher) -> Iterator[Comparison]:
+def compare_row_op(call: KernelCall, launcher: Launcher) -> Iterator[Comparison]:
+    """Runs the launcher on steps of each size, and yields its results beside those of the op's definition."""
     node = call.node
     limits = call.program.limits
-    rows = {name: _drawn(call, name, like).to(like.dtype) for name, like in call.rows.items()}
+    rows = {name: _random_operand(call, name, like).to(like.dtype) for name, like in call.rows.items()}
     if getattr(launcher, "rounds_inputs", False):
         rows["x"] = _exact_in_fp8(rows["x"])
     if node.op == "route":
         rows["logits"] = _without_ties(call, rows["logits"])
-    tables, change = _adapter(call) if node["adapters"] else (None, None)
-    expected = _defined(call, widened(rows), change)
-    on_logit_rows = node in call.plan.on_logit_rows()
-    for count in sizes_up_to(limits.max_logit_rows if on_logit_rows else limits.max_tokens):
+    tables = None
+    lora = None
+    if node["adapters"]:
+        tables, lora = _random_adapter(call)
+    expected = _run_definition(call, in_float32(rows), lora)
+
+    max_rows = limits.max_tokens
+    if node in call.plan.on_logit_rows():
+        max_rows = limits.max_logit_rows
+    for count in sizes_up_to(max_rows):
         # Each size starts at another row. Else memory that a kernel fails to write could hold the last, right result.
-        places = torch.arange(count, dtype=torch.int32, device=expected.device)
-        picked = (places + count) % len(expected)
+        row_numbers = torch.arange(count, dtype=torch.int32, device=expected.device)
+        picked = (row_numbers + count) % len(expected)
         wanted = expected.roll(-count, 0)
-        adapting = {}
+        lora_operands = {}
         if tables:
-            batch = replace(call.args["batch"], adapter_slots=picked % 2, logit_rows=places)
-            adapting = {"adapters": tables.tables[0], "batch": batch}
-        actual = call.launch(launcher, {name: x[picked] for name, x in rows.items()}, **adapting)
+            batch = replace(call.args["batch"], adapter_slots=picked % 2, logit_rows=row_numbers)
+            lora_operands = {"adapters": tables.tables[0], "batch": batch}
+        actual = call.launch(launcher, {name: x[picked] for name, x in rows.items()}, **lora_operands)
         if node.op == "route":  # Ids must be equal.
-            (weights, ids), (wanted, wanted_ids) = actual.chunk(2, dim=1), wanted.chunk(2, dim=1)
-            actual = weights.where(ids == wanted_ids[places % len(wanted)], torch.inf)
+            weights, ids = actual.chunk(2, dim=1)
+            wanted, wanted_ids = wanted.chunk(2, dim=1)
+            actual = weights.where(ids == wanted_ids[row_numbers % len(wanted)], torch.inf)
         yield Comparison(f"{count} rows" if count > 1 else "1 row", actual, wanted)
 
 
-def _drawn(call: KernelCall, name: str, like: Tensor) -> Tensor:
+def _random_operand(call: KernelCall, name: str, like: Tensor) -> Tensor:
+    """Random rows for the operand `name`, in the range for which the op is meant."""
     node = call.node
     width = like.shape[1]
     if node.op == "embedding":  # A rank's part of a table also gets the ids of others.
         size = call.args["table"].shape[0]
         first = node["first"]
-        low, high = (0, size) if first is None else (max(0, first - size // 4), first + size + size // 4)
+        low = 0
+        high = size
+        if first is not None:
+            low = max(0, first - size // 4)
+            high = first + size + size // 4
         return torch.randint(low, high, (_DISTINCT_ROWS, 1), generator=call.generator, device=like.device)
     if name == "ids":  # Distinct within a row, and some are no expert's.
         return call.uniform(_DISTINCT_ROWS, call.args["weight"].shape[0] + width).argsort(1)[:, :width]
@@ -66,47 +79,59 @@ def _drawn(call: KernelCall, name: str, like: Tensor) -> Tensor:
 
 
 def _exact_in_fp8(x: Tensor) -> Tensor:
-    """About the same values, which a scale for each row or block rounds to FP8 with no loss. The scales differ."""
+    """Rounds `x` to values that a scale for each row or block quantizes to FP8 with no loss. The scales differ."""
     largest = torch.finfo(torch.float8_e4m3fn).max
     codes = (128 * x.float()).clamp(-largest, largest).to(torch.float8_e4m3fn).float()
     codes[:, ::FP8_BLOCK] = largest
-    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    rows = torch.arange(x.shape[0], device=x.device)
+    columns = torch.arange(x.shape[1], device=x.device)
     exponents = rows.unsqueeze(1) % 3 - (rows.unsqueeze(1) + columns // FP8_BLOCK) % 2
     return (codes * (2 ** (exponents + 1)) / 512).to(x.dtype)
 
 
 def _without_ties(call: KernelCall, logits: Tensor) -> Tensor:
-    """The rows in which a slight tilt, one way or the other, changes no choice. In the others, both would be right."""
+    """Keeps the rows in which a slight tilt, one way or the other, changes no choice of experts.
+
+    In the other rows, either choice would be right.
+    """
     tilt = torch.linspace(-1e-3, 1e-3, logits.shape[1], device=logits.device)
-    ids = [ops.OPS["route"](**call.args | {"logits": logits.float() + x}).chunk(2, dim=1)[1] for x in (tilt, -tilt)]
-    return logits[(ids[0] == ids[1]).all(1)]
+
+    def chosen_ids(tilted: Tensor) -> Tensor:
+        routed: Tensor = ops.OPS["route"](**call.args | {"logits": tilted})
+        return routed.chunk(2, dim=1)[1]
+
+    is_stable = chosen_ids(logits.float() + tilt) == chosen_ids(logits.float() - tilt)
+    return logits[is_stable.all(1)]
 
 
-def _adapter(call: KernelCall) -> tuple[LoraTables, LoraWeights | None]:
-    """Tables of their own, with a random adapter in slot 1 that changes a product by about a half."""
+def _random_adapter(call: KernelCall) -> tuple[LoraTables, LoraWeights | None]:
+    """New LoRA tables with a random adapter in slot 1, and its weights. It changes a matmul by about a half."""
     program = call.program
     generator = torch.Generator().manual_seed(0)
-    cuts = program.lora_slices[call.node["adapters"]["index"]]
-    changes = {}
-    for name in dict.fromkeys(cut.name for cut in cuts):
-        outputs, inputs = (1 + max(int(cut.index[dim].max()) for cut in cuts if cut.name == name) for dim in (0, 1))
+    slices = program.lora_slices[call.node["adapters"]["index"]]
+    weights = {}
+    for name in dict.fromkeys(part.name for part in slices):
+        own_slices = [part for part in slices if part.name == name]
+        outputs = 1 + max(int(part.index[0].max()) for part in own_slices)
+        inputs = 1 + max(int(part.index[1].max()) for part in own_slices)
         down = torch.randn(_ADAPTER_RANK, inputs, generator=generator) / inputs**0.5
         up = torch.randn(outputs, _ADAPTER_RANK, generator=generator) / (2 * _ADAPTER_RANK**0.5)
-        changes[name] = LoraWeights(down, up, 0.5 + torch.rand(outputs, generator=generator))
-    tables = LoraTables([cuts], program.limits, program.device, program.dtype)
-    adapter = Adapter(b"", changes)
+        weights[name] = LoraWeights(down, up, 0.5 + torch.rand(outputs, generator=generator))
+    tables = LoraTables([slices], program.limits, program.device, program.dtype)
+    adapter = Adapter(b"", weights)
     tables.set(1, adapter)
-    return tables, adapter.for_slices(cuts)
+    return tables, adapter.for_slices(slices)
 
 
-def _defined(call: KernelCall, rows: dict[str, Tensor], change: LoraWeights | None) -> Tensor:
+def _run_definition(call: KernelCall, rows: dict[str, Tensor], lora: LoraWeights | None) -> Tensor:
+    """The result of the op's PyTorch definition on these rows. Odd rows take the adapter `lora`, if there is one."""
     op = call.node.op
     args = call.args | rows
     for name in args.keys() & {"weight", "table"}:
         if args[name] is not None and not torch.is_tensor(args[name]):
-            args[name] = call.constants.quantized(call.node[name])  # As read, so that its packing is on trial too.
+            args[name] = call.constants.quantized(call.node[name])  # As read, so that its packing is tested too.
     if op in ("linear", "gated_linear"):
-        return _linear(op, args, change)
+        return _linear(op, args, lora)
     if op == "expert_linear":
         return _expert_linear(args)
     if isinstance(args.get("table"), QuantizedWeight):
@@ -114,35 +139,42 @@ def _defined(call: KernelCall, rows: dict[str, Tensor], change: LoraWeights | No
     return ops.OPS[op](**args)
 
 
-def _taken(matrix: Tensor | QuantizedWeight | None, index: Tensor, device: torch.device) -> Any:
+def _select_rows(matrix: Tensor | QuantizedWeight | None, index: Tensor, device: torch.device) -> Any:
     if isinstance(matrix, QuantizedWeight):
         return matrix.select(0, index).to(device)
-    return None if matrix is None else matrix[index.to(matrix.device)].to(device)
+    if matrix is None:
+        return None
+    return matrix[index.to(matrix.device)].to(device)
 
 
-def _linear(op: str, args: dict[str, Any], change: LoraWeights | None) -> Tensor:
-    """Some outputs at a time."""
-    x, (height, depth), pieces = args["x"], args["weight"].shape, []
-    outputs = torch.arange(height).view(2 if op == "gated_linear" else 1, -1)
+def _linear(op: str, args: dict[str, Any], lora: LoraWeights | None) -> Tensor:
+    """Runs the definition of `linear` or `gated_linear`, on some outputs at a time."""
+    x = args["x"]
+    height, depth = args["weight"].shape
+    num_projections = 2 if op == "gated_linear" else 1  # A gate's rows must stay with those of its up projection.
+    outputs = torch.arange(height).view(num_projections, -1)
+    pieces = []
     for part in outputs.split(max(1, _WEIGHTS_AT_ONCE // depth // len(outputs)), dim=1):
         index = part.flatten()
-        own = {name: _taken(args.get(name), index, x.device) for name in ("weight", "bias")}
-        if change:
-            up, gains = (_taken(rows, index, x.device) for rows in (change.up, change.gains))
+        own = {name: _select_rows(args.get(name), index, x.device) for name in ("weight", "bias")}
+        if lora:
+            up = _select_rows(lora.up, index, x.device)
+            gains = _select_rows(lora.gains, index, x.device)
             batch = replace(args["batch"], adapter_slots=torch.arange(len(x), device=x.device) % 2)
-            own |= {"adapters": {1: LoraWeights(change.down.to(x.device), up, gains)}, "batch": batch}
+            own |= {"adapters": {1: LoraWeights(lora.down.to(x.device), up, gains)}, "batch": batch}
         pieces.append(ops.OPS[op](x, activation=args.get("activation"), **own))
     return torch.cat(pieces, dim=1)
 
 
 def _expert_linear(args: dict[str, Any]) -> Tensor:
-    """Some experts at a time. The ids of all others give zeros."""
+    """Runs the definition of `expert_linear`, on some experts at a time. The ids of all others give zeros."""
     x = args["x"]
     ids = args.get("ids")
-    (experts, height, depth) = args["weight"].shape
-    ids = torch.arange(experts, device=x.device).expand(len(x), -1) if ids is None else ids
+    experts, height, depth = args["weight"].shape
+    if ids is None:
+        ids = torch.arange(experts, device=x.device).expand(len(x), -1)
     total = x.new_zeros(())
     for index in torch.arange(experts).split(max(1, _WEIGHTS_AT_ONCE // (height * depth))):
-        own = {name: _taken(args.get(name), index, x.device) for name in ("weight", "bias")}
+        own = {name: _select_rows(args.get(name), index, x.device) for name in ("weight", "bias")}
         total = total + ops.OPS["expert_linear"](**args | own | {"ids": ids - int(index[0])})
     return total

@@ -1,4 +1,4 @@
-"""Compares the sampler's kernels with their definitions, at the model's vocabulary. A definition can take over."""
+"""The self-test of the sampler's kernels, at the size of the model's vocabulary."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from autodeploy.ops import logits, sampling
 from autodeploy.ops.sampling import Settings
 
 _DISAGREES = "disagrees with its PyTorch definition"
-# Among them are cuts that the kernel finds in its registers, and cuts for which it has to read the row again.
+# For some of these the kernel finds the threshold in its registers, and for others it has to read the row again.
 _SETTINGS = [
     Settings(),
     Settings(0.7, uniform=0.3),
@@ -23,11 +23,11 @@ _SETTINGS = [
     Settings(2, top_p=0.95, uniform=0.8),
     Settings(1.5, 5000, 0.9, 0.001, 0.5),
 ]
-_SHARE = 1e-3  # Of a row's probability: by so much, sums in another order may move a cut or a draw.
+_SHARE = 1e-3  # Of a row's probability: by so much, sums in another order may move a threshold or a sample.
 
 
 def choose_sampler(program: CudaProgram) -> None:
-    """Settles `program.sample_kernel` and `program.logit_kernels`."""
+    """Tests `program.sample_kernel` and `program.logit_kernels`. A kernel that fails is replaced by its definition."""
     rows = 3 * torch.randn(len(_SETTINGS), program.logits.shape[1], generator=torch.Generator().manual_seed(0))
     rows[:, 1::7] = -torch.inf
     rows = rows.to(program.device)
@@ -35,30 +35,34 @@ def choose_sampler(program: CudaProgram) -> None:
     own = program.logit_kernels
     defined = LogitKernels()
     with program.gpu.active():
-        draws_agree = partial(_draws_agree, rows, settings)
-        program.sample_kernel = _choose("sampling", program.sample_kernel, sampling.sample, draws_agree)
+        samples_agree = partial(_samples_agree, rows, settings)
+        program.sample_kernel = _choose("sampling", program.sample_kernel, sampling.sample, samples_agree)
         program.logit_kernels = LogitKernels(
             _choose("penalties", own.penalize, defined.penalize, partial(_penalties_agree, rows)),
             _choose("masks", own.mask, defined.mask, partial(_masks_agree, rows)),
             _choose("logprobs", own.score, defined.score, partial(_scores_agree, rows)),
-            _choose("top-k and top-p", own.cut_offs, defined.cut_offs, partial(_cuts_agree, rows, settings)),
+            _choose("top-k and top-p", own.cut_offs, defined.cut_offs, partial(_thresholds_agree, rows, settings)),
         )
 
 
 def _choose(name: str, kernel: Candidate, definition: Candidate, agrees: Callable[[Candidate], bool]) -> Candidate:
-    return first_agreeing(name, [kernel, definition], lambda each: None if agrees(each) else _DISAGREES)
+    def fault(candidate: Candidate) -> str | None:
+        return None if agrees(candidate) else _DISAGREES
+
+    return first_agreeing(name, [kernel, definition], fault)
 
 
 def _ints(values: Any, like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=like.device)
 
 
-def _draws_agree(rows: Tensor, settings: Tensor, sample: Callable[..., Tensor]) -> bool:
+def _samples_agree(rows: Tensor, settings: Tensor, sample: Callable[..., Tensor]) -> bool:
+    """Whether greedy rows get the best token, and each other row the token that its random number falls on."""
     best = sampling.sample(rows, None)
     tokens = sample(rows, settings)
-    if not (
-        sample(rows, None).equal(best) and tokens[0] == best[0] and tokens.clamp(0, rows.shape[1] - 1).equal(tokens)
-    ):
+    if not sample(rows, None).equal(best) or tokens[0] != best[0]:
+        return False
+    if not tokens.clamp(0, rows.shape[1] - 1).equal(tokens):
         return False
     weights = sampling.token_weights(rows, settings).double()
     shares = weights / weights.sum(1, keepdim=True)
@@ -66,20 +70,25 @@ def _draws_agree(rows: Tensor, settings: Tensor, sample: Callable[..., Tensor]) 
     own = shares.gather(1, drawn)
     stop = shares.cumsum(1).gather(1, drawn)
     draws = settings[:, -1:]
-    return bool(((own > 0) & (stop - own - _SHARE <= draws) & (draws <= stop + _SHARE))[1:].all())
+    is_right = (own > 0) & (stop - own - _SHARE <= draws) & (draws <= stop + _SHARE)
+    return bool(is_right[1:].all())  # The first row is greedy.
 
 
-def _cuts_agree(rows: Tensor, settings: Tensor, cut_offs: Callable[..., Tensor]) -> bool:
-    kept, expected = (rows >= cut(rows, settings).unsqueeze(1) for cut in (cut_offs, sampling.cut_offs))
+def _thresholds_agree(rows: Tensor, settings: Tensor, cut_offs: Callable[..., Tensor]) -> bool:
+    """Whether top-k and top-p keep the same tokens as by definition, but for a tiny share of the probability."""
+    kept = rows >= cut_offs(rows, settings).unsqueeze(1)
+    expected = rows >= sampling.cut_offs(rows, settings).unsqueeze(1)
     weights = sampling.token_weights(rows, settings, by_rank=False)
-    return bool(((weights * (kept != expected)).sum(1) <= _SHARE * weights.sum(1)).all())
+    differing = (weights * (kept != expected)).sum(1)
+    return bool((differing <= _SHARE * weights.sum(1)).all())
 
 
 def _scores_agree(rows: Tensor, score: Callable[..., Tensor]) -> bool:
     table = _ints([[2, 0], [0, -1]], rows)
     sampled = _ints([2], rows)
     top = min(5, rows.shape[1] // 2)
-    actual, expected = (function(rows, table, sampled, top) for function in (score, logits.score))
+    actual = score(rows, table, sampled, top)
+    expected = logits.score(rows, table, sampled, top)
     return torch.allclose(actual, expected, rtol=0, atol=1e-3)
 
 

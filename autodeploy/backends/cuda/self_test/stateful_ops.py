@@ -1,6 +1,7 @@
-"""Trials of the ops that keep something between steps. They run on a small cache or state of random values."""
+"""The self-test of the ops that have a KV cache or a recurrent state. They run on a small one of random values."""
 
 import copy
+import math
 import random
 from array import array
 from collections.abc import Iterator
@@ -11,86 +12,115 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cuda.padding import StepShape
-from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, sizes_up_to, widened
+from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, in_float32, sizes_up_to
 from autodeploy.backends.program import Limits
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.state import Batch, PagedCache
 
-_LONGEST_CONTEXT = 5000  # Beyond the usual windows, and long enough to be split.
-_LONGEST_PROMPT = 1000
+_MAX_CONTEXT_TOKENS = 5000  # Beyond the usual windows, and long enough to be split.
+_MAX_PROMPT_TOKENS = 1000
 # A scan's definition takes tokens one by one, and a state is large. Their kernels have no variants beyond these.
 _MAX_RECURRENT_TOKENS = 301
 _MAX_RECURRENT_SEQUENCES = 6
 
 
-def step_outcomes(call: KernelCall, launcher: Launcher) -> Iterator[Comparison]:
+def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Comparison]:
+    """Runs the launcher and the op's definition on steps of each shape, and yields both results.
+
+    For an op that writes its cache or state, it also yields what each of them leaves there.
+    """
     program = call.program
-    limits = call.program.limits
-    dice = random.Random(0)
-    name = "cache" if "cache" in call.args else "state"
-    if name == "state":
-        tokens = min(limits.max_tokens, _MAX_RECURRENT_TOKENS)
-        limits = replace(limits, max_tokens=tokens, max_sequences=min(limits.max_sequences, _MAX_RECURRENT_SEQUENCES))
-    limits = replace(limits, num_blocks=limits.max_tokens // limits.block_size + 8)
-    for setting, counts, empty in _shapes(limits):
-        step = _step(call, limits, counts, dice)
-        kept = _cache(call, limits) if name == "cache" else call.normal(len(counts) + 1, *call.args[name].shape[1:])
-        rows = {name: _drawn(call, name, sum(counts)).to(like.dtype) for name, like in call.rows.items()}
-        wanted = copy.deepcopy(kept)
-        defining = widened(rows) | {name: wanted, "batch": Batch.of(step, program.device)}
-        expected = ops.OPS[call.node.op](**call.args | defining)
-        for _ in range(empty):
+    rng = random.Random(0)
+    operand = "cache" if "cache" in call.args else "state"
+    limits = _small_limits(program.limits, is_recurrent=operand == "state")
+    for setting, counts, num_empty in _shapes(limits):
+        step = _random_step(call, limits, counts, rng)
+        stored: PagedCache | Tensor
+        if operand == "cache":
+            stored = _random_cache(call, limits)
+        else:
+            stored = call.normal(len(counts) + 1, *call.args["state"].shape[1:])
+        rows = {name: _random_operand(call, name, sum(counts)).to(like.dtype) for name, like in call.rows.items()}
+
+        expected_stored = copy.deepcopy(stored)
+        reference_operands = in_float32(rows) | {operand: expected_stored, "batch": Batch.of(step, program.device)}
+        expected = ops.OPS[call.node.op](**call.args | reference_operands)
+
+        for _ in range(num_empty):
             step.add([], 0, [0], 0, program.position_axes, len(counts))
-        actual = call.launch(launcher, rows, **{name: kept, "batch": program.staging.batch(step)})
+        actual = call.launch(launcher, rows, **{operand: stored, "batch": program.staging.batch(step)})
         yield Comparison(setting, actual, expected)
         if call.node.op != "paged_attention":
-            for left, right in zip(_matrices(kept), _matrices(wanted), strict=True):
-                yield Comparison(f"the {name} that it leaves after {setting}", left, right)
+            for left, right in zip(_as_matrices(stored), _as_matrices(expected_stored), strict=True):
+                yield Comparison(f"the {operand} that it leaves after {setting}", left, right)
+
+
+def _small_limits(limits: Limits, is_recurrent: bool) -> Limits:
+    """The program's limits, with a cache of few blocks, and with small steps for a recurrent op."""
+    if is_recurrent:
+        max_tokens = min(limits.max_tokens, _MAX_RECURRENT_TOKENS)
+        max_sequences = min(limits.max_sequences, _MAX_RECURRENT_SEQUENCES)
+        limits = replace(limits, max_tokens=max_tokens, max_sequences=max_sequences)
+    return replace(limits, num_blocks=limits.max_tokens // limits.block_size + 8)
 
 
 def _shapes(limits: Limits) -> Iterator[tuple[str, list[int], int]]:
-    """For each step: its name, the tokens of each sequence, and the count of empty sequences that pad it."""
+    """Yields, for each step: its name, the tokens of each sequence, and the number of empty sequences that pad it."""
     for size in sizes_up_to(min(limits.max_sequences, limits.max_tokens)):
         yield f"{size} decodes" if size > 1 else "1 decode", [1] * size, 0
     for size in sizes_up_to(limits.max_tokens)[1:]:
         decodes = min(2, size // 4, limits.max_sequences // 3)
         counts = [1] * decodes
-        prompts = min(limits.max_sequences - decodes, size // min(limits.max_seq_len, _LONGEST_PROMPT) + 1 + (size > 8))
+        prompts = size // min(limits.max_seq_len, _MAX_PROMPT_TOKENS) + 1
+        if size > 8:
+            prompts += 1
+        prompts = min(prompts, limits.max_sequences - decodes)
         for left in range(prompts, 0, -1):
             counts.append(min(limits.max_seq_len, (size - sum(counts)) // left))
         empty = StepShape.of_mixed(sum(counts), limits).sequences - len(counts)
         yield f"a step of {sum(counts)} tokens with prompts", counts, empty
 
 
-def _step(call: KernelCall, limits: Limits, counts: list[int], dice: random.Random) -> StepInput:
-    """The first sequence has the longest context, and the second starts afresh. All read from the same few blocks."""
+def _random_step(call: KernelCall, limits: Limits, counts: list[int], rng: random.Random) -> StepInput:
+    """A step whose sequences have `counts` tokens, after contexts of random lengths.
+
+    The first sequence has the longest context, and the second starts afresh. All read from the same few blocks.
+    """
     step = StepInput(limits.block_size)
-    longest = min(limits.max_seq_len, _LONGEST_CONTEXT)
+    longest = min(limits.max_seq_len, _MAX_CONTEXT_TOKENS)
     for index, count in enumerate(counts):
-        share = 1 if index == 0 else 0 if index == 1 else dice.random() ** 3
+        if index == 0:
+            share = 1.0
+        elif index == 1:
+            share = 0.0
+        else:
+            share = rng.random() ** 3
         start = int(share * max(0, longest - count))
-        block_table = dice.choices(range(limits.num_blocks), k=-(-(start + count) // limits.block_size))
+        block_table = rng.choices(range(limits.num_blocks), k=math.ceil((start + count) / limits.block_size))
         step.add([0] * count, start, block_table, 0, call.program.position_axes, len(counts) - 1 - index)
         if call.plan.is_two_way:
             step.make_bidirectional()
-    step.slots = array("i", dice.sample(range(limits.num_blocks * limits.block_size), len(step.slots)))
+    step.slots = array("i", rng.sample(range(limits.num_blocks * limits.block_size), len(step.slots)))
     return step
 
 
-def _cache(call: KernelCall, limits: Limits) -> PagedCache:
+def _random_cache(call: KernelCall, limits: Limits) -> PagedCache:
+    """A KV cache for the call's layer, full of random values."""
     one_layer = copy.copy(call.program)
     one_layer.cache_specs = [call.program.cache_specs[call.node["cache"]["index"]]]
     (cache,) = one_layer.new_caches(limits)
     for stored in (cache.keys, cache.values):
         values = call.normal(*stored.shape)
-        stored.copy_(values if stored.is_floating_point() else (40 * values).clamp(-127, 127))
+        if not stored.is_floating_point():
+            values = (40 * values).clamp(-127, 127)
+        stored.copy_(values)
     for scales in (cache.key_scales, cache.value_scales):
         if scales is not None:
             scales.copy_((0.5 + call.uniform(*scales.shape)) / 40)
     return cache
 
 
-def _drawn(call: KernelCall, name: str, tokens: int) -> Tensor:
+def _random_operand(call: KernelCall, name: str, tokens: int) -> Tensor:
     """Random rows in the range for which the op is meant."""
     op = call.node.op
     args = call.args
@@ -103,9 +133,11 @@ def _drawn(call: KernelCall, name: str, tokens: int) -> Tensor:
     if name == "decay":  # From columns that remember across chunks to some that forget at once. Rates are negative.
         sizes = call.uniform(*shape) * torch.logspace(-2.5, 0.5, shape[1], device=call.program.device)
         return -sizes if args.get("rates") is None else sizes
-    return call.uniform(*shape) if name == "beta" else call.normal(*shape)
+    if name == "beta":
+        return call.uniform(*shape)
+    return call.normal(*shape)
 
 
-def _matrices(kept: PagedCache | Tensor) -> list[Tensor]:
-    tensors = [kept] if isinstance(kept, Tensor) else filter(torch.is_tensor, vars(kept).values())
-    return [x.flatten(0, -2) for x in tensors if x.numel()]
+def _as_matrices(stored: PagedCache | Tensor) -> list[Tensor]:
+    tensors = [stored] if isinstance(stored, Tensor) else list(vars(stored).values())
+    return [x.flatten(0, -2) for x in tensors if torch.is_tensor(x) and x.numel()]
