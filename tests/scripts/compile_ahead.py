@@ -11,7 +11,7 @@ import torch
 
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.core.step_input import StepInput
-from tests.backends.cuda.test_kernels import REAL_SIZES
+from tests.support.gpu.kernel_cases import REAL_SIZES
 from tests.support.gpu.machine_code import compiling
 from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case, _experts, _route
 from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp

@@ -23,9 +23,9 @@ from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import CacheSpec, LatentSpec, Plan, rows
 from autodeploy.platforms.cuda import CudaPlatform
-from tests.backends.cuda.test_kernels import assert_matches, on_gpu
 from tests.support import zoo_models
 from tests.support.gpu.fake_gpu import StandInGpu, slow, some_gpu
+from tests.support.gpu.kernel_cases import assert_matches, on_gpu
 from tests.support.op_cases import Case, run
 from tests.support.plans import plan_of
 

@@ -2,94 +2,28 @@
 
 import logging
 import weakref
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from autodeploy import LLM, DeploymentError, LlmArgs, OptionError, SamplingParams, platforms
-from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.padding import StepShape
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.engine.core import Engine
 from autodeploy.engine.multimodal import encoder as vision_encoder
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.factories import weight_source
-from autodeploy.loader.load import load_model
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.quantization.quantize import quantized
 from autodeploy.worker.tp_group import TensorParallelGroup
 from tests.support import tiny, tiny_vision, zoo_models
-from tests.support.gpu.fake_gpu import HAS_GPU, StandInGpu, slow, some_gpu
+from tests.support.gpu.engines import COMPACT, PROMPTS, SMALL, SMALLEST, Recorder, count_replays, deployed
+from tests.support.gpu.fake_gpu import HAS_GPU, slow
 
-SMALL = {"device": "cuda", "mode": "graph", "max_num_tokens": 24, "max_batch_size": 4}
-PROMPTS = tiny.prompts(1, 37, 9)
 # Experts, latent attention, each kind of scan with and without a paged cache, ALiBi, sinks and chunked windows.
 MECHANISMS = ["mixtral", "deepseek_v3", "mamba", "mamba2", "qwen3_next", "bloom", "gpt_oss", "llama4_text"]
-LEAST = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}  # The interpreter's time goes by programs.
-SMALLEST = {
-    "least mamba": ("mamba", LEAST | {"state_size": 4, "expand": 1}),
-    "least mixtral": ("mixtral", LEAST | {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 3}),
-}
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    @cache
-    @torch.no_grad()
-    def save(name):
-        folder = tmp_path_factory.mktemp("model")
-        if name in SMALLEST:
-            model_type, fields = SMALLEST[name]
-            tiny.model(model_type, **fields).save_pretrained(folder)
-        else:
-            zoo_models.save_checkpoint(name, folder)
-        return folder
-
-    return save
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    gpu = some_gpu()
-    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
-    return gpu
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    """For the logic around the kernels, which therefore do not run."""
-    gpu = StandInGpu()
-    gpu.launches = []
-    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
-    monkeypatch.setattr(ModelVerifier, "verify", lambda *_: 0.0)
-    monkeypatch.setattr(type(dense._norm_kernel), "run", lambda k, *a, **kw: gpu.launches.append((k, shapes(a), kw)))
-    return gpu
-
-
-def shapes(values):
-    return [(x.shape, x.stride(), x.storage_offset()) if torch.is_tensor(x) else x for x in tree_leaves(values)]
-
-
-def deployed(checkpoint, **options):
-    args = LlmArgs(model=checkpoint, **SMALL | options)
-    return load_model(args, args.create_factory())
-
-
-def count_replays(monkeypatch, gpu):
-    """The sizes of the graphs for decodes, as they are replayed."""
-    replays, capture = [], gpu.capture
-
-    def counting(function):
-        replay, batch = capture(function), function.args[0]
-        size = len(batch.token_ids)
-        return (lambda: (replays.append(size), replay())) if size == len(batch.context_lengths) else replay
-
-    monkeypatch.setattr(gpu, "capture", counting)
-    return replays
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES if HAS_GPU else ["llama", "gemma2", "gpt2", "cohere"])
@@ -192,25 +126,11 @@ def test_sampling_options_give_what_they_give_on_the_cpu(gpu, checkpoint):
     )
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.uploads = [], 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls.append((function, shapes(args)))
-        self.uploads += function is torch.ops.aten.copy_.default and args[0].is_meta and not args[1].is_meta
-        return function(*args, **kwargs or {})
-
-
 def started(loaded_model, prompts, params):
     engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, None, [])
     for number, prompt in enumerate(prompts):
         engine.add(builder.build(number, prompt, params, None, False, lambda update: None))
     return engine
-
-
-COMPACT = {"quantize": "int4", "enable_lora": True, "kv_cache_config": {"dtype": "int8"}}
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from autodeploy import LLM, platforms
-from tests.backends.cuda.test_kernels import assert_matches
 from tests.scripts.make_quantized import FOLDER, dequantized
 from tests.support import tiny
 from tests.support.gpu.emulated_gpu import gpus_or_emulation
 from tests.support.gpu.fake_gpu import HAS_GPU, some_gpu
+from tests.support.gpu.kernel_cases import assert_matches
 from tests.support.gpu.scaled_mm import scaled_mm
 from tests.support.op_cases import _experts, _scan
 

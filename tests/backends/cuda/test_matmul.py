@@ -15,18 +15,17 @@ from autodeploy.ops import dense
 from autodeploy.ops import moe as defined_experts
 from autodeploy.plan import rows
 from autodeploy.quantization.quantized_weight import QuantizedWeight
-from tests.backends.cuda.test_engine import SMALL, gpu  # noqa: F401
-from tests.backends.cuda.test_kernels import on_gpu
 from tests.scripts.make_quantized import FOLDER
 from tests.support import quantized_cases, tiny
 from tests.support.gpu import machine_code
+from tests.support.gpu.engines import SMALL
 from tests.support.gpu.fake_gpu import HAS_GPU, slow, some_gpu
+from tests.support.gpu.kernel_cases import on_gpu
 from tests.support.gpu.scaled_mm import scaled_mm
 from tests.support.op_cases import BATCH, run
 from tests.support.paths import SCRIPTS
 from tests.support.quantized_cases import LAYOUTS, WIDE_GROUPS, Named
 
-# ruff: noqa: F811
 ALL = LAYOUTS | WIDE_GROUPS
 TYPES = [torch.bfloat16, slow(torch.float16)]
 BY_ROW, BY_GROUP = WIDE_GROUPS["fp8, by row"], WIDE_GROUPS["fp8, groups of 128"]

@@ -11,15 +11,14 @@ from autodeploy.ops import attention
 from autodeploy.ops.state import Batch, PagedCache
 from autodeploy.plan import rows
 from autodeploy.quantization.quantized_weight import QuantizedWeight
-from tests.backends.cuda.test_engine import SMALL, count_replays, gpu  # noqa: F401
-from tests.backends.cuda.test_kernels import DTYPES, SLOW_IN_16_BITS, on_gpu
 from tests.scripts.make_quantized import FOLDER, dequantized
 from tests.support import tiny
+from tests.support.gpu.engines import SMALL, count_replays
 from tests.support.gpu.fake_gpu import slow, some_gpu
+from tests.support.gpu.kernel_cases import DTYPES, SLOW_IN_16_BITS, on_gpu
 from tests.support.op_cases import ATTENTIONS, BATCH, NUM_IDS, Case, run
 from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 RAGGED = LAYOUTS["int4, zeros, ragged"]
 

@@ -24,13 +24,11 @@ from autodeploy.backends.program import Limits
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.core import Engine
 from autodeploy.engine.request import RequestBuilder
-from tests.backends.cuda.test_engine import PROMPTS, SMALL, Recorder, deployed, gpu, saved, stand_in  # noqa: F401
 from tests.support import tiny, zoo_models
 from tests.support.gpu import machine_code
+from tests.support.gpu.engines import COMPACT, PROMPTS, SMALL, Recorder, deployed
 from tests.support.gpu.fake_gpu import HAS_GPU, RecordingGpu, slow
 from tests.support.paths import DATA
-
-# ruff: noqa: F811 (the fixtures)
 
 SAMPLING = {"temperature": 0.8, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "seed": 1}
 # The options of each request, and the most ops and launches that a decode step may take outside its graph.
@@ -57,9 +55,6 @@ def test_the_ops_of_a_step_do_not_grow_with_the_batch(checkpoint, name):
     assert len(set(decoding)) == len(set(mixed)) == 1
     assert 5 < decoding[0] <= BUDGETS[name][1]
     assert mixed[0] <= BUDGETS[name][1] + 6  # The new request's row is new to the penalties, and has a bias to upload.
-
-
-COMPACT = {"quantize": "int4", "enable_lora": True, "kv_cache_config": {"dtype": "int8"}}
 
 
 @pytest.mark.parametrize(
