@@ -239,7 +239,7 @@ class Encoder:
         ids = self.rows(node["ids"])
         fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids}
         fields |= {"first": node["first"] or 0, "count": matrix["count"] if table.shape[0] < 0 else table.shape[0]}
-        return "embedding", {"embedding": fields | {"table": matrix, "packed": tied}}
+        return "embedding", {"embedding": fields | {"table": matrix, "in_panels": tied}}
 
     def rotation(self, node: Node) -> Fields:
         if node["cos"] is None:
@@ -272,7 +272,7 @@ class Encoder:
 
     def collective(self, node: Node) -> tuple[str, Fields]:
         assert self.exchange
-        return node.op, {"exchange": self.exchange.fields(self.rows(node["x"]), node["widths"] or [node.width])}
+        return node.op, {"collective": self.exchange.fields(self.rows(node["x"]), node["widths"] or [node.width])}
 
 
 _ENCODERS: dict[str, Callable[[Encoder, Node], tuple[str, Fields]]] = {

@@ -39,7 +39,7 @@ class ShmCommunicator(Communicator):
         pointer = self._library.pointer
         out = x.new_empty(len(x), sum(widths))
         exchange = self.fields({"data": pointer(x), "stride": x.shape[1]}, widths)
-        instruction = {"kernel": kernel, "out": [pointer(out), out.shape[1]], "exchange": exchange}
+        instruction = {"kernel": kernel, "out": [pointer(out), out.shape[1]], "collective": exchange}
         batch = ffi.new("Batch *", [len(x)])
         workspace = ffi.new("Workspace *", {"threads": 1})
         self._library.replay(ffi.new("Instruction[]", [instruction]), batch, workspace)

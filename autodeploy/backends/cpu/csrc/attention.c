@@ -1,5 +1,5 @@
 // Causal attention over paged keys and values, for prefill and decode alike.
-// A context is cut into segments at fixed positions. Each segment gives a partial softmax, and the partials are
+// A context is split into segments at fixed positions. Each segment gives a partial softmax, and the partials are
 // merged in order. A query's result is thus the same in any tile, and whether or not threads share its segments.
 #include "attention.h"
 
@@ -8,31 +8,35 @@ typedef union {
   struct {
     float scores[TILE_ROWS * SEGMENT], query[TILE_ROWS * MAX_HEAD_DIM];
   };
-  WordTile words;
+  Int16Tile int16;
 } Scratch;
 _Static_assert(sizeof(Scratch) / 4 + TILE_ROWS * 2 * MAX_HEAD_DIM + 4 * ALIGNMENT <= OWN_FLOATS, "it all fits");
 
 INLINE int partial_floats(const Cache *cache) { return 2 * ALIGNMENT + TILE_ROWS * round_up(cache->value_dim, PANEL); }
 
 INLINE vec scales_at(const Queries *queries, const void *base, int position) {
-  return load((const float *)kv_block_at(queries, base, position) + position % queries->instruction->attention.cache.block_size);
+  return load((const float *)kv_block_at(queries, base, position) +
+              position % queries->instruction->attention.cache.block_size);
 }
 
-// Turns the scores of positions start..end into weights.
-static void weigh(const Queries *queries, float *scores, int start, int end, Partial *partial) {
+// Turns the scores of positions start..end into exp(score - peak), and records each row's peak and total.
+static void softmax_weights(const Queries *queries, float *scores, int start, int end, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   for (int r = 0; r < queries->rows; r++) {
-    const int first = first_visible(op, position_of(queries, r)), last = last_visible(queries, r);
-    vec peaks = splat(-INFINITY), totals = splat(0);
+    const int first = first_visible(op, position_of(queries, r));
+    const int last = last_visible(queries, r);
+    vec peaks = splat(-INFINITY);
+    vec totals = splat(0);
     for (int t = start; t < end; t += LANES) {
       float *at = scores + tiled_at(queries->rows, r, t - start);
       vec score = load(at);
       if (op->cache.key_scales) score *= scales_at(queries, op->cache.key_scales, t);
-      score = amended(queries, r, t, first, last, score);
+      score = adjust_scores(queries, r, t, first, last, score);
       store(at, score);
       peaks = larger(peaks, score);
     }
-    const float peak = max_lanes(peaks), shift = peak == -INFINITY ? 0 : peak;
+    const float peak = max_lanes(peaks);
+    const float shift = peak == -INFINITY ? 0 : peak;
     for (int t = start; t < end; t += LANES) {
       float *at = scores + tiled_at(queries->rows, r, t - start);
       vec weight = exponential(load(at) - shift);
@@ -40,31 +44,39 @@ static void weigh(const Queries *queries, float *scores, int start, int end, Par
       if (op->cache.value_scales) weight *= scales_at(queries, op->cache.value_scales, t);
       store(at, weight);
     }
-    partial->peak[r] = peak, partial->total[r] = sum_lanes(totals);
+    partial->peak[r] = peak;
+    partial->total[r] = sum_lanes(totals);
   }
 }
 
+// Computes the partial softmax of one tile of queries over one segment.
 static void attend_segment(const Queries *queries, Scratch *scratch, int segment, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   const Cache *cache = &op->cache;
-  const int rows = queries->rows, size = cache->block_size, bytes = bytes_of(cache->type);
+  const int rows = queries->rows;
+  const int size = cache->block_size;
+  const int bytes = bytes_of(cache->type);
   const int start = max(segment * SEGMENT, first_visible(op, position_of(queries, 0)) / ALIGNMENT * ALIGNMENT);
   const int end = min((segment + 1) * SEGMENT, last_visible(queries, rows - 1) + 1);
   if (start >= end) {
     memset(partial->total, 0, sizeof partial->total);
     return;
   }
-  if (cache->type == INT16) return attend_words(queries, &scratch->words, start, end, partial);
-  float *scores = scratch->scores, *query = scratch->query;
+  if (cache->type == INT16) return attend_int16(queries, &scratch->int16, start, end, partial);
+  float *scores = scratch->scores;
+  float *query = scratch->query;
   // Blocks lie anywhere, so each tile fetches its share of the block that is read next.
   for (int t = start; t < end; t += PANEL) {
-    const int offset = t % size, next = t - offset + size;
-    const char *ahead = next < end ? kv_block_at(queries, cache->keys, next) : kv_block_at(queries, cache->values, start);
-    Tile tile = {query, kv_block_at(queries, cache->keys, t) + offset * bytes, size * bytes, 0, scores + (t - start) * rows,
-                 cache->key_dim, false, ahead + offset * cache->key_dim * bytes, PANEL * bytes};
-    multiply(&tile, cache->type, rows, 1);
+    const int offset = t % size;
+    const int next = t - offset + size;
+    const char *ahead = next < end ? kv_block_at(queries, cache->keys, next)
+                                   : kv_block_at(queries, cache->values, start);
+    Tile tile = {query, kv_block_at(queries, cache->keys, t) + offset * bytes, size * bytes, 0,
+                 scores + (t - start) * rows, cache->key_dim, false, ahead + offset * cache->key_dim * bytes,
+                 PANEL * bytes};
+    multiply_tile(&tile, cache->type, rows, 1);
   }
-  weigh(queries, scores, start, end, partial);
+  softmax_weights(queries, scores, start, end, partial);
   const int row_bytes = round_up(cache->value_dim, ALIGNMENT) * bytes;
   for (int t = start, next; t < end; t = next) {
     next = min(end, t - t % size + size);
@@ -74,13 +86,13 @@ static void attend_segment(const Queries *queries, Scratch *scratch, int segment
     for (int d = 0; d < cache->value_dim; d += PANEL) {
       Tile tile = {scores + (t - start) * rows, values + d * bytes, row_bytes, 0, partial->values + d * rows, next - t,
                    t > start, ahead + d * size * bytes, PANEL * bytes};
-      multiply(&tile, cache->type, rows, 1);
+      multiply_tile(&tile, cache->type, rows, 1);
     }
   }
 }
 
-// A sink is a score with no value.
-static void begin(const Queries *queries, Partial *merged) {
+// Starts `merged` with nothing, or with each head's sink, which is a score with no value.
+static void begin_merge(const Queries *queries, Partial *merged) {
   const Attention *op = &queries->instruction->attention;
   memset(merged->values, 0, queries->rows * round_up(op->cache.value_dim, PANEL) * sizeof(float));
   for (int r = 0; r < queries->rows; r++) {
@@ -89,19 +101,23 @@ static void begin(const Queries *queries, Partial *merged) {
   }
 }
 
+// Adds a partial softmax to `merged`. Both are rescaled to the larger peak.
 static void merge(const Queries *queries, Partial *merged, const Partial *partial) {
   for (int r = 0; r < queries->rows; r++) {
     if (partial->total[r] == 0) continue; // The row sees nothing of this segment.
     const float peak = merged->peak[r] > partial->peak[r] ? merged->peak[r] : partial->peak[r];
-    vec kept = exponential(splat(merged->peak[r] - peak)), added = exponential(splat(partial->peak[r] - peak));
+    vec kept = exponential(splat(merged->peak[r] - peak));
+    vec added = exponential(splat(partial->peak[r] - peak));
     for (int d = 0; d < queries->instruction->attention.cache.value_dim; d += LANES) {
       ptrdiff_t at = tiled_at(queries->rows, r, d);
       store(merged->values + at, mul_add(load(merged->values + at), kept, load(partial->values + at) * added));
     }
-    merged->peak[r] = peak, merged->total[r] = merged->total[r] * kept[0] + partial->total[r] * added[0];
+    merged->peak[r] = peak;
+    merged->total[r] = merged->total[r] * kept[0] + partial->total[r] * added[0];
   }
 }
 
+// Divides by the softmax's totals, and writes the output rows.
 static void write_out(const Queries *queries, const Partial *merged) {
   const int dim = queries->instruction->attention.cache.value_dim;
   for (int r = 0; r < queries->rows; r++) {
@@ -112,15 +128,17 @@ static void write_out(const Queries *queries, const Partial *merged) {
   }
 }
 
+// Copies the queries into the scratch, times the attention's scale.
 static void tile_queries(const Queries *queries, Scratch *scratch) {
   const Attention *op = &queries->instruction->attention;
-  if (op->cache.type == INT16) return round_queries(queries, &scratch->words);
+  if (op->cache.type == INT16) return round_queries(queries, &scratch->int16);
   for (int r = 0; r < queries->rows; r++) {
     const float *query = row_of(op->query, token_of(queries, r)) + head_of(queries, r) * op->cache.key_dim;
     tile_row(scratch->query, queries->rows, r, query, op->cache.key_dim, op->scale);
   }
 }
 
+// A sequence's query rows for each KV head.
 INLINE int rows_of(const Attention *op, const Batch *batch, int sequence) {
   return (batch->query_starts[sequence + 1] - batch->query_starts[sequence]) * (op->heads / op->cache.heads);
 }
@@ -130,56 +148,71 @@ typedef struct {
   int sequence, first_item;
 } Cursor;
 
+// The tile of queries that an item of work stands for.
 static Queries find_item(const Instruction *instruction, const Batch *batch, Cursor *cursor, int item) {
   const Attention *op = &instruction->attention;
   if (item < cursor->first_item) *cursor = (Cursor){0, 0};
   for (;; cursor->sequence++) {
-    const int s = cursor->sequence, rows = rows_of(op, batch, s), tiles = ceil_div(rows, TILE_ROWS);
-    const int index = item - cursor->first_item, first_row = index % tiles * TILE_ROWS;
+    const int s = cursor->sequence;
+    const int rows = rows_of(op, batch, s);
+    const int tiles = ceil_div(rows, TILE_ROWS);
+    const int index = item - cursor->first_item;
+    const int first_row = index % tiles * TILE_ROWS;
     if (index < tiles * op->cache.heads) {
-      const int tokens = batch->query_starts[s + 1] - batch->query_starts[s], after = min(s + 1, batch->num_sequences - 1);
-      return (Queries){instruction, batch->block_table + batch->block_table_starts[s], index / tiles, op->heads / op->cache.heads,
-                       first_row, min(TILE_ROWS, rows - first_row), batch->query_starts[s],
-                       batch->context_lengths[s] - tokens, batch->num_horizons ? batch->horizons : NULL,
-                       batch->block_table + batch->block_table_starts[after], batch->context_lengths[after]};
+      const int tokens = batch->query_starts[s + 1] - batch->query_starts[s];
+      const int after = min(s + 1, batch->num_sequences - 1);
+      return (Queries){
+          .instruction = instruction,
+          .block_table = batch->block_table + batch->block_table_starts[s],
+          .kv_head = index / tiles,
+          .group = op->heads / op->cache.heads,
+          .first_row = first_row,
+          .rows = min(TILE_ROWS, rows - first_row),
+          .first_token = batch->query_starts[s],
+          .first_position = batch->context_lengths[s] - tokens,
+          .horizons = batch->num_horizons ? batch->horizons : NULL,
+          .blocks_after = batch->block_table + batch->block_table_starts[after],
+          .length_after = batch->context_lengths[after],
+      };
     }
     cursor->first_item += tiles * op->cache.heads;
   }
 }
 
-void run_attention(const Instruction *instruction, int rows, Worker *worker) {
+void run_attention(const Instruction *instruction, int rows, Thread *thread) {
   const Attention *op = &instruction->attention;
-  const Batch *batch = worker->batch;
-  int items = 0, segments = 1;
+  const Batch *batch = thread->batch;
+  int items = 0;
+  int segments = 1;
   for (int s = 0; s < batch->num_sequences; s++) {
     items += ceil_div(rows_of(op, batch, s), TILE_ROWS) * op->cache.heads;
     segments = max(segments, ceil_div(batch->context_lengths[s], SEGMENT));
   }
   const ptrdiff_t floats = partial_floats(&op->cache);
-  Scratch *scratch = (Scratch *)worker->own;
+  Scratch *scratch = (Scratch *)thread->own;
   Partial *merged = (Partial *)(scratch + 1);
   Partial *own_partial = (Partial *)((float *)merged + floats);
   Cursor cursor = {0, 0};
 
   // With too few items to go round, as in one long decode, the threads first share out the segments.
-  const bool split = segments > 1 && worker->count > 1 && items < 4 * worker->count &&
-                     floats * items * segments <= worker->shared_floats;
+  const bool split = segments > 1 && thread->count > 1 && items < 4 * thread->count &&
+                     floats * items * segments <= thread->shared_floats;
   if (split) {
-    for (int piece; (piece = claim(worker, items * segments)) >= 0;) {
-      Queries queries = find_item(instruction, batch, &cursor, piece / segments);
+    for (int task; (task = claim(thread, items * segments)) >= 0;) {
+      Queries queries = find_item(instruction, batch, &cursor, task / segments);
       tile_queries(&queries, scratch);
-      attend_segment(&queries, scratch, piece % segments, (Partial *)(worker->shared + piece * floats));
+      attend_segment(&queries, scratch, task % segments, (Partial *)(thread->shared + task * floats));
     }
-    barrier(worker);
+    barrier(thread);
   }
-  for (int item; (item = claim(worker, items)) >= 0;) {
+  for (int item; (item = claim(thread, items)) >= 0;) {
     Queries queries = find_item(instruction, batch, &cursor, item);
     if (!split) tile_queries(&queries, scratch);
-    begin(&queries, merged);
+    begin_merge(&queries, merged);
     const int last = last_visible(&queries, queries.rows - 1) / SEGMENT;
     for (int segment = first_visible(op, position_of(&queries, 0)) / SEGMENT; segment <= last; segment++) {
       if (!split) attend_segment(&queries, scratch, segment, own_partial);
-      merge(&queries, merged, split ? (Partial *)(worker->shared + (item * segments + segment) * floats) : own_partial);
+      merge(&queries, merged, split ? (Partial *)(thread->shared + (item * segments + segment) * floats) : own_partial);
     }
     write_out(&queries, merged);
   }

@@ -1,8 +1,8 @@
-// What attention over floats shares with attention over 16-bit integers.
+// What attention over a float or int8 KV cache shares with attention over an int16 one.
 #pragma once
 #include "functions.h"
 
-enum { SEGMENT = 256 };
+enum { SEGMENT = 256 }; // Positions of the context in one partial softmax.
 
 // Rows of one sequence that attend through one KV head. Row i is query head i % group of token i / group.
 typedef struct {
@@ -11,10 +11,11 @@ typedef struct {
   int kv_head, group, first_row, rows;
   int first_token, first_position; // Of the sequence's part of this step.
   const int32_t *horizons;         // By token. Null where all tokens are causal.
-  const int32_t *blocks_after;      // Of the step's next sequence, or of this one if it is the last.
+  const int32_t *blocks_after;     // For prefetching: the block table of the next sequence, or of the last one.
   int length_after;
 } Queries;
 
+// A partial softmax over some of the context, as in FlashAttention.
 typedef struct {
   float peak[ALIGNMENT], total[ALIGNMENT]; // For each row: the largest score, and the sum of exp(score - peak).
   float values[];                          // Tiled, and weighted by exp(score - peak).
@@ -36,16 +37,18 @@ INLINE int first_visible(const Attention *op, int position) {
   if (!op->window) return 0;
   return op->chunked ? position - position % op->window : max(0, position - op->window + 1);
 }
+// The index of row `r` and column `k` in the tiled layout of `Tile`.
 INLINE ptrdiff_t tiled_at(int rows, int r, int k) { return (k / PANEL * rows + r) * PANEL + k % PANEL; }
 
+// The start of this KV head in the block that holds `position`. `base` is the keys, the values or their scales.
 INLINE const char *kv_block_at(const Queries *queries, const void *base, int position) {
   const Cache *cache = &queries->instruction->attention.cache;
   return (const char *)base + queries->block_table[position / cache->block_size] * cache->block_stride +
          queries->kv_head * cache->head_stride;
 }
 
-// Applies all that changes the scores of row `r` for the positions from `t` on, before the softmax.
-INLINE vec amended(const Queries *queries, int r, int t, int first, int last, vec score) {
+// Applies the soft cap, ALiBi and the mask to the scores of row `r` for the positions from `t` on.
+INLINE vec adjust_scores(const Queries *queries, int r, int t, int first, int last, vec score) {
   const Attention *op = &queries->instruction->attention;
   if (op->softcap) score = op->softcap * hyperbolic_tangent(score / op->softcap);
   if (op->slopes) {
@@ -60,7 +63,8 @@ INLINE vec amended(const Queries *queries, int r, int t, int first, int last, ve
 // attention_int16.c
 typedef struct {
   float scores[TILE_ROWS][SEGMENT + LANES], value_scales[SEGMENT], query_scales[ALIGNMENT];
-  int16_t weights[TILE_ROWS][SEGMENT + ALIGNMENT], queries[TILE_ROWS][MAX_HEAD_DIM + ALIGNMENT]; // Padded to spread over the cache.
-} WordTile;
-void round_queries(const Queries *queries, WordTile *tile);
-void attend_words(const Queries *queries, WordTile *tile, int start, int end, Partial *partial);
+  // The rows are padded to spread over the sets of the CPU's cache.
+  int16_t weights[TILE_ROWS][SEGMENT + ALIGNMENT], queries[TILE_ROWS][MAX_HEAD_DIM + ALIGNMENT];
+} Int16Tile;
+void round_queries(const Queries *queries, Int16Tile *tile);
+void attend_int16(const Queries *queries, Int16Tile *tile, int start, int end, Partial *partial);

@@ -1,5 +1,5 @@
-// One segment of attention over a cache of 16-bit integers. The queries and the softmax's weights are rounded likewise.
-// Both products have exact sums: queries, keys and weights have norms below 2^15, and a segment of values below 2^16.
+// One segment of attention over an int16 KV cache. The queries and the softmax's weights are rounded to int16 too.
+// Both matmuls have exact sums: queries, keys and weights have norms below 2^15, and a segment of values below 2^16.
 #include "attention.h"
 #include "int16.h"
 
@@ -7,11 +7,11 @@ _Static_assert((int64_t)SEGMENT * MAX_VALUE_CODE * MAX_VALUE_CODE < 1ll << 32, "
 enum { PAIR = 2 * sizeof(int16_t), RUN = ALIGNMENT }; // A run of positions lies in one block.
 static const float LOG2_E = 1.44269504f;
 
-void round_queries(const Queries *queries, WordTile *tile) {
+void round_queries(const Queries *queries, Int16Tile *tile) {
   const Attention *op = &queries->instruction->attention;
   for (int r = 0; r < queries->rows; r++) {
     const float *query = row_of(op->query, token_of(queries, r)) + head_of(queries, r) * op->cache.key_dim;
-    tile->query_scales[r] = round_to_words(tile->queries[r], query, op->cache.key_dim) * op->scale;
+    tile->query_scales[r] = round_to_int16(tile->queries[r], query, op->cache.key_dim) * op->scale;
   }
 }
 
@@ -21,7 +21,8 @@ INLINE void accumulate(ivec sums[][2], const int16_t *a, const int a_step, const
 #pragma GCC unroll 2
   for (const int16_t *end = a + 2 * pairs; a < end; a += 2, b += b_step, ahead += PANEL * PAIR) {
     UNROLLED(int line = 0; line < PANEL * PAIR; line += 64) prefetch(ahead + line);
-    const svec low = (svec)load(b), high = (svec)load(b + LANES * PAIR);
+    const svec low = (svec)load(b);
+    const svec high = (svec)load(b + LANES * PAIR);
     UNROLLED(int r = 0; r < rows; r++) add_pair(sums[r], low, high, a + r * a_step);
   }
 }
@@ -29,16 +30,22 @@ INLINE void accumulate(ivec sums[][2], const int16_t *a, const int a_step, const
 // For each run of a segment: the bytes up to its block and head, and its place in the block.
 typedef struct {
   int count;
-  ptrdiff_t block_table[SEGMENT / RUN];
+  ptrdiff_t block_bytes[SEGMENT / RUN];
   int offsets[SEGMENT / RUN];
 } Runs;
 
+// Locates the runs of positions start..end, as far as one segment reaches.
 static Runs runs_of(const Cache *cache, const int32_t *block_table, int kv_head, int start, int end) {
   Runs runs;
   runs.count = ceil_div(min(end - start, SEGMENT), RUN);
-  for (int i = 0, kv_block = start / cache->block_size, offset = start % cache->block_size; i < runs.count; i++) {
-    runs.block_table[i] = block_table[kv_block] * cache->block_stride + kv_head * cache->head_stride, runs.offsets[i] = offset;
-    if ((offset += RUN) == cache->block_size) kv_block++, offset = 0;
+  for (int i = 0, block = start / cache->block_size, offset = start % cache->block_size; i < runs.count; i++) {
+    runs.block_bytes[i] = block_table[block] * cache->block_stride + kv_head * cache->head_stride;
+    runs.offsets[i] = offset;
+    offset += RUN;
+    if (offset == cache->block_size) {
+      block++;
+      offset = 0;
+    }
   }
   return runs;
 }
@@ -46,7 +53,8 @@ static Runs runs_of(const Cache *cache, const int32_t *block_table, int kv_head,
 // What a decode step reads after the segment that stops at `end`: the next segment, head or sequence.
 static Runs runs_after(const Queries *queries, int end) {
   const Attention *op = &queries->instruction->attention;
-  const int length = last_visible(queries, queries->rows - 1) + 1, head = queries->kv_head;
+  const int length = last_visible(queries, queries->rows - 1) + 1;
+  const int head = queries->kv_head;
   if (end < length) return runs_of(&op->cache, queries->block_table, head, end, length);
   if (head + 1 < op->cache.heads)
     return runs_of(&op->cache, queries->block_table, head + 1, first_visible(op, length - 1) / RUN * RUN, length);
@@ -54,38 +62,45 @@ static Runs runs_after(const Queries *queries, int end) {
   return runs_of(&op->cache, queries->blocks_after, 0, first, queries->length_after);
 }
 
-// Meanwhile it fetches the values.
-INLINE void score(const Cache *cache, const Runs *runs, WordTile *tile, const int rows) {
+// scores = queries @ keys, for one segment. Meanwhile it prefetches the values.
+INLINE void compute_scores(const Cache *cache, const Runs *runs, Int16Tile *tile, const int rows) {
   const ptrdiff_t value_bytes = round_up(cache->value_dim, ALIGNMENT) * sizeof(int16_t);
   for (int t = 0; t < runs->count * RUN; t += PANEL) {
-    const ptrdiff_t kv_block = runs->block_table[t / RUN], offset = runs->offsets[t / RUN] + t % RUN;
+    const ptrdiff_t block_offset = runs->block_bytes[t / RUN];
+    const ptrdiff_t offset = runs->offsets[t / RUN] + t % RUN;
     ivec sums[TILE_ROWS][2];
     UNROLLED(int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (ivec){0};
-    accumulate(sums, tile->queries[0], sizeof tile->queries[0] / 2, (const char *)cache->keys + kv_block + offset * PAIR,
-               cache->block_size * PAIR, cache->key_dim / 2, (const char *)cache->values + kv_block + offset * value_bytes, rows);
+    accumulate(sums, tile->queries[0], sizeof tile->queries[0] / 2,
+               (const char *)cache->keys + block_offset + offset * PAIR, cache->block_size * PAIR, cache->key_dim / 2,
+               (const char *)cache->values + block_offset + offset * value_bytes, rows);
     UNROLLED(int half = 0; half < 2; half++) {
-      const ptrdiff_t at = kv_block + (offset + half * LANES) * sizeof(float);
+      const ptrdiff_t at = block_offset + (offset + half * LANES) * sizeof(float);
       const vec scales = load((const char *)cache->key_scales + at);
       store(tile->value_scales + t + half * LANES, load((const char *)cache->value_scales + at));
       UNROLLED(int r = 0; r < rows; r++)
-        store(tile->scores[r] + t + half * LANES, __builtin_convertvector(sums[r][half], vec) * (scales * tile->query_scales[r]));
+        store(tile->scores[r] + t + half * LANES,
+              __builtin_convertvector(sums[r][half], vec) * (scales * tile->query_scales[r]));
     }
   }
 }
 
 // Turns the scores into weights, which take over the values' scales. Each stage runs over all rows, so that one row's
 // sum across lanes overlaps with the next row's work.
-static void weigh(const Queries *queries, WordTile *tile, int start, int end, Partial *partial, float *scales) {
+static void softmax_weights(const Queries *queries, Int16Tile *tile, int start, int end, Partial *partial,
+                            float *scales) {
   const Attention *op = &queries->instruction->attention;
-  const int count = round_up(end - start, RUN), rows = queries->rows;
+  const int count = round_up(end - start, RUN);
+  const int rows = queries->rows;
   const bool is_plain = !op->softcap && !op->slopes && start + count <= last_visible(queries, 0) + 1 &&
                         start >= first_visible(op, position_of(queries, rows - 1));
   for (int t = end - start; t < count; t++) tile->value_scales[t] = 0; // Nothing has written these.
   for (int r = 0; r < rows; r++) {
     float *scores = tile->scores[r];
     if (!is_plain) {
-      const int first = first_visible(op, position_of(queries, r)), last = last_visible(queries, r);
-      for (int t = 0; t < count; t += LANES) store(scores + t, amended(queries, r, start + t, first, last, load(scores + t)));
+      const int first = first_visible(op, position_of(queries, r));
+      const int last = last_visible(queries, r);
+      for (int t = 0; t < count; t += LANES)
+        store(scores + t, adjust_scores(queries, r, start + t, first, last, load(scores + t)));
     }
     vec peaks = splat(-INFINITY);
     for (int t = 0; t < count; t += PANEL) peaks = larger(peaks, larger(load(scores + t), load(scores + t + LANES)));
@@ -93,35 +108,42 @@ static void weigh(const Queries *queries, WordTile *tile, int start, int end, Pa
   }
   for (int r = 0; r < rows; r++) {
     const float shift = partial->peak[r] == -INFINITY ? 0 : partial->peak[r];
-    vec totals = splat(0), squares = splat(0);
+    vec totals = splat(0);
+    vec squares = splat(0);
 #pragma GCC unroll 2
     for (int t = 0; t < count; t += LANES) {
-      const vec weight = power_of_two((load(tile->scores[r] + t) - shift) * LOG2_E), scaled = weight * load(tile->value_scales + t);
-      totals += weight, squares = mul_add(scaled, scaled, squares);
+      const vec weight = power_of_two((load(tile->scores[r] + t) - shift) * LOG2_E);
+      const vec scaled = weight * load(tile->value_scales + t);
+      totals += weight;
+      squares = mul_add(scaled, scaled, squares);
       store(tile->scores[r] + t, scaled);
     }
-    partial->total[r] = sum_lanes(totals), scales[r] = scale_for(squares);
+    partial->total[r] = sum_lanes(totals);
+    scales[r] = scale_for(squares);
   }
   for (int r = 0; r < rows; r++) {
     const float factor = 1 / scales[r];
 #pragma GCC unroll 2
-    for (int t = 0; t < count; t += LANES) store_words(tile->weights[r] + t, load(tile->scores[r] + t) * factor);
+    for (int t = 0; t < count; t += LANES) store_int16(tile->weights[r] + t, load(tile->scores[r] + t) * factor);
   }
 }
 
-// Meanwhile it fetches the keys of `later`.
-INLINE void mix(const Cache *cache, const Runs *runs, const Runs *later, const WordTile *tile, const float *scales,
-                float *out, const int rows) {
+// out = weights @ values, for one segment. Meanwhile it prefetches the keys of `later`.
+INLINE void sum_values(const Cache *cache, const Runs *runs, const Runs *later, const Int16Tile *tile,
+                       const float *scales, float *out, const int rows) {
   const ptrdiff_t step = round_up(cache->value_dim, ALIGNMENT) * PAIR;
   for (int d = 0; d < cache->value_dim; d += PANEL) {
     ivec sums[TILE_ROWS][2];
     UNROLLED(int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (ivec){0};
     for (int i = 0; i < runs->count; i++) {
       const int next = min(i, later->count - 1);
-      const char *values = (const char *)cache->values + runs->block_table[i] + runs->offsets[i] / 2 * step + d * PAIR;
-      const char *ahead = (const char *)cache->keys + later->block_table[next] + (later->offsets[next] * cache->key_dim + d * RUN) * 2;
-      const char *scales_ahead = (const char *)(d ? cache->value_scales : cache->key_scales) + later->block_table[next] + later->offsets[next] * 4;
-      prefetch(scales_ahead), prefetch(scales_ahead + 64);
+      const char *values = (const char *)cache->values + runs->block_bytes[i] + runs->offsets[i] / 2 * step + d * PAIR;
+      const char *ahead =
+          (const char *)cache->keys + later->block_bytes[next] + (later->offsets[next] * cache->key_dim + d * RUN) * 2;
+      const char *scales_ahead = (const char *)(d ? cache->value_scales : cache->key_scales) +
+                                 later->block_bytes[next] + later->offsets[next] * 4;
+      prefetch(scales_ahead);
+      prefetch(scales_ahead + 64);
       accumulate(sums, tile->weights[0] + i * RUN, sizeof tile->weights[0] / 2, values, step, RUN / 2, ahead, rows);
     }
     UNROLLED(int i = 0; i < 2 * rows; i++)
@@ -129,14 +151,15 @@ INLINE void mix(const Cache *cache, const Runs *runs, const Runs *later, const W
   }
 }
 
-void attend_words(const Queries *queries, WordTile *tile, int start, int end, Partial *partial) {
+void attend_int16(const Queries *queries, Int16Tile *tile, int start, int end, Partial *partial) {
   const Attention *op = &queries->instruction->attention;
   const int rows = queries->rows;
-  const Runs runs = runs_of(&op->cache, queries->block_table, queries->kv_head, start, end), later = runs_after(queries, end);
+  const Runs runs = runs_of(&op->cache, queries->block_table, queries->kv_head, start, end);
+  const Runs later = runs_after(queries, end);
   float scales[TILE_ROWS];
-#define SCORE(n) score(&op->cache, &runs, tile, n)
-  FOR_HEIGHT(rows, TILE_ROWS, SCORE)
-  weigh(queries, tile, start, end, partial, scales);
-#define MIX_VALUES(n) mix(&op->cache, &runs, &later, tile, scales, partial->values, n)
-  FOR_HEIGHT(rows, TILE_ROWS, MIX_VALUES)
+#define SCORE(n) compute_scores(&op->cache, &runs, tile, n)
+  DISPATCH_ROWS(rows, TILE_ROWS, SCORE)
+  softmax_weights(queries, tile, start, end, partial, scales);
+#define MIX_VALUES(n) sum_values(&op->cache, &runs, &later, tile, scales, partial->values, n)
+  DISPATCH_ROWS(rows, TILE_ROWS, MIX_VALUES)
 }

@@ -1,7 +1,8 @@
-// One matrix product, cut into items of work. Linear layers make one, and experts make one each.
+// What the matmul kernels share. A linear layer is one matmul, and each expert of a mixture is one.
 #pragma once
 #include "kernels.h"
 
+// One matmul, split into items of work for the threads.
 typedef struct {
   const Instruction *instruction;
   const float *tiled;   // The input. A tile that starts at row r starts at r * padded_depth.
@@ -12,25 +13,29 @@ typedef struct {
   int blocks, group, groups;   // An item is one of `blocks` blocks of tiles by one of `groups` groups of panels.
   ptrdiff_t step, panel_bytes; // Bytes of weights for one k of a panel, and for a whole panel.
   const Batch *batch;          // Null unless rows may have adapters.
-} Product;
+} Matmul;
 
 enum { STREAM_AHEAD = 4096 }; // Bytes by which prefetching leads when each weight is read once.
 
-INLINE int first_row_of(const Product *product, int tile) { return cut(product->rows, product->tiles, tile); }
+INLINE int first_row_of(const Matmul *matmul, int tile) { return part_start(matmul->rows, matmul->tiles, tile); }
 
-// The product of `rows` rows with one expert's matrix. The caller sets `tiled` and `pairs`.
-Product plan_product(const Instruction *instruction, int expert, int rows, int threads);
+// Plans the matmul of `rows` rows with one expert's matrix. The caller sets `tiled` and `pairs`.
+Matmul plan_matmul(const Instruction *instruction, int expert, int rows, int threads);
 // Copies one tile of the input into `tiled`.
-void tile_input(const Product *product, int tile);
-void multiply_item(const Product *product, int item, float *sums);
+void tile_input(const Matmul *matmul, int tile);
+// Computes one item of work and writes it to the output. `sums` is scratch.
+void multiply_item(const Matmul *matmul, int item, float *sums);
 
-// The weights that a tile of integers fetches for later, while it reads its own.
+// Tracks the weights that an integer kernel prefetches while it reads its own.
 typedef struct {
   const char *next, *due;
   ptrdiff_t step; // For every 64 bytes that it reads.
-} Ahead;
+} Prefetcher;
 
-INLINE Ahead ahead_from(const char *start, int sharers) { return (Ahead){start, start, ceil_div(64, sharers)}; }
+// `sharers` tiles divide the prefetching among them.
+INLINE Prefetcher prefetcher_from(const char *start, int sharers) {
+  return (Prefetcher){start, start, ceil_div(64, sharers)};
+}
 
 // A core may read two streams faster than one. So a lone tile fetches from both halves of each WINDOW in turn.
 enum { LONE_AHEAD = WINDOW ? WINDOW / 2 + 1024 : STREAM_AHEAD };
@@ -39,12 +44,14 @@ INLINE const char *in_two_streams(const char *at) {
   return at - offset + offset / 256 * 128 + offset / 128 % 2 * (WINDOW / 2);
 }
 
-INLINE void fetch(Ahead *ahead, int bytes_read) {
+// Prefetches as much as is due after `bytes_read` more bytes.
+INLINE void prefetch_due(Prefetcher *ahead, int bytes_read) {
   ahead->due += ahead->step * bytes_read >> 6;
 #pragma GCC unroll 1
   for (; ahead->next < ahead->due; ahead->next += 128) {
     const char *at = WINDOW && ahead->step == 64 ? in_two_streams(ahead->next) : ahead->next;
-    prefetch(at), prefetch(at + 64);
+    prefetch(at);
+    prefetch(at + 64);
   }
 }
 
@@ -53,10 +60,10 @@ enum { PACKED_ROWS = 2 * TILE_ROWS / 3, FEW_PACKED_ROWS = 4 * PACKED_ROWS };
 typedef struct {
   int16_t codes[PACKED_BLOCK];
   float scale;
-} Rounded16;
+} Int16Block;
 void tile_packed_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
 // With these tiles and one panel. The sums are [row][PANEL].
-void multiply_packed(const Product *product, int first_tile, int tiles, const char *b, float *sums);
+void multiply_packed(const Matmul *matmul, int first_tile, int tiles, const char *b, float *sums);
 
 // matmul_quant.c. A tile of input for integer codes is [term][block][row].
 enum { BLOCK = 32 };
@@ -64,11 +71,11 @@ typedef struct {
   int8_t codes[BLOCK];
   float scale;
   int32_t start; // Of a sum. It makes up for the offset with which the weights' codes are multiplied.
-} Rounded;
-ptrdiff_t coded_panel_bytes(const Panels *weight);
-void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
-void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead);
+} Int8Block;
+ptrdiff_t quant_panel_bytes(const Panels *weight);
+void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
+void multiply_quant(const Panels *weight, const float *a, const char *b, float *sums, int rows, Prefetcher ahead);
 
 // lora.c, for the rows of one tile. The second adds to the sums of one panel.
-void project_down(const Product *product, int first_row, int end, float *scratch);
-void project_up(const Product *product, float *sums, int first_row, int end, int panel);
+void project_down(const Matmul *matmul, int first_row, int end, float *scratch);
+void project_up(const Matmul *matmul, float *sums, int first_row, int end, int panel);

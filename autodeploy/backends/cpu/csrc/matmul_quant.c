@@ -1,14 +1,16 @@
-// Products against quantized weights. For integer codes, each block of an input row is rounded to 8 bits too.
+// Matmuls with int4, int8 and fp8 weights. For integer codes, each block of an input row is rounded to 8 bits too.
 // A block's sum is an exact integer, and blocks are added in order, so no result depends on the shape of a tile.
 #include "matmul.h"
 
 // What makes a code unsigned.
 INLINE int offset_of(int type) { return type == INT4 ? 8 : 128; }
+// The scales and zeros that precede the codes of each group.
 INLINE int head_bytes(const Panels *weight) { return PANEL * (bytes_of(weight->scale_type) + 2 * weight->has_zeros); }
 INLINE int block_bytes(int type) { return BLOCK * PANEL / (type == INT4 ? 2 : 1); }
 
-ptrdiff_t coded_panel_bytes(const Panels *weight) {
-  return (ptrdiff_t)weight->depth / weight->group * head_bytes(weight) + (ptrdiff_t)weight->depth / BLOCK * block_bytes(weight->type);
+ptrdiff_t quant_panel_bytes(const Panels *weight) {
+  return (ptrdiff_t)weight->depth / weight->group * head_bytes(weight) +
+         (ptrdiff_t)weight->depth / BLOCK * block_bytes(weight->type);
 }
 
 // The scales and zeros of one half of a panel.
@@ -34,27 +36,35 @@ static void take_block(const Panels *weight, const float *x, int k, float *block
   }
 }
 
-// Leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
+// Rounds a block to int8, and leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
 // For int8 weights, the sum of each pair of codes is in range too. So its products with two bytes fit 16 bits.
-INLINE void round_block(float *x, Rounded *rounded, int type) {
-  vec peaks = splat(0), sums = splat(0);
-  UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_size(peaks, load(x + i));
-  if (type == INT8) UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_size(peaks, load(x + i) + swapped(load(x + i), 1));
-  const float peak = max_size(peaks), factor = 127 / (peak > 1e-30f ? peak : 1e-30f), scale = peak * (1.0f / 127);
+INLINE void round_block(float *x, Int8Block *rounded, int type) {
+  vec peaks = splat(0);
+  vec sums = splat(0);
+  UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_magnitude(peaks, load(x + i));
+  if (type == INT8) {
+    UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_magnitude(peaks, load(x + i) + swapped(load(x + i), 1));
+  }
+  const float peak = max_magnitude(peaks);
+  const float factor = 127 / (peak > 1e-30f ? peak : 1e-30f);
+  const float scale = peak * (1.0f / 127);
   UNROLLED(int i = 0; i < BLOCK; i += LANES) {
     const vec codes = nearest(load(x + i) * factor);
     store_bytes(rounded->codes + i, codes);
     store(x + i, mul_add(codes, splat(-scale), load(x + i)));
     sums += codes;
   }
-  rounded->scale = scale, rounded->start = isfinite(peak) ? -offset_of(type) * (int)sum_lanes(sums) : 0;
+  rounded->scale = scale;
+  rounded->start = isfinite(peak) ? -offset_of(type) * (int)sum_lanes(sums) : 0;
 }
 
-void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const float *x) {
-  const int type = weight->type, depth = weight->depth;
+// Writes one row of input as the weight's kernel takes it: in `terms` int8 terms, or as floats for fp8.
+void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const float *x) {
+  const int type = weight->type;
+  const int depth = weight->depth;
   int k = 0;
   if (weight->terms == 1 && !weight->order) { // The usual case, in which a block stays in registers.
-    for (Rounded *rounded = (Rounded *)tiled + row; k + BLOCK <= weight->inputs; k += BLOCK, rounded += rows) {
+    for (Int8Block *rounded = (Int8Block *)tiled + row; k + BLOCK <= weight->inputs; k += BLOCK, rounded += rows) {
       float block[BLOCK];
       UNROLLED(int i = 0; i < BLOCK; i += LANES) store(block + i, load(x + k + i));
       round_block(block, rounded, type);
@@ -65,7 +75,7 @@ void tile_coded_row(const Panels *weight, float *tiled, int rows, int row, const
     take_block(weight, x, k, block);
     if (type == FLOAT8) tile_row(tiled + k * rows, rows, row, block, BLOCK, 1);
     for (int term = 0; term < weight->terms; term++)
-      round_block(block, (Rounded *)tiled + (term * depth + k) / BLOCK * rows + row, type);
+      round_block(block, (Int8Block *)tiled + (term * depth + k) / BLOCK * rows + row, type);
   }
 }
 
@@ -76,46 +86,60 @@ INLINE ivec load_quad(const char *b, int quad, int half, const int type) {
 }
 
 // dots[row][half] = the sums of one block.
-INLINE void multiply_block(ivec dots[][2], const Rounded *a, const char *b, const int type, const int rows) {
+INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, const int type, const int rows) {
 #ifdef AD_VNNI
   const bool is_narrow = false;
 #else
   const bool is_narrow = type == INT4; // Eight pairs of products of 4 by 8 bits fit 16 bits.
 #endif
-  svec pairs[CODED_ROWS][2];
-  UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = splat_bits(&a[r].start), pairs[r][0] = pairs[r][1] = (svec){0};
+  svec pairs[QUANT_ROWS][2];
+  UNROLLED(int r = 0; r < rows; r++) {
+    dots[r][0] = dots[r][1] = splat_bits(&a[r].start);
+    pairs[r][0] = pairs[r][1] = (svec){0};
+  }
   UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
     const ivec codes[2] = {load_quad(b, quad, 0, type), load_quad(b, quad, 1, type)};
     UNROLLED(int r = 0; r < rows; r++) {
       const ivec x = splat_bits(a[r].codes + 4 * quad);
       UNROLLED(int half = 0; half < 2; half++) {
-        if (is_narrow) pairs[r][half] += pair_products(codes[half], x), SETTLE(pairs[r][half]);
-        else dots[r][half] = add_quad_products(dots[r][half], codes[half], x), SETTLE(dots[r][half]);
+        if (is_narrow) {
+          pairs[r][half] += pair_products(codes[half], x);
+          SETTLE(pairs[r][half]);
+        } else {
+          dots[r][half] = add_quad_products(dots[r][half], codes[half], x);
+          SETTLE(dots[r][half]);
+        }
       }
     }
   }
-  if (is_narrow) UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = sum_pairs(pairs[i / 2][i % 2]) + a[i / 2].start;
+  if (is_narrow) {
+    UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = sum_pairs(pairs[i / 2][i % 2]) + a[i / 2].start;
+  }
 }
 
-INLINE void multiply_integers(const Panels *weight, const Rounded *a, const char *b, float *out, Ahead ahead,
+// Multiplies one tile by one panel of integer codes. It passes over the panel once for each term of the input.
+INLINE void multiply_integers(const Panels *weight, const Int8Block *a, const char *b, float *out, Prefetcher ahead,
                               const int type, const bool has_zeros, const int rows) {
-  vec sums[CODED_ROWS][2];
+  vec sums[QUANT_ROWS][2];
   UNROLLED(int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = splat(0);
-  const Rounded *end = a + weight->terms * weight->depth / BLOCK * rows;
-  const int blocks = weight->group / BLOCK, head_size = head_bytes(weight);
-  const char *const start = b, *const stop = b + coded_panel_bytes(weight);
+  const Int8Block *end = a + weight->terms * weight->depth / BLOCK * rows;
+  const int blocks = weight->group / BLOCK;
+  const int head_size = head_bytes(weight);
+  const char *const start = b;
+  const char *const stop = b + quant_panel_bytes(weight);
   for (; a < end; b = b == stop ? start : b) {
     const char *head = b;
     b += head_size;
     ahead.due += ahead.step * head_size >> 6;
 #pragma GCC unroll 1
     for (int left = blocks; left > 0; left--, a += rows, b += block_bytes(type)) {
-      fetch(&ahead, block_bytes(type));
-      ivec dots[CODED_ROWS][2];
+      prefetch_due(&ahead, block_bytes(type));
+      ivec dots[QUANT_ROWS][2];
       multiply_block(dots, a, b, type, rows);
       const vec scales[2] = {scales_of(weight, head, 0), scales_of(weight, head, 1)};
       UNROLLED(int i = 0; i < 2 * rows; i++) {
-        const int r = i / 2, half = i % 2;
+        const int r = i / 2;
+        const int half = i % 2;
         vec dot = __builtin_convertvector(dots[r][half], vec);
         if (has_zeros) dot = mul_add(zeros_of(weight, head, half) * (1.0f / offset_of(type)), splat(a[r].start), dot);
         sums[r][half] = mul_add(dot, scales[half] * a[r].scale, sums[r][half]);
@@ -126,40 +150,45 @@ INLINE void multiply_integers(const Panels *weight, const Rounded *a, const char
 }
 
 // Few CPUs multiply 8-bit floats, so each block is widened for the float32 tile.
-static void multiply_floats(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead) {
+static void multiply_floats(const Panels *weight, const float *a, const char *b, float *sums, int rows,
+                            Prefetcher ahead) {
   float widened[BLOCK * PANEL];
   memset(sums, 0, rows * PANEL * sizeof(float));
   for (int k = 0; k < weight->depth; k += weight->group) {
     const vec scales[2] = {scales_of(weight, b, 0), scales_of(weight, b, 1)};
-    b += head_bytes(weight), fetch(&ahead, head_bytes(weight));
+    b += head_bytes(weight);
+    prefetch_due(&ahead, head_bytes(weight));
     for (int left = weight->group; left > 0; left -= BLOCK, a += rows * BLOCK, b += block_bytes(FLOAT8)) {
-      fetch(&ahead, block_bytes(FLOAT8));
+      prefetch_due(&ahead, block_bytes(FLOAT8));
       UNROLLED(int i = 0; i < 2 * BLOCK; i++) store(widened + i * LANES, load_float8(b + i * LANES) * scales[i % 2]);
       Tile tile = {a, (const char *)widened, PANEL * sizeof(float), 0, sums, BLOCK, true, b, 0};
-      multiply(&tile, FLOAT32, rows, 1);
+      multiply_tile(&tile, FLOAT32, rows, 1);
     }
   }
 }
 
-INLINE void multiply_kind(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead,
-                          const int type, const bool has_zeros) {
-#define MULTIPLY(n) multiply_integers(weight, (const Rounded *)a, b, sums, ahead, type, has_zeros, n)
-  FOR_HEIGHT(rows, CODED_ROWS, MULTIPLY)
+INLINE void multiply_quant_type(const Panels *weight, const float *a, const char *b, float *sums, int rows,
+                                Prefetcher ahead, const int type, const bool has_zeros) {
+#define MULTIPLY(n) multiply_integers(weight, (const Int8Block *)a, b, sums, ahead, type, has_zeros, n)
+  DISPATCH_ROWS(rows, QUANT_ROWS, MULTIPLY)
 }
 
-void multiply_coded(const Panels *weight, const float *a, const char *b, float *sums, int rows, Ahead ahead) {
+void multiply_quant(const Panels *weight, const float *a, const char *b, float *sums, int rows, Prefetcher ahead) {
   if (weight->type == FLOAT8) multiply_floats(weight, a, b, sums, rows, ahead);
-  else if (weight->type == INT4 && weight->has_zeros) multiply_kind(weight, a, b, sums, rows, ahead, INT4, true);
-  else if (weight->type == INT4) multiply_kind(weight, a, b, sums, rows, ahead, INT4, false);
-  else if (weight->has_zeros) multiply_kind(weight, a, b, sums, rows, ahead, INT8, true);
-  else multiply_kind(weight, a, b, sums, rows, ahead, INT8, false);
+  else if (weight->type == INT4 && weight->has_zeros) multiply_quant_type(weight, a, b, sums, rows, ahead, INT4, true);
+  else if (weight->type == INT4) multiply_quant_type(weight, a, b, sums, rows, ahead, INT4, false);
+  else if (weight->has_zeros) multiply_quant_type(weight, a, b, sums, rows, ahead, INT8, true);
+  else multiply_quant_type(weight, a, b, sums, rows, ahead, INT8, false);
 }
 
-void look_up_coded(const Panels *table, ptrdiff_t id, float *out) {
-  const char *b = (const char *)table->data + id / PANEL * coded_panel_bytes(table);
-  const int column = id % PANEL, half = column / LANES, lane = column % LANES;
+void look_up_quantized(const Panels *table, ptrdiff_t id, float *out) {
+  const char *b = (const char *)table->data + id / PANEL * quant_panel_bytes(table);
+  const int column = id % PANEL;
+  const int half = column / LANES;
+  const int lane = column % LANES;
   for (int k = 0; k < table->depth; k += table->group) {
-    const float scale = scales_of(table, b, half)[lane], zero = zeros_of(table, b, half)[lane];
+    const float scale = scales_of(table, b, half)[lane];
+    const float zero = zeros_of(table, b, half)[lane];
     b += head_bytes(table);
     for (int i = 0; i < table->group; i++) {
       const int input = table->order ? table->order[k + i] : k + i;

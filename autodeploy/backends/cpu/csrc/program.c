@@ -1,4 +1,4 @@
-// Runs a list of instructions on a team of threads, which is formed once for the whole list.
+// The entry point: runs a list of instructions on threads that are started once for the whole list.
 // The threads are OpenMP's, and PyTorch has loaded that runtime already: one pool serves both.
 #include "kernels.h"
 #include <sched.h>
@@ -14,31 +14,36 @@ typedef struct {
   _Alignas(128) atomic_int value;
 } Counter;
 
-struct Team {
+struct ThreadSync {
   Counter arrived, phase;
-  Counter claimed[2][MAX_THREADS]; // Items taken from each thread's stretch, by the parity of the phase.
+  Counter claimed[2][MAX_THREADS]; // Items taken from each thread's range, by the parity of the phase.
 };
 
-void barrier(Worker *worker) {
-  Team *team = worker->team;
-  const int phase = ++worker->phase;
-  worker->victim = 0;
-  atomic_store_explicit(&team->claimed[phase & 1][worker->index].value, 0, memory_order_relaxed);
-  if (atomic_fetch_add(&team->arrived.value, 1) + 1 == phase * worker->count) {
-    atomic_store_explicit(&team->phase.value, phase, memory_order_release);
+void barrier(Thread *thread) {
+  ThreadSync *sync = thread->sync;
+  const int phase = ++thread->phase;
+  thread->steal_from = 0;
+  atomic_store_explicit(&sync->claimed[phase & 1][thread->index].value, 0, memory_order_relaxed);
+  if (atomic_fetch_add(&sync->arrived.value, 1) + 1 == phase * thread->count) {
+    atomic_store_explicit(&sync->phase.value, phase, memory_order_release);
     return;
   }
-  for (int spins = 0; atomic_load_explicit(&team->phase.value, memory_order_acquire) != phase;) {
-    if (spins < SPINS_BEFORE_YIELD) relax(), spins++;
-    else sched_yield();
+  for (int spins = 0; atomic_load_explicit(&sync->phase.value, memory_order_acquire) != phase;) {
+    if (spins < SPINS_BEFORE_YIELD) {
+      relax();
+      spins++;
+    } else {
+      sched_yield();
+    }
   }
 }
 
-int claim(Worker *worker, int total) {
-  for (; worker->victim < worker->count; worker->victim++) {
-    const int owner = (worker->index + worker->victim) % worker->count;
-    const int first = cut(total, worker->count, owner), size = cut(total, worker->count, owner + 1) - first;
-    atomic_int *claimed = &worker->team->claimed[worker->phase & 1][owner].value;
+int claim(Thread *thread, int total) {
+  for (; thread->steal_from < thread->count; thread->steal_from++) {
+    const int owner = (thread->index + thread->steal_from) % thread->count;
+    const int first = part_start(total, thread->count, owner);
+    const int size = part_start(total, thread->count, owner + 1) - first;
+    atomic_int *claimed = &thread->sync->claimed[thread->phase & 1][owner].value;
     if (atomic_load_explicit(claimed, memory_order_relaxed) >= size) continue;
     const int taken = atomic_fetch_add_explicit(claimed, 1, memory_order_relaxed);
     if (taken < size) return first + taken;
@@ -47,13 +52,27 @@ int claim(Worker *worker, int total) {
 }
 
 static Kernel *const KERNELS[] = {
-    [LINEAR] = run_linear,   [NORM] = run_norm,           [ACTIVATE] = run_elementwise,
-    [ADD] = run_elementwise, [MUL] = run_elementwise,     [EMBEDDING] = run_embedding,
-    [OVERLAY] = run_overlay, [ROPE] = run_rope,           [SELECT_ROWS] = run_select_rows,
-    [SAMPLE] = run_sample,   [ATTENTION] = run_attention, [WRITE_CACHE] = run_rope,
-    [GATHER] = run_gather,   [CLAMP] = run_elementwise,   [ROUTE] = run_route,
-    [MIX] = run_mix,         [EXPERTS] = run_experts,     [CONV] = run_conv,
-    [SCAN] = run_scan,       [ALL_REDUCE] = run_exchange, [ALL_GATHER] = run_exchange,
+    [LINEAR] = run_linear,
+    [NORM] = run_norm,
+    [ACTIVATE] = run_elementwise,
+    [CLAMP] = run_elementwise,
+    [ADD] = run_elementwise,
+    [MUL] = run_elementwise,
+    [EMBEDDING] = run_embedding,
+    [GATHER] = run_gather,
+    [OVERLAY] = run_overlay,
+    [SELECT_ROWS] = run_select_rows,
+    [ROPE] = run_rope,
+    [WRITE_CACHE] = run_rope,
+    [ATTENTION] = run_attention,
+    [ROUTE] = run_route,
+    [EXPERTS] = run_experts,
+    [MIX] = run_mix,
+    [CONV] = run_conv,
+    [SCAN] = run_scan,
+    [ALL_REDUCE] = run_collective,
+    [ALL_GATHER] = run_collective,
+    [SAMPLE] = run_sample,
 };
 
 static double now(void) {
@@ -64,24 +83,26 @@ static double now(void) {
 
 void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, const Workspace *workspace,
                double *seconds) {
-  Team team;
+  ThreadSync sync;
   const int threads = min(workspace->threads, MAX_THREADS);
-  atomic_init(&team.arrived.value, 0), atomic_init(&team.phase.value, 0);
-  for (int i = 0; i < threads; i++) atomic_init(&team.claimed[0][i].value, 0);
+  atomic_init(&sync.arrived.value, 0);
+  atomic_init(&sync.phase.value, 0);
+  for (int i = 0; i < threads; i++) atomic_init(&sync.claimed[0][i].value, 0);
 #pragma omp parallel num_threads(threads)
   {
-    Worker worker = {&team, 0, 1, 0, 0, batch, workspace->shared, workspace->own, workspace->shared_floats};
+    Thread thread = {&sync, 0, 1, 0, 0, batch, workspace->shared, workspace->own, workspace->shared_floats};
 #ifdef _OPENMP
-    worker.index = omp_get_thread_num(), worker.count = omp_get_num_threads();
+    thread.index = omp_get_thread_num();
+    thread.count = omp_get_num_threads();
 #endif
-    worker.own += worker.index * workspace->own_floats;
-    const bool timed = seconds && worker.index == 0;
+    thread.own += thread.index * workspace->own_floats;
+    const bool timed = seconds && thread.index == 0;
     for (int i = 0; i < count; i++) {
       const int rows = instructions[i].on_logit_rows ? batch->num_logit_rows : batch->num_tokens;
       if (!rows) continue;
       const double start = timed ? now() : 0;
-      KERNELS[instructions[i].kernel](&instructions[i], rows, &worker);
-      barrier(&worker);
+      KERNELS[instructions[i].kernel](&instructions[i], rows, &thread);
+      barrier(&thread);
       if (timed) seconds[i] += now() - start;
     }
   }

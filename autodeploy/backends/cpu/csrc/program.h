@@ -1,7 +1,18 @@
-// The interface between Python and the kernels. cffi reads this file too, so it holds plain declarations only.
+// The interface between Python and the CPU kernels. cffi reads this file too, so it holds plain declarations only.
+//
+// Python lowers each op of a plan to one `Instruction`. `ad_replay` runs a list of them on one step's `Batch`.
+// Terms that all the C files use:
+//   depth   The inputs of a matmul: the axis that is summed over (K in BLAS).
+//   panel   PANEL neighbouring outputs of a weight, which is two vectors. Weights are stored panel by panel.
+//   tile    A few rows of input, whose sums with a panel fit in registers.
+//   codes   The integers that stand for floats under a scale.
+//   PACKED  A bfloat16 weight, held in 12 bits and multiplied as int16. See matmul_int16.c.
 
+// Data types. Those from INT8 on are quantized.
 enum { FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4, FLOAT8, PACKED };
+// Activations.
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
+// Kernels.
 enum {
   LINEAR, NORM, ACTIVATE, CLAMP, ADD, MUL, EMBEDDING, GATHER, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION,
   ROUTE, EXPERTS, MIX, CONV, SCAN, ALL_REDUCE, ALL_GATHER, SAMPLE,
@@ -14,7 +25,7 @@ enum {
   OWN_FLOATS = 1 << 16, // Scratch that a thread needs for any kernel but SAMPLE, which needs a padded row of logits.
   PACKED_BLOCK = 64,    // The depth of a PACKED matrix is a multiple of this.
   COUNTER_BYTES = 128,
-  SLOT_FLOATS = 1 << 17, // What a rank hands to the others at once.
+  SLOT_FLOATS = 1 << 17, // The most that a rank sends in one round of a collective.
 };
 
 // One float32 row per token. A stride of 0 repeats one row; a null `data` means that the operand is absent.
@@ -36,7 +47,7 @@ typedef struct {
   int32_t terms; // For integer codes: an input is a sum of so many 8-bit terms. Three hold all of a float32.
 } Panels;
 
-// One adapter's change to one matrix. Both factors are panels, and `gains` is in the order of `up`'s columns.
+// One LoRA adapter's change to one matrix. Both factors are panels, and `gains` is in the order of `up`'s columns.
 typedef struct {
   char *down, *up;
   float *gains;
@@ -45,7 +56,7 @@ typedef struct {
 } LoraWeights;
 
 // One layer's keys, [block][head][key_dim][block_size], and values, [block][head][block_size][padded value_dim].
-// INT16 pairs what a product sums over: [key_dim / 2][block_size][2] and [block_size / 2][padded value_dim][2].
+// INT16 pairs what a matmul sums over: [key_dim / 2][block_size][2] and [block_size / 2][padded value_dim][2].
 typedef struct {
   void *keys, *values;
   void *key_scales, *value_scales;  // For integers: [block][head][block_size] floats, at the same strides.
@@ -55,11 +66,12 @@ typedef struct {
 
 typedef struct {
   Rows cos, sin;
-  int32_t dim, interleaved; // The leading `dim` values of each head turn. 0 turns none.
+  int32_t dim, interleaved; // RoPE rotates the leading `dim` values of each head. 0 rotates none.
 } Rotation;
 
+// The operands of LINEAR and EXPERTS.
 // When gated, the first half of each panel holds gate columns and the second half the matching up columns.
-// EXPERTS has `experts` such matrices and biases in a row, and makes `slots` products for each token.
+// EXPERTS has `experts` such matrices and biases in a row, and does `slots` matmuls for each token.
 typedef struct {
   Rows x;
   Panels weight;
@@ -67,11 +79,11 @@ typedef struct {
   int32_t activation, gated;
   Rows ids; // Whole numbers.
   int32_t experts, slots;
-  int32_t own_inputs; // Otherwise a token's products share one.
+  int32_t own_inputs;    // Otherwise a token's matmuls share one input.
   LoraWeights *adapters;  // By slot, or null.
 } Linear;
 
-// With a residual, a row of the output is the normalised sum followed by the sum.
+// The operands of NORM. With a residual, a row of the output is the normalised sum followed by the sum.
 typedef struct {
   Rows x, residual;
   float *weight, *bias;
@@ -82,11 +94,11 @@ typedef struct {
 typedef struct {
   Rows x, y;
   int32_t activation;
-  int32_t y_width, repeat; // Each value of y serves `repeat` columns, round and round. For MIX, y holds the weights.
+  int32_t y_width, repeat; // Each value of y serves `repeat` columns, cyclically. For MIX, y holds the weights.
   float low, high;
 } Elementwise;
 
-// An index from `x_width` on is a column of y.
+// The operands of GATHER. An index from `x_width` on is a column of y.
 typedef struct {
   Rows x, y;
   int32_t *index;
@@ -100,7 +112,7 @@ typedef struct {
   int32_t experts, softmax, normalised, groups, kept_groups, group_best;
 } Route;
 
-// `states` has a row for each slot.
+// The operands of CONV. `states` has a row for each state slot.
 typedef struct {
   Rows x, states;
   float *weight, *bias;
@@ -118,10 +130,10 @@ typedef struct {
   int32_t *ids;
   Rows computed; // In place of `ids`: whole numbers that nobody has checked. One that has no row gives NaN.
   int32_t first, count; // The table's rows. An entry of `ids` that belongs to another rank gives zeros.
-  int32_t packed; // Otherwise the table is row-major.
+  int32_t in_panels; // Otherwise the table is row-major.
 } Embedding;
 
-// ROPE turns `query`. WRITE_CACHE also turns `key`, and stores it with `value`.
+// ROPE rotates `query`. WRITE_CACHE also rotates `key`, and stores it with `value`.
 typedef struct {
   Rows query, key, value;
   Rotation rotation;
@@ -137,13 +149,13 @@ typedef struct {
   int32_t heads, window, chunked;
 } Attention;
 
-// All ranks map `memory`: `size` + 1 counters, and then two slots for each rank.
+// The operands of ALL_REDUCE and ALL_GATHER. All ranks map `memory`: `size` + 1 counters, then two slots for each rank.
 typedef struct {
   Rows x;
   char *memory;
   int32_t *widths; // Of each rank's x.
   int32_t rank, size;
-} Exchange;
+} Collective;
 
 // `settings` holds temperature, top_k, top_p, min_p and a uniform draw for each row. Without it all rows are greedy.
 typedef struct {
@@ -151,6 +163,7 @@ typedef struct {
   int32_t *tokens;
 } Sample;
 
+// One op: its kernel, its output and its operands.
 typedef struct {
   int32_t kernel;
   int32_t on_logit_rows; // Otherwise it runs on every token of the step.
@@ -167,20 +180,21 @@ typedef struct {
     Route route;
     Conv conv;
     Scan scan;
-    Exchange exchange;
+    Collective collective;
     Sample sample;
   };
 } Instruction;
 
-// One step. The arrays are those of autodeploy.step.StepInput.
+// One step. The arrays are those of autodeploy.core.step_input.StepInput.
 typedef struct {
   int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings, num_horizons;
-  int32_t *slots, *horizons, *query_starts, *context_lengths, *state_slots, *block_table_starts, *block_table, *logit_rows;
-  int32_t *embedding_rows, *adapter_slots;
+  int32_t *slots, *horizons, *query_starts, *context_lengths, *state_slots, *block_table_starts, *block_table;
+  int32_t *logit_rows, *embedding_rows, *adapter_slots;
   float *embeddings;
   Rows projections; // Scratch for adapters. Its data is null unless a token has one.
 } Batch;
 
+// Scratch memory: `shared` by all threads, and a part of `own` for each.
 typedef struct {
   float *shared, *own;
   int64_t shared_floats, own_floats; // `own` holds `own_floats` for each thread.
@@ -190,7 +204,7 @@ typedef struct {
 // Runs the instructions in order. `seconds`, where given, gains the time that each one took.
 void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, const Workspace *workspace,
                double *seconds);
-// Packs bfloat16 weights, [panel][PANEL][depth].
+// Converts bfloat16 weights, [panel][PANEL][depth], to the PACKED layout.
 void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out);
 int64_t ad_packed_panel_bytes(int32_t depth);
 int32_t ad_panel_width(void);

@@ -11,23 +11,23 @@
 #define UNROLLED _Pragma("GCC unroll 32") for
 
 // A tile keeps 2 * TILE_ROWS sums in registers, beside two vectors of weights and one broadcast input.
-// Products of bytes keep float sums beside their integer ones, so their tiles have CODED_ROWS.
+// Matmuls of int8 keep float sums beside their integer ones, so their tiles have only QUANT_ROWS.
 #if defined(AD_AVX512) || defined(AD_AVX512_SHAPES)
 #define LANES 16
 #define TILE_ROWS 12
-#define CODED_ROWS 6
+#define QUANT_ROWS 6
 #elif defined(AD_AVX2)
 #define LANES 8
 #define TILE_ROWS 6
-#define CODED_ROWS 4
+#define QUANT_ROWS 4
 #elif defined(AD_NEON)
 #define LANES 4
 #define TILE_ROWS 12
-#define CODED_ROWS 4
+#define QUANT_ROWS 4
 #else
 #define LANES 4
 #define TILE_ROWS 5
-#define CODED_ROWS 3
+#define QUANT_ROWS 3
 #endif
 #define PANEL (2 * LANES)
 
@@ -38,6 +38,7 @@
 #define WINDOW 0
 #endif
 
+// Each is one register, but for the narrower `hvec` (float16 bits), `hvec_signed` and `bvec`, which have LANES entries.
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
@@ -72,7 +73,8 @@ INLINE vec mul_add(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 
 INLINE vec from_half(hvec h) {
-  uvec bits = __builtin_convertvector(h, uvec), magnitude = (bits & 0x7fff) << 13;
+  uvec bits = __builtin_convertvector(h, uvec);
+  uvec magnitude = (bits & 0x7fff) << 13;
   vec finite = (vec)magnitude * 0x1p112f; // Moves the exponent's bias from 15 to 127, subnormals included.
   vec value = choose((ivec)magnitude >= 0x0f800000, (vec)(magnitude | 0x7f800000), finite);
   return (vec)((uvec)value | (bits & 0x8000) << 16);
@@ -89,8 +91,8 @@ INLINE hvec to_half(vec v) {
 }
 #endif
 
-// The products of unsigned bytes of `w` and signed bytes of `x`, with neighbours added into 16 bits, which they must fit.
-// `sum_pairs` adds neighbours again, into 32 bits.
+// `pair_products` multiplies unsigned bytes of `w` by signed bytes of `x`, and adds neighbours into 16 bits, which the
+// sums must fit. `sum_pairs` adds neighbours again, into 32 bits.
 #if defined(AD_AVX512)
 INLINE svec pair_products(ivec w, ivec x) { return (svec)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 INLINE ivec sum_pairs(svec v) { return (ivec)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
@@ -116,8 +118,8 @@ INLINE ivec add_quad_products(ivec sums, ivec w, ivec x) {
 #endif
 }
 
-// Adds to each lane the products of its two words of `w` and of `x`.
-INLINE ivec add_word_products(ivec sums, svec w, svec x) {
+// Adds to each lane the products of its two int16 values of `w` and of `x`.
+INLINE ivec add_int16_products(ivec sums, svec w, svec x) {
 #if defined(AD_VNNI)
   return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
 #elif defined(AD_AVX512)
@@ -129,9 +131,9 @@ INLINE ivec add_word_products(ivec sums, svec w, svec x) {
 #endif
 }
 
-// By 0 to 7 bits, of words whose low 7 bits are 0.
+// Shifts each int16 right by 0 to 7 bits. The low 7 bits of each must be 0.
 INLINE svec shift_down(svec v, svec shift) {
-#ifdef AD_AVX2 // It cannot shift words by different counts, but it can look up a factor.
+#ifdef AD_AVX2 // It cannot shift int16 values by different counts, but it can look up a factor.
   const __m256i factors = _mm256_shuffle_epi8(_mm256_set1_epi64x(0x0102040810204080), (__m256i)(shift | -256));
   return (v >> 7) * (svec)factors;
 #else
@@ -139,7 +141,7 @@ INLINE svec shift_down(svec v, svec shift) {
 #endif
 }
 
-// Integer sums may be regrouped, and the compiler would keep all their terms alive to do so.
+// Makes the compiler finish a sum here. It may regroup integer sums, and would keep all their terms alive to do so.
 #if defined(AD_AVX512) || defined(AD_AVX2)
 #define SETTLE(v) ({ __asm__("" : "+v"(v)); })
 #else
@@ -202,18 +204,18 @@ INLINE vec nearest(vec v) { return v + 0x1.8p23f - 0x1.8p23f; }
 // The same as integers. One that is not finite gives any.
 INLINE ivec nearest_integers(vec v) { return (ivec)((uvec)(v + 0x1.8p23f) - 0x4b400000); }
 
-INLINE void store_words(int16_t *to, vec v) {
+INLINE void store_int16(int16_t *to, vec v) {
   const hvec_signed h = __builtin_convertvector(nearest_integers(v), hvec_signed);
   memcpy(to, &h, sizeof h);
 }
 
-// To every second word.
-INLINE void store_spaced_words(int16_t *to, vec v) {
+// As `store_int16`, but to every second place.
+INLINE void store_spaced_int16(int16_t *to, vec v) {
 #ifdef AD_AVX512
   _mm512_mask_storeu_epi16(to, 0x55555555, (__m512i)nearest_integers(v));
 #else
-  const ivec words = nearest_integers(v);
-  UNROLLED(int i = 0; i < LANES; i++) to[2 * i] = words[i];
+  const ivec integers = nearest_integers(v);
+  UNROLLED(int i = 0; i < LANES; i++) to[2 * i] = integers[i];
 #endif
 }
 
@@ -226,7 +228,7 @@ INLINE void store_bytes(int8_t *to, vec v) {
   memcpy(to, &b, sizeof b);
 }
 
-// The end of a row: only `count` values are there, and the other lanes read as `fill`.
+// Loads the end of a row: only `count` values are there, and the other lanes read as `fill`.
 INLINE vec load_some(const float *from, int count, float fill) {
   if (__builtin_expect(count >= LANES, 1)) return load(from);
   vec v = splat(fill);
@@ -239,15 +241,19 @@ INLINE void store_some(float *to, int count, vec v) {
   else if (count > 0) memcpy(to, &v, count * sizeof(float));
 }
 
-// Stores the lanes from `low` up to but not including `high`, and returns their number. It may overwrite a whole vector.
+// Stores the lanes with low <= value < high, and returns their number. It may overwrite a whole vector.
 INLINE int store_between(float *to, vec v, float low, float high) {
 #ifdef AD_AVX512
-  const __mmask16 kept = _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(v, splat(low), _CMP_GE_OQ), v, splat(high), _CMP_LT_OQ);
+  const __mmask16 kept =
+      _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(v, splat(low), _CMP_GE_OQ), v, splat(high), _CMP_LT_OQ);
   store(to, _mm512_maskz_compress_ps(kept, v));
   return __builtin_popcount(kept);
 #else
   int count = 0;
-  UNROLLED(int i = 0; i < LANES; i++) to[count] = v[i], count += (v[i] >= low) & (v[i] < high);
+  UNROLLED(int i = 0; i < LANES; i++) {
+    to[count] = v[i];
+    count += (v[i] >= low) & (v[i] < high);
+  }
   return count;
 #endif
 }
@@ -279,7 +285,7 @@ INLINE float max_lanes(vec v) {
 }
 
 // The larger of `size` and the absolute value of `v`. Compared by their bits, NaN is the largest of all.
-INLINE vec larger_size(vec size, vec v) {
+INLINE vec larger_magnitude(vec size, vec v) {
   const ivec bits = (ivec)v & 0x7fffffff;
 #if defined(AD_AVX512)
   return (vec)_mm512_max_epi32((__m512i)size, (__m512i)bits);
@@ -290,7 +296,8 @@ INLINE vec larger_size(vec size, vec v) {
 #endif
 }
 
-INLINE float max_size(vec sizes) {
-  UNROLLED(int half = LANES / 2; half; half /= 2) sizes = larger_size(sizes, swapped(sizes, half));
+// The largest lane of a result of `larger_magnitude`.
+INLINE float max_magnitude(vec sizes) {
+  UNROLLED(int half = LANES / 2; half; half /= 2) sizes = larger_magnitude(sizes, swapped(sizes, half));
   return sizes[0];
 }
