@@ -22,16 +22,18 @@ Attributes = dict[nn.Module, dict[str, Any]]
 
 @dataclass(frozen=True)
 class CacheStrategy:
-    """How far the module can be relied on. Verification finds out."""
+    """How the module's own cache can be used. Verification finds the best strategy that gives right results."""
 
     use_cache: bool = True
     takes_chunks: bool = True  # Its cache can be continued by several tokens at once.
-    needs_explicit_inputs: bool = False
+    needs_explicit_inputs: bool = False  # As in `ModuleCall`.
     is_causal: bool = True  # Otherwise each row of logits takes a pass that ends at its token.
 
 
 @dataclass
-class _Slot:
+class _Sequence:
+    """What is kept of one sequence between steps."""
+
     token_ids: list[int] = field(default_factory=list)
     inputs: dict[str, Tensor] = field(default_factory=dict)
     cache: Any = None
@@ -41,6 +43,8 @@ class _Slot:
 
 
 class ModuleProgram(Program):
+    """The program of transformers mode: it calls the model's own module once for each sequence of a step."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -49,7 +53,16 @@ class ModuleProgram(Program):
         dtype: torch.dtype,
         restarts: Sequence[int] = (),
     ) -> None:
-        """A cache that was made within one of the lengths in `restarts` does not hold beyond it."""
+        """Wraps a loaded module, and calls it once to learn the width of its logits.
+
+        Args:
+            module: The model, on `device`.
+            run: Makes one forward call.
+            device: Where the module is.
+            dtype: The type that it computes in.
+            restarts: Lengths at which the cache starts again: one that was made within such a length does not hold
+                beyond it.
+        """
         self.module = module
         self.run = run
         self.restarts = restarts
@@ -59,12 +72,12 @@ class ModuleProgram(Program):
         self.precision = dtype
         self.pytorch_ops = Counter()
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
-        self._slots: dict[int, _Slot] = {}
-        self._pristine: Attributes = {part: dict(vars(part)) for part in module.modules()}
+        self._slots: dict[int, _Sequence] = {}
+        self._initial_attributes: Attributes = {part: dict(vars(part)) for part in module.modules()}
         self.width = self.whole_pass([0, 0]).shape[-1]
 
     def with_strategy(self, strategy: CacheStrategy) -> Self:
-        """A program for the same module that calls it in this way, and holds no sequence yet."""
+        """A program for the same module that uses this cache strategy, and holds no sequence yet."""
         program = copy.copy(self)
         program.cache_strategy = strategy
         program._slots = {}
@@ -72,43 +85,46 @@ class ModuleProgram(Program):
 
     def whole_pass(self, token_ids: list[int]) -> Tensor:
         """The logits of every token, with no cache."""
-        return self._call(_Slot(token_ids), 0, len(token_ids), len(token_ids), use_cache=False)
+        return self._call(_Sequence(token_ids), 0, len(token_ids), len(token_ids), use_cache=False)
 
     def forward(
         self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
     ) -> Tensor:
-        return self._forward(step, sampled, self._guarded)
+        return self._forward(step, sampled, self._advance_or_fail)
 
     def forward_or_raise(self, step: StepInput) -> Tensor:
         """As `forward`, but a fault of the module is raised, for verification to see."""
         return self._forward(step, None, self._advance)
 
-    def _forward(self, step: StepInput, sampled: Tensor | None, advance: Callable[[_Slot, int], Tensor]) -> Tensor:
+    def _forward(self, step: StepInput, sampled: Tensor | None, advance: Callable[[_Sequence, int], Tensor]) -> Tensor:
         if step.wants_hidden:
             return self._hidden(step)
-        known = sampled.clamp(min=0).tolist() if sampled is not None else []
+        known = []
+        if sampled is not None:
+            known = sampled.clamp(min=0).tolist()
         token_ids = [token if token >= 0 else known[-1 - token] for token in step.token_ids]
         rows = [torch.empty(0, self.width, device=self.device)]
         for index, (first, last) in enumerate(pairwise(step.query_starts)):
             start = step.context_lengths[index] - (last - first)
             if start == 0:
-                inputs = {name: self._placed(value) for name, value in step.module_inputs.get(index, {}).items()}
-                self._slots[step.state_slots[index]] = _Slot(inputs=inputs)
-            slot = self._slots[step.state_slots[index]]
-            slot.token_ids[start:] = token_ids[first:last]
-            rows.append(advance(slot, sum(first <= row < last for row in step.logit_rows)))
+                inputs = {name: self._to_device(value) for name, value in step.module_inputs.get(index, {}).items()}
+                self._slots[step.state_slots[index]] = _Sequence(inputs=inputs)
+            sequence = self._slots[step.state_slots[index]]
+            sequence.token_ids[start:] = token_ids[first:last]
+            num_logits = sum(first <= row < last for row in step.logit_rows)
+            rows.append(advance(sequence, num_logits))
         return torch.cat(rows)
 
     def _hidden(self, step: StepInput) -> Tensor:
-        """Puts what goes into the output head where `_call` takes the logits from."""
+        """Runs a step, and returns the inputs of the output head in place of the logits."""
         run = self.run
         width = self.width
         seen = list[Tensor]()
         head: Any = self.module.get_output_embeddings()  # type: ignore[operator]
 
-        def run_to_head(module: nn.Module, piece: ModuleCall) -> tuple[Tensor, Any]:
+        def run_to_head(module: nn.Module, call: ModuleCall) -> tuple[Tensor, Any]:
             with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-                _, cache = run(module, piece)
+                _, cache = run(module, call)
             return seen.pop(), cache
 
         try:
@@ -119,77 +135,93 @@ class ModuleProgram(Program):
             self.run = run
             self.width = width
 
-    def _placed(self, value: Tensor) -> Tensor:
-        return value.to(self.device, self.precision if value.is_floating_point() else value.dtype)
+    def _to_device(self, value: Tensor) -> Tensor:
+        if value.is_floating_point():
+            return value.to(self.device, self.precision)
+        return value.to(self.device)
 
-    def _guarded(self, slot: _Slot, num_logits: int) -> Tensor:
-        """A cache that crashes is made anew. If that fails too, logits of NaN end this request and no other."""
-        while slot.error is None:
-            had_cache = slot.cache is not None
+    def _advance_or_fail(self, sequence: _Sequence, num_logits: int) -> Tensor:
+        """As `_advance`, but a call that crashes is tried again with a new cache.
+
+        If that fails too, logits of NaN end this request and no other.
+        """
+        while sequence.error is None:
+            had_cache = sequence.cache is not None
             try:
-                return self._advance(slot, num_logits)
+                return self._advance(sequence, num_logits)
             except Exception as error:
-                slot.cache = None
+                sequence.cache = None
                 if not had_cache:
-                    slot.error = as_request_error(error.with_traceback(None), "The model's own code")
+                    sequence.error = as_request_error(error.with_traceback(None), "The model's own code")
         return torch.full((num_logits, self.width), torch.nan, device=self.device)
 
-    def _advance(self, slot: _Slot, num_logits: int) -> Tensor:
-        way = self.cache_strategy
-        start = slot.num_cached
-        stop = len(slot.token_ids)
-        if not num_logits and not (way.use_cache and way.takes_chunks):  # The tokens wait for the rest of the prompt.
-            return torch.empty(0, self.width, device=self.device)
-        if not way.is_causal:
-            return torch.cat([self._call(slot, 0, end + 1, 1, False) for end in range(stop - num_logits, stop)])
-        continues = (
-            slot.cache is not None
-            and start <= stop - max(num_logits, 1)  # Tokens that were taken back cannot leave a cache.
-            and (way.takes_chunks or stop - start == 1)
+    def _advance(self, sequence: _Sequence, num_logits: int) -> Tensor:
+        """Runs the module on a sequence's new tokens, and returns the logits of the last `num_logits`."""
+        strategy = self.cache_strategy
+        stop = len(sequence.token_ids)
+        if not num_logits and not (strategy.use_cache and strategy.takes_chunks):
+            return torch.empty(0, self.width, device=self.device)  # The tokens wait for the rest of the prompt.
+        if not strategy.is_causal:
+            ends = range(stop - num_logits + 1, stop + 1)
+            return torch.cat([self._call(sequence, 0, end, 1, use_cache=False) for end in ends])
+        start = sequence.num_cached if self._can_continue(sequence, num_logits) else 0
+        # Only the module knows the positions that follow an image.
+        use_cache = strategy.use_cache and not (strategy.needs_explicit_inputs and sequence.inputs)
+        return self._call(sequence, start, stop, num_logits, use_cache)
+
+    def _can_continue(self, sequence: _Sequence, num_logits: int) -> bool:
+        """Whether the sequence's cache can take its new tokens. Otherwise it is computed again from position 0."""
+        start = sequence.num_cached
+        stop = len(sequence.token_ids)
+        return (
+            sequence.cache is not None
+            and start <= stop - max(num_logits, 1)  # Tokens that were rolled back cannot leave a cache.
+            and (self.cache_strategy.takes_chunks or stop - start == 1)
             and not any(start <= length < stop for length in self.restarts)
         )
-        # Only the module knows the positions that follow an image.
-        use_cache = way.use_cache and not (way.needs_explicit_inputs and slot.inputs)
-        return self._call(slot, start if continues else 0, stop, num_logits, use_cache)
 
-    def _call(self, slot: _Slot, start: int, stop: int, num_logits: int, use_cache: bool) -> Tensor:
-        ids = torch.tensor([slot.token_ids[start:stop]], device=self.device)
-        piece = ModuleCall(
+    def _call(self, sequence: _Sequence, start: int, stop: int, num_logits: int, use_cache: bool) -> Tensor:
+        """Calls the module once, on the tokens from `start` to `stop`."""
+        ids = torch.tensor([sequence.token_ids[start:stop]], device=self.device)
+        call = ModuleCall(
             ids, max(num_logits, 1), use_cache, needs_explicit_inputs=self.cache_strategy.needs_explicit_inputs
         )
         if start:
-            piece.cache = slot.cache
-            piece.start = start
-            for part, attributes in slot.attributes.items():
+            call.cache = sequence.cache
+            call.start = start
+            for part, attributes in sequence.attributes.items():
                 vars(part).update(attributes)
         else:
-            piece.inputs = slot.inputs
-            slot.cache = None
+            call.inputs = sequence.inputs
+            sequence.cache = None
         try:
             with torch.no_grad():
-                logits, slot.cache = self.run(self.module, piece)
+                logits, sequence.cache = self.run(self.module, call)
         finally:
-            slot.num_cached = stop
-            slot.attributes = self.take_attributes()
+            sequence.num_cached = stop
+            sequence.attributes = self.take_attributes()
         return logits[0, logits.shape[1] - num_logits :].float()
 
     def take_attributes(self) -> Attributes:
-        """Some modules keep a sequence's state on themselves. The next sequence must not find it there."""
+        """Removes and returns the tensors that a call has left on the module.
+
+        Some modules keep a sequence's state on themselves. The next sequence must not find it there.
+        """
         taken = {}
-        for part, pristine in self._pristine.items():
-            if any(value is not pristine.get(name) and torch.is_tensor(value) for name, value in vars(part).items()):
+        for part, initial in self._initial_attributes.items():
+            if any(value is not initial.get(name) and torch.is_tensor(value) for name, value in vars(part).items()):
                 taken[part] = dict(vars(part))
                 vars(part).clear()
-                vars(part).update(pristine)
+                vars(part).update(initial)
         return taken
 
     def cache_bytes(self, length: int) -> int:
-        """What a sequence of this length holds between steps."""
-        slot = _Slot([0] * length)
-        self._advance(slot, 1)
-        if slot.cache is None:
+        """Measures the memory that a sequence of this length holds between steps."""
+        sequence = _Sequence([0] * length)
+        self._advance(sequence, 1)
+        if sequence.cache is None:
             return 0
-        held = [slot.cache, [list(attributes.values()) for attributes in slot.attributes.values()]]
+        held = [sequence.cache, [list(attributes.values()) for attributes in sequence.attributes.values()]]
         return _bytes_in(held, {id(weight) for weight in (*self.module.parameters(), *self.module.buffers())})
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
@@ -197,7 +229,7 @@ class ModuleProgram(Program):
             return sampling.sample(logits, None)
         by_rank = bool(((settings[:, 1] > 0) | (settings[:, 2] < 1)).any())
         pieces = zip(logits.split(16), self.upload(settings).split(16), strict=True)  # A sort takes much memory.
-        return torch.cat([sampling.sample(*piece, by_rank) for piece in pieces])
+        return torch.cat([sampling.sample(*call, by_rank) for call in pieces])
 
     def profile(self, step: StepInput) -> dict[str, float]:
         start = time.perf_counter()
@@ -208,7 +240,7 @@ class ModuleProgram(Program):
         self._slots.pop(state_slot, None)
 
     def fault(self, state_slot: int) -> Exception | None:
-        return self._slots.get(state_slot, _Slot()).error
+        return self._slots.get(state_slot, _Sequence()).error
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
@@ -218,18 +250,22 @@ class ModuleProgram(Program):
 
     def close(self) -> None:
         self._slots = {}
-        self._pristine = {}
+        self._initial_attributes = {}
         del self.module
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:
-    """Of the tensors that can be reached from a value, short of those in `seen` and of modules."""
+    """The size of the tensors that can be reached from a value, without modules and without the ids in `seen`."""
     if id(value) in seen or isinstance(value, nn.Module | type):
         return 0
     seen.add(id(value))
     if isinstance(value, Tensor):
         return value.nbytes
-    parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
-    return sum(_bytes_in(part, seen) for part in (parts.values() if isinstance(parts, dict) else parts))
+    parts = value
+    if not isinstance(value, list | tuple | dict):
+        parts = getattr(value, "__dict__", ())
+    if isinstance(parts, dict):
+        parts = parts.values()
+    return sum(_bytes_in(part, seen) for part in parts)

@@ -27,7 +27,10 @@ _Result = TypeVar("_Result")
 
 
 class _RunningBatch(Batch):
-    """A batch during one run of a plan. Only for so long do its values stay the same."""
+    """A batch during one run of a plan, with the results that `once_a_step` has computed from it.
+
+    Its values stay the same only for that long.
+    """
 
     __slots__ = ("results",)  # So `vars` gives only the fields, and `replace` starts afresh.
 
@@ -37,30 +40,47 @@ class _RunningBatch(Batch):
 
 
 def once_a_step(function: Callable[..., _Result], batch: Batch, *args: Hashable) -> _Result:
-    """`function(batch, *args)`. Within a run of a plan, all layers that ask for it share one result."""
-    results = batch.results if isinstance(batch, _RunningBatch) else {}
+    """Returns `function(batch, *args)`. Within one run of a plan, all layers that ask for it share one result."""
+    if not isinstance(batch, _RunningBatch):
+        return function(batch, *args)
+    results = batch.results
     if (function, args) not in results:
         results[function, args] = function(batch, *args)
     return cast(_Result, results[function, args])
 
 
 def input_value(node: Node, batch: Batch, **held: Sequence[Any]) -> Any:
-    """`held` has the program's lists for "cache", "state" and "adapters" nodes."""
+    """The value of one of a plan's input nodes.
+
+    Args:
+        node: A node whose op is in `INPUTS`.
+        batch: The step.
+        **held: The program's lists for "cache", "state" and "adapters" nodes.
+    """
     if node.op in held:
         return held[node.op][node["index"]]
-    return batch if node.op == "batch" else getattr(batch, node.op).view(-1, node.width)
+    if node.op == "batch":
+        return batch
+    return getattr(batch, node.op).view(-1, node.width)
 
 
-def last_uses(steps: list[Node]) -> dict[Node, list[Node]]:
-    """For each step, the values that no later step reads."""
-    last = {source: node for node in steps for source in node.inputs if not source.is_constant}
+def last_uses(nodes: list[Node]) -> dict[Node, list[Node]]:
+    """For each node, the values that no later node reads, and that can be freed once it has run."""
+    last = {source: node for node in nodes for source in node.inputs if not source.is_constant}
     ended = defaultdict(list)
     for source, node in last.items():
         ended[node].append(source)
     return ended
 
 
+def count_pytorch_ops(nodes: list[Node]) -> Counter[str]:
+    """Counts the ops among these nodes that compute something, for the report."""
+    return Counter(node.op for node in nodes if node.op not in FREE_OPS and node.op not in COLLECTIVES)
+
+
 class PyTorchProgram(Program):
+    """Runs a plan on the ops' PyTorch definitions. Kernels are tested against it, and `CudaProgram` extends it."""
+
     def __init__(
         self,
         plan: Plan,
@@ -70,7 +90,16 @@ class PyTorchProgram(Program):
         dtypes: Mapping[Node, torch.dtype] | None = None,
         communicator: Communicator | None = None,
     ) -> None:
-        """`dtypes` names the constants that are held in another type than the plan's."""
+        """Loads the weights, and allocates the KV cache and the recurrent states.
+
+        Args:
+            plan: The graph to run.
+            constants: The source of its weights.
+            limits: The sizes of a step and of the KV cache.
+            device: Where it runs.
+            dtypes: The constants that are held in another type than the plan's.
+            communicator: Runs the collectives of a sharded plan.
+        """
         self.device = torch.device(device)
         self.kernels = "pytorch"
         self.communicator = communicator
@@ -79,53 +108,55 @@ class PyTorchProgram(Program):
         self.cache_specs = plan.compact_caches()
         self.last_used = last_uses(self.nodes)
         self.head = plan.head
-        self._as_planned = self.nodes, self.last_used  # A subclass may compile the head into a larger piece.
-        uses = [(step, x) for step in self.nodes for x in step.inputs if x.is_constant]
-        in_floats = {x for step, x in uses if x is not matrix_of(step)}
-        self.constants: dict[Node, Any] = {}
-        for node in dict.fromkeys(x for _, x in uses):
-            if node not in in_floats and (coded := constants.quantized(node)):
-                self.constants[node] = self.hold(coded)
-            else:
-                dtype = (dtypes or {}).get(node, node.dtype)
-                self.constants[node] = constants(node).to(device, dtype, copy=True).contiguous()
+        self._as_planned = self.nodes, self.last_used  # A subclass may compile the head together with other nodes.
+        self.constants = self._load_constants(constants, dtypes or {})
         self.lora_slices = lora_weight_slices(plan)
         self.adapters: list[Any] = [{} for _ in self.lora_slices]
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
-        self.pytorch_ops = Counter(node.op for node in self.nodes if node.op not in {*FREE_OPS, *COLLECTIVES})
+        self.pytorch_ops = count_pytorch_ops(self.nodes)
         self.caches = self.new_caches(limits)
         # One slot more than there are sequences, for the rows that pad a step.
         self.states = [torch.zeros(limits.max_sequences + 1, *shape, device=device) for shape in plan.states]
 
+    def _load_constants(self, constants: Constants, dtypes: Mapping[Node, torch.dtype]) -> dict[Node, Any]:
+        """Puts each constant on the device. One that only matmuls and embeddings use may stay quantized."""
+        uses = [(user, x) for user in self.nodes for x in user.inputs if x.is_constant]
+        needed_in_floats = {x for user, x in uses if x is not matrix_of(user)}
+        loaded: dict[Node, Any] = {}
+        for node in dict.fromkeys(x for _, x in uses):
+            quantized = None if node in needed_in_floats else constants.quantized(node)
+            if quantized:
+                loaded[node] = self.hold(quantized)
+            else:
+                dtype = dtypes.get(node, node.dtype)
+                loaded[node] = constants(node).to(self.device, dtype, copy=True).contiguous()
+        return loaded
+
     def hold(self, matrix: QuantizedWeight) -> Any:
-        """A quantized matrix as this program's ops take it. It must have `nbytes`."""
+        """Converts a quantized matrix to the form that this program's ops take. The result must have `nbytes`."""
         return matrix.to(self.device)
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
-        for by_slot, cuts in zip(self.adapters, self.lora_slices, strict=True):
+        for by_slot, slices in zip(self.adapters, self.lora_slices, strict=True):
             by_slot.pop(slot, None)
-            if change := adapter.for_slices(cuts):
-                by_slot[slot] = LoraWeights(
-                    **{name: x.to(self.device) for name, x in vars(change).items() if x is not None}
-                )
+            change = adapter.for_slices(slices)
+            if change:
+                on_device = {name: x.to(self.device) for name, x in vars(change).items() if x is not None}
+                by_slot[slot] = LoraWeights(**on_device)
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
-        def block_table(heads: int, dim: int) -> Tensor:
-            return torch.empty(
-                limits.num_blocks, heads, limits.block_size, dim, dtype=limits.cache_dtype, device=self.device
-            )
+        """Allocates a KV cache for each layer."""
+        return [self._new_cache(spec, limits) for spec in self.cache_specs]
 
-        def scales(heads: int) -> list[Tensor]:
-            shape = (2, limits.num_blocks, heads, limits.block_size)
-            return list(torch.empty(shape, device=self.device)) if limits.cache_dtype == torch.int8 else []
-
-        def cache(spec: CacheSpec) -> PagedCache:
-            keys = block_table(spec.heads, spec.key_dim)
-            if isinstance(spec, LatentSpec):
-                return LatentCache(keys, keys[..., : spec.value_dim], *scales(spec.heads))
-            return PagedCache(keys, block_table(spec.heads, spec.value_dim), *scales(spec.heads))
-
-        return [cache(spec) for spec in self.cache_specs]
+    def _new_cache(self, spec: CacheSpec, limits: Limits) -> PagedCache:
+        shape = (limits.num_blocks, spec.heads, limits.block_size)
+        keys = torch.empty(*shape, spec.key_dim, dtype=limits.cache_dtype, device=self.device)
+        scales = []
+        if limits.cache_dtype == torch.int8:
+            scales = list(torch.empty(2, *shape, device=self.device))
+        if isinstance(spec, LatentSpec):
+            return LatentCache(keys, keys[..., : spec.value_dim], *scales)
+        return PagedCache(keys, keys.new_empty(*shape, spec.value_dim), *scales)
 
     def forward(
         self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
@@ -142,18 +173,27 @@ class PyTorchProgram(Program):
         to_hidden: bool = False,
         observer: Observer | None = None,
     ) -> Tensor:
+        """Runs the nodes in order.
+
+        Args:
+            batch: The step, on the device.
+            run_op: Computes one node from its arguments.
+            to_hidden: Stops before the output head, and returns its input in place of the logits.
+            observer: Is called after each op.
+        """
         if not len(batch.logit_rows):  # Some ops cannot take an empty tensor, so the first row goes on.
             batch = replace(batch, logit_rows=batch.query_starts[:1])
         batch = _RunningBatch(**vars(batch))
         values: dict[Node, Any] = dict(self.constants)
-        steps, last_used = self._as_planned if to_hidden else (self.nodes, self.last_used)
-        for node in steps:
+        nodes, last_used = self._as_planned if to_hidden else (self.nodes, self.last_used)
+        for node in nodes:
             if to_hidden and node is self.head:
                 return values[node["x"]]
             if node.op in INPUTS:
                 values[node] = input_value(node, batch, cache=self.caches, state=self.states, adapters=self.adapters)
             else:
-                values[node] = run_op(node, args := map_nodes(node.args, values.__getitem__))
+                args = map_nodes(node.args, values.__getitem__)
+                values[node] = run_op(node, args)
                 if observer:
                     observer(node, args.__getitem__)
             for ended in last_used.get(node, ()):
@@ -161,6 +201,7 @@ class PyTorchProgram(Program):
         return values[self.nodes[-1]]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:
+        """Computes one node. A subclass overrides this to run kernels."""
         return ops.run(node, args, self.communicator)
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:

@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 @dataclass
 class ModuleCall:
-    """Tokens of one sequence."""
+    """The arguments of one forward call of the model's own module: some tokens of one sequence.
+
+    `ExportInfo.run_piece` is given one of these.
+    """
 
     input_ids: Tensor  # [1, tokens]
     num_logits: int  # Logits are needed for at least so many of the last tokens.
     use_cache: bool = False
     cache: Any = None  # What the module returned for the tokens before `start`.
-    start: int = 0
+    start: int = 0  # The position of the first of `input_ids`.
     needs_explicit_inputs: bool = False  # Some modules must be given positions, a mask and a first, empty cache.
     inputs: dict[str, Tensor] = field(default_factory=dict)  # Such as pixels. They come only with position 0.
 
@@ -25,6 +28,5 @@ class ModuleCall:
         return self.needs_explicit_inputs
 
 
-RunModuleCall = Callable[
-    [nn.Module, ModuleCall], tuple[Tensor, Any]
-]  # Logits as [1, tokens, vocabulary], and the new cache.
+# Calls the module. Returns the logits as [1, tokens, vocabulary], and the new cache.
+RunModuleCall = Callable[[nn.Module, ModuleCall], tuple[Tensor, Any]]

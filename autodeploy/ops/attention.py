@@ -1,4 +1,4 @@
-"""Rotary position embedding, and causal attention over a paged cache."""
+"""Rotary position embedding (RoPE), and causal attention over a paged KV cache."""
 
 import torch
 from torch import Tensor
@@ -9,40 +9,56 @@ _QUERIES_AT_ONCE = 64  # It bounds the memory of the scores.
 
 
 class LatentCache(PagedCache):
-    """Each value is the front of its key, and `values` is a view of `keys`.
+    """The KV cache of multi-head latent attention (MLA), where each value is the front of its key.
 
-    As int8, the front has the value's scale, and only the rest has the key's. That rest can be far larger.
+    `values` is a view of `keys`. As int8, the front has the value's scale, and only the rest has the key's, because
+    that rest can be far larger.
     """
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
-    """Turns the leading `cos.shape[1]` values of each head, in pairs of neighbours or of one from each half."""
+    """Rotates the leading `cos.shape[1]` values of each head.
+
+    With `interleaved`, neighbours form a pair (GPT-J style). Otherwise a pair has one value from each half (NeoX).
+    """
     heads = x.unflatten(1, (-1, head_dim))
-    turning = heads[..., : cos.shape[1]]
+    rotary = heads[..., : cos.shape[1]]
     rest = heads[..., cos.shape[1] :]
     if interleaved:
-        partners = torch.stack([-turning[..., 1::2], turning[..., ::2]], dim=-1).flatten(-2)
+        partners = torch.stack([-rotary[..., 1::2], rotary[..., ::2]], dim=-1).flatten(-2)
     else:
-        first, second = turning.chunk(2, dim=-1)
+        first, second = rotary.chunk(2, dim=-1)
         partners = torch.cat([-second, first], dim=-1)
-    turned = turning * cos[:, None] + partners * sin[:, None]
-    return torch.cat([turned.to(x.dtype), rest], dim=-1).flatten(1)
+    rotated = rotary * cos[:, None] + partners * sin[:, None]
+    return torch.cat([rotated.to(x.dtype), rest], dim=-1).flatten(1)
 
 
 def _shared_dim(cache: PagedCache) -> int:
+    """How many leading entries of each key are also its value."""
     return cache.values.shape[3] if isinstance(cache, LatentCache) else 0
 
 
 def _parts(cache: PagedCache) -> list[tuple[Tensor, Tensor | None]]:
-    """What only the keys hold, and the values, each with its scales."""
+    """The part that only the keys hold, and the values, each with its scales."""
     shared = _shared_dim(cache)
-    values = cache.keys[..., :shared] if shared else cache.values
+    values = cache.values
+    if shared:
+        values = cache.keys[..., :shared]
     return [(cache.keys[..., shared:], cache.key_scales), (values, cache.value_scales)]
 
 
-def _read(stored: Tensor, scales: Tensor | None, block_table: Tensor, offsets: Tensor) -> Tensor:
-    rows = stored[block_table, :, offsets].float()
-    return rows if scales is None else rows * scales[block_table, :, offsets, None]
+def _read_cache(cache: PagedCache, block_ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values at these places, as float32 [position, head, dim]."""
+    parts = []
+    for stored, scales in _parts(cache):
+        rows = stored[block_ids, :, offsets].float()
+        if scales is not None:
+            rows = rows * scales[block_ids, :, offsets, None]
+        parts.append(rows)
+    keys, values = parts
+    if isinstance(cache, LatentCache):
+        keys = torch.cat([values, keys], dim=-1)
+    return keys, values
 
 
 def write_cache(
@@ -55,27 +71,34 @@ def write_cache(
     sin: Tensor | None = None,
     interleaved: bool = False,
 ) -> Tensor:
-    """Stores the step's keys and values, and returns the queries. With `cos` and `sin`, turns queries and keys."""
+    """Stores the step's keys and values in the KV cache, and returns the queries.
+
+    With `cos` and `sin`, it first applies `rope` to the queries and the keys.
+    """
     _, heads, block_size, head_dim = cache.keys.shape
     if cos is not None and sin is not None:
-        query, key = (rope(x, cos, sin, head_dim, interleaved) for x in (query, key))
-    block_table = batch.slots // block_size
+        query = rope(query, cos, sin, head_dim, interleaved)
+        key = rope(key, cos, sin, head_dim, interleaved)
+    block_ids = batch.slots // block_size
     offsets = batch.slots % block_size
     key = key.unflatten(1, (heads, -1))
     value = value.unflatten(1, (heads, -1))
     for x, (stored, scales) in zip((key[..., _shared_dim(cache) :], value), _parts(cache), strict=True):
         if scales is not None:  # A head's largest value gets the code 127 or -127.
             largest = x.float().abs().amax(-1, keepdim=True)
-            scales[block_table, :, offsets] = largest[..., 0] / 127
+            scales[block_ids, :, offsets] = largest[..., 0] / 127
             x = (x * (largest.new_tensor(127) / largest.clamp(min=1e-30))).round()
-        stored[block_table, :, offsets] = x.to(stored.dtype)
+        stored[block_ids, :, offsets] = x.to(stored.dtype)
     return query
 
 
 def first_visible(positions: Tensor, window: int | None, chunked: bool) -> Tensor:
+    """The earliest position that each token attends to. It may be negative."""
     if window is None:
         return torch.zeros_like(positions)
-    return positions // window * window if chunked else positions - window + 1
+    if chunked:
+        return positions // window * window
+    return positions - window + 1
 
 
 def paged_attention(
@@ -89,41 +112,55 @@ def paged_attention(
     chunked: bool = False,
     slopes: Tensor | None = None,
 ) -> Tensor:
-    """Each token attends to itself and to what precedes it in its sequence: `window` tokens in all, at the most.
+    """Causal attention of each token over its sequence's keys and values in the KV cache.
 
-    When `chunked`, windows start at multiples of their size. Where the step has horizons, a token also sees ahead up to
-    its own. Consecutive query heads share a KV head. A head's sink is one more score, which has no value. Its slope,
-    times the distance, is taken off each score (ALiBi).
+    Args:
+        query: [tokens, heads * head_dim]. Consecutive query heads share a KV head.
+        cache: The layer's KV cache, which already holds this step's tokens.
+        batch: The layout of the step. Where it has horizons, a token also sees ahead, up to its own horizon.
+        scale: Multiplies the scores.
+        window: The sliding window: a token sees at most so many tokens, itself included.
+        softcap: Bounds each score, as softcap * tanh(score / softcap).
+        sinks: For each head, one more score, which has no value.
+        chunked: Windows start at multiples of their size.
+        slopes: For each head, a factor of the distance that is taken off each score (ALiBi).
+
+    Returns:
+        [tokens, heads * value_dim], in the type of `query`.
     """
     _, heads, block_size, head_dim = cache.keys.shape
     starts = batch.query_starts.tolist()
     outputs = []
-    for index, (length, first_block) in enumerate(
-        zip(batch.context_lengths.tolist(), batch.block_table_starts.tolist(), strict=True)
-    ):
+    sequences = zip(batch.context_lengths.tolist(), batch.block_table_starts.tolist(), strict=True)
+    for index, (length, first_block) in enumerate(sequences):
         tokens = slice(starts[index], starts[index + 1])
         if tokens.start == tokens.stop:
             continue
-        own = query[tokens].float().unflatten(1, (heads, -1, head_dim))
+        all_queries = query[tokens].float().unflatten(1, (heads, -1, head_dim))
         # Blocks before the window may have gone to other sequences.
-        seen = torch.arange(max(0, length - len(own) - (window or length) + 1), length, device=query.device)
-        block_table = batch.block_table[first_block + seen // block_size]
-        offsets = seen % block_size
-        keys, values = (_read(stored, scales, block_table, offsets) for stored, scales in _parts(cache))
-        if isinstance(cache, LatentCache):
-            keys = torch.cat([values, keys], dim=-1)
-        last = batch.horizons[tokens] if len(batch.horizons) else seen[-len(own) :]
-        for queries, positions, horizons in zip(
-            *(x.split(_QUERIES_AT_ONCE) for x in (own, seen[-len(own) :], last)), strict=True
-        ):
+        first_key = max(0, length - len(all_queries) - (window or length) + 1)
+        key_positions = torch.arange(first_key, length, device=query.device)
+        block_ids = batch.block_table[first_block + key_positions // block_size]
+        keys, values = _read_cache(cache, block_ids, key_positions % block_size)
+        query_positions = key_positions[-len(all_queries) :]
+        last_visible = batch.horizons[tokens] if len(batch.horizons) else query_positions
+        chunks = [x.split(_QUERIES_AT_ONCE) for x in (all_queries, query_positions, last_visible)]
+        for queries, positions, last in zip(*chunks, strict=True):
             scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             if slopes is not None:
-                scores = scores - slopes.view(heads, -1, 1, 1) * (positions[:, None] - seen)
-            hidden = (seen > horizons[:, None]) | (seen < first_visible(positions, window, chunked)[:, None])
-            scores = scores.masked_fill(hidden, -torch.inf)
-            if sinks is not None:
-                scores = torch.cat([scores, sinks.float().view(heads, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
-            outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(seen)], values).flatten(1))
+                scores = scores - slopes.view(heads, -1, 1, 1) * (positions[:, None] - key_positions)
+            first = first_visible(positions, window, chunked)
+            masked = (key_positions > last[:, None]) | (key_positions < first[:, None])
+            weights = _softmax(scores.masked_fill(masked, -torch.inf), sinks)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
     return torch.cat(outputs).to(query.dtype)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """The attention weights for scores of [KV head, group, query, key]. The sinks take their share of the total."""
+    if sinks is None:
+        return scores.softmax(-1)
+    sink_scores = sinks.float().view(len(scores), -1, 1, 1).expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]

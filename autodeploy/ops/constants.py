@@ -16,37 +16,59 @@ from autodeploy.quantization.quantized_weight import QuantizedWeight, as_weight
 
 @dataclass
 class Constants:
-    """Nothing is kept between calls, so loading a model holds about one layer's weight at a time."""
+    """Evaluates a plan's constant nodes on demand.
+
+    Nothing is kept between calls, so loading a model holds about one layer's weight at a time.
+    """
 
     tensors: Mapping[str, Tensor]
-    # (name), or (name, (dim, start, stop)) for a weight that is not quantized.
+    # Is called as (name), or as (name, (dim, start, stop)) for a slice of a weight that is not quantized.
     read_weight: Callable[..., Tensor | QuantizedWeight] = dict[str, Tensor]().__getitem__
     max_positions: int = 0
-    kinds: Mapping[str, str] = field(default_factory=dict)  # `Plan.coded`
+    quant_types: Mapping[str, str] = field(default_factory=dict)  # For each quantized weight, as in `Plan.coded`.
 
     def quantized(self, matrix: Node) -> QuantizedWeight | None:
-        """The matrix of a product or a lookup, if it can stay quantized. Calling gives it in floats in any case."""
-        cuts = trace_weight_slices(matrix, self.tensors) if self.kinds else None
-        if not cuts or len(kinds := {self.kinds.get(cut.name) for cut in cuts}) > 1 or None in kinds:
+        """The matrix of a matmul or an embedding in quantized form, or None if it cannot stay quantized.
+
+        `self(matrix)` gives the same matrix in floats, in either case.
+        """
+        if not self.quant_types:
             return None
-        wholes = {name: self.read_weight(name) for name in dict.fromkeys(cut.name for cut in cuts)}
+        slices = trace_weight_slices(matrix, self.tensors)
+        if not slices:
+            return None
+        quant_types = {self.quant_types.get(weight_slice.name) for weight_slice in slices}
+        if len(quant_types) > 1 or None in quant_types:
+            return None
+        names = dict.fromkeys(weight_slice.name for weight_slice in slices)
+        weights = {name: self.read_weight(name) for name in names}
         parts = []
-        for cut in cuts:
-            if not isinstance(part := wholes[cut.name], QuantizedWeight) or part.transposed != cut.transposed:
+        for weight_slice in slices:
+            part = weights[weight_slice.name]
+            if not isinstance(part, QuantizedWeight) or part.transposed != weight_slice.transposed:
                 return None
-            for dim, index in enumerate(cut.index):
-                part = part if index.equal(torch.arange(part.shape[dim])) else part.select(dim, index)
+            for dim, index in enumerate(weight_slice.index):
+                if not index.equal(torch.arange(part.shape[dim])):
+                    part = part.select(dim, index)
             parts.append(part)
-        self._check_result(matrix, (joined := QuantizedWeight.concat(parts)).shape)
-        return joined
+        result = QuantizedWeight.concat(parts)
+        self._check_result(matrix, result.shape)
+        return result
 
     def _weight(self, name: str, part: list[int] | None) -> Tensor:
-        if not part or name not in self.kinds:
-            return as_weight(self.read_weight(name, tuple(part)) if part else self.read_weight(name))
-        return as_weight(self.read_weight(name)).narrow(part[0], part[1], part[2] - part[1])
+        """A weight in floats, or the slice (dim, start, stop) of it."""
+        if not part:
+            return as_weight(self.read_weight(name))
+        if name not in self.quant_types:
+            return as_weight(self.read_weight(name, tuple(part)))
+        dim, start, stop = part
+        return as_weight(self.read_weight(name)).narrow(dim, start, stop - start)
 
     def __call__(self, root: Node) -> Tensor:
-        """A weight that is only rearranged stays in its stored type. Arithmetic is done in the graph's type."""
+        """Computes a constant node.
+
+        A weight that is only rearranged stays in its stored type. Arithmetic is done in the graph's type.
+        """
         values: dict[Node, Tensor] = {}
         order = in_order(root)
         last_use = {x: node for node in order for x in node.inputs}
@@ -68,8 +90,9 @@ class Constants:
         return values[root]
 
     def _check_result(self, node: Node, found: Sequence[int]) -> None:
-        """Kernels go by the shape of the node."""
-        if list(found) != (wanted := sized(node.shape, self.max_positions)):
+        """Checks that a value has the shape of its node, which is what the kernels rely on."""
+        wanted = sized(node.shape, self.max_positions)
+        if list(found) != wanted:
             raise DeploymentError(f"the op {node.op} gives the shape {list(found)}, where the plan needs {wanted}")
 
 

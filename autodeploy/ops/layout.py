@@ -10,18 +10,32 @@ from autodeploy.plan import sized
 
 # ATen ops whose result is a selection of the values of `self`, whatever those are.
 ATEN_LAYOUTS = frozenset(
-    f"aten.{name}"
-    for name in (
-        *("reshape.default", "transpose.int", "t.default", "permute.default", "expand.default", "repeat.default"),
-        *("slice.Tensor", "select.int", "narrow.default", "split.Tensor", "split_with_sizes.default"),
-        *("chunk.default", "unbind.int", "repeat_interleave.self_int"),
-    )
+    {
+        "aten.chunk.default",
+        "aten.expand.default",
+        "aten.narrow.default",
+        "aten.permute.default",
+        "aten.repeat.default",
+        "aten.repeat_interleave.self_int",
+        "aten.reshape.default",
+        "aten.select.int",
+        "aten.slice.Tensor",
+        "aten.split.Tensor",
+        "aten.split_with_sizes.default",
+        "aten.t.default",
+        "aten.transpose.int",
+        "aten.unbind.int",
+    }
 )
+# ATen ops that put the values of several tensors together.
 ATEN_JOINS = frozenset(f"aten.{name}.default" for name in ("cat", "stack", "slice_scatter", "select_scatter"))
 
 
 def to_rows(x: Tensor, axis: int, per_token: int = 1) -> Tensor:
-    """One row for each token, which has `per_token` entries of `axis`. It holds all other axes in their order."""
+    """Reshapes `x` to one row for each token.
+
+    Each token has `per_token` entries of `axis`. A row holds all other axes in their order.
+    """
     return x.unflatten(axis, (-1, per_token)).movedim(axis, 0).flatten(1)
 
 
@@ -32,17 +46,20 @@ def from_rows(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def filled(like: Tensor, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
-    """One value, for as many tokens as `like` has rows."""
+    """A tensor full of one value, sized for as many tokens as `like` has rows."""
     return like.new_full(sized(shape, len(like)), value, dtype=dtype)
 
 
 def columns(x: Tensor, start: int, stop: int) -> Tensor:
+    """A view of a range of columns."""
     return x[:, start:stop]
 
 
 def gather(x: Tensor, y: Tensor | None, index: Tensor) -> Tensor:
-    """Any columns of `x`, or of `x` and `y` side by side."""
-    return (x if y is None else torch.cat([x, y.to(x.dtype)], dim=1)).index_select(1, index)
+    """Picks columns of `x` by index, or of `x` and `y` side by side."""
+    if y is not None:
+        x = torch.cat([x, y.to(x.dtype)], dim=1)
+    return x.index_select(1, index)
 
 
 def select_rows(x: Tensor, batch: Batch) -> Tensor:
@@ -51,7 +68,7 @@ def select_rows(x: Tensor, batch: Batch) -> Tensor:
 
 
 def overlay(x: Tensor, batch: Batch) -> Tensor:
-    """Puts the embeddings that came with the step in place of their tokens' own."""
+    """Replaces the rows of those tokens whose embeddings came with the step, such as an image's."""
     if batch.embeddings is None:
         return x
     return x.index_copy(0, batch.embedding_rows.long(), batch.embeddings.to(x.dtype))

@@ -1,4 +1,4 @@
-"""Edits and scores of a step's logits. Each takes all rows at once, and an int32 table that says which."""
+"""Penalties, masks and logprobs for a step's logits. Each op takes all rows, and an int32 table that says which."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,14 @@ _MASKED_AT_ONCE = 32  # Rows. A mask is spread out to the size of its logits.
 
 
 def penalize(logits: Tensor, seen: Tensor, table: Tensor, penalties: Tensor) -> None:
-    """In place. `seen` is [slot, entry, (token, count)], with each token at most once in a slot.
+    """Applies the repetition, presence and frequency penalties, in place.
 
-    `table` has a row of `logits`, its slot and its number of entries, which is at least one. `penalties` has that row's
-    repetition, presence and frequency penalty. A token with a count of 0 gets only the first.
+    Args:
+        logits: [rows, vocabulary].
+        seen: [slot, entry, (token, count)], with each token at most once in a slot. A token with a count of 0 gets only
+            the repetition penalty.
+        table: For each row to penalize: its index in `logits`, its slot, and its number of entries (at least one).
+        penalties: For each row of `table`: the three penalties, in the order above.
     """
     rows, slots, lengths = table.unsqueeze(-1).unbind(1)
     repetition, presence, frequency = penalties.unsqueeze(-1).unbind(1)
@@ -26,24 +30,33 @@ def mask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     """Bans tokens in place. `allowed` has uint8 bytes for each of `rows`, with a bit for each token, lowest first."""
     bits = torch.arange(256, device=logits.device).unsqueeze(1) >> torch.arange(8, device=logits.device) & 1
     biases = torch.where(bits > 0, 0.0, -torch.inf).float()  # For each value of a byte.
-    for some, masks in zip(rows.long().split(_MASKED_AT_ONCE), allowed.split(_MASKED_AT_ONCE), strict=True):
-        bias = biases.index_select(0, masks.flatten().int()).view(len(some), -1)
-        logits.index_add_(0, some, bias[:, : logits.shape[1]])
+    for chunk, masks in zip(rows.long().split(_MASKED_AT_ONCE), allowed.split(_MASKED_AT_ONCE), strict=True):
+        bias = biases.index_select(0, masks.flatten().int()).view(len(chunk), -1)
+        logits.index_add_(0, chunk, bias[:, : logits.shape[1]])
 
 
 def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
-    """`table` has a row of `logits` and a token, where -1 - i stands for `sampled[i]`.
+    """Computes logprobs and ranks of tokens.
 
-    Each row of the result has that token's logprob and rank, the `top` highest logprobs, and their tokens. Float32
-    holds those integers exactly, so one copy takes it all to the host.
+    Args:
+        logits: [rows, vocabulary].
+        table: Pairs of a row of `logits` and a token, where the token -1 - i stands for `sampled[i]`.
+        sampled: The tokens that this step sampled.
+        top: How many of the likeliest tokens to report.
+
+    Returns:
+        For each pair: the token's logprob and rank, the `top` highest logprobs, and their tokens. Float32 holds those
+        integers exactly, so one copy takes it all to the host.
     """
     rows, tokens = table.unbind(1)
     if len(sampled):
         tokens = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
-    logits, width = logits.index_select(0, rows), logits.shape[1]
+    width = logits.shape[1]
+    logits = logits.index_select(0, rows)
     chosen = tokens.long().clamp(0, width - 1).unsqueeze(1)
     ranks = (logits > logits.gather(1, chosen)).sum(1, keepdim=True, dtype=torch.int32) + 1
     # The order of ties depends on how many are asked for, and must not depend on the other rows' requests.
-    best = logits.topk(min(max(top, FEW_TOP), width) if top else 0).indices[:, :top]
+    num_ranked = min(max(top, FEW_TOP), width) if top else 0
+    best = logits.topk(num_ranked).indices[:, :top]
     logprobs = logits.log_softmax(1)
     return torch.cat([logprobs.gather(1, chosen), ranks.float(), logprobs.gather(1, best), best.float()], 1)

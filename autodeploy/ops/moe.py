@@ -19,16 +19,30 @@ def route(
     group_best: int = 1,
     eps: float = 1e-20,
 ) -> Tensor:
-    """Each float32 row holds the weights of the `count` best experts, best first, and then their ids.
+    """Chooses the top-k experts of each token.
 
-    `scoring` is "softmax" or "sigmoid". `bias` sways the choice but not the weights. Experts are chosen only from the
-    `kept_groups` groups whose `group_best` best scores have the largest sums.
+    Args:
+        logits: The router's output, [tokens, experts].
+        count: The number of experts for each token.
+        scoring: "softmax" or "sigmoid".
+        normalised: The chosen weights are divided by their sum plus `eps`.
+        scale: Multiplies the weights, last of all.
+        bias: Is added to the scores for the choice, but not to the weights.
+        groups: The experts form so many groups of one size.
+        kept_groups: Experts are chosen only from so many of the best groups.
+        group_best: A group is ranked by the sum of so many of its best scores.
+        eps: See `normalised`.
+
+    Returns:
+        Float32 rows with the weights of the chosen experts, best first, and then their ids.
     """
-    scores = logits.float().softmax(1) if scoring == "softmax" else logits.float().sigmoid()
-    merits = (scores if bias is None else scores + bias).unflatten(1, (groups, -1))
-    kept = merits.topk(group_best).values.sum(2).topk(kept_groups).indices
-    penalties = torch.full_like(merits[..., 0], -torch.inf).scatter(1, kept, 0)
-    ids = (merits + penalties.unsqueeze(2)).flatten(1).topk(count).indices
+    logits = logits.float()
+    scores = logits.softmax(1) if scoring == "softmax" else logits.sigmoid()
+    biased = scores if bias is None else scores + bias
+    biased = biased.unflatten(1, (groups, -1))
+    kept = biased.topk(group_best).values.sum(2).topk(kept_groups).indices
+    penalties = torch.full_like(biased[..., 0], -torch.inf).scatter(1, kept, 0)
+    ids = (biased + penalties.unsqueeze(2)).flatten(1).topk(count).indices
     weights = scores.gather(1, ids)
     if normalised:
         weights = weights / (weights.sum(1, keepdim=True) + eps)
@@ -43,28 +57,36 @@ def expert_linear(
     activation: str | None = None,
     gated: bool = False,
 ) -> Tensor:
-    """One product for each of a row's `ids`, side by side. `weight` is [expert, outputs, inputs].
+    """Applies the chosen experts to each token: one matmul for each of a row's `ids`, side by side.
 
-    A row of `x` holds one input for all of them, or one for each. An id that is no expert's gives zeros. Without `ids`
-    every row takes all matrices in order, as heads do. `gated` is as in `gated_linear`.
+    Args:
+        x: A row holds one input for all of its experts, or one for each.
+        weight: [expert, outputs, inputs].
+        bias: [expert, outputs].
+        ids: Each row's experts. An id that is no expert's gives zeros. Without `ids`, every row takes all matrices in
+            order, as attention heads do.
+        activation: As in `linear`.
+        gated: Each expert is a `gated_linear`.
     """
     count, outputs, depth = weight.shape
-    ids = torch.arange(count, device=x.device).expand(len(x), -1) if ids is None else ids
+    if ids is None:
+        ids = torch.arange(count, device=x.device).expand(len(x), -1)
     inputs = x.unflatten(1, (-1, depth)).expand(*ids.shape, depth)
     out = x.new_zeros(*ids.shape, outputs // 2 if gated else outputs)
     function = dense.gated_linear if gated else dense.linear
     for expert in ids.unique().long().tolist():
-        if 0 <= expert < count:
-            chosen = ids == expert
-            own = (
-                weight.select(0, ids.new_tensor([expert]).long()).dequantize()[0]
-                if isinstance(weight, QuantizedWeight)
-                else weight[expert]
-            )
-            out[chosen] = function(inputs[chosen], own, None if bias is None else bias[expert], activation)
+        if not 0 <= expert < count:
+            continue
+        if isinstance(weight, QuantizedWeight):
+            matrix = weight.select(0, ids.new_tensor([expert]).long()).dequantize()[0]
+        else:
+            matrix = weight[expert]
+        expert_bias = None if bias is None else bias[expert]
+        chosen = ids == expert
+        out[chosen] = function(inputs[chosen], matrix, expert_bias, activation)
     return out.flatten(1)
 
 
 def mix(x: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of a row's equal parts."""
+    """Sums each token's expert outputs, which are the equal parts of its row, with the router's weights."""
     return (x.unflatten(1, (weights.shape[1], -1)) * weights.float().unsqueeze(2)).sum(1).to(x.dtype)

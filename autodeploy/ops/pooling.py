@@ -1,4 +1,4 @@
-"""How the hidden states of a text's tokens become one vector, as plain data."""
+"""Pooling for embedding models: how the hidden states of a text's tokens become one vector."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,8 @@ MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoke
 
 @dataclass
 class Dense:
+    """A linear layer that follows the pooling."""
+
     weight: Tensor
     bias: Tensor | None
     activation: str | None
@@ -20,36 +22,43 @@ class Dense:
 
 @dataclass
 class Pooling:
-    """The default is that for a model which generates."""
+    """A model's pooling settings, as sentence-transformers has them. The defaults are for a generative model."""
 
     modes: tuple[str, ...] = ("mean",)  # Their results lie side by side.
     layers: list[Dense] = field(default_factory=list)
     normalize: bool = True
-    dimensions: int | None = None  # The vector is cut to so many.
+    dimensions: int | None = None  # The vector is truncated to so many.
     prompts: dict[str, str] = field(default_factory=dict)  # Prefixes of the text, by name.
     default_prompt: str | None = None
     include_prompt: bool = True
     lower_case: bool = False
 
     def width(self, hidden_size: int) -> int:
-        return len(self.layers[-1].weight) if self.layers else hidden_size * len(self.modes)
+        """The size of the vector, before it is truncated to `dimensions`."""
+        if self.layers:
+            return len(self.layers[-1].weight)
+        return hidden_size * len(self.modes)
 
     def takes(self, hidden_size: int) -> bool:
+        """Whether the layers fit hidden states of this size."""
         try:
             return len(self.finish(torch.ones(hidden_size * len(self.modes)))) > 0
         except (RuntimeError, TypeError):
             return False
 
     def finish(self, pooled: Tensor) -> Tensor:
+        """Turns a pooled vector into the embedding: applies the layers, truncates and normalizes."""
         for layer in self.layers:
             pooled = activate(functional.linear(pooled, layer.weight, layer.bias), layer.activation)
         pooled = pooled[: self.dimensions]
-        return functional.normalize(pooled, dim=0) if self.normalize else pooled
+        if self.normalize:
+            return functional.normalize(pooled, dim=0)
+        return pooled
 
 
 @dataclass
 class PoolingState:
-    """What the engine does for one text. It takes the rows piece by piece, and keeps only what its modes need."""
+    """The pooling of one text in progress. It takes the rows chunk by chunk, and keeps only what its modes need."""
 
     modes: tuple[str, ...]
     first: int  # The position of the first token that counts.
@@ -58,25 +67,37 @@ class PoolingState:
 
     @property
     def rows_from(self) -> int:
-        return self.length - 1 if self.modes == ("lasttoken",) else self.first
+        """The first position whose hidden state is needed."""
+        if self.modes == ("lasttoken",):
+            return self.length - 1
+        return self.first
 
     def add(self, rows: Tensor, stop: int) -> None:
-        """The rows of the positions before `stop`."""
-        for mode in self.modes if len(rows) else ():
-            before = self.sums.get(mode)
-            if mode in ("cls", "lasttoken"):
-                self.sums[mode] = (
-                    rows[-1].clone() if mode == "lasttoken" else rows[0].clone() if before is None else before
-                )
-            elif mode == "max":
-                self.sums[mode] = rows.amax(0) if before is None else rows.amax(0).maximum(before)
-            else:
-                places = torch.arange(stop - len(rows), stop, device=rows.device).unsqueeze(1) + 1
-                total = (rows * places if mode == "weightedmean" else rows).sum(0, dtype=torch.float64)
-                self.sums[mode] = total if before is None else total + before
+        """Takes in the hidden states of the positions just before `stop`."""
+        if not len(rows):
+            return
+        for mode in self.modes:
+            self.sums[mode] = _accumulate(mode, self.sums.get(mode), rows, stop)
 
     def result(self) -> Tensor:
+        """The pooled vector on the host, with the modes side by side."""
         count = self.length - self.first
         weights = count * (self.first + 1 + self.length) / 2
         divisors = {"mean": count, "mean_sqrt_len_tokens": count**0.5, "weightedmean": weights}
         return torch.cat([(self.sums[mode] / divisors.get(mode, 1)).float() for mode in self.modes]).cpu()
+
+
+def _accumulate(mode: str, before: Tensor | None, rows: Tensor, stop: int) -> Tensor:
+    """One mode's running result after these rows. `before` is None for a text's first chunk."""
+    if mode == "lasttoken":
+        return rows[-1].clone()
+    if mode == "cls":
+        return rows[0].clone() if before is None else before
+    if mode == "max":
+        peak = rows.amax(0)
+        return peak if before is None else peak.maximum(before)
+    if mode == "weightedmean":
+        weights = torch.arange(stop - len(rows), stop, device=rows.device).unsqueeze(1) + 1
+        rows = rows * weights
+    total = rows.sum(0, dtype=torch.float64)
+    return total if before is None else total + before

@@ -10,21 +10,24 @@ from autodeploy.ops.state import Batch
 
 
 def _sequences(state: Tensor, batch: Batch) -> Iterator[tuple[range, Tensor]]:
-    """The rows and state of each sequence that has rows. At position 0 the slot holds another's, and is cleared."""
+    """Yields the rows and the state of each sequence that has rows in this step."""
     starts = batch.query_starts.tolist()
-    for index, (length, slot) in enumerate(
-        zip(batch.context_lengths.tolist(), batch.state_slots.tolist(), strict=True)
-    ):
-        if tokens := range(starts[index], starts[index + 1]):
-            yield tokens, state[slot].zero_() if length == len(tokens) else state[slot]
+    sequences = zip(batch.context_lengths.tolist(), batch.state_slots.tolist(), strict=True)
+    for index, (length, slot) in enumerate(sequences):
+        tokens = range(starts[index], starts[index + 1])
+        if not tokens:
+            continue
+        if length == len(tokens):  # It starts at position 0, so the slot holds another sequence's state.
+            state[slot].zero_()
+        yield tokens, state[slot]
 
 
 def causal_conv(
     x: Tensor, weight: Tensor, state: Tensor, batch: Batch, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
-    """Each column's weighted sum over its last tokens. `weight` is [taps, width], oldest first.
+    """Depthwise causal convolution: each column's weighted sum over its last tokens.
 
-    The state is [taps - 1, width]: the inputs before this step.
+    `weight` is [taps, width], oldest first. The state is [taps - 1, width]: the inputs before this step.
     """
     outputs = []
     for tokens, before in _sequences(state, batch):
@@ -32,7 +35,9 @@ def causal_conv(
         outputs.append((inputs.unfold(0, len(weight), 1) * weight.t()).sum(2))
         before.copy_(inputs[len(tokens) :])
     out = torch.cat(outputs)
-    return activate(out if bias is None else out + bias, activation).to(x.dtype)
+    if bias is not None:
+        out = out + bias
+    return activate(out, activation).to(x.dtype)
 
 
 def scan(
@@ -54,17 +59,27 @@ def scan(
     has one for each head and value column, and S *= exp(decay * rates).
     """
     _, heads, key_dim, value_dim = state.shape
-    query, key = (x.float().unflatten(1, (-1, key_dim)) for x in (query, key))
-    query, key = (x.repeat_interleave(heads // x.shape[1], dim=1).unsqueeze(3) for x in (query, key))
+    query = _per_head(query, heads, key_dim)
+    key = _per_head(key, heads, key_dim)
     values = value.float().unflatten(1, (heads, 1, value_dim))
-    decay = decay.float().unflatten(1, (heads, -1, 1) if rates is None else (heads, 1, value_dim))
+    if rates is None:
+        decay = decay.float().unflatten(1, (heads, -1, 1))
+    else:
+        decay = decay.float().unflatten(1, (heads, 1, value_dim))
     out = torch.empty_like(values)
     for tokens, memory in _sequences(state, batch):
         for t in tokens:
-            memory *= (decay[t] if rates is None else decay[t] * rates).exp()
+            log_factor = decay[t] if rates is None else decay[t] * rates
+            memory *= log_factor.exp()
             written = values[t]
             if beta is not None:
                 written = beta[t].float().view(heads, 1, 1) * (written - (key[t] * memory).sum(1, keepdim=True))
             memory += key[t] * written
             out[t] = (query[t] * memory).sum(1, keepdim=True)
     return out.flatten(1).to(value.dtype)
+
+
+def _per_head(x: Tensor, heads: int, key_dim: int) -> Tensor:
+    """Queries or keys as [token, head, key_dim, 1], repeated for the heads that share them."""
+    x = x.float().unflatten(1, (-1, key_dim))
+    return x.repeat_interleave(heads // x.shape[1], dim=1).unsqueeze(3)

@@ -1,4 +1,4 @@
-"""Choosing a token from logits."""
+"""Sampling: choosing a token from logits."""
 
 from typing import NamedTuple
 
@@ -20,8 +20,8 @@ class Settings(NamedTuple):
 
 def cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
     """For each row, a logit below which top-k and then top-p keep no token. Ties stay together."""
-    pieces = zip(logits.split(_SORTED_AT_ONCE), settings.split(_SORTED_AT_ONCE), strict=True)
-    return torch.cat([_sorted_cut_offs(*piece) for piece in pieces])
+    chunks = zip(logits.split(_SORTED_AT_ONCE), settings.split(_SORTED_AT_ONCE), strict=True)
+    return torch.cat([_sorted_cut_offs(*chunk) for chunk in chunks])
 
 
 def _sorted_cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
@@ -29,12 +29,13 @@ def _sorted_cut_offs(logits: Tensor, settings: Tensor) -> Tensor:
     ranked = logits.float().sort(descending=True).values
     count = logits.shape[1]
     kth = ranked.gather(1, torch.where(top_k > 0, top_k, count).clamp(max=count).long() - 1)
-    running = (_cooled(ranked, temperature).exp() * (ranked >= kth)).cumsum(1)
+    running = (_apply_temperature(ranked, temperature).exp() * (ranked >= kth)).cumsum(1)
     last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1)
     return torch.where(top_p < 1, ranked.gather(1, last), kth).squeeze(1)
 
 
-def _cooled(logits: Tensor, temperature: Tensor) -> Tensor:
+def _apply_temperature(logits: Tensor, temperature: Tensor) -> Tensor:
+    """Shifts each row's largest logit to 0, and divides by the temperature unless that is 0."""
     return (logits - logits.amax(1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)
 
 
@@ -44,26 +45,41 @@ def token_weights(logits: Tensor, settings: Tensor, by_rank: bool = True) -> Ten
     A caller who knows that no row has a top-k or a top-p saves the sort with `by_rank=False`.
     """
     temperature, _, _, min_p, _ = settings.unsqueeze(-1).unbind(1)
-    weights = _cooled(logits.float(), temperature).exp()
+    weights = _apply_temperature(logits.float(), temperature).exp()
     if by_rank:
         weights = weights * (logits >= cut_offs(logits, settings).unsqueeze(1))
     return weights * (weights >= min_p)
 
 
 def as_drawn_from(logits: Tensor, settings: Tensor, floors: Tensor, tokens: Tensor) -> Tensor:
-    """The logits of the distributions that gave `tokens`. `floors` are the rows' `cut_offs`."""
+    """The logits as sampling saw them: after temperature, and -inf for each token that top-k, top-p or min-p drops.
+
+    Args:
+        logits: [rows, vocabulary].
+        settings: A row of `Settings` for each.
+        floors: The rows' `cut_offs`.
+        tokens: The sampled tokens, which are always kept.
+    """
     temperature, _, _, min_p, _ = settings.unsqueeze(-1).unbind(1)
-    cooled = _cooled(logits, temperature)
-    weights = cooled.exp()
+    scaled = _apply_temperature(logits, temperature)
+    weights = scaled.exp()
     kept = (logits >= floors.unsqueeze(1)) & (weights >= min_p) & ((weights > 0) | (temperature == 0))
-    kept.scatter_(1, tokens.long().clamp(min=0).unsqueeze(1), True)  # A kernel may round the cut otherwise.
-    return cooled.masked_fill_(~kept, -torch.inf)
+    kept.scatter_(1, tokens.long().clamp(min=0).unsqueeze(1), True)  # A kernel may round the cut-off differently.
+    return scaled.masked_fill_(~kept, -torch.inf)
 
 
 def sample(logits: Tensor, settings: Tensor | None, by_rank: bool = True) -> Tensor:
-    """One int32 token per row, or -1 where the logits give no distribution. With no `settings` all rows are greedy.
+    """Samples one token for each row.
 
     A row takes the token at which the running sum of its weights, in vocabulary order, passes its draw.
+
+    Args:
+        logits: [rows, vocabulary].
+        settings: A row of `Settings` for each. With None, all rows are greedy.
+        by_rank: As in `token_weights`.
+
+    Returns:
+        int32 tokens, with -1 where the logits give no distribution.
     """
     peaks, tokens = logits.max(1)
     if settings is not None:

@@ -30,6 +30,7 @@ class Batch:
 
     @classmethod
     def of(cls, step: StepInput, device: torch.device) -> Self:
+        """Copies a step's arrays to the device."""
         arrays = {name: torch.from_numpy(numpy.array(getattr(step, name), numpy.int32)) for name in INDEX_FIELDS}
         embeddings = None if step.embeddings is None else step.embeddings.to(device)
         return cls(**{name: values.to(device) for name, values in arrays.items()}, embeddings=embeddings)
@@ -40,7 +41,10 @@ INDEX_FIELDS = tuple(field.name for field in fields(Batch) if field.name != "emb
 
 @dataclass
 class PagedCache:
-    """Both are [block, head, offset in the block, dim], with the strides that suit the backend."""
+    """One layer's paged KV cache.
+
+    Keys and values are [block, head, offset in the block, dim], with the strides that suit the backend.
+    """
 
     keys: Tensor
     values: Tensor

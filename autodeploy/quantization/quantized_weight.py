@@ -15,12 +15,15 @@ BLOCK = 32  # Kernels take a matrix's inputs in blocks of so many, each inside o
 
 @dataclass
 class QuantizedWeight:
-    """matrix[..., o, k] = scales[..., o, g] * (codes[..., o, k] - zeros[..., o, g]), where g = groups[k]"""
+    """A matrix of int4, int8 or fp8 codes, with a scale for each group of a row's inputs.
+
+    matrix[..., o, k] = scales[..., o, g] * (codes[..., o, k] - zeros[..., o, g]), where g = groups[k]
+    """
 
     kind: Kind
     codes: Tensor  # int8, from -8 to 7 for int4. For fp8 they are the bits of float8_e4m3fn.
     scales: Tensor
-    groups: Tensor  # int64
+    groups: Tensor  # int64. The group of each input, like GPTQ's g_idx.
     zeros: Tensor | None = None  # int16. None stands for all 0.
     transposed: bool = False  # The model's own weight is [..., inputs, outputs].
 
@@ -34,34 +37,43 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """The matrix in float32."""
-        values = (self.codes.view(torch.float8_e4m3fn) if self.kind == "fp8" else self.codes).float()
+        codes = self.codes
+        if self.kind == "fp8":
+            codes = codes.view(torch.float8_e4m3fn)
+        values = codes.float()
         size = self.group_size
-        if size and values.shape[-1] % size == 0:  # The same, with no second tensor of the matrix's size.
+        if size and values.shape[-1] % size == 0:  # The same as below, with no second tensor of the matrix's size.
             groups = values.unflatten(-1, (-1, size))
-            groups = groups if self.zeros is None else groups.sub_(self.zeros.unsqueeze(-1))
+            if self.zeros is not None:
+                groups.sub_(self.zeros.unsqueeze(-1))
             return groups.mul_(self.scales.unsqueeze(-1)).flatten(-2)
-        values = values if self.zeros is None else values.sub_(self.zeros.index_select(-1, self.groups))
+        if self.zeros is not None:
+            values.sub_(self.zeros.index_select(-1, self.groups))
         return values.mul_(self.scales.index_select(-1, self.groups))
 
     def weight(self) -> Tensor:
-        """As the model holds it."""
-        return self.dequantize().mT if self.transposed else self.dequantize()
+        """The matrix in float32, with its axes as the model holds them."""
+        matrix = self.dequantize()
+        return matrix.mT if self.transposed else matrix
 
     @property
     def group_size(self) -> int | None:
-        """If all groups lie in order and, but for a shorter last one, have one size."""
+        """The size of the groups, or None unless they lie in order and, but for a shorter last one, have one size."""
         size = int((self.groups == 0).sum())
         depth = len(self.groups)
         if not size or self.scales.shape[-1] != -(-depth // size):
             return None
-        return size if self.groups.equal(torch.arange(depth, device=self.groups.device) // size) else None
+        if not self.groups.equal(torch.arange(depth, device=self.groups.device) // size):
+            return None
+        return size
 
     def to(self, device: torch.device | str) -> Self:
+        """A copy on the device."""
         moved: dict[str, Any] = {name: x.to(device, copy=True) for name, x in vars(self).items() if torch.is_tensor(x)}
         return replace(self, **moved)
 
     def select(self, dim: int, index: Tensor) -> Self:
-        """What `index_select` gives."""
+        """Picks entries of one axis, as `torch.index_select` does."""
         codes = self.codes.index_select(dim, index)
         if dim % codes.ndim == codes.ndim - 1:
             used, groups = self.groups[index].unique(return_inverse=True)
@@ -74,38 +86,52 @@ class QuantizedWeight:
 
     @classmethod
     def concat(cls, parts: Sequence[Self], dim: int = -2) -> Self:
-        """Parts of one kind, along any axis but that of the inputs. Inputs share a group if they do in all parts."""
+        """Concatenates matrices of one kind, along any axis but that of the inputs.
+
+        Two inputs share a group in the result if they do in all parts.
+        """
         if len(parts) == 1:
             return parts[0]
         origins, groups = torch.stack([part.groups for part in parts]).unique(dim=1, return_inverse=True)
         parts = [part._selected_scales(-1, own) for part, own in zip(parts, origins, strict=True)]
         zeros = None
         if any(part.zeros is not None for part in parts):
-            zeros = torch.cat([x.scales.short() * 0 if x.zeros is None else x.zeros for x in parts], dim)
-        wide = len({part.scales.dtype for part in parts}) > 1
-        scales = torch.cat([part.scales.float() if wide else part.scales for part in parts], dim)
-        return replace(
-            parts[0], codes=torch.cat([x.codes for x in parts], dim), scales=scales, groups=groups, zeros=zeros
-        )
+            zeros = torch.cat([part._explicit_zeros() for part in parts], dim)
+        scales = [part.scales for part in parts]
+        if len({x.dtype for x in scales}) > 1:
+            scales = [x.float() for x in scales]
+        codes = torch.cat([part.codes for part in parts], dim)
+        return replace(parts[0], codes=codes, scales=torch.cat(scales, dim), groups=groups, zeros=zeros)
+
+    def _explicit_zeros(self) -> Tensor:
+        if self.zeros is None:
+            return torch.zeros_like(self.scales, dtype=torch.int16)
+        return self.zeros
 
     def in_blocks(self) -> tuple[Self, Tensor | None]:
-        """With whole groups of one size, a multiple of BLOCK, and the input that each column is then for.
+        """Sorts and pads the inputs into whole groups of one size, a multiple of BLOCK, as the kernels need them.
 
-        Columns that pad a group have the code 0 and the input -1. None says that the inputs are in order, with any
-        padding at the end.
+        Returns:
+            The new matrix, and the input that each of its columns is for. Columns that pad a group have the code 0 and
+            the input -1. None in place of the inputs says that they are in order, with any padding at the end.
         """
         counts = self.groups.bincount(minlength=self.scales.shape[-1])
         padded = -(-counts // BLOCK) * BLOCK
         size = math.gcd(*padded.tolist())
         ranked = self.groups.argsort(stable=True)
-        places = torch.arange(len(ranked)) + ((padded - counts).cumsum(0) - (padded - counts))[self.groups[ranked]]
+        padding = padded - counts
+        padding_before = padding.cumsum(0) - padding
+        places = torch.arange(len(ranked)) + padding_before[self.groups[ranked]]
         order = torch.full((int(padded.sum()),), -1).index_copy(0, places, ranked)
         is_in_order = order[: len(ranked)].equal(torch.arange(len(ranked)))
         codes = self.codes
         if not is_in_order or len(order) > len(ranked):
             codes = codes.index_select(-1, order.clamp(min=0)).masked_fill_(order < 0, 0)
         blocks = self._selected_scales(-1, torch.arange(len(counts)).repeat_interleave(padded // size))
-        return replace(blocks, codes=codes, groups=torch.arange(len(order)) // size), None if is_in_order else order
+        blocks = replace(blocks, codes=codes, groups=torch.arange(len(order)) // size)
+        if is_in_order:
+            return blocks, None
+        return blocks, order
 
     def stored(self) -> dict[str, Tensor]:
         """The tensors that an artifact holds. docs/artifacts.md describes them."""
@@ -118,6 +144,7 @@ class QuantizedWeight:
 
     @classmethod
     def from_stored(cls, kind: Kind, tensors: Mapping[str, Tensor], transposed: bool) -> Self:
+        """The inverse of `stored`."""
         codes = tensors["codes"]
         groups = tensors["groups"].long()
         if kind == "int4":
@@ -130,4 +157,7 @@ class QuantizedWeight:
 
 
 def as_weight(value: Tensor | QuantizedWeight) -> Tensor:
-    return value.weight() if isinstance(value, QuantizedWeight) else value
+    """A weight in floats, whether or not it was quantized."""
+    if isinstance(value, QuantizedWeight):
+        return value.weight()
+    return value

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Importing PyTorch and transformers makes a million objects that all live on. Walking them takes a second."""
+    """Turns the garbage collector off for a while.
+
+    Importing PyTorch and transformers makes a million objects that all live on. Walking them takes a second.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

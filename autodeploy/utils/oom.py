@@ -9,6 +9,12 @@ from autodeploy.errors import NotEnoughMemoryError, is_out_of_memory
 
 @contextmanager
 def out_of_memory(doing: str, settings: str) -> Iterator[None]:
+    """Turns a failed allocation inside the block into a `NotEnoughMemoryError`.
+
+    Args:
+        doing: Completes the sentence "Memory ran out while ...".
+        settings: The options that the user should lower.
+    """
     try:
         yield
     except (RuntimeError, OSError, MemoryError) as error:

@@ -65,7 +65,7 @@ class Named(Case):
             node.args |= {"adapters": Node("adapters", (), index=index), "batch": BATCH, "on_logit_rows": on_logit_rows}
         kinds = {name: x.kind for name, x in self.weights.items() if isinstance(x, QuantizedWeight)}
         limits = Limits(320, 8, 320, 320, 64, 32, torch.float32, threads, adapters)
-        return make(plan, Constants(self.tensors, self.weights.__getitem__, kinds=kinds), limits)
+        return make(plan, Constants(self.tensors, self.weights.__getitem__, quant_types=kinds), limits)
 
 
 def mlp(case, width=100, inner=75):

@@ -54,7 +54,7 @@ def _run_within_the_step(program, step, *rest):
     spares = {tensor.data_ptr(): tensor[len(getattr(step, name)) :] for name, tensor in program.indices.items()}
     for node, buffer in sorted(program.buffers.items(), key=lambda item: item[0] not in program.on_logit_rows):
         if node.op != "columns" and buffer.is_floating_point():  # Of the nodes that share it, the longest comes last.
-            spares[buffer.data_ptr()] = buffer[program._count(node, step) :]
+            spares[buffer.data_ptr()] = buffer[program._num_rows(node, step) :]
     with ExitStack() as stack:
         for spare in filter(torch.numel, spares.values()):
             region = ctypes.c_void_p(spare.data_ptr()), ctypes.c_size_t(spare.nbytes)

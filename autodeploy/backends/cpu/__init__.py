@@ -1,1 +1,1 @@
-"""C kernels, and the replay plan that strings them together."""
+"""The CPU backend: C kernels, and the program that runs a plan on them. csrc/program.h is their interface."""

@@ -14,7 +14,18 @@ _FEW = 48  # Up to so many, Python is quicker than a call of NumPy.
 def check_step(
     step: StepInput, token_ids: "array[int]", limits: Limits, vocab_size: int, embedding_width: int | None
 ) -> None:
-    """`token_ids` are the step's, with those filled in that stand for sampled ones."""
+    """Checks that no index of a step is out of bounds.
+
+    Args:
+        step: The step.
+        token_ids: The step's ids, with the sampled tokens filled in for the negative ones.
+        limits: The sizes of the buffers and of the KV cache.
+        vocab_size: The number of valid ids.
+        embedding_width: The width of the embeddings that may come with a step, or None if the plan takes none.
+
+    Raises:
+        ValueError: A kernel would read or write outside its memory.
+    """
     count = len(step.token_ids)
     if count > limits.max_tokens or len(step.logit_rows) > min(count, limits.max_logit_rows):
         raise ValueError("A step has more tokens or rows of logits than the buffers.")
@@ -38,17 +49,20 @@ def check_step(
 
 
 def _has_whole_sequences(step: StepInput, limits: Limits) -> bool:
+    """Whether the sequences divide the step's tokens among them, and each has blocks for its whole context."""
     lengths = step.context_lengths
     start = step.query_starts[0]
-    if start or not len(lengths) == len(step.state_slots) == len(step.block_table_starts) == len(step.query_starts) - 1:
+    if start != 0:
+        return False
+    if not len(lengths) == len(step.state_slots) == len(step.block_table_starts) == len(step.query_starts) - 1:
         return False
     longest = limits.max_seq_len
     size = limits.block_size
     num_blocks = len(step.block_table)
     for stop, length, first_block in zip(step.query_starts[1:], lengths, step.block_table_starts, strict=True):
-        if not (
-            0 < stop - start <= length <= longest and first_block >= 0 and length <= (num_blocks - first_block) * size
-        ):
+        if not 0 < stop - start <= length <= longest:
+            return False
+        if first_block < 0 or length > (num_blocks - first_block) * size:
             return False
         start = stop
     return start == len(step.token_ids) == len(step.slots) == len(step.adapter_slots)
@@ -56,9 +70,14 @@ def _has_whole_sequences(step: StepInput, limits: Limits) -> bool:
 
 def _check_horizons(step: StepInput) -> None:
     for (start, stop), length in zip(itertools.pairwise(step.query_starts), step.context_lengths, strict=True):
-        own = numpy.array(step.horizons[start:stop])
+        horizons = numpy.array(step.horizons[start:stop])
         positions = numpy.arange(length - (stop - start), length)
-        if len(own) != len(positions) or (own < positions).any() or (numpy.diff(own) < 0).any() or own[-1] >= length:
+        if (
+            len(horizons) != len(positions)
+            or (horizons < positions).any()
+            or (numpy.diff(horizons) < 0).any()
+            or horizons[-1] >= length
+        ):
             raise ValueError("A step's horizons must ascend, each from its token's position to its sequence's end.")
 
 

@@ -20,13 +20,18 @@ SET_FLAGS = {
 
 
 def kernel_sets() -> list[str]:
-    """The sets that are built for this machine's architecture, widest first."""
+    """The instruction sets that kernels are built for on this machine's architecture, widest first."""
     tuned = {"x86_64": ["avx512vnni", "avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
     return [*tuned.get(platform.machine(), []), "baseline"]
 
 
 def compile_library(flags: Sequence[str], output: Path) -> None:
-    """Builds one shared library with $CC. A compiler that has no OpenMP gives kernels that run on one thread."""
+    """Builds one shared library with $CC. A compiler that has no OpenMP gives kernels that run on one thread.
+
+    Args:
+        flags: Those of one instruction set, from `SET_FLAGS`.
+        output: The file to write.
+    """
     command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *flags, "-shared", "-fPIC"]
     command += [*map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(output)]
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -15,40 +15,60 @@ logger = logging.getLogger(__name__)
 ffi: Any = FFI()
 ffi.cdef((SOURCES / "program.h").read_text())
 
+Fields = dict[str, Any]  # The members of a struct of program.h. Those that are left out are zero.
+
 
 class Library:
-    """The header's constants are attributes of `c`."""
+    """One build of the C kernels, for one instruction set.
+
+    Attributes:
+        c: The functions and constants of program.h.
+        prefers_int16: Whether its int16 matmuls are faster than its float ones.
+        panel_width: The outputs in one panel of a weight.
+    """
 
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
-        # Whether its products of 16-bit integers are faster than those of floats.
         self.prefers_int16 = name.startswith("avx")
         self.c: Any = ffi.dlopen(str(path))
         self.panel_width: int = self.c.ad_panel_width()
 
+    def enum(self, name: str) -> int:
+        """The value of a constant of program.h, by its name in either case."""
+        return getattr(self.c, name.upper())
+
     def pointer(self, tensor: Tensor | None) -> Any:
-        """The caller keeps the tensor alive."""
-        return ffi.NULL if tensor is None else ffi.cast("void *", tensor.data_ptr())
+        """A C pointer to the tensor's data, or a null pointer for None. The caller keeps the tensor alive."""
+        if tensor is None:
+            return ffi.NULL
+        return ffi.cast("void *", tensor.data_ptr())
 
     def replay(self, instructions: Any, batch: Any, workspace: Any, seconds: Any = ffi.NULL) -> None:
-        """Other Python threads run meanwhile."""
+        """Runs instructions on one step, with the arguments of `ad_replay`. Other Python threads run meanwhile."""
         self.c.ad_replay(instructions, len(instructions), batch, workspace, seconds)
 
 
 @cache
 def usable_libraries() -> dict[str, Library]:
     """The builds that were installed and that this CPU can run, widest instruction set first."""
-
-    def load(name: str) -> Library | None:
-        try:
-            return Library(Path(__file__).with_name(f"lib{name}.so"), name)
-        except OSError as error:
-            logger.info("The %s kernels do not load: %s", name, error)
-            return None
-
-    baseline = load("baseline")
+    baseline = _load("baseline")
     if baseline is None:
         return {}
-    runs = {"avx512": baseline.c.ad_cpu_has_avx512(), "avx2": baseline.c.ad_cpu_has_avx2()}
-    runs["avx512vnni"] = runs["avx512"] and baseline.c.ad_cpu_has_vnni()
-    return {name: library for name in kernel_sets() if runs.get(name, True) and (library := load(name))}
+    supported = {"avx512": baseline.c.ad_cpu_has_avx512(), "avx2": baseline.c.ad_cpu_has_avx2()}
+    supported["avx512vnni"] = supported["avx512"] and baseline.c.ad_cpu_has_vnni()
+    libraries = {}
+    for name in kernel_sets():
+        if not supported.get(name, True):
+            continue
+        library = _load(name)
+        if library is not None:
+            libraries[name] = library
+    return libraries
+
+
+def _load(name: str) -> Library | None:
+    try:
+        return Library(Path(__file__).with_name(f"lib{name}.so"), name)
+    except OSError as error:
+        logger.info("The %s kernels do not load: %s", name, error)
+        return None

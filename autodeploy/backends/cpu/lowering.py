@@ -1,32 +1,33 @@
-"""Writes each canonical op as an instruction of program.h, and loads the weights that it needs."""
+"""Lowers each canonical op to an `Instruction` of csrc/program.h.
+
+To give an op a CPU kernel: declare its operands in program.h, list its C function in program.c, add a method of
+`Lowering` to `_LOWERINGS` here, and add a check of its sizes to operands.py.
+"""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from autodeploy.backends.cpu.library import Library
-from autodeploy.backends.cpu.lora import AdapterTables
-from autodeploy.backends.cpu.memory import Arena, in_panels, pack, pack_as_integers, pack_coded
+from autodeploy.backends.cpu.library import Fields, Library
+from autodeploy.backends.cpu.lora import LoraTables
 from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
+from autodeploy.backends.cpu.weights import CpuWeights
 from autodeploy.backends.program import aligned
-from autodeploy.ops.collective import COLLECTIVES
-from autodeploy.ops.constants import Constants
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import INPUTS, Node, Plan
+from autodeploy.utils.dtypes import dtype_name
 
-_TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
-_KINDS = {"int8": "INT8", "int4": "INT4", "fp8": "FLOAT8"}
-Fields = dict[str, Any]
+_CACHE_OPS = ("write_cache", "paged_attention")
 
 
 def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
-    if node.op not in _ENCODERS or node.dtype != torch.float32:
+    """Whether a C kernel can run this node. Otherwise it runs in PyTorch."""
+    if node.op not in _LOWERINGS or node.dtype != torch.float32:
         return False
     if node.op == "embedding":  # Ids that the model computes travel as float32.
         return node["ids"].op in INPUTS or node["table"].shape[0] <= 2**24
-    if node.op in ("write_cache", "paged_attention"):
+    if node.op in _CACHE_OPS:
         spec = plan.caches[node["cache"]["index"]]
         if max(spec.key_dim, spec.value_dim) > library.c.MAX_HEAD_DIM:
             return False
@@ -38,255 +39,277 @@ def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
 
 
 def takes_int16_cache(plan: Plan, library: Library) -> bool:
-    """Its layout pairs the entries of a key, and only the kernels read it."""
-    users = [node for node in plan.runtime_nodes() if node.op in ("write_cache", "paged_attention")]
-    return all(has_kernel(node, plan, library) for node in users) and not any(x.key_dim % 2 for x in plan.caches)
+    """Whether the plan can have an int16 KV cache. Only the kernels read that layout, and it pairs a key's entries."""
+    if any(spec.key_dim % 2 for spec in plan.caches):
+        return False
+    return all(has_kernel(node, plan, library) for node in plan.runtime_nodes() if node.op in _CACHE_OPS)
 
 
-def _slots(node: Node) -> int:
-    return node["weight"].shape[0] if node["ids"] is None else node["ids"].width
+def _matmuls_per_token(node: Node) -> int:
+    if node.op != "expert_linear":
+        return 1
+    if node["ids"] is None:
+        return node["weight"].shape[0]
+    return node["ids"].width
 
 
-class Encoder:
+class Lowering:
+    """Turns nodes into instructions, and loads the weights that they point at.
+
+    The method for an op returns the instruction's kernel, and its member of the union of operands.
+
+    Attributes:
+        scratch_per_token: The floats of shared scratch that the matmuls so far need for each token's tiled input.
+        scratch_per_step: The floats that they need besides, to sort rows by expert.
+    """
+
     def __init__(
         self,
         library: Library,
-        constants: Constants,
+        nodes: list[Node],
+        weights: CpuWeights,
         buffers: Mapping[Node, Tensor],
         caches: list[PagedCache],
         states: list[Tensor],
-        steps: list[Node],
-        adapters: AdapterTables,
-        exchange: ShmCommunicator | None = None,
-        use_int16: bool = False,
+        lora: LoraTables,
+        communicator: ShmCommunicator | None,
     ) -> None:
-        self.use_int16 = use_int16
-        self.has_packed = False
-        self.library = library
-        self.constants = constants
-        self.buffers = buffers
-        self.caches = caches
-        self.states = states
-        self.weights = Arena()
-        self.adapters = adapters
-        self.exchange = exchange
-        # The scratch that products need: for each token's tiled input, and for sorting rows by expert.
-        self.floats_per_token = self.floats_per_step = 0
-        self.multiplied = {node["weight"] for node in steps if node.op == "linear"}
-        self.packed: dict[tuple[Node, bool], Fields] = {}
+        self.scratch_per_token = 0
+        self.scratch_per_step = 0
+        self._library = library
+        self._weights = weights
+        self._buffers = buffers
+        self._caches = caches
+        self._states = states
+        self._lora = lora
+        self._communicator = communicator
+        self._linear_weights = {node["weight"] for node in nodes if node.op == "linear"}
 
-    def encode(self, node: Node, on_logit_rows: bool) -> Fields:
-        kernel, fields = _ENCODERS[node.op](self, node)
-        return {
-            "kernel": self.enum(kernel),
-            "on_logit_rows": on_logit_rows,
-            "width": node.width,
-            "out": self.rows(node),
-            **fields,
-        }
+    def lower(self, node: Node, on_logit_rows: bool) -> Fields:
+        """The fields of the `Instruction` for a node that `has_kernel`."""
+        fields = _LOWERINGS[node.op](self, node)
+        return fields | {"on_logit_rows": on_logit_rows, "width": node.width, "out": self._rows(node)}
 
-    def enum(self, name: str) -> int:
-        return getattr(self.library.c, name.upper())
+    def linear(self, node: Node) -> Fields:
+        return {"kernel": self._library.c.LINEAR, "linear": self._matmul(node)}
 
-    def rows(self, node: Node | None) -> Fields:
-        if node is None or node.is_constant:
-            return {"data": self.vector(node), "stride": 0}
-        return {"data": self.library.pointer(self.buffers[node]), "stride": self.buffers[node].stride(0)}
-
-    def vector(self, node: Node | None) -> Any:
-        return self.library.pointer(None if node is None else self.weights.copy(self.constants(node), torch.float32))
-
-    def stored(self, node: Node) -> Tensor:
-        tensor = self.constants(node)
-        return tensor if tensor.dtype in _TYPES else tensor.float()
-
-    def matrix(self, data: Tensor, count: int, depth: int) -> Fields:
-        return {
-            "data": self.library.pointer(data),
-            "type": self.enum(_TYPES[data.dtype]),
-            "count": count,
-            "depth": depth,
-            "inputs": depth,
-        }
-
-    def panels(self, weight: Node, gated: bool) -> Fields:
-        if (weight, gated) not in self.packed:
-            self.packed[weight, gated] = self.coded_panels(weight, gated) or self.float_panels(weight, gated)
-        return self.packed[weight, gated]
-
-    def float_panels(self, weight: Node, gated: bool) -> Fields:
-        matrix = self.stored(weight)
-        width = self.library.panel_width
-        depth = aligned(weight.shape[-1], self.library.c.PACKED_BLOCK)
-        is_smaller = 12 * depth + 32 < 16 * weight.shape[-1]  # In bits, with the padding and the scale.
-        if self.use_int16 and matrix.dtype == torch.bfloat16 and is_smaller:
-            data = pack_as_integers(self.weights, matrix, self.library, gated)
-            self.has_packed = True
-            sizes = {"count": data.shape[-2] * width, "depth": depth}
-            return {"data": self.library.pointer(data), "type": self.enum("packed"), "inputs": weight.shape[-1]} | sizes
-        data = pack(self.weights, matrix, width, gated)
-        return self.matrix(data, data.shape[-4] * width, weight.shape[-1])
-
-    def coded_panels(self, weight: Node, gated: bool) -> Fields | None:
-        if not (coded := self.constants.quantized(weight)):
-            return None
-        blocks, order = coded.in_blocks()
-        data, scale_type = pack_coded(self.weights, blocks, self.library.panel_width, gated)
-        return {
-            "data": self.library.pointer(data),
-            "type": self.enum(_KINDS[coded.kind]),
-            "count": data.shape[-3] * self.library.panel_width,
-            "depth": blocks.shape[-1],
-            "inputs": weight.shape[-1],
-            "group": blocks.group_size,
-            "scale_type": self.enum(_TYPES[scale_type]),
-            "terms": int(coded.kind != "fp8"),
-            "has_zeros": blocks.zeros is not None,
-            "order": self.library.pointer(None if order is None else self.weights.copy(order, torch.int32)),
-        }
-
-    def cache(self, node: Node) -> Fields:
-        cache = self.caches[node["index"]]
-        keys = cache.keys
-        values = cache.values
-        return {
-            **{name: self.library.pointer(tensor) for name, tensor in vars(cache).items()},
-            "block_stride": keys.stride(0) * keys.itemsize,
-            "head_stride": keys.stride(1) * keys.itemsize,
-            "type": self.enum(str(keys.dtype).removeprefix("torch.")),
-            "heads": keys.shape[1],
-            "block_size": keys.shape[2],
-            "key_dim": keys.shape[3],
-            "value_dim": values.shape[3],
-        }
-
-    def linear(self, node: Node) -> tuple[str, Fields]:
-        gated = node.op == "gated_linear" or bool(node["gated"])
-        weight = self.panels(node["weight"], gated)
-        products = _slots(node) if node.op == "expert_linear" else 1
-        self.floats_per_token = max(self.floats_per_token, products * (aligned(weight["depth"]) + 1))
-        fields = {"x": self.rows(node["x"]), "weight": weight, "gated": gated}
-        if node["adapters"]:
-            fields["adapters"] = self.adapters.tables[node["adapters"]["index"]]
-        if node["bias"] is not None:
-            bias = in_panels(self.constants(node["bias"]).unsqueeze(-1), self.library.panel_width, gated)
-            fields["bias"] = self.library.pointer(self.weights.copy(bias, torch.float32))
-        return "linear", {"linear": fields | {"activation": self.enum(node["activation"] or "identity")}}
-
-    def experts(self, node: Node) -> tuple[str, Fields]:
+    def experts(self, node: Node) -> Fields:
         experts, _, depth = node["weight"].shape
-        self.floats_per_step = max(self.floats_per_step, 2 * (experts + 1))
-        own = {"ids": self.rows(node["ids"]), "experts": experts, "slots": _slots(node)}
-        return "experts", {"linear": self.linear(node)[1]["linear"] | own | {"own_inputs": node["x"].width > depth}}
+        self.scratch_per_step = max(self.scratch_per_step, 2 * (experts + 1))
+        operands = {
+            "ids": self._rows(node["ids"]),
+            "experts": experts,
+            "slots": _matmuls_per_token(node),
+            "own_inputs": node["x"].width > depth,
+        }
+        return {"kernel": self._library.c.EXPERTS, "linear": self._matmul(node) | operands}
 
-    def route(self, node: Node) -> tuple[str, Fields]:
-        fields = {
-            "logits": self.rows(node["logits"]),
-            "bias": self.vector(node["bias"]),
+    def route(self, node: Node) -> Fields:
+        operands = {
+            "logits": self._rows(node["logits"]),
+            "bias": self._weights.vector(node["bias"]),
+            "scale": node.args.get("scale", 1),
+            "eps": node.args.get("eps", 1e-20),
             "experts": node["logits"].width,
+            "softmax": node["scoring"] == "softmax",
+            "normalised": node["normalised"],
+            "groups": node.args.get("groups", 1),
+            "kept_groups": node.args.get("kept_groups", 1),
+            "group_best": node.args.get("group_best", 1),
         }
-        fields |= {name: node.args.get(name, 1) for name in ("scale", "groups", "kept_groups", "group_best")}
-        fields["eps"] = node.args.get("eps", 1e-20)
-        return "route", {"route": fields | {"softmax": node["scoring"] == "softmax", "normalised": node["normalised"]}}
+        return {"kernel": self._library.c.ROUTE, "route": operands}
 
-    def state(self, node: Node) -> Fields:
-        state = self.states[node["index"]]
-        return {"data": self.library.pointer(state), "stride": state.stride(0)}
-
-    def conv(self, node: Node) -> tuple[str, Fields]:
-        fields = {"x": self.rows(node["x"]), "states": self.state(node["state"]), "taps": node["weight"].shape[0]}
-        fields |= {name: self.vector(node[name]) for name in ("weight", "bias")}
-        return "conv", {"conv": fields | {"activation": self.enum(node["activation"] or "identity")}}
-
-    def scan(self, node: Node) -> tuple[str, Fields]:
-        _, heads, key_dim, value_dim = self.states[node["state"]["index"]].shape
-        fields = {name: self.rows(node[name]) for name in ("query", "key", "value", "decay", "beta")}
-        sizes = {"heads": heads, "key_heads": node["key"].width // key_dim, "key_dim": key_dim, "value_dim": value_dim}
-        rest = {"states": self.state(node["state"]), "rates": self.vector(node["rates"])}
-        return "scan", {
-            "scan": fields | sizes | rest | {"decay_by_key": not node["rates"] and node["decay"].width > heads}
+    def conv(self, node: Node) -> Fields:
+        operands = {
+            "x": self._rows(node["x"]),
+            "states": self._state(node["state"]),
+            "weight": self._weights.vector(node["weight"]),
+            "bias": self._weights.vector(node["bias"]),
+            "taps": node["weight"].shape[0],
+            "activation": self._activation(node),
         }
+        return {"kernel": self._library.c.CONV, "conv": operands}
 
-    def gather(self, node: Node) -> tuple[str, Fields]:
-        index = self.library.pointer(self.weights.copy(self.constants(node["index"]), torch.int32))
-        fields = {name: self.rows(node[name]) for name in ("x", "y")}
-        return "gather", {"gather": fields | {"index": index, "x_width": node["x"].width}}
+    def scan(self, node: Node) -> Fields:
+        _, heads, key_dim, value_dim = self._states[node["state"]["index"]].shape
+        operands = {
+            "query": self._rows(node["query"]),
+            "key": self._rows(node["key"]),
+            "value": self._rows(node["value"]),
+            "decay": self._rows(node["decay"]),
+            "beta": self._rows(node["beta"]),
+            "states": self._state(node["state"]),
+            "rates": self._weights.vector(node["rates"]),
+            "heads": heads,
+            "key_heads": node["key"].width // key_dim,
+            "key_dim": key_dim,
+            "value_dim": value_dim,
+            "decay_by_key": node["rates"] is None and node["decay"].width > heads,
+        }
+        return {"kernel": self._library.c.SCAN, "scan": operands}
 
-    def norm(self, node: Node) -> tuple[str, Fields]:
-        fields = {name: self.rows(node[name]) for name in ("x", "residual")}
-        fields |= {name: self.vector(node[name]) for name in ("weight", "bias")}
-        return "norm", {"norm": fields | {name: node[name] for name in ("eps", "group", "centered")}}
+    def gather(self, node: Node) -> Fields:
+        operands = {
+            "index": self._weights.vector(node["index"], torch.int32),
+            "x": self._rows(node["x"]),
+            "y": self._rows(node["y"]),
+            "x_width": node["x"].width,
+        }
+        return {"kernel": self._library.c.GATHER, "gather": operands}
 
-    def elementwise(self, node: Node) -> tuple[str, Fields]:
+    def norm(self, node: Node) -> Fields:
+        operands = {
+            "x": self._rows(node["x"]),
+            "residual": self._rows(node["residual"]),
+            "weight": self._weights.vector(node["weight"]),
+            "bias": self._weights.vector(node["bias"]),
+            "eps": node["eps"],
+            "group": node["group"],
+            "centered": node["centered"],
+        }
+        return {"kernel": self._library.c.NORM, "norm": operands}
+
+    def elementwise(self, node: Node) -> Fields:
         y = node["y"] or node["weights"]
-        fields = {
-            "x": self.rows(node["x"]),
-            "y": self.rows(y),
+        operands = {
+            "x": self._rows(node["x"]),
+            "y": self._rows(y),
             "y_width": y.width if y else 0,
             "repeat": node["repeat"] or 1,
             "low": -torch.inf if node["low"] is None else node["low"],
             "high": torch.inf if node["high"] is None else node["high"],
-            "activation": self.enum(node["activation"] or "identity"),
+            "activation": self._activation(node),
         }
-        return node.op, {"elementwise": fields}
+        return {"kernel": self._library.enum(node.op), "elementwise": operands}
 
-    def embedding(self, node: Node) -> tuple[str, Fields]:
+    def embedding(self, node: Node) -> Fields:
         table = node["table"]
-        tied = node["table"] in self.multiplied
-        if not (matrix := self.panels(table, gated=False) if tied else self.coded_panels(table, gated=False)):
-            data = self.weights.copy(self.stored(table))
-            matrix = self.matrix(data, *data.shape)
-        ids = self.rows(node["ids"])
-        fields = {"ids": ids["data"]} if node["ids"].op in INPUTS else {"computed": ids}
-        fields |= {"first": node["first"] or 0, "count": matrix["count"] if table.shape[0] < 0 else table.shape[0]}
-        return "embedding", {"embedding": fields | {"table": matrix, "in_panels": tied}}
+        is_tied = table in self._linear_weights
+        matrix = self._weights.panels(table, gated=False) if is_tied else self._weights.embedding_table(table)
+        count = table.shape[0]
+        if count < 0:  # It has a row for each position, and its size is known only now.
+            count = matrix["count"]
+        operands = {"table": matrix, "first": node["first"] or 0, "count": count, "in_panels": is_tied}
+        ids = self._rows(node["ids"])
+        if node["ids"].op in INPUTS:
+            operands["ids"] = ids["data"]
+        else:
+            operands["computed"] = ids
+        return {"kernel": self._library.c.EMBEDDING, "embedding": operands}
 
-    def rotation(self, node: Node) -> Fields:
+    def rope(self, node: Node) -> Fields:
+        operands = {"query": self._rows(node["x"]), "rotation": self._rotation(node), "head_dim": node["head_dim"]}
+        return {"kernel": self._library.c.ROPE, "rope": operands}
+
+    def write_cache(self, node: Node) -> Fields:
+        cache = self._cache(node["cache"])
+        operands = {
+            "query": self._rows(node["query"]),
+            "key": self._rows(node["key"]),
+            "value": self._rows(node["value"]),
+            "rotation": self._rotation(node),
+            "cache": cache,
+            "head_dim": cache["key_dim"],
+        }
+        return {"kernel": self._library.c.WRITE_CACHE, "rope": operands}
+
+    def attention(self, node: Node) -> Fields:
+        cache = self._cache(node["cache"])
+        operands = {
+            "query": self._rows(node["query"]),
+            "cache": cache,
+            "sinks": self._weights.vector(node["sinks"]),
+            "slopes": self._weights.vector(node["slopes"]),
+            "scale": node["scale"],
+            "softcap": node["softcap"] or 0,
+            "heads": node["query"].width // cache["key_dim"],
+            "window": min(node["window"] or 0, 2**30),
+            "chunked": bool(node["chunked"]),
+        }
+        return {"kernel": self._library.c.ATTENTION, "attention": operands}
+
+    def collective(self, node: Node) -> Fields:
+        assert self._communicator
+        operands = self._communicator.fields(self._rows(node["x"]), node["widths"] or [node.width])
+        return {"kernel": self._library.enum(node.op), "collective": operands}
+
+    def _activation(self, node: Node) -> int:
+        return self._library.enum(node["activation"] or "identity")
+
+    def _rows(self, node: Node | None) -> Fields:
+        """The `Rows` for an operand: its buffer, one constant row for all tokens, or null if it is absent."""
+        if node is None or node.is_constant:
+            return {"data": self._weights.vector(node), "stride": 0}
+        buffer = self._buffers[node]
+        return {"data": self._library.pointer(buffer), "stride": buffer.stride(0)}
+
+    def _state(self, node: Node) -> Fields:
+        state = self._states[node["index"]]
+        return {"data": self._library.pointer(state), "stride": state.stride(0)}
+
+    def _cache(self, node: Node) -> Fields:
+        cache = self._caches[node["index"]]
+        keys = cache.keys
+        pointer = self._library.pointer
+        return {
+            "keys": pointer(keys),
+            "values": pointer(cache.values),
+            "key_scales": pointer(cache.key_scales),
+            "value_scales": pointer(cache.value_scales),
+            "block_stride": keys.stride(0) * keys.itemsize,
+            "head_stride": keys.stride(1) * keys.itemsize,
+            "type": self._library.enum(dtype_name(keys.dtype)),
+            "heads": keys.shape[1],
+            "block_size": keys.shape[2],
+            "key_dim": keys.shape[3],
+            "value_dim": cache.values.shape[3],
+        }
+
+    def _rotation(self, node: Node) -> Fields:
         if node["cos"] is None:
             return {}
         return {
-            "cos": self.rows(node["cos"]),
-            "sin": self.rows(node["sin"]),
+            "cos": self._rows(node["cos"]),
+            "sin": self._rows(node["sin"]),
             "dim": node["cos"].width,
             "interleaved": node["interleaved"],
         }
 
-    def rope(self, node: Node) -> tuple[str, Fields]:
-        return "rope", {
-            "rope": {"query": self.rows(node["x"]), "rotation": self.rotation(node), "head_dim": node["head_dim"]}
-        }
-
-    def write_cache(self, node: Node) -> tuple[str, Fields]:
-        cache = self.cache(node["cache"])
-        fields = {name: self.rows(node[name]) for name in ("query", "key", "value")}
-        return "write_cache", {
-            "rope": fields | {"rotation": self.rotation(node), "cache": cache, "head_dim": cache["key_dim"]}
-        }
-
-    def attention(self, node: Node) -> tuple[str, Fields]:
-        cache = self.cache(node["cache"])
-        fields = {"query": self.rows(node["query"]), "cache": cache, "chunked": bool(node["chunked"])}
-        fields |= {name: self.vector(node[name]) for name in ("sinks", "slopes")}
-        options = {"scale": node["scale"], "softcap": node["softcap"] or 0, "window": min(node["window"] or 0, 2**30)}
-        return "attention", {"attention": fields | options | {"heads": node["query"].width // cache["key_dim"]}}
-
-    def collective(self, node: Node) -> tuple[str, Fields]:
-        assert self.exchange
-        return node.op, {"collective": self.exchange.fields(self.rows(node["x"]), node["widths"] or [node.width])}
+    def _matmul(self, node: Node) -> Fields:
+        """The fields of `Linear` that linear layers and experts share."""
+        gated = node.op == "gated_linear" or bool(node["gated"])
+        weight = self._weights.panels(node["weight"], gated)
+        scratch = _matmuls_per_token(node) * (aligned(weight["depth"]) + 1)
+        self.scratch_per_token = max(self.scratch_per_token, scratch)
+        operands = {"x": self._rows(node["x"]), "weight": weight, "gated": gated, "activation": self._activation(node)}
+        if node["adapters"]:
+            operands["adapters"] = self._lora.tables[node["adapters"]["index"]]
+        if node["bias"] is not None:
+            operands["bias"] = self._weights.bias(node["bias"], gated)
+        return operands
 
 
-_ENCODERS: dict[str, Callable[[Encoder, Node], tuple[str, Fields]]] = {
-    **dict.fromkeys(("linear", "gated_linear"), Encoder.linear),
-    **dict.fromkeys(("norm", "add_norm"), Encoder.norm),
-    **dict.fromkeys(("activate", "clamp", "add", "mul", "mix", "overlay", "select_rows"), Encoder.elementwise),
-    **dict.fromkeys(COLLECTIVES, Encoder.collective),
-    "embedding": Encoder.embedding,
-    "gather": Encoder.gather,
-    "route": Encoder.route,
-    "expert_linear": Encoder.experts,
-    "causal_conv": Encoder.conv,
-    "scan": Encoder.scan,
-    "rope": Encoder.rope,
-    "write_cache": Encoder.write_cache,
-    "paged_attention": Encoder.attention,
+_LOWERINGS: dict[str, Callable[[Lowering, Node], Fields]] = {
+    "linear": Lowering.linear,
+    "gated_linear": Lowering.linear,
+    "norm": Lowering.norm,
+    "add_norm": Lowering.norm,
+    "activate": Lowering.elementwise,
+    "clamp": Lowering.elementwise,
+    "add": Lowering.elementwise,
+    "mul": Lowering.elementwise,
+    "mix": Lowering.elementwise,
+    "overlay": Lowering.elementwise,
+    "select_rows": Lowering.elementwise,
+    "embedding": Lowering.embedding,
+    "gather": Lowering.gather,
+    "route": Lowering.route,
+    "expert_linear": Lowering.experts,
+    "causal_conv": Lowering.conv,
+    "scan": Lowering.scan,
+    "rope": Lowering.rope,
+    "write_cache": Lowering.write_cache,
+    "paged_attention": Lowering.attention,
+    "all_reduce": Lowering.collective,
+    "all_gather": Lowering.collective,
 }

@@ -1,9 +1,9 @@
-"""The replay plan: a plan as flat lists of instructions over buffers that are allocated once."""
+"""The CPU program: a plan as flat lists of instructions, over buffers that are allocated once."""
 
 import itertools
 import time
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,15 +14,17 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cpu.bounds import check_step
+from autodeploy.backends.cpu.buffers import allocate_buffers
 from autodeploy.backends.cpu.library import Library, ffi
-from autodeploy.backends.cpu.lora import AdapterTables
-from autodeploy.backends.cpu.lowering import Encoder, has_kernel
+from autodeploy.backends.cpu.lora import LoraTables
+from autodeploy.backends.cpu.lowering import Lowering, has_kernel
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
 from autodeploy.backends.cpu.operands import check_operands
-from autodeploy.backends.cpu.sampling import Sampling
+from autodeploy.backends.cpu.sampler import CpuSampler
 from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
+from autodeploy.backends.cpu.weights import CpuWeights
 from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest, fill_in_sampled
-from autodeploy.backends.pytorch import FREE_OPS, input_value, last_uses
+from autodeploy.backends.pytorch import count_pytorch_ops, input_value, last_uses
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
@@ -31,16 +33,22 @@ from autodeploy.ops.state import INDEX_FIELDS, Batch
 from autodeploy.ops.weight_slices import MATMUL_OPS
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 
+# A matmul with int4 or int8 weights takes each input as a sum of 8-bit terms. Three hold all of a float32.
+_ROUNDED_TERMS = 1
+_EXACT_TERMS = 3
+
 
 @dataclass
 class _Segment:
-    """Ops that run in a row: in one native call if they have instructions, else one by one in PyTorch."""
+    """Consecutive ops. They run in one native call if they have instructions, and otherwise one by one in PyTorch."""
 
     nodes: list[Node]
     instructions: Any = None
 
 
 class CpuProgram(Program):
+    """Runs a plan on the C kernels. Where every op has a kernel, a whole step is one native call."""
+
     def __init__(
         self,
         plan: Plan,
@@ -52,71 +60,103 @@ class CpuProgram(Program):
         use_int16: bool = False,
         may_round_inputs: bool = False,
     ) -> None:
-        """`use_int16` has bfloat16 matrices multiplied as 16-bit integers, and adapters held in float16.
+        """Allocates all memory, loads the weights and lowers the plan to instructions.
 
-        `may_round_inputs` lets matmuls with quantized weights round their inputs to 8 bits, unless a step is `exact`.
+        Args:
+            plan: The graph to run.
+            constants: The source of its weights.
+            limits: The sizes of a step and of the KV cache.
+            library: The build of the kernels.
+            in_pytorch: Ops that run in PyTorch even though they have a kernel.
+            communicator: Runs the collectives of a sharded plan. Those of a `ShmCommunicator` are kernels.
+            use_int16: Multiplies bfloat16 matrices as int16, and holds LoRA weights in float16.
+            may_round_inputs: Lets matmuls with int4 or int8 weights round their inputs to 8 bits, unless a step is
+                `exact`.
+
+        Raises:
+            DeploymentError: An op's operands do not have the sizes that its kernel needs.
         """
-        self._may_round_inputs = may_round_inputs
-        self.communicator = communicator
-        exchange = communicator if isinstance(communicator, ShmCommunicator) else None
-        in_pytorch = {*in_pytorch, *(() if exchange else COLLECTIVES)}
         self.device = torch.device("cpu")
         self.kernels = library.name
         self.library = library
         self.limits = limits
+        self.communicator = communicator
         self.output = plan.output
         self.head = plan.head
+        self.on_logit_rows = plan.on_logit_rows()
+        self.vocab_size = plan.vocab_size or 2**31
+        nodes = plan.runtime_nodes()
+        self.embedding_width = next((node.width for node in nodes if node.op == "overlay"), None)
+
         self.arena = Arena()
         self.caches = allocate_caches(Arena(), plan.caches, limits)
         self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
-        steps = plan.runtime_nodes()
-        native = {n for n in steps if n.op not in in_pytorch and has_kernel(n, plan, library)}
+        shm = None
+        if isinstance(communicator, ShmCommunicator):
+            shm = communicator
+        else:
+            in_pytorch = {*in_pytorch, *COLLECTIVES}
+        native = {node for node in nodes if node.op not in in_pytorch and has_kernel(node, plan, library)}
         check_operands(native, plan, constants)
-        self.on_logit_rows = plan.on_logit_rows()
         self._allocate_step(plan.position_axes)
-        self.adapters = AdapterTables(plan, limits, library, use_int16)
-        self.buffers = self._allocate_buffers(steps, native)
+        self.lora = LoraTables(plan, limits, library, use_int16)
+        self.buffers = allocate_buffers(plan, native, self.indices, limits, self.arena)
 
-        memory = self.buffers, self.caches, self.states
-        encoder = Encoder(library, constants, *memory, steps, self.adapters, exchange, use_int16)
-        working = [
-            node for node in steps if node.op not in INPUTS and not (node.op == "columns" and node in self.buffers)
-        ]
-        self.segments = []
-        for is_native, group in itertools.groupby(working, native.__contains__):
-            self.segments.append(stretch := _Segment(list(group)))
-            if is_native:
-                stretch.instructions = ffi.new(
-                    "Instruction[]", [encoder.encode(n, n in self.on_logit_rows) for n in stretch.nodes]
-                )
-        self._allocate_workspace(encoder.floats_per_token * limits.max_tokens + encoder.floats_per_step)
-        in_products = torch.float16 if encoder.has_packed or (use_int16 and limits.max_adapters) else torch.float32
-        self.precision = coarsest(in_products, limits.cache_dtype if plan.caches else torch.float32)
-        self._terms = 1
-        self._integer_products = [
-            instruction.linear.weight
-            for stretch in self.segments
-            for node, instruction in zip(stretch.nodes, stretch.instructions or (), strict=False)
-            if node.op in MATMUL_OPS and instruction.linear.weight.terms
-        ]
-        left = [node for node in working if node not in native]
-        self.last_used = last_uses(left)
-        self.constants = {
-            x: constants(x).to(x.dtype, copy=True) for x in {x for n in left for x in n.inputs if x.is_constant}
-        }
-        self.weights = encoder.weights
-        self.weight_bytes = self.weights.used + sum(tensor.nbytes for tensor in self.constants.values())
-        self.pytorch_ops = Counter(node.op for node in left if node.op not in {*FREE_OPS, *COLLECTIVES})
-        self.embedding_width = next((node.width for node in steps if node.op == "overlay"), None)
-        self.vocab_size = plan.vocab_size or 2**31
+        self.weights = CpuWeights(library, constants, use_int16)
+        lowering = Lowering(library, nodes, self.weights, self.buffers, self.caches, self.states, self.lora, shm)
+        to_run = [node for node in nodes if not self._is_in_place(node)]
+        self.segments = self._lower(to_run, native, lowering)
+        self._allocate_workspace(lowering.scratch_per_token * limits.max_tokens + lowering.scratch_per_step)
+        self._may_round_inputs = may_round_inputs
+        self._integer_weights = self._find_integer_weights()
+        self._terms = _ROUNDED_TERMS
+
+        pytorch_nodes = [node for node in to_run if node not in native]
+        self.last_used = last_uses(pytorch_nodes)
+        pytorch_constants = {x for node in pytorch_nodes for x in node.inputs if x.is_constant}
+        self.constants = {x: constants(x).to(x.dtype, copy=True) for x in pytorch_constants}
+        self.pytorch_ops = count_pytorch_ops(pytorch_nodes)
+        self.weight_bytes = self.weights.arena.used + sum(tensor.nbytes for tensor in self.constants.values())
+        self.precision = torch.float32
+        if self.weights.has_int16 or (use_int16 and limits.max_adapters):
+            self.precision = torch.float16
+        if plan.caches:
+            self.precision = coarsest(self.precision, limits.cache_dtype)
+
         # A step's weights push all else out of the CPU's caches, which makes each call of PyTorch cost tens of
         # microseconds. So the view of the logits, and the instruction that samples them, are kept for the next step.
         self._logits = self.buffers[self.output][:0]
         self._num_logits = 0
-        self._sampling: Sampling | None = None
+        self._sampler: CpuSampler | None = None
+
+    def _is_in_place(self, node: Node) -> bool:
+        """Whether a node's value is there without running it: it is an input, or a view of a buffer."""
+        return node.op in INPUTS or (node.op == "columns" and node in self.buffers)
+
+    def _lower(self, nodes: list[Node], native: set[Node], lowering: Lowering) -> list[_Segment]:
+        """Splits the nodes into segments, and gives those of kernels their instructions."""
+        segments = []
+        for is_native, group in itertools.groupby(nodes, native.__contains__):
+            segment = _Segment(list(group))
+            if is_native:
+                instructions = [lowering.lower(node, node in self.on_logit_rows) for node in segment.nodes]
+                segment.instructions = ffi.new("Instruction[]", instructions)
+            segments.append(segment)
+        return segments
+
+    def _find_integer_weights(self) -> list[Any]:
+        """The `Panels` of the matmuls with int4 or int8 weights. Their `terms` say how inputs are rounded."""
+        weights = []
+        for segment in self.segments:
+            if segment.instructions is None:
+                continue
+            for node, instruction in zip(segment.nodes, segment.instructions, strict=True):
+                if node.op in MATMUL_OPS and instruction.linear.weight.terms:
+                    weights.append(instruction.linear.weight)
+        return weights
 
     def _allocate_step(self, axes: int) -> None:
-        """The arrays that each step is copied into."""
+        """Allocates the arrays that each step is copied into, and the C `Batch` that points at them."""
         limits = self.limits
         pointer = self.library.pointer
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
@@ -127,40 +167,19 @@ class CpuProgram(Program):
         self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
 
     def _allocate_workspace(self, shared_floats: int) -> None:
-        limits = self.limits
-        pointer = self.library.pointer
+        """Allocates the kernels' scratch: a part that the threads share, and a part for each."""
+        threads = self.limits.threads
+        own_floats = max(self.library.c.OWN_FLOATS, aligned(self.output.width))
         shared = self.arena.take((max(1 << 21, shared_floats),))
-        own = self.arena.take((limits.threads, max(self.library.c.OWN_FLOATS, aligned(self.output.width))))
-        self.workspace = ffi.new(
-            "Workspace *", [pointer(shared), pointer(own), len(shared), own.shape[1], limits.threads]
-        )
-
-    def _allocate_buffers(self, steps: list[Node], native: set[Node]) -> dict[Node, Tensor]:
-        """A buffer for each value that a kernel reads or writes. Values that are not alive together share one."""
-
-        def owner(node: Node) -> Node:
-            return owner(node["x"]) if node.op == "columns" else node
-
-        operands = [x for node in native for x in (node, *node.inputs) if x.shape and not x.is_constant]
-        buffered = {owner(node) for node in (*operands, self.output)}
-        last_use = {owner(x): node for node in steps for x in node.inputs}
-        buffers: dict[Node, Tensor] = {}
-        free: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        for node in (node for node in steps if owner(node) in buffered or node.inputs):
-            if node.op in INPUTS:
-                buffers[node] = self.indices[node.op].view(-1, 1)
-            elif node.op == "columns" and owner(node) in buffered:
-                buffers[node] = buffers[node["x"]][:, node["start"] : node["stop"]]
-            elif node in buffered:
-                shape = (
-                    self.limits.max_logit_rows if node in self.on_logit_rows else self.limits.max_tokens,
-                    node.width,
-                )
-                buffers[node] = free[shape].pop() if free[shape] else self.arena.take(shape)
-            for x in dict.fromkeys(map(owner, node.inputs)):
-                if last_use[x] is node and x in buffers and x.op not in INPUTS and x is not owner(self.output):
-                    free[tuple(buffers[x].shape)].append(buffers[x])
-        return buffers
+        own = self.arena.take((threads, own_floats))
+        fields = {
+            "shared": self.library.pointer(shared),
+            "own": self.library.pointer(own),
+            "shared_floats": len(shared),
+            "own_floats": own_floats,
+            "threads": threads,
+        }
+        self.workspace = ffi.new("Workspace *", fields)
 
     def forward(
         self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
@@ -173,10 +192,10 @@ class CpuProgram(Program):
         return seconds
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
-        self.adapters.set(slot, adapter)
+        self.lora.set(slot, adapter)
 
     def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
-        """Copies the step in. A step that is too large for the arrays fails here, not in C."""
+        """Copies the step into the arrays and checks it. A step that is too large or malformed fails here, not in C."""
         for name, staged in self.arrays.items():
             values = getattr(step, name)
             staged[: len(values)] = values
@@ -193,7 +212,7 @@ class CpuProgram(Program):
         batch.num_embeddings = len(step.embedding_rows)
         batch.num_horizons = len(step.horizons)
         if self.limits.max_adapters:
-            projections = self.adapters.projections
+            projections = self.lora.projections
             data = self.library.pointer(projections if any(step.adapter_slots) else None)
             batch.projections = [data, projections.shape[1]]
         if step.embedding_rows and step.embeddings is not None:
@@ -208,24 +227,24 @@ class CpuProgram(Program):
         exact: bool = False,
         observer: Observer | None = None,
     ) -> Tensor:
+        """Runs one step. With `seconds`, each op's time is added to it."""
         self._stage(step, sampled)
-        terms = 1 if self._may_round_inputs and not exact else 3
+        terms = _ROUNDED_TERMS if self._may_round_inputs and not exact else _EXACT_TERMS
         if terms != self._terms:
-            for weight in self._integer_products:
-                weight.terms = self._terms = terms
+            self._terms = terms
+            for weight in self._integer_weights:
+                weight.terms = terms
         values: dict[Node, Tensor] = {}
-        for stretch in self._before_head if step.wants_hidden else self.segments:
-            if stretch.instructions is None:
-                self._run_in_pytorch(stretch.nodes, step, values, seconds)
+        segments = self._before_head if step.wants_hidden else self.segments
+        for segment in segments:
+            if segment.instructions is None:
+                self._run_in_pytorch(segment.nodes, step, values, seconds)
             elif observer:
-                self._run_observed(stretch, step, observer)
+                self._run_observed(segment, step, observer)
             elif seconds is None:
-                self.library.replay(stretch.instructions, self.batch, self.workspace)
+                self.library.replay(segment.instructions, self.batch, self.workspace)
             else:
-                times = ffi.new("double[]", len(stretch.nodes))
-                self.library.replay(stretch.instructions, self.batch, self.workspace, times)
-                for node, elapsed in zip(stretch.nodes, times, strict=True):
-                    seconds[node.op] += elapsed
+                self._run_timed(segment, seconds)
         if step.wants_hidden and self.head:
             return self.buffers[self.head["x"]][: len(step.logit_rows)]
         if len(step.logit_rows) != self._num_logits:
@@ -235,40 +254,58 @@ class CpuProgram(Program):
 
     @cached_property
     def _before_head(self) -> list[_Segment]:
-        *earlier, last = self.segments[: 1 + [self.head in x.nodes for x in self.segments].index(True)]
-        count = [node is self.head for node in last.nodes].index(True)
-        return [*earlier, _Segment(last.nodes[:count], last.instructions[0:count])]
+        """The segments up to the output head, for the steps that want hidden states."""
+        segments: list[_Segment] = []
+        for segment in self.segments:
+            if self.head in segment.nodes:
+                count = segment.nodes.index(self.head)
+                return [*segments, _Segment(segment.nodes[:count], segment.instructions[0:count])]
+            segments.append(segment)
+        raise ValueError("The plan has no output head.")
 
-    def _count(self, node: Node, step: StepInput) -> int:
-        return len(step.logit_rows if node in self.on_logit_rows else step.token_ids)
+    def _num_rows(self, node: Node, step: StepInput) -> int:
+        if node in self.on_logit_rows:
+            return len(step.logit_rows)
+        return len(step.token_ids)
 
-    def _run_observed(self, stretch: _Segment, step: StepInput, observer: Observer) -> None:
-        for index, node in enumerate(stretch.nodes):
-            self.library.replay(stretch.instructions[index : index + 1], self.batch, self.workspace)
+    def _run_timed(self, segment: _Segment, seconds: dict[str, float]) -> None:
+        times = ffi.new("double[]", len(segment.nodes))
+        self.library.replay(segment.instructions, self.batch, self.workspace, times)
+        for node, elapsed in zip(segment.nodes, times, strict=True):
+            seconds[node.op] += elapsed
+
+    def _run_observed(self, segment: _Segment, step: StepInput, observer: Observer) -> None:
+        for index, node in enumerate(segment.nodes):
+            self.library.replay(segment.instructions[index : index + 1], self.batch, self.workspace)
             observer(node, partial(self._operand, node, step))
 
     def _operand(self, node: Node, step: StepInput, name: str) -> Tensor:
-        return self.buffers[node[name]][: self._count(node, step)]
+        return self.buffers[node[name]][: self._num_rows(node, step)]
 
     def _run_in_pytorch(
         self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None
     ) -> None:
+        """Runs nodes that have no kernel. A result goes to its buffer if it has one, and otherwise into `values`."""
         staged = {name: tensor[: len(getattr(step, name))] for name, tensor in self.indices.items()}
         batch = Batch(**staged, embeddings=step.embeddings)
-        count = partial(self._count, step=step)
 
         def value(node: Node) -> Any:
             if node.op in INPUTS:
                 return input_value(node, batch, cache=self.caches, state=self.states)
             if node in self.buffers:  # A copy, since a view of it could outlive the buffer's turn.
-                return self.buffers[node][: count(node)].to(node.dtype, copy=True)
-            return self.constants[node] if node.is_constant else values[node]
+                return self.buffers[node][: self._num_rows(node, step)].to(node.dtype, copy=True)
+            if node.is_constant:
+                return self.constants[node]
+            return values[node]
 
-        for node in filter(count, nodes):
+        for node in nodes:
+            num_rows = self._num_rows(node, step)
+            if not num_rows:
+                continue
             start = time.perf_counter()
             result = ops.run(node, map_nodes(node.args, value), self.communicator)
             if node in self.buffers:
-                self.buffers[node][: count(node)] = result
+                self.buffers[node][:num_rows] = result
             else:
                 values[node] = result
             for ended in self.last_used.get(node, ()):
@@ -277,6 +314,6 @@ class CpuProgram(Program):
                 seconds[node.op] += time.perf_counter() - start
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
-        if self._sampling is None or self._sampling.logits is not logits:
-            self._sampling = Sampling(logits, self.library, self.workspace)
-        return self._sampling.run(settings)
+        if self._sampler is None or self._sampler.logits is not logits:
+            self._sampler = CpuSampler(logits, self.library, self.workspace)
+        return self._sampler.run(settings)
