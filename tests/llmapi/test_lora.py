@@ -12,8 +12,8 @@ from autodeploy import LLM, CheckpointError, DemoLLM, LoRARequest, OptionError, 
 from autodeploy.engine.request import Request
 from autodeploy.executor.remote import RemoteExecutor
 from autodeploy.ops.lora import Adapter
-from tests.quantization.test_quantize import with_served_weights
 from tests.support import adapters, tiny
+from tests.support.served_weights import with_served_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -6,17 +6,12 @@ import torch
 from autodeploy import LLM, CheckpointError, DeploymentError, OptionError
 from autodeploy.graph import probe
 from autodeploy.quantization.quantize import quantized
-from autodeploy.quantization.quantized_weight import QuantizedWeight, as_weight
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.support import tiny
+from tests.support.served_weights import with_served_weights
 
 WIDE = {"hidden_size": 96, "intermediate_size": 128, "max_position_embeddings": 100}
 EXPERTS = WIDE | {"num_local_experts": 4, "num_experts_per_tok": 2}
-
-
-def with_served_weights(llm, folder):
-    module = tiny.reference(folder)
-    module.load_state_dict({name: as_weight(llm._source.read(x)) for name, x in llm._source.blueprint.names.items()})
-    return module
 
 
 def error_of(matrix, approximation):
@@ -28,19 +23,19 @@ def test_int4_is_closer_than_rounding_to_the_peak_as_q4_0_does():
     groups = matrix.view(-1, 32)
     scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
     plain = ((groups / scales).round().clamp(max=7) * scales).view_as(matrix)
-    coded = quantized(matrix, "int4")
-    assert error_of(matrix, coded.dequantize()) < 0.96 * error_of(matrix, plain)
-    assert sum(x.nbytes for name, x in coded.stored().items() if name != "groups") == matrix.numel() * 18 // 32
+    weight = quantized(matrix, "int4")
+    assert error_of(matrix, weight.dequantize()) < 0.96 * error_of(matrix, plain)
+    assert sum(x.nbytes for name, x in weight.stored().items() if name != "groups") == matrix.numel() * 18 // 32
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("int4", 0.1), ("int8", 0.007)])
 def test_ragged_shapes_zeros_and_the_stored_form(kind, bound):
     matrix = torch.randn(3, 5, 77, generator=torch.Generator().manual_seed(0))
     matrix[1, 2] = 0
-    coded = quantized(matrix, kind)
-    assert error_of(matrix, coded.dequantize()) < bound
-    assert not coded.dequantize()[1, 2].any()
-    assert QuantizedWeight.from_stored(kind, coded.stored(), False).dequantize().equal(coded.dequantize())
+    weight = quantized(matrix, kind)
+    assert error_of(matrix, weight.dequantize()) < bound
+    assert not weight.dequantize()[1, 2].any()
+    assert QuantizedWeight.from_stored(kind, weight.stored(), False).dequantize().equal(weight.dequantize())
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e9])
@@ -61,7 +56,8 @@ def test_a_weight_that_no_scale_holds_is_an_error(value):
 def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, kind, ranks):
     folder = tiny.save(tmp_path, family, **fields)
     with LLM(folder, quantize=kind, dtype="float32", world_size=ranks) as llm:
-        module, kinds = with_served_weights(llm, folder), llm._source.kinds
+        module = with_served_weights(llm, folder)
+        kinds = llm._source.kinds
         for result in tiny.generate(llm, tiny.prompts(3, 50), max_tokens=6, logprobs=3):
             tiny.assert_follows(module, result, 1e-3)
         assert (llm.report.quantization, llm.report.pytorch_ops) == (kind, {})
@@ -103,7 +99,7 @@ def test_an_8_bit_cache_is_smaller_and_stays_close(checkpoint, reference, llm):
         ({"kv_cache_config": {"dtype": "int8"}, "mode": "transformers"}, "cannot honour kv_cache_config.dtype"),
     ],
 )
-def test_what_cannot_work_is_refused(checkpoint, options, message):
+def test_what_cannot_work_is_rejected(checkpoint, options, message):
     with pytest.raises(OptionError, match=message):
         LLM(checkpoint, **options)
 

@@ -13,7 +13,7 @@ from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.core.step_input import StepInput
 from tests.support.gpu.kernel_cases import REAL_SIZES
 from tests.support.gpu.machine_code import compiling
-from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case, _experts, _route
+from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case, experts_op, route_op
 from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
 
 
@@ -36,7 +36,7 @@ MODELS = {
 CASES = [
     *((torch.bfloat16, ROW_OPS[name]) for name in ROW_OPS if not name.endswith("at 100")),
     (torch.bfloat16, MATMULS["gated"]),
-    (torch.bfloat16, lambda case: _experts(case, 8, 4, 256, 512, gated=True, activation="silu")),
+    (torch.bfloat16, lambda case: experts_op(case, 8, 4, 256, 512, gated=True, activation="silu")),
     (torch.bfloat16, RECURRENCES["convolution"]),
     (torch.bfloat16, REAL_SIZES["delta rule"]),
 ]
@@ -59,8 +59,8 @@ if sys.argv[1] == "all":
     BUILDS = [
         *REAL_SIZES.values(),
         *(MATMULS[name] for name in MATMULS if "expert" in name),
-        lambda case: _experts(case, 8, 4, 256, 512, own_inputs=True, bias=True),
-        lambda case: _route(case, 256, 8, "sigmoid", True, groups=8, kept_groups=4, group_best=2),
+        lambda case: experts_op(case, 8, 4, 256, 512, own_inputs=True, bias=True),
+        lambda case: route_op(case, 256, 8, "sigmoid", True, groups=8, kept_groups=4, group_best=2),
         lambda case: case.attention(40, 8, 128, 128, window=8192, chunked=True, slopes=case.constant(40)),
         lambda case: case.attention(8, 2, 512, 512, rotary_dim=128),
     ]

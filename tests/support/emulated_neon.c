@@ -1,4 +1,4 @@
-// Runs one ad_replay call that emulated.py wrote to standard input, and writes the memory back to standard output.
+// Runs one ad_replay call that emulated_neon.py wrote to standard input, and writes the memory back to standard output.
 // The input is a count, then for each region its old address, size, whether it holds pointers, and its bytes.
 #include <stdint.h>
 #include <stdio.h>

@@ -1,10 +1,11 @@
-"""Small plans around each canonical op, with ragged sizes. Every backend is held against PyTorch on them."""
+"""Small plans around each canonical op, with ragged sizes. Every backend is compared with PyTorch on them."""
 
 import random
 
 import torch
 
 from autodeploy.backends.program import Limits
+from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
@@ -18,33 +19,40 @@ class Case:
     """Builds a plan whose inputs are rows of random tables, picked by token id."""
 
     def __init__(self, weight_dtype=torch.float32):
-        self.tensors, self.caches, self.states, self.weight_dtype = {}, [], [], weight_dtype
+        self.tensors = {}
+        self.caches = []
+        self.states = []
+        self.weight_dtype = weight_dtype
         self.generator = torch.Generator().manual_seed(0)
         self.ids = Node("token_ids", (TOKENS, 1), torch.int64)
 
     def constant(self, *shape, scale=1.0, dtype=torch.float32):
+        """A node for a random tensor."""
         name = str(len(self.tensors))
         self.tensors[name] = (torch.randn(shape, generator=self.generator) * scale).to(dtype)
         return Node("tensor", shape, name=name)
 
     def given(self, tensor):
-        self.tensors[name := str(len(self.tensors))] = tensor
+        """A node for this tensor."""
+        name = str(len(self.tensors))
+        self.tensors[name] = tensor
         return Node("tensor", tensor.shape, tensor.dtype, name=name)
 
     def weight(self, *shape):
         return self.constant(*shape, scale=shape[-1] ** -0.5, dtype=self.weight_dtype)
 
     def state(self, *shape):
+        """The arguments that give an op a new recurrent state."""
         self.states.append(shape)
         return {"state": Node("state", (), index=len(self.states) - 1), "batch": BATCH}
 
     def input(self, width, scale=1.0):
-        """Columns of something wider, so that a kernel must mind the stride."""
+        """A random input, as columns of something wider, so that a kernel must mind the stride."""
         table = self.constant(NUM_IDS, width + 5, scale=scale, dtype=self.weight_dtype)
         return columns(rows("embedding", width + 5, table=table, ids=self.ids), 3, 3 + width)
 
     def attention(self, heads, kv_heads, key_dim, value_dim, rotary_dim=0, interleaved=False, sinks=False, **options):
-        """With `latent=True`, the value is the front of the key."""
+        """A `write_cache` and a `paged_attention` on random inputs. With `latent=True`, a value is its key's front."""
         state = {"cache": Node("cache", (), index=len(self.caches)), "batch": BATCH}
         self.caches.append(CacheSpec(kv_heads, key_dim, value_dim, options.get("window")))
         widths = {"query": heads * key_dim, "key": kv_heads * key_dim, "value": kv_heads * value_dim}
@@ -62,6 +70,7 @@ class Case:
         return rows("paged_attention", heads * value_dim, query=query, **state, **options)
 
     def program(self, make, output, cache_dtype=torch.float32, block_size=32, threads=2, max_tokens=320):
+        """Calls `make(plan, constants, limits)` for the plan that ends in `output`."""
         plan = Plan(rows("select_rows", output.width, x=output, batch=BATCH), self.tensors, self.caches)
         plan.states = self.states
         limits = Limits(max_tokens, 8, max_tokens, 1024, 2048 // block_size, block_size, cache_dtype, threads)
@@ -75,40 +84,49 @@ class Case:
 
 
 def run(program, *steps, block_size=32, spans=(), exact=True, observer=None):
-    """Each step is a count of tokens for each sequence. Returns every token's row, sequence by sequence.
+    """Runs steps, each a count of tokens for each sequence. Returns every token's row, sequence by sequence.
 
-    Within each of `spans`, a range of positions that no step cuts, tokens see each other.
+    Within each of `spans`, a range of positions that no step splits, attention is bidirectional.
     """
     shuffled = random.Random(0).sample(range(2048 // block_size), 2048 // block_size)
     totals = [sum(counts) for counts in zip(*steps, strict=True)]
-    block_table = [[shuffled.pop() for _ in range(-(-total // block_size))] for total in totals]
+    block_tables = [[shuffled.pop() for _ in range(-(-total // block_size))] for total in totals]
     ids = [random.Random(index).choices(range(NUM_IDS), k=total) for index, total in enumerate(totals)]
     results = [[] for _ in totals]
     for counts in steps:
-        step, active = StepInput(block_size), [index for index, count in enumerate(counts) if count]
+        step = StepInput(block_size)
+        active = [index for index, count in enumerate(counts) if count]
         for index in active:
             start = sum(map(len, results[index]))
             step.add(
                 ids[index][start : start + counts[index]],
                 start,
-                block_table[index],
+                block_tables[index],
                 counts[index],
                 state_slot=7 - index,
             )
         if spans:
             step.horizons.extend(next((span[-1] for span in spans if p in span), p) for p in step.positions)
-        pieces = (
-            program.forward(step, exact=exact, observer=observer)
-            .cpu()
-            .clone()
-            .split([counts[index] for index in active])
-        )
-        for index, piece in zip(active, pieces, strict=True):
-            results[index].append(piece)
-    return torch.cat([piece for pieces in results for piece in pieces])
+        output = program.forward(step, exact=exact, observer=observer).cpu().clone()
+        chunks = output.split([counts[index] for index in active])
+        for index, chunk in zip(active, chunks, strict=True):
+            results[index].append(chunk)
+    return torch.cat([chunk for chunks in results for chunk in chunks])
 
 
-def _linear(case, op, outputs, inputs, bias, activation):
+def assert_matches(make, case, output, steps, tolerance=2e-5, spans=(), **options):
+    """Asserts that the program from `make` runs every op as a kernel, and gives the results of `PyTorchProgram`."""
+    program = case.program(make, output, **options)
+    assert not program.pytorch_ops
+    reference = case.program(PyTorchProgram, output, **options)
+    block_size = options.get("block_size", 32)
+    expected = run(reference, *steps, block_size=block_size, spans=spans)
+    found = run(program, *steps, block_size=block_size, spans=spans)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def linear_op(case, op, outputs, inputs, bias, activation):
+    """A "linear" or "gated_linear" node on a random input."""
     count = outputs * (2 if op == "gated_linear" else 1)
     operands = {
         "x": case.input(inputs),
@@ -121,11 +139,9 @@ def _linear(case, op, outputs, inputs, bias, activation):
 def _norm(case, width, group, centered, residual=False, affine=True):
     operands = {name: case.constant(width) for name in ("weight", "bias") if affine}
     operands |= {"x": case.input(width), "group": group, "eps": 1e-2, "centered": centered}
-    return (
-        rows("add_norm", 2 * width, residual=case.input(width), **operands)
-        if residual
-        else rows("norm", width, **operands)
-    )
+    if residual:
+        return rows("add_norm", 2 * width, residual=case.input(width), **operands)
+    return rows("norm", width, **operands)
 
 
 def _tied(case):
@@ -139,7 +155,8 @@ def _rope(case, dim, interleaved):
     )
 
 
-def _route(case, experts, count, scoring, normalised, **options):
+def route_op(case, experts, count, scoring, normalised, **options):
+    """A "route" node that chooses `count` experts from random logits."""
     return rows(
         "route",
         2 * count,
@@ -151,10 +168,14 @@ def _route(case, experts, count, scoring, normalised, **options):
     )
 
 
-def _experts(case, experts, count, outputs, inputs, own_inputs=False, bias=False, spare_ids=0, **options):
-    """With `spare_ids`, some ids are no expert's. With no `count`, there are no ids."""
-    ids = count and columns(_route(case, experts + spare_ids, count, "softmax", False), count, 2 * count)
-    count, height = count or experts, outputs * (2 if options.get("gated") else 1)
+def experts_op(case, experts, count, outputs, inputs, own_inputs=False, bias=False, spare_ids=0, **options):
+    """An "expert_linear" node. With `spare_ids`, some ids are no expert's. With no `count`, there are no ids."""
+    ids = None
+    if count:
+        ids = columns(route_op(case, experts + spare_ids, count, "softmax", False), count, 2 * count)
+    else:
+        count = experts
+    height = 2 * outputs if options.get("gated") else outputs
     operands = {
         "weight": case.weight(experts, height, inputs),
         "bias": case.constant(experts, height) if bias else None,
@@ -173,8 +194,8 @@ def _conv(case, width, taps, **options):
     return rows("causal_conv", width, x=case.input(width), weight=weight, **case.state(taps - 1, width), **options)
 
 
-def _scan(case, heads, key_heads, key_dim, value_dim, decays, delta=False):
-    """`decays` is "head", "key" or "rates"."""
+def scan_op(case, heads, key_heads, key_dim, value_dim, decays, delta=False):
+    """A "scan" node on random inputs. `decays` is "head", "key" or "rates"."""
 
     def positive(width, activation):
         return rows("activate", width, x=case.input(width), activation=activation)
@@ -192,15 +213,15 @@ def _scan(case, heads, key_heads, key_dim, value_dim, decays, delta=False):
 
 
 MATMULS = {
-    "plain": lambda case: _linear(case, "linear", 300, 70, False, None),
-    "one column": lambda case: _linear(case, "linear", 1, 3, True, None),
-    "deep": lambda case: _linear(case, "linear", 45, 2101, True, "gelu_tanh"),
-    "gated": lambda case: _linear(case, "gated_linear", 75, 33, True, "silu"),
+    "plain": lambda case: linear_op(case, "linear", 300, 70, False, None),
+    "one column": lambda case: linear_op(case, "linear", 1, 3, True, None),
+    "deep": lambda case: linear_op(case, "linear", 45, 2101, True, "gelu_tanh"),
+    "gated": lambda case: linear_op(case, "gated_linear", 75, 33, True, "silu"),
     "tied": _tied,
-    "gated experts": lambda case: _experts(case, 7, 3, 37, 50, bias=True, gated=True, activation="silu"),
-    "experts with their own inputs": lambda case: _experts(case, 5, 2, 70, 33, own_inputs=True, spare_ids=2),
-    "one deep expert of two": lambda case: _experts(case, 2, 1, 20, 1100, activation="relu"),
-    "a matrix for each head": lambda case: _experts(case, 3, None, 40, 17, own_inputs=True),
+    "gated experts": lambda case: experts_op(case, 7, 3, 37, 50, bias=True, gated=True, activation="silu"),
+    "experts with their own inputs": lambda case: experts_op(case, 5, 2, 70, 33, own_inputs=True, spare_ids=2),
+    "one deep expert of two": lambda case: experts_op(case, 2, 1, 20, 1100, activation="relu"),
+    "a matrix for each head": lambda case: experts_op(case, 3, None, 40, 17, own_inputs=True),
 }
 ROW_OPS = {
     "rms norm": lambda case: _norm(case, 77, 77, False, affine=False),
@@ -216,8 +237,8 @@ ROW_OPS = {
     "gather": lambda case: _gather(case, 1),
     "gather from two": lambda case: _gather(case, 2),
     "mix": lambda case: rows("mix", 21, x=case.input(63), weights=case.input(3)),
-    "route": lambda case: _route(case, 37, 5, "softmax", True, eps=0.01),
-    "route by groups": lambda case: _route(
+    "route": lambda case: route_op(case, 37, 5, "softmax", True, eps=0.01),
+    "route by groups": lambda case: route_op(
         case,
         24,
         4,
@@ -254,8 +275,8 @@ ATTENTIONS = {
 RECURRENCES = {
     "convolution": lambda case: _conv(case, 300, 4, bias=case.constant(300), activation="silu"),
     "short convolution": lambda case: _conv(case, 21, 2),
-    "mamba": lambda case: _scan(case, 1, 1, 7, 75, "rates"),
-    "mamba 2": lambda case: _scan(case, 4, 2, 20, 40, "head"),
-    "delta rule": lambda case: _scan(case, 4, 2, 24, 17, "head", delta=True),
-    "delta rule with a decay for each key": lambda case: _scan(case, 2, 2, 19, 33, "key", delta=True),
+    "mamba": lambda case: scan_op(case, 1, 1, 7, 75, "rates"),
+    "mamba 2": lambda case: scan_op(case, 4, 2, 20, 40, "head"),
+    "delta rule": lambda case: scan_op(case, 4, 2, 24, 17, "head", delta=True),
+    "delta rule with a decay for each key": lambda case: scan_op(case, 2, 2, 19, 33, "key", delta=True),
 }

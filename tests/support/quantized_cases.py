@@ -27,30 +27,39 @@ WIDE_GROUPS = {
 
 
 class Named(Case):
-    """Its weights come from a checkpoint."""
+    """A `Case` whose weights come from a checkpoint, by name. With a `layout` from `LAYOUTS` they are quantized."""
 
     def __init__(self, **layout):
         super().__init__()
-        self.layout, self.weights = layout, {}
+        self.layout = layout
+        self.weights = {}
 
     def weight(self, *shape):
-        value = self.quantized(shape, **self.layout) if self.layout else self.random(*shape) / shape[-1] ** 0.5
-        self.weights[name := f"w{len(self.weights)}"] = value
+        name = f"w{len(self.weights)}"
+        if self.layout:
+            self.weights[name] = self.quantized(shape, **self.layout)
+        else:
+            self.weights[name] = self.random(*shape) / shape[-1] ** 0.5
         return Node("weight", shape, name=name)
 
     def random(self, *shape):
         return torch.randn(shape, generator=self.generator)
 
     def quantized(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16):
-        bound, groups = 8 if kind == "int4" else 128, torch.arange(shape[-1]) // group
-        groups = groups[torch.randperm(len(groups), generator=self.generator)] if shuffled else groups
+        bound = 8 if kind == "int4" else 128
+        groups = torch.arange(shape[-1]) // group
+        if shuffled:
+            groups = groups[torch.randperm(len(groups), generator=self.generator)]
         codes = torch.randint(-bound, bound, shape, generator=self.generator, dtype=torch.int8)
-        codes = (self.random(*shape) * 60).to(torch.float8_e4m3fn).view(torch.int8) if kind == "fp8" else codes
+        if kind == "fp8":
+            codes = (self.random(*shape) * 60).to(torch.float8_e4m3fn).view(torch.int8)
         scales = (self.random(*shape[:-1], int(groups.max()) + 1) / bound / shape[-1] ** 0.5).to(scale_type)
         offsets = torch.randint(-bound, bound + 1, scales.shape, generator=self.generator, dtype=torch.int16)
         return QuantizedWeight(kind, codes, scales, groups, offsets if zeros else None)
 
     def adapter(self, names, rank, gains=False):
+        """A random LoRA adapter for the weights in `names`, which spaces separate."""
+
         def change(outputs, inputs):
             factors = self.random(rank, inputs) / inputs**0.5, self.random(outputs, rank) / rank**0.5
             return LoraWeights(*factors, self.random(outputs) / 2 if gains else None)
@@ -59,16 +68,17 @@ class Named(Case):
 
     def program(self, make, output, threads=2, adapters=0, **_):
         plan = Plan(output, self.tensors)
-        products = [x for x in plan.runtime_nodes() if adapters and x.op in ("linear", "gated_linear")]
-        for index, node in enumerate(x for x in products if not x["adapters"]):  # Programs may share their nodes.
+        matmuls = [x for x in plan.runtime_nodes() if adapters and x.op in ("linear", "gated_linear")]
+        for index, node in enumerate(x for x in matmuls if not x["adapters"]):  # Programs may share their nodes.
             on_logit_rows = node["x"].op == "select_rows"
             node.args |= {"adapters": Node("adapters", (), index=index), "batch": BATCH, "on_logit_rows": on_logit_rows}
-        kinds = {name: x.kind for name, x in self.weights.items() if isinstance(x, QuantizedWeight)}
+        quant_types = {name: x.kind for name, x in self.weights.items() if isinstance(x, QuantizedWeight)}
         limits = Limits(320, 8, 320, 320, 64, 32, torch.float32, threads, adapters)
-        return make(plan, Constants(self.tensors, self.weights.__getitem__, quant_types=kinds), limits)
+        return make(plan, Constants(self.tensors, self.weights.__getitem__, quant_types=quant_types), limits)
 
 
 def mlp(case, width=100, inner=75):
+    """A gated MLP between an embedding and the output head that is tied to it."""
     table = case.weight(NUM_IDS, width)
     x = rows("embedding", width, table=table, ids=case.ids)
     gate = {"weight": case.weight(2 * inner, width), "bias": case.constant(2 * inner), "activation": "silu"}
@@ -77,6 +87,7 @@ def mlp(case, width=100, inner=75):
 
 
 def experts(case):
+    """A mixture of five gated experts, of which each token takes two."""
     choice = rows("route", 4, logits=case.input(5), count=2, scoring="softmax", normalised=True)
     ids = columns(choice, 2, 4)
     gate = {"weight": case.weight(5, 80, 70), "activation": "silu", "gated": True}

@@ -20,14 +20,17 @@ from tests.support.paths import ROOT
 
 FOLDER = ROOT / "build/sanitize"
 FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-_RUNTIME, _run = ctypes.CDLL(None), CpuProgram._run
+_RUNTIME = ctypes.CDLL(None)
+_run = CpuProgram._run
 
 
 def is_active():
+    """Whether AddressSanitizer's runtime is loaded."""
     return hasattr(_RUNTIME, "__asan_init")
 
 
 def pytest_configure():
+    """Builds the kernels with the sanitizers, and makes the CPU backend use that build."""
     if not is_active():
         raise pytest.UsageError("AddressSanitizer's runtime must be preloaded. Run `make sanitize`.")
     build.FLAGS += FLAGS
@@ -35,22 +38,26 @@ def pytest_configure():
         list(pool.map(_build, library.usable_libraries()))
     library.usable_libraries.cache_clear()
     library.__file__ = str(FOLDER / "library.py")  # It loads what lies beside it.
-    Arena.take, CpuProgram._run = _take_apart, _run_within_the_step
+    Arena.take = _allocate_separately
+    CpuProgram._run = _run_within_the_step
 
 
 def _build(name):
-    output, inputs = FOLDER / f"lib{name}.so", [__file__, build.__file__, *build.SOURCES.iterdir()]
+    output = FOLDER / f"lib{name}.so"
+    inputs = [__file__, build.__file__, *build.SOURCES.iterdir()]
     if not output.exists() or output.stat().st_mtime < max(Path(path).stat().st_mtime for path in inputs):
         build.compile_library(build.SET_FLAGS[name], output)
 
 
-def _take_apart(arena, shape, dtype=torch.float32):
-    arena.blocks.append(tensor := torch.zeros(shape, dtype=dtype))
+def _allocate_separately(arena, shape, dtype=torch.float32):
+    tensor = torch.zeros(shape, dtype=dtype)
+    arena.blocks.append(tensor)
     arena.used += math.prod(shape) * dtype.itemsize
     return tensor
 
 
 def _run_within_the_step(program, step, *rest):
+    """`CpuProgram._run`, with the rows and indices beyond the step's own marked as out of bounds."""
     spares = {tensor.data_ptr(): tensor[len(getattr(step, name)) :] for name, tensor in program.indices.items()}
     for node, buffer in sorted(program.buffers.items(), key=lambda item: item[0] not in program.on_logit_rows):
         if node.op != "columns" and buffer.is_floating_point():  # Of the nodes that share it, the longest comes last.

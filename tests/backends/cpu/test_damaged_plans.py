@@ -23,13 +23,13 @@ CASES = MATMULS | ROW_OPS | ATTENTIONS | RECURRENCES
 OPTIONS = {"skip_tokenizer_init": True, "dtype": "float32", "max_batch_size": 3}
 
 
-def native(*args):
+def baseline_program(*args):
     return CpuProgram(*args, usable_libraries()["baseline"])
 
 
 @pytest.fixture
 def no_kernel_runs(monkeypatch):
-    select_library()  # Its own check runs once.
+    select_library()  # Its self-test runs once.
     monkeypatch.setattr(Library, "replay", lambda *args: pytest.fail("A kernel ran."))
 
 
@@ -39,7 +39,7 @@ def artifact(tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "gather" not in name and " at " not in name])
-def test_an_operand_of_another_width_is_refused(name):
+def test_an_operand_of_another_width_is_rejected(name):
     case = Case()
     output = CASES[name](case)
     for node in (output, output["query"]) if name in ATTENTIONS else (output,):
@@ -48,9 +48,9 @@ def test_an_operand_of_another_width_is_refused(name):
                 size = x.shape[-1] + 11
                 node.args[role] = case.constant(*x.shape[:-1], size) if x.is_constant else case.input(size)
                 with pytest.raises(DeploymentError, match="does not fit"):
-                    case.program(native, output)
+                    case.program(baseline_program, output)
                 node.args[role] = x
-    assert case.program(native, output).segments
+    assert case.program(baseline_program, output).segments
 
 
 def first(facts, op):
@@ -83,14 +83,14 @@ PLANS = {
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_a_damaged_plan_is_refused(artifact, name, no_kernel_runs):
+def test_a_damaged_plan_is_rejected(artifact, name, no_kernel_runs):
     edit(artifact, "blueprint.json", PLANS[name][0])
     with pytest.raises(DeploymentError, match=f"({PLANS[name][1]}).*build it again"):
         LLM(artifact, **OPTIONS)
 
 
 @pytest.mark.parametrize("index", [-1, 128])
-def test_a_gather_outside_its_rows_is_refused(artifact, index, no_kernel_runs):
+def test_a_gather_outside_its_rows_is_rejected(artifact, index, no_kernel_runs):
     edit(artifact, "blueprint.safetensors", lambda tensors: tensors["tensors/d8a5fff43d7f8950"][5].fill_(index))
     with pytest.raises(DeploymentError, match=r"gather.*does not fit its index"):
         LLM(artifact, **OPTIONS, transforms={"fuse_expert_gate": {"enabled": False}})
@@ -149,9 +149,10 @@ def test_damaged_quantized_weights_are_named(artifact, field, change, no_kernel_
         ("embedding_rows", [63]),
     ],
 )
-def test_a_damaged_step_is_refused(field, values, no_kernel_runs):
-    case, step = Case(), StepInput(32, embeddings=torch.zeros(1, 8))
-    program = case.program(native, case.attention(1, 1, 8, 8))
+def test_a_damaged_step_is_rejected(field, values, no_kernel_runs):
+    case = Case()
+    step = StepInput(32, embeddings=torch.zeros(1, 8))
+    program = case.program(baseline_program, case.attention(1, 1, 8, 8))
     program.embedding_width = 8
     step.add([1, 2, 3], 0, [0], 1)
     step.add(range(60), 0, [1, 2], 1)
@@ -161,7 +162,7 @@ def test_a_damaged_step_is_refused(field, values, no_kernel_runs):
 
 
 def numbers(value, path=()):
-    """The way to each whole number."""
+    """Yields each whole number in a JSON value, with the keys that lead to it."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from numbers(item, (*path, key))
@@ -179,8 +180,10 @@ def put(facts, original, path, value):
 @pytest.mark.heavy
 @pytest.mark.parametrize("model", ["llama", "hybrid"])
 def test_any_changed_number_gives_an_error_or_a_verified_model(tmp_path, model):
-    folder, generator = shutil.copytree(RELEASED / f"format-1-{model}", tmp_path / "artifact"), random.Random(0)
-    facts, refused = json.loads((folder / "blueprint.json").read_text()), 0
+    folder = shutil.copytree(RELEASED / f"format-1-{model}", tmp_path / "artifact")
+    generator = random.Random(0)
+    facts = json.loads((folder / "blueprint.json").read_text())
+    rejected = 0
     places = [(path, value) for path, value in numbers(facts) if "token_ids" not in path or not path[-1]]
     for path, value in generator.sample(places, 200):
         wrong = generator.choice([value - 1, value + 1, value // 2, 2 * value, -value, 0, value + 1000])
@@ -190,5 +193,5 @@ def test_any_changed_number_gives_an_error_or_a_verified_model(tmp_path, model):
             with LLM(folder, **OPTIONS) as llm:
                 assert llm.report.verified
         except AutoDeployError:
-            refused += 1
-    assert refused > 100
+            rejected += 1
+    assert rejected > 100

@@ -1,13 +1,9 @@
-"""Every set of kernels against the PyTorch functions that define the ops."""
+"""Every build of the CPU kernels against the PyTorch functions that define the ops."""
 
 import logging
-import os
-import platform
 import shutil
-import tempfile
 from array import array
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
@@ -20,47 +16,12 @@ from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
 from autodeploy.plan import rows
-from tests.support import emulated_neon
-from tests.support.op_cases import ATTENTIONS, BATCH, MATMULS, NUM_IDS, RECURRENCES, ROW_OPS, Case, run
-
-
-@pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neon", "baseline", "avx512 shapes"])
-def built(request, tmp_path_factory):
-    return _built(request.param, tmp_path_factory.getbasetemp())
-
-
-@cache
-def _built(name, scratch):
-    installed, folder = usable_libraries(), Path(tempfile.mkdtemp(dir=scratch))
-    assert "baseline" in installed, "the kernels were not built"
-    if name == "avx512 shapes":  # Its vector width and tiles, on the instructions that any machine has.
-        build.compile_library(["-DAD_AVX512_SHAPES", "-O1"], folder / "shapes.so")
-        return Library(folder / "shapes.so", name)
-    if name == "neon" and platform.machine() == "x86_64":
-        if not all(map(shutil.which, emulated_neon.TOOLS)):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(emulated_neon.TOOLS)}")
-        return emulated_neon.EmulatedNeon(folder, installed["baseline"])
-    return installed.get(name) or pytest.skip(f"this CPU lacks {name}")
-
-
-@pytest.fixture
-def native(built):
-    getattr(built, "tensors", {}).clear()
-    return partial(CpuProgram, library=built)
-
-
-def assert_matches(native, case, output, steps, tolerance=2e-5, spans=(), **options):
-    program, block_size = case.program(native, output, **options), options.get("block_size", 32)
-    assert not program.pytorch_ops
-    expected = run(case.program(PyTorchProgram, output, **options), *steps, block_size=block_size, spans=spans)
-    torch.testing.assert_close(
-        run(program, *steps, block_size=block_size, spans=spans), expected, atol=tolerance, rtol=tolerance
-    )
+from tests.support.op_cases import ATTENTIONS, BATCH, MATMULS, NUM_IDS, RECURRENCES, ROW_OPS, Case, assert_matches, run
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", MATMULS)
-def test_products(native, name, dtype):
+def test_matmuls(native, name, dtype):
     case = Case(dtype)
     counts = [*range(1, 14), 300] if name == "plain" else [1, 7, 151]
     assert_matches(native, case, MATMULS[name](case), [[count] for count in counts])
@@ -75,13 +36,15 @@ def test_row_ops(native, name):
 @pytest.mark.parametrize(("dtype", "block_size"), [(torch.float32, 32), (torch.float16, 96)], ids=str)
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention(native, name, dtype, block_size):
-    case, steps = Case(), [[250, 1, 33], [30, 1, 1], [1, 2, 1], [1, 0, 0]]
+    case = Case()
+    steps = [[250, 1, 33], [30, 1, 1], [1, 2, 1], [1, 0, 0]]
     assert_matches(native, case, ATTENTIONS[name](case), steps, cache_dtype=dtype, block_size=block_size)
 
 
 @pytest.mark.parametrize("name", ["grouped", "window"])
-def test_attention_both_ways_within_spans(native, name):
-    case, spans = Case(), [range(3, 20), range(20, 22), range(200, 290)]
+def test_attention_is_bidirectional_within_spans(native, name):
+    case = Case()
+    spans = [range(3, 20), range(20, 22), range(200, 290)]
     assert_matches(native, case, ATTENTIONS[name](case), [[30, 25], [270, 1], [1, 1]], spans=spans)
 
 
@@ -101,11 +64,11 @@ def test_bits_depend_on_neither_batch_nor_chunks_nor_threads(native):
         other = build_other(case)
         x = rows("gather", x.width + other.width, x=x, y=other, index=case.given(torch.arange(x.width + other.width)))
     whole = run(case.program(native, x, threads=1, max_tokens=540), [540])
-    pieces = run(case.program(native, x, threads=3), [255, 9], [2, 30], [270, 1], [11, 0], [1, 0], [1, 1])
-    assert torch.equal(pieces[:540], whole)
+    chunked = run(case.program(native, x, threads=3), [255, 9], [2, 30], [270, 1], [11, 0], [1, 0], [1, 1])
+    assert torch.equal(chunked[:540], whole)
 
 
-def test_halves_round_as_in_pytorch(native):
+def test_a_float16_cache_rounds_as_pytorch_does(native):
     case = Case()
     output = case.attention(1, 1, 16, 16)
     edges = [0.0, -0.0, 1e-9, 2**-25, 3 * 2**-25, 6.1e-5, 1 + 2**-11, 1 + 3 * 2**-11, 65519, 65520, -1e9, 0.1, -3e-6]
@@ -133,29 +96,34 @@ def test_embeddings_of_a_step_replace_those_of_its_tokens(native):
 
 @pytest.mark.parametrize("size", [1003, 6001])
 def test_sampling(native, size):
-    case, generator = Case(), torch.Generator().manual_seed(0)
+    case = Case()
+    generator = torch.Generator().manual_seed(0)
     program = case.program(native, case.input(size), max_tokens=8)
     grid = torch.cartesian_prod(
         *map(torch.tensor, ([0, 1e-20, 0.7, 1e9], [0.0, 2, 50, 5000], [1e-6, 0.8, 1], [0, 0.1]))
     )
     grid = grid[(grid[:, 0] < 1e9) | (grid[:, 2] == 1)].repeat(3, 1)  # At that heat all weights tie for top-p.
     settings = torch.cat([grid, torch.rand(len(grid), 1, generator=generator)], dim=1)
-    settings[:40, 4], settings[40:80, 4] = 0, 1 - 2**-24
+    settings[:40, 4] = 0
+    settings[40:80, 4] = 1 - 2**-24
     settings = settings[(settings[:, 4] < 0.9999) | (settings[:, 1] == 2)]
     logits = torch.randn(len(settings), size, generator=generator) * 3
     logits[:, ::7] = -torch.inf
-    logits[0, 500], logits[1], logits[2, 1002], logits[3, [9, 1000]] = torch.nan, -torch.inf, torch.inf, 50
+    logits[0, 500] = torch.nan
+    logits[1] = -torch.inf
+    logits[2, 1002] = torch.inf
+    logits[3, [9, 1000]] = 50
     tokens = program.sample(logits, settings)
     assert tokens[:4].tolist() == [-1, -1, -1, 9]
     assert tokens.equal(sampling.sample(logits, settings))
     assert program.sample(logits, None).equal(sampling.sample(logits, None))
 
 
-def test_each_set_passes_its_own_check(built):
-    assert select.agrees(built, usable_libraries()["baseline"])
+def test_each_build_passes_the_self_test(library):
+    assert select.agrees(library, usable_libraries()["baseline"])
 
 
-def test_a_set_that_computes_wrongly_is_not_used(monkeypatch, caplog, tmp_path):
+def test_a_build_that_computes_wrongly_is_not_used(monkeypatch, caplog, tmp_path):
     shutil.copytree(build.SOURCES, tmp_path / "csrc")
     header = tmp_path / "csrc/simd.h"
     header.write_text(header.read_text().replace("return a * b + c;", "return a * b * 1.02f + c;"))
@@ -168,7 +136,7 @@ def test_a_set_that_computes_wrongly_is_not_used(monkeypatch, caplog, tmp_path):
     assert "avx2 kernels disagree" in caplog.text
 
 
-def test_the_environment_can_name_a_set(monkeypatch):
+def test_the_environment_can_name_a_build(monkeypatch):
     monkeypatch.setenv(select.VARIABLE, "baseline")
     assert select.select_library().name == "baseline"
     monkeypatch.setenv(select.VARIABLE, "sse9")
@@ -178,7 +146,8 @@ def test_the_environment_can_name_a_set(monkeypatch):
 
 @pytest.mark.parametrize(("token", "block_id"), [(NUM_IDS, 0), (-1, 0), (0, 64), (0, -1)])
 def test_an_index_out_of_range_never_reaches_c(token, block_id):
-    case, step = Case(), StepInput(32)
+    case = Case()
+    step = StepInput(32)
     program = case.program(partial(CpuProgram, library=usable_libraries()["baseline"]), case.attention(1, 1, 8, 8))
     step.add([token], 0, [block_id], 1)
     with pytest.raises(ValueError, match="does not exist"):
@@ -189,7 +158,8 @@ def test_an_index_out_of_range_never_reaches_c(token, block_id):
     ("field", "values"), [("state_slots", [8]), ("horizons", [0, 1, 3]), ("horizons", [2, 1, 2]), ("horizons", [0])]
 )
 def test_a_bad_slot_or_horizon_never_reaches_c(field, values):
-    case, step = Case(), StepInput(32)
+    case = Case()
+    step = StepInput(32)
     program = case.program(partial(CpuProgram, library=usable_libraries()["baseline"]), case.attention(1, 1, 8, 8))
     step.add([1, 2, 3], 0, [0], 1)
     setattr(step, field, array("i", values))
@@ -198,7 +168,8 @@ def test_a_bad_slot_or_horizon_never_reaches_c(field, values):
 
 
 def test_an_id_that_the_model_computes_gives_nan_where_its_table_ends(native):
-    case, step = Case(), StepInput(32)
+    case = Case()
+    step = StepInput(32)
     ids = rows("embedding", 1, table=case.given(torch.arange(-1.0, NUM_IDS).unsqueeze(1)), ids=case.ids)
     program = case.program(native, rows("embedding", 5, table=case.constant(3, 5), ids=ids))
     step.add([0, 1, 3, 4], 0, [0], 4)

@@ -1,4 +1,4 @@
-"""The C kernels for quantized and packed weights, the 8-bit cache and adapters, against PyTorch."""
+"""The C kernels for quantized and int16 (PACKED) weights, the integer KV caches and LoRA, against PyTorch."""
 
 from functools import partial
 
@@ -8,16 +8,13 @@ import torch
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import rows
-from tests.backends.cpu.test_kernels import assert_matches, built, native  # noqa: F401
-from tests.support.op_cases import ATTENTIONS, MATMULS, NUM_IDS, Case, _experts, _linear, run
+from tests.support.op_cases import ATTENTIONS, MATMULS, NUM_IDS, Case, assert_matches, experts_op, linear_op, run
 from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
-
-# ruff: noqa: F811
 
 
 @pytest.mark.parametrize("build", [mlp, experts])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_products_of_quantized_weights(native, layout, build):
+def test_matmuls_with_quantized_weights(native, layout, build):
     case = Named(**LAYOUTS[layout])
     assert_matches(native, case, build(case), [[count] for count in (1, 2, 3, 5, 7, 8, 150)])
 
@@ -25,11 +22,12 @@ def test_products_of_quantized_weights(native, layout, build):
 @pytest.mark.parametrize("layout", ["int4, zeros, ragged", "int8"])
 def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
     case = Named(**LAYOUTS[layout])
-    output = rows("linear", 40, x=(x := case.input(192)), weight=case.weight(40, 192))
+    x = case.input(192)
+    output = rows("linear", 40, x=x, weight=case.weight(40, 192))
     programs = [case.program(partial(native, may_round_inputs=True), output, threads) for threads in (1, 3)]
     whole = run(programs[0], [40], exact=False)
-    pieces = run(programs[1], [1], [6], [4], [29], exact=False)
-    assert whole.equal(pieces)
+    chunked = run(programs[1], [1], [6], [4], [29], exact=False)
+    assert whole.equal(chunked)
     inputs = run(case.program(PyTorchProgram, x), [40])
     for group in inputs.split(case.layout["group"], dim=1):
         for block in group.split(32, dim=1):
@@ -41,11 +39,13 @@ def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])
 def test_the_largest_codes_do_not_overflow(native, kind):
-    case, bound = Named(kind=kind, group=32), 8 if kind == "int4" else 128
+    case = Named(kind=kind, group=32)
+    bound = 8 if kind == "int4" else 128
     signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [1, 0]]).repeat(1, 32)
     inputs = torch.cat([signs.float(), torch.zeros(NUM_IDS - 4, 64)])
     x = rows("embedding", 64, table=case.given(inputs), ids=case.ids)
-    output, step = rows("linear", 4, x=x, weight=case.weight(4, 64)), StepInput(32)
+    output = rows("linear", 4, x=x, weight=case.weight(4, 64))
+    step = StepInput(32)
     case.weights["w0"].codes.copy_((signs * bound).clamp(max=bound - 1))
     program = case.program(partial(native, may_round_inputs=True), output)
     step.add(range(4), 0, [0], 4)
@@ -54,18 +54,20 @@ def test_the_largest_codes_do_not_overflow(native, kind):
 
 
 PACKED = {
-    "plain": lambda case: _linear(case, "linear", 300, 110, False, None),
+    "plain": lambda case: linear_op(case, "linear", 300, 110, False, None),
     "deep": MATMULS["deep"],
-    "gated": lambda case: _linear(case, "gated_linear", 75, 63, True, "silu"),
-    "gated experts": lambda case: _experts(case, 7, 3, 37, 60, bias=True, gated=True, activation="silu"),
-    "experts with their own inputs": lambda case: _experts(case, 5, 2, 70, 101, own_inputs=True, spare_ids=2),
+    "gated": lambda case: linear_op(case, "gated_linear", 75, 63, True, "silu"),
+    "gated experts": lambda case: experts_op(case, 7, 3, 37, 60, bias=True, gated=True, activation="silu"),
+    "experts with their own inputs": lambda case: experts_op(case, 5, 2, 70, 101, own_inputs=True, spare_ids=2),
 }
 
 
 @pytest.mark.parametrize("name", PACKED)
-def test_products_of_packed_weights(native, name):
-    case, packing = Case(torch.bfloat16), partial(native, use_int16=True)
-    output, counts = PACKED[name](case), [*range(1, 14), 25, 33, 230] if name == "plain" else [1, 7, 151]
+def test_matmuls_with_int16_weights(native, name):
+    case = Case(torch.bfloat16)
+    packing = partial(native, use_int16=True)
+    output = PACKED[name](case)
+    counts = [*range(1, 14), 25, 33, 230] if name == "plain" else [1, 7, 151]
     assert case.program(packing, output).weight_bytes < case.program(native, output).weight_bytes
     assert_matches(packing, case, output, [[count] for count in counts], 1e-3)
 
@@ -75,12 +77,15 @@ def test_packing_keeps_all_but_the_smallest_weights_exact(native):
     table = case.weight(NUM_IDS, 150)
     weights = case.tensors[table["name"]]
     weights *= torch.logspace(-20, 20, NUM_IDS).unsqueeze(1).bfloat16()
-    weights[:, 0], weights[5] = 0, 0
+    weights[:, 0] = 0
+    weights[5] = 0
     x = rows("embedding", 150, table=table, ids=case.ids)
     both = {"x": x, "y": rows("linear", NUM_IDS, x=x, weight=table), "index": case.given(torch.arange(150))}
-    program, step = case.program(partial(native, use_int16=True), rows("gather", 150, **both)), StepInput(32)
+    program = case.program(partial(native, use_int16=True), rows("gather", 150, **both))
+    step = StepInput(32)
     step.add(range(NUM_IDS), 0, range(4), NUM_IDS)
-    error, peaks = (program.forward(step) - weights.float()).abs(), weights.float().abs().amax(1, keepdim=True)
+    error = (program.forward(step) - weights.float()).abs()
+    peaks = weights.float().abs().amax(1, keepdim=True)
     assert program.precision == torch.float16
     assert error.any()
     assert (error <= peaks / 2**14).all()
@@ -92,9 +97,12 @@ def test_packed_sums_do_not_overflow_and_carry_what_is_not_finite(native):
     patterns = torch.stack([torch.ones(128), -torch.ones(128), torch.eye(128)[0], torch.arange(128) % 16 < 4]).float()
     weights = torch.cat([patterns * size for size in (1, 255 / 128, 0.998, 3e-9, 7e8)]).bfloat16()
     inputs = torch.cat([patterns * size for size in (1, 1e-10, 1e10, 0)] + [torch.ones(NUM_IDS - 16, 128)])
-    inputs[16, 70], inputs[17, 3], weights[19, 9] = torch.nan, torch.inf, torch.inf
+    inputs[16, 70] = torch.nan
+    inputs[17, 3] = torch.inf
+    weights[19, 9] = torch.inf
     x = rows("embedding", 128, table=case.given(inputs), ids=case.ids)
-    output, step = rows("linear", 20, x=x, weight=case.given(weights)), StepInput(32)
+    output = rows("linear", 20, x=x, weight=case.given(weights))
+    step = StepInput(32)
     step.add(range(18), 0, [0], 18)
     results = case.program(partial(native, use_int16=True), output).forward(step)
     torch.testing.assert_close(results[:16, :19], inputs[:16] @ weights[:19].float().T, atol=0, rtol=2e-4)
@@ -110,24 +118,25 @@ def test_packed_bits_depend_on_neither_batch_nor_threads(native):
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_attention_on_an_8_bit_cache(native, name):
-    case, steps = Case(), [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
-    # A value at the very middle of two codes may round either way.
+def test_attention_on_an_int8_cache(native, name):
+    case = Case()
+    steps = [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
+    # A value at the very middle of two codes use_int16 round either way.
     assert_matches(native, case, ATTENTIONS[name](case), steps, 5e-3, cache_dtype=torch.int8)
 
 
 @pytest.mark.parametrize("block_size", [32, 96])
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_attention_on_16_bit_integers(native, name, block_size):
-    case, steps = Case(), [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
-    output, spans = ATTENTIONS[name](case), [range(40, 60), range(200, 249)] * (block_size == 96)
-    programs = (
-        case.program(native, output, torch.int16, block_size),
-        case.program(PyTorchProgram, output, block_size=block_size),
-    )
-    torch.testing.assert_close(
-        *(run(x, *steps, block_size=block_size, spans=spans) for x in programs), atol=1e-3, rtol=0
-    )
+def test_attention_on_an_int16_cache(native, name, block_size):
+    case = Case()
+    steps = [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
+    output = ATTENTIONS[name](case)
+    spans = [range(40, 60), range(200, 249)] if block_size == 96 else []
+    program = case.program(native, output, torch.int16, block_size)
+    reference = case.program(PyTorchProgram, output, block_size=block_size)
+    found = run(program, *steps, block_size=block_size, spans=spans)
+    expected = run(reference, *steps, block_size=block_size, spans=spans)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 def test_integer_attention_gives_the_same_bits_in_any_batch(native):
@@ -167,11 +176,14 @@ def test_each_row_takes_its_own_adapter(native, layout):
 @pytest.mark.parametrize("size", [1, 1e-7, 1e7])
 def test_an_adapter_is_narrowed_only_if_float16_holds_it(native, size):
     case = Named()
-    output, adapter, step = mlp(case), case.adapter("w0 w1 w2", 40), StepInput(32)
+    output = mlp(case)
+    adapter = case.adapter("w0 w1 w2", 40)
+    step = StepInput(32)
     for change in adapter.changes.values():
-        change.down.mul_(size), change.up.div_(size)
+        change.down.mul_(size)
+        change.up.div_(size)
     step.add(range(20), 0, [0], 20, adapter_slot=1)
-    programs = [case.program(partial(native, use_int16=may), output, adapters=1) for may in (True, False)]
+    programs = [case.program(partial(native, use_int16=use_int16), output, adapters=1) for use_int16 in (True, False)]
     for program in programs:
         program.set_adapter(1, adapter)
     narrow, wide = (program.forward(step) for program in programs)

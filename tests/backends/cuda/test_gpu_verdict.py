@@ -15,7 +15,7 @@ from tests.support.gpu.emulated_gpu import gpus_or_emulation
 from tests.support.gpu.fake_gpu import HAS_GPU, some_gpu
 from tests.support.gpu.kernel_cases import assert_matches
 from tests.support.gpu.scaled_mm import scaled_mm
-from tests.support.op_cases import _experts, _scan
+from tests.support.op_cases import experts_op, scan_op
 
 pytestmark = [] if HAS_GPU else pytest.mark.heavy
 
@@ -26,9 +26,9 @@ FP8_TOLERANCE = 2 * torch.finfo(torch.float8_e4m3fn).eps  # On Hopper, activatio
 KERNELS = {
     "attention with heads of 128": lambda case: case.attention(8, 2, 128, 128, rotary_dim=128),
     "attention with heads of 256": lambda case: case.attention(4, 2, 256, 256, rotary_dim=256, window=100),
-    "experts": lambda case: _experts(case, 16, 4, 128, 256, gated=True, activation="silu"),
-    "mamba 2": lambda case: _scan(case, 2, 1, 128, 64, "head"),
-    "delta rule": lambda case: _scan(case, 2, 2, 128, 128, "head", delta=True),
+    "experts": lambda case: experts_op(case, 16, 4, 128, 256, gated=True, activation="silu"),
+    "mamba 2": lambda case: scan_op(case, 2, 1, 128, 64, "head"),
+    "delta rule": lambda case: scan_op(case, 2, 2, 128, 128, "head", delta=True),
 }
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "max_position_embeddings": 256}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 1}

@@ -18,7 +18,7 @@ from autodeploy.plan import rows
 from tests.support import tiny
 from tests.support.gpu.fake_gpu import HAS_GPU, slow, some_gpu
 from tests.support.gpu.scaled_mm import scaled_mm
-from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case, _route, _scan
+from tests.support.op_cases import ATTENTIONS, MATMULS, RECURRENCES, ROW_OPS, Case, route_op, scan_op
 from tests.support.quantized_cases import LAYOUTS, WIDE_GROUPS, Named, experts, mlp
 
 ALL = MATMULS | ROW_OPS | ATTENTIONS | RECURRENCES
@@ -84,10 +84,10 @@ def test_right_kernels_stay_on_an_8_bit_cache(dtype):
 
 
 LONG = {
-    "delta rule": lambda case: _scan(case, 2, 1, 128, 64, "head", delta=True),
-    "decay by key": lambda case: _scan(case, 1, 1, 128, 64, "key", delta=True),
-    "mamba 2": lambda case: _scan(case, 2, 1, 128, 64, "head"),
-    "mamba": lambda case: _scan(case, 1, 1, 16, 32, "rates"),
+    "delta rule": lambda case: scan_op(case, 2, 1, 128, 64, "head", delta=True),
+    "decay by key": lambda case: scan_op(case, 1, 1, 128, 64, "key", delta=True),
+    "mamba 2": lambda case: scan_op(case, 2, 1, 128, 64, "head"),
+    "mamba": lambda case: scan_op(case, 1, 1, 16, 32, "rates"),
     "attention": lambda case: case.attention(4, 1, 128, 128, rotary_dim=128),
 }
 
@@ -129,7 +129,7 @@ def test_a_router_with_many_ties_is_not_at_fault_for_breaking_them_otherwise():
         weights, ids = ops.OPS["route"](logits.flip(1), **options).chunk(2, dim=1)
         return torch.cat([weights, 1023 - ids], dim=1)
 
-    program, *others = loaded(lambda case: _route(case, 1024, 200, "sigmoid", True), torch.float16, tokens=128)
+    program, *others = loaded(lambda case: route_op(case, 1024, 200, "sigmoid", True), torch.float16, tokens=128)
     by_definition(program)
     program.candidates["route"] = [backwards]
     selection.choose_kernels(program, *others)

@@ -1,0 +1,49 @@
+"""Fixtures that run a test on every build of the CPU kernels."""
+
+import os
+import platform
+import shutil
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+
+from autodeploy.backends.cpu import build
+from autodeploy.backends.cpu.library import Library, usable_libraries
+from autodeploy.backends.cpu.program import CpuProgram
+from tests.support import emulated_neon
+
+
+@pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neon", "baseline", "avx512 shapes"])
+def library(request, tmp_path_factory):
+    """Each build of the kernels in turn."""
+    return _library(request.param, tmp_path_factory.getbasetemp())
+
+
+@cache
+def _library(name, scratch):
+    installed = usable_libraries()
+    assert "baseline" in installed, "the kernels were not built"
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    if name == "avx512 shapes":  # Its vector width and tiles, on the instructions that any machine has.
+        build.compile_library(["-DAD_AVX512_SHAPES", "-O1"], folder / "shapes.so")
+        return Library(folder / "shapes.so", name)
+    if name == "neon" and platform.machine() == "x86_64":
+        if not all(map(shutil.which, emulated_neon.TOOLS)):
+            reason = f"needs {' and '.join(emulated_neon.TOOLS)}"
+            if os.environ.get("CI"):
+                pytest.fail(reason)
+            pytest.skip(reason)
+        return emulated_neon.EmulatedNeon(folder, installed["baseline"])
+    if name not in installed:
+        pytest.skip(f"this CPU lacks {name}")
+    return installed[name]
+
+
+@pytest.fixture
+def native(library):
+    """Makes a `CpuProgram` on that build."""
+    if isinstance(library, emulated_neon.EmulatedNeon):
+        library.tensors.clear()
+    return partial(CpuProgram, library=library)
