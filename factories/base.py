@@ -15,6 +15,7 @@ from autodeploy.errors import OptionError
 from autodeploy.factories.vision import Vision
 from autodeploy.ops.pooling import Pooling
 from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.utils.packages import top_package
 
 if TYPE_CHECKING:
     from autodeploy.store.exported_model import ExportedModel
@@ -138,6 +139,29 @@ class ModelFactory(ABC):
         """The width of the logits, where the factory knows it before the model is built."""
         return None
 
+    @property
+    def is_artifact(self) -> bool:
+        """Whether the model is an artifact, which holds its graph and its weights as they are served."""
+        return self.blueprint is not None
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the factory's class is one of this package's. A user's subclass of one is not.
+
+        Only then is the model settled by the options and the files, so that another process can open it too.
+        """
+        return top_package(type(self).__module__) == "autodeploy"
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether the model's graph may go in the compile cache, whose key covers no code of the user's."""
+        return self.is_builtin and not self.is_artifact
+
+    @property
+    def can_build_model(self) -> bool:
+        """Whether the module can be built. An artifact of a model with its own code holds only the graph."""
+        return not self.is_artifact or self.has_config
+
     @abstractmethod
     def _build_model(self, device: str) -> nn.Module:
         """A module that maps `input_ids, position_ids`, both [batch, sequence], to outputs that start with logits."""
@@ -178,6 +202,10 @@ class ModelFactory(ABC):
 
     def init_processor(self) -> Any:
         return None
+
+    def init_input_processor(self, base: Any) -> Any:
+        """Returns what turns a prompt into token ids. `base` is the standard `ADInputProcessor`, to use or to wrap."""
+        return base
 
     def get_eos_token_ids(self) -> list[int]:
         """Ids that end an answer, besides the tokenizer's."""

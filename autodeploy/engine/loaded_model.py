@@ -1,4 +1,4 @@
-"""What either mode hands to the engine."""
+"""What the loader hands to the engine."""
 
 from dataclasses import dataclass
 
@@ -7,34 +7,41 @@ from autodeploy.config.engine_config import EngineConfig
 from autodeploy.core.report import Note, Report
 from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.multimodal.encoder import VisionEncoder
-from autodeploy.engine.multimodal.support import TEXT_ONLY, MultimodalSupport
+from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.engine.scheduler import Budget
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.ops.pooling import Pooling
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LoadedModel:
+    """A verified model that is ready to run, in graph mode or in transformers mode."""
+
     config: EngineConfig
     program: Program
-    report: Report
-    budget: Budget
-    num_blocks: int
-    vocab_size: int  # Ids that a prompt may hold.
-    num_logits: int
+    source: WeightSource
+    report: Report  # For the user. No decision is made from it.
+    notes: tuple[Note, ...]  # About the sizes that had to be lowered.
+
+    budget: Budget  # The size of a step.
+    num_blocks: int  # The size of the KV cache.
+
+    vocab_size: int  # The number of ids that a prompt may hold.
+    num_logits: int  # The width of the program's output, which may include padding.
+    hidden_size: int | None  # The width of the states that embeddings are pooled from. None if there are none.
     position_axes: int
+    is_two_way: bool  # Attention is bidirectional, so a step must hold a sequence whole.
+    is_recurrent: bool  # Each sequence has a state that cannot be rolled back.
     window: int | None = None  # Blocks further back than this many tokens are never read again.
-    multimodal: MultimodalSupport = TEXT_ONLY
-    vision_encoder: VisionEncoder | None = None
-    source: WeightSource | None = None
-    hidden_size: int | None = None  # Of what embeddings are pooled from. None where that cannot be had.
-    is_two_way: bool = False  # A step must hold a sequence whole.
-    is_recurrent: bool = False
-    notes: tuple[Note, ...] = ()
-    draft_costs: StepCosts | None = None  # With speculation.
+
+    multimodal: MultimodalSupport
+    vision_encoder: VisionEncoder | None = None  # None in transformers mode, where the module encodes images itself.
+
+    # With speculative decoding.
+    draft_costs: StepCosts | None = None
     draft_model: "LoadedModel | None" = None
 
     @property
     def pooling(self) -> Pooling | None:
-        """That of a model which only embeds. Its program gives hidden states in place of logits."""
-        return self.source.factory.pooling if self.source else None
+        """The pooling of a model that only embeds. Its program gives hidden states in place of logits."""
+        return self.source.factory.pooling

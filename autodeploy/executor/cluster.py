@@ -29,8 +29,8 @@ from autodeploy.executor.remote import RemoteExecutor
 from autodeploy.factories import ModelFactory
 from autodeploy.graph import probe
 from autodeploy.inputs.hf_processor import Processed
-from autodeploy.loader.draft_model import check_options
 from autodeploy.loader.load import load_model
+from autodeploy.loader.speculation import check_options
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)

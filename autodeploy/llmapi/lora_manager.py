@@ -101,7 +101,7 @@ class LoraManager:
             return source.read_original(name)
 
         stamp = _stamp(folder)
-        adapter = lora.read_adapter(folder, source.blueprint.names, source.adaptable, read_base, source.kinds)
+        adapter = lora.read_adapter(folder, source.exported.names, source.lora_targets, read_base, source.quant_types)
         if max_rank and (rank := max(len(change.down) for change in adapter.changes.values())) > max_rank:
             raise OptionError(f"The adapter {path!r} has rank {rank}. Raise lora_config.max_lora_rank, or unset it.")
         return _Read(folder, stamp, adapter)

@@ -1,1 +1,1 @@
-"""Start-up: from a factory to a verified `LoadedModel`."""
+"""Start-up: turns a factory into a verified `LoadedModel`. Begin at `load.py`."""

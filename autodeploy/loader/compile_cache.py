@@ -1,4 +1,4 @@
-"""Finds what an earlier start has learnt about the same model, and keeps what this one learns."""
+"""One model's entry in the compile cache: what an earlier start has learnt about it, and the key that it is under."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from abc import ABCMeta
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -20,100 +20,137 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import ModelFactory
-from autodeploy.factories.weight_source import WeightSource, stamp
+from autodeploy.factories.model_source import CachedSource, stamp
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import passes
 from autodeploy.quantization.quantized_weight import BITS
 from autodeploy.store.cache import KEY_LENGTH, CompileCache
 from autodeploy.store.exported_model import ExportedModel
-from autodeploy.store.folder import FORMAT
+from autodeploy.store.folder import FORMAT, Folder
 from autodeploy.store.weights import StoredWeights, write_weights
+from autodeploy.utils.packages import top_package
 
 logger = logging.getLogger(__name__)
 
-_ORIGINS = "origins.json"
-# Remote code is in the checkpoint's folder, and so in the key.
+_ORIGINS = "origins.json"  # Where the entry's code and weights came from.
+# The packages that a cached model's code may come from. Remote code is in the checkpoint's folder, and so in the key.
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "huggingface_hub", "accelerate", "kernels"}
 _LIBRARIES |= {"numpy", "typing_extensions", *sys.stdlib_module_names}
 _MODEL_CODE = ("transformers.models.", "transformers_modules.", "torch.nn.modules.")
 
 
 class CompileCacheEntry:
-    """The place in the cache for one model with one set of options."""
+    """The place in the compile cache for one model with one set of options.
 
-    def __init__(self, args: LlmArgs, factory: ModelFactory) -> None:
-        self._args = args
+    If the cache is off or the model cannot be cached, it finds nothing and stores nothing.
+    """
+
+    def __init__(self, args: LlmArgs, factory: ModelFactory, enabled: bool = True) -> None:
+        self._model = args.model
         self._factory = factory
         self._cache = CompileCache(args.cache_dir, args.cache_max_gb * 1e9)
-        self._key = _key(args, factory) if args.cache_max_gb and args.mode != "transformers" else None
+        self._key: str | None = None
+        if enabled and args.cache_max_gb and args.mode != "transformers":
+            self._key = _key(args, factory)
 
     def tokenizer_class(self) -> str | None:
+        """Returns the name of the tokenizer's class in transformers, if an earlier start has stored it."""
         with suppress(CheckpointError):
-            if self._key and (folder := self._cache.open(self._key)):
+            folder = self._open()
+            if folder:
                 return folder.json(_ORIGINS)["tokenizer_class"]
         return None
 
-    def recall(self) -> WeightSource | None:
+    def load(self) -> CachedSource | None:
+        """Returns the cached model, or None if the entry is missing or out of date. A damaged entry is removed."""
         try:
-            if not (self._key and (folder := self._cache.open(self._key))):
+            folder = self._open()
+            if not folder:
                 return None
             with folder.reading(_ORIGINS):
                 origins = folder.json(_ORIGINS)
-                if _is_patched(origins["code"]) or any(stamp(path) != old for path, old in origins["code"].values()):
+                if _has_code_changed(origins["code"]):
                     return None
-                places = {
-                    name: (Path(self._factory.model, file), key) for name, (file, key) in origins["places"].items()
-                }
-            (stored := StoredWeights(folder)).check()
-            return WeightSource(self._factory, None, ExportedModel.read(folder), stored, places)
+                checkpoint = Path(self._factory.model)
+                locations = {name: (checkpoint / file, key) for name, (file, key) in origins["places"].items()}
+            stored = StoredWeights(folder)
+            stored.check()
+            return CachedSource(self._factory, ExportedModel.read(folder), stored, locations)
         except CheckpointError as error:
             self.discard(error)
             return None
 
     def discard(self, cause: Exception) -> bool:
-        """Whether the entry is gone."""
+        """Removes a bad entry, with a warning. Returns whether it is gone."""
         assert self._key
-        logger.warning("The cached deployment of %r is of no use, and is built again.", self._args.model)
+        logger.warning("The compile cache's entry for %r is of no use, and is built again.", self._model)
         logger.debug("The cache entry failed.", exc_info=cause)
         return self._cache.discard(self._key)
 
-    def keep(self, source: WeightSource, report: Report) -> None:
-        if not self._key or not source.blueprint.graph or (names := _code_of(source.model.module)) is None:
-            return
-        code = {name: (path := str(sys.modules[name].__file__), stamp(path)) for name in names}
-        own = [name for name in source.kinds if name not in source.model.kinds]
-        places = {name: (path.name, key) for name, (path, key) in source.model.places.items()}
-        origins = {"code": code, "places": places, "tokenizer_class": self._factory.tokenizer_class}
+    def store(self, weights: WeightSource, report: Report) -> StoredWeights | None:
+        """Stores a verified graph, with the weights that were quantized at load.
+
+        Returns:
+            Those weights as they are now stored, or None if the model was not cached.
+        """
+        if not self._key:
+            return None
+        model = weights.model_source.model
+        code = _stamp_code(model.module)
+        if code is None:
+            return None
+        quantized_at_load = [name for name in weights.quant_types if name not in model.kinds]
+        origins = {
+            "code": code,
+            "places": {name: (path.name, key) for name, (path, key) in model.places.items()},
+            "tokenizer_class": self._factory.tokenizer_class,
+        }
 
         def write(folder: Path) -> None:
-            source.blueprint.write(folder)
-            write_weights(folder, ((name, source.read(name)) for name in own))
+            weights.exported.write(folder)
+            write_weights(folder, ((name, weights.read(name)) for name in quantized_at_load))
             (folder / _ORIGINS).write_text(json.dumps(origins))
 
-        entries = source.model.module.state_dict()
-        size = sum(entries[name].numel() * BITS[source.kinds[name]] // 8 for name in own)
-        self._cache.add(self._key, manifest_of(source, report), write, size)
-        with suppress(CheckpointError):  # Saving an artifact need not quantize again.
-            source.stored = StoredWeights(folder) if (folder := self._cache.open(self._key)) else None
+        state_dict = model.module.state_dict()
+        num_bytes = sum(state_dict[name].numel() * BITS[weights.quant_types[name]] // 8 for name in quantized_at_load)
+        self._cache.add(self._key, manifest_of(weights, report), write, num_bytes)
+        with suppress(CheckpointError):
+            folder = self._open()
+            if folder:
+                return StoredWeights(folder)
+        return None
+
+    def _open(self) -> Folder | None:
+        return self._cache.open(self._key) if self._key else None
 
 
-def manifest_of(source: WeightSource, report: Report) -> dict[str, Any]:
-    """What a stored folder says of itself."""
-    verdict = ("mode", "fallback_reason", "backend", "kernels", "max_logprob_error", "quantization_error")
+def manifest_of(weights: WeightSource, report: Report) -> dict[str, Any]:
+    """Returns what a cache entry or an artifact records about its model and about how that was verified."""
     return {
         "model": report.model,
-        "revision": source.factory.source_revision,
-        "quantization": source.blueprint.quantization,
-        "verification": {name: getattr(report, name) for name in verdict},
+        "revision": weights.factory.source_revision,
+        "quantization": weights.exported.quantization,
+        "verification": {
+            "mode": report.mode,
+            "fallback_reason": report.fallback_reason,
+            "backend": report.backend,
+            "kernels": report.kernels,
+            "max_logprob_error": report.max_logprob_error,
+            "quantization_error": report.quantization_error,
+        },
     }
 
 
 def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
-    """None where something unknown shapes the plan: the code of a user's factory or pass, or an object."""
-    modules = [type(factory).__module__, *(function.__module__ for function in passes.PASSES)]
-    if factory.blueprint or any(module.partition(".")[0] != "autodeploy" for module in modules):
+    """Returns a hash of all that shapes the graph.
+
+    It is None if some of that cannot be hashed: the code of a user's factory or pass, or an object in the options.
+    """
+    has_users_pass = any(top_package(function.__module__) != "autodeploy" for function in passes.PASSES)
+    if not factory.is_cacheable or has_users_pass:
         return None
     folder = Path(factory.model).resolve()
-    shaping = {
+    inputs = {
         "format": FORMAT,
         "libraries": [torch.__version__, version("transformers"), autodeploy.__version__],
         "code": [stamp(path) for path in _source_files()],
@@ -121,36 +158,64 @@ def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
         "factory": type(factory).__name__,
         "files": {str(path): stamp(path) for path in folder.iterdir() if path.is_file()},
         "on_gpu": args.device != "cpu" and torch.cuda.is_available(),
-        **{name: getattr(args, name) for name in ("model_kwargs", "skip_loading_weights", "trust_remote_code")},
-        **{name: getattr(args, name) for name in ("dtype", "quantize", "enable_lora", "transforms")},
+        "model_kwargs": args.model_kwargs,
+        "skip_loading_weights": args.skip_loading_weights,
+        "trust_remote_code": args.trust_remote_code,
+        "dtype": args.dtype,
+        "quantize": args.quantize,
+        "enable_lora": args.enable_lora,
+        "transforms": args.transforms,
     }
     try:
-        return hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:KEY_LENGTH]
+        text = json.dumps(inputs, sort_keys=True)
     except TypeError:
         return None
+    return hashlib.sha256(text.encode()).hexdigest()[:KEY_LENGTH]
 
 
 def _source_files() -> list[Path]:
-    """Every Python file of this package, also behind its links. Any of them may shape a plan."""
-    folders = os.walk(Path(autodeploy.__file__).parent, followlinks=True)
-    return sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py"))
+    """Returns every Python file of this package, also behind its links. Any of them may shape a plan."""
+    files: list[Path] = []
+    for folder, _, names in os.walk(Path(autodeploy.__file__).parent, followlinks=True):
+        files += [Path(folder, name) for name in names if name.endswith(".py")]
+    return sorted(files)
 
 
-def _code_of(module: torch.nn.Module) -> list[str] | None:
-    """The Python modules that define the model. None if any is the user's, since that could call on any other."""
-    names = sorted({kind.__module__ for part in module.modules() for kind in type(part).__mro__[:-1]})
-    return names if all(map(_is_library, names)) and not _is_patched(names) else None
+def _stamp_code(module: torch.nn.Module) -> dict[str, Any] | None:
+    """Returns the file and stamp of each Python module that defines the model.
+
+    It is None if any of that code is the user's, since that could call on any other.
+    """
+    names: set[str] = set()
+    for submodule in module.modules():
+        names.update(cls.__module__ for cls in type(submodule).__mro__ if cls is not object)
+    if not all(_is_library(name) for name in names) or _is_patched(names):
+        return None
+    files = {name: str(sys.modules[name].__file__) for name in sorted(names)}
+    return {name: (file, stamp(file)) for name, file in files.items()}
 
 
-def _is_library(name: str | None) -> bool:
-    return (name or "").partition(".")[0] in _LIBRARIES
+def _has_code_changed(code: Mapping[str, Any]) -> bool:
+    """Returns whether the modules that `_stamp_code` listed have been patched in memory or edited on disk."""
+    return _is_patched(code) or any(stamp(file) != old_stamp for file, old_stamp in code.values())
 
 
-def _is_patched(names: Iterable[str]) -> bool:
-    """Whether a class or a function in these modules comes from elsewhere. One that is not imported yet has none."""
-    modules = [sys.modules[name] for name in names if name in sys.modules and name.startswith(_MODEL_CODE)]
-    members = [x for module in modules for x in vars(module).values()]
-    classes = [x for x in members if type(x) is type or type(x) is ABCMeta]
-    members += [x for kind in classes for x in vars(kind).values()]
-    origins = [x.__globals__.get("__name__") for x in members if type(x) is FunctionType]
-    return not all(_is_library(name) for name in (*origins, *(kind.__module__ for kind in classes)) if name)
+def _is_library(module_name: str) -> bool:
+    return top_package(module_name) in _LIBRARIES
+
+
+def _is_patched(module_names: Iterable[str]) -> bool:
+    """Returns whether a class or a function in these modules comes from elsewhere.
+
+    A module that is not imported yet has none.
+    """
+    members: list[Any] = []
+    for name in module_names:
+        if name in sys.modules and name.startswith(_MODEL_CODE):
+            members += vars(sys.modules[name]).values()
+    classes = [member for member in members if type(member) is type or type(member) is ABCMeta]
+    for cls in classes:
+        members += vars(cls).values()
+    defined_in = [cls.__module__ for cls in classes]
+    defined_in += [member.__globals__.get("__name__", "") for member in members if type(member) is FunctionType]
+    return any(name and not _is_library(name) for name in defined_in)

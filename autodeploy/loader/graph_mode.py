@@ -1,20 +1,21 @@
-"""Graph mode: planning, sizing, loading and verification."""
+"""Graph mode. `GraphLoader.load` lists its stages: export, shard, plan memory, load and verify."""
 
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from autodeploy.backends.program import Program
-from autodeploy.backends.tf32 import ieee_matmuls
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.core.report import Report
+from autodeploy.core.report import Note, Report
+from autodeploy.core.step_input import StepInput
 from autodeploy.engine.loaded_model import LoadedModel
-from autodeploy.engine.multimodal.encoder import CACHE_BYTES, VisionEncoder
+from autodeploy.engine.multimodal.encoder import VisionEncoder
 from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import (
     CheckpointError,
@@ -24,17 +25,22 @@ from autodeploy.errors import (
     RankError,
     describe,
 )
+from autodeploy.factories.base import Part
+from autodeploy.factories.model_source import ModelSource
 from autodeploy.factories.weight_source import WeightSource
-from autodeploy.inputs.hf_processor import Processed
+from autodeploy.graph.pipeline import ShardedPlans
 from autodeploy.loader import memory_plan, planning, sizing
+from autodeploy.loader.image_example import ImageExample
+from autodeploy.loader.memory_plan import MemoryPlan
 from autodeploy.loader.resolve import report_config, resolve_config
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.loader.verification.logits import LogitsVerifier
-from autodeploy.loader.verification.multimodal import blaming_the_image, fitted, probe_for_graph
+from autodeploy.loader.vision import VisionLoader, encoder_dtype
+from autodeploy.ops.lora import LoraTarget
 from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
-from autodeploy.platforms.cuda import CudaPlatform
 from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight, as_weight
+from autodeploy.store.exported_model import ExportedModel
 from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.oom import out_of_memory
 from autodeploy.worker.tp_group import TensorParallelGroup
@@ -43,174 +49,307 @@ logger = logging.getLogger(__name__)
 
 
 class NoGraphError(DeploymentError):
-    """A fault of graph mode, which the model's own code need not share."""
+    """A failure of graph mode, which the model's own code need not share."""
 
     reason: str
 
 
-def deploy(
-    asked: LlmArgs,
-    tp_group: TensorParallelGroup,
-    source: WeightSource,
-    example: Processed | MultimodalSupport,
-    report: Report,
-) -> LoadedModel:
-    target = tp_group.target
-    blueprint = source.blueprint
-    block_size = target.cache.block_size
-    axes = blueprint.position_axes
-    source.device = target.device
-    source.rounding = _rounding(target, blueprint.dtype)
-    example = fitted(asked.model, example, sizing.wanted_seq_len(asked, blueprint.max_positions))
-    vision = source.info.vision if isinstance(example, Processed) else None
-    tower_dtype = torch.float32 if target.name == "cpu" else target.held_dtype  # That of the activations.
-    tower_weights = vision.num_weights if vision else 0
-    tower_bytes = tower_weights * tower_dtype.itemsize  # The first rank alone holds it.
-    least_bits = min(BITS.values()) if blueprint.quantization else 8 * target.held_dtype.itemsize
-    weight_bytes = (blueprint.num_weights - tower_weights) * least_bits // 8 // tp_group.size + tower_bytes
-    sizing.check_weights_fit(asked, weight_bytes, target.free_memory(), target.can_hold_narrower)
+@dataclass(frozen=True)
+class _Reference:
+    """What the model's own code gives, for the program to be compared with."""
 
-    def read(*wanted: Any) -> torch.Tensor | QuantizedWeight:
-        tp_group.control.check()
-        return source.read(*wanted)
+    text: ModelVerifier
+    float32_image_steps: list[StepInput] | None  # Only on a GPU, whose encoder rounds the features.
 
-    def read_floats(name: str) -> torch.Tensor:
-        return as_weight(read(name))
 
-    with_images = None
-    with _explained(asked):
-        # Before the slow capture, which it may show to be of no use. But that decides which weights are quantized.
-        make_plans = partial(planning.make_plans, asked, source, tp_group, report)
-        split = make_plans() if blueprint.quantization else None
-        if vision and isinstance(example, Processed):
-            with report.stage("pictures"):
-                probe_image = partial(probe_for_graph, vision, example, read_floats)
-                with_images = probe_image()
-        split = split or make_plans()
-    plan = split.plans[0]
-    vocab_size = split.vocab_size or split.plans[0].output.width
-    target.release(report.origin == "capture" or blueprint.has_vision)
+@dataclass(frozen=True)
+class _OnDevice:
+    """The loaded model before verification."""
 
-    if tp_group.size > 1 or plan.coded:
-        weight_bytes = max(plan.weight_bytes(target.held_dtype) for plan in split.plans) + tower_bytes
-    sizing.check_weights_fit(asked, weight_bytes, free_bytes := tp_group.free_memory(), target.can_hold_narrower)
-    spare = with_images.multimodal.longest_span if with_images else 0  # A step finishes the span that it has begun.
-    spare = sizing.wanted_seq_len(asked, blueprint.max_positions) if plan.is_two_way else spare
-    room = memory_plan.fit(asked, target, split.plans, blueprint, free_bytes - weight_bytes, spare)
-    args = asked
-    budget = room.budget
+    program: Program
+    vision_encoder: VisionEncoder | None
+    num_blocks: int
+    max_seq_len: int  # Lower than was planned if the KV cache turned out too small.
+    notes: list[Note]
 
-    with ExitStack() as on_failure, _explained(args):
-        with report.stage("reference"):  # It goes first, so that its memory is free again before the weights come in.
-            proof = ModelVerifier(source, split.adaptable, tp_group.control.check)
-        float32_steps = None
-        if vision and with_images and target.name == "cuda":  # This tower too is gone before the weights come in.
-            with report.stage("pictures"), ieee_matmuls:
-                wide_tower = VisionEncoder(vision.load_encoder(read_floats, target.device, torch.float32))
-                float32_steps = with_images.steps(wide_tower, block_size, budget.tokens, axes)
-                del wide_tower
-        target.release(report.origin == "capture" or blueprint.has_vision)
-        with report.stage("load"):
-            tower = VisionEncoder(vision.load_encoder(read_floats, target.device, tower_dtype)) if vision else None
-            program = tp_group.load(split.plans, read, room.limits, source.rounding)
+
+class GraphLoader:
+    """Loads one model in graph mode. It keeps no state between stages: each returns what the later ones need."""
+
+    def __init__(
+        self, args: LlmArgs, source: ModelSource, platform: Platform, tp_group: TensorParallelGroup, report: Report
+    ) -> None:
+        self._args = args
+        self._source = source
+        self._platform = platform
+        self._tp_group = tp_group
+        self._report = report
+        self._block_size = platform.cache.block_size
+        self._wanted_seq_len = sizing.wanted_seq_len(args, source.exported.max_positions)
+
+    def load(self, example: ImageExample) -> LoadedModel:
+        """Returns the verified model.
+
+        Raises:
+            NoGraphError: The model cannot run as a graph, or its graph fails verification.
+        """
+        args = self._args
+        example = example.limited_to(self._wanted_seq_len, args.model)
+        self._check_weights_may_fit(example)
+
+        with _as_no_graph_error(args.model):
+            # An image may rule graph mode out, so it is tried before the slow export. A quantized model has to wait,
+            # because the export decides which of its weights are quantized.
+            is_quantized = self._source.exported.quantization is not None
+            if not is_quantized:
+                vision = self._probe_images(example, self._weight_source(self._source.exported, {}))
+            exported = planning.export(args, self._source, self._tp_group, self._report)
+            sharded = planning.shard(args, exported, self._tp_group.size, self._report)
+            weights = self._weight_source(exported, sharded.adaptable)
+            if is_quantized:
+                vision = self._probe_images(example, weights)
+
+        memory = self._plan_memory(exported, sharded.plans, example, vision)
+
+        with ExitStack() as on_failure, _as_no_graph_error(args.model):
+            # The reference goes first, so that its memory is free again before the weights come in.
+            reference = self._run_reference(weights, vision, memory)
+            loaded = self._load_weights(weights, sharded.plans, vision, memory, on_failure)
+            multimodal = self._verify(loaded, reference, weights, example, vision, memory)
+            on_failure.pop_all()
+
+        self._write_report(loaded, sharded.plans[0], example, memory)
+        weights = replace(weights, exported=replace(exported, graph=reference.text.graph))  # Now with its logits.
+        return self._loaded_model(loaded, sharded, weights, multimodal, memory)
+
+    def _check_weights_may_fit(self, example: ImageExample) -> None:
+        """Rejects a model that is far too large before any slow work is done."""
+        needed = self._least_weight_bytes(example)
+        sizing.check_weights_fit(self._args, needed, self._platform.free_memory(), self._platform.can_hold_narrower)
+
+    def _probe_images(self, example: ImageExample, weights: WeightSource) -> VisionLoader | None:
+        """Runs the model's own code on the example image, if there is one."""
+        if example.prompt is None:
+            return None
+        vision = self._source.export_info.vision
+        assert vision
+
+        def read_floats(name: str) -> Tensor:
+            return as_weight(self._read(weights, name))
+
+        with self._report.stage("pictures"):
+            return VisionLoader(vision, example.prompt, read_floats, self._platform, weights.exported.position_axes)
+
+    def _plan_memory(
+        self, exported: ExportedModel, plans: list[Plan], example: ImageExample, vision: VisionLoader | None
+    ) -> MemoryPlan:
+        """Divides the memory that the weights will leave on the rank that has the least."""
+        platform = self._platform
+        self._release_memory()
+        if self._tp_group.size > 1 or plans[0].coded:
+            weight_bytes = max(plan.weight_bytes(platform.held_dtype) for plan in plans) + self._encoder_bytes(example)
+        else:
+            weight_bytes = self._least_weight_bytes(example)
+        free_bytes = self._tp_group.free_memory()
+        sizing.check_weights_fit(self._args, weight_bytes, free_bytes, platform.can_hold_narrower)
+
+        # A step goes beyond its budget to finish a bidirectional span that it has begun.
+        spare_tokens = 0
+        if plans[0].is_two_way:
+            spare_tokens = self._wanted_seq_len
+        elif vision:
+            spare_tokens = vision.multimodal.longest_span
+        return memory_plan.plan_memory(self._args, platform, plans, exported, free_bytes - weight_bytes, spare_tokens)
+
+    def _run_reference(self, weights: WeightSource, vision: VisionLoader | None, memory: MemoryPlan) -> _Reference:
+        """Computes the reference logits, unless they were stored with the graph."""
+        with self._report.stage("reference"):
+            text = ModelVerifier(weights, self._tp_group.control.check)
+        float32_image_steps = None
+        if vision and self._platform.name == "cuda":
+            with self._report.stage("pictures"):
+                float32_image_steps = vision.float32_steps(memory.budget.tokens)
+        self._release_memory()
+        return _Reference(text, float32_image_steps)
+
+    def _load_weights(
+        self,
+        weights: WeightSource,
+        plans: list[Plan],
+        vision: VisionLoader | None,
+        memory: MemoryPlan,
+        on_failure: ExitStack,
+    ) -> _OnDevice:
+        """Loads the weights on all ranks, and then gives them the KV cache. `on_failure` gets what undoes that."""
+        tp_group = self._tp_group
+        with self._report.stage("load"):
+            encoder = vision.load_encoder() if vision else None
+            program = tp_group.load(plans, partial(self._read, weights), memory.limits, weights.rounding)
         on_failure.callback(tp_group.drop_baselines)
         on_failure.callback(program.close)
-        with report.stage("cache"):
-            for_images = 0
-            if with_images and isinstance(
-                target, CudaPlatform
-            ):  # The tower's work, and the features that it remembers.
-                encode = partial(with_images.steps, tower, block_size, budget.tokens, axes)
-                for_images = target.gpu.peak_memory(encode) + CACHE_BYTES
-            num_blocks = tp_group.settle_cache(room.most_blocks, lambda free: room.count_kv_blocks(free - for_images))
-        seq_len, notes = sizing.fit_seq_len(args, room.seq_len, num_blocks * block_size)
-        verifier = LogitsVerifier(program, tp_group, source, report)
+
+        with self._report.stage("cache"):
+            reserved_bytes = 0
+            if vision and encoder:
+                reserved_bytes = vision.reserved_bytes(encoder, memory.budget.tokens)
+            num_blocks = tp_group.settle_cache(
+                memory.max_blocks, lambda free_bytes: memory.count_kv_blocks(free_bytes - reserved_bytes)
+            )
+        max_seq_len, notes = sizing.fit_seq_len(self._args, memory.seq_len, num_blocks * self._block_size)
+        return _OnDevice(program, encoder, num_blocks, max_seq_len, notes)
+
+    def _verify(
+        self,
+        loaded: _OnDevice,
+        reference: _Reference,
+        weights: WeightSource,
+        example: ImageExample,
+        vision: VisionLoader | None,
+        memory: MemoryPlan,
+    ) -> MultimodalSupport:
+        """Compares the program with the reference, on text and on an image. Returns how the model takes images."""
+        report = self._report
+        verifier = LogitsVerifier(loaded.program, self._tp_group, self._source, report)
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
-            report.max_logprob_error = proof.verify(verifier, block_size)
-        multimodal = fitted(args.model, example, seq_len)  # The cache may have lowered it.
-        if not isinstance(multimodal, MultimodalSupport):
-            assert with_images
-            with report.stage("pictures"), blaming_the_image():
-                steps = with_images.steps(tower, block_size, budget.tokens, axes)
-                error = verifier.check(steps, with_images.expected, lambda: probe_image().expected, None, float32_steps)
-            multimodal = with_images.multimodal
-            report.max_logprob_error = max(report.max_logprob_error, error)
-        tp_group.drop_baselines()
-        if plan.coded or target.cache_dtype == torch.int8:
+            error = reference.text.verify(verifier, self._block_size)
+
+        example = example.limited_to(loaded.max_seq_len, self._args.model)
+        if example.prompt is None:
+            multimodal = MultimodalSupport(example.unsupported_reason)
+        else:
+            assert vision
+            assert loaded.vision_encoder
+            with report.stage("pictures"):
+                image_error = vision.verify(
+                    verifier, loaded.vision_encoder, memory.budget.tokens, reference.float32_image_steps
+                )
+            error = max(error, image_error)
+            multimodal = vision.multimodal
+        self._tp_group.drop_baselines()
+
+        if weights.quant_types or self._platform.cache_dtype == torch.int8:
             with report.stage("verify"):
-                report.quantization_error = proof.quantization_error(program, block_size)
-        on_failure.pop_all()
+                report.quantization_error = reference.text.quantization_error(loaded.program, self._block_size)
+        report.verified = True
+        report.max_logprob_error = error
+        report.takes_images = example.prompt is not None
+        return multimodal
 
-    _describe(report, tp_group, program, plan, num_blocks * block_size)
-    report.quantization = blueprint.quantization
-    report.vocab_size = vocab_size
-    report.takes_images = not multimodal.unsupported_reason
-    if tower:
-        report.memory["tower"] = tower_bytes
+    def _write_report(self, loaded: _OnDevice, plan: Plan, example: ImageExample, memory: MemoryPlan) -> None:
+        """Says how the verified program runs, and where."""
+        report = self._report
+        platform = self._platform
+        program = loaded.program
+        cache_tokens = loaded.num_blocks * self._block_size
+        report.backend = platform.name
+        report.kernels = program.kernels
+        report.weight_dtype = dtype_name(platform.held_dtype)
+        report.quantization = self._source.exported.quantization
+        report.kv_cache_dtype = dtype_name(platform.cache_dtype)
+        report.kv_cache_tokens = cache_tokens
+        report.window = plan.window
+        report.pytorch_ops = dict(program.pytorch_ops)
+        report.memory["weights"] = program.weight_bytes
+        report.memory["kv_cache"] = cache_tokens * memory_plan.bytes_per_token(plan, platform)
+        if loaded.vision_encoder:
+            report.memory["tower"] = self._encoder_bytes(example)
+        if plan.states:
+            report.memory["states"] = memory.state_bytes
+        report.ranks = [platform.rank_report(program), *self._tp_group.reports]
+        if self._tp_group.communicator:
+            report.transport = self._tp_group.communicator.name
+
+    def _loaded_model(
+        self,
+        loaded: _OnDevice,
+        sharded: ShardedPlans,
+        weights: WeightSource,
+        multimodal: MultimodalSupport,
+        memory: MemoryPlan,
+    ) -> LoadedModel:
+        """Resolves the options, and puts the results of the stages together."""
+        plan = sharded.plans[0]
+        no_reuse_reason = _why_no_prefix_reuse(self._args, plan)
+        config = resolve_config(self._args, self._platform, loaded.max_seq_len, memory.budget, not no_reuse_reason)
+        vocab_size = sharded.vocab_size or plan.output.width
+        report_config(self._report, config, no_reuse_reason)
+        self._report.vocab_size = vocab_size
+        return LoadedModel(
+            config=config,
+            program=loaded.program,
+            source=weights,
+            report=self._report,
+            notes=(*memory.notes, *loaded.notes),
+            budget=memory.budget,
+            num_blocks=loaded.num_blocks,
+            vocab_size=vocab_size,
+            num_logits=plan.output.width,
+            hidden_size=_hidden_size(plan, only_embeds=bool(weights.factory.pooling)),
+            position_axes=weights.exported.position_axes,
+            is_two_way=plan.is_two_way,
+            is_recurrent=bool(plan.states),
+            window=plan.window,
+            multimodal=multimodal,
+            vision_encoder=loaded.vision_encoder,
+        )
+
+    def _weight_source(self, exported: ExportedModel, lora_targets: Mapping[str, LoraTarget]) -> WeightSource:
+        platform = self._platform
+        rounding = platform.weight_dtype
+        # A checkpoint may keep a few weights in float32 beside its own dtype. A GPU reads those unrounded, as a CPU
+        # does, so that an artifact's reference logits hold on both.
+        if platform.name == "cuda" and rounding == exported.dtype:
+            rounding = None
+        return WeightSource(self._source, exported, self._source.stored, platform.device, rounding, lora_targets)
+
+    def _read(self, weights: WeightSource, name: str, part: Part | None = None) -> Tensor | QuantizedWeight:
+        self._tp_group.control.check()  # The loss of a rank ends a long load at the next weight.
+        return weights.read(name, part)
+
+    def _least_weight_bytes(self, example: ImageExample) -> int:
+        """Returns a lower bound on the driver's weights. It is their size for a float model on one rank."""
+        exported = self._source.exported
+        bits = min(BITS.values()) if exported.quantization else 8 * self._platform.held_dtype.itemsize
+        text_bytes = (exported.num_weights - self._num_encoder_weights(example)) * bits // 8
+        return text_bytes // self._tp_group.size + self._encoder_bytes(example)  # Only the driver holds the encoder.
+
+    def _encoder_bytes(self, example: ImageExample) -> int:
+        return self._num_encoder_weights(example) * encoder_dtype(self._platform).itemsize
+
+    def _num_encoder_weights(self, example: ImageExample) -> int:
+        if example.prompt is None:
+            return 0
+        vision = self._source.export_info.vision
+        return vision.num_weights if vision else 0
+
+    def _release_memory(self) -> None:
+        self._platform.release(collect_garbage=self._source.runs_module)
+
+
+def _hidden_size(plan: Plan, only_embeds: bool) -> int | None:
+    """Returns the width of the states that embeddings are pooled from, or None if the plan has no such point."""
+    if only_embeds:
+        return plan.output.width
+    if plan.head:
+        return plan.head["x"].width
+    return None
+
+
+def _why_no_prefix_reuse(args: LlmArgs, plan: Plan) -> str | None:
+    """Returns why the model allows no prefix caching, or None if it does."""
+    reason = None
     if plan.states:
-        report.memory["states"] = room.state_bytes
-    source.adaptable = split.adaptable
-    hidden = plan.output if source.factory.pooling else plan.head and plan.head["x"]
-    no_reuse_reason = _bars_reuse(asked, plan)
-    config = resolve_config(args, target, seq_len, budget, not no_reuse_reason)
-    report_config(report, config, no_reuse_reason)
-    return LoadedModel(
-        config=config,
-        is_recurrent=bool(plan.states),
-        notes=(*room.notes, *notes),
-        program=program,
-        report=report,
-        budget=budget,
-        num_blocks=num_blocks,
-        vocab_size=vocab_size,
-        num_logits=plan.output.width,
-        position_axes=axes,
-        window=plan.window,
-        multimodal=multimodal,
-        vision_encoder=tower,
-        source=source,
-        hidden_size=hidden.width if hidden else None,
-        is_two_way=plan.is_two_way,
-    )
-
-
-def _rounding(target: Platform, stored_dtype: torch.dtype) -> torch.dtype | None:
-    """What weights are rounded to as they are read.
-
-    A checkpoint may keep a few in float32 beside its own type. A GPU reads those as a CPU does, so that an artifact's
-    reference logits hold on both.
-    """
-    return None if target.name == "cuda" and target.weight_dtype == stored_dtype else target.weight_dtype
-
-
-def _bars_reuse(asked: LlmArgs, plan: Plan) -> str | None:
-    """Why no prefix can be reused, if none can."""
-    reason = "a recurrent state is not kept for each block" if plan.states else None
-    if reason and asked.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
-        logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", reason)
-    return "every token depends on the whole text" if plan.is_two_way else reason
-
-
-def _describe(report: Report, tp_group: TensorParallelGroup, program: Program, plan: Plan, cache_tokens: int) -> None:
-    """Says how a verified program runs, and where."""
-    target = tp_group.target
-    report.verified = True
-    report.backend = target.name
-    report.kernels = program.kernels
-    report.weight_dtype = dtype_name(target.held_dtype)
-    report.kv_cache_dtype = dtype_name(target.cache_dtype)
-    report.kv_cache_tokens = cache_tokens
-    report.window = plan.window
-    report.pytorch_ops = dict(program.pytorch_ops)
-    cache_bytes = cache_tokens * memory_plan.bytes_per_token(plan, target)
-    report.memory = {"weights": program.weight_bytes, "kv_cache": cache_bytes}
-    report.ranks = [target.rank_report(program), *tp_group.reports]
-    report.transport = tp_group.communicator.name if tp_group.communicator else None
+        reason = "a recurrent state is not kept for each block"
+        if args.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
+            logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", reason)
+    if plan.is_two_way:
+        reason = "every token depends on the whole text"
+    return reason
 
 
 @contextmanager
-def _explained(args: LlmArgs) -> Iterator[None]:
-    """Whatever goes wrong is a fault of graph mode, but for what the model's own code would run into as well."""
+def _as_no_graph_error(model: str) -> Iterator[None]:
+    """Turns an error in the block into a `NoGraphError`, unless transformers mode would run into it as well."""
     try:
         with out_of_memory("preparing the graph", "max_seq_len, or use a smaller model"):
             yield
@@ -218,9 +357,14 @@ def _explained(args: LlmArgs) -> Iterator[None]:
         raise
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They hold the tensors.
-        is_refusal = isinstance(error, DeploymentError)
-        reason = str(error).rstrip(".") if is_refusal else f"preparing the graph failed ({describe(error)})"
-        failure = NoGraphError(f"{args.model!r} cannot run in graph mode: {reason}.")
+        if isinstance(error, DeploymentError):
+            reason = str(error).rstrip(".")
+            cause = error.__cause__
+        else:
+            reason = f"preparing the graph failed ({describe(error)})"
+            cause = error
+        if isinstance(error, StopIteration):  # contextlib would raise it in place of the `NoGraphError`.
+            cause = None
+        failure = NoGraphError(f"{model!r} cannot run in graph mode: {reason}.")
         failure.reason = reason
-        cause = error.__cause__ if is_refusal else error
-        raise failure from None if isinstance(error, StopIteration) else cause  # contextlib would raise that instead.
+        raise failure from cause

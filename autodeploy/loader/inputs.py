@@ -1,7 +1,7 @@
 """Loads the tokenizer and the input processor."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.factories import ModelFactory
@@ -10,19 +10,28 @@ from autodeploy.inputs.processor import ADInputProcessor, InputProcessor
 from autodeploy.loader.compile_cache import CompileCacheEntry
 
 
-def open_inputs(args: LlmArgs, factory: ModelFactory) -> tuple[Any, InputProcessor, Callable[[], Processed] | None]:
-    """The tokenizer, the input processor, and what makes the prompt that images are verified on."""
+class Inputs(NamedTuple):
+    """What turns a prompt into token ids."""
+
+    tokenizer: Any  # None with `skip_tokenizer_init`.
+    input_processor: InputProcessor
+    make_example: Callable[[], Processed] | None  # Makes the prompt that images are verified on, if they are taken.
+
+
+def open_inputs(args: LlmArgs, factory: ModelFactory) -> Inputs:
+    """Loads the tokenizer and the processor that the options and the factory name."""
     tokenizer = None
     processor: Any = None
     if not args.skip_tokenizer_init:
         factory.tokenizer_class = CompileCacheEntry(args, factory).tokenizer_class()
-        tokenizer = factory.init_tokenizer() if isinstance(args.tokenizer, str | None) else args.tokenizer
+        is_tokenizer_object = not isinstance(args.tokenizer, str | None)
+        tokenizer = args.tokenizer if is_tokenizer_object else factory.init_tokenizer()
         processor = factory.init_processor()
+
     takes_images = getattr(processor, "image_processor", None) is not None
-    if takes_images and (args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs):
-        processor.tokenizer = tokenizer
-    input_processor = ADInputProcessor(tokenizer, processor)
-    example = input_processor.example if takes_images else None
-    if hasattr(factory, "init_input_processor"):
-        input_processor = factory.init_input_processor(input_processor)
-    return tokenizer, input_processor, example
+    has_tokenizer_options = args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs
+    if takes_images and has_tokenizer_options:
+        processor.tokenizer = tokenizer  # The processor has loaded its own, without those options.
+    base = ADInputProcessor(tokenizer, processor)
+    make_example = base.example if takes_images else None
+    return Inputs(tokenizer, factory.init_input_processor(base), make_example)

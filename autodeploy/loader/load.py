@@ -1,163 +1,201 @@
-"""The way of a model: from a factory to a verified program, in graph mode or else on the model's own code."""
+"""The entry point of start-up: from a factory to a verified model.
+
+1. `open_model` finds the model in an artifact, in the compile cache or in its checkpoint.
+2. `choose_platform` picks the device, and fills in the defaults that depend on it.
+3. `GraphLoader` exports, shards, plans memory, loads and verifies.
+4. If that fails, `transformers_mode` loads and verifies the model's own code instead.
+5. A new graph is stored in the compile cache.
+"""
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import torch
 
+from autodeploy.config.engine_config import resolve_mode
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
+from autodeploy.distributed.control import ControlGroup
 from autodeploy.engine.loaded_model import LoadedModel
-from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
-from autodeploy.factories.artifact import ArtifactFactory
-from autodeploy.factories.weight_source import WeightSource
+from autodeploy.factories.model_source import ModelSource
 from autodeploy.inputs.hf_processor import Processed
-from autodeploy.loader import graph_mode, sizing
+from autodeploy.loader import sizing, speculation
 from autodeploy.loader.compile_cache import CompileCacheEntry
-from autodeploy.loader.draft_model import deploy_with_drafts
-from autodeploy.loader.verification.multimodal import example_for
-from autodeploy.platforms import choose_platform
+from autodeploy.loader.graph_mode import GraphLoader, NoGraphError
+from autodeploy.loader.image_example import ImageExample, make_image_example
+from autodeploy.loader.opening import open_model
+from autodeploy.platforms import Platform, choose_platform
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)
+
+MakeExample = Callable[[], Processed]
 
 
 @torch.no_grad()
 def load_model(
     args: LlmArgs,
     factory: ModelFactory,
-    make_example: Callable[[], Processed] | None = None,
+    make_example: MakeExample | None = None,
     tp_group: TensorParallelGroup | None = None,
 ) -> LoadedModel:
-    """Loads and verifies a model, with its draft model if it has one."""
+    """Loads a model, and verifies it against its own code.
+
+    Args:
+        args: The user's options.
+        factory: The source of the model. Its checkpoint must have been fetched.
+        make_example: Makes the prompt that images are verified on. Without it the model takes text only.
+        tp_group: The ranks that share the model. The default is this process alone.
+
+    Raises:
+        OptionError: The options do not work with this model or device.
+        CheckpointError: The model's files are damaged.
+        DeploymentError: The model does not fit in memory, or fails verification in every mode that is allowed.
+    """
     tp_group = tp_group or TensorParallelGroup.alone(args)
-    loaded_model = deploy_with_drafts(args, factory, make_example, tp_group, _load_one)
-    for note in loaded_model.notes:
+    if args.speculative_config:
+        loaded_model = _load_with_speculation(args, factory, make_example, tp_group)
+    else:
+        loaded_model = _load_one_model(args, factory, make_example, tp_group)
+    for note in loaded_model.notes:  # Those of a draft model are left out, since no option sets its sizes.
         logger.log(note.level, note.text)
     return loaded_model
 
 
-def _load_one(
-    args: LlmArgs,
-    factory: ModelFactory,
-    make_example: Callable[[], Processed] | None = None,
-    tp_group: TensorParallelGroup | None = None,
+def _load_one_model(
+    args: LlmArgs, factory: ModelFactory, make_example: MakeExample | None, tp_group: TensorParallelGroup
 ) -> LoadedModel:
-    """Images are taken only with `make_example`, which gives the prompt that they are verified on."""
-    tp_group = tp_group or TensorParallelGroup.alone(args)
-    report = Report(args.model)
+    """Runs the stages of start-up, and begins again if an entry of the compile cache turns out to be bad."""
     cache = CompileCacheEntry(args, factory)
-    if factory.pooling and args.speculative_config:
-        raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
-    with report.stage("build"):
-        if isinstance(factory, ArtifactFactory):
-            _quantization(args, factory)
-            factory.weights.check()
-            report.origin = "artifact"
-            source = WeightSource(factory, None, factory.blueprint, factory.weights)
-        elif recalled := cache.recall():
-            report.origin = "cache"
-            source = recalled
-        else:
-            source = WeightSource(factory, _quantization(args, factory))
-    blueprint = source.blueprint
-    target = choose_platform(args, blueprint.dtype, factory.get_cache_config_updates(), tp_group.places[0])
-    runs_module = not blueprint.graph or blueprint.has_vision
-    sizing.wanted_seq_len(args, blueprint.max_positions)  # Fails before the slow part.
-    tp_group.open(args, target, factory, blueprint.dtype)
+    while True:
+        report = Report(args.model)
+        with report.stage("build"):
+            source = open_model(args, factory, cache)
+        report.origin = source.origin
 
-    reason = None
-    example = example_for(args.model, make_example if blueprint.has_vision else None)
-    has_no_graph = args.mode == "auto" and factory.blueprint and not blueprint.graph and tp_group.size == 1
-    try:
-        loaded_model = (
-            None
-            if args.mode == "transformers" or has_no_graph
-            else graph_mode.deploy(args, tp_group, source, example, report)
-        )
-    except graph_mode.NoGraphError as error:
-        tp_group.control.check()  # The loss of a rank explains whatever follows it.
-        if report.origin == "cache":
-            is_gone = cache.discard(error)
-            if tp_group.size == 1:  # Workers cannot start over.
-                return _load_one(
-                    args if is_gone else args.model_copy(update={"cache_max_gb": 0}), factory, make_example, tp_group
-                )
-        if report.origin == "artifact" and blueprint.graph:
-            error.args = (f"{error} If the artifact is damaged, copy or build it again.",)
-        if args.mode == "graph" or (report.origin != "capture" and blueprint.graph):
-            raise
-        loaded_model = None
-        reason = error.reason
-        logger.debug("Graph mode failed.", exc_info=True)
-    if not loaded_model:
-        loaded_model = _deploy_module(
-            args, tp_group, source, example, Report(args.model, "transformers", reason), report
-        )
-    elif report.origin == "capture":
+        cache_defaults = factory.get_cache_config_updates()
+        platform = choose_platform(args, source.exported.dtype, cache_defaults, tp_group.places[0])
+        sizing.wanted_seq_len(args, source.exported.max_positions)  # Fails before the slow part.
+        tp_group.open(args, platform, factory, source.exported.dtype)
+        example = make_image_example(args.model, make_example if source.exported.has_vision else None)
+
+        try:
+            loaded_model = _load_in_either_mode(args, source, platform, tp_group, example, report)
+            break
+        except NoGraphError as error:
+            if source.origin != "cache":
+                raise
+            is_removed = cache.discard(error)
+            if tp_group.size > 1:  # Workers cannot start over.
+                raise
+            if not is_removed:
+                cache = CompileCacheEntry(args, factory, enabled=False)
+
+    if source.origin == "capture" and loaded_model.source.exported.graph:
         with report.stage("store"):
-            cache.keep(source, report)
-    if factory.pooling and not factory.pooling.takes(loaded_model.hidden_size or 0):
-        loaded_model.program.close()
-        raise CheckpointError(f"The dense layers of {args.model!r} do not fit its pooling. Check its modules.json.")
-    source.release()
-    target.release(runs_module)
-    loaded_model.source = source
+            stored = cache.store(loaded_model.source, report)
+        # Saving an artifact then need not quantize again.
+        loaded_model = replace(loaded_model, source=replace(loaded_model.source, stored=stored))
+    _check_pooling(loaded_model)
+    loaded_model.source.release()
+    platform.release(collect_garbage=source.runs_module)
     return loaded_model
 
 
-def _quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
-    config = {} if args.skip_loading_weights else factory.get_quant_config()
-    method = str(config.get("quant_method", "an unknown method")) if config else None
-    if args.quantize in (None, method):
-        return method
-    if method:
-        raise OptionError(f"{args.model!r} is already quantized ({method}), so leave quantize={args.quantize!r} unset.")
-    if args.quantize == "gptq":
-        raise OptionError(
-            f'quantize="gptq" needs a GPTQ checkpoint, and {args.model!r} holds floats. Use "int8" or "int4".'
-        )
-    if factory.blueprint:
-        raise OptionError(f"quantize cannot change the artifact {args.model!r}. Give it when you build one.")
-    return args.quantize
-
-
-def _deploy_module(
+def _load_in_either_mode(
     args: LlmArgs,
+    source: ModelSource,
+    platform: Platform,
     tp_group: TensorParallelGroup,
-    source: WeightSource,
-    example: Processed | MultimodalSupport,
+    example: ImageExample,
     report: Report,
-    tried: Report,
 ) -> LoadedModel:
-    """`tried` is the report of the attempt at a graph."""
+    """Tries graph mode, and falls back to transformers mode where `mode` allows that."""
+    fallback_reason = None
+    if _should_try_graph(args, source, tp_group.size):
+        try:
+            return GraphLoader(args, source, platform, tp_group, report).load(example)
+        except NoGraphError as error:
+            tp_group.control.check()  # The loss of a rank explains whatever follows it.
+            has_stored_graph = source.exported.graph is not None  # It has passed once, so the model is not at fault.
+            if has_stored_graph and source.origin == "artifact":
+                error.args = (f"{error} If the artifact is damaged, copy or build it again.",)
+            if has_stored_graph or resolve_mode(args) == "graph":
+                raise
+            fallback_reason = error.reason
+            logger.debug("Graph mode failed.", exc_info=True)
+
+    # This is outside the `except` block, where the error's traceback would keep the graph's weights in memory.
     from autodeploy.loader import transformers_mode  # It imports the models of transformers, which takes seconds.
 
-    reason = report.fallback_reason
-    blueprint = source.blueprint
-    if tp_group.size > 1:
-        raise OptionError(
-            f"{args.model!r} cannot run in graph mode: {reason}. Only a graph can be split over {tp_group.size} ranks."
-            " Pass world_size=1; data_parallel_size works in either mode."
+    transformers_mode.check_options(args, source, platform, tp_group.size, fallback_reason)
+    if fallback_reason:
+        logger.warning(
+            "%r falls back to its own code, which is slower than graph mode: %s.", args.model, fallback_reason
         )
-    target = choose_platform(args, blueprint.dtype, source.factory.get_cache_config_updates(), tp_group.places[0])
-    cause = f"{args.model!r} cannot run in graph mode: {reason}. " if reason else ""
-    if options := ", ".join(transformers_mode.unmet_options(args, target)):
-        raise OptionError(f'{cause}mode="transformers" cannot honour {options}. Leave that unset.')
-    if method := blueprint.quantization:
-        raise OptionError(
-            f'{cause}mode="transformers" cannot run quantized weights ({method}). Use a float checkpoint.'
+    # Of what graph mode has reported, only the times still hold.
+    report = Report(args.model, "transformers", fallback_reason, source.origin, seconds=report.seconds)
+    return transformers_mode.load_module(args, source, platform, example, report)
+
+
+def _should_try_graph(args: LlmArgs, source: ModelSource, tp_size: int) -> bool:
+    mode = resolve_mode(args)
+    if mode != "auto":
+        return mode == "graph"
+    was_built_without_graph = source.origin == "artifact" and source.exported.graph is None
+    return not was_built_without_graph or tp_size > 1  # Several ranks need a graph, and trying gives the reason.
+
+
+def _check_pooling(loaded_model: LoadedModel) -> None:
+    pooling = loaded_model.pooling
+    if pooling and not pooling.takes(loaded_model.hidden_size or 0):
+        loaded_model.program.close()
+        raise CheckpointError(
+            f"The dense layers of {loaded_model.config.model!r} do not fit its pooling. Check its modules.json."
         )
-    if reason:
-        logger.warning("%r falls back to its own code, which is slower than graph mode: %s.", args.model, reason)
-    blueprint.graph = None
-    source.rounding = target.weight_dtype
-    source.release()  # Tracing may have left marks on the module, so a new one is built.
-    target.release()
-    report.seconds = tried.seconds
-    report.origin = tried.origin
-    loaded_model = transformers_mode.deploy(args, target, source.factory, blueprint.num_weights, example, report)
-    report.ranks = [target.rank_report(loaded_model.program)]
+
+
+def _load_with_speculation(
+    args: LlmArgs, factory: ModelFactory, make_example: MakeExample | None, tp_group: TensorParallelGroup
+) -> LoadedModel:
+    """Loads the draft model first, if there is one, so that the target sizes its cache by the memory that is left."""
+    if factory.pooling:
+        raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
+    with ExitStack() as on_failure:
+        draft = speculation.open_draft_model(args, factory)
+        loaded_draft = None
+        if draft:
+            # It is whole, on the driver's device.
+            alone = TensorParallelGroup(tp_group.places[:1], ControlGroup(args.rank_timeout), is_in_job=False)
+            with speculation.blaming_the_draft_model(), closing(alone):
+                loaded_draft = _load_for_speculation(draft.args, draft.factory, None, alone)
+            on_failure.callback(loaded_draft.program.close)
+
+        target = _load_for_speculation(args, factory, make_example, tp_group)
+        on_failure.callback(target.program.close)
+        if draft and loaded_draft and not draft.has_same_tokenizer:
+            speculation.check_vocab_sizes(target, loaded_draft)
+        target = speculation.with_drafts(target, loaded_draft)
+        on_failure.pop_all()
+    return target
+
+
+def _load_for_speculation(
+    args: LlmArgs, factory: ModelFactory, make_example: MakeExample | None, tp_group: TensorParallelGroup
+) -> LoadedModel:
+    """Loads a target or a draft model. Either must be able to roll back the draft tokens that are rejected."""
+    try:
+        loaded_model = _load_one_model(args, factory, make_example, tp_group)
+    except NoGraphError as error:
+        raise OptionError(f"{error} speculative_config needs graph mode. Leave it unset.") from error
+    if loaded_model.is_recurrent:
+        loaded_model.program.close()
+        raise OptionError(
+            f"speculative_config does not work with {args.model!r}, whose recurrent state cannot be rolled back."
+            " Leave it unset."
+        )
     return loaded_model

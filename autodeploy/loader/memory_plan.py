@@ -1,4 +1,4 @@
-"""Divides the memory that the weights leave among a plan's states, tables and cache. All ranks get the same sizes."""
+"""Divides the memory that the weights leave among recurrent states, position tables and the KV cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from functools import partial
 
 from autodeploy.backends.cache_size import cache_bytes_per_token
 from autodeploy.backends.program import Limits
+from autodeploy.config.engine_config import max_loras
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Note
 from autodeploy.engine.scheduler import Budget
@@ -17,58 +18,81 @@ from autodeploy.platforms import Platform
 from autodeploy.store.exported_model import ExportedModel
 
 
-@dataclass
+@dataclass(frozen=True)
 class MemoryPlan:
-    seq_len: int  # As wanted. The final cache may hold less.
-    budget: Budget
-    limits: Limits
-    state_bytes: int
-    most_blocks: int  # A GPU settles for fewer once it has measured.
-    count_kv_blocks: Callable[[int], int]  # From free bytes.
+    """The sizes that the programs are loaded with. All ranks get the same."""
+
+    seq_len: int  # The `max_seq_len` that is wanted. The final cache may hold less.
+    budget: Budget  # The largest step that the scheduler may form.
+    limits: Limits  # The largest step that the program must hold, which includes those of verification.
+    state_bytes: int  # The recurrent states of all sequences.
+    max_blocks: int  # A GPU settles for fewer once it has measured a step.
+    count_kv_blocks: Callable[[int], int]  # How many blocks so many free bytes allow.
     notes: list[Note]
 
 
-def bytes_per_token(plan: Plan, target: Platform) -> int:
-    """In the cache. The C kernels lay keys and values out in different ways, so only they hold a latent twice."""
-    return cache_bytes_per_token(plan.caches if target.library else plan.compact_caches(), target.cache_dtype)
-
-
-def fit(
-    asked: LlmArgs, target: Platform, plans: list[Plan], blueprint: ExportedModel, free_bytes: int, spare: int
+def plan_memory(
+    args: LlmArgs, platform: Platform, plans: list[Plan], exported: ExportedModel, free_bytes: int, spare_tokens: int
 ) -> MemoryPlan:
-    """A step has room for `spare` tokens beyond its budget."""
-    state_bytes = max(plan.state_bytes for plan in plans)
-    table_bytes = max(plan.table_bytes for plan in plans)
-    token_bytes = max(bytes_per_token(plan, target) for plan in plans)
-    graph_limit = plans[0].max_positions
-    args = asked
-    batch_size, notes = sizing.fit_batch_size(args, target, state_bytes, target.spare_states, free_bytes)
+    """Chooses the batch size, the size of a step and the size of the KV cache.
+
+    Args:
+        args: The user's options.
+        platform: The driver's device.
+        plans: One plan for each rank.
+        exported: The model that the plans were made from.
+        free_bytes: What the weights leave on the rank that has the least.
+        spare_tokens: How far a step may go beyond its budget.
+    """
+    assert exported.graph
+    bytes_per_state = max(plan.state_bytes for plan in plans)
+    table_bytes_per_position = max(plan.table_bytes for plan in plans)
+    token_bytes = max(bytes_per_token(plan, platform) for plan in plans)
+    block_size = platform.cache.block_size
+
+    batch_size, notes = sizing.fit_batch_size(args, platform, bytes_per_state, platform.spare_states, free_bytes)
+    seq_len = _wanted_seq_len(args, exported.max_positions, plans[0].max_positions)
+    max_sequences = max(sizing.step_budget(args, platform, batch_size, seq_len).sequences, probe.NUM_SEQUENCES)
+    state_bytes = bytes_per_state * (max_sequences + platform.spare_states)
+    free_bytes -= state_bytes
+
+    # The tables need no more positions than the cache can hold beside them.
+    affordable_positions = max(0, free_bytes) // max(1, token_bytes + table_bytes_per_position)
+    free_bytes -= table_bytes_per_position * min(seq_len, affordable_positions)
+
+    count_kv_blocks = partial(sizing.count_kv_blocks, platform, batch_size, seq_len, token_bytes)
+    max_blocks = count_kv_blocks(free_bytes)
+    longest_sequence = min(seq_len, max_blocks * block_size)
+    longest_probe = max(len(token_ids) for token_ids in exported.graph.probe.token_ids)
+    budget = sizing.step_budget(args, platform, batch_size, longest_sequence)
+    limits = Limits(
+        max_tokens=max(budget.tokens + spare_tokens, probe.NUM_TOKENS),
+        max_sequences=max_sequences,
+        max_logit_rows=max(budget.logit_rows + spare_tokens, probe.NUM_LOGIT_ROWS),
+        max_seq_len=max(longest_sequence, longest_probe),
+        num_blocks=max(max_blocks, probe.NUM_BLOCKS),
+        block_size=block_size,
+        cache_dtype=platform.cache_dtype,
+        threads=platform.num_threads,
+        max_adapters=max_loras(args),
+        max_batch_size=batch_size,
+    )
+    return MemoryPlan(seq_len, budget, limits, state_bytes, max_blocks, count_kv_blocks, notes)
+
+
+def bytes_per_token(plan: Plan, platform: Platform) -> int:
+    """Returns the bytes that one token takes in the KV cache."""
+    # The C kernels lay keys and values out in different ways, so only they hold a latent twice.
+    caches = plan.caches if platform.library else plan.compact_caches()
+    return cache_bytes_per_token(caches, platform.cache_dtype)
+
+
+def _wanted_seq_len(args: LlmArgs, model_limit: int | None, graph_limit: int | None) -> int:
+    """Returns `max_seq_len` as asked for, or else the lower of the two limits."""
     if args.max_seq_len and graph_limit and args.max_seq_len > graph_limit:
         raise OptionError(
             f"max_seq_len={args.max_seq_len} exceeds the {graph_limit} positions up to which this model's graph"
             ' holds. Lower it, or pass mode="transformers".'
         )
-    seq_len = sizing.wanted_seq_len(args, min(filter(None, (blueprint.max_positions, graph_limit)), default=None))
-    count_kv_blocks = partial(sizing.count_kv_blocks, target, batch_size, seq_len, token_bytes)
-    max_sequences = max(sizing.step_budget(args, target, batch_size, seq_len).sequences, probe.NUM_SEQUENCES)
-    state_bytes *= max_sequences + target.spare_states
-    free_bytes -= state_bytes
-    free_bytes -= table_bytes * min(seq_len, max(0, free_bytes) // max(1, token_bytes + table_bytes))
-    most_blocks = count_kv_blocks(free_bytes)
-    block_size = target.cache.block_size
-    longest = min(seq_len, most_blocks * block_size)
-    budget = sizing.step_budget(args, target, batch_size, longest)
-    assert blueprint.graph
-    limits = Limits(
-        max_tokens=max(budget.tokens + spare, probe.NUM_TOKENS),
-        max_sequences=max_sequences,
-        max_logit_rows=max(budget.logit_rows + spare, probe.NUM_LOGIT_ROWS),
-        max_seq_len=max(longest, *map(len, blueprint.graph.probe.token_ids)),
-        num_blocks=max(most_blocks, probe.NUM_BLOCKS),
-        block_size=block_size,
-        cache_dtype=target.cache_dtype,
-        threads=target.num_threads,
-        max_batch_size=batch_size,
-        max_adapters=args.lora_config.max_loras if args.lora_config else 0,
-    )
-    return MemoryPlan(seq_len, budget, limits, state_bytes, most_blocks, count_kv_blocks, notes)
+    limits = [limit for limit in (model_limit, graph_limit) if limit]
+    return sizing.wanted_seq_len(args, min(limits, default=None))

@@ -1,71 +1,112 @@
-"""From the module to a plan for each rank. An artifact or the cache saves the first half."""
+"""The stages of graph mode that compile: `export` turns the module into a graph, and `shard` into a plan per rank."""
 
-import math
 import threading
+from dataclasses import replace
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import DeploymentError, OptionError
-from autodeploy.factories.weight_source import WeightSource
+from autodeploy.factories import ExportInfo
+from autodeploy.factories.model_source import ModelSource
 from autodeploy.graph import pipeline
-from autodeploy.graph import probe as verify
 from autodeploy.graph.passes import weight_targets
 from autodeploy.graph.printer import list_one_layer
+from autodeploy.graph.probe import Probe, make_bidirectional_probe, make_probe
 from autodeploy.loader import sizing
-from autodeploy.store.exported_model import ExportedGraph
+from autodeploy.plan import Plan
+from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.worker.tp_group import TensorParallelGroup
 
-_tracing = threading.Lock()  # torch.export changes the state of the whole process.
+_export_lock = threading.Lock()  # torch.export changes the state of the whole process.
 
 
-def make_plans(
-    args: LlmArgs, source: WeightSource, tp_group: TensorParallelGroup, report: Report
-) -> pipeline.ShardedPlans:
-    skipped = [name for name, options in args.transforms.items() if not options.get("enabled", True)]
-    graph = source.blueprint.graph = source.blueprint.graph or _make_graph(args, source, tp_group, skipped, report)
-    if done := [name for name in skipped if graph.matches.get(name)]:
-        raise OptionError(f"transforms cannot turn {done[0]} off in an artifact. Give it when you build one.")
-    with report.stage("passes"):
-        split = pipeline.specialize(graph.new_plan(), skipped, tp_group.size, args.enable_lora)
-    report.matches = graph.matches | split.matches
-    report.sharded = split.sharded
-    report.replicated = split.replicated
-    report.layer_before = graph.layer_before
-    report.layer_after = list_one_layer(split.plans[0])
-    return split
+def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, report: Report) -> ExportedModel:
+    """Returns the model with its graph in canonical ops. An artifact or the compile cache has that graph already.
 
-
-def _make_graph(
-    args: LlmArgs, source: WeightSource, tp_group: TensorParallelGroup, skipped: list[str], report: Report
-) -> ExportedGraph:
-    if source.factory.blueprint:
+    Raises:
+        DeploymentError: The model cannot be captured, or its graph cannot be served.
+    """
+    if source.exported.graph:
+        return source.exported
+    if source.factory.is_artifact:
         raise DeploymentError("the artifact was built in transformers mode")
     from autodeploy.graph.export.capture import capture  # It imports the models of transformers, which takes seconds.
 
-    model = source.model
-    info = source.info
-    with report.stage("capture"), _tracing, tp_group.watching(model.module):
-        plan = capture(model.module, info.forward, info.embedding, info.position_axes)
+    module = source.model.module
+    info = source.export_info
+    with report.stage("capture"), _export_lock, tp_group.watching(module):
+        plan = capture(module, info.forward, info.embedding, info.position_axes)
     plan.is_two_way = info.is_two_way
     layer_before = list_one_layer(plan)
-    transposed = set[str]()
     with report.stage("passes"):
-        matches = pipeline.canonicalize(plan, skipped)
-        plan.coded = dict(model.kinds)
-        if source.blueprint.quantization and not model.kinds:
-            if args.quantize not in ("int8", "int4"):
-                raise OptionError(f"{args.model!r} says that it is quantized, but its factory names no such weight.")
-            transposed = weight_targets.choose_quantized(
-                plan, args.quantize, None if source.factory.pooling else plan.head
+        matches = pipeline.canonicalize(plan, _disabled_passes(args))
+        transposed = _mark_quantized_weights(args, source, plan)
+    _check_servable(plan, info, only_embeds=bool(source.factory.pooling))
+    graph = ExportedGraph(
+        plan=plan.to_data(),
+        tensors=plan.used_tensors(),
+        transposed=sorted(transposed),
+        matches=matches,
+        layer_before=layer_before,
+        probe=_make_probe(plan, info),
+    )
+    return replace(source.exported, graph=graph)
+
+
+def shard(args: LlmArgs, exported: ExportedModel, tp_size: int, report: Report) -> pipeline.ShardedPlans:
+    """Splits the exported graph over `tp_size` ranks, and runs the remaining passes on each rank's plan."""
+    graph = exported.graph
+    assert graph
+    disabled = _disabled_passes(args)
+    for name in disabled:
+        if graph.matches.get(name):
+            raise OptionError(f"transforms cannot turn {name} off in an artifact. Give it when you build one.")
+    with report.stage("passes"):
+        sharded = pipeline.specialize(graph.new_plan(), disabled, tp_size, args.enable_lora)
+    report.matches = graph.matches | sharded.matches
+    report.sharded = sharded.sharded
+    report.replicated = sharded.replicated
+    report.layer_before = graph.layer_before
+    report.layer_after = list_one_layer(sharded.plans[0])
+    return sharded
+
+
+def _disabled_passes(args: LlmArgs) -> list[str]:
+    return [name for name, options in args.transforms.items() if not options.get("enabled", True)]
+
+
+def _mark_quantized_weights(args: LlmArgs, source: ModelSource, plan: Plan) -> set[str]:
+    """Names the quantized weights in the plan. Returns those that are quantized at load and stored transposed."""
+    plan.coded = dict(source.model.kinds)  # Those that the checkpoint holds quantized.
+    if plan.coded or not source.exported.quantization:
+        return set()
+    if args.quantize not in ("int8", "int4"):
+        raise OptionError(f"{args.model!r} says that it is quantized, but its factory names no such weight.")
+    head = None if source.factory.pooling else plan.head
+    transposed = weight_targets.choose_quantized(plan, args.quantize, head)
+    if not plan.coded:
+        raise OptionError(f"{args.model!r} has no matrix that can be quantized. Leave quantize unset.")
+    return transposed
+
+
+def _check_servable(plan: Plan, info: ExportInfo, only_embeds: bool) -> None:
+    if only_embeds:
+        if plan.max_positions and info.max_positions and plan.max_positions < info.max_positions:
+            # Texts would be truncated earlier than the model's own code does it.
+            raise DeploymentError(
+                f"its graph holds for only {plan.max_positions} of its {info.max_positions} positions"
             )
-            if not plan.coded:
-                raise OptionError(f"{args.model!r} has no matrix that can be quantized. Leave quantize unset.")
-    if (size := plan.vocab_size or plan.output.width) < plan.output.width and not source.factory.pooling:
-        raise DeploymentError(f"it gives {plan.output.width} logits but has embeddings for only {size} tokens")
-    if source.factory.pooling and (plan.max_positions or math.inf) < (info.max_positions or 0):  # Texts would be cut.
-        raise DeploymentError(f"its graph holds for only {plan.max_positions} of its {info.max_positions} positions")
-    longest = min(filter(None, (info.max_positions, plan.max_positions, sizing.DEFAULT_SEQ_LEN)))
+    elif plan.vocab_size and plan.vocab_size < plan.output.width:
+        raise DeploymentError(
+            f"it gives {plan.output.width} logits but has embeddings for only {plan.vocab_size} tokens"
+        )
+
+
+def _make_probe(plan: Plan, info: ExportInfo) -> Probe:
+    """Returns the token sequences that the graph will be verified on."""
+    vocab_size = plan.vocab_size or plan.output.width
+    max_seq_len = min(limit for limit in (info.max_positions, plan.max_positions, sizing.DEFAULT_SEQ_LEN) if limit)
+    if plan.is_two_way:
+        return make_bidirectional_probe(vocab_size, max_seq_len)
     windows = [node["window"] for node in plan.runtime_nodes() if node.op == "attention"]
-    probe = verify.make_probe(size, longest, info.position_axes, windows)
-    probe = verify.make_bidirectional_probe(size, longest) if plan.is_two_way else probe
-    return ExportedGraph(plan.to_data(), plan.used_tensors(), sorted(transposed), matches, layer_before, probe)
+    return make_probe(vocab_size, max_seq_len, info.position_axes, windows)

@@ -1,4 +1,4 @@
-"""Writes a deployment as an artifact."""
+"""Writes a loaded model as an artifact."""
 
 import copy
 import shutil
@@ -15,36 +15,53 @@ from autodeploy.factories.artifact import FACTORIES, write_settings
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.inputs.processor import ADInputProcessor
 from autodeploy.loader.compile_cache import manifest_of
+from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.folder import check_replaceable, writing
 from autodeploy.store.weights import write_weights
+from autodeploy.utils.packages import top_package
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_UNSAVED_CONFIG_FIELDS = ("quantization_config", "auto_map")  # They describe the checkpoint's weights and code.
 
 
 @torch.no_grad()
-def save(path: Path, source: WeightSource, report: Report, inputs: Any) -> None:
-    """`inputs` is the deployment's input processor."""
-    factory = source.factory
-    blueprint = source.blueprint
+def save_artifact(path: Path, weights: WeightSource, input_processor: Any, takes_images: bool, report: Report) -> None:
+    """Writes all that a later start needs into a folder.
+
+    Args:
+        path: A new folder, or an artifact to replace.
+        weights: The loaded model's graph and weights.
+        input_processor: The holder of its tokenizer and its image processor.
+        takes_images: Whether the loaded model does.
+        report: What the artifact's manifest records.
+
+    Raises:
+        OptionError: The model needs code that is not in transformers, and an artifact holds none.
+        CheckpointError: The checkpoint has changed since it was loaded, or the folder cannot be written.
+    """
+    factory = weights.factory
     check_replaceable(path)
-    source.check_unchanged()
-    if type(inputs) is not ADInputProcessor:
+    weights.check_unchanged()
+    if type(input_processor) is not ADInputProcessor:
         raise OptionError("An artifact holds no code, so it cannot hold the input processor of this model's factory.")
-    kind, config = _standard_config(source)
-    if not config and (not blueprint.graph or report.takes_images):
-        need = "its vision tower" if blueprint.graph else "transformers mode"
-        raise OptionError(f"An artifact holds no code, and {need} needs the code of {report.model!r}. Start from that.")
-    if blueprint.graph and blueprint.graph.rounding and source.rounding:  # The weights are saved as they are served.
-        blueprint = replace(blueprint, dtype=source.rounding, graph=replace(blueprint.graph, rounding=None))
+    auto_class, config = _standard_config(weights)
+    has_graph = weights.exported.graph is not None
+    if not config and (takes_images or not has_graph):
+        needs_code = "its vision encoder" if has_graph else "transformers mode"
+        raise OptionError(
+            f"An artifact holds no code, and {needs_code} needs the code of {report.model!r}. Start from that."
+        )
+    exported = _as_saved(weights, has_config=bool(config))
+    untied_names = dict.fromkeys(exported.names.values())
     try:
-        with writing(path, manifest_of(source, report)) as draft:
+        with writing(path, manifest_of(weights, report)) as folder:
             if config:
-                config.save_pretrained(draft)
-            _write_inputs(draft, inputs, Path(factory.model))
-            write_settings(draft, kind, factory)
-            replace(blueprint, has_vision=blueprint.has_vision and bool(config)).write(draft)
-            write_weights(draft, ((name, source.read(name)) for name in dict.fromkeys(blueprint.names.values())))
-            source.check_unchanged()
+                config.save_pretrained(folder)
+            _write_tokenizer(folder, input_processor, Path(factory.model))
+            write_settings(folder, auto_class, factory)
+            exported.write(folder)
+            write_weights(folder, ((name, weights.read(name)) for name in untied_names))
+            weights.check_unchanged()
     except (OSError, SafetensorError) as error:
         if isinstance(error, AutoDeployError):
             raise
@@ -52,36 +69,53 @@ def save(path: Path, source: WeightSource, report: Report, inputs: Any) -> None:
             f"Cannot write the artifact {str(path)!r} ({describe(error)}). Name a new folder on a disk with room."
         ) from None
     finally:
-        source.release()
+        weights.release()
 
 
-def _standard_config(source: WeightSource) -> tuple[str | None, Any]:
-    """The factory's kind and the config, if transformers can build the module from that alone."""
-    factory: Any = source.factory
-    kind = getattr(factory, "auto_class", None)
-    if type(factory).__module__.partition(".")[0] != "autodeploy" or kind not in FACTORIES or not factory.has_config:
+def _as_saved(weights: WeightSource, has_config: bool) -> ExportedModel:
+    """Returns the exported model as the artifact describes it."""
+    exported = weights.exported
+    if exported.graph and exported.graph.rounding and weights.rounding:  # The weights are saved as they are served.
+        exported = replace(exported, dtype=weights.rounding, graph=replace(exported.graph, rounding=None))
+    return replace(exported, has_vision=exported.has_vision and has_config)
+
+
+def _standard_config(weights: WeightSource) -> tuple[str | None, Any]:
+    """Returns the factory's `auto_class` and the config, if transformers can build the module from those alone."""
+    factory: Any = weights.factory
+    auto_class = getattr(factory, "auto_class", None)
+    if not factory.is_builtin or auto_class not in FACTORIES or not factory.has_config:
         return None, None
-    if type(source.model.module).__module__.partition(".")[0] != "transformers":
+    if not _is_from_transformers(weights.model_source.model.module):
         return None, None
     config = copy.deepcopy(factory.config)
-    for name in ("quantization_config", "auto_map"):
+    for name in _UNSAVED_CONFIG_FIELDS:
         vars(config).pop(name, None)
-    return kind, config
+    return auto_class, config
 
 
-def _write_inputs(folder: Path, inputs: ADInputProcessor, origin: Path) -> None:
-    if inputs.tokenizer is None:
+def _write_tokenizer(folder: Path, input_processor: ADInputProcessor, checkpoint: Path) -> None:
+    """Writes the tokenizer, and the image processor's settings and chat template if there is one."""
+    tokenizer = input_processor.tokenizer
+    if tokenizer is None:
         return
-    if type(inputs.tokenizer).__module__.partition(".")[0] != "transformers":
+    if not _is_from_transformers(tokenizer):
         raise OptionError(
-            f"An artifact holds no code, so it cannot hold a {type(inputs.tokenizer).__name__}. Build it with"
+            f"An artifact holds no code, so it cannot hold a {type(tokenizer).__name__}. Build it with"
             " skip_tokenizer_init=True, and name a tokenizer when you start from it."
         )
-    inputs.tokenizer.save_pretrained(folder, save_jinja_files=False)
-    if inputs.processor is not None:
-        for name in _PROCESSOR_FILES:
-            if (origin / name).exists():
-                shutil.copyfile(origin / name, folder / name)
-        templates = inputs.processor.chat_template
-        if template := templates.get("default") if isinstance(templates, dict) else templates:
-            (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    tokenizer.save_pretrained(folder, save_jinja_files=False)
+    if input_processor.processor is None:
+        return
+    for name in _PROCESSOR_FILES:
+        if (checkpoint / name).exists():
+            shutil.copyfile(checkpoint / name, folder / name)
+    template = input_processor.processor.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    if template:
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def _is_from_transformers(instance: object) -> bool:
+    return top_package(type(instance).__module__) == "transformers"

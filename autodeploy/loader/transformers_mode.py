@@ -1,205 +1,228 @@
 """Transformers mode: loads the unmodified module, and finds a way to call it that passes verification."""
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor, nn
 
-from autodeploy.backends.eager_module import CacheStrategy, ModuleProgram
+from autodeploy.backends.eager_module import ModuleProgram
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.module_call import ModuleCall, RunModuleCall
-from autodeploy.core.report import Report
+from autodeploy.core.report import Note, Report
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.multimodal.support import MultimodalSupport
-from autodeploy.errors import CheckpointError, DeploymentError, describe
-from autodeploy.factories import ExportInfo, ModelFactory
-from autodeploy.graph import probe as verify
+from autodeploy.engine.scheduler import Budget
+from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
+from autodeploy.factories import ExportInfo
+from autodeploy.factories.model_source import ModelSource
+from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph.export.rope_patch import with_fixed_rope
-from autodeploy.inputs.hf_processor import Processed
+from autodeploy.graph.probe import make_bidirectional_probe, make_probe, position_ids
 from autodeploy.loader import sizing
+from autodeploy.loader.image_example import ImageExample, warn_text_only
 from autodeploy.loader.resolve import report_config, resolve_config
-from autodeploy.loader.verification.eager_module import verify_way, whole_passes
-from autodeploy.loader.verification.multimodal import blaming_the_image, fitted, probe_for_module, without_images
-from autodeploy.loader.verification.topk_ties import passes_and_ties
+from autodeploy.loader.verification.eager_module import candidate_strategies, choose_strategy, verify_on_image
+from autodeploy.loader.verification.topk_ties import run_and_find_ties
 from autodeploy.platforms.base import Platform, gpu_options
 from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.oom import is_out_of_memory, out_of_memory
 
-_WITH_CACHE = [
-    CacheStrategy(takes_chunks=chunks, needs_explicit_inputs=guided)
-    for chunks in (True, False)
-    for guided in (False, True)
-]
-_WITHOUT_CACHE = [CacheStrategy(use_cache=False), CacheStrategy(use_cache=False, is_causal=False)]
+
+@dataclass(frozen=True)
+class _Sizes:
+    """The sizes that keep the module's own caches within the free memory."""
+
+    max_seq_len: int
+    budget: Budget
+    num_blocks: int  # No block holds anything in this mode. The scheduler only counts in them.
+    bytes_per_token: int
+    state_bytes: int  # The recurrent states of all sequences.
+    notes: list[Note]
 
 
-def _dtype(target: Platform) -> torch.dtype:
-    """Of weights, activations and the cache alike. On a CPU it is float32, unless a 16-bit type is asked for."""
-    return target.weight_dtype or torch.float32
+def check_options(
+    args: LlmArgs, source: ModelSource, platform: Platform, tp_size: int, fallback_reason: str | None
+) -> None:
+    """Raises `OptionError` for what only graph mode can do. `fallback_reason` says why that failed, if it was tried."""
+    cause = ""
+    if fallback_reason:
+        cause = f"{args.model!r} cannot run in graph mode: {fallback_reason}. "
+    if tp_size > 1:
+        raise OptionError(
+            f"{cause}Only a graph can be split over {tp_size} ranks."
+            " Pass world_size=1; data_parallel_size works in either mode."
+        )
+    unsupported = _unsupported_options(args, platform)
+    if unsupported:
+        raise OptionError(f'{cause}mode="transformers" cannot honour {", ".join(unsupported)}. Leave that unset.')
+    method = source.exported.quantization
+    if method:
+        raise OptionError(
+            f'{cause}mode="transformers" cannot run quantized weights ({method}). Use a float checkpoint.'
+        )
 
 
-def unmet_options(args: LlmArgs, target: Platform) -> list[str]:
-    stated = args.kv_cache_config.model_dump(exclude_unset=True)
-    is_unmet = {
-        "transforms": args.transforms,
-        "quantize": args.quantize,
-        "enable_lora": args.enable_lora,
-        "kv_cache_config.enable_block_reuse": stated.get("enable_block_reuse"),
-        "kv_cache_config.dtype": args.kv_cache_config.dtype not in ("auto", dtype_name(_dtype(target))),
-    }
-    return [*filter(is_unmet.get, is_unmet), *(gpu_options(args) if target.name == "cuda" else ())]
-
-
-def deploy(
-    asked: LlmArgs,
-    target: Platform,
-    factory: ModelFactory,
-    num_weights: int,
-    example: Processed | MultimodalSupport,
-    report: Report,
+def load_module(
+    args: LlmArgs, source: ModelSource, platform: Platform, example: ImageExample, report: Report
 ) -> LoadedModel:
-    dtype = _dtype(target)
-    block_size = target.cache.block_size
-    sizing.check_weights_fit(asked, num_weights * dtype.itemsize, target.free_memory(), dtype.itemsize > 2)
+    """Loads the model's own module with all its weights, verifies it, and then plans memory by measuring its cache."""
+    factory = source.factory
+    dtype = _module_dtype(platform)
+    only_embeds = bool(factory.pooling)
+    source.release()  # An attempt to export may have left marks on the module, so a new one is built.
+    platform.release()
+    weight_bytes = source.exported.num_weights * dtype.itemsize
+    sizing.check_weights_fit(args, weight_bytes, platform.free_memory(), dtype.itemsize > 2)
+
     with out_of_memory("running the model's own code", "dtype to 16 bits"):
         with report.stage("load"):
-            module = factory.load_model(dtype, target.device)
+            module = factory.load_model(dtype, platform.device)
         (info,) = factory.get_export_infos(module)
-        seq_len = sizing.wanted_seq_len(asked, info.max_positions)
+        seq_len = sizing.wanted_seq_len(args, info.max_positions)
         with report.stage("verify"):
-            program, vocab_size = _verified_program(module, info, target, seq_len, report, bool(factory.pooling))
-        small = program.cache_bytes(1)
-        large = program.cache_bytes(min(5, seq_len))
-        token_bytes = max(0, large - small) // (min(5, seq_len) - 1)
-        state_bytes = max(0, small - token_bytes)
-        target.release()
-        free_bytes = target.free_memory()
-        args = asked
-        batch_size, batch_notes = sizing.fit_batch_size(args, target, state_bytes, 0, free_bytes)
-        state_bytes *= sizing.step_budget(args, target, batch_size, seq_len).sequences
-        # No block holds anything here. The scheduler counts in them, which keeps the module's caches within bounds.
-        num_blocks = sizing.count_kv_blocks(target, batch_size, seq_len, token_bytes, free_bytes - state_bytes)
-        seq_len, notes = sizing.fit_seq_len(args, seq_len, num_blocks * block_size)
-        multimodal = _verified_multimodal(program, fitted(args.model, example, seq_len), report)
+            program, vocab_size = _verify_text(args.model, module, info, platform, seq_len, only_embeds, report)
+        sizes = _plan_memory(args, platform, program, seq_len)
+        multimodal = _verify_images(args.model, program, example.limited_to(sizes.max_seq_len, args.model), report)
 
-    report.verified = True
-    report.backend = target.name
-    report.kernels = program.kernels
-    report.vocab_size = vocab_size
-    report.weight_dtype = report.kv_cache_dtype = dtype_name(dtype)
-    report.kv_cache_tokens = num_blocks * block_size
-    report.memory = {"weights": program.weight_bytes, "kv_cache": report.kv_cache_tokens * token_bytes}
-    report.memory |= {"states": state_bytes} if state_bytes else {}
-    budget = sizing.step_budget(args, target, batch_size, seq_len)
-    config = resolve_config(args, target, seq_len, budget, can_reuse_prefixes=False)
+    config = resolve_config(args, platform, sizes.max_seq_len, sizes.budget, can_reuse_prefixes=False)
     report_config(report, config, "the model's own cache cannot be shared")
-    loaded_model = LoadedModel(
-        config,
-        program,
-        report,
-        budget,
-        num_blocks,
-        vocab_size,
-        program.width,
-        1,
+    _write_report(report, platform, program, sizes, vocab_size)
+    exported = replace(source.exported, graph=None)
+    return LoadedModel(
+        config=config,
+        program=program,
+        source=WeightSource(source, exported, source.stored, platform.device, platform.weight_dtype),
+        report=report,
+        notes=tuple(sizes.notes),
+        budget=sizes.budget,
+        num_blocks=sizes.num_blocks,
+        vocab_size=vocab_size,
+        num_logits=program.width,
+        hidden_size=program.width if only_embeds else _head_input_size(module),
+        position_axes=1,
+        is_two_way=only_embeds or not program.cache_strategy.is_causal,
+        is_recurrent=sizes.state_bytes > 0,
         multimodal=multimodal,
-        notes=(*batch_notes, *notes),
     )
-    head = getattr(module, "get_output_embeddings", lambda: None)()
-    loaded_model.hidden_size = program.width if factory.pooling else getattr(head, "in_features", None)
-    loaded_model.is_two_way = bool(factory.pooling) or not program.cache_strategy.is_causal
-    return loaded_model
 
 
-def _verified_program(
-    module: nn.Module, info: ExportInfo, target: Platform, seq_len: int, report: Report, only_embeds: bool
+def _module_dtype(platform: Platform) -> torch.dtype:
+    """Returns the dtype of weights, activations and cache alike. On a CPU it is float32 unless `dtype` says 16 bits."""
+    return platform.weight_dtype or torch.float32
+
+
+def _unsupported_options(args: LlmArgs, platform: Platform) -> list[str]:
+    explicit_cache_options = args.kv_cache_config.model_dump(exclude_unset=True)
+    is_set = {
+        "transforms": bool(args.transforms),
+        "quantize": bool(args.quantize),
+        "enable_lora": args.enable_lora,
+        "kv_cache_config.enable_block_reuse": bool(explicit_cache_options.get("enable_block_reuse")),
+        "kv_cache_config.dtype": args.kv_cache_config.dtype not in ("auto", dtype_name(_module_dtype(platform))),
+    }
+    names = [name for name in is_set if is_set[name]]
+    if platform.name == "cuda":
+        names += gpu_options(args)
+    return names
+
+
+def _verify_text(
+    model: str, module: nn.Module, info: ExportInfo, platform: Platform, seq_len: int, only_embeds: bool, report: Report
 ) -> tuple[ModuleProgram, int]:
-    """The program, and the number of ids that a prompt may hold."""
+    """Returns a program that agrees with the module's whole passes, and the number of ids that a prompt may hold."""
     with with_fixed_rope(module) as restarts:  # Only to learn the lengths at which its angles change.
         pass
-    windows = [getattr(getattr(module, "config", None), "sliding_window", None)]
+    config = getattr(module, "config", None)
+    window = getattr(config, "sliding_window", None)
+    run = info.run_piece or _run_without_cache(info)
     try:
-        program = ModuleProgram(module, info.run_piece or _without_cache(info), target.device, _dtype(target), restarts)
+        program = ModuleProgram(module, run, platform.device, _module_dtype(platform), restarts)
         vocab_size = getattr(info.embedding, "num_embeddings", program.width)
-        probe = verify.make_probe(min(vocab_size, program.width), seq_len, 1, windows)
-        probe = verify.make_bidirectional_probe(vocab_size, seq_len) if only_embeds else probe
-        whole, has_ties = passes_and_ties(program.whole_pass, probe.token_ids)
+        if only_embeds:
+            probe = make_bidirectional_probe(vocab_size, seq_len)
+        else:
+            probe = make_probe(min(vocab_size, program.width), seq_len, 1, [window])
+        logits, has_ties = run_and_find_ties(program.whole_pass, probe.token_ids)
     except Exception as error:
-        raise DeploymentError(f"The code of {report.model!r} fails on a plain prompt ({describe(error)}).") from error
-    expected = torch.stack([whole[sequence][position] for sequence, position in probe.scored])
+        raise DeploymentError(f"The code of {model!r} fails on a plain prompt ({describe(error)}).") from error
+    expected = torch.stack([logits[sequence][position] for sequence, position in probe.scored])
     if expected.log_softmax(-1).isnan().any():
         hint = "" if program.precision == torch.float32 else ', or overflow 16 bits, which dtype="float32" avoids'
         raise CheckpointError(
             f"The model's own code gives logits that are not numbers, so its weights are probably damaged{hint}."
         )
-    ways = _WITHOUT_CACHE[:1] if only_embeds else _WITHOUT_CACHE[-1:] if has_ties else _WITH_CACHE + _WITHOUT_CACHE
-    return _choose_way(program, ways, probe, expected, report), vocab_size
+    strategies = candidate_strategies(only_embeds, has_ties)
+    return choose_strategy(model, program, strategies, probe, expected, report), vocab_size
 
 
-def _choose_way(
-    program: ModuleProgram, ways: list[CacheStrategy], probe: verify.Probe, expected: Tensor, report: Report
-) -> ModuleProgram:
-    faults = []
-    for way in ways:
-        program = program.with_strategy(way)
-        try:
-            if way.use_cache and not program.cache_bytes(2):
-                raise DeploymentError("it returns none")
-            if not way.is_causal:  # Later tokens have changed the logits of the whole passes.
-                expected = whole_passes(program, probe)
-            verify_way(program, probe, expected, report)
-            break
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            faults.append(str(error).rstrip(".") if isinstance(error, DeploymentError) else describe(error))
-        finally:
-            for slot in range(verify.NUM_SEQUENCES):
-                program.forget(slot)
-    else:
-        raise DeploymentError(
-            f"The code of {report.model!r} does not agree with itself, even with no cache: {faults[-1]}."
-        )
-    report.uses_module_cache = way.use_cache
-    if not way.is_causal:
-        report.module_cache_fault = "later tokens change the logits of earlier ones"
-    elif not way.use_cache and faults:
-        report.module_cache_fault = faults[len(_WITH_CACHE) - 2]
-    elif not way.takes_chunks:
-        report.module_cache_fault = (
-            f"prompts run whole, because with several tokens at once {faults[way.needs_explicit_inputs]}"
-        )
-    return program
+def _plan_memory(args: LlmArgs, platform: Platform, program: ModuleProgram, seq_len: int) -> _Sizes:
+    # The cache is measured at two lengths. What does not grow with the length is a recurrent state.
+    length = min(5, seq_len)
+    bytes_for_one = program.cache_bytes(1)
+    bytes_per_token = max(0, program.cache_bytes(length) - bytes_for_one) // (length - 1)
+    bytes_per_state = max(0, bytes_for_one - bytes_per_token)
+    platform.release()
+    free_bytes = platform.free_memory()
+
+    batch_size, batch_notes = sizing.fit_batch_size(args, platform, bytes_per_state, 0, free_bytes)
+    state_bytes = bytes_per_state * sizing.step_budget(args, platform, batch_size, seq_len).sequences
+    num_blocks = sizing.count_kv_blocks(platform, batch_size, seq_len, bytes_per_token, free_bytes - state_bytes)
+    max_seq_len, length_notes = sizing.fit_seq_len(args, seq_len, num_blocks * platform.cache.block_size)
+    budget = sizing.step_budget(args, platform, batch_size, max_seq_len)
+    return _Sizes(max_seq_len, budget, num_blocks, bytes_per_token, state_bytes, batch_notes + length_notes)
 
 
-def _verified_multimodal(
-    program: ModuleProgram, example: Processed | MultimodalSupport, report: Report
-) -> MultimodalSupport:
-    """There is nothing left to fall back to, so images that fail are refused and text goes on."""
-    if isinstance(example, MultimodalSupport):
-        return example
+def _verify_images(model: str, program: ModuleProgram, example: ImageExample, report: Report) -> MultimodalSupport:
+    """Returns how the model takes images. There is no mode left to fall back to, so if they fail it takes text only."""
+    if example.prompt is None:
+        return MultimodalSupport(example.unsupported_reason)
     try:
         with report.stage("pictures"):
-            try:
-                probe = probe_for_module(program.module, example, program.device, program.precision)
-            finally:
-                program.take_attributes()
-            logits = verify.run_steps(probe.steps(None, 32, len(example.token_ids), 1), program.forward_or_raise)
-            program.forget(0)
-            with blaming_the_image():
-                error = verify.compare(logits, probe.expected, program.precision)
-    except Exception as fault:
-        if is_out_of_memory(fault):
+            logprob_error = verify_on_image(program, example.prompt)
+    except Exception as error:
+        if is_out_of_memory(error):
             raise
-        is_ours = isinstance(fault, DeploymentError)
-        return without_images(
-            report.model, str(fault).rstrip(".") if is_ours else f"its code fails on an image ({describe(fault)})"
-        )
-    report.takes_images, report.max_logprob_error = True, max(report.max_logprob_error or 0, error)
-    return probe.multimodal
+        if isinstance(error, DeploymentError):
+            reason = str(error).rstrip(".")
+        else:
+            reason = f"its code fails on an image ({describe(error)})"
+        warn_text_only(model, reason)
+        return MultimodalSupport(reason)
+    report.takes_images = True
+    report.max_logprob_error = max(report.max_logprob_error or 0, logprob_error)
+    return MultimodalSupport()
 
 
-def _without_cache(info: ExportInfo) -> RunModuleCall:
-    def run(module: nn.Module, piece: ModuleCall) -> tuple[Tensor, None]:
-        ids = piece.input_ids
-        return info.forward(module, ids, verify.position_ids(1, ids.shape[1], info.position_axes).to(ids.device)), None
+def _write_report(report: Report, platform: Platform, program: ModuleProgram, sizes: _Sizes, vocab_size: int) -> None:
+    cache_tokens = sizes.num_blocks * platform.cache.block_size
+    report.verified = True
+    report.backend = platform.name
+    report.kernels = program.kernels
+    report.vocab_size = vocab_size
+    report.weight_dtype = dtype_name(_module_dtype(platform))
+    report.kv_cache_dtype = dtype_name(_module_dtype(platform))
+    report.kv_cache_tokens = cache_tokens
+    report.memory["weights"] = program.weight_bytes
+    report.memory["kv_cache"] = cache_tokens * sizes.bytes_per_token
+    if sizes.state_bytes:
+        report.memory["states"] = sizes.state_bytes
+    report.ranks = [platform.rank_report(program)]
+
+
+def _head_input_size(module: nn.Module) -> int | None:
+    """Returns the width of what goes into the output head, or None if the module names no such head."""
+    get_head = getattr(module, "get_output_embeddings", None)
+    if get_head is None:
+        return None
+    return getattr(get_head(), "in_features", None)
+
+
+def _run_without_cache(info: ExportInfo) -> RunModuleCall:
+    """Returns the call for a factory that has no `run_piece`: its `forward` over the whole sequence."""
+
+    def run(module: nn.Module, call: ModuleCall) -> tuple[Tensor, None]:
+        input_ids = call.input_ids
+        positions = position_ids(1, input_ids.shape[1], info.position_axes).to(input_ids.device)
+        return info.forward(module, input_ids, positions), None
 
     return run

@@ -214,7 +214,7 @@ def load_rank(
 
 def _source(args: LlmArgs, factory: ModelFactory) -> dict[str, Any] | None:
     """The options with which another process opens the same checkpoint. None where only this one can."""
-    if type(factory).__module__.partition(".")[0] != "autodeploy":
+    if not factory.is_builtin:
         return None
     try:
         serialization.encode(source := args.to_data())

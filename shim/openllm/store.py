@@ -12,7 +12,7 @@ from urllib.parse import quote
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, describe
 from autodeploy.factories import hub, lora
-from autodeploy.factories.weight_source import stamp
+from autodeploy.factories.model_source import stamp
 from autodeploy.store.cache import CompileCache
 from autodeploy.store.folder import is_stored
 

@@ -292,7 +292,7 @@ def test_a_bad_request_is_refused_alone(deployed, prompt, reason):
 @pytest.mark.parametrize(
     ("family", "owner", "name", "wrong", "reason"),
     [
-        ("gemma3", multimodal, "_is_two_way", lambda *_: False, "with an image, verification failed"),
+        ("gemma3", multimodal, "_is_bidirectional", lambda *_: False, "with an image, verification failed"),
         ("llava", MultimodalInputs, "add_to_step", lambda *_: None, "with an image, verification failed"),
         ("qwen2_5_vl", Vision, "positions", lambda _, ids, __: (torch.arange(len(ids)).repeat(3, 1).T, 0), "positions"),
     ],

@@ -29,7 +29,7 @@ from autodeploy import (
 from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.spec_decode.draft_length import choose_lengths
 from autodeploy.engine.spec_decode.ngram import NGramIndex
-from autodeploy.loader import draft_model
+from autodeploy.loader import speculation
 from tests.support import adapters, server, tiny, tiny_vision, zoo_models
 from tests.support.gpu.fake_gpu import slow, some_gpu
 
@@ -64,7 +64,7 @@ CASES = {
 def speculating(model, config, **options):
     """With guesses that cost next to nothing, where a measurement would vary from run to run."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(draft_model, "measure_costs", lambda *_: StepCosts(0.001, 0.001))
+        patch.setattr(speculation, "measure_costs", lambda *_: StepCosts(0.001, 0.001))
         llm = LLM(model, speculative_config=config, **options)
     with llm:
         yield llm
@@ -211,7 +211,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
 
 
 def test_a_draft_model_that_is_wrong_or_too_short_is_seldom_asked(checkpoint, plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(draft_model, "measure_costs", lambda *_: StepCosts(0.1, 0.3))
+    monkeypatch.setattr(speculation, "measure_costs", lambda *_: StepCosts(0.1, 0.3))
     stranger = tiny.save(tmp_path, "gpt2", vocab_size=270, max_position_embeddings=200, num_hidden_layers=1)
     with LLM(checkpoint, speculative_config=drafted_by(stranger)) as llm:
         assert answers(llm, PROMPTS[:1], max_tokens=250) == answers(plain, PROMPTS[:1], max_tokens=250)

@@ -57,7 +57,7 @@ def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, ki
     folder = tiny.save(tmp_path, family, **fields)
     with LLM(folder, quantize=kind, dtype="float32", world_size=ranks) as llm:
         module = with_served_weights(llm, folder)
-        kinds = llm._source.kinds
+        kinds = llm._source.quant_types
         for result in tiny.generate(llm, tiny.prompts(3, 50), max_tokens=6, logprobs=3):
             tiny.assert_follows(module, result, 1e-3)
         assert (llm.report.quantization, llm.report.pytorch_ops) == (kind, {})

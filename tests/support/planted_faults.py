@@ -32,7 +32,7 @@ class Loaded:
         self.program, self.report, self.graph = (
             loaded_model.program,
             loaded_model.report,
-            loaded_model.source.blueprint.graph,
+            loaded_model.source.exported.graph,
         )
         self.verify = torch.no_grad()(calls[0])
 

@@ -7,5 +7,5 @@ from tests.support import tiny
 def with_served_weights(llm, folder):
     """The model of transformers from `folder`, with the dequantized weights that `llm` serves."""
     module = tiny.reference(folder)
-    module.load_state_dict({name: as_weight(llm._source.read(x)) for name, x in llm._source.blueprint.names.items()})
+    module.load_state_dict({name: as_weight(llm._source.read(x)) for name, x in llm._source.exported.names.items()})
     return module

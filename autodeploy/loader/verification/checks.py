@@ -1,7 +1,8 @@
-"""Holds a program against the module on the probe: as it is, with an adapter, and for the cost of quantizing."""
+"""Verifies a program on the probe: as it is, with a LoRA adapter, and for the error that quantization adds."""
 
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,101 +11,135 @@ from torch import Tensor
 from autodeploy.backends.program import Program
 from autodeploy.errors import DeploymentError
 from autodeploy.factories.weight_source import WeightSource
-from autodeploy.graph import probe as verify
-from autodeploy.loader.verification.logits import LogitsVerifier
+from autodeploy.graph.probe import logprobs, make_steps, run_program, run_reference
+from autodeploy.loader.verification.logits import ADAPTER_SLOT, LogitsVerifier
 from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 from autodeploy.quantization.quantized_weight import as_weight
+from autodeploy.store.exported_model import ExportedGraph
 from autodeploy.utils.dtypes import dtype_name
 
-_SERVED = "served"
-_FLOAT = "float"
-_ADAPTED = "adapted"
+# The keys of `ExportedGraph.expected`, which are stored. Each names the weights that the logits were computed with.
+_SERVED = "served"  # Quantized and rounded, as the program has them.
+_FLOAT = "float"  # As the checkpoint has them, for a model that is quantized at load.
+_ADAPTED = "adapted"  # The served weights, with the test adapter merged in.
 
 
 class ModelVerifier:
-    def __init__(
-        self, source: WeightSource, adaptable: Mapping[str, LoraTarget], check_ranks: Callable[[], None]
-    ) -> None:
-        """Runs the module for whatever logits the blueprint lacks."""
-        assert source.blueprint.graph
-        self._source = source
-        self._graph = source.blueprint.graph
-        self._check_ranks = check_ranks
-        names = source.blueprint.names
-        tied = {first for name, first in names.items() if name != first}  # The reference cannot adapt one use alone.
-        graph = self._graph
-        expected = self._graph.expected
-        is_narrower = source.rounding not in (None, torch.float32, source.blueprint.dtype)
-        rounding = dtype_name(source.rounding) if source.rounding and is_narrower else None
-        if rounding != graph.rounding:
-            graph.rounding = rounding
-            for key in expected.keys() - {_FLOAT}:
-                del expected[key]
-        if adaptable and not (_ADAPTED in expected and adaptable.keys() >= set(graph.adapted)):
-            expected.pop(_ADAPTED, None)
-            graph.adapted = [name for name in adaptable if name not in tied]
-        self._adaptable = {name: adaptable[name] for name in graph.adapted if adaptable}
-        self._adapter = _trial_adapter(self._adaptable)
-        self._runs = {_SERVED: partial(self._run, self._read_served)}
-        self._runs |= {_ADAPTED: partial(self._run, self._read_adapted)} if self._adaptable else {}
-        if not expected and source.kinds and not source.model.kinds:
-            expected[_FLOAT] = self._run(source.read_original)
-        expected |= {key: run() for key, run in self._runs.items() if key not in expected}
+    """Holds the logits of the model's own code for the probe, and compares a program with them.
 
-    def _run(self, read: Callable[[str], Tensor]) -> Tensor:
-        def checked(name: str) -> Tensor:
+    Attributes:
+        graph: The model's graph with those logits in it. Once that is stored, a later start need not run the module.
+    """
+
+    def __init__(self, weights: WeightSource, check_ranks: Callable[[], None]) -> None:
+        """Runs the module for whatever logits were not stored. `check_ranks` raises if a rank has been lost."""
+        self._weights = weights
+        self._check_ranks = check_ranks
+        graph = _without_stale_logits(weights)
+        self._probe = graph.probe
+        self._lora_targets: dict[str, LoraTarget] = {}
+        if weights.lora_targets:
+            self._lora_targets = {name: weights.lora_targets[name] for name in graph.adapted}
+        self._adapter = _make_test_adapter(self._lora_targets)
+
+        expected = dict(graph.expected)
+        if not expected and weights.quant_types and not weights.model_source.model.kinds:
+            expected[_FLOAT] = self._run_module(weights.read_original)
+        if _SERVED not in expected:
+            expected[_SERVED] = self._run_module(self._read_served)
+        if self._lora_targets and _ADAPTED not in expected:
+            expected[_ADAPTED] = self._run_module(self._read_adapted)
+        self.graph = replace(graph, expected=expected)
+
+    def verify(self, verifier: LogitsVerifier, block_size: int) -> float:
+        """Returns the largest error of any logprob, or raises `DeploymentError` if that is too large."""
+        steps = make_steps(self._probe, block_size)
+        error = verifier.check(steps, self.graph.expected[_SERVED], partial(self._run_module, self._read_served))
+        if not self._lora_targets:
+            return error
+        steps = make_steps(self._probe, block_size, ADAPTER_SLOT)
+        run_adapted = partial(self._run_module, self._read_adapted)
+        return max(error, verifier.check(steps, self.graph.expected[_ADAPTED], run_adapted, self._adapter))
+
+    def quantization_error(self, program: Program, block_size: int) -> dict[str, float]:
+        """Measures how far the program, as it serves, is from the float model.
+
+        For a checkpoint that came quantized, the float model has the dequantized weights.
+        """
+        float_logits = self.graph.expected.get(_FLOAT, self.graph.expected[_SERVED])
+        logits = run_program(self._probe, program.forward, block_size)
+        # Only this run has the kernels that round their inputs.
+        if (logits.isfinite() != float_logits.isfinite()).any():
+            raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
+        actual = logprobs(logits)
+        expected = logprobs(float_logits)
+        kl_divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
+        return {
+            "kl_divergence": max(0, float(kl_divergence)),
+            "mean_logprob_error": float((actual - expected).abs().mean()),
+            "max_logprob_error": float((actual - expected).abs().max()),
+            "same_top_token": float((actual.argmax(-1) == expected.argmax(-1)).float().mean()),
+        }
+
+    def _run_module(self, read: Callable[[str], Tensor]) -> Tensor:
+        def checked_read(name: str) -> Tensor:
             self._check_ranks()
             return read(name)
 
-        return verify.run_reference(self._graph.probe, self._source.model.module, self._source.info.forward, checked)
+        source = self._weights.model_source
+        return run_reference(self._probe, source.model.module, source.export_info.forward, checked_read)
 
     def _read_served(self, name: str) -> Tensor:
-        return as_weight(self._source.read(name))
+        return as_weight(self._weights.read(name))
 
     def _read_adapted(self, name: str) -> Tensor:
         weight = self._read_served(name)
         change = self._adapter.changes.get(name)
         if change is None:
             return weight
-        return change.merged(weight.T).T if self._adaptable[name].transposed else change.merged(weight)
-
-    def verify(self, verifier: LogitsVerifier, block_size: int) -> float:
-        """The largest error of any logprob."""
-        errors = []
-        for slot, (key, run) in enumerate(self._runs.items()):
-            steps = verify.make_steps(self._graph.probe, block_size, slot)
-            errors.append(verifier.check(steps, self._graph.expected[key], run, self._adapter if slot else None))
-        return max(errors)
-
-    def quantization_error(self, program: Program, block_size: int) -> dict[str, float]:
-        """Of the program as it serves, against the float model. For a quantized checkpoint, that has its values."""
-        floats = self._graph.expected.get(_FLOAT, self._graph.expected[_SERVED])
-        logits = verify.run_program(self._graph.probe, program.forward, block_size)
-        if (logits.isfinite() != floats.isfinite()).any():  # Only this run has the kernels that round their inputs.
-            raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
-        ours = verify.logprobs(logits)
-        theirs = verify.logprobs(floats)
-        return {
-            "kl_divergence": max(0, float((theirs.exp() * (theirs - ours)).sum(-1).mean())),
-            "mean_logprob_error": float((ours - theirs).abs().mean()),
-            "max_logprob_error": float((ours - theirs).abs().max()),
-            "same_top_token": float((ours.argmax(-1) == theirs.argmax(-1)).float().mean()),
-        }
+        if self._lora_targets[name].transposed:
+            return change.merged(weight.T).T
+        return change.merged(weight)
 
 
-def _trial_adapter(matrices: Mapping[str, LoraTarget]) -> Adapter:
-    """Its values come from a formula, since the logits that are stored for it must hold on any machine."""
+def _without_stale_logits(weights: WeightSource) -> ExportedGraph:
+    """Returns the graph without the stored logits that were computed for another rounding or other LoRA targets."""
+    exported = weights.exported
+    graph = exported.graph
+    assert graph
+    expected = dict(graph.expected)
 
-    def waves(name: str, *shape: int) -> Tensor:
-        places = torch.arange(torch.Size(shape).numel(), dtype=torch.float64) + zlib.crc32(name.encode()) % 1000
-        return places.square().sin().float().view(shape)
+    rounding = None
+    if weights.rounding not in (None, torch.float32, exported.dtype):
+        rounding = dtype_name(weights.rounding)
+    if rounding != graph.rounding:
+        expected = {key: logits for key, logits in expected.items() if key == _FLOAT}
 
-    changes = {
-        name: LoraWeights(
-            waves(f"{name} down", 2, matrix.inputs) / matrix.inputs**0.5,
-            waves(f"{name} up", matrix.outputs, 2) / 10,
-            1 + waves(f"{name} gains", matrix.outputs) / 20,
-        )
-        for name, matrix in matrices.items()
-    }
-    return Adapter(b"trial", changes)
+    adapted = graph.adapted
+    has_adapted_logits = _ADAPTED in expected and weights.lora_targets.keys() >= set(adapted)
+    if weights.lora_targets and not has_adapted_logits:
+        expected.pop(_ADAPTED, None)
+        # The reference cannot adapt one use of a tied weight alone.
+        tied = {first_name for name, first_name in exported.names.items() if name != first_name}
+        adapted = [name for name in weights.lora_targets if name not in tied]
+    return replace(graph, expected=expected, rounding=rounding, adapted=adapted)
+
+
+def _make_test_adapter(targets: Mapping[str, LoraTarget]) -> Adapter:
+    """Returns an adapter of rank 2 that changes every target.
+
+    Its values come from a formula, which must never change: the logits that are stored for it must hold on any machine.
+    """
+    changes = {}
+    for name, target in targets.items():
+        down = _pseudo_random(f"{name} down", 2, target.inputs) / target.inputs**0.5
+        up = _pseudo_random(f"{name} up", target.outputs, 2) / 10
+        gains = 1 + _pseudo_random(f"{name} gains", target.outputs) / 20
+        changes[name] = LoraWeights(down, up, gains)
+    return Adapter(b"verification", changes)
+
+
+def _pseudo_random(seed: str, *shape: int) -> Tensor:
+    offset = zlib.crc32(seed.encode()) % 1000
+    indices = torch.arange(torch.Size(shape).numel(), dtype=torch.float64) + offset
+    return indices.square().sin().float().view(shape)

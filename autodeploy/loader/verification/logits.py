@@ -1,7 +1,8 @@
 """Decides whether a program's logits for some steps are the model's own.
 
-With float32 between its ops, a program is compared with the reference directly. In a GPU's narrow types, that takes a
-limit too loose to prove much. There the plan is proved in float32, and then the kernels are held to that run.
+With float32 between its ops, a program is compared with the reference directly. In a GPU's narrow dtypes, that would
+take a tolerance too loose to show much. There the plan is first verified in float32, and then the kernels are compared
+with that run.
 """
 
 from collections.abc import Callable
@@ -13,17 +14,21 @@ from torch import Tensor
 from autodeploy.backends.program import Observer, Program
 from autodeploy.core.report import Report
 from autodeploy.core.step_input import StepInput
-from autodeploy.factories.weight_source import WeightSource
+from autodeploy.factories.model_source import ModelSource
 from autodeploy.graph import probe
 from autodeploy.loader.verification import rounding
 from autodeploy.loader.verification.moe_routing import check_share_of_ties, verify_with_ties
 from autodeploy.ops.lora import Adapter
 from autodeploy.worker.tp_group import TensorParallelGroup
 
+ADAPTER_SLOT = 1  # Where verification puts its LoRA adapter.
+
 
 class LogitsVerifier:
-    def __init__(self, program: Program, tp_group: TensorParallelGroup, source: WeightSource, report: Report) -> None:
-        self.program = program
+    """Compares the logits of a program in graph mode with those of the model's own code."""
+
+    def __init__(self, program: Program, tp_group: TensorParallelGroup, source: ModelSource, report: Report) -> None:
+        self._program = program
         self._tp_group = tp_group
         self._source = source
         self._report = report
@@ -36,21 +41,32 @@ class LogitsVerifier:
         adapter: Adapter | None = None,
         float32_steps: list[StepInput] | None = None,
     ) -> float:
-        """The largest error of any logprob. `float32_steps` are the same steps with an image's features unrounded."""
-        program = self.program
+        """Runs the steps, and returns the largest error of any logprob.
+
+        Args:
+            steps: What to run.
+            expected: The logits of the model's own code for those steps.
+            run_reference: Computes `expected` again, which a near tie between experts calls for.
+            adapter: The LoRA adapter that the steps use, in `ADAPTER_SLOT`.
+            float32_steps: The same steps with an image's features unrounded, if they hold an image.
+
+        Raises:
+            DeploymentError: The error is too large.
+        """
         if adapter:
-            program.set_adapter(1, adapter)
-        if not self._tp_group.baselines:
+            self._program.set_adapter(ADAPTER_SLOT, adapter)
+        if self._tp_group.baselines:
+            return self._check_in_two_parts(steps, float32_steps or steps, expected, run_reference, adapter)
+        return self._check_directly(steps, expected, run_reference)
 
-            def check(expected: Tensor, observer: Observer | None) -> float:
-                logits = probe.run_steps(steps, partial(program.forward, exact=True, observer=observer))
-                return probe.compare(logits, expected, program.precision)
+    def _check_directly(self, steps: list[StepInput], expected: Tensor, run_reference: Callable[[], Tensor]) -> float:
+        precision = self._program.precision
 
-            return verify_with_ties(check, expected, run_reference, program.precision, self._source)
+        def check(expected: Tensor, observer: Observer | None) -> float:
+            logits = probe.run_steps(steps, partial(self._program.forward, exact=True, observer=observer))
+            return probe.compare(logits, expected, precision)
 
-        errors = self._check_in_two_parts(steps, float32_steps or steps, expected, run_reference, adapter)
-        self._report.relative_kl = max(self._report.relative_kl or 0, errors.relative_kl)
-        return errors.max_logprob_error
+        return verify_with_ties(check, expected, run_reference, precision, self._source)
 
     def _check_in_two_parts(
         self,
@@ -59,12 +75,15 @@ class LogitsVerifier:
         expected: Tensor,
         run_reference: Callable[[], Tensor],
         adapter: Adapter | None,
-    ) -> rounding.Errors:
-        program = self.program
+    ) -> float:
+        program = self._program
         tp_group = self._tp_group
-        baselines = self._tp_group.baselines
+        report = self._report
+        baselines = tp_group.baselines
         assert baselines
-        if replays := baselines.has_experts:
+        # The baselines of a mixture of experts replay the program's routing, so that only rounding sets them apart.
+        replays = baselines.has_experts
+        if replays:
             tp_group.record_choices(steps)
         exact = tp_group.run_baseline(float32_steps, adapter, replays)
         replay = baselines.replay
@@ -73,15 +92,20 @@ class LogitsVerifier:
 
         def check_plan(expected: Tensor, observer: Observer | None) -> float:
             logits = exact
-            if replays:  # Again, with its own choices.
+            if replays:  # Again, with its own routing.
                 logits = tp_group.run_baseline(float32_steps, adapter, observer=observer)
             if precision != torch.float32:
                 return probe.compare(logits, expected, precision)
-            own_errors = (rounding.max_errors(run_rounded(scale), exact) for scale in rounding.SCALES)
-            return rounding.compare_float32(logits, expected, own_errors)
+            rounding_errors = (rounding.max_errors(run_rounded(scale), exact) for scale in rounding.SCALES)
+            return rounding.compare_float32(logits, expected, rounding_errors)
 
-        error = verify_with_ties(check_plan, expected, run_reference, precision, self._source)
-        self._report.float32_logprob_error = max(self._report.float32_logprob_error or 0, error)
+        # Part one: the plan in float32 against the model's own code.
+        plan_error = verify_with_ties(check_plan, expected, run_reference, precision, self._source)
+        report.float32_logprob_error = max(report.float32_logprob_error or 0, plan_error)
+
+        # Part two: the kernels against the plan in float32.
         check_share_of_ties(replay.num_differing, replay.num_choices, program.precision)
         logits = probe.run_steps(steps, partial(program.forward, exact=True))
-        return rounding.compare(logits, exact, map(run_rounded, rounding.SCALES), program.precision)
+        errors = rounding.compare(logits, exact, map(run_rounded, rounding.SCALES), program.precision)
+        report.relative_kl = max(report.relative_kl or 0, errors.relative_kl)
+        return errors.max_logprob_error

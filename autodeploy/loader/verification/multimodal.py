@@ -1,6 +1,5 @@
-"""The proof, on one small image, that a deployment takes images as the model does."""
+"""Runs the model's own code on one small image, to learn how it takes images and which logits to expect."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,60 +12,41 @@ from torch.utils._pytree import tree_leaves
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.multimodal.encoder import VisionEncoder
 from autodeploy.engine.multimodal.inputs import consecutive_runs
-from autodeploy.engine.multimodal.support import TEXT_ONLY, MultimodalSupport
-from autodeploy.errors import DeploymentError, InvalidRequestError
+from autodeploy.engine.multimodal.support import MultimodalSupport
+from autodeploy.errors import DeploymentError
 from autodeploy.factories.vision import Vision
 from autodeploy.graph.lazy_weights import with_streamed_weights
 from autodeploy.inputs.hf_processor import Processed, with_tokens
-
-logger = logging.getLogger(__name__)
-
-_DECODED = 2  # The probe's last tokens run one at a time, as generated ones do.
-
-
-def example_for(model: str, make: Callable[[], Processed] | None) -> Processed | MultimodalSupport:
-    """The prompt to verify images on, or else the sight that refuses them."""
-    try:
-        return make() if make else TEXT_ONLY
-    except InvalidRequestError as error:
-        return without_images(model, f"its processor fails on a plain image: {str(error).rstrip('.')}")
-
-
-def fitted(model: str, example: Processed | MultimodalSupport, seq_len: int) -> Processed | MultimodalSupport:
-    if isinstance(example, Processed) and (length := len(example.token_ids) + _DECODED) > seq_len:
-        return without_images(
-            model, f"the prompt that verifies images has {length} tokens, and max_seq_len is {seq_len}"
-        )
-    return example
-
-
-def without_images(model: str, reason: str) -> MultimodalSupport:
-    logger.warning("%r takes text only, because %s.", model, reason)
-    return MultimodalSupport(reason)
+from autodeploy.loader.image_example import NUM_DECODED
 
 
 @dataclass
-class ImageVerifier:
+class ImageProbe:
+    """A prompt with an image, the tokens that follow it, and the logits that the model's own code gives for them."""
+
     multimodal: MultimodalSupport
     prompt: Processed
-    later_ids: list[int]
-    expected: Tensor  # The logits of the prompt's last token and of the later ones.
+    decoded_ids: list[int]
+    expected: Tensor  # The logits of the prompt's last token and of the decoded ones.
 
-    def steps(self, tower: VisionEncoder | None, block_size: int, max_tokens: int, axes: int) -> list[StepInput]:
-        prompt = self.prompt.token_ids
-        media = self.multimodal.build_inputs(prompt, self.prompt.data, b"")
-        token_ids = prompt + self.later_ids
-        while tower and (tiles := media.unencoded_tiles(0)):
-            tower.encode_next(tiles)
-        even = range(max_tokens, len(prompt), max_tokens)
-        cuts = [next((span.stop for span in media.spans if cut in span[1:]), cut) for cut in even]
-        start = 0
+    def steps(self, encoder: VisionEncoder | None, block_size: int, max_tokens: int, axes: int) -> list[StepInput]:
+        """Returns the steps that the engine would run: the prompt in chunks of `max_tokens`, and then the decodes."""
+        prompt_ids = self.prompt.token_ids
+        token_ids = prompt_ids + self.decoded_ids
+        inputs = self.multimodal.build_inputs(prompt_ids, self.prompt.data, b"")
+        while encoder and (tiles := inputs.unencoded_tiles(0)):
+            encoder.encode_next(tiles)
+
+        stops = {_outside_spans(stop, inputs.spans) for stop in range(max_tokens, len(prompt_ids), max_tokens)}
+        stops.update(range(len(prompt_ids), len(token_ids) + 1))
+        num_blocks = -(-len(token_ids) // block_size)
         steps = []
-        block_table = range(-(-len(token_ids) // block_size))
-        for stop in sorted({*cuts, *range(len(prompt), len(token_ids) + 1)}):
+        start = 0
+        for stop in sorted(stops):
             step = StepInput(block_size)
-            step.add(token_ids[start:stop], start, block_table, int(stop >= len(prompt)), axes)
-            media.add_to_step(step)
+            num_logits = int(stop >= len(prompt_ids))
+            step.add(token_ids[start:stop], start, range(num_blocks), num_logits, axes)
+            inputs.add_to_step(step)
             steps.append(step)
             start = stop
         return steps
@@ -74,6 +54,7 @@ class ImageVerifier:
 
 @contextmanager
 def blaming_the_image() -> Iterator[None]:
+    """Makes a `DeploymentError` in the block say that it came with an image."""
     try:
         yield
     except DeploymentError as error:
@@ -81,65 +62,119 @@ def blaming_the_image() -> Iterator[None]:
         raise
 
 
-def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Tensor]) -> ImageVerifier:
-    """Runs the model's own forward pass, and learns from what reaches its text model how it attends to an image."""
+def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Tensor]) -> ImageProbe:
+    """Runs the model's own forward pass, and learns from what reaches its text model how it attends to an image.
+
+    Raises:
+        DeploymentError: The text model takes an image in a way that graph mode cannot follow.
+    """
     vision.check()
-    seen: dict[str, Any] = {}
     token_ids = example.token_ids
-    module = vision.module
-    ids = torch.tensor([token_ids])
-    with (
-        module.get_decoder().register_forward_pre_hook(lambda _, __, kwargs: seen.update(kwargs), with_kwargs=True),
-        with_streamed_weights(module, read),
-    ):
-        logits = module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **example.data).logits
-    # Rounding to 16 bits could hide these three faults from a comparison of logprobs.
-    _check_inputs(seen, example)
-    _check_positions(seen.get("position_ids"), vision.positions(token_ids, example.data)[0], len(token_ids))
-    runs = consecutive_runs([row for row, token in enumerate(token_ids) if token == vision.token_id])
-    longest = max(map(len, runs)) * 5 // 4  # Some processors give a few more tokens to images of other shapes.
-    multimodal = MultimodalSupport(None, vision, longest if _is_two_way(seen.get("attention_mask"), runs) else 0)
-    prompt = with_tokens(example, [[token] for token in token_ids[:-_DECODED]] + [[]] * _DECODED)
-    return ImageVerifier(multimodal, prompt, token_ids[-_DECODED:], logits[0, -_DECODED - 1 :].clone())
+    logits, decoder_inputs = _run_forward(vision.module, example, read)
+
+    # Rounding to 16 bits could hide a fault in the inputs, the positions or the mask from a comparison of logprobs.
+    _check_decoder_inputs(decoder_inputs, example)
+    positions = vision.positions(token_ids, example.data)[0]
+    _check_positions(decoder_inputs.get("position_ids"), positions, len(token_ids))
+    image_spans = consecutive_runs([row for row, token in enumerate(token_ids) if token == vision.token_id])
+    longest_span = max(map(len, image_spans)) * 5 // 4  # Some processors give a few more tokens to other shapes.
+    if not _is_bidirectional(decoder_inputs.get("attention_mask"), image_spans):
+        longest_span = 0
+
+    # The example's last tokens are taken off the prompt, and run as decodes.
+    replacements = [[token] for token in token_ids[:-NUM_DECODED]] + [[]] * NUM_DECODED
+    return ImageProbe(
+        multimodal=MultimodalSupport(None, vision, longest_span),
+        prompt=with_tokens(example, replacements),
+        decoded_ids=token_ids[-NUM_DECODED:],
+        expected=logits[0, -NUM_DECODED - 1 :].clone(),
+    )
 
 
-def _check_inputs(seen: dict[str, Any], example: Processed) -> None:
-    for name in sorted(seen.keys() - example.data.keys() - {"attention_mask"}):
-        floats = [x for x in tree_leaves(seen[name]) if isinstance(x, Tensor) and x.is_floating_point()]
-        if any(x.shape[:2] != (1, len(example.token_ids)) for x in floats):
-            raise DeploymentError(f"its text model takes {name} from an image, besides the embeddings")
+def probe_for_module(module: Any, example: Processed, device: torch.device, dtype: torch.dtype) -> ImageProbe:
+    """Runs transformers' own `generate`, since only that knows how an image's inputs go on after the prompt."""
+    input_ids = torch.tensor([example.token_ids], device=device)
+    data = {}
+    for name, tensor in example.data.items():
+        data[name] = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
+    output = module.generate(
+        input_ids=input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        **data,
+        do_sample=False,
+        num_beams=1,
+        min_new_tokens=NUM_DECODED + 1,
+        max_new_tokens=NUM_DECODED + 1,
+        output_logits=True,
+        return_dict_in_generate=True,
+        pad_token_id=0,
+    )
+    decoded_ids = output.sequences[0, -NUM_DECODED - 1 : -1].tolist()
+    return ImageProbe(MultimodalSupport(), example, decoded_ids, torch.cat(output.logits))
 
 
-def _check_positions(theirs: Tensor | None, ours: Tensor | None, length: int) -> None:
-    ours = torch.arange(length)[None] if ours is None else ours.T
+def _outside_spans(stop: int, spans: list[range]) -> int:
+    """Moves the end of a chunk that would split a span to the end of that span."""
+    for span in spans:
+        if span.start < stop < span.stop:
+            return span.stop
+    return stop
+
+
+def _run_forward(module: Any, example: Processed, read: Callable[[str], Tensor]) -> tuple[Tensor, dict[str, Any]]:
+    """Returns the module's logits for the example, and the keyword arguments that it gave its text model."""
+    decoder_inputs: dict[str, Any] = {}
+
+    def record(decoder: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        decoder_inputs.update(kwargs)
+
+    input_ids = torch.tensor([example.token_ids])
+    with module.get_decoder().register_forward_pre_hook(record, with_kwargs=True), with_streamed_weights(module, read):
+        output = module(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **example.data)
+    return output.logits, decoder_inputs
+
+
+def _check_decoder_inputs(decoder_inputs: dict[str, Any], example: Processed) -> None:
+    """Raises unless each float tensor that reaches the text model has a row per token, as the embeddings do."""
+    for name in sorted(decoder_inputs.keys() - example.data.keys() - {"attention_mask"}):
+        for leaf in tree_leaves(decoder_inputs[name]):
+            is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+            if is_float and leaf.shape[:2] != (1, len(example.token_ids)):
+                raise DeploymentError(f"its text model takes {name} from an image, besides the embeddings")
+
+
+def _check_positions(models_own: Tensor | None, computed: Tensor | None, length: int) -> None:
+    """Raises unless the model's own position ids are those that the engine computes, up to a constant."""
+    if models_own is None:
+        return
+    by_axis = torch.arange(length)[None] if computed is None else computed.T
     # Some models count from 1. Others put a plain count before their axes.
-    if theirs is not None and not (theirs.reshape(-1, length)[-len(ours) :] - ours).diff().eq(0).all():
+    offsets = models_own.reshape(-1, length)[-len(by_axis) :] - by_axis
+    if not offsets.diff().eq(0).all():
         raise DeploymentError("it gives the tokens of an image positions that are not known")
 
 
-def _is_two_way(masks: Any, runs: list[range]) -> bool:
+def _is_bidirectional(masks: Any, image_spans: list[range]) -> bool:
+    """Returns whether the tokens of an image all see one another. Otherwise attention is causal."""
     kinds = set()
     for mask in tree_leaves(masks):
         if isinstance(mask, Tensor) and mask.ndim == 4:
-            ahead = (mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0).triu(1)
-            inside = torch.zeros_like(ahead)
-            for run in runs:
-                inside[run.start : run.stop, run.start : run.stop] = True
-            kinds.add("causal" if not ahead.any() else "two-way" if ahead.equal(inside.triu(1)) else "other")
+            kinds.add(_kind_of_mask(mask[0, 0], image_spans))
     if "other" in kinds or len(kinds) > 1:
         raise DeploymentError(
             "with an image, its attention is neither causal nor bidirectional inside it on every layer"
         )
-    return "two-way" in kinds
+    return "bidirectional" in kinds
 
 
-def probe_for_module(module: Any, example: Processed, device: torch.device, dtype: torch.dtype) -> ImageVerifier:
-    """Runs transformers' own `generate`, since only that knows how an image's inputs go on after the prompt."""
-    ids = torch.tensor([example.token_ids], device=device)
-    data = {name: x.to(device, dtype if x.is_floating_point() else x.dtype) for name, x in example.data.items()}
-    options = {"do_sample": False, "num_beams": 1, "min_new_tokens": _DECODED + 1, "max_new_tokens": _DECODED + 1}
-    options |= {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-    output = module.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **data, **options)
-    return ImageVerifier(
-        MultimodalSupport(), example, output.sequences[0, -_DECODED - 1 : -1].tolist(), torch.cat(output.logits)
-    )
+def _kind_of_mask(mask: Tensor, image_spans: list[range]) -> str:
+    is_visible = mask if mask.dtype == torch.bool else mask == 0
+    sees_ahead = is_visible.triu(1)
+    if not sees_ahead.any():
+        return "causal"
+    in_one_image = torch.zeros_like(sees_ahead)
+    for span in image_spans:
+        in_one_image[span.start : span.stop, span.start : span.stop] = True
+    if sees_ahead.equal(in_one_image.triu(1)):
+        return "bidirectional"
+    return "other"

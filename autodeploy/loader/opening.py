@@ -1,0 +1,37 @@
+"""The first stage of start-up: opens the model from wherever saves the most work."""
+
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.errors import OptionError
+from autodeploy.factories import ModelFactory
+from autodeploy.factories.model_source import ArtifactSource, CheckpointSource, ModelSource
+from autodeploy.loader.compile_cache import CompileCacheEntry
+
+
+def open_model(args: LlmArgs, factory: ModelFactory, cache: CompileCacheEntry) -> ModelSource:
+    """Opens an artifact, or else the model's entry in the compile cache, or else its checkpoint."""
+    if factory.is_artifact:
+        _resolve_quantization(args, factory)  # Only to reject a `quantize` that the artifact was not built with.
+        return ArtifactSource(factory)
+    cached = cache.load()
+    if cached:
+        return cached
+    return CheckpointSource(factory, _resolve_quantization(args, factory))
+
+
+def _resolve_quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
+    """Returns the method that the checkpoint came quantized with, or else the option `quantize`."""
+    config = {} if args.skip_loading_weights else factory.get_quant_config()
+    if config:
+        method = str(config.get("quant_method", "an unknown method"))
+        if args.quantize not in (None, method):
+            raise OptionError(
+                f"{args.model!r} is already quantized ({method}), so leave quantize={args.quantize!r} unset."
+            )
+        return method
+    if args.quantize == "gptq":
+        raise OptionError(
+            f'quantize="gptq" needs a GPTQ checkpoint, and {args.model!r} holds floats. Use "int8" or "int4".'
+        )
+    if args.quantize and factory.is_artifact:
+        raise OptionError(f"quantize cannot change the artifact {args.model!r}. Give it when you build one.")
+    return args.quantize
