@@ -27,7 +27,10 @@ _DENSE = "pooling.safetensors"
 
 
 class ArtifactFactory(AutoModelForCausalLMFactory):
-    """The module is built only for what the plan does not cover: images, transformers mode, a new reference."""
+    """The factory of an artifact, which holds a model's graph, weights, tokenizer and settings.
+
+    The module is built only for what the graph does not cover: images, transformers mode, or new reference logits.
+    """
 
     blueprint: ExportedModel
 
@@ -44,7 +47,8 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         self._settings = folder.json(_SETTINGS)
         self.blueprint = ExportedModel.read(folder)
         self.weights = StoredWeights(folder)
-        self.pooling = self._settings["pooling"] and _read_pooling(folder, self._settings["pooling"])
+        if self._settings["pooling"]:
+            self.pooling = _read_pooling(folder, self._settings["pooling"])
 
     @property
     def model(self) -> str:
@@ -59,7 +63,7 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         return bool(self._settings["kind"])
 
     def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:
-        pass
+        """Does nothing, as an artifact is local."""
 
     def init_tokenizer(self) -> Any:
         with gc_paused():
@@ -67,7 +71,7 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
 
         folder = self.folder.path
         trust = bool(self._tokenizer and self._trusts_tokenizer)
-        name = "AutoTokenizer"
+        class_name = "AutoTokenizer"
         if self._tokenizer or self.tokenizer_revision:
             folder = hub.fetch(self._tokenizer or self._model, self.tokenizer_revision, False, trust)
         elif "tokenizer_config.json" not in self.folder.files:
@@ -76,11 +80,12 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
                 " skip_tokenizer_init=True and send token ids."
             )
         else:  # To find the same class, AutoTokenizer would import for seconds.
-            saved = str(self.folder.json("tokenizer_config.json").get("tokenizer_class"))
-            name = saved if "Tokenizer" in saved and hasattr(transformers, saved) else name
+            saved_name = str(self.folder.json("tokenizer_config.json").get("tokenizer_class"))
+            if "Tokenizer" in saved_name and hasattr(transformers, saved_name):
+                class_name = saved_name
         try:
             options = self.tokenizer_kwargs | {"trust_remote_code": trust}
-            return getattr(transformers, name).from_pretrained(folder, **options)
+            return getattr(transformers, class_name).from_pretrained(folder, **options)
         except Exception as error:
             raise CheckpointError(f"No tokenizer loads from {str(folder)!r} ({describe(error)}).") from error
 
@@ -91,7 +96,9 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         return self._settings["cache_config"]
 
     def get_quant_config(self) -> dict[str, Any]:
-        return {"quant_method": self.blueprint.quantization} if self.blueprint.quantization else {}
+        if not self.blueprint.quantization:
+            return {}
+        return {"quant_method": self.blueprint.quantization}
 
     def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         if not self.has_config:
@@ -105,59 +112,85 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         return [replace(info, max_positions=self.blueprint.max_positions) for info in super().get_export_infos(model)]
 
     def _open(self, module: nn.Module) -> OpenModel:
-        names = self.blueprint.names
-        firsts = dict[int, str]()
-        entries = module.state_dict(keep_vars=True)
-        if lacking := sorted(entries.keys() - names.keys()):
+        stored_names = self.blueprint.names
+        state_dict = module.state_dict(keep_vars=True)
+        missing = sorted(state_dict.keys() - stored_names.keys())
+        if missing:
             raise DeploymentError(
-                f"This release of transformers builds the model with {lacking[0]}, which the artifact {self._model!r}"
+                f"This release of transformers builds the model with {missing[0]}, which the artifact {self._model!r}"
                 " lacks. Build the artifact again."
             )
-        for name, like in entries.items():
-            if firsts.setdefault(id(like), names[name]) != names[name]:  # The checkpoint had undone this tie.
+        first_names: dict[int, str] = {}  # Tied weights are one object.
+        for name, placeholder in state_dict.items():
+            first_name = first_names.setdefault(id(placeholder), stored_names[name])
+            if first_name != stored_names[name]:  # The checkpoint had undone this tie.
                 owner, _, attribute = name.rpartition(".")
-                setattr(module.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(like)))
+                setattr(module.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(placeholder)))
 
         def read(name: str, part: Part | None = None) -> Tensor:
-            weight = self.weights.read(names[name], part)
-            return narrowed(weight.weight(), part) if isinstance(weight, QuantizedWeight) else weight
+            weight = self.weights.read(stored_names[name], part)
+            if isinstance(weight, QuantizedWeight):
+                return narrowed(weight.weight(), part)
+            return weight
 
         return OpenModel(module, read, self.blueprint.dtype, read, self.weights.quant_types, self.weights.read)  # type: ignore[arg-type]
 
 
 class _WithImages(ArtifactFactory, AutoModelForImageTextToTextFactory):
-    pass
+    """An artifact whose module and processor are built as those of an image-text checkpoint."""
 
 
 class _ForEmbeddings(ArtifactFactory, SentenceTransformerFactory):
-    pass
+    """An artifact whose module is built as that of a sentence-transformers checkpoint."""
 
 
-FACTORIES = {kind.auto_class: kind for kind in (ArtifactFactory, _WithImages, _ForEmbeddings)}
+# By the transformers class that builds the module, which an artifact stores as its "kind".
+FACTORIES = {factory.auto_class: factory for factory in (ArtifactFactory, _WithImages, _ForEmbeddings)}
 
 
 def open_artifact(**options: Any) -> ArtifactFactory:
+    """Returns the factory for the artifact in `options["model"]`. The options are those of `ModelFactory`."""
     folder = Folder(Path(options["model"]).expanduser().absolute())
     with folder.reading(_SETTINGS):
-        kind = FACTORIES[folder.json(_SETTINGS)["kind"] or ArtifactFactory.auto_class]
-    return kind(folder, **options)
+        auto_class = folder.json(_SETTINGS)["kind"] or ArtifactFactory.auto_class
+        factory = FACTORIES[auto_class]
+    return factory(folder, **options)
 
 
-def write_settings(folder: Path, kind: str | None, factory: ModelFactory) -> None:
-    """`kind` is the `auto_class` that builds the module from the folder's config.json, if one does."""
-    settings = {"eos_token_ids": factory.get_eos_token_ids(), "cache_config": factory.get_cache_config_updates()}
-    pooling = factory.pooling and _write_pooling(folder, factory.pooling)
-    (folder / _SETTINGS).write_text(json.dumps({"kind": kind, **settings, "pooling": pooling}))
+def write_settings(folder: Path, auto_class: str | None, factory: ModelFactory) -> None:
+    """Writes what `ArtifactFactory` needs to answer as `factory` does.
+
+    Args:
+        folder: The artifact that is being written.
+        auto_class: The transformers class that builds the module from the folder's config.json, if one does.
+        factory: The factory that the model was loaded from.
+    """
+    settings: dict[str, Any] = {
+        "kind": auto_class,
+        "eos_token_ids": factory.get_eos_token_ids(),
+        "cache_config": factory.get_cache_config_updates(),
+        "pooling": None,
+    }
+    if factory.pooling:
+        settings["pooling"] = _write_pooling(folder, factory.pooling)
+    (folder / _SETTINGS).write_text(json.dumps(settings))
 
 
 def _write_pooling(folder: Path, pooling: Pooling) -> dict[str, Any]:
-    layers = {f"{number}.{name}": x for number, layer in enumerate(pooling.layers) for name, x in vars(layer).items()}
-    save_file({name: x for name, x in layers.items() if isinstance(x, Tensor)}, folder / _DENSE)
+    """Writes the weights of the dense layers, and returns the rest of the pooling as JSON data."""
+    tensors = {}
+    for index, layer in enumerate(pooling.layers):
+        tensors[f"{index}.weight"] = layer.weight
+        if layer.bias is not None:
+            tensors[f"{index}.bias"] = layer.bias
+    save_file(tensors, folder / _DENSE)
     return vars(pooling) | {"layers": [layer.activation for layer in pooling.layers]}
 
 
 def _read_pooling(folder: Folder, fields: dict[str, Any]) -> Pooling:
     with folder.reading(_DENSE):
-        held = load(folder.checked(_DENSE).read_bytes())
-        layers = [Dense(held[f"{n}.weight"], held.get(f"{n}.bias"), name) for n, name in enumerate(fields["layers"])]
+        tensors = load(folder.checked(_DENSE).read_bytes())
+        layers = []
+        for index, activation in enumerate(fields["layers"]):
+            layers.append(Dense(tensors[f"{index}.weight"], tensors.get(f"{index}.bias"), activation))
         return replace(Pooling(**fields), modes=tuple(fields["modes"]), layers=layers)

@@ -26,6 +26,7 @@ class EngineConfig:
     """The final options of a loaded model. A field means the same as the option of that name in docs/options.md."""
 
     model: str
+    backend: str  # The platform's name: "cpu" or "cuda".
     device: str
     num_threads: int
 

@@ -1,12 +1,14 @@
-"""What happened when a model was deployed."""
+"""The report that tells the user how a model was loaded."""
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 logger = logging.getLogger(__name__)
+
+_Rows = dict[str, object]  # Of the printed table, by label. A row with no value is left out.
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Note:
 
 @dataclass
 class RankReport:
+    """Where one rank runs, and how much of the weights it holds."""
+
     rank: int
     host: str
     pid: int
@@ -33,10 +37,15 @@ class RankReport:
 
 @dataclass
 class Report:
+    """How a model was loaded and verified. It is `LLM.report`, and prints as a table.
+
+    Start-up only writes it, so changing it has no effect on the engine.
+    """
+
     model: str
     mode: str = "graph"  # Or "transformers".
     fallback_reason: str | None = None  # Why mode="auto" did not end in graph mode.
-    origin: str = "capture"  # Or "cache" or "artifact": where the plan has come from.
+    origin: str = "capture"  # Or "cache" or "artifact": where the graph has come from.
     backend: str = ""  # "cpu" or "cuda".
     kernels: str = ""  # The set of kernels that runs, or "pytorch".
     verified: bool = False
@@ -59,11 +68,11 @@ class Report:
     threads: int = 0
     ranks: list[RankReport] = field(default_factory=list)  # Of all replicas, in order. Other sizes here are rank 0's.
     transport: str | None = None  # What carries tensors between the ranks of a replica.
-    sharded: dict[str, int] = field(default_factory=dict)  # The blocks that are split over them, with counts.
+    sharded: dict[str, int] = field(default_factory=dict)  # The kinds of layer that are split over them, with counts.
     replicated: dict[str, int] = field(default_factory=dict)  # The matrices that each holds whole, with their sizes.
     matches: dict[str, int] = field(default_factory=dict)  # By pass.
     pytorch_ops: dict[str, int] = field(default_factory=dict)  # The ops of a step that have no kernel, with counts.
-    seconds: dict[str, float] = field(default_factory=dict)  # By stage of the start.
+    seconds: dict[str, float] = field(default_factory=dict)  # By stage of start-up.
     memory: dict[str, int] = field(default_factory=dict)  # Bytes. The KV cache's are an upper bound on a CPU.
     layer_before: list[str] = field(default_factory=list, repr=False)  # One layer, as captured.
     layer_after: list[str] = field(default_factory=list, repr=False)
@@ -73,7 +82,7 @@ class Report:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Adds the time of the block to `seconds`."""
+        """Adds the time that the `with` block takes to `seconds[name]`."""
         start = time.perf_counter()
         try:
             yield
@@ -82,44 +91,73 @@ class Report:
         logger.info("%s took %.2f s", name, self.seconds[name])
 
     def __str__(self) -> str:
-        def listed(entries: dict[str, str | int]) -> str:
-            return ", ".join(f"{name} {value}" for name, value in entries.items() if value) or "none"
+        rows = self._mode_rows() | self._rank_rows() | self._verification_rows() | self._size_rows()
+        if self.mode == "graph":
+            rows["matches"] = _listed(self.matches)
+            rows["left to PyTorch"] = _listed(self.pytorch_ops)
+        else:
+            rows["left to PyTorch"] = "the whole model"
+        rows["seconds"] = _listed({name: f"{seconds:.2f}" for name, seconds in self.seconds.items()})
+        rows["memory"] = _listed({name: size_text(size) for name, size in self.memory.items() if size})
+        return "\n".join(f"{name:<16}{text}" for name, text in rows.items() if text)
 
-        is_graph = self.mode == "graph"
-        module_cache = ["used" if self.uses_module_cache else "not used", self.module_cache_fault]
-        lines = {
-            "model": self.model,
-            "mode": self.mode + f", from the {self.origin}" * (self.origin != "capture"),
-            "fell back": self.fallback_reason and f"because {self.fallback_reason}",
-            "backend": f"{self.backend}, {self.kernels} kernels, {self.threads} threads",
-            **{f"rank {rank.rank}": rank for rank in self.ranks if self.ranks[1:]},
-            "sharded": self.transport and f"{listed({**self.sharded})}; joined by {self.transport}",
-            "replicated": self.transport and listed({name: f"({size:,})" for name, size in self.replicated.items()}),
-            "verified": f"yes, largest logprob error {self.max_logprob_error:.2g}" if self.verified else "no",
-            "in float32": self.relative_kl is not None
-            and (
+    def _mode_rows(self) -> _Rows:
+        rows: _Rows = {"model": self.model, "mode": self.mode}
+        if self.origin != "capture":
+            rows["mode"] = f"{self.mode}, from the {self.origin}"
+        if self.fallback_reason:
+            rows["fell back"] = f"because {self.fallback_reason}"
+        rows["backend"] = f"{self.backend}, {self.kernels} kernels, {self.threads} threads"
+        return rows
+
+    def _rank_rows(self) -> _Rows:
+        rows: _Rows = {}
+        if len(self.ranks) > 1:
+            rows = {f"rank {rank.rank}": rank for rank in self.ranks}
+        if self.transport:
+            rows["sharded"] = f"{_listed(self.sharded)}; joined by {self.transport}"
+            rows["replicated"] = _listed({name: f"({size:,})" for name, size in self.replicated.items()})
+        return rows
+
+    def _verification_rows(self) -> _Rows:
+        rows: _Rows = {"verified": "no"}
+        if self.verified:
+            rows["verified"] = f"yes, largest logprob error {self.max_logprob_error:.2g}"
+        if self.relative_kl is not None:
+            rows["in float32"] = (
                 f"largest logprob error {self.float32_logprob_error:.2g};"
                 f" the KL divergence from that run is {self.relative_kl:.2g} times what rounding explains"
-            ),
-            "images": self.takes_images and "taken, and verified",
-            "speculation": self.speculation,
-            "weights": self.quantization or self.weight_dtype,
-            "against floats": ", ".join(
-                f"{name} {value:.2g}" for name, value in (self.quantization_error or {}).items()
-            ),
-            "KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens",
-            "window": self.window and f"{self.window:,} tokens, behind which blocks are freed",
-            "module's cache": not is_graph and "; ".join(filter(None, module_cache)),
-            "prefix reuse": "on" if self.prefix_reuse else f"off, because {self.no_prefix_reuse_reason}",
-            "max_batch_size": self.max_batch_size,
-            "max_seq_len": f"{self.max_seq_len:,}",
-            "matches": is_graph and listed({**self.matches}),
-            "left to PyTorch": listed({**self.pytorch_ops}) if is_graph else "the whole model",
-            "seconds": listed({name: f"{value:.2f}" for name, value in self.seconds.items()}),
-            "memory": listed({name: size_text(value) for name, value in self.memory.items() if value}),
-        }
-        return "\n".join(f"{name:<16}{value}" for name, value in lines.items() if value)
+            )
+        if self.takes_images:
+            rows["images"] = "taken, and verified"
+        rows["speculation"] = self.speculation
+        rows["weights"] = self.quantization or self.weight_dtype
+        if self.quantization_error:
+            rows["against floats"] = ", ".join(f"{name} {error:.2g}" for name, error in self.quantization_error.items())
+        return rows
+
+    def _size_rows(self) -> _Rows:
+        rows: _Rows = {"KV cache": f"{self.kv_cache_dtype}, {self.kv_cache_tokens:,} tokens"}
+        if self.window:
+            rows["window"] = f"{self.window:,} tokens, behind which blocks are freed"
+        if self.mode != "graph":
+            module_cache = "used" if self.uses_module_cache else "not used"
+            if self.module_cache_fault:
+                module_cache += f"; {self.module_cache_fault}"
+            rows["module's cache"] = module_cache
+        rows["prefix reuse"] = "on" if self.prefix_reuse else f"off, because {self.no_prefix_reuse_reason}"
+        rows["max_batch_size"] = self.max_batch_size
+        rows["max_seq_len"] = f"{self.max_seq_len:,}"
+        return rows
 
 
 def size_text(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+    """Returns a number of bytes as text, such as "1.5 GiB"."""
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def _listed(entries: Mapping[str, object]) -> str:
+    """Returns "name value, name value" for the entries whose value is not 0."""
+    return ", ".join(f"{name} {value}" for name, value in entries.items() if value) or "none"

@@ -121,7 +121,9 @@ class CompileCacheEntry:
         return None
 
     def _open(self) -> Folder | None:
-        return self._cache.open(self._key) if self._key else None
+        if not self._key:
+            return None
+        return self._cache.open(self._key)
 
 
 def manifest_of(weights: WeightSource, report: Report) -> dict[str, Any]:

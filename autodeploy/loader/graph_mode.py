@@ -309,7 +309,9 @@ class GraphLoader:
     def _least_weight_bytes(self, example: ImageExample) -> int:
         """Returns a lower bound on the driver's weights. It is their size for a float model on one rank."""
         exported = self._source.exported
-        bits = min(BITS.values()) if exported.quantization else 8 * self._platform.held_dtype.itemsize
+        bits = 8 * self._platform.held_dtype.itemsize
+        if exported.quantization:
+            bits = min(BITS.values())
         text_bytes = (exported.num_weights - self._num_encoder_weights(example)) * bits // 8
         return text_bytes // self._tp_group.size + self._encoder_bytes(example)  # Only the driver holds the encoder.
 
@@ -320,7 +322,8 @@ class GraphLoader:
         if example.prompt is None:
             return 0
         vision = self._source.export_info.vision
-        return vision.num_weights if vision else 0
+        assert vision
+        return vision.num_weights
 
     def _release_memory(self) -> None:
         self._platform.release(collect_garbage=self._source.runs_module)

@@ -24,8 +24,9 @@ def open_inputs(args: LlmArgs, factory: ModelFactory) -> Inputs:
     processor: Any = None
     if not args.skip_tokenizer_init:
         factory.tokenizer_class = CompileCacheEntry(args, factory).tokenizer_class()
-        is_tokenizer_object = not isinstance(args.tokenizer, str | None)
-        tokenizer = args.tokenizer if is_tokenizer_object else factory.init_tokenizer()
+        tokenizer = args.tokenizer
+        if isinstance(tokenizer, str | None):  # Otherwise the user has given the object itself.
+            tokenizer = factory.init_tokenizer()
         processor = factory.init_processor()
 
     takes_images = getattr(processor, "image_processor", None) is not None

@@ -24,6 +24,7 @@ def resolve_config(
     enable_block_reuse = platform.cache.enable_block_reuse and can_reuse_prefixes
     return EngineConfig(
         model=args.model,
+        backend=platform.name,
         device=str(platform.device),
         num_threads=platform.num_threads,
         max_seq_len=max_seq_len,

@@ -131,8 +131,10 @@ def _vocabulary(args: LlmArgs, factory: ModelFactory) -> _Vocabulary:
     """Returns the vocabulary of the model's tokenizer. It is empty if there is no tokenizer."""
     tokenizer: Any = args.tokenizer
     if isinstance(tokenizer, str | None):
+        if args.skip_tokenizer_init:
+            return {}
         try:
-            tokenizer = None if args.skip_tokenizer_init else factory.init_tokenizer()
+            tokenizer = factory.init_tokenizer()
         except CheckpointError:
             return {}
     if tokenizer is None:

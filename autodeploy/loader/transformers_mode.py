@@ -147,7 +147,9 @@ def _verify_text(
         raise DeploymentError(f"The code of {model!r} fails on a plain prompt ({describe(error)}).") from error
     expected = torch.stack([logits[sequence][position] for sequence, position in probe.scored])
     if expected.log_softmax(-1).isnan().any():
-        hint = "" if program.precision == torch.float32 else ', or overflow 16 bits, which dtype="float32" avoids'
+        hint = ""
+        if program.precision != torch.float32:
+            hint = ', or overflow 16 bits, which dtype="float32" avoids'
         raise CheckpointError(
             f"The model's own code gives logits that are not numbers, so its weights are probably damaged{hint}."
         )

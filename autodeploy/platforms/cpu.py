@@ -1,4 +1,4 @@
-"""Deploying on a CPU."""
+"""The CPU platform."""
 
 import logging
 from dataclasses import replace
@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 class CpuPlatform(Platform):
-    """Between ops all values are float32. Unless the dtype is float32, products and the cache may use 16 bits."""
+    """A CPU, on which a plan runs in the C kernels, or in PyTorch without them.
+
+    Between ops all values are float32. Unless the dtype is float32, matmuls and the KV cache may use 16 bits.
+    """
 
     name = "cpu"
     default_batch_size = 64
@@ -37,30 +40,44 @@ class CpuPlatform(Platform):
         self, args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], placement: RankPlacement
     ) -> None:
         super().__init__(args, cache_defaults, placement)
-        self._most_bytes = placement.most_bytes
-        if args.compile_backend != "torch-simple":
-            from autodeploy.backends.cpu.select import select_library
-
-            self.library = select_library()
-        self.weight_dtype = getattr(torch, args.dtype) if args.dtype in ("float16", "bfloat16") else None
-        self.held_dtype = (self.weight_dtype or stored_dtype) if self.library else torch.float32
-        self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
         if self.cache.dtype == "bfloat16":
             raise OptionError(
                 "On a CPU, kv_cache_config.dtype is float32, int8, or float16, which is as small and more exact."
             )
-        is_exact = args.dtype == "float32" or (self.weight_dtype or stored_dtype).itemsize > 2
-        self._may_pack = not is_exact and self.library is not None and self.library.prefers_int16
-        has_own_attention = self._may_pack and args.attn_backend != "torch"
-        automatic = "float32" if is_exact else "int16" if has_own_attention else "float16"
-        cache_dtype = self.cache.dtype
-        self.cache_dtype = getattr(torch, automatic if cache_dtype == "auto" else cache_dtype)
+        if args.compile_backend != "torch-simple":
+            from autodeploy.backends.cpu.select import select_library
+
+            self.library = select_library()
+
+        self.weight_dtype = None
+        if args.dtype in ("float16", "bfloat16"):
+            self.weight_dtype = getattr(torch, args.dtype)
+        served_dtype = self.weight_dtype or stored_dtype
+        self.held_dtype = served_dtype if self.library else torch.float32
+        self.can_hold_narrower = bool(self.library) and self.held_dtype.itemsize > 2
+
+        is_exact = args.dtype == "float32" or served_dtype.itemsize > 2
+        self._may_use_int16 = not is_exact and self.library is not None and self.library.prefers_int16
+        self.cache_dtype = self._choose_cache_dtype(is_exact)
         for name in gpu_options(args):
             logger.info("%s tunes a GPU, and does nothing on a CPU.", name)
 
+    def _choose_cache_dtype(self, is_exact: bool) -> torch.dtype:
+        if self.cache.dtype != "auto":
+            return getattr(torch, self.cache.dtype)
+        if is_exact:
+            return torch.float32
+        if self._may_use_int16 and self.args.attn_backend != "torch":  # Only the C kernel of attention reads int16.
+            return torch.int16
+        return torch.float16
+
     def free_memory(self) -> int:
-        free = resources.available_memory()
-        return min(free, max(0, self._most_bytes - psutil.Process().memory_info().rss)) if self._most_bytes else free
+        free_bytes = resources.available_memory()
+        most_bytes = self.placement.most_bytes  # It is set where several ranks share the host.
+        if not most_bytes:
+            return free_bytes
+        used_bytes = psutil.Process().memory_info().rss
+        return min(free_bytes, max(0, most_bytes - used_bytes))
 
     def load(self, plan: Plan, constants: Constants, limits: Limits, communicator: Communicator | None) -> Program:
         if self.library is None:
@@ -70,7 +87,7 @@ class CpuPlatform(Platform):
 
         if limits.cache_dtype == torch.int16 and not takes_int16_cache(plan, self.library):
             limits = replace(limits, cache_dtype=torch.float16)
-        self.cache_dtype = limits.cache_dtype
+        self.cache_dtype = limits.cache_dtype  # Both types are of one size, so the memory plan holds.
         in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
         with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
             return CpuProgram(
@@ -80,6 +97,6 @@ class CpuPlatform(Platform):
                 self.library,
                 in_pytorch,
                 communicator,
-                self._may_pack,
+                self._may_use_int16,
                 may_round_inputs=self.args.dtype != "float32",
             )

@@ -1,4 +1,4 @@
-"""Deploying on an NVIDIA GPU."""
+"""The CUDA platform."""
 
 import logging
 from typing import Any
@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 class CudaPlatform(Platform):
-    """Weights, activations and the cache share one type. Sums and norms are float32 inside the kernels."""
+    """An NVIDIA GPU, on which a plan runs in Triton kernels and CUDA graphs.
+
+    Weights, activations and the KV cache share one dtype. Sums and norms are float32 inside the kernels.
+    """
 
     name = "cuda"
     default_batch_size = 256
@@ -41,10 +44,11 @@ class CudaPlatform(Platform):
         super().__init__(args, cache_defaults, placement)
         self.gpu = gpu
         self.device = gpu.device
-        stored_dtype = stored_dtype if stored_dtype.itemsize <= 4 else torch.float32
-        self.weight_dtype = self.held_dtype = stored_dtype if args.dtype == "auto" else getattr(torch, args.dtype)
-        cache_dtype = self.cache.dtype
-        self.cache_dtype = self.held_dtype if cache_dtype == "auto" else getattr(torch, cache_dtype)
+        self.held_dtype = _choose_dtype(args.dtype, stored_dtype)
+        self.weight_dtype = self.held_dtype
+        self.cache_dtype = self.held_dtype
+        if self.cache.dtype != "auto":
+            self.cache_dtype = getattr(torch, self.cache.dtype)
         self.can_hold_narrower = self.held_dtype.itemsize > 2
         if torch.bfloat16 in (self.held_dtype, self.cache_dtype) and not self.gpu.has_bfloat16:
             raise OptionError('This GPU has no bfloat16. Pass dtype="float16", or device="cpu".')
@@ -63,7 +67,8 @@ class CudaPlatform(Platform):
         from autodeploy.backends.cuda.self_test.sampler import choose_sampler
         from autodeploy.backends.cuda.self_test.selection import choose_kernels
 
-        inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
+        uses_triton_attention = self.args.attn_backend != "torch"
+        uses_inductor = self.args.compile_backend in ("torch-compile", "torch-opt")
         with out_of_memory("loading the model", "max_batch_size or max_seq_len, or use a narrower dtype"):
             program = CudaProgram(
                 plan,
@@ -71,11 +76,11 @@ class CudaPlatform(Platform):
                 limits,
                 self.gpu,
                 self.held_dtype,
-                self.args.attn_backend != "torch",
-                inductor,
+                uses_triton_attention,
+                uses_inductor,
                 communicator,
             )
-        # Under Triton's interpreter this takes minutes, so a stand-in for the GPU has to ask for it.
+        # Under Triton's interpreter the self-test takes minutes, so a stand-in for the GPU has to ask for it.
         if getattr(self.gpu, "compares_kernels", self.device.type == "cuda"):
             with out_of_memory("checking the kernels", "max_num_tokens or max_batch_size"):
                 choose_kernels(program, plan, constants)
@@ -87,27 +92,42 @@ class CudaPlatform(Platform):
         with out_of_memory("running the largest step", "max_num_tokens or max_batch_size"):
             step_bytes = program.measure_step()
             decode_bytes = program.measure_step(decodes=sizes[-1]) if sizes else 0
-        return self.free_memory() - step_bytes - decode_bytes  # Graphs keep theirs.
+        return self.free_memory() - step_bytes - decode_bytes  # CUDA graphs keep the memory of their step.
 
     def allocate_cache(self, program: Any, num_blocks: int) -> None:
         sizes = self.graph_sizes(program.limits.max_batch_size)
-        config = self.args.cuda_graph_config
+        config = self.args.cuda_graph_config or CudaGraphConfig()
         with out_of_memory("allocating the KV cache and the CUDA graphs", "kv_cache_config.free_gpu_memory_fraction"):
-            program.allocate_cache(
-                max(num_blocks, probe.NUM_BLOCKS), sizes, pads=config is None or config.enable_padding
-            )
+            program.allocate_cache(max(num_blocks, probe.NUM_BLOCKS), sizes, pads=config.enable_padding)
 
     def graph_sizes(self, max_batch_size: int) -> list[int]:
-        """The batch sizes that get a CUDA graph. By default padding adds at most 7 rows, or an eighth of the batch."""
+        """Returns the batch sizes that get a CUDA graph, in ascending order."""
         args = self.args
-        config = self.args.cuda_graph_config or CudaGraphConfig()
         if args.compile_backend not in ("torch-cudagraph", "torch-opt"):
             return []
         if args.attn_backend == "torch":
             logger.info("attn_backend='torch' reads lengths on the host, so no CUDA graphs are captured.")
             return []
-        largest = min(
-            filter(None, (max_batch_size, args.max_num_tokens or self.default_num_tokens, config.max_batch_size))
-        )
-        default = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, largest, 32), largest]
-        return sorted({min(size, largest) for size in config.batch_sizes or args.cuda_graph_batch_sizes or default})
+        config = args.cuda_graph_config or CudaGraphConfig()
+        limits = (max_batch_size, args.max_num_tokens or self.default_num_tokens, config.max_batch_size)
+        largest = min(limit for limit in limits if limit)
+        sizes = config.batch_sizes or args.cuda_graph_batch_sizes or _default_graph_sizes(largest)
+        return sorted({min(size, largest) for size in sizes})
+
+
+def _choose_dtype(requested: str, stored_dtype: torch.dtype) -> torch.dtype:
+    if requested != "auto":
+        return getattr(torch, requested)
+    if stored_dtype.itemsize > 4:
+        return torch.float32
+    return stored_dtype
+
+
+def _default_graph_sizes(largest: int) -> list[int]:
+    """Returns sizes between which padding adds at most 7 rows, or an eighth of the batch."""
+    sizes = [1, 2, 4]
+    sizes += range(8, 128, 8)
+    sizes += range(128, 256, 16)
+    sizes += range(256, largest, 32)
+    sizes.append(largest)
+    return sizes

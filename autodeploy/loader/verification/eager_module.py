@@ -96,7 +96,9 @@ def _try_strategy(program: ModuleProgram, probe: Probe, expected: Tensor, report
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return str(error).rstrip(".") if isinstance(error, DeploymentError) else describe(error)
+        if isinstance(error, DeploymentError):
+            return str(error).rstrip(".")
+        return describe(error)
     finally:
         for slot in range(probes.NUM_SEQUENCES):
             program.forget(slot)

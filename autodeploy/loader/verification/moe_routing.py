@@ -126,7 +126,8 @@ class _RoutingFollower:
 
     def reroute(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The forward pre-hook of an experts module."""
-        inputs, expert_ids, weights = (*args, *kwargs.values())
+        operands = list(args) + list(kwargs.values())
+        inputs, expert_ids, weights = operands
         program = self.layers[self._num_calls % len(self.layers)]
         self._num_calls += 1
 

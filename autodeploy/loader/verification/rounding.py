@@ -1,4 +1,4 @@
-"""Holds logits in a narrow type to the error that the type itself causes.
+"""Checks that logits in a narrow dtype are off by no more than that dtype's own rounding explains.
 
 No fixed limit can do that. A trained model has tokens at which it amplifies any rounding tenfold, so a limit that lets
 those pass would hide a fault at all others. Each row of logits is therefore judged by what rounding does to that row.
@@ -17,19 +17,29 @@ from autodeploy.graph import probe
 SCALES = tuple(2 ** -(number / 13) for number in range(1, 13))
 _FACTOR = 3  # How many times rounding's own error a logprob may be off. A KL divergence grows with the square.
 MAX_RELATIVE_KL = _FACTOR**2
-_LEAST_KL = probe.FLOAT32_TOLERANCE**2 / 2  # What logprobs give that are all off by as much as float32 may be.
+_MIN_KL = probe.FLOAT32_TOLERANCE**2 / 2  # What logprobs give that are all off by as much as float32 may be.
 
 
 @dataclass(frozen=True)
 class Errors:
+    """How far some logits are from those in float32."""
+
     max_logprob_error: float
     relative_kl: float  # The mean over the rows, of each one's KL divergence in units of rounding's own.
 
 
 def compare(logits: Tensor, exact: Tensor, rounded: Iterable[Tensor], precision: torch.dtype) -> Errors:
-    """`exact` is from float32, and `rounded` has the logits of correct runs in the narrow type.
+    """Compares logits in a narrow dtype with those in float32.
 
-    One such run may happen to spare a sensitive row, so more are drawn for as long as the logits fail.
+    Args:
+        logits: What the program gave.
+        exact: The same rows, computed in float32.
+        rounded: The logits of correct runs in the narrow dtype. One such run may happen to spare a sensitive row, so
+            more are drawn for as long as `logits` fail.
+        precision: The narrow dtype.
+
+    Raises:
+        DeploymentError: The logits are further off than rounding explains.
     """
     errors, divergences = _row_errors(logits, exact)
     tolerance = probe.tolerance(exact, precision)
@@ -37,55 +47,65 @@ def compare(logits: Tensor, exact: Tensor, rounded: Iterable[Tensor], precision:
     if not errors.median() <= tolerance:  # It is NaN if any row is.
         raise probe.mismatch(float(errors.max()), tolerance, precision)
 
-    own_errors = []
-    own_divergences = []
-    fault = DeploymentError('verification failed: values overflow the type, which dtype="float32" avoids')
+    rounding_errors = []
+    rounding_divergences = []
+    failure = DeploymentError('verification failed: values overflow the type, which dtype="float32" avoids')
     for sample in rounded:
-        own_error, own_divergence = _row_errors(sample, exact)
-        if not own_error.isfinite().all():
+        sample_errors, sample_divergences = _row_errors(sample, exact)
+        if not sample_errors.isfinite().all():
             continue
-        own_errors.append(own_error)
-        own_divergences.append(own_divergence)
-        limits = (_FACTOR * torch.stack(own_errors).amax(0)).clamp(min=tolerance)
+        rounding_errors.append(sample_errors)
+        rounding_divergences.append(sample_divergences)
+        limits = (_FACTOR * torch.stack(rounding_errors).amax(0)).clamp(min=tolerance)
         row = int((errors / limits).argmax())
-        units = torch.stack(own_divergences).mean(0)
-        relative_kl = float((divergences / units.clamp(min=max(_LEAST_KL, float(units.median())))).mean())
+        units = torch.stack(rounding_divergences).mean(0)
+        units = units.clamp(min=max(_MIN_KL, float(units.median())))
+        relative_kl = float((divergences / units).mean())
         if errors[row] > limits[row]:
-            fault = probe.mismatch(float(errors[row]), float(limits[row]), precision)
+            failure = probe.mismatch(float(errors[row]), float(limits[row]), precision)
         elif relative_kl > MAX_RELATIVE_KL:
-            fault = DeploymentError(
+            failure = DeploymentError(
                 f"verification failed: the KL divergence from the model's own logprobs is {relative_kl:.3g} times"
                 f" what rounding explains, and {MAX_RELATIVE_KL} times is allowed"
             )
         else:
             return Errors(float(errors.max()), relative_kl)
-    raise fault
+    raise failure
 
 
-def compare_float32(logits: Tensor, expected: Tensor, own_errors: Iterable[Tensor]) -> float:
-    """The largest error of any logprob in float32, if it is allowed.
+def compare_float32(logits: Tensor, expected: Tensor, rounding_errors: Iterable[Tensor]) -> float:
+    """Returns the largest error of any logprob in float32, or raises `DeploymentError` if that is too large.
 
     A row may amplify even that type's rounding beyond its limit. The limit of such a row grows by as much as it
-    amplifies the narrow type's rounding more than the median row does. `own_errors` has `max_errors` of such runs.
+    amplifies the narrow type's rounding more than the median row does. `rounding_errors` has the `max_errors` of runs
+    in the narrow type, and is drawn from only for as long as the logits fail.
     """
     errors = max_errors(logits, expected)
     limits = torch.full_like(errors, probe.FLOAT32_TOLERANCE)
-    samples = iter(own_errors if errors.median() <= probe.FLOAT32_TOLERANCE else ())
+    samples = iter(rounding_errors)
+    may_be_rounding = errors.median() <= probe.FLOAT32_TOLERANCE
     while not (errors <= limits).all():
-        if (own := next(samples, None)) is None:
+        sample = next(samples, None) if may_be_rounding else None
+        if sample is None:
             row = int((errors / limits).argmax())
             raise probe.mismatch(float(errors[row]), float(limits[row]), torch.float32)
-        if own.isfinite().all():
-            amplification = own / own.median().clamp(min=probe.FLOAT32_TOLERANCE)
+        if sample.isfinite().all():
+            amplification = sample / sample.median().clamp(min=probe.FLOAT32_TOLERANCE)
             limits = limits.maximum(probe.FLOAT32_TOLERANCE * amplification)
     return float(errors.max())
 
 
 def max_errors(logits: Tensor, exact: Tensor) -> Tensor:
-    return _row_errors(logits, exact)[0]
+    """Returns the largest error of any logprob in each row."""
+    errors, _ = _row_errors(logits, exact)
+    return errors
 
 
 def _row_errors(logits: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row, the largest error of any logprob, and the KL divergence. That is too small for float32's sums."""
-    ours, theirs = (probe.logprobs(x, torch.float64) for x in (logits, exact))
-    return (ours - theirs).abs().amax(-1), (theirs.exp() * (theirs - ours)).sum(-1).clamp(min=0)
+    """Returns, for each row, the largest error of any logprob and the KL divergence."""
+    # The divergence is too small for sums in float32.
+    actual = probe.logprobs(logits, torch.float64)
+    expected = probe.logprobs(exact, torch.float64)
+    errors = (actual - expected).abs().amax(-1)
+    divergences = (expected.exp() * (expected - actual)).sum(-1).clamp(min=0)
+    return errors, divergences
