@@ -21,8 +21,8 @@ from tests.support.op_cases import (
     RECURRENCES,
     ROW_OPS,
     Case,
-    _experts,
-    _route,
+    experts_op,
+    route_op,
 )
 from tests.support.paths import ROOT, SCRIPTS
 
@@ -118,7 +118,7 @@ def test_experts_for_each_height_of_tile(tokens, dtype):
 
 
 def test_a_matrix_for_each_head_on_one_input_with_a_gate():
-    assert_matches(lambda case: _experts(case, 3, None, 9, 17, bias=True, gated=True), torch.float32, [[1], [3]])
+    assert_matches(lambda case: experts_op(case, 3, None, 9, 17, bias=True, gated=True), torch.float32, [[1], [3]])
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
@@ -135,7 +135,7 @@ def test_ties_and_logits_that_are_no_numbers_give_distinct_ids_of_experts(scorin
 def test_only_ids_stay_float32_on_their_way_from_the_router():
     """bfloat16 has no odd numbers above 256."""
     case = Case()
-    routed = _route(case, 300, 2, "softmax", True)
+    routed = route_op(case, 300, 2, "softmax", True)
     weights, ids = (rows("gather", 2, x=routed, y=None, index=case.given(torch.tensor(i))) for i in ([1, 0], [3, 2]))
     products = rows("expert_linear", 8, x=case.input(4), weight=case.weight(300, 4, 4), ids=columns(ids, 0, 2))
     program = case.program(on_gpu(torch.bfloat16), rows("mix", 4, x=products, weights=weights))

@@ -11,8 +11,8 @@ from tests.support.op_cases import (
     NUM_IDS,
     Case,
     _conv,
-    _scan,
     run,
+    scan_op,
 )
 
 DTYPES = [torch.float32, torch.bfloat16, slow(torch.float16)]
@@ -56,10 +56,10 @@ def _many_experts(case):
 REAL_SIZES = {
     "deepseek attention": lambda case: case.attention(128, 1, 576, 512),
     "many experts": _many_experts,
-    "mamba": lambda case: _scan(case, 1, 1, 16, 5120, "rates"),
-    "mamba 2": lambda case: _scan(case, 80 if HAS_GPU else 2, 1, 128, 64, "head"),
-    "delta rule": lambda case: _scan(case, 32 if HAS_GPU else 2, 2, 128, 128, "head", delta=True),
-    "odd delta rule": lambda case: _scan(case, 2, 2, 96, 192, "key", delta=True),
+    "mamba": lambda case: scan_op(case, 1, 1, 16, 5120, "rates"),
+    "mamba 2": lambda case: scan_op(case, 80 if HAS_GPU else 2, 1, 128, 64, "head"),
+    "delta rule": lambda case: scan_op(case, 32 if HAS_GPU else 2, 2, 128, 128, "head", delta=True),
+    "odd delta rule": lambda case: scan_op(case, 2, 2, 96, 192, "key", delta=True),
     "wide convolution": lambda case: _conv(case, 8192, 4, activation="silu"),
     "convolution longer than a tile": lambda case: _conv(case, 40, 19),
     "convolution of one tap": lambda case: _conv(case, 40, 1),
