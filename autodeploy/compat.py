@@ -22,6 +22,7 @@ MOVED_MODULES = {
     "autodeploy.report": "autodeploy.core.report",
     "autodeploy.result": "autodeploy.llmapi.result",
     "autodeploy.sampling_params": "autodeploy.config.sampling_params",
+    "autodeploy.serve.parsing.plan": "autodeploy.serve.parsing.answer_format",
     "autodeploy.speculative": "autodeploy.config.speculative",
     "autodeploy.torch_llm": "autodeploy.llmapi.torch_llm",
 }

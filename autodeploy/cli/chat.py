@@ -29,14 +29,14 @@ def run(args: argparse.Namespace) -> int:
                 messages = [*history, options.user_message(line, images if history is opening else [])]
                 try:
                     result = llm.generate_async({"messages": messages}, params, lora, streaming=True)
-                    with interrupt.survivable() if interactive else nullcontext():
+                    with interrupt.catchable() if interactive else nullcontext():
                         answer = terminal.stream(result)
                     history = [*messages, {"role": "assistant", "content": answer}]
                 except RequestError as error:
                     print(f"autodeploy: error: {error} /clear starts a new chat.", file=sys.stderr)
                     failed = True
                 except KeyboardInterrupt:  # It ends the answer. At the prompt it ends the chat.
-                    if not interactive or interrupt.has_come():
+                    if not interactive or interrupt.was_received():
                         raise
                     print()
     return 1 if failed and not interactive else 0

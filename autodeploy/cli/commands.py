@@ -81,25 +81,25 @@ def _join_launcher(timeout: float | None = None) -> None:
         join_launcher(max(1, timeout or DEFAULT_RANK_TIMEOUT))
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = build_parser()
-    args, rest = parser.parse_known_args(words)
-    if args.command in ("generate", "embed") and not any(word.startswith("-") for word in rest):
+    args, rest = parser.parse_known_args(argv)
+    if args.command in ("generate", "embed") and not any(argument.startswith("-") for argument in rest):
         args.prompts += rest  # argparse takes no positional argument after a flag.
     elif rest:  # Flags are named without their values, since one may be a key.
-        flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
+        flags = [argument.partition("=")[0] for argument in rest if argument.startswith("-")]
         parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
     return args
 
 
-def run(words: list[str]) -> int:
+def run(argv: list[str]) -> int:
     logging.basicConfig(format="autodeploy: %(message)s")
-    if words[:1] == ["trtllm-serve"]:  # Its flags are those of whichever server runs.
-        arguments = trtllm_serve.as_serve(words[1:])
+    if argv[:1] == ["trtllm-serve"]:  # Its flags are those of whichever server runs.
+        arguments = trtllm_serve.as_serve(argv[1:])
         if upstream.is_installed():
             return trtllm_serve.run_upstream(arguments, _join_launcher)
-        words = ["serve", *arguments]
-    args = _parse(words)
+        argv = ["serve", *arguments]
+    args = _parse(argv)
     logging.getLogger("autodeploy").setLevel(logging.INFO if args.verbose else logging.WARNING)
     _join_launcher(args.rank_timeout)
     return importlib.import_module(f"autodeploy.cli.{args.command}").run(args)

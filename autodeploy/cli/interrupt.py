@@ -19,7 +19,7 @@ _CLEANUP_SECONDS = 5
 
 
 @contextmanager
-def ending_the_process() -> Iterator[None]:
+def exit_on_interrupt() -> Iterator[None]:
     """After Ctrl-C, whatever ends the block comes out as `KeyboardInterrupt`. A second Ctrl-C waits for nothing."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # A shell's background job ignores it.
         yield
@@ -29,14 +29,14 @@ def ending_the_process() -> Iterator[None]:
     try:
         yield
     finally:
-        was_interrupted = has_come()
-        signal.signal(signal.SIGINT, _leave)  # Exit handlers are still to run.
+        was_interrupted = was_received()
+        signal.signal(signal.SIGINT, _exit_now)  # Exit handlers are still to run.
         if was_interrupted:
             raise KeyboardInterrupt
 
 
 @contextmanager
-def survivable() -> Iterator[None]:
+def catchable() -> Iterator[None]:
     """For a caller that catches the `KeyboardInterrupt` and goes on."""
     if is_ours := signal.getsignal(signal.SIGINT) is _unwind:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -47,31 +47,31 @@ def survivable() -> Iterator[None]:
             signal.signal(signal.SIGINT, _unwind)
 
 
-def has_come() -> bool:
-    return signal.getsignal(signal.SIGALRM) is _leave
+def was_received() -> bool:
+    return signal.getsignal(signal.SIGALRM) is _exit_now
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:
     while frame:
         if frame.f_globals.get("__name__") == "importlib._bootstrap":
-            _leave()
+            _exit_now()
         frame = frame.f_back
     for ending in (signal.SIGINT, signal.SIGALRM):
-        signal.signal(ending, _leave)
+        signal.signal(ending, _exit_now)
     signal.alarm(_CLEANUP_SECONDS)
-    sys.unraisablehook = _leave  # It has struck a finalizer, which cannot pass it on.
+    sys.unraisablehook = _exit_now  # It has struck a finalizer, which cannot pass it on.
     logging.disable()  # What fails from here on fails because of it.
     raise KeyboardInterrupt
 
 
 def _skip_teardown() -> None:
     """Python takes seconds to free PyTorch's objects, and meanwhile the alarm would have no handler."""
-    if has_come():
+    if was_received():
         with suppress(OSError):
             sys.stdout.flush()
-        _leave()
+        _exit_now()
 
 
-def _leave(*_: object) -> NoReturn:
+def _exit_now(*_: object) -> NoReturn:
     """Results are flushed as they are written, and ranks end with this process."""
     os._exit(STATUS)

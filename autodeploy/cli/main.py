@@ -11,24 +11,24 @@ from autodeploy.cli import interrupt
 def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` the process is this command's own, and so are its signals."""
     try:
-        with interrupt.ending_the_process() if argv is None else nullcontext():
+        with interrupt.exit_on_interrupt() if argv is None else nullcontext():
             return _run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return interrupt.STATUS
 
 
-def _run(words: list[str]) -> int:
+def _run(argv: list[str]) -> int:
     from autodeploy.cli import commands
     from autodeploy.errors import AutoDeployError
 
     try:
-        return commands.run(words)
+        return commands.run(argv)
     except BrokenPipeError:  # The reader has gone, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (AutoDeployError, OSError) as error:
-        if interrupt.has_come():
+        if interrupt.was_received():
             raise
         print(f"autodeploy: error: {error}", file=sys.stderr)
         return 1

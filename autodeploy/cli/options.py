@@ -62,7 +62,9 @@ _CACHE_DTYPE: Flags = {"kv_cache_dtype": {"metavar": "DTYPE", "help": "auto, flo
 def add_flags(group: Any, flags: Flags) -> None:
     for name, settings in flags.items():
         names = [name, *settings.get("also", ())]
-        spellings = dict.fromkeys(f"--{word.replace('_', dash)}" for word in names for dash in "-_")  # As TensorRT-LLM.
+        spellings = dict.fromkeys(
+            f"--{alias.replace('_', dash)}" for alias in names for dash in "-_"
+        )  # As TensorRT-LLM.
         group.add_argument(*spellings, **{key: value for key, value in settings.items() if key != "also"})
 
 

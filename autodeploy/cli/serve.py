@@ -17,7 +17,7 @@ from autodeploy.cli.text_file import read_text
 from autodeploy.config.llm_args import LlmArgs, explicit_options
 from autodeploy.config.sources import merged, normalize_aliases
 from autodeploy.errors import OptionError, describe
-from autodeploy.serve.parsing.forms import call_form, reasoning_form
+from autodeploy.serve.parsing.formats import find_reasoning_format, find_tool_call_format
 from autodeploy.serve.settings import ServerSettings
 from autodeploy.shim.trtllm import launch
 from autodeploy.shim.trtllm.hooks import PLUGIN_FOLDER
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
 def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]:
     """Checks all that it can before a port is taken or a model loads."""
-    if refused := options.given(args, serve_flags.REFUSED):
+    if refused := options.given(args, serve_flags.UNSUPPORTED):
         raise OptionError(f"This server does not support {_as_flags(refused)}. Leave that out.")
     if hints := options.given(args, serve_flags.HINTS):
         logger.info("Passed over, as hints for TensorRT-LLM's own engine: %s", _as_flags(hints))
@@ -90,8 +90,8 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
     if "chat_template" in settings:
         settings["chat_template"] = _template_text(settings["chat_template"])
     settings |= {name: None for name in ("tool_parser", "reasoning_parser") if settings.get(name) == "auto"}
-    call_form("", settings.get("tool_parser"))  # These refuse an unknown name.
-    reasoning_form("", settings.get("reasoning_parser"))
+    find_tool_call_format("", settings.get("tool_parser"))  # These refuse an unknown name.
+    find_reasoning_format("", settings.get("reasoning_parser"))
     return ServerSettings(**settings)
 
 

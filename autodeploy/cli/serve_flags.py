@@ -132,7 +132,7 @@ HINTS: Flags = {
         _SWITCH,
     ),
 }
-REFUSED: Flags = {
+UNSUPPORTED: Flags = {
     **dict.fromkeys(
         [
             "agent_types",
@@ -169,4 +169,6 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         name: SETTINGS[name] | {"help": f"{SETTINGS[name]['help']} (default: {defaults[name]})"} for name in defaults
     }
     options.add_flags(parser.add_argument_group("server"), SETTINGS | shown)
-    options.add_flags(parser.add_argument_group("as in trtllm-serve"), ENGINE | KV_CACHE | _OTHERS | HINTS | REFUSED)
+    options.add_flags(
+        parser.add_argument_group("as in trtllm-serve"), ENGINE | KV_CACHE | _OTHERS | HINTS | UNSUPPORTED
+    )

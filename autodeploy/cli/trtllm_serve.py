@@ -9,19 +9,19 @@ from autodeploy.shim.trtllm import hooks, upstream
 _OTHER_COMMANDS = ("disaggregated", "disaggregated_mpi_worker", "embeddings", "mm_embedding_serve")
 
 
-def as_serve(words: list[str]) -> list[str]:
+def as_serve(argv: list[str]) -> list[str]:
     """The arguments of trtllm-serve's own `serve` command, which is its default."""
-    if words and words[0] in _OTHER_COMMANDS:
-        raise OptionError(f"`trtllm-serve {words[0]}` is not supported. Only `serve` is.")
-    return words[1:] if words[:1] == ["serve"] else words
+    if argv and argv[0] in _OTHER_COMMANDS:
+        raise OptionError(f"`trtllm-serve {argv[0]}` is not supported. Only `serve` is.")
+    return argv[1:] if argv[:1] == ["serve"] else argv
 
 
-def run_upstream(words: list[str], join_launcher: Callable[[], None]) -> int:
+def run_upstream(argv: list[str], join_launcher: Callable[[], None]) -> int:
     """TensorRT-LLM's command, with our backend as the default."""
     hooks.install()  # On every rank, since importing TensorRT-LLM is a collective call of MPI.
     join_launcher()
     logging.getLogger("autodeploy").setLevel(logging.INFO)
     command = upstream.find("tensorrt_llm.commands.serve:main")
-    flags = ["--backend", hooks.BACKEND, *words]  # A later --backend wins.
+    flags = ["--backend", hooks.BACKEND, *argv]  # A later --backend wins.
     command(["serve", *flags], prog_name="autodeploy trtllm-serve")  # It exits.
     return 0

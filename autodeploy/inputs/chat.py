@@ -11,7 +11,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 _IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
-def wants_parts(render: Any) -> bool:
+def needs_content_parts(render: Any) -> bool:
     """Whether the template shows a text only when it comes as a list of parts."""
 
     def shows(content: Any) -> bool:
@@ -23,7 +23,7 @@ def wants_parts(render: Any) -> bool:
     return not shows("\0probe") and shows([{"type": "text", "text": "\0probe"}])
 
 
-def normalised(message: Any, number: int, as_parts: bool, images: list[Any]) -> dict[str, Any]:
+def normalize_message(message: Any, number: int, as_parts: bool, images: list[Any]) -> dict[str, Any]:
     """A copy in the form that templates expect. Its images are added to `pictures`."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(f"Message {number} must be a dict with a 'role'.")

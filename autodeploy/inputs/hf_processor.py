@@ -10,8 +10,14 @@ from torch import Tensor
 
 from autodeploy.errors import InvalidRequestError, describe, suggestion
 
-_OURS = {"return_tensors", "device", "data_format", "input_data_format", "do_rescale"}  # Pixels are scaled once.
-_TEXT = {"input_ids", "attention_mask", "labels"}
+_RESERVED_OPTIONS = {
+    "return_tensors",
+    "device",
+    "data_format",
+    "input_data_format",
+    "do_rescale",
+}  # Pixels are scaled once.
+_TEXT_OUTPUTS = {"input_ids", "attention_mask", "labels"}
 
 
 @dataclass
@@ -22,7 +28,10 @@ class Processed:
 
 def image_options(processor: Any) -> set[str]:
     """The options that a request may give to the image processor."""
-    return set(getattr(getattr(processor.image_processor, "valid_kwargs", None), "__annotations__", ())) - _OURS
+    return (
+        set(getattr(getattr(processor.image_processor, "valid_kwargs", None), "__annotations__", ()))
+        - _RESERVED_OPTIONS
+    )
 
 
 def _numbers(value: Any) -> list[float]:
@@ -68,7 +77,9 @@ def process(processor: Any, text: str, images: list[Any], add_special_tokens: bo
     token_ids = output["input_ids"][0].tolist()
     if not count and processor.tokenizer.convert_tokens_to_ids(placeholder) not in token_ids:
         raise miscounted
-    return Processed(token_ids, {name: x for name, x in output.items() if isinstance(x, Tensor) and name not in _TEXT})
+    return Processed(
+        token_ids, {name: x for name, x in output.items() if isinstance(x, Tensor) and name not in _TEXT_OUTPUTS}
+    )
 
 
 def is_per_token(name: str, tensor: Tensor, num_tokens: int) -> bool:

@@ -21,7 +21,7 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 200  # Processors refuse a thinner strip, or scale its short side up until memory runs out.
 # Pillow knows more, but some of those run another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI", "TGA")
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -33,7 +33,7 @@ _TURNS = {
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
 
 
-class _Refused(Exception):
+class _ImageRejected(Exception):
     """Its text continues "Image 0 ..."."""
 
 
@@ -44,12 +44,12 @@ def read_image(source: Any, number: int = 0, allow_paths: bool = True) -> Image.
     try:
         image = _open(source, allow_paths)
         if not image.width or not image.height:
-            raise _Refused("is empty.")
-        if math.prod(_page_size(*image.size)) > MAX_PIXELS:  # So far only the header was read.
-            raise _Refused(_TOO_LARGE)
+            raise _ImageRejected("is empty.")
+        if math.prod(_canvas_size(*image.size)) > MAX_PIXELS:  # So far only the header was read.
+            raise _ImageRejected(_TOO_LARGE)
         image.load()  # Some decoders turn the image themselves.
         return _upright(_on_white(_in_srgb(_in_8_bits(image))), image)
-    except _Refused as error:
+    except _ImageRejected as error:
         raise InvalidRequestError(f"{name} {error}") from None
     except Image.DecompressionBombError:
         raise InvalidRequestError(f"{name} {_TOO_LARGE}") from None
@@ -65,13 +65,13 @@ def _open(source: Any, allow_paths: bool) -> Image.Image:
     if isinstance(source, str | os.PathLike):
         source = _read_named(os.fsdecode(source), allow_paths)
     if not isinstance(source, bytes | bytearray | memoryview):
-        raise _Refused(f"is a {type(source).__name__}. Give a PIL image, a path, bytes, an array or a tensor.")
+        raise _ImageRejected(f"is a {type(source).__name__}. Give a PIL image, a path, bytes, an array or a tensor.")
     try:
         return Image.open(io.BytesIO(source), formats=_formats())
     except Image.UnidentifiedImageError:
         if bytes(source[4:8]) == b"ftyp" and "HEIF" not in _formats():
-            raise _Refused("may be a HEIC file. For those, pip install 'autodeploy[vision]'.") from None
-        raise _Refused(f"is damaged, or in none of the formats {', '.join(_formats())}.") from None
+            raise _ImageRejected("may be a HEIC file. For those, pip install 'autodeploy[vision]'.") from None
+        raise _ImageRejected(f"is damaged, or in none of the formats {', '.join(_formats())}.") from None
 
 
 @cache
@@ -92,15 +92,15 @@ def _read_named(name: str, allow_paths: bool) -> bytes:
     if name.lower().startswith("file://"):
         name = unquote(urlsplit(name).path)
     elif re.match(r"\s*\w+://", name):
-        raise _Refused("is a URL, and URLs are not fetched. Download it, and give its bytes or a data: URL.")
+        raise _ImageRejected("is a URL, and URLs are not fetched. Download it, and give its bytes or a data: URL.")
     if not allow_paths:
-        raise _Refused("names a file, which is not allowed here. Send it as a data: URL.")
+        raise _ImageRejected("names a file, which is not allowed here. Send it as a data: URL.")
     try:
         if not os.path.isfile(path := os.path.expanduser(name)):  # Reading a device or a pipe may never end.
-            raise _Refused("is no existing file. Give a file's path, or base64 as a data: URL.")
+            raise _ImageRejected("is no existing file. Give a file's path, or base64 as a data: URL.")
         return Path(path).read_bytes()
     except OSError as error:
-        raise _Refused(f"cannot be read ({error.strerror}).") from None
+        raise _ImageRejected(f"cannot be read ({error.strerror}).") from None
 
 
 def _from_array(source: Any) -> Image.Image:
@@ -109,7 +109,7 @@ def _from_array(source: Any) -> Image.Image:
     # Where both ends could be the channels, a tensor has them first and an array last, as their libraries do.
     ends = [end for end in ((0, 2) if is_tensor else (2, 0)) if source.ndim == 3 and source.shape[end] in (1, 3, 4)]
     if not source.size or not (ends or source.ndim == 2):
-        raise _Refused(f"has the shape {list(source.shape)}. Give [H, W], or 1, 3 or 4 channels first or last.")
+        raise _ImageRejected(f"has the shape {list(source.shape)}. Give [H, W], or 1, 3 or 4 channels first or last.")
     values = _as_bytes(numpy.moveaxis(source, ends[0], 2) if ends else source)
     return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
@@ -118,19 +118,21 @@ def _as_bytes(values: Any) -> Any:
     if values.dtype.kind == "u" and values.itemsize <= 2:
         return values if values.itemsize == 1 else (values / numpy.float32(257)).round().astype(numpy.uint8)
     if values.dtype.kind not in "fb":
-        raise _Refused(f"holds {values.dtype} values. Give uint8, or floats from 0 to 1.")
+        raise _ImageRejected(f"holds {values.dtype} values. Give uint8, or floats from 0 to 1.")
     if not -1e-3 <= values.min() <= values.max() <= 1 + 1e-3:
-        raise _Refused(f"has values from {values.min():g} to {values.max():g}. Give floats from 0 to 1, or uint8.")
+        raise _ImageRejected(
+            f"has values from {values.min():g} to {values.max():g}. Give floats from 0 to 1, or uint8."
+        )
     return (values.astype(numpy.float32) * 255).round().astype(numpy.uint8)
 
 
-def _upright(page: Image.Image, source: Image.Image) -> Image.Image:
+def _upright(canvas: Image.Image, source: Image.Image) -> Image.Image:
     """Pillow's own function writes all tags anew, and so fails on any sloppy one. Viewers pass over those."""
     try:
-        turn = _TURNS[source.getexif()[ExifTags.Base.Orientation]]
+        turn = _EXIF_TRANSPOSES[source.getexif()[ExifTags.Base.Orientation]]
     except Exception:
-        return page
-    return page.transpose(turn)
+        return canvas
+    return canvas.transpose(turn)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -161,13 +163,15 @@ def _in_srgb(image: Image.Image) -> Image.Image:
     return result
 
 
-def _page_size(width: int, height: int) -> tuple[int, int]:
+def _canvas_size(width: int, height: int) -> tuple[int, int]:
     return max(width, -(-height // MAX_ASPECT)), max(height, -(-width // MAX_ASPECT))
 
 
 def _on_white(image: Image.Image) -> Image.Image:
     """White shows through what is transparent, and widens a strip that is too thin."""
     width, height = image.size
-    page = Image.new("RGB", _page_size(width, height), "white")
-    page.paste(image, ((page.width - width) // 2, (page.height - height) // 2), image if image.mode == "RGBA" else None)
-    return page
+    canvas = Image.new("RGB", _canvas_size(width, height), "white")
+    canvas.paste(
+        image, ((canvas.width - width) // 2, (canvas.height - height) // 2), image if image.mode == "RGBA" else None
+    )
+    return canvas

@@ -20,7 +20,7 @@ def media_tokens(processor: Any) -> list[str]:
     return sorted({str(token) for token in found} & tokenizer.get_added_vocab().keys(), key=len, reverse=True)
 
 
-class Typed:
+class PlaceholderEscaper:
     """Carries typed placeholders past the template, the processor and the tokenizer, none of which may see them.
 
     The template sees a random word in place of each, and the other two see an end token.

@@ -8,11 +8,11 @@ import numpy
 
 from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, describe, suggestion
-from autodeploy.inputs.chat import normalised, wants_parts
+from autodeploy.inputs.chat import needs_content_parts, normalize_message
 from autodeploy.inputs.hf_processor import Processed, image_options, process, with_tokens
 from autodeploy.inputs.images import read_image
 from autodeploy.inputs.length_guard import part_beyond
-from autodeploy.inputs.placeholders import Typed, media_tokens
+from autodeploy.inputs.placeholders import PlaceholderEscaper, media_tokens
 
 Prompt = str | list[int] | dict[str, Any]
 InputProcessor = Callable[[Prompt, SamplingParams], tuple[list[int], dict[str, Any] | None]]
@@ -65,7 +65,7 @@ class ADInputProcessor:
             return self._process(prompt, f"{getattr(self.processor, 'image_token', '')}{question}", [pixels], True)
 
     def _chat(self, prompt: dict[str, Any], keep: int | None = None) -> Processed:
-        typed = Typed(self._need_tokenizer(), self._media_tokens)
+        typed = PlaceholderEscaper(self._require_tokenizer(), self._media_tokens)
         text, images = self._render(prompt, typed)
         # A tokenizer's template writes the special tokens itself. A processor's may leave the first to the tokenizer.
         bos = self.tokenizer.bos_token
@@ -92,11 +92,11 @@ class ADInputProcessor:
         return part
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return list(self._need_tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _process(self, prompt: dict[str, Any], text: str, images: list[Any], add_special_tokens: bool) -> Processed:
         if images:
-            self._need_processor()
+            self._require_processor()
         elif not any(token in text for token in self._media_tokens):
             return Processed(self._encode(text, add_special_tokens))
         images = [read_image(image, number, self.allow_paths) for number, image in enumerate(images)]
@@ -113,18 +113,18 @@ class ADInputProcessor:
                 )
         return with_tokens(result, [[token] * (at >= cut) for at, token in enumerate(result.token_ids)])
 
-    def _need_processor(self) -> None:
+    def _require_processor(self) -> None:
         if getattr(self.processor, "image_processor", None) is None:
             raise InvalidRequestError(f"This deployment takes text only. {self.why_text_only}")
 
-    def _need_tokenizer(self) -> Any:
+    def _require_tokenizer(self) -> Any:
         if self.tokenizer is None:
             raise InvalidRequestError("Text needs a tokenizer. Pass token ids, or start without skip_tokenizer_init.")
         return self.tokenizer
 
-    def _render(self, prompt: dict[str, Any], typed: Typed) -> tuple[str, list[Any]]:
+    def _render(self, prompt: dict[str, Any], typed: PlaceholderEscaper) -> tuple[str, list[Any]]:
         """The chat as one text, and its images in order."""
-        tokenizer = self._need_tokenizer()
+        tokenizer = self._require_tokenizer()
         messages = prompt["messages"]
         extra = prompt.get("chat_template_kwargs", {})
         if not isinstance(extra, Mapping):
@@ -144,11 +144,11 @@ class ADInputProcessor:
         def render(messages: list[dict[str, Any]], **changes: Any) -> str:
             return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
 
-        as_parts = wants_parts(render)
+        as_parts = needs_content_parts(render)
         images = list[Any]()
-        chat = [typed.hidden(normalised(item, number, as_parts, images)) for number, item in enumerate(messages)]
+        chat = [typed.hidden(normalize_message(item, number, as_parts, images)) for number, item in enumerate(messages)]
         if images:
-            self._need_processor()
+            self._require_processor()
         try:
             text = render(chat)
             unused = [key for key in ("tools", "documents") if options.get(key) and render(chat, **{key: None}) == text]
@@ -182,7 +182,7 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
     if "prompt_token_ids" in prompt and isinstance(prompt.get("messages"), list | tuple):
         images: list[Any] = []
         for number, message in enumerate(prompt["messages"]):
-            normalised(message, number, False, images)
+            normalize_message(message, number, False, images)
         if images:
             raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their images. Give only one.")
     return prompt

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from autodeploy import LLM, __version__
 from autodeploy.serve import page, responses
 from autodeploy.serve.errors import ApiError, as_api_error
-from autodeploy.serve.middleware import Guard
+from autodeploy.serve.middleware import GuardMiddleware
 from autodeploy.serve.routes import chat, completions, embeddings, lora, status, tokenize
 from autodeploy.serve.service import Service
 from autodeploy.serve.settings import ServerSettings
@@ -24,12 +24,15 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"description": "The request is refused."}},
-        exception_handlers={HTTPException: _refusal, RequestValidationError: _refusal},  # `Guard` answers all others.
+        exception_handlers={
+            HTTPException: _error_response,
+            RequestValidationError: _error_response,
+        },  # `GuardMiddleware` answers all others.
     )
     app.state.llm = llm
     app.state.settings = settings
     app.state.service = Service(llm, settings)
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(GuardMiddleware, settings=settings)
     app.include_router(chat.router)
     app.include_router(completions.router)
     app.include_router(embeddings.router)
@@ -41,7 +44,7 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     return app
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if "route" not in request.scope and isinstance(error, HTTPException) and error.status_code == 404:
         error = ApiError(404, f"There is no route {request.scope['path'][:80]!r}. /openapi.json lists them.")
     return as_api_error(error).response()

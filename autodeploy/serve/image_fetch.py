@@ -34,7 +34,7 @@ _NOT_PUBLIC = [
 _LOOKUPS = ThreadPoolExecutor(32, thread_name_prefix="autodeploy-dns")
 
 
-class _Refused(Exception):
+class _ImageRejected(Exception):
     """Its text continues "Image 0 ..."."""
 
 
@@ -91,7 +91,7 @@ async def _load(part: dict[str, Any], number: int, settings: ServerSettings) -> 
             return await asyncio.to_thread(_read_file, source, settings)
         async with asyncio.timeout(settings.image_fetch_seconds):
             return await _download(httpx.URL(source), settings)
-    except _Refused as error:
+    except _ImageRejected as error:
         problem = str(error)
     except TimeoutError:
         problem = f"took more than {settings.image_fetch_seconds:g} s to fetch (--image_fetch_seconds)."
@@ -106,12 +106,12 @@ async def _load(part: dict[str, Any], number: int, settings: ServerSettings) -> 
 
 def _read_file(source: str, settings: ServerSettings) -> bytes:
     if settings.allowed_image_folder is None:
-        raise _Refused(
+        raise _ImageRejected(
             "is no data: or http(s) URL. Send one of those. Files need a server started with --allowed_image_folder."
         )
     if source.lower().startswith("file:"):
         if (url := urlsplit(source)).netloc not in ("", "localhost"):
-            raise _Refused("names a file on another host. Write file:///path.")
+            raise _ImageRejected("names a file on another host. Write file:///path.")
         source = unquote(url.path)
     folder = Path(os.path.realpath(settings.allowed_image_folder))
     try:  # Without `strict`, a loop of links would leave the links after it unresolved.
@@ -120,12 +120,12 @@ def _read_file(source: str, settings: ServerSettings) -> bytes:
         path = None
     # One text for all cases, so that it does not tell which files exist outside.
     if path is None or not path.is_relative_to(folder) or not path.is_file():
-        raise _Refused("is no file in the server's --allowed_image_folder.")
+        raise _ImageRejected("is no file in the server's --allowed_image_folder.")
     try:
         with path.open("rb") as file:
             return _within_limit(file.read(settings.max_image_bytes + 1), settings)
     except OSError as error:
-        raise _Refused(f"cannot be read ({error.strerror}).") from None
+        raise _ImageRejected(f"cannot be read ({error.strerror}).") from None
 
 
 async def _download(url: httpx.URL, settings: ServerSettings) -> bytes:
@@ -139,17 +139,17 @@ async def _download(url: httpx.URL, settings: ServerSettings) -> bytes:
             if not response.has_redirect_location:
                 return await _body(response, settings)
             url = url.join(response.headers["Location"])
-    raise _Refused(f"is redirected more than {MAX_REDIRECTS} times.")
+    raise _ImageRejected(f"is redirected more than {MAX_REDIRECTS} times.")
 
 
 async def _allowed_addresses(url: httpx.URL, settings: ServerSettings) -> list[str]:
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
-        raise _Refused("is not at a valid http(s) URL. Send one, or a data: URL.")
+        raise _ImageRejected("is not at a valid http(s) URL. Send one, or a data: URL.")
     if url.userinfo:
-        raise _Refused("has a user name or password in its URL. Send a signed URL or a data: URL.")
+        raise _ImageRejected("has a user name or password in its URL. Send a signed URL or a data: URL.")
     addresses = await asyncio.get_running_loop().run_in_executor(_LOOKUPS, _look_up, url.raw_host)
     if not settings.allow_private_image_urls and not all(map(is_public, addresses)):
-        raise _Refused(
+        raise _ImageRejected(
             "is at a private address, or is redirected to one. Send it as a data: URL, or start the server with"
             " --allow_private_image_urls."
         )
@@ -186,10 +186,10 @@ async def _get(
 
 async def _body(response: httpx.Response, settings: ServerSettings) -> bytes:
     if response.status_code != 200:
-        raise _Refused(f"cannot be fetched: its server answers with status {response.status_code}.")
+        raise _ImageRejected(f"cannot be fetched: its server answers with status {response.status_code}.")
     encoding = response.headers.get("Content-Encoding", "").lower()
     if encoding not in ("", "identity", "gzip"):
-        raise _Refused("comes in a Content-Encoding that was not asked for. Send it as a data: URL.")
+        raise _ImageRejected("comes in a Content-Encoding that was not asked for. Send it as a data: URL.")
     data = bytearray()
     async for chunk in response.aiter_raw():
         data += chunk
@@ -202,5 +202,5 @@ async def _body(response: httpx.Response, settings: ServerSettings) -> bytes:
 
 def _within_limit(data: Any, settings: ServerSettings) -> Any:
     if len(data) > settings.max_image_bytes:
-        raise _Refused(f"has more than {settings.max_image_bytes:,} bytes (--max_image_bytes). Scale it down.")
+        raise _ImageRejected(f"has more than {settings.max_image_bytes:,} bytes (--max_image_bytes). Scale it down.")
     return data

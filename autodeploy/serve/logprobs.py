@@ -20,7 +20,7 @@ class Vocabulary:
         added = tokenizer.added_tokens_decoder
         self.special = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
 
-    def spell(self, token: int) -> tuple[str, bytes]:
+    def token_text(self, token: int) -> tuple[str, bytes]:
         """A token's name and its bytes. Part of a character is named as OpenAI does: bytes:\\xe2\\x82."""
         if token not in self._known:
             data = self._bytes(token)
@@ -57,7 +57,7 @@ def chat_logprobs(
     vocabulary: Vocabulary, tokens: list[int], steps: list[TokenLogprobs], top: int
 ) -> list[dict[str, Any]]:
     def entry(token: int, step: TokenLogprobs) -> dict[str, Any]:
-        name, data = vocabulary.spell(token)
+        name, data = vocabulary.token_text(token)
         return {"token": name, "logprob": max(step[token].logprob, _LOWEST), "bytes": list(data)}
 
     return [
@@ -89,11 +89,11 @@ class CompletionLogprobs:
     def add(self, text: str, tokens: list[int], steps: Sequence[TokenLogprobs | None]) -> None:
         self._text += text
         for token, step in zip(tokens, steps, strict=True):
-            self._columns["tokens"].append(self._vocabulary.spell(token)[0])
+            self._columns["tokens"].append(self._vocabulary.token_text(token)[0])
             self._columns["token_logprobs"].append(max(step[token].logprob, _LOWEST) if step else None)
             self._columns["top_logprobs"].append(self._by_name(step) if step else None)
             self._columns["text_offset"].append(min(self._offset, len(self._text)))
-            self._pass(token)
+            self._advance_offset(token)
 
     def take(self) -> dict[str, list[Any]]:
         columns = self._columns
@@ -103,12 +103,12 @@ class CompletionLogprobs:
     def _by_name(self, step: TokenLogprobs) -> dict[str, float]:
         named: dict[str, float] = {}
         for token in _likeliest_first(step):  # Of two tokens with one name, the likelier counts.
-            named.setdefault(self._vocabulary.spell(token)[0], max(step[token].logprob, _LOWEST))
+            named.setdefault(self._vocabulary.token_text(token)[0], max(step[token].logprob, _LOWEST))
         return named
 
-    def _pass(self, token: int) -> None:
+    def _advance_offset(self, token: int) -> None:
         """The text may lack a special token, and the space that a tokenizer puts before the first word."""
-        data = self._vocabulary.spell(token)[1]
+        data = self._vocabulary.token_text(token)[1]
         if token in self._vocabulary.special:
             self._offset += len(data.decode()) if self._text.startswith(data.decode(), self._offset) else 0
             return

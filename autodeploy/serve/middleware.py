@@ -15,7 +15,7 @@ from autodeploy.serve.settings import ServerSettings
 _OPEN_PATHS = re.compile(r"/|/health|/health_generate|/page/[\w.-]+")  # They need no key.
 
 
-class Guard:
+class GuardMiddleware:
     """Plain ASGI middleware, which adds nothing to the way of a token."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:

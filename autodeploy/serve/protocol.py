@@ -21,7 +21,7 @@ MAX_STOP_LENGTH = 256
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 # Fields of OpenAI, TensorRT-LLM and vLLM that would change the answer, with what to use instead.
-_REFUSED = {
+_UNSUPPORTED = {
     **dict.fromkeys(("suffix", "audio", "web_search_options", "disaggregated_params"), ""),
     **dict.fromkeys(("prompt_embeds", "mm_processor_kwargs", "allowed_token_ids", "bad_words"), ""),
     **dict.fromkeys(("functions", "function_call"), " Use tools and tool_choice."),
@@ -127,8 +127,8 @@ class GenerationRequest(_Sampling):
     @model_validator(mode="after")
     def _check_unknown_fields(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in _REFUSED and value:
-                raise ValueError(f"{name} is not supported; leave it out.{_REFUSED[name]}")
+            if name in _UNSUPPORTED and value:
+                raise ValueError(f"{name} is not supported; leave it out.{_UNSUPPORTED[name]}")
             if name not in _HINTS and name[:80] not in _warned_of and len(_warned_of) < _MAX_WARNINGS:
                 _warned_of.add(name[:80])
                 logger.warning("A request has the unknown field %r, which is ignored.", name[:80])

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1  # For errors to reach the clients. A launcher's job ends 3 s after it has lost a rank.
+_ERROR_GRACE_SECONDS = 1  # For errors to reach the clients. A launcher's job ends 3 s after it has lost a rank.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection, so none sends on one that closes.
 
 
@@ -120,7 +120,7 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if self.llm.failure:
-            await asyncio.sleep(_LAST_WORDS_SECONDS)  # Meanwhile, /health says why.
+            await asyncio.sleep(_ERROR_GRACE_SECONDS)  # Meanwhile, /health says why.
             return True
         return await super().on_tick(counter)
 
@@ -129,7 +129,7 @@ class Server(uvicorn.Server):
         while not (draining.done() or self.llm.failure) and time.monotonic() < self._deadline:
             await asyncio.wait([draining], timeout=0.1)
         self.service.stop()
-        await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait([draining], timeout=_ERROR_GRACE_SECONDS)
         for connection in list(self.server_state.connections):  # Their clients do not read, or are still sending.
             connection.transport.abort()
         await draining

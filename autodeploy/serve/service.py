@@ -40,10 +40,10 @@ class Service:
         self.capacity = llm.report.max_batch_size * llm.args.data_parallel_size + settings.max_queued_requests
         self.metrics = Metrics(self.model_name, lambda: self.num_open)
         self.num_open = 0
-        self._open: dict[Generation, int] = {}  # With the places that each holds.
+        self._open: dict[Generation, int] = {}  # With the num_sequences that each holds.
         self._has_stopped = False
         self._pools = [ThreadPoolExecutor(_THREADS, f"autodeploy-{name}") for name in ("quick", "slow")]
-        self._grammar_pool = ThreadPoolExecutor(_THREADS, "autodeploy-guided")
+        self._grammar_pool = ThreadPoolExecutor(_THREADS, "autodeploy-grammar")
 
     @property
     def chat_template(self) -> Any:
@@ -62,7 +62,7 @@ class Service:
         return Vocabulary(self.tokenizer)
 
     def encode(self, prompt: Prompt, params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
-        """The input processor's result. It is for `in_thread`."""
+        """The input processor's result. It is for `run_in_thread`."""
         try:
             return self.llm.input_processor(prompt, params)
         except RequestError:
@@ -90,20 +90,20 @@ class Service:
         if self._has_stopped:
             raise ApiError(503, "The server is shutting down. Send the request again later.")
 
-    def admit(self, places: int, model: str | None = None) -> "Generation":
+    def admit(self, num_sequences: int, model: str | None = None) -> "Generation":
         """Takes a place for each answer. They are given back, and the work is stopped, when the calling task ends."""
         self.check_health()
-        if places > self.capacity:
+        if num_sequences > self.capacity:
             raise ApiError(
-                400, f"The request asks for {places} answers, and the server holds {self.capacity}. Split it up."
+                400, f"The request asks for {num_sequences} answers, and the server holds {self.capacity}. Split it up."
             )
-        if places and self.num_open + places > self.capacity:
+        if num_sequences and self.num_open + num_sequences > self.capacity:
             raise ApiError(429, "The server's queue is full. Try again later, or raise --max_queued_requests.")
         generation = Generation(self, self.adapter_for(model))
         task = asyncio.current_task()
         assert task
-        self._open[generation] = places
-        self.num_open += places
+        self._open[generation] = num_sequences
+        self.num_open += num_sequences
         task.add_done_callback(lambda _: self.release(generation))
         return generation
 
@@ -111,9 +111,9 @@ class Service:
         self.num_open -= self._open.pop(generation, 0)
         generation.abort()
 
-    async def in_thread(self, work: Callable[[], T], is_slow: bool, has_guide: bool = False) -> T:
+    async def run_in_thread(self, work: Callable[[], T], is_slow: bool, has_grammar: bool = False) -> T:
         """Images and long texts have threads of their own, and so have guides. Other requests never wait for them."""
-        pool = self._grammar_pool if has_guide else self._pools[is_slow]
+        pool = self._grammar_pool if has_grammar else self._pools[is_slow]
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     def stop(self) -> None:
@@ -131,11 +131,11 @@ class Generation:
         self.lora = lora
         self.model_name = lora.name if lora else service.model_name
         self.results: list[RequestOutput] = []
-        self.is_unwanted = False  # With max_tokens=0, the one token that the engine must make does not count.
+        self.discards_output = False  # With max_tokens=0, the one token that the engine must make does not count.
         self._is_aborted = False
 
     def submit(self, prompt: Prompt, params: SamplingParams, streaming: bool, cache_salt: str | None = None) -> None:
-        """Tokenizes, reads images and compiles a grammar, so it is for `Service.in_thread`."""
+        """Tokenizes, reads images and compiles a grammar, so it is for `Service.run_in_thread`."""
         options: dict[str, Any] = {"streaming": streaming, "cache_salt": cache_salt, "lora_request": self.lora}
         self.start(lambda: self.service.llm.generate_async(prompt, params, **options))
 
@@ -155,7 +155,7 @@ class Generation:
 
     def usage(self) -> dict[str, Any]:
         prompt = sum(len(result.prompt_token_ids) for result in self.results)
-        made = 0 if self.is_unwanted else sum(output.length for result in self.results for output in result.outputs)
+        made = 0 if self.discards_output else sum(output.length for result in self.results for output in result.outputs)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": made,
@@ -164,9 +164,9 @@ class Generation:
         }
 
     def __aiter__(self) -> AsyncIterator[list[CompletionOutput]]:
-        return self._follow(0) if len(self.results) == 1 else self._follow_all()
+        return self._stream_prompt(0) if len(self.results) == 1 else self._stream_all_prompts()
 
-    async def _follow(self, number: int) -> AsyncIterator[list[CompletionOutput]]:
+    async def _stream_prompt(self, number: int) -> AsyncIterator[list[CompletionOutput]]:
         """The answers of all prompts are numbered through."""
         result = self.results[number]
         first = number * len(result.outputs)
@@ -176,9 +176,11 @@ class Generation:
                 result.catch_up()
                 if self._is_aborted:
                     self.service.check_health()
-                news = [_new_part(output, first) for output in unfinished if output.finish_reason or _has_grown(output)]
+                new_outputs = [
+                    _delta_of(output, first) for output in unfinished if output.finish_reason or _has_grown(output)
+                ]
                 unfinished = [output for output in unfinished if not output.finish_reason]
-                yield news
+                yield new_outputs
         except Exception:
             self.service.check_health()  # If the engine has died, that is the better answer.
             raise
@@ -186,13 +188,13 @@ class Generation:
         if all(result.finished for result in self.results):
             self.service.release(self)
 
-    async def _follow_all(self) -> AsyncIterator[list[CompletionOutput]]:
+    async def _stream_all_prompts(self) -> AsyncIterator[list[CompletionOutput]]:
         queue: asyncio.Queue[list[CompletionOutput] | Exception | None] = asyncio.Queue(1)
 
         async def forward(number: int) -> None:
             try:
-                async for news in self._follow(number):
-                    await queue.put(news)
+                async for new_outputs in self._stream_prompt(number):
+                    await queue.put(new_outputs)
                 await queue.put(None)
             except Exception as error:
                 await queue.put(error)
@@ -213,7 +215,7 @@ def _has_grown(output: CompletionOutput) -> bool:
     return bool(output.token_ids_diff or output.text_diff)
 
 
-def _new_part(output: CompletionOutput, first_index: int) -> CompletionOutput:
+def _delta_of(output: CompletionOutput, first_index: int) -> CompletionOutput:
     return CompletionOutput(
         first_index + output.index,
         output.text_diff,

@@ -70,7 +70,7 @@ def test_the_plot_shows_the_figures(tmp_path):
     }
 
 
-def test_a_plot_that_cannot_be_saved_is_refused_before_the_model_is_opened(bench, tmp_path, monkeypatch):
+def test_a_plot_that_cannot_be_saved_is_rejected_before_the_model_is_opened(bench, tmp_path, monkeypatch):
     def error(name):
         return bench("--plot", tmp_path / name, model=tmp_path / "no model", status=1).err
 
@@ -82,5 +82,5 @@ def test_a_plot_that_cannot_be_saved_is_refused_before_the_model_is_opened(bench
     assert "its extra [plot]" in error("a.png")
 
 
-def test_a_workload_beyond_the_model_is_refused(bench):
+def test_a_workload_beyond_the_model_is_rejected(bench):
     assert "needs 513 tokens, and max_seq_len is 400" in bench("--tokens", 512, 1, status=1).err

@@ -137,9 +137,9 @@ def test_chat_keeps_the_history_until_it_is_cleared(cli, llm, monkeypatch):
 
 
 def test_a_terminal_gets_no_control_characters(capsys, monkeypatch):
-    (mailbox := OutputQueue()).put(EngineOutput([CompletionOutput(0, "a\x1b[2J\tb")], finished=True))
+    (queue := OutputQueue()).put(EngineOutput([CompletionOutput(0, "a\x1b[2J\tb")], finished=True))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    terminal.stream(RequestOutput(1, None, [], 1, mailbox, print))
+    terminal.stream(RequestOutput(1, None, [], 1, queue, print))
     assert capsys.readouterr().out == "a\ufffd[2J\tb\n"
 
 

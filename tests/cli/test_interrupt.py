@@ -50,7 +50,7 @@ def swallow():
     interrupt._CLEANUP_SECONDS = 1
     caught(wait)
 
-commands.run = lambda words: {}
+commands.run = lambda argv: {}
 """
 PLACES = {
     "plain code": "wait()",
@@ -63,8 +63,8 @@ PLACES = {
 }
 
 
-def command(*words, before=""):
-    return jobs.running(sys.executable, "-c", START + before + MAIN, *words)
+def command(*argv, before=""):
+    return jobs.running(sys.executable, "-c", START + before + MAIN, *argv)
 
 
 def interrupted(job):
@@ -111,7 +111,7 @@ def test_a_batch_run_keeps_the_results_that_it_has_written(checkpoint, tmp_path,
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("words", "function"),
+    ("argv", "function"),
     [
         (["generate", "Hi"], "autodeploy.graph.export.capture.capture"),
         (["serve", "--port", 0], "autodeploy.graph.probe.compare"),
@@ -120,9 +120,9 @@ def test_a_batch_run_keeps_the_results_that_it_has_written(checkpoint, tmp_path,
     ],
     ids=["capture", "verification", "saving", "with ranks"],
 )
-def test_a_start_that_is_interrupted_leaves_nothing(checkpoint, tmp_path, words, function):
+def test_a_start_that_is_interrupted_leaves_nothing(checkpoint, tmp_path, argv, function):
     pause = f"import {function.rpartition('.')[0]}\n{function} = lambda *_: [print('ready'), time.sleep(900)]"
-    with command(words[0], checkpoint, *(str(word).format(tmp_path) for word in words[1:]), before=pause) as job:
+    with command(argv[0], checkpoint, *(str(word).format(tmp_path) for word in argv[1:]), before=pause) as job:
         job.line("ready")
         assert not interrupted(job).strip()
     assert not list(tmp_path.iterdir())
@@ -131,8 +131,8 @@ def test_a_start_that_is_interrupted_leaves_nothing(checkpoint, tmp_path, words,
 @pytest.mark.heavy
 def test_it_ends_a_job_under_mpirun(checkpoint, tmp_path):
     (prompts := tmp_path / "in.txt").write_text("Hi\n" * 100_000)
-    words = ["generate", checkpoint, "-i", prompts, "-o", output := tmp_path / "out.jsonl"]
-    with jobs.running(*jobs.launcher("mpich", 2), "-c", START + MAIN, *words) as job:
+    argv = ["generate", checkpoint, "-i", prompts, "-o", output := tmp_path / "out.jsonl"]
+    with jobs.running(*jobs.launcher("mpich", 2), "-c", START + MAIN, *argv) as job:
         wait_for(lambda: output.exists() and output.read_bytes(), 900)
         job.process.send_signal(signal.SIGINT)
         job.status()  # Which one that is, the launcher decides.

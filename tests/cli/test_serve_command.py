@@ -26,11 +26,11 @@ needs_no_upstream = pytest.mark.skipif(upstream.is_installed(), reason="TensorRT
 def configured(monkeypatch):
     """Runs the command up to the server, and returns the settings and the LLM's arguments."""
 
-    def configure(*words, command=("serve",)):
+    def configure(*argv, command=("serve",)):
         calls = []
         monkeypatch.setattr(autodeploy, "LLM", LlmArgs, raising=False)
         monkeypatch.setattr(run, "serve", lambda make_llm, settings: calls.append((settings, make_llm())) or 0)
-        assert main([*command, "m", *map(str, words)]) == 0
+        assert main([*command, "m", *map(str, argv)]) == 0
         return calls[0]
 
     monkeypatch.delenv(serve_flags.KEY_VARIABLE, raising=False)
@@ -39,13 +39,13 @@ def configured(monkeypatch):
 
 
 @pytest.fixture
-def refusal(configured, capsys):
-    def refuse(*words, command=("serve",)):
+def rejection(configured, capsys):
+    def reject(*argv, command=("serve",)):
         with pytest.raises((AssertionError, SystemExit)):
-            configured(*words, command=command)
+            configured(*argv, command=command)
         return capsys.readouterr().err.splitlines()[-1]
 
-    return refuse
+    return reject
 
 
 def test_nothing_is_stated_by_default(configured):
@@ -54,7 +54,7 @@ def test_nothing_is_stated_by_default(configured):
     assert not args.model_fields_set & {"world_size", "tensor_parallel_size", "max_batch_size", "max_num_tokens"}
 
 
-def test_guides_are_prepared_at_the_start_unless_that_is_turned_off(configured):
+def test_grammars_are_prepared_at_the_start_unless_that_is_turned_off(configured):
     assert configured()[1].guided_decoding_backend == "llguidance"
     assert configured("--set", "guided_decoding_backend=null")[1].guided_decoding_backend is None
 
@@ -99,8 +99,8 @@ def test_set_beats_flags_which_beat_the_file(configured, caplog, tmp_path):
         "kv_cache_config: {free_gpu_memory_fraction: 0.1, max_tokens: 64}"
     )
     flags = "--max_batch_size 2 --max_seq_len 22 --set max_seq_len=33 --set kv_cache_config.enable_block_reuse=false"
-    words = ["--extra_llm_api_options", tmp_path / "a.yaml", "--free_gpu_memory_fraction", 0.2, *flags.split()]
-    settings, args = configured(*words)
+    argv = ["--extra_llm_api_options", tmp_path / "a.yaml", "--free_gpu_memory_fraction", 0.2, *flags.split()]
+    settings, args = configured(*argv)
     assert (args.max_num_tokens, args.max_batch_size, args.max_seq_len, settings.reasoning_parser) == (
         5,
         2,
@@ -135,7 +135,7 @@ def test_the_stronger_source_wins_under_any_name(configured, tmp_path, file, fla
 
 
 @pytest.mark.parametrize(
-    ("words", "reason"),
+    ("argv", "reason"),
     [
         (["--grpc"], "does not support --grpc"),
         (["--otlp-traces-endpoint", "x"], "--otlp_traces_endpoint"),
@@ -159,16 +159,16 @@ def test_the_stronger_source_wins_under_any_name(configured, tmp_path, file, fla
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
-def test_a_bad_flag_is_refused_by_name(refusal, words, reason):
-    assert reason in refusal(*words)
+def test_a_bad_flag_is_rejected_by_name(rejection, argv, reason):
+    assert reason in rejection(*argv)
 
 
-def test_the_key_comes_from_a_flag_or_a_variable_and_is_never_shown(configured, refusal, monkeypatch, caplog):
+def test_the_key_comes_from_a_flag_or_a_variable_and_is_never_shown(configured, rejection, monkeypatch, caplog):
     monkeypatch.setenv(serve_flags.KEY_VARIABLE, "secret 1")
     assert configured("--log_level", "debug")[0].api_key == "secret 1"
     settings, args = configured("--api-key", "secret 2")
     assert settings.api_key == "secret 2"
-    shown = [repr(settings), repr(args), refusal("--apikey", "secret"), refusal("-api-key=secret"), caplog.text]
+    shown = [repr(settings), repr(args), rejection("--apikey", "secret"), rejection("-api-key=secret"), caplog.text]
     assert "secret" not in "".join(shown)
 
 
@@ -181,22 +181,22 @@ def test_a_chat_template_as_people_save_it(configured, tmp_path, encoding):
         assert configured("--chat_template", source)[0].chat_template == template
 
 
-def test_custom_module_dirs_are_imported_first(configured, refusal, tmp_path, monkeypatch):
+def test_custom_module_dirs_are_imported_first(configured, rejection, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setenv("AD_MAX_SEQ_LEN", "5")
     for name in ("my_models", "json"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("import os; os.environ['AD_MAX_SEQ_LEN'] = '7'")
     assert configured("--custom_module_dirs", tmp_path / "my_models")[1].max_seq_len == 7
-    assert "a name no other module has" in refusal("--custom_module_dirs", tmp_path / "json")
+    assert "a name no other module has" in rejection("--custom_module_dirs", tmp_path / "json")
 
 
 @needs_no_upstream
-def test_without_tensorrt_llm_its_command_runs_our_server(configured, refusal):
+def test_without_tensorrt_llm_its_command_runs_our_server(configured, rejection):
     flags = ["--backend", "_autodeploy", "--tp_size", 2, "--port", 9, "--custom_module_dirs", hooks.PLUGIN_FOLDER]
     assert configured(*flags, command=["trtllm-serve"]) == configured(*flags)
     assert configured(*flags, command=["trtllm-serve", "serve"]) == configured(*flags)
-    assert "disaggregated` is not supported" in refusal(command=["trtllm-serve", "disaggregated"])
+    assert "disaggregated` is not supported" in rejection(command=["trtllm-serve", "disaggregated"])
     with pytest.raises(autodeploy.DeploymentError, match="TensorRT-LLM is not installed"):
         hooks.install()
 

@@ -17,9 +17,9 @@ from tests.support.tiny_vision import make_image
 
 pillow_heif.register_heif_opener()
 
-PICTURE = make_image(0, 120, 80)
-PIXELS = numpy.array(PICTURE)
-GREY = numpy.array(PICTURE.convert("L"))
+IMAGE = make_image(0, 120, 80)
+PIXELS = numpy.array(IMAGE)
+GREY = numpy.array(IMAGE.convert("L"))
 
 
 def saved(image, kind="PNG", **options):
@@ -43,14 +43,14 @@ def assert_seen_as(source, expected, tolerance=0):
     ],
 )
 def test_every_common_format_whatever_the_file_is_called(kind, tolerance, tmp_path):
-    (path := tmp_path / "ein Bild ü.jpg").write_bytes(saved(PICTURE, kind))
+    (path := tmp_path / "ein Bild ü.jpg").write_bytes(saved(IMAGE, kind))
     assert_seen_as(path, PIXELS, tolerance)
 
 
 def test_each_form_of_one_image_is_scaled_exactly_once(tmp_path):
-    (path := tmp_path / "a b.png").write_bytes(data := saved(PICTURE))
+    (path := tmp_path / "a b.png").write_bytes(data := saved(IMAGE))
     tensor = torch.tensor(PIXELS).permute(2, 0, 1)
-    forms = [PICTURE, path, str(path), path.as_uri(), data, bytearray(data), Image.open(path)]
+    forms = [IMAGE, path, str(path), path.as_uri(), data, bytearray(data), Image.open(path)]
     forms += [PIXELS, PIXELS / 255, PIXELS.transpose(2, 0, 1), PIXELS.astype(numpy.uint16) * 257]
     forms += [tensor, (tensor / 255).requires_grad_(), (tensor / 255).half(), torch.tensor(PIXELS)]
     for encode in (base64.b64encode, base64.encodebytes, lambda data: base64.urlsafe_b64encode(data).rstrip(b"=")):
@@ -80,20 +80,20 @@ def test_sloppy_tags_do_not_keep_a_photo_from_being_seen_upright():
     tags = (
         b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entry(274, 3, b"\6") + entry(282, 2, b"72") + bytes(4)
     )  # Text, not a ratio.
-    assert_seen_as(saved(PICTURE.rotate(90, expand=True), "JPEG", exif=tags), PIXELS, 6)
-    assert_seen_as(saved(PICTURE, "PNG", exif=b"Exif\0\0junk"), PIXELS)
+    assert_seen_as(saved(IMAGE.rotate(90, expand=True), "JPEG", exif=tags), PIXELS, 6)
+    assert_seen_as(saved(IMAGE, "PNG", exif=b"Exif\0\0junk"), PIXELS)
 
 
 def test_whole_numbers_of_32_bits_keep_their_brightness():
-    for source in (PICTURE.convert("L").convert("I"), Image.fromarray(GREY.astype(numpy.int32) * 257)):
+    for source in (IMAGE.convert("L").convert("I"), Image.fromarray(GREY.astype(numpy.int32) * 257)):
         assert_seen_as(source, GREY)
         assert_seen_as(saved(source, "TIFF"), GREY)
 
 
 def test_colour_modes():
-    assert_seen_as(saved(PICTURE.convert("CMYK"), "JPEG"), PIXELS, 6)
-    assert_seen_as(saved(PICTURE.convert("LAB"), "TIFF"), PIXELS, 2)
-    assert_seen_as(PICTURE.convert("YCbCr"), PIXELS, 2)
+    assert_seen_as(saved(IMAGE.convert("CMYK"), "JPEG"), PIXELS, 6)
+    assert_seen_as(saved(IMAGE.convert("LAB"), "TIFF"), PIXELS, 2)
+    assert_seen_as(IMAGE.convert("YCbCr"), PIXELS, 2)
     assert_seen_as(saved(Image.fromarray(GREY > 128)), (GREY > 128) * 255)
     deep = Image.fromarray(GREY.astype(numpy.uint16) * 257)
     for grey in (saved(deep), saved(deep, "TIFF"), saved(deep, "PPM"), GREY, GREY[..., None], torch.tensor(GREY)[None]):
@@ -105,9 +105,9 @@ def test_a_colour_profile_is_applied_and_a_broken_one_is_passed_over():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"tXYZ").replace(b"bXYZ", b"rXYZ").replace(b"tXYZ", b"bXYZ")
     swapped = swapped.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
-    assert_seen_as(saved(PICTURE, icc_profile=swapped), PIXELS[..., ::-1], 1)
-    assert_seen_as(saved(PICTURE, icc_profile=srgb), PIXELS)
-    assert_seen_as(saved(PICTURE, icc_profile=b"junk"), PIXELS)
+    assert_seen_as(saved(IMAGE, icc_profile=swapped), PIXELS[..., ::-1], 1)
+    assert_seen_as(saved(IMAGE, icc_profile=srgb), PIXELS)
+    assert_seen_as(saved(IMAGE, icc_profile=b"junk"), PIXELS)
 
 
 def test_what_is_transparent_is_white():
@@ -122,7 +122,7 @@ def test_what_is_transparent_is_white():
 
 
 def test_an_animation_is_its_first_frame():
-    first = PICTURE.quantize()
+    first = IMAGE.quantize()
     animation = saved(first, "GIF", save_all=True, append_images=[make_image(1, 120, 80)])
     assert_seen_as(animation, numpy.array(first.convert("RGB")))
 
@@ -142,13 +142,13 @@ def png_claiming(width, height):
 BAD = {
     "huge": (png_claiming(30_000, 30_000), "more than 120,000,000 pixels"),  # Decoded, it would be called damaged.
     "huge strip": (png_claiming(1_000_000, 1), "more than 120,000,000 pixels"),
-    "cut JPEG": (saved(PICTURE, "JPEG")[:-300], "damaged"),
-    "cut PNG": (saved(PICTURE)[:200], "damaged"),
+    "cut JPEG": (saved(IMAGE, "JPEG")[:-300], "damaged"),
+    "cut PNG": (saved(IMAGE)[:200], "damaged"),
     "no bytes": (b"", "damaged"),
     "web page": (b"<html>404</html>", "none of the formats JPEG, PNG"),
-    "PostScript": (saved(PICTURE, "EPS"), "none of the formats"),
+    "PostScript": (saved(IMAGE, "EPS"), "none of the formats"),
     "bad base64": ("data:image/png;base64,A", "damaged"),
-    "bare base64": (base64.b64encode(saved(PICTURE)).decode(), "base64 as a data: URL"),
+    "bare base64": (base64.b64encode(saved(IMAGE)).decode(), "base64 as a data: URL"),
     "no file": ("no/such.png", r"\('no/such.png'\) is no existing file"),
     "folder": (".", "is no existing file"),
     "URL": ("https://example.invalid/cat.png", "URLs are not fetched"),
@@ -170,7 +170,7 @@ def test_a_bad_image_is_named_with_its_fault(case):
 
 
 def test_paths_can_be_forbidden(tmp_path):
-    (path := tmp_path / "a.png").write_bytes(saved(PICTURE))
+    (path := tmp_path / "a.png").write_bytes(saved(IMAGE))
     for source in (path, str(path), path.as_uri(), str(tmp_path / "missing.png")):
         with pytest.raises(RequestError, match="names a file, which is not allowed"):
             read_image(source, allow_paths=False)

@@ -25,7 +25,7 @@ def process(prompt, tokenizer=TOKENIZER, **params):
     return token_ids
 
 
-def test_text_and_ids_in_every_form():
+def test_text_and_ids_in_every_format():
     expected = TOKENIZER.encode("Hi")
     forms = [
         "Hi",

@@ -159,7 +159,7 @@ def test_images_are_counted_over_all_messages_before_any_is_fetched(mock):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.1", "2130706433", "0x7f.0.0.1", "[::ffff:127.0.0.1]", "a.test"])
-def test_loopback_is_refused_in_every_spelling(mock, names, host):
+def test_loopback_is_rejected_in_every_spelling(mock, names, host):
     names["a.test"] = [["127.0.0.1"]]
     with pytest.raises(InvalidRequestError, match="allow_private_image_urls"):
         fetch(f"http://{host}:{mock.port}/file")

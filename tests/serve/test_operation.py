@@ -119,9 +119,9 @@ def test_a_full_queue_answers_429(model):
         assert "Split it up" in served.post(COMPLETIONS, 400, **SHORT, n=4)["message"]
         replies = [pool.submit(served.post, COMPLETIONS, **LONG | {"max_tokens": 5, "n": n}) for n in (1, 2)]
         server.wait_for(lambda: served.server.service.num_open == 3)
-        refusal = served.http.post(COMPLETIONS, json=SHORT | {"stream": True})
-        server.checked_error(refusal.json(), 429)
-        assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
+        rejection = served.http.post(COMPLETIONS, json=SHORT | {"stream": True})
+        server.checked_error(rejection.json(), 429)
+        assert (rejection.status_code, rejection.headers["Retry-After"]) == (429, "1")
         assert served.http.get("/health").status_code == 200
         gate.opened.set()
         assert [reply.result()["usage"]["completion_tokens"] for reply in replies] == [5, 10]

@@ -209,7 +209,7 @@ def test_any_chunking_of_any_text_gives_the_same_answer(family):
 
 
 @pytest.mark.parametrize("family", chat_tokenizers.FAMILIES)
-def test_a_required_or_named_call_is_enforced_in_the_models_own_form(family):
+def test_a_required_or_named_call_is_enforced_in_the_models_own_format(family):
     required, one, two = plan(family, tools(), "required"), written(family, OSLO), written(family, OSLO, TIME)
     assert allows(family, required, one)
     assert allows(family, required, two) == (family != "llama3")
@@ -238,7 +238,7 @@ def test_auto_is_free_but_for_what_was_asked(family):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3 in plain text"])
 @pytest.mark.parametrize(("options", "body"), [({"guided": NUMBER}, '{"n": 1}'), ({"tool_choice": "required"}, CALL)])
-def test_a_guide_starts_after_the_reasoning(family, options, body):
+def test_a_grammar_starts_after_the_reasoning(family, options, body):
     made = plan(family, tools(), **options)
     texts = [body, f"<think>\na < b\n</think>\n\n{body}", f"a < b\n</think>\n\n{body}", "<think>a</think>No", "No"]
     assert [allows(family, made, text) for text in texts] == [True, True, False, False, False]
@@ -252,7 +252,7 @@ def test_none_neither_reads_nor_allows_a_call():
     assert [allows("qwen3", made, text) for text in ("<think>a</think>Hi", CALL)] == [True, False]
 
 
-def test_content_under_a_guide_is_left_as_it_is():
+def test_content_under_a_grammar_is_left_as_it_is():
     text = '{"n": "<s>[TOOL_CALLS]time[ARGS]{}"}'
     assert both_ways(plan("ministral", tools(), guided=NUMBER), f"[THINK]a[/THINK]{text}") == (text, "a", [])
 
@@ -323,7 +323,7 @@ def test_only_a_strict_tool_needs_every_keyword_enforced():
         ((tools(), "required", None, GuidedDecodingParams(structural_tag="{}")), "structural tag"),
     ],
 )
-def test_what_cannot_work_is_refused(arguments, message):
+def test_what_cannot_work_is_rejected(arguments, message):
     with pytest.raises(InvalidRequestError, match=message):
         plan("qwen3", *arguments)
 
@@ -345,7 +345,7 @@ def answers(llm, made, messages, **params):
     return [read(made, [output.text], result.prompt_token_ids) for output in result.outputs]
 
 
-def test_a_model_with_random_weights_makes_valid_calls_in_every_form(tmp_path):
+def test_a_model_with_random_weights_makes_valid_calls_in_every_format(tmp_path):
     parameters = {"properties": {"unit": {"enum": ["C", "F"]}, "hot": {"type": "boolean"}}, "required": ["unit", "hot"]}
     offered = [{"function": {"name": "f", "parameters": parameters}}]
     shared = chat_tokenizers.tokenizer("ministral")

@@ -301,7 +301,7 @@ def test_a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(served, model
     served.post(CHAT, 400, **body, tools=[{"function": function | {"strict": True}}])
 
 
-def test_a_guide_that_fails_in_the_middle_is_the_requests_fault(served, monkeypatch):
+def test_a_grammar_that_fails_in_the_middle_is_the_requests_fault(served, monkeypatch):
     monkeypatch.setattr(grammar, "_MAX_ITEMS_IN_ROW", 50)
     schema = {"type": "object", "properties": {f"f{number}": {} for number in range(40)}}
     body = {"prompt": "Hi", "response_format": {"type": "json", "schema": schema}}

@@ -271,11 +271,11 @@ def user(**part):
         ({"input": [{"type": "function_call_output", "call_id": "lost", "output": ""}]}, "lost"),
         (user(type="input_file", file_id="f"), "input_file"),
         (user(type="input_image", file_id="f"), "file_id"),
-        (user(type="input_image", image_url="picture.png"), "allowed_image_folder"),
+        (user(type="input_image", image_url="image.png"), "allowed_image_folder"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_obeyed_is_refused_by_name_before_a_stream_starts(served, fields, named):
+def test_what_cannot_be_obeyed_is_rejected_by_name_before_a_stream_starts(served, fields, named):
     reply = served.http.post("/v1/responses", json={"input": "Hi", "stream": True} | fields)
     assert reply.status_code == 400
     assert named in reply.json()["error"]["message"]

@@ -18,7 +18,7 @@ _TEXTS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-class Output:
+class ResponseBuilder:
     """Items follow one another: only the last can be open. Every response has at least one."""
 
     def __init__(self, fields: dict[str, Any], wants_events: bool) -> None:

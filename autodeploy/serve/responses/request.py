@@ -8,7 +8,7 @@ from autodeploy.serve.protocol import Body, ChatRequest, Items
 from autodeploy.serve.responses.items import Item, Message, as_messages, of_type, with_instructions
 
 _FOR_LOGPROBS = " Use /v1/chat/completions for logprobs."
-_REFUSED = {
+_UNSUPPORTED = {
     **dict.fromkeys(("moderation", "context_management", "prompt_token_ids", "echo", "access_programs", "image"), ""),
     **dict.fromkeys(("background", "background_options"), " Use stream to follow a long answer."),
     **dict.fromkeys(("prompt", "messages"), " Use instructions and input."),
@@ -94,8 +94,8 @@ class ResponseRequest(Body):
     @model_validator(mode="after")
     def _check_support(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in _REFUSED and value:
-                raise ValueError(f"{name} is not supported; leave it out.{_REFUSED[name]}")
+            if name in _UNSUPPORTED and value:
+                raise ValueError(f"{name} is not supported; leave it out.{_UNSUPPORTED[name]}")
         if "message.output_text.logprobs" in self.include:
             raise ValueError(f"include cannot have 'message.output_text.logprobs'.{_FOR_LOGPROBS}")
         if self.input == [] and self.previous_response_id is None:
@@ -122,7 +122,9 @@ class ResponseRequest(Body):
             "tool_choice": None if choice == "auto" else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
         }
-        others = {name: value for name, value in (self.model_extra or {}).items() if name not in {*_HINTS, *_REFUSED}}
+        others = {
+            name: value for name, value in (self.model_extra or {}).items() if name not in {*_HINTS, *_UNSUPPORTED}
+        }
         return ChatRequest.model_validate(others | fields | {"model": self.model})
 
     def echo(self) -> dict[str, Any]:

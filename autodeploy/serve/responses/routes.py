@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.json_response import JsonResponse, to_json
 from autodeploy.serve.responses.items import Item
-from autodeploy.serve.responses.output import Output
+from autodeploy.serve.responses.output import ResponseBuilder
 from autodeploy.serve.responses.request import ResponseRequest
-from autodeploy.serve.responses.store import Store, Stored
+from autodeploy.serve.responses.store import ResponseStore, StoredResponse
 from autodeploy.serve.routes.chat import start_chat
 from autodeploy.serve.service import CurrentService
 from autodeploy.serve.streaming import EventStream
@@ -22,30 +22,30 @@ router = APIRouter(prefix="/v1/responses")
 _ITEMS = TypeAdapter(list[Item])
 
 
-async def _store_of(request: Request) -> Store:
+async def _store_of(request: Request) -> ResponseStore:
     if not hasattr(request.app.state, "responses"):
-        request.app.state.responses = Store()
+        request.app.state.responses = ResponseStore()
     return request.app.state.responses
 
 
-CurrentStore = Annotated[Store, Depends(_store_of)]
+CurrentStore = Annotated[ResponseStore, Depends(_store_of)]
 
 
 @router.post("")
 async def create_response(request: ResponseRequest, service: CurrentService, store: CurrentStore) -> Response:
     earlier = _earlier_items(request, store, service.settings.max_body_bytes)
     chat = await start_chat(service, request.as_chat(earlier))
-    output = Output({"model": chat.generation.model_name, **request.echo()}, request.stream)
+    output = ResponseBuilder({"model": chat.generation.model_name, **request.echo()}, request.stream)
 
     async def finish() -> None:
         tokens = []
         if text := output.reasoning():
             encode = service.tokenizer.encode
-            tokens = await service.in_thread(lambda: encode(text, add_special_tokens=False, verbose=False), False)
+            tokens = await service.run_in_thread(lambda: encode(text, add_special_tokens=False, verbose=False), False)
         output.finish(chat.generation.usage(), len(tokens))
         if request.store:
             items = [item.model_dump() for item in earlier + request.items()] + output.items
-            store.put(output.response["id"], Stored(to_json(output.response), to_json(items)))
+            store.put(output.response["id"], StoredResponse(to_json(output.response), to_json(items)))
 
     async def events() -> AsyncIterator[str]:
         has_started = False
@@ -83,7 +83,7 @@ async def delete_response(response_id: str, store: CurrentStore) -> Response:
     return JsonResponse({"id": response_id, "object": "response", "deleted": True})
 
 
-def _earlier_items(request: ResponseRequest, store: Store, max_bytes: int) -> list[Item]:
+def _earlier_items(request: ResponseRequest, store: ResponseStore, max_bytes: int) -> list[Item]:
     if request.previous_response_id is None:
         return []
     items = store.get(request.previous_response_id, "previous_response_id").items

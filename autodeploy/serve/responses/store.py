@@ -10,7 +10,7 @@ MAX_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResponse:
     response: str
     items: str  # Of the whole conversation, so that it outlives the responses before it.
 
@@ -19,20 +19,20 @@ class Stored:
         return len(self.response) + len(self.items)
 
 
-class Store:
+class ResponseStore:
     """Forgets those that were used longest ago, but never the newest."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, Stored] = OrderedDict()
+        self._entries: OrderedDict[str, StoredResponse] = OrderedDict()
         self._size = 0
 
-    def put(self, response_id: str, entry: Stored) -> None:
+    def put(self, response_id: str, entry: StoredResponse) -> None:
         self._entries[response_id] = entry
         self._size += entry.size
         while len(self._entries) > (MAX_RESPONSES if self._size <= MAX_BYTES else 1):
             self.delete(next(iter(self._entries)))
 
-    def get(self, response_id: str, param: str | None = None) -> Stored:
+    def get(self, response_id: str, param: str | None = None) -> StoredResponse:
         if response_id not in self._entries:
             raise ApiError(
                 404,

@@ -46,13 +46,13 @@ class Chat:
         self._last_arguments: dict[int, str] = {}  # Of each answer that has a call.
 
     async def __aiter__(self) -> AsyncIterator[list[ChatDelta]]:
-        async for news in self.generation:
+        async for new_outputs in self.generation:
             is_much = self.request.logprobs and not self.request.stream
-            yield await asyncio.to_thread(self._deltas, news) if is_much else self._deltas(news)
+            yield await asyncio.to_thread(self._deltas, new_outputs) if is_much else self._deltas(new_outputs)
 
-    def _deltas(self, news: list[CompletionOutput]) -> list[ChatDelta]:
+    def _deltas(self, new_outputs: list[CompletionOutput]) -> list[ChatDelta]:
         deltas = []
-        for new in news:
+        for new in new_outputs:
             index = new.index
             logprobs = None
             parsed = self._parsers[index].feed(new.text, new.finish_reason is not None)
@@ -115,8 +115,10 @@ async def start_chat(service: Service, request: ChatRequest) -> Chat:
         return Chat(request, generation, plan)
 
     takes_long = is_slow(request)
-    plan = await service.in_thread(make_plan, takes_long) if request.tools or request.response_format else make_plan()
-    return await service.in_thread(start, takes_long, has_guide=plan.guided_decoding is not None)
+    plan = (
+        await service.run_in_thread(make_plan, takes_long) if request.tools or request.response_format else make_plan()
+    )
+    return await service.run_in_thread(start, takes_long, has_grammar=plan.guided_decoding is not None)
 
 
 @router.post("/v1/chat/completions")

@@ -25,14 +25,14 @@ router = APIRouter()
 async def completions(request: CompletionRequest, service: CurrentService) -> Response:
     prompts = request.prompts()
     generation = service.admit(len(prompts) * request.num_sequences(service.settings.max_n), request.model)
-    has_guide = request.response_format is not None and request.response_format.type != "text"
-    await service.in_thread(lambda: _submit(request, generation), sum(map(len, prompts)) >= LONG_TEXT, has_guide)
+    has_grammar = request.response_format is not None and request.response_format.type != "text"
+    await service.run_in_thread(lambda: _submit(request, generation), sum(map(len, prompts)) >= LONG_TEXT, has_grammar)
     head = envelope("cmpl", "text_completion", generation.model_name)
     steps = _Choices(request, generation)
     if request.stream:
         return EventStream(chunks(head, steps, generation, request.stream_options))
     choices = sorted([choice async for step in steps for choice in step], key=lambda choice: choice["index"])
-    return await json_response(head | {"choices": choices, "usage": generation.usage()}, steps.may_be_much)
+    return await json_response(head | {"choices": choices, "usage": generation.usage()}, steps.may_be_large)
 
 
 def _submit(request: CompletionRequest, generation: Generation) -> None:
@@ -40,10 +40,10 @@ def _submit(request: CompletionRequest, generation: Generation) -> None:
     prompts = request.prompts()
     if request.logprobs is not None or request.echo:
         generation.service.vocabulary  # noqa: B018  Without a tokenizer, this refuses.
-    generation.is_unwanted = request.max_tokens == 0
+    generation.discards_output = request.max_tokens == 0
     params = request.sampling_params(
         llm.num_logits,
-        max_tokens=1 if generation.is_unwanted else request.max_tokens,
+        max_tokens=1 if generation.discards_output else request.max_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,
         detokenize=request.detokenize,
@@ -81,25 +81,25 @@ class _Choices:
         self.generation = generation
         self.service = generation.service
         self._gives_ids = not request.detokenize or self.service.llm.tokenizer is None
-        self.may_be_much = request.echo or request.logprobs is not None or request.return_context_logits
+        self.may_be_large = request.echo or request.logprobs is not None or request.return_context_logits
         self._begun: set[int] = set()
         self._logprobs: dict[int, CompletionLogprobs] = {}
 
     async def __aiter__(self) -> AsyncIterator[list[dict[str, Any]]]:
-        async for news in self.generation:
-            if self.may_be_much and any(new.index not in self._begun for new in news):
-                yield await asyncio.to_thread(self._choices, news)
+        async for new_outputs in self.generation:
+            if self.may_be_large and any(new.index not in self._begun for new in new_outputs):
+                yield await asyncio.to_thread(self._choices, new_outputs)
             else:
-                yield self._choices(news)
+                yield self._choices(new_outputs)
 
-    def _choices(self, news: list[CompletionOutput]) -> list[dict[str, Any]]:
-        return [self._choice(new) for new in news]
+    def _choices(self, new_outputs: list[CompletionOutput]) -> list[dict[str, Any]]:
+        return [self._choice(new) for new in new_outputs]
 
     def _choice(self, new: CompletionOutput) -> dict[str, Any]:
         request = self.request
         index = new.index
         result = self.generation.results[index // request.n]
-        if self.generation.is_unwanted:
+        if self.generation.discards_output:
             new = CompletionOutput(index, finish_reason="length")
         text = new.text
         tokens = new.token_ids

@@ -42,7 +42,7 @@ async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Resp
         for text in texts:
             generation.start(lambda text=text: service.llm.embed_async(text, lora_request=generation.lora, **options))  # type: ignore[misc]
 
-    await service.in_thread(submit, sum(map(len, texts)) >= LONG_TEXT)
+    await service.run_in_thread(submit, sum(map(len, texts)) >= LONG_TEXT)
     async for _ in generation:
         pass
 
@@ -57,4 +57,4 @@ async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Resp
         usage = {"prompt_tokens": count, "total_tokens": count}
         return LargeJsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})
 
-    return await service.in_thread(answer, len(texts) > 16)
+    return await service.run_in_thread(answer, len(texts) > 16)

@@ -9,34 +9,34 @@ from autodeploy.serve.json_response import JsonResponse
 from autodeploy.serve.protocol import Body
 from autodeploy.serve.service import CurrentService, Service
 
-MAX_NAMES = 4096
+MAX_ADAPTERS = 4096
 
 router = APIRouter()
 
 
-class Unloading(Body):
+class UnloadLoraRequest(Body):
     lora_name: str = Field(min_length=1, max_length=256)
 
 
-class Loading(Unloading):
+class LoadLoraRequest(UnloadLoraRequest):
     lora_path: str = Field(min_length=1, max_length=4096)
 
 
 @router.post("/v1/load_lora_adapter")
-async def load(request: Loading, service: CurrentService) -> Response:
+async def load(request: LoadLoraRequest, service: CurrentService) -> Response:
     _check_allowed(service)
-    if len(service.llm.adapters) >= MAX_NAMES and request.lora_name not in service.llm.adapters:
-        raise ApiError(400, f"The server has {MAX_NAMES} adapters. Unload one first.")
+    if len(service.llm.adapters) >= MAX_ADAPTERS and request.lora_name not in service.llm.adapters:
+        raise ApiError(400, f"The server has {MAX_ADAPTERS} adapters. Unload one first.")
     service.admit(1)
     try:
-        await service.in_thread(lambda: service.load_adapter(request.lora_name, request.lora_path), is_slow=True)
+        await service.run_in_thread(lambda: service.load_adapter(request.lora_name, request.lora_path), is_slow=True)
     except CheckpointError as error:
         raise ApiError(400, str(error), "lora_path") from None
     return JsonResponse({"id": request.lora_name, "object": "model"})
 
 
 @router.post("/v1/unload_lora_adapter")
-async def unload(request: Unloading, service: CurrentService) -> Response:
+async def unload(request: UnloadLoraRequest, service: CurrentService) -> Response:
     _check_allowed(service)
     try:
         service.llm.unload_adapter(request.lora_name)

@@ -27,17 +27,17 @@ async def health_generate(request: Request, service: CurrentService) -> Response
     """Makes one token. It needs neither a key nor a place in the queue, so all who ask at once share that token."""
     state = request.app.state
     if not hasattr(state, "probe") or state.probe.done():
-        state.probe = asyncio.create_task(_make_a_token(service))
+        state.probe = asyncio.create_task(_generate_one_token(service))
     await asyncio.shield(state.probe)
     return Response()
 
 
-async def _make_a_token(service: Service) -> None:
+async def _generate_one_token(service: Service) -> None:
     generation = service.admit(0)
     if service.llm.factory.pooling:  # It only embeds.
-        await service.in_thread(lambda: generation.start(lambda: service.llm.embed_async([0])), is_slow=False)
+        await service.run_in_thread(lambda: generation.start(lambda: service.llm.embed_async([0])), is_slow=False)
     else:
-        await service.in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)
+        await service.run_in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)
     try:
         await generation.results[0]
     finally:
@@ -51,18 +51,18 @@ async def version() -> Response:
 
 @router.get("/v1/models")
 async def models(service: CurrentService) -> Response:
-    return JsonResponse({"object": "list", "data": list(_cards(service).values())})
+    return JsonResponse({"object": "list", "data": list(_model_cards(service).values())})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: CurrentService) -> Response:
-    if name not in (cards := _cards(service)):
+    if name not in (cards := _model_cards(service)):
         others = " and the adapters that /v1/models lists" * (len(cards) > 1)
         raise ApiError(404, f"This server has only the model {service.model_name!r}{others}.", "model")
     return JsonResponse(cards[name])
 
 
-def _cards(service: Service) -> dict[str, dict[str, Any]]:
+def _model_cards(service: Service) -> dict[str, dict[str, Any]]:
     card = {"id": service.model_name, "object": "model", "created": _STARTED, "owned_by": "autodeploy"}
     card["max_model_len"] = service.llm.args.max_seq_len
     adapters = {name: card | {"id": name, "parent": service.model_name} for name in service.llm.adapters}

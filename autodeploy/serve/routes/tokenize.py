@@ -32,7 +32,7 @@ async def tokenize(request: TokenizeRequest, service: CurrentService) -> Respons
             body["token_strs"] = service.tokenizer.convert_ids_to_tokens(tokens)
         return JsonResponse(body)
 
-    return await service.in_thread(answer, is_slow(request) or len(prompt) >= LONG_TEXT)
+    return await service.run_in_thread(answer, is_slow(request) or len(prompt) >= LONG_TEXT)
 
 
 @router.post("/detokenize")
@@ -48,4 +48,4 @@ async def detokenize(request: DetokenizeRequest, service: CurrentService) -> Res
         options = {"skip_special_tokens": request.skip_special_tokens, "clean_up_tokenization_spaces": False}
         return JsonResponse({"prompt": tokenizer.decode(tokens, **options)})
 
-    return await service.in_thread(answer, len(request.tokens) >= LONG_TEXT)
+    return await service.run_in_thread(answer, len(request.tokens) >= LONG_TEXT)

@@ -14,7 +14,7 @@ import regex
 
 from autodeploy.config.guided_decoding import ReasoningState
 from autodeploy.serve.parsing.deltas import AnswerParser
-from autodeploy.serve.parsing.forms import ARGUMENTS, CALL_ID, PYTHON_TAG, CallForm, ReasoningForm
+from autodeploy.serve.parsing.formats import ARGUMENTS, CALL_ID, PYTHON_TAG, ReasoningFormat, ToolCallFormat
 from autodeploy.serve.parsing.tools import NAME, Tool, listed_strings
 
 _Result = TypeVar("_Result")
@@ -30,15 +30,15 @@ _NAMED_HEAD = rf"\s*({NAME})\s*(?:{regex.escape(CALL_ID)}\w*)?{regex.escape(ARGU
 
 
 @dataclass(frozen=True)
-class Expected:
-    reasoning: ReasoningForm | None
-    form: CallForm
+class ParserConfig:
+    reasoning: ReasoningFormat | None
+    form: ToolCallFormat
     tools: dict[str, Tool]
-    is_guided: bool  # The content follows the caller's guide, so no call can be inside it.
+    has_response_format: bool  # The content follows the caller's guide, so no call can be inside it.
 
 
-class FormParser(AnswerParser):
-    def __init__(self, expected: Expected, state: ReasoningState, hidden: "regex.Pattern[str] | None") -> None:
+class StreamParser(AnswerParser):
+    def __init__(self, expected: ParserConfig, state: ReasoningState, hidden: "regex.Pattern[str] | None") -> None:
         super().__init__(hidden, expected.form.has_short_ids)
         self._expected = expected
         self._form = expected.form
@@ -60,7 +60,7 @@ class FormParser(AnswerParser):
             if (yield from self._calls()):
                 yield from self._skip(_SPACE)
                 continue
-            if not self._form.begin or self._expected.is_guided:
+            if not self._form.begin or self._expected.has_response_format:
                 break
             if false_start := (yield from self._take(rf"\s*{regex.escape(self._form.begin)}")):
                 self._add_content(false_start[0])
@@ -70,7 +70,7 @@ class FormParser(AnswerParser):
             self._add_content(self._advance(len(self._text)))
             yield
 
-    def _reasoning(self, form: ReasoningForm, state: ReasoningState) -> Reading[None]:
+    def _reasoning(self, form: ReasoningFormat, state: ReasoningState) -> Reading[None]:
         if state != "ahead" or (yield from self._take(rf"\s*{regex.escape(form.begin)}")):
             yield from self._skip("" if state == "begun" else _SPACE)
             if (yield from self._until(form.end, self._add_reasoning)):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from autodeploy.errors import InvalidRequestError
-from autodeploy.serve.parsing.forms import ARGUMENTS, CALL_ID, CallForm
+from autodeploy.serve.parsing.formats import ARGUMENTS, CALL_ID, ToolCallFormat
 from autodeploy.serve.parsing.tools import NOTES, Tool, listed_strings
 
 Format = dict[str, Any]
@@ -20,7 +20,7 @@ def either(*parts: Format) -> Format:
     return {"type": "or", "elements": list(parts)}
 
 
-def calls(form: CallForm, tools: list[Tool], is_single: bool) -> Format:
+def calls(form: ToolCallFormat, tools: list[Tool], is_single: bool) -> Format:
     """One call or more, and nothing else."""
     call = either(*(_call(form, tool) for tool in tools))
     if form.body == "array":
@@ -28,7 +28,7 @@ def calls(form: CallForm, tools: list[Tool], is_single: bool) -> Format:
     return _several(_tag(form.begin, call, form.end), "" if form.body == "named" else "\n", is_single)
 
 
-def text_or_calls(form: CallForm, tools: list[Tool], is_single: bool) -> Format:
+def text_or_calls(form: ToolCallFormat, tools: list[Tool], is_single: bool) -> Format:
     """Free text. A call, once begun, is a valid one."""
     if not form.begin:
         return either(calls(form, tools, is_single), {"type": "regex", "pattern": r"\s*([^{\s](?s:.*))?"})
@@ -50,7 +50,7 @@ def _array(call: Format, is_single: bool) -> Format:
     return sequence(_GAP, "[", _several(_tag("", call), ", ", is_single), "]")
 
 
-def _call(form: CallForm, tool: Tool) -> Format:
+def _call(form: ToolCallFormat, tool: Tool) -> Format:
     """What stands between the markers."""
     if form.body == "xml":
         parameters = [_xml_parameter(tool, name) for name in _xml_names(tool)]
@@ -74,7 +74,7 @@ def _json(schema: dict[str, Any], tool: Tool) -> Format:
 
 def _xml_names(tool: Tool) -> list[str]:
     known = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema", *NOTES}
-    _refuse_in_xml(tool, tool.parameters.keys() - known)
+    _reject_in_xml(tool, tool.parameters.keys() - known)
     return list(tool.named)
 
 
@@ -86,7 +86,7 @@ def _xml_parameter(tool: Tool, name: str) -> Format:
         if listed := listed_strings(schema):
             values += map(sequence, listed)
         elif schema.get("type") == "string":
-            _refuse_in_xml(tool, schema.keys() - {"type", *NOTES})
+            _reject_in_xml(tool, schema.keys() - {"type", *NOTES})
             values.append({"type": "any_text", "excludes": ["</parameter>"]})
         else:
             values.append(_json(shared | schema, tool))
@@ -94,7 +94,7 @@ def _xml_parameter(tool: Tool, name: str) -> Format:
     return line if name in tool.parameters.get("required", ()) else either(line, sequence(""))
 
 
-def _refuse_in_xml(tool: Tool, keywords: set[str]) -> None:
+def _reject_in_xml(tool: Tool, keywords: set[str]) -> None:
     if keywords and tool.is_strict:
         raise InvalidRequestError(
             f"This model writes arguments as XML, where {min(keywords)!r} of the tool {tool.name!r} cannot be enforced."

@@ -5,11 +5,11 @@ from typing import Literal, TypeVar
 
 from autodeploy.errors import OptionError
 
-_Form = TypeVar("_Form")
+_Format = TypeVar("_Format")
 
 
 @dataclass(frozen=True)
-class CallForm:
+class ToolCallFormat:
     begin: str  # With none, calls can only open the answer.
     body: Literal["object", "array", "named", "xml"]
     end: str = ""
@@ -23,7 +23,7 @@ class CallForm:
 
 
 @dataclass(frozen=True)
-class ReasoningForm:
+class ReasoningFormat:
     begin: str
     end: str
 
@@ -37,18 +37,18 @@ ARGUMENTS = "[ARGS]"
 CALL_ID = "[CALL_ID]"
 PYTHON_TAG = "<|python_tag|>"
 
-HERMES = CallForm("<tool_call>", "object", "</tool_call>")
-QWEN_XML = CallForm("<tool_call>", "xml", "</tool_call>")
-LLAMA3 = CallForm("", "object", arguments_key="parameters", is_single=True)
-MISTRAL = CallForm("[TOOL_CALLS]", "array", has_short_ids=True)
-MISTRAL_NAMED = CallForm("[TOOL_CALLS]", "named", has_short_ids=True)
-PLAIN = CallForm("", "object")  # For a model whose own form is not known.
+HERMES = ToolCallFormat("<tool_call>", "object", "</tool_call>")
+QWEN_XML = ToolCallFormat("<tool_call>", "xml", "</tool_call>")
+LLAMA3 = ToolCallFormat("", "object", arguments_key="parameters", is_single=True)
+MISTRAL = ToolCallFormat("[TOOL_CALLS]", "array", has_short_ids=True)
+MISTRAL_NAMED = ToolCallFormat("[TOOL_CALLS]", "named", has_short_ids=True)
+PLAIN = ToolCallFormat("", "object")  # For a model whose own form is not known.
 
-THINK = ReasoningForm("<think>", "</think>")
-MISTRAL_THINK = ReasoningForm("[THINK]", "[/THINK]")
+THINK = ReasoningFormat("<think>", "</think>")
+MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
 
 
-def call_form(template: str, name: str | None) -> CallForm | None:
+def find_tool_call_format(template: str, name: str | None) -> ToolCallFormat | None:
     mistral = MISTRAL_NAMED if ARGUMENTS in template else MISTRAL
     if name is not None:
         known = {"hermes": HERMES, "qwen3": HERMES, "qwen3_coder": QWEN_XML, "llama3_json": LLAMA3, "mistral": mistral}
@@ -62,14 +62,14 @@ def call_form(template: str, name: str | None) -> CallForm | None:
     return LLAMA3 if "<|start_header_id|>" in template and '"parameters"' in template else None
 
 
-def reasoning_form(template: str, name: str | None) -> ReasoningForm | None:
+def find_reasoning_format(template: str, name: str | None) -> ReasoningFormat | None:
     if name is not None:
         known = {"deepseek-r1": THINK, "qwen3": THINK, "nano-v3": THINK, "mistral": MISTRAL_THINK}
         return _named("reasoning_parser", name, known)
     return next((form for form in (THINK, MISTRAL_THINK) if form.begin in template or form.end in template), None)
 
 
-def _named(option: str, name: str, known: dict[str, _Form]) -> _Form:
+def _named(option: str, name: str, known: dict[str, _Format]) -> _Format:
     if name.lower() not in known:
         raise OptionError(f"{option}={name!r} is not supported. Leave it unset, or use one of: {', '.join(known)}.")
     return known[name.lower()]

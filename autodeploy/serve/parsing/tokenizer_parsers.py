@@ -6,21 +6,21 @@ from typing import Any
 import regex
 
 from autodeploy.serve.parsing.deltas import AnswerParser
-from autodeploy.serve.parsing.forms import ReasoningForm
+from autodeploy.serve.parsing.formats import ReasoningFormat
 from autodeploy.serve.parsing.tools import Tool
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
-def declared_reasoning(template: dict[str, Any]) -> ReasoningForm | None:
+def declared_reasoning(template: dict[str, Any]) -> ReasoningFormat | None:
     for name in _REASONING_FIELDS:
         match template["fields"].get(name):
             case {"open": str(begin), "close": str(end)}:
-                return ReasoningForm(begin, end)
+                return ReasoningFormat(begin, end)
     return None
 
 
-class _DeclaredParser(AnswerParser):
+class _TokenizerParser(AnswerParser):
     def __init__(
         self, tools: dict[str, Tool], is_single: bool, hidden: "regex.Pattern[str] | None", has_short_ids: bool
     ) -> None:
@@ -47,7 +47,7 @@ class _DeclaredParser(AnswerParser):
                 self._add_call(name, arguments)
 
 
-class TemplateParser(_DeclaredParser):
+class ResponseTemplateParser(_TokenizerParser):
     """From the first call that cannot be read, the rest of the answer is content."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], tools: dict[str, Tool], *options: Any) -> None:
@@ -109,7 +109,7 @@ class TemplateParser(_DeclaredParser):
             (self._add_content if kind == "content" else self._add_reasoning)(text.rstrip())
 
 
-class SchemaParser(_DeclaredParser):
+class ResponseSchemaParser(_TokenizerParser):
     """A schema reads whole answers only. So text is streamed up to the first marker, and the rest comes at the end."""
 
     def __init__(self, tokenizer: Any, markers: "regex.Pattern[str] | None", *options: Any) -> None:
