@@ -1,4 +1,4 @@
-"""autodeploy bench"""
+"""`autodeploy bench`: measures latency and throughput at several levels of concurrency."""
 
 import argparse
 import json
@@ -33,13 +33,14 @@ _COLUMNS = {
 
 @dataclass
 class Round:
-    """Requests that were sent together."""
+    """The timings of requests that were sent together."""
 
     seconds: float
     metrics: list[dict[str, float]]  # By request.
 
 
 def run(args: argparse.Namespace) -> int:
+    """Prints a row for each level of concurrency as it is measured, or all of them as JSON at the end."""
     plot = None if args.plot is None else Plot(args.plot)
     tokens_in, tokens_out = args.tokens
     levels = sorted(set(args.concurrency))
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def run_round(llm: LLM, requests: int, tokens_in: int, tokens_out: int) -> Round:
-    """Fresh random prompts, so that the prefix cache does not help."""
+    """Sends requests together and times them. The prompts are random, so that the prefix cache does not help."""
     prompts = [random.choices(range(llm.report.vocab_size), k=tokens_in) for _ in range(requests)]
     params = SamplingParams(max_tokens=tokens_out, ignore_eos=True, return_perf_metrics=True)
     start = time.perf_counter()
@@ -77,11 +78,19 @@ def run_round(llm: LLM, requests: int, tokens_in: int, tokens_out: int) -> Round
 
 
 def seconds(llm: LLM, requests: int, tokens_in: int, tokens_out: int) -> float:
+    """Returns how long the LLM takes for so many random requests, sent together.
+
+    Args:
+        llm: The model to measure.
+        requests: The number of requests.
+        tokens_in: The length of each prompt.
+        tokens_out: The length of each answer.
+    """
     return run_round(llm, requests, tokens_in, tokens_out).seconds
 
 
 def summary(rounds: list[Round], tokens_in: int, tokens_out: int) -> dict[str, Any]:
-    """Latencies are over all requests, and rates are those of the median round."""
+    """Returns one row of the table. Latencies are over all requests, and rates are those of the median round."""
     concurrency = len(rounds[0].metrics)
     elapsed = statistics.median(each.seconds for each in rounds)
     row: dict[str, Any] = {"concurrency": concurrency, "seconds": elapsed}
@@ -96,7 +105,8 @@ def summary(rounds: list[Round], tokens_in: int, tokens_out: int) -> dict[str, A
 def _check_sizes(llm: LLM, concurrency: int, length: int) -> None:
     if length > llm.report.max_seq_len:
         raise OptionError(f"This needs {length} tokens, and max_seq_len is {llm.report.max_seq_len}. Lower --tokens.")
-    if concurrency > (at_once := llm.report.max_batch_size * llm.args.data_parallel_size):
+    at_once = llm.report.max_batch_size * llm.args.data_parallel_size
+    if concurrency > at_once:
         logger.warning("Only %d requests run at once, and the rest wait. Raise --max-batch-size for more.", at_once)
 
 
@@ -105,12 +115,18 @@ def _weights(report: Report) -> str:
 
 
 def _title(report: Report, tokens_in: int, tokens_out: int) -> str:
-    device = f"{report.threads} threads of {report.kernels}" if report.backend == "cpu" else report.backend
+    device = report.backend
+    if report.backend == "cpu":
+        device = f"{report.threads} threads of {report.kernels}"
     return f"{report.model}, {_weights(report)}, {device}: {tokens_in} tokens in, {tokens_out} out"
 
 
 def _line(row: dict[str, Any]) -> str:
     def cell(value: Any) -> str:
-        return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
+        if value is None:
+            return "-"
+        if isinstance(value, float):
+            return f"{value:.1f}"
+        return str(value)
 
     return "   ".join(cell(row[name]).rjust(len(heading)) for name, heading in _COLUMNS.items())

@@ -1,4 +1,4 @@
-"""The flags of `autodeploy bench`, apart from its work so that `--help` imports no PyTorch."""
+"""The flags of `autodeploy bench`. They are not in bench.py, so that `--help` imports no PyTorch."""
 
 from autodeploy.cli.options import Flags, count
 

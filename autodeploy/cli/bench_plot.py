@@ -16,7 +16,10 @@ _PANELS = {
 
 
 class Plot:
-    """Made before the model loads, so that a plot that cannot be saved costs no measurement."""
+    """A chart of latency and throughput against concurrency.
+
+    Construct it before the model loads, so that a plot that cannot be saved costs no measurement.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser()
@@ -33,6 +36,7 @@ class Plot:
         self.figure = Figure(figsize=(12, 3.8), layout="constrained")
 
     def save(self, title: str, rows: list[dict[str, Any]]) -> None:
+        """Draws the rows of `bench.summary` and writes the file. A panel whose figures are missing is left out."""
         levels = [row["concurrency"] for row in rows]
         panels = {names: curves for names, curves in _PANELS.items() if None not in map(rows[0].get, curves)}
         for number, ((name, unit), curves) in enumerate(panels.items(), 1):

@@ -1,4 +1,4 @@
-"""autodeploy build"""
+"""`autodeploy build`: saves a model as an artifact."""
 
 import argparse
 from pathlib import Path
@@ -9,6 +9,7 @@ from autodeploy.store.folder import check_replaceable
 
 
 def run(args: argparse.Namespace) -> int:
+    """Loads the model, saves it and prints its report."""
     check_replaceable(Path(args.output).expanduser())  # Before the slow part.
     with autodeploy.LLM(**options.engine_options(args)) as llm:
         folder = llm.save(args.output)

@@ -1,4 +1,4 @@
-"""autodeploy cache"""
+"""`autodeploy cache`: lists or clears the compile cache."""
 
 import argparse
 import os
@@ -9,15 +9,19 @@ from autodeploy.store.cache import CompileCache
 
 
 def run(args: argparse.Namespace) -> int:
+    """Lists or removes the entries, and prints their number and size."""
     cache = CompileCache(args.cache_dir or os.environ.get("AD_CACHE_DIR"))
     entries = cache.entries()
+    total_size = sum(entry.size for entry in entries)
+    summary = f"{len(entries)} entries, {size_text(total_size)}, in {str(cache.path.parent)!r}."
     if args.action == "clear":
         cache.clear()
-    for entry in reversed(entries) if args.action == "list" else ():
+        print(f"Removed {summary}")
+        return 0
+    for entry in reversed(entries):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         model = repr(entry.manifest.get("model")) if entry.manifest else "(damaged)"
         quantization = ascii(entry.manifest.get("quantization") or "floats").strip("'")
         print(f"{entry.path.name[:8]}  {used}  {size_text(entry.size):>11}  {quantization:<6}  {model}")
-    verb = "Removed" if args.action == "clear" else "There are"
-    print(f"{verb} {len(entries)} entries, {size_text(sum(x.size for x in entries))}, in {str(cache.path.parent)!r}.")
+    print(f"There are {summary}")
     return 0

@@ -13,67 +13,84 @@ from autodeploy.shim.trtllm import upstream
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of the whole command line."""
     parser = argparse.ArgumentParser(prog="autodeploy", description="Runs a Hugging Face language model, fast.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def model_command(name: str, summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary)
         options.add_engine_flags(subparser)
         return subparser
 
-    generate = command("generate", "Complete prompts from the command line or from a file.")
-    generate.add_argument("prompts", nargs="*", metavar="PROMPT")
-    generate.add_argument(
-        "-i", "--input", metavar="FILE", help="a prompt on each line, as text or JSON; - is standard input"
-    )
-    generate.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here; - is standard output")
-    generate.add_argument("--chat", action="store_true", help="send each text as a user's message")
-    generate.add_argument(
-        "--image", action="append", metavar="FILE", help="show it with each text, as --chat does; may be repeated"
-    )
-    options.add_sampling_flags(generate, max_tokens=128)
+    generate = model_command("generate", "Complete prompts from the command line or from a file.")
+    _add_generate_flags(generate)
 
-    chat = command("chat", "Talk to a model. /clear starts anew, and /exit or Ctrl-D leaves.")
-    chat.add_argument("--system", metavar="TEXT", help="the system message")
-    chat.add_argument(
-        "--image", action="append", metavar="FILE", help="show it with the first message; may be repeated"
-    )
-    options.add_sampling_flags(chat, max_tokens=1024)
+    chat = model_command("chat", "Chat with a model. /clear starts a new chat, and /exit or Ctrl-D leaves.")
+    _add_chat_flags(chat)
 
-    embed = command("embed", "Print the embedding of each text, as JSON Lines.")
+    embed = model_command("embed", "Print the embedding of each text, as JSON Lines.")
     embed.add_argument("prompts", nargs="*", metavar="TEXT")
-    embed.add_argument("-i", "--input", metavar="FILE", help="a text on each line, as for generate")
+    embed.add_argument("-i", "--input", metavar="FILE", help="a file with one text on each line, as for generate")
     options.add_flags(embed, options.EMBEDDING | options.LORA)
 
-    serve = command("serve", "Answer OpenAI's API over HTTP. It takes the flags and the YAML file of trtllm-serve.")
+    serve = model_command("serve", "Run an OpenAI-compatible server. It takes the flags and YAML file of trtllm-serve.")
     serve.allow_abbrev = False
     serve_flags.add_serve_flags(serve)
 
-    summary = "Run TensorRT-LLM's server on this engine, or without TensorRT-LLM the same as serve."
+    summary = "Run TensorRT-LLM's server on this engine. Without TensorRT-LLM, this is the same as serve."
     commands.add_parser("trtllm-serve", help=summary)
 
-    triton = command("triton", "Serve NeMo's tensors with Triton Inference Server, over HTTP and gRPC.")
+    triton = model_command("triton", "Run Triton Inference Server over HTTP and gRPC, with NeMo's inputs and outputs.")
     options.add_flags(triton.add_argument_group("server"), TRITON_FLAGS)
 
-    build = command("build", "Write an artifact, which starts with no capture, no checkpoint and no network.")
+    build = model_command("build", "Write an artifact, which starts with no graph capture, checkpoint or network.")
     build.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder, or an artifact to replace")
 
-    cache = commands.add_parser("cache", help="List or clear the cached plans and quantized weights.")
+    cache = commands.add_parser(
+        "cache", help="List or clear the compile cache, which holds plans and quantized weights."
+    )
     cache.add_argument("action", choices=["list", "clear"])
     options.add_flags(cache, {"cache_dir": {"metavar": "DIR", "help": "default: AD_CACHE_DIR, or ~/.cache/autodeploy"}})
     cache.set_defaults(verbose=False, rank_timeout=None)
 
-    inspect = command("inspect", "Show the report, one layer before and after the passes, and the time per op.")
+    inspect = model_command("inspect", "Show the report, one layer before and after the passes, and the time per op.")
     inspect.add_argument("--json", action="store_true", help="print all of it as JSON")
 
-    bench = command("bench", "Measure latency and throughput over a sweep of concurrency.")
+    bench = model_command("bench", "Measure latency and throughput at several levels of concurrency.")
     options.add_flags(bench, BENCH_FLAGS)
     return parser
 
 
+def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT")
+    parser.add_argument(
+        "-i",
+        "--input",
+        metavar="FILE",
+        help="a file with one prompt on each line, as text or JSON; - is standard input",
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here; - is standard output")
+    parser.add_argument("--chat", action="store_true", help="send each text as a user's message")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="send an image with each text; implies --chat; may be repeated"
+    )
+    options.add_sampling_flags(parser, max_tokens=128)
+
+
+def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="send an image with the first message; may be repeated"
+    )
+    options.add_sampling_flags(parser, max_tokens=1024)
+
+
 def _join_launcher(timeout: float | None = None) -> None:
-    """At once, since files and standard input are for rank 0 alone."""
+    """Under mpirun or torchrun, makes every rank but rank 0 a worker.
+
+    This comes before the subcommand runs, since files and standard input are for rank 0 alone.
+    """
     if find_launcher():
         from autodeploy.config.llm_args import DEFAULT_RANK_TIMEOUT
         from autodeploy.executor.rank_main import join_launcher
@@ -93,6 +110,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def run(argv: list[str]) -> int:
+    """Runs the subcommand that the arguments name, and returns its exit status."""
     logging.basicConfig(format="autodeploy: %(message)s")
     if argv[:1] == ["trtllm-serve"]:  # Its flags are those of whichever server runs.
         arguments = trtllm_serve.as_serve(argv[1:])

@@ -1,7 +1,7 @@
 """Makes Ctrl-C end a command at any point, with no traceback.
 
 It raises `KeyboardInterrupt` as usual, so that the command cleans up. But libraries swallow that, wrap it in errors of
-their own, or abort on it while they are imported. Where that happens, the process ends without more ado.
+their own, or abort on it while they are imported. Where that happens, the process exits at once.
 """
 
 import atexit
@@ -20,7 +20,10 @@ _CLEANUP_SECONDS = 5
 
 @contextmanager
 def exit_on_interrupt() -> Iterator[None]:
-    """After Ctrl-C, whatever ends the block comes out as `KeyboardInterrupt`. A second Ctrl-C waits for nothing."""
+    """Handles Ctrl-C for the rest of the process's life.
+
+    After Ctrl-C, whatever ends the block comes out as `KeyboardInterrupt`. A second Ctrl-C exits without any clean-up.
+    """
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # A shell's background job ignores it.
         yield
         return
@@ -37,8 +40,9 @@ def exit_on_interrupt() -> Iterator[None]:
 
 @contextmanager
 def catchable() -> Iterator[None]:
-    """For a caller that catches the `KeyboardInterrupt` and goes on."""
-    if is_ours := signal.getsignal(signal.SIGINT) is _unwind:
+    """Makes Ctrl-C an ordinary `KeyboardInterrupt` inside the block, for a caller that catches it and goes on."""
+    is_ours = signal.getsignal(signal.SIGINT) is _unwind
+    if is_ours:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
@@ -48,10 +52,12 @@ def catchable() -> Iterator[None]:
 
 
 def was_received() -> bool:
+    """Whether Ctrl-C has been pressed, and the process is on its way out."""
     return signal.getsignal(signal.SIGALRM) is _exit_now
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:
+    """Handles the first Ctrl-C: exits at once inside an import, and otherwise raises, with a deadline for clean-up."""
     while frame:
         if frame.f_globals.get("__name__") == "importlib._bootstrap":
             _exit_now()
@@ -73,5 +79,5 @@ def _skip_teardown() -> None:
 
 
 def _exit_now(*_: object) -> NoReturn:
-    """Results are flushed as they are written, and ranks end with this process."""
+    """Exits with no clean-up. Results are flushed as they are written, and ranks end with this process."""
     os._exit(STATUS)

@@ -1,18 +1,30 @@
-"""The command's entry point: it turns each way of ending into an exit status, and imports the rest under that guard."""
+"""The command's entry point. It turns each way of ending into an exit status.
+
+The rest of the package is imported only once Ctrl-C is handled, because importing it takes seconds.
+"""
 
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from autodeploy.cli import interrupt
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without `argv` the process is this command's own, and so are its signals."""
+    """Runs the command.
+
+    Args:
+        argv: The arguments after the program's name. The default is the process's own, and then the command also takes
+            over the process's handling of Ctrl-C.
+
+    Returns:
+        The exit status.
+    """
     try:
-        with interrupt.exit_on_interrupt() if argv is None else nullcontext():
-            return _run(list(sys.argv[1:] if argv is None else argv))
+        if argv is not None:
+            return _run(list(argv))
+        with interrupt.exit_on_interrupt():
+            return _run(sys.argv[1:])
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return interrupt.STATUS

@@ -1,4 +1,4 @@
-"""autodeploy serve"""
+"""`autodeploy serve`: turns the flags into the options of the server and its LLM, and runs the server."""
 
 import argparse
 import importlib
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Serves until a signal comes or the engine fails."""
     logging.getLogger("autodeploy").setLevel(serve_flags.LOG_LEVELS[args.log_level])
     settings, llm_options = configure(args)
     from autodeploy.serve.run import serve
@@ -34,11 +35,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]:
-    """Checks all that it can before a port is taken or a model loads."""
-    if refused := options.given(args, serve_flags.UNSUPPORTED):
-        raise OptionError(f"This server does not support {_as_flags(refused)}. Leave that out.")
-    if hints := options.given(args, serve_flags.HINTS):
-        logger.info("Passed over, as hints for TensorRT-LLM's own engine: %s", _as_flags(hints))
+    """Reads the flags, and checks all that it can before a port is taken or a model loads.
+
+    Returns:
+        The server's settings, and the keyword arguments of its `LLM`.
+
+    Raises:
+        OptionError: If a flag is unsupported or its value is not valid.
+    """
+    unsupported = options.given(args, serve_flags.UNSUPPORTED)
+    if unsupported:
+        raise OptionError(f"This server does not support {_as_flags(unsupported)}. Leave that out.")
+    hints = options.given(args, serve_flags.HINTS)
+    if hints:
+        logger.info("Ignored, as hints for TensorRT-LLM's own engine: %s", _as_flags(hints))
     for folder in args.custom_module_dirs or ():
         if folder != PLUGIN_FOLDER:  # That one is for TensorRT-LLM's server.
             _import_package(folder)
@@ -53,9 +63,10 @@ def _as_flags(names: dict[str, Any]) -> str:
 
 
 def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Only what was stated: a default would hide a file's value, or a launcher's number of ranks."""
+    """Returns only the options that flags set. A default would hide a file's value, or a launcher's rank count."""
     stated = normalize_aliases(options.engine_options(args) | options.given(args, serve_flags.ENGINE))
-    if cache := options.given(args, serve_flags.KV_CACHE):
+    cache = options.given(args, serve_flags.KV_CACHE)
+    if cache:
         stated = merged(stated, {"kv_cache_config": cache})
     if args.allow_adapter_updates:
         stated["enable_lora"] = True
@@ -65,6 +76,7 @@ def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _as_options(assignment: str) -> dict[str, Any]:
+    """Turns the `a.b=VALUE` of one --set into nested dicts."""
     path, equals, text = assignment.partition("=")
     if not equals:
         raise OptionError(f"--set {assignment!r} needs a value, as in --set kv_cache_config.max_tokens=4096.")
@@ -85,18 +97,22 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
         raise OptionError(f"The API key is empty. Give one, or leave out --api-key and {serve_flags.KEY_VARIABLE}.")
     if settings.get("host") == "":
         raise OptionError("--host is empty. Name an address, or 0.0.0.0 for all.")
-    if len(dict(args.lora or ())) < len(args.lora or ()):
-        raise OptionError("--lora gives one name twice. Give each adapter its own.")
+    serve_flags.check_lora_names(args)
     if "chat_template" in settings:
         settings["chat_template"] = _template_text(settings["chat_template"])
-    settings |= {name: None for name in ("tool_parser", "reasoning_parser") if settings.get(name) == "auto"}
-    find_tool_call_format("", settings.get("tool_parser"))  # These refuse an unknown name.
+    for name in ("tool_parser", "reasoning_parser"):
+        if settings.get(name) == "auto":
+            settings[name] = None
+    find_tool_call_format("", settings.get("tool_parser"))  # These reject an unknown name.
     find_reasoning_format("", settings.get("reasoning_parser"))
     return ServerSettings(**settings)
 
 
 def _template_text(source: str) -> str:
-    text = read_text(source) if os.path.exists(source) else source
+    """Returns the template that --chat_template names or holds."""
+    text = source
+    if os.path.exists(source):
+        text = read_text(source)
     if source.endswith(".json"):  # As a processor saves it. Its escapes would end up in each prompt.
         try:
             text = json.loads(text)["chat_template"]

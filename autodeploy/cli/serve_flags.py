@@ -7,6 +7,7 @@ from typing import Any
 
 from autodeploy.cli import options
 from autodeploy.cli.options import SWITCH, Flags, count
+from autodeploy.errors import OptionError
 from autodeploy.serve.settings import ServerSettings
 
 KEY_VARIABLE = "AUTODEPLOY_API_KEY"
@@ -22,59 +23,76 @@ LOG_LEVELS = {
 
 
 def amount(text: str) -> int:
+    """Parses a flag's value as an integer of at least 0."""
     if int(text) < 0:
         raise argparse.ArgumentTypeError(f"must be at least 0, not {text}")
     return int(text)
 
 
 def port(text: str) -> int:
+    """Parses a flag's value as a TCP port."""
     if not 0 <= int(text) < 2**16:
         raise argparse.ArgumentTypeError(f"must be from 0 to 65535, not {text}")
     return int(text)
 
 
 def seconds(text: str) -> float:
+    """Parses a flag's value as a duration."""
     if not 0 <= float(text) <= 1e6:
         raise argparse.ArgumentTypeError(f"must be from 0 to a million seconds, not {text}")
     return float(text)
 
 
 def folder(text: str) -> Path:
+    """Parses a flag's value as an existing folder."""
     if not text or not Path(text).is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
     return Path(text).resolve()
 
 
 def named_path(text: str) -> tuple[str, str]:
+    """Parses a flag's value as NAME=PATH."""
     name, _, path = text.partition("=")
     if not name or not path:
         raise argparse.ArgumentTypeError(f"must be NAME=PATH, not {text!r}")
     return name, path
 
 
+# One for each field of ServerSettings.
 SETTINGS: Flags = {
     "host": {"help": "the address to listen on"},
-    "port": {"type": port, "help": "0 takes a free one"},
+    "port": {"type": port, "help": "the port to listen on; 0 takes a free one"},
     "served_model_name": {"metavar": "NAME", "help": "what clients call the model"},
-    "api_key": {"metavar": "KEY", "help": f"that clients must send; {KEY_VARIABLE} keeps it out of the process list"},
+    "api_key": {
+        "metavar": "KEY",
+        "help": f"the key that clients must send; {KEY_VARIABLE} keeps it out of the process list",
+    },
     "chat_template": {"metavar": "FILE", "help": "a Jinja template: its file or its text"},
-    "allow_request_chat_template": {**SWITCH, "help": "run the templates that requests bring"},
-    "tool_parser": {"metavar": "NAME", "help": "the form of tool calls (default: found from the tokenizer)"},
-    "reasoning_parser": {"metavar": "NAME", "help": "the form of reasoning text (default: found from the tokenizer)"},
-    "lora": {"type": named_path, "action": "append", "metavar": "NAME=PATH", "help": "an adapter; may be repeated"},
+    "allow_request_chat_template": {**SWITCH, "help": "run chat templates that come in requests"},
+    "tool_parser": {"metavar": "NAME", "help": "the format of tool calls (default: detected from the tokenizer)"},
+    "reasoning_parser": {"metavar": "NAME", "help": "the format of reasoning (default: detected from the tokenizer)"},
+    "lora": {"type": named_path, "action": "append", "metavar": "NAME=PATH", "help": "a LoRA adapter; may be repeated"},
     "allow_adapter_updates": {**SWITCH, "help": "let clients load adapters from any path or Hub name, and unload them"},
-    "max_queued_requests": {"type": amount, "metavar": "N", "help": "beyond those that run; more get 429"},
-    "max_body_bytes": {"type": count, "metavar": "N", "help": "of a request"},
-    "max_n": {"type": count, "metavar": "N", "help": "answers to one request"},
-    "drain_seconds": {"type": seconds, "metavar": "S", "help": "for open requests to finish after SIGTERM"},
-    "max_images": {"type": amount, "metavar": "N", "help": "in one request"},
-    "max_image_bytes": {"type": count, "metavar": "N", "help": "of one image"},
-    "image_fetch_seconds": {"type": seconds, "metavar": "S", "help": "to download an image"},
+    "max_queued_requests": {
+        "type": amount,
+        "metavar": "N",
+        "help": "how many requests may wait beyond those that run; more get 429",
+    },
+    "max_body_bytes": {"type": count, "metavar": "N", "help": "the largest request body"},
+    "max_n": {"type": count, "metavar": "N", "help": "the largest n or best_of of a request"},
+    "drain_seconds": {
+        "type": seconds,
+        "metavar": "S",
+        "help": "how long open requests may take to finish after SIGTERM",
+    },
+    "max_images": {"type": amount, "metavar": "N", "help": "the most images in one request"},
+    "max_image_bytes": {"type": count, "metavar": "N", "help": "the largest image file"},
+    "image_fetch_seconds": {"type": seconds, "metavar": "S", "help": "how long an image may take to download"},
     "allow_private_image_urls": {**SWITCH, "help": "fetch images from this host and its private networks too"},
-    "allowed_image_folder": {"type": folder, "metavar": "DIR", "help": "read file: images from here"},
+    "allowed_image_folder": {"type": folder, "metavar": "DIR", "help": "the folder from which file: URLs may be read"},
 }
 
-# Options of LLM under the same name. LlmArgs refuses what it cannot do.
+# Options of LLM under the same name. LlmArgs rejects what it cannot do.
 ENGINE: Flags = {
     "backend": {"help": "_autodeploy, the only one"},
     "tensor_parallel_size": {"also": ["tp_size"], "type": int, "metavar": "N", "help": "the same as --world-size"},
@@ -85,18 +103,25 @@ ENGINE: Flags = {
     "generation_config": {"help": argparse.SUPPRESS},
     "agent_percentage": {"type": float, "help": argparse.SUPPRESS},
     "max_beam_width": {"type": int, "help": argparse.SUPPRESS},
-    "enable_chunked_prefill": {**SWITCH, "help": "which is on unless a file turns it off"},
+    "enable_chunked_prefill": {
+        **SWITCH,
+        "help": "split long prompts over steps (default: on, unless --config turns it off)",
+    },
 }
 KV_CACHE: Flags = {
     "free_gpu_memory_fraction": {
         "also": ["kv_cache_free_gpu_memory_fraction"],
         "type": float,
         "metavar": "SHARE",
-        "help": "of the memory left after the weights, for the KV cache",
+        "help": "the KV cache's share of the memory that is left after the weights",
     },
 }
 _OTHERS: Flags = {
-    "set": {"action": "append", "metavar": "OPTION=VALUE", "help": "any option, as a.b=YAML; it beats other flags"},
+    "set": {
+        "action": "append",
+        "metavar": "OPTION=VALUE",
+        "help": "any option of LLM, as a.b=YAML; it overrides other flags",
+    },
     "custom_module_dirs": {"action": "append", "type": folder, "metavar": "DIR", "help": "a package to import first"},
     "log_level": {
         "choices": LOG_LEVELS,
@@ -108,6 +133,7 @@ _OTHERS: Flags = {
 
 _VALUE: dict[str, Any] = {"help": argparse.SUPPRESS}
 _SWITCH = _VALUE | SWITCH
+# Flags of trtllm-serve that only tune its own engine. They cannot change a result, so they are logged and ignored.
 HINTS: Flags = {
     **dict.fromkeys(
         [
@@ -132,6 +158,7 @@ HINTS: Flags = {
         _SWITCH,
     ),
 }
+# Flags of trtllm-serve whose feature does not exist here. They are parsed, so that the error can name them.
 UNSUPPORTED: Flags = {
     **dict.fromkeys(
         [
@@ -164,11 +191,19 @@ UNSUPPORTED: Flags = {
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    defaults = {name: value for name, value in vars(ServerSettings()).items() if value}
-    shown = {
-        name: SETTINGS[name] | {"help": f"{SETTINGS[name]['help']} (default: {defaults[name]})"} for name in defaults
-    }
-    options.add_flags(parser.add_argument_group("server"), SETTINGS | shown)
+    """Adds the flags that `autodeploy serve` has beside the engine's."""
+    settings = dict(SETTINGS)
+    for name, default in vars(ServerSettings()).items():
+        if default:
+            settings[name] = SETTINGS[name] | {"help": f"{SETTINGS[name]['help']} (default: {default})"}
+    options.add_flags(parser.add_argument_group("server"), settings)
     options.add_flags(
         parser.add_argument_group("as in trtllm-serve"), ENGINE | KV_CACHE | _OTHERS | HINTS | UNSUPPORTED
     )
+
+
+def check_lora_names(args: argparse.Namespace) -> None:
+    """Raises `OptionError` if two --lora flags give the same name."""
+    names = [name for name, _ in args.lora or ()]
+    if len(set(names)) < len(names):
+        raise OptionError("--lora gives one name twice. Give each adapter its own.")

@@ -1,4 +1,4 @@
-"""Shows a model's text."""
+"""Prints a model's answer as it streams."""
 
 import re
 import sys
@@ -13,7 +13,8 @@ def stream(result: RequestOutput) -> str:
     try:
         for _ in result:
             text = result.outputs[0].text_diff
-            text = _CONTROLS.sub("\ufffd", text.replace("\r", "")) if sys.stdout.isatty() else text
+            if sys.stdout.isatty():
+                text = _CONTROLS.sub("\ufffd", text.replace("\r", ""))
             encoding = sys.stdout.encoding or "utf-8"
             print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
     finally:

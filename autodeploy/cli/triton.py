@@ -1,4 +1,4 @@
-"""autodeploy triton"""
+"""`autodeploy triton`: serves the model with Triton Inference Server, through PyTriton."""
 
 import argparse
 import os
@@ -27,11 +27,15 @@ TRITON_FLAGS: options.Flags = {
             "type": serve_flags.port,
             "default": port,
             "metavar": "N",
-            "help": f"0 takes a free one (default: {port})",
+            "help": f"the port; 0 takes a free one (default: {port})",
         }
         for name, port in _PORTS.items()
     },
-    "triton_model_name": {"default": "model", "metavar": "NAME", "help": "what clients call it (default: model)"},
+    "triton_model_name": {
+        "default": "model",
+        "metavar": "NAME",
+        "help": "what clients call the model (default: model)",
+    },
     "instances": {
         "type": options.count,
         "default": 8,
@@ -43,6 +47,7 @@ TRITON_FLAGS: options.Flags = {
 
 
 def run(args: argparse.Namespace) -> int:
+    """Serves until a signal comes, or Triton or the engine stops."""
     from autodeploy.shim.triton import TritonExporter, tensors
 
     _check(args)
@@ -73,14 +78,14 @@ def _check(args: argparse.Namespace) -> None:
         raise OptionError(
             "--triton_model_name must be a letter or a digit, followed by more of those, '.', '_' or '-'."
         )
-    if len(dict(args.lora or ())) < len(args.lora or ()):
-        raise OptionError("--lora gives one name twice. Give each adapter its own.")
-    if len(ports := [port for name in _PORTS if (port := getattr(args, name))]) > len(set(ports)):
+    serve_flags.check_lora_names(args)
+    fixed_ports = [getattr(args, name) for name in _PORTS if getattr(args, name) != 0]
+    if len(set(fixed_ports)) < len(fixed_ports):
         raise OptionError("--http_port, --grpc_port and --metrics_port must differ.")
 
 
 def _hold_ports(args: argparse.Namespace, stack: ExitStack) -> dict[str, int]:
-    """So that a taken one shows before the model loads."""
+    """Binds the ports until `stack` closes, so that one that is taken shows before the model loads."""
     from autodeploy.serve.run import bind
 
     ports = {}
@@ -119,7 +124,8 @@ def _watch(server: Any, exporter: "TritonExporter", banner: str) -> int:
         signal.signal(number, lambda number, frame: signals.append(number))
     print(banner, file=sys.stderr, flush=True)
     while not signals:
-        if failure := exporter.model.failure:
+        failure = exporter.model.failure
+        if failure:
             raise DeploymentError(f"The server ends, because its engine has stopped ({describe(failure)}).")
         if not server.is_alive():
             raise DeploymentError("Triton has stopped. Its log above says why.")

@@ -1,4 +1,4 @@
-"""autodeploy trtllm-serve"""
+"""`autodeploy trtllm-serve`: runs TensorRT-LLM's own server on this engine."""
 
 import logging
 from collections.abc import Callable
@@ -10,14 +10,16 @@ _OTHER_COMMANDS = ("disaggregated", "disaggregated_mpi_worker", "embeddings", "m
 
 
 def as_serve(argv: list[str]) -> list[str]:
-    """The arguments of trtllm-serve's own `serve` command, which is its default."""
+    """Returns the arguments of trtllm-serve's own `serve` command, which is its default."""
     if argv and argv[0] in _OTHER_COMMANDS:
         raise OptionError(f"`trtllm-serve {argv[0]}` is not supported. Only `serve` is.")
-    return argv[1:] if argv[:1] == ["serve"] else argv
+    if argv[:1] == ["serve"]:
+        return argv[1:]
+    return argv
 
 
 def run_upstream(argv: list[str], join_launcher: Callable[[], None]) -> int:
-    """TensorRT-LLM's command, with our backend as the default."""
+    """Runs TensorRT-LLM's command, with our backend as the default."""
     hooks.install()  # On every rank, since importing TensorRT-LLM is a collective call of MPI.
     join_launcher()
     logging.getLogger("autodeploy").setLevel(logging.INFO)

@@ -12,7 +12,7 @@ _IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def needs_content_parts(render: Any) -> bool:
-    """Whether the template shows a text only when it comes as a list of parts."""
+    """Whether a chat template shows a text only when it comes as a list of parts. `render` applies the template."""
 
     def shows(content: Any) -> bool:
         try:
@@ -24,21 +24,24 @@ def needs_content_parts(render: Any) -> bool:
 
 
 def normalize_message(message: Any, number: int, as_parts: bool, images: list[Any]) -> dict[str, Any]:
-    """A copy in the form that templates expect. Its images are added to `pictures`."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequestError(f"Message {number} must be a dict with a 'role'.")
-    # Templates pass over a role that they do not know, and some have roles of their own. So a near miss is refused.
-    role = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", message["role"]).lower()))
-    if message["role"] not in _ROLES and role in ("", *_ROLES):
-        raise InvalidRequestError(f"Message {number} has the role {message['role']!r}. Write {role or 'user'!r}.")
-    result = {key: value for key, value in message.items() if value is not None}
+    """Checks one message, and returns a copy in the form that chat templates expect.
+
+    Args:
+        message: The message as the caller gave it.
+        number: Its position in the chat, for error messages.
+        as_parts: Whether even plain text must be a list of parts.
+        images: The list to which the message's images are appended.
+
+    Raises:
+        InvalidRequestError: If the message is not valid.
+    """
+    _check_role(message, number)
     if "content" not in message and not message.get("tool_calls"):
         raise InvalidRequestError(f"Message {number} has no 'content'.")
-    content = result.get("content", "")
-    parts = [_part(part, number, images) for part in (content if isinstance(content, list | tuple) else [content])]
-    is_text = all(part["type"] == "text" for part in parts)
-    result["content"] = "\n".join(part["text"] for part in parts) if is_text and not as_parts else parts
-    if calls := result.pop("tool_calls", None):
+    result = {key: value for key, value in message.items() if value is not None}
+    result["content"] = _normalize_content(result.get("content", ""), number, as_parts, images)
+    calls = result.pop("tool_calls", None)
+    if calls:
         try:
             result["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
         except (ValueError, TypeError, AttributeError) as error:
@@ -48,16 +51,42 @@ def normalize_message(message: Any, number: int, as_parts: bool, images: list[An
     return result
 
 
-def _part(part: Any, number: int, images: list[Any]) -> dict[str, str]:
-    fields = part if isinstance(part, Mapping) else {"type": "text", "text": part}
-    if fields.get("type") == "text" and isinstance(fields.get("text"), str):
-        return {"type": "text", "text": fields["text"]}
-    if fields.get("type") not in ("image", "image_url"):
+def _check_role(message: Any, number: int) -> None:
+    """Rejects a near miss of a standard role, such as "User".
+
+    Templates skip a role that they do not know. Some have roles of their own, so other names must pass.
+    """
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidRequestError(f"Message {number} must be a dict with a 'role'.")
+    role = message["role"]
+    letters = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", role).lower()))
+    if role not in _ROLES and letters in ("", *_ROLES):
+        raise InvalidRequestError(f"Message {number} has the role {role!r}. Write {letters or 'user'!r}.")
+
+
+def _normalize_content(content: Any, number: int, as_parts: bool, images: list[Any]) -> str | list[dict[str, str]]:
+    if not isinstance(content, list | tuple):
+        content = [content]
+    parts = [_normalize_part(part, number, images) for part in content]
+    if as_parts or any(part["type"] != "text" for part in parts):
+        return parts
+    return "\n".join(part["text"] for part in parts)
+
+
+def _normalize_part(part: Any, number: int, images: list[Any]) -> dict[str, str]:
+    if not isinstance(part, Mapping):
+        part = {"type": "text", "text": part}
+    if part.get("type") == "text" and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if part.get("type") not in ("image", "image_url"):
         raise InvalidRequestError(f"Message {number} has content that is neither a text nor an 'image' part.")
-    sources = [fields[key] for key in _IMAGE_KEYS if fields.get(key) is not None]
+    sources = [part[key] for key in _IMAGE_KEYS if part.get(key) is not None]
     if len(sources) != 1:
         raise InvalidRequestError(f"An image part of message {number} needs one of: {', '.join(_IMAGE_KEYS)}.")
-    images.append(sources[0].get("url") if isinstance(sources[0], Mapping) else sources[0])
+    source = sources[0]
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    images.append(source)
     return {"type": "image"}
 
 

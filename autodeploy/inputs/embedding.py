@@ -1,4 +1,4 @@
-"""From a text that is to be embedded, with its options, to token ids and their pooling."""
+"""Turns a text that is to be embedded, and its options, into token ids and their pooling."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,15 @@ from autodeploy.ops.pooling import MODES, Pooling, PoolingState
 
 @dataclass
 class EmbeddingParams:
-    """None leaves it to the checkpoint."""
+    """The options of one embedding request. A field that is None takes the checkpoint's own setting.
+
+    Attributes:
+        pooling: How the tokens' vectors become one, such as "mean" or "lasttoken".
+        normalize: Whether to scale the vector to length 1.
+        dimensions: How many of its first values to keep.
+        prompt_name: Which of the checkpoint's prompts to put before the text.
+        truncate: Whether to drop the end of a text that is too long, and not reject it.
+    """
 
     pooling: str | None = None
     normalize: bool | None = None
@@ -21,8 +29,18 @@ class EmbeddingParams:
     truncate: bool = False
 
     def applied_to(self, pooling: Pooling, hidden_size: int) -> Pooling:
+        """Returns the checkpoint's pooling as these options change it.
+
+        Args:
+            pooling: The checkpoint's own.
+            hidden_size: The width of the model's hidden states.
+
+        Raises:
+            InvalidRequestError: If an option is not valid for this model.
+        """
         for name, kind in {"normalize": bool, "truncate": bool, "prompt_name": str}.items():
-            if not isinstance(value := getattr(self, name), kind | None):
+            value = getattr(self, name)
+            if not isinstance(value, kind | None):
                 raise InvalidRequestError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
         if self.pooling is not None:
             if self.pooling not in MODES:
@@ -47,31 +65,58 @@ class EmbeddingParams:
 def tokens_and_pool(
     text: Any, tokenizer: Any, pooling: Pooling, limit: int, truncate: bool
 ) -> tuple[list[int], PoolingState]:
-    """Token ids are taken as they are, with no prompt."""
+    """Tokenizes one input of an embedding request.
+
+    Args:
+        text: A text, which gets the pooling's prompt before it, or token ids, which are taken as they are.
+        tokenizer: The model's tokenizer.
+        pooling: The result of `EmbeddingParams.applied_to`.
+        limit: The largest number of tokens.
+        truncate: Whether to drop the end of a longer input.
+
+    Returns:
+        The token ids, and which of them are pooled and how.
+
+    Raises:
+        InvalidRequestError: If the input has another type, or is too long and `truncate` is not set.
+    """
     if not isinstance(text, str | list | tuple):
         raise InvalidRequestError(f"Only a text or its token ids can be embedded, not {type(text).__name__}.")
 
     def encode(piece: Any) -> list[int]:
-        piece = piece.lower() if pooling.lower_case and isinstance(piece, str) else piece
-        return ADInputProcessor(tokenizer)(piece, SamplingParams())[0]
+        if pooling.lower_case and isinstance(piece, str):
+            piece = piece.lower()
+        token_ids, _ = ADInputProcessor(tokenizer)(piece, SamplingParams())
+        return token_ids
 
-    prompt = pooling.prompts.get(pooling.default_prompt or "", "") if isinstance(text, str) else ""
-    start = part_beyond(limit, prompt + text, encode) if isinstance(text, str) else None
-    token_ids = encode(start or (f"{prompt}{text}" if prompt else text))
-    first = 0
-    closing = _num_closing(tokenizer) if isinstance(text, str) and (prompt or len(token_ids) > limit) else 0
-    if len(token_ids) > limit:
+    prompt = ""
+    long_start = None
+    if isinstance(text, str):
+        prompt = pooling.prompts.get(pooling.default_prompt or "", "")
+        text = prompt + text
+        long_start = part_beyond(limit, text, encode)
+    token_ids = encode(long_start or text)
+
+    is_too_long = len(token_ids) > limit
+    num_closing = 0
+    if isinstance(text, str) and (prompt or is_too_long):
+        num_closing = _num_closing_tokens(tokenizer)
+    if is_too_long:
         if not truncate:
+            count = f"over {len(token_ids)}" if long_start else len(token_ids)
             raise InvalidRequestError(
-                f"The text has {'over ' * bool(start)}{len(token_ids)} tokens, and max_seq_len leaves room for {limit}."
+                f"The text has {count} tokens, and max_seq_len leaves room for {limit}."
                 " Shorten it, or set truncate to drop its end."
             )
-        del token_ids[max(0, limit - closing) : len(token_ids) - closing]
+        del token_ids[max(0, limit - num_closing) : len(token_ids) - num_closing]
+
+    first_pooled = 0
     if prompt and not pooling.include_prompt:
-        first = min(len(encode(prompt)) - closing, len(token_ids) - 1)
-    return token_ids, PoolingState(pooling.modes, first, len(token_ids))
+        first_pooled = min(len(encode(prompt)) - num_closing, len(token_ids) - 1)
+    return token_ids, PoolingState(pooling.modes, first_pooled, len(token_ids))
 
 
-def _num_closing(tokenizer: Any) -> int:
-    """Of the tokens that it puts after every text."""
-    return tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"][::-1].index(0)
+def _num_closing_tokens(tokenizer: Any) -> int:
+    """Returns how many special tokens the tokenizer puts after every text."""
+    is_special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+    return is_special[::-1].index(0)

@@ -22,48 +22,74 @@ _TEXT_OUTPUTS = {"input_ids", "attention_mask", "labels"}
 
 @dataclass
 class Processed:
+    """A tokenized prompt, with the tensors of its images."""
+
     token_ids: list[int]
     data: dict[str, Tensor] = field(default_factory=dict)  # The processor's other tensors. Empty with no image.
 
 
 def image_options(processor: Any) -> set[str]:
-    """The options that a request may give to the image processor."""
-    return (
-        set(getattr(getattr(processor.image_processor, "valid_kwargs", None), "__annotations__", ()))
-        - _RESERVED_OPTIONS
-    )
+    """Returns the names of the options that a request may give to the image processor."""
+    valid_kwargs = getattr(processor.image_processor, "valid_kwargs", None)
+    return set(getattr(valid_kwargs, "__annotations__", ())) - _RESERVED_OPTIONS
 
 
 def _numbers(value: Any) -> list[float]:
-    items = vars(value) if is_dataclass(value) else value
-    if isinstance(items, Mapping | list | tuple):
-        return [n for item in (items.values() if isinstance(items, Mapping) else items) for n in _numbers(item)]
-    return [value] if isinstance(value, int | float) and not isinstance(value, bool) else []
+    """Returns all numbers in a value, at any depth."""
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [number for item in value for number in _numbers(item)]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return [value]
+    return []
+
+
+def _check_options(processor: Any, options: Any) -> None:
+    if not isinstance(options, Mapping):
+        raise InvalidRequestError("'mm_processor_kwargs' must be a dict.")
+    known = image_options(processor)
+    for name in options:
+        if name not in known:
+            raise InvalidRequestError(f"The image processor takes no option {name!r}.{suggestion(str(name), known)}")
+    for name, value in options.items():
+        # Sizes and counts of crops decide how much memory the processor takes.
+        if not re.search("size|pixels|patches|tiles|crops", name):
+            continue
+        defaults = _numbers(getattr(processor.image_processor, name, None))
+        if not defaults:
+            defaults = _numbers(getattr(processor.image_processor, "size", None))
+        if not defaults:
+            continue
+        limit = 2 * max(defaults)
+        if max(_numbers(value), default=0) > limit:
+            raise InvalidRequestError(f"The option {name!r} may be at most {limit:,}, twice the model's own.")
 
 
 def process(processor: Any, text: str, images: list[Any], add_special_tokens: bool, options: Any) -> Processed:
-    if not isinstance(options, Mapping):
-        raise InvalidRequestError("'mm_processor_kwargs' must be a dict.")
-    for name in options.keys() - (known := image_options(processor)):
-        raise InvalidRequestError(f"The image processor takes no option {name!r}.{suggestion(str(name), known)}")
-    for name, value in options.items():  # Sizes and counts of crops decide how much memory the processor takes.
-        own = next(
-            filter(None, (_numbers(getattr(processor.image_processor, key, None)) for key in (name, "size"))), []
-        )
-        if (
-            own
-            and re.search("size|pixels|patches|tiles|crops", name)
-            and max(_numbers(value), default=0) > 2 * max(own)
-        ):
-            raise InvalidRequestError(f"The option {name!r} may be at most {2 * max(own):,}, twice the model's own.")
+    """Tokenizes a text and preprocesses its images.
+
+    Args:
+        processor: The model's transformers processor.
+        text: The prompt, with a placeholder for each image. With none at all, some processors add their own.
+        images: PIL images, in order.
+        add_special_tokens: For the tokenizer.
+        options: The request's `mm_processor_kwargs`.
+
+    Raises:
+        InvalidRequestError: If an option or an image is rejected, or the placeholders do not match the images.
+    """
+    _check_options(processor, options)
     placeholder = str(getattr(processor, "image_token", None) or "")
-    count = text.count(placeholder) if placeholder else len(images)
-    miscounted = InvalidRequestError(
-        f"The prompt has {count} of the placeholder {placeholder}, and {len(images)} images. Write one for each image"
-        " in 'prompt', or send 'messages' with image parts to a chat template that shows them."
+    num_placeholders = text.count(placeholder) if placeholder else len(images)
+    mismatch = InvalidRequestError(
+        f"The prompt has {num_placeholders} of the placeholder {placeholder}, and {len(images)} images. Write one for"
+        " each image in 'prompt', or send 'messages' with image parts to a chat template that shows them."
     )
-    if count not in (0, len(images)):  # With none in the text, some processors add their own.
-        raise miscounted
+    if num_placeholders not in (0, len(images)):
+        raise mismatch
     if not images:
         return Processed(processor.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
     try:
@@ -71,27 +97,38 @@ def process(processor: Any, text: str, images: list[Any], add_special_tokens: bo
             text=[text], images=[images], add_special_tokens=add_special_tokens, return_tensors="pt", **options
         )
     except Exception as error:
-        raise (
-            InvalidRequestError(f"The processor rejects these images ({describe(error)}).") if count else miscounted
-        ) from error
+        if num_placeholders == 0:
+            raise mismatch from error
+        raise InvalidRequestError(f"The processor rejects these images ({describe(error)}).") from error
     token_ids = output["input_ids"][0].tolist()
-    if not count and processor.tokenizer.convert_tokens_to_ids(placeholder) not in token_ids:
-        raise miscounted
-    return Processed(
-        token_ids, {name: x for name, x in output.items() if isinstance(x, Tensor) and name not in _TEXT_OUTPUTS}
-    )
+    if num_placeholders == 0 and processor.tokenizer.convert_tokens_to_ids(placeholder) not in token_ids:
+        raise mismatch
+    data = {name: value for name, value in output.items() if isinstance(value, Tensor) and name not in _TEXT_OUTPUTS}
+    return Processed(token_ids, data)
 
 
 def is_per_token(name: str, tensor: Tensor, num_tokens: int) -> bool:
-    """Such as the token types. The name rules out an image that happens to have as many patches."""
+    """Whether one of a processor's tensors has an entry for each token, as the token types do.
+
+    The name rules out an image that happens to have as many patches as the prompt has tokens.
+    """
     return tensor.shape[:2] == (1, num_tokens) and (tensor.ndim == 2 or not name.startswith(("pixel", "image")))
 
 
 def with_tokens(processed: Processed, replacements: list[list[int]]) -> Processed:
-    """Each token gives way to any number of others, which take over its entries in the tensors."""
+    """Replaces each token of a prompt with any number of others.
+
+    Args:
+        processed: The prompt.
+        replacements: For each of its tokens, those that take its place.
+
+    Returns:
+        The new prompt. In per-token tensors, each new token has the entry of the one that it replaces.
+    """
     counts = torch.tensor([len(tokens) for tokens in replacements])
-    data = {
-        name: tensor.repeat_interleave(counts, dim=1) if is_per_token(name, tensor, len(counts)) else tensor
-        for name, tensor in processed.data.items()
-    }
+    data = {}
+    for name, tensor in processed.data.items():
+        if is_per_token(name, tensor, len(counts)):
+            tensor = tensor.repeat_interleave(counts, dim=1)
+        data[name] = tensor
     return Processed([token for tokens in replacements for token in tokens], data)

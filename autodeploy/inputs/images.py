@@ -1,4 +1,4 @@
-"""From an image, as the caller has it, to the upright sRGB pixels that a person would see."""
+"""Decodes an image, in any form that a caller may have it, into the upright sRGB pixels that a person would see."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, ImageCms
 from autodeploy.errors import InvalidRequestError, describe
 
 MAX_PIXELS = 120_000_000
-MAX_ASPECT = 200  # Processors refuse a thinner strip, or scale its short side up until memory runs out.
+MAX_ASPECT = 200  # Processors reject a thinner strip, or scale its short side up until memory runs out.
 # Pillow knows more, but some of those run another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI", "TGA")
 _EXIF_TRANSPOSES = {
@@ -34,13 +34,26 @@ _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
 
 
 class _ImageRejected(Exception):
-    """Its text continues "Image 0 ..."."""
+    """Says why an image cannot be used. Its text completes a sentence that starts with "Image 0"."""
 
 
 def read_image(source: Any, number: int = 0, allow_paths: bool = True) -> Image.Image:
-    """Takes a PIL image, a path, a data: URL, a file's bytes, an array or a tensor. It changes none of them."""
-    is_name = isinstance(source, str | os.PathLike) and not str(source).lower().startswith("data:")
-    name = f"Image {number}" + (f" ({str(source)[:200]!r})" if is_name else "")
+    """Decodes an image.
+
+    Args:
+        source: A PIL image, a path, a data: URL, a file's bytes, an array or a tensor. It is not changed.
+        number: The image's position in the prompt, for error messages.
+        allow_paths: Whether `source` may name a file on this machine.
+
+    Returns:
+        A new RGB image.
+
+    Raises:
+        InvalidRequestError: If the image is not allowed, is too large or cannot be decoded.
+    """
+    name = f"Image {number}"
+    if isinstance(source, str | os.PathLike) and not str(source).lower().startswith("data:"):
+        name += f" ({str(source)[:200]!r})"
     try:
         image = _open(source, allow_paths)
         if not image.width or not image.height:
@@ -48,7 +61,10 @@ def read_image(source: Any, number: int = 0, allow_paths: bool = True) -> Image.
         if math.prod(_canvas_size(*image.size)) > MAX_PIXELS:  # So far only the header was read.
             raise _ImageRejected(_TOO_LARGE)
         image.load()  # Some decoders turn the image themselves.
-        return _upright(_on_white(_in_srgb(_in_8_bits(image))), image)
+        pixels = _in_8_bits(image)
+        pixels = _in_srgb(pixels)
+        pixels = _on_white(pixels)
+        return _upright(pixels, image)
     except _ImageRejected as error:
         raise InvalidRequestError(f"{name} {error}") from None
     except Image.DecompressionBombError:
@@ -85,10 +101,13 @@ def _formats() -> list[str]:
 
 
 def _read_named(name: str, allow_paths: bool) -> bytes:
+    """Returns the bytes that a data: URL holds, or those of the file that a path or a file: URL names."""
     if name[:5].lower() == "data:":
         header, _, payload = name.partition(",")
         data = unquote_to_bytes(payload)
-        return base64.b64decode(data + b"==", altchars=b"-_") if header.lower().endswith(";base64") else data
+        if header.lower().endswith(";base64"):
+            return base64.b64decode(data + b"==", altchars=b"-_")
+        return data
     if name.lower().startswith("file://"):
         name = unquote(urlsplit(name).path)
     elif re.match(r"\s*\w+://", name):
@@ -96,7 +115,8 @@ def _read_named(name: str, allow_paths: bool) -> bytes:
     if not allow_paths:
         raise _ImageRejected("names a file, which is not allowed here. Send it as a data: URL.")
     try:
-        if not os.path.isfile(path := os.path.expanduser(name)):  # Reading a device or a pipe may never end.
+        path = os.path.expanduser(name)
+        if not os.path.isfile(path):  # Reading a device or a pipe may never end.
             raise _ImageRejected("is no existing file. Give a file's path, or base64 as a data: URL.")
         return Path(path).read_bytes()
     except OSError as error:
@@ -104,19 +124,32 @@ def _read_named(name: str, allow_paths: bool) -> bytes:
 
 
 def _from_array(source: Any) -> Image.Image:
-    if is_tensor := isinstance(source, torch.Tensor):
-        source = (source.float() if source.is_floating_point() else source).numpy(force=True)
     # Where both ends could be the channels, a tensor has them first and an array last, as their libraries do.
-    ends = [end for end in ((0, 2) if is_tensor else (2, 0)) if source.ndim == 3 and source.shape[end] in (1, 3, 4)]
-    if not source.size or not (ends or source.ndim == 2):
+    candidate_axes = (2, 0)
+    if isinstance(source, torch.Tensor):
+        candidate_axes = (0, 2)
+        if source.is_floating_point():
+            source = source.float()
+        source = source.numpy(force=True)
+    channel_axes = []
+    if source.ndim == 3:
+        channel_axes = [axis for axis in candidate_axes if source.shape[axis] in (1, 3, 4)]
+    if not source.size or not (channel_axes or source.ndim == 2):
         raise _ImageRejected(f"has the shape {list(source.shape)}. Give [H, W], or 1, 3 or 4 channels first or last.")
-    values = _as_bytes(numpy.moveaxis(source, ends[0], 2) if ends else source)
-    return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
+    if channel_axes:
+        source = numpy.moveaxis(source, channel_axes[0], 2)
+    values = _as_bytes(source)
+    if values.shape[2:] == (1,):
+        values = values[..., 0]
+    return Image.fromarray(values)
 
 
 def _as_bytes(values: Any) -> Any:
-    if values.dtype.kind == "u" and values.itemsize <= 2:
-        return values if values.itemsize == 1 else (values / numpy.float32(257)).round().astype(numpy.uint8)
+    """Scales an array of uint16, bools, or floats from 0 to 1, to uint8."""
+    if values.dtype.kind == "u" and values.itemsize == 1:
+        return values
+    if values.dtype.kind == "u" and values.itemsize == 2:
+        return (values / numpy.float32(257)).round().astype(numpy.uint8)
     if values.dtype.kind not in "fb":
         raise _ImageRejected(f"holds {values.dtype} values. Give uint8, or floats from 0 to 1.")
     if not -1e-3 <= values.min() <= values.max() <= 1 + 1e-3:
@@ -127,7 +160,10 @@ def _as_bytes(values: Any) -> Any:
 
 
 def _upright(canvas: Image.Image, source: Image.Image) -> Image.Image:
-    """Pillow's own function writes all tags anew, and so fails on any sloppy one. Viewers pass over those."""
+    """Turns the canvas as the source's EXIF orientation says.
+
+    Pillow's own function writes all tags anew, and so fails on any sloppy one. Viewers ignore those.
+    """
     try:
         turn = _EXIF_TRANSPOSES[source.getexif()[ExifTags.Base.Orientation]]
     except Exception:
@@ -136,7 +172,7 @@ def _upright(canvas: Image.Image, source: Image.Image) -> Image.Image:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deeper greys to white."""
+    """Scales deeper greys to 8 bits. Pillow's own conversion would clip them to white."""
     if image.mode[0] not in "IF":
         return image
     values = numpy.asarray(image)
@@ -150,28 +186,34 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:
-    """RGB, or RGBA if any of it may be transparent."""
-    image = image.convert("LA") if image.mode == "La" else image
+    """Converts to sRGB. The mode is RGBA if any of the image may be transparent, and otherwise RGB."""
+    if image.mode == "La":
+        image = image.convert("LA")
     result = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    if embedded := image.info.get("icc_profile"):
-        with suppress(OSError, ImageCms.PyCMSError):  # Viewers also pass over a profile that they cannot use.
-            profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
-            if "sRGB" not in ImageCms.getProfileDescription(profile):
-                source = image if image.mode in ("CMYK", "L") and result.mode == "RGB" else result
-                srgb = ImageCms.createProfile("sRGB")
-                return ImageCms.profileToProfile(source, profile, srgb, outputMode=result.mode) or result
+    embedded_profile = image.info.get("icc_profile")
+    if not embedded_profile:
+        return result
+    source = result
+    if image.mode in ("CMYK", "L") and result.mode == "RGB":  # The profile describes the original channels.
+        source = image
+    with suppress(OSError, ImageCms.PyCMSError):  # Viewers also ignore a profile that they cannot use.
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded_profile))
+        if "sRGB" not in ImageCms.getProfileDescription(profile):
+            srgb = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(source, profile, srgb, outputMode=result.mode) or result
     return result
 
 
 def _canvas_size(width: int, height: int) -> tuple[int, int]:
-    return max(width, -(-height // MAX_ASPECT)), max(height, -(-width // MAX_ASPECT))
+    """Returns the smallest size that holds the image and is no thinner than `MAX_ASPECT` allows."""
+    return max(width, math.ceil(height / MAX_ASPECT)), max(height, math.ceil(width / MAX_ASPECT))
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """White shows through what is transparent, and widens a strip that is too thin."""
+    """Centres the image on a white canvas, which shows through what is transparent and widens a thin strip."""
     width, height = image.size
     canvas = Image.new("RGB", _canvas_size(width, height), "white")
-    canvas.paste(
-        image, ((canvas.width - width) // 2, (canvas.height - height) // 2), image if image.mode == "RGBA" else None
-    )
+    corner = ((canvas.width - width) // 2, (canvas.height - height) // 2)
+    mask = image if image.mode == "RGBA" else None
+    canvas.paste(image, corner, mask)
     return canvas

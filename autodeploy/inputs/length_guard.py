@@ -7,9 +7,18 @@ _SPARE_TOKENS = 1024  # Next to a cut, the tokens may differ from those of the w
 
 
 def part_beyond(limit: int, text: str, encode: Callable[[str], Sized], from_end: bool = False) -> str | None:
-    """A start or end of the text that has well over `limit` tokens by itself. None if it must be tokenized whole.
+    """Finds a part of a huge text that is over a limit of tokens by itself.
 
-    The tokens are counted, since a normalizer may drop any number of characters.
+    The tokens are counted, not estimated, since a normalizer may drop any number of characters.
+
+    Args:
+        limit: The number of tokens that are needed.
+        text: The whole text.
+        encode: Tokenizes a text.
+        from_end: Whether to take the end of the text, and not its start.
+
+    Returns:
+        A part that has well over `limit` tokens, or None if the text must be tokenized whole.
     """
     size = max(WHOLE_CHARACTERS, 6 * limit)
     while size < len(text):

@@ -1,4 +1,4 @@
-"""From a prompt, as the caller gave it, to token ids and the tensors of its images."""
+"""Turns a prompt, as the caller gave it, into token ids and the tensors of its images."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -24,9 +24,15 @@ _TILING_OPTIONS = {"do_image_splitting", "crop_to_patches", "do_pan_and_scan"}
 
 
 class ADInputProcessor:
-    """Takes text, token ids, or a dict with `prompt`, `prompt_token_ids` or `messages`. It changes none of them.
+    """Applies the chat template to a prompt, tokenizes it and preprocesses its images.
 
-    Without `allow_paths`, an image may not name a file of this machine.
+    A prompt is a text, a list of token ids, or a dict with `prompt`, `prompt_token_ids` or `messages`. The caller's
+    objects are never changed.
+
+    Args:
+        tokenizer: A transformers tokenizer. With None, only token ids are accepted.
+        processor: A transformers processor, if the model takes images.
+        allow_paths: Whether an image may name a file on this machine.
     """
 
     def __init__(self, tokenizer: Any, processor: Any = None, allow_paths: bool = True) -> None:
@@ -34,62 +40,90 @@ class ADInputProcessor:
         self.processor = processor
         self.allow_paths = allow_paths
         self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
-        self.max_seq_len: int | None = None  # A long text that is far beyond it is refused before it is all tokenized.
+        self.max_seq_len: int | None = None  # A long text that is far beyond it is rejected before it is all tokenized.
         self._media_tokens = media_tokens(processor)
 
     def __call__(self, inputs: Prompt, sampling_params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
-        """The token ids and, if there are images, the processor's tensors as `{"multimodal_data": ...}`."""
+        """Processes one prompt.
+
+        Args:
+            inputs: The prompt.
+            sampling_params: Only `add_special_tokens` and `truncate_prompt_tokens` are used.
+
+        Returns:
+            The token ids, and the processor's tensors as `{"multimodal_data": ...}`, or None without images.
+
+        Raises:
+            InvalidRequestError: If the prompt or one of its images is not valid for this model.
+        """
         prompt = _as_dict(inputs)
         keep = sampling_params.truncate_prompt_tokens
         if "prompt_token_ids" in prompt:
-            result = Processed(_integers(prompt["prompt_token_ids"]))
+            result = Processed(_as_token_ids(prompt["prompt_token_ids"]))
         elif "messages" in prompt:
-            result = self._chat(prompt, keep)
+            result = self._process_chat(prompt, keep)
         else:
             images = _images_of(prompt)
-            text = self._needed_part(_checked_text(prompt["prompt"]), bool(images), keep)
+            text = self._shorten(_checked_text(prompt["prompt"]), bool(images), keep)
             result = self._process(prompt, text, images, sampling_params.add_special_tokens)
         if keep and 0 < keep < len(result.token_ids):
-            result = self._truncated(result, len(result.token_ids) - keep)
-        return result.token_ids, {"multimodal_data": result.data} if result.data else None
+            result = self._drop_first_tokens(result, len(result.token_ids) - keep)
+        if result.data:
+            return result.token_ids, {"multimodal_data": result.data}
+        return result.token_ids, None
 
     def example(self) -> Processed:
-        """A short prompt around one small image, with which a deployment is verified."""
+        """Returns a short prompt around one small image, with which a loaded model is verified."""
         pixels = numpy.random.default_rng(0).integers(256, size=(56, 84, 3), dtype=numpy.uint8)
-        prompt = {"mm_processor_kwargs": dict.fromkeys(image_options(self.processor) & _TILING_OPTIONS, False)}
+        no_tiling = dict.fromkeys(image_options(self.processor) & _TILING_OPTIONS, False)
+        prompt = {"mm_processor_kwargs": no_tiling}
         question = "What do you see in it?"
         try:
             content = [{"type": "image", "image": pixels}, question]
-            return self._chat(prompt | {"messages": [{"role": "user", "content": content}]})
+            return self._process_chat(prompt | {"messages": [{"role": "user", "content": content}]})
         except InvalidRequestError:
-            return self._process(prompt, f"{getattr(self.processor, 'image_token', '')}{question}", [pixels], True)
+            placeholder = getattr(self.processor, "image_token", "")
+            return self._process(prompt, f"{placeholder}{question}", [pixels], add_special_tokens=True)
 
-    def _chat(self, prompt: dict[str, Any], keep: int | None = None) -> Processed:
-        typed = PlaceholderEscaper(self._require_tokenizer(), self._media_tokens)
-        text, images = self._render(prompt, typed)
+    def _process_chat(self, prompt: dict[str, Any], keep: int | None = None) -> Processed:
+        escaper = PlaceholderEscaper(self._require_tokenizer(), self._media_tokens)
+        text, images = self._render(prompt, escaper)
         # A tokenizer's template writes the special tokens itself. A processor's may leave the first to the tokenizer.
         bos = self.tokenizer.bos_token
-        add_special_tokens = bool(getattr(self.processor, "chat_template", None)) and not (bos and text.startswith(bos))
-        text = self._needed_part(_checked_text(typed.with_ends(text)), bool(images), keep)
-        if typed.ends:  # Some may have been cut off.
-            del typed.ends[: len(typed.ends) - text.count(self.tokenizer.eos_token)]
-        result = self._process(prompt, text, images, add_special_tokens)
-        return with_tokens(result, typed.spellings(result.token_ids)) if typed.ends else result
+        starts_with_bos = bos and text.startswith(bos)
+        add_special_tokens = self._processor_has_template() and not starts_with_bos
+        text = _checked_text(escaper.to_eos_tokens(text))
+        text = self._shorten(text, bool(images), keep)
+        escaper.keep_only(text)
+        return escaper.restore(self._process(prompt, text, images, add_special_tokens))
 
-    def _needed_part(self, text: str, has_images: bool, keep: int | None) -> str:
-        """All of it, or an end that has more than the `keep` last tokens."""
-        limit = min((count for count in (keep, self.max_seq_len) if count and count > 0), default=None)
-        if not limit or not (part := part_beyond(limit, text, self._encode, from_end=True)):
+    def _shorten(self, text: str, has_images: bool, keep: int | None) -> str:
+        """Avoids tokenizing all of a huge text.
+
+        It returns the whole text, or an end of it that has more than the last `keep` tokens. A text that is far beyond
+        `max_seq_len` is rejected.
+        """
+        limits = [count for count in (keep, self.max_seq_len) if count and count > 0]
+        if not limits:
+            return text
+        limit = min(limits)
+        end = part_beyond(limit, text, self._encode, from_end=True)
+        if not end:
             return text
         if limit != keep:
             raise InvalidRequestError(
                 f"The prompt has far more tokens than max_seq_len={limit}. Shorten it, set truncate_prompt_tokens, or"
                 " raise that limit."
             )
-        kept, total = (sum(map(piece.count, self._media_tokens)) for piece in (part, text))
-        if has_images and not 0 < kept == total:  # With no placeholder, a processor puts images first.
-            raise InvalidRequestError("truncate_prompt_tokens would cut into an image. Shorten the text after it.")
-        return part
+        if has_images:
+            num_kept = self._count_media_tokens(end)
+            # With no placeholder in the text, a processor puts the images first.
+            if num_kept == 0 or num_kept != self._count_media_tokens(text):
+                raise InvalidRequestError("truncate_prompt_tokens would cut into an image. Shorten the text after it.")
+        return end
+
+    def _count_media_tokens(self, text: str) -> int:
+        return sum(text.count(token) for token in self._media_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -102,16 +136,22 @@ class ADInputProcessor:
         images = [read_image(image, number, self.allow_paths) for number, image in enumerate(images)]
         return process(self.processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
 
-    def _truncated(self, result: Processed, cut: int) -> Processed:
+    def _drop_first_tokens(self, result: Processed, count: int) -> Processed:
+        token_ids = result.token_ids
         if result.data:
-            media = set(self.processor.tokenizer.convert_tokens_to_ids(self._media_tokens))
-            first = next((at for at, token in enumerate(result.token_ids) if token in media), 0)
-            if cut > first:
+            media_ids = set(self.processor.tokenizer.convert_tokens_to_ids(self._media_tokens))
+            first_media = next((position for position, token in enumerate(token_ids) if token in media_ids), 0)
+            if count > first_media:
                 raise InvalidRequestError(
                     "truncate_prompt_tokens would cut into an image. Raise it to"
-                    f" {len(result.token_ids) - first}, or leave the image out."
+                    f" {len(token_ids) - first_media}, or leave the image out."
                 )
-        return with_tokens(result, [[token] * (at >= cut) for at, token in enumerate(result.token_ids)])
+        dropped: list[list[int]] = [[] for _ in range(count)]
+        kept = [[token] for token in token_ids[count:]]
+        return with_tokens(result, dropped + kept)
+
+    def _processor_has_template(self) -> bool:
+        return bool(getattr(self.processor, "chat_template", None))
 
     def _require_processor(self) -> None:
         if getattr(self.processor, "image_processor", None) is None:
@@ -122,17 +162,11 @@ class ADInputProcessor:
             raise InvalidRequestError("Text needs a tokenizer. Pass token ids, or start without skip_tokenizer_init.")
         return self.tokenizer
 
-    def _render(self, prompt: dict[str, Any], typed: PlaceholderEscaper) -> tuple[str, list[Any]]:
-        """The chat as one text, and its images in order."""
-        tokenizer = self._require_tokenizer()
+    def _render(self, prompt: dict[str, Any], escaper: PlaceholderEscaper) -> tuple[str, list[Any]]:
+        """Applies the chat template. Returns the text, and the chat's images in order."""
         messages = prompt["messages"]
-        extra = prompt.get("chat_template_kwargs", {})
-        if not isinstance(extra, Mapping):
-            raise InvalidRequestError("'chat_template_kwargs' must be a dict.")
-        options = {**extra, **{key: prompt[key] for key in _CHAT_KEYS if key in prompt}}
-        options |= {key: typed.hidden(options[key]) for key in ("tools", "documents") if key in options}
-        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-        renderer = self.processor if getattr(self.processor, "chat_template", None) else tokenizer
+        options = _template_options(prompt, escaper)
+        renderer = self.processor if self._processor_has_template() else self.tokenizer
         if not (options.get("chat_template") or renderer.chat_template):
             raise InvalidRequestError(
                 "This model has no chat template. Give one as 'chat_template' beside 'messages' or in"
@@ -145,13 +179,16 @@ class ADInputProcessor:
             return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
 
         as_parts = needs_content_parts(render)
-        images = list[Any]()
-        chat = [typed.hidden(normalize_message(item, number, as_parts, images)) for number, item in enumerate(messages)]
+        images: list[Any] = []
+        chat = []
+        for number, message in enumerate(messages):
+            chat.append(escaper.escape(normalize_message(message, number, as_parts, images)))
         if images:
             self._require_processor()
         try:
             text = render(chat)
-            unused = [key for key in ("tools", "documents") if options.get(key) and render(chat, **{key: None}) == text]
+            given = [key for key in ("tools", "documents") if options.get(key)]
+            unused = [key for key in given if render(chat, **{key: None}) == text]
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequestError(f"The chat template rejects these messages ({describe(error)}).") from error
         if unused:
@@ -162,19 +199,51 @@ class ADInputProcessor:
         return text, images
 
 
+def _template_options(prompt: dict[str, Any], escaper: PlaceholderEscaper) -> dict[str, Any]:
+    """Returns the keyword arguments for `apply_chat_template`."""
+    variables = prompt.get("chat_template_kwargs", {})
+    if not isinstance(variables, Mapping):
+        raise InvalidRequestError("'chat_template_kwargs' must be a dict.")
+    options = dict(variables)
+    for key in _CHAT_KEYS:
+        if key in prompt:
+            options[key] = prompt[key]
+    for key in ("tools", "documents"):
+        if key in options:
+            options[key] = escaper.escape(options[key])
+    options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+    return options
+
+
 def _as_dict(inputs: Any) -> dict[str, Any]:
+    """Returns any form of prompt as a checked dict, without the keys whose value is None."""
+    if isinstance(inputs, str):
+        return {"prompt": inputs}
     if not isinstance(inputs, Mapping):
-        return {"prompt" if isinstance(inputs, str) else "prompt_token_ids": inputs}
+        return {"prompt_token_ids": inputs}
     prompt = {key: value for key, value in inputs.items() if value is not None}
-    if unknown := [key for key in prompt if key not in _KEYS]:
-        hint = (
-            " Put messages in a dict: {'messages': [...]}." if "role" in prompt else suggestion(str(unknown[0]), _KEYS)
-        )
-        raise InvalidRequestError(f"Unknown key {unknown[0]!r} in a prompt.{hint}")
+    _check_keys(prompt)
+    _check_images_are_used(prompt)
+    return prompt
+
+
+def _check_keys(prompt: dict[str, Any]) -> None:
+    for key in prompt:
+        if key in _KEYS:
+            continue
+        hint = suggestion(str(key), _KEYS)
+        if "role" in prompt:
+            hint = " Put messages in a dict: {'messages': [...]}."
+        raise InvalidRequestError(f"Unknown key {key!r} in a prompt.{hint}")
     if not prompt.keys() & {"prompt", "prompt_token_ids", "messages"}:
         raise InvalidRequestError("A prompt dict needs 'prompt', 'prompt_token_ids' or 'messages'.")
-    if "messages" not in prompt and (stray := prompt.keys() & {*_CHAT_KEYS, "chat_template_kwargs"}):
-        raise InvalidRequestError(f"{stray.pop()!r} applies only together with 'messages'.")
+    chat_keys = prompt.keys() & {*_CHAT_KEYS, "chat_template_kwargs"}
+    if chat_keys and "messages" not in prompt:
+        raise InvalidRequestError(f"{chat_keys.pop()!r} applies only together with 'messages'.")
+
+
+def _check_images_are_used(prompt: dict[str, Any]) -> None:
+    """Rejects each combination of keys under which images would be dropped silently."""
     if "messages" in prompt and "multi_modal_data" in prompt:
         raise InvalidRequestError("'messages' cannot go with 'multi_modal_data'. Put the images in the messages.")
     if _images_of(prompt) and "prompt_token_ids" in prompt:
@@ -182,10 +251,9 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
     if "prompt_token_ids" in prompt and isinstance(prompt.get("messages"), list | tuple):
         images: list[Any] = []
         for number, message in enumerate(prompt["messages"]):
-            normalize_message(message, number, False, images)
+            normalize_message(message, number, as_parts=False, images=images)
         if images:
             raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their images. Give only one.")
-    return prompt
 
 
 def _checked_text(text: Any) -> str:
@@ -199,19 +267,26 @@ def _checked_text(text: Any) -> str:
 
 
 def _images_of(prompt: dict[str, Any]) -> list[Any]:
-    def listed(items: Any) -> list[Any]:
-        is_several = isinstance(items, list | tuple) or getattr(items, "ndim", 0) == 4
-        return list(items) if is_several else [] if items is None else [items]
-
+    """Returns the images in a prompt's `multi_modal_data`."""
     media = prompt.get("multi_modal_data", {})
     if not isinstance(media, Mapping):
         raise InvalidRequestError("multi_modal_data must be a dict such as {'image': [...]}.")
-    if others := [key for key in media if key != "image" and listed(media[key])]:
-        raise InvalidRequestError(f"multi_modal_data takes only 'image', not {others[0]!r}.")
-    return listed(media.get("image"))
+    for key, items in media.items():
+        if key != "image" and _as_list(items):
+            raise InvalidRequestError(f"multi_modal_data takes only 'image', not {key!r}.")
+    return _as_list(media.get("image"))
 
 
-def _integers(values: Any) -> list[int]:
+def _as_list(images: Any) -> list[Any]:
+    if images is None:
+        return []
+    is_batch = getattr(images, "ndim", 0) == 4
+    if isinstance(images, list | tuple) or is_batch:
+        return list(images)
+    return [images]
+
+
+def _as_token_ids(values: Any) -> list[int]:
     try:
         if not isinstance(values, bytes | bytearray | set):
             return [operator.index(value) for value in values]

@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the FastAPI application from the routes and the middleware."""
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,8 +14,19 @@ from autodeploy.serve.settings import ServerSettings
 
 
 def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
-    """From here on, no prompt of `llm` may name a file. Routes find `llm`, `settings` and `service` in `app.state`."""
-    if hasattr(llm.input_processor, "allow_paths"):  # A factory's own may lack it. `resolve_images` lets no path by.
+    """Builds the application that serves an LLM.
+
+    Routes find `llm`, `settings` and `service` in `app.state`.
+
+    Args:
+        llm: The loaded model. From here on, none of its prompts may name a file.
+        settings: The server's own options.
+
+    Returns:
+        An ASGI application.
+    """
+    # A factory's own input processor may lack the attribute. That is safe, since `resolve_images` passes on no path.
+    if hasattr(llm.input_processor, "allow_paths"):
         llm.input_processor.allow_paths = False
     app = FastAPI(
         title="autodeploy",
@@ -23,7 +34,7 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
         docs_url=None,  # These two pages load their scripts from other sites.
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": {"description": "The request is refused."}},
+        responses={"4XX": {"description": "The request is rejected."}},
         exception_handlers={
             HTTPException: _error_response,
             RequestValidationError: _error_response,

@@ -26,6 +26,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    """An error to send to the client, with its HTTP status and the request field that caused it (`param`)."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -44,7 +46,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """What to tell the client of any exception. One that nobody expected is logged, and its text is withheld."""
+    """Returns what to tell the client of any exception. An unexpected one is logged, and its text is withheld."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError | ValidationError):
@@ -63,14 +65,16 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    # Of a union's forms, the one that got furthest.
+    # For a union, pydantic reports a problem with each member. Take the one whose validation got furthest.
     problem = max(problems, key=lambda problem: (len(problem["loc"]), not problem["type"].endswith("_type")))
     if problem["type"] == "json_invalid":
         return ApiError(400, f"The body is not valid JSON: {problem['ctx']['error']}.")
-    # pydantic also puts the names of a union's forms in a location, such as "list[int]".
+    # pydantic also puts the names of a union's members in a location, such as "list[int]".
     steps = [str(step)[:80] for step in problem["loc"] if step not in _NO_FIELDS and "[" not in str(step)]
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-    param = ".".join(steps) or None
-    if param is None and problem["type"] != "value_error":
-        message = "The body must be a JSON object"
-    return ApiError(400, f"{param}: {message}." if param else f"{message}.", param)
+    param = ".".join(steps)
+    if param:
+        return ApiError(400, f"{param}: {message}.", param)
+    if problem["type"] == "value_error":
+        return ApiError(400, f"{message}.")
+    return ApiError(400, "The body must be a JSON object.")

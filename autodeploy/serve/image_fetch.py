@@ -35,30 +35,47 @@ _LOOKUPS = ThreadPoolExecutor(32, thread_name_prefix="autodeploy-dns")
 
 
 class _ImageRejected(Exception):
-    """Its text continues "Image 0 ..."."""
+    """Says why an image cannot be used. Its text completes a sentence that starts with "Image 0"."""
 
 
 async def resolve_images(messages: list[dict[str, Any]], settings: ServerSettings) -> list[dict[str, Any]]:
-    """A copy of the chat in which every image part holds a file's bytes or a data: URL."""
+    """Fetches all images of a chat at once.
+
+    Args:
+        messages: The chat, which is not changed.
+        settings: The limits, and the places that images may come from.
+
+    Returns:
+        A copy of the chat in which every image part holds a file's bytes or a data: URL.
+
+    Raises:
+        InvalidRequestError: If there are too many images, or one is not allowed or cannot be fetched.
+    """
     copies = []
-    places = list[tuple[list[Any], int]]()
+    locations: list[tuple[list[Any], int]] = []  # For each image, a copied list of parts and its index in that.
     for message in messages:
-        if isinstance(content := message.get("content"), list | tuple | dict):
-            parts = [content] if isinstance(content, dict) else list(content)
-            places += [(parts, at) for at, part in enumerate(parts) if _is_image(part)]
+        content = message.get("content")
+        if isinstance(content, dict):
+            content = [content]
+        if isinstance(content, list | tuple):
+            parts = list(content)
+            locations += [(parts, index) for index, part in enumerate(parts) if _is_image(part)]
             message = message | {"content": parts}
         copies.append(message)
-    if len(places) > settings.max_images:
+    if len(locations) > settings.max_images:
         raise InvalidRequestError(
-            f"The request has {len(places)} images, and this server takes {settings.max_images} (--max_images)."
+            f"The request has {len(locations)} images, and this server takes {settings.max_images} (--max_images)."
         )
-    loads = [asyncio.create_task(_load(parts[at], number, settings)) for number, (parts, at) in enumerate(places)]
+    tasks = []
+    for number, (parts, index) in enumerate(locations):
+        tasks.append(asyncio.create_task(_load(parts[index], number, settings)))
     try:
-        for (parts, at), image in zip(places, await asyncio.gather(*loads), strict=True):
-            parts[at] = {"type": "image", "image": image}
+        images = await asyncio.gather(*tasks)
     finally:
-        for load in loads:
-            load.cancel()
+        for task in tasks:
+            task.cancel()
+    for (parts, index), image in zip(locations, images, strict=True):
+        parts[index] = {"type": "image", "image": image}
     return copies
 
 
@@ -77,13 +94,22 @@ def _is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
-async def _load(part: dict[str, Any], number: int, settings: ServerSettings) -> str | bytes:
+def _source_of(part: dict[str, Any], number: int) -> str:
+    """Returns the URL or path in an image part."""
     sources = [part[key] for key in _SOURCE_KEYS if part.get(key) is not None]
-    source = sources[0] if len(sources) == 1 else None
-    source = source.get("url") if isinstance(source, dict) else source
-    if not source or not isinstance(source, str):
-        raise InvalidRequestError(f"Image {number} needs exactly one URL, as in {{'image_url': {{'url': ...}}}}.")
-    scheme = match[1].lower() if (match := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*):", source)) else "file"
+    if len(sources) == 1:
+        source = sources[0]
+        if isinstance(source, dict):
+            source = source.get("url")
+        if source and isinstance(source, str):
+            return source
+    raise InvalidRequestError(f"Image {number} needs exactly one URL, as in {{'image_url': {{'url': ...}}}}.")
+
+
+async def _load(part: dict[str, Any], number: int, settings: ServerSettings) -> str | bytes:
+    source = _source_of(part, number)
+    prefix = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*):", source)
+    scheme = prefix[1].lower() if prefix else "file"
     try:
         if scheme == "data":
             return source
@@ -110,7 +136,8 @@ def _read_file(source: str, settings: ServerSettings) -> bytes:
             "is no data: or http(s) URL. Send one of those. Files need a server started with --allowed_image_folder."
         )
     if source.lower().startswith("file:"):
-        if (url := urlsplit(source)).netloc not in ("", "localhost"):
+        url = urlsplit(source)
+        if url.netloc not in ("", "localhost"):
             raise _ImageRejected("names a file on another host. Write file:///path.")
         source = unquote(url.path)
     folder = Path(os.path.realpath(settings.allowed_image_folder))
@@ -143,6 +170,7 @@ async def _download(url: httpx.URL, settings: ServerSettings) -> bytes:
 
 
 async def _allowed_addresses(url: httpx.URL, settings: ServerSettings) -> list[str]:
+    """Looks up a URL's host, and returns its addresses if the server may connect to all of them."""
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
         raise _ImageRejected("is not at a valid http(s) URL. Send one, or a data: URL.")
     if url.userinfo:
@@ -157,7 +185,9 @@ async def _allowed_addresses(url: httpx.URL, settings: ServerSettings) -> list[s
 
 
 def _look_up(host: bytes) -> list[str]:
-    return list(dict.fromkeys(str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)))
+    records = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    addresses = [str(socket_address[0]) for *_, socket_address in records]
+    return list(dict.fromkeys(addresses))
 
 
 @cache

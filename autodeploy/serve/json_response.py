@@ -1,4 +1,4 @@
-"""JSON as it is sent."""
+"""Encodes JSON replies, the large ones without stalling the event loop."""
 
 import asyncio
 import json
@@ -11,6 +11,8 @@ to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class JsonResponse(Response):
+    """A reply in compact, ASCII-only JSON."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
@@ -18,7 +20,10 @@ class JsonResponse(Response):
 
 
 class LargeJsonResponse(JsonResponse):
-    """Make it in a thread. The encoder holds the GIL throughout a call, so it is called for one piece at a time."""
+    """A JSON reply that is meant to be constructed in a thread.
+
+    The encoder holds the GIL throughout a call, so this calls it for one small piece at a time.
+    """
 
     def render(self, content: Any) -> bytes:
         return _in_pieces(content, depth=5).encode()  # That reaches the logprobs of one token, or a row of numbers.
@@ -33,4 +38,7 @@ def _in_pieces(value: Any, depth: int) -> str:
 
 
 async def json_response(content: Any, may_be_large: bool) -> Response:
-    return await asyncio.to_thread(LargeJsonResponse, content) if may_be_large else JsonResponse(content)
+    """Returns a JSON reply, which is encoded in a thread if it may be large."""
+    if may_be_large:
+        return await asyncio.to_thread(LargeJsonResponse, content)
+    return JsonResponse(content)

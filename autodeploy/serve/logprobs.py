@@ -1,4 +1,4 @@
-"""Logprobs in OpenAI's two shapes, and the spelling of single tokens that they need."""
+"""Formats logprobs in OpenAI's two shapes, one for chat and one for completions."""
 
 import codecs
 import re
@@ -12,22 +12,26 @@ _LOWEST = -9999.0  # JSON has no infinity.
 
 
 class Vocabulary:
+    """Gives the text and the bytes of single tokens, and remembers them."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._lead = tokenizer.encode("a", add_special_tokens=False)
-        self._lead_length = len(self._decode(self._lead))
+        # A token is decoded after this prefix, because at the start of a text it might lose its space.
+        self._prefix = tokenizer.encode("a", add_special_tokens=False)
+        self._prefix_length = len(self._decode(self._prefix))
         self._known: dict[int, tuple[str, bytes]] = {}
-        added = tokenizer.added_tokens_decoder
-        self.special = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+        self.special = set(tokenizer.all_special_ids)
+        self.special.update(token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
 
     def token_text(self, token: int) -> tuple[str, bytes]:
-        """A token's name and its bytes. Part of a character is named as OpenAI does: bytes:\\xe2\\x82."""
+        """Returns a token's name and its bytes. Part of a character is named as OpenAI does: bytes:\\xe2\\x82."""
         if token not in self._known:
             data = self._bytes(token)
             try:
-                self._known[token] = data.decode(), data
+                name = data.decode()
             except UnicodeDecodeError:
-                self._known[token] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+            self._known[token] = (name, data)
         return self._known[token]
 
     def _decode(self, tokens: list[int]) -> str:
@@ -36,13 +40,15 @@ class Vocabulary:
     def _bytes(self, token: int) -> bytes:
         if token >= len(self._tokenizer):  # A model may have more logits than its tokenizer has tokens.
             return b""
-        text = self._decode([*self._lead, token])[self._lead_length :]  # At the start, it might lose its space.
+        text = self._decode([*self._prefix, token])[self._prefix_length :]
         if "\ufffd" in text:
             piece = self._tokenizer.convert_ids_to_tokens(token)
-            if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-                return bytes.fromhex(match[1])
-            if all(letter in _byte_level_alphabet() for letter in piece):
-                return bytes(_byte_level_alphabet()[letter] for letter in piece)
+            byte_fallback = re.fullmatch("<0x([0-9A-F]{2})>", piece)
+            if byte_fallback:
+                return bytes.fromhex(byte_fallback[1])
+            alphabet = _byte_level_alphabet()
+            if all(letter in alphabet for letter in piece):
+                return bytes(alphabet[letter] for letter in piece)
         return text.encode()
 
 
@@ -56,6 +62,8 @@ def _byte_level_alphabet() -> dict[str, int]:
 def chat_logprobs(
     vocabulary: Vocabulary, tokens: list[int], steps: list[TokenLogprobs], top: int
 ) -> list[dict[str, Any]]:
+    """Returns a chat's entry for each token, with the `top` likeliest tokens of its step."""
+
     def entry(token: int, step: TokenLogprobs) -> dict[str, Any]:
         name, data = vocabulary.token_text(token)
         return {"token": name, "logprob": max(step[token].logprob, _LOWEST), "bytes": list(data)}
@@ -71,7 +79,7 @@ def _likeliest_first(step: TokenLogprobs) -> list[int]:
 
 
 class CompletionLogprobs:
-    """For one answer, whose tokens may come in several parts."""
+    """Builds the `logprobs` object of one completion, whose tokens may come in several parts."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -81,21 +89,28 @@ class CompletionLogprobs:
         self._columns = _no_columns()
 
     def add_prompt(self, text: str, tokens: list[int], steps: list[TokenLogprobs]) -> None:
-        """Step i scores the token after position i, so nothing scores the first."""
+        """Adds an echoed prompt. Step i scores the token after position i, so nothing scores the first token."""
         self.add(text, tokens, [None, *steps[: len(tokens) - 1]])
         self._offset = len(text)
         self._decoder.reset()
 
     def add(self, text: str, tokens: list[int], steps: Sequence[TokenLogprobs | None]) -> None:
+        """Adds tokens, with their text and the logprobs of the step that gave each."""
         self._text += text
         for token, step in zip(tokens, steps, strict=True):
+            logprob = None
+            top_logprobs = None
+            if step:
+                logprob = max(step[token].logprob, _LOWEST)
+                top_logprobs = self._by_name(step)
             self._columns["tokens"].append(self._vocabulary.token_text(token)[0])
-            self._columns["token_logprobs"].append(max(step[token].logprob, _LOWEST) if step else None)
-            self._columns["top_logprobs"].append(self._by_name(step) if step else None)
+            self._columns["token_logprobs"].append(logprob)
+            self._columns["top_logprobs"].append(top_logprobs)
             self._columns["text_offset"].append(min(self._offset, len(self._text)))
             self._advance_offset(token)
 
     def take(self) -> dict[str, list[Any]]:
+        """Returns what was added since the last call."""
         columns = self._columns
         self._columns = _no_columns()
         return columns
@@ -107,14 +122,20 @@ class CompletionLogprobs:
         return named
 
     def _advance_offset(self, token: int) -> None:
-        """The text may lack a special token, and the space that a tokenizer puts before the first word."""
+        """Moves the offset past a token.
+
+        The text may lack a special token, and the space that a tokenizer puts before the first word.
+        """
         data = self._vocabulary.token_text(token)[1]
         if token in self._vocabulary.special:
-            self._offset += len(data.decode()) if self._text.startswith(data.decode(), self._offset) else 0
+            name = data.decode()
+            if self._text.startswith(name, self._offset):
+                self._offset += len(name)
             return
-        letters = self._decoder.decode(data)
-        is_there = self._offset or self._text.startswith(letters)
-        self._offset += len(letters if is_there else letters.removeprefix(" "))
+        characters = self._decoder.decode(data)
+        if self._offset == 0 and not self._text.startswith(characters):
+            characters = characters.removeprefix(" ")
+        self._offset += len(characters)
 
 
 def _no_columns() -> dict[str, list[Any]]:

@@ -20,9 +20,13 @@ _HISTOGRAMS = {  # By their keys in `metrics_dict`.
 
 
 class Metrics:
+    """The Prometheus series of one server. `count_open` gives the number of sequences that run or wait."""
+
     def __init__(self, model_name: str, count_open: Callable[[], int]) -> None:
-        registry = self._registry = CollectorRegistry()
-        labels = self._labels = (model_name, "undefined")  # TensorRT-LLM's own value of engine_type.
+        registry = CollectorRegistry()
+        labels = (model_name, "undefined")  # TensorRT-LLM's own value of engine_type.
+        self._registry = registry
+        self._labels = labels
         self._successes = Counter(
             "trtllm_request_success", "Prompts answered to the end.", (*_LABELS, "finished_reason"), registry=registry
         )
@@ -34,6 +38,7 @@ class Metrics:
         gauge.labels(*labels).set_function(count_open)
 
     def record(self, result: RequestOutput) -> None:
+        """Counts a prompt that has finished, and records its latencies."""
         self._successes.labels(*self._labels, result.outputs[0].finish_reason or "stop").inc()
         for key in result.metrics_dict.keys() & self._histograms.keys():
             self._histograms[key].observe(result.metrics_dict[key])

@@ -1,4 +1,4 @@
-"""What every HTTP request passes through: who may ask, how much they may send, and the end of work on a hang-up."""
+"""The middleware that every HTTP request passes through."""
 
 import asyncio
 import hashlib
@@ -16,39 +16,51 @@ _OPEN_PATHS = re.compile(r"/|/health|/health_generate|/page/[\w.-]+")  # They ne
 
 
 class GuardMiddleware:
-    """Plain ASGI middleware, which adds nothing to the way of a token."""
+    """Checks who may ask and how much they may send, and cancels a request whose client disconnects.
+
+    It is plain ASGI middleware and does not wrap `send`, so it costs a streamed token nothing.
+    """
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self.app = app
         self.settings = settings
-        self._key = None if settings.api_key is None else _digest(settings.api_key.encode())
+        self._key_digest = None
+        if settings.api_key is not None:
+            self._key_digest = _digest(settings.api_key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
+            await self.app(scope, receive, send)
+            return
         headers = Headers(scope=scope)
         try:
-            if self._key is None:
-                self._keep_web_pages_out(scope, headers)
+            if self._key_digest is None:
+                self._reject_other_sites(scope, headers)
             elif not _OPEN_PATHS.fullmatch(scope["path"]):
-                _check_key(headers, self._key)
+                _check_key(headers, self._key_digest)
             body = await self._read_body(scope, headers, receive)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            await error.response()(scope, receive, send)
+            return
         if body is None:
-            return None
+            return
         # What a request has started ends with its task: see `Service.admit`.
-        work = asyncio.create_task(self._answer(scope, body, send))
-        hang_up = asyncio.ensure_future(receive())
+        route = asyncio.create_task(self._run_route(scope, body, send))
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            hang_up.cancel()
-            work.cancel()
-        return work.result() if work.done() else None
+            disconnect.cancel()
+            route.cancel()
+        if route.done():
+            route.result()  # Raises what the task has raised.
 
-    def _keep_web_pages_out(self, scope: Scope, headers: Headers) -> None:
-        """A page can make a browser send requests here, and by pointing its own name at 127.0.0.1 read the answers."""
+    def _reject_other_sites(self, scope: Scope, headers: Headers) -> None:
+        """Protects a server without an API key from web pages.
+
+        A page can make a browser send requests here. By pointing its own name at 127.0.0.1 (DNS rebinding), it can
+        also read the answers.
+        """
         name = re.sub(r":\d*$", "", headers.get("host", "localhost")).strip("[]").rstrip(".").lower()
         is_known = name in ("localhost", self.settings.host.lower()) or name.endswith(".localhost") or _address(name)
         if not is_known and _is_loopback(self.settings.host):
@@ -61,8 +73,8 @@ class GuardMiddleware:
             raise ApiError(403, "Pages of other sites may not use this server, unless it is started with --api-key.")
 
     async def _read_body(self, scope: Scope, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has hung up."""
-        # A browser asks for leave before it posts JSON to another site, and gets none. It posts a form without asking.
+        """Returns the whole body, or None if the client has disconnected."""
+        # A browser posts JSON to another site only after a CORS preflight, which fails here. It posts a form without.
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if scope["method"] == "POST" and media_type != "application/json":
             raise ApiError(415, "Send the body as JSON, with the header Content-Type: application/json.")
@@ -70,14 +82,15 @@ class GuardMiddleware:
         body = bytearray()
         declared = int(headers.get("content-length", 0))
         while max(declared, len(body)) <= limit:
-            if (message := await receive())["type"] == "http.disconnect":
+            message = await receive()
+            if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= limit:
                 return bytes(body)
         raise ApiError(413, f"The body is larger than {limit:,} bytes. Send less, or raise --max_body_bytes.")
 
-    async def _answer(self, scope: Scope, body: bytes, send: Send) -> None:
+    async def _run_route(self, scope: Scope, body: bytes, send: Send) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
         try:
@@ -87,7 +100,7 @@ class GuardMiddleware:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are equally long, so the time of a comparison does not even tell the key's length."""
+    """Hashes a key. Digests are equally long, so the time of a comparison does not even tell the key's length."""
     return hashlib.sha256(key).digest()
 
 
@@ -106,4 +119,6 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 def _is_loopback(host: str) -> bool:
     address = _address(host)
-    return address.is_loopback if address else host.lower() == "localhost"
+    if address:
+        return address.is_loopback
+    return host.lower() == "localhost"

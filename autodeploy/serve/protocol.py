@@ -36,20 +36,26 @@ _warned_of: set[str] = set()
 
 
 class Body(BaseModel):
-    """Null means the default."""
+    """The base class of request bodies and their parts. A null field takes its default."""
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class StreamOptions(Body):
+    """Says when a stream reports its token counts."""
+
     include_usage: bool = True
     continuous_usage_stats: bool = False
 
 
 class ResponseFormat(Body):
+    """The structured output that a request asks for."""
+
     model_config = ConfigDict(extra="allow")  # A structural tag has several forms.
 
     type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf", "structural_tag"]
@@ -74,7 +80,9 @@ class ResponseFormat(Body):
             case "ebnf":
                 return GuidedDecodingParams(grammar=self._needed("ebnf", self.ebnf))
             case "structural_tag":
-                tag = {"format": self.format} if self.format else self._needed("format", self.model_extra or None)
+                tag: dict[str, Any] = {"format": self.format}
+                if not self.format:  # The older form has its keys beside "type".
+                    tag = self._needed("format", self.model_extra or None)
                 return GuidedDecodingParams(structural_tag=json.dumps({"type": self.type, **tag}))
 
     def _needed(self, name: str, value: T | None) -> T:
@@ -114,6 +122,8 @@ class _Sampling(Body):
 
 
 class GenerationRequest(_Sampling):
+    """The fields that chat and completion requests share."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
@@ -135,14 +145,24 @@ class GenerationRequest(_Sampling):
         return self
 
     def num_sequences(self, max_n: int) -> int:
-        if (count := max(self.n, self.best_of or 1)) > max_n:
+        """Returns how many sequences each prompt generates, which may not be more than `max_n`."""
+        count = max(self.n, self.best_of or 1)
+        if count > max_n:
             raise InvalidRequestError(f"n and best_of may be at most {max_n}. Send several requests, or raise --max_n.")
         return count
 
     def guided_decoding(self) -> GuidedDecodingParams | None:
-        return self.response_format.guided_decoding() if self.response_format else None
+        if self.response_format is None:
+            return None
+        return self.response_format.guided_decoding()
 
     def sampling_params(self, num_logits: int, **changes: Any) -> SamplingParams:
+        """Translates the request into `SamplingParams`.
+
+        Args:
+            num_logits: The size of the model's output, which `logit_bias` must fit.
+            **changes: Fields that the route works out itself.
+        """
         fields = {name: getattr(self, name) for name in _Sampling.model_fields}
         fields |= {"stop": self.stop or None, "embedding_bias": self._bias(num_logits), "return_perf_metrics": True}
         return SamplingParams(**fields | changes)
@@ -163,6 +183,8 @@ class GenerationRequest(_Sampling):
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of POST /v1/completions."""
+
     prompt: str | TokenIds | Items[str] | Items[TokenIds]
     logprobs: int | None = Field(None, ge=0)
     detokenize: bool = True
@@ -173,11 +195,15 @@ class CompletionRequest(GenerationRequest):
 
 
 def as_batch(prompt: str | list[Any]) -> list[Any]:
-    """A flat list of ids is one prompt."""
-    return list(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+    """Returns a list of prompts, given one prompt or several. A flat list of token ids is one prompt."""
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        return list(prompt)
+    return [prompt]
 
 
 class Function(Body):
+    """A function that the model may call."""
+
     model_config = ConfigDict(extra="allow")
 
     name: Annotated[str, Field(min_length=1)]
@@ -186,12 +212,14 @@ class Function(Body):
 
 
 class Tool(Body):
+    """One entry of a chat's `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class Message(BaseModel):
-    """Its other keys, such as `reasoning_content`, reach the template as they are."""
+    """One message of a chat. Its other keys, such as `reasoning_content`, reach the template as they are."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -225,11 +253,13 @@ class Conversation(Body):
 
 
 def _as_given(model: BaseModel) -> dict[str, Any]:
-    """Unlike `model_dump`, this does not descend, and so copes with any depth."""
+    """Returns the fields that the client sent. Unlike `model_dump`, it does not recurse, so any depth will do."""
     return {name: value for name, value in model if name in model.model_fields_set}
 
 
 class ChatRequest(GenerationRequest, Conversation):
+    """The body of POST /v1/chat/completions."""
+
     prompt_token_ids: TokenIds | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -247,11 +277,15 @@ class ChatRequest(GenerationRequest, Conversation):
 
 
 class TokenizeRequest(Conversation):
+    """The body of POST /tokenize, which has either `prompt` or `messages`."""
+
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeRequest(Body):
+    """The body of POST /detokenize."""
+
     tokens: TokenIds
     skip_special_tokens: bool = False

@@ -1,4 +1,4 @@
-"""The life of a server: bind, load, serve, drain."""
+"""Runs a server: binds its port, loads the model, serves, and drains the open requests at the end."""
 
 import asyncio
 import errno
@@ -29,7 +29,17 @@ _KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connect
 
 
 def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
-    """Returns the exit status. Under a launcher, only rank 0 may come here, since each caller takes the port."""
+    """Serves until a signal comes or the engine fails.
+
+    Under a launcher, only rank 0 may call this, since each caller takes the port.
+
+    Args:
+        make_llm: Loads the model. It is called once the port is bound, so a port that is taken shows at once.
+        settings: The server's own options.
+
+    Returns:
+        The exit status: 1 if the engine has failed, and otherwise 0.
+    """
     with ExitStack() as stack:
         sockets = [stack.enter_context(bound) for bound in bind(settings.host, settings.port)]
         llm = stack.enter_context(make_llm())
@@ -40,19 +50,34 @@ def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
         server.run(sockets)
         if llm.failure:
             logger.error("The server ends, because its engine has stopped (%s).", describe(llm.failure))
-        return 1 if llm.failure else 0
+            return 1
+        return 0
 
 
 def bind(host: str, port: int) -> list[socket.socket]:
-    """Holds the port on each address of `host`. Until the server listens, connections are refused."""
+    """Binds a port on each address of a host. Connections are refused until the server listens.
+
+    Args:
+        host: A name or an address.
+        port: The port, or 0 for a free one.
+
+    Returns:
+        The bound sockets, which all have the same port.
+
+    Raises:
+        OptionError: If the port cannot be bound.
+    """
     sockets: list[socket.socket] = []
     problem: Exception | None = None
     try:
         found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         for family, kind, protocol, _, address in dict.fromkeys(found):
-            port = sockets[0].getsockname()[1] if sockets else port
+            if sockets:
+                port = sockets[0].getsockname()[1]
             try:
-                sockets.append(_bound(socket.socket(family, kind, protocol), (address[0], port, *address[2:])))
+                new = socket.socket(family, kind, protocol)
+                _bind_or_close(new, (address[0], port, *address[2:]))
+                sockets.append(new)
             except OSError as error:
                 if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # As ::1 is, without IPv6.
                     raise
@@ -66,7 +91,7 @@ def bind(host: str, port: int) -> list[socket.socket]:
     raise OptionError(f"Cannot listen on {host!r}, port {port} ({problem}). Choose another --host or --port.")
 
 
-def _bound(new: socket.socket, address: tuple[object, ...]) -> socket.socket:
+def _bind_or_close(new: socket.socket, address: tuple[object, ...]) -> None:
     try:
         try:
             new.bind(address)  # With SO_REUSEADDR, another server could bind it too while this one loads.
@@ -76,11 +101,14 @@ def _bound(new: socket.socket, address: tuple[object, ...]) -> socket.socket:
     except OSError:
         new.close()
         raise
-    return new
 
 
 class Server(uvicorn.Server):
-    """uvicorn stops listening on a signal, and waits for the open requests. This adds a deadline and a watch."""
+    """The HTTP server around one LLM.
+
+    uvicorn stops listening on a signal, and waits for the open requests. This class gives that wait a deadline, and
+    also stops when the engine fails.
+    """
 
     def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
         from autodeploy.serve.app import create_app  # It imports PyTorch, and a taken port should show at once.
@@ -106,16 +134,24 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         for bound in sockets:
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # For the next server: see `_bound`.
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # For the next server: see `_bind_or_close`.
         await super().startup(sockets)
-        host = f"[{self.settings.host}]" if ":" in self.settings.host else self.settings.host or "localhost"
+        host = self.settings.host or "localhost"
+        if ":" in host:  # IPv6
+            host = f"[{host}]"
         url = f"http://{host}:{sockets[0].getsockname()[1]}"
         print(f"Serving {self.service.model_name} at {url}", file=sys.stderr, flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second Ctrl-C ends the drain. A second SIGTERM does not: a launcher may pass on one that all have got."""
-        is_impatient = self.should_exit and sig == signal.SIGINT
-        self._deadline = min(self._deadline, time.monotonic() + (0 if is_impatient else self.settings.drain_seconds))
+        """Starts the drain. A second Ctrl-C ends it at once.
+
+        A second SIGTERM does not, because a launcher may pass on a signal that all its processes have already got.
+        """
+        deadline = time.monotonic()
+        is_second_interrupt = self.should_exit and sig == signal.SIGINT
+        if not is_second_interrupt:
+            deadline += self.settings.drain_seconds
+        self._deadline = min(self._deadline, deadline)
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:

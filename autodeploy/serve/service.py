@@ -1,7 +1,7 @@
-"""Between the routes and the LLM: which requests get in, where they are prepared, and how they end."""
+"""The state that all routes share: the LLM, admission control and the threads that prepare requests."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from autodeploy import LLM, CompletionOutput, LoRARequest, OptionError, RequestError, RequestOutput, SamplingParams
+from autodeploy import LLM, LoRARequest, OptionError, RequestError, SamplingParams
 from autodeploy.errors import describe, suggestion
 from autodeploy.inputs.processor import Prompt
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.generation import Generation
 from autodeploy.serve.logprobs import Vocabulary
 from autodeploy.serve.metrics import Metrics
 from autodeploy.serve.parsing import AnswerFormat
@@ -24,30 +25,40 @@ _THREADS = 4  # Of each pool.
 
 
 class Service:
-    """Belongs to the event loop."""
+    """Stands between the routes and the LLM: it admits requests, prepares them in threads and aborts them.
+
+    Only the event loop's thread may admit and release requests.
+
+    Attributes:
+        model_name: What clients call the model.
+        answer_format: How the model writes tool calls and reasoning. It is None without a tokenizer.
+        capacity: How many sequences may run or wait at once.
+        num_open: How many do.
+    """
 
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self.llm = llm
         self.settings = settings
-        model = Path(llm.args.model)
-        self.model_name = settings.served_model_name or (model.absolute().name if model.is_dir() else llm.args.model)
+        self.model_name = settings.served_model_name or _default_model_name(llm.args.model)
         for name, path in settings.lora:
             self.load_adapter(name, path)
         self.answer_format = None
         if llm.tokenizer is not None:
-            parsers = (settings.tool_parser, settings.reasoning_parser)
-            self.answer_format = AnswerFormat(llm.tokenizer, self.chat_template, *parsers)
+            self.answer_format = AnswerFormat(
+                llm.tokenizer, self.chat_template, settings.tool_parser, settings.reasoning_parser
+            )
         self.capacity = llm.report.max_batch_size * llm.args.data_parallel_size + settings.max_queued_requests
         self.metrics = Metrics(self.model_name, lambda: self.num_open)
         self.num_open = 0
-        self._open: dict[Generation, int] = {}  # With the num_sequences that each holds.
+        self._open: dict[Generation, int] = {}  # With the number of sequences of each.
         self._has_stopped = False
-        self._pools = [ThreadPoolExecutor(_THREADS, f"autodeploy-{name}") for name in ("quick", "slow")]
+        self._quick_pool = ThreadPoolExecutor(_THREADS, "autodeploy-quick")
+        self._slow_pool = ThreadPoolExecutor(_THREADS, "autodeploy-slow")
         self._grammar_pool = ThreadPoolExecutor(_THREADS, "autodeploy-grammar")
 
     @property
     def chat_template(self) -> Any:
-        """The one that runs, unless a request brings its own. It may be a dict of several."""
+        """The chat template that runs unless a request brings its own. It may be a dict of several."""
         processor = getattr(self.llm.input_processor, "processor", None)
         return self.settings.chat_template or getattr(processor, "chat_template", None) or self.tokenizer.chat_template
 
@@ -62,7 +73,7 @@ class Service:
         return Vocabulary(self.tokenizer)
 
     def encode(self, prompt: Prompt, params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
-        """The input processor's result. It is for `run_in_thread`."""
+        """Runs the LLM's input processor on a prompt. That can be slow, so call this through `run_in_thread`."""
         try:
             return self.llm.input_processor(prompt, params)
         except RequestError:
@@ -76,22 +87,41 @@ class Service:
         self.llm.load_adapter(name, path)
 
     def adapter_for(self, model: str | None) -> LoRARequest | None:
-        """Without adapters any name means the model. With them, a misspelt one must not get its answers."""
+        """Returns the LoRA adapter that a request's `model` names, or None for the base model.
+
+        Without LoRA, any name means the base model. With it, a misspelt name must not get the base model's answers.
+        """
         if not self.llm.args.enable_lora or model in (None, "", self.model_name, self.llm.args.model):
             return None
-        if model not in (adapters := self.llm.adapters):
+        adapters = self.llm.adapters
+        if model not in adapters:
             hint = suggestion(str(model)[:256], [self.model_name, *adapters])
             raise ApiError(404, f"There is no model or adapter {model!r:.80}. /v1/models lists them.{hint}", "model")
         return adapters[model]
 
     def check_health(self) -> None:
-        if failure := self.llm.failure:
+        """Raises a 503 if the engine has failed or the server is stopping."""
+        failure = self.llm.failure
+        if failure:
             raise ApiError(503, f"The engine has stopped ({describe(failure)}).")
         if self._has_stopped:
             raise ApiError(503, "The server is shutting down. Send the request again later.")
 
-    def admit(self, num_sequences: int, model: str | None = None) -> "Generation":
-        """Takes a place for each answer. They are given back, and the work is stopped, when the calling task ends."""
+    def admit(self, num_sequences: int, model: str | None = None) -> Generation:
+        """Reserves room for an HTTP request.
+
+        When the calling task ends, the room is given back and the request's work is aborted.
+
+        Args:
+            num_sequences: How many sequences it generates, over all its prompts.
+            model: The model or adapter that it names.
+
+        Returns:
+            The object through which its prompts are submitted and their outputs are read.
+
+        Raises:
+            ApiError: If there is no room, the model is unknown or the server is not healthy.
+        """
         self.check_health()
         if num_sequences > self.capacity:
             raise ApiError(
@@ -99,7 +129,9 @@ class Service:
             )
         if num_sequences and self.num_open + num_sequences > self.capacity:
             raise ApiError(429, "The server's queue is full. Try again later, or raise --max_queued_requests.")
-        generation = Generation(self, self.adapter_for(model))
+        lora = self.adapter_for(model)
+        model_name = lora.name if lora else self.model_name
+        generation = Generation(self.llm, lora, model_name, self.metrics, self.check_health, on_finished=self.release)
         task = asyncio.current_task()
         assert task
         self._open[generation] = num_sequences
@@ -107,13 +139,28 @@ class Service:
         task.add_done_callback(lambda _: self.release(generation))
         return generation
 
-    def release(self, generation: "Generation") -> None:
+    def release(self, generation: Generation) -> None:
+        """Gives back a request's room, and aborts what is left of its work. A second call does no harm."""
         self.num_open -= self._open.pop(generation, 0)
         generation.abort()
 
     async def run_in_thread(self, work: Callable[[], T], is_slow: bool, has_grammar: bool = False) -> T:
-        """Images and long texts have threads of their own, and so have guides. Other requests never wait for them."""
-        pool = self._grammar_pool if has_grammar else self._pools[is_slow]
+        """Runs blocking work in one of three thread pools, so that ordinary requests never wait behind costly ones.
+
+        Args:
+            work: The function to call.
+            is_slow: Whether it handles images or a long text.
+            has_grammar: Whether it compiles a grammar.
+
+        Returns:
+            What `work` returns.
+        """
+        if has_grammar:
+            pool = self._grammar_pool
+        elif is_slow:
+            pool = self._slow_pool
+        else:
+            pool = self._quick_pool
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     def stop(self) -> None:
@@ -123,107 +170,11 @@ class Service:
             generation.abort()
 
 
-class Generation:
-    """The work of one HTTP request. Iterating gives, for each answer that has moved on, only what is new."""
-
-    def __init__(self, service: Service, lora: LoRARequest | None) -> None:
-        self.service = service
-        self.lora = lora
-        self.model_name = lora.name if lora else service.model_name
-        self.results: list[RequestOutput] = []
-        self.discards_output = False  # With max_tokens=0, the one token that the engine must make does not count.
-        self._is_aborted = False
-
-    def submit(self, prompt: Prompt, params: SamplingParams, streaming: bool, cache_salt: str | None = None) -> None:
-        """Tokenizes, reads images and compiles a grammar, so it is for `Service.run_in_thread`."""
-        options: dict[str, Any] = {"streaming": streaming, "cache_salt": cache_salt, "lora_request": self.lora}
-        self.start(lambda: self.service.llm.generate_async(prompt, params, **options))
-
-    def start(self, work: Callable[[], RequestOutput]) -> None:
-        try:
-            if not self._is_aborted:
-                self.results.append(work())
-        finally:
-            if self._is_aborted:  # Perhaps meanwhile.
-                self.abort()
-            self.service.check_health()
-
-    def abort(self) -> None:
-        self._is_aborted = True
-        for result in self.results:
-            result.abort()
-
-    def usage(self) -> dict[str, Any]:
-        prompt = sum(len(result.prompt_token_ids) for result in self.results)
-        made = 0 if self.discards_output else sum(output.length for result in self.results for output in result.outputs)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
-            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in self.results)},
-        }
-
-    def __aiter__(self) -> AsyncIterator[list[CompletionOutput]]:
-        return self._stream_prompt(0) if len(self.results) == 1 else self._stream_all_prompts()
-
-    async def _stream_prompt(self, number: int) -> AsyncIterator[list[CompletionOutput]]:
-        """The answers of all prompts are numbered through."""
-        result = self.results[number]
-        first = number * len(result.outputs)
-        unfinished = result.outputs
-        try:
-            async for _ in result:
-                result.catch_up()
-                if self._is_aborted:
-                    self.service.check_health()
-                new_outputs = [
-                    _delta_of(output, first) for output in unfinished if output.finish_reason or _has_grown(output)
-                ]
-                unfinished = [output for output in unfinished if not output.finish_reason]
-                yield new_outputs
-        except Exception:
-            self.service.check_health()  # If the engine has died, that is the better answer.
-            raise
-        self.service.metrics.record(result)
-        if all(result.finished for result in self.results):
-            self.service.release(self)
-
-    async def _stream_all_prompts(self) -> AsyncIterator[list[CompletionOutput]]:
-        queue: asyncio.Queue[list[CompletionOutput] | Exception | None] = asyncio.Queue(1)
-
-        async def forward(number: int) -> None:
-            try:
-                async for new_outputs in self._stream_prompt(number):
-                    await queue.put(new_outputs)
-                await queue.put(None)
-            except Exception as error:
-                await queue.put(error)
-
-        tasks = [asyncio.create_task(forward(number)) for number in range(len(self.results))]
-        try:
-            for _ in tasks:
-                while (item := await queue.get()) is not None:
-                    if isinstance(item, Exception):
-                        raise item
-                    yield item
-        finally:
-            for task in tasks:
-                task.cancel()
-
-
-def _has_grown(output: CompletionOutput) -> bool:
-    return bool(output.token_ids_diff or output.text_diff)
-
-
-def _delta_of(output: CompletionOutput, first_index: int) -> CompletionOutput:
-    return CompletionOutput(
-        first_index + output.index,
-        output.text_diff,
-        output.token_ids_diff,
-        logprobs=output.logprobs_diff,
-        finish_reason=output.finish_reason,
-        stop_reason=output.stop_reason,
-    )
+def _default_model_name(model: str) -> str:
+    path = Path(model)
+    if path.is_dir():
+        return path.absolute().name
+    return model
 
 
 async def _service_of(request: Request) -> Service:

@@ -1,4 +1,4 @@
-"""What the server is told, beside the options of its LLM."""
+"""The server's own options."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,8 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """The options of the server, as opposed to those of its LLM. Each has a flag, which cli/serve_flags.py explains."""
+
     host: str = "localhost"
     port: int = 8000  # 0 takes a free one.
     served_model_name: str | None = None

@@ -9,15 +9,19 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from autodeploy.serve.errors import as_api_error
+from autodeploy.serve.generation import Generation
 from autodeploy.serve.json_response import to_json
 from autodeploy.serve.protocol import StreamOptions
-from autodeploy.serve.service import Generation
 
 _DONE = "data: [DONE]\n\n"
 
 
 class EventStream(Response):
-    """Sends each string as it comes. The status waits for the first, so an early error still gets its own."""
+    """A response of server-sent events, which sends each string as it comes.
+
+    The status line waits for the first event, so an error before that still gets its own HTTP status. A later error is
+    sent as the last event.
+    """
 
     media_type = "text/event-stream"
 
@@ -41,16 +45,27 @@ class EventStream(Response):
 
 
 def envelope(id_prefix: str, kind: str, model: str) -> dict[str, Any]:
+    """Returns the fields that a reply, or each of its chunks, has beside `choices` and `usage`."""
     return {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
-async def chunks(
+async def sse_chunks(
     head: dict[str, Any],
     steps: AsyncIterable[list[dict[str, Any]]],
     generation: Generation,
     options: StreamOptions | None,
 ) -> AsyncIterator[str]:
-    """An event for each choice. Those of one step are one string, and so one write."""
+    """Formats a streamed reply as server-sent events, one for each choice.
+
+    Args:
+        head: The reply's `envelope`. It is encoded only once.
+        steps: The choices of each engine step.
+        generation: Where the token counts come from.
+        options: The request's `stream_options`.
+
+    Yields:
+        The events of one step as one string, which makes them one write.
+    """
     start = f'data: {to_json(head)[:-1]},"choices":['
     has_usage = options is not None and options.include_usage
     always_has_usage = options is not None and has_usage and options.continuous_usage_stats
@@ -60,7 +75,12 @@ async def chunks(
         return f'],"usage":{to_json(generation.usage())}}}\n\n'
 
     async for choices in steps:
-        if choices:
-            end = end_with_usage() if always_has_usage else end
-            yield "".join([start + to_json(choice) + end for choice in choices])
-    yield start + end_with_usage() + _DONE if has_usage else _DONE
+        if not choices:
+            continue
+        if always_has_usage:
+            end = end_with_usage()
+        yield "".join([start + to_json(choice) + end for choice in choices])
+    if has_usage:
+        yield start + end_with_usage() + _DONE
+    else:
+        yield _DONE

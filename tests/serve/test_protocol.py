@@ -121,7 +121,7 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     core.decoder = decoders.Sequence(steps)
     vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core))
-    assert [vocabulary.spell(token)[1] for token in (0, 1, 2, 3, 99)] == [b" a", b" b", b"\xc3", b"\xa9", b""]
+    assert [vocabulary.token_text(token)[1] for token in (0, 1, 2, 3, 99)] == [b" a", b" b", b"\xc3", b"\xa9", b""]
     (logprobs := CompletionLogprobs(vocabulary)).add("a bé a", [0, 1, 2, 3, 0], [None] * 5)
     assert logprobs.take()["text_offset"] == [0, 1, 3, 3, 4]
 

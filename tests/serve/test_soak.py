@@ -7,7 +7,8 @@ from tests.scripts import soak
 FAULTS = """
 import itertools
 from autodeploy.engine.block_pool import BlockPool
-from autodeploy.serve.service import Generation, Service
+from autodeploy.serve.generation import Generation
+from autodeploy.serve.service import Service
 
 admit, submit, release, calls, kept = Service.admit, Generation.submit, BlockPool.release, itertools.count(), []
 

@@ -1,4 +1,4 @@
-"""The page at /, to try the model. Its files need no key. What it shows of the deployment does."""
+"""The web page at /, for trying the model. Its files need no API key, but the report that it shows does."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -37,6 +37,7 @@ router.add_api_route("/page/script.js", _file("script.js", "text/javascript"))
 
 @router.get("/report")
 async def report(service: CurrentService) -> Response:
+    """Returns what the page shows of the model: its name, whether it takes images, and the rows of its `Report`."""
     report = service.llm.report
     rows = [(line[:_NAME_WIDTH].rstrip(), line[_NAME_WIDTH:]) for line in str(report).splitlines()]
     return JsonResponse({"model": service.model_name, "takes_images": report.takes_images, "report": rows})

@@ -1,4 +1,8 @@
-"""Tool calls and reasoning: how a model writes them, how they are enforced, and how they are read from its text."""
+"""Tool calls and reasoning: how a model writes them, how they are enforced, and how they are parsed from its text.
+
+Start with `answer_format.py`. For each request, it chooses a grammar (built by `structural_tags.py`) and a parser
+(`stream_parser.py` for the formats in `formats.py`, or `tokenizer_parsers.py` for one that the tokenizer declares).
+"""
 
 from autodeploy.serve.parsing.answer_format import AnswerFormat, AnswerPlan
 from autodeploy.serve.parsing.deltas import AnswerParser, Delta, ToolCallDelta

@@ -1,9 +1,10 @@
-"""From a model and a request's tools to the guide that it runs under and the parser of its answers."""
+"""Chooses, for a model and a request's tools, the grammar of the answer and the parser that reads it."""
 
 import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from autodeploy import GuidedDecodingParams
@@ -13,22 +14,45 @@ from autodeploy.serve.parsing import structural_tags
 from autodeploy.serve.parsing.deltas import AnswerParser, any_of
 from autodeploy.serve.parsing.formats import LLAMA3, PLAIN, PYTHON_TAG, find_reasoning_format, find_tool_call_format
 from autodeploy.serve.parsing.stream_parser import ParserConfig, StreamParser
+from autodeploy.serve.parsing.structural_tags import Format
 from autodeploy.serve.parsing.tokenizer_parsers import ResponseSchemaParser, ResponseTemplateParser, declared_reasoning
-from autodeploy.serve.parsing.tools import Tool, read_choice, read_tools
+from autodeploy.serve.parsing.tools import Tool, ToolPolicy, read_tool_policy
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class AnswerPlan:
+    """How the answers of one request are constrained and parsed.
+
+    Attributes:
+        guided_decoding: The constraint for `SamplingParams`, or None if the model may write anything.
+        skip_special_tokens: For `SamplingParams`. It is False if the parser needs to see special tokens.
+        parser: Makes the parser of one answer from the prompt's token ids.
+        looser_guides: Weaker constraints to try in turn, if `guided_decoding` does not compile.
+    """
+
     guided_decoding: GuidedDecodingParams | None
     skip_special_tokens: bool
-    parser: Callable[[list[int]], AnswerParser]  # From the prompt's token ids, a new one for each answer.
-    looser_guides: Sequence[GuidedDecodingParams] = ()  # To try in turn, if the guide does not compile.
+    parser: Callable[[list[int]], AnswerParser]
+    looser_guides: Sequence[GuidedDecodingParams] = ()
 
 
 class AnswerFormat:
-    """How one model answers. A form that is named wins over the tokenizer's own, and that over the chat template's."""
+    """How one model writes tool calls and reasoning.
+
+    A parser that is named wins over a format that the tokenizer declares, and that wins over the format that the chat
+    template shows.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        chat_template: The template in use, or a dict of several. The default is the tokenizer's.
+        tool_parser: The name of a tool-call format, or None to detect it.
+        reasoning_parser: The name of a reasoning format, or None to detect it.
+
+    Raises:
+        OptionError: If a name is unknown.
+    """
 
     def __init__(
         self,
@@ -37,22 +61,31 @@ class AnswerFormat:
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        templates = chat_template or getattr(tokenizer, "chat_template", None) or ""
-        template = "".join(templates.values()) if isinstance(templates, dict) else templates
+        template = chat_template or getattr(tokenizer, "chat_template", None) or ""
+        if isinstance(template, dict):
+            template = "".join(template.values())
         self._tokenizer = tokenizer
-        self._form = find_tool_call_format(template, tool_parser)
+        self._known_call_format = find_tool_call_format(template, tool_parser)
+        self._call_format = self._known_call_format or PLAIN
         self._reasoning = find_reasoning_format(template, reasoning_parser)
+        self._has_warned = False
+
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
-        self._added = {token.content for token in added}
-        self._special = {token.content for token in added if token.special}
-        self._special.update(getattr(tokenizer, "all_special_tokens", ()))
-        self._any_special, self._any_added = any_of(self._special), any_of(self._added)
-        self._has_template = self._has_schema = self._has_warned = False
+        self._added_tokens = {token.content for token in added}
+        self._special_tokens = {token.content for token in added if token.special}
+        self._special_tokens.update(getattr(tokenizer, "all_special_tokens", ()))
+        self._added_pattern = any_of(self._added_tokens)
+        self._special_pattern = any_of(self._special_tokens)
+
+        self._uses_response_template = False
+        uses_response_schema = False
         if hasattr(tokenizer, "get_response_parser") and tokenizer.response_template:
             self._reasoning = self._reasoning or declared_reasoning(tokenizer.response_template)
-            self._has_template = not (tool_parser or (self._form and reasoning_parser))
+            is_overridden = tool_parser or (self._known_call_format and reasoning_parser)
+            self._uses_response_template = not is_overridden
         elif getattr(tokenizer, "response_schema", None):
-            self._has_schema = not self._form  # It cannot stream.
+            uses_response_schema = not self._known_call_format  # A schema cannot stream, so it is the last choice.
+        self._uses_tokenizer_parser = self._uses_response_template or uses_response_schema
 
     def plan(
         self,
@@ -62,96 +95,163 @@ class AnswerFormat:
         guided: GuidedDecodingParams | None = None,
         prefill: str = "",
     ) -> AnswerPlan:
-        """As in OpenAI's chat API, where `guided` is response_format. The answer continues `prefill`."""
-        offered = read_tools(tools)
-        allowed, is_required = read_choice(tool_choice, offered)
-        is_single = parallel_tool_calls is False or isinstance(tool_choice, dict)
-        is_own_tag = guided is not None and guided.structural_tag is not None
-        content = as_format(guided) if guided else None
-        is_strict = any(tool.is_strict for tool in allowed.values())
-        is_declared = self._has_template or self._has_schema
-        has_begun = self._reasoning is not None and self._reasoning.has_begun_in(prefill)
-        body: structural_tags.Format | None = content
-        looser: list[structural_tags.Format] = []
-        if is_own_tag:
-            if is_required or is_strict or (allowed and is_single):
-                raise InvalidRequestError(
-                    "A structural tag is the whole grammar of an answer. It cannot go with a required or named"
-                    " tool_choice, strict tools or parallel_tool_calls=false."
-                )
-        elif allowed and is_declared and not self._form and not is_required:
-            if is_strict or content:
-                raise InvalidRequestError(
-                    "This model's own form of tool calls can be read but not enforced. So tool_choice='auto' cannot go"
-                    " with strict tools or response_format. Remove those, or set tool_choice to 'required'."
-                )
-        elif is_required or (allowed and (is_strict or is_single or content)):
-            body, *looser = (self._with_calls(each, is_required, is_single, content) for each in _ever_looser(allowed))
-        elif offered and not allowed and not content and self._form and self._form.begin in self._added:
-            body = {"type": "any_text", "excludes": [self._form.begin]}
-        if allowed and not (is_required or self._form or is_declared or self._has_warned):
-            self._has_warned = True
-            logger.warning("This model's form of tool calls is not known, so calls may come as text. See tool_parser.")
-        if body and (self._reasoning or body is not content):
-            guided = self._guide(body, has_begun)
-        if is_declared and not body:
-            return AnswerPlan(guided, False, lambda prompt: self._declared_parser(prompt, allowed, is_single))
-        expected = ParserConfig(self._reasoning, self._form or PLAIN, allowed, bool(content))
-        looser_guides = [self._guide(each, has_begun) for each in looser if each != body]
-        return replace(self._plan_by_form(guided, expected, has_begun), looser_guides=looser_guides)
+        """Chooses the constraint and the parser for one request.
 
-    def _with_calls(
-        self, tools: list[Tool], is_required: bool, is_single: bool, content: structural_tags.Format | None
-    ) -> structural_tags.Format:
-        form = self._form or PLAIN
-        is_single = is_single or form.is_single
-        if not is_required and form.body != "xml":  # Nothing was promised of their arguments, so no schema may fail.
+        Args:
+            tools: As in OpenAI's chat API.
+            tool_choice: As in OpenAI's chat API.
+            parallel_tool_calls: As in OpenAI's chat API.
+            guided: The constraint that the request's `response_format` stands for.
+            prefill: The start of the answer, if the model is to continue one.
+
+        Returns:
+            The settings for `SamplingParams`, and a function that makes parsers.
+
+        Raises:
+            InvalidRequestError: If the tools are not valid, or what is asked cannot be enforced for this model.
+        """
+        policy = read_tool_policy(tools, tool_choice, parallel_tool_calls)
+        content = as_format(guided) if guided else None
+        starts_in_reasoning = self._reasoning is not None and self._reasoning.has_begun_in(prefill)
+
+        if guided is not None and guided.structural_tag is not None:
+            _check_fits_structural_tag(policy)
+            tool_grammars = []
+        else:
+            tool_grammars = self._tool_grammars(policy, content)
+        self._warn_if_format_is_unknown(policy)
+
+        if tool_grammars:
+            guided = self._constraint(tool_grammars[0], starts_in_reasoning)
+        elif content and self._reasoning:
+            guided = self._constraint(content, starts_in_reasoning)
+        elif not content and self._uses_tokenizer_parser:
+            return AnswerPlan(guided, skip_special_tokens=False, parser=partial(self._tokenizer_parser, policy))
+
+        looser = [grammar for grammar in tool_grammars[1:] if grammar != tool_grammars[0]]
+        config = ParserConfig(self._reasoning, self._call_format, policy.allowed, has_response_format=bool(content))
+        needs_special_tokens = self._has_special_markers(config)
+        return AnswerPlan(
+            guided_decoding=guided,
+            skip_special_tokens=not needs_special_tokens,
+            parser=partial(self._stream_parser, config, starts_in_reasoning, needs_special_tokens),
+            looser_guides=[self._constraint(grammar, starts_in_reasoning) for grammar in looser],
+        )
+
+    def _tool_grammars(self, policy: ToolPolicy, content: Format | None) -> list[Format]:
+        """Returns the grammar that enforces the policy and then its looser variants, or none if it needs no grammar."""
+        if not policy.allowed:
+            if policy.has_tools and not content:
+                return self._grammars_without_calls()
+            return []
+        if not policy.is_required:
+            if self._uses_tokenizer_parser and not self._known_call_format:
+                _check_needs_no_grammar(policy, content)
+                return []
+            if not (policy.is_strict or policy.is_single or content):
+                return []
+        return [self._grammar_with_calls(tools, policy, content) for tools in _loosening_steps(policy.allowed)]
+
+    def _grammars_without_calls(self) -> list[Format]:
+        """For tool_choice='none', forbids the marker that opens a call, if that is a token of its own."""
+        if self._known_call_format and self._known_call_format.begin in self._added_tokens:
+            return [{"type": "any_text", "excludes": [self._known_call_format.begin]}]
+        return []
+
+    def _grammar_with_calls(self, tools: list[Tool], policy: ToolPolicy, content: Format | None) -> Format:
+        call_format = self._call_format
+        is_single = policy.is_single or call_format.is_single
+        if not policy.is_required and call_format.body != "xml":
+            # Nothing was promised of the arguments of a tool that is not strict, so its schema must not fail a request.
             tools = [tool if tool.is_strict else replace(tool, parameters={}) for tool in tools]
-        write = structural_tags.calls if is_required or content else structural_tags.text_or_calls
-        options = [write(form, tools, is_single), *([content] if content and not is_required else [])]
-        if form is LLAMA3 and PYTHON_TAG in self._added:
-            options.append(structural_tags.sequence(PYTHON_TAG, structural_tags.calls(form, tools, is_single)))
+        if policy.is_required:
+            options = [structural_tags.calls(call_format, tools, is_single)]
+        elif content:
+            options = [structural_tags.calls(call_format, tools, is_single), content]
+        else:
+            options = [structural_tags.text_or_calls(call_format, tools, is_single)]
+        if call_format is LLAMA3 and PYTHON_TAG in self._added_tokens:
+            options.append(structural_tags.sequence(PYTHON_TAG, structural_tags.calls(call_format, tools, is_single)))
         return structural_tags.either(*options)
 
-    def _guide(self, body: structural_tags.Format, has_begun: bool) -> GuidedDecodingParams:
-        if form := self._reasoning:
-            reasoning = {"type": "reasoning", "begin": form.begin, "end": form.end, "has_begun": has_begun}
-            body = structural_tags.sequence(reasoning, body)
+    def _constraint(self, grammar: Format, starts_in_reasoning: bool) -> GuidedDecodingParams:
+        """Makes a structural tag of a grammar. If the model reasons, the grammar applies after the reasoning."""
+        if self._reasoning:
+            reasoning = {
+                "type": "reasoning",
+                "begin": self._reasoning.begin,
+                "end": self._reasoning.end,
+                "has_begun": starts_in_reasoning,
+            }
+            grammar = structural_tags.sequence(reasoning, grammar)
         try:
-            tag = json.dumps({"type": "structural_tag", "format": body}, ensure_ascii=False, separators=(",", ":"))
+            tag = json.dumps({"type": "structural_tag", "format": grammar}, ensure_ascii=False, separators=(",", ":"))
         except RecursionError:
             raise InvalidRequestError("A schema is nested too deeply.") from None
         return GuidedDecodingParams(structural_tag=tag)
 
-    def _plan_by_form(self, guided: GuidedDecodingParams | None, expected: ParserConfig, has_begun: bool) -> AnswerPlan:
-        reasoning = expected.reasoning
-        markers = (expected.form.markers if expected.tools else []) + (
-            [reasoning.begin, reasoning.end] if reasoning else []
+    def _warn_if_format_is_unknown(self, policy: ToolPolicy) -> None:
+        if self._known_call_format or self._uses_tokenizer_parser or self._has_warned:
+            return
+        if policy.allowed and not policy.is_required:
+            self._has_warned = True
+            logger.warning("This model's tool-call format is not known, so calls may come as text. See tool_parser.")
+
+    def _has_special_markers(self, config: ParserConfig) -> bool:
+        """Whether a marker that the parser looks for holds a special token."""
+        markers = []
+        if config.tools:
+            markers += config.call_format.markers
+        if config.reasoning:
+            markers += [config.reasoning.begin, config.reasoning.end]
+        return any(token in marker for token in self._special_tokens for marker in markers)
+
+    def _stream_parser(
+        self, config: ParserConfig, starts_in_reasoning: bool, sees_special_tokens: bool, prompt: list[int]
+    ) -> AnswerParser:
+        if not config.reasoning and not config.tools:
+            return AnswerParser()
+        state: ReasoningState = "over"
+        if starts_in_reasoning:
+            state = "begun"
+        elif config.reasoning:
+            prompt_end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
+            state = reasoning_state(prompt_end, config.reasoning.begin, config.reasoning.end)
+        hidden = None
+        # Under a response_format, what looks like a special token is text that the format asks for.
+        if sees_special_tokens and not config.has_response_format:
+            hidden = self._special_pattern
+        return StreamParser(config, state, hidden)
+
+    def _tokenizer_parser(self, policy: ToolPolicy, prompt: list[int]) -> AnswerParser:
+        hidden = self._special_pattern
+        has_short_ids = self._call_format.has_short_ids
+        if self._uses_response_template:
+            return ResponseTemplateParser(self._tokenizer, prompt, policy, hidden, has_short_ids)
+        return ResponseSchemaParser(self._tokenizer, self._added_pattern, policy, hidden, has_short_ids)
+
+
+def _check_fits_structural_tag(policy: ToolPolicy) -> None:
+    if policy.is_required or policy.is_strict or (policy.allowed and policy.is_single):
+        raise InvalidRequestError(
+            "A structural tag is the whole grammar of an answer. It cannot go with a required or named"
+            " tool_choice, strict tools or parallel_tool_calls=false."
         )
-        needs_special = any(token in marker for token in self._special for marker in markers)
-        # Under the caller's guide, what looks like a special token is text that the guide asks for.
-        hidden = self._any_special if needs_special and not expected.has_response_format else None
-
-        def parser(prompt: list[int]) -> AnswerParser:
-            state: ReasoningState = "over"
-            if reasoning:
-                end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
-                state = "begun" if has_begun else reasoning_state(end, reasoning.begin, reasoning.end)
-            return StreamParser(expected, state, hidden) if reasoning or expected.tools else AnswerParser()
-
-        return AnswerPlan(guided, not needs_special, parser)
-
-    def _declared_parser(self, prompt: list[int], tools: dict[str, Tool], is_single: bool) -> AnswerParser:
-        options = (tools, is_single, self._any_special, (self._form or PLAIN).has_short_ids)
-        if self._has_template:
-            return ResponseTemplateParser(self._tokenizer, prompt, *options)
-        return ResponseSchemaParser(self._tokenizer, self._any_added, *options)
 
 
-def _ever_looser(allowed: dict[str, Tool]) -> list[list[Tool]]:
-    """The tools as they are, and then with less and less to enforce in those that are not strict."""
+def _check_needs_no_grammar(policy: ToolPolicy, content: Format | None) -> None:
+    if policy.is_strict or content:
+        raise InvalidRequestError(
+            "This model's own tool-call format can be read but not enforced. So tool_choice='auto' cannot go"
+            " with strict tools or response_format. Remove those, or set tool_choice to 'required'."
+        )
+
+
+def _loosening_steps(allowed: dict[str, Tool]) -> list[list[Tool]]:
+    """Returns the tools as they are, and then with less and less to enforce in those that are not strict."""
     steps = [list(allowed.values())]
     for loosen in (Tool.without_ranges, Tool.with_names_only):
-        if (looser := list(map(loosen, steps[-1]))) != steps[-1]:
+        looser = [loosen(tool) for tool in steps[-1]]
+        if looser != steps[-1]:
             steps.append(looser)
     return steps

@@ -1,4 +1,4 @@
-"""Reads an answer by what its tokenizer declares: a response template or, in older transformers, a response schema."""
+"""Parsers for a format that the tokenizer declares: a response template or, in older transformers, a schema."""
 
 import json
 from typing import Any
@@ -7,12 +7,13 @@ import regex
 
 from autodeploy.serve.parsing.deltas import AnswerParser
 from autodeploy.serve.parsing.formats import ReasoningFormat
-from autodeploy.serve.parsing.tools import Tool
+from autodeploy.serve.parsing.tools import ToolPolicy
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def declared_reasoning(template: dict[str, Any]) -> ReasoningFormat | None:
+    """Returns the reasoning markers that a response template declares, if it has any."""
     for name in _REASONING_FIELDS:
         match template["fields"].get(name):
             case {"open": str(begin), "close": str(end)}:
@@ -21,72 +22,101 @@ def declared_reasoning(template: dict[str, Any]) -> ReasoningFormat | None:
 
 
 class _TokenizerParser(AnswerParser):
-    def __init__(
-        self, tools: dict[str, Tool], is_single: bool, hidden: "regex.Pattern[str] | None", has_short_ids: bool
-    ) -> None:
+    """What the two parsers share: turning transformers' parsed values into tool calls."""
+
+    def __init__(self, policy: ToolPolicy, hidden: "regex.Pattern[str] | None", has_short_ids: bool) -> None:
         super().__init__(hidden, has_short_ids)
-        self._tools = tools
-        self._is_single = is_single
-        self._text = ""
+        self._tools = policy.allowed
+        self._is_single = policy.is_single
+        self._text = ""  # The answer so far.
 
     def _as_calls(self, value: Any) -> list[tuple[str, str]]:
-        """Raises ValueError unless all are calls of the request's tools."""
-        calls = []
-        for call in value if isinstance(value, list) else [value]:
-            match call.get("function", call) if isinstance(call, dict) else None:
+        """Returns each call's name and JSON arguments. Raises ValueError unless all are calls of allowed tools."""
+        if not isinstance(value, list):
+            value = [value]
+        return [self._as_call(call) for call in value]
+
+    def _as_call(self, call: Any) -> tuple[str, str]:
+        if isinstance(call, dict):
+            match call.get("function", call):
                 case {"name": str(name), **rest} if name in self._tools:
                     arguments = rest.get("arguments", rest.get("parameters", {}))
-                    calls.append((name, arguments if isinstance(arguments, str) else json.dumps(arguments)))
-                case _:
-                    raise ValueError("not a call")
-        return calls
+                    if not isinstance(arguments, str):
+                        arguments = json.dumps(arguments)
+                    return name, arguments
+        raise ValueError("not a call")
 
     def _add_calls(self, calls: list[tuple[str, str]]) -> None:
         for name, arguments in calls:
-            if not (self._is_single and self._num_calls):
-                self._add_call(name, arguments)
+            if self._is_single and self._num_calls:
+                return
+            self._add_call(name, arguments)
 
 
 class ResponseTemplateParser(_TokenizerParser):
-    """From the first call that cannot be read, the rest of the answer is content."""
+    """Parses an answer with transformers' streaming parser for the tokenizer's response template.
 
-    def __init__(self, tokenizer: Any, prompt: list[int], tools: dict[str, Tool], *options: Any) -> None:
-        super().__init__(tools, *options)
+    From the first call that cannot be parsed, the rest of the answer is content.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: list[int],
+        policy: ToolPolicy,
+        hidden: "regex.Pattern[str] | None",
+        has_short_ids: bool,
+    ) -> None:
+        super().__init__(policy, hidden, has_short_ids)
         template = tokenizer.response_template
-        fields = {
-            name: field | {"optional": True} for name, field in template["fields"].items()
-        }  # It may be cut short.
-        calls = fields.get("tool_calls", {})
-        opens = [calls["open"]] if isinstance(calls.get("open"), str) else calls.get("open", ())
-        self._opening = regex.compile(calls.get("open_pattern") or "|".join(map(regex.escape, opens)), regex.DOTALL)
+        # Every field is optional, because an answer may be cut short.
+        fields = {name: field | {"optional": True} for name, field in template["fields"].items()}
+        self._opening = _opening_pattern(fields.get("tool_calls", {}))
         self._parser = tokenizer.get_response_parser(
             template | {"fields": fields},
             prefix=tokenizer.decode(prompt, skip_special_tokens=False),
-            tools=[{"name": tool.name, "parameters": tool.parameters} for tool in tools.values()],
+            tools=[{"name": tool.name, "parameters": tool.parameters} for tool in self._tools.values()],
         )
-        self._call_start: int | None = None  # Of the call that is being read.
-        self._searched = 0
-        self._space = ""
-        self._last_kind = ""
+        self._call_start: int | None = None  # Where in the text the open call starts.
+        self._searched = 0  # No call that is still to be parsed starts before this.
+        self._space = ""  # Trailing whitespace that is held back.
+        self._last_kind = ""  # "content", "reasoning" or "call"
 
     def _read(self, text: str, is_last: bool) -> None:
         # An error takes with it all events of the same feed, so each feed is one character.
-        for at, character in enumerate([*text, *[""] * is_last]):
+        for position, character in enumerate(text):
             if not self._parser:
-                return self._add_content(text[at:])
-            self._text += character
-            try:
-                for event in self._parser.feed(character) if character else self._parser.finalize()[1]:
-                    self._take(event)
-            except Exception:  # The template chooses the parsers that run.
-                self._parser = None
-                self._add_content(self._space + ("" if self._call_start is None else self._text[self._call_start :]))
-                self._space = ""
-        if is_last and self._last_kind == "content":
-            self._add_content(self._space)
-        return None
+                self._add_content(text[position:])
+                return
+            self._feed_parser(character)
+        if is_last and self._parser:
+            self._feed_parser(None)
+            if self._last_kind == "content":
+                self._add_content(self._space)
 
-    def _take(self, event: dict[str, Any]) -> None:
+    def _feed_parser(self, character: str | None) -> None:
+        """Gives transformers' parser one character, or None at the end of the answer."""
+        try:
+            if character is None:
+                events = self._parser.finalize()[1]
+            else:
+                self._text += character
+                events = self._parser.feed(character)
+            for event in events:
+                self._handle_event(event)
+        except Exception:  # The template chooses the parsers that run, so any error may come.
+            self._give_up()
+
+    def _give_up(self) -> None:
+        """Drops transformers' parser, and passes on as content what it had held back."""
+        self._parser = None
+        held = self._space
+        if self._call_start is not None:
+            held += self._text[self._call_start :]
+        self._add_content(held)
+        self._space = ""
+
+    def _handle_event(self, event: dict[str, Any]) -> None:
         match event["field"], event["type"]:
             case "tool_calls", "region_open":
                 starts = [found.start() for found in self._opening.finditer(self._text, self._searched)]
@@ -98,47 +128,84 @@ class ResponseTemplateParser(_TokenizerParser):
                 self._space = ""
                 self._last_kind = "call"
             case field, "region_chunk" if field != "tool_calls":
-                self._add_text("reasoning" if field in _REASONING_FIELDS else "content", event["text"])
+                kind = "reasoning" if field in _REASONING_FIELDS else "content"
+                self._add_text(kind, event["text"])
 
     def _add_text(self, kind: str, text: str) -> None:
-        """Space between two parts of an answer belongs to neither."""
-        text = self._space + text if kind == (self._last_kind or "content") else text.lstrip()
-        self._space = text[len(text.rstrip()) :]
-        if text.strip():
-            self._last_kind = kind
-            (self._add_content if kind == "content" else self._add_reasoning)(text.rstrip())
+        """Adds content or reasoning. Whitespace between two parts of an answer belongs to neither."""
+        text = self._space + text
+        if kind != (self._last_kind or "content"):
+            text = text.lstrip()
+        stripped = text.rstrip()
+        self._space = text[len(stripped) :]
+        if not stripped:
+            return
+        self._last_kind = kind
+        if kind == "content":
+            self._add_content(stripped)
+        else:
+            self._add_reasoning(stripped)
+
+
+def _opening_pattern(field: dict[str, Any]) -> "regex.Pattern[str]":
+    """Returns a pattern for whatever opens a field of a response template."""
+    markers = field.get("open", ())
+    if isinstance(markers, str):
+        markers = [markers]
+    pattern = field.get("open_pattern") or "|".join(map(regex.escape, markers))
+    return regex.compile(pattern, regex.DOTALL)
 
 
 class ResponseSchemaParser(_TokenizerParser):
-    """A schema reads whole answers only. So text is streamed up to the first marker, and the rest comes at the end."""
+    """Parses an answer with the tokenizer's response schema.
 
-    def __init__(self, tokenizer: Any, markers: "regex.Pattern[str] | None", *options: Any) -> None:
-        super().__init__(*options)
+    A schema can only parse a whole answer. So text streams up to the first marker, and the rest comes at the end.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        markers: "regex.Pattern[str] | None",
+        policy: ToolPolicy,
+        hidden: "regex.Pattern[str] | None",
+        has_short_ids: bool,
+    ) -> None:
+        super().__init__(policy, hidden, has_short_ids)
         self._tokenizer = tokenizer
         self._markers = markers
-        self._num_sent = 0
+        self._num_sent = 0  # Characters.
 
     def _read(self, text: str, is_last: bool) -> None:
         self._text += text
-        if not self._tools:  # A call may have no marker.
-            found = self._markers and self._markers.search(self._text, self._num_sent, partial=not is_last)
-            end = found.start() if found else len(self._text)
+        if not self._tools:  # With tools nothing can stream, because a call may have no marker.
+            end = self._next_marker(is_last)
             self._add_content(self._text[self._num_sent : end])
             self._num_sent = end
         if is_last and self._num_sent < len(self._text):
             self._finish(self._text[: self._num_sent])
+
+    def _next_marker(self, is_last: bool) -> int:
+        """Returns where the next marker starts or may start, or else the end of the text."""
+        if self._markers:
+            found = self._markers.search(self._text, self._num_sent, partial=not is_last)
+            if found:
+                return found.start()
+        return len(self._text)
 
     def _finish(self, sent: str) -> None:
         try:
             message = self._tokenizer.parse_response(self._text)
             content = message.get("content") or ""
             calls = self._as_calls(message.get("tool_calls") or [])
-            reasoning = next(filter(None, map(message.get, _REASONING_FIELDS)), "")
-            rest = content.lstrip().removeprefix(sent.strip()) if sent else content
-        except Exception:  # The schema chooses the parsers that run.
-            rest = ""
+            reasoning = next((message[name] for name in _REASONING_FIELDS if message.get(name)), "")
+            if sent:
+                content = content.lstrip().removeprefix(sent.strip())
+        except Exception:  # The schema chooses the parsers that run, so any error may come.
+            content = ""
             reasoning = ""
             calls = []
-        self._add_content(rest if rest or reasoning or calls else self._text[len(sent) :])
+        if not (content or reasoning or calls):
+            content = self._text[len(sent) :]
+        self._add_content(content)
         self._add_reasoning(reasoning)
         self._add_calls(calls)

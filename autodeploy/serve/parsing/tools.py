@@ -1,4 +1,4 @@
-"""The tools of a request, checked."""
+"""Checks a request's `tools` and `tool_choice`, and reads the JSON schemas of the tools."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,13 +10,25 @@ from autodeploy.errors import InvalidRequestError, suggestion
 NAME = r"[\w.:/-]{1,128}"
 NOTES = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.
 _RANGES = {
-    *("pattern", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "pattern",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
 }
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call. The arguments of a strict one must follow its schema exactly."""
+
     name: str
     parameters: dict[str, Any]  # A JSON schema.
     is_strict: bool
@@ -26,41 +38,72 @@ class Tool:
         return self.parameters.get("properties", {})
 
     @property
-    def named(self) -> dict[str, Any]:
-        """The properties, and those that are only listed as required."""
+    def all_properties(self) -> dict[str, Any]:
+        """The schema's properties, and the names that it only lists as required."""
         required = map(str, self.parameters.get("required", ()))
         return self.properties | {name: {} for name in required if name not in self.properties}
 
     def without_ranges(self) -> "Tool":
-        """With no patterns or bounds, unless it is strict."""
-        return self if self.is_strict else replace(self, parameters=_without_ranges(self.parameters))
+        """Returns the tool with no patterns or bounds in its schema, unless it is strict."""
+        if self.is_strict:
+            return self
+        return replace(self, parameters=_without_ranges(self.parameters))
 
     def with_names_only(self) -> "Tool":
-        """With parameters that take any value, unless it is strict."""
-        required = list(map(str, self.parameters.get("required", ())))
-        names = {"properties": {name: {} for name in self.named}, "required": required} if self.named else {}
-        return self if self.is_strict else replace(self, parameters=names)
+        """Returns the tool with parameters that take any value, unless it is strict."""
+        if self.is_strict:
+            return self
+        if not self.all_properties:
+            return replace(self, parameters={})
+        properties: dict[str, Any] = {name: {} for name in self.all_properties}
+        required = [str(name) for name in self.parameters.get("required", ())]
+        return replace(self, parameters={"properties": properties, "required": required})
 
     def alternatives(self, name: str) -> list[dict[str, Any]]:
-        """The schemas that a parameter may follow, each of one type as far as that can be told."""
-        result = []
-        for schema in map(self._resolved, _branches(self._resolved(self.properties.get(name)))):
-            kinds = schema.get("type")
-            result += [schema | {"type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
+        """Returns the schemas that a parameter may follow, each of one type as far as that can be told."""
+        result: list[dict[str, Any]] = []
+        parameter = self._resolved(self.properties.get(name))
+        for branch in _branches(parameter):
+            schema = self._resolved(branch)
+            types = schema.get("type")
+            if isinstance(types, list):
+                result.extend(schema | {"type": one_type} for one_type in types)
+            else:
+                result.append(schema)
         return result
 
     def _resolved(self, schema: Any) -> dict[str, Any]:
-        match schema:
-            case {"$ref": str(reference)} if schema.keys() <= {"$ref", *NOTES}:
-                group, _, name = reference.removeprefix("#/").partition("/")
-                if isinstance(known := self.parameters.get(group), dict) and isinstance(known.get(name), dict):
-                    return known[name]
-        return schema if isinstance(schema, dict) else {}
+        """Follows a plain reference into the tool's own definitions."""
+        if not isinstance(schema, dict):
+            return {}
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and schema.keys() <= {"$ref", *NOTES}:
+            group, _, name = reference.removeprefix("#/").partition("/")
+            definitions = self.parameters.get(group)
+            if isinstance(definitions, dict) and isinstance(definitions.get(name), dict):
+                return definitions[name]
+        return schema
+
+
+@dataclass(frozen=True)
+class ToolPolicy:
+    """Which tool calls a request permits or demands."""
+
+    has_tools: bool  # Whether it lists any, even if it allows none.
+    allowed: dict[str, Tool]  # By name.
+    is_required: bool  # The answer must be a call.
+    is_single: bool  # The answer may have one call at most.
+
+    @property
+    def is_strict(self) -> bool:
+        return any(tool.is_strict for tool in self.allowed.values())
 
 
 def _without_ranges(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_without_ranges, schema))
     if not isinstance(schema, dict):
-        return list(map(_without_ranges, schema)) if isinstance(schema, list) else schema
+        return schema
     result = {key: value for key, value in schema.items() if key not in _RANGES}
     for key, value in result.items():
         if key in ("properties", "$defs", "definitions") and isinstance(value, dict):  # Their keys are no keywords.
@@ -71,17 +114,32 @@ def _without_ranges(schema: Any) -> Any:
 
 
 def _branches(schema: dict[str, Any]) -> list[Any]:
-    is_union = isinstance(schema.get("anyOf"), list) and schema.keys() <= {"anyOf", *NOTES}
-    return schema["anyOf"] if is_union else [schema]
+    if isinstance(schema.get("anyOf"), list) and schema.keys() <= {"anyOf", *NOTES}:
+        return schema["anyOf"]
+    return [schema]
 
 
 def listed_strings(schema: dict[str, Any]) -> list[str]:
-    """The values of a schema that lists them, if all are strings."""
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    return listed if isinstance(listed, list) and all(isinstance(value, str) for value in listed) else []
+    """Returns the values of a `const` or `enum` schema if all are strings, and otherwise an empty list."""
+    values = schema.get("enum")
+    if "const" in schema:
+        values = [schema["const"]]
+    if isinstance(values, list) and all(isinstance(value, str) for value in values):
+        return values
+    return []
 
 
-def read_tools(tools: list[dict[str, Any]] | None) -> dict[str, Tool]:
+def read_tool_policy(
+    tools: list[dict[str, Any]] | None, tool_choice: str | dict[str, Any] | None, parallel_tool_calls: bool | None
+) -> ToolPolicy:
+    """Checks the three fields of OpenAI's chat API, and raises `InvalidRequestError` for one that is not valid."""
+    offered = _read_tools(tools)
+    allowed, is_required = _read_choice(tool_choice, offered)
+    is_single = parallel_tool_calls is False or isinstance(tool_choice, dict)
+    return ToolPolicy(has_tools=bool(offered), allowed=allowed, is_required=is_required, is_single=is_single)
+
+
+def _read_tools(tools: list[dict[str, Any]] | None) -> dict[str, Tool]:
     result: dict[str, Tool] = {}
     for number, item in enumerate(tools or ()):
         match item:
@@ -93,18 +151,25 @@ def read_tools(tools: list[dict[str, Any]] | None) -> dict[str, Tool]:
             raise InvalidRequestError(f"The name of tool {number} must have 1 to 128 letters, digits or signs of _-.:/")
         if name in result:
             raise InvalidRequestError(f"Two tools are named {name!r}. Rename one.")
-        match {"type": "object", "properties": {}, "required": []} | parameters if isinstance(parameters, dict) else 0:
-            case {"type": "object", "properties": dict(), "required": list()}:
-                result[name] = Tool(name, parameters, bool(function.get("strict")))
-            case _:
-                raise InvalidRequestError(f"The parameters of the tool {name!r} must be the JSON schema of an object.")
+        if not _is_object_schema(parameters):
+            raise InvalidRequestError(f"The parameters of the tool {name!r} must be the JSON schema of an object.")
         if is_too_deep(parameters):
             raise InvalidRequestError(f"The parameters of the tool {name!r} are nested more than {MAX_DEPTH} deep.")
+        result[name] = Tool(name, parameters, is_strict=bool(function.get("strict")))
     return result
 
 
-def read_choice(choice: str | dict[str, Any] | None, tools: dict[str, Tool]) -> tuple[dict[str, Tool], bool]:
-    """The tools that may be called, and whether one must be."""
+def _is_object_schema(schema: Any) -> bool:
+    return (
+        isinstance(schema, dict)
+        and schema.get("type", "object") == "object"
+        and isinstance(schema.get("properties", {}), dict)
+        and isinstance(schema.get("required", []), list)
+    )
+
+
+def _read_choice(choice: str | dict[str, Any] | None, tools: dict[str, Tool]) -> tuple[dict[str, Tool], bool]:
+    """Returns the tools that may be called, and whether one must be."""
     match choice:
         case "none":
             return {}, False

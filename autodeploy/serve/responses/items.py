@@ -10,25 +10,32 @@ from autodeploy.serve.protocol import Body, Items
 
 
 def of_type(*types: str, default: str | None = None) -> BeforeValidator:
-    """Refuses an object of any other type by name."""
+    """Returns a validator that rejects an object whose "type" is none of these, and names the type that it has."""
 
     def check(data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if (found := data.get("type") or default) not in types:
-            problem = "It has no type" if found is None else f"The type {found!r:.80} is not supported"
-            raise ValueError(f"{problem}. Use {' or '.join(map(repr, types))}.")
-        return data | {"type": found}
+        found = data.get("type") or default
+        if found in types:
+            return data | {"type": found}
+        advice = f"Use {' or '.join(map(repr, types))}."
+        if found is None:
+            raise ValueError(f"It has no type. {advice}")
+        raise ValueError(f"The type {found!r:.80} is not supported. {advice}")
 
     return BeforeValidator(check)
 
 
 class Text(Body):
+    """A text part of an item's content."""
+
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
 class Image(Body):
+    """An image part of an item's content."""
+
     type: Literal["input_image"]
     image_url: str
 
@@ -44,12 +51,16 @@ Part = Annotated[Text | Image, Field(discriminator="type"), of_type("input_text"
 
 
 class Message(Body):
+    """A message of the system, the user or the model."""
+
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[Part]
 
 
 class Reasoning(Body):
+    """The model's reasoning in an earlier turn."""
+
     type: Literal["reasoning"]
     content: Items[Text] = Field([])
     summary: Items[Text] = Field([])
@@ -63,6 +74,8 @@ class Reasoning(Body):
 
 
 class FunctionCall(Body):
+    """A tool call that the model has made."""
+
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -70,6 +83,8 @@ class FunctionCall(Body):
 
 
 class FunctionCallOutput(Body):
+    """The result of a tool call."""
+
     type: Literal["function_call_output"]
     call_id: str
     output: str | Items[Part]
@@ -83,49 +98,68 @@ Item = Annotated[
 
 
 def as_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
-    """The reasoning, text and calls of one turn are items of their own, but one message to a chat template."""
+    """Translates items into chat messages.
+
+    The reasoning, text and calls of one turn are items of their own, but a chat template takes them as one message.
+    """
     messages: list[dict[str, Any]] = []
-    names: dict[str, str] = {}  # By call id.
-
-    def turn(goes_on: bool) -> dict[str, Any]:
-        if not goes_on:
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
+    function_names: dict[str, str] = {}  # By call id.
     for item in items:
-        last = messages[-1] if messages else {}
-        is_in_turn = last.get("role") == "assistant"
         match item:
             case Reasoning():
-                turn(False)["reasoning_content"] = "\n".join(part.text for part in item.content or item.summary)
+                reasoning = "\n".join(part.text for part in item.content or item.summary)
+                messages.append({"role": "assistant", "content": "", "reasoning_content": reasoning})
             case FunctionCall():
-                names[item.call_id] = item.name
-                function = {"name": item.name, "arguments": item.arguments}
-                call = {"id": item.call_id, "type": "function", "function": function}
-                turn(is_in_turn).setdefault("tool_calls", []).append(call)
+                function_names[item.call_id] = item.name
+                _add_call(messages, item)
             case FunctionCallOutput():
-                if item.call_id not in names:
-                    raise ApiError(
-                        400,
-                        f"No function_call with the call_id {item.call_id[:80]!r} comes before its output. Put it in"
-                        " input, or give previous_response_id.",
-                        "input",
-                    )
-                origin = {"tool_call_id": item.call_id, "name": names[item.call_id]}
-                messages.append({"role": "tool", **origin, "content": _content(item.output)})
+                messages.append(_tool_message(item, function_names))
             case Message(role="assistant"):
-                message = turn(is_in_turn and ("tool_calls" in last or not last["content"]))
-                if not message["content"]:
-                    message["content"] = _content(item.content)
-                else:  # Text on both sides of the calls.
-                    message["content"] = _parts(message["content"]) + _parts(_content(item.content))
+                _add_assistant_content(messages, _content(item.content))
             case Message():
                 messages.append({"role": item.role, "content": _content(item.content)})
     return messages
 
 
+def _current_turn(messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the assistant's message at the end of the chat. If there is none, it appends an empty one."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+def _add_call(messages: list[dict[str, Any]], item: FunctionCall) -> None:
+    call = {"id": item.call_id, "type": "function", "function": {"name": item.name, "arguments": item.arguments}}
+    _current_turn(messages).setdefault("tool_calls", []).append(call)
+
+
+def _add_assistant_content(messages: list[dict[str, Any]], content: str | list[dict[str, Any]]) -> None:
+    turn = _current_turn(messages)
+    if not turn["content"]:
+        turn["content"] = content
+    elif "tool_calls" in turn:  # There is text on both sides of the calls.
+        turn["content"] = _parts(turn["content"]) + _parts(content)
+    else:
+        messages.append({"role": "assistant", "content": content})
+
+
+def _tool_message(item: FunctionCallOutput, function_names: dict[str, str]) -> dict[str, Any]:
+    if item.call_id not in function_names:
+        raise ApiError(
+            400,
+            f"No function_call with the call_id {item.call_id[:80]!r} comes before its output. Put it in"
+            " input, or give previous_response_id.",
+            "input",
+        )
+    name = function_names[item.call_id]
+    return {"role": "tool", "tool_call_id": item.call_id, "name": name, "content": _content(item.output)}
+
+
 def with_instructions(instructions: str | None, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Many templates take only one system message, so the instructions join one that is there."""
+    """Puts the instructions first, as a system message.
+
+    Many templates take only one system message, so the instructions join one that is there.
+    """
     if not instructions:
         return messages
     if messages and messages[0]["role"] in ("system", "developer"):
@@ -136,13 +170,16 @@ def with_instructions(instructions: str | None, messages: list[dict[str, Any]]) 
 def _content(content: str | list[Part]) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
-    return [
-        {"type": "text", "text": part.text}
-        if isinstance(part, Text)
-        else {"type": "image_url", "image_url": {"url": part.image_url}}
-        for part in content
-    ]
+    return [_chat_part(part) for part in content]
+
+
+def _chat_part(part: Part) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    return {"type": "image_url", "image_url": {"url": part.image_url}}
 
 
 def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content

@@ -19,7 +19,10 @@ _TEXTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 class ResponseBuilder:
-    """Items follow one another: only the last can be open. Every response has at least one."""
+    """Builds one response object and, if `wants_events` is set, the server-sent events that describe each change.
+
+    Items follow one another, and only the last can be open. Every response has at least one item.
+    """
 
     def __init__(self, fields: dict[str, Any], wants_events: bool) -> None:
         self.items: list[dict[str, Any]] = []
@@ -28,25 +31,30 @@ class ResponseBuilder:
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            "completed_at": None,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
             "output": self.items,
             **fields,
         }
         self._wants_events = wants_events
-        self._events = list[str]()
+        self._events: list[str] = []
         self._num_events = 0
-        self._open: dict[str, Any] = {}
+        self._open: dict[str, Any] = {}  # The item that is being written, if there is one.
         self._pieces: list[str] = []  # Of the open item's text.
         self._is_cut = False
         self._emit("response.created", response=self.response)
         self._emit("response.in_progress", response=self.response)
 
     def take_events(self) -> str:
+        """Returns the events since the last call, as one string."""
         events = self._events
         self._events = []
         return "".join(events)
 
     def add(self, delta: ChatDelta) -> None:
+        """Adds the reasoning, text and tool calls of one step, in the order in which the model wrote them."""
         calls = list(delta.tool_calls)
         while calls and not calls[0].id:  # The rest of the open call was written before any text of this step.
             self._add_call(calls.pop(0))
@@ -69,7 +77,7 @@ class ResponseBuilder:
         return "".join(item["content"][0]["text"] for item in self.items if item["type"] == "reasoning")
 
     def finish(self, usage: dict[str, Any], reasoning_tokens: int) -> None:
-        """`usage` is a chat's."""
+        """Ends a response that has not failed. `usage` has the shape of a chat's."""
         self.response["usage"] = {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
@@ -83,8 +91,9 @@ class ResponseBuilder:
             self._end("completed", completed_at=int(time.time()))
 
     def fail(self, error: ApiError) -> None:
-        """The `error` object in the event makes OpenAI's clients raise."""
-        problem = {"code": "invalid_prompt" if error.status == 400 else "server_error", "message": error.message}
+        """Ends the response with an error. The `error` object in the event makes OpenAI's clients raise."""
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        problem = {"code": code, "message": error.message}
         self._emit("error", **problem, param=error.param, error=error.body()["error"])
         self._close("incomplete")
         self._end("failed", error=problem)
@@ -97,8 +106,10 @@ class ResponseBuilder:
         if self._open.get("type") != kind:
             self._start(kind, content=[], **fields)
             part: dict[str, Any] = {"type": _TEXTS[kind][0], "text": ""}
-            self._open["content"].append(part | {"annotations": [], "logprobs": []} if kind == "message" else part)
-            self._emit_inside("content_part.added", content_index=0, part=self._open["content"][0])
+            if kind == "message":
+                part |= {"annotations": [], "logprobs": []}
+            self._open["content"].append(part)
+            self._emit_inside("content_part.added", content_index=0, part=part)
         self._write(text)
 
     def _add_call(self, call: ToolCallDelta) -> None:
@@ -120,10 +131,11 @@ class ResponseBuilder:
             self._emit_inside(f"{name}.delta", delta=text, **fields)
 
     def _close(self, status: str) -> None:
-        if not (item := self._open):
+        item = self._open
+        if not item:
             return
         text = "".join(self._pieces)
-        (name, fields) = _TEXTS[item["type"]]
+        name, fields = _TEXTS[item["type"]]
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit_inside(f"{name}.done", name=item["name"], arguments=text)
@@ -137,6 +149,7 @@ class ResponseBuilder:
         self._pieces = []
 
     def _emit_inside(self, event: str, /, **fields: Any) -> None:
+        """Emits an event about the open item."""
         self._emit(f"response.{event}", item_id=self._open["id"], output_index=len(self.items) - 1, **fields)
 
     def _emit(self, event: str, /, **fields: Any) -> None:

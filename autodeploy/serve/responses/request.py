@@ -24,6 +24,8 @@ _HINTS = {"stream_options", "max_tool_calls", "prompt_cache_retention", "prompt_
 
 
 class FunctionTool(Body):
+    """A function that the model may call."""
+
     type: Literal["function"]
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
@@ -32,11 +34,15 @@ class FunctionTool(Body):
 
 
 class NamedFunction(Body):
+    """A `tool_choice` that demands one function."""
+
     type: Literal["function"]
     name: str
 
 
 class TextFormat(Body):
+    """The structured output that a request asks for."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
@@ -50,17 +56,24 @@ class TextFormat(Body):
         return self
 
     def for_chat(self) -> dict[str, Any] | None:
+        """Returns the `response_format` that means the same in a chat request."""
         if self.type == "json_schema":
             return {"type": self.type, "json_schema": {"schema": self.schema_}}
-        return None if self.type == "text" else {"type": self.type}
+        if self.type == "text":
+            return None
+        return {"type": self.type}
 
 
 class TextOptions(Body):
+    """A request's `text` field."""
+
     format: TextFormat = TextFormat.model_validate({})
     verbosity: Literal["medium"] = "medium"
 
 
 class ReasoningOptions(Body):
+    """A request's `reasoning` field."""
+
     model_config = ConfigDict(extra="forbid")
 
     effort: str | None = None
@@ -68,7 +81,7 @@ class ReasoningOptions(Body):
 
 
 class ResponseRequest(Body):
-    """Other fields, such as `seed` and `top_k`, mean what they mean in a chat."""
+    """The body of POST /v1/responses. Other fields, such as `seed` and `top_k`, mean what they mean in a chat."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -103,12 +116,17 @@ class ResponseRequest(Body):
         return self
 
     def items(self) -> list[Item]:
-        return [Message(type="message", role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        if isinstance(self.input, str):
+            return [Message(type="message", role="user", content=self.input)]
+        return self.input
 
     def as_chat(self, earlier: list[Item]) -> ChatRequest:
+        """Translates the request into a chat request that continues the `earlier` items."""
         choice: Any = self.tool_choice
         if isinstance(choice, NamedFunction):
             choice = {"type": "function", "function": {"name": choice.name}}
+        elif choice == "auto":
+            choice = None
         functions = [{key: value for key, value in tool if key != "type"} for tool in self.tools]
         fields = {
             "messages": with_instructions(self.instructions, as_messages(earlier + self.items())),
@@ -119,7 +137,7 @@ class ResponseRequest(Body):
             "response_format": self.text.format.for_chat(),
             "reasoning_effort": self.reasoning.effort,
             "tools": [{"function": function} for function in functions],
-            "tool_choice": None if choice == "auto" else choice,
+            "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
         }
         others = {
@@ -128,6 +146,8 @@ class ResponseRequest(Body):
         return ChatRequest.model_validate(others | fields | {"model": self.model})
 
     def echo(self) -> dict[str, Any]:
-        """The fields that a response repeats."""
-        fields = self.model_dump(exclude={"model", "input", "stream", "include", "text", *(self.model_extra or {})})
+        """Returns the fields of the request that a response repeats."""
+        excluded = {"model", "input", "stream", "include", "text"}
+        excluded.update(self.model_extra or {})
+        fields = self.model_dump(exclude=excluded)
         return fields | {"text": self.text.model_dump(by_alias=True, exclude_none=True), "background": False}

@@ -11,6 +11,8 @@ MAX_BYTES = 256 * 2**20
 
 @dataclass(frozen=True)
 class StoredResponse:
+    """A response and its conversation, both as JSON."""
+
     response: str
     items: str  # Of the whole conversation, so that it outlives the responses before it.
 

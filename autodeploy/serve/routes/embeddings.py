@@ -8,14 +8,19 @@ from pydantic import ConfigDict, Field
 
 from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.generation import Generation
 from autodeploy.serve.json_response import LargeJsonResponse
 from autodeploy.serve.protocol import Body, Items, TokenIds, as_batch
 from autodeploy.serve.service import CurrentService
+
+_MANY_TEXTS = 16  # Encoding more vectors than this is slow work.
 
 router = APIRouter()
 
 
 class EmbeddingRequest(Body):
+    """The body of POST /v1/embeddings."""
+
     model_config = ConfigDict(extra="forbid")
 
     input: str | TokenIds | Items[str] | Items[TokenIds]
@@ -32,6 +37,7 @@ class EmbeddingRequest(Body):
 
 @router.post("/v1/embeddings")
 async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Response:
+    """Embeds one text or several."""
     texts = as_batch(request.input)
     options = request.model_dump(exclude={"input", "model", "encoding_format", "user"})
     if not all(texts):
@@ -40,21 +46,26 @@ async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Resp
 
     def submit() -> None:
         for text in texts:
-            generation.start(lambda text=text: service.llm.embed_async(text, lora_request=generation.lora, **options))  # type: ignore[misc]
+            generation.submit_embedding(text, **options)
 
-    await service.run_in_thread(submit, sum(map(len, texts)) >= LONG_TEXT)
+    await service.run_in_thread(submit, is_slow=sum(map(len, texts)) >= LONG_TEXT)
     async for _ in generation:
         pass
+    is_slow = len(texts) > _MANY_TEXTS
+    return await service.run_in_thread(lambda: _reply(generation, request.encoding_format), is_slow)
 
-    def encoded(vector: Any) -> Any:
-        is_text = request.encoding_format == "base64"
-        return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if is_text else vector.tolist()
 
-    def answer() -> Response:
-        vectors = (encoded(result.embedding) for result in generation.results)
-        count = generation.usage()["prompt_tokens"]
-        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-        usage = {"prompt_tokens": count, "total_tokens": count}
-        return LargeJsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})
+def _reply(generation: Generation, encoding_format: str) -> Response:
+    data = [
+        {"object": "embedding", "index": index, "embedding": _encode(result.embedding, encoding_format)}
+        for index, result in enumerate(generation.results)
+    ]
+    num_tokens = generation.usage()["prompt_tokens"]
+    usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
+    return LargeJsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})
 
-    return await service.run_in_thread(answer, len(texts) > 16)
+
+def _encode(vector: Any, encoding_format: str) -> str | list[float]:
+    if encoding_format == "base64":
+        return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
+    return vector.tolist()

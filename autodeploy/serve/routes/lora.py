@@ -1,4 +1,4 @@
-"""The routes that load and unload adapters, in vLLM's shapes."""
+"""The routes that load and unload LoRA adapters, in vLLM's shapes."""
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -15,15 +15,20 @@ router = APIRouter()
 
 
 class UnloadLoraRequest(Body):
+    """The body of POST /v1/unload_lora_adapter."""
+
     lora_name: str = Field(min_length=1, max_length=256)
 
 
 class LoadLoraRequest(UnloadLoraRequest):
+    """The body of POST /v1/load_lora_adapter."""
+
     lora_path: str = Field(min_length=1, max_length=4096)
 
 
 @router.post("/v1/load_lora_adapter")
 async def load(request: LoadLoraRequest, service: CurrentService) -> Response:
+    """Loads an adapter. Requests can then give its name as their model."""
     _check_allowed(service)
     if len(service.llm.adapters) >= MAX_ADAPTERS and request.lora_name not in service.llm.adapters:
         raise ApiError(400, f"The server has {MAX_ADAPTERS} adapters. Unload one first.")
@@ -37,6 +42,7 @@ async def load(request: LoadLoraRequest, service: CurrentService) -> Response:
 
 @router.post("/v1/unload_lora_adapter")
 async def unload(request: UnloadLoraRequest, service: CurrentService) -> Response:
+    """Unloads an adapter."""
     _check_allowed(service)
     try:
         service.llm.unload_adapter(request.lora_name)

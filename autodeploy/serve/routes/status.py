@@ -1,4 +1,4 @@
-"""The routes that tell of the server: its model, its health and its figures."""
+"""The routes that report on the server: its models, its health and its metrics."""
 
 import asyncio
 import time
@@ -18,13 +18,17 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(service: CurrentService) -> Response:
+    """Answers 200, or 503 if the engine has failed or the server is stopping."""
     service.check_health()
     return Response()
 
 
 @router.get("/health_generate")
 async def health_generate(request: Request, service: CurrentService) -> Response:
-    """Makes one token. It needs neither a key nor a place in the queue, so all who ask at once share that token."""
+    """Checks the engine by generating one token.
+
+    This needs neither an API key nor room in the queue, so all who ask at the same time share that one token.
+    """
     state = request.app.state
     if not hasattr(state, "probe") or state.probe.done():
         state.probe = asyncio.create_task(_generate_one_token(service))
@@ -35,7 +39,7 @@ async def health_generate(request: Request, service: CurrentService) -> Response
 async def _generate_one_token(service: Service) -> None:
     generation = service.admit(0)
     if service.llm.factory.pooling:  # It only embeds.
-        await service.run_in_thread(lambda: generation.start(lambda: service.llm.embed_async([0])), is_slow=False)
+        await service.run_in_thread(lambda: generation.submit_embedding([0]), is_slow=False)
     else:
         await service.run_in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)
     try:
@@ -46,19 +50,25 @@ async def _generate_one_token(service: Service) -> None:
 
 @router.get("/version")
 async def version() -> Response:
+    """Returns the version of autodeploy."""
     return JsonResponse({"version": __version__})
 
 
 @router.get("/v1/models")
 async def models(service: CurrentService) -> Response:
+    """Lists the model and its LoRA adapters."""
     return JsonResponse({"object": "list", "data": list(_model_cards(service).values())})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: CurrentService) -> Response:
-    if name not in (cards := _model_cards(service)):
-        others = " and the adapters that /v1/models lists" * (len(cards) > 1)
-        raise ApiError(404, f"This server has only the model {service.model_name!r}{others}.", "model")
+    """Describes the model or one of its LoRA adapters."""
+    cards = _model_cards(service)
+    if name not in cards:
+        message = f"This server has only the model {service.model_name!r}"
+        if len(cards) > 1:
+            message += " and the adapters that /v1/models lists"
+        raise ApiError(404, f"{message}.", "model")
     return JsonResponse(cards[name])
 
 
@@ -71,11 +81,13 @@ def _model_cards(service: Service) -> dict[str, dict[str, Any]]:
 
 @router.get("/metrics")
 async def metrics(service: CurrentService) -> Response:
-    """A record for each step since the last call."""
-    llm = service.llm
-    return JsonResponse([] if llm.args.runtime == "demollm" else await asyncio.to_thread(llm.get_stats, 0))
+    """Returns a record for each engine step since the last call."""
+    if service.llm.args.runtime == "demollm":
+        return JsonResponse([])
+    return JsonResponse(await asyncio.to_thread(service.llm.get_stats, 0))
 
 
 @router.get("/prometheus/metrics")
 async def prometheus_metrics(service: CurrentService) -> Response:
+    """Returns request counts and latencies in Prometheus' text format."""
     return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")

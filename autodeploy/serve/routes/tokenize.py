@@ -16,10 +16,15 @@ router = APIRouter()
 
 @router.post("/tokenize")
 async def tokenize(request: TokenizeRequest, service: CurrentService) -> Response:
+    """Returns the token ids of a text or a chat."""
     if (request.prompt is not None) == bool(request.messages):
         raise ApiError(400, "Give either prompt or messages.")
     service.admit(1)
-    prompt = await chat_prompt(service, request) if request.prompt is None else request.prompt
+    prompt: str | dict[str, Any]
+    if request.prompt is None:
+        prompt = await chat_prompt(service, request)
+    else:
+        prompt = request.prompt
 
     def answer() -> Response:
         if isinstance(prompt, dict) and request.add_special_tokens:
@@ -37,14 +42,16 @@ async def tokenize(request: TokenizeRequest, service: CurrentService) -> Respons
 
 @router.post("/detokenize")
 async def detokenize(request: DetokenizeRequest, service: CurrentService) -> Response:
+    """Returns the text of a list of token ids."""
     service.admit(1)
 
     def answer() -> Response:
         tokenizer = service.tokenizer
         tokens = request.tokens
         size = max(len(tokenizer), service.llm.report.vocab_size)
-        if (wrong := next((token for token in tokens if not 0 <= token < size), None)) is not None:
-            raise ApiError(400, f"tokens has the id {wrong}, outside the vocabulary (0 to {size - 1}).", "tokens")
+        for token in tokens:
+            if not 0 <= token < size:
+                raise ApiError(400, f"tokens has the id {token}, outside the vocabulary (0 to {size - 1}).", "tokens")
         options = {"skip_special_tokens": request.skip_special_tokens, "clean_up_tokenization_spaces": False}
         return JsonResponse({"prompt": tokenizer.decode(tokens, **options)})
 
