@@ -229,7 +229,9 @@ def test_importing_patches_nothing(tmp_path):
 import sys
 finders = list(sys.meta_path)
 import autodeploy, autodeploy.shim.trtllm, autodeploy.cli.main
-assert sys.meta_path == finders and not [name for name in sys.modules if name.startswith(("tensorrt_llm", "torch"))]
+*others, last = sys.meta_path
+assert others == finders and type(last) is autodeploy.compat.MovedModuleImporter  # It finds only our old paths.
+assert not [name for name in sys.modules if name.startswith(("tensorrt_llm", "torch"))]
 """
     assert python(["-c", code], tmp_path).stderr == ""
 
