@@ -42,13 +42,14 @@ def test_a_second_start_builds_no_module(start, options, monkeypatch):
     assert bool(list(entry.path.glob("weights*.safetensors"))) == ("quantize" in options)
 
 
-def test_all_that_shapes_a_deployment_is_in_the_key(start, editable_checkpoint, monkeypatch):
+def test_all_that_shapes_a_graph_is_in_the_key(start, editable_checkpoint, monkeypatch):
     _, before = start()
     for options in ({"dtype": "bfloat16"}, {"quantize": "int8"}, {"model_kwargs": {"rms_norm_eps": 0.1}}):
         origin, changed = start(**options)
         assert (origin, changed == before) == ("capture", False)
     path = editable_checkpoint / "model.safetensors"
-    status, weights = path.stat(), {name: x.clone() for name, x in load_file(path).items()}
+    status = path.stat()
+    weights = {name: x.clone() for name, x in load_file(path).items()}
     weights["model.norm.weight"] += 1e-5  # Too little for verification to see.
     save_file(weights, path, {"format": "pt"})
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
@@ -65,7 +66,8 @@ def test_an_edit_to_any_module_of_the_package_changes_the_key(checkpoint, monkey
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "autodeploy"]
     files = {Path(module.__file__).resolve() for module in modules if getattr(module, "__file__", None)}
     assert any("formats" in file.parts for file in files)  # A nested folder behind a link.
-    stamp, resolved = compile_cache.stamp, {path: path.resolve() for path in compile_cache._source_files()}
+    stamp = compile_cache.stamp
+    resolved = {path: path.resolve() for path in compile_cache._source_files()}
     for file in files:
         monkeypatch.setattr(
             compile_cache, "stamp", lambda path, edited=file: resolved.get(path) == edited or stamp(path)
@@ -91,6 +93,15 @@ def test_a_damaged_or_wrong_entry_is_built_again(start, caplog):
     assert caplog.text.count("is built again") == 3
 
 
+def test_a_wrong_entry_that_cannot_be_removed_is_passed_over(start, monkeypatch, caplog):
+    _, expected = start()
+    (entry,) = start.entries()
+    edit(entry.path, "blueprint.safetensors", lambda tensors: tensors["expected/served"].mul_(2))
+    monkeypatch.setattr(CompileCache, "discard", lambda *_: False)
+    assert start() == ("capture", expected)
+    assert caplog.text.count("is built again") == 1
+
+
 def test_a_full_or_unwritable_folder_only_warns(start, tmp_path, monkeypatch, caplog):
     def fill(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -104,7 +115,8 @@ def test_a_full_or_unwritable_folder_only_warns(start, tmp_path, monkeypatch, ca
 
 
 def test_the_least_recently_used_entries_go_and_the_command_clears_the_rest(tmp_path, capsys):
-    cache, keys = CompileCache(str(tmp_path), 3500), [str(number) * 32 for number in range(5)]
+    cache = CompileCache(str(tmp_path), 3500)
+    keys = [str(number) * 32 for number in range(5)]
 
     def add(key, size=1000):
         cache.add(

@@ -40,7 +40,10 @@ def break_scale(node, context):
 
 def test_a_pass_that_is_slightly_wrong_falls_back_once_the_graph_is_freed(checkpoint, reference, monkeypatch, caplog):
     add_pass(monkeypatch, break_scale)
-    programs, alive, load, start = [], [], CpuPlatform.load, ModuleProgram.__init__
+    programs = []
+    alive = []
+    load = CpuPlatform.load
+    start = ModuleProgram.__init__
     monkeypatch.setattr(CpuPlatform, "load", lambda *a: (p := load(*a), programs.append(weakref.ref(p)))[0])
     monkeypatch.setattr(ModuleProgram, "__init__", lambda *a: alive.extend(p() for p in programs) or start(*a))
     with LLM(checkpoint, max_num_tokens=16) as llm:
@@ -93,13 +96,14 @@ def test_a_module_with_no_cache_gives_each_token_the_logits_of_a_pass_that_ends_
         )
     assert (llm.report.mode, llm.report.uses_module_cache) == ("transformers", False)
     assert ("later tokens" in llm.report.module_cache_fault) != is_causal
-    module, ids = llm.factory.open_model().module, torch.tensor([list(range(20)) + result.outputs[0].token_ids])
+    module = llm.factory.open_model().module
+    ids = torch.tensor([list(range(20)) + result.outputs[0].token_ids])
     expected = torch.stack([module(ids[:, :length], None)[0][0, -1] for length in range(1, 23)])
     torch.testing.assert_close(result.context_logits, expected[:20], atol=1e-5, rtol=0)
     torch.testing.assert_close(result.outputs[0].generation_logits, expected[19:], atol=1e-5, rtol=0)
 
 
-def test_a_module_that_does_not_agree_with_itself_is_refused(monkeypatch):
+def test_a_module_that_does_not_agree_with_itself_is_rejected(monkeypatch):
     monkeypatch.setitem(TWISTS, "noise", lambda x, _: x + 0.1 * torch.randn_like(x))
     with pytest.raises(DeploymentError, match="does not agree with itself"):
         LLM("noise", model_factory="Toy", mode="transformers")
@@ -108,7 +112,8 @@ def test_a_module_that_does_not_agree_with_itself_is_refused(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_chunks_preemption_overlap_and_sampling_give_what_the_graph_gives(checkpoint, llm, device, monkeypatch):
     monkeypatch.setattr(platforms, "open_gpu", lambda *_: some_gpu())
-    prompts, params = tiny.prompts(60, 31, 1), {"max_tokens": 12, "logprobs": 0, "prompt_logprobs": 0}
+    prompts = tiny.prompts(60, 31, 1)
+    params = {"max_tokens": 12, "logprobs": 0, "prompt_logprobs": 0}
     params |= {"temperature": 0.9, "top_k": 30, "seed": 3}
     options = {"max_num_tokens": 20, "kv_cache_config": {"max_tokens": 128}, "disable_overlap_scheduler": False}
     with LLM(checkpoint, mode="transformers", device=device, max_seq_len=100, **options) as own:
@@ -185,7 +190,8 @@ def test_inspect_says_why_a_model_fell_back_or_what_stayed_in_pytorch(capsys, mo
         assert main(["inspect", twist]) == 0
         return {line[:16].strip(): line[16:] for line in capsys.readouterr().out.split("\n\n")[0].splitlines()}
 
-    fallen, kept = inspect("branch"), inspect("no kernel")
+    fallen = inspect("branch")
+    kept = inspect("no kernel")
     assert (fallen["mode"], fallen["left to PyTorch"]) == ("transformers", "the whole model")
     assert "branches on the values in a tensor" in fallen["fell back"]
     assert "aten." in kept["left to PyTorch"]

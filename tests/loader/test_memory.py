@@ -1,3 +1,5 @@
+"""How start-up sizes the KV cache and the batch from the memory and cores that it finds."""
+
 import os
 
 import psutil
@@ -58,12 +60,12 @@ def test_a_core_with_two_hardware_threads_counts_once(tmp_path):
     assert resources.usable_threads(tmp_path) == 4
 
 
-def test_a_model_that_is_too_big_is_refused_before_it_is_loaded(checkpoint):
+def test_a_model_that_is_too_big_is_rejected_before_it_is_loaded(checkpoint):
     with pytest.raises(DeploymentError, match=r"need [\d,.]+ GiB, and [\d,.]+ .iB of memory is available. Use dtype="):
         LLM(checkpoint, skip_loading_weights=True, model_kwargs={"hidden_size": 6 * 2**17, "head_dim": 2**17})
 
 
-def test_the_pool_is_sized_from_the_memory_that_is_left(checkpoint, monkeypatch):
+def test_the_kv_cache_is_sized_from_the_memory_that_is_left(checkpoint, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 3 * MIB)
     with LLM(checkpoint, kv_cache_config={"free_gpu_memory_fraction": 0.25}) as llm:
         assert 0.6 * MIB < llm.report.memory["kv_cache"] < 0.75 * MIB

@@ -1,4 +1,4 @@
-"""Verification in a GPU's types, on tiny models: what it must refuse, and what it must let pass."""
+"""Verification in a GPU's types, on tiny models: what it must reject, and what it must let pass."""
 
 import runpy
 import sys
@@ -35,7 +35,7 @@ def _gpu():
         yield
 
 
-def assert_proved(report):
+def assert_verified(report):
     assert (report.backend, report.verified) == ("cuda", True)
     assert report.float32_logprob_error < 1e-4 < report.max_logprob_error
     assert 0.1 < report.relative_kl < 4
@@ -51,7 +51,7 @@ def windowed(tmp_path_factory):
 
 @pytest.mark.parametrize("place", ["plan", "kernel"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_refused(windowed, fault, place):
+def test_a_planted_fault_is_rejected(windowed, fault, place):
     reason = r"0\.00\d+ is allowed" if place == "plan" else "verification failed"
     with planted_faults.planted(FAULTS[fault], windowed.program, place == "plan"):
         with pytest.raises(DeploymentError, match=reason):
@@ -89,7 +89,7 @@ class TestTheLimits:
         with pytest.raises(DeploymentError, match="KL divergence"):
             self.compare(4 * self.USUAL, self.SENSITIVE)
 
-    def test_a_type_that_ruins_most_rows_is_refused(self):
+    def test_a_type_that_ruins_most_rows_is_rejected(self):
         with pytest.raises(DeploymentError, match='dtype="float32"'):
             self.compare(25 * self.USUAL, 25 * self.USUAL)
 
@@ -153,14 +153,17 @@ class Largest(TorchDispatchMode):
 def test_a_matrix_is_widened_a_few_rows_at_a_time(monkeypatch, op, kind):
     monkeypatch.setattr(float32_matrix, "_WIDENED_AT_ONCE", 7 * 64)
     torch.manual_seed(0)
-    shape, device = (3, 40, 64) if op == "expert_linear" else (40, 64), some_gpu().device
+    shape = (3, 40, 64) if op == "expert_linear" else (40, 64)
+    device = some_gpu().device
     if kind == "floats":
         matrix = held = torch.randn(shape).to(device, torch.bfloat16)
     else:
-        codes, zeros = torch.randint(-8, 8, shape).to(torch.int8), torch.randint(-2, 2, (*shape[:-1], 2)).short()
+        codes = torch.randint(-8, 8, shape).to(torch.int8)
+        zeros = torch.randint(-2, 2, (*shape[:-1], 2)).short()
         matrix = QuantizedWeight(kind, codes, torch.rand(*shape[:-1], 2).half() / 8, torch.randperm(64) // 32, zeros)
         matrix, held = matrix.to(device), GpuQuantizedWeight.pack(matrix, device)
-    x, ids = torch.randn(2, 64, device=device), torch.tensor([[2, 0], [1, 2]], device=device)
+    x = torch.randn(2, 64, device=device)
+    ids = torch.tensor([[2, 0], [1, 2]], device=device)
     name, operands = {
         "gated_linear": ("weight", {"x": x, "bias": torch.randn(40, device=device), "activation": "silu"}),
         "expert_linear": ("weight", {"x": x, "ids": ids}),
@@ -182,7 +185,7 @@ def test_a_matrix_is_widened_a_few_rows_at_a_time(monkeypatch, op, kind):
     ],
     ids=str,
 )
-def test_every_narrow_type_is_proved_and_again_from_the_cache(tmp_path, options):
+def test_every_narrow_type_is_verified_and_again_from_the_cache(tmp_path, options):
     folder = tiny.save(tmp_path / "model", "llama", torch.bfloat16)
     for origin in ("capture", "cache"):
         with (
@@ -190,14 +193,14 @@ def test_every_narrow_type_is_proved_and_again_from_the_cache(tmp_path, options)
             LLM(folder, cache_dir=tmp_path / "cache", cache_max_gb=1, **SMALL | options) as llm,
         ):
             assert llm.report.origin == origin
-            assert_proved(llm.report)
+            assert_verified(llm.report)
 
 
 @pytest.mark.parametrize("model", ["llama", "hybrid"])
-def test_a_released_artifact_is_proved_from_its_float32_logits(model):
+def test_a_released_artifact_is_verified_from_its_float32_logits(model):
     with LLM(DATA / f"artifacts/format-1-{model}", enable_lora=True, **SMALL) as llm:
         assert (llm.report.origin, llm.report.weight_dtype) == ("artifact", "bfloat16")
-        assert_proved(llm.report)
+        assert_verified(llm.report)
 
 
 def test_float32_weights_in_a_bfloat16_artifact_from_a_cpu(tmp_path, monkeypatch):
@@ -210,17 +213,17 @@ def test_float32_weights_in_a_bfloat16_artifact_from_a_cpu(tmp_path, monkeypatch
     with LLM(file.parent, **ON_CPU) as llm:
         artifact = llm.save(tmp_path / "artifact")
     with LLM(artifact, **SMALL) as llm:
-        assert_proved(llm.report)
+        assert_verified(llm.report)
     monkeypatch.setattr(baselines, "_MAX_UNROUNDED_BYTES", 1000)
     with LLM(artifact, **SMALL) as llm:
         assert llm.report.float32_logprob_error > 1e-3
 
 
-def test_images_are_proved_in_float32_too(tmp_path, monkeypatch):
+def test_images_are_verified_in_float32_too(tmp_path, monkeypatch):
     folder = tiny_vision.save(tmp_path, "llava", torch.bfloat16)
     with LLM(folder, **SMALL) as llm:
         assert llm.report.takes_images
-        assert_proved(llm.report)
+        assert_verified(llm.report)
 
     def amend(media, step, real=MultimodalInputs.add_to_step):
         real(media, step)
@@ -252,7 +255,7 @@ def test_a_module_that_amplifies_rounding_keeps_its_cache_unless_that_is_wrong(t
     monkeypatch.setattr(probe, "compare", strict)
     with LLM(folder, **options) as llm:
         assert (llm.report.uses_module_cache, llm.report.module_cache_fault) == (True, None)
-        assert_proved(llm.report)
+        assert_verified(llm.report)
 
     def call(program, slot, start, *args, real=ModuleProgram._call, **kwargs):
         return real(program, slot, start, *args, **kwargs) * (1.002 if start else 1)

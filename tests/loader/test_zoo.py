@@ -43,7 +43,7 @@ def test_a_type_matches_the_reference(model_type, mode, how, tmp_path):
     assert (result.fault, result.how) == (None, how), result
 
 
-def test_the_zoo_sees_wrong_answers_and_products_left_to_pytorch(tmp_path):
+def test_the_zoo_sees_wrong_answers_and_matmuls_left_to_pytorch(tmp_path):
     cases = zoo_models.build("gpt2", tmp_path)
     cases[1]["logprobs"] += 2e-3
     result = zoo.check("gpt2", tmp_path, cases, attn_backend="torch")
@@ -53,7 +53,8 @@ def test_the_zoo_sees_wrong_answers_and_products_left_to_pytorch(tmp_path):
     enough = [zoo.Result(str(n), "graph", error=0.0, on_kernels=True) for n in range(130)]
     assert not zoo.faults_of(enough, is_whole=True)
     assert len(zoo.faults_of([*enough[1:], result], is_whole=True)) == 2
-    (page := tmp_path / "models.md").write_text(f"above\n{zoo.BEGIN}\nstale\n{zoo.END}\nbelow\n")
+    page = tmp_path / "models.md"
+    page.write_text(f"above\n{zoo.BEGIN}\nstale\n{zoo.END}\nbelow\n")
     zoo.write_table(page, [result])
     lines = page.read_text().splitlines()
     assert (lines[0], lines[-1], "stale" in lines) == ("above", "below", False)
