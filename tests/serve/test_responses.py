@@ -12,6 +12,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from autodeploy import LLM
+from autodeploy.serve.errors import ApiError
 from autodeploy.serve.responses import store
 from tests.support import server, tiny, tiny_vision
 
@@ -310,6 +311,22 @@ def test_the_store_forgets_what_was_used_longest_ago(llm, monkeypatch, limit, va
             ids.append(served.openai.responses.create(input="Hi", user="x" * 5000, **GREEDY).id)
             served.openai.responses.retrieve(ids[0])
         assert [served.http.get(f"/v1/responses/{id}").status_code for id in ids] == [200, 404, 200]
+
+
+def test_the_store_keeps_the_newest_response_however_large(monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 10)
+    responses = store.ResponseStore()
+    small = store.StoredResponse("a", "b")
+    large = store.StoredResponse("a" * 20, "b")
+    responses.put("first", small)
+    responses.put("second", large)
+    assert responses.get("second") == large
+    with pytest.raises(ApiError, match="no response 'first'"):
+        responses.get("first")
+    responses.put("third", small)
+    assert responses.get("third") == small
+    with pytest.raises(ApiError, match="no response 'second'"):
+        responses.get("second")
 
 
 def test_a_chain_is_bounded_like_a_body(served):

@@ -1,7 +1,8 @@
 """The responses that can be read again or continued. They are kept as JSON, whose size is known."""
 
-from collections import OrderedDict
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from autodeploy.serve.errors import ApiError
 
@@ -22,19 +23,24 @@ class StoredResponse:
 
 
 class ResponseStore:
-    """Forgets those that were used longest ago, but never the newest."""
+    """Keeps responses up to `MAX_RESPONSES` and `MAX_BYTES`. It evicts the least recently used, but never the newest.
+
+    Only the event loop's thread uses it, so it needs no lock.
+    """
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, StoredResponse] = OrderedDict()
-        self._size = 0
+        # The cache would reject an entry that is larger than its limit. Counted as the limit, it evicts all others.
+        self._entries: LRUCache[str, StoredResponse] = LRUCache(
+            MAX_BYTES, getsizeof=lambda entry: min(entry.size, MAX_BYTES)
+        )
 
     def put(self, response_id: str, entry: StoredResponse) -> None:
         self._entries[response_id] = entry
-        self._size += entry.size
-        while len(self._entries) > (MAX_RESPONSES if self._size <= MAX_BYTES else 1):
-            self.delete(next(iter(self._entries)))
+        if len(self._entries) > MAX_RESPONSES:
+            self._entries.popitem()
 
     def get(self, response_id: str, param: str | None = None) -> StoredResponse:
+        """Returns a response, or raises a 404. `param` is the request's field that has named it."""
         if response_id not in self._entries:
             raise ApiError(
                 404,
@@ -42,9 +48,9 @@ class ResponseStore:
                 " ones. To go on, send the whole conversation as input.",
                 param,
             )
-        self._entries.move_to_end(response_id)
         return self._entries[response_id]
 
     def delete(self, response_id: str) -> None:
-        self._size -= self.get(response_id).size
+        """Removes a response, or raises a 404."""
+        self.get(response_id)
         del self._entries[response_id]
