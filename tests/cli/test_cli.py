@@ -56,7 +56,7 @@ def test_a_file_of_prompts_gives_json_lines_and_a_bad_one_fails_alone(cli, llm, 
     assert "1 of 4 prompts failed" in printed.err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
     (tmp_path / "prompts").write_bytes(newline.join(["café ", "", "  ", "{x}", ""]).encode(encoding))
@@ -72,6 +72,7 @@ def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
         (b'"a"\n{"prompt": }', "line 2: Expecting"),
         (b'"a"\n"caf\xe9"', "line 2.*UTF-8"),
         (b'\xef\xbb\xbf"a"\r\xe9', "line 2.*UTF-8"),
+        ('"a"\r\n"\u010a"\r\n"b"'.encode("utf-16")[:-1], "line 3.*not utf-16"),
         (b"\n", "no prompt"),
     ],
 )
