@@ -33,6 +33,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 
 class Benchmark:
+    """Runs the workloads on one model, and prints their figures."""
+
     def __init__(self, model: Model, is_tiny: bool) -> None:
         self.model = model
         self.is_tiny = is_tiny
@@ -46,7 +48,8 @@ class Benchmark:
 
     def show_against_goal(self, name: str, value: float) -> None:
         self.show(**{name: value})
-        if (goal := self.model.goals.get(name)) and not self.is_tiny:
+        goal = self.model.goals.get(name)
+        if goal and not self.is_tiny:
             self.goals[name] = {"goal": goal, "share_reached": value / goal, "met": value >= goal}
             self.show(goals=self.goals)
 
@@ -68,7 +71,7 @@ class Benchmark:
 
         warnings = BufferingHandler(1000)
         warnings.setLevel(logging.WARNING)
-        for name in ("backends", "engine", "executor", "loader", "platforms", "worker"):
+        for name in ("backends", "distributed", "engine", "executor", "loader", "platforms", "worker"):
             logging.getLogger(f"autodeploy.{name}").addHandler(warnings)
         options: dict[str, Any] = {"mode": "graph", "skip_tokenizer_init": True}
         options |= {"max_batch_size": self.requests, "max_seq_len": 1024}
@@ -90,7 +93,8 @@ class Benchmark:
                     "max_logprob_error",
                 )
                 self.show(**{name: getattr(llm.report, name) for name in fields}, start_seconds=llm.report.seconds)
-                if messages := [record.getMessage() for record in warnings.buffer]:
+                messages = [record.getMessage() for record in warnings.buffer]
+                if messages:
                     self.show(failures={"warnings at the start": "\n".join(messages)})
                 self.workloads(llm)
 

@@ -51,13 +51,15 @@ def make_jobs(gpus: int, rehearse: bool) -> dict[str, Job]:
     """The parts that this machine can run. A rehearsal only collects the other tests, and times tiny models."""
     cores = len(os.sched_getaffinity(0))
     files = {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/backends/cuda/test_*.py")}
-    collect, tiny = (["--collect-only"], ["--tiny"]) if rehearse else ([], [])
+    collect = ["--collect-only"] if rehearse else []
+    tiny = ["--tiny"] if rehearse else []
     jobs = {
         "verdict": Job(pytest(cores, VERDICT)),
         "tests": Job(pytest(cores, *collect, *sorted(files - {VERDICT, RANKS}))),
         "kernels": Job([sys.executable, "benchmarks/gpu_kernels.py", "tiny" if rehearse else "real"]),
     }
-    if sanitizer := shutil.which("compute-sanitizer"):
+    sanitizer = shutil.which("compute-sanitizer")
+    if sanitizer:
         # PyTorch's allocator would hide an overrun inside one of its large blocks.
         command = [sanitizer, "--target-processes=all", "--report-api-errors=no", "--error-exitcode=1"]
         tests = pytest(max(1, cores // 4), *collect, *ATTENTION_TESTS)
@@ -72,18 +74,24 @@ def make_jobs(gpus: int, rehearse: bool) -> dict[str, Job]:
 
 
 def list_gpus() -> list[str]:
-    """PyTorch would take seconds of the verdict's time to import."""
+    """Asks nvidia-smi for the GPUs, since PyTorch would take seconds of the verdict's time to import."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     done = subprocess.run(query, capture_output=True, text=True, timeout=30)
+    if done.returncode:
+        return []
+    gpus = done.stdout.splitlines()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [] if done.returncode else done.stdout.splitlines()[: visible.count(",") + 1 if visible else None]
+    if visible:
+        return gpus[: visible.count(",") + 1]
+    return gpus
 
 
 def environment(rehearse: bool) -> dict[str, str]:
     paths = [ROOT, ROOT / "benchmarks"]
-    if missing := gpu_wheels.missing():
+    missing = gpu_wheels.missing()
+    if missing:
         print(f"This Python lacks {', '.join(missing)}. Unpacking the wheels.", flush=True)
         gpu_wheels.install()
         paths.append(gpu_wheels.SITE)
@@ -100,6 +108,8 @@ def environment(rehearse: bool) -> dict[str, str]:
 
 
 class Check:
+    """Runs the jobs within their time limits, and keeps the JSON file of their results up to date."""
+
     def __init__(self, jobs: dict[str, Job], header: dict[str, Any], output: Path, variables: dict[str, str]) -> None:
         self.jobs = jobs
         self.header = header
@@ -111,7 +121,8 @@ class Check:
         end = began + seconds
         tests_end = began + seconds * TESTS_SHARE if self.jobs.keys() & SPEED else end
         try:
-            if verdict := self.jobs.get("verdict"):
+            verdict = self.jobs.get("verdict")
+            if verdict:
                 self.work(["verdict"], min(end, began + verdict_seconds))
                 self.header["verdict"] = {"status": verdict.status, "after_seconds": round(time.monotonic() - began)}
                 print(f"The verdict on correctness: {VERDICTS[verdict.status]}.", flush=True)
@@ -127,7 +138,10 @@ class Check:
         for name in names:
             if self.jobs[name].status == "not run" and time.monotonic() < deadline:
                 self.jobs[name].start(ROOT, self.variables)
-        while (running := [name for name in names if self.jobs[name].is_running]) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            running = [name for name in names if self.jobs[name].is_running]
+            if not running:
+                break
             time.sleep(POLL_SECONDS)
             for name in running:
                 self.jobs[name].poll()
@@ -162,7 +176,11 @@ class Check:
 
     def exit_code(self) -> int:
         statuses = {job.status for job in self.jobs.values()}
-        return 1 if "failed" in statuses else 2 if statuses & {"unfinished", "not run"} else 0
+        if "failed" in statuses:
+            return 1
+        if statuses & {"unfinished", "not run"}:
+            return 2
+        return 0
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -186,8 +204,9 @@ def main() -> int:
     jobs = make_jobs(len(gpus), args.rehearse)
     reasons = {"sanitizer": "compute-sanitizer is not on the PATH", "ranks": "it needs two GPUs"}
     left_out = {name: reasons[name] for name in names if name not in jobs}
-    if refused := [f"{name} cannot run: {reason}." for name, reason in left_out.items() if name in args.only]:
-        sys.exit(" ".join(refused))
+    errors = [f"{name} cannot run: {reason}." for name, reason in left_out.items() if name in args.only]
+    if errors:
+        sys.exit(" ".join(errors))
     header = {"gpus": gpus, "rehearsal": args.rehearse, "python": sys.version.split()[0], "left_out": left_out}
     header |= {name: version(name) for name in ("torch", "triton", "transformers")}
     check = Check({name: jobs[name] for name in names if name in jobs}, header, args.output, environment(args.rehearse))
@@ -195,7 +214,8 @@ def main() -> int:
     check.run(began, args.seconds or 570 * slowness, VERDICT_SECONDS * slowness)
     for name in names:
         print(f"{name:<18}{f'left out: {left_out[name]}' if name in left_out else jobs[name].status}")
-    if late := [name for name, job in check.jobs.items() if job.status in ("unfinished", "not run")]:
+    late = [name for name, job in check.jobs.items() if job.status in ("unfinished", "not run")]
+    if late:
         print(f'Time ran out. For the rest: make gpu-check GPU_CHECK_FLAGS="--only {" ".join(late)}"')
     return check.exit_code()
 

@@ -15,9 +15,10 @@ _TAIL = 6000  # Characters of output that are kept of a job that did not pass.
 
 
 class Job:
-    """Its status is "not run", "unfinished", "skipped", "failed" or "passed".
+    """One child process of the check, with its output and its status.
 
-    A line of JSON with "failures" in it fails the job at once, and a job that prints no such line cannot pass.
+    The status is "not run", "unfinished", "skipped", "failed" or "passed". A line of JSON with "failures" in it fails
+    the job at once, and a job that prints no line of JSON cannot pass.
     """
 
     def __init__(self, command: list[str], **variables: str) -> None:
@@ -29,7 +30,8 @@ class Job:
         self._exit_code: int | None = None
 
     def start(self, folder: Path, environment: dict[str, str]) -> None:
-        self._log, self._began = tempfile.TemporaryFile(), time.monotonic()  # noqa: SIM115 (`stop` closes it)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
+        self._began = time.monotonic()
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": subprocess.STDOUT}
         environment = environment | self.variables
         self._process = subprocess.Popen(self.command, cwd=folder, env=environment, process_group=0, **streams)
@@ -58,8 +60,9 @@ class Job:
     def findings(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for line in self.output.splitlines():
-            with suppress(ValueError):
-                found |= json.loads(line) if line.startswith("{") else {}
+            if line.startswith("{"):
+                with suppress(ValueError):
+                    found |= json.loads(line)
         return found
 
     @property
@@ -71,7 +74,9 @@ class Job:
             return "failed"
         if self._exit_code is None:
             return "unfinished"
-        return "passed" if self._exit_code == 0 and findings and findings.get("tests_passed") != 0 else "failed"
+        if self._exit_code == 0 and findings and findings.get("tests_passed") != 0:
+            return "passed"
+        return "failed"
 
     def result(self) -> dict[str, Any]:
         status = self.status

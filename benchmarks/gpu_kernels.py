@@ -50,11 +50,11 @@ def packed(kind: Kind, *shape: int) -> GpuQuantizedWeight:
     )
 
 
-def adapter_tables(outputs: int, inputs: int) -> LoraTables:
-    """For one product, each of rank 16."""
-    cuts = [[WeightSlice("weight", (torch.arange(outputs), torch.arange(inputs)), False)]]
+def lora_tables(outputs: int, inputs: int) -> LoraTables:
+    """The LoRA tables of one matmul, with adapters of rank 16."""
+    slices = [[WeightSlice("weight", (torch.arange(outputs), torch.arange(inputs)), False)]]
     limits = Limits(8192, 1, 1, 1, 1, KV_BLOCK_SIZE, torch.bfloat16, max_adapters=ADAPTERS)
-    tables = LoraTables(cuts, limits, DEVICE, torch.bfloat16)
+    tables = LoraTables(slices, limits, DEVICE, torch.bfloat16)
     for slot in range(1, ADAPTERS + 1):
         tables.set(slot, Adapter(b"", {"weight": LoraWeights(torch.randn(16, inputs), torch.randn(outputs, 16))}))
     return tables
@@ -72,15 +72,15 @@ class Calls:
 
     def __init__(self, sequences: int, count: int, context: int, divisor: int) -> None:
         step = StepInput(KV_BLOCK_SIZE)
-        block_table = context // KV_BLOCK_SIZE
+        blocks_per_sequence = context // KV_BLOCK_SIZE
         for index in range(sequences):
-            own = range(index * block_table, (index + 1) * block_table)
-            step.add([0] * count, context - count, own, 1, state_slot=index, adapter_slot=1 + index % ADAPTERS)
+            block_table = range(index * blocks_per_sequence, (index + 1) * blocks_per_sequence)
+            step.add([0] * count, context - count, block_table, 1, state_slot=index, adapter_slot=1 + index % ADAPTERS)
         # It keeps what the layers of a step share, such as attention's list of work, out of the times.
         self.batch = _RunningBatch.of(step, DEVICE)
         self.rows = partial(values, sequences * count)
         self.sequences = sequences
-        self.block_table = sequences * block_table
+        self.num_blocks = sequences * blocks_per_sequence
         self.divisor = divisor
 
     def size(self, real: int, least: int = 1) -> int:
@@ -96,7 +96,7 @@ class Calls:
             yield f"Llama-8B {name}", (op, floats)
             for kind in ("fp8", "int8", "int4"):
                 yield f"Llama-8B {name} in {kind}", (op, operands | {"weight": packed(kind, *shape)})
-            tables = adapter_tables(*shape)  # It holds the adapters' memory.
+            tables = lora_tables(*shape)  # It holds the adapters' memory.
             yield f"Llama-8B {name} with adapters", (op, floats | {"adapters": tables.tables[0], "batch": self.batch})
 
     def attentions(self) -> Iterator[tuple[str, Call]]:
@@ -105,13 +105,13 @@ class Calls:
             return "paged_attention", {"query": query, "cache": cache, "batch": self.batch, "scale": 0.1}
 
         kv_heads = self.size(8)
-        pool = (self.block_table, kv_heads, KV_BLOCK_SIZE)
+        pool = (self.num_blocks, kv_heads, KV_BLOCK_SIZE)
         dim = self.size(128, 16)
         yield "Llama-8B attention", call(4 * kv_heads, PagedCache(*values(2, *pool, dim)))
         codes = torch.randint(127, (2, *pool, dim), dtype=torch.int8, device=DEVICE)
         yield "Llama-8B attention in int8", call(4 * kv_heads, PagedCache(*codes, *wide(2, *pool)))
         yield "Gemma-9B attention", call(2 * kv_heads, PagedCache(*values(2, *pool, 2 * dim)))
-        latent = values(self.block_table, 1, KV_BLOCK_SIZE, 4 * dim + dim // 2)
+        latent = values(self.num_blocks, 1, KV_BLOCK_SIZE, 4 * dim + dim // 2)
         yield "DeepSeek-V3 attention", call(self.size(128), LatentCache(latent, latent[..., : 4 * dim]))
 
     def experts(self) -> Iterator[tuple[str, Call]]:
@@ -146,7 +146,8 @@ def microseconds(launch: Callable[[], Tensor]) -> float:
     launch()  # It compiles.
     if DEVICE.type != "cuda":
         return 1e6 * (time.perf_counter() - start)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         launch()
     return float(1000 * do_bench(graph.replay, return_mode="median"))
 
@@ -163,7 +164,14 @@ def stand_in() -> Gpu:
 
 
 def main(is_real: bool) -> None:
-    steps, context, divisor = ([(1, 1), (64, 1), (1, 4096)], 4096, 1) if is_real else ([(2, 2)], 32, 64)
+    if is_real:
+        steps = [(1, 1), (64, 1), (1, 4096)]
+        context = 4096
+        divisor = 1
+    else:
+        steps = [(2, 2)]
+        context = 32
+        divisor = 64
     gpu = Gpu("cuda") if DEVICE.type == "cuda" else stand_in()
     failures = {}
     for sequences, count in steps:

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 @dataclass
 class Model:
+    """The configuration of a model to time, its load and its goals."""
+
     config: dict[str, Any]
     requests_per_s: float  # Of the steady arrivals.
     goals: dict[str, float] = field(default_factory=dict)  # Those in tokens/s are for an H100.

@@ -12,6 +12,8 @@ _MAX_FAILURES = 30  # A fault that breaks the CUDA context fails every later tes
 
 
 class Progress:
+    """Counts the tests of a session, and prints the counts as they change."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.passed = 0

@@ -53,7 +53,8 @@ def collect() -> None:
 
 
 def install() -> None:
-    if not (wheels := sorted(WHEELS.glob("*.whl"))):
+    wheels = sorted(WHEELS.glob("*.whl"))
+    if not wheels:
         sys.exit(
             f"{WHEELS.name} is missing. Run `make gpu-wheels` where there is a network, and copy that folder here."
         )

@@ -38,7 +38,8 @@ def _last_one_sums(out, parts, counter, COUNTS: tl.constexpr):
 @triton.jit
 def _arithmetic(out, a, b, count):
     offsets = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    x, y = tl.load(a + offsets), tl.load(b + offsets)
+    x = tl.load(a + offsets)
+    y = tl.load(b + offsets)
     for _ in range(count):
         tl.store(out + offsets, tl.where(x < y, -x * y + 1.5, x - y))
     tl.store(out + 256 + offsets, tl.dot(x, y))
@@ -68,7 +69,8 @@ def test_an_overrun_into_another_argument_of_the_same_buffer_is_found():
 
 
 def test_an_address_from_a_table_is_held_to_its_tensor():
-    out, x = torch.zeros(16), torch.arange(8.0)
+    out = torch.zeros(16)
+    x = torch.arange(8.0)
     table = torch.tensor([x.data_ptr()])
     _copy_through_a_table[(1,)](out, table, 8)
     assert out[:8].equal(x)
@@ -83,14 +85,17 @@ def test_races_are_found():
 
 
 def test_work_in_place_and_stores_of_one_value_are_no_race():
-    x, out = torch.arange(2.0), torch.zeros(1)
+    x = torch.arange(2.0)
+    out = torch.zeros(1)
     _move[(2,)](x, x, 1, 1)
     _move[(2,)](out, x, 0, 0)
     assert (x.tolist(), out.item()) == ([1, 2], 2)
 
 
 def test_an_atomic_counter_orders_programs():
-    out, parts, counter = torch.zeros(1), torch.zeros(4), torch.zeros(1, dtype=torch.int32)
+    out = torch.zeros(1)
+    parts = torch.zeros(4)
+    counter = torch.zeros(1, dtype=torch.int32)
     _last_one_sums[(4,)](out, parts, counter, True)
     assert out.item() == 10
     finds("a race between a load and a store", lambda: _last_one_sums[(4,)](out, parts, counter, False))
@@ -100,7 +105,8 @@ def test_an_atomic_counter_orders_programs():
 def test_casts_round_to_nearest_even(dtype):
     """Every bfloat16, what lies halfway to the next, and the float32 on each side of those."""
     bits = (torch.arange(-(2**16), 2**16, dtype=torch.int32) << 15)[:, None] + torch.tensor([-1, 0, 1, 2]).int()
-    x, largest = bits.flatten().view(torch.float32), torch.finfo(dtype).max
+    x = bits.flatten().view(torch.float32)
+    largest = torch.finfo(dtype).max
     expected = (x if dtype == torch.bfloat16 else x.clamp(-largest, largest)).to(dtype)
     exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
     torch.testing.assert_close(converted(x, dtype).float(), expected.float(), **exactly)

@@ -18,7 +18,7 @@ from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
 
 
 class Attention(NamedTuple):
-    """The most instructions in one turn of the loop on sm_90, for decodes and for the inner blocks of prompts."""
+    """The most instructions in one iteration on sm_90, for decodes and for the inner key tiles of prompts."""
 
     decode_loop: int
     prompt_loop: int
@@ -27,7 +27,7 @@ class Attention(NamedTuple):
     cache_dtype: torch.dtype = torch.bfloat16
 
 
-LEAST_SHARED_MEMORY = 99 * 1024  # What a block may use on any GPU since Ampere.
+LEAST_SHARED_MEMORY = 99 * 1024  # What a thread block may use on any GPU since Ampere.
 MODELS = {
     "Llama-8B": Attention(440, 420, (32, 8, 128, 128), {"rotary_dim": 128}),
     "Gemma-2": Attention(500, 540, (8, 4, 256, 256), {"softcap": 50.0, "window": 4096}),

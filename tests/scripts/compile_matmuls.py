@@ -31,7 +31,8 @@ empty = partial(torch.empty, device="meta", dtype=torch.bfloat16)
 
 def packed(name, *shape):
     kind, size, has_zeros, *_ = FORMATS[name]
-    size, rows = size or shape[-1], torch.Size(shape[:-1]).numel()
+    size = size or shape[-1]
+    rows = torch.Size(shape[:-1]).numel()
     codes = empty(rows, shape[-1] * BITS[kind] // 8, dtype=torch.uint8)
     scales = empty(shape[-1] // size, rows, dtype=torch.float32 if kind == "fp8" else torch.float16)
     return GpuQuantizedWeight(kind, torch.Size(shape), size, codes, scales, scales.short() if has_zeros else None, None)
@@ -64,7 +65,8 @@ def check_loop(device, launch, name, count):
     with machine_code.compiling(device) as (gpu, binaries):
         launch(gpu, name, count)
     (binary,) = [x for x in binaries if x.name in ("_weight_only_kernel", "_weight_only_experts_kernel")]
-    loop, options = binary.main_loop, binary.options
+    loop = binary.main_loop
+    options = binary.options
     each = loop.total() * binary.warps * 32 / (options["BLOCK_ROWS"] * 128)
     print(device, name, count, binary, f"{each:.1f} for each weight", flush=True)
     assert {x.name for x in binaries} - {binary.name} <= {"_add_splits_kernel", "_sort_kernel"}
@@ -73,7 +75,7 @@ def check_loop(device, launch, name, count):
     assert not re.search(r"H(FMA|MUL)2\S*FTZ", binary.sass), "Codes are read as subnormal numbers."
     if device == "sm_90":
         assert loop["HGMMA"]
-        assert loop["STS"] <= 2, "Decoded weights pass through shared memory."
+        assert loop["STS"] <= 2, "Dequantized weights pass through shared memory."
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x0" not in binary.sass.partition("HGMMA")[2].rpartition("HGMMA")[0]
         assert each <= FORMATS[name][3 if (options["BLOCK_TOKENS"], options["BLOCK_ROWS"]) == (16, 128) else 4]
 

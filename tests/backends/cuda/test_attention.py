@@ -39,18 +39,20 @@ MIXED = [(1, 390), EMPTY, (3, 70), (37, 1061), (1, 1), (21, 21), EMPTY, EMPTY]
 def step_of(sequences, block_size=32):
     """Blocks are shuffled. Block 0 is the spare one."""
     counts = [-(-length // block_size) for _, length in sequences]
-    free, step = random.Random(0).sample(range(1, 1 + sum(counts)), sum(counts)), StepInput(block_size)
+    free = random.Random(0).sample(range(1, 1 + sum(counts)), sum(counts))
+    step = StepInput(block_size)
     for (tokens, length), count in zip(sequences, counts, strict=True):
         step.add([0] * tokens, length - tokens, [free.pop() for _ in range(count)] or [0], 0)
     return step
 
 
-def blank_cache(block_table, block_size, kv_heads, key_dim, value_dim, dtype, latent, device):
+def blank_cache(num_blocks, block_size, kv_heads, key_dim, value_dim, dtype, latent, device):
     def blank(*dim, dtype=dtype):
         filler = torch.nan if dtype.is_floating_point else 127
-        return torch.full((block_table, kv_heads, block_size, *dim), filler, dtype=dtype, device=device)
+        return torch.full((num_blocks, kv_heads, block_size, *dim), filler, dtype=dtype, device=device)
 
-    keys, scales = blank(key_dim), [blank(dtype=torch.float32) for _ in range(2 if dtype == torch.int8 else 0)]
+    keys = blank(key_dim)
+    scales = [blank(dtype=torch.float32) for _ in range(2 if dtype == torch.int8 else 0)]
     return LatentCache(keys, keys[..., :value_dim], *scales) if latent else PagedCache(keys, blank(value_dim), *scales)
 
 
@@ -58,8 +60,11 @@ def assert_attends(
     launcher, sequences, sizes, dtype, cache_dtype=None, latent=False, block_size=32, ahead=(), gpu=None, **options
 ):
     """The cache holds NaN wherever no token of the step may look. `ahead` has rows and their horizon."""
-    (heads, kv_heads, key_dim, value_dim), gpu, step = sizes, gpu or some_gpu(), step_of(sequences, block_size)
-    generator, slots = torch.Generator().manual_seed(0), []
+    heads, kv_heads, key_dim, value_dim = sizes
+    gpu = gpu or some_gpu()
+    step = step_of(sequences, block_size)
+    generator = torch.Generator().manual_seed(0)
+    slots = []
 
     def normal(*shape):
         return torch.randn(shape, generator=generator).to(gpu.device, dtype)
@@ -88,7 +93,8 @@ def assert_attends(
     torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
 
-SINKS, SLOPES = torch.tensor([5.0, -torch.inf]), torch.tensor([0.1, 0.001])
+SINKS = torch.tensor([5.0, -torch.inf])
+SLOPES = torch.tensor([0.1, 0.001])
 OPTIONS = {
     "causal": {},
     "window": {"window": 300, "block_size": 96},
@@ -125,9 +131,10 @@ def test_a_mixed_step_in_float32(name, launcher):
 
 @pytest.mark.parametrize("dtype", [torch.float16, slow(torch.float32)], ids=str)
 @pytest.mark.parametrize("window", [None, 127, 128, 129])
-def test_the_masks_at_the_borders_of_blocks(window, dtype):
+def test_the_masks_at_the_borders_of_key_tiles(window, dtype):
     """Slopes of either sign give nearly all weight to the first or the last key that a row sees."""
-    sequences, slopes = [(33, 192), (18, 208), (17, 208), (1, 256), (1, 255)], torch.tensor([2.0, -0.25])
+    sequences = [(33, 192), (18, 208), (17, 208), (1, 256), (1, 255)]
+    slopes = torch.tensor([2.0, -0.25])
     assert_attends(0, sequences, (2, 1, 16, 16), dtype, window=window, slopes=slopes)
 
 
@@ -157,7 +164,8 @@ def test_real_heads_in_bfloat16(name, launcher):
 @pytest.mark.parametrize("name", list(map(slow, ["128", "latent"])))
 def test_long_contexts_in_bfloat16(name, launcher):
     """With the multiprocessors of an H100, there are more splits than the merge takes at once."""
-    (sizes, options), gpu = REAL_HEADS[name], some_gpu()
+    sizes, options = REAL_HEADS[name]
+    gpu = some_gpu()
     gpu.multiprocessors = 132
     assert_attends(launcher, [(1, 4500), (1, 40)], sizes, torch.bfloat16, gpu=gpu, **options)
     assert_attends(launcher, [(40, 1100), (1, 300)], sizes, torch.bfloat16, gpu=gpu, **options)
@@ -175,14 +183,17 @@ def work_for(sequences, group=4, kv_heads=8, window=2**30):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_work_lists_hold_each_tile_and_split_once_in_scratch_memory_of_its_own(seed):
-    dice = random.Random(seed)
-    group, kv_heads = dice.choice([1, 3, 4, 7, 16, 71]), dice.choice([1, 2, 8])
-    counts = [1, *(dice.choice([1, 1, 1, 2, 5, 9, 33, 300] if seed % 3 else [1]) for _ in range(dice.randrange(9)))]
-    sequences = [(count, count + int(10 ** dice.uniform(0, 5))) for count in counts]
+    rng = random.Random(seed)
+    group = rng.choice([1, 3, 4, 7, 16, 71])
+    kv_heads = rng.choice([1, 2, 8])
+    counts = [1, *(rng.choice([1, 1, 1, 2, 5, 9, 33, 300] if seed % 3 else [1]) for _ in range(rng.randrange(9)))]
+    sequences = [(count, count + int(10 ** rng.uniform(0, 5))) for count in counts]
     sequences += [EMPTY] * (20 if max(counts) > 1 and sum(counts) != len(counts) + 20 else 0)
     work, lists = work_for(sequences, group, kv_heads)
 
-    rows_done, slots, merges = Counter(), {}, set()
+    rows_done = Counter()
+    slots = {}
+    merges = set()
     for tiling, items in lists.items():
         shares = [length // splits for _, _, length, _, _, _, splits, _ in items]
         assert shares == sorted(shares, reverse=True)
@@ -203,7 +214,7 @@ def test_work_lists_hold_each_tile_and_split_once_in_scratch_memory_of_its_own(s
 
 @pytest.mark.parametrize(("short", "prompts"), [(30, [(2000, 2000)]), slow(256, [])], ids=["mixed", "decodes"])
 def test_one_long_context_is_split_among_many_short_ones(short, prompts):
-    """Decodes keep their low tiles beside a prompt. 257 sequences are more than a program looks at in one go."""
+    """Decodes keep their small tiles beside a prompt. 257 sequences are more than a program looks at in one go."""
     work, lists = work_for([(1, 100)] * short + [(1, 100_000), *prompts])
     tiling, items = next(iter(lists.items()))
     splits = Counter(length for _, _, length, *_ in items)
@@ -219,7 +230,8 @@ def test_contexts_that_fill_the_device_or_fit_a_window_are_not_split():
 
 def test_empty_sequences_get_no_work_and_no_scratch_memory():
     sequences = [(1, 5000), (40, 3000)]
-    (tight, expected), (padded, actual) = work_for(sequences), work_for(sequences + [EMPTY] * 300)
+    tight, expected = work_for(sequences)
+    padded, actual = work_for(sequences + [EMPTY] * 300)
     assert (actual, padded.slots) == (expected, tight.slots)
     assert sum(map(len, padded.items.values())) < 150  # The grid is bounded by the tokens too.
 
@@ -242,7 +254,8 @@ def test_layers_share_a_work_list_and_each_replay_makes_it_anew(monkeypatch):
 
 def test_a_latent_is_found_in_a_stored_plan_and_counted_as_each_device_holds_it(tmp_path):
     zoo_models.build("deepseek_v3", tmp_path)
-    captured, args = plan_of(tmp_path), LlmArgs(model=tmp_path, dtype="float32")
+    captured = plan_of(tmp_path)
+    args = LlmArgs(model=tmp_path, dtype="float32")
     plan = Plan.from_data(captured.to_data(), captured.tensors)
     assert plan.compact_caches() == [LatentSpec(1, 24, 16)] * 2
     platform = CudaPlatform(args, torch.float32, {}, RankPlacement(0, "host", 0, "cuda"), some_gpu())
@@ -252,21 +265,24 @@ def test_a_latent_is_found_in_a_stored_plan_and_counted_as_each_device_holds_it(
     assert cache_bytes_per_token([LatentSpec(1, 576, 512)], torch.int8) == 576 + 2 * 4
 
 
-@pytest.mark.parametrize("change", ["nothing", "other columns", "another value", "a turned key"])
+@pytest.mark.parametrize("change", ["nothing", "other columns", "another value", "a rotated key"])
 def test_values_share_memory_only_if_they_are_the_fronts_of_the_keys(change):
     case = Case()
-    output = case.attention(2, 1, 24, 16, rotary_dim=8 * (change == "a turned key"), latent=change != "another value")
+    rotary_dim = 8 if change == "a rotated key" else 0
+    output = case.attention(2, 1, 24, 16, rotary_dim=rotary_dim, latent=change != "another value")
     if change == "other columns":
         writer = output["query"]
         output = output.but(query=writer.but(value=columns(writer["key"], 8, 24)))
     program = case.program(PyTorchProgram, output)
-    ((spec,), (cache,)) = program.cache_specs, program.caches
+    (spec,) = program.cache_specs
+    (cache,) = program.caches
     assert type(spec) is (LatentSpec if change == "nothing" else CacheSpec)
     assert (cache.keys.data_ptr() == cache.values.data_ptr()) == (change == "nothing")
 
 
 def test_a_latent_held_once_gives_what_it_gives_held_twice():
-    case, steps = Case(), [[40, 3], [1, 1]]
+    case = Case()
+    steps = [[40, 3], [1, 1]]
     output = case.attention(3, 1, 24, 16, latent=True)
     twice = case.program(PyTorchProgram, output)
     twice.caches = [PagedCache(cache.keys, cache.values.clone()) for cache in twice.caches]

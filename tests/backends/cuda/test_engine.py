@@ -1,4 +1,4 @@
-"""The whole CUDA lowering: on a GPU, or else with a stand-in for it and the kernels under Triton's interpreter."""
+"""The whole CUDA backend: on a GPU, or else with a stand-in for it and the kernels under Triton's interpreter."""
 
 import logging
 import weakref
@@ -58,7 +58,8 @@ def test_16_bits_stay_near_the_reference(gpu, dtype, tmp_path):
 def test_mechanisms_follow_the_reference(gpu, saved, monkeypatch, request, model_type, dtype, backend):
     if not HAS_GPU:
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    replays, folder = count_replays(monkeypatch, gpu), saved(model_type)
+    replays = count_replays(monkeypatch, gpu)
+    folder = saved(model_type)
     with LLM(folder, skip_tokenizer_init=True, dtype=dtype, compile_backend=backend, **SMALL) as llm:
         replays.clear()
         results = tiny.generate(llm, tiny.prompts(1, 27, 5), max_tokens=4, logprobs=5)
@@ -81,8 +82,10 @@ def test_mechanisms_follow_the_reference(gpu, saved, monkeypatch, request, model
     ],
     ids=str,
 )
-def test_the_other_back_ends_give_the_same_tokens(gpu, checkpoint, reference, monkeypatch, options, has_graphs):
-    replays, compiled, real_compile = count_replays(monkeypatch, gpu), [], torch.compile
+def test_the_other_backends_give_the_same_tokens(gpu, checkpoint, reference, monkeypatch, options, has_graphs):
+    replays = count_replays(monkeypatch, gpu)
+    compiled = []
+    real_compile = torch.compile
     # On a CPU, Inductor's C++ takes minutes. The heavy case runs it; the other stops after the same tracing.
     backend = "aot_eager" if has_graphs and not HAS_GPU else "inductor"
     monkeypatch.setattr(torch, "compile", lambda f, **kw: compiled.append(f) or real_compile(f, backend=backend, **kw))
@@ -114,7 +117,8 @@ def test_sampling_options_give_what_they_give_on_the_cpu(gpu, checkpoint):
         SamplingParams(max_tokens=3, return_context_logits=True, return_generation_logits=True),
     ]
     with LLM(checkpoint, **SMALL) as llm, LLM(checkpoint, compile_backend="torch-simple") as cpu:
-        ours, theirs = llm.generate(PROMPTS, params), cpu.generate(PROMPTS, params)
+        ours = llm.generate(PROMPTS, params)
+        theirs = cpu.generate(PROMPTS, params)
     assert [r.outputs[0].token_ids for r in ours] == [r.outputs[0].token_ids for r in theirs]
     assert tiny.chosen_logprobs(ours[0].outputs[0]) == pytest.approx(
         tiny.chosen_logprobs(theirs[0].outputs[0]), abs=1e-3
@@ -127,7 +131,8 @@ def test_sampling_options_give_what_they_give_on_the_cpu(gpu, checkpoint):
 
 
 def started(loaded_model, prompts, params):
-    engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, None, [])
+    engine = Engine(loaded_model)
+    builder = RequestBuilder(loaded_model, None, [])
     for number, prompt in enumerate(prompts):
         engine.add(builder.build(number, prompt, params, None, False, lambda update: None))
     return engine
@@ -147,7 +152,8 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     stand_in, saved, monkeypatch, model_type, options
 ):
     """Tensors on the meta device have no values, so a read of one, or an op whose shape needs them, raises."""
-    stand_in.device, recordings = torch.device("meta"), []
+    stand_in.device = torch.device("meta")
+    recordings = []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
     monkeypatch.setattr(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
     monkeypatch.setattr(ModelVerifier, "quantization_error", lambda *_: {})
@@ -182,7 +188,8 @@ def test_the_meta_device_does_notice_a_host_read(stand_in, checkpoint):
 
 @pytest.mark.parametrize(("disabled", "expected"), [(None, "F FW FW W"), (True, "FW FW FW")])
 def test_the_next_step_is_launched_before_the_host_waits(stand_in, checkpoint, monkeypatch, disabled, expected):
-    loaded_model, events = deployed(checkpoint, disable_overlap_scheduler=disabled), []
+    loaded_model = deployed(checkpoint, disable_overlap_scheduler=disabled)
+    events = []
     monkeypatch.setattr(stand_in, "fence", lambda: partial(events.append, "W"))
     monkeypatch.setattr(CudaProgram, "forward", lambda *_: events.append("F") or torch.zeros(1, tiny.VOCAB))
     engine = started(loaded_model, [[1, 2]], SamplingParams(max_tokens=3, repetition_penalty=2))
@@ -213,8 +220,9 @@ def test_without_padding_only_exact_sizes_replay(stand_in, checkpoint, monkeypat
     assert replays == [2]
 
 
-def test_the_pool_is_a_share_of_what_the_measured_steps_leave(stand_in, checkpoint):
-    stand_in.free, stand_in.peak = 3_000_000, 1_000_000
+def test_the_kv_cache_is_a_share_of_what_the_measured_steps_leave(stand_in, checkpoint):
+    stand_in.free = 3_000_000
+    stand_in.peak = 1_000_000
     report = deployed(checkpoint, kv_cache_config={"free_gpu_memory_fraction": 0.5}).report
     assert 450_000 < report.memory["kv_cache"] <= 500_000  # One peak for a full step, and one that the graphs keep.
     stand_in.peak = 1_500_000
@@ -222,13 +230,14 @@ def test_the_pool_is_a_share_of_what_the_measured_steps_leave(stand_in, checkpoi
         deployed(checkpoint)
 
 
-def test_the_pool_leaves_room_for_the_vision_tower(stand_in, tmp_path, monkeypatch):
+def test_the_kv_cache_leaves_room_for_the_vision_encoder(stand_in, tmp_path, monkeypatch):
     monkeypatch.setattr(LogitsVerifier, "check", lambda *_: 0.0)
-    stand_in.free, stand_in.peak = vision_encoder.CACHE_BYTES + 4_000_000, 1_000_000
+    stand_in.free = vision_encoder.CACHE_BYTES + 4_000_000
+    stand_in.peak = 1_000_000
     options = SMALL | {"kv_cache_config": {"free_gpu_memory_fraction": 0.1}}
     with LLM(tiny_vision.save(tmp_path, "llava"), **options) as llm:
         assert llm.report.takes_images
-    assert 50_000 < llm.report.memory["kv_cache"] <= 100_000  # A peak each for a step, the graphs and the tower.
+    assert 50_000 < llm.report.memory["kv_cache"] <= 100_000  # A peak each for a step, graphs and the encoder.
 
 
 @pytest.mark.parametrize(
@@ -248,7 +257,8 @@ def test_shutdown_gives_the_memory_back(gpu, checkpoint, monkeypatch):
         gpu.release()
         return torch.cuda.memory_allocated() if HAS_GPU else sum(tensor() is not None for tensor in watched)
 
-    watched, real = [], CudaProgram.new_caches
+    watched = []
+    real = CudaProgram.new_caches
 
     def watching(*args):
         caches = real(*args)
@@ -271,8 +281,8 @@ def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with caplog.at_level(logging.INFO, "autodeploy"):
-        target = platforms.choose_platform(args, torch.bfloat16, {}, TensorParallelGroup.alone(args).places[0])
-    assert (target.name, target.cache_dtype, target.max_batch_size) == ("cuda", torch.bfloat16, 256)
+        platform = platforms.choose_platform(args, torch.bfloat16, {}, TensorParallelGroup.alone(args).places[0])
+    assert (platform.name, platform.cache_dtype, platform.max_batch_size) == ("cuda", torch.bfloat16, 256)
     assert "'flashinfer' selects the Triton kernel" in caplog.text
 
 

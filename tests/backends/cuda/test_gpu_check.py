@@ -4,11 +4,12 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.paths import BENCHMARKS
+from tests.support.paths import BENCHMARKS, ROOT
 
 sys.path.append(str(BENCHMARKS))
 
@@ -16,7 +17,8 @@ import gpu_check
 import gpu_wheels
 from gpu_jobs import Job, SanitizerJob
 
-FINDS, HANGS = "print('{\"figure\": 1}', flush=True)", "import time; time.sleep(600)"
+FINDS = "print('{\"figure\": 1}', flush=True)"
+HANGS = "import time; time.sleep(600)"
 
 
 def python(*statements, kind=Job):
@@ -95,6 +97,15 @@ def test_last():
     result = file["results"]["verdict"]
     assert (code, result["tests_passed"], list(result["failures"])) == (1, 1, ["test_planted.py::test_wrong"])
     assert "No weights." in result["skipped"]["test_planted.py::test_absent"]
+
+
+def test_the_jobs_name_tests_that_exist_and_leave_out_no_file_of_this_folder():
+    jobs = gpu_check.make_jobs(gpus=2, rehearse=False)
+    named = {ROOT / word for job in jobs.values() for word in job.command if word.startswith("tests/")}
+    assert set(Path(__file__).parent.rglob("test_*.py")) <= named
+    for test in gpu_check.ATTENTION_TESTS:
+        path, name = test.split("::")
+        assert f"def {name}(" in (ROOT / path).read_text()
 
 
 def test_the_wheels_are_what_the_machine_lacks():

@@ -1,4 +1,4 @@
-"""Generation on a GPU needs only the PyTorch stack and pydantic."""
+"""Generation on a GPU needs only the PyTorch stack, pydantic and cachetools."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Whole models on the CUDA lowering, in a GPU's types: on a GPU, or else on its emulation."""
+"""Whole models on the CUDA backend, in a GPU's types: on a GPU, or else on its emulation."""
 
 import runpy
 
@@ -42,7 +42,8 @@ def test_a_tiny_mixture_of_experts_stays_near_the_reference(tmp_path, ranks):
 @heavy
 def test_the_example_of_the_readme(tmp_path, monkeypatch, capsys):
     readme = (ROOT / "README.md").read_text()
-    (script := tmp_path / "example.py").write_text(readme.split("```python\n")[1].split("```")[0])
+    script = tmp_path / "example.py"
+    script.write_text(readme.split("```python\n")[1].split("```")[0])
     monkeypatch.setenv("AD_DEVICE", "cuda")
     with gpus_or_emulation():
         example = runpy.run_path(str(script))
@@ -79,8 +80,9 @@ def test_an_adapter(tmp_path):
 
     folder = adapters.save(tmp_path, SMOL, size=0.1)
     with gpus_or_emulation(), LLM(SMOL, enable_lora=True, **SMALL) as llm:
-        assert_verified(llm.report, 1e-2)  # With the trial adapter, one row amplifies rounding fiftyfold.
-        params, request = SamplingParams(max_tokens=4, logprobs=3), LoRARequest("trial", 1, folder)
+        assert_verified(llm.report, 1e-2)  # With the test adapter, one row amplifies rounding fiftyfold.
+        params = SamplingParams(max_tokens=4, logprobs=3)
+        request = LoRARequest("adapter", 1, folder)
         result = llm.generate(QUESTION, params, lora_request=request, use_tqdm=False)
     tiny.assert_follows(adapters.reference(SMOL, folder), result, 0.3, same_tokens=False)
     with pytest.raises(AssertionError):
@@ -115,7 +117,7 @@ def test_transformers_mode_keeps_the_modules_cache():
 
 
 @heavy
-def test_planted_faults_are_refused_on_real_weights():
+def test_planted_faults_are_rejected_on_real_weights():
     """Two of 270 heads, swapped in a kernel, move the logits about as much as bfloat16 does."""
     with gpus_or_emulation():
         loaded = planted_faults.Loaded(SMOL)

@@ -20,7 +20,7 @@ from tests.support.op_cases import experts_op, scan_op
 pytestmark = [] if HAS_GPU else pytest.mark.heavy
 
 OPTIONS = {"device": "cuda", "mode": "graph", "dtype": "bfloat16", "max_batch_size": 4}
-OPTIONS["max_num_tokens"] = 1024 if HAS_GPU else 64  # The start tries each kernel at every size up to this.
+OPTIONS["max_num_tokens"] = 1024 if HAS_GPU else 64  # The self-test runs each kernel at every size up to this.
 TOLERANCE = 16 * torch.finfo(torch.bfloat16).eps
 FP8_TOLERANCE = 2 * torch.finfo(torch.float8_e4m3fn).eps  # On Hopper, activations are rounded to FP8 too.
 KERNELS = {
@@ -47,7 +47,7 @@ MODELS = {
 def _a_warning_is_a_failure(caplog):
     """It says that a plainer kernel has taken over, or that a CUDA graph could not be captured."""
     yield
-    packages = ("backends", "engine", "executor", "loader", "platforms", "worker")
+    packages = ("backends", "distributed", "engine", "executor", "loader", "platforms", "worker")
     loggers = tuple(f"autodeploy.{name}" for name in packages)
     records = [x for x in caplog.get_records("call") if x.name.startswith(loggers)]
     assert not [record.getMessage() for record in records if record.levelno >= logging.WARNING]
@@ -56,8 +56,10 @@ def _a_warning_is_a_failure(caplog):
 @pytest.fixture
 def replays(monkeypatch):
     """Grows with each replay of a graph."""
-    gpu, replays = some_gpu(), []
-    capture, gpu.compares_kernels = gpu.capture, True
+    gpu = some_gpu()
+    replays = []
+    capture = gpu.capture
+    gpu.compares_kernels = True
 
     def counting(function):
         replay = capture(function)

@@ -60,9 +60,10 @@ def test_a_group_that_spans_tiles_with_keys_that_have_a_tail():
 
 
 @pytest.mark.parametrize("window", [None, 9])
-def test_attention_both_ways_within_spans(window):
+def test_bidirectional_attention_within_spans(window):
     """One span crosses from a tile into the next. The decodes, whose horizons say nothing, are padded and replayed."""
-    steps, spans = [[36, 1], [1, 1]], [range(3, 6), range(20, 35)]
+    steps = [[36, 1], [1, 1]]
+    spans = [range(3, 6), range(20, 35)]
     assert_matches(
         lambda case: case.attention(2, 1, 16, 16, window=window), torch.float32, steps, spans=spans, graph_sizes=[2]
     )
@@ -78,7 +79,8 @@ def test_recurrences(name, dtype):
 @pytest.mark.parametrize("make", [on_gpu(torch.float32), PyTorchProgram], ids=["kernel", "definition"])
 def test_empty_sequences_touch_no_state(name, make):
     case = Case()
-    program, step = case.program(make, RECURRENCES[name](case)), StepInput(32)
+    program = case.program(make, RECURRENCES[name](case))
+    step = StepInput(32)
     step.add([1, 2], 0, [0], 2, state_slot=5)
     expected = program.forward(step).clone()
     for _ in range(2):
@@ -105,8 +107,9 @@ def test_measuring_capturing_and_padding_leave_the_slots_of_sequences_alone(name
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(14, torch.float32), (40, torch.float32), (560, torch.float16)], ids=str)
 def test_experts_for_each_height_of_tile(tokens, dtype):
-    """One expert takes several tiles, one takes none, and some ids are no expert's. The last case sorts in blocks."""
-    generator, device = torch.Generator().manual_seed(0), some_gpu().device
+    """One expert takes several tiles, one takes none, and some ids are no expert's. The last case sorts many pairs."""
+    generator = torch.Generator().manual_seed(0)
+    device = some_gpu().device
     x, weight, bias = (torch.randn(*shape, generator=generator) / 2 for shape in [(tokens, 40), (3, 70, 20), (3, 70)])
     x, weight, bias = (tensor.to(device, dtype) for tensor in (x, weight, bias))
     ids = torch.tensor([2] * 9 + [0, 0, -1, 3, 2**32])[torch.randint(14, (2, tokens), generator=generator)].to(device).T
@@ -137,10 +140,10 @@ def test_only_ids_stay_float32_on_their_way_from_the_router():
     case = Case()
     routed = route_op(case, 300, 2, "softmax", True)
     weights, ids = (rows("gather", 2, x=routed, y=None, index=case.given(torch.tensor(i))) for i in ([1, 0], [3, 2]))
-    products = rows("expert_linear", 8, x=case.input(4), weight=case.weight(300, 4, 4), ids=columns(ids, 0, 2))
-    program = case.program(on_gpu(torch.bfloat16), rows("mix", 4, x=products, weights=weights))
+    outputs = rows("expert_linear", 8, x=case.input(4), weight=case.weight(300, 4, 4), ids=columns(ids, 0, 2))
+    program = case.program(on_gpu(torch.bfloat16), rows("mix", 4, x=outputs, weights=weights))
     assert (program.row_dtypes[weights], program.row_dtypes[ids]) == (torch.bfloat16, torch.float32)
-    assert program.constants[products["weight"]].dtype == torch.bfloat16
+    assert program.constants[outputs["weight"]].dtype == torch.bfloat16
 
 
 def test_softplus_keeps_the_digits_of_small_step_sizes():

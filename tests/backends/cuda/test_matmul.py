@@ -12,7 +12,7 @@ from autodeploy.backends.cuda.kernels import fp8_matmul, matmul_dispatch, moe, w
 from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.ops import dense
-from autodeploy.ops import moe as defined_experts
+from autodeploy.ops import moe as moe_definitions
 from autodeploy.plan import rows
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.scripts.make_quantized import FOLDER
@@ -28,7 +28,8 @@ from tests.support.quantized_cases import LAYOUTS, WIDE_GROUPS, Named
 
 ALL = LAYOUTS | WIDE_GROUPS
 TYPES = [torch.bfloat16, slow(torch.float16)]
-BY_ROW, BY_GROUP = WIDE_GROUPS["fp8, by row"], WIDE_GROUPS["fp8, groups of 128"]
+BY_ROW = WIDE_GROUPS["fp8, by row"]
+BY_GROUP = WIDE_GROUPS["fp8, groups of 128"]
 EAGER = SMALL | {"compile_backend": "torch-simple"}  # A replay would hide its launches.
 heavy = pytest.mark.heavy if not HAS_GPU else lambda test: test
 LACKS_BLOCKS = HAS_GPU and (some_gpu().capability != (9, 0) or torch.version.cuda < "12.9")
@@ -48,7 +49,8 @@ def scaled_calls(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """The name and the grid of each kernel that is launched."""
-    seen, index = [], KernelInterface.__getitem__
+    seen = []
+    index = KernelInterface.__getitem__
 
     def noted(kernel, grid):
         seen.append((kernel.fn.__name__, grid))
@@ -76,10 +78,11 @@ def exact_launchers(op, dtype, weight, gpu=None):
 @pytest.mark.parametrize("layout", ALL)
 @pytest.mark.parametrize("count", [3, slow(20), slow(70)])
 def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
-    """The last block of outputs is ragged, and so is the last split, which ends a whole block of inputs early."""
+    """The last tile of outputs is ragged, and so is the last split, which ends a whole tile of inputs early."""
     case = Named()
     matrix = case.quantized((140, 640 if "128" in layout else 600), **ALL[layout])
-    x, bias = case.random(count, 700).to(dtype)[:, : matrix.shape[1]], case.random(140).to(dtype)
+    x = case.random(count, 700).to(dtype)[:, : matrix.shape[1]]
+    bias = case.random(140).to(dtype)
     operands = on_device(x, matrix, bias)
     tuned, plain = exact_launchers("gated_linear", dtype, operands[1])
     for launcher in (tuned, plain):
@@ -92,7 +95,8 @@ def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
 def test_splits_tiles_and_cublas(count, monkeypatch):
     monkeypatch.setattr(weight_only, "_MAX_TILES", 2)
     case = Named()
-    matrix, x = case.quantized((130, 1100), **ALL["int4"]), case.random(count, 1100).bfloat16()
+    matrix = case.quantized((130, 1100), **ALL["int4"])
+    x = case.random(count, 1100).bfloat16()
     actual = weight_only.linear(some_gpu(), *on_device(x, matrix), None, "gelu", count == 70)
     defined = dense.gated_linear if count == 70 else dense.linear
     assert_close(actual, defined(x.float(), matrix, None, "gelu"), torch.bfloat16)
@@ -101,7 +105,8 @@ def test_splits_tiles_and_cublas(count, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("kind", "capability"), [("int4", None), ("int8", None), ("fp8", None), ("fp8", (8, 0))])
 def test_the_bit_tricks_give_every_code_exactly_in_every_column(kind, capability, dtype):
-    bound, gpu = 8 if kind == "int4" else 128, some_gpu()
+    bound = 8 if kind == "int4" else 128
+    gpu = some_gpu()
     gpu.capability = capability or gpu.capability
     codes = ((torch.arange(256)[:, None] + torch.arange(32)) % (2 * bound) - bound).to(torch.int8)
     codes = codes.where(codes & 127 != 127, 0) if kind == "fp8" else codes  # Those are NaN.
@@ -156,9 +161,11 @@ SCALED = {
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("name", SCALED)
 def test_fp8_weights_go_to_the_scaled_matmul_as_they_lie(name, dtype, scaled_calls):
-    case, (build, scales_shape) = Named(), SCALED[name]
+    case = Named()
+    build, scales_shape = SCALED[name]
     matrix = build(case)
-    x, bias = case.random(3, matrix.shape[1]).to(dtype), case.random(len(matrix.codes)).bfloat16().to(dtype)
+    x = case.random(3, matrix.shape[1]).to(dtype)
+    bias = case.random(len(matrix.codes)).bfloat16().to(dtype)
     x[1], x[2, :40] = 0, x[2, :40] / 1000
     operands = on_device(x, matrix, bias)
     launcher = matmul_dispatch.candidates(some_gpu(), dtype, [operands[1]])["gated_linear"][0]
@@ -182,7 +189,7 @@ def test_activations_get_the_nearest_codes_and_a_row_of_nan_stays_alone():
 
 
 @pytest.mark.parametrize(
-    ("device", "cuda", "layout", "height", "is_taken"),
+    ("device", "cuda", "layout", "height", "is_supported"),
     [
         ("sm_89", "12.8", BY_ROW, 32, True),
         ("sm_90", "12.9", BY_GROUP, 32, True),
@@ -195,10 +202,10 @@ def test_activations_get_the_nearest_codes_and_a_row_of_nan_stays_alone():
         ("sm_90", "13.0", BY_ROW | {"kind": "int8"}, 32, False),
     ],
 )
-def test_what_pytorch_refuses_is_not_rounded(device, cuda, layout, height, is_taken, monkeypatch):
+def test_what_pytorch_does_not_support_is_not_rounded(device, cuda, layout, height, is_supported, monkeypatch):
     (weight,) = on_device(Named().quantized((height, 256), **layout))
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    for dtype, rounds in ((torch.bfloat16, is_taken), (torch.float32, False)):
+    for dtype, rounds in ((torch.bfloat16, is_supported), (torch.float32, False)):
         launchers = matmul_dispatch.candidates(machine_code.stand_in(device), dtype, [weight])["linear"]
         assert any(hasattr(x, "rounds_inputs") for x in launchers) == rounds
 
@@ -239,9 +246,10 @@ def test_each_launcher_for_experts(tokens, layout, dtype):
     case = Named()
     shape = (3, 70, 256 if "128" in layout else 150)
     weight = (case.random(*shape) / 12).to(dtype) if layout == "floats" else case.quantized(shape, **ALL[layout])
-    x, bias = case.random(tokens, 2 * shape[2]).to(dtype), case.random(3, 70).to(dtype)
+    x = case.random(tokens, 2 * shape[2]).to(dtype)
+    bias = case.random(3, 70).to(dtype)
     ids = torch.tensor([2, -1, 2, 0, 2, 2, 2, 3, 2.0])[torch.arange(2 * tokens) % 9].view(tokens, 2)
-    expected = defined_experts.expert_linear(x.float(), weight, bias, ids, "silu", gated=True)
+    expected = moe_definitions.expert_linear(x.float(), weight, bias, ids, "silu", gated=True)
     for launcher in moe.candidates(some_gpu())["expert_linear"]:
         assert_close(launcher(*on_device(x, weight, bias, ids), "silu", gated=True), expected, dtype)
 

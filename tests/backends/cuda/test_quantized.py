@@ -29,7 +29,8 @@ def assert_close(actual, expected, dtype):
 
 
 def assert_matches(case, output, dtype, counts):
-    program, steps = case.program(on_gpu(dtype), output), [[count] for count in counts]
+    program = case.program(on_gpu(dtype), output)
+    steps = [[count] for count in counts]
     assert not program.pytorch_ops
     assert sum(isinstance(x, quantized.GpuQuantizedWeight) for x in program.constants.values()) == len(case.weights)
     assert_close(run(program, *steps), run(case.program(PyTorchProgram, output), *steps), dtype)
@@ -37,14 +38,14 @@ def assert_matches(case, output, dtype, counts):
 
 @pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_lookups_and_products_for_each_height_of_tile(layout, dtype):
+def test_lookups_and_matmuls_for_each_height_of_tile(layout, dtype):
     case = Named(**LAYOUTS[layout])
     assert_matches(case, mlp(case, 140, 40), dtype, [3, 17])
 
 
 @pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
 @pytest.mark.parametrize("layout", ["int4, shuffled", "fp8"])
-def test_a_long_prompt_decodes_the_matrix_in_pieces(layout, dtype, monkeypatch):
+def test_a_long_prompt_dequantizes_the_matrix_in_pieces(layout, dtype, monkeypatch):
     monkeypatch.setattr(quantized, "_DEQUANTIZED_AT_ONCE", 1)
     monkeypatch.setattr(quantized, "_FEW_ROWS", 4)
     case = Named(**LAYOUTS[layout])
@@ -71,13 +72,12 @@ def test_a_lookup_in_one_ranks_rows():
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("int4", 8), ("int8", 128), ("fp8", 128)])
-def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
+def test_every_code_is_dequantized_exactly_and_takes_only_its_bits(kind, bound):
     codes = (torch.arange(256) % (2 * bound) - bound).to(torch.int8)[None]
-    matrix, device = (
-        QuantizedWeight(kind, codes, torch.ones(1, 1), torch.zeros(256, dtype=torch.long)),
-        some_gpu().device,
-    )
-    packed, expected = quantized.GpuQuantizedWeight.pack(matrix, device), matrix.dequantize()
+    matrix = QuantizedWeight(kind, codes, torch.ones(1, 1), torch.zeros(256, dtype=torch.long))
+    device = some_gpu().device
+    packed = quantized.GpuQuantizedWeight.pack(matrix, device)
+    expected = matrix.dequantize()
     actual = quantized.embedding(packed, torch.zeros(1, 1, dtype=torch.int32, device=device), dtype=torch.float32).cpu()
     assert actual[~expected.isnan()].equal(expected[~expected.isnan()])
     assert packed.nbytes == (128 if kind == "int4" else 256) + 4
@@ -86,24 +86,21 @@ def test_every_code_is_decoded_exactly_and_takes_only_its_bits(kind, bound):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_packing_loses_nothing(layout):
     matrix = Named().quantized((3, 5, 200), **LAYOUTS[layout])
-    assert (
-        quantized.GpuQuantizedWeight.pack(matrix, some_gpu().device)
-        .unpack()
-        .dequantize()
-        .cpu()
-        .equal(matrix.dequantize())
-    )
+    packed = quantized.GpuQuantizedWeight.pack(matrix, some_gpu().device)
+    assert packed.unpack().dequantize().cpu().equal(matrix.dequantize())
 
 
 def test_the_8_bit_cache_gets_the_reference_codes():
     """A head of zeros has no scale, and one is made of ties."""
     key, value = (torch.randn(3, 3 * dim, generator=torch.Generator().manual_seed(0)) for dim in (20, 40))
-    key[0, :20], value[1, :40] = 0, torch.tensor([127, *torch.arange(-19.5, 19)])
-    step, caches = StepInput(32), []
+    key[0, :20] = 0
+    value[1, :40] = torch.tensor([127, *torch.arange(-19.5, 19)])
+    step = StepInput(32)
+    caches = []
     step.add([0] * 3, 31, [1, 0], 1)
     for write, device in ((rope.write_cache, some_gpu().device), (attention.write_cache, "cpu")):
-        block_table = [torch.zeros(2, 3, 32, dim, dtype=torch.int8, device=device) for dim in (20, 40)]
-        cache = PagedCache(*block_table, *torch.zeros(2, 2, 3, 32, device=device))
+        stored = [torch.zeros(2, 3, 32, dim, dtype=torch.int8, device=device) for dim in (20, 40)]
+        cache = PagedCache(*stored, *torch.zeros(2, 2, 3, 32, device=device))
         write(key.to(device), key.to(device), value.to(device), cache, Batch.of(step, device))
         caches.append(vars(cache))
     torch.testing.assert_close(*caches, check_device=False)
@@ -113,11 +110,14 @@ def test_the_8_bit_cache_gets_the_reference_codes():
 @pytest.mark.parametrize("name", [x if x in ("large group", "window") else slow(x) for x in ATTENTIONS])
 def test_attention_on_an_8_bit_cache(name, dtype):
     """Both programs get the kernel's codes, since a value at the middle of two may round either way."""
-    case, steps = Case(dtype), [[50, 3], [1, 1]]
+    case = Case(dtype)
+    steps = [[50, 3], [1, 1]]
     output = ATTENTIONS[name](case)
     program, reference = (case.program(make, output, torch.int8) for make in (on_gpu(dtype), PyTorchProgram))
     assert program.precision == torch.bfloat16
-    actual, (ours,), (theirs,) = run(program, *steps), program.caches, reference.caches
+    actual = run(program, *steps)
+    (ours,) = program.caches
+    (theirs,) = reference.caches
 
     def share_codes(node, _):
         if node.op == "write_cache":
@@ -143,8 +143,10 @@ def test_each_row_takes_its_own_adapter_and_graphs_outlive_any_change(layout, dt
     case = Named(**layout)
     output = mlp(case, 130, 20)
     program, reference = (case.program(make, output, adapters=3) for make in (on_gpu(dtype, [4]), PyTorchProgram))
-    graphs, addresses = dict(program.graphs.replays), [x.entries.data_ptr() for x in program.adapters]
-    decodes, mixed = step_of((1, 2), (1, 0), (1, 1)), step_of((30, 1), (1, 0), (3, 3), (9, 2))
+    graphs = dict(program.graphs.replays)
+    addresses = [x.entries.data_ptr() for x in program.adapters]
+    decodes = step_of((1, 2), (1, 0), (1, 1))
+    mixed = step_of((30, 1), (1, 0), (3, 3), (9, 2))
     changes = [
         (2, case.adapter("w0 w1 w2", 3, gains=True), decodes),
         (1, case.adapter("w0 w1", 70), mixed),
@@ -190,7 +192,8 @@ def test_adapters_share_a_batch_and_a_graph_as_on_the_cpu(gpu, monkeypatch, chec
     kinds = [{"use_dora": True}, {"r": 20, "target_modules": ["v_proj", "lm_head"]}]
     folders = [adapters.save(tmp_path / str(n), checkpoint, n, **kind) for n, kind in enumerate(kinds)]
     requests = [None, *(LoRARequest(x.name, n, x) for n, x in enumerate(folders))]
-    replays, logits = count_replays(monkeypatch, gpu), []
+    replays = count_replays(monkeypatch, gpu)
+    logits = []
     for device in (SMALL, {"compile_backend": "torch-simple"}):
         scripts = [tiny.script([5, 6]) for _ in requests]
         params = [SamplingParams(max_tokens=2, return_generation_logits=True, logits_processor=x) for x in scripts]

@@ -48,7 +48,7 @@ def settings_grid():
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_draws_and_cuts_are_those_of_the_definition(width):
+def test_samples_and_thresholds_are_those_of_the_definition(width):
     settings = settings_grid()
     logits = random_logits(len(settings), width)
     assert sampling_kernels.sample(logits, settings).tolist() == sampling.sample(logits, settings).tolist()
@@ -64,9 +64,16 @@ def test_draws_and_cuts_are_those_of_the_definition(width):
 @pytest.mark.parametrize("settings", [None, Settings(1, 0, 0.9, 0, 0.999), Settings(1, 7, 1, 0, 0.999)], ids=str)
 def test_rows_with_no_distribution_or_an_odd_one(width, settings):
     logits = random_logits(8, width)
-    logits[0, 500], logits[1], logits[2, -1], logits[3, [9, 1000]] = torch.nan, -torch.inf, torch.inf, 50
-    logits[4], logits[5, :-1], logits[6, 3:], logits[7, ::128] = 1.25, -torch.inf, -1e30, 20  # The last fills one lane.
-    settings = settings and torch.tensor([settings] * 8, device=DEVICE)
+    logits[0, 500] = torch.nan
+    logits[1] = -torch.inf
+    logits[2, -1] = torch.inf
+    logits[3, [9, 1000]] = 50
+    logits[4] = 1.25
+    logits[5, :-1] = -torch.inf
+    logits[6, 3:] = -1e30
+    logits[7, ::128] = 20  # The last fills one lane.
+    if settings:
+        settings = torch.tensor([settings] * 8, device=DEVICE)
     tokens = sampling_kernels.sample(logits, settings).tolist()
     assert tokens[:3] == [-1, -1, -1]
     assert tokens == sampling.sample(logits, settings).tolist()
@@ -76,23 +83,29 @@ def test_rows_with_no_distribution_or_an_odd_one(width, settings):
 @pytest.mark.parametrize("top", [0, 5, 20, 21])
 def test_scores(width, top):
     logits = random_logits(4, width)
-    logits[1, 3:], logits[3, ::128] = -torch.inf, 20 + torch.arange(-(-width // 128), device=DEVICE)
-    table, sampled = ints([[3, -1], [0, 8], [1, -2], [0, width - 1], [2, -3]]), ints([5, 2, -1])
-    ours, theirs = kernels.score(logits, table, sampled, top), defined.score(logits, table, sampled, top)
+    logits[1, 3:] = -torch.inf
+    logits[3, ::128] = 20 + torch.arange(-(-width // 128), device=DEVICE)
+    table = ints([[3, -1], [0, 8], [1, -2], [0, width - 1], [2, -3]])
+    sampled = ints([5, 2, -1])
+    ours = kernels.score(logits, table, sampled, top)
+    theirs = defined.score(logits, table, sampled, top)
     torch.testing.assert_close(ours[:, : 2 + top], theirs[:, : 2 + top], atol=2e-5, rtol=0)
-    rows, ids = logits[table[:, 0]], ours[:, 2 + top :].long()
+    rows = logits[table[:, 0]]
+    ids = ours[:, 2 + top :].long()
     assert rows.gather(1, ids).equal(rows.topk(top).values)  # Ties may come in any order.
     assert all(len(set(row)) == top for row in ids.tolist())
 
 
 @pytest.mark.parametrize("width", [1500])
 def test_penalties_and_masks(width):
-    generator, ours = torch.Generator().manual_seed(0), random_logits(4, width)
+    generator = torch.Generator().manual_seed(0)
+    ours = random_logits(4, width)
     tokens = torch.stack([torch.randperm(width, generator=generator)[:1300] for _ in range(3)])
     seen = torch.stack([tokens, torch.randint(3, tokens.shape, generator=generator)], 2).int().to(DEVICE)[:, :1200]
     table = ints([[3, 0, 1200], [0, 2, 1], [1, 1, 77]])
     penalties = torch.tensor([[1.3, 0.5, -0.2], [0.5, 0, 0], [1, 1, 1]], device=DEVICE)
-    before, theirs = ours.clone(), ours.clone()
+    before = ours.clone()
+    theirs = ours.clone()
     kernels.penalize(ours, seen, table, penalties)
     defined.penalize(theirs, seen, table, penalties)
     torch.testing.assert_close(ours, theirs)
@@ -105,7 +118,8 @@ def test_penalties_and_masks(width):
 
 def off_by_one(kernel):
     def faulty(logits, *operands):
-        before, result = logits.clone(), kernel(logits, *operands)
+        before = logits.clone()
+        result = kernel(logits, *operands)
         if result is None:
             logits[:, -64:] = before[:, -64:]
         return None if result is None else result + 1
@@ -119,7 +133,8 @@ def test_a_kernel_that_disagrees_at_start_gives_way_to_its_definition(width, is_
     own = [sampling_kernels.sample, kernels.penalize, kernels.mask, kernels.score, sampling_kernels.cut_offs]
     sample, *others = own = [off_by_one(kernel) if is_faulty else kernel for kernel in own]
     program = SimpleNamespace(gpu=some_gpu(), device=DEVICE, logits=torch.empty(1, width))
-    program.sample_kernel, program.logit_kernels = sample, LogitKernels(*others)
+    program.sample_kernel = sample
+    program.logit_kernels = LogitKernels(*others)
     choose_sampler(program)
     chosen = [program.sample_kernel, *vars(program.logit_kernels).values()]
     assert chosen == ([sampling.sample, *vars(LogitKernels()).values()] if is_faulty else own)
@@ -133,7 +148,8 @@ def test_they_compile_without_spills(device, width):
 
 
 if __name__ == "__main__":
-    rows, index = torch.zeros(2, int(sys.argv[2])), torch.zeros(2, 3, dtype=torch.int32)
+    rows = torch.zeros(2, int(sys.argv[2]))
+    index = torch.zeros(2, 3, dtype=torch.int32)
     with machine_code.compiling(sys.argv[1]) as (_, binaries):
         sampling_kernels.sample(rows, None)
         sampling_kernels.sample(rows, rows)

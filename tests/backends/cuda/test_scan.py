@@ -33,8 +33,10 @@ DTYPES = [torch.float32, torch.bfloat16, slow(torch.float16)]
 
 def operands(shape, dtype, counts, fresh=(), device="cpu"):
     """Sequences go on from a random state, but for those in `fresh`. Their slots, and the spare one, hold NaN."""
-    (heads, key_heads, key_dim, value_dim, decays, delta), generator = shape, torch.Generator().manual_seed(0)
-    step, tokens = StepInput(32), sum(counts)
+    heads, key_heads, key_dim, value_dim, decays, delta = shape
+    generator = torch.Generator().manual_seed(0)
+    step = StepInput(32)
+    tokens = sum(counts)
     state = torch.randn(len(counts) + 1, heads, key_dim, value_dim, generator=generator)
     state[[0, *(len(counts) - index for index in fresh)]] = torch.nan
     for index, count in enumerate(counts):
@@ -60,7 +62,8 @@ def operands(shape, dtype, counts, fresh=(), device="cpu"):
 
 def assert_matches(args, rank=0):
     launcher = recurrent.candidates(some_gpu())["scan"][rank]
-    state, dtype = args["state"].clone(), args["value"].dtype
+    state = args["state"].clone()
+    dtype = args["value"].dtype
     expected = defined.scan(**args | {"state": state, "value": args["value"].float()})
     tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
     assert expected.isfinite().all()
@@ -98,7 +101,9 @@ def test_decay_of_any_strength(name, dtype, device):
     """Beside a huge sum of decays, the small ones that follow would lose their digits."""
     args = operands(SMALL[name], dtype, [40], device=device)
     sign = 1 if "rates" in args else -1
-    args["decay"][[2, 21], ::2], args["decay"][5], args["decay"][30:36] = sign * 6e4, sign * torch.inf, sign * 30
+    args["decay"][[2, 21], ::2] = sign * 6e4
+    args["decay"][5] = sign * torch.inf
+    args["decay"][30:36] = sign * 30
     assert_matches(args)
 
 
@@ -107,7 +112,9 @@ def test_decay_of_any_strength(name, dtype, device):
 def test_one_key_overwritten_again_and_again_with_no_decay(name, dtype, device):
     """As from a repeated token. A power series for the inverse would then cancel terms of 10^8."""
     args = operands(SMALL[name], dtype, [66], device=device)
-    args["key"][:], args["beta"][:], args["decay"][:] = args["key"][0].clone(), 1, 0
+    args["key"][:] = args["key"][0].clone()
+    args["beta"][:] = 1
+    args["decay"][:] = 0
     assert_matches(args)
 
 

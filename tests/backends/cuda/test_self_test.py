@@ -1,4 +1,4 @@
-"""The comparison of kernels with their definitions at start: it passes right kernels, and replaces planted faults."""
+"""The self-test at start-up: it passes right kernels, and replaces planted faults."""
 
 import logging
 from dataclasses import replace
@@ -34,7 +34,8 @@ def loaded(build, dtype=torch.float32, case=None, tokens=8, context=40, cache_dt
         found.extend((CudaProgram(plan, constants, limits, some_gpu(), dtype), plan, constants))
         return found[0]
 
-    case, found = case or Case(dtype), []
+    case = case or Case(dtype)
+    found = []
     case.program(make, build(case), **options)
     return found
 
@@ -103,9 +104,10 @@ def test_right_kernels_stay_on_long_prompts(name, dtype):
     assert_all_stay(program, *others)
 
 
-def test_attention_both_ways_is_tried_both_ways():
+def test_bidirectional_attention_is_tested_as_bidirectional():
     program, plan, constants = loaded(ATTENTIONS["window"], tokens=4)
-    plan.is_two_way, right = True, program.candidates["paged_attention"][0]
+    plan.is_two_way = True
+    right = program.candidates["paged_attention"][0]
 
     def causal(batch, **args):
         return ops.OPS["paged_attention"](batch=replace(batch, horizons=batch.horizons[:0]), **args)
@@ -116,7 +118,7 @@ def test_attention_both_ways_is_tried_both_ways():
     assert program.functions["paged_attention"] is right
 
 
-def test_adapters_are_on_trial_too():
+def test_adapters_are_tested_too():
     program, *others = loaded(mlp, case=Named(), tokens=2, adapters=1)
     right = program.candidates["linear"][0]
     program.candidates["linear"] = [lambda adapters, **args: right(**args), right]
@@ -195,7 +197,8 @@ def too_large(out, args):
 )
 def test_the_next_launcher_takes_over_from_a_faulty_one(name, op, spoil, cause, caplog):
     def faulty(**args):
-        spoil(out := right(**args), args)
+        out = right(**args)
+        spoil(out, args)
         return out
 
     program, *others = loaded(ALL[name], torch.bfloat16, tokens=64, context=1024)
@@ -237,12 +240,15 @@ def test_a_scaled_matmul_that_misreads_its_scales_is_replaced(spoil, monkeypatch
 def test_rounding_to_fp8_is_allowed_where_a_launcher_says_so(says_so, spoil, stays):
     def rounding(x, **args):
         out = right(x=x.to(torch.float8_e4m3fn).to(x.dtype), **args)
-        return (spoil and spoil(out, args)) or out
+        if spoil:
+            spoil(out, args)
+        return out
 
     program, *others = loaded(MATMULS["gated"], torch.bfloat16, tokens=128)
     by_definition(program)
     (right,) = program.candidates["gated_linear"]
-    rounding.rounds_inputs, rounding.exact = says_so, right
+    rounding.rounds_inputs = says_so
+    rounding.exact = right
     program.candidates["gated_linear"] = [rounding, right]
     selection.choose_kernels(program, *others)
     assert (program.functions["gated_linear"] is rounding) == stays
@@ -276,7 +282,7 @@ def test_running_out_of_memory_is_no_fault_of_a_kernel():
         selection.first_agreeing("linear", [1, 2], no_handle)
 
 
-def test_equal_layers_share_one_trial():
+def test_equal_layers_share_one_self_test():
     def build(case):
         x = case.input(8)
         for width in (8, 8, 8, 8, 9):
@@ -289,9 +295,11 @@ def test_equal_layers_share_one_trial():
 
 def test_huge_columns_neither_raise_an_alarm_nor_hide_a_fault():
     generator = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(127, 256, generator=generator), torch.randn(512, 256, generator=generator)
+    x = torch.randn(127, 256, generator=generator)
+    weight = torch.randn(512, 256, generator=generator)
     weight[::100] *= 300
-    expected, actual = x @ weight.T, (x @ weight.bfloat16().float().T).bfloat16()
+    expected = x @ weight.T
+    actual = (x @ weight.bfloat16().float().T).bfloat16()
     expected[:, 5] = actual[:, 5] = -torch.inf
     assert selection.relative_error(Comparison("", actual, expected)) < 0.01
     actual[3, 32:64] = 0
@@ -299,8 +307,9 @@ def test_huge_columns_neither_raise_an_alarm_nor_hide_a_fault():
 
 
 @pytest.mark.parametrize("family", [slow("llama")])
-def test_a_deployment_survives_a_wrong_kernel(family, tmp_path, monkeypatch, caplog):
-    gpu, right = some_gpu(), dense.norm
+def test_a_model_survives_a_wrong_kernel(family, tmp_path, monkeypatch, caplog):
+    gpu = some_gpu()
+    right = dense.norm
     gpu.compares_kernels = True
     monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     monkeypatch.setattr(dense, "norm", lambda x, **args: right(x, **args) * (2 if len(x) == 8 else 1))

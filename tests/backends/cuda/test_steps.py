@@ -39,7 +39,7 @@ BUDGETS = {
     "bias and bans": ({"embedding_bias": [0.5] * tiny.VOCAB, "bad_token_ids": [7], "no_repeat_ngram_size": 2}, 28),
     "logprobs": ({"logprobs": 5}, 18),
     "processed logprobs": (SAMPLING | {"logprobs": 5, "logprobs_mode": "processed"}, 52),
-    "guide": ({"guided_decoding": GuidedDecodingParams(regex="a*")}, 20),
+    "structured output": ({"guided_decoding": GuidedDecodingParams(regex="a*")}, 20),
 }
 BATCHES = (2, 64, 200)
 
@@ -83,10 +83,12 @@ def add(engine, builder, prompt, **params):
 def count_ops(gpu, folder):
     """For each kind of request and each batch: the ops of a decode step, and of one that also starts a prompt."""
     loaded_model = deployed(folder, max_num_tokens=1024, max_batch_size=256, max_seq_len=64)
-    builder, counts = RequestBuilder(loaded_model, tiny.tokenizer(), []), {}
+    builder = RequestBuilder(loaded_model, tiny.tokenizer(), [])
+    counts = {}
 
     def count_step(engine):
-        launches, replays = gpu.launches, gpu.replays
+        launches = gpu.launches
+        replays = gpu.replays
         with Recorder() as recorder:
             engine.step()
         assert gpu.replays == replays + 1
@@ -111,8 +113,11 @@ def count_compiles(gpu, folder, options):
     """Requests of every length and kind arrive in bursts, so that steps have all sizes, with and without graphs."""
     options = {"max_num_tokens": 3000, "max_batch_size": 256, "dtype": "bfloat16"} | json.loads(options)
     loaded_model = deployed(folder, **options)
-    at_start, generator, longest = len(gpu.compiled), random.Random(0), loaded_model.report.max_seq_len - 30
-    engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, None, [])
+    at_start = len(gpu.compiled)
+    generator = random.Random(0)
+    longest = loaded_model.report.max_seq_len - 30
+    engine = Engine(loaded_model)
+    builder = RequestBuilder(loaded_model, None, [])
     kinds = [{}, SAMPLING | {"logprobs": 1, "logprobs_mode": "processed"}, {"presence_penalty": 1, "logprobs": 16}]
     for burst in (1, 1, 2, 3, 7, 16, 1, 40, 100, 2, 300):
         for _ in range(burst):
@@ -142,7 +147,8 @@ def test_mixed_steps_replay_and_follow_the_reference(gpu, saved, model_type, mon
 
 def test_every_launch_is_on_the_models_own_device(stand_in, checkpoint, monkeypatch):
     """Triton launches on the thread's current device, which is the first unless someone says otherwise."""
-    entered, outside = [], []
+    entered = []
+    outside = []
 
     @contextmanager
     def active():
@@ -155,8 +161,9 @@ def test_every_launch_is_on_the_models_own_device(stand_in, checkpoint, monkeypa
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
     stand_in.device = torch.device("meta")
     loaded_model = deployed(checkpoint)
-    engine, builder = Engine(loaded_model), RequestBuilder(loaded_model, tiny.tokenizer(), [])
-    for name in ("penalties", "processed logprobs", "guide"):
+    engine = Engine(loaded_model)
+    builder = RequestBuilder(loaded_model, tiny.tokenizer(), [])
+    for name in ("penalties", "processed logprobs", "structured output"):
         add(engine, builder, [1, 2], **BUDGETS[name][0])
     outside.clear()
     engine.step()
@@ -182,7 +189,9 @@ def test_buckets_pad_little_and_hold_any_step():
 
 def test_a_failed_capture_costs_the_graphs_and_not_the_plan(gpu, checkpoint, reference, monkeypatch, caplog):
     """On a GPU, waiting for the device makes the driver give the capture up, which is the hardest to unwind."""
-    compute, capture, shapes = CudaProgram.compute, gpu.capture, []
+    compute = CudaProgram.compute
+    capture = gpu.capture
+    shapes = []
 
     def faulty_capture(function):
         shapes.append(function)
@@ -213,7 +222,8 @@ def test_all_ranks_drop_their_graphs_when_one_fails(caplog):
         threads[rank] = threading.current_thread()
         return graphs.capture(Failing(), communicator[rank], map(StepShape.of_decodes, (1, 2, 4)), lambda shape: shape)
 
-    communicator, threads = ThreadCommunicator.group(2), [None, None]
+    communicator = ThreadCommunicator.group(2)
+    threads = [None, None]
     assert list(together(communicator, run)) == [{}, {}]
     assert "invalidated" in caplog.text
     assert "on another rank" in caplog.text
@@ -243,7 +253,8 @@ def test_each_gpu_captures_on_a_stream_of_its_own(monkeypatch):
 @pytest.mark.skipif(HAS_GPU, reason="It tests the stand-in.")
 def test_a_recording_freezes_what_a_graph_would():
     held = {"x": torch.ones(2), "factor": 2}
-    first, out = held["x"], torch.zeros(2)
+    first = held["x"]
+    out = torch.zeros(2)
     replay = RecordingGpu().capture(lambda: out.copy_(held["x"] * held["factor"] + 1))
     held.update(x=torch.full((2,), 9.0), factor=7)
     first.fill_(3)

@@ -1,4 +1,4 @@
-"""Runs whole models on the CUDA lowering without a GPU, in a GPU's types and at the speed of PyTorch on a CPU.
+"""Runs whole models on the CUDA backend without a GPU, in a GPU's types and at the speed of PyTorch on a CPU.
 
 Each launcher is replaced by its op's definition, on widened operands and rounded once. So this shows what the types do
 to a real model, and nothing about the Triton kernels, which the interpreter runs too slowly for that.
@@ -31,6 +31,8 @@ _MATRICES = ("weight", "table")  # A definition widens no more of these than it 
 
 
 class EmulatedGpu(StandInGpu):
+    """A fake GPU with enough free memory for a real model."""
+
     def __init__(self):
         super().__init__()
         self.free = 8 << 30  # The cache takes memory only as it is written.
@@ -43,15 +45,18 @@ class EmulatedGpu(StandInGpu):
 class EmulatedLoraTables:
     """Adapters as the definitions take them, rounded as the device holds them."""
 
-    def __init__(self, cuts, limits, device, dtype):
-        self.cuts, self.dtype, self.tables = cuts, dtype, [{} for _ in cuts]
+    def __init__(self, slices, limits, device, dtype):
+        self.slices = slices
+        self.dtype = dtype
+        self.tables = [{} for _ in slices]
 
     def set(self, slot, adapter):
-        for table, cuts in zip(self.tables, self.cuts, strict=True):
+        for table, slices in zip(self.tables, self.slices, strict=True):
             table.pop(slot, None)
-            if change := adapter.for_slices(cuts):
-                down, up = (x.to(self.dtype).float() for x in (change.down, change.up))
-                table[slot] = LoraWeights(down, up, change.gains)
+            lora = adapter.for_slices(slices)
+            if lora:
+                down, up = (x.to(self.dtype).float() for x in (lora.down, lora.up))
+                table[slot] = LoraWeights(down, up, lora.gains)
 
 
 def launch(op, dtype, /, **operands):
@@ -76,21 +81,22 @@ def _launch(op, dtype, /, **operands):
 @contextmanager
 def emulation():
     """Inside, device="cuda" is an emulated GPU, and each rank has one."""
-    real_candidates, real_spawn = program.candidates, job.SpawnedJob._spawn
+    real_candidates = program.candidates
+    real_spawn = job.SpawnedJob._spawn
 
     def candidates(gpu, dtype, *options):
         real = real_candidates(gpu, dtype, *options)
         return real | {op: [partial(_launch, op, dtype)] for op in real if op in ops.OPS}
 
-    def devices(args, seats):
-        return ["cpu" if args.device == "cpu" else f"cuda:{index}" for index in range(len(seats))]
+    def devices(args, hosts):
+        return ["cpu" if args.device == "cpu" else f"cuda:{index}" for index in range(len(hosts))]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(platforms, "open_gpu", lambda *_: EmulatedGpu())
         patch.setattr(placement, "_devices", devices)
         patch.setattr(program, "candidates", candidates)
         patch.setattr(program, "LoraTables", EmulatedLoraTables)
-        patch.setattr(job.SpawnedJob, "_spawn", lambda self, _, invitation: real_spawn(self, __name__, invitation))
+        patch.setattr(job.SpawnedJob, "_spawn", lambda self, _, rendezvous: real_spawn(self, __name__, rendezvous))
         yield
 
 

@@ -31,10 +31,12 @@ def deployed(checkpoint, **options):
 
 def count_replays(monkeypatch, gpu):
     """Returns a list that gets the size of each graph for decodes that is replayed."""
-    replays, capture = [], gpu.capture
+    replays = []
+    capture = gpu.capture
 
     def counting(function):
-        replay, batch = capture(function), function.args[0]
+        replay = capture(function)
+        batch = function.args[0]
         size = len(batch.token_ids)
         return (lambda: (replays.append(size), replay())) if size == len(batch.context_lengths) else replay
 
@@ -47,7 +49,8 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.uploads = [], 0
+        self.calls = []
+        self.uploads = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.calls.append((function, shapes(args)))

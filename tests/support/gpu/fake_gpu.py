@@ -19,9 +19,13 @@ class StandInGpu(Gpu):
     """A replay runs the captured function again. That suits launchers and collectives that a recording cannot see."""
 
     def __init__(self, device="cpu"):
-        self.device, self.multiprocessors, self.has_bfloat16 = torch.device(device), 6, True
-        self.capability, self.shared_memory = (9, 0), 227 * 1024  # Those of an H100.
-        self.free, self.peak = 1 << 30, 1 << 20
+        self.device = torch.device(device)
+        self.multiprocessors = 6
+        self.has_bfloat16 = True
+        self.capability = (9, 0)
+        self.shared_memory = 227 * 1024  # This and the capability are those of an H100.
+        self.free = 1 << 30
+        self.peak = 1 << 20
 
     def active(self):
         return nullcontext()

@@ -24,14 +24,20 @@ from tests.support.gpu.machine_code import DEVICES, _Driver
 
 
 class IdleGpu(StandInGpu):
+    """A fake H100 that counts its compilations, launches and replays, and runs none of them."""
+
     def __init__(self, tokens):
         """Every step "samples" some of `tokens`, the earlier ones more often, as words come in a text."""
         super().__init__("meta")
         self.capability, self.multiprocessors, self.shared_memory = DEVICES["sm_90"]
-        self.free, self.compiled, self.launches, self.replays = 1 << 40, [], 0, 0
+        self.free = 1 << 40
+        self.compiled = []
+        self.launches = 0
+        self.replays = 0
         weights = [1 / rank for rank in range(1, len(tokens) + 1)]
         self._tokens = torch.tensor(random.Random(0).choices(tokens, weights, k=1 << 20), dtype=torch.int32)
-        self._num_taken, self._pinned = 0, ctypes.create_string_buffer(1 << 24)
+        self._num_taken = 0
+        self._pinned = ctypes.create_string_buffer(1 << 24)
         self._buffer = torch.empty(1)
 
     def pinned_buffer(self, num_bytes):

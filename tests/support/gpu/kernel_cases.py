@@ -34,7 +34,8 @@ def on_gpu(dtype, graph_sizes=()):
 def assert_matches(build, dtype, steps, block_size=32, cache_dtype=None, spans=(), graph_sizes=()):
     """Asserts that the kernels give what the definitions give, which get the same rounded inputs and use float32."""
     case = Case(dtype)
-    output, options = build(case), {"cache_dtype": cache_dtype or dtype, "block_size": block_size}
+    output = build(case)
+    options = {"cache_dtype": cache_dtype or dtype, "block_size": block_size}
     program = case.program(on_gpu(dtype, graph_sizes), output, **options)
     assert not program.pytorch_ops
     expected = run(case.program(PyTorchProgram, output, **options), *steps, block_size=block_size, spans=spans)

@@ -24,7 +24,7 @@ from triton.runtime.jit import JITFunction
 from tests.support.gpu.fake_gpu import StandInGpu
 from tests.support.paths import python_path
 
-# The capability, the multiprocessors, and the shared memory that a block may ask for.
+# The capability, the multiprocessors, and the shared memory that a thread block may ask for.
 DEVICES = {
     "sm_80": ((8, 0), 108, 163 * 1024),  # A100
     "sm_86": ((8, 6), 72, 99 * 1024),  # A10
@@ -39,8 +39,11 @@ class Binary:
     """One compiled kernel. Opcodes are counted without their modifiers: HGMMA, HMMA, LDGSTS, MUFU."""
 
     def __init__(self, compiled, options):
-        self.name, self.cubin, self.asm = compiled.name, compiled.asm["cubin"], compiled.asm
-        self.shared, self.warps = compiled.metadata.shared, compiled.metadata.num_warps
+        self.name = compiled.name
+        self.cubin = compiled.asm["cubin"]
+        self.asm = compiled.asm
+        self.shared = compiled.metadata.shared
+        self.warps = compiled.metadata.num_warps
         self.options = options  # The launch's keyword arguments.
 
     def __repr__(self):
@@ -130,7 +133,10 @@ def compiling(device):
     A launch that needs more shared memory than the device has fails, as it would on the device.
     """
     assert not triton.knobs.runtime.interpret, "The interpreter is on. Use run_script."
-    gpu, binaries, seen, launch = stand_in(device), [], set(), JITFunction.run
+    gpu = stand_in(device)
+    binaries = []
+    seen = set()
+    launch = JITFunction.run
     major, minor = gpu.capability
 
     def compile_launch(kernel, *args, grid, warmup, **options):

@@ -31,7 +31,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket in _WAITS:
             _refuse()
-        result = function(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
         if function.overloadpacket in _ALLOCATIONS:
             return result.zero_()  # No kernel fills it during the capture, and an op may take it for indices.
 
@@ -47,6 +48,8 @@ class _Recorder(TorchDispatchMode):
 
 
 def record(function):
+    """Records the launches and ops of a function, and returns a function that replays them."""
+
     def launch(kernel, *args, **kwargs):
         recorder.calls.append(lambda: kernel.run(*args, **kwargs))
 

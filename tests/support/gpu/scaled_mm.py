@@ -17,7 +17,9 @@ def scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
         return _real(a, b, scale_a, scale_b, bias, out_dtype=out_dtype)
     # On the meta device, PyTorch itself checks the types, sizes and strides that CUDA wants of the matrices.
     _real(*(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in (a, b, scale_a, scale_b)))
-    (m, k), n, groups = a.shape, b.shape[1], scale_a.shape[1]
+    m, k = a.shape
+    n = b.shape[1]
+    groups = scale_a.shape[1]
     assert out_dtype == torch.bfloat16
     assert bias is None or (bias.dtype, bias.shape, bias.stride()) == (out_dtype, (n,), (1,))
     assert all(x.data_ptr() % 16 == 0 for x in (a, b, scale_a, scale_b, bias) if x is not None)

@@ -68,7 +68,9 @@ def _tf32(x):
 
 
 def install():
-    cast, convert, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp, InterpreterBuilder.create_dot
+    cast = InterpreterBuilder.cast_impl
+    convert = InterpreterBuilder.create_fp_to_fp
+    dot = InterpreterBuilder.create_dot
 
     def cast_impl(builder, x, dtype):
         if dtype.scalar.name in _NARROW:
@@ -82,7 +84,8 @@ def install():
 
     def create_dot(builder, a, b, sums, precision, *options):
         if a.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32:
-            a, b = _tf32(a), _tf32(b)
+            a = _tf32(a)
+            b = _tf32(b)
         return dot(builder, _widened(a), _widened(b), sums, precision, *options)
 
     InterpreterBuilder.cast_impl = cast_impl

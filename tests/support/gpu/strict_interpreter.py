@@ -36,7 +36,9 @@ def _patch_the_language_once():
 
 def _skip_needless_work():
     """It looks for overflow in each integer op and ignores the answer, and builds a table to look up each type."""
-    builder, look_up, known = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
+    builder = interpreter.interpreter_builder
+    look_up = interpreter._get_np_dtype
+    known = {}
     builder.options = replace(builder.options, sanitize_overflow=False)
 
     def numpy_type(dtype):

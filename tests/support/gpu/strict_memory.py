@@ -16,7 +16,7 @@ faults = []  # All that were raised. The engine may catch one, and go on with a 
 
 
 class KernelFault(Exception):
-    pass
+    """A kernel has read or written out of bounds, or two of its programs race."""
 
 
 def _fail(message):
@@ -50,6 +50,8 @@ class LiveStorages:
 
 
 class Access(NamedTuple):
+    """One load or store of one program."""
+
     program: int
     atomics: int  # How many the program had done before.
     addresses: np.ndarray
@@ -62,7 +64,10 @@ class Launch:
     """Two programs race if one stores where the other loads, or stores something else, and no atomics order them."""
 
     def __init__(self, name):
-        self.name, self.loads, self.stores, self.atomics = name, [], [], Counter()
+        self.name = name
+        self.loads = []
+        self.stores = []
+        self.atomics = Counter()
 
     def access(self, builder, kind, pointers, mask, values=None):
         active = np.broadcast_to(mask, pointers.data.shape).astype(bool, copy=False)
@@ -77,7 +82,8 @@ class Launch:
             _fail(f"{where}: no one tensor holds {first:#x} to {last:#x}")
         if span is not None and (first not in span or last not in span):
             _fail(f"{where}: bytes {first - span.start} to {last - span.start} of a tensor of {len(span)}")
-        (x, y, z), (_, ys, zs) = builder.grid_idx, builder.grid_dim
+        x, y, z = builder.grid_idx
+        _, ys, zs = builder.grid_dim
         program = (x * ys + y) * zs + z
         if kind == "load":
             self.loads.append(Access(program, self.atomics[program], addresses, first, last, None))
@@ -93,12 +99,14 @@ class Launch:
             return
         stores = self._table(self.stores)
         order = stores[0].argsort(kind="stable")
-        stores, bits = stores[:, order], np.concatenate([store.bits for store in self.stores])[order]
+        stores = stores[:, order]
+        bits = np.concatenate([store.bits for store in self.stores])[order]
         written = stores[0]
         yield "two stores", written[1:][_unordered(stores[:, :-1], stores[:, 1:]) & (bits[1:] != bits[:-1])]
         starts = written.searchsorted([load.first for load in self.loads])
         ends = written.searchsorted([load.last for load in self.loads], "right")
-        if near := [load for load, is_near in zip(self.loads, starts < ends, strict=True) if is_near]:
+        near = [load for load, is_near in zip(self.loads, starts < ends, strict=True) if is_near]
+        if near:
             loads = self._table(near)
             for index in (written.searchsorted(loads[0]), written.searchsorted(loads[0], "right") - 1):
                 yield "a load and a store", loads[0][_unordered(loads, stores.take(index, axis=1, mode="clip"))]
@@ -121,15 +129,19 @@ _live = LiveStorages()
 
 def install(spare_tensors):
     """`spare_tensors()` gives the memory in which programs may race."""
-    originals, run, convert = dict(vars(InterpreterBuilder)), GridExecutor.__call__, interpreter._implicit_cvt
-    launch, one_at_a_time = None, threading.Lock()
+    originals = dict(vars(InterpreterBuilder))
+    run = GridExecutor.__call__
+    convert = interpreter._implicit_cvt
+    launch = None
+    one_at_a_time = threading.Lock()
 
     def checked_run(executor, *args, **kwargs):
         nonlocal launch
         with one_at_a_time:
             launch = Launch(executor.fn.__name__)
             run(executor, *args, **kwargs)
-            races, launch = list(launch.races()), None
+            races = list(launch.races())
+            launch = None
         for kind, addresses in races:
             for span in map(_span, spare_tensors()) if addresses.size else ():
                 addresses = addresses[(addresses < span.start) | (addresses >= span.stop)]
