@@ -5,7 +5,8 @@ compute. `registry.py` lists the launchers of each op. The kernels share these w
 
 - A program is one instance of a kernel in its grid, as in Triton. A tile is the part of a tensor that a program works
   on at one time, and a `BLOCK_*` constant is a tile's size along one axis, as is usual in Triton.
-- A block is a block of the KV cache. It holds `KV_BLOCK_SIZE` tokens.
+- A block is a block of the KV cache, which holds `KV_BLOCK_SIZE` tokens. The exception is block scaling of quantized
+  weights, where it is the weights that share one scale.
 - A weight matrix has a row for each output feature. Its height is their number (N), and its depth is the number of
   input features (K). The width is that of the result, which is half the height when a gate and an up projection are
   fused.
