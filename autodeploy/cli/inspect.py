@@ -1,4 +1,4 @@
-"""autodeploy inspect"""
+"""`autodeploy inspect`: shows the report, one layer before and after the passes, and the time that each op takes."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ from autodeploy.llm import open_inputs, start_ranks
 
 
 def run(args: argparse.Namespace) -> int:
+    """Loads the model without starting an engine, and profiles one prefill step and one decode step."""
     with closing(start_ranks(options.engine_options(args))) as ranks:
         factory = ranks.args.create_factory()
         factory.prefetch_checkpoint()
@@ -32,15 +33,23 @@ def run(args: argparse.Namespace) -> int:
     if report.mode == "graph":
         print("\nOne layer as captured, from its attention to the next:", *report.layer_before, sep="\n")
         print("\nThe same after the passes:", *report.layer_after, sep="\n")
-    print(f"\n{'Milliseconds per step':<32}{f'prefill of {length}':>16}{'decode':>12}")
-    for op in sorted(times["decode"], key=lambda op: -times["decode"][op]):
-        print(f"{op:<32}{times['prefill'][op]:>16.3f}{times['decode'][op]:>12.3f}")
-    print(f"{'total':<32}{sum(times['prefill'].values()):>16.3f}{sum(times['decode'].values()):>12.3f}")
+    _print_times(times["prefill"], times["decode"], length)
     return 0
 
 
+def _print_times(prefill: dict[str, float], decode: dict[str, float], num_prefill_tokens: int) -> None:
+    prefill_heading = f"prefill of {num_prefill_tokens}"
+    print(f"\n{'Milliseconds per step':<32}{prefill_heading:>16}{'decode':>12}")
+    for op in sorted(decode, key=lambda op: -decode[op]):
+        print(f"{op:<32}{prefill[op]:>16.3f}{decode[op]:>12.3f}")
+    print(f"{'total':<32}{sum(prefill.values()):>16.3f}{sum(decode.values()):>12.3f}")
+
+
 def _time_ops(loaded_model: LoadedModel, spans: dict[str, range]) -> dict[str, dict[str, float]]:
-    """The steps run in turn, since each goes on from the state that the one before has left."""
+    """Returns, for each named span of positions, the median milliseconds of each op in a step over that span.
+
+    The steps run in turn, since each goes on from the state that the one before has left.
+    """
 
     def profile(span: range) -> dict[str, float]:
         step = StepInput(loaded_model.config.cache.block_size)
@@ -49,6 +58,8 @@ def _time_ops(loaded_model: LoadedModel, spans: dict[str, range]) -> dict[str, d
 
     with torch.no_grad():
         runs = [{name: profile(span) for name, span in spans.items()} for _ in range(5)]
-    return {
-        name: {op: 1000 * statistics.median(run[name][op] for run in runs) for op in runs[0][name]} for name in spans
-    }
+    medians = {}
+    for name in spans:
+        profiles = [run[name] for run in runs]
+        medians[name] = {op: 1000 * statistics.median(seconds[op] for seconds in profiles) for op in profiles[0]}
+    return medians

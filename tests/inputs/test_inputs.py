@@ -87,8 +87,10 @@ LONG = "".join(f"{number} " for number in range(20_000))
 def watched(monkeypatch):
     """An input processor whose tokenizer drops each ~, and the lengths of the texts that this has read."""
     monkeypatch.setattr(length_guard, "WHOLE_CHARACTERS", 2000)
-    tokenizer, lengths = tiny.tokenizer(), []
-    tokenizer.backend_tokenizer.normalizer, encode = normalizers.Replace("~", ""), tokenizer.encode
+    tokenizer = tiny.tokenizer()
+    lengths = []
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace("~", "")
+    encode = tokenizer.encode
     tokenizer.encode = lambda text, **options: lengths.append(len(text)) or encode(text, **options)
     (processor := ADInputProcessor(tokenizer)).max_seq_len = 100
     return processor, lengths

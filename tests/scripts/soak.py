@@ -36,6 +36,8 @@ PATIENCE_SECONDS = 600
 
 @dataclass
 class Reply:
+    """What a client has got for one request."""
+
     status: int | None  # None if the client has not waited for it.
     answer: object = None
 
@@ -49,7 +51,7 @@ class Watch:
 
 
 def send(connection, request):
-    """A connection that was closed opens again by itself."""
+    """Sends one request, and returns its reply. A connection that was closed opens again by itself."""
     body = request.encoded()
     headers = {"Content-Type": "application/json", "Content-Length": len(body)}
     connection.request("POST", request.path, body[:20] if request.leaves == "sending" else body, headers)
@@ -70,7 +72,9 @@ def send(connection, request):
         return Reply(200, json.loads(text)["data"])
     if request.path == RESPONSES:
         return Reply(200, [item["content"] for item in json.loads(text)["output"]])
-    return Reply(200, _joined(server.events(text.split("\n")) if request.body.get("stream") else [json.loads(text)]))
+    if request.body.get("stream"):
+        return Reply(200, _joined(server.events(text.split("\n"))))
+    return Reply(200, _joined([json.loads(text)]))
 
 
 def _joined(chunks):
@@ -78,7 +82,8 @@ def _joined(chunks):
     answers = defaultdict(lambda: ["", [], None])
     for chunk in chunks:
         for choice in chunk["choices"]:  # An error in a stream has none.
-            answer, logprobs = answers[choice["index"]], choice.get("logprobs") or {}
+            answer = answers[choice["index"]]
+            logprobs = choice.get("logprobs") or {}
             answer[0] += choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
             answer[1] += logprobs.get("token_logprobs") or [x["logprob"] for x in logprobs.get("content") or ()]
             answer[2] = choice["finish_reason"]
@@ -86,7 +91,8 @@ def _joined(chunks):
 
 
 def send_all(served, requests, clients, after_each=lambda: None):
-    replies, numbers = [None] * len(requests), iter(range(len(requests)))
+    replies = [None] * len(requests)
+    numbers = iter(range(len(requests)))
 
     def client(_):
         address = served.url.removeprefix("http://")
@@ -109,20 +115,24 @@ def send_all(served, requests, clients, after_each=lambda: None):
 
 @contextmanager
 def serving(model, flags, options, problems):
-    """The server must log nothing, and end as it should."""
+    """Runs a server. It adds to `problems` if the server logs anything, or does not end as it should."""
     settings = [word for option in (f"max_seq_len={MAX_SEQ_LEN}", *options) for word in ("--set", option)]
     with server.process(model, "--device", "cpu", *flags, *settings) as served:
         log = []
-        (reader := threading.Thread(target=log.extend, args=(served.job.process.stdout,), daemon=True)).start()
+        reader = threading.Thread(target=log.extend, args=(served.job.process.stdout,), daemon=True)
+        reader.start()
         yield served
         served.job.process.send_signal(signal.SIGTERM)
         reader.join(PATIENCE_SECONDS)
-        if (status := served.job.status()) or log:
+        status = served.job.status()
+        if status or log:
             problems.append(f"The server ended with the status {status}, and logged:\n{''.join(log[:40])}")
 
 
 def under_load(served, requests, clients):
-    process, watch, done = psutil.Process(served.job.process.pid), Watch(), threading.Event()
+    process = psutil.Process(served.job.process.pid)
+    watch = Watch()
+    done = threading.Event()
 
     def read_steps():
         while not done.wait(0.5):
@@ -139,7 +149,7 @@ def under_load(served, requests, clients):
 
 
 def check_load(watch):
-    """A load that never strained the server would prove nothing."""
+    """Yields a problem if the load never strained the server, since it would then prove nothing."""
     preempted = sum(step["inflightBatchingStats"]["numPausedRequests"] for step in watch.steps)
     reused = max(step["kvCacheStats"]["reusedBlocks"] for step in watch.steps)
     running, queued = (max(step[key] for step in watch.steps) for key in ("numActiveRequests", "numQueuedRequests"))
@@ -163,7 +173,8 @@ def check_blocks(served):
 
 
 def check_memory(watch, growth_mib):
-    tenth, start = len(watch.memory) // 10, int(WARM_UP * len(watch.memory))
+    tenth = len(watch.memory) // 10
+    start = int(WARM_UP * len(watch.memory))
     tenths = [statistics.median(watch.memory[n * tenth :][:tenth]) for n in range(10)]
     growth = max(tenths[start // tenth :]) - statistics.median(watch.memory[start - tenth : start])
     print("Resident MiB, by tenth of the load:", *(f"{size / 2**20:.1f}" for size in tenths))
@@ -172,13 +183,15 @@ def check_memory(watch, growth_mib):
 
 
 def check_replies(requests, replies, alone):
-    """`alone` has the replies to those that got an answer, in order."""
+    """Yields each wrong status or answer. `alone` has the second server's replies to the answered requests, in order."""
     alone = iter(alone)
     for request, reply in zip(requests, replies, strict=True):
         if reply.status not in (None, request.status):
             yield f"Status {reply.status} in place of {request.status}: {reply.answer!s:.300} for {request}"
-        elif reply.status == 200 and not _agrees(reply, own := next(alone), request.leaves):
-            yield f"Another answer than alone: {reply.answer!s:.300} and {own.answer!s:.300} for {request}"
+        elif reply.status == 200:
+            own = next(alone)
+            if not _agrees(reply, own, request.leaves):
+                yield f"Another answer than alone: {reply.answer!s:.300} and {own.answer!s:.300} for {request}"
 
 
 def _agrees(reply, alone, is_cut):
@@ -189,7 +202,9 @@ def _agrees(reply, alone, is_cut):
 
 def soak(folder, model=None, count=5000, clients=64, seed=0, growth_mib=GROWTH_MIB, flags=(), crowded_flags=()):
     """Returns what went wrong."""
-    model, requests, problems = model or tiny.save(folder / "model"), mix(count, seed), []
+    model = model or tiny.save(folder / "model")
+    requests = mix(count, seed)
+    problems = []
     flags = ["--cache-dir", folder / "cache", *flags]
     for number, name in enumerate(ADAPTERS):
         flags += ["--lora", f"{name}={adapters.save(folder / name, model, number, size=0.02, r=2 + 3 * number)}"]

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 
 ADAPTERS = ("red", "green", "blue", "grey")
 MAX_SEQ_LEN = 256
-COMPLETIONS, CHAT, EMBEDDINGS, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/responses"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
 _WORDS = ("the", "sea", "moon", "of", "café", "rises", "over", "twelve", "old", "ships", "日本", "and", "why?", "🙂")
 _OPENINGS = (
     "",
@@ -17,6 +20,8 @@ _OPENINGS = (
 
 @dataclass(frozen=True)
 class Request:
+    """One request of the mix, with the status that it must get."""
+
     kind: str
     path: str
     body: dict | bytes
@@ -33,28 +38,28 @@ class Request:
 
 
 def mix(count, seed):
-    dice = random.Random(seed)
-    return [dice.choices([_good, _hang_up, _bad], [75, 10, 15])[0](dice) for _ in range(count)]
+    rng = random.Random(seed)
+    return [rng.choices([_good, _hang_up, _bad], [75, 10, 15])[0](rng) for _ in range(count)]
 
 
-def _text(dice):
+def _text(rng):
     """Of few words, since the tokenizer keeps up to 10,000 that it has seen, which would look like a leak."""
-    words = dice.choices(_WORDS, k=dice.randint(1, 12))
-    return dice.choice(_OPENINGS) + " ".join([*str(dice.randrange(10**6)), *words])
+    words = rng.choices(_WORDS, k=rng.randint(1, 12))
+    return rng.choice(_OPENINGS) + " ".join([*str(rng.randrange(10**6)), *words])
 
 
-def _settings(dice):
-    sampled = {"temperature": dice.uniform(0.5, 1.5), "seed": dice.randrange(10**9)}
+def _settings(rng):
+    sampled = {"temperature": rng.uniform(0.5, 1.5), "seed": rng.randrange(10**9)}
     ways = [{"temperature": 0}, sampled, sampled | {"top_p": 0.9}, sampled | {"top_k": 20, "n": 2}]
-    extras = [{}, {}, {"stop": ["e", "th"]}, {"repetition_penalty": 1.3}, {"logit_bias": {dice.randrange(256): 4}}]
-    basics = {"max_tokens": dice.randint(1, 24), "stream": dice.random() < 0.5}
-    return basics | dice.choice(ways) | dice.choice(extras)
+    extras = [{}, {}, {"stop": ["e", "th"]}, {"repetition_penalty": 1.3}, {"logit_bias": {rng.randrange(256): 4}}]
+    basics = {"max_tokens": rng.randint(1, 24), "stream": rng.random() < 0.5}
+    return basics | rng.choice(ways) | rng.choice(extras)
 
 
-def _grammar(dice):
-    number = dice.randrange(1, 10**4)
+def _grammar(rng):
+    number = rng.randrange(1, 10**4)
     schema = {"type": "object", "properties": {f"n{number}": {"type": "integer"}}, "required": [f"n{number}"]}
-    return dice.choice(
+    return rng.choice(
         [
             {"type": "json_object"},
             {"type": "json_schema", "json_schema": {"name": "own", "schema": schema}},
@@ -64,33 +69,35 @@ def _grammar(dice):
     )
 
 
-def _good(dice, kinds=("text", "ids", "chat", "grammar", "scores", "prompts", "embedding", "response")):
-    kind, text, settings = dice.choice(kinds), _text(dice), _settings(dice)
+def _good(rng, kinds=("text", "ids", "chat", "grammar", "scores", "prompts", "embedding", "response")):
+    kind = rng.choice(kinds)
+    text = _text(rng)
+    settings = _settings(rng)
     messages = [{"role": "user", "content": text}]
     path, body = {
         "text": (COMPLETIONS, settings | {"prompt": text, "logprobs": 1}),
-        "ids": (COMPLETIONS, settings | {"prompt": dice.choices(range(256), k=dice.randint(1, 200)), "logprobs": 0}),
+        "ids": (COMPLETIONS, settings | {"prompt": rng.choices(range(256), k=rng.randint(1, 200)), "logprobs": 0}),
         "chat": (CHAT, settings | {"messages": messages, "logprobs": True}),
-        "grammar": (CHAT, settings | {"messages": messages, "response_format": _grammar(dice)}),
+        "grammar": (CHAT, settings | {"messages": messages, "response_format": _grammar(rng)}),
         "scores": (COMPLETIONS, settings | {"prompt": text, "echo": True, "logprobs": 0}),
-        "prompts": (COMPLETIONS, settings | {"prompt": [text, _text(dice)]}),
-        "embedding": (EMBEDDINGS, {"input": [text, _text(dice)]}),
+        "prompts": (COMPLETIONS, settings | {"prompt": [text, _text(rng)]}),
+        "embedding": (EMBEDDINGS, {"input": [text, _text(rng)]}),
         "response": (RESPONSES, {"input": text, "max_output_tokens": 16, "temperature": 0, "store": False}),
     }[kind]
-    return Request(kind, path, body | ({"model": dice.choice(ADAPTERS)} if dice.random() < 0.3 else {}))
+    if rng.random() < 0.3:
+        body["model"] = rng.choice(ADAPTERS)
+    return Request(kind, path, body)
 
 
-def _hang_up(dice):
-    request, leaves = (
-        _good(dice, ("text", "chat", "grammar", "prompts")),
-        dice.choice(["sending", "waiting", "reading"]),
-    )
+def _hang_up(rng):
+    request = _good(rng, ("text", "chat", "grammar", "prompts"))
+    leaves = rng.choice(["sending", "waiting", "reading"])
     body = request.body | {"max_tokens": 48, "stream": leaves == "reading" or request.body["stream"]}
     return replace(request, kind=f"hang-up while {leaves}", body=body, leaves=leaves)
 
 
-def _bad(dice):
-    good = {"prompt": _text(dice), "max_tokens": 8, "stream": dice.random() < 0.5}
+def _bad(rng):
+    good = {"prompt": _text(rng), "max_tokens": 8, "stream": rng.random() < 0.5}
     changes = {
         "id past the vocabulary": {"prompt": [1, 10**7]},
         "negative id": {"prompt": [-1]},
@@ -106,14 +113,14 @@ def _bad(dice):
         "too many logprobs": {"logprobs": 10**7},
         "too many answers": {"n": 10**6},
         "lone surrogate": {"stop": "\ud800"},
-        "broken regex": {"response_format": {"type": "regex", "regex": f"({dice.randrange(10**6)}"}},
+        "broken regex": {"response_format": {"type": "regex", "regex": f"({rng.randrange(10**6)}"}},
         "broken schema": {"response_format": {"type": "json", "schema": {"type": "colour"}}},
     }
-    return dice.choice(
+    return rng.choice(
         [
             *(Request(kind, COMPLETIONS, good | change, 400) for kind, change in changes.items()),
             Request("unknown adapter", COMPLETIONS, good | {"model": "purple"}, 404),
-            Request("unknown route", f"/v1/{dice.randrange(10**6)}", good, 404),
+            Request("unknown route", f"/v1/{rng.randrange(10**6)}", good, 404),
             Request("cut JSON", COMPLETIONS, json.dumps(good).encode()[:-9], 400),
             Request("not UTF-8", CHAT, b'{"messages": "\xff"}', 400),
             Request("no messages", CHAT, {"messages": []}, 400),

@@ -108,7 +108,8 @@ def test_langchain(served, expected):
     from langchain_openai import ChatOpenAI
 
     model = ChatOpenAI(**GREEDY, **served.client_options, stream_usage=True)
-    reply, (first, *rest) = model.invoke("Hello"), model.stream("Hello")
+    reply = model.invoke("Hello")
+    (first, *rest) = model.stream("Hello")
     joined = sum(rest, first)
     assert reply.content == joined.content == expected
     assert reply.usage_metadata["output_tokens"] == joined.usage_metadata["output_tokens"] == 12

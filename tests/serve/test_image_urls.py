@@ -65,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving(host="127.0.0.1", tls=None):
     with ThreadingHTTPServer((host, 0), Handler) as server:
-        server.seen, server.is_closing = [], threading.Event()
+        server.seen = []
+        server.is_closing = threading.Event()
         server.port = server.server_address[1]
         server.url = f"http://{host}:{server.port}"
         if tls:
@@ -95,7 +96,8 @@ def inner(monkeypatch):
 @pytest.fixture(autouse=True)
 def names(monkeypatch):
     """Stands in for DNS. A name maps to its successive answers, of which the last one stays."""
-    answers, real = {}, socket.getaddrinfo
+    answers = {}
+    real = socket.getaddrinfo
 
     def look_up(host, port, *args, **kwargs):
         name = host.decode() if isinstance(host, bytes) else host
@@ -138,7 +140,8 @@ def test_all_other_addresses_are_private():
 
 
 def test_images_keep_their_places_and_the_chat_is_unchanged(mock):
-    data_url, text = f"data:image/png;base64,{base64.b64encode(FILE).decode()}", {"type": "text", "text": mock.url}
+    data_url = f"data:image/png;base64,{base64.b64encode(FILE).decode()}"
+    text = {"type": "text", "text": mock.url}
     parts = [{"type": "image_url", "image_url": f"{mock.url}/echo/a"}, text, {"type": "image", "url": data_url}]
     messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": parts}, *chat(f"{mock.url}/echo/b")]
     before = copy.deepcopy(messages)
@@ -279,7 +282,8 @@ def test_bad_urls_are_request_errors(url, tmp_path):
 
 
 def test_files_are_confined_to_their_folder(mock, tmp_path):
-    folder, secret = tmp_path / "images", tmp_path / "images-private" / "a"
+    folder = tmp_path / "images"
+    secret = tmp_path / "images-private" / "a"
     for path in (folder / "a b.png", secret):
         path.parent.mkdir()
         path.write_bytes(FILE)

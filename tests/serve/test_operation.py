@@ -32,7 +32,9 @@ class Gate:
     """A logits processor that holds the engine at its third token."""
 
     def __init__(self):
-        self.calls, self.reached, self.opened = 0, threading.Event(), threading.Event()
+        self.calls = 0
+        self.reached = threading.Event()
+        self.opened = threading.Event()
 
     def __call__(self, *arguments):
         self.calls += 1
@@ -107,7 +109,8 @@ def test_a_web_page_cannot_use_a_local_server(model):
 
 
 def test_the_size_of_a_body_is_limited(model):
-    body, headers = json.dumps(SHORT).encode(), {"Content-Type": "application/json"}
+    body = json.dumps(SHORT).encode()
+    headers = {"Content-Type": "application/json"}
     with server.thread(model, max_body_bytes=100) as served:
         for size, status in ((100, 200), (101, 413)):
             for content in (body.ljust(size), iter([body, b" " * (size - len(body))])):  # With a length, and without.
@@ -143,7 +146,10 @@ def test_a_hang_up_stops_the_work_and_frees_its_pages(model, changes):
 
 
 def test_slow_preparation_holds_up_nobody_and_ends_with_a_hang_up(model, monkeypatch):
-    generate_async, waiting, results, go_on = model.generate_async, [], [], threading.Event()
+    generate_async = model.generate_async
+    waiting = []
+    results = []
+    go_on = threading.Event()
 
     def slowly(prompt, params, **options):
         if not params.guided_decoding:

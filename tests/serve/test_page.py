@@ -32,7 +32,8 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails its test if a script fails, or if the page needs anything that its policy forbids."""
-    page, problems = browser.new_page(), []
+    page = browser.new_page()
+    problems = []
     page.on("pageerror", problems.append)
     page.on("console", lambda line: "Failed to load resource" in line.text or problems.append(line.text))
     yield page
@@ -81,7 +82,9 @@ def test_a_chat_keeps_its_history_and_all_text_stays_text(page, llm):
 
 
 def test_text_shows_as_it_comes_and_stop_ends_the_work(page, llm):
-    say, steps, go_on = tiny.script(llm.tokenizer.encode("abcdefgh" * 30)[1:]), [], threading.Event()
+    say = tiny.script(llm.tokenizer.encode("abcdefgh" * 30)[1:])
+    steps = []
+    go_on = threading.Event()
 
     def pausing(*arguments):
         steps.append(say(*arguments))

@@ -16,7 +16,8 @@ from tests.support.chat_tokenizers import loaded, read, tools
 
 tokenizer = cache(chat_tokenizers.tokenizer)
 QUESTION = [{"role": "user", "content": "Hi"}]
-OSLO, TIME = ("weather", {"city": 'Os"}\\lø\n 12', "unit": "C", "days": 2}), ("time", {})
+OSLO = ("weather", {"city": 'Os"}\\lø\n 12', "unit": "C", "days": 2})
+TIME = ("time", {})
 CALL = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 NUMBER = GuidedDecodingParams(json={"properties": {"n": {"type": "integer"}}, "required": ["n"], "type": "object"})
 HAS_TEMPLATES = hasattr(tiny.PreTrainedTokenizerFast, "get_response_parser")
@@ -136,7 +137,8 @@ def test_xml_values_get_the_types_of_the_schema():
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3 in plain text"])
 def test_the_prompt_decides_where_reasoning_starts(family):
-    thought, made = f"Maybe {CALL}", plan(family, tools())
+    thought = f"Maybe {CALL}"
+    made = plan(family, tools())
     for text, options in [(f"<think>\n{thought}", {}), (thought, {"enable_thinking": True})]:
         assert both_ways(made, f"{text}\n</think>\n\nNo.", prompt(family, **options)) == ("No.", thought, [])
         assert both_ways(made, text, prompt(family, **options)) == ("", thought, [])
@@ -173,7 +175,8 @@ def own_format():
 
 
 def test_the_tokenizers_own_declaration_is_used():
-    own, call = own_format(), "<|tool_call>call:time{}<tool_call|>"
+    own = own_format()
+    call = "<|tool_call>call:time{}<tool_call|>"
     text = f"<|channel>thought\nHm<channel|>Well<turn>{call}{call}"
     assert both_ways(own.plan(tools()), text) == ("Well", "Hm", [("time", "{}")] * 2)
     assert both_ways(own.plan(tools(), parallel_tool_calls=False), text)[2] == [("time", "{}")]
@@ -188,18 +191,19 @@ def test_the_tokenizers_own_declaration_is_used():
 @pytest.mark.parametrize("family", [*chat_tokenizers.FAMILIES, "declared"])
 def test_any_chunking_of_any_text_gives_the_same_answer(family):
     if family == "declared":
-        made, sample = (
-            own_format().plan(tools()),
-            '<|channel>thought\na<channel|>b<|tool_call>call:time{"a": 1}<tool_call|>',
-        )
+        made = own_format().plan(tools())
+        sample = '<|channel>thought\na<channel|>b<|tool_call>call:time{"a": 1}<tool_call|>'
     else:
-        made, sample = plan(family, tools()), written(family, OSLO, TIME)
+        made = plan(family, tools())
+        sample = written(family, OSLO, TIME)
     noise = ["<think>", "</think>", "[THINK]", "[/THINK]", "<s>", "\n", " ", "x", "{", "}", '"', "\\", ";", "<", "["]
-    generator, num_calls = random.Random(0), 0
+    generator = random.Random(0)
+    num_calls = 0
     for _ in range(250):
         text = sample
         for _ in range(generator.randrange(4)):
-            at, other = generator.choice([0, generator.randrange(len(text) + 1)]), generator.randrange(len(text) + 1)
+            at = generator.choice([0, generator.randrange(len(text) + 1)])
+            other = generator.randrange(len(text) + 1)
             text = text[:at] + generator.choice([*noise, sample]) + text[generator.choice([at, at, other]) :]
         cuts = sorted(generator.choices(range(len(text) + 1), k=generator.randrange(12)))
         whole = both_ways(made, text)
@@ -210,7 +214,9 @@ def test_any_chunking_of_any_text_gives_the_same_answer(family):
 
 @pytest.mark.parametrize("family", chat_tokenizers.FAMILIES)
 def test_a_required_or_named_call_is_enforced_in_the_models_own_format(family):
-    required, one, two = plan(family, tools(), "required"), written(family, OSLO), written(family, OSLO, TIME)
+    required = plan(family, tools(), "required")
+    one = written(family, OSLO)
+    two = written(family, OSLO, TIME)
     assert allows(family, required, one)
     assert allows(family, required, two) == (family != "llama3")
     wrong = [("other", {}), ("weather", {}), ("weather", {"city": "a", "unit": "K"}), ("time", {"a": 1})]
@@ -225,7 +231,8 @@ def test_auto_is_free_but_for_what_was_asked(family):
     assert plan(family, tools()).guided_decoding is None
     before = "" if family in ("llama3", "unknown") else "a < b [c]"
     good, bad = (written(family, call, content=before) for call in (OSLO, ("weather", {"city": "a", "days": "x"})))
-    strict, single = plan(family, tools(strict=True)), plan(family, tools(), parallel_tool_calls=False)
+    strict = plan(family, tools(strict=True))
+    single = plan(family, tools(), parallel_tool_calls=False)
     assert [allows(family, strict, text) for text in ("a < b [c]", good, bad)] == [True, True, False]
     assert [allows(family, single, text) for text in ("Hi", good, written(family, TIME, TIME))] == [True, True, False]
     formatted = plan(family, tools(), guided=NUMBER)

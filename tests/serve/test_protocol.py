@@ -19,7 +19,8 @@ from autodeploy.engine.structured_output import grammar
 from autodeploy.serve.logprobs import CompletionLogprobs, Vocabulary
 from tests.support import chat_tokenizers, server, tiny, tiny_vision
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOL = {"type": "function", "function": {"name": "weather"}}
 
@@ -92,7 +93,8 @@ def test_echo_scores_the_prompt_as_lm_eval_asks(served, reference, max_tokens):
     reply = served.post(COMPLETIONS, prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0)
     assert reply["usage"]["completion_tokens"] == 2 * max_tokens
     for prompt, choice in zip(prompts, reply["choices"], strict=True):
-        logprobs, expected = choice["logprobs"], tiny.logits_of(reference, prompt).log_softmax(-1)
+        logprobs = choice["logprobs"]
+        expected = tiny.logits_of(reference, prompt).log_softmax(-1)
         assert {len(column) for column in logprobs.values()} == {len(prompt) + max_tokens}
         assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
         scores = [expected[at, token].item() for at, token in enumerate(prompt[1:])] + [expected[-1].max().item()]
@@ -105,7 +107,8 @@ def test_echo_scores_the_prompt_as_lm_eval_asks(served, reference, max_tokens):
 def test_offsets_point_into_the_text(served, model):
     body = {"prompt": "aé<turn>b", "echo": True, "logprobs": 0}
     with server.saying(model, "c€d"):
-        (choice,), chunks = served.post(COMPLETIONS, **body)["choices"], served.stream(COMPLETIONS, **body)
+        (choice,) = served.post(COMPLETIONS, **body)["choices"]
+        chunks = served.stream(COMPLETIONS, **body)
     assert choice["text"] == text_of(chunks) == "aé<turn>bc€d"
     assert choice["logprobs"]["tokens"][:5] == ["<s>", "a", "bytes:\\xc3", "bytes:\\xa9", "<turn>"]
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 2, 8, 9, 10, 10, 10, 11, 12]
@@ -129,7 +132,8 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
 def test_chat_logprobs_spell_the_answer(served, model):
     body = {"messages": HELLO, "logprobs": True, "top_logprobs": 3}
     with server.saying(model, "a😀\u2028"):
-        (choice,), chunks = served.post(CHAT, **body)["choices"], served.stream(CHAT, **body)
+        (choice,) = served.post(CHAT, **body)["choices"]
+        chunks = served.stream(CHAT, **body)
     entries = choice["logprobs"]["content"]
     assert text_of(chunks) == choice["message"]["content"] == "a😀\u2028"
     assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == "a😀\u2028</s>"
@@ -254,7 +258,8 @@ def test_reasoning_and_tool_calls(model):
         server.thread(model, tool_parser="hermes", reasoning_parser="qwen3") as served,
         server.saying(model, "<think>Hm.</think>Wait." + "".join(calls)),
     ):
-        (choice,), chunks = served.post(CHAT, **body)["choices"], served.stream(CHAT, **body)
+        (choice,) = served.post(CHAT, **body)["choices"]
+        chunks = served.stream(CHAT, **body)
         cut = served.post(CHAT, **body, max_tokens=len("<think>Hm.</think>Wait." + calls[0]) + 2)["choices"][0]
         stopped = [served.post(CHAT, **body, stop=stop)["choices"][0] for stop in ('"B', "</tool_call>")]
         without = served.post(CHAT, **body, tool_choice="none")["choices"][0]
@@ -293,7 +298,8 @@ def test_reasoning_goes_on_from_a_prefill(model):
 )
 def test_a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(served, model, odd, keeps_types):
     parameters = {"properties": {"pattern": {"type": "boolean"}, "odd": odd}, "required": ["pattern"]}
-    body, function = {"messages": HELLO, "tool_choice": "required"}, {"name": "f", "parameters": parameters}
+    body = {"messages": HELLO, "tool_choice": "required"}
+    function = {"name": "f", "parameters": parameters}
     bias = {model.tokenizer.convert_tokens_to_ids(letter): value for letter, value in {"}": 90, "7": 60}.items()}
     reply = served.post(CHAT, **body, tools=[{"function": function}], parallel_tool_calls=False, logit_bias=bias)
     (call,) = reply["choices"][0]["message"]["tool_calls"]

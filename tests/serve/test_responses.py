@@ -61,7 +61,8 @@ def served(llm):
 @pytest.fixture
 def prompts(llm, monkeypatch):
     """The texts that the model was given."""
-    seen, generate_async = [], LLM.generate_async
+    seen = []
+    generate_async = LLM.generate_async
 
     def watched(*arguments, **options):
         result = generate_async(*arguments, **options)
@@ -89,7 +90,8 @@ def without_ids(response):
 
 
 def test_a_response_is_the_answer_of_the_same_chat(command):
-    client, messages = command.openai, [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    client = command.openai
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     sampling = {"model": "m", "temperature": 0.8, "top_p": 0.9, "extra_body": {"seed": 3, "ignore_eos": True}}
     chat = client.chat.completions.create(messages=messages, max_tokens=12, **sampling)
     request = {"input": "Hi", "instructions": "Be brief.", "max_output_tokens": 12, "metadata": {"a": "b"}} | sampling
@@ -146,7 +148,8 @@ def test_stored_responses_and_the_report_need_the_key(command):
 def test_reasoning_text_and_calls_are_items_in_order(served, llm):
     request = {"model": "m", "input": "Hi", "tools": [WEATHER]}
     with server.saying(llm, f"<think>Hm é</think>Wait.{CALLS}"):
-        whole, events = served.openai.responses.create(**request), events_of(served, **request)
+        whole = served.openai.responses.create(**request)
+        events = events_of(served, **request)
     assert [item.type for item in whole.output] == ["reasoning", "message", "function_call", "function_call"]
     assert (whole.output[0].content[0].text, whole.output_text, whole.status) == ("Hm é", "Wait.", "completed")
     assert [json.loads(call.arguments) for call in whole.output[2:]] == [{"city": "Oslo"}, {"city": "Rome"}]
@@ -175,7 +178,8 @@ def test_reasoning_text_and_calls_are_items_in_order(served, llm):
 def test_text_on_both_sides_of_calls_keeps_its_place(served, llm):
     request = {"model": "m", "input": "Hi", "tools": [WEATHER]}
     with server.saying(llm, f"Before. {CALLS} After."):
-        whole, events = served.openai.responses.create(**request), events_of(served, **request)
+        whole = served.openai.responses.create(**request)
+        events = events_of(served, **request)
     texts = [item.content[0].text if item.type == "message" else item.name for item in whole.output]
     assert texts == ["Before.", "weather", "weather", "After."]
     assert without_ids(events[-1].response) == without_ids(whole)
@@ -190,7 +194,8 @@ def test_a_conversation_goes_on_after_a_call_that_was_cut_short(served, llm, cut
 
 
 def test_a_conversation_goes_on_by_id_or_by_its_items(served, llm, prompts):
-    client, question = served.openai.responses, {"role": "user", "content": "Hi"}
+    client = served.openai.responses
+    question = {"role": "user", "content": "Hi"}
     with server.saying(llm, f"<think>Hm</think>Wait.{CALLS}"):
         first = client.create(model="m", input=[question], instructions="Old", tools=[WEATHER])
     a, b = (call.call_id for call in first.output[2:])
@@ -221,7 +226,8 @@ def test_an_empty_answer_is_a_message(served, llm):
 
 def test_a_failure_ends_the_stream(llm):
     def failing():
-        say, steps = tiny.script(llm.tokenizer.encode("abc" * 9)[1:]), []
+        say = tiny.script(llm.tokenizer.encode("abc" * 9)[1:])
+        steps = []
 
         def step(*arguments):
             steps.append(say(*arguments))

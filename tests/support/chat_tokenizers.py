@@ -70,13 +70,18 @@ def tools(**options):
 
 def read(plan, pieces, prompt=()):
     """The content, the reasoning and the calls that a stream of these pieces adds up to."""
-    parser, content, reasoning, calls = plan.parser(list(prompt)), "", "", []
+    parser = plan.parser(list(prompt))
+    content = ""
+    reasoning = ""
+    calls = []
     for number, piece in enumerate(pieces, 1):
         delta = parser.feed(piece, number == len(pieces))
-        content, reasoning = content + delta.content, reasoning + delta.reasoning
+        content = content + delta.content
+        reasoning = reasoning + delta.reasoning
         for call in delta.tool_calls:
             assert (call.index == len(calls)) == (call.id is not None) == (call.name is not None)
-            calls += [(call.name, "")] * (call.index == len(calls))
+            if call.index == len(calls):
+                calls.append((call.name, ""))
             calls[call.index] = (calls[call.index][0], calls[call.index][1] + call.arguments)
     return content, reasoning, calls
 

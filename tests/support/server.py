@@ -15,10 +15,12 @@ from tests.support import jobs, tiny
 
 
 class Served:
-    """`http` and `openai` are clients. A process also has `job`, and a thread `server`."""
+    """A running server. `http` and `openai` are its clients. One in a process has `job`, and one in a thread `server`."""
 
     def __init__(self, url, api_key=None, job=None, server=None):
-        self.url, self.job, self.server = url, job, server
+        self.url = url
+        self.job = job
+        self.server = server
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=300, trust_env=False)
         self.client_options = {"base_url": f"{url}/v1", "api_key": api_key or "none", "max_retries": 0}
@@ -59,9 +61,11 @@ def events(lines):
 
 @contextmanager
 def process(model, *flags, start=(sys.executable,), api_key=None, **variables):
-    """`autodeploy serve`. `start` may be a `jobs.launcher`."""
+    """Runs `autodeploy serve` in a process of its own. `start` may be a `jobs.launcher`."""
     quiet = ["--log_level", "warning"]  # Nobody reads the job's pipe meanwhile, and a full one would stop the server.
-    flags = [*quiet, *flags, *(["--api-key", api_key] if api_key else [])]
+    flags = [*quiet, *flags]
+    if api_key:
+        flags += ["--api-key", api_key]
     with jobs.running(*start, "-m", "autodeploy", "serve", model, "--port", 0, *flags, **variables) as job:
         url = job.line("Serving ").rpartition(" at ")[2]
         with Served(url, api_key, job=job) as served:
@@ -70,10 +74,12 @@ def process(model, *flags, start=(sys.executable,), api_key=None, **variables):
 
 @contextmanager
 def thread(llm, **settings):
-    """The keywords are those of `ServerSettings`."""
-    server, sockets = Server(llm, ServerSettings(**settings)), bind("127.0.0.1", 0)
+    """Serves an LLM from a thread of this process. The keywords are those of `ServerSettings`."""
+    server = Server(llm, ServerSettings(**settings))
+    sockets = bind("127.0.0.1", 0)
     url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
-    (runner := threading.Thread(target=server.run, args=(sockets,), daemon=True)).start()
+    runner = threading.Thread(target=server.run, args=(sockets,), daemon=True)
+    runner.start()
     try:
         wait_for(lambda: server.started or not runner.is_alive())
         with Served(url, settings.get("api_key"), server=server) as served:
