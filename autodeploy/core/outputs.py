@@ -15,6 +15,8 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token's log probability at one position, and its rank among all tokens there."""
+
     logprob: float
     rank: int  # 1 is the likeliest token.
 
@@ -23,16 +25,34 @@ TokenLogprobs = dict[int, Logprob]
 
 
 def logprobs_from(values: list[float], ranks: list[int]) -> list[Logprob]:
-    """Fills the slots directly, since a step may make thousands and a frozen class's `__init__` is slow."""
-    made = list(map(object.__new__, repeat(Logprob, len(values))))
+    """Returns a `Logprob` for each value and rank.
+
+    It fills the slots directly, since a step may make thousands and a frozen class's `__init__` is slow.
+    """
+    logprobs = list(map(object.__new__, repeat(Logprob, len(values))))
     for name, column in (("logprob", values), ("rank", ranks)):
-        deque(map(vars(Logprob)[name].__set__, made, column), maxlen=0)
-    return made
+        set_slot = vars(Logprob)[name].__set__
+        deque(map(set_slot, logprobs, column), maxlen=0)  # Runs the loop in C, and keeps nothing.
+    return logprobs
 
 
 @dataclass
 class CompletionOutput:
-    """One answer to a prompt, so far. The `_diff` properties give what the latest step of iteration added."""
+    """One answer to a prompt, as far as it has been generated.
+
+    The `_diff` properties give what the latest step of iteration has added.
+
+    Attributes:
+        index: Which of the request's `n` answers this is.
+        text: The generated text.
+        token_ids: The generated tokens.
+        cumulative_logprob: The sum of the tokens' logprobs, with `logprobs` or with `best_of` above `n`.
+        logprobs: For each token, the logprobs of that token and of the likeliest ones, by token id.
+        prompt_logprobs: The same for the token after each position of the prompt.
+        generation_logits: [token, vocabulary], with `return_generation_logits`, once the answer has ended.
+        finish_reason: Why the answer has ended. None while it goes on.
+        stop_reason: The stop string or the stop token id that ended it, if one did.
+    """
 
     index: int
     text: str = ""
@@ -66,7 +86,7 @@ class CompletionOutput:
 
 @dataclass
 class EngineOutput:
-    """One message from the engine about a request. Its outputs hold only what is new."""
+    """One message from the engine about a request. Its `outputs` hold only what is new."""
 
     outputs: list[CompletionOutput] = field(default_factory=list)
     finished: bool = False

@@ -22,27 +22,31 @@ _CONTEXT_FREE = (
 
 @dataclass(frozen=True)
 class Decoder:
+    """What detokenization needs of a tokenizer."""
+
     decode: Callable[..., str]
-    skipped: frozenset[int]
+    skipped: frozenset[int]  # Special tokens that give no text.
     is_fast: bool
-    texts: dict[int, str] | None = None  # Of the tokens met so far, where the context cannot change them.
+    texts: dict[int, str] | None = None  # The text of each token met so far, if the context cannot change it.
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any) -> Self:
-        special = {
-            *tokenizer.all_special_ids,
-            *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special),
-        }
-        if backend := getattr(tokenizer, "backend_tokenizer", None):  # Several times faster than its wrapper.
-            decode = partial(backend.decode, skip_special_tokens=False)
-            return cls(decode, frozenset(special), True, {} if _is_context_free(backend.decoder) else None)
-        return cls(partial(tokenizer.decode, clean_up_tokenization_spaces=False), frozenset(special), False)
+        """Wraps a tokenizer of transformers. All requests share the result, through `for_request`."""
+        added_special_ids = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
+        special_ids = frozenset([*tokenizer.all_special_ids, *added_special_ids])
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if not backend:
+            return cls(partial(tokenizer.decode, clean_up_tokenization_spaces=False), special_ids, is_fast=False)
+        decode = partial(backend.decode, skip_special_tokens=False)  # Several times faster than its wrapper.
+        return cls(decode, special_ids, is_fast=True, texts={} if _is_context_free(backend.decoder) else None)
 
     def for_request(self, params: SamplingParams) -> Self:
+        """Returns a decoder with a request's options for special tokens."""
         decode = self.decode
         if not self.is_fast:
             decode = partial(decode, spaces_between_special_tokens=params.spaces_between_special_tokens)
-        return replace(self, decode=decode, skipped=self.skipped if params.skip_special_tokens else frozenset())
+        skipped = self.skipped if params.skip_special_tokens else frozenset()
+        return replace(self, decode=decode, skipped=skipped)
 
 
 def _is_context_free(decoder: Any) -> bool:
@@ -55,7 +59,10 @@ def _is_context_free(decoder: Any) -> bool:
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded in a short window of whole characters."""
+    """Decodes one answer incrementally.
+
+    A token's text depends on its neighbours, so each is decoded in a short window of whole characters.
+    """
 
     def __init__(self, decoder: Decoder, prompt: list[int]) -> None:
         self._decoder = decoder
@@ -64,23 +71,25 @@ class Detokenizer:
         while "\ufffd" in decoder.decode(self._window):
             del self._window[0]
         self._num_context = len(self._window)
-        self._num_given: int | None = None  # Characters of the window's text. None is all that its context has.
+        self._num_given: int | None = None  # Characters of the window's text. None means those of its context.
         self._is_after_character = False  # Whether the last token has given text, and none is held back.
 
     def add(self, token: int) -> str:
-        """The text that this token completes."""
+        """Returns the text that this token completes."""
         decoder = self._decoder
         if token in decoder.skipped:
             return ""
         texts = decoder.texts if self._is_after_character else None
-        if texts and (new := texts.get(token)):
-            self._window = [token]
-            self._num_context = 1
-            return new
+        if texts:
+            new = texts.get(token)
+            if new:
+                self._window = [token]
+                self._num_context = 1
+                return new
         num_given = self._count_given()
         self._window.append(token)
         text = decoder.decode(self._window)
-        if text.endswith("\ufffd") and len(self._window) < _MAX_HELD_TOKENS:
+        if text.endswith("\ufffd") and len(self._window) < _MAX_HELD_TOKENS:  # A character is incomplete.
             new = text.rstrip("\ufffd")[num_given:]
             self._num_given = num_given + len(new)
             self._is_after_character = False
@@ -95,8 +104,11 @@ class Detokenizer:
         return new
 
     def _count_given(self) -> int:
-        return len(self._decoder.decode(self._window)) if self._num_given is None else self._num_given
+        """Returns how many characters of the window's text belong to the prompt, or were returned already."""
+        if self._num_given is None:
+            return len(self._decoder.decode(self._window))
+        return self._num_given
 
     def flush(self) -> str:
-        """What was held back as part of a character."""
+        """Returns what was held back as part of a character."""
         return self._decoder.decode(self._window)[self._count_given() :]

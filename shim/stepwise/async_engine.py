@@ -27,7 +27,7 @@ class Stream(AsyncGenerator[RequestOutput, None]):
         self._reader: asyncio.Task[Any] | None = None
 
     def __await__(self) -> Generator[Any, None, Self]:
-        """vLLM's `add_request` is awaited, and Furiosa's is not."""
+        """Returns the stream itself, because vLLM's `add_request` is awaited and Furiosa's is not."""
         yield from ()
         return self
 
@@ -46,20 +46,26 @@ class Stream(AsyncGenerator[RequestOutput, None]):
 
     async def athrow(self, error: Any, value: Any = None, traceback: Any = None) -> NoReturn:
         await self.aclose()
-        raise error if value is None else value
+        if value is not None:
+            raise value
+        raise error
 
     async def aclose(self) -> None:
         self._watch(None)
         self._release()
 
     def _watch(self, reader: "asyncio.Task[Any] | None") -> None:
-        """A reader may be cancelled between two outputs, and leave the stream in a variable."""
-        if reader is not self._reader:
-            if self._reader:
-                self._reader.remove_done_callback(self._on_reader_done)
-            if reader:
-                reader.add_done_callback(self._on_reader_done)
-            self._reader = reader
+        """Frees the request if this task is cancelled.
+
+        A reader may be cancelled between two outputs, and leave the stream in a variable.
+        """
+        if reader is self._reader:
+            return
+        if self._reader:
+            self._reader.remove_done_callback(self._on_reader_done)
+        if reader:
+            reader.add_done_callback(self._on_reader_done)
+        self._reader = reader
 
 
 def _release_if_cancelled(release: Callable[[], object], reader: "asyncio.Task[Any]") -> None:
@@ -68,6 +74,8 @@ def _release_if_cancelled(release: Callable[[], object], reader: "asyncio.Task[A
 
 
 class AsyncLLMEngine(EngineBase):
+    """An engine that gives each request's outputs as an async generator, as in vLLM."""
+
     async def generate(
         self,
         prompt: PromptType,
@@ -75,7 +83,19 @@ class AsyncLLMEngine(EngineBase):
         request_id: str,
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Cumulative outputs. The request starts when the first is asked for."""
+        """Yields a request's outputs, each with all that was generated so far.
+
+        The request starts when the first output is asked for.
+
+        Args:
+            prompt: A text, a `TextPrompt` or a `TokensPrompt`.
+            sampling_params: How to sample, and when to stop.
+            request_id: The caller's name for the request. No open request may have the same.
+            lora_request: The LoRA adapter to use.
+
+        Raises:
+            RequestError: If the id is in use, or the request is invalid or fails.
+        """
         async with aclosing(self.add_request(request_id, prompt, sampling_params, lora_request)) as stream:
             async for output in stream:
                 yield output
@@ -87,7 +107,7 @@ class AsyncLLMEngine(EngineBase):
         sampling_params: SamplingParams | None = None,
         lora_request: LoRARequest | None = None,
     ) -> Stream:
-        """As `generate`, but the request is checked and started at once."""
+        """Checks and starts a request at once, and returns its outputs. The arguments are those of `generate`."""
         self._check_id(request_id)
         params = self._seeded(sampling_params)
         result = self.llm.generate_async(cast("Prompt", prompt), params, lora_request, streaming=True)
@@ -95,7 +115,7 @@ class AsyncLLMEngine(EngineBase):
         return Stream(request_id, result, partial(self._release, request_id, result))
 
     async def abort(self, request_id: str) -> None:
-        """The generator ends with the finish reason "cancelled". An id that is not open is passed over."""
+        """Ends a request's generator with the finish reason "cancelled". An id that is not open is ignored."""
         self._abort(request_id)
 
     def _release(self, request_id: str, result: RequestOutput) -> None:

@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 
 class TextPrompt(TypedDict):
+    """A prompt that is given as text."""
+
     prompt: str
 
 
 class TokensPrompt(TypedDict):
+    """A prompt that is given as token ids."""
+
     prompt_token_ids: list[int]
 
 
@@ -30,7 +34,10 @@ class Snapshot(RequestOutput):
 
     def __init__(self, request_id: Any, result: RequestOutput) -> None:
         super().__init__(request_id, result.prompt, result.prompt_token_ids, 0, OutputQueue(), lambda _: result.abort())
-        self.outputs = [replace(x, token_ids=list(x.token_ids), logprobs=list(x.logprobs)) for x in result.outputs]
+        self.outputs = [
+            replace(output, token_ids=list(output.token_ids), logprobs=list(output.logprobs))
+            for output in result.outputs
+        ]
         self.finished = result.finished
         self.cached_tokens = result.cached_tokens
         self.context_logits = result.context_logits
@@ -41,6 +48,13 @@ class Snapshot(RequestOutput):
 
 
 class EngineBase:
+    """The base of `LLMEngine` and `AsyncLLMEngine`.
+
+    Args:
+        llm: Runs the requests.
+        seed: Gives seeds to the requests that sample and have none of their own.
+    """
+
     def __init__(self, llm: "TorchLLM", seed: int | None = None) -> None:
         self.llm = llm
         self.tokenizer = llm.tokenizer
@@ -50,15 +64,23 @@ class EngineBase:
 
     @classmethod
     def from_llm(cls, llm: "TorchLLM", seed: int | None = None) -> Self:
-        """The LLM stays the caller's, who may go on using it."""
+        """Makes an engine over an existing LLM, which stays the caller's, who may go on using it."""
         return cls(llm, seed)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, **options: Any) -> Self:
-        """`options` are further keywords of `LLM`, which beat the fields."""
-        stated = engine_args.llm_options(**options)
+        """Loads a model, and makes an engine that owns its LLM.
+
+        Args:
+            engine_args: The model and its options.
+            **options: Further keywords of `LLM`. They override the fields of `engine_args`.
+
+        Raises:
+            OptionError: If an option is invalid or unsupported.
+        """
+        llm_options = engine_args.llm_options(**options)
         try:
-            engine = cls(autodeploy.LLM(**stated), engine_args.seed)
+            engine = cls(autodeploy.LLM(**llm_options), engine_args.seed)
         except OptionError as error:
             error.args = (engine_args.explain(error),)
             raise
@@ -85,11 +107,15 @@ class EngineBase:
             raise InvalidRequestError(f"The request {request_id!r} has not finished. Give this one another request_id.")
 
     def _seeded(self, params: SamplingParams | None) -> SamplingParams | None:
-        """Seeds go out in the order of arrival, so that a run repeats however its requests are batched."""
+        """Returns the params with a seed from the engine's, if they need one.
+
+        Seeds go out in the order of arrival, so that a run repeats however its requests are batched.
+        """
         if self._seeds and isinstance(params, SamplingParams) and params.seed is None and not params.is_greedy:
             return replace(params, seed=self._seeds.getrandbits(63))
         return params
 
     def _abort(self, request_id: str) -> None:
-        if result := self._open.pop(request_id, None):
+        result = self._open.pop(request_id, None)
+        if result:
             result.abort()

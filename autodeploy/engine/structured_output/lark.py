@@ -1,4 +1,7 @@
-"""Writes a guide in llguidance's dialect of Lark. Every guide is a structural tag, or one part of one."""
+"""Translates a structured output constraint into llguidance's dialect of Lark.
+
+Every constraint is treated as a structural tag, or as one part of one. Such a part is called a format, as in xgrammar.
+"""
 
 import json
 import re
@@ -41,13 +44,23 @@ _KEYS = {
 Format = dict[str, Any]
 
 
-def to_lark(guided: GuidedDecodingParams, markers: Mapping[str, int], prompt_end: str) -> str | None:
-    """`markers` are the tokens that no text matches. Raises ValueError for what cannot be written."""
-    form = as_format(guided) if guided.structural_tag is None else _format_of(_load(guided.structural_tag))
+def to_lark(params: GuidedDecodingParams, special_tokens: Mapping[str, int], prompt_end: str) -> str | None:
+    """Returns the Lark grammar for a constraint, or None if it constrains nothing.
+
+    Args:
+        params: The constraint.
+        special_tokens: The tokens that no text matches, with their ids.
+        prompt_end: The last text of the prompt, which may have begun a block of reasoning.
+
+    Raises:
+        ValueError: If the constraint is invalid or too large.
+    """
+    form = _format_of(params)
     if form is None:
         return None
-    writer = _Writer(markers, prompt_end)
-    return "\n".join([f"start: {writer.write(form)}", *writer.rules])
+    writer = _Writer(special_tokens, prompt_end)
+    start = writer.write(form)
+    return "\n".join([f"start: {start}", *writer.rules])
 
 
 def _load(text: str) -> Any:
@@ -69,30 +82,32 @@ def _check_size(value: Any) -> None:
     _check_length(len(json.dumps(value, ensure_ascii=False)), MAX_CHARACTERS)
 
 
-def _format_of(tag: Any) -> Format:
-    match tag:
+def _format_of(params: GuidedDecodingParams) -> Format | None:
+    if params.structural_tag is None:
+        return as_format(params)
+    match _load(params.structural_tag):
         case {"format": dict(form)}:
             _check_size(form)
             return form
         case {"structures": list(structures), "triggers": triggers}:  # The older spelling.
-            tags = [
-                {"begin": s["begin"], "content": {"type": "json_schema", "json_schema": s["schema"]}, "end": s["end"]}
-                for s in structures
-            ]
+            tags = []
+            for structure in structures:
+                content = {"type": "json_schema", "json_schema": structure["schema"]}
+                tags.append({"begin": structure["begin"], "content": content, "end": structure["end"]})
             return {"type": "triggered_tags", "triggers": triggers, "tags": tags}
     raise ValueError("a structural tag is a JSON object with 'format'")
 
 
 class _Writer:
-    """Its methods return Lark expressions. The rules which those name gather in `rules`."""
+    """Translates formats. Its methods return Lark expressions, and the rules that those name collect in `rules`."""
 
-    def __init__(self, markers: Mapping[str, int], prompt_end: str) -> None:
-        self.markers = markers
+    def __init__(self, special_tokens: Mapping[str, int], prompt_end: str) -> None:
+        self.special_tokens = special_tokens
         self.prompt_end = prompt_end
         self.rules: list[str] = []
 
     def write(self, form: Format, end: str = "") -> str:
-        """The format and then `end`, which is how a free text knows where to stop."""
+        """Returns an expression for the format and then the text `end`, which tells free text where to stop."""
         _check_keys(form)
         match form:
             case {"type": "const_string", "value": str(value)}:
@@ -114,24 +129,39 @@ class _Writer:
             case {"type": "triggered_tags", "tags": [_, *_]}:
                 return self._triggered(form, end)
             case {"type": "tags_with_separator", "tags": [_, *_] as tags, "separator": str(separator)}:
-                one = self._rule(_either([self._tag(tag) for tag in tags]))
-                more = "" if form.get("stop_after_first") else f"({self._literal(separator)} {one})*"
-                body = f"({one} {more}){'' if form.get('at_least_one') else '?'}"
+                body = self._separated_tags(form, tags, separator)
             case {"type": "reasoning", "begin": str(begin), "end": str(close)} if begin and close:
-                rest = f"{self._text([], close, close)} /\\n\\n?/?"
-                whole = f"(/\\n/? {self._literal(begin)} {rest})?"
-                state = "open" if form.get("has_begun") else reasoning_state(self.prompt_end, begin, close)
-                body = {"ahead": whole, "open": rest, "over": _NO_TEXT}[state]
+                body = self._reasoning(form, begin, close)
             case _:
                 raise ValueError(f"a part of type {form['type']!r} has a missing, empty or mistyped field")
-        return f"{body} {self._literal(end)}" if end else body
+        if not end:
+            return body
+        return f"{body} {self._literal(end)}"
+
+    def _separated_tags(self, form: Format, tags: list[Any], separator: str) -> str:
+        first = self._rule(_either([self._tag(tag) for tag in tags]))
+        further = ""
+        if not form.get("stop_after_first"):
+            further = f"({self._literal(separator)} {first})*"
+        if form.get("at_least_one"):
+            return f"({first} {further})"
+        return f"({first} {further})?"
+
+    def _reasoning(self, form: Format, begin: str, end: str) -> str:
+        """Returns an expression for what the prompt has left of an optional block of reasoning."""
+        rest = f"{self._text([], end, end)} /\\n\\n?/?"
+        whole = f"(/\\n/? {self._literal(begin)} {rest})?"
+        if form.get("has_begun"):
+            return rest
+        state = reasoning_state(self.prompt_end, begin, end)
+        return {"ahead": whole, "open": rest, "over": _NO_TEXT}[state]
 
     def _tag(self, tag: Any) -> str:
         begin, rest = self._open_tag(tag)
         return f"{self._literal(begin)} {rest}"
 
     def _open_tag(self, tag: Any) -> tuple[str, str]:
-        """The text that begins it, and the expression for the rest."""
+        """Returns the text that begins a tag, and an expression for the rest of it."""
         match tag:
             case {"begin": str(begin), "content": content, "end": str(end) | [str(end)]}:
                 _check_keys(tag | {"type": "tag"})
@@ -140,53 +170,75 @@ class _Writer:
 
     def _triggered(self, form: Format, end: str) -> str:
         triggers = _strings(form, "triggers")
-        excludes = _strings(form, "excludes")
-        bare = []
-        after_text = []
-        for begin, rest in map(self._open_tag, form["tags"]):
-            if not (trigger := next(filter(begin.startswith, triggers), None)):
+        excludes = _strings(form, "excludes") + triggers
+        tags = []
+        tags_after_text = []
+        for tag in form["tags"]:
+            begin, rest = self._open_tag(tag)
+            trigger = next(filter(begin.startswith, triggers), None)
+            if trigger is None:
                 raise ValueError(f"the tag that begins with {begin!r} starts with none of the triggers")
-            bare.append(f"{self._literal(begin)} {rest}")
-            after_text.append(f"{self._text([*excludes, *triggers], trigger, begin)} {rest}")
-        first = _either(bare) if form.get("at_least_one") else ""
-        text = self._text([*excludes, *triggers], end, end)
+            tags.append(f"{self._literal(begin)} {rest}")
+            tags_after_text.append(f"{self._text(excludes, trigger, begin)} {rest}")
+        required_tag = _either(tags) if form.get("at_least_one") else ""
+        last_text = self._text(excludes, end, end)
         if not form.get("stop_after_first"):
-            return f"{first} {_either(after_text)}* {text}"
-        once = f"{first or _either(after_text)} {self._literal(end)}"
-        return once if first else _either([once, text])
+            return f"{required_tag} {_either(tags_after_text)}* {last_text}"
+        if required_tag:
+            return f"{required_tag} {self._literal(end)}"
+        return _either([f"{_either(tags_after_text)} {self._literal(end)}", last_text])
 
     def _text(self, excludes: list[str], stop: str = "", then: str = "") -> str:
-        """Free text up to the first `stop`, and from there `then`, which starts with it."""
-        lead, *rest = self._split(then)
-        free = _without([*excludes, stop] if stop else excludes)
-        if stop and len(lead) >= len(stop):  # It is plain text, so the lexer has to be told to end there.
-            return f"{self._rule(f'({free}) {_quoted(stop)}', '[lazy]')} {self._literal(then[len(stop) :])}"
-        return f"{self._rule(f'({free}) {_quoted(lead)}', is_terminal=True)} {self._literal(''.join(rest))}"
+        """Returns an expression for free text up to the first `stop`, and from there `then`, which starts with it."""
+        leading_text = self._split(then)[0]
+        if stop:
+            excludes = [*excludes, stop]
+        free_text = _text_without(excludes)
+        if stop and len(leading_text) >= len(stop):  # It is plain text, so the lexer has to be told to end there.
+            rule = self._rule(f"({free_text}) {_quoted(stop)}", "[lazy]")
+            return f"{rule} {self._literal(then[len(stop) :])}"
+        terminal = self._rule(f"({free_text}) {_quoted(leading_text)}", is_terminal=True)
+        return f"{terminal} {self._literal(then[len(leading_text) :])}"
 
     def _split(self, text: str) -> list[str]:
-        """Text and markers in turn, with text first and last."""
-        present = sorted((marker for marker in self.markers if marker in text), key=len, reverse=True)
-        return re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+        """Splits a string into plain text and special tokens in turn, with plain text first and last."""
+        present = sorted((token for token in self.special_tokens if token in text), key=len, reverse=True)
+        if not present:
+            return [text]
+        return re.split(f"({'|'.join(map(re.escape, present))})", text)
 
     def _literal(self, text: str) -> str:
-        parts = [f"<[{self.markers[p]}]>" if at % 2 else _quoted(p) for at, p in enumerate(self._split(text)) if p]
+        parts = []
+        for index, part in enumerate(self._split(text)):
+            if not part:
+                continue
+            if index % 2:
+                parts.append(f"<[{self.special_tokens[part]}]>")
+            else:
+                parts.append(_quoted(part))
         return " ".join(parts) or _NO_TEXT
 
     def _rule(self, body: str, options: str = "", is_terminal: bool = False) -> str:
-        name = f"{'PART' if is_terminal else 'part'}_{len(self.rules)}"
+        """Adds a rule, and returns its name. Lark takes a name in capitals for a terminal."""
+        name = f"part_{len(self.rules)}"
+        if is_terminal:
+            name = name.upper()
         self.rules.append(f"{name}{options}: {body}")
         return name
 
 
 def _check_keys(form: Any) -> None:
-    if (kind := form.get("type") if isinstance(form, dict) else None) not in list(_KEYS):
+    kind = form.get("type") if isinstance(form, dict) else None
+    if not isinstance(kind, str) or kind not in _KEYS:
         raise ValueError(f"a structural tag has no part of type {kind!r}; the types are {', '.join(_KEYS)}")
-    if unknown := form.keys() - _KEYS[kind] - {"type"}:
+    unknown = form.keys() - _KEYS[kind] - {"type"}
+    if unknown:
         raise ValueError(f"a part of type {kind!r} takes no {min(unknown)!r}")
 
 
 def _strings(form: Format, key: str) -> list[str]:
-    if not isinstance(items := form.get(key, []), list) or not all(isinstance(item, str) and item for item in items):
+    items = form.get(key, [])
+    if not isinstance(items, list) or not all(isinstance(item, str) and item for item in items):
         raise ValueError(f"{key!r} must be a list of non-empty strings")
     return items
 
@@ -199,24 +251,34 @@ def _either(options: list[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def _without(words: list[str]) -> str:
-    return f"{_ANY_TEXT} & ~({_ANY_TEXT} {_either(list(map(_quoted, words)))} {_ANY_TEXT})" if words else _ANY_TEXT
+def _text_without(excludes: list[str]) -> str:
+    if not excludes:
+        return _ANY_TEXT
+    excluded = _either([_quoted(text) for text in excludes])
+    return f"{_ANY_TEXT} & ~({_ANY_TEXT} {excluded} {_ANY_TEXT})"
 
 
 def _regex(pattern: str) -> str:
     _check_length(len(pattern), MAX_REGEX_CHARACTERS)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
         raise ValueError("the regex ends in a lone backslash")
-    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else _NO_TEXT
+    if not pattern:
+        return _NO_TEXT
+    return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
 def _schema(schema: Any) -> str:
-    schema = unwrapped(schema) if isinstance(schema, dict) else schema
-    schema = _load(schema) if isinstance(schema, str) else {} if schema is True else schema
+    if isinstance(schema, dict):
+        schema = unwrapped(schema)
+    if isinstance(schema, str):
+        schema = _load(schema)
+    elif schema is True:
+        schema = {}
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
     _check_size(schema)
-    if (options := schema.get("x-guidance", {})) not in ({}, {"lenient": True}, {"lenient": False}):
+    options = schema.get("x-guidance", {})
+    if options not in ({}, {"lenient": True}, {"lenient": False}):
         raise ValueError("'x-guidance' takes only 'lenient'")
     options = options | {"whitespace_pattern": _JSON_SPACE}
     return json.dumps(schema | {"x-guidance": options}, ensure_ascii=False, allow_nan=False)
@@ -228,19 +290,28 @@ def _grammar(grammar: str) -> str:
         raise ValueError(f"it has more than {MAX_RULES:,} rules")
     if not is_lark_syntax(grammar):
         return _from_gbnf(grammar)
-    if re.search(
-        r"(?m)^ *[\w-]+\[[^\]\n]*\btemperature *=", grammar
-    ):  # llguidance takes it, and nothing would apply it.
+    # llguidance accepts a temperature, and nothing would apply it.
+    if re.search(r"(?m)^ *[\w-]+\[[^\]\n]*\btemperature *=", grammar):
         raise ValueError("a rule cannot have a temperature of its own")
     return grammar
 
 
 def _from_gbnf(grammar: str) -> str:
-    def spell(escape: re.Match[str]) -> str:  # llguidance's converter drops the leading zeros of these.
-        code = int(escape[0][2:] or "0", 16)
-        return escape[0] if len(escape[0]) == 2 else chr(code) if code > 0x7F else f"\\x{code:02x}"
-
-    lark = gbnf_to_lark(re.sub(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", spell, grammar))
+    lark = gbnf_to_lark(re.sub(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", _rewrite_escape, grammar))
+    without_literals = re.sub(r'"(\\.|[^"\\])*"|/(\\.|[^/\\\n])+/|//.*|%llguidance', "", lark)
+    rule_names = re.findall(r"\b[a-z]\w*", without_literals)
+    if rule_names != ["start"]:
+        return lark
     # The lexer is greedy and never steps back, but within one terminal it is exact. Without recursion, all fits in one.
-    names = re.findall(r"\b[a-z]\w*", re.sub(r'"(\\.|[^"\\])*"|/(\\.|[^/\\\n])+/|//.*|%llguidance', "", lark))
-    return re.sub(r"(?m)^start:", "start: WHOLE__\nWHOLE__:", lark) if names == ["start"] else lark
+    return re.sub(r"(?m)^start:", "start: WHOLE__\nWHOLE__:", lark)
+
+
+def _rewrite_escape(match: re.Match[str]) -> str:
+    """Writes a Unicode escape in another way, because llguidance's converter drops its leading zeros."""
+    escape = match[0]
+    if len(escape) == 2:  # It is some other escape.
+        return escape
+    code = int(escape[2:], 16)
+    if code > 0x7F:
+        return chr(code)
+    return f"\\x{code:02x}"
