@@ -1,13 +1,13 @@
-"""The adapters that an LLM knows by name, and a bounded cache of those that it has read."""
+"""The LoRA adapters that an LLM knows by name, and a bounded cache of those that it has read."""
 
 import os
 import threading
-from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from cachetools import Cache, LRUCache
 
 from autodeploy.config.llm_args import LoraConfig
 from autodeploy.config.lora_request import LoRARequest
@@ -16,104 +16,143 @@ from autodeploy.factories import hub, lora
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.ops.lora import Adapter
 
-_REMEMBERED_IDS = 4096
+_MAX_REMEMBERED_IDS = 4096
 
 
 @dataclass
-class _Read:
+class _CachedAdapter:
+    """An adapter, with the state of its files when it was read."""
+
     folder: Path
-    stamp: list[tuple[int, int]]
+    file_stamps: list[tuple[int, int]]
     adapter: Adapter
 
 
 class LoraManager:
-    """Works in the callers' threads. Requests that have started keep their adapter, whatever happens here."""
+    """Finds and reads the adapters that requests name.
+
+    It works in the callers' threads. Requests that have started keep their adapter, whatever happens here.
+
+    Args:
+        config: None if the LLM was started without LoRA.
+        source: The base model's weights, which adapters must fit.
+    """
 
     def __init__(self, config: LoraConfig | None, source: WeightSource | None) -> None:
         self._config = config
         self._source = source
         self.named: dict[str, LoRARequest] = {}
-        self._paths: OrderedDict[int, str] = OrderedDict()  # By id.
-        self._cache: OrderedDict[str, _Read] = OrderedDict()  # By path, least recently used first.
-        self._lock = threading.Lock()
-        self._reading = threading.Lock()
-        for path in config.lora_dir if config else ():
-            self.get(path)
+        self._paths_by_id: LRUCache[int, str] = LRUCache(_MAX_REMEMBERED_IDS)
+        self._cache: LRUCache[str, _CachedAdapter] = LRUCache(config.max_cpu_loras if config else 0)  # By path.
+        self._lock = threading.Lock()  # For those three. A look-up changes an LRU cache too.
+        self._read_lock = threading.Lock()  # One adapter is read at a time.
+        if config:
+            for path in config.lora_dir:
+                self.get(path)
 
     def load(self, name: str, path: str | os.PathLike[str]) -> LoRARequest:
+        """Reads an adapter, and keeps it under `name` with a new id."""
         request = LoRARequest(name, 0, os.fspath(path))
         self.get(request.path)
         with self._lock:
-            request.lora_int_id = 1 + max((*self._paths, *(x.adapter_id for x in self.named.values())), default=0)
+            used_ids = [*self._paths_by_id, *(named.adapter_id for named in self.named.values())]
+            request.lora_int_id = 1 + max(used_ids, default=0)
             self.named[name] = request
         return request
 
     def unload(self, name: str) -> None:
+        """Forgets a named adapter, and every id that stood for its path."""
         with self._lock:
             if name not in self.named:
                 raise OptionError(f"No adapter is loaded as {name!r}.{suggestion(name, self.named)}")
             path = self.named.pop(name).path
             self._cache.pop(path, None)
-            self._paths = OrderedDict(item for item in self._paths.items() if item[1] != path)
+            for adapter_id in list(self._paths_by_id):
+                # The base class reads an entry without counting that as a use.
+                if Cache.__getitem__(self._paths_by_id, adapter_id) == path:
+                    del self._paths_by_id[adapter_id]
 
     def for_request(self, request: Any) -> Adapter:
-        """`request` may be TensorRT-LLM's own class."""
+        """Returns the adapter that a request names: by its path, or else by its name, or else by its id.
+
+        Args:
+            request: A `LoRARequest`, which may be TensorRT-LLM's own class.
+
+        Raises:
+            OptionError: If the request is invalid, or names no known adapter.
+            CheckpointError: If the adapter cannot be read, or does not fit the model.
+        """
         if not all(hasattr(request, name) for name in ("lora_name", "lora_int_id", "lora_path")):
             raise OptionError(f"lora_request must be a LoRARequest, not {type(request).__name__}.")
         if getattr(request, "lora_ckpt_source", "hf") != "hf":
             raise OptionError("lora_ckpt_source must be 'hf'. Convert the adapter to PEFT's form.")
-        named = self.named.get(request.lora_name)
-        path = request.lora_path or (named.path if named else self._paths.get(request.lora_int_id))
+        path = self._find_path(request)
         if self._config and not path:
             raise OptionError(f"The adapter {request.lora_name!r} is not known yet. Give its lora_path.")
-        adapter = self.get(path := os.fspath(path or ""))
+        adapter = self.get(path)
         with self._lock:
-            _put(self._paths, request.lora_int_id, path, _REMEMBERED_IDS)
+            self._paths_by_id[request.lora_int_id] = path
         return adapter
 
     def get(self, path: str) -> Adapter:
-        """A folder whose files have changed is read again."""
+        """Returns the adapter in a folder or on the Hub. One whose files have changed is read again."""
         if not (self._config and self._source):
             raise OptionError("Adapters need an LLM that was started with enable_lora=True.")
-        if not (read := self._current(path)):
-            with self._reading:
-                read = self._current(path) or self._read(path, self._source, self._config.max_lora_rank)
-                self._keep(path, read)
-        self._keep(path, read)
-        return read.adapter
+        cached = self._get_if_fresh(path)
+        if cached:
+            return cached.adapter
+        with self._read_lock:
+            cached = self._get_if_fresh(path)  # Another thread may have read it meanwhile.
+            if cached is None:
+                cached = _read_adapter(path, self._source, self._config.max_lora_rank)
+                with self._lock:
+                    self._cache[path] = cached
+        return cached.adapter
 
-    def _keep(self, path: str, read: _Read) -> None:
-        assert self._config
+    def _find_path(self, request: Any) -> str:
+        """Returns the path of a request's adapter, or an empty string if it is not known."""
+        if request.lora_path:
+            return os.fspath(request.lora_path)
         with self._lock:
-            _put(self._cache, path, read, self._config.max_cpu_loras)
+            if request.lora_name in self.named:
+                return self.named[request.lora_name].path
+            return self._paths_by_id.get(request.lora_int_id, "")
 
-    def _current(self, path: str) -> _Read | None:
-        read = self._cache.get(path)
-        return read if read and _stamp(read.folder) in (read.stamp, []) else None
+    def _get_if_fresh(self, path: str) -> _CachedAdapter | None:
+        """Returns the cached adapter, unless its files have changed. It stays valid if they were deleted."""
+        with self._lock:
+            cached = self._cache.get(path)
+        if cached is None:
+            return None
+        file_stamps = _file_stamps(cached.folder)
+        if file_stamps and file_stamps != cached.file_stamps:
+            return None
+        return cached
 
-    @staticmethod
-    @torch.no_grad()
-    def _read(path: str, source: WeightSource, max_rank: int | None) -> _Read:
-        folder = hub.fetch_files(path, lora.CONFIG, lora.WEIGHT_FILES).absolute()
 
-        def read_base(name: str) -> torch.Tensor:
-            source.check_unchanged()
-            return source.read_original(name)
+@torch.no_grad()
+def _read_adapter(path: str, source: WeightSource, max_rank: int | None) -> _CachedAdapter:
+    folder = hub.fetch_files(path, lora.CONFIG, lora.WEIGHT_FILES).absolute()
 
-        stamp = _stamp(folder)
-        adapter = lora.read_adapter(folder, source.exported.names, source.lora_targets, read_base, source.quant_types)
-        if max_rank and (rank := max(len(change.down) for change in adapter.changes.values())) > max_rank:
+    def read_base(name: str) -> torch.Tensor:
+        source.check_unchanged()
+        return source.read_original(name)
+
+    file_stamps = _file_stamps(folder)
+    adapter = lora.read_adapter(folder, source.exported.names, source.lora_targets, read_base, source.quant_types)
+    if max_rank:
+        rank = max(len(change.down) for change in adapter.changes.values())
+        if rank > max_rank:
             raise OptionError(f"The adapter {path!r} has rank {rank}. Raise lora_config.max_lora_rank, or unset it.")
-        return _Read(folder, stamp, adapter)
+    return _CachedAdapter(folder, file_stamps, adapter)
 
 
-def _stamp(folder: Path) -> list[tuple[int, int]]:
-    files = (folder / name for name in (lora.CONFIG, *lora.WEIGHT_FILES))
-    return [(status.st_size, status.st_ctime_ns) for status in (file.stat() for file in files if file.exists())]
-
-
-def _put(recent: OrderedDict[Any, Any], key: Any, value: Any, limit: int) -> None:
-    recent[key] = value
-    recent.move_to_end(key)
-    while len(recent) > limit:
-        recent.popitem(last=False)
+def _file_stamps(folder: Path) -> list[tuple[int, int]]:
+    """Returns the size and the time of the last change of each of an adapter's files."""
+    stamps = []
+    for name in (lora.CONFIG, *lora.WEIGHT_FILES):
+        file = folder / name
+        if file.exists():
+            status = file.stat()
+            stamps.append((status.st_size, status.st_ctime_ns))
+    return stamps
