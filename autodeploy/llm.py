@@ -9,8 +9,8 @@ from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.executor import rank_main
+from autodeploy.executor.base import GenerationExecutor
 from autodeploy.executor.cluster import Cluster
-from autodeploy.executor.local import GenerationExecutor
 from autodeploy.inputs.processor import ADInputProcessor
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.torch_llm import TorchLLM

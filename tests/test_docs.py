@@ -116,7 +116,7 @@ def test_each_sampling_field_has_its_status():
 def test_each_argument_of_a_call_has_its_status():
     rows = table("Calls")
     arguments = {name for method in (LLM.generate, LLM.generate_async) for name in inspect.signature(method).parameters}
-    assert rows.keys() == arguments - {"self", "_postproc_params", "return_errors"}
+    assert rows.keys() == arguments - {"self", "_postproc_params", "return_errors", "on_update"}
     for name in (name for name, (status, _) in rows.items() if status == "refused"):
         with pytest.raises(OptionError, match=f"{name} is not supported"):
             LLM.generate_async(None, "a", **{name: UNSUPPORTED})  # It is refused before a model is needed.

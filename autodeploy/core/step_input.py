@@ -1,11 +1,33 @@
 """The input of one forward pass, as plain data."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 import torch
+
+
+def future_token_id(row: int) -> int:
+    """Returns the id that stands for a token which is sampled but still on the device, by its row in that tensor.
+
+    Such ids are negative. They let the host prepare work that uses a token before it knows the token.
+    """
+    return -1 - row
+
+
+def future_token_ids(num_rows: int) -> range:
+    """Returns `future_token_id` for each of the first `num_rows` rows."""
+    return range(-1, -1 - num_rows, -1)
+
+
+def resolve_future_tokens(token_ids: Iterable[int], sampled: Sequence[int]) -> list[int]:
+    """Returns the ids with each future token id replaced by its token in `sampled`."""
+    return [token if token >= 0 else sampled[-1 - token] for token in token_ids]
+
+
+def _repeat_for_axes(positions: Sequence[int], axes: int) -> list[int]:
+    return [position for position in positions for _ in range(axes)]
 
 
 def _ints() -> "array[int]":
@@ -14,15 +36,15 @@ def _ints() -> "array[int]":
 
 @dataclass
 class StepInput:
-    """Pieces of several sequences, packed into one row of tokens."""
+    """Chunks of several sequences, packed into one row of tokens."""
 
     block_size: int
-    # One entry per token. The id -1 - i stands for the i-th token that the step before sampled.
+    # One entry per token. A negative id is the `future_token_id` of a token that the step before sampled.
     token_ids: "array[int]" = field(default_factory=_ints)
     positions: "array[int]" = field(default_factory=_ints)  # [token][axis], where a model has several axes.
     slots: "array[int]" = field(default_factory=_ints)  # block * block_size + offset: where its key and value go.
     adapter_slots: "array[int]" = field(default_factory=_ints)  # 0 is the model without an adapter.
-    # The last position that it sees, which may lie ahead of it inside an image. Empty where all tokens are causal.
+    # The last position that it attends to, which lies ahead of it in a bidirectional span. Empty if all are causal.
     horizons: "array[int]" = field(default_factory=_ints)
     # One entry per sequence. Its tokens are query_starts[i]:query_starts[i + 1], and they end its context.
     query_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
@@ -48,21 +70,32 @@ class StepInput:
         state_slot: int = 0,
         adapter_slot: int = 0,
     ) -> None:
-        """Appends a sequence's tokens from position `start` on, and asks for the logits of the last `num_logits`."""
-        size = self.block_size
-        positions = range(start, start + len(token_ids))
+        """Appends a chunk of one sequence.
+
+        Args:
+            token_ids: The chunk's tokens.
+            start: The position of the first of them in the sequence.
+            block_table: The sequence's blocks in the KV cache.
+            num_logits: The last so many tokens get logits.
+            axes: Position ids for each token.
+            state_slot: Where the sequence's recurrent state is.
+            adapter_slot: Where its LoRA adapter is, or 0.
+        """
+        block_size = self.block_size
+        stop = start + len(token_ids)
+        positions = range(start, stop)
         self.token_ids.extend(token_ids)
-        self.positions.extend(positions if axes == 1 else [position for position in positions for _ in range(axes)])
-        for block_id in range(start // size, -(-positions.stop // size)):
-            shift = (block_table[block_id] - block_id) * size
-            self.slots.extend(
-                range(shift + max(start, block_id * size), shift + min(positions.stop, (block_id + 1) * size))
-            )
+        self.positions.extend(positions if axes == 1 else _repeat_for_axes(positions, axes))
+        for index in range(start // block_size, -(-stop // block_size)):
+            first = max(start, index * block_size)
+            end = min(stop, (index + 1) * block_size)
+            shift = (block_table[index] - index) * block_size  # From a position to its slot.
+            self.slots.extend(range(first + shift, end + shift))
         self.adapter_slots.extend(array("i", [adapter_slot]) * len(positions))
         if self.horizons:
             self.horizons.extend(positions)
         self.query_starts.append(len(self.token_ids))
-        self.context_lengths.append(positions.stop)
+        self.context_lengths.append(stop)
         self.state_slots.append(state_slot)
         self.block_table_starts.append(len(self.block_table))
         self.block_table.extend(block_table)
@@ -72,19 +105,21 @@ class StepInput:
         self,
         token_ids: list[int],
         positions: list[int],
-        block_table: "Sequence[array[int]]",
+        block_tables: "Sequence[array[int]]",
         axes: int,
         state_slots: list[int],
         adapter_slots: list[int],
     ) -> None:
-        """As `add` for many sequences, each with one token whose logits are wanted."""
+        """Appends many sequences at once, each with one token whose logits are wanted.
+
+        The arguments are those of `add`, with an entry for each sequence.
+        """
         size = self.block_size
         first = len(self.token_ids)
         self.token_ids.fromlist(token_ids)
-        self.positions.fromlist(positions if axes == 1 else [position for position in positions for _ in range(axes)])
-        self.slots.fromlist(
-            [own[at // size] * size + at % size for own, at in zip(block_table, positions, strict=True)]
-        )
+        self.positions.fromlist(positions if axes == 1 else _repeat_for_axes(positions, axes))
+        pairs = zip(block_tables, positions, strict=True)
+        self.slots.fromlist([table[position // size] * size + position % size for table, position in pairs])
         self.adapter_slots.fromlist(adapter_slots)
         if self.horizons:
             self.horizons.fromlist(positions)
@@ -92,8 +127,9 @@ class StepInput:
         self.query_starts.fromlist(rows[1:])
         self.context_lengths.fromlist([position + 1 for position in positions])
         self.state_slots.fromlist(state_slots)
-        self.block_table_starts.fromlist(list(accumulate(map(len, block_table[:-1]), initial=len(self.block_table))))
-        self.block_table.frombytes(b"".join(block_table))
+        table_starts = accumulate(map(len, block_tables[:-1]), initial=len(self.block_table))
+        self.block_table_starts.fromlist(list(table_starts))
+        self.block_table.frombytes(b"".join(block_tables))
         self.logit_rows.fromlist(rows[:-1])
 
     def set_positions(self, positions: Sequence[int]) -> None:
@@ -101,12 +137,13 @@ class StepInput:
         self.positions[-len(positions) :] = array("i", positions)
 
     def make_bidirectional(self) -> None:
-        """Lets the tokens that were added last see one another."""
-        self.set_horizon(range(*self.query_starts[-2:]), self.context_lengths[-1] - 1)
+        """Lets the tokens that were added last attend to one another."""
+        rows = range(self.query_starts[-2], self.query_starts[-1])
+        self.set_horizon(rows, self.context_lengths[-1] - 1)
 
     def set_horizon(self, rows: range, horizon: int) -> None:
-        """Lets these of the step's tokens see their sequence up to the position `horizon`."""
-        if not self.horizons:
+        """Lets these of the step's tokens attend to their sequence up to the position `horizon`."""
+        if not self.horizons:  # So far all were causal.
             for (start, stop), length in zip(pairwise(self.query_starts), self.context_lengths, strict=True):
                 self.horizons.extend(range(length - (stop - start), length))
         self.horizons[rows.start : rows.stop] = array("i", [horizon] * len(rows))

@@ -1,1 +1,1 @@
-"""Continuous batching over a deployed model."""
+"""Continuous batching over a loaded model. `core.Engine.step` is the place to start reading."""

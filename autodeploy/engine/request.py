@@ -1,8 +1,8 @@
-"""A request as the engine takes it: checked against the deployment, with every option made concrete."""
+"""A request as the engine takes it: checked against the loaded model, with every option made concrete."""
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,21 +20,26 @@ from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import PoolingState
 
 MAX_SEQUENCES = 1024  # For n and best_of.
+# These start the salt of a request with an adapter, and of an embedding. No UTF-8 text starts with either byte.
+_ADAPTER_SALT = b"\xff"
+_EMBEDDING_SALT = b"\xfe"
 
 
 @dataclass(eq=False)
 class Request:
+    """One prompt to complete or to embed. `RequestBuilder` makes it."""
+
     id: int
     prompt: list[int]
     params: SamplingParams
-    max_length: int
-    salt: bytes
+    max_length: int  # Of the prompt and the answer together.
+    salt: bytes  # Only requests with the same salt share cached blocks.
     streaming: bool
-    send: Callable[[EngineOutput], None]
+    send: Callable[[EngineOutput], None]  # Takes its outputs, on the engine's thread.
     decoder: Decoder | None = None  # None where no text is needed.
-    end_ids: frozenset[int] = frozenset()
+    end_ids: frozenset[int] = frozenset()  # End-of-sequence tokens.
     stop_ids: frozenset[int] = frozenset()
-    stop_words: dict[str, list[int]] = field(default_factory=dict)  # Each with the tokens that spell it.
+    stop_words: dict[str, list[int]] = field(default_factory=dict)  # Each stop string, with its tokens.
     bad_words: list[list[int]] = field(default_factory=list)
     bias: Tensor | None = None
     mm_inputs: MultimodalInputs | None = None
@@ -51,28 +56,31 @@ class Request:
 
 
 class RequestBuilder:
-    """Runs in the caller's thread, so that a bad request never reaches the engine."""
+    """Checks a caller's arguments, and makes a `Request` of them.
+
+    It runs in the caller's thread, so that a bad request never reaches the engine.
+
+    Args:
+        loaded_model: The model, with its limits.
+        tokenizer: Its tokenizer, or None.
+        eos_token_ids: Its end-of-sequence tokens, besides the tokenizer's.
+    """
 
     def __init__(self, loaded_model: LoadedModel, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
-        self.config = loaded_model.config
+        config = loaded_model.config
+        self.config = config
         self.tokenizer = tokenizer
         self.vocab_size = loaded_model.vocab_size
         self.num_logits = loaded_model.num_logits
-        self.lay_out = loaded_model.multimodal.build_inputs
-        self.is_two_way = loaded_model.is_two_way
+        self.multimodal = loaded_model.multimodal
+        self.is_bidirectional = loaded_model.is_two_way
         self.pooling = loaded_model.pooling
         self.hidden_size = loaded_model.hidden_size
-        capacity = loaded_model.num_blocks * self.config.cache.block_size
-        whole = self.config.max_num_tokens if not self.config.enable_chunked_prefill else None
-        self.longest_embedded = min(
-            filter(None, (self.config.max_seq_len, self.config.max_input_len, whole, capacity - 1))
-        )
+        self.max_embedding_tokens = _max_embedding_tokens(loaded_model)
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
         self.decoder = None if tokenizer is None else Decoder.from_tokenizer(tokenizer)
-        self.grammars = GrammarCompiler(
-            tokenizer, self.num_logits, is_expected=bool(self.config.guided_decoding_backend)
-        )
+        self.grammars = GrammarCompiler(tokenizer, self.num_logits, is_expected=bool(config.guided_decoding_backend))
 
     def build(
         self,
@@ -85,73 +93,114 @@ class RequestBuilder:
         multimodal_data: dict[str, Tensor] | None = None,
         adapter: Adapter | None = None,
     ) -> Request:
+        """Makes a request that generates.
+
+        Args:
+            request_id: An id that no open request has.
+            prompt: The prompt's tokens.
+            params: How to sample, and when to stop.
+            cache_salt: Keeps the request's cached blocks apart from those with another salt.
+            streaming: Whether the caller gets outputs before the end.
+            send: Takes the outputs.
+            multimodal_data: The tensors that the model's processor made of the prompt's images.
+            adapter: The LoRA adapter to use.
+
+        Raises:
+            InvalidRequestError: If the model cannot serve it. The message names the argument.
+        """
         if self.pooling:
             raise InvalidRequestError(f"{self.config.model!r} only embeds, and cannot generate. Use embed().")
         self._check_ids("The prompt", prompt, self.vocab_size)
         max_length = self._max_length(len(prompt), params)
         self._check_options(params, cache_salt, streaming)
         self._check_logprobs(params, {"prompt_logprobs": len(prompt), "logprobs": max_length - len(prompt)})
-        end_ids = self.end_ids if params.end_id is None else frozenset({params.end_id} - {-1})
-        stop_ids = as_list(params.stop_token_ids)
-        bad_ids = as_list(params.bad_token_ids)
-        for name, ids in (("end_id", end_ids), ("stop_token_ids", stop_ids), ("bad_token_ids", bad_ids)):
-            self._check_ids(name, ids, self.num_logits)
-        bad_words = [self._encode("bad", form) for word in as_list(params.bad) for form in _spellings(word)]
-        needs_text = self.decoder is not None and (params.detokenize or params.stop)
+
         salt = (cache_salt or "").encode(errors="surrogatepass")
-        return Request(
-            adapter=adapter,
-            id=request_id,
-            prompt=list(prompt),
-            params=params,
-            max_length=max_length,
-            salt=b"\xff" + adapter.digest + salt if adapter else salt,  # No text starts with that byte.
-            streaming=streaming,
-            send=send,
-            decoder=self.decoder.for_request(params) if self.decoder and needs_text else None,
-            end_ids=frozenset() if params.ignore_eos else end_ids,
-            stop_ids=frozenset(() if params.ignore_eos else stop_ids),
-            stop_words={word: self._encode("stop", word) for word in as_list(params.stop)},
-            bad_words=[word for word in bad_words if word and word[-1] < self.num_logits] + [[t] for t in bad_ids],
-            bias=self._bias(params.embedding_bias),
-            mm_inputs=self.lay_out(prompt, multimodal_data, salt) if multimodal_data else None,
-            grammar=self.grammars.compile(params.guided_decoding, prompt) if params.guided_decoding else None,
-        )
+        request = Request(request_id, list(prompt), params, max_length, salt, streaming, send, adapter=adapter)
+        if adapter:
+            request.salt = _ADAPTER_SALT + adapter.digest + salt
+        if self.decoder and (params.detokenize or params.stop):
+            request.decoder = self.decoder.for_request(params)
+        request.end_ids, request.stop_ids = self._end_and_stop_ids(params)
+        request.bad_words = self._bad_words(params)
+        request.stop_words = {word: self._encode("stop", word) for word in as_list(params.stop)}
+        request.bias = self._bias(params.embedding_bias)
+        if multimodal_data:
+            request.mm_inputs = self.multimodal.build_inputs(prompt, multimodal_data, salt)
+        if params.guided_decoding:
+            request.grammar = self.grammars.compile(params.guided_decoding, prompt)
+        return request
 
     def build_embedding(
         self,
         request_id: int,
         prompt: list[int],
-        pool: PoolingState,
+        pooling: PoolingState,
         send: Callable[[EngineOutput], None],
         adapter: Adapter | None,
     ) -> Request:
+        """Makes a request that embeds its prompt by `pooling`. The other arguments are those of `build`."""
         if not prompt:
             raise InvalidRequestError("The text is empty. It needs at least one token.")
         self._check_ids("The text", prompt, self.vocab_size)
         # Embeddings run in a pass of their own, so they must not find blocks that the other pass has yet to fill.
-        salt = b"\xfe" + (adapter.digest if adapter else b"")
-        request = Request(request_id, prompt, SamplingParams(), len(prompt) + 1, salt, False, send)
-        return replace(request, adapter=adapter, pooling=pool, is_bidirectional=self.is_two_way)
+        salt = _EMBEDDING_SALT
+        if adapter:
+            salt += adapter.digest
+        return Request(
+            id=request_id,
+            prompt=prompt,
+            params=SamplingParams(),
+            max_length=len(prompt) + 1,
+            salt=salt,
+            streaming=False,
+            send=send,
+            adapter=adapter,
+            pooling=pooling,
+            is_bidirectional=self.is_bidirectional,
+        )
 
-    def _max_length(self, length: int, params: SamplingParams) -> int:
+    def _max_length(self, prompt_length: int, params: SamplingParams) -> int:
+        """Checks the prompt's length, and returns the most tokens that it and its answer may have together."""
         config = self.config
-        if not length:
+        if not prompt_length:
             raise InvalidRequestError("The prompt is empty. It needs at least one token.")
         limits = {
             f"max_seq_len={config.max_seq_len}": config.max_seq_len - (params.min_tokens or 1),
             f"max_input_len={config.max_input_len}": config.max_input_len,
-            f"max_num_tokens={config.max_num_tokens} without chunked prefill": length
-            if config.enable_chunked_prefill
-            else config.max_num_tokens,
         }
+        if not config.enable_chunked_prefill:
+            limits[f"max_num_tokens={config.max_num_tokens} without chunked prefill"] = config.max_num_tokens
         for name, limit in limits.items():
-            if length > limit:
+            if prompt_length > limit:
                 raise InvalidRequestError(
-                    f"The prompt has {length} tokens, and {name} leaves room for {max(limit, 0)}."
+                    f"The prompt has {prompt_length} tokens, and {name} leaves room for {max(limit, 0)}."
                     " Shorten it, set truncate_prompt_tokens, or raise that limit."
                 )
-        return min(config.max_seq_len, length + (params.max_tokens or config.max_seq_len))
+        return min(config.max_seq_len, prompt_length + (params.max_tokens or config.max_seq_len))
+
+    def _end_and_stop_ids(self, params: SamplingParams) -> tuple[frozenset[int], frozenset[int]]:
+        end_ids = self.end_ids
+        if params.end_id is not None:
+            end_ids = frozenset({params.end_id} - {-1})  # -1 means that there is none.
+        stop_ids = as_list(params.stop_token_ids)
+        self._check_ids("end_id", end_ids, self.num_logits)
+        self._check_ids("stop_token_ids", stop_ids, self.num_logits)
+        if params.ignore_eos:
+            return frozenset(), frozenset()
+        return end_ids, frozenset(stop_ids)
+
+    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
+        """Returns the runs of tokens that the answer may not contain."""
+        bad_ids = as_list(params.bad_token_ids)
+        self._check_ids("bad_token_ids", bad_ids, self.num_logits)
+        bad_words = []
+        for word in as_list(params.bad):
+            for spelling in _spellings(word):
+                token_ids = self._encode("bad", spelling)
+                if token_ids and token_ids[-1] < self.num_logits:
+                    bad_words.append(token_ids)
+        return bad_words + [[token] for token in bad_ids]
 
     def _check_options(self, params: SamplingParams, cache_salt: Any, streaming: bool) -> None:
         if not isinstance(cache_salt, str | None):
@@ -176,8 +225,11 @@ class RequestBuilder:
 
     @staticmethod
     def _check_ids(name: str, ids: Iterable[int], limit: int) -> None:
-        if (wrong := next((token for token in ids if not 0 <= token < limit), None)) is not None:
-            raise InvalidRequestError(f"{name} has the token id {wrong}, outside the vocabulary (0 to {limit - 1}).")
+        for token in ids:
+            if not 0 <= token < limit:
+                raise InvalidRequestError(
+                    f"{name} has the token id {token}, outside the vocabulary (0 to {limit - 1})."
+                )
 
     def _encode(self, name: str, text: str) -> list[int]:
         if self.tokenizer is None:
@@ -201,7 +253,19 @@ class RequestBuilder:
         )
 
 
+def _max_embedding_tokens(loaded_model: LoadedModel) -> int:
+    """Returns the length of the longest text that can be embedded."""
+    config = loaded_model.config
+    cache_tokens = loaded_model.num_blocks * config.cache.block_size
+    limit = min(config.max_seq_len, config.max_input_len, cache_tokens - 1)
+    if not config.enable_chunked_prefill:
+        limit = min(limit, config.max_num_tokens)
+    return limit
+
+
 def _spellings(word: str) -> set[str]:
-    """In running text a word mostly follows a space, and is then spelt with other tokens."""
+    """Returns a word with and without a leading space. In running text it mostly has one, and so other tokens."""
+    if not word.strip():
+        return {word}
     bare = word.lstrip(" ")
-    return {word, bare, " " + bare} if word.strip() else {word}
+    return {word, bare, " " + bare}

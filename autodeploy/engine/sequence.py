@@ -1,238 +1,105 @@
-"""One answer in the making: when it stops, and how much of it the caller may see."""
+"""A sequence as the scheduler sees it, and the part of it that one step computes. Both are plain integers."""
 
-import random
-import time
+import hashlib
 from array import array
-from bisect import bisect_left
-from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.core.outputs import CompletionOutput, EngineOutput, FinishReason, TokenLogprobs
-from autodeploy.engine.detokenizer import Detokenizer
-from autodeploy.engine.request import Request
-from autodeploy.engine.scheduler import Sequence
-from autodeploy.engine.structured_output.grammar import GrammarMatcher
-from autodeploy.ops.sampling import Settings
+from typing import Generic, TypeVar
 
 
-class SequenceState(Sequence):
-    def __init__(self, request: Request, index: int) -> None:
-        params = request.params
-        prompt = request.prompt
-        self.request = request
-        self.index = index
-        self.keeps_context_logits = params.return_context_logits and index == 0
-        self.scores_prompt = params.prompt_logprobs is not None or self.keeps_context_logits
-        super().__init__(list(prompt), request.max_length, 0 if self.scores_prompt else len(prompt) - 1, request.salt)
-        if request.mm_inputs:
-            self.extra_hash_keys = request.mm_inputs.extra_hash_keys()
-            self.spans = request.mm_inputs.spans
-        if request.pooling:
-            self.logits_from = request.pooling.rows_from
-            self.spans = [range(len(prompt))] * request.is_bidirectional
-        self.wants_logprobs = params.logprobs is not None or params.num_sequences > params.n
-        self._random = (
-            None if params.is_greedy else random.Random(None if params.seed is None else f"{params.seed} {index}")
-        )
-        self._uniforms: list[float] = []
-        self.is_greedy = params.is_greedy
-        self.settings = array("f", _settings(params)).tobytes()
-        self.finish_reason: FinishReason | None = None
-        self.stop_reason: str | int | None = None
-        self.cumulative_logprob = 0.0
-        self.logprobs: list[TokenLogprobs] = []
-        self.next_logprobs: list[TokenLogprobs] = []  # Those of a token that is yet to be observed.
-        self.prompt_logprobs: list[TokenLogprobs] = []
-        self.context_logits: list[Tensor] = []
-        self.generation_logits: list[Tensor] = []
-        self.matcher = request.grammar and GrammarMatcher(request.grammar)
-        self._detokenizer = request.decoder and Detokenizer(request.decoder, prompt)
-        self._text = ""  # Only what was not sent yet.
-        self._text_starts: list[int] = []  # Where the text of each token that was not sent yet starts in `_text`.
-        self._num_sent = 0
-        self._has_begun = False
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """A list of tokens, with how far it is computed and which blocks of the KV cache hold it."""
+
+    token_ids: list[int]  # The prompt, then what was generated. Others follow this list, so it is never replaced.
+    max_length: int
+    logits_from: int  # Logits are still wanted for this position and all later ones.
+    # Everything that shapes the keys and values, besides the tokens and the extra hash keys.
+    salt: bytes = b""
+    # What shapes the keys and values from a position on, such as an image.
+    extra_hash_keys: dict[int, bytes] = field(default_factory=dict)
+    # Positions with bidirectional attention. The tokens of a span see one another, so they must share a step.
+    spans: list[range] = field(default_factory=list)
+    draft_token_ids: list[int] = field(default_factory=list)  # Proposed next tokens, which the next step verifies.
+    num_pending_tokens: int = 0  # Those that a step in flight is sampling.
+    num_computed_tokens: int = 0  # Those whose keys and values are written, or will be by a step in flight.
+    num_cached_tokens: int | None = None  # Those that the prefix cache held at its first admission.
+    num_hashed_blocks: int = 0  # Leading blocks that came from the prefix cache, or were offered to it.
+    # Leading blocks that have left the sliding window. Their entries in `block_table` only keep the place.
+    num_dropped_blocks: int = 0
+    state_slot: int = 0  # For its recurrent state. The slot is its own while it runs.
+    # Every step copies the block table, which an array makes quick.
+    block_table: "array[int]" = field(default_factory=lambda: array("i"))
+    block_hashes: list[bytes] = field(default_factory=list)  # Of its full blocks, as far as they were needed.
 
     @property
-    def num_generated(self) -> int:
-        return len(self.token_ids) - len(self.request.prompt)
-
-    @property
-    def generated(self) -> list[int]:
-        return self.token_ids[len(self.request.prompt) :]
+    def num_tokens(self) -> int:
+        return len(self.token_ids) + self.num_pending_tokens
 
     def can_start(self, position: int) -> bool:
-        return not (self.request.mm_inputs and self.request.mm_inputs.unencoded_tiles(position))
+        """Whether the inputs of its tokens from this position on are ready. An image must be encoded first."""
+        return True
 
-    def uniform(self, ahead: int = 0) -> float:
-        """The random number that picks the next token, or one so far after it. It is 0 where the choice is greedy.
+    def span_across(self, position: int) -> range | None:
+        """Returns the span that a cut before this position would split."""
+        for span in self.spans:
+            if span.start < position < span.stop:
+                return span
+        return None
 
-        Each position has its own, so a seed gives the same text in any company, and with any drafts.
+    def chunk_limit(self, max_tokens: int, max_logit_rows: int) -> int:
+        """Returns the position up to which the next chunk may go. It can lie beyond the sequence's end.
+
+        A chunk finishes a span that it begins, even if that exceeds the limits. It also ends with a span that it
+        starts with, so that a prompt stays apart from its answer when both are computed again after a preemption.
         """
-        if self._random is None:
-            return 0.0
-        uniforms = self._uniforms
-        position = len(self.token_ids) - len(self.request.prompt) + ahead
-        while len(uniforms) <= position:
-            uniforms.append(self._random.getrandbits(24) / 2**24)
-        return uniforms[position]
+        start = self.num_computed_tokens
+        limit = min(start + max_tokens, max(start, self.logits_from) + max_logit_rows)
+        if self.spans:
+            span = self.span_across(start + 1) or self.span_across(limit)
+            if span:
+                return span.stop
+        return limit
 
-    def observe(self, token: int) -> None:
-        """Follows up the token that the scheduler has just appended."""
-        request = self.request
-        keep_stop = self.request.params.include_stop_str_in_output
-        if self.next_logprobs:
-            self.logprobs.append(logprobs := self.next_logprobs.pop())
-            self.cumulative_logprob += logprobs[token].logprob
-        start = len(self._text)
-        self._text_starts.append(start)
-        ends = token in request.final_ids
-        if self._detokenizer and (keep_stop or not ends):
-            self._text += self._detokenizer.add(token)
-        if ends:
-            if token in request.stop_ids and not keep_stop:
-                self._text_starts.pop()
-            self.finish("stop", token if token in request.stop_ids else None)
-        elif request.stop_words and self.num_generated > (request.params.min_tokens or 0):
-            self._look_for_stop_words(start)
-        if self.matcher and not self.finish_reason and self.matcher.matcher.is_stopped():
-            self.finish("stop")
-        if not self.finish_reason and len(self.token_ids) == self.max_length:
-            self.finish("length")
+    def accept_draft_token(self) -> None:
+        """Appends the first draft token, which a step has sampled. A `commit_tokens` must still end that step."""
+        self.token_ids.append(self.draft_token_ids.pop(0))
 
-    def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
-        self.finish_reason = reason
-        self.stop_reason = stop_reason
+    def commit_tokens(self, token_ids: list[int]) -> None:
+        """Appends the last tokens that a step has sampled, and rolls back the draft tokens that it has rejected."""
+        self.token_ids += token_ids
+        self.num_pending_tokens -= 1
+        if self.draft_token_ids:
+            self.logits_from = self.num_tokens - 1
+            self.num_computed_tokens = min(self.num_computed_tokens, self.logits_from)
+            self.draft_token_ids = []
 
-    def _look_for_stop_words(self, new_from: int) -> None:
-        """A stop string counts as text across token borders, and as tokens, since special ones may have no text."""
-        matches = []
-        for word, tokens in self.request.stop_words.items():
-            if (at := self._text.find(word, max(0, new_from - len(word) + 1))) >= 0:
-                matches.append((at + len(word), at, bisect_left(self._text_starts, at), word))
-            elif (
-                self._spells_special(tokens)
-                and len(tokens) <= len(self._text_starts)
-                and self.token_ids[-len(tokens) :] == tokens
-            ):
-                matches.append((len(self._text), self._text_starts[-len(tokens)], -len(tokens), word))
-        if matches:
-            end, start, first_token, word = min(matches)
-            if self.request.params.include_stop_str_in_output:
-                self._text = self._text[:end]
-            else:
-                self._text, self._text_starts = self._text[:start], self._text_starts[:first_token]
-            self.finish("stop", word)
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """Returns a digest of the salt, and of all tokens and extra hash keys up to the end of its `index`-th block."""
+        hashes = self.block_hashes
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else self._root_hash()
+            start = len(hashes) * block_size
+            stop = start + block_size
+            content = parent + array("i", self.token_ids[start:stop]).tobytes()
+            for position, key in self.extra_hash_keys.items():
+                if start <= position < stop:
+                    content += b"%d:%s" % (position, key)
+            hashes.append(hashlib.blake2b(content, digest_size=16).digest())
+        return hashes[index]
 
-    def _spells_special(self, tokens: list[int]) -> bool:
-        decoder = self.request.decoder
-        return bool(decoder and not self.request.params.ignore_eos and decoder.skipped.intersection(tokens))
-
-    def _visible(self) -> tuple[int, int]:
-        """How many unsent characters and tokens can no longer turn out to be part of a stop string."""
-        characters = len(self._text)
-        tokens = len(self._text_starts)
-        if self.finish_reason or not self.request.stop_words:
-            return characters, tokens
-        for word, spelling in self.request.stop_words.items():
-            characters = min(characters, len(self._text) - _overlap(self._text, word))
-            if self._spells_special(spelling):
-                tokens = min(tokens, max(0, len(self._text_starts) - _overlap(self.token_ids, spelling)))
-        if tokens < len(self._text_starts):
-            characters = min(characters, self._text_starts[tokens])
-        return characters, min(tokens, bisect_left(self._text_starts, characters))
-
-    def is_due(self, stream_interval: int) -> bool:
-        """Whether a caller who streams is told of the latest token now."""
-        count = self.num_generated
-        return self.finish_reason is not None or count == 1 or count % stream_interval == 0
-
-    def take_new(self) -> CompletionOutput:
-        """What the caller has not seen yet."""
-        request = self.request
-        params = self.request.params
-        if self.finish_reason and self._detokenizer and not isinstance(self.stop_reason, str):
-            self._text += self._detokenizer.flush()
-        characters, count = self._visible()
-        first = len(request.prompt) + self._num_sent
-        new = CompletionOutput(self.index, self._text[:characters], self.token_ids[first : first + count])
-        new.finish_reason = self.finish_reason
-        new.stop_reason = self.stop_reason
-        if self.prompt_logprobs:  # A step in flight may still add to this list, so the caller gets another.
-            new.prompt_logprobs = self.prompt_logprobs[:]
-            self.prompt_logprobs.clear()
-        if self.wants_logprobs:
-            new.cumulative_logprob = self.cumulative_logprob
-            new.logprobs = self.logprobs[:count] if params.logprobs is not None else []
-            del self.logprobs[:count]
-        self._text, self._text_starts = self._text[characters:], [at - characters for at in self._text_starts[count:]]
-        self._num_sent += count
-        if self.generation_logits and self.finish_reason:
-            new.generation_logits = torch.stack(self.generation_logits)[: self._num_sent]
-        if not params.exclude_input_from_output and not self._has_begun:
-            new.token_ids = request.prompt + new.token_ids
-            if decoder := request.decoder:
-                new.text = (
-                    decoder.decode([token for token in request.prompt if token not in decoder.skipped]) + new.text
-                )
-        self._has_begun = True
-        new.text = new.text if params.detokenize else ""
-        return new
+    def _root_hash(self) -> bytes:
+        return hashlib.blake2b(self.salt, digest_size=16, person=b"salt").digest()
 
 
-@dataclass
-class RequestState:
-    """A request that has not ended."""
-
-    request: Request
-    sequences: list[SequenceState] = field(default_factory=list)
-    num_unfinished: int = 0
-    scheduled_time: float | None = None
-    first_token_time: float | None = None
-
-    def take_update(self, changed: list[SequenceState]) -> EngineOutput:
-        request = self.request
-        first = self.sequences[0]
-        outputs = [sequence.take_new() for sequence in (changed if request.streaming else self.sequences)]
-        update = EngineOutput(
-            _best(outputs, request.params.n), not self.num_unfinished, cached_tokens=first.num_cached or 0
-        )
-        if len(first.context_logits) > 1 and first.num_generated:
-            first.context_logits = [torch.cat(first.context_logits)]
-        if first.context_logits and first.num_generated:
-            update.context_logits = first.context_logits[0]
-        return update
-
-    def metrics(self) -> dict[str, float]:
-        now = time.monotonic()
-        arrival = self.request.arrival_time
-        metrics = {"e2e": now - arrival, "request_queue_time": (self.scheduled_time or now) - arrival}
-        if self.first_token_time:
-            metrics["ttft"] = self.first_token_time - arrival
-            if (count := max(sequence.num_generated for sequence in self.sequences)) > 1:
-                metrics["tpot"] = (now - self.first_token_time) / (count - 1)
-        return metrics
+S = TypeVar("S", bound=Sequence)
 
 
-def _settings(params: SamplingParams) -> Settings:
-    if params.is_greedy:
-        return Settings()
-    top_k = min(max(params.top_k or 0, 0), 2**30)
-    return Settings(max(params.temperature or 1, 1e-20), top_k, params.top_p or 1, params.min_p or 0)
+@dataclass(slots=True)
+class Chunk(Generic[S]):
+    """The positions `start` to `stop` of a sequence, which one step computes."""
 
-
-def _best(outputs: list[CompletionOutput], n: int) -> list[CompletionOutput]:
-    if len(outputs) > n:
-        outputs = sorted(outputs, key=lambda output: -(output.cumulative_logprob or 0))[:n]
-        for index, output in enumerate(outputs):
-            output.index = index
-    return outputs
-
-
-def _overlap(items: Items[Any], word: Items[Any]) -> int:
-    """The length of the longest end of `items` that starts `word` without completing it."""
-    return next((size for size in range(min(len(word) - 1, len(items)), 0, -1) if items[-size:] == word[:size]), 0)
+    sequence: S
+    start: int
+    stop: int
+    num_logits: int  # The last so many positions get logits.
+    num_sampled: int  # The last so many of those give new tokens: none, or one and one more for each draft token.

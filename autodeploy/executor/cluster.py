@@ -23,8 +23,9 @@ from autodeploy.distributed.placement import HostResources, assign_places
 from autodeploy.engine.core import Engine
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.errors import DeploymentError, OptionError
+from autodeploy.executor.base import GenerationExecutor
 from autodeploy.executor.dp_router import DataParallelRouter
-from autodeploy.executor.local import GenerationExecutor, LocalExecutor
+from autodeploy.executor.local import LocalExecutor
 from autodeploy.executor.remote import RemoteExecutor
 from autodeploy.factories import ModelFactory
 from autodeploy.graph import probe

@@ -8,8 +8,8 @@ from typing import Any
 
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request
-from autodeploy.engine.scheduler import Sequence
-from autodeploy.executor.local import GenerationExecutor
+from autodeploy.engine.sequence import Sequence
+from autodeploy.executor.base import GenerationExecutor
 
 _LIKELY_ANSWER = 256  # Tokens. Few answers run to a limit that is higher.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import threading
 import weakref
@@ -20,7 +21,7 @@ from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request, RequestBuilder
 from autodeploy.errors import CheckpointError, InvalidRequestError, OptionError, RequestError, describe
-from autodeploy.executor.local import GenerationExecutor
+from autodeploy.executor.base import GenerationExecutor
 from autodeploy.inputs.embedding import EmbeddingParams, tokens_and_pool
 from autodeploy.inputs.processor import InputProcessor, Prompt
 from autodeploy.llmapi.lora_manager import LoraManager
@@ -28,11 +29,26 @@ from autodeploy.llmapi.result import OutputQueue, RequestOutput
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import Pooling
 
+logger = logging.getLogger(__name__)
+
+# A request for the executor, and its caller's handle on it.
 _Prepared = tuple[Request, RequestOutput]
 
 
 class TorchLLM:
-    """The counterpart of TensorRT-LLM's base class. A subclass deploys a model and hands over the parts."""
+    """The request API of `LLM`, and the counterpart of TensorRT-LLM's base class.
+
+    A subclass loads a model and hands over the parts.
+
+    Args:
+        args: The options, with every size filled in.
+        tokenizer: The model's tokenizer, or None.
+        input_processor: Turns a prompt into tokens and image tensors.
+        builder: Checks requests against the loaded model.
+        executor: Runs them.
+        after_shutdown: Is called once the executor has stopped.
+        adapters: The LoRA adapters. Without it, requests can have none.
+    """
 
     def __init__(
         self,
@@ -67,12 +83,28 @@ class TorchLLM:
         *,
         return_errors: bool = False,
     ) -> Any:
-        """Completes one prompt into a `RequestOutput`, or a list of prompts into a list in the same order.
+        """Completes one prompt or a list of prompts, and waits for the answers.
 
-        A bad prompt raises `RequestError` before any work starts. With `return_errors`, the error takes that prompt's
-        place and the rest finish.
+        Args:
+            inputs: A prompt, or a list of them. A prompt is a text, a list of token ids, or a dict.
+            sampling_params: One for all prompts, or a list with one for each.
+            use_tqdm: Whether to show a progress bar.
+            lora_request: The LoRA adapter for all prompts, or a list with one or None for each.
+            prompt_adapter_request: Unsupported. It and the next three are TensorRT-LLM's, and must stay unset.
+            kv_cache_retention_config: Unsupported.
+            disaggregated_params: Unsupported.
+            scheduling_params: Unsupported.
+            cache_salt: Only prompts with the same salt share cached blocks. One for all, or a list.
+            return_errors: Whether a prompt that fails gives its error in place of a result, while the rest finish.
+
+        Returns:
+            A `RequestOutput` for one prompt, or a list of them in the order of the prompts.
+
+        Raises:
+            RequestError: If a prompt fails, unless `return_errors` is set. A bad one raises before any work starts.
+            OptionError: If an unsupported argument is set, or a list has the wrong length.
         """
-        _refuse(
+        _reject_unsupported(
             prompt_adapter_request=prompt_adapter_request,
             kv_cache_retention_config=kv_cache_retention_config,
             disaggregated_params=disaggregated_params,
@@ -82,28 +114,35 @@ class TorchLLM:
         all_params = _per_prompt("sampling_params", sampling_params, len(prompts))
         salts = _per_prompt("cache_salt", cache_salt, len(prompts))
         loras = _per_prompt("lora_request", lora_request, len(prompts))
-        jobs = [partial(self._prepare, *each, False) for each in zip(prompts, all_params, salts, loras, strict=True)]
+        jobs = [
+            partial(self._prepare, prompt, params, salt, lora, streaming=False)
+            for prompt, params, salt, lora in zip(prompts, all_params, salts, loras, strict=True)
+        ]
         results = self._run_all(jobs, is_batch, use_tqdm, return_errors)
         return results if is_batch else results[0]
 
     def _run_all(
         self, jobs: Sequence[Callable[[], _Prepared]], is_batch: bool, use_tqdm: bool, return_errors: bool
     ) -> list[RequestOutput | RequestError]:
+        """Prepares every request, then submits them together, and waits for them all."""
         requests: list[Request] = []
         results: list[RequestOutput | RequestError] = []
         for number, prepare in enumerate(jobs):
             try:
                 request, result = prepare()
-                requests.append(request)
-                results.append(result)
             except RequestError as error:
-                if not return_errors:
-                    raise (InvalidRequestError(f"Prompt {number}: {error}") if is_batch else error) from error.__cause__
-                results.append(error)
+                if return_errors:
+                    results.append(error)
+                    continue
+                if is_batch:
+                    raise InvalidRequestError(f"Prompt {number}: {error}") from error.__cause__
+                raise error from error.__cause__
+            requests.append(request)
+            results.append(result)
         try:
             self._executor.submit(requests)
             progress = tqdm(results, desc="Processed requests", unit="request", disable=not use_tqdm)
-            return [_awaited(result, return_errors) for result in progress]
+            return [_wait_for(result, return_errors) for result in progress]
         except BaseException:  # Ctrl-C too: nobody is left to read the answers.
             for request in requests:
                 self._executor.abort(request.id)
@@ -122,21 +161,52 @@ class TorchLLM:
         _postproc_params: Any = None,
         scheduling_params: Any = None,
         cache_salt: str | None = None,
+        *,
+        on_update: Callable[[EngineOutput], None] | None = None,
     ) -> RequestOutput:
-        """Starts one request and returns at once. Iterate over the result, await it, or call its `result()`."""
-        _refuse(
+        """Starts one request, and returns at once.
+
+        Args:
+            inputs: The prompt: a text, a list of token ids, or a dict.
+            sampling_params: How to sample, and when to stop.
+            lora_request: The LoRA adapter to use.
+            prompt_adapter_request: Unsupported. It must stay unset, like the others of TensorRT-LLM's below.
+            streaming: Whether the result has an update for each `stream_interval` tokens, and not only at the end.
+            kv_cache_retention_config: Unsupported.
+            disaggregated_params: Unsupported.
+            trace_headers: Unsupported.
+            _postproc_params: Ignored.
+            scheduling_params: Unsupported.
+            cache_salt: Only prompts with the same salt share cached blocks.
+            on_update: Is called with each update, once the result can be advanced by it without waiting. It runs on
+                the engine's thread, so it must not block. An exception from it is logged.
+
+        Returns:
+            The request's handle. Iterate over it, await it, or call its `result()`.
+
+        Raises:
+            RequestError: If the prompt or an option of the request is invalid.
+            OptionError: If an unsupported argument is set.
+        """
+        _reject_unsupported(
             prompt_adapter_request=prompt_adapter_request,
             kv_cache_retention_config=kv_cache_retention_config,
             disaggregated_params=disaggregated_params,
             trace_headers=trace_headers,
             scheduling_params=scheduling_params,
         )
-        request, result = self._prepare(inputs, sampling_params, cache_salt, lora_request, streaming)
+        request, result = self._prepare(inputs, sampling_params, cache_salt, lora_request, streaming, on_update)
         self._executor.submit([request])
         return result
 
     def _prepare(
-        self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None, lora: Any, streaming: bool
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        cache_salt: str | None,
+        lora: Any,
+        streaming: bool,
+        on_update: Callable[[EngineOutput], None] | None = None,
     ) -> _Prepared:
         if not isinstance(params, SamplingParams | None):
             raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
@@ -144,6 +214,27 @@ class TorchLLM:
             params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
         except OptionError as error:
             raise InvalidRequestError(str(error)) from None
+        token_ids, multimodal_data = self._process_input(prompt, params)
+        queue = OutputQueue()
+        send: Callable[[EngineOutput], None] = queue.put
+        if on_update:
+            send = partial(_put_and_notify, queue, on_update)
+        request = self._builder.build(
+            next(self._request_ids),
+            token_ids,
+            params,
+            cache_salt,
+            streaming,
+            send,
+            multimodal_data,
+            self._adapter(lora),
+        )
+        return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, queue, self._abort)
+
+    def _process_input(
+        self, prompt: Prompt, params: SamplingParams
+    ) -> tuple[list[int], dict[str, torch.Tensor] | None]:
+        """Returns the prompt's tokens, and the tensors of its images if it has any."""
         try:
             token_ids, extra = self.input_processor(prompt, params)
         except RequestError:
@@ -151,14 +242,10 @@ class TorchLLM:
         except Exception as error:  # It may be a factory's own.
             raise InvalidRequestError(f"The input processor failed ({describe(error)}).") from error
         extra = dict(extra or {})
-        data = extra.pop("multimodal_data", None)
+        multimodal_data = extra.pop("multimodal_data", None)
         if extra:
             raise InvalidRequestError(f"The input processor gave {', '.join(extra)}, which this model does not take.")
-        mailbox = OutputQueue()
-        request = self._builder.build(
-            next(self._request_ids), token_ids, params, cache_salt, streaming, mailbox.put, data, self._adapter(lora)
-        )
-        return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, mailbox, self._abort)
+        return token_ids, multimodal_data
 
     def embed(
         self,
@@ -169,48 +256,69 @@ class TorchLLM:
         return_errors: bool = False,
         **options: Any,
     ) -> Any:
-        """A float32 vector for one text, or a matrix with a row for each of a list.
+        """Embeds one text or a list of texts, and waits for the vectors.
 
-        The options are `pooling`, `normalize`, `dimensions`, `prompt_name` and `truncate`. With `return_errors`, a
-        list gives a list, in which an error takes the place of a bad text.
+        Args:
+            inputs: A text or its token ids, or a list of those.
+            lora_request: The LoRA adapter for all texts, or a list with one or None for each.
+            use_tqdm: Whether to show a progress bar.
+            return_errors: Whether a text that fails gives its error in place of a vector, while the rest finish.
+            **options: `pooling`, `normalize`, `dimensions`, `prompt_name` and `truncate`.
+
+        Returns:
+            A float32 vector for one text. For a list, a matrix with a row for each, or with `return_errors` a list.
+
+        Raises:
+            RequestError: If a text fails, unless `return_errors` is set.
         """
         texts, is_batch = _as_batch(inputs)
         params = EmbeddingParams(**options)
         loras = _per_prompt("lora_request", lora_request, len(texts))
         jobs = [partial(self._prepare_embedding, text, params, lora) for text, lora in zip(texts, loras, strict=True)]
         results = self._run_all(jobs, is_batch, use_tqdm, return_errors)
-        vectors: list[Any] = [x.embedding if isinstance(x, RequestOutput) else x for x in results]
-        if not is_batch or return_errors:
-            return vectors if is_batch else vectors[0]
-        return torch.stack(vectors) if vectors else torch.empty(0, 0)
+        vectors: list[Any] = [result.embedding if isinstance(result, RequestOutput) else result for result in results]
+        if not is_batch:
+            return vectors[0]
+        if return_errors:
+            return vectors
+        if not vectors:
+            return torch.empty(0, 0)
+        return torch.stack(vectors)
 
     def embed_async(
         self, inputs: str | Sequence[int], *, lora_request: LoRARequest | None = None, **options: Any
     ) -> RequestOutput:
-        """Starts one text and returns at once. When the result has finished, it has the `embedding`."""
+        """Starts to embed one text, and returns at once. The arguments are those of `embed`.
+
+        Returns:
+            The request's handle, which has the `embedding` once it has finished.
+        """
         request, result = self._prepare_embedding(inputs, EmbeddingParams(**options), lora_request)
         self._executor.submit([request])
         return result
 
     def _prepare_embedding(self, text: Any, params: EmbeddingParams, lora: Any) -> _Prepared:
         builder = self._builder
-        mailbox = OutputQueue()
         if not builder.hidden_size:
             raise InvalidRequestError("This model cannot embed, because it has no single output head.")
         pooling = params.applied_to(builder.pooling or Pooling(), builder.hidden_size)
-        token_ids, pool = tokens_and_pool(text, self.tokenizer, pooling, builder.longest_embedded, params.truncate)
+        max_tokens = builder.max_embedding_tokens
+        token_ids, pooling_state = tokens_and_pool(text, self.tokenizer, pooling, max_tokens, params.truncate)
+        queue = OutputQueue()
 
         def send(update: EngineOutput) -> None:
-            mailbox.put(
-                update if update.embedding is None else replace(update, embedding=pooling.finish(update.embedding))
-            )
+            if update.embedding is not None:
+                update = replace(update, embedding=pooling.finish(update.embedding))
+            queue.put(update)
 
-        request = builder.build_embedding(next(self._request_ids), token_ids, pool, send, self._adapter(lora))
-        return request, RequestOutput(request.id, _text_of(text), token_ids, 1, mailbox, self._abort)
+        request = builder.build_embedding(next(self._request_ids), token_ids, pooling_state, send, self._adapter(lora))
+        return request, RequestOutput(request.id, _text_of(text), token_ids, 1, queue, self._abort)
 
     def _adapter(self, lora: Any) -> Adapter | None:
+        if lora is None:
+            return None
         try:
-            return None if lora is None else self._adapters.for_request(lora)
+            return self._adapters.for_request(lora)
         except (OptionError, CheckpointError) as error:
             raise InvalidRequestError(str(error)) from None
 
@@ -218,27 +326,49 @@ class TorchLLM:
         self._executor.abort(request_id)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> LoRARequest:
-        """Reads and checks a PEFT adapter now, and keeps it under `name`, in place of any other."""
+        """Reads and checks a PEFT adapter now, and keeps it under a name.
+
+        Args:
+            name: Its name. It replaces any other adapter of that name.
+            path: Its folder, or its name on the Hub.
+
+        Returns:
+            The `lora_request` that selects it.
+
+        Raises:
+            OptionError: If the LLM was started without LoRA, or the adapter's rank is above the limit.
+            CheckpointError: If the adapter cannot be read, or does not fit the model.
+        """
         return self._adapters.load(name, path)
 
     def unload_adapter(self, name: str) -> None:
-        """Requests that have it already finish with it."""
+        """Forgets the adapter of this name. Requests that have it already finish with it.
+
+        Raises:
+            OptionError: If no adapter has that name.
+        """
         self._adapters.unload(name)
 
     @property
     def adapters(self) -> dict[str, LoRARequest]:
-        """Those that `load_adapter` has named."""
+        """The adapters that `load_adapter` has loaded, by name."""
         return dict(self._adapters.named)
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
-        """One record for each step since the last call, up to 1,000. If work is running, waits that long for one."""
+        """Returns one record for each step since the last call, up to the latest 1,000.
+
+        Args:
+            timeout: The most seconds to wait for a record while requests are open. None waits without limit.
+        """
         return self._executor.drain_stats(timeout)
 
     async def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[dict[str, Any]]:
+        """Yields the records of `get_stats`, without blocking the event loop."""
         for record in await asyncio.to_thread(self.get_stats, timeout):
             yield record
 
     def get_kv_cache_events(self, timeout: float | None = 2) -> NoReturn:
+        """Raises `OptionError`, because TensorRT-LLM's KV cache events are not supported."""
         raise OptionError("KV cache events are not supported. get_stats() gives the cache's use and hit rate.")
 
     get_kv_cache_events_async = get_kv_cache_events
@@ -268,7 +398,8 @@ class TorchLLM:
 
 
 def _shut_down(executor: GenerationExecutor, afterwards: Callable[[], None]) -> None:
-    if threading.current_thread().name.startswith("autodeploy-"):  # The collector has struck where this would wait.
+    # The garbage collector may call this on one of the threads that it would wait for.
+    if threading.current_thread().name.startswith("autodeploy-"):
         threading.Thread(target=_shut_down, args=(executor, afterwards)).start()
         return
     try:
@@ -277,23 +408,36 @@ def _shut_down(executor: GenerationExecutor, afterwards: Callable[[], None]) -> 
         afterwards()
 
 
-def _refuse(**options: Any) -> None:
+def _put_and_notify(queue: OutputQueue, on_update: Callable[[EngineOutput], None], update: EngineOutput) -> None:
+    queue.put(update)
+    try:
+        on_update(update)
+    except Exception:  # One caller's mistake must not stop the engine.
+        logger.exception("A request's on_update failed.")
+
+
+def _reject_unsupported(**options: Any) -> None:
+    """Raises `OptionError` if any of these arguments is set."""
     for name, value in options.items():
-        if any(value) if isinstance(value, list) else value:
+        is_set = any(value) if isinstance(value, list) else bool(value)
+        if is_set:
             raise OptionError(f"{name} is not supported; leave it unset.")
 
 
 def _as_batch(inputs: Any) -> tuple[list[Any], bool]:
-    """The prompts, and whether the caller gave several. A flat list of numbers is one prompt."""
+    """Returns the prompts, and whether the caller gave a list of them. A flat list of numbers is one prompt."""
     if hasattr(inputs, "tolist"):
         inputs = inputs.tolist()
     if isinstance(inputs, str | bytes | Mapping) or not hasattr(inputs, "__iter__"):
         return [inputs], False
     items = list(inputs)
-    return ([items], False) if items and all(isinstance(item, Number) for item in items) else (items, True)
+    if items and all(isinstance(item, Number) for item in items):
+        return [items], False
+    return items, True
 
 
 def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
+    """Returns an argument's value for each prompt. The caller gave one for all, or a list."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -301,9 +445,11 @@ def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
     return value
 
 
-def _awaited(result: RequestOutput | RequestError, return_errors: bool) -> RequestOutput | RequestError:
+def _wait_for(result: RequestOutput | RequestError, return_errors: bool) -> RequestOutput | RequestError:
+    if isinstance(result, RequestError):
+        return result
     try:
-        return result.result() if isinstance(result, RequestOutput) else result
+        return result.result()
     except RequestError as error:
         if return_errors:
             return error
@@ -311,6 +457,9 @@ def _awaited(result: RequestOutput | RequestError, return_errors: bool) -> Reque
 
 
 def _text_of(prompt: Prompt) -> str | None:
-    if isinstance(prompt, Mapping):
-        return prompt.get("prompt") if prompt.get("prompt_token_ids") is None and not prompt.get("messages") else None
-    return prompt if isinstance(prompt, str) else None
+    """Returns the prompt's text, or None if its tokens did not come from a plain text."""
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is None and not prompt.get("messages"):
+        return prompt.get("prompt")
+    return None

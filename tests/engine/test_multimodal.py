@@ -10,6 +10,7 @@ from functools import cache
 import numpy
 import pytest
 import torch
+from cachetools import LRUCache
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -56,7 +57,7 @@ def deployed(folder):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The inputs of each run of any tower, from now on."""
+    """The inputs of each run of any vision encoder, from now on."""
     calls, advance = [], vision_encoder.VisionEncoder.advance
 
     def counting(self, tiles):
@@ -111,7 +112,7 @@ def test_the_same_question_on_red_and_then_blue_shares_only_the_text_before(depl
     assert again.cached_tokens == (len(again.prompt_token_ids) - 1) // 32 * 32
 
 
-def test_the_prompt_is_scored_through_a_two_way_image(deployed):
+def test_the_prompt_is_scored_through_a_bidirectional_image(deployed):
     llm, reference = deployed("gemma3")
     result = answer(llm, MIXED[2], return_context_logits=True)
     with torch.no_grad():
@@ -120,7 +121,7 @@ def test_the_prompt_is_scored_through_a_two_way_image(deployed):
 
 
 @pytest.mark.parametrize(("family", "tiles"), [("llava", 1), ("idefics3", 5), ("qwen2_5_vl", 1)])
-def test_the_tower_runs_once_for_each_distinct_image(deployed, encoded, family, tiles):
+def test_the_vision_encoder_runs_once_for_each_distinct_image(deployed, encoded, family, tiles):
     llm, _ = deployed(family)
     encoded.clear()
     first, second = make_image(10), make_image(11, 70, 50)
@@ -132,9 +133,10 @@ def test_the_tower_runs_once_for_each_distinct_image(deployed, encoded, family, 
     assert len(encoded) == 3 * tiles
 
 
-def test_an_image_in_cached_blocks_needs_no_tower(deployed, encoded, monkeypatch):
+def test_an_image_in_cached_blocks_needs_no_vision_encoder(deployed, encoded, monkeypatch):
     llm, reference = deployed("llava")
-    monkeypatch.setattr(vision_encoder, "CACHE_BYTES", 0)
+    engine = llm._executor._thread._args[0]
+    monkeypatch.setattr(engine.runner.vision_encoder, "_cache", LRUCache(0))
     encoded.clear()
     answer(llm, chat(make_image(12), LONG, "?"))
     reference.assert_same(prompt := chat(make_image(12), LONG, "!"), answer(llm, prompt))
@@ -149,6 +151,14 @@ def test_the_feature_cache_is_bounded_and_drops_what_was_used_longest_ago(monkey
     for key in (b"a", b"b", b"a", b"c"):
         encoder.encode_next([Tile(key, {}, [0])])
     assert [tile.key for tile in encoder.fill_from_cache([Tile(key, {}, [0]) for key in (b"a", b"b", b"c")])] == [b"b"]
+
+
+def test_features_too_large_for_the_cache_still_reach_every_copy_of_the_tile(monkeypatch):
+    monkeypatch.setattr(vision_encoder, "CACHE_BYTES", 15)
+    encoder = vision_encoder.VisionEncoder(lambda inputs: torch.zeros(1, 4))
+    tiles = [Tile(key, {}, [0]) for key in (b"a", b"b", b"a")]
+    encoder.encode_next(tiles)
+    assert [tile.features is not None for tile in tiles] == [True, False, True]
 
 
 def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
@@ -172,12 +182,12 @@ def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (lambda features: 1 / 0, r"vision tower failed \(ZeroDivisionError"),
+        (lambda features: 1 / 0, r"vision encoder failed \(ZeroDivisionError"),
         (lambda features: features * torch.nan, "not finite"),
         (lambda features: features[1:], "35 embeddings for 36 placeholders"),
     ],
 )
-def test_a_fault_of_the_tower_fails_that_request_alone(deployed, monkeypatch, fault, reason):
+def test_a_fault_of_the_vision_encoder_fails_that_request_alone(deployed, monkeypatch, fault, reason):
     llm, reference = deployed("llava")
     encode_next = vision_encoder.VisionEncoder.encode_next
     monkeypatch.setattr(
@@ -298,7 +308,7 @@ def test_a_bad_request_is_refused_alone(deployed, prompt, reason):
     ],
     ids=["attention", "features", "positions"],
 )
-def test_a_wrong_guess_about_images_fails_verification(folder, monkeypatch, family, owner, name, wrong, reason):
+def test_a_wrong_assumption_about_images_fails_verification(folder, monkeypatch, family, owner, name, wrong, reason):
     monkeypatch.setattr(owner, name, wrong)
     with pytest.raises(DeploymentError, match=reason):
         LLM(folder(family), mode="graph", num_threads=1)

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from autodeploy.engine.block_pool import BlockPool
-from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
+from autodeploy.engine.scheduler import Budget, Scheduler
+from autodeploy.engine.sequence import Sequence
 
 SPAN = 5
 
@@ -25,11 +26,11 @@ def continued(salt, token_ids, length):
 class WithImages(Sequence):
     """Its images are ranges of positions, each with a content. It cannot start before one that is not encoded."""
 
-    def see(self, images, two_way):
+    def see(self, images, bidirectional):
         self.images, self.unencoded = images, list(images)
         self.extra_hash_keys, self.spans = (
             {span.start: content for span, content in images.items()},
-            list(images) * two_way,
+            list(images) * bidirectional,
         )
 
     def can_start(self, position):
@@ -47,7 +48,7 @@ class World:
         self.size, self.overlap = rng.choice([1, 2, 4]), rng.random() < 0.5
         self.pool = BlockPool(rng.randint(4, 12))
         self.budget = Budget(rng.randint(1, 20), rng.randint(1, 6), rng.randint(1, 8))
-        self.window, self.two_way = rng.choice([None, rng.randint(1, 6)]), rng.random() < 0.5
+        self.window, self.bidirectional = rng.choice([None, rng.randint(1, 6)]), rng.random() < 0.5
         reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
         self.scheduler = Scheduler(self.pool, self.size, self.budget, reuse, chunked, self.window)
         self.cache, self.states, self.in_flight, self.open = {}, {}, {}, {}
@@ -59,7 +60,7 @@ class World:
         salt, length = rng.choice([b"", b"x"]), rng.randint(len(prompt) + 1, capacity)
         sequence = WithImages(list(prompt), length, rng.choice([0, len(prompt) - 1, len(prompt) - 1]), salt)
         places = [span for span in (range(1, 1 + SPAN), range(9, 9 + SPAN)) if span.stop <= len(prompt)]
-        sequence.see({span: rng.choice([b"red", b"blue"]) for span in places if rng.random() < 0.5}, self.two_way)
+        sequence.see({span: rng.choice([b"red", b"blue"]) for span in places if rng.random() < 0.5}, self.bidirectional)
         for span in sequence.images:
             sequence.token_ids[span.start : span.stop] = prompt[span.start : span.stop] = [2] * SPAN
         stop = rng.choice([length, rng.randint(len(prompt) + 1, length)])  # As an end token would, unannounced.
@@ -86,7 +87,8 @@ class World:
         assert len(set(slots) & set(range(self.budget.sequences))) == len(slots)
         assert chunks or self.in_flight or self.scheduler.stalled or not self.open, "stuck"
         tokens = {
-            c.sequence: c.sequence.token_ids + self.in_flight.get(c.sequence, []) + c.sequence.draft for c in chunks
+            c.sequence: c.sequence.token_ids + self.in_flight.get(c.sequence, []) + c.sequence.draft_token_ids
+            for c in chunks
         }
         for chunk in chunks:
             assert chunk.start < chunk.stop < chunk.sequence.max_length
@@ -106,21 +108,23 @@ class World:
         assert sequence.can_start(chunk.start)
         assert not any(edge in span[1:] for span in sequence.spans for edge in (chunk.start, chunk.stop))
         self.seen["images never encoded"] += bool(sequence.unencoded and chunk.num_sampled)
-        if chunk.start and not self.scheduler.reuse:  # As with recurrent layers: it goes on from its own state.
+        if (
+            chunk.start and not self.scheduler.enable_block_reuse
+        ):  # As with recurrent layers: it goes on from its own state.
             assert self.states[sequence.state_slot] is sequence
         self.states[sequence.state_slot] = sequence
         for position in range(chunk.start, chunk.stop):
             self.cache[self.slot(sequence, position)] = sequence.cached_at(position, tokens)
 
     def slot(self, sequence, position):
-        assert position // self.size >= sequence.num_dropped
+        assert position // self.size >= sequence.num_dropped_blocks
         return sequence.block_table[position // self.size], position % self.size
 
     def attend(self, chunk, tokens):
         sequence = chunk.sequence
         for position in range(max(0, chunk.start - self.window + 1) if self.window else 0, chunk.stop):
             assert self.cache[self.slot(sequence, position)] == sequence.cached_at(position, tokens)
-        self.seen["dropped"] += bool(sequence.num_dropped)
+        self.seen["dropped"] += bool(sequence.num_dropped_blocks)
         self.open[sequence]["scored"] += range(chunk.stop - chunk.num_logits, chunk.stop)
         new = []
         for position in range(chunk.stop - chunk.num_sampled, chunk.stop):
@@ -133,7 +137,7 @@ class World:
     def collect(self):
         for sequence, new in self.in_flight.items():
             if state := self.open.get(sequence):
-                self.scheduler.commit(sequence, new)
+                sequence.commit_tokens(new)
                 if len(sequence.token_ids) >= len(state["answer"]):
                     assert sequence.token_ids[: len(state["answer"])] == state["answer"]
                     assert [p for p in state["scored"] if p < state["prompt"]] == list(
@@ -141,8 +145,12 @@ class World:
                     )
                     self.end(sequence)
                 elif not self.overlap and self.rng.random() < 0.3:
-                    guess = continued(sequence.salt, sequence.token_ids, len(sequence.token_ids) + 2)
-                    sequence.draft = [*guess[len(sequence.token_ids) :][: self.rng.randint(0, 2)], 0, 1]
+                    continuation = continued(sequence.salt, sequence.token_ids, len(sequence.token_ids) + 2)
+                    sequence.draft_token_ids = [
+                        *continuation[len(sequence.token_ids) :][: self.rng.randint(0, 2)],
+                        0,
+                        1,
+                    ]
         self.in_flight = {}
 
 
@@ -156,7 +164,9 @@ def test_every_request_ends_with_its_own_answer_and_every_block_comes_back():
             if world.open and world.rng.random() < 0.08:
                 world.end(world.rng.choice(list(world.open)))
             world.step()
-            held = {block_id for sequence in world.open for block_id in sequence.block_table[sequence.num_dropped :]}
+            held = {
+                block_id for sequence in world.open for block_id in sequence.block_table[sequence.num_dropped_blocks :]
+            }
             assert len(held) + world.pool.num_free == world.pool.num_blocks, seed
         for _ in range(5000):
             if not world.open:
@@ -176,7 +186,7 @@ def run_alone(scheduler, sequence):
         (chunk,) = scheduler.schedule()
         yield chunk
         if chunk.num_sampled:
-            scheduler.commit(sequence, [0])
+            sequence.commit_tokens([0])
     scheduler.remove(sequence)
 
 
@@ -194,7 +204,7 @@ def test_a_state_slot_goes_to_the_next_sequence_only_when_its_owner_has_left():
     for sequence in sequences:
         scheduler.add(sequence)
     assert [chunk.sequence.state_slot for chunk in scheduler.schedule()] == [0, 1]
-    scheduler.commit(second, [0])
+    second.commit_tokens([0])
     scheduler.remove(first)
     scheduler.remove(first)  # Its slot must not be freed twice.
     scheduler.add(Sequence([4], 4, 0))
@@ -214,7 +224,7 @@ def test_a_prefix_is_shared_up_to_another_image_and_never_to_the_middle_of_a_spa
 
 @pytest.mark.parametrize(("chunked", "expected"), [(True, [6, 2]), (False, [6])])
 def test_a_prompt_is_split_only_with_chunked_prefill(chunked, expected):
-    scheduler = Scheduler(BlockPool(8), 4, Budget(8, 4, 4), chunked=chunked)
+    scheduler = Scheduler(BlockPool(8), 4, Budget(8, 4, 4), enable_chunked_prefill=chunked)
     for token in (1, 2):
         scheduler.add(Sequence([token] * 6, 10, 5))
     assert [chunk.stop - chunk.start for chunk in scheduler.schedule()] == expected

@@ -62,7 +62,7 @@ CASES = {
 
 @contextmanager
 def speculating(model, config, **options):
-    """With guesses that cost next to nothing, where a measurement would vary from run to run."""
+    """With draft tokens that cost next to nothing, where a measurement would vary from run to run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(speculation, "measure_costs", lambda *_: StepCosts(0.001, 0.001))
         llm = LLM(model, speculative_config=config, **options)
@@ -117,7 +117,7 @@ def totals(llm):
     return sum(r["numDraftTokens"] for r in records), sum(r["numAcceptedTokens"] for r in records)
 
 
-def assert_some_guesses_were_right(llm):
+def assert_some_draft_tokens_were_accepted(llm):
     drafted, accepted = totals(llm)
     assert 0 < accepted < drafted
 
@@ -125,7 +125,7 @@ def assert_some_guesses_were_right(llm):
 @pytest.mark.parametrize("case", CASES)
 def test_answers_are_those_of_plain_decoding_to_the_bit(speculative, plain, case):
     assert answers(speculative, **CASES[case]) == answers(plain, **CASES[case])
-    assert_some_guesses_were_right(speculative)
+    assert_some_draft_tokens_were_accepted(speculative)
 
 
 def test_sampling_keeps_the_models_distribution(speculative, reference):
@@ -158,7 +158,7 @@ def test_a_logits_processor_sees_each_true_history_once(speculative, plain):
         return sorted(seen)
 
     assert histories(speculative) == histories(plain)
-    assert_some_guesses_were_right(speculative)
+    assert_some_draft_tokens_were_accepted(speculative)
 
 
 def test_a_request_that_fails_inside_its_draft_fails_alone(speculative, plain):
@@ -231,12 +231,12 @@ def test_max_concurrency_turns_drafts_off_and_costs_are_measured(checkpoint):
 
 
 def test_drafts_get_longer_with_acceptance_and_shorter_with_load():
-    def length(chance, sequences=1, guess=0.0):
-        return choose_lengths(dict.fromkeys(range(sequences), [chance] * 16), StepCosts(0.1, guess), 1000).get(0, 0)
+    def length(rate, sequences=1, draft_step=0.0):
+        return choose_lengths(dict.fromkeys(range(sequences), [rate] * 16), StepCosts(0.1, draft_step), 1000).get(0, 0)
 
     assert 0 == length(0.05) < length(0.3) < length(0.7) < length(0.9) < length(1) == 16
     assert length(0.8) > length(0.8, sequences=4) > length(0.8, sequences=16) > length(0.8, sequences=64) == 0
-    assert length(0.8) > length(0.8, guess=0.2) > length(0.8, guess=0.9) == 0
+    assert length(0.8) > length(0.8, draft_step=0.2) > length(0.8, draft_step=0.9) == 0
     assert choose_lengths({"unsure": [0.5] * 4, "sure": [0.9] * 4, "none": []}, StepCosts(0.01), 3) == {
         "sure": 2,
         "unsure": 1,
@@ -255,22 +255,22 @@ def test_the_index_finds_the_longest_match_however_it_was_built(uses_oldest):
         for size in (2, 1):
             if ends := [at for at in range(size, len(text)) if text[at - size : at] == text[-size:]]:
                 break
-        assert bool(index.chances(1)) == bool(ends)
+        assert bool(index.acceptance_rates(1)) == bool(ends)
         if size == 2 and ends:
-            assert index.guesses(1) == [text[ends[0 if uses_oldest else -1]]]
+            assert index.draft_tokens(1) == [text[ends[0 if uses_oldest else -1]]]
 
 
 def test_the_index_stays_with_a_passage_and_learns_without_drafts():
     passage = [1, 2, 3, 4, 9, 1, 2, 3, 5, 6]
     tokens = [*passage, 9]
     index = NGramIndex(tokens, 2, True)
-    first = index.chances(1)
+    first = index.acceptance_rates(1)
     tokens += [1, 2, 3]
     index.catch_up()
-    assert index.guesses(12) == [5, 6, 9, 1, 2, 3, 5, 6, 9, 1, 2, 3]
+    assert index.draft_tokens(12) == [5, 6, 9, 1, 2, 3, 5, 6, 9, 1, 2, 3]
     tokens += [token for fresh in range(100, 120) for token in (fresh, 4)]
     index.catch_up()
-    assert index.chances(1)[0] < first[0] / 2
+    assert index.acceptance_rates(1)[0] < first[0] / 2
 
 
 @pytest.mark.parametrize("device", [slow("cuda")])
@@ -412,4 +412,4 @@ def test_adapters_and_quantized_weights(checkpoint, sibling, tmp_path):
     for config in (NGRAM, drafted_by(sibling)):
         with speculating(checkpoint, config, **options) as llm:
             assert outputs(llm) == expected
-            assert_some_guesses_were_right(llm)
+            assert_some_draft_tokens_were_accepted(llm)

@@ -1,4 +1,4 @@
-"""Structured output. The model has random weights, so all form in its answers comes from the guide."""
+"""Structured output. The model has random weights, so all form in its answers comes from the constraint."""
 
 import json
 import re
@@ -28,21 +28,21 @@ class Pet(pydantic.BaseModel, extra="forbid"):
     legs: int = pydantic.Field(ge=0, le=9)
 
 
-def params(guide, **options):
+def params(constraint, **options):
     options = {"max_tokens": 300, "temperature": 1, "seed": 0} | options
-    return SamplingParams(guided_decoding=GuidedDecodingParams(**guide), **options)
+    return SamplingParams(guided_decoding=GuidedDecodingParams(**constraint), **options)
 
 
-def generate(llm, guide, **options):
-    return llm.generate("Hi", params(guide, **options), use_tqdm=False).outputs
+def generate(llm, constraint, **options):
+    return llm.generate("Hi", params(constraint, **options), use_tqdm=False).outputs
 
 
 def encode(text):
     return TOKENIZER.encode(text, add_special_tokens=False)
 
 
-def allows(guide, text):
-    matcher = GrammarMatcher(GRAMMARS.compile(GuidedDecodingParams(**guide), [])).matcher
+def allows(constraint, text):
+    matcher = GrammarMatcher(GRAMMARS.compile(GuidedDecodingParams(**constraint), [])).ll_matcher
     fits = all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in encode(text))
     return fits and matcher.is_accepting()
 
@@ -76,7 +76,7 @@ def test_guided_and_free_requests_share_steps(llm):
 
 
 @pytest.mark.parametrize(
-    ("guide", "good", "bad"),
+    ("constraint", "good", "bad"),
     [
         ({"json_object": True}, ['{"a": [1, {}]}', '{\n  "a": 1\n}'], ["[]", "{  }", "{\n\n}", "{} "]),
         ({"json": {}}, ["1", "[]"], ["a"]),
@@ -109,12 +109,12 @@ def test_guided_and_free_requests_share_steps(llm):
         ),
     ],
 )
-def test_what_a_guide_allows(guide, good, bad):
-    assert [text for text in good + bad if allows(guide, text)] == good
+def test_what_a_constraint_allows(constraint, good, bad):
+    assert [text for text in good + bad if allows(constraint, text)] == good
 
 
 @pytest.mark.parametrize(
-    ("guide", "message"),
+    ("constraint", "message"),
     [
         ({"json": {"type": "string", "pattern": "("}}, "unclosed group"),
         ({"json": {"uniqueItems": True}}, "uniqueItems"),
@@ -142,9 +142,9 @@ def test_what_a_guide_allows(guide, good, bad):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_guide_is_refused_with_its_cause(guide, message):
+def test_a_bad_constraint_is_refused_with_its_cause(constraint, message):
     with pytest.raises(InvalidRequestError, match=message):
-        GRAMMARS.compile(GuidedDecodingParams(**guide), [])
+        GRAMMARS.compile(GuidedDecodingParams(**constraint), [])
 
 
 @pytest.mark.parametrize("fields", [{"regex": "a", "json": {}}, {"regex": 1}, {"json": [1]}, {"json_object": {"a": 1}}])
@@ -153,7 +153,7 @@ def test_bad_fields(fields):
         GuidedDecodingParams(**fields)
 
 
-def test_a_guide_needs_a_tokenizer():
+def test_a_constraint_needs_a_tokenizer():
     with pytest.raises(InvalidRequestError, match="needs a fast tokenizer"):
         GrammarCompiler(None, VOCAB, is_expected=True).compile(GuidedDecodingParams(regex="a"), [])
 
@@ -170,8 +170,8 @@ def test_a_schema_with_very_many_optional_properties():
 
 def test_openais_wrapper_means_the_schema_in_it():
     wrapper = {"name": "x", "strict": True, "schema": {"type": "integer"}}
-    for guide in {"json": wrapper}, tagged("json_schema", json_schema=wrapper):
-        assert [allows(guide, text) for text in ("1", "{}")] == [True, False]
+    for constraint in {"json": wrapper}, tagged("json_schema", json_schema=wrapper):
+        assert [allows(constraint, text) for text in ("1", "{}")] == [True, False]
 
 
 def test_grammars_are_cached_up_to_a_limit():
@@ -201,9 +201,9 @@ def small_lexer(monkeypatch):
 
 
 def test_a_matcher_that_fails_takes_no_other_request_with_it(llm, small_lexer):
-    guide = {"regex": "[ab]*a[ab]{12}c"}
-    wild = params(guide, bad_token_ids=encode("c"))
-    tame = params(guide, logits_processor=tiny.script(encode("b" * 150 + "a" + "b" * 12 + "c")))
+    constraint = {"regex": "[ab]*a[ab]{12}c"}
+    wild = params(constraint, bad_token_ids=encode("c"))
+    tame = params(constraint, logits_processor=tiny.script(encode("b" * 150 + "a" + "b" * 12 + "c")))
     failed, same, other = llm.generate(["a"] * 3, [wild, tame, params({"regex": "x"})], False, return_errors=True)
     assert isinstance(failed, InvalidRequestError)
     assert "too many states" in str(failed)
@@ -236,7 +236,7 @@ def test_a_stop_string_cuts_a_guided_answer(llm):
     assert (output.text, output.stop_reason) == ("abc", "de")
 
 
-def test_nothing_outside_the_guide_can_be_forced(llm):
+def test_nothing_outside_the_constraint_can_be_forced(llm):
     (output,) = generate(llm, {"regex": "(?s:.){3}"}, embedding_bias=favouring(TURN, VOCAB - 2, VOCAB - 1))
     assert max(output.token_ids) < 256
     with pytest.raises(RequestError, match="no token to choose"):
@@ -248,8 +248,8 @@ def test_every_end_token_of_the_model_and_preemption(editable_checkpoint):
     with LLM(editable_checkpoint, max_seq_len=128, kv_cache_config={"max_tokens": 192}) as llm:
         for token in (EOS, TURN, VOCAB - 1):
             assert generate(llm, {"regex": "a+"}, embedding_bias=favouring(token))[0].token_ids == [*encode("a"), token]
-        guide = {"regex": "([a-z][0-9]){50}"}
-        assert all(re.fullmatch(guide["regex"], output.text) for output in generate(llm, guide, n=4))
+        constraint = {"regex": "([a-z][0-9]){50}"}
+        assert all(re.fullmatch(constraint["regex"], output.text) for output in generate(llm, constraint, n=4))
         assert any(record["inflightBatchingStats"]["numPausedRequests"] for record in llm.get_stats())
 
 

@@ -5,6 +5,7 @@ import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 
@@ -199,6 +200,39 @@ def test_unsupported_arguments_are_refused_by_name(llm, name):
             method("Hi", **{name: object()})
 
 
+def test_on_update_sees_each_update_and_its_errors_stop_nothing(llm, caplog):
+    seen = SimpleQueue()
+
+    def on_update(update):
+        seen.put(update)
+        raise ValueError("mine")
+
+    params = SamplingParams(max_tokens=4, ignore_eos=True)
+    token_ids = llm.generate_async("Hi", params, streaming=True, on_update=on_update).result(60).outputs[0].token_ids
+    updates = [seen.get(timeout=60) for _ in token_ids]
+    assert [update.outputs[0].token_ids for update in updates] == [[token] for token in token_ids]
+    assert [update.finished for update in updates] == [False, False, False, True]
+    assert "ValueError: mine" in caplog.text
+
+
+@pytest.mark.parametrize("timeout", [None, float("inf")])
+def test_get_stats_waits_for_a_record_only_while_a_request_is_open(llm, timeout):
+    gate = Gate()
+    llm.get_stats(0)
+    result = llm.generate_async("Hi", gate.params)
+    try:
+        assert gate.reached.wait(60)
+        llm.get_stats(0)
+        assert llm.get_stats(0.01) == []
+    finally:
+        threading.Timer(0.05, gate.opened.set).start()
+    assert llm.get_stats(timeout)
+    result.abort()
+    result.result(60)
+    llm.get_stats(0)
+    assert len(llm.get_stats(timeout)) <= 1  # It returns at once. With overlap, one empty step may have followed.
+
+
 def test_shutdown_fails_open_requests_frees_the_model_and_can_be_repeated(checkpoint):
     llm, gate = LLM(checkpoint), Gate()
     with pytest.raises(RuntimeError, match="cannot be pickled"):
@@ -206,7 +240,7 @@ def test_shutdown_fails_open_requests_frees_the_model_and_can_be_repeated(checkp
     result = llm.generate_async("Hi", gate.params)
     assert gate.reached.wait(60)
     program = weakref.ref(llm._executor._thread._args[0].program)
-    llm._executor._orders.put(None)
+    llm._executor._calls.put(None)
     gate.opened.set()
     llm.shutdown()
     llm.shutdown()

@@ -51,7 +51,7 @@ def both_ways(plan, text, prompt=()):
 
 def allows(family, plan, text, **options):
     grammar = GrammarCompiler(tokenizer(family), 0, False).compile(plan.guided_decoding, prompt(family, **options))
-    matcher = GrammarMatcher(grammar).matcher
+    matcher = GrammarMatcher(grammar).ll_matcher
     for token in tokenizer(family).encode(text, add_special_tokens=False):
         if not matcher.compute_logit_bias()[token]:
             return False

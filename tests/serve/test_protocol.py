@@ -311,7 +311,7 @@ def test_a_grammar_that_fails_in_the_middle_is_the_requests_fault(served, monkey
     monkeypatch.setattr(grammar, "_MAX_ITEMS_IN_ROW", 50)
     schema = {"type": "object", "properties": {f"f{number}": {} for number in range(40)}}
     body = {"prompt": "Hi", "response_format": {"type": "json", "schema": schema}}
-    assert "The guide failed" in served.post(COMPLETIONS, 400, **body)["message"]
+    assert "The structured output constraint failed" in served.post(COMPLETIONS, 400, **body)["message"]
 
 
 def test_limits_hold_for_all_of_a_request(served):

@@ -42,7 +42,7 @@ def disposable(checkpoint):
 
 
 def before_steps(monkeypatch, demo, hook):
-    program = demo._executor.loaded_model.program
+    program = demo._executor.runner.program
     forward = program.forward
     monkeypatch.setattr(program, "forward", lambda step: (hook(step), forward(step))[1])
 
@@ -99,10 +99,10 @@ def test_images(tmp_path, family, monkeypatch):
         for prompt, result in zip(prompts, tiny.generate(demo, prompts, max_tokens=6, logprobs=5), strict=True):
             reference.assert_same(prompt, result)
             assert len(result.context_logits) == len(result.prompt_token_ids)
-        if family != "qwen3_vl":  # It falls back to transformers mode, which has no tower of ours.
+        if family != "qwen3_vl":  # It falls back to transformers mode, which has no vision encoder of ours.
             monkeypatch.setattr(VisionEncoder, "encode_next", raising(ValueError("blind")))
             failed, text = demo.generate(prompts[:2], use_tqdm=False, return_errors=True)
-            assert "vision tower failed (ValueError: blind)" in str(failed)
+            assert "vision encoder failed (ValueError: blind)" in str(failed)
             assert text.finished
 
 
@@ -155,7 +155,7 @@ def test_context_logits_that_nobody_asked_for_are_limited(demo, reference, monke
 def test_the_model_runs_in_the_callers_thread_and_leaves_its_settings(checkpoint):
     seen, before, threads = set(), torch.get_num_threads(), set(threading.enumerate())
     with DemoLLM(model=checkpoint, world_size=0, mode="transformers", num_threads=before + 1) as demo:
-        demo._executor.loaded_model.program.module.register_forward_hook(
+        demo._executor.runner.program.module.register_forward_hook(
             lambda *_: seen.add((threading.current_thread(), torch.get_num_threads(), torch.is_grad_enabled()))
         )
         demo.generate_async("Hi", SamplingParams(max_tokens=2))
@@ -207,12 +207,12 @@ def test_a_lost_rank_fails_the_open_requests_and_all_later_ones(disposable, monk
 
 def test_shutdown_from_another_thread_ends_the_loop_and_frees_the_program_once(disposable, monkeypatch):
     executor, closed, closer = disposable._executor, [], threading.Thread(target=disposable.shutdown)
-    program = weakref.ref(executor.loaded_model.program)
+    program = weakref.ref(executor.runner.program)
     monkeypatch.setattr(type(program()), "close", lambda _: closed.append(True))
 
     def shut_down(*_):
         closer.start()
-        while not executor._stopped:
+        while not executor._is_stopped:
             closer.join(0.01)
         assert not closed
 

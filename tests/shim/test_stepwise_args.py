@@ -9,7 +9,8 @@ import pytest
 
 from autodeploy import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, KvCacheConfig, LlmArgs, LLMEngine, OptionError
 from autodeploy.engine.block_pool import BlockPool
-from autodeploy.engine.scheduler import Budget, Scheduler, Sequence
+from autodeploy.engine.scheduler import Budget, Scheduler
+from autodeploy.engine.sequence import Sequence
 from tests.shim.test_stepwise import drained, params
 from tests.support import tiny
 
@@ -145,7 +146,7 @@ def test_spare_blocks_let_the_running_sequences_grow(ratio, preempts):
         chunks = scheduler.schedule()
         assert chunks
         for chunk in chunks:
-            scheduler.commit(chunk.sequence, [0])
+            chunk.sequence.commit_tokens([0])
             if chunk.sequence.num_tokens == 8:
                 scheduler.remove(chunk.sequence)
     assert (bool(scheduler.num_preempted), pool.num_free) == (preempts, 8)

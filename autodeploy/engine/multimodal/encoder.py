@@ -1,7 +1,6 @@
-"""Runs the vision tower a tile at a time, and remembers what it gave."""
+"""Runs the vision encoder a tile at a time, and caches its features."""
 
-from collections import OrderedDict
-
+from cachetools import LRUCache
 from torch import Tensor
 
 from autodeploy.engine.multimodal.inputs import Tile
@@ -12,37 +11,44 @@ CACHE_BYTES = 256 * 2**20  # Open requests keep their own features besides.
 
 
 class VisionEncoder:
+    """A model's vision encoder, with a cache of the features that it computed last."""
+
     def __init__(self, encode: Encode) -> None:
         self._encode = encode
-        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # Least recently used first.
-        self.num_bytes = 0
+        self._cache: LRUCache[bytes, Tensor] = LRUCache(CACHE_BYTES, getsizeof=lambda features: features.nbytes)
 
     def fill_from_cache(self, tiles: list[Tile]) -> list[Tile]:
-        """Gives the tiles the features that are known, and returns those that still have none."""
+        """Gives the tiles the features that are cached, and returns those that still have none."""
         for tile in tiles:
-            if tile.key in self._cache:
-                self._cache.move_to_end(tile.key)
-                _give(tile, self._cache[tile.key])
+            features = self._cache.get(tile.key)
+            if features is not None:
+                _set_features(tile, features)
         return [tile for tile in tiles if tile.features is None]
 
     def encode_next(self, tiles: list[Tile]) -> None:
-        """Encodes one of the tiles at the most."""
-        if not (tiles := self.fill_from_cache(tiles)):
+        """Encodes the first of the tiles that is not cached, if there is one. Its duplicates get the features too.
+
+        Raises:
+            RequestError: If the features are not finite, or do not match the tile's placeholders.
+        """
+        tiles = self.fill_from_cache(tiles)
+        if not tiles:
             return
+        key = tiles[0].key
         features = self._encode(tiles[0].inputs)
         if not features.isfinite().all():
-            raise RequestError('The vision tower gave values that are not finite. dtype="float32" avoids an overflow.')
-        self._cache[tiles[0].key] = features
-        self.num_bytes += features.nbytes
-        try:
-            self.fill_from_cache(tiles)
-        finally:
-            while self.num_bytes > CACHE_BYTES:
-                self.num_bytes -= self._cache.popitem(last=False)[1].nbytes
+            raise RequestError(
+                'The vision encoder gave values that are not finite. dtype="float32" avoids an overflow.'
+            )
+        if features.nbytes <= self._cache.maxsize:
+            self._cache[key] = features
+        for tile in tiles:
+            if tile.key == key:
+                _set_features(tile, features)
 
 
-def _give(tile: Tile, features: Tensor) -> None:
+def _set_features(tile: Tile, features: Tensor) -> None:
     if len(features) != len(tile.rows):
-        raise RequestError(f"The vision tower gave {len(features)} embeddings for {len(tile.rows)} placeholders.")
+        raise RequestError(f"The vision encoder gave {len(features)} embeddings for {len(tile.rows)} placeholders.")
     tile.features = features
     tile.inputs = {}

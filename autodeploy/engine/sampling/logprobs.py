@@ -1,6 +1,7 @@
 """The logprobs that a step's requests ask for: computed together on the device, and read together on the host."""
 
 from array import array
+from collections import defaultdict
 from itertools import chain, islice
 
 import numpy
@@ -8,43 +9,65 @@ from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.core.outputs import Logprob, TokenLogprobs, logprobs_from
+from autodeploy.core.step_input import resolve_future_tokens
 from autodeploy.ops.logits import FEW_TOP
 
-# A row of logits, a token to score, how many of the likeliest tokens to add, and the list that the answer is to join.
-# The token -1 - i is the i-th that the step draws.
-Question = tuple[int, int, int, list[TokenLogprobs]]
+# A request for the logprobs of one position. It is a plain tuple, because a step makes one for each row:
+#   the row of logits,
+#   the token to score, which may be a future token id of this step,
+#   how many of the likeliest tokens to add,
+#   the list that the result is appended to.
+LogprobQuery = tuple[int, int, int, list[TokenLogprobs]]
 
 
-class Scores:
-    """Answers questions about one tensor of logits. It does not wait for the device."""
+class PendingLogprobs:
+    """Logprobs that the device is computing from one tensor of logits. Making this does not wait for the device."""
 
-    def __init__(self, program: Program, logits: Tensor, sampled: Tensor, questions: list[Question]) -> None:
-        rows, self._tokens, self._tops, self._receivers = zip(*questions, strict=True)
-        table = program.upload_table(array("i", list(chain.from_iterable(zip(rows, self._tokens, strict=True)))), 2)
-        self._result = program.download(program.logit_kernels.score(logits, table, sampled, max(self._tops)))
-
-    @classmethod
-    def grouped(cls, program: Program, logits: Tensor, sampled: Tensor, questions: list[Question]) -> list["Scores"]:
-        """A request for thousands of the likeliest tokens must not make the other rows pay for as many."""
-        few = [question for question in questions if question[2] <= FEW_TOP]
-        groups = {FEW_TOP: few} if few else {}
-        for question in questions if len(few) < len(questions) else ():
-            if question[2] > FEW_TOP:
-                groups.setdefault(question[2], []).append(question)
-        return [cls(program, logits, sampled, group) for group in groups.values()]
+    def __init__(self, program: Program, logits: Tensor, sampled: Tensor, queries: list[LogprobQuery]) -> None:
+        rows, self._tokens, self._top_counts, self._receivers = zip(*queries, strict=True)
+        self._max_top = max(self._top_counts)
+        rows_and_tokens = array("i", list(chain.from_iterable(zip(rows, self._tokens, strict=True))))
+        table = program.upload_table(rows_and_tokens, 2)
+        self._result = program.download(program.logit_kernels.score(logits, table, sampled, self._max_top))
 
     def deliver(self, sampled: list[int]) -> None:
+        """Appends each query's result to its list. The device must have finished, and `sampled` are its tokens."""
+        max_top = self._max_top
+        # A row holds the token's logprob and rank, then the logprobs of the likeliest tokens, then their ids.
         result = self._result.numpy()
-        most = max(self._tops)
-        ids = result[:, 2 + most :].astype(numpy.int32).tolist()
-        best = iter(logprobs_from(result[:, 2 : 2 + most].ravel().tolist(), list(range(1, most + 1)) * len(ids)))
-        columns = self._tokens, self._tops, self._receivers, ids, result[:, 0].tolist(), result[:, 1].tolist()
-        for token, top, receiver, own_ids, logprob, rank in zip(*columns, strict=True):
-            scores = dict(zip(own_ids, best))  # noqa: B905 (it takes this row's share of `best`)
-            if top < most:
-                scores = dict(islice(scores.items(), top))
-            if token < 0:
-                token = sampled[-1 - token]
-            if token not in scores:
-                scores[token] = Logprob(logprob, int(rank))
-            receiver.append(scores)
+        logprobs = result[:, 0].tolist()
+        ranks = result[:, 1].tolist()
+        top_values = result[:, 2 : 2 + max_top].ravel().tolist()
+        top_ids = result[:, 2 + max_top :].astype(numpy.int32).tolist()
+        top_ranks = list(range(1, max_top + 1)) * len(top_ids)
+        top_logprobs = iter(logprobs_from(top_values, top_ranks))
+
+        tokens = resolve_future_tokens(self._tokens, sampled)
+        rows = zip(tokens, self._top_counts, self._receivers, top_ids, logprobs, ranks, strict=True)
+        for token, top_count, receiver, ids, logprob, rank in rows:
+            entries = dict(zip(ids, top_logprobs))  # noqa: B905 (it takes this row's share of `top_logprobs`)
+            if top_count < max_top:
+                entries = dict(islice(entries.items(), top_count))
+            if token not in entries:
+                entries[token] = Logprob(logprob, int(rank))
+            receiver.append(entries)
+
+
+def compute_logprobs(
+    program: Program, logits: Tensor, sampled: Tensor, queries: list[LogprobQuery]
+) -> list[PendingLogprobs]:
+    """Starts the device's work for these queries.
+
+    A request for thousands of the likeliest tokens must not make the other rows pay for as many. So queries for few
+    share one launch, and each larger count has its own.
+    """
+    few = [query for query in queries if query[2] <= FEW_TOP]
+    groups: dict[int, list[LogprobQuery]] = defaultdict(list)
+    if few:
+        groups[FEW_TOP] = few
+    if len(few) < len(queries):
+        for query in queries:
+            top_count = query[2]
+            if top_count > FEW_TOP:
+                groups[top_count].append(query)
+    return [PendingLogprobs(program, logits, sampled, group) for group in groups.values()]

@@ -7,203 +7,243 @@ from array import array
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import repeat
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from autodeploy.backends.program import Program, as_table
-from autodeploy.engine.sampling.logits_processors import LogitsProcessors
-from autodeploy.engine.sampling.logprobs import Question, Scores
-from autodeploy.engine.scheduler import Chunk
-from autodeploy.engine.sequence import SequenceState
+from autodeploy.backends.program import Program
+from autodeploy.core.step_input import future_token_id, future_token_ids
+from autodeploy.engine.sampling.logits_processors import Failures, LogitsProcessors
+from autodeploy.engine.sampling.logprobs import LogprobQuery, PendingLogprobs, compute_logprobs
+from autodeploy.engine.sampling_state import settings_table
+from autodeploy.engine.sequence import Chunk
+from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.errors import RequestError
-from autodeploy.ops.sampling import Settings, as_drawn_from
+from autodeploy.ops.sampling import as_drawn_from
 
 if TYPE_CHECKING:
     from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
 
-_NO_DISTRIBUTION = (
+_NO_TOKEN = -1  # What the sampling kernel gives for a row with no finite logit.
+_NO_TOKEN_MESSAGE = (
     "The logits give no token to choose: the request bans them all, or they are not finite."
     ' If it bans none, values may have overflowed 16 bits; dtype="float32" avoids that.'
 )
 
 
 @dataclass
-class Sampled:
-    """What a step gave. It is on its way to the host until `read` is called."""
+class SamplerOutput:
+    """The tokens and logprobs of one step. They are on their way to the host until `read` is called."""
 
     program: Program
     sequences: list[SequenceState] = field(default_factory=list)  # Those that get a token, in the order of `tokens`.
     tokens: Tensor = field(init=False)  # On the device, for the next step.
     host_tokens: Tensor = field(init=False)
     wait: Callable[[], None] = field(init=False)
-    failures: dict[SequenceState, Exception] = field(default_factory=dict)
-    scores: list[Scores] = field(default_factory=list)
-    # Gives the new tokens to the grammars, and returns the sequences whose grammar has failed.
-    advance_guides: Callable[[list[int]], dict[SequenceState, Exception]] | None = None
-    # Logits that requests have asked for: pieces along the first axis, and the list that each is to join.
-    kept_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
+    failures: Failures = field(default_factory=dict)  # It is complete after `read`.
+    logprobs: list[PendingLogprobs] = field(default_factory=list)
+    # Gives the new tokens to the grammar matchers, and returns the sequences whose grammar has failed.
+    advance_matchers: Callable[[list[int]], Failures] | None = None
+    # Logits that requests have asked for: pieces along the first axis, and the list that each is appended to.
+    returned_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
 
     def read(self) -> list[int]:
-        """Waits, gives the sequences their logprobs and logits, and returns the tokens. `failures` is then whole."""
+        """Waits for the device, gives the sequences their logprobs and logits, and returns the tokens."""
         self.wait()
         tokens = self.host_tokens.tolist()
-        if -1 in tokens:
-            for sequence, token in zip(self.sequences, tokens, strict=True):
-                if token == -1 and sequence not in self.failures:
-                    fault = self.program.fault(sequence.state_slot)
-                    self.failures[sequence] = fault or RequestError(_NO_DISTRIBUTION)
-        if self.advance_guides:
-            self.failures = self.advance_guides(tokens) | self.failures
-        for scores in self.scores:
-            scores.deliver(tokens)
-        for pieces, receivers in self.kept_logits:
+        if _NO_TOKEN in tokens:
+            self._fail_rows_without_token(tokens)
+        if self.advance_matchers:
+            self.failures = self.advance_matchers(tokens) | self.failures
+        for logprobs in self.logprobs:
+            logprobs.deliver(tokens)
+        for pieces, receivers in self.returned_logits:
             for piece, receiver in zip(pieces, receivers, strict=True):
                 receiver.append(piece.clone())  # Out of pinned memory.
         return tokens
 
+    def _fail_rows_without_token(self, tokens: list[int]) -> None:
+        for sequence, token in zip(self.sequences, tokens, strict=True):
+            if token == _NO_TOKEN and sequence not in self.failures:
+                fault = self.program.fault(sequence.state_slot)
+                self.failures[sequence] = fault or RequestError(_NO_TOKEN_MESSAGE)
+
 
 class Sampler:
+    """Samples the next tokens of a step, with each request's logits processors, grammar and logprobs."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._editors = LogitsProcessors(program)
-        # While these are empty, no step looks through its rows for them.
-        self._raw_tops: dict[SequenceState, int] = {}  # How many of the likeliest tokens each wants logprobs of.
-        self._processed_tops: dict[SequenceState, int] = {}
-        self._keeping_logits: set[SequenceState] = set()
-        self._guided: set[SequenceState] = set()
+        self._processors = LogitsProcessors(program)
+        # The sequences that use each feature. While one of these is empty, no step looks through its rows for it.
+        self._raw_top_counts: dict[SequenceState, int] = {}  # How many of the likeliest tokens each wants logprobs of.
+        self._processed_top_counts: dict[SequenceState, int] = {}
+        self._returning_logits: set[SequenceState] = set()
+        self._constrained: set[SequenceState] = set()
 
     @cached_property
-    def _masker(self) -> "GrammarBitmask":
-        from autodeploy.engine.sampling.grammar_bitmask import (
-            GrammarBitmask,  # Only structured output needs llguidance.
-        )
+    def _grammar_bitmask(self) -> "GrammarBitmask":
+        # Only structured output needs llguidance.
+        from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
 
         return GrammarBitmask(self.program)
 
     def add(self, sequence: SequenceState) -> None:
-        self._editors.add(sequence)
+        """Registers a sequence before its first step."""
+        self._processors.add(sequence)
         params = sequence.request.params
         if sequence.wants_logprobs:
-            tops = self._raw_tops if params.logprobs_mode == "raw" else self._processed_tops
-            tops[sequence] = params.logprobs or 0
+            top_counts = self._raw_top_counts if params.logprobs_mode == "raw" else self._processed_top_counts
+            top_counts[sequence] = params.logprobs or 0
         if params.return_generation_logits:
-            self._keeping_logits.add(sequence)
+            self._returning_logits.add(sequence)
         if sequence.matcher:
-            self._guided.add(sequence)
+            self._constrained.add(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
-        self._editors.remove(sequence)
-        self._raw_tops.pop(sequence, None)
-        self._processed_tops.pop(sequence, None)
-        self._keeping_logits.discard(sequence)
-        self._guided.discard(sequence)
+        self._processors.remove(sequence)
+        self._raw_top_counts.pop(sequence, None)
+        self._processed_top_counts.pop(sequence, None)
+        self._returning_logits.discard(sequence)
+        self._constrained.discard(sequence)
 
     def sample(
         self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None = None
-    ) -> Sampled:
-        """One token for each sequence, from the row before what is left of its draft.
+    ) -> SamplerOutput:
+        """Samples one token for each sequence, from the row before its remaining draft tokens.
 
-        All earlier tokens of these sequences must be known by now. Those that have ended are passed over.
+        All earlier tokens of these sequences must be on the host by now. Sequences that have ended are skipped.
+
+        Args:
+            logits: [row, token], with `num_logits` rows for each chunk. They may be edited in place.
+            chunks: What the step has computed.
+            only: If given, other sequences are skipped too.
         """
-        with self.program.active():
-            return self._sample(logits, chunks, only)
-
-    def _sample(
-        self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None
-    ) -> Sampled:
         program = self.program
-        sampled = Sampled(self.program)
+        output = SamplerOutput(program)
+        with program.active():
+            rows, raw_queries = self._select_rows(output, logits, chunks, only)
+            raw_queries += _new_token_queries(output.sequences, rows, self._raw_top_counts)
+            if self._returning_logits:
+                self._return_generation_logits(output, logits, rows)
+
+            processed = self._process_logits(output, logits, rows, keep_raw=bool(raw_queries))
+            settings = settings_table([sequence.sampling for sequence in output.sequences])
+            output.tokens = program.sample(processed, settings)
+
+            if raw_queries:
+                output.logprobs += compute_logprobs(program, logits, output.tokens, raw_queries)
+            if self._processed_top_counts:
+                output.logprobs += self._processed_logprobs(output, processed, settings)
+            output.host_tokens = program.download(output.tokens)
+            output.wait = program.fence()
+        return output
+
+    def _select_rows(
+        self,
+        output: SamplerOutput,
+        logits: Tensor,
+        chunks: list[Chunk[SequenceState]],
+        only: Container[SequenceState] | None,
+    ) -> tuple["array[int]", list[LogprobQuery]]:
+        """Fills `output.sequences`. Returns the row that each samples from, and the queries for prompt logprobs."""
+        sequences = output.sequences
         rows = array("i")
-        end = 0
-        sequences = sampled.sequences
-        raw = list[Question]()
+        prompt_queries: list[LogprobQuery] = []
+        end_row = 0
         for chunk in chunks:
             sequence = chunk.sequence
-            end = end + chunk.num_logits
+            end_row += chunk.num_logits
             if sequence.finish_reason or (only is not None and sequence not in only):
                 continue
-            if sequence.scores_prompt and chunk.num_logits and chunk.stop <= len(sequence.request.prompt):
-                raw += self._ask_of_prompt(sampled, chunk, logits, end)
+            if sequence.wants_prompt_logits and chunk.num_logits and chunk.stop <= sequence.num_prompt_tokens:
+                first_row = end_row - chunk.num_logits
+                if sequence.wants_context_logits:
+                    self._return_context_logits(output, sequence, logits[first_row:end_row])
+                prompt_queries += _prompt_queries(chunk, first_row, future_token_id(len(sequences)))
             if chunk.num_sampled:
-                rows.append(end - 1 - len(sequence.draft))
+                rows.append(end_row - 1 - len(sequence.draft_token_ids))
                 sequences.append(sequence)
-        raw += _ask_of_tokens(sequences, rows, self._raw_tops)
-        if self._keeping_logits:
-            self._keep_logits(sampled, logits, rows)
-        guided = {row: each for row, each in enumerate(sequences) if each.matcher} if self._guided else {}
-        drawn = logits if len(rows) == end else self._select(logits, rows)
-        if drawn is logits and raw and (self._editors or guided):
-            drawn = logits.clone()
-        if self._editors:
-            sampled.failures |= self._editors(drawn, sequences)
-        if guided:  # Last, so that no edit can lift a ban.
-            sampled.failures = self._masker.mask(drawn, guided) | sampled.failures
-            sampled.advance_guides = partial(self._masker.advance, guided)
-        settings = settings_table(sequences)
-        tokens = sampled.tokens = program.sample(drawn, settings)
-        sampled.scores = Scores.grouped(program, logits, tokens, raw)
-        if processed := _ask_of_tokens(sequences, range(len(rows)), self._processed_tops):
-            final = self._as_drawn_from(drawn, settings, tokens, array("i", [row for row, *_ in processed]))
-            processed = [(row, token, top, receiver) for row, (_, token, top, receiver) in enumerate(processed)]
-            sampled.scores += Scores.grouped(program, final, tokens, processed)
-        sampled.host_tokens = program.download(tokens)
-        sampled.wait = program.fence()
-        return sampled
+        return rows, prompt_queries
 
-    def _select(self, tensor: Tensor, rows: "array[int]") -> Tensor:
+    def _process_logits(self, output: SamplerOutput, logits: Tensor, rows: "array[int]", keep_raw: bool) -> Tensor:
+        """Returns the rows to sample from, after processors and grammars. With `keep_raw`, `logits` stay unchanged."""
+        constrained: dict[int, SequenceState] = {}
+        if self._constrained:
+            constrained = {row: sequence for row, sequence in enumerate(output.sequences) if sequence.matcher}
+        if len(rows) < logits.shape[0]:
+            logits = self._gather(logits, rows)
+        elif keep_raw and (self._processors or constrained):
+            logits = logits.clone()
+        if self._processors:
+            output.failures = self._processors(logits, output.sequences)
+        if constrained:  # Last, so that no processor can lift a ban.
+            output.failures = self._grammar_bitmask.apply(logits, constrained) | output.failures
+            output.advance_matchers = partial(self._grammar_bitmask.advance, constrained)
+        return logits
+
+    def _processed_logprobs(
+        self, output: SamplerOutput, logits: Tensor, settings: Tensor | None
+    ) -> list[PendingLogprobs]:
+        """Starts the logprobs under the distribution that was sampled from, for `logprobs_mode="processed"`."""
+        program = self.program
+        queries = _new_token_queries(output.sequences, range(len(output.sequences)), self._processed_top_counts)
+        if not queries:
+            return []
+        tokens = output.tokens
+        if len(queries) < len(output.sequences):
+            rows = array("i", [query[0] for query in queries])
+            logits = self._gather(logits, rows)
+            tokens = self._gather(tokens, rows)
+            if settings is not None:
+                settings = settings[rows.tolist()]
+            queries = [(row, token, count, receiver) for row, (_, token, count, receiver) in enumerate(queries)]
+        if settings is not None:
+            settings = program.upload(settings)
+            logits = as_drawn_from(logits, settings, program.logit_kernels.cut_offs(logits, settings), tokens)
+        return compute_logprobs(program, logits, output.tokens, queries)
+
+    def _return_context_logits(self, output: SamplerOutput, sequence: SequenceState, logits: Tensor) -> None:
+        piece = self.program.download(logits.clone())  # On a CPU, a download is no copy.
+        output.returned_logits.append((piece.unsqueeze(0), [sequence.context_logits]))
+
+    def _return_generation_logits(self, output: SamplerOutput, logits: Tensor, rows: "array[int]") -> None:
+        wanted_rows = array("i")
+        receivers = []
+        for row, sequence in zip(rows, output.sequences, strict=True):
+            if sequence in self._returning_logits:
+                wanted_rows.append(row)
+                receivers.append(sequence.generation_logits)
+        if receivers:
+            pieces = self.program.download(self._gather(logits, wanted_rows))
+            output.returned_logits.append((pieces, receivers))
+
+    def _gather(self, tensor: Tensor, rows: "array[int]") -> Tensor:
         return tensor.index_select(0, self.program.upload_table(rows, 1).view(-1))
 
-    def _ask_of_prompt(self, sampled: Sampled, chunk: Chunk[SequenceState], logits: Tensor, end: int) -> list[Question]:
-        """The row of each prompt position scores the token after it. For the last that is the first new token."""
-        sequence = chunk.sequence
-        request = chunk.sequence.request
-        start = end - chunk.num_logits
-        if sequence.keeps_context_logits:
-            piece = self.program.download(logits[start:end].clone())  # On a CPU, a download is no copy.
-            sampled.kept_logits.append((piece.unsqueeze(0), [sequence.context_logits]))
-        if (top := request.params.prompt_logprobs) is None:
-            return []
-        targets = request.prompt[chunk.stop - chunk.num_logits + 1 : chunk.stop + 1]
-        if chunk.num_sampled:
-            targets.append(-1 - len(sampled.sequences))
-        return [(row, token, top, sequence.prompt_logprobs) for row, token in enumerate(targets, start)]
 
-    def _keep_logits(self, sampled: Sampled, logits: Tensor, rows: "array[int]") -> None:
-        pairs = zip(rows, sampled.sequences, strict=True)
-        if kept := {row: each.generation_logits for row, each in pairs if each in self._keeping_logits}:
-            pieces = self.program.download(self._select(logits, array("i", kept)))
-            sampled.kept_logits.append((pieces, list(kept.values())))
+def _prompt_queries(chunk: Chunk[SequenceState], first_row: int, new_token_id: int) -> list[LogprobQuery]:
+    """Returns the queries for a chunk's prompt logprobs.
 
-    def _as_drawn_from(self, edited: Tensor, settings: Tensor | None, tokens: Tensor, rows: "array[int]") -> Tensor:
-        if len(rows) < len(edited):
-            edited = self._select(edited, rows)
-            tokens = self._select(tokens, rows)
-            settings = None if settings is None else settings[rows.tolist()]
-        if settings is None:
-            return edited
-        settings = self.program.upload(settings)
-        return as_drawn_from(edited, settings, self.program.logit_kernels.cut_offs(edited, settings), tokens)
-
-
-def _ask_of_tokens(
-    sequences: list[SequenceState], rows: Sequence[int], tops: dict[SequenceState, int]
-) -> list[Question]:
-    """For the new tokens of those sequences that are in `tops`."""
-    if not tops:
+    The row of each position scores the token after it. For the prompt's last position that is the first new token,
+    for which `new_token_id` stands.
+    """
+    sequence = chunk.sequence
+    request = sequence.request
+    top_count = request.params.prompt_logprobs
+    if top_count is None:
         return []
-    tokens = range(-1, -1 - len(rows), -1)
-    columns = zip(rows, tokens, map(tops.get, sequences), sequences, strict=True)
-    return [(row, token, top, each.next_logprobs) for row, token, top, each in columns if top is not None]
+    next_tokens = request.prompt[chunk.stop - chunk.num_logits + 1 : chunk.stop + 1]
+    if chunk.num_sampled:
+        next_tokens.append(new_token_id)
+    return [(row, token, top_count, sequence.prompt_logprobs) for row, token in enumerate(next_tokens, first_row)]
 
 
-def settings_table(sequences: list[SequenceState], aheads: Sequence[int] = ()) -> Tensor | None:
-    """A row of `Settings` for the next token of each, or for one so far ahead of that. None if all are greedy."""
-    if all(sequence.is_greedy for sequence in sequences):
-        return None
-    table = array("f", b"".join([sequence.settings for sequence in sequences]))
-    width = len(Settings._fields)
-    uniforms = map(SequenceState.uniform, sequences, aheads or repeat(0))
-    table[width - 1 :: width] = array("f", list(uniforms))
-    return as_table(table, width)
+def _new_token_queries(
+    sequences: list[SequenceState], rows: Sequence[int], top_counts: dict[SequenceState, int]
+) -> list[LogprobQuery]:
+    """Returns the queries for the new tokens of those sequences that are in `top_counts`."""
+    if not top_counts:
+        return []
+    columns = zip(rows, future_token_ids(len(rows)), map(top_counts.get, sequences), sequences, strict=True)
+    return [(row, token, count, sequence.next_logprobs) for row, token, count, sequence in columns if count is not None]

@@ -1,1 +1,1 @@
-"""Speculative decoding: guesses at the next tokens, which one step of the model checks together."""
+"""Speculative decoding: draft tokens are proposed cheaply, and one step of the model verifies them together."""

@@ -1,146 +1,179 @@
-"""Guesses with a smaller model, which has a scheduler and blocks of its own."""
+"""Proposes draft tokens with a smaller model, which has a scheduler and a KV cache of its own."""
 
 from itertools import takewhile
+from typing import NamedTuple
 
 from torch import Tensor
 
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import StepInput, future_token_ids
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.loaded_model import LoadedModel
-from autodeploy.engine.sampling.sampler import settings_table
-from autodeploy.engine.scheduler import Chunk, Scheduler, Sequence
-from autodeploy.engine.sequence import SequenceState
+from autodeploy.engine.sampling_state import settings_table
+from autodeploy.engine.scheduler import Scheduler
+from autodeploy.engine.sequence import Chunk, Sequence
+from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.spec_decode.runner import DraftRunner
 
-_FIRST_CHANCE = 0.75
+_INITIAL_ACCEPTANCE_RATE = 0.75
 _LEARNING_RATE = 0.08
-_RECOVERY_RATE = 0.01  # Without drafts there is nothing to learn from, so hope returns until one is tried again.
+# Without drafts there is nothing to learn from, so the estimate drifts back up until a draft is tried again.
+_RECOVERY_RATE = 0.01
 
 
 class DraftSequence(Sequence):
-    """A sequence as the draft model has it. Guesses are its pending tokens, so they never enter the prefix cache."""
+    """The draft model's copy of a sequence.
 
-    def __init__(self, sequence: SequenceState, bias: Tensor | None) -> None:
-        super().__init__([], 0, 0, sequence.request.salt)
-        self.sequence = sequence
+    What it proposes counts as its pending tokens, so draft tokens never enter the prefix cache.
+    """
+
+    def __init__(self, target: SequenceState, bias: Tensor | None) -> None:
+        super().__init__([], max_length=0, logits_from=0, salt=target.request.salt)
+        self.target = target
         self.bias = bias
-        self.chance = _FIRST_CHANCE
-        self.guesses: list[int] = []
+        self.acceptance_rate = _INITIAL_ACCEPTANCE_RATE
+        self.proposed: list[int] = []
 
-    def follow(self, vocab_size: int) -> None:
-        """Takes the sequence's new tokens, and keeps what was computed for those that it had guessed."""
-        new = self.sequence.token_ids[len(self.token_ids) :]
-        valid = len(self.token_ids)
-        for guess, token in zip(self.guesses, new, strict=False):
-            self.chance += _LEARNING_RATE * ((guess == token) - self.chance)
-            if guess != token:
+    def catch_up(self, vocab_size: int) -> None:
+        """Appends the target's new tokens, and keeps what was computed for those that it had proposed."""
+        new_tokens = self.target.token_ids[len(self.token_ids) :]
+        num_valid = len(self.token_ids)
+        for proposed, token in zip(self.proposed, new_tokens, strict=False):
+            is_accepted = proposed == token
+            self.acceptance_rate += _LEARNING_RATE * (is_accepted - self.acceptance_rate)
+            if not is_accepted:
                 break
-            valid += 1
-        if not self.guesses:
-            self.chance += _RECOVERY_RATE * (_FIRST_CHANCE - self.chance)
-        self.token_ids += [token if token < vocab_size else 0 for token in new]
-        self.guesses, self.num_pending, self.logits_from = [], 0, len(self.token_ids) - 1
-        self.num_computed = min(self.num_computed, valid, self.logits_from)
+            num_valid += 1
+        if not self.proposed:
+            self.acceptance_rate += _RECOVERY_RATE * (_INITIAL_ACCEPTANCE_RATE - self.acceptance_rate)
+        self.token_ids += [token if token < vocab_size else 0 for token in new_tokens]
+        self.proposed = []
+        self.num_pending_tokens = 0
+        self.logits_from = len(self.token_ids) - 1
+        self.num_computed_tokens = min(self.num_computed_tokens, num_valid, self.logits_from)
+
+
+class _DraftStep(NamedTuple):
+    """The tokens that one step of the draft model has sampled, and the sequence of each."""
+
+    sequences: list[DraftSequence]
+    tokens: Tensor
 
 
 class DraftModelProposer:
-    """It knows of no image, adapter, penalty or grammar. That costs acceptance, and never changes an answer."""
+    """Proposes the tokens that a smaller model generates.
 
-    def __init__(self, loaded_model: LoadedModel, target_logits: int, max_draft_len: int) -> None:
-        cache = loaded_model.config.cache
+    That model knows of no image, adapter, penalty or grammar. This costs acceptance, and never changes an answer.
+
+    Args:
+        loaded_model: The draft model.
+        num_target_logits: The target model's number of logits. No token beyond them is proposed.
+        max_draft_len: The most draft tokens for one sequence.
+    """
+
+    def __init__(self, loaded_model: LoadedModel, num_target_logits: int, max_draft_len: int) -> None:
+        config = loaded_model.config
         window = loaded_model.window
+        if window:
+            window += max_draft_len  # Rolling back draft tokens moves the window back too.
+        self._program = loaded_model.program
         self._runner = DraftRunner(loaded_model)
         self._position_axes = loaded_model.position_axes
-        self._max_seq_len = loaded_model.config.max_seq_len
+        self._max_seq_len = config.max_seq_len
         self._vocab_size = loaded_model.vocab_size
-        self._num_logits = min(loaded_model.num_logits, target_logits)
+        self._num_logits = min(loaded_model.num_logits, num_target_logits)
         self._scheduler = Scheduler[DraftSequence](
             BlockPool(loaded_model.num_blocks),
-            cache.block_size,
+            config.cache.block_size,
             loaded_model.budget,
-            reuse=cache.enable_block_reuse,
-            window=window and window + max_draft_len,  # Taking guesses back moves the window back too.
+            enable_block_reuse=config.cache.enable_block_reuse,
+            window=window,
         )
-        self._draft_sequences: dict[SequenceState, DraftSequence] = {}
+        self._drafts: dict[SequenceState, DraftSequence] = {}
 
-    def chances(self, sequence: SequenceState, most: int) -> list[float]:
-        if not (draft_sequence := self._draft_sequences.get(sequence)):
-            if (bias := sequence.request.bias) is not None:
-                bias = self._runner.program.upload(bias[: self._num_logits])
-            draft_sequence = self._draft_sequences[sequence] = DraftSequence(sequence, bias)
-        draft_sequence.follow(self._vocab_size)
-        return [draft_sequence.chance] * min(most, self._max_seq_len - len(draft_sequence.token_ids))
+    def acceptance_rates(self, sequence: SequenceState, max_tokens: int) -> list[float]:
+        draft = self._drafts.get(sequence)
+        if draft is None:
+            bias = sequence.request.bias
+            if bias is not None:
+                bias = self._program.upload(bias[: self._num_logits])
+            draft = DraftSequence(sequence, bias)
+            self._drafts[sequence] = draft
+        draft.catch_up(self._vocab_size)
+        return [draft.acceptance_rate] * min(max_tokens, self._max_seq_len - len(draft.token_ids))
 
     def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
-        """A step for each depth. A shadow that spends some of them on its prompt gets a shorter draft, or none."""
-        scheduler = self._scheduler
-        program = self._runner.program
-        for draft_sequence in scheduler.running:
-            draft_sequence.max_length = (
-                draft_sequence.num_tokens
-            )  # The scheduler passes over a sequence of full length.
-        for sequence, length in lengths.items():
-            draft_sequence = self._draft_sequences[sequence]
-            draft_sequence.max_length = draft_sequence.num_tokens + length
-            if draft_sequence not in scheduler.running:
-                scheduler.add(draft_sequence)
-        steps: list[tuple[list[DraftSequence], Tensor]] = []
-        drawn = list[DraftSequence]()
-        tokens = None
+        """Runs a step for each depth. A sequence that spends steps on its prompt gets a shorter draft, or none."""
+        self._set_lengths(lengths)
+        downloads: list[_DraftStep] = []
+        previous: _DraftStep | None = None
         for _ in range(max(lengths.values())):  # The tokens of each step stay on the device for the next.
-            if not (chunks := self._schedule()):
+            chunks = self._schedule()
+            if not chunks:
                 break
-            drawn, tokens = self._step(chunks, drawn, tokens)
-            if tokens is not None:
-                steps.append((drawn, program.download(tokens)))
-        for draft_sequence in list(scheduler.waiting):
-            scheduler.remove(draft_sequence)
-        program.fence()()
-        for drawn, tokens in steps:
-            for draft_sequence, token in zip(drawn, tokens.tolist(), strict=True):
-                draft_sequence.guesses.append(token)
-        # A row that is not finite gives -1.
-        return {key: list(takewhile(lambda token: token >= 0, self._draft_sequences[key].guesses)) for key in lengths}
+            previous = self._sample(self._forward(chunks, previous), chunks)
+            if previous:
+                downloads.append(_DraftStep(previous.sequences, self._program.download(previous.tokens)))
+        for draft in list(self._scheduler.waiting):
+            self._scheduler.remove(draft)
+
+        wait = self._program.fence()
+        wait()
+        for drafts, tokens in downloads:
+            for draft, token in zip(drafts, tokens.tolist(), strict=True):
+                draft.proposed.append(token)
+        # A row that is not finite gives -1, which ends its draft.
+        return {each: list(takewhile(lambda token: token >= 0, self._drafts[each].proposed)) for each in lengths}
+
+    def _set_lengths(self, lengths: dict[SequenceState, int]) -> None:
+        """Lets each draft grow by its length, and no other: the scheduler skips a sequence at its `max_length`."""
+        scheduler = self._scheduler
+        for draft in scheduler.running:
+            draft.max_length = draft.num_tokens
+        for sequence, length in lengths.items():
+            draft = self._drafts[sequence]
+            draft.max_length = draft.num_tokens + length
+            if draft not in scheduler.running:
+                scheduler.add(draft)
 
     def _schedule(self) -> list[Chunk[DraftSequence]]:
-        """A shadow that has lost its blocks guesses no further, unless it has yet to begin."""
+        """Returns the next step's chunks. A preempted sequence proposes no further, unless it has yet to begin."""
         chunks = self._scheduler.schedule()
-        for draft_sequence in list(self._scheduler.waiting):
-            if draft_sequence.num_pending or draft_sequence.num_tokens == draft_sequence.max_length:
-                self._scheduler.remove(draft_sequence)
+        for draft in list(self._scheduler.waiting):
+            if draft.num_pending_tokens or draft.num_tokens == draft.max_length:
+                self._scheduler.remove(draft)
         return chunks
 
-    def _step(
-        self, chunks: list[Chunk[DraftSequence]], drawn: list[DraftSequence], tokens: Tensor | None
-    ) -> tuple[list[DraftSequence], Tensor | None]:
-        """From the shadows that drew a token in the step before, and those tokens, to the same of this step."""
+    def _forward(self, chunks: list[Chunk[DraftSequence]], previous: _DraftStep | None) -> Tensor:
+        future_ids: dict[DraftSequence, int] = {}
+        previous_tokens = None
+        if previous:
+            future_ids = dict(zip(previous.sequences, future_token_ids(len(previous.sequences)), strict=True))
+            previous_tokens = previous.tokens
         step = StepInput(self._scheduler.block_size)
-        pending = {draft_sequence: -1 - row for row, draft_sequence in enumerate(drawn)}
         for chunk in chunks:
-            draft_sequence = chunk.sequence
-            token_ids = draft_sequence.token_ids[chunk.start : chunk.stop] or [pending[draft_sequence]]
-            step.add(
-                token_ids,
-                chunk.start,
-                draft_sequence.block_table,
-                chunk.num_logits,
-                self._position_axes,
-                draft_sequence.state_slot,
-            )
-        logits = self._runner.forward(step, tokens)[:, : self._num_logits]
-        if not (drawn := [chunk.sequence for chunk in chunks if chunk.num_sampled]):
-            return [], None
-        for row, draft_sequence in enumerate(drawn):
-            if draft_sequence.bias is not None:
-                logits[row] += draft_sequence.bias
-        # With the random number that the target will use, like distributions give the same token.
-        aheads = [draft_sequence.num_pending - 1 for draft_sequence in drawn]
-        settings = settings_table([draft_sequence.sequence for draft_sequence in drawn], aheads)
-        return drawn, self._runner.program.sample(logits, settings)
+            draft = chunk.sequence
+            token_ids = draft.token_ids[chunk.start : chunk.stop]
+            if not token_ids:  # Its only token comes from the previous step.
+                token_ids = [future_ids[draft]]
+            step.add(token_ids, chunk.start, draft.block_table, chunk.num_logits, self._position_axes, draft.state_slot)
+        return self._runner.forward(step, previous_tokens)[:, : self._num_logits]
+
+    def _sample(self, logits: Tensor, chunks: list[Chunk[DraftSequence]]) -> _DraftStep | None:
+        drafts = [chunk.sequence for chunk in chunks if chunk.num_sampled]
+        if not drafts:
+            return None
+        for row, draft in enumerate(drafts):
+            if draft.bias is not None:
+                logits[row] += draft.bias
+        # With the random number that the target will use, similar distributions give the same token.
+        aheads = [draft.num_pending_tokens - 1 for draft in drafts]
+        settings = settings_table([draft.target.sampling for draft in drafts], aheads)
+        return _DraftStep(drafts, self._program.sample(logits, settings))
 
     def remove(self, sequence: SequenceState) -> None:
-        if draft_sequence := self._draft_sequences.pop(sequence, None):
-            self._scheduler.remove(draft_sequence)
+        draft = self._drafts.pop(sequence, None)
+        if draft:
+            self._scheduler.remove(draft)
 
     def close(self) -> None:
-        self._runner.program.close()
+        self._program.close()

@@ -1,90 +1,117 @@
-"""Guesses that a text goes on as it did when it last ended in the same tokens."""
+"""Proposes that a text goes on as it did when it last ended in the same tokens (prompt lookup)."""
 
 from itertools import count
 
 from autodeploy.config.speculative import SpeculativeConfig
-from autodeploy.engine.sequence import SequenceState
+from autodeploy.engine.sequence_state import SequenceState
 
 # How often a match of 1, 2, ... tokens is taken to go on, until a text has shown otherwise. The last is for all longer.
-_FIRST_CHANCES = (0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.85)
+_INITIAL_ACCEPTANCE_RATES = (0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.85)
 _LEARNING_RATE = 0.1
 
 
 class NGramIndex:
-    """Follows one growing list of tokens, at a fixed cost for each.
+    """An index of the n-grams in one growing list of tokens, kept at a fixed cost for each token.
 
-    It learns from every token whether its guess was right, also where that guess was not worth a draft.
+    It learns from every token whether its prediction was right, also where that was not worth a draft.
+
+    Args:
+        tokens: The sequence's own list of tokens.
+        max_size: The longest n-gram that is looked up.
+        uses_oldest: Whether an n-gram that occurs several times is continued as the first time, or as the last.
     """
 
     def __init__(self, tokens: list[int], max_size: int, uses_oldest: bool) -> None:
         self._tokens = tokens
         self._max_size = max_size
         self._uses_oldest = uses_oldest
-        self._workers: dict[int, int] = {}  # From the hash of an n-gram to the position after it.
-        self._chances = list(_FIRST_CHANCES)
-        self._source = 0  # The position that the next token is guessed to repeat.
-        self._matched = 0  # How many tokens before it agree with the end of the text.
+        self._next_positions: dict[int, int] = {}  # From the hash of an n-gram to the position after it.
+        self._rates = list(_INITIAL_ACCEPTANCE_RATES)
+        self._source = 0  # The position that the next token is predicted to repeat.
+        self._match_length = 0  # How many tokens before that position agree with the end of the text.
         self._num_seen = len(tokens)
         for size in range(1, max_size + 1):
-            ngrams = zip(*(tokens[offset:-1] for offset in range(size)), strict=False)
+            shifted = [tokens[offset:-1] for offset in range(size)]
+            ngrams = zip(*shifted, strict=False)
             entries = list(zip(map(hash, ngrams), count(size)))
-            self._workers.update(reversed(entries) if uses_oldest else entries)
-        self._look_up()
+            if uses_oldest:  # The last entry for a hash is the one that stays.
+                entries.reverse()
+            self._next_positions.update(entries)
+        self._find_match()
 
     def catch_up(self) -> None:
+        """Indexes the tokens that were appended since the last call."""
         tokens = self._tokens
         for position in range(self._num_seen, len(tokens)):
-            if self._matched:
+            if self._match_length:
                 is_right = tokens[self._source] == tokens[position]
-                kind = self._kind(self._matched)
-                self._chances[kind] += _LEARNING_RATE * (is_right - self._chances[kind])
-                self._source, self._matched = self._source + 1, self._matched + 1 if is_right else 0
-            for key in self._keys(position):
-                if not (self._uses_oldest and key in self._workers):
-                    self._workers[key] = position
+                bucket = _rate_bucket(self._match_length)
+                self._rates[bucket] += _LEARNING_RATE * (is_right - self._rates[bucket])
+                self._source += 1
+                self._match_length = self._match_length + 1 if is_right else 0
+            for ngram_hash in self._hashes_before(position):
+                if not (self._uses_oldest and ngram_hash in self._next_positions):
+                    self._next_positions[ngram_hash] = position
             self._num_seen = position + 1
-            if self._matched < self._max_size:
-                self._look_up()
+            if self._match_length < self._max_size:
+                self._find_match()
 
-    def chances(self, most: int) -> list[float]:
-        return [self._chances[self._kind(self._matched + depth)] for depth in range(most if self._matched else 0)]
+    def acceptance_rates(self, max_tokens: int) -> list[float]:
+        """Returns the estimate for each of so many draft tokens. Without a match there are none."""
+        if not self._match_length:
+            return []
+        return [self._rates[_rate_bucket(self._match_length + depth)] for depth in range(max_tokens)]
 
-    def guesses(self, length: int) -> list[int]:
-        """A match that runs into the end of the text is a loop, and goes round again."""
+    def draft_tokens(self, length: int) -> list[int]:
+        """Returns the tokens after the match. A match that runs into the end of the text is a loop, and repeats."""
         period = self._num_seen - self._source
         return [self._tokens[self._source + depth % period] for depth in range(length)]
 
-    @staticmethod
-    def _kind(matched: int) -> int:
-        return min(matched, len(_FIRST_CHANCES)) - 1
-
-    def _keys(self, stop: int) -> list[int]:
-        """Of the n-grams that end before this position, longest first."""
+    def _hashes_before(self, stop: int) -> list[int]:
+        """Returns the hashes of the n-grams that end before this position, longest first."""
         return [hash(tuple(self._tokens[start:stop])) for start in range(max(0, stop - self._max_size), stop)]
 
-    def _look_up(self) -> None:
+    def _find_match(self) -> None:
+        """Looks up the longest known n-gram that the text ends in, and measures how far back the two agree."""
         tokens = self._tokens
         stop = self._num_seen
-        source = self._source = next(filter(None, map(self._workers.get, self._keys(stop))), 0)
-        most = min(source, max(self._max_size, len(_FIRST_CHANCES)))
-        self._matched = next((n for n in range(most) if tokens[source - 1 - n] != tokens[stop - 1 - n]), most)
+        source = 0
+        for ngram_hash in self._hashes_before(stop):
+            if ngram_hash in self._next_positions:
+                source = self._next_positions[ngram_hash]
+                break
+        max_length = min(source, max(self._max_size, len(_INITIAL_ACCEPTANCE_RATES)))
+        length = 0
+        while length < max_length and tokens[source - 1 - length] == tokens[stop - 1 - length]:
+            length += 1
+        self._source = source
+        self._match_length = length
+
+
+def _rate_bucket(match_length: int) -> int:
+    return min(match_length, len(_INITIAL_ACCEPTANCE_RATES)) - 1
 
 
 class NGramProposer:
-    """Each sequence has an index of its own, so no request's timing tells of another's text."""
+    """Proposes draft tokens from a sequence's own earlier text.
+
+    Each sequence has an index of its own, so no request's timing tells of another's text.
+    """
 
     def __init__(self, config: SpeculativeConfig) -> None:
-        self._options = config.max_matching_ngram_size, config.is_use_oldest
+        self._config = config
         self._indexes: dict[SequenceState, NGramIndex] = {}
 
-    def chances(self, sequence: SequenceState, most: int) -> list[float]:
-        if not (index := self._indexes.get(sequence)):
-            index = self._indexes[sequence] = NGramIndex(sequence.token_ids, *self._options)
+    def acceptance_rates(self, sequence: SequenceState, max_tokens: int) -> list[float]:
+        index = self._indexes.get(sequence)
+        if index is None:
+            index = NGramIndex(sequence.token_ids, self._config.max_matching_ngram_size, self._config.is_use_oldest)
+            self._indexes[sequence] = index
         index.catch_up()
-        return index.chances(most)
+        return index.acceptance_rates(max_tokens)
 
     def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
-        return {sequence: self._indexes[sequence].guesses(length) for sequence, length in lengths.items()}
+        return {sequence: self._indexes[sequence].draft_tokens(length) for sequence, length in lengths.items()}
 
     def remove(self, sequence: SequenceState) -> None:
         self._indexes.pop(sequence, None)

@@ -1,4 +1,4 @@
-"""Runs the steps of speculation, in which a sequence has a few tokens, and measures what they cost."""
+"""Runs the steps of speculative decoding, in which a sequence has a few tokens, and measures what they cost."""
 
 import time
 from array import array
@@ -13,33 +13,41 @@ from autodeploy.core.step_input import StepInput
 from autodeploy.engine.loaded_model import LoadedModel
 
 _TIMED_ROWS = 8
-_TIMINGS = 6
+_NUM_TIMINGS = 6
 # The bounds keep a disturbed measurement from turning drafts on or off for good.
-_LEAST_ROW_COST = 0.01
-_MOST_ROW_COST = 0.3
-_MOST_COST = 0.65
+_MIN_ROW_COST = 0.01
+_MAX_ROW_COST = 0.3
+_MAX_DRAFT_TOKEN_COST = 0.65  # Its row and its step of the draft model together.
 
 
 class DraftRunner:
-    """A CUDA graph takes only sequences of one token, so on a GPU a short step is dressed up as such."""
+    """Runs a program on steps in which a sequence has a few tokens.
+
+    A CUDA graph takes only sequences of one token, so on a GPU a short step is passed as one sequence for each token.
+    """
 
     def __init__(self, loaded_model: LoadedModel) -> None:
         self.program = loaded_model.program
-        self._most_decodes = loaded_model.budget.sequences if loaded_model.report.backend == "cuda" else 0
+        self._max_decodes = loaded_model.budget.sequences if loaded_model.report.backend == "cuda" else 0
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
-        count = len(step.token_ids)
-        has_images = step.embeddings is not None or step.horizons
-        if has_images or not len(step.context_lengths) < count <= self._most_decodes:
+        """Returns the same logits as `Program.forward`."""
+        num_tokens = len(step.token_ids)
+        num_sequences = len(step.context_lengths)
+        has_images = step.embeddings is not None or bool(step.horizons)
+        if has_images or num_tokens <= num_sequences or num_tokens > self._max_decodes:
             return self.program.forward(step, sampled)
         logits = self.program.forward(_as_decodes(step), sampled)
-        if len(step.logit_rows) == count:
+        if len(step.logit_rows) == num_tokens:
             return logits
         return logits[self.program.upload(torch.tensor(step.logit_rows, dtype=torch.long))]
 
 
 def _as_decodes(step: StepInput) -> StepInput:
-    """A layer writes the whole step's keys before it attends, so each token still sees those before it."""
+    """Returns the step with each token as a sequence of its own.
+
+    A layer writes the whole step's keys before it attends, so each token still sees those before it.
+    """
     lengths = array("i")
     state_slots = array("i")
     block_table_starts = array("i")
@@ -60,20 +68,37 @@ def _as_decodes(step: StepInput) -> StepInput:
 
 
 def measure_costs(target: LoadedModel, draft: LoadedModel | None) -> StepCosts:
-    """They depend on the device, the precision and the kind of model. No answer depends on them."""
-    rows = max(2, min(_TIMED_ROWS, target.budget.logit_rows, target.report.max_seq_len))
-    cases = [(target, 1), (target, rows), *([(draft, 1)] if draft else [])]
-    timings = [[_seconds(*case) for case in cases] for _ in range(_TIMINGS)]
-    one, several, *guess = map(min, zip(*timings, strict=True))
-    row = min(max((several / one - 1) / (rows - 1), _LEAST_ROW_COST), _MOST_ROW_COST)
-    return StepCosts(row, min(sum(guess) / one, _MOST_COST - row))
+    """Times a few steps, to learn what a draft token costs.
+
+    The costs depend on the device, the precision and the kind of model. No answer depends on them.
+
+    Args:
+        target: The model that verifies.
+        draft: The model that proposes, if there is one.
+    """
+    num_rows = max(2, min(_TIMED_ROWS, target.budget.logit_rows, target.config.max_seq_len))
+    one_row_times = []
+    many_row_times = []
+    draft_times = []
+    for _ in range(_NUM_TIMINGS):  # In turns, so that a disturbance does not hit one case alone.
+        one_row_times.append(_time_step(target, 1))
+        many_row_times.append(_time_step(target, num_rows))
+        if draft:
+            draft_times.append(_time_step(draft, 1))
+    unit = min(one_row_times)
+    row_cost = (min(many_row_times) / unit - 1) / (num_rows - 1)
+    row_cost = min(max(row_cost, _MIN_ROW_COST), _MAX_ROW_COST)
+    draft_step_cost = min(draft_times, default=0.0) / unit
+    return StepCosts(row_cost, min(draft_step_cost, _MAX_DRAFT_TOKEN_COST - row_cost))
 
 
-def _seconds(loaded_model: LoadedModel, rows: int) -> float:
+def _time_step(loaded_model: LoadedModel, num_rows: int) -> float:
+    """Returns the seconds of a step with so many arbitrary tokens."""
     step = StepInput(loaded_model.config.cache.block_size)
-    token_ids = [(7 + 101 * place) % loaded_model.vocab_size for place in range(rows)]
-    step.add(token_ids, 0, [0], rows, loaded_model.position_axes)
-    began = time.perf_counter()
+    token_ids = [(7 + 101 * position) % loaded_model.vocab_size for position in range(num_rows)]
+    step.add(token_ids, 0, [0], num_rows, loaded_model.position_axes)
+    start_time = time.perf_counter()
     DraftRunner(loaded_model).forward(step)
-    loaded_model.program.fence()()
-    return time.perf_counter() - began
+    wait = loaded_model.program.fence()
+    wait()
+    return time.perf_counter() - start_time

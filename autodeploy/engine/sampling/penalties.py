@@ -1,0 +1,113 @@
+"""The repetition, presence and frequency penalties, from token counts that stay on the device."""
+
+from array import array
+from collections import Counter
+
+import numpy
+import torch
+from torch import Tensor
+
+from autodeploy.backends.program import Program, aligned
+from autodeploy.engine.sequence_state import SequenceState
+
+
+class TokenCounts:
+    """How often each token has occurred in one sequence. A token in the ignored start of the prompt counts as 0."""
+
+    def __init__(self, sequence: SequenceState) -> None:
+        params = sequence.request.params
+        penalties = params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0
+        self.token_ids = sequence.token_ids
+        self.penalties = array("f", penalties)
+        self.num_ignored = max(0, min(params.prompt_ignore_length or 0, sequence.num_prompt_tokens))
+        self.slot: int | None = None  # Its row of the table on the device, from its first sampled token on.
+        self.num_counted = 0
+        self.entries: dict[int, int] = {}  # Where each token is in `counts`, and in the slot.
+        self.counts: list[int] = []
+
+    def count_all(self, num_logits: int, changes: "array[int]") -> None:
+        """Counts the whole sequence anew, and appends (slot, entry, token, count) to `changes` for each token."""
+        counts = dict.fromkeys(self.token_ids[: self.num_ignored], 0) | Counter(self.token_ids[self.num_ignored :])
+        if max(counts) >= num_logits:  # A prompt may hold tokens that have no logit.
+            counts = {token: count for token, count in counts.items() if token < num_logits}
+        self.entries = dict(zip(counts, range(len(counts)), strict=True))
+        self.counts = list(counts.values())
+        columns = numpy.full(len(counts), self.slot), numpy.arange(len(counts)), list(counts), self.counts
+        changes.frombytes(numpy.column_stack(columns).astype(numpy.int32).tobytes())
+
+
+class Penalties:
+    """Applies the penalties to a step's rows. A step sends only the entry that each row's last token has changed."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.token_counts: dict[SequenceState, TokenCounts] = {}
+        # [slot, entry, (token, count)], as `ops.logits.penalize` reads it.
+        self._device_counts = torch.empty(0, 0, 2, dtype=torch.int32, device=program.device)
+        self._free_slots: list[int] = []
+        self._num_slots = 0
+
+    def add(self, sequence: SequenceState) -> None:
+        self.token_counts[sequence] = TokenCounts(sequence)
+
+    def remove(self, sequence: SequenceState) -> None:
+        state = self.token_counts.pop(sequence, None)
+        if state and state.slot is not None:
+            self._free_slots.append(state.slot)
+
+    def apply(self, logits: Tensor, sequences: list[SequenceState]) -> None:
+        """Edits the rows of the sequences that have penalties, in place."""
+        changes = array("i")  # (slot, entry, token, count)
+        rows = array("i")  # (row, slot, number of entries)
+        penalties = array("f")  # (repetition, presence, frequency)
+        for row, state in enumerate(map(self.token_counts.get, sequences)):
+            if state is None:
+                continue
+            token_ids = state.token_ids
+            if state.slot is not None and len(token_ids) == state.num_counted + 1:
+                token = token_ids[-1]
+                counts = state.counts
+                entry = state.entries.setdefault(token, len(counts))
+                if entry == len(counts):
+                    counts.append(0)
+                counts[entry] += 1
+                changes.fromlist([state.slot, entry, token, counts[entry]])
+            else:
+                if state.slot is None:
+                    state.slot = self._allocate_slot()
+                state.count_all(logits.shape[1], changes)
+            state.num_counted = len(token_ids)
+            if state.counts:
+                rows.fromlist([row, state.slot, len(state.counts)])
+                penalties += state.penalties
+        if rows:
+            self._launch(logits, changes, rows, penalties)
+
+    def _launch(self, logits: Tensor, changes: "array[int]", rows: "array[int]", penalties: "array[float]") -> None:
+        program = self._program
+        max_entries = max(rows[2::3])
+        self._grow_table(max_entries)
+        slots, entries, tokens_and_counts = program.upload_table(changes, 4).split([1, 1, 2], 1)
+        self._device_counts.index_put_((slots, entries), tokens_and_counts.unsqueeze(1))
+        row_table = program.upload_table(rows, 3)
+        penalty_table = program.upload_table(penalties, 3)
+        program.logit_kernels.penalize(logits, self._device_counts[:, :max_entries], row_table, penalty_table)
+
+    def _allocate_slot(self) -> int:
+        if self._free_slots:
+            return self._free_slots.pop()
+        self._num_slots += 1
+        return self._num_slots - 1
+
+    def _grow_table(self, min_entries: int) -> None:
+        """Makes the table on the device hold every slot, with at least so many entries in each."""
+        old = self._device_counts
+        old_slots, old_entries, _ = old.shape
+        if self._num_slots <= old_slots and min_entries <= old_entries:
+            return
+        num_slots = max(old_slots, aligned(self._num_slots))
+        num_entries = old_entries
+        if min_entries > old_entries:
+            num_entries = aligned(min_entries + min_entries // 2, 256)
+        self._device_counts = old.new_empty(num_slots, num_entries, 2)
+        self._device_counts[:old_slots, :old_entries] = old
