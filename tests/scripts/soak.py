@@ -183,7 +183,7 @@ def check_memory(watch, growth_mib):
 
 
 def check_replies(requests, replies, alone):
-    """Yields each wrong status or answer. `alone` has the second server's replies to the answered requests, in order."""
+    """Yields each wrong status or answer. `alone` has the second server's replies to those answered, in order."""
     alone = iter(alone)
     for request, reply in zip(requests, replies, strict=True):
         if reply.status not in (None, request.status):

@@ -15,7 +15,7 @@ from tests.support import jobs, tiny
 
 
 class Served:
-    """A running server. `http` and `openai` are its clients. One in a process has `job`, and one in a thread `server`."""
+    """A running server, with the clients `http` and `openai`. A process also has `job`, and a thread `server`."""
 
     def __init__(self, url, api_key=None, job=None, server=None):
         self.url = url
