@@ -228,8 +228,8 @@ class ModuleProgram(Program):
         if settings is None:
             return sampling.sample(logits, None)
         by_rank = bool(((settings[:, 1] > 0) | (settings[:, 2] < 1)).any())
-        pieces = zip(logits.split(16), self.upload(settings).split(16), strict=True)  # A sort takes much memory.
-        return torch.cat([sampling.sample(*call, by_rank) for call in pieces])
+        chunks = zip(logits.split(16), self.upload(settings).split(16), strict=True)  # A sort takes much memory.
+        return torch.cat([sampling.sample(rows, row_settings, by_rank) for rows, row_settings in chunks])
 
     def profile(self, step: StepInput) -> dict[str, float]:
         start = time.perf_counter()

@@ -121,7 +121,7 @@ def test_packed_bits_depend_on_neither_batch_nor_threads(native):
 def test_attention_on_an_int8_cache(native, name):
     case = Case()
     steps = [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
-    # A value at the very middle of two codes use_int16 round either way.
+    # A value at the very middle of two codes may round either way.
     assert_matches(native, case, ATTENTIONS[name](case), steps, 5e-3, cache_dtype=torch.int8)
 
 
