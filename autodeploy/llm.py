@@ -69,7 +69,7 @@ class LLM(TorchLLM):
             self.factory = args.create_factory()
             self.factory.prefetch_checkpoint()
             tokenizer, input_processor, make_example = open_inputs(args, self.factory)
-            loaded_model = cluster.deploy(self.factory, make_example)
+            loaded_model = cluster.load_model(self.factory, make_example)
             config = loaded_model.config
             if isinstance(input_processor, ADInputProcessor):
                 input_processor.max_seq_len = config.max_seq_len

@@ -1,1 +1,1 @@
-"""Where ranks run. Imported as `autodeploy.distributed`."""
+"""The processes of a job and the sockets between them. Imported as `autodeploy.distributed`."""

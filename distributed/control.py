@@ -1,4 +1,4 @@
-"""A driver and the ranks that take its orders, from both sides: asking, answering, and noticing that one is lost."""
+"""The driver's side of a control group: it sends commands, collects replies, and notices when a rank is lost."""
 
 import os
 import socket
@@ -7,120 +7,174 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from autodeploy import __version__
-from autodeploy.distributed import serialization
-from autodeploy.distributed.connection import Connection, RendezvousInfo, join, open_door
+from autodeploy.distributed.client import HEARTBEAT_SECONDS
+from autodeploy.distributed.connection import Connection
+from autodeploy.distributed.dispatcher import Dispatcher, Message, expect
+from autodeploy.distributed.messages import Failure, Heartbeat, Notification, Progress, Reply
+from autodeploy.distributed.rendezvous import AcceptedRank, RendezvousInfo, listen
+from autodeploy.distributed.serialization import Codec, Encoded
 from autodeploy.errors import AutoDeployError, RankError, describe
 
 T = TypeVar("T")
-Summon = Callable[[RendezvousInfo], None]  # Brings an invitation to the ranks.
 
-_TICK = 0.5  # Seconds. Timeouts count ticks, so a job that is suspended as a whole does not run into them.
-_STUCK_TICKS = 5  # The head start of a watch that is nearer to the cause.
-_LEAVING_SECONDS = 5
-
-
-def ranks_text(ranks: Collection[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+_CLOSE_SECONDS = 5  # For the ranks to free their memory.
+_POLL_SECONDS = 0.05
 
 
 class ControlGroup:
-    """The driver's side. The first failure is final. It reaches the crews below, and a `RankError` also those above."""
+    """A driver's connections to the ranks that take its commands.
 
-    def __init__(self, timeout: float, parent: "ControlGroup | None" = None) -> None:
+    Each connection has a reader thread, and one watchdog thread keeps the timeouts. The first failure is final. It
+    fails the group's children too, and a `RankError` also fails its parent.
+
+    Args:
+        timeout: The seconds for which a rank may send no heartbeat, or keep the driver waiting.
+        protocol: The messages that may travel.
+        parent: The control group of the job that the ranks belong to.
+
+    Attributes:
+        describe_death: Returns what is known of how a rank has died, to follow the words "Rank 1 died".
+    """
+
+    def __init__(self, timeout: float, protocol: Codec, parent: "ControlGroup | None" = None) -> None:
         self.timeout = timeout
-        self._parent = parent
-        self.links: dict[int, Connection] = {}
+        self.connections: dict[int, Connection] = {}
         self.failure: AutoDeployError | None = None
-        self.on_note: Callable[[int, Any], None] = lambda rank, note: None  # Runs on that rank's reading thread.
-        self.explain_loss: Callable[[int], str] = parent.explain_loss if parent else lambda rank: ""
-        self._callbacks: list[Callable[[AutoDeployError], None]] = []
-        self._answers: dict[int, Any] = {}
-        self._silence: dict[int, float] = {}
-        self._awaited: Callable[[], Collection[int]] | None = None
-        self._stall = 0.0  # For how long they have been awaited.
+        self.describe_death: Callable[[int], str] = lambda rank: ""
+        self._protocol = protocol
+        self._parent = parent
+        self._pid = os.getpid()
+        self._notifications = Dispatcher()
+        self._failure_callbacks: list[Callable[[AutoDeployError], None]] = []
+        self._replies: dict[int, object] = {}
+        self._silent_seconds: dict[int, float] = {}  # Since each rank's last message.
+        self._awaited_ranks: Callable[[], Collection[int]] | None = None
+        self._waited_seconds = 0.0
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._readers: list[threading.Thread] = []
-        self._outbox: SimpleQueue[tuple[bytes, list[memoryview]] | None] | None = None
-        self._pid = os.getpid()
+        self._send_queue: SimpleQueue[Encoded | None] | None = None  # Of `broadcast_async`.
         if parent:
+            self.describe_death = parent.describe_death
             parent.on_failure(self.fail)
 
-    def recruit(self, ranks: Collection[int], other_hosts: bool, summon: Summon) -> None:
-        with open_door(other_hosts) as (invitation, arrivals):
-            summon(invitation)
-            threading.Thread(target=self._watch, name="autodeploy-watch", daemon=True).start()
-            with self.waiting_for(lambda: set(ranks) - self.links.keys()):
-                while len(self.links) < len(ranks):
+    def accept_workers(
+        self, ranks: Collection[int], on_other_hosts: bool, send_rendezvous: Callable[[RendezvousInfo], None]
+    ) -> None:
+        """Listens until all ranks have connected.
+
+        Args:
+            ranks: Those that are to connect.
+            on_other_hosts: Whether any of them runs on another host.
+            send_rendezvous: Tells them where to connect.
+
+        Raises:
+            RankError: If one does not come in time, or runs another release.
+        """
+        with listen(on_other_hosts) as (rendezvous, accepted):
+            send_rendezvous(rendezvous)
+            threading.Thread(target=self._watch, name="autodeploy-watchdog", daemon=True).start()
+            with self.waiting_for(lambda: set(ranks) - self.connections.keys()):
+                while len(self.connections) < len(ranks):
                     self.check()
                     with suppress(Empty):
-                        self._take_on(*arrivals.get(timeout=0.05))
-        self.links = dict(sorted(self.links.items()))
+                        self._add(accepted.get(timeout=_POLL_SECONDS))
+        self.connections = dict(sorted(self.connections.items()))
 
-    def _take_on(self, rank: int, release: str, link: Connection) -> None:
-        if release != __version__:
-            raise RankError(f"Rank {rank} has autodeploy {release}, not {__version__}. Install one release everywhere.")
-        self.links[rank], self._silence[rank] = link, 0
-        self._readers.append(
-            threading.Thread(target=self._read, args=(rank, link), name="autodeploy-link", daemon=True)
+    def _add(self, accepted: AcceptedRank) -> None:
+        rank = accepted.rank
+        if accepted.version != __version__:
+            raise RankError(
+                f"Rank {rank} has autodeploy {accepted.version}, not {__version__}. Install one release everywhere."
+            )
+        self.connections[rank] = accepted.connection
+        self._silent_seconds[rank] = 0
+        reader = threading.Thread(
+            target=self._read, args=(rank, accepted.connection), name="autodeploy-reader", daemon=True
         )
-        self._readers[-1].start()
+        self._readers.append(reader)
+        reader.start()
 
-    def tell(self, order: Any, ranks: Collection[int] | None = None) -> None:
+    def broadcast(self, command: object, ranks: Collection[int] | None = None) -> None:
+        """Sends a command to `ranks`, or to all."""
         self.check()
-        self._send(serialization.encode(order), ranks)
+        self._send(self._protocol.encode(command), ranks)
 
-    def post(self, order: Any) -> None:
-        """Tells all ranks, from a thread that neither Ctrl-C nor a rank that does not read can trouble."""
+    def broadcast_async(self, command: object) -> None:
+        """Sends a command to all ranks from another thread, which Ctrl-C cannot interrupt in mid-message.
+
+        The caller does not wait for a rank that is not reading. Commands that are sent in this way keep their order.
+        """
         self.check()
-        encoded = serialization.encode(order)
-
-        def deliver(outbox: Any) -> None:
-            while encoded := outbox.get():
-                self._send(encoded, None)
-
+        encoded = self._protocol.encode(command)
         with self._changed:
-            if self._outbox is None:
-                self._outbox = SimpleQueue()
-                threading.Thread(target=deliver, args=(self._outbox,), name="autodeploy-post", daemon=True).start()
-        self._outbox.put(encoded)
+            if self._send_queue is None:
+                self._send_queue = SimpleQueue()
+                threading.Thread(
+                    target=self._send_queued, args=(self._send_queue,), name="autodeploy-sender", daemon=True
+                ).start()
+        self._send_queue.put(encoded)
 
-    def _send(self, encoded: tuple[bytes, list[memoryview]], ranks: Collection[int] | None) -> None:
-        for rank, link in list(self.links.items()):
+    def _send_queued(self, queue: SimpleQueue[Encoded | None]) -> None:
+        while encoded := queue.get():
+            self._send(encoded, None)
+
+    def _send(self, encoded: Encoded, ranks: Collection[int] | None) -> None:
+        for rank, connection in list(self.connections.items()):
             if ranks is None or rank in ranks:
-                with suppress(OSError):  # Its reader will say what has happened.
-                    link.send_bytes(*encoded)
+                with suppress(OSError):  # Its reader thread will report what has happened.
+                    connection.send_bytes(*encoded)
 
-    def hand_over(self, descriptor: int) -> None:
-        """Gives an open file to ranks of this host."""
-        for link in self.links.values():
+    def broadcast_file(self, descriptor: int) -> None:
+        """Passes an open file to all ranks, which must be on this host."""
+        for connection in self.connections.values():
             with suppress(OSError):
-                link.send_file(descriptor)
+                connection.send_file(descriptor)
 
-    def answers(self, ranks: Collection[int] | None = None, patient: bool = False) -> dict[int, Any]:
-        """Waits for one answer of each rank. Unless `patient`, they must answer or send a note within the timeout."""
-        wanted = list(self.links if ranks is None else ranks)
-        with self.waiting_for(None if patient else lambda: set(wanted) - self._answers.keys()), self._changed:
-            self._changed.wait_for(lambda: self.failure or self._closed.is_set() or self._answers.keys() >= set(wanted))
+    def collect_replies(
+        self, kind: type[Message], ranks: Collection[int] | None = None, use_timeout: bool = True
+    ) -> dict[int, Message]:
+        """Waits for one reply from each rank.
+
+        Args:
+            kind: The type that the replies must have.
+            ranks: Those that are to reply. The default is all.
+            use_timeout: Whether they must reply, or report progress, within the timeout. Heartbeats are always due.
+
+        Returns:
+            The replies by rank. Some are missing if the group was closed meanwhile.
+        """
+        wanted = list(self.connections if ranks is None else ranks)
+
+        def missing() -> set[int]:
+            return set(wanted) - self._replies.keys()
+
+        with self.waiting_for(missing if use_timeout else None), self._changed:
+            self._changed.wait_for(lambda: self.failure or self._closed.is_set() or not missing())
             self.check()
-            return {rank: self._answers.pop(rank) for rank in wanted if rank in self._answers}
+            return {rank: expect(kind, self._replies.pop(rank)) for rank in wanted if rank in self._replies}
+
+    def on_notification(self, dispatcher: Dispatcher) -> None:
+        """Sets the handlers of what ranks send with `notify`. They run on the sender's reader thread."""
+        self._notifications = dispatcher
 
     @contextmanager
-    def waiting_for(self, awaited: Callable[[], Collection[int]] | None) -> Iterator[None]:
-        """If the block outlasts the timeout, the control group fails, and blames the ranks that `awaited` gives."""
-        self._stall = 0
-        self._awaited = awaited
+    def waiting_for(self, awaited_ranks: Callable[[], Collection[int]] | None) -> Iterator[None]:
+        """Fails the group if the block outlasts the timeout, and blames the ranks that `awaited_ranks` then returns."""
+        self._waited_seconds = 0
+        self._awaited_ranks = awaited_ranks
         try:
             yield
         finally:
-            self._awaited = None
+            self._awaited_ranks = None
 
-    def unless_failed(self, function: Callable[[], T]) -> T:
-        """Calls a library that would wait for a lost rank, on a thread that can be left behind."""
+    def call_unless_failed(self, function: Callable[[], T]) -> T:
+        """Calls a library that would wait forever for a lost rank, on a thread that is abandoned if the group fails."""
         result: Future[T] = Future()
 
         def call() -> None:
@@ -129,161 +183,137 @@ class ControlGroup:
             except BaseException as error:
                 result.set_exception(error)
 
-        (thread := threading.Thread(target=call, daemon=True)).start()
-        with self.waiting_for(lambda: self.links):
+        thread = threading.Thread(target=call, daemon=True)
+        thread.start()
+        with self.waiting_for(lambda: self.connections):
             while thread.is_alive():
                 self.check()
-                thread.join(0.05)
+                thread.join(_POLL_SECONDS)
         return result.result()
 
-    def check(self, patience: float = 0) -> None:
-        """Raises the failure, if there is one or comes one within so many seconds."""
+    def check(self, wait_seconds: float = 0) -> None:
+        """Raises the group's failure, if it has one or gets one within `wait_seconds`."""
         if os.getpid() != self._pid:
             raise RuntimeError("An LLM does not survive a fork. Make it in the process that uses it.")
-        if patience and self.links:
+        if wait_seconds and self.connections:
             with self._changed:
-                self._changed.wait_for(lambda: self.failure, patience)
+                self._changed.wait_for(lambda: self.failure, wait_seconds)
         if self.failure:
             raise type(self.failure)(*self.failure.args) from None
 
     def on_failure(self, callback: Callable[[AutoDeployError], None]) -> None:
+        """Has `callback` called when the group fails, or at once if it has failed already."""
         with self._changed:
-            self._callbacks.append(callback)
+            self._failure_callbacks.append(callback)
             failure = self.failure
         if failure:
             callback(failure)
 
     def fail(self, error: AutoDeployError) -> None:
+        """Records the failure, passes it on, and disconnects all ranks. Only the first call has any effect."""
         with self._changed:
             if self.failure or self._closed.is_set():
                 return
-            self.failure, callbacks = error, list(self._callbacks)
+            self.failure = error
+            callbacks = list(self._failure_callbacks)
             self._changed.notify_all()
         if self._parent and isinstance(error, RankError):
             self._parent.fail(error)
-        for callback in reversed(callbacks):  # The crews below learn the cause before its consequences reach them.
+        for callback in reversed(callbacks):  # So the children learn the cause before its consequences reach them.
             callback(error)
-        self._hang_up()
+        self._disconnect()
 
-    def close(self, last_order: Any = None) -> None:
-        """Gives the ranks a moment to let go of their memory."""
+    def close(self, last_command: object = None) -> None:
+        """Sends `last_command` if there is one, disconnects the ranks, and gives them a moment to free their memory."""
         with self._changed:
             if self._closed.is_set() or os.getpid() != self._pid:
                 return
             self._closed.set()
-            self._callbacks.clear()
+            self._failure_callbacks.clear()
             self._changed.notify_all()
-        if self._outbox:
-            self._outbox.put(None)
+        if self._send_queue:
+            self._send_queue.put(None)
         if self._parent:
             with self._parent._changed, suppress(ValueError):
-                self._parent._callbacks.remove(self.fail)
-        if last_order:
-            self.tell(last_order)
-        self._hang_up(socket.SHUT_WR)
-        deadline = time.monotonic() + (0 if self.failure else _LEAVING_SECONDS)
-        for reader in set(self._readers) - {threading.current_thread()}:
-            reader.join(max(0, deadline - time.monotonic()))
-        self._hang_up()
-        self.links = {}
-        self.on_note = lambda rank, note: None
+                self._parent._failure_callbacks.remove(self.fail)
+        if last_command is not None:
+            self.broadcast(last_command)
+        self._disconnect(socket.SHUT_WR)
+        if not self.failure:
+            deadline = time.monotonic() + _CLOSE_SECONDS
+            for reader in set(self._readers) - {threading.current_thread()}:
+                reader.join(max(0, deadline - time.monotonic()))
+        self._disconnect()
+        self.connections = {}
+        self._notifications = Dispatcher()
 
-    def _hang_up(self, how: int = socket.SHUT_RDWR) -> None:
-        for link in list(self.links.values()):
-            link.hang_up(how)
+    def _disconnect(self, how: int = socket.SHUT_RDWR) -> None:
+        for connection in list(self.connections.values()):
+            connection.shutdown(how)
 
-    def _read(self, rank: int, link: Connection) -> None:
+    def _read(self, rank: int, connection: Connection) -> None:
+        """Handles one rank's messages until its connection ends. This is that rank's reader thread."""
+        dispatcher = Dispatcher()
+        dispatcher.add(Heartbeat, lambda heartbeat: None)  # Every message ends the rank's silence.
+        dispatcher.add(Progress, self._handle_progress)
+        dispatcher.add(Reply, partial(self._handle_reply, rank))
+        dispatcher.add(Notification, self._handle_notification)
+        dispatcher.add(Failure, lambda failure: self.fail(failure.error))
         while True:
             try:
-                kind, content = link.receive()
+                message = connection.receive(self._protocol)
             except (EOFError, OSError):
                 if not (self.failure or self._closed.is_set()):
-                    self.fail(RankError(f"Rank {rank} died{self.explain_loss(rank)}."))
-                return None
+                    self.fail(RankError(f"Rank {rank} died{self.describe_death(rank)}."))
+                return
             except Exception as error:
-                return self.fail(RankError(f"A message of rank {rank} cannot be read ({describe(error)})."))
-            self._silence[rank] = 0
-            if kind == "answer":
-                with self._changed:
-                    self._answers[rank], self._stall = content, 0
-                    self._changed.notify_all()
-            elif kind == "error":
-                self.fail(content)
-            elif kind == "note":
-                self._stall = 0
-                try:
-                    self.on_note(rank, content)
-                except Exception as error:
-                    is_ours = isinstance(error, AutoDeployError)
-                    self.fail(error if is_ours else RankError(f"Serving rank {rank} failed ({describe(error)})."))  # type: ignore[arg-type]
+                self.fail(RankError(f"A message of rank {rank} cannot be read ({describe(error)})."))
+                return
+            self._silent_seconds[rank] = 0
+            try:
+                dispatcher.dispatch(message)
+            except AutoDeployError as error:
+                self.fail(error)
+            except Exception as error:
+                self.fail(RankError(f"Serving rank {rank} failed ({describe(error)})."))
+
+    def _handle_progress(self, progress: Progress) -> None:
+        self._waited_seconds = 0
+
+    def _handle_reply(self, rank: int, reply: Reply) -> None:
+        with self._changed:
+            self._replies[rank] = reply.message
+            self._waited_seconds = 0
+            self._changed.notify_all()
+
+    def _handle_notification(self, notification: Notification) -> None:
+        self._waited_seconds = 0
+        self._notifications.dispatch(notification.message)
 
     def _watch(self) -> None:
-        while not self._closed.wait(_TICK) and not self.failure:
-            for rank in list(self._silence):
-                self._silence[rank] += _TICK
-            lost: Collection[int] = [rank for rank, silence in list(self._silence.items()) if silence > self.timeout]
-            if (awaited := self._awaited) and not lost:
-                self._stall += _TICK
-                lost = awaited() if self._stall > self.timeout else ()
+        """Fails the group when a rank times out. This is the watchdog thread.
+
+        It counts its own ticks and reads no clock, so a job that is suspended as a whole does not time out.
+        """
+        while not self._closed.wait(HEARTBEAT_SECONDS) and not self.failure:
+            lost = self._tick()
             if lost:
-                advice = "If it is only slow, raise rank_timeout."
-                self.fail(RankError(f"Timed out after {self.timeout:g} s of waiting for {ranks_text(lost)}. {advice}"))
+                noun = "ranks" if len(lost) > 1 else "rank"
+                numbers = ", ".join(map(str, sorted(lost)))
+                problem = f"Timed out after {self.timeout:g} s of waiting for {noun} {numbers}."
+                self.fail(RankError(f"{problem} If it is only slow, raise rank_timeout."))
 
-
-class ControlClient:
-    """A rank's side. It gives signs of life for as long as it is open, and not stuck."""
-
-    def __init__(self, invitation: RendezvousInfo, rank: int) -> None:
-        self.rank = rank
-        self.link = join(invitation, rank)
-        self.on_loss: Callable[[], None] = lambda: None  # The driver has gone, perhaps while this rank waits for it.
-        self.progress: Callable[[], int | None] = lambda: None  # While the rank has work, a count of what is done.
-        self._closed = threading.Event()
-        threading.Thread(target=self._beat, name="autodeploy-beat", daemon=True).start()
-
-    def __iter__(self) -> Iterator[Any]:
-        """Sleeps between orders, and ends when the driver hangs up."""
-        while True:
-            try:
-                order = self.link.receive()
-            except (EOFError, OSError):
-                return
-            yield order
-
-    def answer(self, content: Any = None) -> None:
-        self._send("answer", content)
-
-    def note(self, content: Any = None) -> None:
-        self._send("note", content)
-
-    def report(self, error: BaseException, ends_job: bool = False) -> None:
-        """Fails the driver's group. Unless `ends_job`, an error of ours keeps its type. Any other ends the job."""
-        if isinstance(error, RankError):
-            self._send("error", error)
-        elif isinstance(error, AutoDeployError) and not ends_job:
-            self._send("error", type(error)(f"On rank {self.rank}: {error}"))
-        else:
-            time.sleep(2 * _TICK)  # If this comes of another rank's death, the driver should hear of that first.
-            self._send("error", RankError(f"Rank {self.rank} failed ({describe(error)})."))
-
-    def close(self) -> None:
-        self._closed.set()
-        self.link.hang_up()
-
-    def _send(self, kind: str, content: Any) -> None:
-        with suppress(OSError):  # The next wait for an order ends.
-            self.link.send((kind, content))
-
-    def _beat(self) -> None:
-        done = None
-        stuck = 0
-        try:
-            while not self._closed.wait(_TICK):
-                before = done
-                done = self.progress()
-                stuck = stuck + 1 if done is not None and done == before else 0
-                if stuck < _STUCK_TICKS:
-                    self.link.send(("beat", None))
-        except OSError:
-            if not self._closed.is_set():
-                self.on_loss()
+    def _tick(self) -> Collection[int]:
+        """Advances the timeouts by one heartbeat's time, and returns the ranks that have run out of it."""
+        silent = []
+        for rank in list(self._silent_seconds):
+            self._silent_seconds[rank] += HEARTBEAT_SECONDS
+            if self._silent_seconds[rank] > self.timeout:
+                silent.append(rank)
+        awaited_ranks = self._awaited_ranks
+        if silent or not awaited_ranks:
+            return silent
+        self._waited_seconds += HEARTBEAT_SECONDS
+        if self._waited_seconds > self.timeout:
+            return awaited_ranks()
+        return []

@@ -1,4 +1,4 @@
-"""The processes of a job: starting or finding them, and seeing to it that they end together."""
+"""The processes of a job: it starts or finds them, and makes sure that they end together."""
 
 import ctypes
 import logging
@@ -10,83 +10,96 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn
 
-from autodeploy.distributed import launchers, serialization
-from autodeploy.distributed.connection import RendezvousInfo, host_id
-from autodeploy.distributed.control import ControlClient, ControlGroup
+from autodeploy.distributed import launchers
+from autodeploy.distributed.client import ControlClient
+from autodeploy.distributed.control import ControlGroup
+from autodeploy.distributed.dispatcher import expect
+from autodeploy.distributed.host import host_id
 from autodeploy.distributed.launchers import Launcher
+from autodeploy.distributed.messages import JOB_PROTOCOL, Exit
+from autodeploy.distributed.rendezvous import RendezvousInfo
 from autodeploy.errors import AutoDeployError, RankError, describe
 
 logger = logging.getLogger(__name__)
 
-Serve = Callable[[ControlClient], bool]  # Takes a job's orders. Returns whether it ended as it should.
+Serve = Callable[[ControlClient], bool]  # Runs a job's commands on a rank. Returns whether the job ended as it should.
 
 _GRACE_SECONDS = 3  # For the callers of a failed job to get their errors.
+_PR_SET_PDEATHSIG = 1  # From <linux/prctl.h>.
 
 
 class Job:
-    """Rank 0's hold on all others."""
+    """Rank 0's connections to all other ranks."""
 
     def __init__(self, size: int, timeout: float) -> None:
         self.size = size
-        self.control = ControlGroup(timeout)
+        self.control = ControlGroup(timeout, JOB_PROTOCOL)
         self._pid = os.getpid()
-        self.control.on_failure(self._end_badly)
+        self.control.on_failure(self._handle_failure)
 
-    def _end_badly(self, error: AutoDeployError) -> None:
+    def _handle_failure(self, error: AutoDeployError) -> None:
         logger.error("%s", error)
 
 
 class SpawnedJob(Job):
-    """Ranks that serve one LLM. They run `module`, and never the caller's script."""
+    """Ranks that this process starts for one LLM. They run `python -m module`, and never the caller's script."""
 
     def __init__(self, size: int, timeout: float, module: str) -> None:
         super().__init__(size, timeout)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._closed = threading.Event()
-        self.control.explain_loss = self._explain_loss
+        self.control.describe_death = self._describe_death
         try:
-            self.control.recruit(range(1, size), False, lambda invitation: self._spawn(module, invitation))
+            self.control.accept_workers(
+                range(1, size), on_other_hosts=False, send_rendezvous=partial(self._spawn, module)
+            )
         except BaseException:
             self.close()
             raise
 
-    def _spawn(self, module: str, invitation: RendezvousInfo) -> None:
+    def _spawn(self, module: str, rendezvous: RendezvousInfo) -> None:
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         environment = os.environ | {"PYTHONPATH": paths, launchers.VARIABLE: "none"}
-
-        def keep(rank: int) -> None:
-            """The system kills a rank when the thread that started it ends, so this one stays for as long as it."""
-            try:
-                process = self._processes[rank] = subprocess.Popen(
-                    [sys.executable, "-P", "-m", module, str(rank)],
-                    stdin=subprocess.PIPE,  # Other users could read the key from an argument.
-                    stdout=2,  # The caller's output stays its own.
-                    env=environment,
-                    start_new_session=True,  # Ctrl-C is for the caller, who may well go on.
-                )
-                if self._closed.is_set():
-                    process.kill()
-                process.communicate(_packed(invitation))
-            except OSError as error:
-                self.control.fail(RankError(f"Rank {rank} cannot be started ({describe(error)})."))
-            else:
-                self.control.fail(RankError(f"Rank {rank} died{self._explain_loss(rank)}."))
-
         for rank in range(1, self.size):
-            threading.Thread(target=keep, args=(rank,), name=f"autodeploy-rank-{rank}", daemon=True).start()
+            arguments = (rank, module, environment, rendezvous)
+            threading.Thread(target=self._run_rank, args=arguments, name=f"autodeploy-rank-{rank}", daemon=True).start()
 
-    def _explain_loss(self, rank: int) -> str:
+    def _run_rank(self, rank: int, module: str, environment: dict[str, str], rendezvous: RendezvousInfo) -> None:
+        """Starts a rank and waits for its end, because the system kills it when the thread that started it ends."""
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(rank)],
+                stdin=subprocess.PIPE,  # Other users could read the key from an argument.
+                stdout=2,  # The caller's output stays its own.
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the caller, who may well go on.
+            )
+            self._processes[rank] = process
+            if self._closed.is_set():
+                process.kill()
+            process.communicate(_encode_rendezvous(rendezvous))
+        except OSError as error:
+            self.control.fail(RankError(f"Rank {rank} cannot be started ({describe(error)})."))
+        else:
+            self.control.fail(RankError(f"Rank {rank} died{self._describe_death(rank)}."))
+
+    def _describe_death(self, rank: int) -> str:
         try:
             status = self._processes[rank].wait(1)
         except subprocess.TimeoutExpired:
             return ""
-        hint = "; the system sends that when memory runs out" if status == -signal.SIGKILL else ""
-        return f" (exit status {status})" if status >= 0 else f" (signal {-status}, {signal.strsignal(-status)}{hint})"
+        if status >= 0:
+            return f" (exit status {status})"
+        cause = f"signal {-status}, {signal.strsignal(-status)}"
+        if status == -signal.SIGKILL:
+            cause += "; the system sends that when memory runs out"
+        return f" ({cause})"
 
-    def _end_badly(self, error: AutoDeployError) -> None:
-        super()._end_badly(error)
+    def _handle_failure(self, error: AutoDeployError) -> None:
+        super()._handle_failure(error)
         self._kill()
 
     def _kill(self) -> None:
@@ -95,70 +108,84 @@ class SpawnedJob(Job):
             process.kill()
 
     def close(self) -> None:
-        if os.getpid() == self._pid:
-            self.control.close()
-            self._kill()
-            for process in list(self._processes.values()):
-                with suppress(
-                    subprocess.TimeoutExpired
-                ):  # One that is stuck in the kernel must not hold up the caller.
-                    process.wait(10)
+        """Ends the ranks. In a fork of the process that started them, this does nothing."""
+        if os.getpid() != self._pid:
+            return
+        self.control.close()
+        self._kill()
+        for process in list(self._processes.values()):
+            # One that is stuck in the kernel must not hold up the caller.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
 
 
 class LaunchedJob(Job):
-    """Ranks that a launcher started. They serve every LLM of this process, and end with it."""
+    """Ranks that mpirun or torchrun has started. They serve every LLM of this process, and end with it."""
 
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         super().__init__(launcher.size, timeout)
         self.launcher = launcher
-        hosts = _meet(launcher, timeout)
-        weakref.finalize(self, self._dismiss)  # At exit, and after the finalizers of all LLMs, which are younger.
+        hosts = _gather_hosts(launcher, timeout)
+        weakref.finalize(self, self._close)  # At exit, and after the finalizers of all LLMs, which are younger.
         try:
-            self.control.recruit(range(1, self.size), len(hosts) > 1, self._invite)
+            self.control.accept_workers(range(1, self.size), len(hosts) > 1, self._send_rendezvous)
         except RankError as error:
             self.control.fail(error)
             raise
 
-    def _invite(self, invitation: RendezvousInfo) -> None:
-        self.launcher.all_gather(_packed(invitation))
+    def _send_rendezvous(self, rendezvous: RendezvousInfo) -> None:
+        self.launcher.all_gather(_encode_rendezvous(rendezvous))
 
-    def _end_badly(self, error: AutoDeployError) -> None:
-        """A launcher ends all ranks when one fails. Nothing else frees a rank that waits inside MPI."""
-        super()._end_badly(error)
+    def _handle_failure(self, error: AutoDeployError) -> None:
+        """Exits soon, upon which the launcher ends all ranks. Nothing else frees a rank that waits inside MPI."""
+        super()._handle_failure(error)
         timer = threading.Timer(_GRACE_SECONDS, _exit, [1])
         timer.daemon = True
         timer.start()
 
-    def _dismiss(self) -> None:
-        if os.getpid() == self._pid:
-            if self.control.failure:
-                _exit(1)
-            self.control.close(last_order={"order": "exit"})
+    def _close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self.control.failure:
+            _exit(1)
+        self.control.close(last_command=Exit())
 
 
-_launched: LaunchedJob | None = None
-_joining = threading.Lock()
+_launched_job: LaunchedJob | None = None
+_launched_job_lock = threading.Lock()
 
 
 def join_launcher(serve: Serve, timeout: float) -> LaunchedJob | None:
-    """Rank 0 gets the job. All others stay in `serve`, and exit. Without a launcher this does nothing."""
-    global _launched
-    with _joining:
-        if launcher := launchers.find_launcher():
-            if launcher.rank:
+    """Joins the job of the launcher that started this process, if one did. Only rank 0 returns.
+
+    Args:
+        serve: What all other ranks run. They exit when it returns.
+        timeout: The seconds within which all ranks must call this.
+
+    Returns:
+        The job, which is the same for all calls, or None without a launcher.
+    """
+    global _launched_job
+    with _launched_job_lock:
+        launcher = launchers.find_launcher()
+        if launcher:
+            if launcher.rank != 0:
                 _serve_launched(launcher, serve, timeout)
-            _launched = LaunchedJob(launcher, timeout)
+            _launched_job = LaunchedJob(launcher, timeout)
             os.environ[launchers.VARIABLE] = "none"  # Programs that the script starts are not ranks.
-        return _launched if _launched and _launched._pid == os.getpid() else None
+        if _launched_job and _launched_job._pid == os.getpid():
+            return _launched_job
+        return None
 
 
 def _serve_launched(launcher: Launcher, serve: Serve, timeout: float) -> NoReturn:
     status = 1
     try:
-        _meet(launcher, timeout)
-        orders = ControlClient(_unpacked(launcher.all_gather(b"")[0]), launcher.rank)
+        _gather_hosts(launcher, timeout)
+        rendezvous = _decode_rendezvous(launcher.all_gather(b"")[0])
+        client = ControlClient(rendezvous, launcher.rank, JOB_PROTOCOL)
         _leave_signals_to_rank_0()
-        if serve(orders):
+        if serve(client):
             _flush()
             launcher.finish()
             status = 0
@@ -167,45 +194,51 @@ def _serve_launched(launcher: Launcher, serve: Serve, timeout: float) -> NoRetur
     except Exception as error:
         logger.error("Rank %d: %s", launcher.rank, error, exc_info=not isinstance(error, AutoDeployError))
     finally:
-        _exit(status)  # An exception would run the handlers of a script that is rank 0's to finish.
+        _exit(status)  # An exception would run the script's handlers, and only rank 0 is to finish the script.
 
 
 def serve_spawned(serve: Serve) -> NoReturn:
-    """The life of a rank that `SpawnedJob` has started."""
+    """Connects a rank that `SpawnedJob` has started to rank 0, runs `serve`, and exits."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG, which reaches even a rank that hangs.
-    orders = ControlClient(_unpacked(sys.stdin.buffer.read()), int(sys.argv[1]))
-    orders.on_loss = lambda: _exit(0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # This ends even a rank that hangs.
+    rendezvous = _decode_rendezvous(sys.stdin.buffer.read())
+    client = ControlClient(rendezvous, int(sys.argv[1]), JOB_PROTOCOL)
+    client.on_driver_lost = lambda: _exit(0)
     _leave_signals_to_rank_0()
-    serve(orders)
+    serve(client)
     _exit(0)
 
 
 def _leave_signals_to_rank_0() -> None:
-    """Launchers and service managers signal all ranks. Rank 0 may finish its requests first; the rest end with it."""
-    with suppress(ValueError):  # Only the main thread may.
+    """Ignores the signals that launchers and service managers send to all ranks.
+
+    Rank 0 may finish its requests first, and the others end with it.
+    """
+    with suppress(ValueError):  # Only the main thread may set a handler.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
 
 
-def _packed(invitation: RendezvousInfo) -> bytes:
-    header, blobs = serialization.encode(invitation)
+def _encode_rendezvous(rendezvous: RendezvousInfo) -> bytes:
+    """Encodes it as text, since a launcher may strip trailing whitespace from what it carries."""
+    header, blobs = JOB_PROTOCOL.encode(rendezvous)
     return header + b"\n" + b"".join(blobs).hex().encode()
 
 
-def _unpacked(data: bytes) -> Any:
+def _decode_rendezvous(data: bytes) -> RendezvousInfo:
     header, body = data.split(b"\n")
-    return serialization.decode(header, bytearray.fromhex(body.decode()))
+    return expect(RendezvousInfo, JOB_PROTOCOL.decode(header, bytearray.fromhex(body.decode())))
 
 
-def _meet(launcher: Launcher, timeout: float) -> set[bytes]:
-    """Waits for all ranks, and gives their hosts. Nothing but an exit gets a process out of that wait."""
+def _gather_hosts(launcher: Launcher, timeout: float) -> set[bytes]:
+    """Waits for all ranks, and returns their hosts. At the timeout it exits, since nothing else ends that wait."""
 
     def give_up() -> None:
         logger.error("Not every rank of %s has called LLM(...) within rank_timeout=%g s.", launcher.name, timeout)
         _exit(1)
 
-    (timer := threading.Timer(timeout, give_up)).start()
+    timer = threading.Timer(timeout, give_up)
+    timer.start()
     try:
         return set(launcher.all_gather(host_id().encode()))
     finally:

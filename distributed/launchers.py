@@ -1,4 +1,4 @@
-"""The programs that start ranks for us: mpirun and torchrun. They bring the ranks their first word of each other."""
+"""The programs that can start ranks for us: mpirun and torchrun. The ranks first find each other through them."""
 
 import ctypes
 import os
@@ -10,10 +10,12 @@ from typing import Any
 from autodeploy.errors import OptionError, RankError, describe
 
 VARIABLE = "AUTODEPLOY_LAUNCHER"
-_MOST_BYTES = 1 << 13
+_MAX_BYTES = 1 << 13  # That a rank may put into an all-gather.
 
 
 class Launcher(ABC):
+    """A program that has started this process as one of `size` ranks."""
+
     name: str
 
     def __init__(self, rank: int, size: int) -> None:
@@ -21,24 +23,28 @@ class Launcher(ABC):
         self.size = size
 
     @abstractmethod
-    def all_gather(self, data: bytes) -> list[bytes]: ...
+    def all_gather(self, data: bytes) -> list[bytes]:
+        """Waits for all ranks, and returns the data that each has passed. Trailing whitespace may be lost."""
 
     def finish(self) -> None:  # noqa: B027
-        """For a rank that is about to exit with success, and without the interpreter's clean-up. It need not return."""
+        """Signs off before the rank exits with success, and without the interpreter's clean-up. It need not return."""
 
 
 class Mpirun(Launcher):
+    """The launcher of Open MPI or MPICH."""
+
     name = "mpirun"
     world: Any = None  # A communicator of our own, apart from any that the script uses.
 
     def all_gather(self, data: bytes) -> list[bytes]:
         if Mpirun.world is None:
-            Mpirun.world = self._start().COMM_WORLD.Dup()
-        gathered = bytearray(self.size * _MOST_BYTES)
-        Mpirun.world.Allgather(data.ljust(_MOST_BYTES), gathered)  # The capital letter means no pickle.
-        return [bytes(gathered[at : at + _MOST_BYTES]).rstrip() for at in range(0, len(gathered), _MOST_BYTES)]
+            Mpirun.world = self._init_mpi().COMM_WORLD.Dup()
+        gathered = bytearray(self.size * _MAX_BYTES)
+        Mpirun.world.Allgather(data.ljust(_MAX_BYTES), gathered)  # The capital letter means no pickle.
+        return [bytes(gathered[at : at + _MAX_BYTES]).rstrip() for at in range(0, len(gathered), _MAX_BYTES)]
 
-    def _start(self) -> Any:
+    def _init_mpi(self) -> Any:
+        """Initializes MPI, unless the script has done so, and returns the module `mpi4py.MPI`."""
         advice = "Install mpi4py, and set MPI4PY_LIBMPI to the MPI library that belongs to this mpirun."
         if "OMPI_COMM_WORLD_SIZE" in os.environ:  # mpi4py would prefer the mpich wheel's, where that is installed.
             os.environ.setdefault("MPI4PY_LIBMPI", os.pathsep.join(["libmpi.so.40", "libmpi.40.dylib", "libmpi.so"]))
@@ -53,7 +59,8 @@ class Mpirun(Launcher):
         if not MPI.Is_initialized():  # mpi4py's own call holds the GIL while it waits, so nothing could time it out.
             ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
             MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
-        if (size := MPI.COMM_WORLD.Get_size()) != self.size:
+        size = MPI.COMM_WORLD.Get_size()
+        if size != self.size:
             raise RankError(f"mpirun started {self.size} ranks, but the MPI library sees {size}. {advice}")
         return MPI
 
@@ -66,6 +73,8 @@ class Mpirun(Launcher):
 
 
 class Torchrun(Launcher):
+    """PyTorch's launcher. The ranks exchange data through its key-value store."""
+
     name = "torchrun"
     _store: Any = None
     _round = 0
@@ -74,14 +83,15 @@ class Torchrun(Launcher):
         if self._store is None:
             import torch.distributed
 
-            self._store = next(torch.distributed.rendezvous("env://", timeout=timedelta(days=30)))[0]
+            self._store, _, _ = next(torch.distributed.rendezvous("env://", timeout=timedelta(days=30)))
         self._round += 1
         prefix = f"autodeploy/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self._round}"
         self._store.set(f"{prefix}/{self.rank}", data)
         return [self._store.get(f"{prefix}/{rank}") for rank in range(self.size)]
 
 
-_SIGNS: list[tuple[type[Launcher], str, str, str]] = [  # The variables that say which launcher, rank and size.
+# Each launcher, with the environment variables that identify it, hold the rank, and hold the number of ranks.
+_LAUNCHERS: list[tuple[type[Launcher], str, str, str]] = [
     (Torchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"),
     (Mpirun, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     (Mpirun, "PMI_SIZE", "PMI_RANK", "PMI_SIZE"),
@@ -89,10 +99,22 @@ _SIGNS: list[tuple[type[Launcher], str, str, str]] = [  # The variables that say
 
 
 def find_launcher() -> Launcher | None:
-    """The one that started this process. A job of one rank counts as none, so it may start ranks of its own."""
-    if (wanted := os.environ.get(VARIABLE) or "auto") not in ("auto", "none"):
+    """Returns the launcher that has started this process, if any.
+
+    A job of one rank counts as having none, so it may start ranks of its own.
+
+    Raises:
+        OptionError: If AUTODEPLOY_LAUNCHER has an unknown value.
+    """
+    wanted = os.environ.get(VARIABLE) or "auto"
+    if wanted == "none":
+        return None
+    if wanted != "auto":
         raise OptionError(f"{VARIABLE} is {wanted!r}, and must be auto or none.")
-    for kind, sign, rank, size in _SIGNS if wanted == "auto" else ():
-        if {sign, rank, size} <= os.environ.keys():
-            return kind(int(os.environ[rank]), count) if (count := int(os.environ[size])) > 1 else None
+    for kind, marker_variable, rank_variable, size_variable in _LAUNCHERS:
+        if {marker_variable, rank_variable, size_variable} <= os.environ.keys():
+            size = int(os.environ[size_variable])
+            if size <= 1:
+                return None
+            return kind(int(os.environ[rank_variable]), size)
     return None

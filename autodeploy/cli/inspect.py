@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
         factory.prefetch_checkpoint()
         # Images can decide the mode. A text model needs no tokenizer here.
         _, _, example = open_inputs(ranks.args, factory) if factory.init_processor() else (None, None, None)
-        loaded_model = ranks.deploy(factory, example)
+        loaded_model = ranks.load_model(factory, example)
         report = loaded_model.report
         length = min(128, report.max_seq_len - 1, loaded_model.budget.tokens)
         with closing(loaded_model.program):

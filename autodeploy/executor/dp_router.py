@@ -1,101 +1,121 @@
 """Spreads requests over the replicas of a model, by their load and by the prefixes that they have cached."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
-from itertools import takewhile
+from functools import partial
 from typing import Any
+
+from cachetools import LRUCache
 
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request
 from autodeploy.engine.sequence import Sequence
 from autodeploy.executor.base import GenerationExecutor
 
-_LIKELY_ANSWER = 256  # Tokens. Few answers run to a limit that is higher.
+_LIKELY_OUTPUT_TOKENS = 256  # Few outputs run to a limit that is higher.
 
 
 class DataParallelRouter:
-    """Work is counted in tokens. A request goes where that in hand, plus its own, is least."""
+    """The `GenerationExecutor` that sends each request to the replica with the lowest cost.
+
+    The cost is the number of tokens that the replica is already working on, plus those of this request that are not in
+    its prefix cache. The router does not ask the replicas: it remembers the blocks of the prompts that it sent to each.
+
+    Args:
+        replicas: The first is the one in this process.
+        block_size: The tokens in a block of the KV cache.
+        num_blocks: The blocks that a replica's prefix cache holds.
+    """
 
     def __init__(self, replicas: list[GenerationExecutor], block_size: int, num_blocks: int) -> None:
-        """`num_blocks` is what the prefix cache of a replica holds. The first replica is that of this process."""
         self._replicas = replicas
         self._block_size = block_size
         self._num_blocks = num_blocks
-        self._loads = [0] * len(replicas)
-        self._blocks: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in replicas]  # Least recently used first.
-        self._homes: dict[int, int] = {}
-        self._last = -1
+        self._loads = [0] * len(replicas)  # In tokens.
+        self._cached_blocks: list[LRUCache[bytes, None]] = [LRUCache(num_blocks) for _ in replicas]
+        self._replica_of: dict[int, int] = {}  # By request id.
+        self._last_replica = -1
         self._lock = threading.RLock()
 
     @property
     def failure(self) -> BaseException | None:
-        return next(filter(None, (replica.failure for replica in self._replicas)), None)
+        for replica in self._replicas:
+            if replica.failure:
+                return replica.failure
+        return None
 
     def submit(self, requests: list[Request]) -> None:
-        shares: list[list[Request]] = [[] for _ in self._replicas]
+        batches: list[list[Request]] = [[] for _ in self._replicas]
         for request in requests:
-            shares[self._route(request)].append(request)
-        for replica, share in zip(self._replicas, shares, strict=True):
-            if share:
-                replica.submit(share)
+            batches[self._route(request)].append(request)
+        for replica, batch in zip(self._replicas, batches, strict=True):
+            if batch:
+                replica.submit(batch)
 
     def _route(self, request: Request) -> int:
-        size = self._block_size
-        prompt = request.prompt
-        count = len(self._replicas)
-        sequence = Sequence(
-            prompt,
-            request.max_length,
-            0,
-            request.salt,
-            request.mm_inputs.extra_hash_keys() if request.mm_inputs else {},
-        )
-        keys = [
-            sequence.block_hash(block_id, size) for block_id in range(min(self._num_blocks, (len(prompt) - 1) // size))
-        ]
-        answers = request.params.num_sequences * min(request.max_length - len(prompt), _LIKELY_ANSWER)
-
-        def work(replica: int) -> int:
-            return len(prompt) + answers - size * len(list(takewhile(self._blocks[replica].__contains__, keys)))
-
+        """Chooses the request's replica, and counts the request as that one's load until it has finished."""
+        block_hashes = self._block_hashes(request)
+        num_output_tokens = min(request.max_length - len(request.prompt), _LIKELY_OUTPUT_TOKENS)
+        num_tokens = len(request.prompt) + request.params.num_sequences * num_output_tokens
         with self._lock:
-            # Equals take turns, so that all caches fill. A function cannot leave this process.
-            choice = [0] if request.params.logits_processor else [(self._last + 1 + i) % count for i in range(count)]
-            home = self._last = min(choice, key=lambda replica: self._loads[replica] + work(replica))
-            self._loads[home] += (added := work(home))
-            self._homes[request.id], block_table = home, self._blocks[home]
-            for key in reversed(keys):  # As in the block pool, a prefix is evicted from its end.
-                block_table[key] = block_table.pop(key, None)
-            while len(block_table) > self._num_blocks:
-                block_table.popitem(last=False)
-        request.send = self._sender(request.id, added, request.send)
-        return home
+            new_tokens = {
+                replica: num_tokens - self._count_cached_tokens(replica, block_hashes)
+                for replica in self._candidates(request)
+            }
+            chosen = min(new_tokens, key=lambda replica: self._loads[replica] + new_tokens[replica])
+            self._last_replica = chosen
+            self._loads[chosen] += new_tokens[chosen]
+            self._replica_of[request.id] = chosen
+            for block_hash in reversed(block_hashes):  # As in the block pool, a prefix is evicted from its end.
+                self._cached_blocks[chosen][block_hash] = None
+        request.send = partial(self._send_output, request.id, new_tokens[chosen], request.send)
+        return chosen
 
-    def _sender(
-        self, request_id: int, work: int, send: Callable[[EngineOutput], None]
-    ) -> Callable[[EngineOutput], None]:
-        def forward(update: EngineOutput) -> None:
-            if update.finished:
-                with self._lock:
-                    self._loads[self._homes.pop(request_id)] -= work
-            send(update)
+    def _block_hashes(self, request: Request) -> list[bytes]:
+        """Returns the hashes of the prompt's blocks that a prefix cache could supply."""
+        extra_hash_keys = request.mm_inputs.extra_hash_keys() if request.mm_inputs else {}
+        sequence = Sequence(request.prompt, request.max_length, 0, request.salt, extra_hash_keys)
+        num_blocks = min(self._num_blocks, (len(request.prompt) - 1) // self._block_size)
+        return [sequence.block_hash(index, self._block_size) for index in range(num_blocks)]
 
-        return forward
+    def _candidates(self, request: Request) -> list[int]:
+        """Returns the replicas that can take the request. Their order rotates, so equals take turns and all fill."""
+        if request.params.logits_processor:  # A function cannot leave this process.
+            return [0]
+        count = len(self._replicas)
+        return [(self._last_replica + 1 + offset) % count for offset in range(count)]
+
+    def _count_cached_tokens(self, replica: int, block_hashes: list[bytes]) -> int:
+        cached = self._cached_blocks[replica]
+        for index, block_hash in enumerate(block_hashes):
+            if block_hash not in cached:
+                return index * self._block_size
+        return len(block_hashes) * self._block_size
+
+    def _send_output(
+        self, request_id: int, load: int, send: Callable[[EngineOutput], None], output: EngineOutput
+    ) -> None:
+        if output.finished:
+            with self._lock:
+                replica = self._replica_of.pop(request_id)
+                self._loads[replica] -= load
+        send(output)
 
     def abort(self, request_id: int) -> None:
-        if (home := self._homes.get(request_id)) is not None:
-            self._replicas[home].abort(request_id)
+        replica = self._replica_of.get(request_id)
+        if replica is not None:
+            self._replicas[replica].abort(request_id)
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
-        for patience in (0, timeout):
-            records = [
-                record | {"replica": number}
-                for number, replica in enumerate(self._replicas)
-                for record in replica.drain_stats(patience)
-            ]
-            if records:
-                break
+        records = self._collect_stats(0)
+        if not records:  # Only then is it worth waiting for any replica.
+            records = self._collect_stats(timeout)
+        return records
+
+    def _collect_stats(self, timeout: float | None) -> list[dict[str, Any]]:
+        records = []
+        for number, replica in enumerate(self._replicas):
+            records += [record | {"replica": number} for record in replica.drain_stats(timeout)]
         return records
 
     def shutdown(self) -> None:

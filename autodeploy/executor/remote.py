@@ -1,4 +1,4 @@
-"""A replica whose engine runs on another rank, from both sides."""
+"""Carries requests to a replica whose engine runs on another rank, and their outputs back. Both sides are here."""
 
 import threading
 import time
@@ -7,51 +7,39 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.core.outputs import CompletionOutput, EngineOutput, Logprob
-from autodeploy.distributed import serialization
-from autodeploy.distributed.control import ControlClient, ControlGroup
+from cachetools import LRUCache
+
+from autodeploy.core.outputs import EngineOutput
+from autodeploy.distributed.client import ControlClient
+from autodeploy.distributed.control import ControlGroup
+from autodeploy.distributed.dispatcher import Dispatcher
 from autodeploy.engine.detokenizer import Decoder
-from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
 from autodeploy.engine.request import Request
 from autodeploy.engine.structured_output.grammar import GrammarCompiler
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.executor.local import LocalExecutor
+from autodeploy.executor.messages import Abort, DrainStats, Output, RemoteRequest, Stats, Submit
 from autodeploy.ops.lora import Adapter
-from autodeploy.ops.pooling import PoolingState
 
-serialization.allow(
-    Request, PoolingState, SamplingParams, MultimodalInputs, Tile, EngineOutput, CompletionOutput, Logprob
-)
-_KEPT_ADAPTERS = 32
-
-
-class _RecentAdapters:
-    """Both sides see the same adapters in the same order, so each knows which need not travel again."""
-
-    def __init__(self) -> None:
-        self._by_digest: dict[bytes, Adapter] = {}
-
-    def exchange(self, adapter: Adapter) -> Adapter | None:
-        """The one that came earlier with its digest, if that is still kept."""
-        known = self._by_digest.pop(adapter.digest, None)
-        self._by_digest[adapter.digest] = known or adapter
-        if len(self._by_digest) > _KEPT_ADAPTERS:
-            del self._by_digest[next(iter(self._by_digest))]
-        return known
+# Each side has an LRU cache of this size, and uses the same LoRA adapters in the same order. So rank 0 knows which ones
+# the replica still has.
+_CACHED_ADAPTERS = 32
+_STATS_POLL_SECONDS = 0.02
 
 
 class RemoteExecutor:
-    """Rank 0's side. The control group is that replica's driver alone."""
+    """The `GenerationExecutor` on rank 0 that stands for another replica. `control` holds only that one's driver."""
 
     def __init__(self, control: ControlGroup) -> None:
         self._control = control
-        self._open: dict[int, Callable[[EngineOutput], None]] = {}
+        self._callbacks: dict[int, Callable[[EngineOutput], None]] = {}  # Of the requests that are owed a final output.
         self._lock = threading.RLock()
-        self._asking = threading.Lock()
+        self._stats_lock = threading.Lock()
         self._stopped = False
-        self._sent = _RecentAdapters()
-        control.on_note = lambda rank, note: self._deliver(*note)
+        self._sent_adapters: LRUCache[bytes, bool] = LRUCache(_CACHED_ADAPTERS)
+        dispatcher = Dispatcher()
+        dispatcher.add(Output, self._deliver)
+        control.on_notification(dispatcher)
         control.on_failure(self._fail_all)
 
     @property
@@ -63,47 +51,75 @@ class RemoteExecutor:
             self._control.check()
             if self._stopped:
                 raise RuntimeError("The LLM was shut down. Make a new LLM.")
-            self._open |= {request.id: request.send for request in requests}
+            self._callbacks |= {request.id: request.send for request in requests}
             try:
-                self._control.post({"order": "submit", "requests": [self._portable(request) for request in requests]})
+                self._control.broadcast_async(Submit([self._to_remote(request) for request in requests]))
             except BaseException:  # Ctrl-C too. The replica may not have got the adapters.
-                self._sent = _RecentAdapters()
+                self._sent_adapters = LRUCache(_CACHED_ADAPTERS)
                 raise
 
-    def _portable(self, request: Request) -> Any:
-        """Without its functions, which the other side has of its own. The bias is a tensor already."""
-        unset: dict[str, Any] = {"send": None, "decoder": bool(request.decoder)}
-        unset["grammar"] = request.grammar and request.grammar.lark
-        if request.adapter and self._sent.exchange(Adapter(request.adapter.digest, {})):
-            unset["adapter"] = Adapter(request.adapter.digest, {})
-        return replace(request, params=replace(request.params, embedding_bias=None, guided_decoding=None), **unset)
+    def _to_remote(self, request: Request) -> RemoteRequest:
+        adapter = request.adapter
+        digest = None
+        if adapter:
+            digest = adapter.digest
+            if digest in self._sent_adapters:
+                adapter = None
+            self._sent_adapters[digest] = True
+        return RemoteRequest(
+            id=request.id,
+            prompt=request.prompt,
+            # These two travel as `bias` and `grammar_source`.
+            params=replace(request.params, embedding_bias=None, guided_decoding=None),
+            max_length=request.max_length,
+            salt=request.salt,
+            streaming=request.streaming,
+            needs_text=request.decoder is not None,
+            end_ids=request.end_ids,
+            stop_ids=request.stop_ids,
+            stop_words=request.stop_words,
+            bad_words=request.bad_words,
+            bias=request.bias,
+            mm_inputs=request.mm_inputs,
+            grammar_source=request.grammar.lark if request.grammar else None,
+            adapter_digest=digest,
+            adapter=adapter,
+            pooling=request.pooling,
+            is_bidirectional=request.is_bidirectional,
+        )
 
-    def _deliver(self, request_id: int, update: EngineOutput) -> None:
+    def _deliver(self, message: Output) -> None:
         with self._lock:
-            if send := self._open.pop(request_id, None) if update.finished else self._open.get(request_id):
-                send(update)
+            if message.output.finished:
+                send = self._callbacks.pop(message.request_id, None)
+            else:
+                send = self._callbacks.get(message.request_id)
+            if send:
+                send(message.output)
 
     def _fail_all(self, cause: AutoDeployError | str) -> None:
         with self._lock:
             self._stopped = True
-            for request_id in list(self._open):
+            for request_id in list(self._callbacks):
                 failure = RequestError(str(cause))
-                failure.__cause__ = cause if isinstance(cause, Exception) else None
-                self._deliver(request_id, EngineOutput(finished=True, error=failure))
+                if isinstance(cause, Exception):
+                    failure.__cause__ = cause
+                self._deliver(Output(request_id, EngineOutput(finished=True, error=failure)))
 
     def abort(self, request_id: int) -> None:
         if not self._control.failure:
-            self._control.post({"order": "abort", "id": request_id})
+            self._control.broadcast_async(Abort(request_id))
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self._stopped:
-            with self._asking:
-                self._control.post({"order": "stats"})
-                records = [record for answer in self._control.answers(patient=True).values() for record in answer]
-            if records or not self._open or time.monotonic() >= deadline:
+            with self._stats_lock:
+                self._control.broadcast_async(DrainStats())
+                replies = self._control.collect_replies(Stats, use_timeout=False)
+            records = [record for reply in replies.values() for record in reply.records]
+            if records or not self._callbacks or time.monotonic() >= deadline:
                 return records
-            time.sleep(0.02)
+            time.sleep(_STATS_POLL_SECONDS)
         return []
 
     def shutdown(self) -> None:
@@ -111,28 +127,75 @@ class RemoteExecutor:
         self._control.close()
 
 
-def serve_requests(
-    orders: ControlClient, executor: LocalExecutor, decoder: Decoder | None, grammars: GrammarCompiler
-) -> None:
-    """The replica's side, until rank 0 hangs up."""
+class ReplicaServer:
+    """The replica's side of a `RemoteExecutor`. It hands rank 0's requests to the engine on this rank."""
 
-    def send(request_id: int, update: EngineOutput) -> None:
-        if not executor.failure:  # Rank 0 hears of that once, with its cause.
-            orders.note((request_id, update))
+    def __init__(
+        self, client: ControlClient, executor: LocalExecutor, decoder: Decoder | None, grammars: GrammarCompiler
+    ) -> None:
+        self._client = client
+        self._executor = executor
+        self._decoder = decoder
+        self._grammars = grammars
+        self._adapters: LRUCache[bytes, Adapter] = LRUCache(_CACHED_ADAPTERS)
 
-    executor.on_failure, orders.progress = partial(orders.report, ends_job=True), executor.progress
-    received = _RecentAdapters()
-    for order in orders:
-        if order["order"] == "submit":
-            for request in order["requests"]:
-                request.decoder = decoder.for_request(request.params) if decoder and request.decoder else None
-                request.grammar = request.grammar and grammars.compile_lark(request.grammar)  # Rank 0 has tried it.
-                request.adapter = request.adapter and (received.exchange(request.adapter) or request.adapter)
-                assert not request.adapter or request.adapter.changes
-                request.send = partial(send, request.id)
-                request.arrival_time = time.monotonic()
-            executor.submit(order["requests"])
-        elif order["order"] == "abort":
-            executor.abort(order["id"])
-        else:
-            orders.answer(executor.drain_stats(0))
+    def serve(self) -> None:
+        """Handles commands until rank 0 disconnects."""
+        self._executor.on_failure = partial(self._client.report_error, ends_job=True)
+        self._client.count_progress = self._executor.progress
+        dispatcher = Dispatcher()
+        dispatcher.add(Submit, self._submit)
+        dispatcher.add(Abort, self._abort)
+        dispatcher.add(DrainStats, self._drain_stats)
+        for command in self._client.commands():
+            dispatcher.dispatch(command)
+
+    def _submit(self, command: Submit) -> None:
+        self._executor.submit([self._from_remote(request) for request in command.requests])
+
+    def _abort(self, command: Abort) -> None:
+        self._executor.abort(command.request_id)
+
+    def _drain_stats(self, command: DrainStats) -> None:
+        self._client.reply(Stats(self._executor.drain_stats(0)))
+
+    def _from_remote(self, remote: RemoteRequest) -> Request:
+        decoder = None
+        if remote.needs_text and self._decoder:
+            decoder = self._decoder.for_request(remote.params)
+        grammar = None
+        if remote.grammar_source:
+            grammar = self._grammars.compile_lark(remote.grammar_source)  # Rank 0 has found that it compiles.
+        return Request(
+            id=remote.id,
+            prompt=remote.prompt,
+            params=remote.params,
+            max_length=remote.max_length,
+            salt=remote.salt,
+            streaming=remote.streaming,
+            send=partial(self._send_output, remote.id),
+            decoder=decoder,
+            end_ids=remote.end_ids,
+            stop_ids=remote.stop_ids,
+            stop_words=remote.stop_words,
+            bad_words=remote.bad_words,
+            bias=remote.bias,
+            mm_inputs=remote.mm_inputs,
+            grammar=grammar,
+            adapter=self._adapter_of(remote),
+            pooling=remote.pooling,
+            is_bidirectional=remote.is_bidirectional,
+        )
+
+    def _adapter_of(self, remote: RemoteRequest) -> Adapter | None:
+        digest = remote.adapter_digest
+        if digest is None:
+            return None
+        if digest not in self._adapters:
+            assert remote.adapter, "The two sides' caches of adapters differ."
+            self._adapters[digest] = remote.adapter
+        return self._adapters[digest]
+
+    def _send_output(self, request_id: int, output: EngineOutput) -> None:
+        if not self._executor.failure:  # Rank 0 learns of that once, with its cause.
+            self._client.notify(Output(request_id, output))

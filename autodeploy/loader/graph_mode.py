@@ -10,7 +10,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from autodeploy.backends.program import Program
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Note, Report
 from autodeploy.core.step_input import StepInput
@@ -38,12 +37,11 @@ from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.loader.vision import VisionLoader, encoder_dtype
 from autodeploy.ops.lora import LoraTarget
 from autodeploy.plan import Plan
-from autodeploy.platforms import Platform
 from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight, as_weight
 from autodeploy.store.exported_model import ExportedModel
 from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.oom import out_of_memory
-from autodeploy.worker.tp_group import TensorParallelGroup
+from autodeploy.worker.group_loader import GroupLoader, LoadedShards
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +64,7 @@ class _Reference:
 class _OnDevice:
     """The loaded model before verification."""
 
-    program: Program
+    shards: LoadedShards
     vision_encoder: VisionEncoder | None
     num_blocks: int
     max_seq_len: int  # Lower than was planned if the KV cache turned out too small.
@@ -76,15 +74,14 @@ class _OnDevice:
 class GraphLoader:
     """Loads one model in graph mode. It keeps no state between stages: each returns what the later ones need."""
 
-    def __init__(
-        self, args: LlmArgs, source: ModelSource, platform: Platform, tp_group: TensorParallelGroup, report: Report
-    ) -> None:
+    def __init__(self, args: LlmArgs, source: ModelSource, group_loader: GroupLoader, report: Report) -> None:
         self._args = args
         self._source = source
-        self._platform = platform
-        self._tp_group = tp_group
+        self._group_loader = group_loader
+        self._platform = group_loader.platform
+        self._tp_group = group_loader.tp_group
         self._report = report
-        self._block_size = platform.cache.block_size
+        self._block_size = self._platform.cache.block_size
         self._wanted_seq_len = sizing.wanted_seq_len(args, source.exported.max_positions)
 
     def load(self, example: ImageExample) -> LoadedModel:
@@ -150,7 +147,7 @@ class GraphLoader:
             weight_bytes = max(plan.weight_bytes(platform.held_dtype) for plan in plans) + self._encoder_bytes(example)
         else:
             weight_bytes = self._least_weight_bytes(example)
-        free_bytes = self._tp_group.free_memory()
+        free_bytes = self._group_loader.free_memory()
         sizing.check_weights_fit(self._args, weight_bytes, free_bytes, platform.can_hold_narrower)
 
         # A step goes beyond its budget to finish a bidirectional span that it has begun.
@@ -181,22 +178,21 @@ class GraphLoader:
         on_failure: ExitStack,
     ) -> _OnDevice:
         """Loads the weights on all ranks, and then gives them the KV cache. `on_failure` gets what undoes that."""
-        tp_group = self._tp_group
         with self._report.stage("load"):
             encoder = vision.load_encoder() if vision else None
-            program = tp_group.load(plans, partial(self._read, weights), memory.limits, weights.rounding)
-        on_failure.callback(tp_group.drop_baselines)
-        on_failure.callback(program.close)
+            shards = self._group_loader.load(plans, partial(self._read, weights), memory.limits, weights.rounding)
+        on_failure.callback(shards.drop_baselines)
+        on_failure.callback(shards.program.close)
 
         with self._report.stage("cache"):
             reserved_bytes = 0
             if vision and encoder:
                 reserved_bytes = vision.reserved_bytes(encoder, memory.budget.tokens)
-            num_blocks = tp_group.settle_cache(
-                memory.max_blocks, lambda free_bytes: memory.count_kv_blocks(free_bytes - reserved_bytes)
+            num_blocks = self._group_loader.allocate_cache(
+                shards, memory.max_blocks, lambda free_bytes: memory.count_kv_blocks(free_bytes - reserved_bytes)
             )
         max_seq_len, notes = sizing.fit_seq_len(self._args, memory.seq_len, num_blocks * self._block_size)
-        return _OnDevice(program, encoder, num_blocks, max_seq_len, notes)
+        return _OnDevice(shards, encoder, num_blocks, max_seq_len, notes)
 
     def _verify(
         self,
@@ -209,7 +205,7 @@ class GraphLoader:
     ) -> MultimodalSupport:
         """Compares the program with the reference, on text and on an image. Returns how the model takes images."""
         report = self._report
-        verifier = LogitsVerifier(loaded.program, self._tp_group, self._source, report)
+        verifier = LogitsVerifier(loaded.shards.program, loaded.shards.baselines, self._source, report)
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
             error = reference.text.verify(verifier, self._block_size)
 
@@ -225,11 +221,11 @@ class GraphLoader:
                 )
             error = max(error, image_error)
             multimodal = vision.multimodal
-        self._tp_group.drop_baselines()
+        loaded.shards.drop_baselines()
 
         if weights.quant_types or self._platform.cache_dtype == torch.int8:
             with report.stage("verify"):
-                report.quantization_error = reference.text.quantization_error(loaded.program, self._block_size)
+                report.quantization_error = reference.text.quantization_error(loaded.shards.program, self._block_size)
         report.verified = True
         report.max_logprob_error = error
         report.takes_images = example.prompt is not None
@@ -239,7 +235,7 @@ class GraphLoader:
         """Says how the verified program runs, and where."""
         report = self._report
         platform = self._platform
-        program = loaded.program
+        program = loaded.shards.program
         cache_tokens = loaded.num_blocks * self._block_size
         report.backend = platform.name
         report.kernels = program.kernels
@@ -255,9 +251,8 @@ class GraphLoader:
             report.memory["tower"] = self._encoder_bytes(example)
         if plan.states:
             report.memory["states"] = memory.state_bytes
-        report.ranks = [platform.rank_report(program), *self._tp_group.reports]
-        if self._tp_group.communicator:
-            report.transport = self._tp_group.communicator.name
+        report.ranks = [platform.rank_report(program), *loaded.shards.worker_reports]
+        report.transport = loaded.shards.transport
 
     def _loaded_model(
         self,
@@ -276,7 +271,7 @@ class GraphLoader:
         self._report.vocab_size = vocab_size
         return LoadedModel(
             config=config,
-            program=loaded.program,
+            program=loaded.shards.program,
             source=weights,
             report=self._report,
             notes=(*memory.notes, *loaded.notes),

@@ -17,7 +17,6 @@ import torch
 from autodeploy.config.engine_config import resolve_mode
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
-from autodeploy.distributed.control import ControlGroup
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
@@ -28,7 +27,8 @@ from autodeploy.loader.compile_cache import CompileCacheEntry
 from autodeploy.loader.graph_mode import GraphLoader, NoGraphError
 from autodeploy.loader.image_example import ImageExample, make_image_example
 from autodeploy.loader.opening import open_model
-from autodeploy.platforms import Platform, choose_platform
+from autodeploy.platforms import choose_platform
+from autodeploy.worker.group_loader import GroupLoader
 from autodeploy.worker.tp_group import TensorParallelGroup
 
 logger = logging.getLogger(__name__)
@@ -78,13 +78,13 @@ def _load_one_model(
         report.origin = source.origin
 
         cache_defaults = factory.get_cache_config_updates()
-        platform = choose_platform(args, source.exported.dtype, cache_defaults, tp_group.places[0])
+        platform = choose_platform(args, source.exported.dtype, cache_defaults, tp_group.placements[0])
         sizing.wanted_seq_len(args, source.exported.max_positions)  # Fails before the slow part.
-        tp_group.open(args, platform, factory, source.exported.dtype)
+        group_loader = GroupLoader(tp_group, platform, args, factory, source.exported.dtype)
         example = make_image_example(args.model, make_example if source.exported.has_vision else None)
 
         try:
-            loaded_model = _load_in_either_mode(args, source, platform, tp_group, example, report)
+            loaded_model = _load_in_either_mode(args, source, group_loader, example, report)
             break
         except NoGraphError as error:
             if source.origin != "cache":
@@ -109,16 +109,17 @@ def _load_one_model(
 def _load_in_either_mode(
     args: LlmArgs,
     source: ModelSource,
-    platform: Platform,
-    tp_group: TensorParallelGroup,
+    group_loader: GroupLoader,
     example: ImageExample,
     report: Report,
 ) -> LoadedModel:
     """Tries graph mode, and falls back to transformers mode where `mode` allows that."""
+    platform = group_loader.platform
+    tp_group = group_loader.tp_group
     fallback_reason = None
     if _should_try_graph(args, source, tp_group.size):
         try:
-            return GraphLoader(args, source, platform, tp_group, report).load(example)
+            return GraphLoader(args, source, group_loader, report).load(example)
         except NoGraphError as error:
             tp_group.control.check()  # The loss of a rank explains whatever follows it.
             has_stored_graph = source.exported.graph is not None  # It has passed once, so the model is not at fault.
@@ -170,7 +171,7 @@ def _load_with_speculation(
         loaded_draft = None
         if draft:
             # It is whole, on the driver's device.
-            alone = TensorParallelGroup(tp_group.places[:1], ControlGroup(args.rank_timeout), is_in_job=False)
+            alone = tp_group.driver_alone()
             with speculation.blaming_the_draft_model(), closing(alone):
                 loaded_draft = _load_for_speculation(draft.args, draft.factory, None, alone)
             on_failure.callback(loaded_draft.program.close)

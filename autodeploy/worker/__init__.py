@@ -1,1 +1,1 @@
-"""Tensor parallelism at run time: the driver and its workers."""
+"""Tensor parallelism: a driver that schedules and samples, and workers that run their shards at its commands."""

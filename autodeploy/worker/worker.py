@@ -1,14 +1,16 @@
-"""A rank that runs its part of a model at the driver's commands. `tp_group.py` is the driver's side."""
+"""A rank that runs its shard of a model at the driver's commands. `tp_group.py` is the other side."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.distributed.control import ControlClient
+from autodeploy.distributed.client import ControlClient
+from autodeploy.distributed.dispatcher import Dispatcher
 from autodeploy.errors import describe
 from autodeploy.factories import OpenModel
 from autodeploy.factories.base import Part
@@ -16,138 +18,170 @@ from autodeploy.ops.collective import Communicator
 from autodeploy.plan import Plan
 from autodeploy.platforms import Platform, choose_platform
 from autodeploy.quantization.quantized_weight import QuantizedWeight
-from autodeploy.worker import transport_setup
-from autodeploy.worker.tp_group import load_rank, share_sampled
+from autodeploy.worker import messages, transport_setup
+from autodeploy.worker.shard import load_shard, share_sampled
 
 if TYPE_CHECKING:
     from autodeploy.backends.cuda.reference.baselines import Baselines
 
 _BETWEEN_STEPS_SECONDS = 0.002  # The driver samples meanwhile. A core that has slept would hold up the next step.
 
+# An error in one of these leaves the ranks at different points, so it ends the job whatever its type.
+_LOCKSTEP_COMMANDS = messages.Connect | messages.Forward | messages.Profile | messages.SetAdapter
+
 
 class Worker:
-    """It has a method for each order. It never sees the model's code run, a request or a token that it must choose."""
+    """Handles the commands of `messages.py`. It never runs the model's own code, sees a request, or samples."""
 
-    def __init__(self, orders: ControlClient) -> None:
-        self._orders = orders
+    def __init__(self, client: ControlClient) -> None:
+        self._client = client
+        self._platform: Platform | None = None
         self._model: OpenModel | None = None
-        self._kinds: dict[str, str] = {}
-        self._rounding: torch.dtype | None = None
-        self._target: Platform | None = None
         self._communicator: Communicator | None = None
         self._program: Program | None = None
         self._baselines: Baselines | None = None
 
     @torch.no_grad()
     def serve(self) -> None:
-        """Until the driver hangs up."""
-        in_step = (self.connect, self.forward, self.profile, self.set_adapter)
-        verifying = (self.run_baseline, self.is_exact, self.record_choices, self.drop_baselines)
-        by_name = {x.__name__: x for x in (self.open, self.load, self.measure, self.allocate, *verifying, *in_step)}
-        handler = None
+        """Handles commands until the driver disconnects or one fails, and then frees the shard."""
+        dispatcher = self._dispatcher()
+        command = None
         try:
-            for order in self._orders:
-                (handler := by_name[order["order"]])(order)
+            for command in self._client.commands():
+                dispatcher.dispatch(command)
         except Exception as error:
-            self._orders.report(error, ends_job=handler in in_step)
+            self._client.report_error(error, ends_job=isinstance(command, _LOCKSTEP_COMMANDS))
             if self._communicator:  # Its device may be waiting for a collective that cannot end now.
                 self._communicator.abort()
         finally:
-            program = self._program
-            self._program = None
-            self._baselines = None
-            self._model = None
-            if program:
-                program.close()
-            if self._communicator:
-                self._communicator.close()
-            del program
-            if self._target:
-                self._target.release()
+            self._close()
 
-    def open(self, order: dict[str, Any]) -> None:
-        self._place = order["place"]
-        fault = None
-        target = self._target = choose_platform(LlmArgs.from_data(order["args"]), order["dtype"], {}, self._place)
-        torch.set_num_threads(target.num_threads)
+    def _dispatcher(self) -> Dispatcher:
+        dispatcher = Dispatcher()
+        dispatcher.add(messages.OpenCheckpoint, self.open_checkpoint)
+        dispatcher.add(messages.ConnectSharedMemory, self.connect)
+        dispatcher.add(messages.ConnectMpi, self.connect)
+        dispatcher.add(messages.ConnectTorch, self.connect)
+        dispatcher.add(messages.LoadShard, self.load)
+        dispatcher.add(messages.MeasureCacheMemory, self.measure_cache_memory)
+        dispatcher.add(messages.AllocateCache, self.allocate_cache)
+        dispatcher.add(messages.RecordExpertChoices, self.record_expert_choices)
+        dispatcher.add(messages.RunBaseline, self.run_baseline)
+        dispatcher.add(messages.DescribeBaselines, self.describe_baselines)
+        dispatcher.add(messages.DropBaselines, self.drop_baselines)
+        dispatcher.add(messages.Forward, self.forward)
+        dispatcher.add(messages.Profile, self.profile)
+        dispatcher.add(messages.SetAdapter, self.set_adapter)
+        return dispatcher
+
+    def _close(self) -> None:
+        self._baselines = None
+        self._model = None
+        if self._program:
+            self._program.close()
+            self._program = None
+        if self._communicator:
+            self._communicator.close()
+        if self._platform:
+            self._platform.release()
+
+    def open_checkpoint(self, command: messages.OpenCheckpoint) -> None:
+        platform = choose_platform(LlmArgs.from_data(command.args), command.stored_dtype, {}, command.placement)
+        self._platform = platform
+        torch.set_num_threads(platform.num_threads)
+        open_error = None
         try:
-            if order["source"]:
-                factory = LlmArgs.from_data(order["source"]).create_factory()
+            if command.model_args:
+                factory = LlmArgs.from_data(command.model_args).create_factory()
                 factory.prefetch_checkpoint()
                 self._model = factory.open_model()
         except Exception as error:  # The files may lie on the driver's host alone, or its script has added the type.
-            fault = describe(error)
-        self._orders.answer({"free_bytes": target.free_memory(), "has_kernels": bool(target.library), "fault": fault})
+            open_error = describe(error)
+        self._client.reply(messages.CheckpointOpened(platform.free_memory(), bool(platform.library), open_error))
 
-    def connect(self, order: dict[str, Any]) -> None:
-        assert self._target
-        self._communicator = transport_setup.connect_worker(self._orders, order, self._target)
-        self._orders.on_loss = self._communicator.abort
+    def connect(self, command: messages.Connect) -> None:
+        assert self._platform
+        self._communicator = transport_setup.connect_worker(self._client, command, self._platform)
+        self._client.on_driver_lost = self._communicator.abort
 
-    def _read(self, name: str, part: Part | None = None) -> Tensor | QuantizedWeight:
-        """What the driver has quantized comes from there, so that all have the same codes."""
+    def load(self, command: messages.LoadShard) -> None:
+        platform = self._platform
+        assert platform
+        plan = Plan.from_data(command.plan, command.tensors)
+        limits = replace(command.limits, threads=platform.num_threads)
+        read = partial(self._read_weight, plan.coded, command.rounding)
+        self._program, self._baselines = load_shard(platform, plan, read, limits, self._communicator)
+        self._model = None
+        platform.release()
+        self._client.reply(platform.rank_report(self._program))
+
+    def _read_weight(
+        self, quant_types: dict[str, str], rounding: torch.dtype | None, name: str, part: Part | None = None
+    ) -> Tensor | QuantizedWeight:
+        """Reads a weight from the checkpoint, or else asks the driver for it.
+
+        A weight that the driver has quantized always comes from there, so that all ranks have the same codes.
+        """
         model = self._model
-        if model is None or (name in self._kinds and name not in model.kinds):
-            self._orders.note((name, part))
-            return self._orders.link.receive()
-        self._orders.note(None)  # It shows that loading goes on.
-        if name in self._kinds:
+        is_quantized = name in quant_types
+        if model is None or (is_quantized and name not in model.kinds):
+            self._client.notify(messages.ReadWeight(self._client.rank, name, part))
+            return self._client.receive(messages.Weight).value
+        self._client.report_progress()
+        if is_quantized:
             return model.read_coded(name)
         weight = model.read(name, part)
-        return weight.to(self._rounding) if self._rounding and weight.is_floating_point() else weight
+        if rounding and weight.is_floating_point():
+            return weight.to(rounding)
+        return weight
 
-    def load(self, order: dict[str, Any]) -> None:
-        target = self._target
-        plan = Plan.from_data(order["plan"], order["tensors"])
-        assert target
-        limits = replace(order["limits"], threads=target.num_threads)
-        self._kinds = plan.coded
-        self._rounding = order["rounding"]
-        self._program, self._baselines = load_rank(target, plan, self._read, limits, self._communicator)
-        self._model = None
-        target.release()
-        self._orders.answer(target.rank_report(self._program))
+    def measure_cache_memory(self, command: messages.MeasureCacheMemory) -> None:
+        assert self._platform
+        self._client.reply(messages.CacheMemory(self._platform.free_for_cache(self._program)))
 
-    def measure(self, order: dict[str, Any]) -> None:
-        assert self._target
-        self._orders.answer(self._target.free_for_cache(self._program))
+    def allocate_cache(self, command: messages.AllocateCache) -> None:
+        assert self._platform
+        self._platform.allocate_cache(self._program, command.num_blocks)
+        self._client.reply(messages.Done())
 
-    def allocate(self, order: dict[str, Any]) -> None:
-        assert self._target
-        self._target.allocate_cache(self._program, order["block_table"])
-        self._orders.answer()
-
-    def run_baseline(self, order: dict[str, Any]) -> None:
+    def record_expert_choices(self, command: messages.RecordExpertChoices) -> None:
         assert self._baselines
-        self._baselines.run(*order["run"])
-        self._orders.answer()
+        self._baselines.record_choices(command.steps)
+        self._client.reply(messages.Done())
 
-    def is_exact(self, order: dict[str, Any]) -> None:
+    def run_baseline(self, command: messages.RunBaseline) -> None:
         assert self._baselines
-        self._orders.answer(self._baselines.is_exact)
+        self._baselines.run(command.steps, command.adapter, command.replays, command.scale)
+        self._client.reply(messages.Done())
 
-    def record_choices(self, order: dict[str, Any]) -> None:
+    def describe_baselines(self, command: messages.DescribeBaselines) -> None:
         assert self._baselines
-        self._baselines.record_choices(order["steps"])
-        self._orders.answer()
+        self._client.reply(messages.BaselineInfo(self._baselines.is_exact))
 
-    def drop_baselines(self, order: dict[str, Any]) -> None:
-        assert self._target
+    def drop_baselines(self, command: messages.DropBaselines) -> None:
+        assert self._platform
         self._baselines = None
-        self._target.release()
+        self._platform.release()
 
-    def forward(self, order: dict[str, Any]) -> None:
+    def forward(self, command: messages.Forward) -> None:
         assert self._program
         assert self._communicator
-        sampled = share_sampled(self._communicator, self._program, order["sampled"]) if order["sampled"] else None
-        observer = (lambda *_: None) if order["watched"] else None  # So that all run op by op, or none.
-        self._program.forward(order["step"], sampled, exact=order["exact"], observer=observer)
-        self._orders.link.linger(_BETWEEN_STEPS_SECONDS)
+        sampled = None
+        if command.num_sampled:
+            zeros = torch.zeros(command.num_sampled, dtype=torch.int32, device=self._program.device)
+            sampled = share_sampled(self._communicator, zeros)
+        observer = _observe_nothing if command.op_by_op else None
+        self._program.forward(command.step, sampled, exact=command.exact, observer=observer)
+        self._client.connection.spin_until_readable(_BETWEEN_STEPS_SECONDS)
 
-    def profile(self, order: dict[str, Any]) -> None:
+    def profile(self, command: messages.Profile) -> None:
         assert self._program
-        self._program.profile(order["step"])
+        self._program.profile(command.step)
 
-    def set_adapter(self, order: dict[str, Any]) -> None:
+    def set_adapter(self, command: messages.SetAdapter) -> None:
         assert self._program
-        self._program.set_adapter(order["slot"], order["adapter"])
+        self._program.set_adapter(command.slot, command.adapter)
+
+
+def _observe_nothing(*_: object) -> None:
+    """An observer that only makes a step run op by op, which all ranks must do or none."""

@@ -94,7 +94,7 @@ def test_a_frozen_rank_ends_the_job_though_rank_0_waits_inside_mpi(checkpoint):
 
 @heavy
 @pytest.mark.parametrize(
-    ("order", "fault", "seconds", "message"),
+    ("method", "fault", "seconds", "message"),
     [
         ("load", "die", 10, ""),
         ("load", "hang", 45, "waiting for rank 1"),
@@ -102,8 +102,8 @@ def test_a_frozen_rank_ends_the_job_though_rank_0_waits_inside_mpi(checkpoint):
         ("forward", "hang", 45, "waiting for rank 1"),
     ],
 )
-def test_a_fault_at_the_start_ends_the_job(checkpoint, order, fault, seconds, message):
-    with running(*launcher("mpich", 2), *scenario("fault_in", checkpoint, order, fault)) as job:
+def test_a_fault_at_the_start_ends_the_job(checkpoint, method, fault, seconds, message):
+    with running(*launcher("mpich", 2), *scenario("fault_in", checkpoint, method, fault)) as job:
         job.line("Fault.")
         assert job.status(seconds) != 0
         assert message in job.output

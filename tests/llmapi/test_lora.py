@@ -79,14 +79,14 @@ def test_with_other_options(checkpoint, loras, options):
         assert_as_peft(llm, base, [None, *map(loras.get, names)])
 
 
-def test_an_adapter_travels_again_after_a_post_that_broke_off():
+def test_an_adapter_travels_again_after_a_send_that_broke_off():
     control, adapter = Mock(failure=None), Adapter(b"digest", {"weight": None})
     executor, request = RemoteExecutor(control), Request(1, [1], PARAMS, 2, b"", False, print, adapter=adapter)
-    control.post.side_effect = [KeyboardInterrupt, None, None]
+    control.broadcast_async.side_effect = [KeyboardInterrupt, None, None]
     with pytest.raises(KeyboardInterrupt):
         executor.submit([request])
     executor.submit([request, request])
-    assert [bool(sent.adapter.changes) for sent in control.post.call_args.args[0]["requests"]] == [True, False]
+    assert [bool(sent.adapter) for sent in control.broadcast_async.call_args.args[0].requests] == [True, False]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3"])

@@ -143,15 +143,14 @@ def serve(folder, transport="", timeout="300"):
         tiny.generate(llm, PROMPTS, max_tokens=300)
 
 
-def fault_in(folder, order, fault):
+def fault_in(folder, method, fault):
     """Under a launcher every rank runs this, so the other one gets the fault."""
 
     def faulty(self, _):
         print("Fault.")
         {"die": lambda: os._exit(7), "raise": lambda: 1 / 0, "hang": lambda: time.sleep(1000)}[fault]()
 
-    faulty.__name__ = order
-    setattr(Worker, order, faulty)
+    setattr(Worker, method, faulty)
     LLM(folder, rank_timeout=20)
 
 
@@ -195,12 +194,13 @@ def gpus(folder, dtype):
         platforms.open_gpu = lambda *_: StandInGpu()
         from autodeploy.distributed import placement
 
-        placement._devices = lambda args, seats: [f"cuda:{rank}" for rank in range(len(seats))]
+        placement._devices = lambda args, hosts: [f"cuda:{rank}" for rank in range(len(hosts))]
     options = {"device": "cuda", "dtype": dtype, "max_num_tokens": 24, "max_batch_size": 4, "max_seq_len": 48}
     prompts = tiny.prompts(1, 30, 9)
     with LLM(folder, world_size=2, **options) as llm:
         assert (llm.report.backend, llm.report.transport) == ("cuda", "NCCL" if HAS_GPU else "gloo")
-        program, replays = llm._executor._thread._args[0].program._own, []
+        program = llm._executor._thread._args[0].program._shard
+        replays = []
         assert program.logit_kernels is llm._executor._thread._args[0].program.logit_kernels
         for size, graph in program.graphs.replays.items():
             program.graphs.replays[size] = lambda graph=graph: replays.append(graph())

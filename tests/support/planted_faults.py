@@ -10,7 +10,7 @@ from autodeploy import LlmArgs
 from autodeploy.graph import probe
 from autodeploy.loader.load import load_model
 from autodeploy.loader.verification.checks import ModelVerifier
-from autodeploy.worker.tp_group import TensorParallelGroup
+from autodeploy.worker.group_loader import LoadedShards
 
 
 class Loaded:
@@ -22,7 +22,7 @@ class Loaded:
         factory, calls = args.create_factory(), []
         factory.prefetch_checkpoint()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(TensorParallelGroup, "drop_baselines", lambda _: None)
+            patch.setattr(LoadedShards, "drop_baselines", lambda _: None)
             patch.setattr(
                 ModelVerifier,
                 "verify",

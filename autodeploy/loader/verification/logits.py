@@ -19,7 +19,7 @@ from autodeploy.graph import probe
 from autodeploy.loader.verification import rounding
 from autodeploy.loader.verification.moe_routing import check_share_of_ties, verify_with_ties
 from autodeploy.ops.lora import Adapter
-from autodeploy.worker.tp_group import TensorParallelGroup
+from autodeploy.worker.group_baselines import GroupBaselines
 
 ADAPTER_SLOT = 1  # Where verification puts its LoRA adapter.
 
@@ -27,9 +27,9 @@ ADAPTER_SLOT = 1  # Where verification puts its LoRA adapter.
 class LogitsVerifier:
     """Compares the logits of a program in graph mode with those of the model's own code."""
 
-    def __init__(self, program: Program, tp_group: TensorParallelGroup, source: ModelSource, report: Report) -> None:
+    def __init__(self, program: Program, baselines: GroupBaselines | None, source: ModelSource, report: Report) -> None:
         self._program = program
-        self._tp_group = tp_group
+        self._baselines = baselines
         self._source = source
         self._report = report
 
@@ -55,7 +55,7 @@ class LogitsVerifier:
         """
         if adapter:
             self._program.set_adapter(ADAPTER_SLOT, adapter)
-        if self._tp_group.baselines:
+        if self._baselines:
             return self._check_in_two_parts(steps, float32_steps or steps, expected, run_reference, adapter)
         return self._check_directly(steps, expected, run_reference)
 
@@ -77,23 +77,22 @@ class LogitsVerifier:
         adapter: Adapter | None,
     ) -> float:
         program = self._program
-        tp_group = self._tp_group
         report = self._report
-        baselines = tp_group.baselines
+        baselines = self._baselines
         assert baselines
         # The baselines of a mixture of experts replay the program's routing, so that only rounding sets them apart.
-        replays = baselines.has_experts
+        replays = baselines.own.has_experts
         if replays:
-            tp_group.record_choices(steps)
-        exact = tp_group.run_baseline(float32_steps, adapter, replays)
-        replay = baselines.replay
-        run_rounded = cache(partial(tp_group.run_baseline, steps, adapter, replays))
-        precision = torch.float32 if tp_group.has_exact_baselines() else program.precision
+            baselines.record_choices(steps)
+        exact = baselines.run(float32_steps, adapter, replays)
+        replay = baselines.own.replay
+        run_rounded = cache(partial(baselines.run, steps, adapter, replays))
+        precision = torch.float32 if baselines.is_exact() else program.precision
 
         def check_plan(expected: Tensor, observer: Observer | None) -> float:
             logits = exact
             if replays:  # Again, with its own routing.
-                logits = tp_group.run_baseline(float32_steps, adapter, observer=observer)
+                logits = baselines.run(float32_steps, adapter, observer=observer)
             if precision != torch.float32:
                 return probe.compare(logits, expected, precision)
             rounding_errors = (rounding.max_errors(run_rounded(scale), exact) for scale in rounding.SCALES)

@@ -281,7 +281,7 @@ def test_cuda_is_chosen_when_it_is_there_and_upstreams_names_select_triton(stand
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with caplog.at_level(logging.INFO, "autodeploy"):
-        platform = platforms.choose_platform(args, torch.bfloat16, {}, TensorParallelGroup.alone(args).places[0])
+        platform = platforms.choose_platform(args, torch.bfloat16, {}, TensorParallelGroup.alone(args).placements[0])
     assert (platform.name, platform.cache_dtype, platform.max_batch_size) == ("cuda", torch.bfloat16, 256)
     assert "'flashinfer' selects the Triton kernel" in caplog.text
 
