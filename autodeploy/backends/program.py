@@ -1,4 +1,4 @@
-"""What every backend gives the engine."""
+"""`Program`, the interface through which the engine runs a model on any backend."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -24,12 +24,13 @@ Observer = Callable[[Node, Callable[[str], Tensor]], None]
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
+    """Rounds `size` up to a multiple of `to`."""
     return -(-size // to) * to
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that one step may hold, and the size of the cache."""
+    """The largest step that a program must take, and the size of its KV cache."""
 
     max_tokens: int
     max_sequences: int
@@ -48,14 +49,15 @@ class Limits:
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
-    """The type that rounds most. For integers under a scale stands the float that keeps as many bits."""
-    floats = {torch.int8: torch.bfloat16, torch.int16: torch.float16}
-    return max((floats.get(x, x) for x in dtypes), key=lambda x: torch.finfo(x).eps)
+    """Returns the dtype that rounds most. Scaled integers count as the float that keeps as many bits."""
+    equivalents = {torch.int8: torch.bfloat16, torch.int16: torch.float16}
+    floats = [equivalents.get(dtype, dtype) for dtype in dtypes]
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 @dataclass(frozen=True)
 class LogitKernels:
-    """What the sampler calls besides `Program.sample`. The defaults are the definitions."""
+    """The kernels that the sampler calls besides `Program.sample`. The defaults are their PyTorch definitions."""
 
     penalize: Callable[[Tensor, Tensor, Tensor, Tensor], None] = logits.penalize
     mask: Callable[[Tensor, Tensor, Tensor], None] = logits.mask
@@ -64,13 +66,17 @@ class LogitKernels:
 
 
 class Program(ABC):
-    """A plan with its weights loaded and its cache in place."""
+    """A model that is ready to run on a device, with its weights loaded and its KV cache in place.
+
+    The methods from `active` on let the engine work with the device without knowing which it is. Their defaults are
+    right for a CPU.
+    """
 
     device: torch.device
-    kernels: str
+    kernels: str  # The name of the set of kernels that runs.
     precision: torch.dtype  # The narrowest type that a computed value passes through.
     weight_bytes: int
-    pytorch_ops: Counter[str]
+    pytorch_ops: Counter[str]  # The ops of a step that have no kernel, with their counts.
     logit_kernels = LogitKernels()
 
     @abstractmethod
@@ -92,56 +98,58 @@ class Program(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
-        """As `ops.sampling.sample`, with `settings` on the host."""
+        """Draws a token for each row of logits, as `ops.sampling.sample` does. `settings` lies on the host."""
 
     @abstractmethod
     def profile(self, step: StepInput) -> dict[str, float]:
         """Runs a step, and returns the seconds spent in each op."""
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
-        """For the steps from now on, in place of what the slot held. Only a graph takes adapters."""
+        """Puts a LoRA adapter in a slot, in place of what that held. Only graph mode takes adapters."""
         raise NotImplementedError
 
     def forget(self, state_slot: int) -> None:  # noqa: B027
-        """The sequence in this slot has ended."""
+        """Frees what the program keeps for the sequence in this slot, which has ended."""
 
     def fault(self, state_slot: int) -> Exception | None:
-        """What made the logits of the sequence in this slot NaN, if the program knows."""
+        """Returns the error that made the logits of the sequence in this slot NaN, if the program knows it."""
         return None
 
     def active(self) -> AbstractContextManager[object]:
-        """`logit_kernels` must be called inside this, which makes the program's device the thread's current one."""
+        """Makes the program's device the thread's current one. `logit_kernels` must be called inside this."""
         return nullcontext()
 
     def host_buffer(self, num_bytes: int) -> Tensor:
-        """Bytes that `upload` sends with no copy on the host. Write them again only after a later `fence`."""
+        """Allocates bytes that `upload` sends with no copy on the host. Write them again only after a later `fence`."""
         return torch.empty(num_bytes, dtype=torch.uint8)
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """The tensor on the device. The host does not wait."""
+        """Returns the tensor on the device. The host does not wait for the copy."""
         return tensor
 
     def upload_table(self, values: "array[Any]", columns: int) -> Tensor:
-        """Rows of numbers, which lie one after another in `values`."""
+        """Uploads a table whose rows lie one after another in `values`."""
         return self.upload(as_table(values, columns))
 
     def download(self, tensor: Tensor) -> Tensor:
-        """The tensor on the host. Its values are there once a later `fence` has been waited for."""
+        """Returns the tensor on the host. Its values are there once a later `fence` has been waited for."""
         return tensor
 
     def fence(self) -> Callable[[], None]:
-        """A function that waits for the work queued so far."""
+        """Returns a function that waits for the work that has been queued so far."""
         return lambda: None
 
     def close(self) -> None:  # noqa: B027
-        """Gives back memory that dropping the program would not."""
+        """Frees the memory that dropping the program would not."""
 
 
 def as_table(values: "array[Any]", columns: int) -> Tensor:
-    """A view of an array of int32 or float32. It is many times faster than `torch.tensor` on a list."""
+    """Views an array of int32 or float32 as a tensor. That is many times faster than `torch.tensor` on a list."""
     return torch.from_numpy(numpy.asarray(values).reshape(-1, columns))
 
 
 def fill_in_sampled(token_ids: Tensor, sampled: Tensor) -> Tensor:
-    """Replaces the negative ids. A failed row's -1 becomes a valid id, whose result is thrown away."""
-    return torch.where(token_ids < 0, sampled[(-1 - token_ids).clamp(min=0)].clamp(min=0), token_ids)
+    """Replaces each id -1 - i by the i-th token that the step before has sampled."""
+    rows = (-1 - token_ids).clamp(min=0)
+    tokens = sampled[rows].clamp(min=0)  # A failed row's -1 becomes a valid id, whose result is thrown away.
+    return torch.where(token_ids < 0, tokens, token_ids)

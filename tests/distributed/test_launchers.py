@@ -166,4 +166,4 @@ def test_two_hosts(checkpoint, hosts):
     options = ["-launcher", "ssh", "-launcher-exec", ssh, "-iface", "cable", "-hosts", ",".join(names)]
     passes([*inside, mpirun, *options, *rest], "two_hosts", checkpoint, UCX_TLS="tcp,self")
     sent = subprocess.check_output([*inside, "cat", "/sys/class/net/cable/statistics/tx_bytes"])
-    assert int(sent) > 10 * 80 * 72 * 4  # The sums over the prompts' tokens, by MPI and by gloo.
+    assert int(sent) > 10 * 80 * 72 * 4  # The all-reduces of the prompts' tokens, by MPI and by gloo.

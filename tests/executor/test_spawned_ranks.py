@@ -99,7 +99,8 @@ def test_replicas_answer_as_one_engine_does(checkpoint):
         for stream in streams:
             next(stream).abort()
             assert {output.finish_reason for output in stream.result().outputs} == {"cancelled"}
-        processes, results = others(llm), [llm.generate_async([1, 2], ENDLESS) for _ in range(2)]
+        processes = others(llm)
+        results = [llm.generate_async([1, 2], ENDLESS) for _ in range(2)]
     for result in results:
         with pytest.raises(RequestError, match="shut down"):
             result.result(timeout=10)
@@ -120,7 +121,8 @@ def test_replicas_take_images_and_models_that_fall_back(tmp_path):
 @heavy
 def test_the_death_of_a_worker_of_another_replica_fails_all_requests(checkpoint):
     with LLM(checkpoint, world_size=2, data_parallel_size=2) as llm:
-        processes, results = others(llm), [llm.generate_async([1, 2], ENDLESS) for _ in range(4)]
+        processes = others(llm)
+        results = [llm.generate_async([1, 2], ENDLESS) for _ in range(4)]
         processes[2].kill()
         for result in results:
             with pytest.raises(RequestError, match="Rank 3 died"):
@@ -142,7 +144,9 @@ def test_a_frozen_rank_times_out_and_another_llm_goes_on(checkpoint, reference):
 @heavy
 def test_an_llm_that_is_collected_inside_its_own_step_ends_all_the_same(checkpoint):
     llm = LLM(checkpoint, world_size=2)
-    processes, engine, dropped = others(llm), llm._executor._thread, threading.Event()
+    processes = others(llm)
+    engine = llm._executor._thread
+    dropped = threading.Event()
     llm.cycle = llm
     llm.generate_async([1], SamplingParams(logits_processor=lambda *_: (dropped.wait(), gc.collect(), None)[2]))
     del llm

@@ -58,7 +58,8 @@ def many(dense, experts):
         ThreadPoolExecutor() as pool,
     ):
         assert second.report.sharded["experts"] == 2
-        reference(dense), reference(experts)  # transformers cannot load on two threads at once.
+        for folder in (dense, experts):  # transformers cannot load on two threads at once.
+            reference(folder)
         list(pool.map(follows, [first, second], [dense, experts], ["shared memory", "MPI"]))
     follows(first, dense)
     assert_asleep(first)
@@ -96,7 +97,8 @@ def like_one_rank(name, *sizes):
             results = llm.generate(prompts, SamplingParams(max_tokens=24, logprobs=1), use_tqdm=False)
         held = [rank.weight_bytes for rank in llm.report.ranks]
         if size == 1:
-            expected, (whole,) = results, held
+            expected = results
+            (whole,) = held
         assert_same(results, expected)
         assert (len(held), llm.report.pytorch_ops) == (size, {})
         assert size == 1 or max(held) <= 0.7 * whole
@@ -159,7 +161,8 @@ def bad_replicas(folder, other):
     fetch = AutoModelForCausalLMFactory.prefetch_checkpoint
 
     def fetch_other(self):
-        self._model, AutoModelForCausalLMFactory.prefetch_checkpoint = other, fetch
+        self._model = other
+        AutoModelForCausalLMFactory.prefetch_checkpoint = fetch
         fetch(self)
 
     if os.environ["PMI_RANK"] == "1":

@@ -19,16 +19,22 @@ BIN = Path(sys.executable).parent
 
 
 def launcher(name, ranks):
-    """The start of a command that runs a Python file."""
+    """Returns the start of a command that runs a Python file."""
     if name == "alone":
         return [sys.executable]
     if name == "torchrun":
         options = ["--nproc-per-node", ranks, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
         return [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1"]
-    path = shutil.which("mpirun", path=BIN) if name == "mpich" else shutil.which("mpirun.openmpi")
+    if name == "mpich":
+        path = shutil.which("mpirun", path=BIN)
+        package = "the mpich wheel"
+        options = []
+    else:
+        path = shutil.which("mpirun.openmpi")
+        package = "Debian's openmpi-bin"
+        options = ["--allow-run-as-root", "--oversubscribe"]
     if path is None:
-        pytest.skip("It needs the mpich wheel." if name == "mpich" else "It needs Debian's openmpi-bin.")
-    options = ["--allow-run-as-root", "--oversubscribe"] if name == "openmpi" else []
+        pytest.skip(f"It needs {package}.")
     return [path, *options, "-n", ranks, sys.executable]
 
 
@@ -37,6 +43,8 @@ def scenario(function, *arguments):
 
 
 class Job:
+    """A running command. A mark in the environment identifies all processes that it starts."""
+
     def __init__(self, command, variables):
         self.mark = uuid.uuid4().hex
         environment = os.environ | {"PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", "JOB_MARK": self.mark}
@@ -58,8 +66,9 @@ class Job:
                 process.kill()
 
     def line(self, start, seconds=900):
-        """The rest of the next line that starts so. If it does not come in time, the job is killed."""
-        (timer := threading.Timer(seconds, self.kill)).start()
+        """Returns the rest of the next line that begins with `start`. If none comes in time, the job is killed."""
+        timer = threading.Timer(seconds, self.kill)
+        timer.start()
         try:
             for line in self.process.stdout:
                 self.output += line
@@ -96,7 +105,7 @@ def succeeds(*command, **variables):
 
 
 def passes(start, function, *arguments, **variables):
-    """Only rank 0 may come to the end of the script."""
+    """Runs a scenario, and checks that rank 0 alone comes to the end of the script."""
     output = succeeds(*start, *scenario(function, *arguments), **variables)
     assert output.count("The scenario has passed.") == 1, output
     return output

@@ -18,17 +18,22 @@ LIMITS = Limits(probe.NUM_TOKENS, probe.NUM_SEQUENCES, probe.NUM_LOGIT_ROWS, 48,
 
 
 class ThreadCommunicator(Communicator):
+    """Collectives between threads, each of which stands for a rank."""
+
     name = "threads"
 
     @classmethod
     def group(cls, size):
-        barrier, values = threading.Barrier(size, timeout=120), [None] * size
+        barrier = threading.Barrier(size, timeout=120)
+        values = [None] * size
         return [cls(rank, barrier, values) for rank in range(size)]
 
     def __init__(self, rank, barrier, values):
-        self.rank, self.barrier, self.values = rank, barrier, values
+        self.rank = rank
+        self.barrier = barrier
+        self.values = values
 
-    def everyones(self, x):
+    def _exchange(self, x):
         self.values[self.rank] = x.clone()
         self.barrier.wait()
         values = list(self.values)
@@ -36,10 +41,10 @@ class ThreadCommunicator(Communicator):
         return values
 
     def all_reduce(self, x):
-        return torch.stack(self.everyones(x)).sum(0)
+        return torch.stack(self._exchange(x)).sum(0)
 
     def all_gather(self, x, widths):
-        values = self.everyones(x)
+        values = self._exchange(x)
         assert [value.shape[1] for value in values] == list(widths)
         return torch.cat(values, dim=1)
 
@@ -47,8 +52,8 @@ class ThreadCommunicator(Communicator):
         self.barrier.abort()
 
 
-def together(communicator, function):
-    """`function(rank)` for all ranks at once. One that fails releases the others."""
+def together(communicators, function):
+    """Calls `function(rank)` for all ranks at once. One that fails releases the others."""
 
     def run(rank):
         try:
@@ -56,11 +61,11 @@ def together(communicator, function):
         except threading.BrokenBarrierError:
             return None
         except BaseException:
-            communicator[rank].abort()
+            communicators[rank].abort()
             raise
 
-    with ThreadPoolExecutor(len(communicator)) as pool:
-        return list(pool.map(run, range(len(communicator))))
+    with ThreadPoolExecutor(len(communicators)) as pool:
+        return list(pool.map(run, range(len(communicators))))
 
 
 def through_json(plan):
@@ -82,17 +87,17 @@ class Captured:
     def split(self, ranks, skip=()):
         return plans_for_ranks(through_json(self.plan), skip, ranks)
 
-    def errors(self, split, make_program, communicator, limits=LIMITS):
+    def errors(self, split, make_program, communicators, limits=LIMITS):
         """Each rank's largest error of any logprob. It raises from 1e-3 on."""
         programs = [
             make_program(plan, Constants(plan.tensors, self.model.read, limits.max_seq_len), limits, communicator=own)
-            for plan, own in zip(map(through_json, split.plans), communicator, strict=True)
+            for plan, own in zip(map(through_json, split.plans), communicators, strict=True)
         ]
 
         def check(rank):
             return probe.verify(self.probe, self.expected, programs[rank].forward, limits.block_size, torch.float32)
 
-        return together(communicator, check)
+        return together(communicators, check)
 
 
 def plans_for_ranks(plan, skip, ranks):
