@@ -1,1 +1,1 @@
-"""Deployments on disk: artifacts, and the cache in the same format. docs/artifacts.md describes it."""
+"""Artifacts and the compile cache on disk. Both have one format, which docs/artifacts.md describes."""

@@ -1,4 +1,4 @@
-"""The folders under `cache_dir`. None of its faults stops a start."""
+"""The compile cache: the folders under `cache_dir`. No failure of the cache stops a start."""
 
 import logging
 import os
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.errors import CheckpointError, describe
-from autodeploy.store.folder import Folder, remove, remove_drafts, writing
+from autodeploy.store import staging
+from autodeploy.store.folder import Folder, writing
 
 logger = logging.getLogger(__name__)
 
@@ -19,65 +20,96 @@ KEY_LENGTH = 32
 
 @dataclass
 class Entry:
+    """One folder of the cache, as `autodeploy cache` lists it."""
+
     path: Path
-    size: int
+    size: int  # In bytes.
     last_used: float
-    manifest: dict[str, Any]  # Empty if it is damaged.
+    manifest: dict[str, Any]  # Empty if the manifest is damaged.
 
 
 class CompileCache:
+    """Stored folders by key, of which the least recently used are evicted. Many processes may share it.
+
+    Args:
+        cache_dir: The option of that name. None stands for `autodeploy` in the user's cache folder.
+        max_bytes: The most that all entries may take together.
+    """
+
     def __init__(self, cache_dir: str | None, max_bytes: float = float("inf")) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self.path = Path(os.path.expanduser(cache_dir or f"{home}/autodeploy")).absolute() / "deployments"
+        root = os.path.expanduser(cache_dir or f"{home}/autodeploy")
+        self.path = Path(root).absolute() / "deployments"
         self.max_bytes = max_bytes
 
     def open(self, key: str) -> Folder | None:
-        """Raises if the entry is damaged."""
-        if not os.path.exists(path := self.path / key):
+        """Returns the entry with this key, if there is one, and marks it as used.
+
+        Raises:
+            CheckpointError: Its manifest is damaged.
+        """
+        path = self.path / key
+        if not os.path.exists(path):
             return None
         with suppress(OSError):
             os.utime(path)
         return Folder(path)
 
     def add(self, key: str, manifest: dict[str, Any], write: Callable[[Path], None], size: int) -> None:
-        """`size` is about what it will take."""
+        """Adds an entry, and evicts others to make room. Any failure is only logged.
+
+        Args:
+            key: `KEY_LENGTH` hexadecimal digits.
+            manifest: What the manifest says about the model.
+            write: Writes the entry's files into the empty folder that it is given.
+            size: About how many bytes they will take.
+        """
         try:
             if size > self.max_bytes:
                 raise ValueError("it is larger than cache_max_gb")
-            self._shrink(self.max_bytes - size)
-            with writing(self.path / key, manifest) as draft:
-                write(draft)
-            self._shrink(self.max_bytes)
+            self._evict_down_to(self.max_bytes - size)
+            with writing(self.path / key, manifest) as folder:
+                write(folder)
+            self._evict_down_to(self.max_bytes)
         except Exception as error:
             logger.warning(
-                "The deployment is not cached in %r, so the next start is as slow (%s). Set cache_dir to a folder with"
-                " room, or cache_max_gb=0 to do without.",
-                *(str(self.path.parent), describe(error)),
+                "The compiled model is not cached in %r, so the next start is as slow (%s). Set cache_dir to a folder"
+                " with room, or cache_max_gb=0 to do without.",
+                str(self.path.parent),
+                describe(error),
             )
 
     def discard(self, key: str) -> bool:
+        """Removes an entry, and returns whether it is gone."""
         with suppress(OSError):
-            remove(self.path / key)
+            staging.remove(self.path / key)
         return not os.path.exists(self.path / key)
 
     def entries(self) -> list[Entry]:
-        """The least recently used first. Whatever else lies in the folder is left alone."""
+        """Returns the entries, the least recently used first. Anything else in the folder is left alone."""
         entries = []
         for path in self.path.glob("*"):
             if re.fullmatch(f"[0-9a-f]{{{KEY_LENGTH}}}", path.name):
                 with suppress(OSError):  # Another process may remove it meanwhile.
-                    size = sum(file.stat().st_size for file in path.iterdir())
-                    entries.append(entry := Entry(path, size, path.stat().st_mtime, {}))
-                    with suppress(CheckpointError):
-                        entry.manifest = Folder(path).manifest
+                    entries.append(_read_entry(path))
         return sorted(entries, key=lambda entry: entry.last_used)
 
     def clear(self) -> None:
-        remove_drafts(self.path)
+        """Removes every entry, and what killed writers have left."""
+        staging.remove_abandoned(self.path)
         for entry in self.entries():
-            remove(entry.path)
+            staging.remove(entry.path)
 
-    def _shrink(self, max_bytes: float) -> None:
+    def _evict_down_to(self, max_bytes: float) -> None:
         entries = self.entries()
         while sum(entry.size for entry in entries) > max_bytes:
-            remove(entries.pop(0).path)
+            oldest = entries.pop(0)
+            staging.remove(oldest.path)
+
+
+def _read_entry(path: Path) -> Entry:
+    size = sum(file.stat().st_size for file in path.iterdir())
+    entry = Entry(path, size, path.stat().st_mtime, manifest={})
+    with suppress(CheckpointError):
+        entry.manifest = Folder(path).manifest
+    return entry

@@ -1,7 +1,9 @@
 """Artifacts: what they hold, how they are written, and what becomes of a damaged one."""
 
 import json
+import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from autodeploy import (
     LLM,
@@ -26,7 +29,10 @@ from autodeploy.backends.cpu import select
 from autodeploy.cli.main import main
 from autodeploy.graph import probe
 from autodeploy.graph.export import capture
+from autodeploy.plan import rows
 from autodeploy.store import folder as folders
+from autodeploy.store.exported_model import ExportedModel
+from autodeploy.store.weights import StoredWeights, write_weights
 from tests.support import adapters, tiny
 from tests.support.artifacts import CHAT, RELEASED, answer, edit, flip
 
@@ -93,7 +99,7 @@ def test_it_takes_other_kernels_sizes_modes_and_adapters(
         pytest.param("llama", {"quantize": "int4", "world_size": 2}, {"world_size": 2}, marks=pytest.mark.heavy),
     ],
 )
-def test_it_gives_the_answers_of_the_deployment_that_saved_it(tmp_path, family, options, later, no_capture):
+def test_it_gives_the_answers_of_the_llm_that_saved_it(tmp_path, family, options, later, no_capture):
     source = tiny.save(tmp_path / "source", family)
     with LLM(source, **options) as llm:
         folder, expected, report = llm.save(tmp_path / "artifact"), answer(llm), llm.report
@@ -131,6 +137,70 @@ def test_every_released_format_opens(version, model, monkeypatch):
         prompt, output = answer(llm)
     assert (prompt, output.token_ids) == (expected["prompt"], expected["tokens"])
     assert tiny.chosen_logprobs(output) == pytest.approx(expected["logprobs"], abs=1e-3)
+
+
+def stored_keys(folder):
+    """The path of every key in the format's own JSON files, and the groups of the plan's tensors."""
+    by_name = {"files", "names", "matches", "coded", "weights.json"}  # Their keys depend on the model.
+
+    def paths(value, path):
+        yield path
+        if isinstance(value, dict):
+            for key, item in value.items():
+                yield from paths(item, (*path, "*" if path[-1] in by_name else key))
+
+    keys = {("tensor group", key.partition("/")[0]) for key in load_file(folder / "blueprint.safetensors")}
+    for name in ("autodeploy.json", "blueprint.json", "weights.json", "factory.json"):
+        keys.update(paths(json.loads((folder / name).read_text()), (name,)))
+    return keys
+
+
+def test_a_new_artifact_has_the_keys_of_the_released_one(checkpoint, tmp_path):
+    with LLM(checkpoint, quantize="int4") as llm:
+        folder = llm.save(tmp_path / "artifact")
+    assert stored_keys(folder) == stored_keys(RELEASED / "format-1-llama")
+
+
+@pytest.mark.parametrize("model", ["llama", "hybrid"])
+def test_a_released_artifact_is_written_again_byte_for_byte(model, tmp_path):
+    released = folders.Folder(RELEASED / f"format-1-{model}")
+    exported = ExportedModel.read(released)
+    exported.graph.plan = exported.graph.new_plan().to_data()
+    exported.write(tmp_path)
+    weights = StoredWeights(released)
+    write_weights(tmp_path, ((name, weights.read(name)) for name in released.json("weights.json")))
+    for name in ("blueprint.json", "weights.json"):
+        assert (tmp_path / name).read_bytes() == (released.path / name).read_bytes()
+
+
+def test_an_infinite_argument_of_an_op_is_stored(tmp_path):
+    exported = ExportedModel.read(folders.Folder(RELEASED / "format-1-llama"))
+    plan = exported.graph.new_plan()
+    plan.output = rows("clamp", plan.output.width, x=plan.output, low=-math.inf, high=None)
+    exported.graph.plan = plan.to_data()
+    with folders.writing(tmp_path / "artifact", {}) as folder:
+        exported.write(folder)
+    assert ExportedModel.read(folders.Folder(tmp_path / "artifact")).graph.new_plan().output["low"] == -math.inf
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("autodeploy.json", lambda x: x.pop("format"), "format: Field required"),
+        ("autodeploy.json", lambda x: x["files"]["config.json"].pop("crc32"), "files.config.json.crc32: Field"),
+        ("blueprint.json", lambda x: x.update(dtype="int8"), "dtype: Input should be"),
+        ("blueprint.json", lambda x: x.update(num_weights="1"), "num_weights: Input should be"),
+        ("blueprint.json", lambda x: x["graph"].update(other=1), "graph.other: Extra inputs"),
+        ("blueprint.json", lambda x: x["graph"]["plan"]["nodes"][2].pop(), "graph.plan.nodes.2.3: Field required"),
+        ("weights.json", lambda x: x["model.embed_tokens.weight"].pop("fields"), "model.embed_tokens.weight: "),
+        ("weights.json", lambda x: x["model.norm.weight"].update(file="../x"), "ValueError: it names '../x'"),
+    ],
+)
+def test_json_that_breaks_its_schema_is_named_with_the_key(tmp_path, name, change, cause):
+    folder = shutil.copytree(RELEASED / "format-1-llama", tmp_path / "artifact")
+    edit(folder, name, change)
+    with pytest.raises(CheckpointError, match=re.escape(f"damaged in {name} ({cause}")):
+        LLM(folder, skip_tokenizer_init=True)
 
 
 def test_weights_that_have_changed_since_the_start_are_not_used(editable_checkpoint, copy, tmp_path, monkeypatch):
@@ -218,7 +288,7 @@ def test_code_in_the_folder_is_not_run(copy, built):
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"model_kwargs": {"rms_norm_eps": 1}}, {"revision": "main"}])
-def test_options_that_shape_an_artifact_are_refused_later(built, options):
+def test_options_that_shape_an_artifact_are_rejected_later(built, options):
     with pytest.raises(OptionError, match=f"{next(iter(options))} cannot change the artifact"):
         LLM(built[0], **options)
 
@@ -236,9 +306,9 @@ def test_saving_replaces_nothing_but_an_artifact(llm, checkpoint, copy):
 
 
 def write(path, text):
-    with folders.writing(path, {}) as draft:
+    with folders.writing(path, {}) as staged:
         for name in ("a.json", "b.json"):
-            (draft / name).write_text(json.dumps(text))
+            (staged / name).write_text(json.dumps(text))
 
 
 def test_writers_that_race_or_are_killed_leave_a_whole_folder(tmp_path):
@@ -247,8 +317,8 @@ def test_writers_that_race_or_are_killed_leave_a_whole_folder(tmp_path):
         list(pool.map(write, [path] * 40, range(40)))
     script = (
         "import os, pathlib, sys, autodeploy.store.folder as folders\n"
-        "with folders.writing(pathlib.Path(sys.argv[1]), {}) as draft:\n"
-        "    (draft / 'a.json').write_text('-1')\n"
+        "with folders.writing(pathlib.Path(sys.argv[1]), {}) as staged:\n"
+        "    (staged / 'a.json').write_text('-1')\n"
         "    os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, path], check=False).returncode == -signal.SIGKILL
