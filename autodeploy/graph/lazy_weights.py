@@ -1,8 +1,8 @@
-"""Runs a module that does not hold its weights."""
+"""Runs a module that does not hold its weights: with placeholders to trace it, or with streamed weights to compute."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,27 +12,38 @@ from torch.utils._pytree import tree_map_only
 from autodeploy.graph.state_functions import with_pytorch_state_functions
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
+def _compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype
 
 
 @contextmanager
 def _substituted(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
-    """Swaps each entry of the state dict for `make(name, entry)`, and widens the other buffers. Ties are kept."""
+    """Swaps each entry of the state dict for `make(name, entry)`, and each other buffer for a float32 copy.
+
+    Tied weights stay tied, under the first of their names.
+    """
     names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    tables: list[dict[str, Any]] = [
-        table for module in model.modules() for table in (module._parameters, module._buffers)
-    ]
+    substitutes: dict[int, Tensor] = {}
+
+    def substitute_for(tensor: Tensor) -> Tensor:
+        key = id(tensor)
+        if key in substitutes:
+            return substitutes[key]
+        if key in names:
+            substitutes[key] = make(names[key], tensor)
+        else:
+            substitutes[key] = tensor.to(_compute_dtype(tensor.dtype), copy=True)
+        return substitutes[key]
+
+    tables: list[dict[str, Any]] = []
+    for module in model.modules():
+        tables += [module._parameters, module._buffers]
     originals = [dict(table) for table in tables]
-    made: dict[int, Tensor] = {}
     try:
         for table in tables:
             for key, tensor in table.items():
                 if tensor is not None:
-                    if id(tensor) not in made:
-                        name = names.get(id(tensor))
-                        made[id(tensor)] = make(name, tensor) if name else tensor.to(_widened(tensor.dtype), copy=True)
-                    table[key] = made[id(tensor)]
+                    table[key] = substitute_for(tensor)
         yield
     finally:
         for table, original in zip(tables, originals, strict=True):
@@ -41,23 +52,27 @@ def _substituted(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> Ite
 
 @contextmanager
 def with_placeholders(model: nn.Module) -> Iterator[dict[int, str]]:
-    """Every weight is float32 on the CPU and takes no memory. Yields the weights' names, by the placeholders' ids.
+    """Makes every weight a placeholder: float32 zeros on the CPU that take no memory.
 
     On the meta device, tracing would lose the values of the constants that the model makes as it runs.
+
+    Yields:
+        The name of each weight, by the `id` of its placeholder.
     """
     names = {}
 
-    def placeholder(name: str, tensor: Tensor) -> Tensor:
-        hollow = torch.zeros((), dtype=_widened(tensor.dtype)).expand(tensor.shape)
-        hollow = nn.Parameter(hollow, requires_grad=False) if isinstance(tensor, nn.Parameter) else hollow
-        names[id(hollow)] = name
-        return hollow
+    def make_placeholder(name: str, tensor: Tensor) -> Tensor:
+        placeholder = torch.zeros((), dtype=_compute_dtype(tensor.dtype)).expand(tensor.shape)
+        if isinstance(tensor, nn.Parameter):
+            placeholder = nn.Parameter(placeholder, requires_grad=False)
+        names[id(placeholder)] = name
+        return placeholder
 
-    with _substituted(model, placeholder):
+    with _substituted(model, make_placeholder):
         yield names
 
 
-class _Streamed(Tensor):
+class _StreamedWeight(Tensor):
     """A weight that is read anew for each op that uses it."""
 
     read: Callable[[], Tensor]
@@ -74,26 +89,32 @@ class _Streamed(Tensor):
 def with_streamed_weights(
     model: nn.Module, read: Callable[[str], Tensor], device: torch.device | str = "cpu"
 ) -> Iterator[None]:
-    """The module computes in float32 with its real weights, which are in memory only while they are used.
+    """Lets a module compute in float32 with its real weights, each of which is in memory only while it is used.
 
-    `read` gives them on `device`.
+    Args:
+        model: The module. It need not hold weights.
+        read: Returns a weight by its name in the state dict, on `device`.
+        device: Where the module computes.
     """
 
     @lru_cache(maxsize=2)
     def read_experts(name: str) -> Tensor:
-        """A layer's experts are two tensors, which a loop may index once for each expert.
+        """Keeps the two tensors of a layer's experts, which a loop may index once for each expert.
 
-        They are copied, because a file aligns them to 8 bytes and the grouped product of torch 2.10 needs 16.
+        They are copied, because a file aligns them to 8 bytes and the grouped matmul of torch 2.10 needs 16.
         """
         return read(name).to(torch.float32, copy=True)
 
-    def streamed(name: str, tensor: Tensor) -> Tensor:
+    def make_streamed(name: str, tensor: Tensor) -> Tensor:
         weight = Tensor._make_wrapper_subclass(
-            _Streamed, tensor.shape, dtype=_widened(tensor.dtype), device=torch.device(device)
+            _StreamedWeight, tensor.shape, dtype=_compute_dtype(tensor.dtype), device=torch.device(device)
         )
-        weight.read = lambda: (read_experts if tensor.ndim == 3 and tensor.is_floating_point() else read)(name)
+        if tensor.ndim == 3 and tensor.is_floating_point():
+            weight.read = partial(read_experts, name)
+        else:
+            weight.read = partial(read, name)
         weight._is_param = isinstance(tensor, nn.Parameter)  # Conversions of checkpoints look parameters up.
         return weight
 
-    with _substituted(model, streamed), with_pytorch_state_functions(model), torch.no_grad():
+    with _substituted(model, make_streamed), with_pytorch_state_functions(model), torch.no_grad():
         yield

@@ -1,6 +1,10 @@
-"""Builders for the nodes that passes make again and again, and tests of what a node holds."""
+"""Builders for the nodes that passes often make, and tests of what a node holds.
+
+ATen nodes have the shapes of the model's own code. Canonical nodes are in row layout: a matrix with one row per token.
+"""
 
 import hashlib
+import math
 from typing import Any, TypeGuard
 
 import torch
@@ -11,11 +15,12 @@ from autodeploy.plan import TOKENS, Node, Plan, Varies, in_order, rows
 
 
 def is_activations(value: Any) -> TypeGuard[Node]:
-    """Whether it holds float32 values for each token."""
+    """Whether it is a node with float32 values for each token, which depend on the tokens."""
     return isinstance(value, Node) and value.varies == Varies.WITH_TOKENS and is_rows(value)
 
 
 def is_rows(node: Node) -> bool:
+    """Whether it has float32 values for each token, so that it can be the operand of a canonical op."""
     return node.dtype == torch.float32 and node.token_axis is not None
 
 
@@ -30,43 +35,62 @@ def is_learnt(node: Node) -> bool:
 
 
 def aten(name: str, like: Node, /, **args: Any) -> Node:
-    """An ATen op whose result has the shape and type of `like`."""
+    """Returns a node of an ATen op, such as "add.Tensor", whose result has the shape and dtype of `like`."""
     return Node(f"aten.{name}", like.shape, like.dtype, **args)
 
 
 def constant(plan: Plan, tensor: Tensor) -> Node:
-    """A tensor that a pass has worked out. It is named by its content, so equal ones are held once."""
+    """Adds a tensor to the plan, and returns its node. It is named by its content, so equal ones are held once."""
     name = hashlib.blake2b(repr(tensor.tolist()).encode(), digest_size=8).hexdigest()
     plan.tensors[name] = tensor.contiguous()
     return Node("tensor", tuple(tensor.shape), tensor.dtype, name=name)
 
 
 def identity_of(node: Node) -> tuple[Any, ...]:
-    """Equal for nodes that apply the same op to the same inputs."""
+    """Returns a hashable key that is equal for nodes that apply the same op to the same inputs."""
 
     def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list | tuple) else (type(value), value)
+        if isinstance(value, list | tuple):
+            return tuple(map(frozen, value))
+        return type(value), value
 
     return node.op, node.shape, node.dtype, frozen(list(node.args.items()))
 
 
 def to_rows(x: Node) -> Node:
-    if (axis := x.token_axis) is None:
+    """Returns a value in row layout, as canonical ops take it.
+
+    Args:
+        x: A node with exactly one token axis.
+
+    Raises:
+        DeploymentError: It has no such axis.
+    """
+    axis = x.token_axis
+    if axis is None:
         raise DeploymentError(f"its op {x.op} depends on the length of the sequence")
     return Node("to_rows", (TOKENS, x.width), x.dtype, x=x, axis=axis, per_token=-x.shape[axis])
 
 
 def from_rows(x: Node, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Node:
+    """Returns a value that is in row layout in another shape, and in another dtype if one is given."""
     dtype = dtype or x.dtype
     return Node("from_rows", shape, dtype, x=x, shape=list(shape), dtype=dtype)
 
 
 def in_place_of(node: Node, op: str, /, **args: Any) -> Node:
-    """A canonical op, laid out as the ATen node that it replaces."""
+    """Returns a canonical op, in the shape of the ATen node that it replaces.
+
+    Args:
+        node: The node to replace.
+        op: A name in `autodeploy.ops.OPS`.
+        **args: The arguments of the op's function. Pass activations through `to_rows`.
+    """
     return from_rows(rows(op, node.width, **args), node.shape)
 
 
 def columns(x: Node, start: int, stop: int) -> Node:
+    """Returns a range of the columns of a value in row layout."""
     if stop - start == x.width:
         return x
     if x.op == "columns":
@@ -75,76 +99,106 @@ def columns(x: Node, start: int, stop: int) -> Node:
 
 
 def picks(plan: Plan, x: Node) -> tuple[list[Node], Tensor]:
-    """The nodes whose columns make up `x`, and which columns of them, side by side, those are."""
+    """Returns the nodes whose columns make up `x`, and the index of each of its columns in their concatenation."""
     if x.op == "columns":
         return [x["x"]], torch.arange(x["start"], x["stop"])
     if x.op == "gather":
-        return list(filter(None, (x["x"], x["y"]))), plan.tensors[x["index"]["name"]]
+        sources = [source for source in (x["x"], x["y"]) if source]
+        return sources, plan.tensors[x["index"]["name"]]
     return [x], torch.arange(x.width)
 
 
 def gather(plan: Plan, sources: list[Node], index: Tensor) -> Node:
-    """These columns of the sources side by side, taken as directly as can be."""
-    owners = []
-    places = []
-    roots = list[Node]()
+    """Returns the columns at `index` of the concatenation of `sources`, with as few ops as possible."""
+    roots, root_of, column_of = _trace_columns(plan, sources)
+    root_of = root_of[index]
+    column_of = column_of[index]
+    first, *others = root_of.unique().tolist()
+    result = roots[first]
+    if not others:
+        start = int(column_of[0])
+        stop = start + len(index)
+        if column_of.equal(torch.arange(start, stop)):
+            return columns(result, start, stop)
+        return _gather_op(plan, result, None, column_of)
+    # The op takes two sources, so each further root needs an op of its own. Until then its columns are placeholders.
+    for number in others:
+        earlier_columns = torch.where(root_of < number, column_of, 0)
+        chosen = torch.where(root_of == number, result.width + column_of, earlier_columns)
+        result = _gather_op(plan, result, roots[number], chosen)
+        column_of = torch.where(root_of <= number, torch.arange(len(index)), column_of)
+    return result
+
+
+def _trace_columns(plan: Plan, sources: list[Node]) -> tuple[list[Node], Tensor, Tensor]:
+    """Follows each column of the concatenated sources back through a `columns` or `gather` op.
+
+    Returns:
+        The nodes that the columns come from, the number of each column's node in that list, and its column there.
+    """
+    roots: list[Node] = []
+    root_of = []
+    column_of = []
     for source in sources:
-        parts, own = picks(plan, source)
+        parts, index = picks(plan, source)
         roots += [part for part in parts if part not in roots]
-        owners.append(torch.cat([torch.full((part.width,), roots.index(part)) for part in parts])[own])
-        places.append(torch.cat([torch.arange(part.width) for part in parts])[own])
-    owner = torch.cat(owners)[index]
-    place = torch.cat(places)[index]
-    first, *rest = owner.unique().tolist()
-    x = roots[first]
-    start = int(place[0])
-    if not rest and place.equal(torch.arange(start, start + len(index))):
-        return columns(x, start, start + len(index))
-    for number in rest or [None]:  # The op takes two sources. Columns of later ones are placeholders until then.
-        y, is_new = (None, owner < 0) if number is None else (roots[number], owner == number)
-        chosen = torch.where(is_new, x.width + place, torch.where(owner <= (number or first), place, 0))
-        x = Node("gather", (TOKENS, len(index)), x.dtype, x=x, y=y, index=constant(plan, chosen))
-        place = torch.where(owner <= (number or first), torch.arange(len(index)), place)
-    return x
+        part_numbers = torch.cat([torch.full((part.width,), roots.index(part)) for part in parts])
+        part_columns = torch.cat([torch.arange(part.width) for part in parts])
+        root_of.append(part_numbers[index])
+        column_of.append(part_columns[index])
+    return roots, torch.cat(root_of), torch.cat(column_of)
+
+
+def _gather_op(plan: Plan, x: Node, y: Node | None, index: Tensor) -> Node:
+    return Node("gather", (TOKENS, len(index)), x.dtype, x=x, y=y, index=constant(plan, index))
 
 
 def reshape(x: Node, shape: tuple[int, ...]) -> Node:
+    """Returns `x.reshape(shape)`."""
     return Node("aten.reshape.default", shape, x.dtype, self=x, shape=[max(size, -1) for size in shape])
 
 
 def expand(x: Node, shape: tuple[int, ...]) -> Node:
+    """Returns `x.expand(shape)`."""
     return Node("aten.expand.default", shape, x.dtype, self=x, size=[max(size, -1) for size in shape])
 
 
 def full(size: int | tuple[int, ...], value: float) -> Node:
+    """Returns a float32 constant that has one value everywhere."""
     shape = (size,) if isinstance(size, int) else size
     return Node("aten.full.default", shape, size=list(shape), fill_value=float(value), dtype=torch.float32)
 
 
 def transposed(x: Node) -> Node:
-    """With its last two axes swapped."""
-    return Node("aten.transpose.int", (*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype, self=x, dim0=-1, dim1=-2)
+    """Returns `x` with its last two axes swapped."""
+    shape = (*x.shape[:-2], x.shape[-1], x.shape[-2])
+    return Node("aten.transpose.int", shape, x.dtype, self=x, dim0=-1, dim1=-2)
 
 
 def stacked(parts: list[Node]) -> Node:
-    """Constants, joined along their first axis."""
+    """Returns constants concatenated along their first axis."""
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     return Node("aten.cat.default", shape, parts[0].dtype, tensors=parts, dim=0)
 
 
 def sliced(x: Node, start: int, stop: int) -> Node:
-    """A stretch of a constant's first axis."""
+    """Returns `x[start:stop]` of a constant."""
     return Node("aten.slice.Tensor", (stop - start, *x.shape[1:]), x.dtype, self=x, dim=0, start=start, end=stop)
 
 
 def constant_row(value: Node | float, shape: tuple[int, ...]) -> Node:
-    """What a number or a constant tensor adds up to for one token, when it is broadcast to `shape`."""
+    """Returns the row that one token gets when a number or a constant is broadcast to `shape`."""
     one_token = tuple(map(abs, shape))
-    width = torch.Size(one_token).numel()
+    width = math.prod(one_token)
     if not isinstance(value, Node):
         return full(width, value)
-    return value if value.shape == (width,) else reshape(expand(value, one_token), (width,))
+    if value.shape == (width,):
+        return value
+    return reshape(expand(value, one_token), (width,))
 
 
 def optional_row(value: Node | None, shape: tuple[int, ...]) -> Node | None:
-    return None if value is None else constant_row(value, shape)
+    """Returns `constant_row` of an operand that may be absent, such as a bias."""
+    if value is None:
+        return None
+    return constant_row(value, shape)

@@ -1,5 +1,6 @@
-"""Compares a deployment with the model's own code, before it serves."""
+"""The probe: a few random sequences on which a program is compared with the model's own code before it serves."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -11,15 +12,17 @@ from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.graph.lazy_weights import with_streamed_weights
 
 Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, position_ids) -> logits
-Pieces = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
+Chunks = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
 
 FLOAT32_TOLERANCE = 1e-3  # Of any logprob.
+_SCORED_PER_CHUNK = 2  # Logits are compared for this many tokens at the end of each chunk.
+_LONGEST_WINDOW = 256  # The probe crosses sliding windows up to this. More would cost a large model minutes per start.
+
+# What a program must have room for, to run a probe.
 NUM_SEQUENCES = 3
 NUM_TOKENS = 56
-_SCORED = 2  # Logits are compared for this many tokens at the end of each piece.
-NUM_LOGIT_ROWS = _SCORED * NUM_SEQUENCES
-_REACH = 256  # The longest window that the probe crosses. More would cost a large model minutes at each start.
-NUM_BLOCKS = _REACH // 32 + 1 + NUM_SEQUENCES - 1  # Of 32 tokens or more.
+NUM_LOGIT_ROWS = _SCORED_PER_CHUNK * NUM_SEQUENCES
+NUM_BLOCKS = _LONGEST_WINDOW // 32 + 1 + NUM_SEQUENCES - 1  # Of 32 tokens or more.
 
 
 @dataclass
@@ -27,52 +30,100 @@ class Probe:
     """Random sequences, of which the first is long, and the steps in which they run."""
 
     token_ids: list[list[int]]
-    steps: list[Pieces]
+    steps: list[Chunks]
     position_axes: int
     is_bidirectional: bool = False
 
     @property
     def scored(self) -> list[tuple[int, int]]:
-        """The sequences and positions whose logits are compared."""
-        return [(sequence, position) for step in self.steps for sequence, span in step for position in span[-_SCORED:]]
+        """The sequences and positions whose logits are compared, in the order in which the steps give them."""
+        scored = []
+        for step in self.steps:
+            for sequence, span in step:
+                scored += [(sequence, position) for position in span[-_SCORED_PER_CHUNK:]]
+        return scored
 
 
 def position_ids(batch: int, length: int, axes: int) -> Tensor:
-    """[batch, length], or [axes, batch, length] for a model whose positions have several axes."""
-    return torch.arange(length).repeat(*([axes] if axes > 1 else []), batch, 1)
+    """Returns 0, 1, 2, ... as [batch, length], or as [axes, batch, length] where positions have several axes."""
+    positions = torch.arange(length)
+    if axes > 1:
+        return positions.repeat(axes, batch, 1)
+    return positions.repeat(batch, 1)
 
 
 def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[int | None] = ()) -> Probe:
-    length = max([69, *(window + 16 for window in windows if window and window <= _REACH)])
+    """Makes the probe of a causal model. It covers batched prefill, chunked prefill and decode.
+
+    Args:
+        vocab_size: All token ids are below this.
+        max_seq_len: No sequence is longer than this.
+        axes: The number of axes of a position.
+        windows: The sliding window of each layer. The first sequence outgrows those that are not too long.
+    """
+    prompt_len = 69
+    for window in windows:
+        if window and window <= _LONGEST_WINDOW:
+            prompt_len = max(prompt_len, window + 16)
     steps = [
         [(0, range(40)), (1, range(5)), (2, range(11))],
         # A prefill goes on across a block, beside a sequence that starts afresh in a used slot, and a decode.
         [(0, range(40, 69)), (1, range(3)), (2, range(11, 12))],
-        *([(0, range(start, min(start + NUM_TOKENS, length)))] for start in range(69, length, NUM_TOKENS)),
-        *([(s, range(start + n, start + n + 1)) for s, start in enumerate((length, 3, 12))] for n in range(2)),
     ]
-    steps = [[(s, span[: max_seq_len - span.start]) for s, span in step if span.start < max_seq_len] for step in steps]
-    generator = torch.Generator().manual_seed(0)
-    lengths = (length + 2, 14, 14)
-    token_ids = [torch.randint(vocab_size, (min(n, max_seq_len),), generator=generator).tolist() for n in lengths]
-    return Probe(token_ids, [step for step in steps if step], axes)
+    for start in range(69, prompt_len, NUM_TOKENS):
+        steps.append([(0, range(start, min(start + NUM_TOKENS, prompt_len)))])
+    for decoded in range(2):
+        positions = (prompt_len + decoded, 3 + decoded, 12 + decoded)
+        steps.append([(sequence, range(position, position + 1)) for sequence, position in enumerate(positions)])
+    lengths = [min(length, max_seq_len) for length in (prompt_len + 2, 14, 14)]
+    return Probe(_random_sequences(vocab_size, lengths), _truncate(steps, max_seq_len), axes)
 
 
 def make_bidirectional_probe(vocab_size: int, max_seq_len: int) -> Probe:
-    """Whole sequences in one step."""
-    generator = torch.Generator().manual_seed(0)
+    """Makes the probe of an encoder, which has whole sequences in one step. The arguments are as in `make_probe`."""
     lengths = [min(length, max_seq_len) for length in (40, 8, 8)]
-    token_ids = [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
-    return Probe(token_ids, [list(enumerate(map(range, lengths)))], 1, is_bidirectional=True)
+    step = [(sequence, range(length)) for sequence, length in enumerate(lengths)]
+    return Probe(_random_sequences(vocab_size, lengths), [step], position_axes=1, is_bidirectional=True)
+
+
+def _random_sequences(vocab_size: int, lengths: list[int]) -> list[list[int]]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
+
+
+def _truncate(steps: list[Chunks], max_seq_len: int) -> list[Chunks]:
+    """Drops the positions from `max_seq_len` on, and the steps that are then empty."""
+    truncated = []
+    for step in steps:
+        chunks = [(sequence, span[: max_seq_len - span.start]) for sequence, span in step if span.start < max_seq_len]
+        if chunks:
+            truncated.append(chunks)
+    return truncated
 
 
 def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callable[[str], Tensor]) -> Tensor:
-    """The scored logits of the unmodified module in float32, with no cache. It holds one weight in memory at a time."""
+    """Runs the unmodified module in float32, with no cache. It holds one weight in memory at a time.
+
+    Args:
+        probe: The sequences to run.
+        model: The module. It need not hold weights.
+        forward: Calls the module.
+        read: Returns a weight by its name.
+
+    Returns:
+        One row of logits for each entry of `probe.scored`.
+
+    Raises:
+        DeploymentError: The module fails.
+        CheckpointError: Its logits are not numbers.
+    """
     logits: list[Tensor] = []
     try:
         with with_streamed_weights(model, read):
-            for batch in map(torch.tensor, (probe.token_ids[:1], probe.token_ids[1:])):
-                logits.extend(forward(model, batch, position_ids(len(batch), batch.shape[1], probe.position_axes)))
+            for sequences in (probe.token_ids[:1], probe.token_ids[1:]):  # The short sequences have one length.
+                batch = torch.tensor(sequences)
+                positions = position_ids(len(batch), batch.shape[1], probe.position_axes)
+                logits.extend(forward(model, batch, positions))
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise DeploymentError(f"its own code fails on a plain batch ({describe(error)})") from error
     expected = torch.stack([logits[sequence][position] for sequence, position in probe.scored])
@@ -86,25 +137,39 @@ def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callab
 def verify(
     probe: Probe, expected: Tensor, forward: Callable[[StepInput], Tensor], block_size: int, precision: torch.dtype
 ) -> float:
-    """The largest error of any logprob. `precision` is the narrowest type that values pass through."""
+    """Runs the probe with `run_program`, and judges the result with `compare`."""
     return compare(run_program(probe, forward, block_size), expected, precision)
 
 
 def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], block_size: int, adapter_slot: int = 0) -> Tensor:
-    """The scored logits."""
+    """Runs the steps of `make_steps` through a program's `forward`, and returns the logits of `probe.scored`."""
     return run_steps(make_steps(probe, block_size, adapter_slot), forward)
 
 
 def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[StepInput]:
-    num_long = -(-len(probe.token_ids[0]) // block_size)
-    block_table = [[*range(num_long + 1, 2, -1), 1], [0], [2]]
+    """Turns the probe into the inputs of a program.
+
+    Args:
+        probe: The sequences and their steps.
+        block_size: The number of tokens in a block of the KV cache.
+        adapter_slot: The LoRA slot of every sequence. 0 is no adapter.
+    """
+    # The blocks of the long sequence are out of order, so a kernel that ignores the block table fails.
+    num_long_blocks = math.ceil(len(probe.token_ids[0]) / block_size)
+    block_tables = [[*range(num_long_blocks + 1, 2, -1), 1], [0], [2]]
     steps = []
-    for pieces in probe.steps:
+    for chunks in probe.steps:
         step = StepInput(block_size)
-        for sequence, span in pieces:
-            token_ids = probe.token_ids[sequence][span.start : span.stop]
-            slots = (sequence, adapter_slot)
-            step.add(token_ids, span.start, block_table[sequence], len(span[-_SCORED:]), probe.position_axes, *slots)
+        for sequence, span in chunks:
+            step.add(
+                probe.token_ids[sequence][span.start : span.stop],
+                span.start,
+                block_tables[sequence],
+                num_logits=min(len(span), _SCORED_PER_CHUNK),
+                axes=probe.position_axes,
+                state_slot=sequence,
+                adapter_slot=adapter_slot,
+            )
             if probe.is_bidirectional:
                 step.make_bidirectional()
         steps.append(step)
@@ -112,21 +177,38 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[Ste
 
 
 def run_steps(steps: list[StepInput], forward: Callable[[StepInput], Tensor]) -> Tensor:
+    """Runs the steps in turn, and returns all their logits on the CPU."""
     return torch.cat([forward(step).to("cpu", copy=True) for step in steps])
 
 
 def logprobs(logits: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Some models rule tokens out with a huge negative logit, where only the sign matters."""
+    """Returns logprobs with a floor. Some models rule tokens out with a huge negative logit of any size."""
     return logits.cpu().to(dtype).log_softmax(-1).clamp(min=-100)
 
 
 def tolerance(expected: Tensor, precision: torch.dtype) -> float:
-    """Of any logprob. A logit is a sum of rounded values, so its error grows with the range of the logits."""
-    return max(FLOAT32_TOLERANCE, 4 * torch.finfo(precision).eps * float(-logprobs(expected).min()))
+    """Returns the error that any logprob may have. The arguments are as in `compare`.
+
+    A logit is a sum of rounded values, so its error grows with the range of the logits.
+    """
+    logit_range = float(-logprobs(expected).min())
+    return max(FLOAT32_TOLERANCE, 4 * torch.finfo(precision).eps * logit_range)
 
 
 def compare(logits: Tensor, expected: Tensor, precision: torch.dtype) -> float:
-    """The largest error of any logprob, if it is allowed."""
+    """Checks a program's logits against the reference.
+
+    Args:
+        logits: The program's logits.
+        expected: Those of the model's own code.
+        precision: The narrowest dtype that values pass through in the program.
+
+    Returns:
+        The largest error of any logprob.
+
+    Raises:
+        DeploymentError: That error is above the tolerance, or is NaN.
+    """
     error = float((logprobs(logits) - logprobs(expected)).abs().max())
     allowed = tolerance(expected, precision)
     if not error <= allowed:
@@ -135,7 +217,8 @@ def compare(logits: Tensor, expected: Tensor, precision: torch.dtype) -> float:
 
 
 def mismatch(error: float, allowed: float, precision: torch.dtype) -> DeploymentError:
-    hint = "" if precision == torch.float32 else ' If rounding is the cause, dtype="float32" avoids it.'
-    return DeploymentError(
-        f"verification failed: logprobs differ from the model's own by {error:.3g}, and {allowed:.3g} is allowed.{hint}"
-    )
+    """Returns the exception for a failed verification."""
+    message = f"verification failed: logprobs differ from the model's own by {error:.3g}, and {allowed:.3g} is allowed."
+    if precision != torch.float32:
+        message += ' If rounding is the cause, dtype="float32" avoids it.'
+    return DeploymentError(message)

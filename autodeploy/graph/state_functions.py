@@ -1,4 +1,7 @@
-"""Swaps the state functions of recurrent models, which are globals of their modelling files, for one thread."""
+"""Swaps the state functions of recurrent models for one thread.
+
+The state functions are the convolutions and scans that transformers keeps as globals of its modelling files.
+"""
 
 import inspect
 import sys
@@ -13,21 +16,27 @@ from torch import nn
 
 Function = Callable[..., Any]
 
-_BINDER = "transformers.integrations.hub_kernels"
-_swapping = threading.RLock()  # Two swaps that overlapped would undo each other.
+_HUB_KERNELS_MODULE = "transformers.integrations.hub_kernels"  # It wraps each function that may have a GPU kernel.
+_swap_lock = threading.RLock()  # Two swaps that overlapped would undo each other.
 
 
 @contextmanager
 def swapped(functions: Mapping[tuple[str, str], Function]) -> Iterator[None]:
-    """`functions` are by file and name. Other threads go on getting the originals."""
+    """Replaces global functions for the current thread. Other threads go on getting the originals.
+
+    Args:
+        functions: Each replacement, by the name of the Python module and the name of the global.
+    """
     thread = threading.get_ident()
 
-    def dispatch(stand_in: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return (stand_in if threading.get_ident() == thread else original)(*args, **kwargs)
+    def dispatch(replacement: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(*args, **kwargs)
+        return original(*args, **kwargs)
 
     with ExitStack() as undo:
         if functions:
-            undo.enter_context(_swapping)
+            undo.enter_context(_swap_lock)
         for (file, name), function in functions.items():
             original = getattr(sys.modules[file], name)
             undo.callback(setattr, sys.modules[file], name, original)
@@ -37,26 +46,40 @@ def swapped(functions: Mapping[tuple[str, str], Function]) -> Iterator[None]:
 
 @contextmanager
 def with_pytorch_state_functions(model: nn.Module) -> Iterator[None]:
-    """The model runs transformers' own PyTorch code, whatever is installed.
+    """Makes the model run transformers' own PyTorch code, whatever kernel packages are installed.
 
     transformers binds the GPU kernels of fla, causal_conv1d or mamba_ssm when it is imported, and some of its releases
     then call them on any device.
     """
-    files = {kind.__module__ for module in model.modules() for kind in type(module).__mro__} & sys.modules.keys()
-    with _swapping:  # What another thread has swapped would not be found.
+    files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__} & sys.modules.keys()
+    with _swap_lock:  # What another thread has swapped would not be found.
         members = {(file, name): x for file in files for name, x in vars(sys.modules[file]).items()}
-    plain = {place: function for place, member in members.items() if (function := _pytorch_version(member))}
-    with swapped(plain):
+    replacements = {}
+    for key, member in members.items():
+        function = _pytorch_version(member)
+        if function:
+            replacements[key] = function
+    with swapped(replacements):
         yield
 
 
 def _pytorch_version(member: object) -> Function | None:
-    if issubclass(kind := type(member), nn.Module):  # The `kernels` package wraps the function in a module.
-        is_function = isinstance(kind.forward, FunctionType)
-        member = inspect.getclosurevars(kind.forward).nonlocals.get("func") if is_function else None
-    if type(member) is not FunctionType or member.__globals__.get("__name__") != _BINDER:
+    """Returns the PyTorch function behind a global, if that is one of transformers' kernel wrappers."""
+    cls = type(member)
+    if issubclass(cls, nn.Module):  # The `kernels` package wraps the function in a module.
+        if not isinstance(cls.forward, FunctionType):
+            return None
+        member = inspect.getclosurevars(cls.forward).nonlocals.get("func")
+    if type(member) is not FunctionType or member.__globals__.get("__name__") != _HUB_KERNELS_MODULE:
         return None
-    if not (function := getattr(member, "__wrapped__", None)):
+    function = getattr(member, "__wrapped__", None)
+    if not function:
         return None
-    names = inspect.signature(function).parameters  # As transformers does, it drops what only a kernel takes.
-    return lambda *args, **kwargs: function(*args, **{name: x for name, x in kwargs.items() if name in names})
+    parameters = inspect.signature(function).parameters
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # As transformers does, this drops the keywords that only a kernel takes.
+        known = {name: value for name, value in kwargs.items() if name in parameters}
+        return function(*args, **known)
+
+    return call

@@ -1,4 +1,4 @@
-"""Traces a model over one row of tokens, and reads the trace into a plan."""
+"""Traces a model over one sequence with torch.export, and imports the trace as a plan."""
 
 import io
 import sys
@@ -12,7 +12,7 @@ from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autodeploy.errors import DeploymentError, describe
-from autodeploy.graph.export.fx_importer import Reader, writes_through_views
+from autodeploy.graph.export.fx_importer import FxImporter, writes_through_views
 from autodeploy.graph.export.markers import with_markers
 from autodeploy.graph.export.recurrent_patches import with_recurrence_markers
 from autodeploy.graph.export.rope_patch import with_fixed_rope
@@ -24,6 +24,8 @@ _EXAMPLE_TOKENS = 7  # With one token, the trace would hold for one token only.
 
 
 class _Traced(nn.Module):
+    """The module that torch.export sees: a model, called through its factory's `forward`."""
+
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         super().__init__()
         self.model = model
@@ -34,21 +36,32 @@ class _Traced(nn.Module):
 
 
 def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = None, position_axes: int = 1) -> Plan:
-    """The plan of `forward`, in float32. It reads no weight."""
-    example = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.long), position_ids(1, _EXAMPLE_TOKENS, position_axes)
+    """Captures a model as a plan of ATen ops and markers, in float32. It reads no weight.
+
+    Args:
+        model: The module. It need not hold weights, and is unchanged afterwards.
+        forward: Calls the module on token ids and positions, and returns its logits.
+        embedding: The module's token embedding, if a step may replace its output, as with images.
+        position_axes: The number of axes of a position.
+
+    Raises:
+        DeploymentError: The model's code cannot be traced.
+    """
+    input_ids = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.long)
+    example = (input_ids, position_ids(1, _EXAMPLE_TOKENS, position_axes))
     dynamic = [{tensor.ndim - 1: Dim.DYNAMIC} for tensor in example]
     with (
         with_placeholders(model) as weight_names,
         with_markers(model, embedding),
         with_recurrence_markers(model),
-        with_fixed_rope(model) as lengths,
+        with_fixed_rope(model) as rope_limits,
         torch.no_grad(),
         _tracing_quietly(),
     ):
         program = torch.export.export(_Traced(model, forward), example, dynamic_shapes=dynamic, strict=False)
         if writes_through_views(program):
             program = program.run_decompositions({})
-        return Reader(program, weight_names).read(lengths)
+        return FxImporter(program, weight_names).import_plan(rope_limits)
 
 
 @contextmanager

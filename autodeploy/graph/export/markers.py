@@ -1,4 +1,4 @@
-"""What is changed in a model while it is traced: ops that mark attention, experts and embeddings."""
+"""Markers: opaque ops that stand for attention, experts and embeddings while a model is traced."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,11 +10,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.moe import ExpertsInterface
 
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.export.attention_check import Call, check_eager_attention
+from autodeploy.graph.export.attention_check import AttentionCall, check_eager_attention
 
 _IMPLEMENTATION = "autodeploy"
 # Keywords that reach attention functions and have no bearing on the result of one causal sequence.
-_HARMLESS = {
+_IGNORED_KEYWORDS = {
     "position_ids",
     "cache_position",
     "use_cache",
@@ -24,12 +24,17 @@ _HARMLESS = {
     "logits_to_keep",
 }
 
-_attending: dict[tuple[type, Call], nn.Module] = {}  # One module for each kind of call in this trace.
+_attention_modules: dict[tuple[type, AttentionCall], nn.Module] = {}  # One module for each kind of call in this trace.
 _library = torch.library.Library("autodeploy", "DEF")
 
 
 def marker(signature: str, shape: Callable[..., tuple[int, ...]]) -> Callable[..., Tensor]:
-    """An op that can only be traced. A pass replaces it. `shape` gives that of its result, from its arguments."""
+    """Defines an op in `torch.ops.autodeploy` that can be traced but not run. A pass replaces it.
+
+    Args:
+        signature: Its name and parameters, in the syntax of `torch.library`. Artifacts hold the name.
+        shape: Computes the shape of its result from its arguments.
+    """
     name = _library.define(f"{signature} -> Tensor")
     torch.library.register_fake(f"autodeploy::{name}", lambda *args: args[0].new_empty(shape(*args)), lib=_library)
     return getattr(torch.ops.autodeploy, name)
@@ -48,7 +53,7 @@ _mix = marker("mix(Tensor x, Tensor weights, Tensor ids)", lambda x, *_: (x.shap
 
 
 def _mask(*, mask_function: Callable[..., Tensor], q_length: int, **_: Any) -> Tensor:
-    """The mask of eager attention, spelt as a formula in the positions. A pass reads its meaning from that."""
+    """Builds the mask of eager attention as a formula in the positions, from which a pass reads its meaning."""
     positions = torch.arange(q_length)
     zero = torch.tensor(0)
     allowed = mask_function(zero, zero, positions[:, None], positions[None, :])
@@ -67,28 +72,41 @@ def _attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """The attention implementation that transformers calls during the trace."""
     if not isinstance(attention_mask, Tensor):
         raise DeploymentError("its attention gets no mask")
-    if unknown := [
-        name for name in options.keys() - _HARMLESS if options[name] is not None and options[name] is not False
-    ]:
+    in_use = {name for name, option in options.items() if option is not None and option is not False}
+    unknown = in_use - _IGNORED_KEYWORDS
+    if unknown:
         raise DeploymentError(f"its attention takes {', '.join(sorted(unknown))}, which paged attention lacks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    call = Call(query.shape[1], key.shape[1], query.shape[3], scale, softcap, s_aux is not None)
-    _attending.setdefault((type(module), call), module)
+    call = AttentionCall(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        dim=query.shape[3],
+        scale=scale,
+        softcap=softcap,
+        has_sinks=s_aux is not None,
+    )
+    _attention_modules.setdefault((type(module), call), module)
     return _attend(query, key, value, attention_mask, scale, softcap, s_aux), None
 
 
 def _experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """The products are marked. What lies between them is the model's own code."""
+    """The experts implementation during the trace. It marks the matmuls, and runs the model's code between them."""
 
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        return _expert_linear(x, weight.transpose(1, 2) if module.is_transposed else weight, bias, ids).flatten(0, 1)
+        if module.is_transposed:
+            weight = weight.transpose(1, 2)
+        return _expert_linear(x, weight, bias, ids).flatten(0, 1)
 
-    inner = module._apply_gate(project(x, "gate_up_proj")) if module.has_gate else module.act_fn(project(x, "up_proj"))
-    out = project(inner, "down_proj")
+    if module.has_gate:
+        intermediate = module._apply_gate(project(x, "gate_up_proj"))
+    else:
+        intermediate = module.act_fn(project(x, "up_proj"))
+    out = project(intermediate, "down_proj")
     if getattr(module, "has_post_expert_norm", False):
         out = module._apply_post_expert_norm(out, ids.flatten())
     return _mix(out.unflatten(0, ids.shape), weights, ids)
@@ -101,6 +119,7 @@ ExpertsInterface.register(_IMPLEMENTATION, _experts)
 
 @contextmanager
 def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None]:
+    """Makes a model call the markers. At the end, it checks each attention function that a marker stood for."""
     with ExitStack() as undo:
         if embedding is not None:
             undo.enter_context(embedding.register_forward_hook(lambda _, __, x: _embedded(x)))
@@ -109,7 +128,7 @@ def with_markers(model: nn.Module, embedding: nn.Module | None) -> Iterator[None
                 for name in ("_attn_implementation", "_experts_implementation"):
                     undo.callback(setattr, module.config, name, getattr(module.config, name))
                     setattr(module.config, name, _IMPLEMENTATION)
-        undo.callback(_attending.clear)
+        undo.callback(_attention_modules.clear)
         yield
-        for (_, call), attending in _attending.items():
-            check_eager_attention(attending, call)
+        for (_, call), attention_module in _attention_modules.items():
+            check_eager_attention(attention_module, call)

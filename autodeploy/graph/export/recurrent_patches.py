@@ -1,6 +1,6 @@
-"""Stand-ins for the state functions of transformers, which all recurrent models share by name and signature.
+"""Traceable replacements for the state functions of transformers, which all recurrent models share by name and signature.
 
-Each spells its function with a marker for `ops.causal_conv` or `ops.scan`, and with plain ops around it.
+Each computes its function with a marker for `ops.causal_conv` or `ops.scan`, and with plain ops around it.
 """
 
 import sys
@@ -32,14 +32,25 @@ def _causal_conv(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor:
+    """A depthwise causal convolution. Dilation becomes zeros between the taps."""
     taps = functional.pad(weight.unsqueeze(2), (dilation - 1, 0)).flatten(1)[:, dilation - 1 :]
     out = _conv(hidden_states.transpose(1, 2), taps.t(), bias)
-    return (out if activation is None else ACT2FN[activation](out)).transpose(1, 2)
+    if activation is not None:
+        out = ACT2FN[activation](out)
+    return out.transpose(1, 2)
 
 
 def _step_sizes(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
-    dt = dt if bias is None else dt + bias
-    return functional.softplus(dt) if softplus else dt
+    if bias is not None:
+        dt = dt + bias
+    if softplus:
+        dt = functional.softplus(dt)
+    return dt
+
+
+def _as_one_head(x: Tensor) -> Tensor:
+    """[batch, dim, tokens] -> [batch, tokens, 1, dim]"""
+    return x.transpose(1, 2).unsqueeze(2)
 
 
 def _mamba(
@@ -54,11 +65,19 @@ def _mamba(
     delta_softplus: bool = False,
     **_: Any,
 ) -> Tensor:
-    x, dt, key, query = (tensor.transpose(1, 2).unsqueeze(2) for tensor in (hidden_states, dt, B, C))
+    """Mamba's selective scan, as a scan with one head."""
+    x = _as_one_head(hidden_states)
+    dt = _as_one_head(dt)
+    key = _as_one_head(B)
+    query = _as_one_head(C)
     dt = _step_sizes(dt, delta_bias, delta_softplus)
     out = _scan(query, key, x * dt, dt, None, A.t().unsqueeze(0))
-    out = (out if D is None else out + x * D).squeeze(2).transpose(1, 2)
-    return out if z is None else out * functional.silu(z)
+    if D is not None:
+        out = out + x * D
+    out = out.squeeze(2).transpose(1, 2)
+    if z is not None:
+        out = out * functional.silu(z)
+    return out
 
 
 def _mamba2(
@@ -74,25 +93,32 @@ def _mamba2(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
+    """Mamba 2's chunked scan."""
     dt = _step_sizes(dt, dt_bias, dt_softplus)
-    if not (dt_softplus and tuple(dt_limit) == (0, torch.inf)):
+    is_within_limit = dt_softplus and tuple(dt_limit) == (0, torch.inf)
+    if not is_within_limit:
         dt = dt.clamp(*dt_limit)
     out = _scan(C, B, hidden_states * dt.unsqueeze(3), dt * A, None, None)
-    return out if D is None else out + hidden_states * D.unsqueeze(1)
+    if D is not None:
+        out = out + hidden_states * D.unsqueeze(1)
+    return out
 
 
 def _delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
 ) -> tuple[Tensor, None]:
+    """The gated delta rule."""
     dim = key.shape[3]
-    scale = key.shape[3] ** -0.5
+    scale = dim**-0.5
     if not use_qk_l2norm_in_kernel:
         return _scan(query * scale, key, value, g, beta, None), None
-    query, key = (functional.rms_norm(x, [dim], eps=1e-6 / dim) for x in (query, key))  # sqrt(dim) times too long.
+    # An RMS norm gives sqrt(dim) times the L2-normalized vector, so both get one more factor of `scale`.
+    query = functional.rms_norm(query, [dim], eps=1e-6 / dim)
+    key = functional.rms_norm(key, [dim], eps=1e-6 / dim)
     return _scan(query * scale**2, key * scale, value, g, beta, None), None
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _causal_conv,
     "mamba_selective_scan": _mamba,
     "mamba2_chunk_scan": _mamba2,
@@ -103,11 +129,17 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 @contextmanager
 def with_recurrence_markers(model: nn.Module) -> Iterator[None]:
+    """Makes a model call the replacements on this thread.
+
+    Raises:
+        DeploymentError: The model has recurrent layers that use none of these state functions.
+    """
     files = {type(module).__module__ for module in model.modules()} & sys.modules.keys()
-    found = [(file, name) for file in files for name in _STAND_INS if hasattr(sys.modules[file], name)]
-    scanning = {file for file, name in found if name != "causal_conv1d_fn"}
-    if any(hasattr(module, "A_log") for module in model.modules()) and not scanning:
+    found = [(file, name) for file in files for name in _REPLACEMENTS if hasattr(sys.modules[file], name)]
+    has_scan_function = any(name != "causal_conv1d_fn" for _, name in found)
+    is_recurrent = any(hasattr(module, "A_log") for module in model.modules())
+    if is_recurrent and not has_scan_function:
         # Tracing its loop over the tokens would fail too, but only after minutes and without naming the cause.
         raise DeploymentError("its recurrent layers do not use the state functions of transformers")
-    with swapped({(file, name): _STAND_INS[name] for file, name in found}):
+    with swapped({(file, name): _REPLACEMENTS[name] for file, name in found}):
         yield

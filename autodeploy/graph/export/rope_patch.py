@@ -9,16 +9,23 @@ from torch import nn
 
 @contextmanager
 def with_fixed_rope(model: nn.Module) -> Iterator[list[int]]:
-    """Holds LongRoPE and dynamic RoPE at the angles of short sequences. Yields the lengths up to which that is exact.
+    """Holds LongRoPE and dynamic RoPE at the angles of short sequences.
 
-    Past such a length they turn every position by other angles, so all that was cached would be wrong.
+    Past some length they rotate every position by other angles, so all that was cached would be wrong.
+
+    Yields:
+        For each such RoPE module, the length up to which the fixed angles are exact.
     """
     lengths = []
     with ExitStack() as undo:
         for module in cast(Iterator[Any], model.modules()):
-            if (kind := getattr(module, "rope_type", None)) in ("longrope", "dynamic") and hasattr(module, "inv_freq"):
-                stated = module.config.rope_parameters.get("original_max_position_embeddings")
-                lengths.append(stated if kind == "longrope" else module.original_max_seq_len)
-                undo.callback(setattr, module, "rope_type", kind)
-                module.rope_type = "default"
+            rope_type = getattr(module, "rope_type", None)
+            if rope_type not in ("longrope", "dynamic") or not hasattr(module, "inv_freq"):
+                continue
+            if rope_type == "longrope":
+                lengths.append(module.config.rope_parameters.get("original_max_position_embeddings"))
+            else:
+                lengths.append(module.original_max_seq_len)
+            undo.callback(setattr, module, "rope_type", rope_type)
+            module.rope_type = "default"
         yield lengths
