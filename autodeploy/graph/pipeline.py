@@ -58,7 +58,7 @@ def specialize(plan: Plan, skip: Collection[str], ranks: int, with_adapters: boo
     weight_shapes = {node["name"]: node.shape for node in in_order(plan.output) if node.op == "weight"}
     result = _for_many_ranks(plan, skip, ranks) if ranks > 1 else _for_one_rank(plan, skip)
     if with_adapters:
-        result.adaptable = weight_targets.adaptable(result.plans, weight_shapes)
+        result.adaptable = weight_targets.find_lora_targets(result.plans, weight_shapes)
         counts = [weight_targets.attach_adapters(own, result.adaptable) for own in result.plans]
         result.matches["attach_adapters"] = counts[0]
     for own in result.plans:
@@ -78,7 +78,7 @@ def _for_many_ranks(plan: Plan, skip: Collection[str], ranks: int) -> ShardedPla
     rank_plans = [rank_plan.RankPlan(sharding, rank) for rank in range(ranks)]
     plans = [own.plan for own in rank_plans]
     matches = [_run(passes.per_rank_passes(), own, skip) for own in plans]
-    rank_plan.check_in_step(rank_plans)
+    rank_plan.check_same_collectives(rank_plans)
     return ShardedPlans(
         plans,
         matches[0],

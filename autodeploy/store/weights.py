@@ -90,7 +90,9 @@ class StoredWeights:
                 if file not in folder.files:
                     raise ValueError(f"it names {file!r}, which the manifest does not list")
         # The quantization type of each quantized weight.
-        self.quant_types: dict[str, str] = {name: entry.kind for name, entry in self._index.items() if entry.kind is not None}
+        self.quant_types: dict[str, str] = {
+            name: entry.kind for name, entry in self._index.items() if entry.kind is not None
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._index

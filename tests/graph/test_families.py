@@ -121,7 +121,7 @@ def test_a_router_that_is_wrong_fails_verification(experts, monkeypatch):
 @pytest.mark.parametrize(
     "factor", [lambda n: max(1, n / 1000), lambda n: (torch.arange(n)[-1] > 10**6) + 1], ids=["length", "counting"]
 )
-def test_an_attention_function_that_does_more_on_long_sequences_is_refused(checkpoint, monkeypatch, factor):
+def test_an_attention_function_that_does_more_on_long_sequences_is_rejected(checkpoint, monkeypatch, factor):
     plain = modeling_llama.eager_attention_forward
 
     def sharper(module, query, key, *args, **kwargs):
@@ -138,7 +138,7 @@ def test_a_router_keeps_its_epsilon(tmp_path):
     assert {node["eps"] for node in nodes_of(plan_of(tmp_path), "route")} == {1e-6}
 
 
-class SpeltOut(nn.Module):
+class WrittenOut(nn.Module):
     """Attention with no interface. `edit` takes the scores and the distances from query to key."""
 
     def __init__(self, edit):
@@ -153,7 +153,7 @@ class SpeltOut(nn.Module):
 
 
 def attention_of(edit):
-    tiny.run_passes(plan := capture(SpeltOut(edit), nn.Module.__call__))
+    tiny.run_passes(plan := capture(WrittenOut(edit), nn.Module.__call__))
     (node,) = nodes_of(plan, "paged_attention")
     return node["scale"], node["window"], node["slopes"] and plan.tensors[node["slopes"]["name"]].tolist()
 
@@ -188,6 +188,6 @@ def test_the_meaning_of_a_mask_is_read_from_its_code(edit, expected):
     ],
     ids=["none", "dilated far back", "band by index", "far penalty", "a gap", "clamped scores", "sharper later on"],
 )
-def test_a_mask_that_paged_attention_lacks_is_refused_however_far_out_it_differs(edit):
+def test_a_mask_that_paged_attention_lacks_is_rejected_however_far_out_it_differs(edit):
     with pytest.raises(DeploymentError, match="its attention"):
         attention_of(edit)

@@ -160,6 +160,6 @@ def test_the_smallest_factory_gets_a_length_and_is_held_to_its_table_of_position
 
 
 @pytest.mark.parametrize("twist", list(TWISTS)[5:])
-def test_mixing_tokens_is_refused_even_when_too_faint_for_verification(twist):
+def test_mixing_tokens_is_rejected_even_when_too_faint_for_verification(twist):
     with pytest.raises(DeploymentError, match=r"mixes tokens|depends on the length|branches on the values"):
         LLM(twist, model_factory="Toy", mode="graph")

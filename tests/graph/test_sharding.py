@@ -25,9 +25,9 @@ from autodeploy.factories import OpenModel
 from autodeploy.graph import passes
 from autodeploy.graph.export.capture import capture
 from autodeploy.graph.rewrite import substitute
-from autodeploy.graph.sharding.rules import share_of
-from autodeploy.graph.sharding.shard_spec import deal_columns
-from autodeploy.graph.sharding.weights import Parts
+from autodeploy.graph.sharding.rules import shard_node
+from autodeploy.graph.sharding.shard_spec import partition_columns
+from autodeploy.graph.sharding.weights import WeightSharder
 from autodeploy.ops import COLLECTIVES, dense
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Node, Plan, rows
@@ -236,15 +236,15 @@ def test_a_table_is_split_even_where_the_model_computes_the_ids():
         torch.testing.assert_close(logits, module(torch.tensor(token_ids), None))
 
 
-def test_ranks_that_would_fall_out_of_step_are_refused(captured, monkeypatch):
-    def drop_a_sum_on_later_ranks(plan):
+def test_ranks_with_different_collectives_are_rejected(captured, monkeypatch):
+    def drop_an_all_reduce_on_later_ranks(plan):
         if nodes_of(plan, "embedding")[0]["first"]:
             last = nodes_of(plan, "all_reduce")[-1]
             substitute(plan, {last: last["x"]})
         return 0
 
-    monkeypatch.setattr(passes, "PASSES", [*passes.PASSES, drop_a_sum_on_later_ranks])
-    with pytest.raises(DeploymentError, match="ranks would not exchange the same values"):
+    monkeypatch.setattr(passes, "PASSES", [*passes.PASSES, drop_an_all_reduce_on_later_ranks])
+    with pytest.raises(DeploymentError, match="ranks would not run the same collectives"):
         captured("nine heads").split(2)
 
 
@@ -252,23 +252,27 @@ def test_ranks_that_would_fall_out_of_step_are_refused(captured, monkeypatch):
     ("width", "ranks", "expected"),
     [(1536, 5, [320, 320, 288, 320, 288]), (50257, 2, [25152, 25105]), (100, 3, [34, 33, 33])],
 )
-def test_columns_are_cut_at_blocks_where_there_are_enough(width, ranks, expected):
-    assert deal_columns(width, ranks).bincount().tolist() == expected
+def test_shards_of_columns_are_aligned_where_there_are_enough(width, ranks, expected):
+    assert partition_columns(width, ranks).bincount().tolist() == expected
 
 
 @pytest.mark.parametrize(("y_width", "repeat"), [(1, 24), (4, 6), (6, 1), (3, 2)])
 @pytest.mark.parametrize("wanted", [range(6, 18), range(5, 14), [0, 1, 12, 13, 22]], ids=str)
-def test_any_columns_of_a_product_that_broadcasts(y_width, repeat, wanted):
+def test_any_columns_of_a_mul_that_broadcasts(y_width, repeat, wanted):
     node = rows("mul", 24, x=rows("x", 24), y=rows("y", y_width), repeat=repeat)
-    x, y, share = torch.randn(2, 24), torch.randn(2, y_width), share_of(node, torch.tensor(wanted), Parts(Plan(node)))
-    ours = dense.mul(x[:, share.operands["x"]], y[:, share.operands["y"]], share.args["repeat"])
+    x, y, shard = (
+        torch.randn(2, 24),
+        torch.randn(2, y_width),
+        shard_node(node, torch.tensor(wanted), WeightSharder(Plan(node))),
+    )
+    ours = dense.mul(x[:, shard.operands["x"]], y[:, shard.operands["y"]], shard.args["repeat"])
     assert ours.equal(dense.mul(x, y, repeat)[:, wanted])
 
 
 def test_scattered_rows_are_picked_from_one_read():
     weight, index, reads = torch.randn(64, 3), torch.arange(10, 40, 2), []
     plan = Plan(Node("weight", weight.shape, name="w"))
-    part = Parts(plan)(plan.output, 0, index)
+    part = WeightSharder(plan).select(plan.output, 0, index)
     model = OpenModel(torch.nn.Module(), {"w": weight}.__getitem__, weight.dtype)
     assert Constants(plan.tensors, lambda *args: reads.append(args) or model.read(*args))(part).equal(weight[index])
     assert reads == [("w", (0, 10, 39))]
@@ -308,7 +312,7 @@ def elements_read(monkeypatch):
     [("nine heads", 0), ("gpt2", 0), ("gpt_oss", 0), heavy("deepseek_v3", 0), heavy("qwen3_next", 512 + 4)],
 )
 def test_a_rank_reads_what_it_holds(captured, elements_read, name, dropped):
-    """It drops a part only of what is computed on before the cut: here, taps that are padded, and rates of decay."""
+    """It reads more only where an op comes before the sharding: here, padded taps and rates of decay."""
     model = captured(name)
     for plan in model.split(2).plans:
         elements_read.clear()

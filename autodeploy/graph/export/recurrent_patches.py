@@ -1,4 +1,4 @@
-"""Traceable replacements for the state functions of transformers, which all recurrent models share by name and signature.
+"""Replacements for the state functions of transformers, which all recurrent models share by name and signature.
 
 Each computes its function with a marker for `ops.causal_conv` or `ops.scan`, and with plain ops around it.
 """

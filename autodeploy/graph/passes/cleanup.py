@@ -1,19 +1,21 @@
-"""Passes that tidy up between canonical ops."""
+"""Passes that remove needless work between canonical ops."""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autodeploy.graph.nodes import gather, identity_of, to_rows
 from autodeploy.graph.rewrite import Context, evaluate, rewrite
 from autodeploy.ops import layout
 from autodeploy.plan import Node, Plan, in_order, map_nodes
 
-_MOVES = layout.ATEN_LAYOUTS | layout.ATEN_JOINS | {"to_rows"}
+_MOVING_OPS = layout.ATEN_LAYOUTS | layout.ATEN_JOINS | {"to_rows"}  # They move values, and compute nothing.
+_TEST_TOKENS = 3
 
 
 def cancel_layouts(plan: Plan) -> int:
-    """Between canonical ops, any views, transposes, slices and joins -> nothing, a range of columns, or a gather."""
+    """Replaces the views, transposes, slices and joins between canonical ops with nothing, columns, or a gather."""
     plan.output = to_rows(plan.output)
     return rewrite(plan, _as_gather)
 
@@ -21,33 +23,46 @@ def cancel_layouts(plan: Plan) -> int:
 def _as_gather(node: Node, context: Context) -> Node | None:
     if node.op != "to_rows":
         return None
-    chain = in_order(node, lambda x: x.op not in _MOVES)
-    leaves = [x for x in chain if x.op not in _MOVES]
+    chain = in_order(node, lambda x: x.op not in _MOVING_OPS)
+    leaves = [x for x in chain if x.op not in _MOVING_OPS]
     if any(x.token_axis is None for x in chain) or any(x.op not in ("from_rows", "filled") for x in leaves):
         return None
     sources = list(dict.fromkeys(x["x"] for x in leaves if x.op == "from_rows"))
     if not sources or any(source.dtype != sources[0].dtype for source in sources):
         return None
-    # Each value of three tokens gets a number. Where the numbers end up shows what the chain does.
-    widths = [source.width for source in sources]
-    numbers = torch.arange(3 * sum(widths)).view(3, -1)
-    numbered = dict(zip(sources, numbers.split(widths, dim=1), strict=True))
-    given = {
-        x: layout.from_rows(numbered.get(x["x"], torch.full((3, x.width), -1)), x.shape, torch.int64) for x in leaves
-    }
-    index = evaluate(node, given) - numbers[:, :1]
-    if not ((index == index[0]).all() and 0 <= index.min() <= index.max() < sum(widths)):
+    index = _find_columns(node, leaves, sources)
+    if index is None:
         return None
-    new = gather(context.plan, sources, index[0])
-    keeps_values = all(x.dtype == sources[0].dtype for x in leaves)
-    return new if keeps_values and (new.dtype == torch.float32 or new.op != "gather") else None
+    new = gather(context.plan, sources, index)
+    is_cast = any(x.dtype != sources[0].dtype for x in leaves)
+    if is_cast or (new.op == "gather" and new.dtype != torch.float32):
+        return None
+    return new
+
+
+def _find_columns(root: Node, leaves: list[Node], sources: list[Node]) -> Tensor | None:
+    """Returns the columns of the concatenated sources that make up `root`, if they are the same for every token.
+
+    Each value of a few tokens gets a number. Where the numbers end up shows what the ops in between do.
+    """
+    widths = [source.width for source in sources]
+    numbers = torch.arange(_TEST_TOKENS * sum(widths)).view(_TEST_TOKENS, -1)
+    numbers_of = dict(zip(sources, numbers.split(widths, dim=1), strict=True))
+    given = {}
+    for leaf in leaves:
+        no_column = torch.full((_TEST_TOKENS, leaf.width), -1)  # For a "filled" leaf, which has no source.
+        given[leaf] = layout.from_rows(numbers_of.get(leaf["x"], no_column), leaf.shape, torch.int64)
+    index = evaluate(root, given) - numbers[:, :1]
+    if (index == index[0]).all() and 0 <= index.min() <= index.max() < sum(widths):
+        return index[0]
+    return None
 
 
 def merge_duplicates(plan: Plan) -> int:
-    """Nodes that compute the same -> one. Layers that share keys and values are known by that."""
-    known: dict[Any, Node] = {}
+    """Merges nodes that compute the same value. This is how layers that share keys and values are recognized."""
+    by_identity: dict[Any, Node] = {}
     merged: dict[Node, Node] = {}
     for node in in_order(plan.output):
         node.args = map_nodes(node.args, merged.__getitem__)
-        merged[node] = known.setdefault(identity_of(node), node)
-    return len(merged) - len(known)
+        merged[node] = by_identity.setdefault(identity_of(node), node)
+    return len(merged) - len(by_identity)

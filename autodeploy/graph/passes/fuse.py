@@ -1,11 +1,11 @@
-"""Joins canonical ops into fewer, larger ones."""
+"""Fuses canonical ops into fewer, larger ones. Each pass's docstring gives its pattern and the replacement."""
 
 from collections import defaultdict
 
 import torch
 
 from autodeploy.graph.nodes import columns, full, picks, sliced, stacked
-from autodeploy.graph.passes.weight_targets import kind_of
+from autodeploy.graph.passes.weight_targets import quant_types_of
 from autodeploy.graph.rewrite import Context, rule, substitute
 from autodeploy.plan import Node, Plan, rows
 
@@ -14,10 +14,11 @@ def _is_plain_linear(node: Node) -> bool:
     return node.op == "linear" and node["activation"] is None
 
 
-def _joined(linears: list[Node]) -> dict[str, Node | None]:
-    """The operands of one product that computes all of these, side by side."""
-    biases = [linear["bias"] or full(linear.width, 0) for linear in linears]
-    bias = stacked(biases) if any(linear["bias"] for linear in linears) else None
+def _fused_operands(linears: list[Node]) -> dict[str, Node | None]:
+    """Returns the operands of one matmul that computes all of these, side by side."""
+    bias = None
+    if any(linear["bias"] for linear in linears):
+        bias = stacked([linear["bias"] or full(linear.width, 0) for linear in linears])
     return {"x": linears[0]["x"], "weight": stacked([linear["weight"] for linear in linears]), "bias": bias}
 
 
@@ -39,72 +40,93 @@ def fuse_affine(node: Node, context: Context) -> Node | None:
 @rule
 def fuse_gate_up(node: Node, context: Context) -> Node | None:
     """activate(linear(x, gate)) * linear(x, up) -> gated_linear(x, [gate; up])"""
-    if not (factors := _gate_and_up(node, context)):
+    factors = _gate_and_up(node, context)
+    if factors is None:
         return None
     activated, other = factors
     gate = _as_own_linear(activated["x"], context)
     up = _as_own_linear(other, context)
     if gate is None or up is None or gate["x"] is not up["x"]:
         return None
-    if kind_of(context.plan, gate["weight"]) != kind_of(context.plan, up["weight"]):
+    if quant_types_of(context.plan, gate["weight"]) != quant_types_of(context.plan, up["weight"]):
         return None
-    return rows("gated_linear", node.width, **_joined([gate, up]), activation=activated["activation"])
+    return rows("gated_linear", node.width, **_fused_operands([gate, up]), activation=activated["activation"])
 
 
 def _gate_and_up(node: Node, context: Context) -> tuple[Node, Node] | None:
+    """Returns the two factors of activate(a) * b, in that order, if nothing else needs the first."""
     if node.op != "mul" or node["y"].width != node.width:
         return None
-    activated, other = (node["x"], node["y"]) if node["x"].op == "activate" else (node["y"], node["x"])
-    return (activated, other) if activated.op == "activate" and context.used_once(activated) else None
+    activated = node["x"]
+    other = node["y"]
+    if activated.op != "activate":
+        activated, other = other, activated
+    if activated.op != "activate" or not context.used_once(activated):
+        return None
+    return activated, other
 
 
 @rule
 def fuse_expert_gate(node: Node, context: Context) -> Node | None:
     """activate(each expert's first half) * its second half -> expert_linear(gated=True)"""
-    if not (factors := _gate_and_up(node, context)):
+    factors = _gate_and_up(node, context)
+    if factors is None:
         return None
-    (sources, gate), (others, up) = (picks(context.plan, x) for x in (factors[0]["x"], factors[1]))
-    whole = sources[0]
-    if not sources == others == [whole] or whole.op != "expert_linear" or whole["activation"]:
+    activated, other = factors
+    gate_sources, gate_index = picks(context.plan, activated["x"])
+    up_sources, up_index = picks(context.plan, other)
+    whole = gate_sources[0]
+    if not gate_sources == up_sources == [whole] or whole.op != "expert_linear" or whole["activation"]:
         return None
     if whole.width != 2 * node.width or len(context.users[whole]) != 2:
         return None
     halves = torch.arange(whole.width).view(-1, 2, whole["weight"].shape[1] // 2).transpose(0, 1).flatten()
-    fused = whole.args | {"activation": factors[0]["activation"], "gated": True}
-    return rows("expert_linear", node.width, **fused) if torch.cat([gate, up]).equal(halves) else None
+    if not torch.cat([gate_index, up_index]).equal(halves):
+        return None
+    args = whole.args | {"activation": activated["activation"], "gated": True}
+    return rows("expert_linear", node.width, **args)
 
 
 def _as_own_linear(node: Node, context: Context) -> Node | None:
-    """The product that gives this node, which may be a part of a wider one, if nothing else needs the result."""
+    """Returns a linear that gives just this node, which may be part of a wider one, if nothing else needs it."""
     if not context.used_once(node):
         return None
-    if node.op == "columns" and _is_plain_linear(whole := node["x"]) and len(context.users[whole]) == 2:
-        parts = {name: whole[name] and sliced(whole[name], node["start"], node["stop"]) for name in ("weight", "bias")}
-        return rows("linear", node.width, x=whole["x"], **parts)
-    return node if _is_plain_linear(node) else None
+    if _is_plain_linear(node):
+        return node
+    whole = node["x"]
+    if node.op != "columns" or not _is_plain_linear(whole) or len(context.users[whole]) != 2:
+        return None
+    weight = sliced(whole["weight"], node["start"], node["stop"])
+    bias = None
+    if whole["bias"]:
+        bias = sliced(whole["bias"], node["start"], node["stop"])
+    return rows("linear", node.width, x=whole["x"], weight=weight, bias=bias)
 
 
 @rule
 def fuse_activation(node: Node, context: Context) -> Node | None:
     """activate(linear(x)) -> linear(x, activation), and the same for experts and convolutions."""
     x = node["x"]
-    if node.op == "activate" and x.op in ("linear", "expert_linear", "causal_conv") and context.used_once(x):
-        return None if x["activation"] else x.but(activation=node["activation"])
-    return None
+    if node.op != "activate" or x.op not in ("linear", "expert_linear", "causal_conv"):
+        return None
+    if x["activation"] or not context.used_once(x):
+        return None
+    return x.but(activation=node["activation"])
 
 
 def fuse_qkv(plan: Plan) -> int:
-    """linear(x, q), linear(x, k), linear(x, v) -> columns of linear(x, [q; k; v]), for any products of one input."""
-    alike = defaultdict(list)
+    """linear(x, q), linear(x, k), linear(x, v) -> columns of linear(x, [q; k; v]), for any matmuls of one input."""
+    by_input = defaultdict(list)
     for node in filter(_is_plain_linear, plan.runtime_nodes()):
-        alike[node["x"], kind_of(plan, node["weight"])].append(node)
-    groups = [group for group in alike.values() if len(group) > 1]
+        by_input[node["x"], quant_types_of(plan, node["weight"])].append(node)
+    groups = [group for group in by_input.values() if len(group) > 1]
     replacements = {}
     for group in groups:
-        fused = rows("linear", sum(linear.width for linear in group), **_joined(group))
+        fused = rows("linear", sum(linear.width for linear in group), **_fused_operands(group))
         start = 0
         for linear in group:
-            replacements[linear] = columns(fused, start, start := start + linear.width)
+            replacements[linear] = columns(fused, start, start + linear.width)
+            start += linear.width
     substitute(plan, replacements)
     return len(groups)
 

@@ -16,26 +16,32 @@ from autodeploy.graph.nodes import (
 )
 from autodeploy.graph.rewrite import Context, evaluate, regions, rule
 from autodeploy.ops.dense import ACTIVATIONS
-from autodeploy.plan import Node
+from autodeploy.plan import Node, sized
 
 _ACTIVATION_OPS = {
-    f"aten.{name}"
-    for name in (
-        *("silu.default", "gelu.default", "relu.default", "sigmoid.default", "tanh.default", "erf.default"),
-        *("add.Tensor", "mul.Tensor", "div.Tensor", "pow.Tensor_Scalar"),
-    )
+    "aten.add.Tensor",
+    "aten.div.Tensor",
+    "aten.erf.default",
+    "aten.gelu.default",
+    "aten.mul.Tensor",
+    "aten.pow.Tensor_Scalar",
+    "aten.relu.default",
+    "aten.sigmoid.default",
+    "aten.silu.default",
+    "aten.tanh.default",
 }
+_NEUTRAL_VALUES = {"add": 0, "mul": 1}
 # Dense around 0, and far enough out to show any clamp.
 _GRID = torch.cat([torch.linspace(-8, 8, 129), torch.logspace(1, 5, 9), -torch.logspace(1, 5, 9)]).double()
 
 
 @rule
 def match_activations(node: Node, context: Context) -> Node | None:
-    """Any formula in one variable whose curve is that of an activation, such as GELU spelt out with tanh."""
+    """Turns any formula in one variable that has an activation's curve into "activate", such as GELU by tanh."""
     if not is_activations(node):
         return None
-    for x, others in regions(node, lambda node: node.op in _ACTIVATION_OPS):
-        if others or x.shape != node.shape or x.dtype != node.dtype:
+    for x, other_inputs in regions(node, lambda node: node.op in _ACTIVATION_OPS):
+        if other_inputs or x.shape != node.shape or x.dtype != node.dtype:
             break
         curve = evaluate(node, {x: _GRID})
         for name in ("silu", "gelu", "gelu_tanh", "relu"):  # sigmoid and tanh are parts of these, and come later.
@@ -46,40 +52,67 @@ def match_activations(node: Node, context: Context) -> Node | None:
 
 @rule
 def match_arithmetic(node: Node, context: Context) -> Node | None:
-    """Sums and products, and the functions that gates and soft caps use."""
+    """Turns element-wise arithmetic, and the functions of gates and soft caps, into canonical ops."""
     if not is_activations(node) or not node.op.startswith("aten."):
         return None
     name = node.op.split(".")[1]
     x = node["self"]
-    y = node["other"]
-    if name in ("tanh", "sigmoid") or (name == "softplus" and node["beta"] == 1 and node["threshold"] >= 20):
-        return in_place_of(node, "activate", x=to_rows(x), activation=name) if is_activations(x) else None
+    is_plain_softplus = name == "softplus" and node["beta"] == 1 and node["threshold"] >= 20
+    if (name in ("tanh", "sigmoid") or is_plain_softplus) and is_activations(x):
+        return in_place_of(node, "activate", x=to_rows(x), activation=name)
     if name in ("clamp", "clamp_min", "clamp_max") and is_activations(x) and node.inputs == [x]:
         return in_place_of(node, "clamp", x=to_rows(x), low=node["min"], high=node["max"])
+    return _as_add_or_mul(node, name)
+
+
+def _as_add_or_mul(node: Node, name: str) -> Node | None:
+    x = node["self"]
+    y = node["other"]
     if (node.op == "aten.pow.Tensor_Scalar" and node["exponent"] == 2) or name == "square":
-        return _combined(node, "mul", x, x)
-    if name == "neg" or (node.op == "aten.div.Tensor" and not isinstance(y, Node) and y):
-        return _combined(node, "mul", x, -1 if name == "neg" else 1 / y)
+        return _binary_op(node, "mul", x, x)
+    if name == "neg":
+        return _binary_op(node, "mul", x, -1)
+    if node.op == "aten.div.Tensor" and not isinstance(y, Node) and y:
+        return _binary_op(node, "mul", x, 1 / y)
     if node.op == "aten.sub.Tensor" and node["alpha"] == 1:
-        negated = -y if not isinstance(y, Node) else _combined(y, "mul", y, -1) or aten("neg.default", y, self=y)
-        return _combined(node, "add", x, negated)
+        return _binary_op(node, "add", x, _negated(y))
     if node.op == "aten.mul.Tensor" or (node.op == "aten.add.Tensor" and node["alpha"] == 1):
-        return _combined(node, name, x, y)
+        return _binary_op(node, name, x, y)
     return None
 
 
-def _combined(like: Node, op: str, x: Any, y: Any) -> Node | None:
+def _negated(value: Node | float) -> Node | float:
+    if not isinstance(value, Node):
+        return -value
+    canonical = _binary_op(value, "mul", value, -1)
+    if canonical:
+        return canonical
+    return aten("neg.default", value, self=value)
+
+
+def _binary_op(like: Node, op: str, x: Any, y: Any) -> Node | None:
+    """Returns "add" or "mul" in place of `like`. The op wants x to be activations, and broadcasts only y."""
     if not is_activations(x) or (x.shape != like.shape and is_activations(y)):
         x, y = y, x
     if not is_activations(x) or not (is_fixed(y) or is_rows(y)):
         return None
-    x = x if x.shape == like.shape else expand(x, like.shape)
+    if x.shape != like.shape:
+        x = expand(x, like.shape)
     if is_fixed(y):
-        is_neutral = y == {"add": 0, "mul": 1}[op]
-        return x if is_neutral else in_place_of(like, op, x=to_rows(x), y=constant_row(y, like.shape))
-    served = torch.arange(y.width).view(tuple(map(abs, y.shape))).expand(tuple(map(abs, like.shape))).flatten()
-    repeat = int((served == 0).cumprod(0).sum())
-    if not served.equal(torch.arange(like.width) // repeat % y.width):
+        if y == _NEUTRAL_VALUES[op]:
+            return x
+        return in_place_of(like, op, x=to_rows(x), y=constant_row(y, like.shape))
+    repeat = _broadcast_repeat(y, like)
+    if repeat is None:
         y = expand(y, like.shape)
         repeat = 1
     return in_place_of(like, op, x=to_rows(x), y=to_rows(y), repeat=repeat)
+
+
+def _broadcast_repeat(y: Node, like: Node) -> int | None:
+    """Returns the `repeat` with which column i of `like` meets column `i // repeat % y.width` of y, if there is one."""
+    y_columns = torch.arange(y.width).view(sized(y.shape, 1)).expand(sized(like.shape, 1)).flatten()
+    repeat = int((y_columns == 0).cumprod(0).sum())
+    if y_columns.equal(torch.arange(like.width) // repeat % y.width):
+        return repeat
+    return None

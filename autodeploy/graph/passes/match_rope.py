@@ -1,6 +1,6 @@
-"""Finds rotary position embedding, on its way into attention and however it is spelt.
+"""Finds rotary position embedding (RoPE) on its way into attention, however the model writes it.
 
-Such code is a polynomial in x, cos and sin, so agreeing with our op on random values proves that it is our op.
+Such code is a polynomial in x, cos and sin, so agreeing with our op on random values shows that it is our op.
 """
 
 import itertools
@@ -14,25 +14,31 @@ from autodeploy.ops.constants import Constants
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
 from autodeploy.plan import Node, Plan, Varies, in_order, rows
 
-_SOURCES = {f"aten.{name}.default" for name in ("linear", "addmm", "matmul", "mm")}  # Of queries and keys.
+_MATMULS = {f"aten.{name}.default" for name in ("linear", "addmm", "matmul", "mm")}
 _ROPE_OPS = {f"aten.{name}.Tensor" for name in ("add", "sub", "mul")} | ATEN_LAYOUTS | ATEN_JOINS
 _ROPE_OPS |= {f"aten.{name}.default" for name in ("neg", "view_as_complex", "view_as_real")}
 
 
 def match_rope(plan: Plan) -> int:
-    """x * cos + partner(x) * sin, between the product that makes a query or key and its attention."""
-    found: dict[Node, Node] = {}
+    """Turns x * cos + rotate(x) * sin into "rope". It searches from each attention back to the matmuls before it."""
+    replacements: dict[Node, Node] = {}
     seen: set[Node] = set()
-    stack = [node[name]["x"] for node in plan.runtime_nodes() if node.op == "attention" for name in ("query", "key")]
+    stack = []
+    for node in plan.runtime_nodes():
+        if node.op == "attention":
+            stack += [node["query"]["x"], node["key"]["x"]]
     while stack:
-        if (root := stack.pop()) not in seen and root.varies == Varies.WITH_TOKENS and root.token_axis is not None:
-            seen.add(root)
-            if turned := _as_rope(root, plan):
-                found[root] = turned
-            elif root.op not in _SOURCES:
-                stack += root.inputs
-    substitute(plan, found)
-    return len(found)
+        root = stack.pop()
+        if root in seen or root.varies != Varies.WITH_TOKENS or root.token_axis is None:
+            continue
+        seen.add(root)
+        rope = _as_rope(root, plan)
+        if rope:
+            replacements[root] = rope
+        elif root.op not in _MATMULS:
+            stack += root.inputs
+    substitute(plan, replacements)
+    return len(replacements)
 
 
 def _as_rope(root: Node, plan: Plan) -> Node | None:
@@ -44,20 +50,19 @@ def _as_rope(root: Node, plan: Plan) -> Node | None:
             continue
         values = {node: random_value(node, 2, generator) for node in (x, *angles)}
         expected = evaluate(root, values)
-        trial = Plan(root)
-        for candidate in _spellings(x, angles, root.shape[-1], trial):
+        scratch = Plan(root)  # It takes the constants of the candidates, most of which are thrown away.
+        for candidate in _candidates(x, angles, root.shape[-1], scratch):
             new = from_rows(candidate, root.shape)
-            tables = {
-                node: Constants(trial.tensors)(node) for node in in_order(new, values.__contains__) if node.is_constant
-            }
-            if torch.allclose(evaluate(new, values | tables), expected, atol=1e-6):
-                plan.tensors.update({node["name"]: value for node, value in tables.items()})
+            new_nodes = in_order(new, values.__contains__)
+            constants = {node: Constants(scratch.tensors)(node) for node in new_nodes if node.is_constant}
+            if torch.allclose(evaluate(new, values | constants), expected, atol=1e-6):
+                plan.tensors.update({node["name"]: value for node, value in constants.items()})
                 return new
     return None
 
 
-def _spellings(x: Node, angles: list[Node], head_dim: int, plan: Plan) -> Iterator[Node]:
-    """Pairs are neighbours or halves, or neighbours that come out as halves. A pair may share one cos and sin."""
+def _candidates(x: Node, angles: list[Node], head_dim: int, plan: Plan) -> Iterator[Node]:
+    """Yields a "rope" node for each known layout. `angles` are cos and sin in either order, or one complex value."""
     if len(angles) == 1 and angles[0].dtype.is_complex:
         angles = [Node(f"aten.{part}.default", angles[0].shape, self=angles[0]) for part in ("real", "imag")]
     width = angles[0].width
@@ -65,10 +70,19 @@ def _spellings(x: Node, angles: list[Node], head_dim: int, plan: Plan) -> Iterat
         return
     columns = torch.arange(width)
     source = to_rows(x)
-    halved = gather(plan, [source], torch.arange(x.width).view(-1, head_dim // 2, 2).transpose(1, 2).flatten())
-    forms = [(source, columns, False), (source, columns, True), (source, columns.repeat(2), False)]
-    forms += [(source, columns.repeat_interleave(2), True), (halved, columns.repeat(2), False)]
-    for (operand, index, interleaved), pair in itertools.product(forms, itertools.permutations(angles)):
+    evens_then_odds = torch.arange(x.width).view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
+    deinterleaved = gather(plan, [source], evens_then_odds)
+    layouts = [  # The operand, the columns of cos and sin, and whether the two values of a pair are neighbours.
+        (source, columns, False),
+        (source, columns, True),
+        # A pair shares one cos and sin.
+        (source, columns.repeat(2), False),
+        (source, columns.repeat_interleave(2), True),
+        # Pairs go in as neighbours, and come out in the two halves of the head.
+        (deinterleaved, columns.repeat(2), False),
+    ]
+    for (operand, index, interleaved), pair in itertools.product(layouts, itertools.permutations(angles)):
         if len(index) <= head_dim and len(index) % 2 == 0:
-            cos, sin = (gather(plan, [to_rows(angle)], index) for angle in pair)
+            cos = gather(plan, [to_rows(pair[0])], index)
+            sin = gather(plan, [to_rows(pair[1])], index)
             yield rows("rope", x.width, x=operand, cos=cos, sin=sin, head_dim=head_dim, interleaved=interleaved)

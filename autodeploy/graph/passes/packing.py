@@ -1,4 +1,4 @@
-"""Passes that let one row of tokens hold pieces of many sequences."""
+"""Passes that turn the plan of one sequence into that of a packed batch, which holds chunks of many sequences."""
 
 import torch
 
@@ -8,21 +8,23 @@ from autodeploy.graph.nodes import from_rows, to_rows
 from autodeploy.graph.rewrite import Context, evaluate, random_value, rewrite
 from autodeploy.plan import CacheSpec, Node, Plan, Varies, in_order, map_nodes, rows
 
-_OF_WHOLE_SEQUENCES = ("length", "indices", "last_entries")
+_WHOLE_SEQUENCE_OPS = ("length", "indices", "last_entries")
+_TEST_TOKENS = 3
 
 
 def check_lengths(plan: Plan) -> int:
-    """Refuses a plan that still uses the length of the sequence, or has a value that belongs to no one token."""
+    """Rejects a plan that still uses the length of the sequence, or has a value that belongs to no one token."""
     for node in plan.runtime_nodes():
-        is_apart = node.token_axis is not None or node.op in ("batch", "state", *_OF_WHOLE_SEQUENCES)
-        if not is_apart or any(x.op in _OF_WHOLE_SEQUENCES for x in node.inputs):
+        is_per_token = node.token_axis is not None or node.op in ("batch", "state", *_WHOLE_SEQUENCE_OPS)
+        if not is_per_token or any(x.op in _WHOLE_SEQUENCE_OPS for x in node.inputs):
             raise DeploymentError(f"its op {node.op} mixes tokens or depends on the length of the sequence")
     return 0
 
 
 def tabulate_positions(plan: Plan) -> int:
-    """f(positions) -> f(0, 1, 2, ...)[positions], for RoPE's cos and sin of any scaling and for learnt positions.
+    """Replaces what depends only on the positions with a lookup in a table.
 
+    f(positions) -> f(0, 1, 2, ...)[positions], for RoPE's cos and sin of any scaling and for learnt positions.
     A table is the model's own code run once over the longest sequence, so a lookup is all that is left for a step.
     """
     tables: dict[Node, Node] = {}
@@ -45,20 +47,22 @@ def tabulate_positions(plan: Plan) -> int:
             return node
         if source not in lookups:
             lookups[source] = rows("embedding", node.width, table=to_rows(table_of(source)), ids=positions)
-        return from_rows(lookups[source], node.shape) if source is node else lookups[source]
+        if node.op == "to_rows":
+            return lookups[source]
+        return from_rows(lookups[source], node.shape)
 
-    steps = plan.runtime_nodes()
-    positions = next((node for node in steps if node.op == "positions"), None)
+    nodes = plan.runtime_nodes()
+    positions = next((node for node in nodes if node.op == "positions"), None)
     if positions is None or positions.width > 1:
         return 0
-    for node in steps:
+    for node in nodes:
         if node.varies == Varies.WITH_TOKENS:
             node.args = map_nodes(node.args, look_up)
     return len(lookups)
 
 
 def check_tokens_apart(plan: Plan) -> int:
-    """Refuses a plan in which an op left to PyTorch lets one token see another, as a running sum does.
+    """Rejects a plan in which an op left to PyTorch lets one token see another, as a running sum does.
 
     Each such op must give the same for three tokens at once as for each alone. Returns how many were tried.
     """
@@ -75,21 +79,27 @@ def check_tokens_apart(plan: Plan) -> int:
 
 
 def _keeps_tokens_apart(node: Node, generator: torch.Generator) -> bool:
-    values = {x: random_value(x, 3, generator) for x in node.inputs}
+    values = {x: random_value(x, _TEST_TOKENS, generator) for x in node.inputs}
 
-    def alone(token: int) -> torch.Tensor:
-        cut = {x: v if x.token_axis is None else v.chunk(3, x.token_axis)[token] for x, v in values.items()}
-        return ops.run(node, map_nodes(node.args, cut.__getitem__))
+    def run_alone(token: int) -> torch.Tensor:
+        own_values = dict(values)
+        for x, value in values.items():
+            if x.token_axis is not None:
+                own_values[x] = value.chunk(_TEST_TOKENS, x.token_axis)[token]
+        return ops.run(node, map_nodes(node.args, own_values.__getitem__))
 
     try:
-        joined = torch.cat([alone(token) for token in range(3)], node.token_axis or 0)
+        joined = torch.cat([run_alone(token) for token in range(_TEST_TOKENS)], node.token_axis or 0)
         return torch.allclose(evaluate(node, values), joined, rtol=1e-4, atol=1e-5, equal_nan=True)
     except (RuntimeError, IndexError):
         return False
 
 
 def attach_caches(plan: Plan) -> int:
-    """attention(q, k, v) -> paged_attention(write_cache(q, k, v)). A layer that reuses keys and values only reads."""
+    """Gives each attention a paged KV cache, and returns the number of caches.
+
+    attention(q, k, v) -> paged_attention(write_cache(q, k, v)). A layer that reuses keys and values only reads.
+    """
     writers: dict[tuple[Node, Node], Node] = {}
 
     def attach(node: Node, context: Context) -> Node | None:
@@ -101,12 +111,13 @@ def attach_caches(plan: Plan) -> int:
         heads = node["kv_heads"]
         spec = CacheSpec(heads, key.width // heads, value.width // heads, node["window"])
         writer = writers.get((key, value))
+        # A cache is shared only if the query depends on its writer, which makes sure that the writer has run.
         if writer is None or plan.caches[writer["cache"]["index"]] != spec or writer not in in_order(query):
             state = {"cache": Node("cache", (), index=len(plan.caches)), "batch": Node("batch", ())}
             plan.caches.append(spec)
-            query = writer = writers[key, value] = rows(
-                "write_cache", query.width, query=query, key=key, value=value, **state
-            )
+            writer = rows("write_cache", query.width, query=query, key=key, value=value, **state)
+            writers[key, value] = writer
+            query = writer  # The op passes the query on.
         options = {name: node[name] for name in ("scale", "window", "softcap", "sinks", "chunked", "slopes")}
         return rows("paged_attention", node.width, query=query, cache=writer["cache"], batch=writer["batch"], **options)
 
@@ -115,10 +126,10 @@ def attach_caches(plan: Plan) -> int:
 
 
 def select_logit_rows(plan: Plan) -> int:
-    """After the last attention or recurrence no token needs another, so only rows whose logits are wanted go on."""
-    steps = plan.runtime_nodes()
-    on_all_tokens = {node for node in steps if node.varies != Varies.WITH_TOKENS or not node.inputs}
-    for node in reversed(steps):
+    """Drops the rows whose logits are not wanted after the last attention or recurrence, where no token needs them."""
+    nodes = plan.runtime_nodes()
+    on_all_tokens = {node for node in nodes if node.varies != Varies.WITH_TOKENS or not node.inputs}
+    for node in reversed(nodes):
         if node in on_all_tokens or node["batch"] or node.op == "embedding":
             on_all_tokens.update([node, *node.inputs])
     selected: dict[Node, Node] = {}
@@ -127,14 +138,18 @@ def select_logit_rows(plan: Plan) -> int:
         if node not in on_all_tokens or node.is_constant:
             return node
         if node not in selected:
-            is_rows = "." not in node.op and node.op not in ("from_rows", "filled")
-            x = node if is_rows else to_rows(node)
-            kept = Node("select_rows", x.shape, x.dtype, x=x, batch=Node("batch", ()))
-            selected[node] = kept if is_rows else from_rows(kept, node.shape)
+            selected[node] = _select_rows(node)
         return selected[node]
 
-    for node in steps:
+    for node in nodes:
         if node not in on_all_tokens:
             node.args = map_nodes(node.args, select)
     plan.output = select(plan.output)
     return len(selected)
+
+
+def _select_rows(node: Node) -> Node:
+    is_in_row_layout = "." not in node.op and node.op not in ("from_rows", "filled")
+    if is_in_row_layout:
+        return Node("select_rows", node.shape, node.dtype, x=node, batch=Node("batch", ()))
+    return from_rows(_select_rows(to_rows(node)), node.shape)

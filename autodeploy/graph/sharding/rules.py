@@ -1,4 +1,7 @@
-"""For each canonical op: what it takes to compute only some columns of its result."""
+"""The sharding rule of each canonical op: what it takes to compute only some columns of its result.
+
+A rule gets the node, the wanted columns in ascending order, and a `WeightSharder`. It returns a `NodeShard`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,116 +13,146 @@ from torch import Tensor
 
 from autodeploy.graph.nodes import picks
 from autodeploy.graph.sharding.shard_spec import query_heads
-from autodeploy.graph.sharding.weights import Parts, spread
+from autodeploy.graph.sharding.weights import WeightSharder, columns_of
 from autodeploy.plan import Node
 
 
 @dataclass
 class NodeShard:
-    """One rank's form of a node."""
+    """One rank's form of a node.
 
-    columns: Tensor  # Of the result, in ascending order. They include those that were asked for.
-    operands: dict[str, Tensor] = field(default_factory=dict)  # Entries of their last axes. The others are whole.
-    args: dict[str, Any] = field(default_factory=dict)  # These replace the node's own.
+    Attributes:
+        columns: The columns of the result that the rank computes, in ascending order. They include the wanted ones.
+        operands: For each sharded operand, the entries of its last axis that the rank needs. The others are whole.
+        args: Arguments that replace the node's own.
+        state: The shape of the rank's recurrent state, if the op has one.
+        first_id: The id of the rank's first expert, or of its first row of an embedding table.
+    """
+
+    columns: Tensor
+    operands: dict[str, Tensor] = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict)
     state: tuple[int, ...] | None = None
-    first_id: int = 0  # Of the experts that it has, or of its rows of a table.
+    first_id: int = 0
 
 
-def _linear(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
-    return NodeShard(wanted, {"bias": wanted}, {"weight": parts(node["weight"], 0, wanted)})
+def _linear(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    """The rule of a column-parallel matmul."""
+    return NodeShard(wanted, operands={"bias": wanted}, args={"weight": weights.select(node["weight"], 0, wanted)})
 
 
-def _pointwise(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
-    return NodeShard(wanted, {"x": wanted})
+def _pointwise(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    return NodeShard(wanted, operands={"x": wanted})
 
 
-def _broadcast(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
+def _broadcast(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    """The rule of "add" and "mul", where column i of x meets column `i // repeat % y.width` of y."""
     if node["y"].width == node.width:
-        return NodeShard(wanted, {"x": wanted, "y": wanted})
-    served = wanted // (node["repeat"] or 1) % node["y"].width
-    repeat = int(numpy.gcd.reduce(served.unique_consecutive(return_counts=True)[1].numpy()))
-    served = served[::repeat]
-    period = len(served.unique())
-    is_periodic = served.equal(served[:period].repeat(len(served) // period))
-    return NodeShard(wanted, {"x": wanted, "y": served[:period] if is_periodic else served}, {"repeat": repeat})
+        return NodeShard(wanted, operands={"x": wanted, "y": wanted})
+    y_columns = wanted // (node["repeat"] or 1) % node["y"].width
+    # Find the fewest columns of y, and the repeat, that give this pattern again.
+    _, run_lengths = y_columns.unique_consecutive(return_counts=True)
+    repeat = int(numpy.gcd.reduce(run_lengths.numpy()))
+    y_columns = y_columns[::repeat]
+    period = len(y_columns.unique())
+    if y_columns.equal(y_columns[:period].repeat(len(y_columns) // period)):
+        y_columns = y_columns[:period]
+    return NodeShard(wanted, operands={"x": wanted, "y": y_columns}, args={"repeat": repeat})
 
 
-def _grouped(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
+def _grouped(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    """The rule of "norm" and "rope", which need every group or head whole."""
     size = node["group"] or node["head_dim"]
-    columns = spread((wanted // size).unique(), size)
-    return NodeShard(columns, dict.fromkeys(("x", "weight", "bias"), columns))
+    columns = columns_of((wanted // size).unique(), size)
+    return NodeShard(columns, operands=dict.fromkeys(("x", "weight", "bias"), columns))
 
 
-def _picked(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
-    index = picks(parts.plan, node)[1][wanted]
-    border = node["x"].width
-    return NodeShard(wanted, {"x": index[index < border], "y": index[index >= border] - border})
+def _picked_columns(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    _, index = picks(weights.plan, node)
+    index = index[wanted]
+    x_width = node["x"].width
+    return NodeShard(wanted, operands={"x": index[index < x_width], "y": index[index >= x_width] - x_width})
 
 
-def _heads(wanted: Tensor, size: int, per_group: int) -> tuple[Tensor, Tensor]:
-    """The heads that these columns lie in, and their groups. Groups that would differ in size are taken whole."""
-    heads = (wanted // size).unique()
-    groups, counts = (heads // per_group).unique(return_counts=True)
-    return heads if (counts == counts[0]).all() else spread(groups, per_group), groups
+def _heads_and_groups(wanted: Tensor, head_dim: int, heads_per_group: int) -> tuple[Tensor, Tensor]:
+    """Returns the heads that these columns lie in, and their groups. Groups that would differ in size come whole."""
+    heads = (wanted // head_dim).unique()
+    groups, sizes = (heads // heads_per_group).unique(return_counts=True)
+    if not (sizes == sizes[0]).all():
+        heads = columns_of(groups, heads_per_group)
+    return heads, groups
 
 
-def _of_units(node: Node, names: tuple[str, ...], units: Tensor, count: int) -> dict[str, Tensor]:
-    return {name: spread(units, node[name].width // count) for name in names if node[name]}
+def _operand_columns(node: Node, names: tuple[str, ...], heads: Tensor, num_heads: int) -> dict[str, Tensor]:
+    """Returns the columns of some heads in each of these operands, which have `num_heads` heads or are absent."""
+    return {name: columns_of(heads, node[name].width // num_heads) for name in names if node[name]}
 
 
-def _attention(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
-    count = query_heads(node)
-    kv_count = node["kv_heads"]
-    heads, groups = _heads(wanted, node.width // count, count // kv_count)
-    operands = _of_units(node, ("query", "sinks", "slopes"), heads, count)
-    operands |= _of_units(node, ("key", "value"), groups, kv_count)
-    return NodeShard(spread(heads, node.width // count), operands, {"kv_heads": len(groups)})
+def _attention(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    num_heads = query_heads(node)
+    num_kv_heads = node["kv_heads"]
+    value_dim = node.width // num_heads
+    heads, kv_heads = _heads_and_groups(wanted, value_dim, num_heads // num_kv_heads)
+    operands = _operand_columns(node, ("query", "sinks", "slopes"), heads, num_heads)
+    operands |= _operand_columns(node, ("key", "value"), kv_heads, num_kv_heads)
+    return NodeShard(columns_of(heads, value_dim), operands, args={"kv_heads": len(kv_heads)})
 
 
-def _product_by_head(node: Node, wanted: Tensor, parts: Parts) -> NodeShard | None:
+def _matmul_by_head(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard | None:
+    """The rule of an "expert_linear" with one matrix for each head. `ShardingPlan` shards routed experts itself."""
     if node["ids"]:
         return None
-    _, outputs, depth = node["weight"].shape
+    _, outputs, inputs = node["weight"].shape
     heads = (wanted // outputs).unique()
-    operands = {"x": spread(heads, depth)} if node["x"].width > depth else {}
-    return NodeShard(spread(heads, outputs), operands, matrices(node, heads, parts))
+    operands = {}
+    if node["x"].width > inputs:  # Otherwise all heads read the same input.
+        operands["x"] = columns_of(heads, inputs)
+    return NodeShard(columns_of(heads, outputs), operands, args=select_matrices(node, heads, weights))
 
 
-def matrices(node: Node, chosen: Tensor, parts: Parts) -> dict[str, Any]:
-    """The arguments of an `expert_linear` that has only these of its matrices."""
-    return {name: parts(node[name], 0, chosen) for name in ("weight", "bias") if node[name]}
+def select_matrices(node: Node, chosen: Tensor, weights: WeightSharder) -> dict[str, Any]:
+    """Returns the weight and bias of an "expert_linear" that has only these of its matrices."""
+    return {name: weights.select(node[name], 0, chosen) for name in ("weight", "bias") if node[name]}
 
 
-def _conv(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
+def _causal_conv(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
     state = (node["weight"].shape[0] - 1, len(wanted))
-    return NodeShard(wanted, dict.fromkeys(("x", "weight", "bias"), wanted), state=state)
+    return NodeShard(wanted, operands=dict.fromkeys(("x", "weight", "bias"), wanted), state=state)
 
 
-def _scan(node: Node, wanted: Tensor, parts: Parts) -> NodeShard:
-    count, key_dim, value_dim = parts.plan.states[node["state"]["index"]]
-    if count == 1 and node["rates"]:  # Mamba has no heads: each column is a recurrence of its own.
+def _scan(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    num_heads, key_dim, value_dim = weights.plan.states[node["state"]["index"]]
+    if num_heads == 1 and node["rates"]:  # Mamba has no heads: each column is a recurrence of its own.
         return NodeShard(wanted, dict.fromkeys(("value", "decay", "rates"), wanted), state=(1, key_dim, len(wanted)))
-    key_count = node["key"].width // key_dim
-    heads, groups = _heads(wanted, value_dim, count // key_count)
-    operands = _of_units(node, ("value", "decay", "beta"), heads, count)
-    operands |= _of_units(node, ("query", "key"), groups, key_count)
-    args = {"rates": parts(node["rates"], 0, heads)} if node["rates"] else {}
-    return NodeShard(spread(heads, value_dim), operands, args, (len(heads), key_dim, value_dim))
+    num_key_heads = node["key"].width // key_dim
+    heads, key_heads = _heads_and_groups(wanted, value_dim, num_heads // num_key_heads)
+    operands = _operand_columns(node, ("value", "decay", "beta"), heads, num_heads)
+    operands |= _operand_columns(node, ("query", "key"), key_heads, num_key_heads)
+    args = {}
+    if node["rates"]:
+        args["rates"] = weights.select(node["rates"], 0, heads)
+    return NodeShard(columns_of(heads, value_dim), operands, args, state=(len(heads), key_dim, value_dim))
 
 
-_RULES: dict[str, Callable[[Node, Tensor, Parts], NodeShard | None]] = {
-    **dict.fromkeys(("activate", "clamp"), _pointwise),
-    **dict.fromkeys(("add", "mul"), _broadcast),
-    **dict.fromkeys(("norm", "rope"), _grouped),
-    **dict.fromkeys(("columns", "gather"), _picked),
-    "linear": _linear,
+_RULES: dict[str, Callable[[Node, Tensor, WeightSharder], NodeShard | None]] = {
+    "activate": _pointwise,
+    "add": _broadcast,
     "attention": _attention,
-    "expert_linear": _product_by_head,
-    "causal_conv": _conv,
+    "causal_conv": _causal_conv,
+    "clamp": _pointwise,
+    "columns": _picked_columns,
+    "expert_linear": _matmul_by_head,
+    "gather": _picked_columns,
+    "linear": _linear,
+    "mul": _broadcast,
+    "norm": _grouped,
+    "rope": _grouped,
     "scan": _scan,
 }
 
 
-def share_of(node: Node, wanted: Tensor, parts: Parts) -> NodeShard | None:
-    """None if the op has no rule. It then runs whole, on whole operands."""
-    return _RULES[node.op](node, wanted, parts) if node.op in _RULES and node.dtype == torch.float32 else None
+def shard_node(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard | None:
+    """Applies the op's rule. Returns None if it has none: the op then runs whole, on whole operands."""
+    if node.op not in _RULES or node.dtype != torch.float32:
+        return None
+    return _RULES[node.op](node, wanted, weights)

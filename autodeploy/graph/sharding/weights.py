@@ -1,4 +1,4 @@
-"""Takes a part of a constant in such a way that only that part of the checkpoint is read."""
+"""Shards constants in such a way that a rank reads only its own part of the checkpoint."""
 
 import torch
 from torch import Tensor
@@ -6,63 +6,71 @@ from torch import Tensor
 from autodeploy.graph.nodes import constant, reshape
 from autodeploy.plan import Node, Plan
 
-_MOST_READS = 8  # Of one weight. A part with more stretches is picked from one read that spans them all.
+_MAX_READS = 8  # Of one weight. A shard with more ranges is picked from one read that spans them all.
 
 
-class Parts:
-    """Equal parts are one node, so that tied weights stay tied."""
+class WeightSharder:
+    """Makes nodes for shards of constants. Equal shards are one node, so that tied weights stay tied."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._known: dict[tuple[Node, int, tuple[range, ...]], Node] = {}
+        self._shards: dict[tuple[Node, int, tuple[range, ...]], Node] = {}
 
-    def __call__(self, node: Node, dim: int, index: Tensor) -> Node:
-        """What `index_select` gives."""
+    def select(self, node: Node, dim: int, index: Tensor) -> Node:
+        """Returns a node with the value of `index_select(node, dim, index)`."""
         dim %= len(node.shape)
-        stretches = stretches_of(index)
-        if stretches == (range(node.shape[dim]),):
+        ranges = as_ranges(index)
+        if ranges == (range(node.shape[dim]),):
             return node
-        if (key := (node, dim, stretches)) not in self._known:
-            shape = _resized(node, dim, len(index))
-            self._known[key] = self._of_source(node, dim, index, shape) or self._of_value(node, dim, index, shape)
-        return self._known[key]
+        key = (node, dim, ranges)
+        if key not in self._shards:
+            shard = self._select_from_input(node, dim, index)
+            if shard is None:
+                shard = self._select_from_result(node, dim, index)
+            self._shards[key] = shard
+        return self._shards[key]
 
-    def _of_source(self, node: Node, dim: int, index: Tensor, shape: tuple[int, ...]) -> Node | None:
-        """The node's op on a part of its input, if it only moves values."""
+    def _select_from_input(self, node: Node, dim: int, index: Tensor) -> Node | None:
+        """Applies the node's op to a shard of its input, if the op only moves values."""
+        shape = _resized(node, dim, len(index))
         source = node["self"]
         if node.op == "aten.transpose.int":
             first = node["dim0"] % len(shape)
             second = node["dim1"] % len(shape)
-            part = self(source, {first: second, second: first}.get(dim, dim), index)
-            return Node(node.op, shape, node.dtype, **node.args | {"self": part})
+            source_dim = {first: second, second: first}.get(dim, dim)
+            shard = self.select(source, source_dim, index)
+            return Node(node.op, shape, node.dtype, **node.args | {"self": shard})
         if node.op == "aten.reshape.default" and source.shape:
             if source.shape == node.shape:
-                return self(source, dim, index)
+                return self.select(source, dim, index)
             if dim == 0 and source.shape[0] % node.shape[0] == 0:
-                return reshape(self(source, 0, spread(index, source.shape[0] // node.shape[0])), shape)
+                source_index = columns_of(index, source.shape[0] // node.shape[0])
+                return reshape(self.select(source, 0, source_index), shape)
         if node.op == "aten.index_select.default" and node["dim"] == dim and node["index"].op == "tensor":
-            return self(source, dim, self.plan.tensors[node["index"]["name"]][index])
+            return self.select(source, dim, self.plan.tensors[node["index"]["name"]][index])
         return None
 
-    def _of_value(self, node: Node, dim: int, index: Tensor, shape: tuple[int, ...]) -> Node:
-        stretches = stretches_of(index)
-        if len(stretches) == 1:
-            return _stretch(node, dim, stretches[0])
-        if node.op == "weight" and len(stretches) <= _MOST_READS:
-            tensors = [_stretch(node, dim, stretch) for stretch in stretches]
-            return Node("aten.cat.default", shape, node.dtype, tensors=tensors, dim=dim)
+    def _select_from_result(self, node: Node, dim: int, index: Tensor) -> Node:
+        shape = _resized(node, dim, len(index))
+        ranges = as_ranges(index)
+        if len(ranges) == 1:
+            return _slice(node, dim, ranges[0])
+        if node.op == "weight" and len(ranges) <= _MAX_READS:
+            slices = [_slice(node, dim, span) for span in ranges]
+            return Node("aten.cat.default", shape, node.dtype, tensors=slices, dim=dim)
         span = range(int(index.min()), int(index.max()) + 1)
-        picked = constant(self.plan, index - span.start)
-        source = _stretch(node, dim, span)
-        return Node("aten.index_select.default", shape, node.dtype, self=source, dim=dim, index=picked)
+        index_in_span = constant(self.plan, index - span.start)
+        source = _slice(node, dim, span)
+        return Node("aten.index_select.default", shape, node.dtype, self=source, dim=dim, index=index_in_span)
 
 
-def spread(units: Tensor, size: int) -> Tensor:
-    """The entries of these units, which have `size` each and lie side by side."""
+def columns_of(units: Tensor, size: int) -> Tensor:
+    """Returns the columns of these units, such as heads, which have `size` columns each and lie side by side."""
     return (units.unsqueeze(1) * size + torch.arange(size)).flatten()
 
 
-def stretches_of(index: Tensor) -> tuple[range, ...]:
+def as_ranges(index: Tensor) -> tuple[range, ...]:
+    """Returns an index as runs of consecutive numbers, which can be hashed."""
     is_break = index.diff() != 1
     edge = torch.tensor([True])
     firsts = index[torch.cat([edge, is_break])]
@@ -74,7 +82,7 @@ def _resized(node: Node, dim: int, size: int) -> tuple[int, ...]:
     return (*node.shape[:dim], size, *node.shape[dim + 1 :])
 
 
-def _stretch(node: Node, dim: int, span: range) -> Node:
+def _slice(node: Node, dim: int, span: range) -> Node:
     shape = _resized(node, dim, len(span))
     if node.op == "weight":
         return Node("weight", shape, node.dtype, name=node["name"], part=[dim, span.start, span.stop])
