@@ -1,4 +1,4 @@
-"""Where models come from. Imported as `autodeploy.factories`."""
+"""Model factories, which build a model and read its weights and tokenizer. Imported as `autodeploy.factories`."""
 
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory

@@ -15,11 +15,12 @@ from autodeploy.config.sampling_params import as_list
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
-from autodeploy.factories.checkpoint import Checkpoint, random_weights
-from autodeploy.factories.formats import format_of
-from autodeploy.factories.hf_cache import run_piece
+from autodeploy.factories.checkpoint import Checkpoint
+from autodeploy.factories.formats import parse_quant_config
+from autodeploy.factories.hf_cache import run_module_call
 from autodeploy.factories.on_meta import parameters_on_meta
-from autodeploy.factories.overrides import overridden
+from autodeploy.factories.overrides import apply_overrides
+from autodeploy.factories.random_weights import random_weights
 from autodeploy.utils.gc import gc_paused
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,21 @@ logger = logging.getLogger(__name__)
 
 @ModelFactoryRegistry.register("AutoModelForCausalLM")
 class AutoModelForCausalLMFactory(ModelFactory):
+    """The factory for a text model of transformers, from a folder or from the Hugging Face Hub.
+
+    It builds the module on the meta device, and reads the weights one at a time.
+
+    Args:
+        *args: The positional arguments of `ModelFactory`, starting with the model's Hub name or folder.
+        revision: A branch, tag or commit on the Hub.
+        tokenizer_revision: The tokenizer's revision on the Hub.
+        trust_remote_code: Whether to run code that comes with the checkpoint.
+        **kwargs: The keyword arguments of `ModelFactory`.
+
+    Attributes:
+        auto_class: The name of the transformers class that builds the module. A subclass may change it.
+    """
+
     auto_class = "AutoModelForCausalLM"
 
     def __init__(
@@ -42,7 +58,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
         self.tokenizer_revision = tokenizer_revision
         self.trust_remote_code = trust_remote_code
         self._folder: Path | None = None
-        self._has_weights = self._was_opened = False
+        self._has_weights = False
+        self._was_opened = False
 
     @property
     def model(self) -> str:
@@ -53,10 +70,12 @@ class AutoModelForCausalLMFactory(ModelFactory):
         return self.config.get_text_config().vocab_size
 
     def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:
-        weights = not (self.skip_loading_weights if skip_loading_weights is None else skip_loading_weights)
-        if force or self._folder is None or weights > self._has_weights:
-            self._folder = hub.fetch(self._model, self.revision, weights, code=self.trust_remote_code)
-            self._has_weights = weights
+        if skip_loading_weights is None:
+            skip_loading_weights = self.skip_loading_weights
+        needs_weights = not skip_loading_weights
+        if force or self._folder is None or (needs_weights and not self._has_weights):
+            self._folder = hub.fetch(self._model, self.revision, needs_weights, code=self.trust_remote_code)
+            self._has_weights = needs_weights
 
     @cached_property
     def config(self) -> Any:
@@ -75,18 +94,31 @@ class AutoModelForCausalLMFactory(ModelFactory):
                 config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
         except Exception as error:
             raise CheckpointError(f"transformers cannot use {str(path)!r} ({describe(error)})") from error
-        return overridden(config, saved, self.model_kwargs) if self.model_kwargs else config
+        if self.model_kwargs:
+            return apply_overrides(config, saved, self.model_kwargs)
+        return config
 
     def init_tokenizer(self) -> Any:
         with gc_paused():
             import transformers
 
-        is_own = not (self._tokenizer or self.tokenizer_revision or self.tokenizer_kwargs)
-        if is_own and self.tokenizer_class:
+        is_default = not (self._tokenizer or self.tokenizer_revision or self.tokenizer_kwargs)
+        if is_default and self.tokenizer_class:
             return getattr(transformers, self.tokenizer_class).from_pretrained(self.model)
-        config, folder = self.config, Path(self.model)  # A fault in the config is reported as that.
+        tokenizer = self._load_auto_tokenizer()
+        class_name = type(tokenizer).__name__
+        if is_default and getattr(transformers, class_name, None) is type(tokenizer):
+            self.tokenizer_class = class_name
+        return tokenizer
+
+    def _load_auto_tokenizer(self) -> Any:
+        import transformers
+
+        config = self.config  # Read first, so that a fault in the config is reported as that.
+        folder = Path(self.model)
         if self._tokenizer or self.tokenizer_revision:
-            folder = hub.fetch(self._tokenizer or self._model, self.tokenizer_revision, False, self.trust_remote_code)
+            name = self._tokenizer or self._model
+            folder = hub.fetch(name, self.tokenizer_revision, weights=False, code=self.trust_remote_code)
         options = {"trust_remote_code": self.trust_remote_code} | self.tokenizer_kwargs
         if not (folder / "config.json").exists():
             options.setdefault("config", config)
@@ -101,8 +133,6 @@ class AutoModelForCausalLMFactory(ModelFactory):
             raise CheckpointError(f"{str(folder)!r} has no tokenizer files. {advice}")
         if options.get("use_fast") is False and getattr(tokenizer, "is_fast", False):
             raise OptionError("transformers has no slow tokenizer for this model. Leave tokenizer_mode at 'auto'.")
-        if is_own and getattr(transformers, type(tokenizer).__name__, None) is type(tokenizer):
-            self.tokenizer_class = type(tokenizer).__name__
         return tokenizer
 
     def get_eos_token_ids(self) -> list[int]:
@@ -113,18 +143,23 @@ class AutoModelForCausalLMFactory(ModelFactory):
             ids = hub.read_json(path).get("eos_token_id")
             if not all(isinstance(token, int) for token in as_list(ids)):
                 raise hub.damaged(path, ValueError(f"eos_token_id is {ids!r}"))
-        return as_list(getattr(self.config.get_text_config(), "eos_token_id", None) if ids is None else ids)
+        if ids is None:
+            ids = getattr(self.config.get_text_config(), "eos_token_id", None)
+        return as_list(ids)
 
     def get_sharding_config(self) -> dict[str, Any]:
         return {"tp_plan": getattr(self.config.get_text_config(), "base_model_tp_plan", None)}
 
     def get_quant_config(self) -> dict[str, Any]:
-        names = ("quantization_config", "compression_config")  # Early releases of compressed-tensors wrote the second.
-        found = (getattr(config, x, None) for config in (self.config, self.config.get_text_config()) for x in names)
-        stated: Any = next(filter(None, found), {})
-        if not isinstance(stated, dict):
-            raise hub.damaged(Path(self.model, "config.json"), ValueError(f"quantization_config is {stated!r}"))
-        return dict(stated)
+        for config in (self.config, self.config.get_text_config()):
+            # Early releases of compressed-tensors wrote the second name.
+            found = getattr(config, "quantization_config", None) or getattr(config, "compression_config", None)
+            if not found:
+                continue
+            if not isinstance(found, dict):
+                raise hub.damaged(Path(self.model, "config.json"), ValueError(f"quantization_config is {found!r}"))
+            return dict(found)
+        return {}
 
     def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         import transformers
@@ -132,7 +167,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
         config = self.config
         # Eager attention is the definition: the other implementations leave out soft-capping.
         options = {"attn_implementation": "eager", "dtype": dtype, "trust_remote_code": self.trust_remote_code}
-        with parameters_on_meta() if device == "meta" else torch.device(device):
+        on_device = parameters_on_meta() if device == "meta" else torch.device(device)
+        with on_device:
             try:
                 return getattr(transformers, self.auto_class).from_config(copy.deepcopy(config), **options)
             except Exception as error:
@@ -141,6 +177,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
                 ) from error
 
     def _open(self, module: nn.Module) -> OpenModel:
+        """Pairs a module with the readers of its weights. Warnings are logged only the first time."""
         is_first = not self._was_opened
         self._was_opened = True
         if self.skip_loading_weights:
@@ -150,20 +187,35 @@ class AutoModelForCausalLMFactory(ModelFactory):
             return OpenModel(module, random_weights(module, dtype), dtype)
         checkpoint = self.open_checkpoint(module, warns=is_first)
         read = checkpoint.read
-        model = OpenModel(module, read, checkpoint.dtype, read, checkpoint.kinds, checkpoint.read_coded)
-        model.places = checkpoint.places
+        model = OpenModel(module, read, checkpoint.dtype, read, checkpoint.quant_types, checkpoint.read_quantized)
+        model.places = checkpoint.locations
         return model
 
     def open_checkpoint(self, module: nn.Module, warns: bool) -> Checkpoint:
-        layout = format_of(self.get_quant_config(), self._model)
+        """Fetches the weight files and matches them to a module, without reading the weights.
+
+        Args:
+            module: The module that the weights are for. It may be on the meta device.
+            warns: Whether to log warnings about what in the checkpoint is unused or not applied.
+
+        Raises:
+            CheckpointError: The files are missing or damaged, or do not match the module.
+        """
+        quant_format = parse_quant_config(self.get_quant_config(), self._model)
         self.prefetch_checkpoint()
         warn_of_unused = warns and "num_hidden_layers" not in self.model_kwargs
-        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused, layout)
-        if warns and layout and (others := " and ".join(layout.not_applied())):
+        checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused, quant_format)
+        if not warns:
+            return checkpoint
+        if quant_format and quant_format.not_applied():
+            others = " and ".join(quant_format.not_applied())
             logger.warning("%r gives its quantized weights. Its scheme for %s is not applied.", self._model, others)
-        if warns and (names := checkpoint.widened):
+        names = checkpoint.dequantized
+        if names:
             logger.warning(
-                "%d weights, such as %r, are held as floats: their quantized parts do not join.", len(names), names[0]
+                "%d weights, such as %r, are held as floats: their quantized parts cannot be concatenated.",
+                len(names),
+                names[0],
             )
         return checkpoint
 
@@ -172,11 +224,14 @@ class AutoModelForCausalLMFactory(ModelFactory):
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
         module = self._build_model("meta", dtype).eval()  # Built in its type, it keeps RoPE's frequencies in float32.
-        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
-        wide = [pattern for name in lists for pattern in getattr(module, name, None) or ()]
+        float32_patterns = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+        if dtype == torch.float16:
+            float32_patterns += getattr(module, "_keep_in_fp32_modules", None) or ()
 
         def dtype_of(name: str, like: Tensor) -> torch.dtype:
-            return torch.float32 if any(re.search(pattern, name) for pattern in wide) else like.dtype
+            if any(re.search(pattern, name) for pattern in float32_patterns):
+                return torch.float32
+            return like.dtype
 
         assign_weights(self._open(module), dtype_of, device)
         return module.to(device)
@@ -186,9 +241,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
 
     def _load_checkpoint(self, model: nn.Module, device: str) -> None:
         read = self._open(model).read
-        model.load_state_dict(
-            {name: read(name).to(like.dtype) for name, like in model.state_dict().items()}, assign=True
-        )
+        weights = {name: read(name).to(like.dtype) for name, like in model.state_dict().items()}
+        model.load_state_dict(weights, assign=True)
         model.to(device)
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
@@ -196,15 +250,17 @@ class AutoModelForCausalLMFactory(ModelFactory):
         limit = _max_positions(self.config.get_text_config())
         with suppress(NotImplementedError):  # Remote code need not say where its embeddings are.
             embedding = model.get_input_embeddings()
-        return [ExportInfo(_forward, embedding, max_positions=limit, run_piece=run_piece)]
+        return [ExportInfo(_forward, embedding, max_positions=limit, run_piece=run_module_call)]
 
 
 def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-    # Without a padding mask, transformers looks for sequence borders in the positions. The engine keeps those itself.
+    # Without a padding mask, transformers looks for sequence boundaries in the positions. The engine has its own.
     mask = torch.ones_like(input_ids)
     return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False)[0]
 
 
 def _max_positions(config: Any) -> int | None:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return limit if limit and limit > 0 else None
+    if limit and limit > 0:
+        return limit
+    return None

@@ -1,12 +1,9 @@
 """Reads a checkpoint's tensors one at a time, under the names that the model uses."""
 
-import copy
 import logging
 import re
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,73 +12,93 @@ from torch import Tensor, nn
 
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
-from autodeploy.factories.formats import MARKS, Format, with_quantized_weights
-from autodeploy.factories.formats.stacks import fills, restack, stacked
-from autodeploy.factories.tensor_index import FLOATS, Stored, list_file
+from autodeploy.factories.formats import QUANTIZED_TENSOR_NAMES, QuantFormat, with_quantized_weights
+from autodeploy.factories.formats.stacks import restack_experts
+from autodeploy.factories.key_mapping import map_keys
+from autodeploy.factories.tensor_index import FLOAT_DTYPES, StoredTensor, list_tensors
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
-_OLD_BUFFERS = r"inv_freq$|position_ids$|\.(attn|attention)\.(masked_)?bias$"  # Earlier releases saved these.
+# Earlier releases of transformers saved these buffers.
+_OLD_BUFFERS = r"inv_freq$|position_ids$|\.(attn|attention)\.(masked_)?bias$"
 
 
 class Checkpoint:
-    """Checks at once that every weight of the model is there and has its shape. Reads none until it is asked."""
+    """The weights of one model in a checkpoint's files.
 
-    def __init__(self, files: list[Path], model: Any, warn_of_unused: bool, layout: Format | None = None) -> None:
-        """`layout` is that of the quantized weights, if there are any."""
+    It checks at once that every weight is there and has the right shape, and reads a weight only when asked to.
+
+    Args:
+        files: The files that hold the weights.
+        model: The transformers module that the weights are for. It may be on the meta device.
+        warn_of_unused: Whether to log a warning about tensors that the model does not use.
+        quant_format: The format of the quantized weights, if there are any.
+
+    Attributes:
+        dtype: The floating-point type in which most weights are stored.
+        locations: The safetensors file and key of each weight that is stored exactly as the model needs it.
+        quant_types: The quantization type of each weight that stays quantized.
+        dequantized: The weights that are made from quantized tensors in a way that is only possible in floats.
+
+    Raises:
+        CheckpointError: A weight is missing, has the wrong shape or is quantized in an unsupported way.
+    """
+
+    def __init__(
+        self, files: list[Path], model: Any, warn_of_unused: bool, quant_format: QuantFormat | None = None
+    ) -> None:
         self._folder = str(files[0].parent)
         self._expected = model.state_dict(keep_vars=True)
-        stored = {key: entry for path in files for key, entry in list_file(path).items()}
-        stored = with_quantized_weights(stored, layout, self._folder, self._expected) if layout else stored
-        sizes: Counter[torch.dtype] = Counter()
-        for entry in stored.values():
-            if entry.shape is not None and entry.dtype in FLOATS:
-                sizes[entry.dtype] += entry.shape.numel()  # type: ignore[index]
-        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
-        self._entries = _renamed(stored, model)
-        if layout:
-            restack(self._entries, model)
-            self._fit_quantized(model)
-        self._follow_ties(model)
+        stored = list_tensors(files)
+        if quant_format:
+            stored = with_quantized_weights(stored, quant_format, self._folder, self._expected)
+        self.dtype = _main_dtype(stored.values())
+
+        self._entries = map_keys(stored, model)
+        if quant_format:
+            restack_experts(self._entries, model)
+            self._adapt_quantized_layers(model)
+        self._resolve_tied_weights(model)
         self._check_complete()
-        entries = {name: self._entries[name] for name in self._expected}
-        self._quantized = {name: entry.quantized for name, entry in entries.items() if entry.quantized}
-        self.places = {name: entry.place for name, entry in entries.items() if entry.place}
-        self.kinds = {name: quantized.kind for name, quantized in self._quantized.items()}
-        # These are made from quantized tensors, in a way that only floats can follow.
-        self.widened = [name for name, entry in entries.items() if entry.was_quantized and not entry.quantized]
-        ignored = "|".join([_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())])
-        unused = [key for key in self._entries if key not in self._expected and not re.search(ignored, key)]
-        if unused and warn_of_unused:
-            logger.warning("The model does not use %d of the checkpoint's tensors, such as %r.", len(unused), unused[0])
+
+        used = {name: self._entries[name] for name in self._expected}
+        self._quantized = {name: entry.quantized for name, entry in used.items() if entry.quantized}
+        self.locations = {name: entry.location for name, entry in used.items() if entry.location}
+        self.quant_types = {name: quantized.kind for name, quantized in self._quantized.items()}
+        self.dequantized = [name for name, entry in used.items() if entry.was_quantized and not entry.quantized]
+        if warn_of_unused:
+            self._warn_of_unused(model)
 
     def read(self, name: str, part: Part | None = None) -> Tensor:
+        """Reads an entry of the model's state dict, or a part of it. A quantized weight is returned in floats."""
         entry = self._entries[name]
         if part and entry.read_part:
             tensor = entry.read_part(part)
-            if tensor.shape == narrowed(self._expected[name], part).shape:  # Else the whole shows what is wrong.
+            # If the shape is wrong, the whole tensor is read below, and its shape goes into the error.
+            if tensor.shape == narrowed(self._expected[name], part).shape:
                 return tensor
         tensor = entry.read()
         self._check_shape(name, tensor.shape)
         return narrowed(tensor, part)
 
-    def read_coded(self, name: str) -> QuantizedWeight:
+    def read_quantized(self, name: str) -> QuantizedWeight:
+        """Reads one of the weights in `quant_types` without dequantizing it."""
         return self._quantized[name].read()
 
-    def _fit_quantized(self, model: nn.Module) -> None:
-        """GPTQ and AWQ replace a module by their own, which has one layout and may have a bias that it lacks."""
+    def _adapt_quantized_layers(self, model: nn.Module) -> None:
+        """Adapts the tensors of GPTQ and AWQ to the model's modules.
+
+        Those libraries replace a module with their own, which has one fixed layout and may add a bias.
+        """
         from transformers.pytorch_utils import Conv1D
 
         for name, entry in list(self._entries.items()):
             owner, _, attribute = name.rpartition(".")
-            weight = self._entries.get(f"{owner}.weight")
-            if attribute == "bias" and name not in self._expected and not (weight and not weight.quantized):
-                if not entry.read().any():
-                    del self._entries[name]
-                elif f"{owner}.weight" in self._expected:
-                    raise CheckpointError(f"{name} in {self._folder!r} is not zero, but the model has no such bias.")
-            elif name in self._expected and entry.quantized and entry.quantized.is_of_product:
+            if name not in self._expected:
+                if attribute == "bias":
+                    self._drop_added_bias(name, f"{owner}.weight")
+            elif entry.quantized and entry.quantized.has_linear_layout:
                 module = model.get_submodule(owner)
                 if isinstance(module, Conv1D):
                     self._entries[name] = entry.transposed()
@@ -90,19 +107,32 @@ class Checkpoint:
                         f"{name} in {self._folder!r} is quantized, which is not supported for {type(module).__name__}."
                     )
 
-    def _follow_ties(self, model: nn.Module) -> None:
-        """A tied weight may be stored under either name. If both are stored and differ, the tie is undone."""
-        groups = defaultdict(list)
+    def _drop_added_bias(self, name: str, weight_name: str) -> None:
+        """Drops a bias that a quantizer has added. It must be zero if the model uses that layer."""
+        weight = self._entries.get(weight_name)
+        if weight and not weight.quantized:
+            return
+        if not self._entries[name].read().any():
+            del self._entries[name]
+        elif weight_name in self._expected:
+            raise CheckpointError(f"{name} in {self._folder!r} is not zero, but the model has no such bias.")
+
+    def _resolve_tied_weights(self, model: nn.Module) -> None:
+        """Finds each tied weight under any of its names. If two are stored and differ, they are untied."""
+        tied_names = defaultdict(list)
         for name, tensor in self._expected.items():
-            groups[id(tensor)].append(name)
-        for names in groups.values():
-            first = next((self._entries[name] for name in names if name in self._entries), None)
-            for name in names if first else ():
-                assert first is not None
+            tied_names[id(tensor)].append(name)
+        for names in tied_names.values():
+            stored_names = [name for name in names if name in self._entries]
+            if not stored_names:
+                continue
+            first = self._entries[stored_names[0]]
+            for name in names:
                 entry = self._entries.setdefault(name, first)
                 if entry is not first and not entry.read().equal(first.read()):
                     owner, _, attribute = name.rpartition(".")
-                    setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(self._expected[name])))
+                    untied = nn.Parameter(torch.empty_like(self._expected[name]))
+                    setattr(model.get_submodule(owner), attribute, untied)
 
     def _check_complete(self) -> None:
         missing = []
@@ -111,22 +141,26 @@ class Checkpoint:
                 entry = self._entries[name]
                 self._check_shape(name, entry.shape)
                 is_plain = entry.shape is not None and not entry.was_quantized
-                if is_plain and tensor.is_floating_point() and entry.dtype not in FLOATS:
+                if is_plain and tensor.is_floating_point() and entry.dtype not in FLOAT_DTYPES:
                     raise CheckpointError(f"{name} in {self._folder!r} is quantized in a way that is not supported.")
             elif isinstance(tensor, nn.Parameter):
                 missing.append(name)
             else:  # A buffer keeps the value that the model gave it.
-                self._entries[name] = Stored(tensor.detach)
-        unused = (key for key in self._entries if key not in self._expected)
-        marked = next((key for key in unused if key.rpartition(".")[2] in MARKS), None)
-        if missing and marked:
-            raise CheckpointError(f"{self._folder!r} holds {marked}, but its config.json has no quantization_config.")
+                self._entries[name] = StoredTensor(tensor.detach)
         if missing:
-            raise CheckpointError(
-                f"The checkpoint in {self._folder!r} lacks {len(missing)} of the weights that its config needs:"
-                f" {', '.join(missing[:3])}{', ...' if missing[3:] else ''}. Check config.json (an output head"
-                " is shared only with tie_word_embeddings) and model_kwargs."
-            )
+            raise self._missing_weights_error(missing)
+
+    def _missing_weights_error(self, missing: list[str]) -> CheckpointError:
+        for key in self._unused_keys():
+            if key.rpartition(".")[2] in QUANTIZED_TENSOR_NAMES:
+                return CheckpointError(f"{self._folder!r} holds {key}, but its config.json has no quantization_config.")
+        examples = ", ".join(missing[:3])
+        if len(missing) > 3:
+            examples += ", ..."
+        return CheckpointError(
+            f"The checkpoint in {self._folder!r} lacks {len(missing)} of the weights that its config needs: {examples}."
+            " Check config.json (an output head is shared only with tie_word_embeddings) and model_kwargs."
+        )
 
     def _check_shape(self, name: str, shape: torch.Size | None) -> None:
         if shape is not None and shape != self._expected[name].shape:
@@ -135,86 +169,21 @@ class Checkpoint:
                 f" {list(self._expected[name].shape)}. Check config.json and model_kwargs."
             )
 
+    def _unused_keys(self) -> list[str]:
+        return [key for key in self._entries if key not in self._expected]
 
-def _renamed(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
-    """Applies transformers' own mapping from the keys of checkpoints to the keys of models."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    mapping = get_model_conversion_mapping(model)
-    expected = model.state_dict()
-    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
-    converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
-    entries = {}
-    sources: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
-        if name not in expected and key in expected:
-            name = key
-            pattern = None
-        if pattern is None or name not in expected:
-            entries[name] = stored[key]
-        else:
-            sources[name][pattern].append(key)
-
-    def convert(converter: Any, first: str, wanted: str, experts: slice = slice(None)) -> Tensor:
-        converter = copy.deepcopy(converter)
-        for pattern, keys in sources[first].items():
-            for key in keys[experts]:
-                converter.add_tensor(first, key, pattern, stored[key].read)
-        result = converter.convert(first, model=model, config=model.config)[wanted]
-        return result[0] if isinstance(result, list) else result
-
-    def convert_part(converter: Any, first: str, wanted: str, part: Part) -> Tensor:
-        if part[0] == 0:
-            return convert(converter, first, wanted, slice(*part[1:]))
-        return narrowed(convert(converter, first, wanted), part)
-
-    for first, by_pattern in sources.items():
-        converter = next(entry for entry in converters if next(iter(by_pattern)) in entry.source_patterns)
-        is_stack = _only_stacks(converter) and all(len(keys) == len(expected[first]) for keys in by_pattern.values())
-        parts = [[stored[key] for key in by_pattern[x]] for x in converter.source_patterns if x in by_pattern]
-        if odd := [key for keys in by_pattern.values() for key in keys if _lacks_scales(stored[key])]:
-            raise CheckpointError(f"{odd[0]} is quantized in a way that is not supported.")
-        was_quantized = any(entry.quantized for own in parts for entry in own)
-        joins_outputs = is_stack and all(operation.dim == 1 for operation in converter.operations[1:])
-        quantized = stacked(parts) if joins_outputs and fills(parts, expected[first].shape) else None
-        for target in converter.target_patterns:
-            name = first.replace(converter.target_patterns[0], target)
-            read_part = partial(convert_part, converter, first, name) if is_stack else None
-            entries[name] = Stored(
-                partial(convert, converter, first, name), None, None, read_part, quantized, was_quantized
-            )
-    return entries
+    def _warn_of_unused(self, model: Any) -> None:
+        ignored_by_model = model._keys_to_ignore_on_load_unexpected or ()
+        ignored = "|".join([_OLD_BUFFERS, *ignored_by_model])
+        unused = [key for key in self._unused_keys() if not re.search(ignored, key)]
+        if unused:
+            logger.warning("The model does not use %d of the checkpoint's tensors, such as %r.", len(unused), unused[0])
 
 
-def _lacks_scales(entry: Stored) -> bool:
-    return entry.dtype in (None, torch.int8, torch.float8_e4m3fn) and not entry.quantized
-
-
-def _only_stacks(converter: Any) -> bool:
-    """Whether each entry of the result's first axis is made from stored tensors of its own, as an expert is."""
-    from transformers.core_model_loading import Concatenate, MergeModulelist
-
-    stack, *rest = converter.operations
-    return type(stack) is MergeModulelist and stack.dim == 0 and all(type(x) is Concatenate and x.dim > 0 for x in rest)
-
-
-def random_weights(model: nn.Module, dtype: torch.dtype) -> Callable[[str], Tensor]:
-    """Stands in for a checkpoint. A weight is the same each time it is read, and keeps activations near unit size."""
-    expected = model.state_dict(keep_vars=True)
-    seeds = {id(tensor): zlib.crc32(name.encode()) for name, tensor in expected.items()}
-
-    def read(name: str) -> Tensor:
-        like = expected[name]
-        if not isinstance(like, nn.Parameter):
-            return like
-        # Drawing billions of numbers would take minutes, so a big weight repeats a stretch of prime length.
-        count = like.numel()
-        generator = torch.Generator().manual_seed(seeds[id(like)])
-        bound = like.shape[-1] ** -0.5 if like.ndim > 1 else 0.1
-        stretch = torch.empty(min(count, 262_139)).uniform_(-bound, bound, generator=generator)
-        stretch += like.ndim <= 1 and name.endswith("weight")
-        return stretch.to(dtype).repeat(-(-count // max(1, len(stretch))))[:count].view(like.shape)
-
-    return read
+def _main_dtype(entries: Iterable[StoredTensor]) -> torch.dtype:
+    """Returns the floating-point type that holds the most numbers."""
+    counts: Counter[torch.dtype] = Counter()
+    for entry in entries:
+        if entry.shape is not None and entry.dtype in FLOAT_DTYPES:
+            counts[entry.dtype] += entry.shape.numel()  # type: ignore[index]
+    return max(counts, key=counts.__getitem__, default=torch.float32)

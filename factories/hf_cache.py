@@ -1,4 +1,4 @@
-"""Calls a transformers module with its own cache, by the argument names that its `forward` declares."""
+"""Calls a transformers module with its own KV cache, by the argument names that its `forward` declares."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -16,42 +16,60 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 @lru_cache(maxsize=8)
 def _parameters(forward: Callable[..., Any]) -> frozenset[str]:
-    """A module that takes any keyword hands the cache's on to its layers."""
+    """Returns the names of the keywords that may be passed to `forward`."""
     parameters = inspect.signature(forward).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return frozenset([*parameters, *["use_cache"] * takes_any])
+    names = set(parameters)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        names.add("use_cache")  # A module that takes any keyword passes this one on to its layers.
+    return frozenset(names)
 
 
-def run_piece(model: nn.Module, piece: ModuleCall) -> tuple[Tensor, Any]:
-    ids = piece.input_ids
-    names = _parameters(type(model).forward)
-    stop = piece.start + ids.shape[1]
-    cache_name = next((name for name in _CACHE_NAMES if name in names), None)
+def run_module_call(model: nn.Module, call: ModuleCall) -> tuple[Tensor, Any]:
+    """Runs some tokens of one sequence through the module, for transformers mode.
+
+    Returns:
+        The logits as [1, tokens, vocabulary], and the module's new cache, or None if it uses none.
+    """
+    ids = call.input_ids
+    accepted = _parameters(type(model).forward)
+    stop = call.start + ids.shape[1]
     # A cross-attention mask is needed again with every token, and the inputs come only with position 0.
-    use_cache = piece.use_cache and "cross_attention_mask" not in piece.inputs
-    offered: dict[str, Any] = {"use_cache": use_cache, "logits_to_keep": piece.num_logits, "return_dict": True}
-    if piece.needs_explicit_inputs or not piece.start:  # Recurrent models take no mask beside a cache.
-        offered["attention_mask"] = ids.new_ones(1, stop)
-    cache = piece.cache
-    if piece.needs_explicit_inputs and use_cache:
+    use_cache = call.use_cache and "cross_attention_mask" not in call.inputs
+
+    # Each of these is passed only if `forward` accepts it.
+    optional: dict[str, Any] = {"use_cache": use_cache, "logits_to_keep": call.num_logits, "return_dict": True}
+    if call.needs_explicit_inputs or call.start == 0:  # Recurrent models take no mask together with a cache.
+        optional["attention_mask"] = ids.new_ones(1, stop)
+    cache = call.cache
+    if call.needs_explicit_inputs and use_cache:
         from transformers import DynamicCache
 
-        cache = DynamicCache(config=model.config) if cache is None else cache
-        positions = torch.arange(piece.start, stop, device=ids.device)
-        offered |= {"position_ids": positions[None], "cache_position": positions}
+        if cache is None:
+            cache = DynamicCache(config=model.config)
+        positions = torch.arange(call.start, stop, device=ids.device)
+        optional["position_ids"] = positions[None]
+        optional["cache_position"] = positions
+    cache_name = next((name for name in _CACHE_NAMES if name in accepted), None)
     if cache_name and cache is not None:
-        offered[cache_name] = cache
-    arguments = {name: _fitted(name, value, stop) for name, value in piece.inputs.items()}
-    arguments |= {name: value for name, value in offered.items() if name in names}
-    outputs = model(**arguments | {"input_ids": ids})
+        optional[cache_name] = cache
+
+    arguments = {name: _extend_input(name, value, stop) for name, value in call.inputs.items()}
+    arguments |= {name: value for name, value in optional.items() if name in accepted}
+    arguments["input_ids"] = ids
+    outputs = model(**arguments)
+
+    if isinstance(outputs, Tensor):
+        return outputs, None
     if not isinstance(outputs, Mapping):
-        return outputs if isinstance(outputs, Tensor) else outputs[0], None
-    cache = next((value for name, value in outputs.items() if name in _CACHE_NAMES), cache)
-    return outputs["logits"], cache if use_cache else None
+        return outputs[0], None
+    if not use_cache:
+        return outputs["logits"], None
+    new_cache = next((value for name, value in outputs.items() if name in _CACHE_NAMES), cache)
+    return outputs["logits"], new_cache
 
 
-def _fitted(name: str, value: Tensor, length: int) -> Tensor:
-    """An input with an entry for each token of the prompt, extended over the generated ones."""
+def _extend_input(name: str, value: Tensor, length: int) -> Tensor:
+    """Extends an input that has an entry for each token of the prompt over the generated tokens."""
     if name.endswith("type_ids"):
         return functional.pad(value, (0, length - value.shape[1]))
     if name == "cross_attention_mask":

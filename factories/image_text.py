@@ -23,24 +23,30 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 @ModelFactoryRegistry.register("AutoModelForImageTextToText")
 class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
+    """The factory for a vision-language model of transformers, which takes images as well as text.
+
+    It takes the same arguments as `AutoModelForCausalLMFactory`.
+    """
+
     auto_class = "AutoModelForImageTextToText"
     _why_no_processor: str | None = None
 
     @property
     def has_processor(self) -> bool:
+        """Whether the checkpoint has the config of a processor."""
         self.prefetch_checkpoint(skip_loading_weights=True)
         return any(Path(self.model, name).exists() for name in _PROCESSOR_FILES)
 
     def init_processor(self) -> Any:
-        """None if it does not load. Text needs none."""
+        """Loads the checkpoint's processor. Returns None if it does not load, since text needs none."""
         if not self.has_processor:
             return None
         try:
             processor = load_processor(self.model, self.config, self.trust_remote_code)
         except Exception as error:
-            may_lack = "torchvision" in str(error).lower() or not find_spec("torchvision")
-            advice = " It may need torchvision: pip install 'autodeploy[vision]'." if may_lack else ""
-            self._why_no_processor = f"Its processor does not load ({describe(error)}).{advice}"
+            self._why_no_processor = f"Its processor does not load ({describe(error)})."
+            if "torchvision" in str(error).lower() or not find_spec("torchvision"):
+                self._why_no_processor += " It may need torchvision: pip install 'autodeploy[vision]'."
             logger.warning("%r takes text only. %s", self._model, self._why_no_processor)
             return None
         if not hasattr(processor, "tokenizer"):  # AutoProcessor settles for any part that loads.
@@ -49,11 +55,13 @@ class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
         return processor
 
     def init_input_processor(self, base: Any) -> Any:
+        """Tells the input processor `base` why it cannot take images, if the processor did not load."""
         base.why_text_only = self._why_no_processor or base.why_text_only
         return base
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
-        use_sdpa_in_encoder(module := super().load_model(dtype, device))
+        module = super().load_model(dtype, device)
+        use_sdpa_in_encoder(module)
         return module
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
@@ -64,35 +72,45 @@ class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
 
 
 def _is_plainly_text(folder: Path) -> bool:
-    """Seen without transformers' config, whose import takes over a second."""
+    """Recognizes a text model from its files, without transformers' config, whose import takes over a second."""
     config = hub.read_json(folder / "config.json")
     is_causal = str(config.get("architectures")).endswith("ForCausalLM']") and "vision_config" not in config
     return is_causal and not any((folder / name).exists() for name in _PROCESSOR_FILES)
 
 
 def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
-    """By the config. But a checkpoint may have a multimodal one, and hold a text model alone."""
-    text = AutoModelForCausalLMFactory(**options)
-    text.prefetch_checkpoint()
-    if _is_plainly_text(Path(text.model)):
-        return text
+    """Creates the factory for a text model or for a vision-language model, whichever the checkpoint holds.
+
+    The config decides, except that a checkpoint may have a multimodal config and hold only the text model.
+
+    Args:
+        **options: The arguments of either factory.
+    """
+    text_factory = AutoModelForCausalLMFactory(**options)
+    text_factory.prefetch_checkpoint()
+    if _is_plainly_text(Path(text_factory.model)):
+        return text_factory
     with gc_paused():
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-    kind = type(text.config)
-    remote = getattr(text.config, "auto_map", None) or {}
-    takes_images = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote
-    if not takes_images or text.config.is_encoder_decoder:
-        return text
-    both = AutoModelForImageTextToTextFactory(**options)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in remote:
-        return both
-    if not both.has_processor:
-        return text
+    config = text_factory.config
+    remote_classes = getattr(config, "auto_map", None) or {}
+    takes_images = (
+        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote_classes
+    )
+    if not takes_images or config.is_encoder_decoder:
+        return text_factory
+
+    image_factory = AutoModelForImageTextToTextFactory(**options)
+    has_text_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote_classes
+    if not has_text_class:
+        return image_factory
+    if not image_factory.has_processor:
+        return text_factory
     try:
-        if not both.skip_loading_weights:
-            both.open_checkpoint(both.build_model("meta"), warns=False)
+        if not image_factory.skip_loading_weights:
+            image_factory.open_checkpoint(image_factory.build_model("meta"), warns=False)
     except (CheckpointError, DeploymentError) as error:
         logger.info("%r is loaded as a text model. %s", options["model"], error)
-        return text
-    return both
+        return text_factory
+    return image_factory

@@ -12,19 +12,26 @@ from torch.overrides import TorchFunctionMode
 
 
 class _HugeOnMeta(TorchFunctionMode):
-    """A parameter is allocated before it is registered, and the largest would fail even that. No buffer is so large."""
+    """Allocates very large tensors on the meta device.
+
+    A parameter is allocated before it is registered, and for the largest even that would fail. No buffer is so large.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if function in (torch.empty, torch.zeros):
-            hollow = function(*args, **(kwargs or {}) | {"device": "meta"})
-            if hollow.numel() > 2**26:
-                return hollow
-        return function(*args, **kwargs or {})
+            on_meta = function(*args, **(kwargs | {"device": "meta"}))
+            if on_meta.numel() > 2**26:
+                return on_meta
+        return function(*args, **kwargs)
 
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Parameters made by this thread take no memory. Buffers keep their values, which no checkpoint may hold."""
+    """Puts the parameters that this thread creates on the meta device, where they take no memory.
+
+    Buffers keep their values, because a checkpoint may not hold them.
+    """
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:

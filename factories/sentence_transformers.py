@@ -12,11 +12,12 @@ from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import choose_factory
-from autodeploy.factories.tensor_index import list_file
+from autodeploy.factories.tensor_index import list_tensors
 from autodeploy.ops.pooling import MODES, Dense, Pooling
 
 _MODULES = "modules.json"
 _SETTINGS = "sentence_bert_config.json"
+# The names of `MODES` in the configs of earlier releases.
 _OLD_MODE_NAMES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu", "Sigmoid": "sigmoid"}
 # Settings that must have these values, if they have any.
@@ -31,66 +32,92 @@ _PLAIN = {
 
 @ModelFactoryRegistry.register("SentenceTransformer")
 class SentenceTransformerFactory(AutoModelForCausalLMFactory):
+    """The factory for an embedding model that sentence-transformers has saved.
+
+    Its modules must be a Transformer, Pooling, any number of Dense and optionally Normalize, in that order. It takes
+    the same arguments as `AutoModelForCausalLMFactory`.
+    """
+
     auto_class = "AutoModel"
 
-    def _refusal(self, reason: str) -> CheckpointError:
+    def _unsupported(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self._model!r} cannot be used for embeddings, because {reason}.")
 
-    def _optional(self, name: str) -> dict[str, Any]:
+    def _read_if_present(self, name: str) -> dict[str, Any]:
         self.prefetch_checkpoint(skip_loading_weights=True)
-        return hub.read_json(path) if (path := Path(self.model, name)).exists() else {}
+        path = Path(self.model, name)
+        if not path.exists():
+            return {}
+        return hub.read_json(path)
 
     @cached_property
     def pooling(self) -> Pooling:  # type: ignore[override]
-        own = self._optional(_SETTINGS)
-        general = self._optional("config_sentence_transformers.json")
-        if unknown := [name for name, plain in _PLAIN.items() if own.get(name) and own[name] != plain]:
-            raise self._refusal(f"{unknown[0]} in its {_SETTINGS} is not supported")
-        if "message" in (own.get("modality_config") or ()):
-            raise self._refusal(f'"message" in the modality_config of its {_SETTINGS} puts texts in a chat template')
-        try:
-            modules = [
-                (x["type"].rpartition(".")[2], x["path"]) for x in hub.read_json_list(Path(self.model, _MODULES))
-            ]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise hub.damaged(Path(self.model, _MODULES), error) from None
-        kinds = [kind for kind, _ in modules]
-        dense = kinds[2 : len(kinds) - (kinds[-1:] == ["Normalize"])]
-        if modules[:1] != [("Transformer", "")] or kinds[1:2] != ["Pooling"] or set(dense) - {"Dense"}:
-            raise self._refusal(
-                f"its modules are {', '.join(kinds)}, and only a Transformer in the folder itself, Pooling, any Dense"
-                " and Normalize are supported, in that order"
-            )
-        config, *layers = (
-            hub.fetch_inside(self._model, Path(self.model), path) for _, path in modules[1 : 2 + len(dense)]
-        )
-        settings = hub.read_json(config / "config.json")
-        old = [mode for mode, name in zip(MODES, _OLD_MODE_NAMES, strict=True) if settings.get(f"pooling_mode_{name}")]
-        modes = [stated] if isinstance(stated := settings.get("pooling_mode") or old or "mean", str) else stated
-        if any(mode not in MODES for mode in modes):
-            raise self._refusal(f"its pooling mode {stated!r} is not supported")
+        """How the hidden states of a text become its embedding."""
+        settings = self._read_if_present(_SETTINGS)
+        general = self._read_if_present("config_sentence_transformers.json")
+        self._check_settings(settings)
+        paths, normalize = self._read_modules()
+        pooling_folder, *dense_folders = [hub.fetch_inside(self._model, Path(self.model), path) for path in paths]
+        pooling_config = hub.read_json(pooling_folder / "config.json")
         return Pooling(
-            tuple(modes),
-            list(map(self._dense, layers)),
-            normalize=kinds[-1] == "Normalize",
+            self._pooling_modes(pooling_config),
+            [self._read_dense(folder) for folder in dense_folders],
+            normalize=normalize,
             dimensions=general.get("truncate_dim"),
             prompts={name: text or "" for name, text in (general.get("prompts") or {}).items()},
             default_prompt=general.get("default_prompt_name"),
-            include_prompt=settings.get("include_prompt", True),
-            lower_case=bool(own.get("do_lower_case")),
+            include_prompt=pooling_config.get("include_prompt", True),
+            lower_case=bool(settings.get("do_lower_case")),
         )
 
-    def _dense(self, folder: Path) -> Dense:
+    def _check_settings(self, settings: dict[str, Any]) -> None:
+        for name, supported in _PLAIN.items():
+            if settings.get(name) and settings[name] != supported:
+                raise self._unsupported(f"{name} in its {_SETTINGS} is not supported")
+        if "message" in (settings.get("modality_config") or ()):
+            raise self._unsupported(
+                f'"message" in the modality_config of its {_SETTINGS} puts texts in a chat template'
+            )
+
+    def _read_modules(self) -> tuple[list[str], bool]:
+        """Returns the subfolders of the Pooling module and of each Dense module, and whether Normalize follows."""
+        file = Path(self.model, _MODULES)
+        try:
+            modules = hub.read_json_list(file)
+            types = [module["type"].rpartition(".")[2] for module in modules]
+            paths = [module["path"] for module in modules]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise hub.damaged(file, error) from None
+        normalize = types[-1:] == ["Normalize"]
+        end = len(types) - 1 if normalize else len(types)
+        if types[:2] != ["Transformer", "Pooling"] or paths[0] != "" or set(types[2:end]) - {"Dense"}:
+            raise self._unsupported(
+                f"its modules are {', '.join(types)}, and only a Transformer in the folder itself, Pooling, any Dense"
+                " and Normalize are supported, in that order"
+            )
+        return paths[1:end], normalize
+
+    def _pooling_modes(self, config: dict[str, Any]) -> tuple[str, ...]:
+        old_style = []
+        for mode, old_name in zip(MODES, _OLD_MODE_NAMES, strict=True):
+            if config.get(f"pooling_mode_{old_name}"):
+                old_style.append(mode)
+        stated = config.get("pooling_mode") or old_style or "mean"
+        modes = (stated,) if isinstance(stated, str) else tuple(stated)
+        if any(mode not in MODES for mode in modes):
+            raise self._unsupported(f"its pooling mode {stated!r} is not supported")
+        return modes
+
+    def _read_dense(self, folder: Path) -> Dense:
         config = hub.read_json(folder / "config.json")
         activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
         features = {config.get(name) or "sentence_embedding" for name in ("module_input_name", "module_output_name")}
         if activation not in _ACTIVATIONS or config.get("use_residual") or features != {"sentence_embedding"}:
-            raise self._refusal(f"its module {folder.name} is more than a linear layer with a common activation")
-        tensors = {
-            key: x.read().float().clone() for path in hub.weight_files(folder) for key, x in list_file(path).items()
-        }
+            raise self._unsupported(f"its module {folder.name} is more than a linear layer with a common activation")
+        stored = list_tensors(hub.weight_files(folder))
+        tensors = {key: entry.read().float().clone() for key, entry in stored.items()}
         if "linear.weight" not in tensors:
-            raise self._refusal(f"its module {folder.name} has no linear.weight")
+            raise self._unsupported(f"its module {folder.name} has no linear.weight")
         return Dense(tensors["linear.weight"], tensors.get("linear.bias"), _ACTIVATIONS[activation])
 
     def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -99,31 +126,55 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
         module: Any = super()._build_model(device, dtype)
         if getattr(module, "pooler", None) is not None:  # It plays no part, and many checkpoints lack it.
             module.pooler = None
-            module._keys_to_ignore_on_load_unexpected = [*(module._keys_to_ignore_on_load_unexpected or ()), "pooler"]
+            ignored = module._keys_to_ignore_on_load_unexpected or ()
+            module._keys_to_ignore_on_load_unexpected = [*ignored, "pooler"]
         return module
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
         (info,) = super().get_export_infos(model)
-        stated = self._optional(_SETTINGS).get("max_seq_length")
-        stated = stated or self._optional("tokenizer_config.json").get("model_max_length")
-        limits = (stated, info.max_positions and info.max_positions - _first_position(model))
-        limit = min((int(x) for x in limits if x and x < 2**31), default=None)
-        is_two_way = not any(getattr(part, "is_causal", False) for part in model.modules())
-        return [ExportInfo(_hidden_states, info.embedding, max_positions=limit, is_two_way=is_two_way)]
+        limit = self._max_length(model, info.max_positions)
+        is_bidirectional = not any(getattr(part, "is_causal", False) for part in model.modules())
+        return [ExportInfo(_hidden_states, info.embedding, max_positions=limit, is_two_way=is_bidirectional)]
+
+    def _max_length(self, model: Any, max_positions: int | None) -> int | None:
+        """Returns the most tokens of a text: the lower of the checkpoint's setting and the model's own limit."""
+        stated = self._read_if_present(_SETTINGS).get("max_seq_length")
+        if not stated:
+            stated = self._read_if_present("tokenizer_config.json").get("model_max_length")
+        limits = [stated]
+        if max_positions:
+            limits.append(max_positions - _first_position(model))
+        # A tokenizer without a limit states a huge one.
+        return min((int(limit) for limit in limits if limit and limit < 2**31), default=None)
 
 
 def _first_position(model: Any) -> int:
-    """RoBERTa and its like count from after their padding token."""
+    """Returns the position id of the first token. RoBERTa and similar models count from after their padding index."""
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    return 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
+    padding_index = getattr(table, "padding_idx", None)
+    if padding_index is None:
+        return 0
+    return padding_index + 1
 
 
 def _hidden_states(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-    """A trace gets the positions. The reference counts them itself, so verification shows that they are the same."""
-    own = {"position_ids": position_ids + _first_position(model)} if torch.compiler.is_exporting() else {}
-    return model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **own)[0]
+    """Runs the model for its last hidden states.
+
+    Only the export is given the positions. The reference counts them itself, so verification shows that they agree.
+    """
+    positions = {}
+    if torch.compiler.is_exporting():
+        positions["position_ids"] = position_ids + _first_position(model)
+    return model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **positions)[0]
 
 
 def choose_any_factory(**options: Any) -> AutoModelForCausalLMFactory:
+    """Creates the factory for `model_factory="auto"`: for a text, vision-language or embedding model.
+
+    Args:
+        **options: The arguments of `AutoModelForCausalLMFactory`.
+    """
     factory = choose_factory(**options)
-    return SentenceTransformerFactory(**options) if Path(factory.model, _MODULES).exists() else factory
+    if Path(factory.model, _MODULES).exists():
+        return SentenceTransformerFactory(**options)
+    return factory

@@ -1,6 +1,6 @@
-"""Lists the tensors of a checkpoint's files, each with the way to read it."""
+"""Lists the tensors in a checkpoint's files, each with a function that reads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,58 +16,87 @@ from autodeploy.factories.hub import damaged
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 from autodeploy.store.weights import read_tensor
 
-FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_DTYPES = dict(zip(("F64", "F32", "F16", "BF16"), FLOATS, strict=True))
-_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
+FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
 
 
 @dataclass
-class Quantized:
+class StoredQuantized:
+    """The quantized form of a weight in a checkpoint, not yet read."""
+
     kind: Kind
     read: Callable[[], QuantizedWeight]
-    is_reordered: bool = False  # Its groups are not runs of inputs.
-    is_of_product: bool = False  # It is [outputs, inputs] even where the module's own weight is not.
+    is_reordered: bool = False  # Its groups are not runs of consecutive inputs.
+    has_linear_layout: bool = False  # It is [outputs, inputs], even where the module's own weight is not.
 
 
 @dataclass
-class Stored:
+class StoredTensor:
+    """A tensor in a checkpoint, or one that is made from such tensors, not yet read."""
+
     read: Callable[[], Tensor]
     shape: torch.Size | None = None  # Unknown for a tensor that is made from others.
     dtype: torch.dtype | None = None
     read_part: Callable[[Part], Tensor] | None = None
-    quantized: Quantized | None = None  # `read` then gives floats.
-    was_quantized: bool = False  # It, or a tensor that it is made from.
-    place: tuple[Path, str] | None = None  # The safetensors file and the key, if `read` only reads.
+    quantized: StoredQuantized | None = None  # If this is set, `read` dequantizes it.
+    was_quantized: bool = False  # Whether it, or a tensor that it is made from, is stored quantized.
+    location: tuple[Path, str] | None = None  # The safetensors file and the key, if `read` converts nothing.
 
     @classmethod
-    def of(cls, quantized: Quantized, *shape: int) -> "Stored":
+    def from_quantized(cls, quantized: StoredQuantized, *shape: int) -> "StoredTensor":
         return cls(lambda: quantized.read().weight(), torch.Size(shape), quantized=quantized, was_quantized=True)
 
-    def transposed(self) -> "Stored":
-        """For a module whose weight is [..., inputs, outputs]."""
-        shape = self.shape and torch.Size([*self.shape[:-2], self.shape[-1], self.shape[-2]])
-        result = replace(self, read=lambda: self.read().mT, shape=shape, read_part=None, place=None)
-        if own := self.quantized:
-            result.quantized = replace(own, read=lambda: replace(own.read(), transposed=True))
+    def transposed(self) -> "StoredTensor":
+        """Returns the tensor with its last two axes swapped, for a module whose weight is [..., inputs, outputs]."""
+        result = replace(self, read=lambda: self.read().mT, read_part=None, location=None)
+        if self.shape:
+            *leading, outputs, inputs = self.shape
+            result.shape = torch.Size([*leading, inputs, outputs])
+        quantized = self.quantized
+        if quantized:
+            result.quantized = replace(quantized, read=lambda: replace(quantized.read(), transposed=True))
         return result
 
 
-def _list_safetensor(path: Path, file: Any, key: str) -> Stored:
+def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Lists the tensors in safetensors or PyTorch files, by key.
+
+    Raises:
+        CheckpointError: A file is damaged.
+    """
+    tensors = {}
+    for path in files:
+        try:
+            tensors.update(_list_file(path))
+        except Exception as error:  # The unpickler raises many types.
+            raise damaged(path, error) from None
+    return tensors
+
+
+def _list_file(path: Path) -> dict[str, StoredTensor]:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            return {key: _safetensors_entry(path, file, key) for key in file.keys()}  # noqa: SIM118
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    return {key: StoredTensor(tensor.detach, tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
+
+
+def _safetensors_entry(path: Path, file: Any, key: str) -> StoredTensor:
     header = file.get_slice(key)
-    read = partial(read_tensor, path, key)
     shape = torch.Size(header.get_shape())
-    dtype = _DTYPES.get(header.get_dtype())
-    if dtype and shape.numel() <= 2:  # A quantized checkpoint has thousands of these, and opening a file is slow.
-        return Stored(file.get_tensor(key).clone().clone, shape, dtype, place=(path, key))
-    return Stored(read, shape, dtype, read, place=(path, key))
-
-
-def list_file(path: Path) -> dict[str, Stored]:
-    try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                return {key: _list_safetensor(path, file, key) for key in file.keys()}  # noqa: SIM118
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
-        return {key: Stored(tensor.detach, tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
-    except Exception as error:  # The unpickler raises many types.
-        raise damaged(path, error) from None
+    dtype = _SAFETENSORS_DTYPES.get(header.get_dtype())
+    if dtype and shape.numel() <= 2:
+        # Read it now: a quantized checkpoint has thousands of these, and opening a file is slow.
+        tensor = file.get_tensor(key).clone()
+        return StoredTensor(tensor.clone, shape, dtype, location=(path, key))
+    read = partial(read_tensor, path, key)
+    return StoredTensor(read, shape, dtype, read_part=read, location=(path, key))

@@ -1,4 +1,4 @@
-"""The image side of a model, through the interfaces that transformers' vision-language models share."""
+"""A model's vision encoder and image positions, through the interfaces that transformers' models share."""
 
 import copy
 import inspect
@@ -14,10 +14,17 @@ from torch.overrides import TorchFunctionMode
 from autodeploy.backends.tf32 import ieee_convolutions
 from autodeploy.errors import DeploymentError
 
-Encode = Callable[[dict[str, Tensor]], Tensor]  # The tower's inputs -> [placeholder, hidden]
+Encode = Callable[[dict[str, Tensor]], Tensor]  # The vision encoder's inputs -> [placeholder, hidden]
 
 
 class Vision:
+    """The image side of a vision-language model of transformers.
+
+    Attributes:
+        module: The whole model. Its weights may be on the meta device.
+        token_id: The placeholder token whose embeddings an image replaces.
+    """
+
     def __init__(self, module: Any) -> None:
         self.module = module
         self.token_id: int | None = getattr(module.config, "image_token_id", None)
@@ -25,54 +32,79 @@ class Vision:
         self._get_positions = _method(module, "get_rope_index")
 
     def check(self) -> None:
+        """Raises `DeploymentError` unless images enter the text model as embeddings of placeholder tokens."""
         if self.token_id is None or self._get_features is None or self.module.get_decoder() is self.module:
             raise DeploymentError("its images do not come as embeddings in place of placeholder tokens")
 
     @property
     def num_weights(self) -> int:
+        """The number of parameters outside the text model."""
         parts = _encoder_parts(self.module).values()
         return sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
 
     def load_encoder(self, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> Encode:
-        """In a copy of the hollow module, of which all but the text model gets its weights."""
+        """Loads the vision encoder, in a copy of the module where everything but the text model gets its weights.
+
+        Args:
+            read: Reads an entry of the module's state dict.
+            device: Where the encoder runs.
+            dtype: The type of its floating-point weights and inputs.
+
+        Returns:
+            A function from the encoder's inputs to the embedding of each placeholder token.
+        """
         module = copy.deepcopy(self.module)
-        stored = set(module.state_dict())
-        for prefix, part in _encoder_parts(module).items():
-            for key, like in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
-                name = f"{prefix}.{key}".lstrip(".")
-                is_weight = isinstance(like, nn.Parameter)
-                kind = dtype if is_weight and like.is_floating_point() else like.dtype
-                value = (read(name) if name in stored else like).to(device, kind, copy=True)
-                setattr(part, key, nn.Parameter(value, requires_grad=False) if is_weight else value)
+        _load_encoder_weights(module, read, device, dtype)
         use_sdpa_in_encoder(module)
         for part in _encoder_parts(module).values():
-            for block in part if isinstance(part, nn.ModuleList) else ():
-                block.register_forward_pre_hook(_with_contiguous_input)
+            if isinstance(part, nn.ModuleList):
+                for block in part:
+                    block.register_forward_pre_hook(_with_contiguous_input)
         get_features = _method(module, "get_image_features")
-        exactly: Any = ieee_convolutions if dtype == torch.float32 else nullcontext()
+
+        def numerics() -> Any:
+            if device.type == "cpu":
+                return _GeluBySigmoid()
+            if dtype == torch.float32:
+                return ieee_convolutions
+            return nullcontext()
 
         def encode(inputs: dict[str, Tensor]) -> Tensor:
-            moved = {name: x.to(device, dtype if x.is_floating_point() else x.dtype) for name, x in inputs.items()}
-            with _GeluBySigmoid() if device.type == "cpu" else exactly:
+            moved = {name: _move(tensor, device, dtype) for name, tensor in inputs.items()}
+            with numerics():
                 features = get_features(**moved, return_dict=True).pooler_output
-            return torch.cat([x.flatten(0, -2) for x in ([features] if isinstance(features, Tensor) else features)])
+            if isinstance(features, Tensor):
+                features = [features]
+            return torch.cat([image.flatten(0, -2) for image in features])
 
         return encode
 
     def encoder_inputs(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Selects the vision encoder's inputs from the processor's outputs."""
         return _accepted(self._get_features, data)
 
     def positions(self, token_ids: list[int], data: dict[str, Tensor]) -> tuple[Tensor | None, int]:
-        """[token, axis] if the model does not just count its tokens, and what it adds to the count after them."""
+        """Returns the positions of a prompt with images, for models with multimodal RoPE.
+
+        Args:
+            token_ids: The prompt, with its placeholder tokens.
+            data: The processor's outputs.
+
+        Returns:
+            The positions as [token, axis], or None if the model just counts its tokens. Then the offset that the model
+            adds to the count of each token after the prompt.
+        """
         if self._get_positions is None:
             return None, 0
         positions, offset = self._get_positions(torch.tensor([token_ids]), **_accepted(self._get_positions, data))
-        if token_ids[-1] != self.token_id:  # Text goes on from text. Older releases give an offset that does not.
+        if token_ids[-1] != self.token_id:
+            # Text continues from the position of the last text token. Older releases give an offset that does not.
             offset = positions[-1, 0, -1] + 1 - len(token_ids)
         return positions[:, 0].T, int(offset)
 
     @property
     def position_axes(self) -> int:
+        """The number of axes that a position has."""
         try:
             positions, _ = self.positions([0, 0], {"mm_token_type_ids": torch.zeros(1, 2, dtype=torch.long)})
         except Exception:  # Then it fails on the image that verifies the graph too, which says why.
@@ -80,13 +112,42 @@ class Vision:
         return 1 if positions is None else positions.shape[1]
 
 
+def _load_encoder_weights(module: Any, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> None:
+    """Gives everything but the text model its weights in `dtype`, and its buffers in their own type."""
+    stored_names = set(module.state_dict())
+    for prefix, part in _encoder_parts(module).items():
+        tensors = dict(part.named_parameters(recurse=False)) | dict(part.named_buffers(recurse=False))
+        for key, like in tensors.items():
+            name = f"{prefix}.{key}".lstrip(".")
+            value = read(name) if name in stored_names else like
+            if isinstance(like, nn.Parameter):
+                weight_dtype = dtype if like.is_floating_point() else like.dtype
+                setattr(part, key, nn.Parameter(value.to(device, weight_dtype, copy=True), requires_grad=False))
+            else:
+                setattr(part, key, value.to(device, like.dtype, copy=True))
+
+
+def _move(tensor: Tensor, device: torch.device, float_dtype: torch.dtype) -> Tensor:
+    if tensor.is_floating_point():
+        return tensor.to(device, float_dtype)
+    return tensor.to(device)
+
+
 def _with_contiguous_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Patch embeddings come transposed. Each residual sum would keep those strides, and each norm make a copy."""
-    return (args[0].contiguous(), *args[1:]) if args and isinstance(args[0], Tensor) else args
+    """A forward pre-hook that makes a block's input contiguous.
+
+    Patch embeddings come transposed. Each residual sum would keep those strides, and each norm would make a copy.
+    """
+    if args and isinstance(args[0], Tensor):
+        return (args[0].contiguous(), *args[1:])
+    return args
 
 
 class _GeluBySigmoid(TorchFunctionMode):
-    """(1 + tanh(u)) / 2 = sigmoid(2u), which is as exact, and on a CPU takes under half the time."""
+    """Computes GELU's tanh approximation with a sigmoid: (1 + tanh(u)) / 2 = sigmoid(2u).
+
+    That is as exact, and on a CPU takes under half the time.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not nn.functional.gelu or kwargs != {"approximate": "tanh"}:
@@ -97,7 +158,10 @@ class _GeluBySigmoid(TorchFunctionMode):
 
 
 def use_sdpa_in_encoder(module: Any) -> None:
-    """As transformers does by default. Eager attention takes the square of the patches in memory."""
+    """Switches the vision encoder to SDPA, as transformers does by default.
+
+    The memory of eager attention grows with the square of the number of patches.
+    """
     parts = set(_encoder_parts(module).values())
     for part in parts:
         has_own_config = getattr(part, "config", module.config) is not module.config
@@ -106,14 +170,22 @@ def use_sdpa_in_encoder(module: Any) -> None:
 
 
 def _encoder_parts(module: Any) -> dict[str, Any]:
-    text = {x for part in (module.get_decoder(), module.get_output_embeddings()) if part for x in part.modules()}
+    """Returns the submodules that belong to neither the text model nor the output head, by name."""
+    text = set()
+    for part in (module.get_decoder(), module.get_output_embeddings()):
+        if part:
+            text.update(part.modules())
     return {name: part for name, part in module.named_modules() if part not in text}
 
 
 def _method(module: Any, name: str) -> Any:
-    """The inner model's comes first, because it names its arguments where the outer one may just pass them on."""
+    """Returns the model's method of this name, or None.
+
+    The inner model's comes first, because it names its arguments where the outer one may just pass them on.
+    """
     return getattr(module.base_model, name, None) or getattr(module, name, None)
 
 
 def _accepted(function: Any, data: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the entries of `data` that `function` has parameters for."""
     return {name: data[name] for name in inspect.signature(function).parameters if name in data}

@@ -1,4 +1,4 @@
-"""The formats of ready-made quantized checkpoints. docs/quantized-checkpoints.md says what each may hold.
+"""The formats of pre-quantized checkpoints. docs/quantized-checkpoints.md says what each may hold.
 
 The tensors say which layers are quantized. The config's lists of layers are not read, since they name the modules of
 whichever release of transformers, or of another engine, wrote them.
@@ -13,20 +13,30 @@ from pydantic import ValidationError
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.formats.compressed import CompressedTensors, Fp8
 from autodeploy.factories.formats.gptq import Awq, Gptq
-from autodeploy.factories.formats.layer import Format, Layer
-from autodeploy.factories.tensor_index import Stored
+from autodeploy.factories.formats.layer import QuantFormat, QuantizedLayer
+from autodeploy.factories.tensor_index import StoredTensor
 
-FORMATS: dict[str, type[Format]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
+FORMATS: dict[str, type[QuantFormat]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
 # A layer with one of these is quantized, or is meant to be.
-MARKS = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
-# These say how to round activations and the KV cache.
+QUANTIZED_TENSOR_NAMES = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
+# These are for quantizing activations and the KV cache, which is not done.
 _NOT_APPLIED = {
-    f"{x}_{y}" for x in ("input", "output", "activation", "q", "k", "v", "kv") for y in ("scale", "zero_point")
+    f"{value}_{parameter}"
+    for value in ("input", "output", "activation", "q", "k", "v", "kv")
+    for parameter in ("scale", "zero_point")
 }
 
 
-def format_of(config: dict[str, Any], model: str) -> Format | None:
-    """From a `quantization_config`."""
+def parse_quant_config(config: dict[str, Any], model: str) -> QuantFormat | None:
+    """Returns the format that a `quantization_config` describes, or None if the config is empty.
+
+    Args:
+        config: The `quantization_config` of the checkpoint's config.json.
+        model: The model's name, for error messages.
+
+    Raises:
+        CheckpointError: The format, or one of its settings, is not supported.
+    """
     if not config:
         return None
     method = config.get("quant_method")
@@ -39,33 +49,52 @@ def format_of(config: dict[str, Any], model: str) -> Format | None:
     except ValidationError as errors:
         error = errors.errors()[0]
         value = "missing" if error["type"] == "missing" else f"{error['input']!r:.80}"
+        field = ".".join(map(str, error["loc"]))
         raise CheckpointError(
             f"{model!r} is quantized ({method}) in a way that is not supported:"
-            f" quantization_config.{'.'.join(map(str, error['loc']))} is {value}. {error['msg']}."
+            f" quantization_config.{field} is {value}. {error['msg']}."
         ) from None
 
 
 def with_quantized_weights(
-    stored: dict[str, Stored], layout: Format, folder: str, expected: Iterable[str]
-) -> dict[str, Stored]:
-    """The tensors of each quantized layer become one entry, under the key that its float weight would have."""
-    own = {name.rpartition(".")[2] for name in expected}  # A model may use any of our names for a weight.
-    marks = MARKS - own
-    not_applied = _NOT_APPLIED - own
-    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    stored: dict[str, StoredTensor], quant_format: QuantFormat, folder: str, expected: Iterable[str]
+) -> dict[str, StoredTensor]:
+    """Merges the tensors of each quantized layer into one entry, under the key that its float weight would have.
+
+    Args:
+        stored: The checkpoint's tensors, by key.
+        quant_format: The format of the quantized layers.
+        folder: The checkpoint's folder, for error messages.
+        expected: The names in the model's state dict.
+
+    Raises:
+        CheckpointError: A layer does not match the format, or no layer is quantized.
+    """
+    # A model may use any of the formats' names for a weight of its own.
+    used_by_model = {name.rpartition(".")[2] for name in expected}
+    quantized_names = QUANTIZED_TENSOR_NAMES - used_by_model
+    not_applied = _NOT_APPLIED - used_by_model
+
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for key, entry in stored.items():
         owner, dot, name = key.rpartition(".")
         if name not in not_applied:
             modules[owner + dot][name] = entry
+
+    entries = {}
     for prefix, tensors in modules.items():
-        if marks & tensors.keys():
-            layer = Layer(prefix, folder, tensors)
-            modules[prefix] = {"weight": layout.weight(layer)} | {x: tensors[x] for x in tensors if x == "bias"}
-            layer.check_all_taken()
-    entries = {prefix + name: entry for prefix, tensors in modules.items() for name, entry in tensors.items()}
+        if quantized_names & tensors.keys():
+            layer = QuantizedLayer(prefix, folder, tensors)
+            entries[f"{prefix}weight"] = quant_format.weight(layer)
+            layer.check_all_used()
+            if "bias" in tensors:
+                entries[f"{prefix}bias"] = tensors["bias"]
+        else:
+            for name, entry in tensors.items():
+                entries[prefix + name] = entry
     if not any(entry.quantized for entry in entries.values()):
         raise CheckpointError(
-            f"The config in {folder!r} says that it is quantized ({layout.quant_method}), but no tensor is."
+            f"The config in {folder!r} says that it is quantized ({quant_format.quant_method}), but no tensor is."
             " If the weights are floats, delete quantization_config from config.json."
         )
     return entries

@@ -1,72 +1,111 @@
-"""Keeps experts quantized where a checkpoint holds each alone and the model has one weight for all."""
+"""Keeps experts quantized where a checkpoint stores each alone and the model has one stacked weight for all.
+
+Throughout, `parts` holds the stored matrices as [projection][expert].
+"""
 
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from autodeploy.factories.tensor_index import FLOATS, Quantized, Stored
+from autodeploy.factories.tensor_index import FLOAT_DTYPES, StoredQuantized, StoredTensor
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
+# Each stacked weight, with the projections of one expert that it holds.
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
-def restack(entries: dict[str, Stored], model: nn.Module) -> None:
-    """Quantizers turn the experts of any model into plain MLPs, under names that transformers may not know."""
-    for prefix, module in model.named_modules():
-        weights = {
-            name: x for name, x in module.named_parameters(recurse=False) if name in _PROJECTIONS and x.ndim == 3
-        }
-        keys = {
-            name: [[f"{prefix}.{expert}.{part}.weight" for expert in range(len(x))] for part in _PROJECTIONS[name]]
-            for name, x in weights.items()
-        }
-        every_key = [key for parts in keys.values() for own in parts for key in own]
-        is_usable = (key in entries and (entries[key].quantized or entries[key].dtype in FLOATS) for key in every_key)
-        if not all(is_usable) or not getattr(module, "is_concatenated", True):
-            continue
-        parts = {name: [[entries.pop(key) for key in own] for own in keys[name]] for name in weights}
-        transposed = getattr(module, "is_transposed", not all(fills(parts[x], weights[x].shape) for x in weights))
-        for name, weight in weights.items():
-            if fills(parts[name], weight.mT.shape if transposed else weight.shape):
-                stack = _stack(parts[name])
-                entries[f"{prefix}.{name}"] = stack.transposed() if transposed else stack
+def restack_experts(entries: dict[str, StoredTensor], model: nn.Module) -> None:
+    """Replaces the entries of single experts with the stacked weights that the model has.
 
-
-def fills(parts: list[list[Stored]], shape: torch.Size) -> bool:
-    """Whether [projection][expert] matrices make a stack of this shape, each with an equal share of its outputs."""
-    return len(shape) == 3 and all(x.shape == (shape[1] / len(parts), shape[2]) for own in parts for x in own)
-
-
-def _stack(parts: list[list[Stored]]) -> Stored:
-    def read() -> Tensor:
-        return torch.stack([torch.cat([x.read() for x in own]) for own in zip(*parts, strict=True)])
-
-    return Stored(read, quantized=stacked(parts), was_quantized=any(x.quantized for own in parts for x in own))
-
-
-def stacked(parts: list[list[Stored]]) -> Quantized | None:
-    """`parts` is [projection][expert]. An expert's projections follow each other along its outputs.
-
-    None unless all have one kind and group their inputs alike, since a stack has one list of groups.
+    Quantizers turn the experts of any model into plain MLPs, under names that transformers may not know.
     """
-    experts = [[entry.quantized for entry in own if entry.quantized] for own in zip(*parts, strict=True)]
-    matrices = [x for own in experts for x in own]
-    if len(matrices) < len(parts) * len(experts) or len({x.kind for x in matrices}) > 1:
+    for prefix, module in model.named_modules():
+        if getattr(module, "is_concatenated", True):
+            _restack_module(entries, prefix, module)
+
+
+def _restack_module(entries: dict[str, StoredTensor], prefix: str, module: nn.Module) -> None:
+    weights = {}
+    keys = {}  # For each weight: [projection][expert].
+    for name, weight in module.named_parameters(recurse=False):
+        if name in _PROJECTIONS and weight.ndim == 3:
+            weights[name] = weight
+            keys[name] = [_expert_keys(prefix, projection, len(weight)) for projection in _PROJECTIONS[name]]
+    for projections in keys.values():
+        if not all(_can_stack(entries.get(key)) for key in chain.from_iterable(projections)):
+            return
+
+    parts = {}
+    for name, projections in keys.items():
+        parts[name] = [[entries.pop(key) for key in projection] for projection in projections]
+    fits_untransposed = all(fills_stack(parts[name], weight.shape) for name, weight in weights.items())
+    is_transposed = getattr(module, "is_transposed", not fits_untransposed)
+    for name, weight in weights.items():
+        shape = weight.mT.shape if is_transposed else weight.shape
+        if fills_stack(parts[name], shape):
+            stack = _stack(parts[name])
+            entries[f"{prefix}.{name}"] = stack.transposed() if is_transposed else stack
+
+
+def _expert_keys(prefix: str, projection: str, num_experts: int) -> list[str]:
+    return [f"{prefix}.{expert}.{projection}.weight" for expert in range(num_experts)]
+
+
+def _can_stack(entry: StoredTensor | None) -> bool:
+    return entry is not None and (entry.quantized is not None or entry.dtype in FLOAT_DTYPES)
+
+
+def fills_stack(parts: list[list[StoredTensor]], shape: torch.Size) -> bool:
+    """Returns whether the matrices make a stack of this shape, each with an equal share of an expert's outputs."""
+    if len(shape) != 3:
+        return False
+    _, outputs, inputs = shape
+    return all(entry.shape == (outputs / len(parts), inputs) for entry in chain.from_iterable(parts))
+
+
+def _stack(parts: list[list[StoredTensor]]) -> StoredTensor:
+    def read() -> Tensor:
+        experts = []
+        for projections in zip(*parts, strict=True):
+            experts.append(torch.cat([entry.read() for entry in projections]))
+        return torch.stack(experts)
+
+    was_quantized = any(entry.quantized for entry in chain.from_iterable(parts))
+    return StoredTensor(read, quantized=stack_quantized(parts), was_quantized=was_quantized)
+
+
+def stack_quantized(parts: list[list[StoredTensor]]) -> StoredQuantized | None:
+    """Stacks quantized experts without dequantizing them. An expert's projections are concatenated along its outputs.
+
+    Returns:
+        None unless all matrices have one quantization type and group their inputs alike, since a stack has one list
+        of groups.
+    """
+    experts = []
+    for projections in zip(*parts, strict=True):
+        experts.append([entry.quantized for entry in projections if entry.quantized])
+    matrices = list(chain.from_iterable(experts))
+    are_all_quantized = len(matrices) == len(parts) * len(experts)
+    if not are_all_quantized or len({matrix.kind for matrix in matrices}) > 1:
         return None
-    if any(x.is_reordered for x in matrices):
+    if any(matrix.is_reordered for matrix in matrices):
         groups = matrices[0].read().groups
-        if not all(x.read().groups.equal(groups) for x in matrices[1:]):
+        if not all(matrix.read().groups.equal(groups) for matrix in matrices[1:]):
             return None
 
     def read() -> QuantizedWeight:
-        return QuantizedWeight.concat(
-            [_as_stack(QuantizedWeight.concat([x.read() for x in own])) for own in experts], dim=0
-        )
+        stacks = []
+        for projections in experts:
+            expert = QuantizedWeight.concat([matrix.read() for matrix in projections])
+            stacks.append(_as_stack(expert))
+        return QuantizedWeight.concat(stacks, dim=0)
 
-    return Quantized(matrices[0].kind, read)
+    return StoredQuantized(matrices[0].kind, read)
 
 
 def _as_stack(matrix: QuantizedWeight) -> QuantizedWeight:
+    """Returns a stack of one expert."""
     zeros = None if matrix.zeros is None else matrix.zeros[None]
     return replace(matrix, codes=matrix.codes[None], scales=matrix.scales[None], zeros=zeros)

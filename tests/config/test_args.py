@@ -1,3 +1,5 @@
+"""`LlmArgs`: the sources of options, their aliases and their errors."""
+
 import pytest
 import torch
 
@@ -12,7 +14,8 @@ def test_keywords_beat_the_environment_which_beats_yaml_where_the_last_file_wins
     monkeypatch.setenv("AD_MAX_SEQ_LEN", "33")
     monkeypatch.setenv("AD_MAX_BATCH_SIZE", "3")
     monkeypatch.setenv("AD_KV_CACHE_CONFIG__TOKENS_PER_BLOCK", "64")
-    files, cache = [tmp_path / "a.yaml", tmp_path / "b.yaml"], KvCacheConfig(enable_block_reuse=False)
+    files = [tmp_path / "a.yaml", tmp_path / "b.yaml"]
+    cache = KvCacheConfig(enable_block_reuse=False)
     args = LlmArgs(model="m", yaml_extra=files, max_batch_size=4, kv_cache_config=cache)
     assert (args.max_batch_size, args.max_seq_len, args.stream_interval) == (4, 33, 2)
     assert args.kv_cache_config == KvCacheConfig(

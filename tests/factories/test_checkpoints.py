@@ -1,3 +1,5 @@
+"""Checkpoints in floats: their file formats, damaged ones, the Hub and overrides of their config."""
+
 import json
 import os
 import subprocess
@@ -48,7 +50,8 @@ def test_bin_weights(editable_checkpoint, reference, shards):
 def test_sharded_safetensors_and_a_missing_shard(reference, tmp_path):
     reference.save_pretrained(tmp_path, max_shard_size="100KB")
     assert_same_weights(open_model(tmp_path), reference)
-    (shard := sorted(tmp_path.glob("*.safetensors"))[1]).unlink()
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    shard.unlink()
     with pytest.raises(CheckpointError, match=f"{shard.name}' is missing"):
         open_model(tmp_path)
 
@@ -71,7 +74,7 @@ def test_a_stored_head_that_differs_wins_over_the_tie_as_in_transformers(tmp_pat
         tiny.assert_follows(tiny.reference(tmp_path), tiny.generate(llm, [1, 2], max_tokens=3, logprobs=5), 1e-3)
 
 
-def cut(path):
+def truncate(path):
     path.write_bytes(path.read_bytes()[:-200])
 
 
@@ -82,14 +85,14 @@ def replace_weight(folder, change):
 
 
 DAMAGE = {
-    r"model\.safetensors' is damaged": lambda folder: cut(folder / "model.safetensors"),
+    r"model\.safetensors' is damaged": lambda folder: truncate(folder / "model.safetensors"),
     r"safetensors' is damaged \(": lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"),
-    r"pytorch_model\.bin' is damaged": lambda folder: (to_bin(folder, 1), cut(folder / "pytorch_model.bin")),
+    r"pytorch_model\.bin' is damaged": lambda folder: (to_bin(folder, 1), truncate(folder / "pytorch_model.bin")),
     r"has no model\.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
     r"config\.json' is missing": lambda folder: (folder / "config.json").unlink(),
-    r"/config\.json' is damaged": lambda folder: cut(folder / "config.json"),
+    r"/config\.json' is damaged": lambda folder: truncate(folder / "config.json"),
     r"generation_config\.json' is damaged": lambda folder: (folder / "generation_config.json").write_text("{"),
-    r"tokenizer\.json' is damaged": lambda folder: cut(folder / "tokenizer.json"),
+    r"tokenizer\.json' is damaged": lambda folder: truncate(folder / "tokenizer.json"),
     r"skip_tokenizer_init": lambda folder: [path.unlink() for path in folder.glob("tokenizer*")],
     r"gate_proj\.weight has the shape \[100, 72\]": lambda folder: edit_config(folder, intermediate_size=64),
     r"cannot use.*no_such_type": lambda folder: edit_config(folder, model_type="no_such_type"),
@@ -209,7 +212,7 @@ def test_rope_overrides_apply_in_either_spelling(editable_checkpoint, older_file
     assert config.rope_parameters.items() >= {"rope_type": "linear", "factor": 2.0, "rope_theta": 5.0}.items()
 
 
-def test_derived_fields_follow_an_override_and_a_lost_override_is_refused(tmp_path):
+def test_derived_fields_follow_an_override_and_a_lost_override_is_rejected(tmp_path):
     def config(**overrides):
         return LlmArgs(model=tmp_path, model_kwargs=overrides).create_factory().config
 

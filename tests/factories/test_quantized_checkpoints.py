@@ -1,4 +1,4 @@
-"""Ready-made quantized checkpoints. make_quantized.py wrote them with each format's own library."""
+"""Pre-quantized checkpoints. make_quantized.py wrote them with each format's own library."""
 
 import json
 import logging
@@ -15,9 +15,10 @@ from tests.scripts.make_quantized import CHECKPOINTS, FOLDER, dequantized, diges
 from tests.support import tiny, tiny_vision
 
 PROMPTS = [[2, 3, 5, 7, 11, 13, 17, 19, 23], [9]]
-UP, EXPERT = "model.layers.0.mlp.up_proj", "model.layers.0.block_sparse_moe.experts.1.w1"
+UP = "model.layers.0.mlp.up_proj"
+EXPERT = "model.layers.0.block_sparse_moe.experts.1.w1"
 STACKS = ["model.layers.0.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"]
-needs_flat_tower = pytest.mark.skipif(
+needs_flat_vision_encoder = pytest.mark.skipif(
     hasattr(modeling_clip, "CLIPVisionTransformer"), reason="ct-llava has names that this transformers does not read"
 )
 
@@ -28,48 +29,49 @@ def open_model(folder):
 
 def located(layer):
     """The weight that a layer of a checkpoint is in, and a function that takes it out."""
-    if found := re.fullmatch(r"(.*experts)\.(\d)\.(\w+)", layer.replace("block_sparse_moe", "mlp")):
-        half = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}.get(found[3])
+    expert = re.fullmatch(r"(.*experts)\.(\d)\.(\w+)", layer.replace("block_sparse_moe", "mlp"))
+    if expert:
+        prefix, index, projection = expert.groups()
+        half = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}.get(projection)
         if half is None:
-            return f"{found[1]}.down_proj", lambda stack: stack[int(found[2])]
-        return f"{found[1]}.gate_up_proj", lambda stack: stack[int(found[2])].chunk(2)[half]
+            return f"{prefix}.down_proj", lambda stack: stack[int(index)]
+        return f"{prefix}.gate_up_proj", lambda stack: stack[int(index)].chunk(2)[half]
     layer = re.sub(r"^language_model\.model", "model.language_model", layer)
-    return re.sub(
-        r"^(vision_tower|multi_modal_projector)(\.vision_model)?", r"model.\1", layer
-    ) + ".weight", lambda x: x
+    layer = re.sub(r"^(vision_tower|multi_modal_projector)(\.vision_model)?", r"model.\1", layer)
+    return f"{layer}.weight", lambda weight: weight
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=needs_flat_tower if name == "ct-llava" else ()) for name in CHECKPOINTS]
+    "name", [pytest.param(name, marks=needs_flat_vision_encoder if name == "ct-llava" else ()) for name in CHECKPOINTS]
 )
 def test_weights_equal_those_that_the_formats_library_dequantizes(name, caplog):
-    model, digests = open_model(FOLDER / name), json.loads((FOLDER / name / "expected.json").read_text())["digests"]
-    widened = STACKS if name == "gptq-experts-desc-act" else []
-    assert {*model.kinds, *widened} == {located(layer)[0] for layer in digests} > set()
+    model = open_model(FOLDER / name)
+    digests = json.loads((FOLDER / name / "expected.json").read_text())["digests"]
+    as_floats = STACKS if name == "gptq-experts-desc-act" else []
+    assert {*model.kinds, *as_floats} == {located(layer)[0] for layer in digests} > set()
     for layer, expected in digests.items():
         key, take = located(layer)
         weight = model.read(key)
-        assert (
-            digest(take(weight.mT if name == "gptq-gpt2" or ".feed_forward.experts" in key else weight)) == expected
-        ), layer
+        is_transposed = name == "gptq-gpt2" or ".feed_forward.experts" in key
+        assert digest(take(weight.mT if is_transposed else weight)) == expected, layer
         assert model.read(key, (0, 1, 2)).equal(weight[1:2])
-        if key not in widened:
-            coded = model.read_coded(key)
-            assert coded.kind == model.kinds[key]
-            assert coded.weight().equal(weight)
+        if key not in as_floats:
+            quantized = model.read_coded(key)
+            assert quantized.kind == model.kinds[key]
+            assert quantized.weight().equal(weight)
     assert "does not use" not in caplog.text
-    assert ("held as floats" in caplog.text) == bool(widened)
+    assert ("held as floats" in caplog.text) == bool(as_floats)
 
 
 def test_the_checkpoints_have_what_they_are_there_for():
-    def coded(name, layer=UP):
+    def quantized(name, layer=UP):
         return open_model(FOLDER / name).read_coded(f"{layer}.weight")
 
-    assert (coded("gptq-4").zeros, coded("gptq-4").group_size) == (None, 32)
-    assert coded("gptq-4-desc-act-asymmetric").group_size is coded("ct-actorder").group_size is None
-    assert coded("gptq-4-desc-act-asymmetric", "model.layers.0.self_attn.v_proj").zeros.min() == -8  # It borrows.
-    assert coded("gptq-8-rows-asymmetric", "model.layers.0.mlp.down_proj").group_size == 128
-    assert coded("ct-fp8-block").groups.bincount().tolist() == [48, 16]
+    assert (quantized("gptq-4").zeros, quantized("gptq-4").group_size) == (None, 32)
+    assert quantized("gptq-4-desc-act-asymmetric").group_size is quantized("ct-actorder").group_size is None
+    assert quantized("gptq-4-desc-act-asymmetric", "model.layers.0.self_attn.v_proj").zeros.min() == -8  # It borrows.
+    assert quantized("gptq-8-rows-asymmetric", "model.layers.0.mlp.down_proj").group_size == 128
+    assert quantized("ct-fp8-block").groups.bincount().tolist() == [48, 16]
     for name in ("gptq-v2-mixed", "ct-packed-mixed"):
         assert set(open_model(FOLDER / name).kinds.values()) == {"int4", "int8"}
 
@@ -142,7 +144,7 @@ BAD_TENSORS = {
 
 
 @pytest.mark.parametrize("reason", [*BAD_CONFIGS, *BAD_TENSORS])
-def test_what_is_not_supported_or_does_not_fit_is_refused_by_name(tmp_path, reason):
+def test_what_is_not_supported_or_does_not_fit_is_rejected_by_name(tmp_path, reason):
     if reason in BAD_CONFIGS:
         folder = edited(tmp_path, *BAD_CONFIGS[reason])
     else:
@@ -213,7 +215,7 @@ def test_logprobs_are_those_of_transformers_on_the_dequantized_weights_which_sta
 
 
 @pytest.mark.parametrize("name", ["awq", *map(heavy, ["gptq-8-rows-asymmetric", "ct-actorder"])])
-def test_integer_products_stay_near_them(name):
+def test_integer_matmuls_stay_near_them(name):
     """They round their inputs to 8 bits, which is as many as bfloat16 has."""
     assert_follows(name, 16 * torch.finfo(torch.bfloat16).eps, dtype="auto")
 
@@ -231,7 +233,7 @@ def test_two_ranks(name):
     assert max(rank.weight_bytes for rank in report.ranks) < bytes_in_floats(name) / 3
 
 
-@needs_flat_tower
+@needs_flat_vision_encoder
 def test_a_vision_language_model_takes_images(tmp_path):
     quantized, floats = (tiny_vision.save(tmp_path / name, "llava") for name in ("quantized", "floats"))
     shutil.copytree(FOLDER / "ct-llava", quantized, dirs_exist_ok=True)
