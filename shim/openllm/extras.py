@@ -1,12 +1,12 @@
-"""The packages that only some of this interface needs."""
+"""Explains which extra to install when an optional package is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def needing(package: str, extra: str) -> Iterator[None]:
-    """Put around the import of `package`."""
+def requires_extra(package: str, extra: str) -> Iterator[None]:
+    """Wraps the import of `package`, so that its absence gives an error that names the extra."""
     try:
         yield
     except ModuleNotFoundError as error:

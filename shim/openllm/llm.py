@@ -1,4 +1,4 @@
-"""OpenLLM's `LLM`, over ours."""
+"""OpenLLM's `LLM` class, implemented on `autodeploy.LLM`."""
 
 import json
 import os
@@ -17,14 +17,17 @@ from autodeploy.config.sampling_params import as_list
 from autodeploy.errors import InvalidRequestError, OptionError, suggestion
 from autodeploy.factories import ModelFactory
 from autodeploy.shim.openllm import config, loading
-from autodeploy.shim.openllm.answer import Answer
+from autodeploy.shim.openllm.running_request import RunningRequest
 from autodeploy.shim.openllm.store import Store, StoredModel, Tag
 
 
 class LLM:
-    """Made by `from_pretrained`, which checks the options. The model is fetched and deployed on first use.
+    """A model behind the interface of OpenLLM's `LLM`.
 
-    `config` holds the defaults for generation.
+    Create it with `from_pretrained`, which checks the options. The model is downloaded and loaded on first use.
+
+    Attributes:
+        config: The default generation options.
     """
 
     def __init__(
@@ -58,37 +61,59 @@ class LLM:
         trust_remote_code: bool = False,
         **attrs: Any,
     ) -> Self:
-        """Further keywords are defaults for generation, or fields of `LlmArgs`."""
+        """Checks the options and creates an `LLM`. Nothing is downloaded or loaded yet.
+
+        Args:
+            model_id: A Hub name or a folder.
+            model_version: A revision on the Hub or, for a folder, the version in its `tag`.
+            quantize: "int8", "int4" or "gptq".
+            adapter_id: The folder or Hub name of one LoRA adapter, which is active from the start.
+            adapter_name: That adapter's name. The default is "default".
+            adapter_map: Several adapters, as a dict from folder or Hub name to name. The one named "default" or None
+                is active from the start.
+            quantization_config: A `BitsAndBytesConfig` with `load_in_8bit` or `load_in_4bit`, in place of `quantize`.
+            trust_remote_code: Whether to run code that comes with the checkpoint.
+            **attrs: Default generation options, such as `max_new_tokens`, or fields of `LlmArgs`.
+
+        Raises:
+            OptionError: An option is unknown, has a bad value or is not supported.
+        """
         if not isinstance(model_version, str | None):
             raise OptionError(f"model_version must be a string, not {type(model_version).__name__}.")
-        generation = config.DEFAULTS | config.stated({name: attrs.pop(name) for name in config.NAMES & attrs.keys()})
+        generation_options = {name: attrs.pop(name) for name in config.NAMES & attrs.keys()}
+        generation = config.DEFAULTS | config.normalize(generation_options)
         config.sampling_params(generation)  # A bad value fails now.
         adapters = loading.named_adapters(adapter_id, adapter_name, adapter_map)
-        if adapters and not attrs.setdefault("enable_lora", True):
-            raise OptionError("Adapters are given, and enable_lora is false. Leave it unset.")
-        attrs |= {"quantize": loading.quantization(quantize, quantization_config)}
+        if adapters:
+            attrs.setdefault("enable_lora", True)
+            if not attrs["enable_lora"]:
+                raise OptionError("Adapters are given, and enable_lora is false. Leave it unset.")
+        attrs["quantize"] = loading.quantization(quantize, quantization_config)
         options = loading.engine_options(attrs) | {"trust_remote_code": trust_remote_code}
         if "tokenizer_revision" in options:  # The engine is given a folder, which has no revisions.
             options.setdefault("tokenizer", model_id)
-        first = adapter_name or loading.DEFAULT_ADAPTER
-        return cls(model_id, model_version, generation, options, adapters, first if first in adapters else None)
+        default_name = adapter_name or loading.DEFAULT_ADAPTER
+        active_adapter = default_name if default_name in adapters else None
+        return cls(model_id, model_version, generation, options, adapters, active_adapter)
 
     @property
     def model_id(self) -> str:
+        """The model's Hub name or folder."""
         return self._args.model
 
     @property
     def tag(self) -> Tag:
-        """Its version is the Hub commit, or a hash of a folder's content."""
+        """The model's name and version. The version is the Hub commit, or a hash of a folder's content."""
         return self._store.tag
 
     @property
     def llm_type(self) -> str:
+        """A short name of the model: its folder's name, or its Hub name with dashes."""
         return self._store.name
 
     @property
     def identifying_params(self) -> dict[str, Any]:
-        """What shapes an answer. LangChain's cache is keyed by it."""
+        """Everything that affects the output. LangChain's cache is keyed by it."""
         from_variables = self._args.model_dump(exclude_unset=True, exclude={"model", *self._options})
         return {
             "configuration": _as_json(self.config),
@@ -101,16 +126,20 @@ class LLM:
         }
 
     def import_model(self) -> StoredModel:
-        """Fetches the model and its adapters from the Hub. Later starts take those files, and ask the Hub nothing."""
+        """Downloads the model and its adapters from the Hub. Later starts use those files, and do not contact the Hub.
+
+        Returns:
+            The model's tag and local folder.
+        """
         return self._store.add(list(self._adapters.values()), refresh=True)
 
     def ensure_model_id_exists(self) -> StoredModel:
-        """Imports what has not been imported yet."""
+        """Like `import_model`, but downloads only what has not been imported yet."""
         return self._store.add(list(self._adapters.values()), refresh=False)
 
     @property
     def engine(self) -> "autodeploy.LLM":
-        """The deployment that answers."""
+        """The `autodeploy.LLM` that runs the requests. The first access loads the model."""
         with self._starting:
             if self._engine is None:
                 with ExitStack() as on_failure:
@@ -127,7 +156,10 @@ class LLM:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """Set up for batches as OpenLLM's was. The engine has its own, unless an object was passed as `tokenizer`."""
+        """The transformers tokenizer, set up for batches as OpenLLM's was.
+
+        The engine has its own copy, unless an object was passed as `tokenizer`.
+        """
         if not isinstance(self._args.tokenizer, str | None):
             return self._args.tokenizer
         factory = self._factory(weights=False)
@@ -146,30 +178,67 @@ class LLM:
         return module
 
     def sanitize_parameters(self, prompt: str, **attrs: Any) -> tuple[str, dict[str, Any], dict[str, Any]]:
-        """For subclasses: the prompt, the keywords for `generate`, and those for `postprocess_generate`."""
+        """A hook for subclasses, which prepares a call of the model.
+
+        Args:
+            prompt: The prompt of the call.
+            **attrs: The keywords of the call.
+
+        Returns:
+            The prompt, the keywords for `generate`, and the keywords for `postprocess_generate`.
+        """
         return prompt, attrs, attrs
 
     def postprocess_generate(self, prompt: str, generation_result: Any, **attrs: Any) -> Any:
-        """For subclasses: the result of a call, from that of `generate`. Here it is the text, or a list of `n`."""
+        """A hook for subclasses, which makes the result of a call.
+
+        Args:
+            prompt: The prompt from `sanitize_parameters`.
+            generation_result: What `generate` has returned.
+            **attrs: The keywords from `sanitize_parameters`.
+
+        Returns:
+            By default the text, or a list of texts if `n` is above 1.
+        """
         records = [generation_result] if isinstance(generation_result, Mapping) else generation_result
         texts = [record["text"] if isinstance(record, Mapping) else record for record in records]
         return texts[0] if len(texts) == 1 else texts
 
     def __call__(self, prompt: str, **attrs: Any) -> Any:
+        """Completes a prompt through `sanitize_parameters`, `generate` and `postprocess_generate`."""
         prompt, for_generate, for_postprocess = self.sanitize_parameters(prompt, **attrs)
         return self.postprocess_generate(prompt, self.generate(prompt, **for_generate), **for_postprocess)
 
     def predict(self, prompt: str, **attrs: Any) -> Any:
+        """The same as calling the model."""
         return self(prompt, **attrs)
 
     def generate(self, prompt: str, **attrs: Any) -> list[dict[str, Any]]:
-        """For each of the `n` answers, the record with which `generate_iterator` would end."""
-        with self._start(prompt, attrs) as answer:
-            return answer.wait()
+        """Completes a prompt.
+
+        Args:
+            prompt: The text to continue.
+            **attrs: Generation options for this call, and `adapter_name`.
+
+        Returns:
+            For each of the `n` completions, a dict of its `text`, `usage` and `finish_reason`.
+        """
+        with self._start(prompt, attrs) as request:
+            return request.wait()
 
     def generate_one(self, prompt: str, stop: str | Iterable[str] | None, **attrs: Any) -> list[dict[str, str]]:
-        with self._start(prompt, attrs | {"stop": stop}) as answer:
-            return [{"generated_text": record["text"]} for record in answer.wait()]
+        """Completes a prompt up to a stop string.
+
+        Args:
+            prompt: The text to continue.
+            stop: Strings that end the completion.
+            **attrs: Generation options for this call, and `adapter_name`.
+
+        Returns:
+            For each of the `n` completions, a dict of its `generated_text`.
+        """
+        with self._start(prompt, attrs | {"stop": stop}) as request:
+            return [{"generated_text": record["text"]} for record in request.wait()]
 
     def generate_iterator(
         self,
@@ -181,35 +250,62 @@ class LLM:
         stop_token_ids: list[int] | None = None,
         **attrs: Any,
     ) -> Iterator[dict[str, Any]]:
-        """Records of the `text` so far, its `usage` and, in the last, the `finish_reason`. Closing it ends the work."""
-        attrs |= {"context_length": context_length, "echo": echo, "stop": stop, "stop_token_ids": stop_token_ids}
-        with self._start(prompt, attrs | {"stream_interval": stream_interval}, streaming=True) as answer:
-            yield from answer
+        """Streams a completion. Closing the iterator aborts the request.
 
-    def _start(self, prompt: str, attrs: Mapping[str, Any], streaming: bool = False) -> Answer:
-        """Every way to generate comes through here, also the service and the LangChain model."""
+        Args:
+            prompt: The text to continue.
+            context_length: If given, the prompt loses its start until it fits in this many tokens with the completion.
+            echo: Whether the text starts with the prompt.
+            stream_interval: The number of tokens between two records.
+            stop: Strings that end the completion.
+            stop_token_ids: Tokens that end the completion.
+            **attrs: Generation options for this call, and `adapter_name`.
+
+        Yields:
+            Dicts of the `text` so far, its `usage` and the `finish_reason`, which is None until the last.
+        """
+        attrs |= {"context_length": context_length, "echo": echo, "stop": stop, "stop_token_ids": stop_token_ids}
+        with self._start(prompt, attrs | {"stream_interval": stream_interval}, streaming=True) as request:
+            yield from request
+
+    def _start(self, prompt: str, attrs: Mapping[str, Any], streaming: bool = False) -> RunningRequest:
+        """Starts a request. Every way to generate calls this, also the service and the LangChain model."""
         attrs = dict(attrs)
         adapter_name = attrs.pop("adapter_name", None)
         echo = bool(attrs.pop("echo", False))
-        interval = config.counted("stream_interval", attrs.pop("stream_interval", 1))
-        if isinstance(stop := attrs.get("stop"), Iterable) and not isinstance(stop, str):
+        interval = config.positive_int("stream_interval", attrs.pop("stream_interval", 1))
+        stop = attrs.get("stop")
+        if isinstance(stop, Iterable) and not isinstance(stop, str):
             attrs["stop"] = list(stop)
-        params = config.sampling_params(config.DEFAULTS | config.stated(self.config) | config.stated(attrs), echo)
+        generation = config.DEFAULTS | config.normalize(self.config) | config.normalize(attrs)
+        params = config.sampling_params(generation, echo)
         if streaming and params.n > 1:
-            raise OptionError(f"A stream holds one answer, and n is {params.n}. Use generate for several.")
+            raise OptionError(f"A stream holds one completion, and n is {params.n}. Use generate for several.")
         adapter = self._adapter(adapter_name)
-        return Answer(self.engine.generate_async(prompt, params, adapter, streaming=streaming), echo, interval)
+        result = self.engine.generate_async(prompt, params, adapter, streaming=streaming)
+        return RunningRequest(result, echo, interval)
 
     def embeddings(
         self, prompts: str | Sequence[str], adapter_name: str | None = None, truncate: bool = False
     ) -> dict[str, Any]:
-        """`embeddings` has a list of floats for each prompt, and `num_tokens` counts the tokens of all."""
+        """Embeds texts.
+
+        Args:
+            prompts: One text or several.
+            adapter_name: The adapter to use, in place of the active one.
+            truncate: Whether a text that is too long is truncated. Otherwise it is an error.
+
+        Returns:
+            A dict of `embeddings`, with a list of floats for each text, and `num_tokens`, the tokens of all texts.
+        """
         if not isinstance(prompts, Iterable):
             raise InvalidRequestError(f"prompts must be a list of texts, not {type(prompts).__name__}.")
         adapter = self._adapter(adapter_name)
+        if isinstance(prompts, str):
+            prompts = [prompts]
         results = []
         with ExitStack() as at_end:
-            for prompt in [prompts] if isinstance(prompts, str) else prompts:
+            for prompt in prompts:
                 results.append(self.engine.embed_async(prompt, lora_request=adapter, truncate=truncate))
                 at_end.callback(results[-1].abort)
             vectors: list[Any] = [result.result().embedding for result in results]
@@ -217,8 +313,14 @@ class LLM:
         return {"embeddings": [vector.tolist() for vector in vectors], "num_tokens": num_tokens}
 
     def set_adapter(self, adapter_name: str | None) -> None:
-        """Chooses the adapter for calls that name none. None is the base model."""
-        self._active_adapter = None if adapter_name is None else self._known(adapter_name)
+        """Chooses the adapter for calls that name none.
+
+        Args:
+            adapter_name: The name of an adapter that `from_pretrained` was given, or None for the base model.
+        """
+        if adapter_name is not None:
+            self._check_adapter_name(adapter_name)
+        self._active_adapter = adapter_name
 
     def apply_adapter(
         self,
@@ -227,12 +329,20 @@ class LLM:
         load_adapters: str | list[str] | None = None,
         use_cache: bool = True,
     ) -> None:
-        """Deploys the model and checks the adapters now. Their files are read again whenever they have changed."""
-        _need_lora(adapter_type)
+        """Loads the model and checks the adapters now. Their files are read again whenever they have changed.
+
+        Args:
+            inference_mode: Must be True. For training, use `prepare_for_training`.
+            adapter_type: Must be "lora".
+            load_adapters: The names of the adapters to check. None and "all" mean all of them.
+            use_cache: Accepted for compatibility, and ignored.
+        """
+        _require_lora(adapter_type)
         if not inference_mode:
             raise OptionError("inference_mode=False is not supported. Use prepare_for_training.")
-        wanted = self._adapters if load_adapters in (None, "all") else as_list(load_adapters)
-        names = [self._known(name) for name in wanted]
+        names = list(self._adapters) if load_adapters in (None, "all") else as_list(load_adapters)
+        for name in names:
+            self._check_adapter_name(name)
         self._load_adapters(self.engine, names)
 
     def _load_adapters(self, engine: "autodeploy.LLM", names: Iterable[str]) -> None:
@@ -240,32 +350,50 @@ class LLM:
             engine.load_adapter(name, self._store.adapter_folder(self._adapters[name]))
 
     def _adapter(self, name: str | None) -> LoRARequest | None:
-        name = self._active_adapter if name is None else self._known(name)
-        return None if name is None else self.engine.adapters[name]
+        """Returns the adapter for a call: the one that it names, or else the active one."""
+        if name is None:
+            name = self._active_adapter
+        else:
+            self._check_adapter_name(name)
+        if name is None:
+            return None
+        return self.engine.adapters[name]
 
-    def _known(self, name: Any) -> str:
+    def _check_adapter_name(self, name: Any) -> None:
         if not isinstance(name, str) or name not in self._adapters:
             advice = suggestion(str(name), self._adapters) or " Give it to from_pretrained in adapter_map."
             raise OptionError(f"No adapter is named {name!r}.{advice}")
-        return name
 
     def prepare_for_training(
         self, adapter_type: str = "lora", use_gradient_checkpointing: bool = True, **peft_options: Any
     ) -> tuple[Any, Any]:
-        """A PEFT model around a new copy of the module, and the tokenizer. The options are those of `LoraConfig`."""
+        """Wraps a new copy of the transformers module in a LoRA adapter that can be trained.
+
+        Args:
+            adapter_type: Must be "lora".
+            use_gradient_checkpointing: Whether activations are computed again in the backward pass, to save memory.
+            **peft_options: Fields of PEFT's `LoraConfig`.
+
+        Returns:
+            The PEFT model and the tokenizer.
+        """
         from autodeploy.shim.openllm.training import trainable
 
-        _need_lora(adapter_type)
+        _require_lora(adapter_type)
         return trainable(self._load_module, use_gradient_checkpointing, peft_options), self.tokenizer
 
     def to_runner(self, **options: Any) -> Any:
-        """A BentoML service, whose workers each deploy the model. The options are those of `bentoml.service`."""
+        """Creates a BentoML service, whose workers each load the model.
+
+        Args:
+            **options: Options of `bentoml.service`.
+        """
         from autodeploy.shim.openllm.runner import make_runner
 
         return make_runner(self, options)
 
     def shutdown(self) -> None:
-        """Frees the deployment. The next use makes a new one."""
+        """Frees the engine. The next use loads the model again."""
         with self._starting:
             engine = self._engine
             self._engine = None
@@ -282,7 +410,14 @@ class LLM:
 def Runner(
     model_id: str | os.PathLike[str], *, ensure_available: bool = False, init_local: bool = False, **attrs: Any
 ) -> Any:
-    """`LLM.from_pretrained(model_id, **attrs).to_runner()`. The two flags import the model, and deploy it here."""
+    """Creates a BentoML service for a model, as `LLM.from_pretrained(model_id, **attrs).to_runner()` does.
+
+    Args:
+        model_id: A Hub name or a folder.
+        ensure_available: Whether to download the model now.
+        init_local: Whether to load the model now, in this process.
+        **attrs: The other arguments of `LLM.from_pretrained`.
+    """
     runner = LLM.from_pretrained(model_id, **attrs).to_runner()
     if ensure_available:
         runner.download_model()
@@ -291,7 +426,7 @@ def Runner(
     return runner
 
 
-def _need_lora(adapter_type: str) -> None:
+def _require_lora(adapter_type: str) -> None:
     if str(getattr(adapter_type, "value", adapter_type)).lower() != "lora":
         raise OptionError(f"adapter_type={adapter_type!r} is not supported, because only 'lora' can be served.")
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from autodeploy.errors import InvalidRequestError, OptionError
 from autodeploy.shim.openllm import config
-from autodeploy.shim.openllm.answer import started
-from autodeploy.shim.openllm.extras import needing
+from autodeploy.shim.openllm.extras import requires_extra
 from autodeploy.shim.openllm.llm import LLM
+from autodeploy.shim.openllm.running_request import start_in_thread
 
-with needing("bentoml", "bentoml"):
+with requires_extra("bentoml", "bentoml"):
     import bentoml
     from bentoml.exceptions import InvalidArgument
 
@@ -19,12 +19,15 @@ Options = dict[str, Any] | None
 
 
 class Routes:
-    """A subclass names the `llm`. The methods are async, so that one worker puts many requests into a batch."""
+    """The API of the BentoML service. A subclass sets `llm`.
+
+    The methods are async, so that one worker puts many requests into a batch.
+    """
 
     llm: LLM
 
     def __init__(self) -> None:
-        self._engine = self.llm.engine  # A worker is ready only once the model is deployed.
+        self._engine = self.llm.engine  # A worker is ready only once the model is loaded.
 
     @bentoml.on_shutdown
     def shutdown(self) -> None:
@@ -38,7 +41,7 @@ class Routes:
         self, prompt: str, llm_config: Options = None, adapter_name: str | None = None
     ) -> dict[str, Any]:
         records = await self._records(prompt, {"llm_config": llm_config, "adapter_name": adapter_name})
-        return {"responses": records, "configuration": self.llm.config | config.stated(llm_config or {})}
+        return {"responses": records, "configuration": self.llm.config | config.normalize(llm_config or {})}
 
     @bentoml.api(route="/v1/generate_one")
     async def generate_one(
@@ -51,21 +54,25 @@ class Routes:
     async def generate_iterator(
         self, prompt: str, llm_config: Options = None, adapter_name: str | None = None
     ) -> AsyncGenerator[str, None]:
-        """Each piece is the text that is new."""
+        """Streams a completion. Each item is the text that is new."""
         attrs = {"llm_config": llm_config, "adapter_name": adapter_name}
         sent = 0
-        with _as_bad_request(), await started(self.llm._start, prompt, attrs, True) as answer:
-            async for record in answer:
-                if new := record["text"][sent:]:
-                    sent += len(new)
-                    yield new
+        with _as_bad_request(), await start_in_thread(self.llm._start, prompt, attrs, True) as request:
+            async for record in request:
+                new_text = record["text"][sent:]
+                if new_text:
+                    sent += len(new_text)
+                    yield new_text
 
     @bentoml.api(route="/v1/predict")
     async def predict(self, prompt: str, llm_config: Options = None, adapter_name: str | None = None) -> dict[str, Any]:
-        """A call of the model, through the hooks of its class."""
-        attrs = (llm_config or {}) | ({} if adapter_name is None else {"adapter_name": adapter_name})
-        if taken := attrs.keys() & {"self", "prompt", "generation_result"}:  # The hooks' own arguments.
-            raise InvalidArgument(f"Unknown generation option {taken.pop()!r}.")
+        """Calls the model, through the hooks of its class."""
+        attrs = dict(llm_config or {})
+        if adapter_name is not None:
+            attrs["adapter_name"] = adapter_name
+        for name in ("self", "prompt", "generation_result"):  # The hooks' own arguments.
+            if name in attrs:
+                raise InvalidArgument(f"Unknown generation option {name!r}.")
         with _as_bad_request():
             prompt, for_generate, for_postprocess = self.llm.sanitize_parameters(prompt, **attrs)
             records = await self._records(prompt, for_generate)
@@ -79,17 +86,22 @@ class Routes:
     @bentoml.api(route="/v1/metadata")
     def metadata(self) -> dict[str, Any]:
         params = self.llm.identifying_params
-        names = {"model_id": self.llm.model_id, "model_name": self.llm.llm_type, "tag": params["tag"]}
-        return names | {"configuration": params["configuration"], "adapters": list(params["adapters"])}
+        return {
+            "model_id": self.llm.model_id,
+            "model_name": self.llm.llm_type,
+            "tag": params["tag"],
+            "configuration": params["configuration"],
+            "adapters": list(params["adapters"]),
+        }
 
     async def _records(self, prompt: str, attrs: dict[str, Any]) -> list[dict[str, Any]]:
-        with _as_bad_request(), await started(self.llm._start, prompt, attrs) as answer:
-            return await answer.wait_async()
+        with _as_bad_request(), await start_in_thread(self.llm._start, prompt, attrs) as request:
+            return await request.wait_async()
 
 
 @contextmanager
 def _as_bad_request() -> Iterator[None]:
-    """BentoML hides the text of any other error behind a 500."""
+    """Turns the caller's mistakes into a 400 with their message. BentoML hides any other error behind a 500."""
     try:
         yield
     except (OptionError, InvalidRequestError) as error:

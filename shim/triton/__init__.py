@@ -1,4 +1,4 @@
-"""NeMo's exporter for Triton Inference Server, over an `LLM`. docs/triton.md says what carries over."""
+"""NeMo's exporter for Triton Inference Server, implemented on an `LLM`. docs/triton.md describes it."""
 
 from autodeploy.shim.triton.exporter import TritonExporter
 

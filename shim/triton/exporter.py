@@ -1,4 +1,4 @@
-"""The object that PyTriton's `bind` takes a model from."""
+"""The exporter, which supplies what PyTriton's `bind` needs: the tensors and the inference function."""
 
 import os
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class _Options(NamedTuple):
+    """The options for one prompt, with NeMo's defaults."""
+
     max_output_len: int = 64
     top_k: int = 1
     top_p: float = 0.1
@@ -39,14 +41,30 @@ _DEFAULT = _Options()
 
 
 class TritonExporter:
-    """`model` is the `LLM`, once `export` has made it."""
+    """Serves a model through Triton Inference Server, with the interface of NeMo's exporter.
+
+    Call `export`, and then give `triton_infer_fn`, `get_triton_input` and `get_triton_output` to PyTriton's `bind`.
+
+    Attributes:
+        model: The `LLM`, once `export` has created it.
+        lora_models: The folder or Hub name of each LoRA adapter, by its name.
+    """
 
     def __init__(self) -> None:
         self.model: LLM | None = None
         self.lora_models: dict[str, str | os.PathLike[str]] = {}
 
     def export(self, model: str | os.PathLike[str], enable_lora: bool = False, **options: Any) -> None:
-        """Deploys the model, in place of any other. `options` are keywords of `LLM`."""
+        """Loads a model, in place of any earlier one, together with the adapters that have been added.
+
+        Args:
+            model: A Hub name or a folder.
+            enable_lora: Whether requests may use LoRA adapters.
+            **options: Further keywords of `LLM`.
+
+        Raises:
+            CheckpointError: The model is a NeMo checkpoint, or it or an adapter cannot be read.
+        """
         if (Path(model) / "context").is_dir() and not (Path(model) / "config.json").exists():
             raise CheckpointError(f"{os.fspath(model)!r} is a NeMo checkpoint. Convert it with NeMo's export_ckpt.")
         self.shutdown()
@@ -61,7 +79,12 @@ class TritonExporter:
             raise
 
     def add_lora_models(self, lora_model_name: str, lora_model: str | os.PathLike[str]) -> None:
-        """`lora_model` is a PEFT folder or a Hub name. It is checked now, or else by `export`."""
+        """Adds a LoRA adapter. It is checked now if a model is loaded, and otherwise by `export`.
+
+        Args:
+            lora_model_name: The name by which requests choose it.
+            lora_model: A PEFT folder or a Hub name.
+        """
         if not lora_model_name:
             raise OptionError("lora_model_name is empty, which stands for the model with no adapter. Give a name.")
         if self.model:
@@ -77,23 +100,56 @@ class TritonExporter:
         temperature: float = _DEFAULT.temperature,
         lora_model_name: str | None = None,
     ) -> list[str]:
-        """The completion of each text."""
+        """Completes texts in this process, without a server.
+
+        Args:
+            input_texts: The prompts.
+            max_output_len: The most tokens to generate for each.
+            top_k: As in `SamplingParams`. The default of 1 is greedy.
+            top_p: As in `SamplingParams`.
+            temperature: As in `SamplingParams`.
+            lora_model_name: The adapter to use. None or an empty name means the base model.
+
+        Returns:
+            The completion of each prompt.
+        """
         options = _Options(max_output_len, top_k, top_p, temperature, lora_model_name)
-        return self._complete([(x, options) for x in ([input_texts] if isinstance(input_texts, str) else input_texts)])
+        if isinstance(input_texts, str):
+            input_texts = [input_texts]
+        return self._complete([(text, options) for text in input_texts])
 
     @property
     def get_triton_input(self) -> tuple[Any, ...]:
+        """The input tensors, for the `inputs` of PyTriton's `bind`."""
         return tensors.inputs()
 
     @property
     def get_triton_output(self) -> tuple[Any, ...]:
+        """The output tensors, for the `outputs` of PyTriton's `bind`."""
         return tensors.outputs()
 
     def triton_infer_fn(self, requests: Sequence[tensors.Tensors]) -> list[dict[str, numpy.ndarray]]:
-        """A response for each request. A failure is raised, and PyTriton sends it as the error of all of them."""
-        rows = [tensors.read_request(request) for request in requests]
-        texts = iter(self._complete([(prompt, _Options(**stated)) for each in rows for prompt, stated in each]))
-        return [tensors.write_response(request, list(islice(texts, request["prompts"].size))) for request in requests]
+        """Answers a batch of Triton requests. This is the `infer_func` for PyTriton's `bind`.
+
+        Args:
+            requests: The input tensors of each request, by name.
+
+        Returns:
+            The output tensors of each request.
+
+        Raises:
+            RequestError: Any of the requests failed. PyTriton sends this as the error of all of them.
+        """
+        jobs = []
+        for request in requests:
+            for prompt, options in tensors.read_request(request):
+                jobs.append((prompt, _Options(**options)))
+        texts = iter(self._complete(jobs))
+        responses = []
+        for request in requests:
+            own_texts = list(islice(texts, request["prompts"].size))
+            responses.append(tensors.write_response(request, own_texts))
+        return responses
 
     def shutdown(self) -> None:
         """Frees the model. The names of the adapters stay, for the next `export`."""
@@ -102,7 +158,8 @@ class TritonExporter:
             self.model = None
 
     def _complete(self, jobs: list[tuple[str, _Options]]) -> list[str]:
-        if not (llm := self.model):
+        llm = self.model
+        if not llm:
             raise InvalidRequestError("There is no model yet. Call export() first.")
         results = llm.generate(
             [{"prompt": prompt} for prompt, _ in jobs],
@@ -114,8 +171,10 @@ class TritonExporter:
 
 
 def _adapter(llm: "LLM", name: str | None) -> LoRARequest | None:
+    if not name:
+        return None
     known = llm.adapters
-    if name and name not in known:
+    if name not in known:
         hint = suggestion(name, known) or " Add it with add_lora_models, or with --lora."
         raise InvalidRequestError(f"lora_model_name {name!r} is not known.{hint}")
-    return known[name] if name else None
+    return known[name]

@@ -1,4 +1,4 @@
-"""The tensors of a Triton request, and the values in them."""
+"""The tensors of a Triton request and response, and their conversion to and from Python values."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ _OPTIONS: dict[str, type] = {
 
 
 def import_pytriton() -> Any:
+    """Imports PyTriton, or raises a `DeploymentError` that says how to install it."""
     try:
         return importlib.import_module("pytriton")
     except ImportError as error:
@@ -30,10 +31,13 @@ def import_pytriton() -> Any:
 
 
 def inputs() -> tuple[Any, ...]:
-    return _tensor("prompts", bytes), *(_tensor(name, dtype, optional=True) for name, dtype in _OPTIONS.items())
+    """Returns the specifications of the input tensors. All but the prompts are optional."""
+    options = [_tensor(name, dtype, optional=True) for name, dtype in _OPTIONS.items()]
+    return (_tensor("prompts", bytes), *options)
 
 
 def outputs() -> tuple[Any, ...]:
+    """Returns the specification of the output tensor."""
     return (_tensor("outputs", bytes),)
 
 
@@ -42,17 +46,28 @@ def _tensor(name: str, dtype: type, optional: bool = False) -> Any:
 
 
 def read_request(request: Tensors) -> list[tuple[str, dict[str, Any]]]:
-    """Each prompt, with the options that the request states for it."""
-    if unknown := [name for name in request if name not in ("prompts", *_OPTIONS)]:
-        raise InvalidRequestError(f"Unknown input {unknown[0]!r}.{suggestion(unknown[0], ['prompts', *_OPTIONS])}")
+    """Returns each prompt of a request, with the options that the request gives for it.
+
+    Raises:
+        InvalidRequestError: An input is unknown, is missing, has the wrong shape or is not UTF-8.
+    """
+    known = ["prompts", *_OPTIONS]
+    for name in request:
+        if name not in known:
+            raise InvalidRequestError(f"Unknown input {name!r}.{suggestion(name, known)}")
     if "prompts" not in request or not request["prompts"].size:
         raise InvalidRequestError("The input 'prompts' must hold at least one text.")
     columns = {name: _values(name, request[name], request["prompts"].shape) for name in request}
     prompts = columns.pop("prompts")
-    return [(prompt, {name: values[at] for name, values in columns.items()}) for at, prompt in enumerate(prompts)]
+    rows = []
+    for index, prompt in enumerate(prompts):
+        options = {name: values[index] for name, values in columns.items()}
+        rows.append((prompt, options))
+    return rows
 
 
 def _values(name: str, tensor: numpy.ndarray, shape: tuple[int, ...]) -> list[Any]:
+    """Returns a value for each prompt. `shape` is that of the prompts, to which the tensor is broadcast."""
     try:
         values = numpy.broadcast_to(tensor, shape).ravel().tolist()
     except ValueError:
@@ -66,5 +81,6 @@ def _values(name: str, tensor: numpy.ndarray, shape: tuple[int, ...]) -> list[An
 
 
 def write_response(request: Tensors, texts: Sequence[str]) -> dict[str, numpy.ndarray]:
+    """Returns the response's tensors, with the texts in the shape of the request's prompts."""
     encoded = numpy.array([text.encode() for text in texts], dtype=object)  # NumPy's own strings drop final zeros.
     return {"outputs": encoded.reshape(request["prompts"].shape)}

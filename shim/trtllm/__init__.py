@@ -1,4 +1,7 @@
-"""Plugs our LLM into TensorRT-LLM. docs/trtllm.md describes it. Importing this changes nothing."""
+"""A plug-in that runs this engine as TensorRT-LLM's `_autodeploy` backend.
+
+Importing it changes nothing: call `install`. docs/trtllm.md describes it.
+"""
 
 from autodeploy.shim.trtllm.hooks import install
 

@@ -1,4 +1,4 @@
-"""From TensorRT-LLM's objects to ours."""
+"""Converts TensorRT-LLM's options, prompts and sampling parameters to this engine's."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,49 +11,77 @@ from pydantic import BaseModel
 from autodeploy import GuidedDecodingParams, KvCacheConfig, OptionError, SamplingParams
 from autodeploy.shim.trtllm import upstream
 
-_DRAFTING = ("medusa_choices", "lookahead_decoding_config", "eagle_config")
-_PROMPT_NOTES = ("chat_template_applied", "mm_item_order")  # The text says as much.
-# They steer queues, routing or tracing, and cannot change an answer.
+_SPECULATIVE_FIELDS = ("medusa_choices", "lookahead_decoding_config", "eagle_config")
+_PROMPT_NOTES = ("chat_template_applied", "mm_item_order")  # They add nothing to the prompt's text.
+# These steer queues, routing or tracing, and cannot change an output.
 _REQUEST_HINTS = ("conversation_params", "priority", "scheduling_params", "trace_headers")
 _REQUEST_OPTIONS = ("streaming", "use_tqdm", "lora_request", "cache_salt", "return_errors")
 
 
 def options(theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """Their commands pass None, and one rank, for what the user has not stated."""
-    ours = {
-        name: value if name == "speculative_config" else _plain(value)
-        for name, value in theirs.items()
-        if value is not None
-    }
+    """Converts the keywords of TensorRT-LLM's `LLM` to those of `LlmArgs`.
+
+    Its commands pass None, and one rank, for what the user has not set. Those are dropped.
+    """
+    ours = {}
+    for name, value in theirs.items():
+        if value is None:
+            continue
+        ours[name] = value if name == "speculative_config" else _to_plain_data(value)
     if ours.get("tensor_parallel_size") == 1:
         del ours["tensor_parallel_size"]
     if isinstance(ours.get("tokenizer"), upstream.load().tokenizer_class):
         ours["tokenizer"] = ours["tokenizer"].tokenizer
-    if not any(getattr(ours.get("decoding_config"), name, True) for name in _DRAFTING):  # The bench always sends one.
+    if _is_empty_decoding_config(ours.get("decoding_config")):  # trtllm-bench always sends one.
         del ours["decoding_config"]
-    if isinstance(cache := ours.get("kv_cache_config"), Mapping):  # The bench lists every field.
-        defaults = upstream.defaults_of(upstream.load().cache_config_class)
-        idle = {name for name in defaults if cache.get(name) == defaults[name]} - KvCacheConfig.model_fields.keys()
-        ours["kv_cache_config"] = {name: value for name, value in cache.items() if name not in idle}
+    if isinstance(ours.get("kv_cache_config"), Mapping):  # trtllm-bench lists every field.
+        ours["kv_cache_config"] = _without_foreign_defaults(ours["kv_cache_config"])
     return ours
 
 
-def _plain(value: Any) -> Any:
+def _to_plain_data(value: Any) -> Any:
+    """Converts a pydantic model to a dict of the fields that were set, or None, and an enum to its name."""
     if isinstance(value, BaseModel):
         return {name: getattr(value, name) for name in value.model_fields_set} or None
-    return value.name if isinstance(value, Enum) else value
+    if isinstance(value, Enum):
+        return value.name
+    return value
+
+
+def _is_empty_decoding_config(config: Any) -> bool:
+    return all(hasattr(config, name) and not getattr(config, name) for name in _SPECULATIVE_FIELDS)
+
+
+def _without_foreign_defaults(cache: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the KV cache options that only TensorRT-LLM has, where they are at its defaults."""
+    defaults = upstream.defaults_of(upstream.load().cache_config_class)
+    at_default = {name for name in defaults if cache.get(name) == defaults[name]}
+    dropped = at_default - KvCacheConfig.model_fields.keys()
+    return {name: value for name, value in cache.items() if name not in dropped}
 
 
 def request_options(theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """`_postproc_params` is for workers that format answers. With none, their server does that itself."""
-    passed_over = (*_REQUEST_HINTS, *_REQUEST_OPTIONS, "_postproc_params")
+    """Selects the keywords of `generate` that this engine takes.
+
+    Raises:
+        OptionError: Another keyword is set, and is no hint.
+    """
+    # `_postproc_params` is for workers that format responses. With none, TensorRT-LLM's server does that itself.
+    allowed = (*_REQUEST_HINTS, *_REQUEST_OPTIONS, "_postproc_params")
     for name, value in theirs.items():
-        if name not in passed_over and (any(value) if isinstance(value, list) else value):
+        if name not in allowed and _is_set(value):
             raise OptionError(f"{name} is not supported; leave it unset.")
     return {name: theirs[name] for name in _REQUEST_OPTIONS if name in theirs}
 
 
+def _is_set(value: Any) -> bool:
+    if isinstance(value, list):  # It has an entry for each prompt.
+        return any(value)
+    return bool(value)
+
+
 def prompt(theirs: Any) -> Any:
+    """Converts a prompt. Text and token ids are returned as they are."""
     if isinstance(theirs, Mapping) and "input_ids" in theirs:  # A chat template's result, under transformers 5.
         return theirs["input_ids"]
     if isinstance(theirs, Mapping):
@@ -62,7 +90,14 @@ def prompt(theirs: Any) -> Any:
 
 
 def sampling_params(theirs: Any, num_logits: int) -> Any:
-    """A copy, since the bench changes one object for each request."""
+    """Converts sampling parameters, or a list of them.
+
+    The result is a copy, since trtllm-bench changes one object for each request.
+
+    Args:
+        theirs: TensorRT-LLM's `SamplingParams`. This engine's own, and None, are returned as they are.
+        num_logits: The size of the model's vocabulary, to which `embedding_bias` is padded or truncated.
+    """
     if isinstance(theirs, list | tuple):
         return [sampling_params(item, num_logits) for item in theirs]
     if isinstance(theirs, SamplingParams) or not dataclasses.is_dataclass(theirs):
@@ -70,17 +105,21 @@ def sampling_params(theirs: Any, num_logits: int) -> Any:
     fields = _fields_for(SamplingParams, theirs)
     if getattr(theirs, "_return_log_probs", False) and fields["logprobs"] is None:
         fields["logprobs"] = 0
-    if (guide := fields["guided_decoding"]) is not None:
-        fields["guided_decoding"] = GuidedDecodingParams(**_fields_for(GuidedDecodingParams, guide))
+    constraint = fields["guided_decoding"]
+    if constraint is not None:
+        fields["guided_decoding"] = GuidedDecodingParams(**_fields_for(GuidedDecodingParams, constraint))
     bias = fields["embedding_bias"]
     if isinstance(bias, torch.Tensor) and bias.ndim == 1 and not bias[num_logits:].any():
-        # Their server takes the size from the tokenizer, which leaves out added tokens and padding.
+        # TensorRT-LLM's server takes the size from the tokenizer, which leaves out added tokens and padding.
         fields["embedding_bias"] = torch.cat([bias, bias.new_zeros(num_logits)])[:num_logits]
     return SamplingParams(**fields)
 
 
 def _fields_for(ours: Any, theirs: Any) -> dict[str, Any]:
-    """A field that a later release adds is refused once it is used."""
+    """Returns the fields of the dataclass object `theirs` that the dataclass `ours` has too.
+
+    Any other field, as one that a later release adds, is rejected unless it is at its default.
+    """
     known = {field.name for field in dataclasses.fields(ours)}
     values = {}
     for field in dataclasses.fields(theirs):
@@ -93,4 +132,6 @@ def _fields_for(ours: Any, theirs: Any) -> dict[str, Any]:
 
 
 def _default(field: "dataclasses.Field[Any]") -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    if field.default_factory is dataclasses.MISSING:
+        return field.default
+    return field.default_factory()

@@ -1,4 +1,4 @@
-"""TensorRT-LLM has no registry of backends, so these patches stand in for one."""
+"""Patches TensorRT-LLM so that it uses this engine. It has no registry of backends to do that with."""
 
 import functools
 import importlib
@@ -20,14 +20,16 @@ PLUGIN_FOLDER = Path(__file__).resolve().parent / "custom_modules" / "autodeploy
 _PACKAGE = "tensorrt_llm._torch.auto_deploy"
 _COMMANDS = ("tensorrt_llm.commands.serve", "tensorrt_llm.commands.bench")
 
-_replaces_pytorch = False  # While a command runs that was meant for us, but can only ask for "pytorch".
+# True while a command runs that was meant for this engine, but can only ask for "pytorch".
+_replaces_pytorch = False
 
 
 @functools.cache
 def install() -> None:
-    """Makes TensorRT-LLM's `_autodeploy` backend ours, in this process. Calling it again does nothing.
+    """Makes this engine TensorRT-LLM's `_autodeploy` backend, in this process. Calling it again does nothing.
 
-    Raises `DeploymentError`, and patches nothing, if TensorRT-LLM is absent or does not fit.
+    Raises:
+        DeploymentError: TensorRT-LLM is missing or is not compatible. Nothing has been patched then.
     """
     llm_class = upstream.load().llm_class
     from autodeploy.shim.trtllm.llm import LLM
@@ -39,11 +41,12 @@ def install() -> None:
 
 
 def take_over_command() -> None:
-    """For a command that has parsed its flags: ours becomes the backend, unless `--backend` names another."""
+    """Makes this engine the backend of the running TensorRT-LLM command, unless `--backend` names another."""
     import click
 
     install()
-    if (context := click.get_current_context(silent=True)) is None:
+    context = click.get_current_context(silent=True)
+    if context is None:
         return
     source = context.get_parameter_source("backend")
     backend = context.params.get("backend")
@@ -63,7 +66,10 @@ def _replace_pytorch_during(context: Any) -> None:
 
 
 def _divert_construction(llm_class: Any, ours: type) -> None:
-    """Python skips `__init__` where `__new__` returns another class. Subclasses need TensorRT-LLM's own engine."""
+    """Makes TensorRT-LLM's `LLM(...)` return an object of the class `ours` when this backend is asked for.
+
+    Python skips `__init__` where `__new__` returns another class. Subclasses still get TensorRT-LLM's own engine.
+    """
 
     def new(cls: type, /, *args: Any, **options: Any) -> Any:
         backend = options.get("backend") or "pytorch"
@@ -75,10 +81,14 @@ def _divert_construction(llm_class: Any, ours: type) -> None:
 
 
 def _replace_package(ours: type) -> None:
-    """Without importing the real one, which is slow and may be gone. Its other modules can still be imported."""
+    """Makes `ours` the `LLM` of TensorRT-LLM's AutoDeploy package.
+
+    It does not import the real package, which is slow and may be gone. That package's modules can still be imported.
+    """
     if _PACKAGE not in sys.modules:
         spec = importlib.util.find_spec(_PACKAGE)
-        package = sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec) if spec else ModuleType(_PACKAGE)
+        package = importlib.util.module_from_spec(spec) if spec else ModuleType(_PACKAGE)
+        sys.modules[_PACKAGE] = package
         parent, _, name = _PACKAGE.rpartition(".")
         setattr(sys.modules[parent], name, package)
     vars(sys.modules[_PACKAGE])["LLM"] = ours
@@ -88,6 +98,7 @@ def _replace_package(ours: type) -> None:
 
 
 def _commands() -> Iterator[Any]:
+    """Yields the click subcommands of trtllm-serve and trtllm-bench."""
     for name in _COMMANDS:
         try:
             group = importlib.import_module(name).main
@@ -98,7 +109,10 @@ def _commands() -> Iterator[Any]:
 
 
 def _offer_backend(command: Any) -> None:
-    """A release without AutoDeploy refuses the name, in the flag and further on. So it sees "pytorch" instead."""
+    """Adds this backend to the choices of a command's `--backend`.
+
+    A release without AutoDeploy rejects the name, in the flag and further on, so it is shown "pytorch" instead.
+    """
     import click
 
     flag = next((flag for flag in command.params if flag.name == "backend"), None)

@@ -1,6 +1,7 @@
-"""`mpirun -n N trtllm-llmapi-launch COMMAND` runs the command on rank 0 alone, and hides MPI from it.
+"""Finds the number of ranks under `mpirun -n N trtllm-llmapi-launch COMMAND`.
 
-The other processes wait for tasks of TensorRT-LLM's engine. They get none, and our LLM starts ranks of its own.
+That script runs the command on rank 0 alone, and hides MPI from it. The other processes wait for tasks of
+TensorRT-LLM's engine. They get none, and this engine starts ranks of its own.
 """
 
 import logging
@@ -14,8 +15,8 @@ from autodeploy.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
-# A job spans hosts if the first variable exceeds the second: Open MPI, MPICH, Slurm.
-_SPREAD = [
+# The ranks in all and on this host, under Open MPI and MPICH. Slurm's variable counts hosts instead.
+_JOB_SIZE_VARIABLES = [
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_SIZE", "MPI_LOCALNRANKS"),
     ("SLURM_STEP_NUM_NODES", None),
@@ -23,12 +24,20 @@ _SPREAD = [
 
 
 def with_ranks(options: dict[str, Any]) -> dict[str, Any]:
-    """As under mpirun, an unstated `world_size` is the size of the job."""
-    if not (text := os.environ.get("tllm_mpi_size")):  # noqa: SIM112
+    """Sets `world_size` to the size of the job, as under mpirun, unless it is already set.
+
+    Args:
+        options: The keywords for `LLM`. They are returned unchanged outside trtllm-llmapi-launch.
+
+    Raises:
+        OptionError: The job spans several hosts, or the script's variable holds no number.
+    """
+    text = os.environ.get("tllm_mpi_size")  # noqa: SIM112
+    if not text:
         return options
     if not text.isdecimal():
         raise OptionError(f"The variable tllm_mpi_size is {text!r}, and must be the number of ranks.")
-    size, spans_hosts = _hidden_job() or (1, False)
+    size, spans_hosts = _hidden_job()
     if spans_hosts:
         raise OptionError(
             "This job spans hosts, and trtllm-llmapi-launch lets the command reach only the first. Leave"
@@ -42,13 +51,21 @@ def with_ranks(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"world_size": world_size}
 
 
-def _hidden_job() -> tuple[int, bool] | None:
-    """Its ranks, and whether it spans hosts. The script is an ancestor, and still has the variables that say so."""
+def _hidden_job() -> tuple[int, bool]:
+    """Returns the job's number of ranks, or 1 if that is unknown, and whether it spans hosts.
+
+    The script is an ancestor of this process, and still has the launcher's environment variables.
+    """
     for ancestor in psutil.Process().parents():
         with suppress(psutil.Error, ValueError):
             variables = ancestor.environ()
-            for total, here in _SPREAD:
-                if total in variables and (here is None or here in variables):
-                    count = int(variables[total])
-                    return (count, count > int(variables[here])) if here else (1, count > 1)
-    return None
+            for total_name, local_name in _JOB_SIZE_VARIABLES:
+                if total_name not in variables:
+                    continue
+                if local_name is None:
+                    num_hosts = int(variables[total_name])
+                    return 1, num_hosts > 1
+                if local_name in variables:
+                    num_ranks = int(variables[total_name])
+                    return num_ranks, num_ranks > int(variables[local_name])
+    return 1, False

@@ -1,4 +1,4 @@
-"""Our `RequestOutput`, with the members that TensorRT-LLM's server and bench read besides."""
+"""An adapter that gives `RequestOutput` the interface of TensorRT-LLM's results."""
 
 from collections.abc import Generator
 from typing import Any, Self
@@ -8,6 +8,8 @@ from autodeploy.shim.trtllm import upstream
 
 
 class Result:
+    """A `RequestOutput`, with the further attributes that TensorRT-LLM's server and benchmark read."""
+
     disaggregated_params = None
 
     def __init__(self, ours: RequestOutput) -> None:
@@ -35,7 +37,9 @@ class Result:
 
     @property
     def metrics_dict(self) -> dict[Any, Any]:
-        if not (seconds := self._ours.metrics_dict):
+        """The latencies of the request, keyed by TensorRT-LLM's `MetricNames`."""
+        seconds = self._ours.metrics_dict
+        if not seconds:
             return {}
         times = {name: seconds[name.value] for name in upstream.load().metric_names if name.value in seconds}
         return times | {"finished_reason": self._ours.outputs[0].finish_reason}

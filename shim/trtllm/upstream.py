@@ -22,6 +22,8 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Upstream:
+    """The classes that the plug-in imports from TensorRT-LLM."""
+
     llm_class: Any
     args_class: Any
     cache_config_class: Any
@@ -30,24 +32,32 @@ class Upstream:
 
 
 def is_installed() -> bool:
+    """Returns whether TensorRT-LLM is installed, without importing it."""
     spec = importlib.util.find_spec("tensorrt_llm")
     return spec is not None and spec.origin is not None  # A mere folder of that name has no origin.
 
 
 @functools.cache
 def load() -> Upstream:
+    """Imports TensorRT-LLM, and the classes that the plug-in needs from it.
+
+    Raises:
+        DeploymentError: TensorRT-LLM is missing, does not load, is too old or lacks one of the classes.
+    """
     if not is_installed():
         raise DeploymentError(f"TensorRT-LLM is not installed. {_ADVICE}")
     try:
         version = str(getattr(importlib.import_module("tensorrt_llm"), "__version__", "of unknown version"))
     except Exception as error:
         raise DeploymentError(f"TensorRT-LLM is installed, but does not load ({describe(error)}). {_ADVICE}") from error
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+    major_minor = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if major_minor < _OLDEST:
         raise DeploymentError(f"TensorRT-LLM {version} does not fit the plug-in, which needs 1.2 or later. {_ADVICE}")
     return Upstream(**{field: find(path) for field, path in _NAMES.items()})
 
 
 def find(path: str) -> Any:
+    """Imports "module:name" from TensorRT-LLM. Raises `DeploymentError` if this release lacks it."""
     module, name = path.split(":")
     try:
         return getattr(importlib.import_module(module), name)
@@ -60,6 +70,6 @@ def find(path: str) -> Any:
 
 
 def defaults_of(model: Any) -> dict[str, Any]:
-    """Of a pydantic class."""
+    """Returns the default of each optional field of a pydantic class."""
     fields = model.model_fields.items()
     return {name: field.get_default(call_default_factory=True) for name, field in fields if not field.is_required()}

@@ -150,7 +150,7 @@ def test_options_of_a_call_beat_the_defaults_and_do_not_stay(llm, reference, tex
         ({"max_new_tokens": "3"}, "max_new_tokens must be an integer"),
         ({"context_length": LENGTH + 1}, "no room for a prompt"),
         ({"stream_interval": 0}, "stream_interval must be"),
-        ({"n": 2, "temperature": 1}, "A stream holds one answer"),
+        ({"n": 2, "temperature": 1}, "A stream holds one completion"),
         ({"adapter_name": "c"}, "No adapter is named 'c'"),
         ({"llm_config": 3}, "llm_config must be a dict"),
     ],
