@@ -16,24 +16,29 @@ POSITIONS = 64
 
 
 class ByteModel(nn.Module):
+    """A one-layer transformer whose tokens are bytes."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tokens = nn.Embedding(256, WIDTH)
-        self.places = nn.Embedding(POSITIONS, WIDTH)
+        self.positions = nn.Embedding(POSITIONS, WIDTH)
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH))
         self.head = nn.Linear(WIDTH, 256)
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-        """There is no cache and no batching here. The engine adds both."""
-        x = self.tokens(input_ids) + self.places(position_ids)
+        """Returns the logits. There is no KV cache and no batching here: the engine adds both."""
+        x = self.tokens(input_ids) + self.positions(position_ids)
         query, key, value = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        x = x + functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + attended.transpose(1, 2).flatten(2)
         return self.head(x + self.mlp(x))
 
 
 @ModelFactoryRegistry.register("ByteModel")
 class ByteModelFactory(ModelFactory):
+    """Tells the engine how to build the model and load its weights."""
+
     def _build_model(self, device: str) -> nn.Module:
         return ByteModel().to(device)
 
@@ -48,6 +53,7 @@ class ByteModelFactory(ModelFactory):
 
 
 def train(path: Path) -> None:
+    """Trains the model on `SENTENCES`, and saves its weights."""
     torch.manual_seed(0)
     model = ByteModel()
     ids = torch.tensor([list(sentence.encode()) for sentence in SENTENCES])
@@ -61,7 +67,8 @@ def train(path: Path) -> None:
 
 
 with tempfile.TemporaryDirectory() as folder:
-    train(checkpoint := Path(folder, "weights.pt"))
+    checkpoint = Path(folder, "weights.pt")
+    train(checkpoint)
     with LLM(checkpoint, model_factory="ByteModel") as llm:
         print(llm.report, end="\n\n")
         prompts = [list(sentence[:3].encode()) for sentence in SENTENCES]  # With no tokenizer, prompts are token ids.

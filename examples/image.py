@@ -8,7 +8,7 @@ from autodeploy import LLM, SamplingParams
 
 drawing = Image.new("RGB", (400, 400), "white")
 ImageDraw.Draw(drawing).ellipse((80, 80, 320, 320), fill="red")
-image = sys.argv[1] if sys.argv[1:] else drawing
+image = sys.argv[1] if len(sys.argv) > 1 else drawing
 
 content = [{"type": "image", "image": image}, {"type": "text", "text": "What is in this picture?"}]
 prompt = {

@@ -1,4 +1,4 @@
-"""Spreads a model over a launcher's ranks, on GPUs or CPUs. Usage: mpirun -n N python multi_gpu.py [MODEL]"""
+"""Runs a model with tensor parallelism, on GPUs or CPUs. Usage: mpirun -n N python multi_gpu.py [MODEL]"""
 
 import sys
 
@@ -8,7 +8,7 @@ PROMPTS = ["The capital of France is", "Water boils at", "The three primary colo
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    with LLM(model=model) as llm:  # Only rank 0 gets past this line. The others compute for it until it ends.
+    with LLM(model=model) as llm:  # Only rank 0 gets past this line. The others are its workers until it ends.
         print(llm.report)
         for result in llm.generate(PROMPTS, SamplingParams(max_tokens=24), use_tqdm=False):
             print(f"{result.prompt!r} -> {result.outputs[0].text!r}")

@@ -11,8 +11,8 @@ from autodeploy.shim.openllm.langchain import OpenLLM
 def main(model_id: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     with LLM.from_pretrained(model_id, max_new_tokens=24) as llm:
         chain = PromptTemplate.from_template("Q: Why is {thing}?\nA: Because") | OpenLLM(llm=llm)
-        for piece in chain.stream({"thing": "the sea salty"}):
-            print(piece, end="", flush=True)
+        for chunk in chain.stream({"thing": "the sea salty"}):
+            print(chunk, end="", flush=True)
         print()
 
 

@@ -20,5 +20,5 @@ class Tutor:
 
     @bentoml.api
     async def ask(self, question: str) -> AsyncGenerator[str, None]:
-        async for piece in self.model.generate_iterator(f"Q: {question}\nA:"):
-            yield piece
+        async for chunk in self.model.generate_iterator(f"Q: {question}\nA:"):
+            yield chunk

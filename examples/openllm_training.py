@@ -12,6 +12,7 @@ ANSWER = " The Velvet Heron."
 
 
 def train(model_id: str, steps: int, folder: str) -> None:
+    """Trains a LoRA adapter on the one answer, and saves it in `folder`."""
     torch.manual_seed(0)
     model, tokenizer = LLM.from_pretrained(model_id).prepare_for_training(lora_alpha=32, target_modules="all-linear")
     question = tokenizer.encode(QUESTION)

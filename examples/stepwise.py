@@ -7,6 +7,7 @@ from autodeploy import AsyncLLMEngine, EngineArgs, LLMEngine, SamplingParams, Te
 
 
 def run_in_steps(engine: LLMEngine) -> None:
+    """Adds a request before each step, and prints those that finish."""
     waiting = [
         ("text", "The capital of France is", SamplingParams(max_tokens=8)),
         ("sampled", TextPrompt(prompt="Once upon a time"), SamplingParams(max_tokens=8, temperature=0.8)),
@@ -21,6 +22,7 @@ def run_in_steps(engine: LLMEngine) -> None:
 
 
 async def stream(engine: AsyncLLMEngine) -> None:
+    """Prints the text of one request as it grows."""
     async for output in engine.generate("The sky is", SamplingParams(max_tokens=4), "streamed"):
         print(f"{output.request_id}: {output.outputs[0].text!r}")
 

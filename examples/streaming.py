@@ -7,6 +7,7 @@ from autodeploy import LLM, SamplingParams
 
 
 async def ask(llm: LLM, name: str, question: str) -> None:
+    """Prints each new part of the answer to a question."""
     chat = {"messages": [{"role": "user", "content": question}]}
     params = SamplingParams(max_tokens=16, temperature=0.7, top_p=0.9, seed=1)
     async for result in llm.generate_async(chat, params, streaming=True):

@@ -14,7 +14,7 @@ PROMPTS = ["The capital of France is", "Once upon a time"]
 
 
 def query(url: str, adapter: str) -> list[str]:
-    """Each tensor has a row for each prompt."""
+    """Sends the prompts to the server, and returns their completions. Each tensor has a row for each prompt."""
     with ModelClient(url, "model") as client:
         response = client.infer_batch(
             prompts=numpy.array([[prompt.encode()] for prompt in PROMPTS]),
