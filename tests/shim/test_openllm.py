@@ -17,11 +17,13 @@ from transformers import BitsAndBytesConfig
 from autodeploy import CheckpointError, OptionError, RequestError
 from autodeploy.shim.openllm import LLM
 from autodeploy.shim.openllm.langchain import OpenLLM
-from tests.llmapi.test_embeddings import save_sentences
 from tests.support import adapters, tiny
 from tests.support.paths import DATA, EXAMPLES
+from tests.support.sentence_models import save_sentences
 
-TOKENIZER, PROMPT, LENGTH = tiny.tokenizer(), "The tide", 12
+TOKENIZER = tiny.tokenizer()
+PROMPT = "The tide"
+LENGTH = 12
 PROMPT_TOKENS = len(TOKENIZER.encode(PROMPT))
 LETTERS = TOKENIZER.encode("abcdefghijklmnopqrstuvwxyz", add_special_tokens=False)
 NOT_LETTERS = [token for token in range(tiny.VOCAB) if token not in LETTERS]
@@ -29,6 +31,7 @@ DEFAULTS = {"max_new_tokens": LENGTH, "suppress_tokens": NOT_LETTERS, "no_repeat
 
 
 def continued(module, prompt=PROMPT, **options):
+    """Returns transformers' greedy completion."""
     token_ids = torch.tensor([TOKENIZER.encode(prompt) if isinstance(prompt, str) else prompt])
     new = module.generate(token_ids, do_sample=False, **DEFAULTS | options)[0, token_ids.shape[1] :]
     return TOKENIZER.decode(new, skip_special_tokens=True)
@@ -57,21 +60,21 @@ def texts(checkpoint, folders):
 
 
 @pytest.fixture(scope="module")
-def deployed(checkpoint, folders):
+def loaded(checkpoint, folders):
     adapter_map = {folder: name for name, folder in folders.items()}
     with LLM.from_pretrained(checkpoint, adapter_map=adapter_map, torch_dtype=torch.float32, **DEFAULTS) as llm:
         yield llm
 
 
 @pytest.fixture
-def llm(deployed):
-    yield deployed
-    deployed.set_adapter(None)
+def llm(loaded):
+    yield loaded
+    loaded.set_adapter(None)
 
 
 @pytest.fixture
 def like(llm):
-    """Makes another LLM that shares the deployment."""
+    """Makes another LLM that shares the engine."""
 
     def make(kind=LLM, **options):
         other = kind.from_pretrained(llm.model_id, **DEFAULTS | options)
@@ -84,7 +87,8 @@ def like(llm):
 @pytest.fixture
 def requests(llm, monkeypatch):
     """The engine's handle on each request that starts."""
-    started, start = [], llm.engine.generate_async
+    started = []
+    start = llm.engine.generate_async
 
     def spy(*args, **kwargs):
         started.append(start(*args, **kwargs))
@@ -118,7 +122,8 @@ def test_stops(llm, texts):
     assert (records[-1]["text"], records[-1]["finish_reason"]) == (text[:5], "stop")
     assert all(text[:5].startswith(record["text"]) for record in records)  # The start of a stop never shows.
     assert llm.generate_one(PROMPT, text[5:8]) == [{"generated_text": text[:5]}]
-    token, before = TOKENIZER.convert_tokens_to_ids(text[4]), text.partition(text[4])[0]
+    token = TOKENIZER.convert_tokens_to_ids(text[4])
+    before = text.partition(text[4])[0]
     assert list(llm.generate_iterator(PROMPT, stop_token_ids=[token]))[-1]["text"] == before
     assert llm(PROMPT, eos_token_id=token) == llm(PROMPT, eos_token_id=[tiny.EOS, token]) == before
 
@@ -155,7 +160,7 @@ def test_options_of_a_call_beat_the_defaults_and_do_not_stay(llm, reference, tex
         ({"llm_config": 3}, "llm_config must be a dict"),
     ],
 )
-def test_a_bad_call_is_refused_by_name(llm, options, message):
+def test_a_bad_call_is_rejected_by_name(llm, options, message):
     with pytest.raises(OptionError, match=message):
         next(llm.generate_iterator(PROMPT, **options))
 
@@ -179,7 +184,7 @@ def test_a_bad_call_is_refused_by_name(llm, options, message):
         ({"max_sequence_len": 9}, "Did you mean 'max_seq_len'"),
     ],
 )
-def test_a_bad_option_is_refused_before_anything_is_fetched(options, message):
+def test_a_bad_option_is_rejected_before_anything_is_fetched(options, message):
     with pytest.raises(OptionError, match=message):
         LLM.from_pretrained("/absent", **options)
 
@@ -228,7 +233,8 @@ def test_a_quantization_config_gives_the_width(checkpoint):
 @pytest.mark.parametrize("name", [None, "a"])
 @torch.no_grad()
 def test_embeddings_are_normalized_means(llm, checkpoint, folders, name):
-    module, prompts = adapters.reference(checkpoint, folders.get(name)), ["ebb", "and flow"]
+    module = adapters.reference(checkpoint, folders.get(name))
+    prompts = ["ebb", "and flow"]
     states = [module(torch.tensor([TOKENIZER.encode(x)]), output_hidden_states=True).hidden_states[-1] for x in prompts]
     result = llm.embeddings(prompts, adapter_name=name)
     expected = torch.nn.functional.normalize(torch.cat([state.mean(1) for state in states]))
@@ -252,7 +258,8 @@ def test_a_model_of_sentence_transformers_embeds_and_trains(tmp_path):
 
 def test_an_artifact_in_int4_with_an_adapter(checkpoint, folders, texts, tmp_path):
     with LLM.from_pretrained(checkpoint, quantize="int4", adapter_map={folders["a"]: "a"}, **DEFAULTS) as llm:
-        base, tuned = llm(PROMPT), llm(PROMPT, adapter_name="a")
+        base = llm(PROMPT)
+        tuned = llm(PROMPT, adapter_name="a")
         llm.engine.save(tmp_path)
     with LLM.from_pretrained(tmp_path, adapter_id=folders["a"], **DEFAULTS) as llm:
         assert llm.import_model().path == str(tmp_path)
@@ -277,6 +284,8 @@ def test_model_and_tokenizer_are_those_of_transformers(checkpoint, texts):
 
 
 class Shouting(LLM):
+    """A subclass with both of OpenLLM's hooks."""
+
     def sanitize_parameters(self, prompt, mark="!", **attrs):
         return f"The {prompt}", attrs, {"mark": mark}
 
@@ -287,7 +296,8 @@ class Shouting(LLM):
 def test_the_hooks_of_a_subclass(like, texts):
     llm = like(Shouting)
     assert llm("tide", mark="?", max_new_tokens=4) == texts[None][:4].upper() + "?"
-    model, expected = OpenLLM(llm=llm), texts[None].upper() + "!"
+    model = OpenLLM(llm=llm)
+    expected = texts[None].upper() + "!"
     assert [model.invoke("tide")] == list(model.stream("tide")) == [expected]
 
 
@@ -325,6 +335,8 @@ def test_the_training_example_serves_what_it_has_taught(checkpoint, real, monkey
 
 
 class Tokens(BaseCallbackHandler):
+    """Collects the tokens that LangChain reports."""
+
     def __init__(self):
         self.seen = []
 
@@ -333,18 +345,21 @@ class Tokens(BaseCallbackHandler):
 
 
 def test_langchain_streams(llm, texts):
-    model, tokens, text = OpenLLM(llm=llm), Tokens(), texts["a"]
+    model = OpenLLM(llm=llm)
+    tokens = Tokens()
+    text = texts["a"]
     assert list(model.stream(PROMPT, {"callbacks": [tokens]}, adapter_name="a")) == tokens.seen == list(text)
 
-    async def pieces():
+    async def chunks():
         return [x async for x in model.astream(PROMPT, {"callbacks": [tokens]}, stop=[text[5:8]], adapter_name="a")]
 
     tokens.seen.clear()
-    assert "".join(asyncio.run(pieces())) == "".join(tokens.seen) == text[:5]
+    assert "".join(asyncio.run(chunks())) == "".join(tokens.seen) == text[:5]
 
 
 def test_langchain_invokes_and_batches(llm, reference, texts):
-    model, expected = OpenLLM(llm=llm), [texts[None], continued(reference, "Why")]
+    model = OpenLLM(llm=llm)
+    expected = [texts[None], continued(reference, "Why")]
     assert model.batch([PROMPT, "Why"]) == asyncio.run(model.abatch([PROMPT, "Why"])) == expected
     assert model.invoke(PROMPT, stop=[texts[None][5:8]]) == texts[None][:5]
     assert model.generate([PROMPT]).generations[0][0].generation_info == {
@@ -377,7 +392,8 @@ def test_langchain_s_cache_tells_calls_and_hooks_apart(llm, like, texts, request
 
 
 def test_langchain_s_cache_follows_an_adapter_that_is_trained_again(like, folders, texts, requests, tmp_path):
-    llm = like(adapter_id=shutil.copytree(folders["a"], folder := tmp_path / "tuned"), adapter_name="changing")
+    folder = shutil.copytree(folders["a"], tmp_path / "tuned")
+    llm = like(adapter_id=folder, adapter_name="changing")
     llm.apply_adapter()
     model = OpenLLM(llm=llm, cache=InMemoryCache())
     for name in "aba":
@@ -404,7 +420,9 @@ def test_langchain_makes_its_own_llm(checkpoint):
 
 
 def test_a_task_that_is_cancelled_while_it_starts_leaves_no_work(llm, requests, monkeypatch):
-    entered, cancelled, start = threading.Event(), threading.Event(), llm._start
+    entered = threading.Event()
+    cancelled = threading.Event()
+    start = llm._start
     monkeypatch.setattr(llm, "_start", lambda *args: (entered.set(), cancelled.wait(), start(*args))[-1])
 
     async def cancel():

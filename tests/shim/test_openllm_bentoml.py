@@ -13,7 +13,7 @@ import pytest
 
 from autodeploy import OptionError
 from autodeploy.shim.openllm import LLM, Runner
-from tests.support import adapters, jobs
+from tests.support import jobs
 from tests.support.paths import EXAMPLES
 
 pytestmark = pytest.mark.heavy
@@ -26,11 +26,6 @@ def bentoml(tmp_path_factory):
         patch.setenv("BENTOML_DO_NOT_TRACK", "true")
         patch.setenv("BENTOML_HOME", str(tmp_path_factory.mktemp("bentoml")))
         yield pytest.importorskip("bentoml", reason="It needs the extra [bentoml].")
-
-
-@pytest.fixture(scope="module")
-def adapter(checkpoint, tmp_path_factory):
-    return adapters.save(tmp_path_factory.mktemp("adapter"), checkpoint)
 
 
 @pytest.fixture(scope="module")
@@ -121,8 +116,8 @@ def test_a_bad_request_is_a_400_that_says_why(http, route, body, message):
 def test_bentoml_s_client(bentoml, http, local):
     with bentoml.SyncHTTPClient(str(http.base_url)) as client:
         assert client.generate(prompt=PROMPT)["responses"] == local.generate(PROMPT)
-        pieces = client.generate_iterator(prompt=PROMPT, adapter_name="tuned")
-        assert "".join(pieces) == local(PROMPT, adapter_name="tuned")
+        chunks = client.generate_iterator(prompt=PROMPT, adapter_name="tuned")
+        assert "".join(chunks) == local(PROMPT, adapter_name="tuned")
         assert client.embeddings(["ebb"]) == local.embeddings(["ebb"])
 
 
@@ -132,7 +127,8 @@ def test_a_service_that_depends_on_the_runner(checkpoint, local):
 
 
 def test_a_stream_that_is_closed_ends_its_request(local, monkeypatch):
-    results, start = [], local.engine.generate_async
+    results = []
+    start = local.engine.generate_async
 
     def spy(*args, **kwargs):
         results.append(start(*args, **kwargs))

@@ -10,12 +10,18 @@ from autodeploy.factories import hub
 from autodeploy.shim.openllm import LLM
 from tests.support import adapters
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 
 
 class Hub:
+    """A fake Hub, whose repositories are local folders."""
+
     def __init__(self, cache, repositories):
-        self.cache, self.repositories, self.main, self.is_up = cache, repositories, OLD, True
+        self.cache = cache
+        self.repositories = repositories
+        self.main = OLD
+        self.is_up = True
 
     def download(self, name, revision, allow_patterns, **options):
         if not self.is_up:

@@ -4,42 +4,15 @@ import importlib.util
 
 import numpy
 import pytest
-import torch
 
 from autodeploy import CheckpointError, OptionError, RequestError
 from autodeploy.cli.main import main
 from autodeploy.shim.triton import TritonExporter
-from tests.support import adapters, tiny
+from tests.support.triton_tensors import column, greedy, texts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 HAS_PYTRITON = bool(importlib.util.find_spec("pytriton"))
-
-
-def greedy(module, prompt, length):
-    tokenizer = tiny.tokenizer()
-    ids = torch.tensor([tokenizer.encode(prompt)])
-    tokens = module.generate(input_ids=ids, max_new_tokens=length, do_sample=False, pad_token_id=0)
-    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
-
-
-def column(*values, dtype=object):
-    return numpy.array([[value.encode() if isinstance(value, str) else value] for value in values], dtype=dtype)
-
-
-def texts(response):
-    assert response["outputs"].shape[1:] == (1,)
-    return [text.decode() for text in response["outputs"][:, 0]]
-
-
-@pytest.fixture(scope="module")
-def adapter(checkpoint, tmp_path_factory):
-    return adapters.save(tmp_path_factory.mktemp("lora"), checkpoint)
-
-
-@pytest.fixture(scope="module")
-def tuned(checkpoint, adapter):
-    return adapters.reference(checkpoint, adapter)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +69,7 @@ def test_a_failure_is_raised_and_is_no_answer(exporter, tensors, reason):
         exporter.triton_infer_fn([{"prompts": column("one")} | tensors])
 
 
-def test_a_bad_adapter_is_refused_and_not_kept(exporter, tmp_path):
+def test_a_bad_adapter_is_rejected_and_not_kept(exporter, tmp_path):
     with pytest.raises(CheckpointError, match=r"adapter_config\.json"):
         exporter.add_lora_models("empty", tmp_path)
     assert list(exporter.lora_models) == ["early", "tuned"]

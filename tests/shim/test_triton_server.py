@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from autodeploy.cli.main import main
-from tests.shim.test_triton_exporter import adapter, column, greedy, texts, tuned  # noqa: F401
 from tests.support.jobs import running, succeeds
 from tests.support.paths import EXAMPLES
+from tests.support.triton_tensors import column, greedy, texts
 
 pytriton = pytest.importorskip("pytriton", reason="It needs the extra pytriton: make test-triton")
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -44,14 +44,14 @@ def serving(checkpoint, *flags):
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, adapter):  # noqa: F811
+def server(checkpoint, adapter):
     with serving(checkpoint, "--lora", f"tuned={adapter}", "--instances", "2") as job:
         yield job
         job.process.send_signal(signal.SIGTERM)
         assert job.status(120) == 0, job.output
 
 
-def ask(url, *prompts, length=9, adapter=""):  # noqa: F811
+def ask(url, *prompts, length=9, adapter=""):
     options = {"max_output_len": column(length, dtype=numpy.int64), "lora_model_name": column(adapter)}
     with pytriton.client.ModelClient(url, "tiny") as client:
         rows = {name: tensor.repeat(len(prompts), axis=0) for name, tensor in options.items()}
@@ -59,7 +59,7 @@ def ask(url, *prompts, length=9, adapter=""):  # noqa: F811
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_answers_with_and_without_an_adapter(server, protocol, reference, tuned):  # noqa: F811
+def test_answers_with_and_without_an_adapter(server, protocol, reference, tuned):
     for name, module in (("", reference), ("tuned", tuned)):
         assert ask(server.urls[protocol], "one", "twö", adapter=name) == [greedy(module, x, 9) for x in ("one", "twö")]
 
@@ -117,7 +117,7 @@ def test_a_taken_port_shows_before_the_model_loads(capsys):
     assert "another --host or --grpc_port" in capsys.readouterr().err
 
 
-def test_the_example(checkpoint, adapter, reference, tuned):  # noqa: F811
+def test_the_example(checkpoint, adapter, reference, tuned):
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         ports = {"http": one.getsockname()[1], "grpc": other.getsockname()[1]}
     command = [sys.executable, EXAMPLES / "triton_server.py", checkpoint, "--adapter", adapter]

@@ -23,7 +23,9 @@ pytestmark = [
 ]
 
 RUN = SCRIPTS / "trtllm_source.py"
-OURS, THEIRS, BENCH = ["autodeploy", "trtllm-serve"], ["tensorrt_llm.commands.serve"], ["tensorrt_llm.commands.bench"]
+OURS = ["autodeploy", "trtllm-serve"]
+THEIRS = ["tensorrt_llm.commands.serve"]
+BENCH = ["tensorrt_llm.commands.bench"]
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
@@ -37,12 +39,14 @@ def release(request, tmp_path_factory):
     """The variables that select it. The second is made from the first, by removing the package and its name."""
     if request.param == "with AutoDeploy":
         return {}
-    source, copy = source_folder(), tmp_path_factory.mktemp("dropped")
+    source = source_folder()
+    copy = tmp_path_factory.mktemp("dropped")
     shutil.copytree(source / "tensorrt_llm", copy / "tensorrt_llm", ignore=shutil.ignore_patterns("auto_deploy"))
     for name in ("site", "triton_kernels"):
         (copy / name).symlink_to(source / name)
     for path in (copy / "tensorrt_llm").rglob("*.py"):
-        if b"_autodeploy" in (code := path.read_bytes()):
+        code = path.read_bytes()
+        if b"_autodeploy" in code:
             path.write_bytes(code.replace(b"_autodeploy", b"_removed"))
     return {VARIABLE: str(copy)}
 
@@ -74,7 +78,8 @@ def serving(command, checkpoint, *flags, start=(sys.executable, RUN), **variable
 
 def greedy(reference, token_ids, count):
     """The tokens that transformers chooses, and the logprobs of each step."""
-    chosen, rows = [], []
+    chosen = []
+    rows = []
     for _ in range(count):
         rows.append(tiny.logits_of(reference, token_ids + chosen)[-1].log_softmax(-1))
         chosen.append(int(rows[-1].argmax()))
@@ -101,7 +106,8 @@ def test_their_server_answers_through_our_llm(checkpoint, reference, tmp_path):
     with serving(OURS, checkpoint, "--backend", "_autodeploy", "--config", tmp_path / "a.yaml") as served:
         assert "transforms.multi_stream_moe" in served.job.output
         assert_streams_a_chat(served, reference)
-        tokenizer, client = tiny.tokenizer(), served.openai
+        tokenizer = tiny.tokenizer()
+        client = served.openai
 
         chosen, rows = greedy(reference, tokenizer.encode("one"), 5)
         request = {"model": "m", "prompt": "one", "max_tokens": 5, "temperature": 0, "logprobs": 1}

@@ -99,7 +99,7 @@ def test_the_other_backends_give_the_same_tokens(gpu, checkpoint, reference, mon
 
 @pytest.mark.heavy
 def test_embeddings_give_what_they_give_on_the_cpu(gpu, checkpoint, tmp_path):
-    from tests.llmapi.test_embeddings import save_sentences  # It needs peft.
+    from tests.support.sentence_models import save_sentences
 
     encoder, _ = save_sentences(tmp_path, "bert", ["mean"])
     for model in (checkpoint, encoder):
