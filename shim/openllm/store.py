@@ -87,7 +87,7 @@ class Store:
         return folder
 
     def adapter_hash(self, name: str) -> str:
-        """Returns a hash of an adapter's files as they are now, since the engine reads them again when they change."""
+        """Hashes an adapter's files as they are now, since the engine reads them again when they change."""
         folder = self._adapter_folders.get(name) or self.adapter_folder(name)
         stamps = {}
         for file in (lora.CONFIG, *lora.WEIGHT_FILES):
@@ -149,8 +149,8 @@ class Store:
             self._record_file(key).write_text(str(folder))
         except OSError as error:
             raise CheckpointError(
-                f"The import cannot be recorded in {str(self._records)!r} ({describe(error)}). Set cache_dir to a folder"
-                " that can be written."
+                f"The import cannot be recorded in {str(self._records)!r} ({describe(error)}). Set cache_dir to a"
+                " folder that can be written."
             ) from None
 
 
