@@ -13,6 +13,7 @@ import torch
 
 from autodeploy import LLM, OptionError, RankError, RequestError, SamplingParams
 from autodeploy.graph.export import capture as capturing
+from autodeploy.worker.group_loader import GroupLoader
 from tests.support import tiny, tiny_vision
 from tests.support.jobs import launcher, passes, running, scenario, succeeds
 from tests.support.paths import EXAMPLES
@@ -50,6 +51,21 @@ def test_two_ranks_from_a_thread_that_ends_and_then_one_dies(checkpoint, referen
         with pytest.raises(RankError, match=r"Rank 1 died.*Make a new LLM"):
             llm.generate("again")
     assert caplog.text.count("Rank 1 died") == 1
+
+
+def test_a_worker_gets_the_weights_that_the_driver_has_quantized(checkpoint, monkeypatch):
+    requested = []
+    send_weight = GroupLoader._send_weight
+
+    def record(loader, read, request):
+        requested.append(request.rank)
+        send_weight(loader, read, request)
+
+    monkeypatch.setattr(GroupLoader, "_send_weight", record)
+    with LLM(checkpoint, world_size=2, quantize="int8") as llm:
+        assert llm.report.verified
+        assert llm.report.quantization_error["kl_divergence"] < 0.05
+    assert set(requested) == {1}
 
 
 def _listens(connection):
