@@ -14,7 +14,7 @@ from pydantic_settings import InitSettingsSource
 
 from autodeploy.config import trtllm_options
 from autodeploy.errors import OptionError
-from autodeploy.utils.dtypes import dtype_name
+from autodeploy.utils import dtypes
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "flo
 
 def normalize_dtype(value: Any) -> str:
     """Returns the standard name of a `torch.dtype` or of an alias, such as "bfloat16" for "bf16"."""
-    name = dtype_name(value)
+    name = dtypes.dtype_name(value)
     return _DTYPE_ALIASES.get(name, name)
 
 

@@ -101,3 +101,9 @@ def test_a_bad_yaml_file(tmp_path, text, reason):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(OptionError, match=reason):
         LlmArgs(model="m", yaml_extra=[tmp_path / "a.yaml"])
+
+
+def test_importing_the_released_path_of_the_sources_leaves_them_working():
+    from autodeploy.option_sources import dtype_name
+
+    assert dtype_name("bf16") == LlmArgs(model="m", dtype="bf16").dtype == "bfloat16"
