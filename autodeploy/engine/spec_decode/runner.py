@@ -28,7 +28,7 @@ class DraftRunner:
 
     def __init__(self, loaded_model: LoadedModel) -> None:
         self.program = loaded_model.program
-        self._max_decodes = loaded_model.budget.sequences if loaded_model.report.backend == "cuda" else 0
+        self._max_decodes = loaded_model.budget.sequences if loaded_model.config.backend == "cuda" else 0
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         """Returns the same logits as `Program.forward`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from autodeploy.backends.program import Program
 from autodeploy.errors import DeploymentError
 from autodeploy.factories.weight_source import WeightSource
-from autodeploy.graph.probe import logprobs, make_steps, run_program, run_reference
+from autodeploy.graph import probe
 from autodeploy.loader.verification.logits import ADAPTER_SLOT, LogitsVerifier
 from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 from autodeploy.quantization.quantized_weight import as_weight
@@ -53,11 +53,11 @@ class ModelVerifier:
 
     def verify(self, verifier: LogitsVerifier, block_size: int) -> float:
         """Returns the largest error of any logprob, or raises `DeploymentError` if that is too large."""
-        steps = make_steps(self._probe, block_size)
+        steps = probe.make_steps(self._probe, block_size)
         error = verifier.check(steps, self.graph.expected[_SERVED], partial(self._run_module, self._read_served))
         if not self._lora_targets:
             return error
-        steps = make_steps(self._probe, block_size, ADAPTER_SLOT)
+        steps = probe.make_steps(self._probe, block_size, ADAPTER_SLOT)
         run_adapted = partial(self._run_module, self._read_adapted)
         return max(error, verifier.check(steps, self.graph.expected[_ADAPTED], run_adapted, self._adapter))
 
@@ -67,12 +67,12 @@ class ModelVerifier:
         For a checkpoint that came quantized, the float model has the dequantized weights.
         """
         float_logits = self.graph.expected.get(_FLOAT, self.graph.expected[_SERVED])
-        logits = run_program(self._probe, program.forward, block_size)
+        logits = probe.run_program(self._probe, program.forward, block_size)
         # Only this run has the kernels that round their inputs.
         if (logits.isfinite() != float_logits.isfinite()).any():
             raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
-        actual = logprobs(logits)
-        expected = logprobs(float_logits)
+        actual = probe.logprobs(logits)
+        expected = probe.logprobs(float_logits)
         kl_divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
         return {
             "kl_divergence": max(0, float(kl_divergence)),
@@ -87,7 +87,7 @@ class ModelVerifier:
             return read(name)
 
         source = self._weights.model_source
-        return run_reference(self._probe, source.model.module, source.export_info.forward, checked_read)
+        return probe.run_reference(self._probe, source.model.module, source.export_info.forward, checked_read)
 
     def _read_served(self, name: str) -> Tensor:
         return as_weight(self._weights.read(name))
