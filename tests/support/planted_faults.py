@@ -14,30 +14,31 @@ from autodeploy.worker.group_loader import LoadedShards
 
 
 class Loaded:
-    """A deployment that can be verified again and again. It captures no CUDA graph, which would miss a later fault."""
+    """A loaded model that can be verified many times. It captures no CUDA graph, which would miss a later fault."""
 
     def __init__(self, model, **options):
         sizes = {"max_num_tokens": 64, "max_batch_size": 4, "max_seq_len": 128}
         args = LlmArgs(model=model, device="cuda", mode="graph", compile_backend="torch-simple", **sizes | options)
-        factory, calls = args.create_factory(), []
+        factory = args.create_factory()
         factory.prefetch_checkpoint()
+        calls = []
+        verify = ModelVerifier.verify
+
+        def record_verify(*args):
+            calls.append(partial(verify, *args))
+            return 0.0
+
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(LoadedShards, "drop_baselines", lambda _: None)
-            patch.setattr(
-                ModelVerifier,
-                "verify",
-                lambda *args, real=ModelVerifier.verify: calls.append(partial(real, *args)) or 0.0,
-            )
+            patch.setattr(ModelVerifier, "verify", record_verify)
             loaded_model = load_model(args, factory)
-        self.program, self.report, self.graph = (
-            loaded_model.program,
-            loaded_model.report,
-            loaded_model.source.exported.graph,
-        )
+        self.program = loaded_model.program
+        self.report = loaded_model.report
+        self.graph = loaded_model.source.exported.graph
         self.verify = torch.no_grad()(calls[0])
 
     def row_errors(self):
-        """Of each scored row against the reference, and the fixed limit of the program's type."""
+        """Returns each scored row's error against the reference, and the fixed tolerance of the program's dtype."""
         expected = self.graph.expected["served"]
         logits = probe.run_program(
             self.graph.probe, partial(self.program.forward, exact=True), self.program.limits.block_size
@@ -47,25 +48,30 @@ class Loaded:
 
 
 class Planting:
+    """The ways to plant a fault: with `in_plan` in the program's plan or constants, otherwise in a kernel's launch."""
+
     def __init__(self, program, patch, in_plan):
-        self.program, self.patch, self.in_plan = program, patch, in_plan
+        self.program = program
+        self.patch = patch
+        self.in_plan = in_plan
 
     def nodes(self, op, one_layer=False):
         found = [node for node in self.program.nodes if node.op == op]
         return [found[len(found) // 2]] if one_layer else found
 
     def setting(self, nodes, name, change):
-        if not self.in_plan:
-            return self.launch(nodes, lambda run, args: run(args | {name: change(args[name])}))
-        for node in nodes:
-            self.patch.setitem(node.args, name, change(node[name]))
-        return None
+        """Changes one argument of these nodes."""
+        if self.in_plan:
+            for node in nodes:
+                self.patch.setitem(node.args, name, change(node[name]))
+        else:
+            self.launch(nodes, lambda run, args: run(args | {name: change(args[name])}))
 
     def constant(self, node, change):
         self.patch.setitem(self.program.constants, node, change(self.program.constants[node]))
 
     def launch(self, nodes, faulty):
-        """`faulty` gets the right kernel and its operands."""
+        """Runs `faulty` in place of the kernel of these nodes. It gets the right kernel and the operands."""
         run_op = self.program.run_op
 
         def run(_, node, args, **mode):
@@ -76,8 +82,9 @@ class Planting:
 
 
 def rope_base(planting, factor):
-    """The base times `factor`, for a model whose heads turn whole and in halves."""
-    program, nodes = planting.program, planting.nodes("write_cache")
+    """Multiplies RoPE's base by `factor`, in a model that rotates whole heads and does not interleave them."""
+    program = planting.program
+    nodes = planting.nodes("write_cache")
     tables = {name: nodes[0][name]["table"] for name in ("cos", "sin")}
     cos, sin = (program.constants[table] for table in tables.values())
     half = cos.shape[1] // 2
@@ -106,7 +113,7 @@ def dropped_norm_weight(planting):
 
 
 def swapped_heads(planting, one_layer):
-    """The first two query heads."""
+    """Swaps the first two query heads."""
     size = planting.program.cache_specs[0].key_dim
 
     def swap(x, dim):
@@ -136,6 +143,7 @@ FAULTS = {
 
 @contextmanager
 def planted(fault, program, in_plan):
+    """Plants a fault in the program for the duration of the block."""
     with pytest.MonkeyPatch.context() as patch:
         fault(Planting(program, patch, in_plan))
         yield
