@@ -158,7 +158,7 @@ def _graph_from_record(record: GraphRecord, tensors: dict[str, Tensor], position
         rounding=record.rounding,
         adapted=record.adapted,
     )
-    graph.new_plan()  # It raises if a node refers to one that does not exist.
+    graph.new_plan()  # It raises if a node is malformed, or refers to one that does not exist.
     return graph
 
 

@@ -68,9 +68,11 @@ class CacheRecord(BaseModel, extra="forbid"):
 
 
 class PlanRecord(BaseModel):
-    """The result of `Plan.to_data`. The backends check that the arguments of each node fit its op."""
+    """The result of `Plan.to_data`."""
 
-    nodes: list[tuple[str, list[int], dict[str, str], dict[str, Any]]]  # Op, shape, dtype and arguments.
+    # Each is [op, shape, dtype, arguments]. `Plan.from_data` checks that form as it builds the nodes, and the backends
+    # check the arguments. Copying thousands of nodes here as well would make reading a large plan half as slow again.
+    nodes: list[Any]
     caches: list[CacheRecord]
     max_positions: int | None
     states: list[list[int]]

@@ -191,12 +191,13 @@ def test_an_infinite_argument_of_an_op_is_stored(tmp_path):
         ("blueprint.json", lambda x: x.update(dtype="int8"), "dtype: Input should be"),
         ("blueprint.json", lambda x: x.update(num_weights="1"), "num_weights: Input should be"),
         ("blueprint.json", lambda x: x["graph"].update(other=1), "graph.other: Extra inputs"),
-        ("blueprint.json", lambda x: x["graph"]["plan"]["nodes"][2].pop(), "graph.plan.nodes.2.3: Field required"),
+        ("blueprint.json", lambda x: x["graph"]["plan"].pop("coded"), "graph.plan.coded: Field required"),
+        ("blueprint.json", lambda x: x["graph"]["plan"]["nodes"][2].pop(), "ValueError: not enough values"),
         ("weights.json", lambda x: x["model.embed_tokens.weight"].pop("fields"), "model.embed_tokens.weight: "),
         ("weights.json", lambda x: x["model.norm.weight"].update(file="../x"), "ValueError: it names '../x'"),
     ],
 )
-def test_json_that_breaks_its_schema_is_named_with_the_key(tmp_path, name, change, cause):
+def test_json_that_breaks_its_schema_is_named_with_the_cause(tmp_path, name, change, cause):
     folder = shutil.copytree(RELEASED / "format-1-llama", tmp_path / "artifact")
     edit(folder, name, change)
     with pytest.raises(CheckpointError, match=re.escape(f"damaged in {name} ({cause}")):
