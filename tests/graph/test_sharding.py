@@ -356,7 +356,7 @@ def test_native_collectives_on_ragged_rows(widths, count, threads):
             CpuProgram(plan, Constants(tensors), limits, library, communicator=communicator[rank]),
             StepInput(32),
         )
-        assert [stretch.instructions is not None for stretch in program.segments] == [True]
+        assert [segment.instructions is not None for segment in program.segments] == [True]
         step.add(range(count), 0, [0, 1], count)
         return [program.forward(step).clone() for _ in range(3)]
 
