@@ -58,12 +58,12 @@ def deployed(folder):
 @pytest.fixture
 def encoded(monkeypatch):
     """The inputs of each run of any vision encoder, from now on."""
-    calls, advance = [], vision_encoder.VisionEncoder.advance
+    calls, encode_next = [], vision_encoder.VisionEncoder.encode_next
 
     def counting(self, tiles):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(self, "_encode", lambda inputs, encode=self._encode: calls.append(inputs) or encode(inputs))
-            advance(self, tiles)
+            encode_next(self, tiles)
 
     monkeypatch.setattr(vision_encoder.VisionEncoder, "encode_next", counting)
     return calls
