@@ -38,10 +38,10 @@ def run_module_call(model: nn.Module, call: ModuleCall) -> tuple[Tensor, Any]:
 
     # Each of these is passed only if `forward` accepts it.
     optional: dict[str, Any] = {"use_cache": use_cache, "logits_to_keep": call.num_logits, "return_dict": True}
-    if call.needs_explicit_inputs or call.start == 0:  # Recurrent models take no mask together with a cache.
+    if call.is_guided or call.start == 0:  # Recurrent models take no mask together with a cache.
         optional["attention_mask"] = ids.new_ones(1, stop)
     cache = call.cache
-    if call.needs_explicit_inputs and use_cache:
+    if call.is_guided and use_cache:
         from transformers import DynamicCache
 
         if cache is None:

@@ -111,6 +111,10 @@ class Vision:
             return 1
         return 1 if positions is None else positions.shape[1]
 
+    # The names in release 0.1.0.
+    load_tower = load_encoder
+    tower_inputs = encoder_inputs
+
 
 def _load_encoder_weights(module: Any, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> None:
     """Gives everything but the text model its weights in `dtype`, and its buffers in their own type."""

@@ -19,13 +19,10 @@ class ModuleCall:
     use_cache: bool = False
     cache: Any = None  # What the module returned for the tokens before `start`.
     start: int = 0  # The position of the first of `input_ids`.
-    needs_explicit_inputs: bool = False  # Some modules must be given positions, a mask and a first, empty cache.
+    # Whether the module must be given positions, a mask and a first, empty cache. The name is a released one, and has
+    # nothing to do with guided decoding.
+    is_guided: bool = False
     inputs: dict[str, Tensor] = field(default_factory=dict)  # Such as pixels. They come only with position 0.
-
-    @property
-    def is_guided(self) -> bool:
-        """The name of `needs_explicit_inputs` in release 0.1.0."""
-        return self.needs_explicit_inputs
 
 
 # Calls the module. Returns the logits as [1, tokens, vocabulary], and the new cache.

@@ -30,6 +30,7 @@ OTHER_NAMES = {
     "autodeploy.coded": ["Coded"],
     "autodeploy.embedding": ["EmbeddingParams"],
     "autodeploy.errors": ["InvalidRequestError", "NotEnoughMemoryError", "suggestion"],
+    "autodeploy.factories.vision": ["Vision"],
     "autodeploy.graph.nodes": ["in_place_of", "to_rows"],
     "autodeploy.graph.passes": ["PASSES"],
     "autodeploy.graph.rewrite": ["rule"],
@@ -145,7 +146,8 @@ def ops_and_passes():
     from autodeploy.ops import OPS
 
     found = [f"pass {function.__name__}" for function in PASSES]
-    found += [f"op {op} {name}" for op, function in OPS.items() for name in inspect.signature(function).parameters]
+    for op, function in OPS.items():
+        found += [f"op {op} {name}" for name, kind, _ in parameters_of(function) if not kind.startswith("VAR_")]
     return sorted(found)
 
 
