@@ -117,23 +117,18 @@ class ModuleProgram(Program):
 
     def _hidden(self, step: StepInput) -> Tensor:
         """Runs a step, and returns the inputs of the output head in place of the logits."""
-        run = self.run
-        width = self.width
         seen = list[Tensor]()
         head: Any = self.module.get_output_embeddings()  # type: ignore[operator]
 
         def run_to_head(module: nn.Module, call: ModuleCall) -> tuple[Tensor, Any]:
             with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-                _, cache = run(module, call)
+                _, cache = self.run(module, call)
             return seen.pop(), cache
 
-        try:
-            self.run = run_to_head
-            self.width = head.in_features
-            return self.forward(replace(step, wants_hidden=False))
-        finally:
-            self.run = run
-            self.width = width
+        headless = copy.copy(self)  # It shares the sequences.
+        headless.run = run_to_head
+        headless.width = head.in_features
+        return headless.forward(replace(step, wants_hidden=False))
 
     def _to_device(self, value: Tensor) -> Tensor:
         if value.is_floating_point():
@@ -183,9 +178,7 @@ class ModuleProgram(Program):
     def _call(self, sequence: _Sequence, start: int, stop: int, num_logits: int, use_cache: bool) -> Tensor:
         """Calls the module once, on the tokens from `start` to `stop`."""
         ids = torch.tensor([sequence.token_ids[start:stop]], device=self.device)
-        call = ModuleCall(
-            ids, max(num_logits, 1), use_cache, needs_explicit_inputs=self.cache_strategy.needs_explicit_inputs
-        )
+        call = ModuleCall(ids, max(num_logits, 1), use_cache, is_guided=self.cache_strategy.needs_explicit_inputs)
         if start:
             call.cache = sequence.cache
             call.start = start

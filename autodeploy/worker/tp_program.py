@@ -68,6 +68,9 @@ class TensorParallelProgram(Program):
     def active(self) -> AbstractContextManager[object]:
         return self._shard.active()
 
+    def host_buffer(self, num_bytes: int) -> Tensor:
+        return self._shard.host_buffer(num_bytes)
+
     def upload(self, tensor: Tensor) -> Tensor:
         return self._shard.upload(tensor)
 
