@@ -61,7 +61,7 @@ GPU_CHECK_FLAGS ?=
 gpu-check:
 	$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(GPU_CHECK_FLAGS)
 
-# All that can be proved of the CUDA back end without a GPU, with that machine's packages and the wheels alone.
+# All that can be proved of the CUDA backend without a GPU, with that machine's packages and the wheels alone.
 # The first command unpacks the wheels, as it would there, and runs the tests of the verdict.
 REHEARSAL := CUDA_VISIBLE_DEVICES= .venv-gpu/bin/python
 GPU_TESTS ?= tests/backends/test_strict_interpreter.py tests/backends/cuda

@@ -155,7 +155,7 @@ class ADInputProcessor:
 
     def _require_processor(self) -> None:
         if getattr(self.processor, "image_processor", None) is None:
-            raise InvalidRequestError(f"This deployment takes text only. {self.why_text_only}")
+            raise InvalidRequestError(f"This LLM takes text only. {self.why_text_only}")
 
     def _require_tokenizer(self) -> Any:
         if self.tokenizer is None:

@@ -1,4 +1,4 @@
-# The questions are model-written. They serve to compare two back ends, not to rate a model.
+# The questions are model-written. They serve to compare two backends, not to rate a model.
 task: facts_write
 dataset_path: json
 dataset_kwargs: {data_files: {test: benchmarks/facts/facts.jsonl}}
