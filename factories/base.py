@@ -257,6 +257,9 @@ class ModelFactory(ABC):
 
     def init_input_processor(self, base: Any) -> Any:
         """Returns what turns a prompt into token ids. `base` is the standard `ADInputProcessor`, to use or to wrap."""
+        mixin_hook = getattr(super(), "init_input_processor", None)  # A mixin may come after this class.
+        if mixin_hook:
+            return mixin_hook(base)
         return base
 
     def get_eos_token_ids(self) -> list[int]:

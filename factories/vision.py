@@ -42,7 +42,7 @@ class Vision:
         parts = _encoder_parts(self.module).values()
         return sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
 
-    def load_encoder(self, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> Encode:
+    def load_tower(self, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> Encode:
         """Loads the vision encoder, in a copy of the module where everything but the text model gets its weights.
 
         Args:
@@ -79,7 +79,7 @@ class Vision:
 
         return encode
 
-    def encoder_inputs(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
+    def tower_inputs(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
         """Selects the vision encoder's inputs from the processor's outputs."""
         return _accepted(self._get_features, data)
 
@@ -110,10 +110,6 @@ class Vision:
         except Exception:  # Then it fails on the image that verifies the graph too, which says why.
             return 1
         return 1 if positions is None else positions.shape[1]
-
-    # The names in release 0.1.0.
-    load_tower = load_encoder
-    tower_inputs = encoder_inputs
 
 
 def _load_encoder_weights(module: Any, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from autodeploy.core.report import Report
@@ -62,6 +63,12 @@ def save_artifact(path: Path, weights: WeightSource, input_processor: Any, takes
             exported.write(folder)
             write_weights(folder, ((name, weights.read(name)) for name in untied_names))
             weights.check_unchanged()
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        raise CheckpointError(
+            f"An artifact cannot hold what the factory of {report.model!r} gives for {field}: {fault['msg']}."
+        ) from None
     except (OSError, SafetensorError) as error:
         if isinstance(error, AutoDeployError):
             raise

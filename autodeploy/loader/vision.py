@@ -63,7 +63,7 @@ class VisionLoader:
         return probe_for_graph(self._vision, self._prompt, self._read).expected
 
     def _load_encoder(self, dtype: torch.dtype) -> VisionEncoder:
-        return VisionEncoder(self._vision.load_encoder(self._read, self._platform.device, dtype))
+        return VisionEncoder(self._vision.load_tower(self._read, self._platform.device, dtype))
 
     def _steps(self, encoder: VisionEncoder, max_tokens: int) -> list[StepInput]:
         return self._probe.steps(encoder, self._platform.cache.block_size, max_tokens, self._position_axes)

@@ -102,9 +102,10 @@ class GroupLoader:
         communicator = None
         if self._transport:
             communicator = self.tp_group.connect(self.platform, self._transport)
-        dispatcher = Dispatcher()
-        dispatcher.add(messages.ReadWeight, partial(self._send_weight, read))
-        self._control.on_notification(dispatcher)
+        if self.tp_group.size > 1:  # A single rank may fall back, and `read` would then keep the graph in memory.
+            dispatcher = Dispatcher()
+            dispatcher.add(messages.ReadWeight, partial(self._send_weight, read))
+            self._control.on_notification(dispatcher)
         for rank, plan in zip(self.tp_group.ranks[1:], plans[1:], strict=True):
             self._control.broadcast(messages.LoadShard(plan.to_data(), plan.tensors, limits, rounding), [rank])
         own_shard, own_baselines = load_shard(self.platform, plans[0], read, limits, communicator)

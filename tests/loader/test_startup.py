@@ -58,3 +58,13 @@ def test_a_variable_that_asks_for_the_demo_gives_a_demollm(checkpoint, monkeypat
     monkeypatch.setenv("AD_RUNTIME", "demollm")
     with LLM(checkpoint) as llm:
         assert isinstance(llm, DemoLLM)
+
+
+def test_the_input_processor_of_a_mixin_is_used_wherever_it_is_listed():
+    class Mixin:
+        def init_input_processor(self, base):
+            return "wrapped", base
+
+    for bases in (Mixin, AutoModelForCausalLMFactory), (AutoModelForCausalLMFactory, Mixin):
+        assert type("Factory", bases, {})("model").init_input_processor("base") == ("wrapped", "base")
+    assert AutoModelForCausalLMFactory("model").init_input_processor("base") == "base"

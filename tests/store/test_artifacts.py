@@ -217,6 +217,14 @@ def test_weights_that_have_changed_since_the_start_are_not_used(editable_checkpo
     assert folders.Folder(copy).checked("weights-00000.safetensors")
 
 
+def test_saving_names_a_value_that_the_format_cannot_hold(checkpoint, tmp_path):
+    with LLM(checkpoint) as llm:
+        llm._source.exported.__dict__["max_positions"] = 400.5
+        with pytest.raises(CheckpointError, match=r"cannot hold .* max_positions"):
+            llm.save(tmp_path / "artifact")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_factory_of_ones_own_with_random_weights(tmp_path):
     @ModelFactoryRegistry.register("Random")
     class Random(ModelFactory):

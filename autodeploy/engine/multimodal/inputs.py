@@ -108,7 +108,7 @@ def build_graph_inputs(
                 f"An image has {longest_run} tokens that see one another, and a step has room for {longest_span}."
                 ' Ask the processor for fewer, or start with mode="transformers".'
             )
-    parts = _split_with_rows(vision.encoder_inputs(data), rows, runs)
+    parts = _split_with_rows(vision.tower_inputs(data), rows, runs)
     tiles = [Tile(_digest(inputs, salt), inputs, tile_rows) for inputs, tile_rows in parts]
     positions, offset = vision.positions(token_ids, data)
     return MultimodalInputs(tiles, spans, positions, offset)
