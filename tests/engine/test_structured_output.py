@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from autodeploy import LLM, DemoLLM, GuidedDecodingParams, OptionError, RequestError, SamplingParams
+from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
 from autodeploy.engine.structured_output import grammar
 from autodeploy.engine.structured_output.grammar import GrammarCompiler, GrammarMatcher
 from autodeploy.errors import InvalidRequestError
@@ -208,6 +209,33 @@ def test_a_matcher_that_fails_takes_no_other_request_with_it(llm, small_lexer):
     assert isinstance(failed, InvalidRequestError)
     assert "too many states" in str(failed)
     assert (len(same.outputs[0].text), other.outputs[0].text) == (164, "x")
+
+
+@pytest.fixture
+def matchers_fail_on_b(monkeypatch):
+    """Each "b" reaches its matcher as a token that the grammars below do not allow."""
+    (b,), (wrong,), advance = encode("b"), encode("z"), GrammarBitmask.advance
+    monkeypatch.setattr(
+        GrammarBitmask,
+        "advance",
+        lambda self, rows, tokens: advance(self, rows, [wrong if x == b else x for x in tokens]),
+    )
+
+
+def test_any_error_while_a_matcher_recovers_fails_its_request_alone(llm, matchers_fail_on_b, monkeypatch):
+    def recover(self, tokens):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(GrammarMatcher, "recover", recover)
+    both = [params({"regex": "aba"}), params({"regex": "aaaa"})]
+    failed, other = llm.generate(["a"] * 2, both, False, return_errors=True)
+    assert "can't start new thread" in str(failed)
+    assert other.outputs[0].text == "aaaa"
+
+
+def test_a_stop_string_ends_an_answer_before_its_matcher_can_fail(llm, matchers_fail_on_b):
+    (output,) = generate(llm, {"regex": "aaba"}, stop="b")
+    assert (output.text, output.stop_reason) == ("aa", "b")
 
 
 def favouring(*tokens):

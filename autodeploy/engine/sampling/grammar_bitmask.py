@@ -15,7 +15,6 @@ from autodeploy.backends.program import Program
 from autodeploy.engine.sampling.logits_processors import Failures
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.structured_output.grammar import Vocabulary
-from autodeploy.errors import RequestError
 
 _MAX_THREADS = 8
 
@@ -55,31 +54,25 @@ class GrammarBitmask:
             for index, (sequence, matcher) in enumerate(zip(sequences, matchers, strict=True)):
                 if not matcher.ll_matcher.is_error():
                     continue
-                if _try_to_recover(sequence, sequence.generated_token_ids, failures):
+                if _try_to_recover(sequence, failures):
                     fill_next_token_bitmask(matcher.ll_matcher, as_int32, index)
         _set_end_tokens(bitmask.numpy(), sequences, vocabulary)
         row_indices = self.program.upload_table(array("i", rows), 1).view(-1)
         self.program.logit_kernels.mask(logits, row_indices, self.program.upload(bitmask))
         return failures
 
-    def advance(self, rows: dict[int, SequenceState], tokens: list[int]) -> Failures:
-        """Gives the new tokens of these rows to their matchers, and returns the sequences whose grammar has failed."""
+    def advance(self, rows: dict[int, SequenceState], tokens: list[int]) -> None:
+        """Gives the new tokens of these rows to their matchers.
+
+        A matcher that fails is left stopped and in error, for `SequenceState.process_new_token` to find.
+        """
         pairs = []
-        sequences = []
         for row, sequence in rows.items():
             token = tokens[row]
             if sequence.matcher and token >= 0 and token not in sequence.request.final_ids:
                 pairs.append((sequence.matcher.ll_matcher, token))
-                sequences.append(sequence)
-        failures: Failures = {}
-        if not pairs:
-            return failures
-        consumed = self._executor.consume_token_par(pairs)
-        if not all(consumed):
-            for sequence, (_, token), is_consumed in zip(sequences, pairs, consumed, strict=True):
-                if not is_consumed:
-                    _try_to_recover(sequence, [*sequence.generated_token_ids, token], failures)
-        return failures
+        if pairs:
+            self._executor.consume_token_par(pairs)
 
     def _empty_bitmask(self, num_rows: int, vocabulary: Vocabulary) -> Tensor:
         """Returns bytes with a bit for each row and token. A row is a whole number of int32."""
@@ -89,14 +82,14 @@ class GrammarBitmask:
         return self._buffer[: num_rows * row_bytes].view(num_rows, row_bytes)
 
 
-def _try_to_recover(sequence: SequenceState, tokens: list[int], failures: Failures) -> bool:
+def _try_to_recover(sequence: SequenceState, failures: Failures) -> bool:
     """Returns whether a sequence's matcher can go on after an error. If not, its request is in `failures`, once."""
     if any(failed.request is sequence.request for failed in failures):
         return False
     assert sequence.matcher
     try:
-        sequence.matcher.recover(tokens)
-    except RequestError as error:
+        sequence.matcher.recover(sequence.generated_token_ids)
+    except Exception as error:
         failures[sequence] = error
         return False
     return True

@@ -42,8 +42,7 @@ class SamplerOutput:
     wait: Callable[[], None] = field(init=False)
     failures: Failures = field(default_factory=dict)  # It is complete after `read`.
     logprobs: list[PendingLogprobs] = field(default_factory=list)
-    # Gives the new tokens to the grammar matchers, and returns the sequences whose grammar has failed.
-    advance_matchers: Callable[[list[int]], Failures] | None = None
+    advance_matchers: Callable[[list[int]], None] | None = None  # Gives the new tokens to the grammar matchers.
     # Logits that requests have asked for: pieces along the first axis, and the list that each is appended to.
     returned_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
 
@@ -54,7 +53,7 @@ class SamplerOutput:
         if _NO_TOKEN in tokens:
             self._fail_rows_without_token(tokens)
         if self.advance_matchers:
-            self.failures = self.advance_matchers(tokens) | self.failures
+            self.advance_matchers(tokens)
         for logprobs in self.logprobs:
             logprobs.deliver(tokens)
         for pieces, receivers in self.returned_logits:
