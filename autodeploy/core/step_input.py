@@ -44,7 +44,8 @@ class StepInput:
     positions: "array[int]" = field(default_factory=_ints)  # [token][axis], where a model has several axes.
     slots: "array[int]" = field(default_factory=_ints)  # block * block_size + offset: where its key and value go.
     adapter_slots: "array[int]" = field(default_factory=_ints)  # 0 is the model without an adapter.
-    # The last position that it attends to, which lies ahead of it in a bidirectional span. Empty if all are causal.
+    # A token's horizon is the last position that it attends to: its own if it is causal, and the end of its span if
+    # that is bidirectional, as in some images. This is empty if all tokens are causal.
     horizons: "array[int]" = field(default_factory=_ints)
     # One entry per sequence. Its tokens are query_starts[i]:query_starts[i + 1], and they end its context.
     query_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))

@@ -67,12 +67,12 @@ async def start_chat(service: Service, request: ChatRequest) -> "Chat":
     takes_long = is_slow(request)
     make_plan = partial(_plan_answer, service.answer_format, request)
     if request.tools or request.response_format:  # Their schemas may be large.
-        plan = await service.run_in_thread(make_plan, takes_long)
+        answer_plan = await service.run_in_thread(make_plan, takes_long)
     else:
-        plan = make_plan()
+        answer_plan = make_plan()
 
-    submit = partial(_submit, service, request, generation, prompt, plan)
-    return await service.run_in_thread(submit, takes_long, has_grammar=plan.guided_decoding is not None)
+    submit = partial(_submit, service, request, generation, prompt, answer_plan)
+    return await service.run_in_thread(submit, takes_long, has_grammar=answer_plan.guided_decoding is not None)
 
 
 def _tool_choice(request: ChatRequest) -> str | dict[str, Any]:
@@ -95,20 +95,20 @@ def _plan_answer(answer_format: AnswerFormat, request: ChatRequest) -> AnswerPla
 
 
 def _submit(
-    service: Service, request: ChatRequest, generation: Generation, prompt: dict[str, Any], plan: AnswerPlan
+    service: Service, request: ChatRequest, generation: Generation, prompt: dict[str, Any], answer_plan: AnswerPlan
 ) -> "Chat":
     """Submits the prompt under the strictest of the plan's grammars that compiles. It runs in a thread."""
     params = request.sampling_params(
         service.llm.num_logits,
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
-        guided_decoding=plan.guided_decoding,
-        skip_special_tokens=request.skip_special_tokens and plan.skip_special_tokens,
+        guided_decoding=answer_plan.guided_decoding,
+        skip_special_tokens=request.skip_special_tokens and answer_plan.skip_special_tokens,
     )
     inputs: Prompt = prompt
     if request.add_special_tokens and request.prompt_token_ids is None:
         inputs = with_special_tokens(service, prompt)
-    looser_grammars = list(plan.looser_guides)
+    looser_grammars = list(answer_plan.looser_guides)
     while True:
         try:
             generation.submit(inputs, params, request.stream, request.cache_salt)
@@ -117,7 +117,7 @@ def _submit(
                 raise
             params = replace(params, guided_decoding=looser_grammars.pop(0))
         else:
-            return Chat(service, request, generation, plan)
+            return Chat(service, request, generation, answer_plan)
 
 
 @dataclass(slots=True)
@@ -136,12 +136,12 @@ class ChatDelta:
 class Chat:
     """A running chat request. Iterating parses the new text of each step into a `ChatDelta` for each answer."""
 
-    def __init__(self, service: Service, request: ChatRequest, generation: Generation, plan: AnswerPlan) -> None:
+    def __init__(self, service: Service, request: ChatRequest, generation: Generation, answer_plan: AnswerPlan) -> None:
         self.request = request
         self.generation = generation
         self._service = service
         prompt_token_ids = generation.results[0].prompt_token_ids
-        self._parsers = [plan.parser(prompt_token_ids) for _ in range(request.n)]
+        self._parsers = [answer_plan.parser(prompt_token_ids) for _ in range(request.n)]
         self._last_arguments: dict[int, str] = {}  # For each answer that has a call, the arguments of its last one.
 
     async def __aiter__(self) -> AsyncIterator[list[ChatDelta]]:

@@ -37,7 +37,7 @@ def _library(name, scratch):
             pytest.skip(reason)
         return emulated_neon.EmulatedNeon(folder, installed["baseline"])
     if name not in installed:
-        pytest.skip(f"this CPU lacks {name}")
+        pytest.skip(f"{name} is not built, or this CPU lacks it")
     return installed[name]
 
 
