@@ -47,7 +47,7 @@ TRITON_PYTHON ?= $(PYTHON312)
 test-triton: .venv-pytriton/.installed
 	.venv-pytriton/bin/pytest -m "heavy or not heavy" tests/shim/test_triton_exporter.py tests/shim/test_triton_server.py
 
-# Every model type of transformers, into the table in docs/models.md. For some only: make zoo TYPES="mamba qwen3_moe"
+# Every model type of transformers, into the table in docs/getting-started/models.md. For some only: make zoo TYPES="mamba qwen3_moe"
 TYPES ?=
 zoo: .venv/.installed
 	$(BIN)/python -m tests.scripts.zoo $(TYPES)

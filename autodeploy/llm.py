@@ -23,8 +23,8 @@ from autodeploy.store.folder import is_stored
 class LLM(TorchLLM):
     """Loads a model and serves requests on it.
 
-    The arguments are the fields of `LlmArgs`, which docs/options.md explains. Those that are left out are read from
-    `AD_*` variables and YAML files.
+    The arguments are the fields of `LlmArgs`, which docs/reference/options.md explains. Those that are left out are
+    read from `AD_*` variables and YAML files.
 
     Attributes:
         args: The options, with every size filled in.

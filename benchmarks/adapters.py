@@ -1,4 +1,6 @@
-"""What four adapters of rank 16, on every linear layer, cost in the batch workload. See docs/lora.md. It needs peft.
+"""What four adapters of rank 16, on every linear layer, cost in the batch workload.
+
+See docs/reference/performance.md. It needs peft.
 
 The two engines stay loaded and take turns. The ratio is the median over rounds.
 """

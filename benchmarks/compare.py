@@ -1,4 +1,6 @@
-"""Compares autodeploy with llama.cpp and OpenVINO GenAI on the workloads of peers.py. See docs/performance.md.
+"""Compares autodeploy with llama.cpp and OpenVINO GenAI on the workloads of peers.py.
+
+See docs/reference/performance.md.
 
 A shared machine's speed drifts by a third within minutes. So all engines stay loaded and take turns, and a ratio is
 the median over rounds of autodeploy's rate to that of the round's faster peer.
@@ -11,6 +13,8 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+
+from autodeploy import __version__
 
 ROUNDS = {"decode": 5, "prefill": 9, "batch": 3, "long": 3}
 
@@ -45,6 +49,7 @@ def main() -> None:
     parser.add_argument("--peers-python", required=True, help="the Python that has the peers installed")
     parser.add_argument("--gguf", required=True, help="the model for llama.cpp")
     parser.add_argument("--openvino", help="the model for OpenVINO")
+    parser.add_argument("--machine", help="a name for this machine, which each line of the results then has")
     parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=["decode", "prefill", "batch"])
     args = parser.parse_args()
     if (is_long := "long" in args.workloads) and len(args.workloads) > 1:
@@ -70,7 +75,8 @@ def main() -> None:
                 {name: measure(each, workload) for name, each in workers.items()} for _ in range(ROUNDS[workload])
             ]
             for figure in rounds[0]["autodeploy"]:
-                row = {"model": args.model, "mode": mode, "weights": args.quantize or "16 bits", "workload": figure}
+                row = {"machine": args.machine, "version": __version__, "model": args.model, "mode": mode}
+                row |= {"weights": args.quantize or "16 bits", "workload": figure}
                 rates = [{name: figures[figure] for name, figures in each.items()} for each in rounds]
                 print(json.dumps(row | summary(rates)), flush=True)
 

@@ -1,4 +1,4 @@
-"""What a GPU's FP8 matmuls cost in quality, emulated on the CPU in float32. See docs/quantization.md.
+"""What a GPU's FP8 matmuls cost in quality, emulated on the CPU in float32. See docs/reference/performance.md.
 
 The decoder's linear layers get a scale for each output, and then their inputs one for each token. The second half of
 each of the text's first pieces of 512 tokens is scored, as in perplexity.py.

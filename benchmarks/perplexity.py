@@ -1,4 +1,4 @@
-"""What quantizing costs in perplexity, beside llama.cpp's Q4_0. See docs/quantization.md.
+"""What quantizing costs in perplexity, beside llama.cpp's Q4_0. See docs/reference/performance.md.
 
 Both engines score the second half of each of the text's first pieces of 512 tokens, as llama-perplexity does.
 """

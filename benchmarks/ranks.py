@@ -1,4 +1,6 @@
-"""Two ranks of one core each against one. Usage: mpirun -n 2 python ranks.py [MODEL]. See docs/ranks.md.
+"""Two ranks of one core each against one.
+
+Usage: mpirun -n 2 python ranks.py [MODEL]. See docs/reference/performance.md.
 
 All engines stay loaded and take turns. A ratio is the median over rounds, to one rank on one core in that round.
 """

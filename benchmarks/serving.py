@@ -1,4 +1,4 @@
-"""Throughput over HTTP against offline. Usage: python serving.py [MODEL] [ROUNDS]. See docs/server.md.
+"""Throughput over HTTP against offline. Usage: python serving.py [MODEL] [ROUNDS]. See docs/reference/performance.md.
 
 The workload is the batch of peers.py: 32 requests of 128 fresh random ids, 128 tokens out, greedy. One engine serves
 both ways in turn, so that a change in the machine's speed hits both. The 32 clients stream from a process of their own

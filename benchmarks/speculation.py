@@ -1,4 +1,4 @@
-"""Speculative against plain decoding. Usage: python speculation.py {ngram,model}. See docs/speculation.md.
+"""Speculative against plain decoding. Usage: python speculation.py {ngram,model}. See docs/reference/performance.md.
 
 Both engines stay loaded and take turns. A time covers the whole request, with a prompt that no cache has seen, and a
 ratio is the median over rounds.

@@ -1,4 +1,4 @@
-"""Seconds from the start of a process to its first token. Usage: start.py [MODEL]. See docs/artifacts.md.
+"""Seconds from the start of a process to its first token. Usage: start.py [MODEL]. See docs/reference/performance.md.
 
 The ways take turns, after one start each that fills the system's file cache and ours.
 """

@@ -1,4 +1,4 @@
-"""Compares autodeploy with transformers on a question about an image. See docs/images.md.
+"""Compares autodeploy with transformers on a question about an image. See docs/reference/performance.md.
 
 Both compute in float32 on the same threads, transformers with its default attention, and both start from a PIL image.
 They take turns, each round on a new image so that no cache helps, and a ratio is the median over the rounds.
@@ -80,7 +80,7 @@ def main() -> None:
         same += answers[0] == answers[1]
     print(f"{llm.report.mode} mode, {llm.report.threads} threads.", end=" ")
     print(f"The same tokens in {same} of {args.rounds + 1} rounds.\n")
-    print("| ms | autodeploy | transformers | times as fast | lowest, highest |\n|---|---|---|---|---|")
+    print("| ms | autodeploy | transformers | speedup | lowest, highest |\n|---|---|---|---|---|")
     for name, seconds in (("first token", first), ("each later token", later)):
         ratios = [other / own for own, other in zip(seconds[ours][1:], seconds[theirs][1:], strict=True)]
         medians = " | ".join(f"{1000 * statistics.median(values[1:]):.1f}" for values in seconds.values())

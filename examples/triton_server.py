@@ -1,4 +1,7 @@
-"""Binds the exporter to a Triton server, and queries it. It needs the extra pytriton: see docs/triton.md."""
+"""Binds the exporter to a Triton server, and queries it.
+
+It needs the extra pytriton: see docs/serving/triton-server.md.
+"""
 
 import argparse
 

@@ -1,9 +1,11 @@
 """Model factories, which build a model and read its weights and tokenizer. Imported as `autodeploy.factories`."""
 
+from autodeploy.core.module_call import ModuleCall
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 __all__ = [
     "AutoModelForCausalLMFactory",
@@ -11,6 +13,8 @@ __all__ = [
     "ExportInfo",
     "ModelFactory",
     "ModelFactoryRegistry",
+    "ModuleCall",
     "OpenModel",
+    "QuantizedWeight",
     "SentenceTransformerFactory",
 ]

@@ -114,7 +114,7 @@ def assign_weights(model: OpenModel, dtype_of: Callable[[str, Tensor], torch.dty
 class ModelFactory(ABC):
     """A source of models: it builds a module, gives it its weights, and loads its tokenizer.
 
-    A subclass needs only `_build_model` and `_load_checkpoint`. docs/extending.md describes the other hooks.
+    A subclass needs only `_build_model` and `_load_checkpoint`. docs/internals/extending.md describes the other hooks.
     """
 
     blueprint: "ExportedModel | None" = None  # The exported model that an artifact holds. See `is_artifact`.

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import fnmatch
 import inspect
+import operator
 import re
 
 import pytest
@@ -12,8 +13,9 @@ from autodeploy import LLM, KvCacheConfig, LlmArgs, OptionError, SamplingParams
 from autodeploy.config import trtllm_options, trtllm_transforms
 from tests.support.paths import ROOT
 
-PAGE = (ROOT / "docs/from-autodeploy.md").read_text()
-UNSUPPORTED = 7  # No option that is refused takes it as asking for nothing.
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
+PAGE = (ROOT / "docs/migrating/from-autodeploy.md").read_text()
+UNSUPPORTED = 7  # No option that is unsupported takes it as asking for nothing.
 
 
 def prose(path):
@@ -21,15 +23,32 @@ def prose(path):
 
 
 def test_links_lead_to_files_and_headings_and_the_readme_lists_every_page():
-    pages, broken = sorted(ROOT.glob("docs/*.md")), []
-    for page in (ROOT / "README.md", *pages):
+    broken = []
+    for page in (ROOT / "README.md", *PAGES):
         for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {link}")
     assert not broken
-    assert not [page.name for page in pages if f"(docs/{page.name})" not in prose(ROOT / "README.md")]
+    assert PAGES
+    assert not [page.name for page in PAGES if f"({page.relative_to(ROOT)})" not in prose(ROOT / "README.md")]
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    folders = ("autodeploy", "benchmarks", "distributed", "examples", "factories", "shim", "tests")
+    files = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    named = {name for page in PAGES for name in quoted(prose(page)) if re.fullmatch(r"[\w/]+\.(py|c|h)", name)}
+    assert "engine/core.py" in named
+    assert not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ("autodeploy", "benchmarks", "distributed", "examples", "factories", "shim")
+    sources = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    named = set(re.findall(r"\bdocs/[\w/-]+\.md", sources))
+    assert named
+    assert not [name for name in named if not (ROOT / name).exists()]
 
 
 def anchors(path):
@@ -46,10 +65,16 @@ def table(heading):
     section, rows = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0], {}
     for line in re.findall(r"^\| (`.*)\|$", section, re.MULTILINE):
         names, status, *rest = (cell.strip() for cell in line.split("|"))
-        assert status in ("works", "differs", "refused")
+        assert status in ("works", "differs", "unsupported")
         assert not rows.keys() & quoted(names)
         rows |= dict.fromkeys(quoted(names), (status, *rest))
     return rows
+
+
+def listed(heading):
+    """The options in the subsection, which has no table."""
+    section = PAGE.split(f"\n### {heading}\n")[1].split("\n#")[0]
+    return [name for paragraph in section.split("\n\n") if paragraph.strip()[:1] == "`" for name in quoted(paragraph)]
 
 
 def with_option(name, value):
@@ -61,25 +86,33 @@ def test_every_option_is_on_the_page():
     cache = [*KvCacheConfig.model_fields, *trtllm_options._CACHE_HINTS, *trtllm_options._CACHE_ABSENT]
     known = {*LlmArgs.model_fields, *trtllm_options._HINTS, *trtllm_options._ABSENT, "allow_request_chat_template"}
     known |= {*trtllm_options._CACHE_SPELLINGS, *(f"kv_cache_config.{name}" for name in cache)}
-    own = quoted(PAGE.split("Only here:")[1].split("\n\n")[0])
-    assert sorted([*table("Options"), *own, "kv_cache_config"]) == sorted(known)
+    others = [*listed("Ignored options"), *listed("Other unsupported options"), *listed("Our own options")]
+    assert sorted([*table("Options"), *others, "kv_cache_config"]) == sorted(known)
+
+
+def assert_unsupported(name):
+    with pytest.raises(OptionError, match=f"{name}.* (not supported|is no option)"):
+        with_option(name, UNSUPPORTED)
+
+
+def test_the_listed_options_are_ignored_or_unsupported():
+    for name in listed("Ignored options"):
+        assert with_option(name, UNSUPPORTED).model_dump() == LlmArgs(model="m").model_dump(), name
+    for name in listed("Other unsupported options"):
+        assert_unsupported(name)
 
 
 def test_each_option_has_its_status_and_one_that_works_has_their_default():
     plain = LlmArgs(model="m")
-    for name, (status, default, note) in table("Options").items():
-        field = name.removeprefix("kv_cache_config.")
-        owner = plain if field == name else plain.kv_cache_config
-        if status == "refused":
-            with pytest.raises(OptionError, match=f"{name}.* (not supported|is no option)"):
-                with_option(name, UNSUPPORTED)
-        elif note == "Hints.":
-            assert with_option(name, UNSUPPORTED).model_dump() == plain.model_dump(), name
-        else:
-            assert hasattr(owner, field) or name in (*trtllm_options._CACHE_SPELLINGS, "load_format"), name
+    for name, (status, default, _) in table("Options").items():
+        if status == "unsupported":
+            assert_unsupported(name)
+        elif name not in (*trtllm_options._CACHE_SPELLINGS, "load_format"):  # These become other options.
+            value_in = operator.attrgetter(name)
+            ours = value_in(plain)
             for theirs in map(ast.literal_eval, quoted(default)):
-                assert getattr(with_option(name, theirs), name, theirs) == theirs, name
-                assert status == "differs" or getattr(owner, field) == theirs, name
+                assert value_in(with_option(name, theirs)) == theirs, name
+                assert status == "differs" or ours == theirs, name
 
 
 def test_each_transform_has_its_status():
@@ -89,7 +122,7 @@ def test_each_transform_has_its_status():
         assert names, pattern
         named.update(names)
         for name in names:
-            if status == "refused":
+            if status == "unsupported":
                 with pytest.raises(OptionError, match=f"{name} is not supported"):
                     with_option("transforms", {name: {}})
             elif "cannot be turned off" in note:
@@ -110,13 +143,13 @@ def test_each_sampling_field_has_its_status():
             error = ""
         except OptionError as caught:
             error = str(caught)
-        assert (f"{name} is not supported" in error) == (status == "refused"), name
+        assert (f"{name} is not supported" in error) == (status == "unsupported"), name
 
 
 def test_each_argument_of_a_call_has_its_status():
     rows = table("Calls")
     arguments = {name for method in (LLM.generate, LLM.generate_async) for name in inspect.signature(method).parameters}
     assert rows.keys() == arguments - {"self", "_postproc_params", "return_errors", "on_update"}
-    for name in (name for name, (status, _) in rows.items() if status == "refused"):
+    for name in (name for name, (status, _) in rows.items() if status == "unsupported"):
         with pytest.raises(OptionError, match=f"{name} is not supported"):
             LLM.generate_async(None, "a", **{name: UNSUPPORTED})  # It is refused before a model is needed.

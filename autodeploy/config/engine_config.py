@@ -23,7 +23,10 @@ class CacheConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """The final options of a loaded model. A field means the same as the option of that name in docs/options.md."""
+    """The final options of a loaded model.
+
+    A field means the same as the option of that name in docs/reference/options.md.
+    """
 
     model: str
     backend: str  # The platform's name: "cpu" or "cuda".

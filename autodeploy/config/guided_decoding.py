@@ -1,4 +1,7 @@
-"""Structured output: the constraint on the form of a completion. docs/structured.md explains each field."""
+"""Structured output: the constraint on the form of a completion.
+
+docs/features/structured-output.md explains each field.
+"""
 
 from dataclasses import dataclass, fields
 from typing import Any, Literal

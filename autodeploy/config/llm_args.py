@@ -1,4 +1,4 @@
-"""The options of an `LLM`, as the user gives them. docs/options.md explains each."""
+"""The options of an `LLM`, as the user gives them. docs/reference/options.md explains each."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 

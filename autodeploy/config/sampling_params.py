@@ -1,4 +1,4 @@
-"""The parameters of one generation request. docs/requests.md explains each field."""
+"""The parameters of one generation request. docs/reference/requests.md explains each field."""
 
 import math
 import os

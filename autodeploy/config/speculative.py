@@ -1,4 +1,7 @@
-"""The options of speculative decoding, under TensorRT-LLM's names. docs/speculation.md explains each."""
+"""The options of speculative decoding, under TensorRT-LLM's names.
+
+docs/features/speculative-decoding.md explains each.
+"""
 
 import logging
 from collections.abc import Mapping

@@ -134,7 +134,7 @@ class QuantizedWeight:
         return blocks, order
 
     def stored(self) -> dict[str, Tensor]:
-        """The tensors that an artifact holds. docs/artifacts.md describes them."""
+        """The tensors that an artifact holds. docs/features/artifacts.md describes them."""
         codes = self.codes
         if self.kind == "int4":
             nibbles = torch.nn.functional.pad((codes + 8).view(torch.uint8), (0, codes.shape[-1] % 2))

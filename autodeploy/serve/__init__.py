@@ -1,4 +1,4 @@
-"""The OpenAI-compatible server. docs/server.md describes how to use it.
+"""The OpenAI-compatible server. docs/serving/server.md describes how to use it.
 
 A chat request takes this path:
 

@@ -1,1 +1,1 @@
-"""Artifacts and the compile cache on disk. Both have one format, which docs/artifacts.md describes."""
+"""Artifacts and the compile cache on disk. Both have one format, which docs/features/artifacts.md describes."""

@@ -1,4 +1,4 @@
-"""Compares two lm-eval runs of these tasks, sample by sample: compare.py FOLDER FOLDER. See docs/clients.md."""
+"""Compares two lm-eval runs of these tasks, sample by sample: compare.py FOLDER FOLDER. See docs/serving/clients.md."""
 
 import json
 import sys

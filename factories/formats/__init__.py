@@ -1,4 +1,4 @@
-"""The formats of pre-quantized checkpoints. docs/quantized-checkpoints.md says what each may hold.
+"""The formats of pre-quantized checkpoints. docs/features/quantized-checkpoints.md says what each may hold.
 
 The tensors say which layers are quantized. The config's lists of layers are not read, since they name the modules of
 whichever release of transformers, or of another engine, wrote them.

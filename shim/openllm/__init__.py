@@ -1,4 +1,4 @@
-"""OpenLLM's model interface. docs/openllm.md describes it. The LangChain model is in `.langchain`."""
+"""OpenLLM's model interface. docs/migrating/openllm.md describes it. The LangChain model is in `.langchain`."""
 
 from autodeploy.shim.openllm.llm import LLM, Runner
 

@@ -1,4 +1,4 @@
-"""The step-wise engine of vLLM and Furiosa, over an `LLM`. docs/stepwise.md says what carries over."""
+"""The step-wise engine of vLLM and Furiosa, over an `LLM`. docs/migrating/stepwise.md says what carries over."""
 
 from autodeploy.shim.stepwise.args import AsyncEngineArgs, EngineArgs
 from autodeploy.shim.stepwise.async_engine import AsyncLLMEngine

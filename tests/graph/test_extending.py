@@ -16,7 +16,10 @@ def test_the_manuals_factory_pass_and_op_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(passes, "PASSES", list(passes.PASSES))
     monkeypatch.setattr(ops, "OPS", dict(ops.OPS))
-    snippets, names = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL), {}
+    snippets, names = (
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/internals/extending.md").read_text(), re.DOTALL),
+        {},
+    )
     assert len(snippets) == 3
     for snippet in snippets:
         exec(snippet, names)

@@ -58,4 +58,4 @@ def test_the_zoo_sees_wrong_answers_and_matmuls_left_to_pytorch(tmp_path):
     zoo.write_table(page, [result])
     lines = page.read_text().splitlines()
     assert (lines[0], lines[-1], "stale" in lines) == ("above", "below", False)
-    assert lines[-4].startswith("| `gpt2` | graph, products in PyTorch | wrong |")
+    assert lines[-4].startswith("| `gpt2` | graph, matmuls in PyTorch | wrong |")

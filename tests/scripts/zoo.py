@@ -1,6 +1,6 @@
 """Deploys a tiny checkpoint of each decoder-only model type in transformers, and compares it with the reference.
 
-With no types it runs them all and rewrites the table in docs/models.md.
+With no types it runs them all and rewrites the table in docs/getting-started/models.md.
 """
 
 import argparse
@@ -39,14 +39,14 @@ class Result:
     error: float | None = None  # The largest of any logprob.
     reason: str | None = None  # Why it fell back, or was not built.
     pytorch_ops: dict[str, int] = field(default_factory=dict)
-    on_kernels: bool = False  # All its products and attention.
+    on_kernels: bool = False  # All its matmuls and attention.
     uses_module_cache: bool = False
 
     @property
     def how(self):
         if self.mode == "transformers" and not self.uses_module_cache:
             return "transformers, no cache"
-        return "graph, products in PyTorch" if self.mode == "graph" and not self.on_kernels else self.mode
+        return "graph, matmuls in PyTorch" if self.mode == "graph" and not self.on_kernels else self.mode
 
     @property
     def notes(self):
@@ -136,7 +136,7 @@ def summary(results):
     right = [result for result in built if not result.fault]
     return (
         f"Of {len(built)} types, {len(right)} match the reference. {sum(r.mode == 'graph' for r in right)} do so in"
-        f" graph mode, {sum(r.on_kernels for r in right)} of them with all products and attention on our kernels."
+        f" graph mode, {sum(r.on_kernels for r in right)} of them with all matmuls and attention on our kernels."
     )
 
 
@@ -193,7 +193,7 @@ def main():
     print(summary(results))
     is_whole = not options.types and options.mode == "auto" and options.ranks == 1
     if is_whole and options.device == "cpu":
-        write_table(ROOT / "docs/models.md", results)
+        write_table(ROOT / "docs/getting-started/models.md", results)
     if faults := faults_of(results, is_whole):
         sys.exit(f"Failed: {'; '.join(faults)}.")
 

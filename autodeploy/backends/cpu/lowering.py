@@ -1,7 +1,6 @@
 """Lowers each canonical op to an `Instruction` of csrc/program.h.
 
-To give an op a CPU kernel: declare its operands in program.h, list its C function in program.c, add a method of
-`Lowering` to `_LOWERINGS` here, and add a check of its sizes to operands.py.
+docs/internals/extending.md lists the steps that give an op a CPU kernel.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, as a translation to and from a chat. docs/responses.md describes it."""
+"""OpenAI's Responses API, as a translation to and from a chat. docs/serving/responses.md describes it."""
 
 from autodeploy.serve.responses.routes import router
 
