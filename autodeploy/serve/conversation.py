@@ -3,9 +3,9 @@
 from typing import Any
 
 from autodeploy import SamplingParams
+from autodeploy.serve.chat_protocol import Conversation
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.image_fetch import resolve_images
-from autodeploy.serve.protocol import Conversation
 from autodeploy.serve.service import Service
 
 LONG_TEXT = 100_000  # Characters. Tokenizing more is slow work.

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from autodeploy.serve.protocol import Body, ChatRequest, Items
+from autodeploy.serve.chat_protocol import ChatRequest
+from autodeploy.serve.protocol import Body, Items
 from autodeploy.serve.responses.items import Item, Message, as_messages, of_type, with_instructions
 
 _FOR_LOGPROBS = " Use /v1/chat/completions for logprobs."

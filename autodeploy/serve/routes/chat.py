@@ -12,13 +12,13 @@ from fastapi import APIRouter, Response
 from autodeploy import CompletionOutput
 from autodeploy.config.guided_decoding import GrammarError
 from autodeploy.inputs.processor import Prompt
+from autodeploy.serve.chat_protocol import ChatRequest
 from autodeploy.serve.conversation import chat_prompt, is_slow, with_special_tokens
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.generation import Generation
 from autodeploy.serve.json_response import json_response
 from autodeploy.serve.logprobs import chat_logprobs
 from autodeploy.serve.parsing import AnswerFormat, AnswerPlan, ToolCallDelta
-from autodeploy.serve.protocol import ChatRequest
 from autodeploy.serve.service import CurrentService, Service
 from autodeploy.serve.streaming import EventStream, envelope, sse_chunks
 

@@ -5,10 +5,11 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from autodeploy import SamplingParams
+from autodeploy.serve.chat_protocol import TokenizeRequest
 from autodeploy.serve.conversation import LONG_TEXT, chat_prompt, is_slow, with_special_tokens
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import JsonResponse
-from autodeploy.serve.protocol import DetokenizeRequest, TokenizeRequest
+from autodeploy.serve.protocol import DetokenizeRequest
 from autodeploy.serve.service import CurrentService
 
 router = APIRouter()
