@@ -37,6 +37,10 @@ class InvalidRequestError(RequestError, ValueError):
     """The request itself is invalid. It is rejected before it starts, unless its grammar fails during generation."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """A prompt, or a text to embed, has more tokens than the model's context has room for."""
+
+
 def as_request_error(error: BaseException, doing: str) -> RequestError:
     """Wraps an error from the work for one request, so that it fails that request alone.
 
