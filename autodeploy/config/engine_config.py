@@ -41,6 +41,7 @@ class EngineConfig:
     cache: CacheConfig
 
     enable_chunked_prefill: bool
+    scheduling_policy: str
     spare_blocks_ratio: float
     disable_overlap_scheduler: bool
     speculative_config: SpeculativeConfig | None

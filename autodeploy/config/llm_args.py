@@ -156,6 +156,7 @@ class LlmArgs(BaseSettings):
         tokenizer_mode: "slow" asks for a tokenizer that is written in Python.
         tokenizer_kwargs: Keywords for `AutoTokenizer.from_pretrained`.
         skip_tokenizer_init: Whether to run without a tokenizer, on token ids alone.
+        allow_special_tokens: Whether a special token that is typed in a chat acts as that token, and not as text.
         backend: Always "_autodeploy", as in TensorRT-LLM.
         mode: "graph" runs the captured graph, and "transformers" runs the unmodified module. "auto" tries the first,
             and falls back to the second.
@@ -180,6 +181,8 @@ class LlmArgs(BaseSettings):
         kv_cache_config: The size and layout of the KV cache.
         spare_blocks_ratio: The fraction of the KV cache that a new request must leave free.
         enable_chunked_prefill: Whether a prompt may be split over several steps.
+        scheduling_policy: "fair" shares a step's tokens between the oldest prompt and shorter ones. "fcfs" computes
+            prompts strictly in their order of arrival.
         disable_overlap_scheduler: With False, each step is launched before the tokens of the previous one are read.
             The default is True on a CPU and False on a GPU.
         stream_interval: A stream is updated at its first token, and then after every so many tokens.
@@ -215,6 +218,7 @@ class LlmArgs(BaseSettings):
     tokenizer_mode: Literal["auto", "slow"] = "auto"
     tokenizer_kwargs: dict[str, Any] = {}
     skip_tokenizer_init: bool = False
+    allow_special_tokens: bool = False
 
     backend: Literal["_autodeploy"] = "_autodeploy"
     mode: Literal["auto", "graph", "transformers"] = "auto"
@@ -242,6 +246,7 @@ class LlmArgs(BaseSettings):
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     spare_blocks_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     enable_chunked_prefill: bool = True
+    scheduling_policy: Literal["fair", "fcfs"] = "fair"
     disable_overlap_scheduler: bool | None = None
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = True

@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.errors import InvalidRequestError, describe, suggestion
+from autodeploy.errors import InvalidRequestError, PromptTooLongError, describe, suggestion
 from autodeploy.inputs.chat import needs_content_parts, normalize_message
 from autodeploy.inputs.hf_processor import Processed, image_options, process, with_tokens
 from autodeploy.inputs.images import read_image
@@ -33,12 +33,16 @@ class ADInputProcessor:
         tokenizer: A transformers tokenizer. With None, only token ids are accepted.
         processor: A transformers processor, if the model takes images.
         allow_paths: Whether an image may name a file on this machine.
+        allow_special_tokens: Whether a special token that is typed in a chat acts as that token, and not as text.
     """
 
-    def __init__(self, tokenizer: Any, processor: Any = None, allow_paths: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Any, processor: Any = None, allow_paths: bool = True, allow_special_tokens: bool = False
+    ) -> None:
         self.tokenizer = tokenizer
         self.processor = processor
         self.allow_paths = allow_paths
+        self.allow_special_tokens = allow_special_tokens
         self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
         self.max_seq_len: int | None = None  # A long text that is far beyond it is rejected before it is all tokenized.
         self._media_tokens = media_tokens(processor)
@@ -111,7 +115,7 @@ class ADInputProcessor:
         if not end:
             return text
         if limit != keep:
-            raise InvalidRequestError(
+            raise PromptTooLongError(
                 f"The prompt has far more tokens than max_seq_len={limit}. Shorten it, set truncate_prompt_tokens, or"
                 " raise that limit."
             )

@@ -34,6 +34,7 @@ def resolve_config(
         max_loras=max_loras(args),
         cache=replace(platform.cache, enable_block_reuse=enable_block_reuse),
         enable_chunked_prefill=args.enable_chunked_prefill,
+        scheduling_policy=args.scheduling_policy,
         spare_blocks_ratio=args.spare_blocks_ratio,
         disable_overlap_scheduler=platform.disable_overlap_scheduler,
         speculative_config=args.speculative_config,
