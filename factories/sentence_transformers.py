@@ -1,4 +1,4 @@
-"""The factory for checkpoints of sentence-transformers, which embed and do not generate."""
+"""The factory for models that embed and do not generate. It reads them as sentence-transformers does."""
 
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import choose_factory
 from autodeploy.factories.tensor_index import list_tensors
 from autodeploy.ops.pooling import MODES, Dense, Pooling
+from autodeploy.utils.gc import gc_paused
 
 _MODULES = "modules.json"
 _SETTINGS = "sentence_bert_config.json"
@@ -32,10 +33,10 @@ _PLAIN = {
 
 @ModelFactoryRegistry.register("SentenceTransformer")
 class SentenceTransformerFactory(AutoModelForCausalLMFactory):
-    """The factory for an embedding model that sentence-transformers has saved.
+    """The factory for an embedding model: one that sentence-transformers has saved, or a plain one such as BERT.
 
-    Its modules must be a Transformer, Pooling, any number of Dense and optionally Normalize, in that order. It takes
-    the same arguments as `AutoModelForCausalLMFactory`.
+    If it lists modules, they must be a Transformer, Pooling, any number of Dense and optionally Normalize, in that
+    order. It takes the same arguments as `AutoModelForCausalLMFactory`.
     """
 
     auto_class = "AutoModel"
@@ -50,9 +51,30 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
             return {}
         return hub.read_json(path)
 
+    @property
+    def has_modules(self) -> bool:
+        """Whether sentence-transformers has saved the checkpoint, with its list of modules."""
+        self.prefetch_checkpoint(skip_loading_weights=True)
+        return Path(self.model, _MODULES).exists()
+
+    def only_embeds(self) -> bool:
+        """Returns whether the checkpoint is for embeddings, or is a text model that cannot generate."""
+        if self.has_modules:
+            return True
+        saved = self._read_if_present("config.json") | self.model_kwargs
+        if _is_causal_lm(saved) and saved.get("is_decoder", True):  # Most models are settled without a slow import.
+            return False
+        config = self.config
+        if config.is_encoder_decoder:
+            return False
+        return _is_encoder(config) or _is_decoder_without_head(config)
+
     @cached_property
     def pooling(self) -> Pooling:  # type: ignore[override]
         """How the hidden states of a text become its embedding."""
+        if not self.has_modules:
+            mode = "lasttoken" if _is_causal_lm(self.config.to_dict()) else "mean"
+            return Pooling((mode,), normalize=False)
         settings = self._read_if_present(_SETTINGS)
         general = self._read_if_present("config_sentence_transformers.json")
         self._check_settings(settings)
@@ -133,7 +155,8 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
         (info,) = super().get_export_infos(model)
         limit = self._max_length(model, info.max_positions)
-        is_bidirectional = not any(getattr(part, "is_causal", False) for part in model.modules())
+        has_causal_layers = any(getattr(part, "is_causal", False) for part in model.modules())
+        is_bidirectional = not (has_causal_layers and getattr(self.config, "is_causal", True))
         return [ExportInfo(_hidden_states, info.embedding, max_positions=limit, is_two_way=is_bidirectional)]
 
     def _max_length(self, model: Any, max_positions: int | None) -> int | None:
@@ -146,6 +169,37 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
             limits.append(max_positions - _first_position(model))
         # A tokenizer without a limit states a huge one.
         return min((int(limit) for limit in limits if limit and limit < 2**31), default=None)
+
+
+def _is_causal_lm(config: dict[str, Any]) -> bool:
+    """Returns whether a config names a causal language model, by the rule of sentence-transformers."""
+    architectures = config.get("architectures") or [""]
+    return str(architectures[0]).endswith("ForCausalLM") and bool(config.get("is_causal", True))
+
+
+def _is_encoder(config: Any) -> bool:
+    """Returns whether a model's attention is bidirectional. transformers can build many encoders as decoders too."""
+    with gc_paused():
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    if not getattr(config, "is_causal", True):
+        return True
+    if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
+        return False
+    remote_classes = getattr(config, "auto_map", None)
+    if remote_classes and "AutoModelForCausalLM" in remote_classes:
+        return False
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or "AutoModelForMaskedLM" in (remote_classes or ())
+
+
+def _is_decoder_without_head(config: Any) -> bool:
+    """Returns whether a decoder was saved without its LM head, for which its embeddings do not stand in."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
+
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get_text_config() is not config:
+        return False
+    is_base_model = config.architectures == [MODEL_MAPPING_NAMES.get(config.model_type)]
+    return is_base_model and not getattr(config, "tie_word_embeddings", False)
 
 
 def _first_position(model: Any) -> int:
@@ -174,7 +228,7 @@ def choose_any_factory(**options: Any) -> AutoModelForCausalLMFactory:
     Args:
         **options: The arguments of `AutoModelForCausalLMFactory`.
     """
-    factory = choose_factory(**options)
-    if Path(factory.model, _MODULES).exists():
-        return SentenceTransformerFactory(**options)
-    return factory
+    embedding_factory = SentenceTransformerFactory(**options)
+    if embedding_factory.only_embeds():
+        return embedding_factory
+    return choose_factory(**options)

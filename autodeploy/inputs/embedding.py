@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.errors import InvalidRequestError, suggestion
+from autodeploy.errors import InvalidRequestError, PromptTooLongError, suggestion
 from autodeploy.inputs.length_guard import part_beyond
 from autodeploy.inputs.processor import ADInputProcessor
 from autodeploy.ops.pooling import MODES, Pooling, PoolingState
@@ -20,6 +20,7 @@ class EmbeddingParams:
         dimensions: How many of its first values to keep.
         prompt_name: Which of the checkpoint's prompts to put before the text.
         truncate: Whether to drop the end of a text that is too long, and not reject it.
+        truncate_prompt_tokens: Drops the end of a text that has more tokens than this. -1 is the same as `truncate`.
     """
 
     pooling: str | None = None
@@ -27,6 +28,7 @@ class EmbeddingParams:
     dimensions: int | None = None
     prompt_name: str | None = None
     truncate: bool = False
+    truncate_prompt_tokens: int | None = None
 
     def applied_to(self, pooling: Pooling, hidden_size: int) -> Pooling:
         """Returns the checkpoint's pooling as these options change it.
@@ -42,6 +44,9 @@ class EmbeddingParams:
             value = getattr(self, name)
             if not isinstance(value, kind | None):
                 raise InvalidRequestError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+        max_tokens = self.truncate_prompt_tokens
+        if max_tokens is not None and not (type(max_tokens) is int and (max_tokens > 0 or max_tokens == -1)):
+            raise InvalidRequestError(f"truncate_prompt_tokens must be -1 or at least 1, not {max_tokens!r}.")
         if self.pooling is not None:
             if self.pooling not in MODES:
                 raise InvalidRequestError(f"pooling must be one of {', '.join(MODES)}, not {self.pooling!r}.")
@@ -61,6 +66,18 @@ class EmbeddingParams:
             default_prompt=self.prompt_name or pooling.default_prompt,
         )
 
+    def length_limit(self, model_limit: int) -> tuple[int, bool]:
+        """Returns the most tokens of a text, and whether a longer one is truncated.
+
+        Args:
+            model_limit: The most tokens that the model takes.
+        """
+        if self.truncate_prompt_tokens is None:
+            return model_limit, self.truncate
+        if self.truncate_prompt_tokens == -1:
+            return model_limit, True
+        return min(model_limit, self.truncate_prompt_tokens), True
+
 
 def tokens_and_pool(
     text: Any, tokenizer: Any, pooling: Pooling, limit: int, truncate: bool
@@ -78,7 +95,8 @@ def tokens_and_pool(
         The token ids, and which of them are pooled and how.
 
     Raises:
-        InvalidRequestError: If the input has another type, or is too long and `truncate` is not set.
+        InvalidRequestError: If the input has another type.
+        PromptTooLongError: If it is too long, and `truncate` is not set.
     """
     if not isinstance(text, str | list | tuple):
         raise InvalidRequestError(f"Only a text or its token ids can be embedded, not {type(text).__name__}.")
@@ -104,7 +122,7 @@ def tokens_and_pool(
     if is_too_long:
         if not truncate:
             count = f"over {len(token_ids)}" if long_start else len(token_ids)
-            raise InvalidRequestError(
+            raise PromptTooLongError(
                 f"The text has {count} tokens, and max_seq_len leaves room for {limit}."
                 " Shorten it, or set truncate to drop its end."
             )
