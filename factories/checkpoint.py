@@ -151,7 +151,7 @@ class Checkpoint:
             raise self._missing_weights_error(missing)
 
     def _missing_weights_error(self, missing: list[str]) -> CheckpointError:
-        for key in self._unused_keys():
+        for key in self.unused_keys():
             if key.rpartition(".")[2] in QUANTIZED_TENSOR_NAMES:
                 return CheckpointError(f"{self._folder!r} holds {key}, but its config.json has no quantization_config.")
         examples = ", ".join(missing[:3])
@@ -169,13 +169,14 @@ class Checkpoint:
                 f" {list(self._expected[name].shape)}. Check config.json and model_kwargs."
             )
 
-    def _unused_keys(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
+        """Returns the keys of the stored tensors that the model has no use for, as transformers renames them."""
         return [key for key in self._entries if key not in self._expected]
 
     def _warn_of_unused(self, model: Any) -> None:
         ignored_by_model = model._keys_to_ignore_on_load_unexpected or ()
         ignored = "|".join([_OLD_BUFFERS, *ignored_by_model])
-        unused = [key for key in self._unused_keys() if not re.search(ignored, key)]
+        unused = [key for key in self.unused_keys() if not re.search(ignored, key)]
         if unused:
             logger.warning("The model does not use %d of the checkpoint's tensors, such as %r.", len(unused), unused[0])
 
