@@ -12,6 +12,13 @@ from autodeploy.errors import OptionError
 
 MAX_LOGPROBS = 500_000  # Entries in one request. Each is a Python object, made while other requests wait.
 FEW_LOGPROBS = 20  # Up to this many for each token, as OpenAI allows, MAX_LOGPROBS does not apply.
+MAX_STOP_STRINGS = 1024
+MAX_BAD_WORDS = 10_000
+MAX_WORD_LENGTH = 1024  # The characters of a stop string, a bad word or a reasoning marker.
+MAX_STOP_TOKEN_IDS = 16_384
+MAX_BAD_TOKEN_IDS = 300_000  # More than a vocabulary has, since a request may ban nearly all of it.
+MAX_LOGITS_PROCESSORS = 256
+MAX_NGRAM_SIZE = 256
 
 # Fields of unsupported features, each with its neutral values. None is always neutral.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -28,15 +35,23 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "lookahead_config": (),
     "additional_model_outputs": ([],),
 }
+_MAX_ITEMS = {
+    "stop": MAX_STOP_STRINGS,
+    "bad": MAX_BAD_WORDS,
+    "stop_token_ids": MAX_STOP_TOKEN_IDS,
+    "bad_token_ids": MAX_BAD_TOKEN_IDS,
+    "logits_processor": MAX_LOGITS_PROCESSORS,
+}
 _HUGE = 1e30  # Finite in float32.
 # Each numeric field with its type, its lowest value and its highest value.
 _RANGES: dict[str, tuple[type, float, float]] = {
     **dict.fromkeys(("max_tokens", "n", "best_of", "truncate_prompt_tokens"), (Integral, 1, math.inf)),
-    **dict.fromkeys(("min_tokens", "no_repeat_ngram_size", "logprobs", "prompt_logprobs"), (Integral, 0, math.inf)),
+    **dict.fromkeys(("min_tokens", "logprobs", "prompt_logprobs"), (Integral, 0, math.inf)),
     **dict.fromkeys(("top_k", "end_id", "pad_id"), (Integral, -1, math.inf)),
     **dict.fromkeys(("seed", "prompt_ignore_length"), (Integral, -math.inf, math.inf)),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), (Real, -_HUGE, _HUGE)),
     **dict.fromkeys(("top_p", "min_p"), (Real, 0, 1)),
+    "no_repeat_ngram_size": (Integral, 0, MAX_NGRAM_SIZE),
     "temperature": (Real, 0, _HUGE),
     "repetition_penalty": (Real, 1 / _HUGE, _HUGE),
 }
@@ -76,6 +91,9 @@ class SamplingParams:
         stop_token_ids: Further tokens that end the completion.
         ignore_eos: Whether to continue after EOS tokens and `stop_token_ids`.
         include_stop_str_in_output: Whether to keep the stop string or stop token in the output.
+        reasoning_markers: The texts that open and close the model's reasoning, such as ("<think>", "</think>"). With
+            them, `stop` applies only to the answer. An empty first text means that the reasoning has begun in the
+            prompt.
         logprobs: Returns the logprobs of this many likeliest tokens, and of the chosen one, at each new position.
         prompt_logprobs: The same, for each position of the prompt.
         logprobs_mode: "raw" is the model's own distribution, and "processed" is the one that is sampled from.
@@ -90,7 +108,7 @@ class SamplingParams:
         spaces_between_special_tokens: Read only by tokenizers that are written in Python, as in transformers.
 
     Raises:
-        OptionError: A value is out of range, contradicts another one or asks for an unsupported feature.
+        OptionError: A value is out of range or too long, contradicts another one or asks for an unsupported feature.
     """
 
     max_tokens: int | None = 32
@@ -121,6 +139,7 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
+    reasoning_markers: tuple[str, str] | None = None
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -162,7 +181,9 @@ class SamplingParams:
             raise OptionError("SamplingParams.guided_decoding must be a GuidedDecodingParams.")
         if self.guided_decoding:
             replace(self.guided_decoding)  # Checks it again, in case it was edited.
+        self._check_lengths()
         self._check_lists()
+        self._check_reasoning_markers()
         self._check_combinations()
 
     def _reject_unsupported(self) -> None:
@@ -187,15 +208,35 @@ class SamplingParams:
             else:
                 setattr(self, name, float(value))
 
+    def _check_lengths(self) -> None:
+        for name, limit in _MAX_ITEMS.items():
+            value = getattr(self, name)
+            if isinstance(value, list | tuple | set) and len(value) > limit:
+                raise OptionError(f"SamplingParams.{name} has {len(value):,} entries, and may have at most {limit:,}.")
+
     def _check_lists(self) -> None:
         for name in ("stop", "bad"):
-            if not all(isinstance(text, str) and text for text in as_list(getattr(self, name))):
+            texts = as_list(getattr(self, name))
+            if not _are_all(texts, str) or not all(texts):
                 raise OptionError(f"SamplingParams.{name} must be a non-empty string or a list of them.")
+            if max(map(len, texts), default=0) > MAX_WORD_LENGTH:
+                raise OptionError(f"A text in SamplingParams.{name} may have at most {MAX_WORD_LENGTH:,} characters.")
         for name in ("stop_token_ids", "bad_token_ids"):
-            if not all(isinstance(token, Integral) for token in as_list(getattr(self, name))):
+            if not _are_all(as_list(getattr(self, name)), Integral):
                 raise OptionError(f"SamplingParams.{name} must be a list of token ids.")
         if not all(map(callable, as_list(self.logits_processor))):
             raise OptionError("SamplingParams.logits_processor must be a function or a list of them.")
+
+    def _check_reasoning_markers(self) -> None:
+        match self.reasoning_markers:
+            case None:
+                return
+            case (str(begin), str(end)) if end and max(len(begin), len(end)) <= MAX_WORD_LENGTH:
+                return
+        raise OptionError(
+            f"SamplingParams.reasoning_markers must be two strings of at most {MAX_WORD_LENGTH:,} characters, such as"
+            " ('<think>', '</think>')."
+        )
 
     def _check_combinations(self) -> None:
         if self.logprobs_mode not in ("raw", "processed"):
@@ -219,6 +260,11 @@ class SamplingParams:
     def num_sequences(self) -> int:
         """The number of sequences that are generated, of which `n` are returned."""
         return self.best_of or self.n
+
+
+def _are_all(items: list[Any], item_type: type) -> bool:
+    """Whether all items are of this type. For a long list that is far quicker than an `isinstance` for each."""
+    return all(issubclass(found, item_type) for found in set(map(type, items)))
 
 
 def _describe_range(number_type: type, low: float, high: float) -> str:

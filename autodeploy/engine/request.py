@@ -15,7 +15,7 @@ from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.multimodal.inputs import MultimodalInputs
 from autodeploy.engine.structured_output.grammar import Grammar, GrammarCompiler
-from autodeploy.errors import InvalidRequestError
+from autodeploy.errors import InvalidRequestError, PromptTooLongError
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import PoolingState
 
@@ -173,7 +173,7 @@ class RequestBuilder:
             limits[f"max_num_tokens={config.max_num_tokens} without chunked prefill"] = config.max_num_tokens
         for name, limit in limits.items():
             if prompt_length > limit:
-                raise InvalidRequestError(
+                raise PromptTooLongError(
                     f"The prompt has {prompt_length} tokens, and {name} leaves room for {max(limit, 0)}."
                     " Shorten it, set truncate_prompt_tokens, or raise that limit."
                 )

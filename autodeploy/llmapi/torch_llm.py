@@ -20,7 +20,14 @@ from autodeploy.config.lora_request import LoRARequest
 from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request, RequestBuilder
-from autodeploy.errors import CheckpointError, InvalidRequestError, OptionError, RequestError, describe
+from autodeploy.errors import (
+    CheckpointError,
+    InvalidRequestError,
+    OptionError,
+    PromptTooLongError,
+    RequestError,
+    describe,
+)
 from autodeploy.executor.base import GenerationExecutor
 from autodeploy.inputs.embedding import EmbeddingParams, tokens_and_pool
 from autodeploy.inputs.processor import InputProcessor, Prompt
@@ -135,7 +142,8 @@ class TorchLLM:
                     results.append(error)
                     continue
                 if is_batch:
-                    raise InvalidRequestError(f"Prompt {number}: {error}") from error.__cause__
+                    error_type = PromptTooLongError if isinstance(error, PromptTooLongError) else InvalidRequestError
+                    raise error_type(f"Prompt {number}: {error}") from error.__cause__
                 raise error from error.__cause__
             requests.append(request)
             results.append(result)
@@ -263,7 +271,7 @@ class TorchLLM:
             lora_request: The LoRA adapter for all texts, or a list with one or None for each.
             use_tqdm: Whether to show a progress bar.
             return_errors: Whether a text that fails gives its error in place of a vector, while the rest finish.
-            **options: `pooling`, `normalize`, `dimensions`, `prompt_name` and `truncate`.
+            **options: `pooling`, `normalize`, `dimensions`, `prompt_name`, `truncate` and `truncate_prompt_tokens`.
 
         Returns:
             A float32 vector for one text. For a list, a matrix with a row for each, or with `return_errors` a list.
@@ -302,8 +310,8 @@ class TorchLLM:
         if not builder.hidden_size:
             raise InvalidRequestError("This model cannot embed, because it has no single output head.")
         pooling = params.applied_to(builder.pooling or Pooling(), builder.hidden_size)
-        max_tokens = builder.max_embedding_tokens
-        token_ids, pooling_state = tokens_and_pool(text, self.tokenizer, pooling, max_tokens, params.truncate)
+        max_tokens, truncate = params.length_limit(builder.max_embedding_tokens)
+        token_ids, pooling_state = tokens_and_pool(text, self.tokenizer, pooling, max_tokens, truncate)
         queue = OutputQueue()
 
         def send(update: EngineOutput) -> None:
