@@ -30,12 +30,14 @@ class AnswerPlan:
         skip_special_tokens: For `SamplingParams`. It is False if the parser needs to see special tokens.
         parser: Makes the parser of one answer from the prompt's token ids.
         looser_guides: Weaker constraints to try in turn, if `guided_decoding` does not compile.
+        reasoning_markers: For `SamplingParams`, so that stop strings apply only after the reasoning.
     """
 
     guided_decoding: GuidedDecodingParams | None
     skip_special_tokens: bool
     parser: Callable[[list[int]], AnswerParser]
     looser_guides: Sequence[GuidedDecodingParams] = ()
+    reasoning_markers: tuple[str, str] | None = None
 
 
 class AnswerFormat:
@@ -114,6 +116,10 @@ class AnswerFormat:
         content = as_format(guided) if guided else None
         starts_in_reasoning = self._reasoning is not None and self._reasoning.has_begun_in(prefill)
 
+        markers = None
+        if self._reasoning:
+            markers = ("" if starts_in_reasoning else self._reasoning.begin, self._reasoning.end)
+
         if guided is not None and guided.structural_tag is not None:
             _check_fits_structural_tag(policy)
             tool_grammars = []
@@ -126,7 +132,8 @@ class AnswerFormat:
         elif content and self._reasoning:
             guided = self._constraint(content, starts_in_reasoning)
         elif not content and self._uses_tokenizer_parser:
-            return AnswerPlan(guided, skip_special_tokens=False, parser=partial(self._tokenizer_parser, policy))
+            parser = partial(self._tokenizer_parser, policy)
+            return AnswerPlan(guided, skip_special_tokens=False, parser=parser, reasoning_markers=markers)
 
         looser = [grammar for grammar in tool_grammars[1:] if grammar != tool_grammars[0]]
         config = ParserConfig(self._reasoning, self._call_format, policy.allowed, has_response_format=bool(content))
@@ -136,6 +143,7 @@ class AnswerFormat:
             skip_special_tokens=not needs_special_tokens,
             parser=partial(self._stream_parser, config, starts_in_reasoning, needs_special_tokens),
             looser_guides=[self._constraint(grammar, starts_in_reasoning) for grammar in looser],
+            reasoning_markers=markers,
         )
 
     def _tool_grammars(self, policy: ToolPolicy, content: Format | None) -> list[Format]:
@@ -148,7 +156,7 @@ class AnswerFormat:
             if self._uses_tokenizer_parser and not self._known_call_format:
                 _check_needs_no_grammar(policy, content)
                 return []
-            if not (policy.is_strict or policy.is_single or content):
+            if not (policy.is_strict or policy.is_single or policy.is_restricted or content):
                 return []
         return [self._grammar_with_calls(tools, policy, content) for tools in _loosening_steps(policy.allowed)]
 

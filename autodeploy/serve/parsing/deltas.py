@@ -57,20 +57,23 @@ class AnswerParser:
     def __init__(self, hidden: "regex.Pattern[str] | None" = None, has_short_ids: bool = False) -> None:
         self._delta = Delta()
         self._num_calls = 0
+        self._is_complete = False
         self._has_short_ids = has_short_ids
         self._hidden = hidden
         self._held = {"content": "", "reasoning": ""}  # An end of the text that may be the start of a hidden token.
 
-    def feed(self, text: str, is_last: bool) -> Delta:
+    def feed(self, text: str, is_last: bool, is_complete: bool = False) -> Delta:
         """Parses the next piece of the answer.
 
         Args:
             text: The new text.
             is_last: Whether the answer ends with it. Text that was held back is then returned too.
+            is_complete: Whether the model ended the answer itself, so that no limit or stop string cut it short.
 
         Returns:
             What has become certain since the last call.
         """
+        self._is_complete = is_complete
         self._read(text, is_last)
         delta = self._delta
         self._delta = Delta()

@@ -105,6 +105,12 @@ def find_reasoning_format(template: str, name: str | None) -> ReasoningFormat | 
     return None
 
 
+def check_parser_names(tool_parser: str | None, reasoning_parser: str | None) -> None:
+    """Raises `OptionError` if one of the two options has a value that is not known."""
+    find_tool_call_format("", tool_parser)
+    find_reasoning_format("", reasoning_parser)
+
+
 def _named(option: str, name: str, known: dict[str, _Format]) -> _Format:
     if name.lower() not in known:
         raise OptionError(f"{option}={name!r} is not supported. Leave it unset, or use one of: {', '.join(known)}.")

@@ -93,6 +93,7 @@ class ToolPolicy:
     allowed: dict[str, Tool]  # By name.
     is_required: bool  # The answer must be a call.
     is_single: bool  # The answer may have one call at most.
+    is_restricted: bool  # Some of the tools that the model is shown are not allowed.
 
     @property
     def is_strict(self) -> bool:
@@ -135,8 +136,14 @@ def read_tool_policy(
     """Checks the three fields of OpenAI's chat API, and raises `InvalidRequestError` for one that is not valid."""
     offered = _read_tools(tools)
     allowed, is_required = _read_choice(tool_choice, offered)
-    is_single = parallel_tool_calls is False or isinstance(tool_choice, dict)
-    return ToolPolicy(has_tools=bool(offered), allowed=allowed, is_required=is_required, is_single=is_single)
+    is_named = isinstance(tool_choice, dict) and tool_choice.get("type") != "allowed_tools"
+    return ToolPolicy(
+        has_tools=bool(offered),
+        allowed=allowed,
+        is_required=is_required,
+        is_single=parallel_tool_calls is False or is_named,
+        is_restricted=len(allowed) < len(offered),
+    )
 
 
 def _read_tools(tools: list[dict[str, Any]] | None) -> dict[str, Tool]:
@@ -179,10 +186,27 @@ def _read_choice(choice: str | dict[str, Any] | None, tools: dict[str, Tool]) ->
             return tools, True
         case "required":
             raise InvalidRequestError("tool_choice='required' needs tools.")
-        case {"function": {"name": str(name)}} if name in tools:
-            return {name: tools[name]}, True
-        case {"function": {"name": str(name)}}:
-            raise InvalidRequestError(
-                f"tool_choice names {name!r:.130}, which is not in tools.{suggestion(name, tools)}"
-            )
-    raise InvalidRequestError("tool_choice must be 'none', 'auto', 'required' or one function by name.")
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
+            if mode == "required" and not listed:
+                raise InvalidRequestError("allowed_tools in the mode 'required' needs at least one tool.")
+            return _chosen(listed, tools), mode == "required"
+        case {"type": "allowed_tools"}:
+            raise InvalidRequestError("allowed_tools needs a list of 'tools', and the 'mode' 'auto' or 'required'.")
+        case {"function": _}:
+            return _chosen([choice], tools), True
+    raise InvalidRequestError("tool_choice must be 'none', 'auto', 'required', one function by name, or allowed_tools.")
+
+
+def _chosen(references: list[Any], tools: dict[str, Tool]) -> dict[str, Tool]:
+    """Returns the tools that a tool_choice names."""
+    chosen = {}
+    for reference in references:
+        match reference:
+            case {"function": {"name": str(name)}} if name in tools:
+                chosen[name] = tools[name]
+            case {"function": {"name": str(name)}}:
+                hint = suggestion(name[:130], tools)
+                raise InvalidRequestError(f"tool_choice names {name!r:.130}, which is not in tools.{hint}")
+            case _:
+                raise InvalidRequestError("tool_choice must name a tool as {'function': {'name': NAME}}.")
+    return chosen
