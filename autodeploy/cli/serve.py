@@ -17,7 +17,7 @@ from autodeploy.cli.text_file import read_text
 from autodeploy.config.llm_args import LlmArgs, explicit_options
 from autodeploy.config.sources import merged, normalize_aliases
 from autodeploy.errors import OptionError, describe
-from autodeploy.serve.parsing.formats import find_reasoning_format, find_tool_call_format
+from autodeploy.serve.parsing.formats import check_parser_names
 from autodeploy.serve.settings import ServerSettings
 from autodeploy.shim.trtllm import launch
 from autodeploy.shim.trtllm.hooks import PLUGIN_FOLDER
@@ -103,8 +103,7 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
     for name in ("tool_parser", "reasoning_parser"):
         if settings.get(name) == "auto":
             settings[name] = None
-    find_tool_call_format("", settings.get("tool_parser"))  # These reject an unknown name.
-    find_reasoning_format("", settings.get("reasoning_parser"))
+    check_parser_names(settings.get("tool_parser"), settings.get("reasoning_parser"))
     return ServerSettings(**settings)
 
 

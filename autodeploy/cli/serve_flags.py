@@ -71,6 +71,11 @@ SETTINGS: Flags = {
     "allow_request_chat_template": {**SWITCH, "help": "run chat templates that come in requests"},
     "tool_parser": {"metavar": "NAME", "help": "the format of tool calls (default: detected from the tokenizer)"},
     "reasoning_parser": {"metavar": "NAME", "help": "the format of reasoning (default: detected from the tokenizer)"},
+    "stop_in_reasoning": {**SWITCH, "help": "let stop strings end a chat in its reasoning, and not only in its answer"},
+    "penalize_prompt": {
+        **SWITCH,
+        "help": "let presence_penalty and frequency_penalty count the prompt too, as trtllm-serve does",
+    },
     "lora": {"type": named_path, "action": "append", "metavar": "NAME=PATH", "help": "a LoRA adapter; may be repeated"},
     "allow_adapter_updates": {**SWITCH, "help": "let clients load adapters from any path or Hub name, and unload them"},
     "max_queued_requests": {
@@ -79,7 +84,9 @@ SETTINGS: Flags = {
         "help": "how many requests may wait beyond those that run; more get 429",
     },
     "max_body_bytes": {"type": count, "metavar": "N", "help": "the largest request body"},
+    "max_body_values": {"type": count, "metavar": "N", "help": "the most JSON values in a request body"},
     "max_n": {"type": count, "metavar": "N", "help": "the largest n or best_of of a request"},
+    "max_reply_logprobs": {"type": count, "metavar": "N", "help": "the most logprobs in one reply"},
     "drain_seconds": {
         "type": seconds,
         "metavar": "S",

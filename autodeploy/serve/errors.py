@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from autodeploy.errors import AutoDeployError
+from autodeploy.errors import AutoDeployError, PromptTooLongError
 from autodeploy.serve.json_response import JsonResponse
 
 logger = logging.getLogger(__name__)
@@ -26,19 +26,27 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
-    """An error to send to the client, with its HTTP status and the request field that caused it (`param`)."""
+    """An error to send to the client.
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    Args:
+        status: Its HTTP status.
+        message: The cause and the fix.
+        param: The request's field that caused it.
+        code: OpenAI's name for the cause, where clients look for one.
+    """
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.param = param
+        self.code = code
         self.headers = dict(_HEADERS.get(status, {}))
 
     def body(self) -> dict[str, Any]:
         flat_type, openai_type = _TYPES.get(self.status, ("BadRequestError", "invalid_request_error"))
         shared = {"message": self.message, "param": self.param}
-        nested = shared | {"type": openai_type, "code": None}
+        nested = shared | {"type": openai_type, "code": self.code}
         return {"object": "error", **shared, "type": flat_type, "code": self.status, "error": nested}
 
     def response(self) -> JsonResponse:
@@ -55,6 +63,8 @@ def as_api_error(error: Exception) -> ApiError:
         result = ApiError(error.status_code, f"{error.detail.rstrip('.')}.")
         result.headers |= error.headers or {}
         return result
+    if isinstance(error, PromptTooLongError):
+        return ApiError(400, str(error), code="context_length_exceeded")
     if isinstance(error, AutoDeployError):
         if isinstance(error, ValueError):
             return ApiError(400, str(error).replace("SamplingParams.", ""))

@@ -43,6 +43,11 @@ class Generation:
         self._check_health = check_health
         self._on_finished = on_finished
         self._is_aborted = False
+        # Totals over all prompts, since a stream may report them with each step of each prompt.
+        self._num_prompt_tokens = 0
+        self._num_cached_tokens = 0
+        self._num_new_tokens = 0
+        self._num_finished = 0
 
     def submit(self, prompt: Prompt, params: SamplingParams, streaming: bool, cache_salt: str | None = None) -> None:
         """Passes a prompt to `LLM.generate_async`.
@@ -62,7 +67,9 @@ class Generation:
     def _start(self, make_request: Callable[[], RequestOutput]) -> None:
         try:
             if not self._is_aborted:
-                self.results.append(make_request())
+                result = make_request()
+                self._num_prompt_tokens += len(result.prompt_token_ids)
+                self.results.append(result)
         finally:
             if self._is_aborted:  # The event loop may have aborted while this thread made the request.
                 self.abort()
@@ -75,16 +82,19 @@ class Generation:
 
     def usage(self) -> dict[str, Any]:
         """Returns the token counts so far, as OpenAI's `usage` object."""
-        prompt_tokens = sum(len(result.prompt_token_ids) for result in self.results)
-        completion_tokens = 0
-        if not self.discards_output:
-            completion_tokens = sum(output.length for result in self.results for output in result.outputs)
+        completion_tokens = 0 if self.discards_output else self._num_new_tokens
         return {
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": self._num_prompt_tokens,
             "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in self.results)},
+            "total_tokens": self._num_prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
+
+    async def wait_for(self, num_prompts: int) -> None:
+        """Waits until the first so many prompts have finished. Use this or iteration, not both."""
+        while self._num_finished < num_prompts:
+            async for _ in self._stream_prompt(self._num_finished):
+                pass
 
     def __aiter__(self) -> AsyncIterator[list[CompletionOutput]]:
         if len(self.results) == 1:
@@ -95,6 +105,7 @@ class Generation:
         result = self.results[number]
         first_index = number * len(result.outputs)
         unfinished = result.outputs
+        num_cached = 0
         try:
             async for _ in result:
                 result.catch_up()
@@ -102,12 +113,17 @@ class Generation:
                     self._check_health()
                 new_outputs = [_delta_of(output, first_index) for output in unfinished if _has_changed(output)]
                 unfinished = [output for output in unfinished if not output.finish_reason]
+                for output in new_outputs:
+                    self._num_new_tokens += output.length
+                self._num_cached_tokens += result.cached_tokens - num_cached
+                num_cached = result.cached_tokens
                 yield new_outputs
         except Exception:
             self._check_health()  # If the engine has died, that is the better error.
             raise
         self._metrics.record(result)
-        if all(result.finished for result in self.results):
+        self._num_finished += 1
+        if self._num_finished == len(self.results):
             self._on_finished(self)
 
     async def _stream_all_prompts(self) -> AsyncIterator[list[CompletionOutput]]:

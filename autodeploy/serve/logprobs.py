@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from autodeploy import RequestOutput
 from autodeploy.core.outputs import TokenLogprobs
 
 _LOWEST = -9999.0  # JSON has no infinity.
@@ -74,6 +75,26 @@ def chat_logprobs(
     ]
 
 
+def prompt_logprobs(vocabulary: Vocabulary, result: RequestOutput, top: int) -> list[dict[str, Any] | None]:
+    """Returns vLLM's `prompt_logprobs`: for each prompt token but the first, itself and the `top` likeliest, by id."""
+
+    def entry(token: int, step: TokenLogprobs) -> dict[str, Any]:
+        name, _ = vocabulary.token_text(token)
+        return {"logprob": max(step[token].logprob, _LOWEST), "rank": step[token].rank, "decoded_token": name}
+
+    steps = prompt_steps(result, top)
+    return [{str(token): entry(token, step) for token in step} if step else None for step in steps]
+
+
+def prompt_steps(result: RequestOutput, top: int) -> list[TokenLogprobs | None]:
+    """Returns the logprobs that score each token of the prompt: its own, and those of the `top` likeliest.
+
+    The engine's entry i scores the token after position i, as in TensorRT-LLM. So nothing scores the first token.
+    """
+    steps = zip(result.prompt_token_ids[1:], result.outputs[0].prompt_logprobs, strict=False)
+    return [None, *({other: step[other] for other in (token, *_likeliest_first(step)[:top])} for token, step in steps)]
+
+
 def _likeliest_first(step: TokenLogprobs) -> list[int]:
     return sorted(step, key=lambda token: -step[token].logprob)
 
@@ -88,11 +109,10 @@ class CompletionLogprobs:
         self._offset = 0
         self._columns = _no_columns()
 
-    def add_prompt(self, text: str, tokens: list[int], steps: list[TokenLogprobs]) -> None:
-        """Adds an echoed prompt. Step i scores the token after position i, so nothing scores the first token."""
-        self.add(text, tokens, [None, *steps[: len(tokens) - 1]])
+    def after_prompt(self, text: str) -> None:
+        """Moves the offsets past an echoed prompt. Call it before `add`."""
+        self._text = text
         self._offset = len(text)
-        self._decoder.reset()
 
     def add(self, text: str, tokens: list[int], steps: Sequence[TokenLogprobs | None]) -> None:
         """Adds tokens, with their text and the logprobs of the step that gave each."""

@@ -2,35 +2,36 @@
 
 import json
 import logging
-from typing import Annotated, Any, Literal, Self, TypeVar
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from autodeploy import GuidedDecodingParams, SamplingParams
 from autodeploy.config.guided_decoding import unwrapped
 from autodeploy.errors import InvalidRequestError
+from autodeploy.serve import fields, limits
+from autodeploy.serve.fields import Unsupported
+from autodeploy.serve.limits import Name, at_most
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # Else a million bad items would make a million errors.
 TokenIds = Items[StrictInt]
+Prompts = Annotated[Items[str], at_most(limits.MAX_PROMPTS)] | Annotated[Items[TokenIds], at_most(limits.MAX_PROMPTS)]
+Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
+Bias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
-MAX_STOPS = 64  # The engine looks for each after every token, while all other requests wait.
-MAX_STOP_LENGTH = 256
-Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-
-# Fields of OpenAI, TensorRT-LLM and vLLM that would change the answer, with what to use instead.
-_UNSUPPORTED = {
-    **dict.fromkeys(("suffix", "audio", "web_search_options", "disaggregated_params"), ""),
-    **dict.fromkeys(("prompt_embeds", "mm_processor_kwargs", "allowed_token_ids", "bad_words"), ""),
-    **dict.fromkeys(("functions", "function_call"), " Use tools and tool_choice."),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), " Use response_format."),
-    "lora_request": " Load the adapter with --lora NAME=PATH, and give its name as model.",
-    "structured_outputs": " Use response_format.",
-    "prompt_logprobs": " Use echo and logprobs on /v1/completions.",
-}
-_HINTS = {"user", "metadata", "store", "service_tier", "prediction", "prompt_cache_key", "safety_identifier"}
+_BIASES_AT_ONCE = 1024
 _MAX_WARNINGS = 100
 _warned_of: set[str] = set()
 
@@ -43,7 +44,33 @@ class Body(BaseModel):
     def _without_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > limits.MAX_FIELDS:
+            raise ValueError(f"An object has {len(data):,} fields, and may have at most {limits.MAX_FIELDS}.")
         return {key: value for key, value in data.items() if value is not None}
+
+
+class RequestBody(Body):
+    """The base class of whole bodies. A field that is not declared is refused, or else ignored.
+
+    Attributes:
+        unsupported: The fields that are refused.
+        hints: The fields that cannot change a result. Any other one gets a warning in the log.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    unsupported: ClassVar[dict[str, Unsupported]] = {}
+    hints: ClassVar[frozenset[str]] = fields.HINTS
+
+    @model_validator(mode="after")
+    def _check_unknown_fields(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported:
+                self.unsupported[name].check(name, value)
+            elif name not in self.hints and name[:80] not in _warned_of and len(_warned_of) < _MAX_WARNINGS:
+                _warned_of.add(name[:80])
+                logger.warning("A request has the unknown field %r, which is ignored.", name[:80])
+        return self
 
 
 class StreamOptions(Body):
@@ -106,9 +133,11 @@ class _Sampling(Body):
     repetition_penalty: float = Field(1, ge=1e-6, le=1e6)  # Beyond these, logits overflow.
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    prompt_ignore_length: int = 0
-    stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
-    stop_token_ids: TokenIds = []
+    prompt_ignore_length: int | None = None
+    stop: Annotated[Stop | Items[Stop], at_most(limits.MAX_STOPS)] = []
+    stop_token_ids: Annotated[TokenIds, at_most(limits.MAX_STOP_TOKEN_IDS)] = []
+    prompt_logprobs: int | None = Field(None, ge=0)
+    logprobs_mode: Literal["raw", "processed", "raw_logprobs", "processed_logprobs"] = "raw"  # The last two are vLLM's.
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     truncate_prompt_tokens: int | None = None
@@ -121,27 +150,37 @@ class _Sampling(Body):
     top_p_min: float = 0
 
 
-class GenerationRequest(_Sampling):
+class GenerationRequest(_Sampling, RequestBody):
     """The fields that chat and completion requests share."""
 
-    model_config = ConfigDict(extra="allow")
+    unsupported = fields.UNSUPPORTED_IN_GENERATION
+    hints = fields.GENERATION_HINTS
 
-    model: str | None = None
+    model: Name | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
-    logit_bias: dict[int, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
+    return_token_ids: bool = False
+    logit_bias: Annotated[dict[int, Bias], at_most(limits.MAX_LOGIT_BIASES)] = {}
     response_format: ResponseFormat | None = None
-    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    cache_salt: Annotated[Name, Field(min_length=1)] | None = None
+
+    @field_validator("logit_bias", mode="wrap")
+    @classmethod
+    def _in_slices(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> dict[int, float]:
+        """Validates a part at a time. pydantic would hold the GIL throughout, and make an error of each bad entry."""
+        if not isinstance(value, dict) or len(value) > limits.MAX_LOGIT_BIASES:
+            return validate(value)
+        entries = iter(value.items())
+        biases: dict[int, float] = {}
+        for _ in range(0, len(value), _BIASES_AT_ONCE):
+            biases |= validate(dict(islice(entries, _BIASES_AT_ONCE)))
+        return biases
 
     @model_validator(mode="after")
-    def _check_unknown_fields(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value:
-                raise ValueError(f"{name} is not supported; leave it out.{_UNSUPPORTED[name]}")
-            if name not in _HINTS and name[:80] not in _warned_of and len(_warned_of) < _MAX_WARNINGS:
-                _warned_of.add(name[:80])
-                logger.warning("A request has the unknown field %r, which is ignored.", name[:80])
+    def _check_prompt_logprobs(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot stream. Leave out one of the two.")
         return self
 
     def num_sequences(self, max_n: int) -> int:
@@ -156,6 +195,11 @@ class GenerationRequest(_Sampling):
             return None
         return self.response_format.guided_decoding()
 
+    def sampling_fields(self) -> dict[str, Any]:
+        """Returns the fields that `SamplingParams` has under the same names, as it takes them."""
+        values = {name: getattr(self, name) for name in _Sampling.model_fields}
+        return values | {"stop": self.stop or None, "logprobs_mode": self.logprobs_mode.removesuffix("_logprobs")}
+
     def sampling_params(self, num_logits: int, **changes: Any) -> SamplingParams:
         """Translates the request into `SamplingParams`.
 
@@ -163,9 +207,8 @@ class GenerationRequest(_Sampling):
             num_logits: The size of the model's output, which `logit_bias` must fit.
             **changes: Fields that the route works out itself.
         """
-        fields = {name: getattr(self, name) for name in _Sampling.model_fields}
-        fields |= {"stop": self.stop or None, "embedding_bias": self._bias(num_logits), "return_perf_metrics": True}
-        return SamplingParams(**fields | changes)
+        values = self.sampling_fields() | {"embedding_bias": self._bias(num_logits), "return_perf_metrics": True}
+        return SamplingParams(**values | changes)
 
     def _bias(self, num_logits: int) -> Any:
         if not self.logit_bias:
@@ -185,7 +228,9 @@ class GenerationRequest(_Sampling):
 class CompletionRequest(GenerationRequest):
     """The body of POST /v1/completions."""
 
-    prompt: str | TokenIds | Items[str] | Items[TokenIds]
+    unsupported = fields.UNSUPPORTED_IN_COMPLETIONS
+
+    prompt: str | TokenIds | Prompts
     logprobs: int | None = Field(None, ge=0)
     detokenize: bool = True
     return_context_logits: bool = False
@@ -201,8 +246,10 @@ def as_batch(prompt: str | list[Any]) -> list[Any]:
     return [prompt]
 
 
-class DetokenizeRequest(Body):
+class DetokenizeRequest(RequestBody):
     """The body of POST /detokenize."""
+
+    hints = fields.HINTS | {"model"}
 
     tokens: TokenIds
     skip_special_tokens: bool = False

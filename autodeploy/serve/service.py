@@ -22,6 +22,7 @@ from autodeploy.serve.settings import ServerSettings
 T = TypeVar("T")
 
 _THREADS = 4  # Of each pool.
+_HUGE_BODY = 2**20  # Bytes.
 
 
 class Service:
@@ -55,6 +56,7 @@ class Service:
         self._quick_pool = ThreadPoolExecutor(_THREADS, "autodeploy-quick")
         self._slow_pool = ThreadPoolExecutor(_THREADS, "autodeploy-slow")
         self._grammar_pool = ThreadPoolExecutor(_THREADS, "autodeploy-grammar")
+        self._body_pool = ThreadPoolExecutor(1, "autodeploy-body")  # Parsing needs the GIL, so more would not help.
 
     @property
     def chat_template(self) -> Any:
@@ -80,6 +82,11 @@ class Service:
             raise
         except Exception as error:
             raise ApiError(400, f"The input processor failed ({describe(error)}).") from error
+
+    def count_tokens(self, prompt: Prompt, params: SamplingParams) -> int:
+        """Returns the length that a prompt will have in the engine. Call this through `run_in_thread` too."""
+        token_ids, _ = self.encode(prompt, params)
+        return len(token_ids)
 
     def load_adapter(self, name: str, path: str) -> None:
         if name == self.model_name:
@@ -162,6 +169,11 @@ class Service:
         else:
             pool = self._quick_pool
         return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    async def parse_in_thread(self, parse: Callable[[], T], num_bytes: int) -> T:
+        """Parses a body of this size in a thread. Huge ones take turns, and the others do not wait for them."""
+        pool = self._body_pool if num_bytes >= _HUGE_BODY else self._quick_pool
+        return await asyncio.get_running_loop().run_in_executor(pool, parse)
 
     def stop(self) -> None:
         """Ends every open request with an error."""

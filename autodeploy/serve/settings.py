@@ -17,12 +17,16 @@ class ServerSettings:
     allow_request_chat_template: bool = False
     tool_parser: str | None = None  # None finds one from the tokenizer.
     reasoning_parser: str | None = None
+    stop_in_reasoning: bool = False
+    penalize_prompt: bool = False
     lora: Sequence[tuple[str, str]] = ()  # Names and paths.
     allow_adapter_updates: bool = False
 
     max_queued_requests: int = 1024  # Beyond those that run.
     max_body_bytes: int = 32 * 2**20
+    max_body_values: int = 2**20
     max_n: int = 128
+    max_reply_logprobs: int = 2**22
     drain_seconds: float = 30
 
     max_images: int = 16

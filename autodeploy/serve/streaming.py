@@ -1,8 +1,9 @@
 """What the replies of chat and completions share: the envelope around their choices, and server-sent events."""
 
+import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import Any
 
 from starlette.responses import Response
@@ -10,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from autodeploy.serve.errors import as_api_error
 from autodeploy.serve.generation import Generation
-from autodeploy.serve.json_response import to_json
+from autodeploy.serve.json_response import PART_LENGTH, Encoded, to_json
 from autodeploy.serve.protocol import StreamOptions
 
 _DONE = "data: [DONE]\n\n"
@@ -39,6 +40,8 @@ class EventStream(Response):
         try:
             async for text in self.events:
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                if len(text) >= PART_LENGTH:
+                    await asyncio.sleep(0)  # `send` waits only for a client that is behind.
         except Exception as error:
             last = f"data: {to_json(as_api_error(error).body())}\n\n{_DONE}"
         await send({"type": "http.response.body", "body": last.encode()})
@@ -51,22 +54,27 @@ def envelope(id_prefix: str, kind: str, model: str) -> dict[str, Any]:
 
 async def sse_chunks(
     head: dict[str, Any],
-    steps: AsyncIterable[list[dict[str, Any]]],
+    steps: AsyncIterable[Sequence[dict[str, Any]] | Sequence[Encoded]],
     generation: Generation,
     options: StreamOptions | None,
+    first_fields: dict[str, Any] | None = None,
 ) -> AsyncIterator[str]:
     """Formats a streamed reply as server-sent events, one for each choice.
 
     Args:
         head: The reply's `envelope`. It is encoded only once.
-        steps: The choices of each engine step.
+        steps: The choices of each engine step. Large ones come encoded.
         generation: Where the token counts come from.
         options: The request's `stream_options`.
+        first_fields: Further fields of the first chunk.
 
     Yields:
-        The events of one step as one string, which makes them one write.
+        The events of one step as one string, which makes them one write. Encoded choices come in parts.
     """
     start = f'data: {to_json(head)[:-1]},"choices":['
+    next_start = start
+    if first_fields:
+        next_start = f'data: {to_json(head | first_fields)[:-1]},"choices":['
     has_usage = options is not None and options.include_usage
     always_has_usage = options is not None and has_usage and options.continuous_usage_stats
     end = '],"usage":null}\n\n' if has_usage else "]}\n\n"
@@ -79,7 +87,18 @@ async def sse_chunks(
             continue
         if always_has_usage:
             end = end_with_usage()
-        yield "".join([start + to_json(choice) + end for choice in choices])
+        parts = []
+        for choice in choices:
+            if isinstance(choice, Encoded):
+                parts += [next_start, *choice.parts, end]
+            else:
+                parts += [next_start, to_json(choice), end]
+            next_start = start
+        if isinstance(choices[0], Encoded):
+            for part in parts:
+                yield part
+        else:
+            yield "".join(parts)
     if has_usage:
         yield start + end_with_usage() + _DONE
     else:

@@ -1,0 +1,94 @@
+"""The fields that clients of OpenAI, TensorRT-LLM and vLLM may send, and that no route here declares.
+
+One that could change the answer is refused, unless its value asks for nothing. The others are hints.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A field that is refused.
+
+    Attributes:
+        advice: What to use instead, as a sentence.
+        neutral: The values that ask for nothing, and are accepted. Null always is.
+    """
+
+    advice: str = ""
+    neutral: tuple[Any, ...] = ()
+
+    def check(self, name: str, value: Any) -> None:
+        """Raises `ValueError` unless the value is neutral."""
+        if value not in self.neutral:
+            raise ValueError(f"{name} is not supported; leave it out. {self.advice.strip()}".rstrip())
+
+
+_ANY_VALUE = Unsupported()
+_OFF = Unsupported(neutral=(False,))  # It equals 0.
+_EMPTY = Unsupported(neutral=("", [], {}))
+_USE_RESPONSE_FORMAT = Unsupported("Use response_format.")
+
+HINTS = frozenset({"user", "metadata", "service_tier", "safety_identifier", "request_id", "session_id", "priority"})
+GENERATION_HINTS = HINTS | {
+    *("store", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("stream_interval", "pad_id"),
+}
+
+UNSUPPORTED = {
+    "lora_request": Unsupported("Load the adapter with --lora NAME=PATH, and give its name as model.", ({},)),
+    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "prompt_embeds", "vllm_xargs"), _EMPTY),
+}
+UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
+    # OpenAI's.
+    **dict.fromkeys(("suffix", "audio", "moderation"), _EMPTY),
+    "web_search_options": _ANY_VALUE,  # Even an empty one turns the search on.
+    **dict.fromkeys(("functions", "function_call"), Unsupported("Use tools and tool_choice.", ([], "", "none"))),
+    # TensorRT-LLM's, and those of `SamplingParams`.
+    **dict.fromkeys(("disaggregated_params", "logits_processor", "lookahead_config"), _EMPTY),
+    **dict.fromkeys(("beam_width_array", "additional_model_outputs"), _EMPTY),
+    **dict.fromkeys(("no_repeat_ngram_size", "beam_search_diversity_rate", "apply_batched_logits_processor"), _OFF),
+    **dict.fromkeys(("return_generation_logits", "return_encoder_output", "return_perf_metrics"), _OFF),
+    **dict.fromkeys(("bad", "bad_token_ids", "bad_words", "embedding_bias"), Unsupported("Use logit_bias.", ([],))),
+    "end_id": Unsupported("Use stop_token_ids."),
+    "top_p_decay": Unsupported(neutral=(1,)),
+    "top_p_reset_ids": _ANY_VALUE,
+    "exclude_input_from_output": Unsupported("Use echo.", (True,)),
+    "guided_decoding": _USE_RESPONSE_FORMAT,
+    "return_context_logits": Unsupported("Use /v1/completions.", (False,)),
+    "detokenize": Unsupported("Use return_token_ids.", (True,)),
+    # vLLM's.
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _USE_RESPONSE_FORMAT),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "guided_whitespace_pattern"), _USE_RESPONSE_FORMAT),
+    **dict.fromkeys(("allowed_token_ids", "logprob_token_ids", "logits_processors", "repetition_detection"), _EMPTY),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), _EMPTY),
+    **dict.fromkeys(("watermarking", "return_token_offsets", "routed_experts_prompt_start"), _OFF),
+    "return_tokens_as_token_ids": Unsupported("Use return_token_ids.", (False,)),
+    "thinking_token_budget": Unsupported(neutral=(-1,)),
+    "truncation_side": Unsupported("truncate_prompt_tokens keeps the end of the prompt.", ("left",)),
+}
+_USE_CHAT = "Use /v1/chat/completions."
+UNSUPPORTED_IN_COMPLETIONS = UNSUPPORTED_IN_GENERATION | {
+    **dict.fromkeys(
+        ("messages", "tools", "documents", "chat_template", "chat_template_kwargs", "reasoning_effort"),
+        Unsupported(_USE_CHAT, _EMPTY.neutral),
+    ),
+    **dict.fromkeys(("add_generation_prompt", "continue_final_message"), Unsupported(_USE_CHAT, (False,))),
+    "tool_choice": Unsupported(_USE_CHAT, ("none", "auto")),
+    "modalities": Unsupported(neutral=(["text"],)),
+    "max_completion_tokens": Unsupported("Use max_tokens."),
+    "top_logprobs": Unsupported("Give their number as logprobs.", (0,)),
+    "prompt_token_ids": Unsupported("Give the token ids as prompt."),
+}
+UNSUPPORTED_IN_EMBEDDINGS = UNSUPPORTED | {
+    **dict.fromkeys(("messages", "chat_template", "chat_template_kwargs"), _EMPTY),
+    **dict.fromkeys(("add_generation_prompt", "continue_final_message"), _OFF),
+    **dict.fromkeys(("input_type", "prompt", "instruction", "task"), Unsupported("Use prompt_name.", ("",))),
+    **dict.fromkeys(("output_dimension", "truncate_dim"), Unsupported("Use dimensions.")),
+    "add_special_tokens": Unsupported("Send token ids, which are taken as they are.", (True,)),
+    "truncation_side": Unsupported("Truncation keeps the start of the text.", ("right",)),
+    "embed_dtype": Unsupported(neutral=("float32",)),
+    "endianness": Unsupported(neutral=("native", "little")),
+    "cache_salt": _ANY_VALUE,
+}
