@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import json
 import logging
 import os
 import sys
@@ -13,7 +12,7 @@ import yaml
 
 import autodeploy
 from autodeploy.cli import options, serve_flags
-from autodeploy.cli.text_file import read_text
+from autodeploy.cli.chat_template_flag import read_chat_template
 from autodeploy.config.llm_args import LlmArgs, explicit_options
 from autodeploy.config.sources import merged, normalize_aliases
 from autodeploy.errors import OptionError, describe
@@ -99,27 +98,12 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
         raise OptionError("--host is empty. Name an address, or 0.0.0.0 for all.")
     serve_flags.check_lora_names(args)
     if "chat_template" in settings:
-        settings["chat_template"] = _template_text(settings["chat_template"])
+        settings["chat_template"] = read_chat_template(settings["chat_template"])
     for name in ("tool_parser", "reasoning_parser"):
         if settings.get(name) == "auto":
             settings[name] = None
     check_parser_names(settings.get("tool_parser"), settings.get("reasoning_parser"))
     return ServerSettings(**settings)
-
-
-def _template_text(source: str) -> str:
-    """Returns the template that --chat_template names or holds."""
-    text = source
-    if os.path.exists(source):
-        text = read_text(source)
-    if source.endswith(".json"):  # As a processor saves it. Its escapes would end up in each prompt.
-        try:
-            text = json.loads(text)["chat_template"]
-        except (ValueError, LookupError, TypeError):
-            raise OptionError(f'--chat_template {source!r} must be a JSON file with a "chat_template" in it.') from None
-    if not isinstance(text, str) or ("{{" not in text and "{%" not in text):
-        raise OptionError(f"--chat_template {source!r} is neither a Jinja template nor the name of a file with one.")
-    return text
 
 
 def _import_package(folder: Path) -> None:

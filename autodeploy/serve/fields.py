@@ -33,7 +33,7 @@ _USE_RESPONSE_FORMAT = Unsupported("Use response_format.")
 HINTS = frozenset({"user", "metadata", "service_tier", "safety_identifier", "request_id", "session_id", "priority"})
 GENERATION_HINTS = HINTS | {
     *("store", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    *("stream_interval", "pad_id"),
+    *("stream_interval", "pad_id", "guided_decoding_backend", "conversation_params"),
 }
 
 UNSUPPORTED = {
@@ -88,7 +88,12 @@ UNSUPPORTED_IN_EMBEDDINGS = UNSUPPORTED | {
     **dict.fromkeys(("output_dimension", "truncate_dim"), Unsupported("Use dimensions.")),
     "add_special_tokens": Unsupported("Send token ids, which are taken as they are.", (True,)),
     "truncation_side": Unsupported("Truncation keeps the start of the text.", ("right",)),
+    **dict.fromkeys(("use_activation", "activation"), Unsupported("Use normalize.")),
     "embed_dtype": Unsupported(neutral=("float32",)),
     "endianness": Unsupported(neutral=("native", "little")),
     "cache_salt": _ANY_VALUE,
+}
+UNSUPPORTED_IN_LORA = {
+    "lora_ckpt_source": Unsupported("Convert the adapter to PEFT's form.", ("hf",)),
+    "is_3d_lora_weight": _OFF,
 }

@@ -31,6 +31,13 @@ Prompts = Annotated[Items[str], at_most(limits.MAX_PROMPTS)] | Annotated[Items[T
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Bias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
+_TYPES_OF_FORMAT_KEYS = {
+    "json_schema": ("json_schema",),
+    "schema_": ("json", "json_object"),
+    "regex": ("regex",),
+    "ebnf": ("ebnf",),
+    "format": ("structural_tag",),
+}
 _BIASES_AT_ONCE = 1024
 _MAX_WARNINGS = 100
 _warned_of: set[str] = set()
@@ -91,6 +98,14 @@ class ResponseFormat(Body):
     regex: str | None = None
     ebnf: str | None = None
     format: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        for name, types in _TYPES_OF_FORMAT_KEYS.items():
+            if getattr(self, name) is not None and self.type not in types:
+                key = name.removesuffix("_")
+                raise ValueError(f"The key {key!r} needs the type {types[0]!r}, and not {self.type!r}.")
+        return self
 
     def guided_decoding(self) -> GuidedDecodingParams | None:
         match self.type:

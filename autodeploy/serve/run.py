@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from autodeploy.errors import OptionError, describe
+from autodeploy.serve.http_protocol import HttpProtocol
 from autodeploy.serve.settings import ServerSettings
 
 if TYPE_CHECKING:
@@ -118,6 +119,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
+                http=HttpProtocol,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -33,6 +33,7 @@ class Service:
     Attributes:
         model_name: What clients call the model.
         answer_format: How the model writes tool calls and reasoning. It is None without a tokenizer.
+        batch_size: How many sequences may run at once, on all replicas.
         capacity: How many sequences may run or wait at once.
         num_open: How many do.
     """
@@ -48,7 +49,8 @@ class Service:
             self.answer_format = AnswerFormat(
                 llm.tokenizer, self.chat_template, settings.tool_parser, settings.reasoning_parser
             )
-        self.capacity = llm.report.max_batch_size * llm.args.data_parallel_size + settings.max_queued_requests
+        self.batch_size = llm.report.max_batch_size * llm.args.data_parallel_size
+        self.capacity = self.batch_size + settings.max_queued_requests
         self.metrics = Metrics(self.model_name, lambda: self.num_open)
         self.num_open = 0
         self._open: dict[Generation, int] = {}  # With the number of sequences of each.

@@ -145,6 +145,53 @@ def test_a_hang_up_stops_the_work_and_frees_its_pages(model, changes):
         assert gate.calls <= 4
 
 
+@pytest.mark.parametrize("late", [b"\r\n", b"GET /health HTTP/1.1\r\n\r\n", b"x" * 3_000_000], ids=len)
+def test_a_hang_up_is_seen_after_further_bytes(model, late):
+    with server.thread(model) as served, held(model) as gate:
+        with sent(served, json.dumps(LONG)) as connection:
+            assert gate.reached.wait(120)
+            connection.settimeout(20)
+            connection.sendall(late)
+            assert served.http.get("/health").status_code == 200  # By now, the server has read some of them.
+        server.wait_for(lambda: served.server.service.num_open == 0, seconds=20)
+
+
+@pytest.mark.parametrize("comes_early", [True, False])
+def test_a_connection_goes_on_after_a_line_end_behind_a_body(model, comes_early):
+    second = b"\r\nGET /version HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+    body = json.dumps(LONG | {"max_tokens": 4})
+    with server.thread(model) as served, held(model) as gate, sent(served, body) as connection:
+        assert gate.reached.wait(120)
+        if not comes_early:
+            gate.opened.set()
+            server.wait_for(lambda: served.server.service.num_open == 0)
+        connection.sendall(second)
+        assert served.http.get("/health").status_code == 200
+        gate.opened.set()
+        replies = connection.makefile("rb").read()
+    assert replies.count(b"HTTP/1.1 200 OK") == 2
+    assert replies.index(b'"completion_tokens":4') < replies.index(b'"version"')
+
+
+def test_more_texts_than_the_queue_holds_are_embedded_a_few_at_a_time(model, monkeypatch):
+    texts = [str(number) for number in range(25)]
+    embed_async = model.embed_async
+    results = []
+    num_unfinished = []
+
+    def counting(*arguments, **options):
+        results.append(embed_async(*arguments, **options))
+        num_unfinished.append(sum(not result.finished for result in results))
+        return results[-1]
+
+    monkeypatch.setitem(vars(model), "embed_async", counting)
+    for max_queued_requests in (0, 10):
+        with server.thread(model, max_queued_requests=max_queued_requests) as served:
+            reply = served.post("/v1/embeddings", input=texts)
+        assert [item["embedding"] for item in reply["data"]] == model.embed(texts).tolist()
+    assert max(num_unfinished) == 4
+
+
 def test_slow_preparation_holds_up_nobody_and_ends_with_a_hang_up(model, monkeypatch):
     generate_async = model.generate_async
     waiting = []

@@ -51,6 +51,8 @@ def _submit(service: Service, request: CompletionRequest, generation: Generation
     if request.echo:
         service.vocabulary  # noqa: B018  Without a tokenizer, this raises.
     generation.discards_output = request.max_tokens == 0
+    if generation.discards_output and request.min_tokens:
+        raise ApiError(400, f"min_tokens={request.min_tokens} exceeds max_tokens=0.", "min_tokens")
     prompt_tops = [request.prompt_logprobs, request.logprobs if request.echo else None]
     params = sampling_params(
         service,

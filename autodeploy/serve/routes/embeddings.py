@@ -1,58 +1,76 @@
 """/v1/embeddings."""
 
 import base64
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
+from autodeploy.serve import fields
+from autodeploy.serve.body import BodyRoute
 from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.generation import Generation
-from autodeploy.serve.json_response import LargeJsonResponse
-from autodeploy.serve.protocol import Body, Items, TokenIds, as_batch
+from autodeploy.serve.json_response import Encoded, LargeJsonResponse
+from autodeploy.serve.limits import Name
+from autodeploy.serve.protocol import Prompts, RequestBody, TokenIds, as_batch
 from autodeploy.serve.service import CurrentService
 
 _MANY_TEXTS = 16  # Encoding more vectors than this is slow work.
+_OPTIONS = {
+    "dimensions",
+    "pooling",
+    "normalize",
+    "prompt_name",
+    "truncate",
+    "truncate_prompt_tokens",
+}  # Of `LLM.embed`.
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
-class EmbeddingRequest(Body):
+class EmbeddingRequest(RequestBody):
     """The body of POST /v1/embeddings."""
 
-    model_config = ConfigDict(extra="forbid")
+    unsupported = fields.UNSUPPORTED_IN_EMBEDDINGS
 
-    input: str | TokenIds | Items[str] | Items[TokenIds]
-    model: str | None = None
+    input: str | TokenIds | Prompts
+    model: Name | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
     user: str | None = None
     # Beyond OpenAI's, as in `LLM.embed`.
-    pooling: str | None = None
+    pooling: Name | None = None
     normalize: bool | None = None
-    prompt_name: str | None = None
+    prompt_name: Name | None = None
     truncate: bool = False
+    truncate_prompt_tokens: int | None = None
 
 
 @router.post("/v1/embeddings")
 async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Response:
     """Embeds one text or several."""
     texts = as_batch(request.input)
-    options = request.model_dump(exclude={"input", "model", "encoding_format", "user"})
+    options = request.model_dump(include=_OPTIONS)
     if not all(texts):
         raise ApiError(400, "input is empty, or has an empty item.", "input")
-    generation = service.admit(len(texts), request.model)
-
-    def submit() -> None:
-        for text in texts:
-            generation.submit_embedding(text, **options)
-
-    await service.run_in_thread(submit, is_slow=sum(map(len, texts)) >= LONG_TEXT)
-    async for _ in generation:
-        pass
+    # One batch runs while the next is prepared. So many texts neither fill the queue nor keep others waiting in it.
+    batch_size = max(1, min(service.batch_size, service.capacity // 2))
+    generation = service.admit(min(len(texts), 2 * batch_size, service.capacity), request.model)
+    for start in range(0, len(texts), batch_size):
+        batch = texts[start : start + batch_size]
+        is_slow = sum(map(len, batch)) >= LONG_TEXT
+        await service.run_in_thread(partial(_submit, generation, batch, options), is_slow)
+        await generation.wait_for(start)
+    await generation.wait_for(len(texts))
     is_slow = len(texts) > _MANY_TEXTS
     return await service.run_in_thread(lambda: _reply(generation, request.encoding_format), is_slow)
+
+
+def _submit(generation: Generation, texts: list[Any], options: dict[str, Any]) -> None:
+    for text in texts:
+        generation.submit_embedding(text, **options)
 
 
 def _reply(generation: Generation, encoding_format: str) -> Response:
@@ -65,7 +83,7 @@ def _reply(generation: Generation, encoding_format: str) -> Response:
     return LargeJsonResponse({"object": "list", "data": data, "model": generation.model_name, "usage": usage})
 
 
-def _encode(vector: Any, encoding_format: str) -> str | list[float]:
+def _encode(vector: Any, encoding_format: str) -> str | Encoded:
     if encoding_format == "base64":
         return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
-    return vector.tolist()
+    return Encoded.of(vector.tolist())

@@ -4,18 +4,22 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from autodeploy import CheckpointError, OptionError
+from autodeploy.serve import fields
+from autodeploy.serve.body import BodyRoute
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import JsonResponse
-from autodeploy.serve.protocol import Body
+from autodeploy.serve.protocol import RequestBody
 from autodeploy.serve.service import CurrentService, Service
 
 MAX_ADAPTERS = 4096
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
-class UnloadLoraRequest(Body):
+class UnloadLoraRequest(RequestBody):
     """The body of POST /v1/unload_lora_adapter."""
+
+    hints = fields.HINTS | {"lora_int_id"}
 
     lora_name: str = Field(min_length=1, max_length=256)
 
@@ -23,7 +27,10 @@ class UnloadLoraRequest(Body):
 class LoadLoraRequest(UnloadLoraRequest):
     """The body of POST /v1/load_lora_adapter."""
 
+    unsupported = fields.UNSUPPORTED_IN_LORA
+
     lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = True
 
 
 @router.post("/v1/load_lora_adapter")
@@ -32,6 +39,9 @@ async def load(request: LoadLoraRequest, service: CurrentService) -> Response:
     _check_allowed(service)
     if len(service.llm.adapters) >= MAX_ADAPTERS and request.lora_name not in service.llm.adapters:
         raise ApiError(400, f"The server has {MAX_ADAPTERS} adapters. Unload one first.")
+    if not request.load_inplace and request.lora_name in service.llm.adapters:
+        message = f"The adapter {request.lora_name!r} is loaded already. Set load_inplace to true to replace it."
+        raise ApiError(400, message, "lora_name")
     service.admit(1)
     try:
         await service.run_in_thread(lambda: service.load_adapter(request.lora_name, request.lora_path), is_slow=True)
