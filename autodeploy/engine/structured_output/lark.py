@@ -38,7 +38,7 @@ _KEYS = {
     "tag": {"begin", "content", "end"},
     "triggered_tags": {"triggers", "tags", "at_least_one", "stop_after_first", "excludes"},
     "tags_with_separator": {"tags", "separator", "at_least_one", "stop_after_first"},
-    "reasoning": {"begin", "end", "has_begun"},
+    "reasoning": {"begin", "end", "has_begun", "excludes"},
 }
 
 Format = dict[str, Any]
@@ -149,7 +149,7 @@ class _Writer:
 
     def _reasoning(self, form: Format, begin: str, end: str) -> str:
         """Returns an expression for what the prompt has left of an optional block of reasoning."""
-        rest = f"{self._text([], end, end)} /\\n\\n?/?"
+        rest = f"{self._text(_strings(form, 'excludes'), end, end)} /\\n\\n?/?"
         whole = f"(/\\n/? {self._literal(begin)} {rest})?"
         if form.get("has_begun"):
             return rest
