@@ -1,6 +1,7 @@
 """The engine's step: schedule, run the model, and process its outputs."""
 
 from autodeploy.engine.block_pool import BlockPool
+from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.model_runner import ModelRunner
 from autodeploy.engine.output_processor import OutputProcessor
@@ -27,7 +28,8 @@ class Engine:
         assert config.disable_overlap_scheduler or not config.speculative_config
         self.config = config
         self.program = loaded_model.program
-        self.scheduler = Scheduler[SequenceState](
+        scheduler_type = FairScheduler if config.scheduling_policy == "fair" else Scheduler
+        self.scheduler: Scheduler[SequenceState] = scheduler_type(
             BlockPool(loaded_model.num_blocks),
             config.cache.block_size,
             loaded_model.budget,
@@ -88,7 +90,7 @@ class Engine:
         self._in_flight = self.runner.sample(model_output)
 
     def _run_vision_encoder(self) -> None:
-        """Encodes one tile for the oldest sequence that waits for its images.
+        """Encodes one tile for a sequence that waits for its images.
 
         There is only one between two steps, so that the other requests keep moving.
         """

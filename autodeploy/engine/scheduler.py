@@ -4,13 +4,14 @@ There are no prefill and decode phases: a sequence has tokens, some are computed
 """
 
 from array import array
-from collections import OrderedDict
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
+from operator import attrgetter
 from typing import Generic
 
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.sequence import Chunk, S
+from autodeploy.engine.waiting_queue import WaitingQueue
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,36 @@ class Budget:
     logit_rows: int
 
 
+class Step(Generic[S]):
+    """The chunks of prompts that a step has so far, and what is left of its budget."""
+
+    def __init__(self, tokens_left: int, rows_left: int) -> None:
+        self.chunks: dict[S, Chunk[S]] = {}
+        self.tokens_left = tokens_left
+        self.rows_left = rows_left
+
+    @property
+    def has_room(self) -> bool:
+        return self.tokens_left > 0 and self.rows_left > 0
+
+    def can_extend(self, sequence: S) -> bool:
+        """Whether a prompt can have more tokens in this step. Where there are spans, a chunk must end as it does."""
+        chunk = self.chunks.get(sequence)
+        return self.has_room and (chunk is None or not (chunk.num_sampled or sequence.spans))
+
+    def add(self, chunk: Chunk[S]) -> None:
+        """Takes a chunk from the budget. If its sequence has one already, the two are joined."""
+        self.tokens_left -= chunk.stop - chunk.start
+        self.rows_left -= chunk.num_logits
+        earlier = self.chunks.setdefault(chunk.sequence, chunk)
+        if earlier is not chunk:
+            earlier.stop = chunk.stop
+            earlier.num_logits += chunk.num_logits
+            earlier.num_sampled = chunk.num_sampled
+
+
 class Scheduler(Generic[S]):
-    """Schedules sequences first come, first served, under one budget for each step.
+    """Schedules the decodes, and then the prompts first come, first served, under one budget for each step.
 
     When blocks run out, the youngest sequence is preempted: it gives up its blocks and is computed again later.
 
@@ -58,23 +87,29 @@ class Scheduler(Generic[S]):
         self.window = window
         self.num_spare_blocks = round(spare_ratio * pool.num_blocks)
         self._free_state_slots = list(reversed(range(budget.sequences)))  # The last to be freed is used first.
-        # Both are ordered sets, oldest first.
-        self.waiting: OrderedDict[S, None] = OrderedDict()
-        self.running: dict[S, None] = {}
-        # The oldest sequence that the last `schedule` found waiting for an image, and the position it would start at.
+        self._arrivals = count()
+        self.waiting = WaitingQueue[S]()
+        self.running: dict[S, None] = {}  # An ordered set, in the order of admission.
+        # A sequence that the last `schedule` found waiting for an image, and the position it would start at.
         self.stalled: tuple[S, int] | None = None
         self.num_preempted = 0
         self.num_reused_blocks = 0
         self.num_missed_blocks = 0
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: S, at_front: bool = False) -> None:
         """Queues a sequence, which must fit in the cache at its full length."""
         assert len(sequence.token_ids) < sequence.max_length <= self.pool.num_blocks * self.block_size
-        self.waiting[sequence] = None
+        if sequence not in self.waiting:
+            sequence.arrival = next(self._arrivals)
+            self._queue(sequence, at_front)
+
+    def _queue(self, sequence: S, at_front: bool) -> None:
+        num_cached_tokens = len(self._cached_blocks(sequence)) * self.block_size
+        self.waiting.add(sequence, sequence.num_tokens - num_cached_tokens, at_front)
 
     def remove(self, sequence: S) -> None:
         """Takes a sequence out, and frees its blocks and its state slot. Doing so twice is harmless."""
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         if sequence in self.running:
             del self.running[sequence]
             self._free_state_slots.append(sequence.state_slot)
@@ -86,11 +121,12 @@ class Scheduler(Generic[S]):
         sequence.draft_token_ids = []
 
     def schedule(self) -> list[Chunk[S]]:
-        """Returns the chunks of the next step: of running sequences first, and then of waiting ones.
+        """Returns the chunks of the next step: of the sequences that decode first, and then of prompts.
 
         The step before it may still be in flight.
         """
         chunks: list[Chunk[S]] = []
+        prefills: list[S] = []  # The running sequences with several tokens to compute.
         tokens_left = self.budget.tokens
         rows_left = self.budget.logit_rows
         num_preempted_before = self.num_preempted
@@ -103,24 +139,41 @@ class Scheduler(Generic[S]):
             if chunk is None:
                 if not self._prepare_to_continue(sequence):
                     continue
+                if sequence.num_tokens > sequence.num_computed_tokens + 1:
+                    prefills.append(sequence)
+                    continue
                 chunk = self._next_chunk(sequence, tokens_left, rows_left)
             chunks.append(chunk)
             tokens_left -= chunk.stop - chunk.start
             rows_left -= chunk.num_logits
 
+        if not (prefills or self.waiting):
+            return chunks
+        prefills.sort(key=attrgetter("arrival"))
+        step = Step[S](tokens_left, rows_left)
         # After a preemption there is no room, and the victim may still be waiting for its token.
         if self.num_preempted > num_preempted_before:
-            return chunks
-
-        while tokens_left > 0 and rows_left > 0:
-            admitted = self._admit_next(tokens_left)
-            if admitted is None:
-                break
-            chunk = self._next_chunk(admitted, tokens_left, rows_left)
-            chunks.append(chunk)
-            tokens_left -= chunk.stop - chunk.start
-            rows_left -= chunk.num_logits
+            self._continue_prompts(step, prefills)
+        else:
+            self._schedule_prompts(step, prefills)
+        chunks += step.chunks.values()
         return chunks
+
+    def _schedule_prompts(self, step: Step[S], prefills: list[S]) -> None:
+        """Gives the rest of a step to the running prompts, and then to waiting ones."""
+        self._continue_prompts(step, prefills)
+        while step.has_room:
+            sequence = self._next_ready()
+            if sequence is None or not self._free_state_slots:
+                break
+            if not self._admit(sequence, self._cached_blocks(sequence), step.tokens_left):
+                break
+            step.add(self._next_chunk(sequence, step.tokens_left, step.rows_left))
+
+    def _continue_prompts(self, step: Step[S], prefills: list[S]) -> None:
+        for sequence in prefills:
+            if step.can_extend(sequence):
+                step.add(self._next_chunk(sequence, step.tokens_left, step.rows_left))
 
     def _try_plain_decode(self, sequence: S) -> Chunk[S] | None:
         """Schedules the common case quickly: one token that neither starts nor ends a block.
@@ -167,8 +220,7 @@ class Scheduler(Generic[S]):
 
     def _preempt(self, sequence: S) -> None:
         self.remove(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self._queue(sequence, at_front=True)
         self.num_preempted += 1
 
     def _drop_blocks_before(self, sequence: S, position: int) -> None:
@@ -180,22 +232,20 @@ class Scheduler(Generic[S]):
             self.pool.release(sequence.block_table[sequence.num_dropped_blocks : num_blocks])
             sequence.num_dropped_blocks = num_blocks
 
-    def _admit_next(self, tokens_left: int) -> S | None:
-        """Starts the oldest waiting sequence that is ready, if there are blocks for all of its tokens."""
-        sequence = self._next_ready()
-        if sequence is None or len(self.running) >= self.budget.sequences:
-            return None
-        cached_blocks = self._cached_blocks(sequence)
+    def _admit(self, sequence: S, cached_blocks: list[int], tokens_left: int) -> bool:
+        """Starts a waiting sequence after its cached blocks, if there is a slot, and blocks for all of its tokens."""
+        if not self._free_state_slots:
+            return False
         num_cached_tokens = len(cached_blocks) * self.block_size
         num_new_tokens = sequence.num_tokens - num_cached_tokens
         if not self.enable_chunked_prefill and tokens_left < num_new_tokens <= self.budget.tokens:
-            return None
+            return False
         num_new_blocks = self._num_blocks_for(sequence.num_tokens) - len(cached_blocks)
         if self._needs_spare_blocks(cached_blocks, num_new_blocks):
-            return None
+            return False
         block_ids = self.pool.allocate(cached_blocks, num_new_blocks)
         if block_ids is None:
-            return None
+            return False
 
         sequence.block_table = array("i", block_ids)
         sequence.num_computed_tokens = num_cached_tokens
@@ -205,9 +255,9 @@ class Scheduler(Generic[S]):
         sequence.state_slot = self._free_state_slots.pop()
         self.num_reused_blocks += len(cached_blocks)
         self.num_missed_blocks += num_new_blocks
-        del self.waiting[sequence]
+        self.waiting.discard(sequence)
         self.running[sequence] = None
-        return sequence
+        return True
 
     def _next_ready(self) -> S | None:
         """Returns the oldest waiting sequence that needs no image encoded. At most one batch of others is overtaken."""
@@ -227,7 +277,7 @@ class Scheduler(Generic[S]):
             return []
         block_ids = []
         # Logits are not cached, so the positions that need them are computed even if their block is there.
-        for index in range(sequence.logits_from // self.block_size):
+        for index in range(min(sequence.logits_from, len(sequence.token_ids)) // self.block_size):
             block_id = self.pool.get_cached_block(sequence.block_hash(index, self.block_size))
             if block_id is None:
                 break

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from autodeploy.engine.block_pool import BlockPool
+from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.scheduler import Budget, Scheduler
 from autodeploy.engine.sequence import Sequence
 
@@ -50,7 +51,8 @@ class World:
         self.budget = Budget(rng.randint(1, 20), rng.randint(1, 6), rng.randint(1, 8))
         self.window, self.bidirectional = rng.choice([None, rng.randint(1, 6)]), rng.random() < 0.5
         reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
-        self.scheduler = Scheduler(self.pool, self.size, self.budget, reuse, chunked, self.window)
+        scheduler_type = FairScheduler if seed % 4 else Scheduler
+        self.scheduler = scheduler_type(self.pool, self.size, self.budget, reuse, chunked, self.window)
         self.cache, self.states, self.in_flight, self.open = {}, {}, {}, {}
         self.seen = Counter()
 
@@ -78,7 +80,8 @@ class World:
 
     def step(self):
         chunks = self.scheduler.schedule()
-        spare = SPAN - 1 if chunks and any(span.stop == chunks[-1].stop for span in chunks[-1].sequence.spans) else 0
+        spare = SPAN - 1 if any(span.stop == chunk.stop for chunk in chunks for span in chunk.sequence.spans) else 0
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
         total = sum(chunk.stop - chunk.start for chunk in chunks)
         assert total <= self.budget.tokens + spare
         assert sum(chunk.num_logits for chunk in chunks) <= self.budget.logit_rows + spare
