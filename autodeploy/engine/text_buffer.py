@@ -4,7 +4,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from autodeploy.config.guided_decoding import PROMPT_END_TOKENS
 from autodeploy.engine.detokenizer import Detokenizer
+from autodeploy.engine.reasoning import ReasoningTracker
 from autodeploy.engine.request import Request
 
 
@@ -14,6 +16,7 @@ class _StopMatch(NamedTuple):
     end: int
     start: int
     first_token: int  # Among the unsent tokens.
+    end_token: int  # The first one after it.
     stop_string: str
 
 
@@ -21,7 +24,8 @@ class TextBuffer:
     """Holds the tokens and the text that were not sent yet, and holds back what may become a stop string.
 
     A stop string is matched as text, across the borders of tokens. It is also matched as tokens, because special
-    tokens may have no text.
+    tokens may have no text. With `reasoning_markers`, it is matched only in the answer, unless it holds the closing
+    marker, as one does that is meant to end the completion with its reasoning.
 
     Args:
         request: Has the decoder and the stop strings.
@@ -34,11 +38,39 @@ class TextBuffer:
         self._detokenizer = Detokenizer(request.decoder, request.prompt) if request.decoder else None
         self._text = ""
         self._token_starts: list[int] = []  # Where the text of each unsent token starts in `_text`.
+        self._first_unsearched = -1  # Among the unsent tokens.
+        self._answer_start = 0  # In `_text`. Before the answer has begun, it is the end of the text.
+        self._reasoning: ReasoningTracker | None = None  # It is dropped when the answer begins.
+        self._closing_marker: str | None = None
+        markers = request.params.reasoning_markers
+        if markers and request.stop_words and request.decoder:
+            self._reasoning = ReasoningTracker(markers, request.decoder.decode(request.prompt[-PROMPT_END_TOKENS:]))
+            self._closing_marker = markers[1]
 
     def append(self, token: int) -> None:
         self._token_starts.append(len(self._text))
         if self._detokenizer:
             self._text += self._detokenizer.add(token)
+        if self._reasoning:
+            self._find_answer_start(self._reasoning, token)
+
+    def _find_answer_start(self, reasoning: ReasoningTracker, token: int) -> None:
+        """Gives the tracker the token that was just appended, and notes where the answer starts."""
+        decoder = self._request.decoder
+        starts = self._token_starts
+        piece = self._text[starts[-1] :]
+        if decoder and token in decoder.skipped:  # A marker may be a special token.
+            piece = decoder.decode([token])
+        answer = reasoning.read(piece)
+        self._answer_start = max(starts[-1], len(self._text) - len(answer))
+        if answer:
+            self._reasoning = None
+        elif reasoning.has_reasoning is False:  # All of the text is the answer, and none of it was sent or searched.
+            self._reasoning = None
+            self._answer_start = 0
+            min_tokens = self._request.params.min_tokens or 0
+            if len(starts) > min_tokens:
+                self._first_unsearched = min_tokens
 
     def append_without_text(self) -> None:
         """Appends a token of which the caller gets only the id."""
@@ -52,11 +84,13 @@ class TextBuffer:
     def cut_at_stop_string(self) -> str | None:
         """If the last token has completed a stop string, ends the text there and returns that string."""
         matches = self._find_stop_strings()
+        self._first_unsearched = -1
         if not matches:
             return None
         match = min(matches)
         if self._request.params.include_stop_str_in_output:
             self._text = self._text[: match.end]
+            del self._token_starts[match.end_token :]
         else:
             self._text = self._text[: match.start]
             del self._token_starts[match.first_token :]
@@ -70,8 +104,11 @@ class TextBuffer:
             self._text = ""
             self._token_starts = []
             return text, len(starts)
+        if self._reasoning and self._reasoning.has_reasoning is None:  # It may yet be an answer with a stop string.
+            return "", 0
         num_characters, num_tokens = self._count_settled()
         self._text = text[num_characters:]
+        self._answer_start = max(0, self._answer_start - num_characters)
         self._token_starts = [start - num_characters for start in starts[num_tokens:]]
         return text[:num_characters], num_tokens
 
@@ -80,14 +117,21 @@ class TextBuffer:
         starts = self._token_starts
         matches = []
         for stop_string, stop_tokens in self._request.stop_words.items():
+            lowest = self._answer_start
+            if self._closing_marker and self._closing_marker in stop_string:
+                lowest = 0
+            elif self._reasoning:
+                continue
             # An earlier match would have been found at an earlier token.
-            start = text.find(stop_string, max(0, starts[-1] - len(stop_string) + 1))
+            start = text.find(stop_string, max(lowest, starts[self._first_unsearched] - len(stop_string) + 1))
             if start >= 0:
-                matches.append(_StopMatch(start + len(stop_string), start, bisect_left(starts, start), stop_string))
+                end = start + len(stop_string)
+                first_token = bisect_left(starts, start)
+                matches.append(_StopMatch(end, start, first_token, bisect_left(starts, end), stop_string))
             elif self._has_textless_token(stop_tokens):
                 count = len(stop_tokens)
                 if count <= len(starts) and self._token_ids[-count:] == stop_tokens:
-                    matches.append(_StopMatch(len(text), starts[-count], -count, stop_string))
+                    matches.append(_StopMatch(len(text), starts[-count], -count, len(starts), stop_string))
         return matches
 
     def _has_textless_token(self, stop_tokens: list[int]) -> bool:
