@@ -15,6 +15,7 @@ from autodeploy.inputs.processor import ADInputProcessor
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.torch_llm import TorchLLM
 from autodeploy.loader.inputs import open_inputs
+from autodeploy.loader.opening import fetch_checkpoint
 from autodeploy.loader.saving import save_artifact
 from autodeploy.shim.demollm import DemoGenerationExecutor
 from autodeploy.store.folder import is_stored
@@ -67,7 +68,7 @@ class LLM(TorchLLM):
         try:
             args = cluster.args
             self.factory = args.create_factory()
-            self.factory.prefetch_checkpoint()
+            fetch_checkpoint(args, self.factory)
             tokenizer, input_processor, make_example = open_inputs(args, self.factory)
             loaded_model = cluster.load_model(self.factory, make_example)
             config = loaded_model.config

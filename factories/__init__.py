@@ -5,7 +5,10 @@ from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegi
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
+from autodeploy.factories.trtllm_names import register_trtllm_names
 from autodeploy.quantization.quantized_weight import QuantizedWeight
+
+register_trtllm_names()
 
 __all__ = [
     "AutoModelForCausalLMFactory",

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from autodeploy.config.sampling_params import as_list
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
-from autodeploy.factories import hub
+from autodeploy.factories import hub, model_kinds
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
 from autodeploy.factories.checkpoint import Checkpoint
-from autodeploy.factories.formats import parse_quant_config
+from autodeploy.factories.formats import foreign_quant_config, parse_quant_config
 from autodeploy.factories.hf_cache import run_module_call
 from autodeploy.factories.on_meta import parameters_on_meta
-from autodeploy.factories.overrides import apply_overrides
+from autodeploy.factories.overrides import apply_overrides, sets_num_layers
 from autodeploy.factories.random_weights import random_weights
 from autodeploy.utils.gc import gc_paused
 
@@ -69,13 +69,39 @@ class AutoModelForCausalLMFactory(ModelFactory):
     def vocab_size_padded(self) -> int:
         return self.config.get_text_config().vocab_size
 
+    @property
+    def needs_download(self) -> bool:
+        """Whether `prefetch_checkpoint` has yet to find the weights. Asking downloads only the small files."""
+        if self.skip_loading_weights or self.is_artifact:
+            return False
+        self.prefetch_checkpoint(skip_loading_weights=True)
+        return not hub.has_weights(Path(self.model))
+
     def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:
         if skip_loading_weights is None:
             skip_loading_weights = self.skip_loading_weights
-        needs_weights = not skip_loading_weights
-        if force or self._folder is None or (needs_weights and not self._has_weights):
-            self._folder = hub.fetch(self._model, self.revision, needs_weights, code=self.trust_remote_code)
-            self._has_weights = needs_weights
+        if force or self._folder is None:
+            self._folder = hub.fetch(self._model, self.revision, weights=False, code=self.trust_remote_code)
+            self._has_weights = False
+        if not skip_loading_weights and not self._has_weights:
+            self._fetch_weights(self._folder)
+            self._has_weights = True
+
+    def _fetch_weights(self, folder: Path) -> None:
+        """Downloads the weights, unless the small files already show that they would be of no use."""
+        if not self.is_builtin:  # A subclass may make sense of any checkpoint.
+            hub.fetch_weights(self._model, folder)
+        elif not hub.has_weights(folder):
+            self._check_kind()
+            parse_quant_config(self.get_quant_config() or foreign_quant_config(folder), self._model)
+            self.build_model("meta")
+            hub.fetch_weights(self._model, folder)
+            if not hub.has_weights(folder):
+                model_kinds.check_format(self._model, folder)
+
+    def _check_kind(self) -> None:
+        if not self.is_artifact:  # That has run before.
+            model_kinds.check_config(self._model, self.config, self.auto_class)
 
     @cached_property
     def config(self) -> Any:
@@ -84,7 +110,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
 
         self.prefetch_checkpoint(skip_loading_weights=True)
         path = Path(self.model, "config.json")
-        saved = hub.read_json(path)
+        saved = model_kinds.read_config(self._model, path.parent)
         if saved.get("model_type") not in CONFIG_MAPPING and saved.get("auto_map") and not self.trust_remote_code:
             raise OptionError(
                 f"{self._model!r} comes with code of its own. If you trust it, pass trust_remote_code=True."
@@ -95,7 +121,9 @@ class AutoModelForCausalLMFactory(ModelFactory):
         except Exception as error:
             raise CheckpointError(f"transformers cannot use {str(path)!r} ({describe(error)})") from error
         if self.model_kwargs:
-            return apply_overrides(config, saved, self.model_kwargs)
+            # Unlike the file's plain JSON, this has the infinities that transformers writes as objects.
+            fields, _ = config.get_config_dict(self.model)
+            return apply_overrides(config, fields, self.model_kwargs)
         return config
 
     def init_tokenizer(self) -> Any:
@@ -115,6 +143,8 @@ class AutoModelForCausalLMFactory(ModelFactory):
         import transformers
 
         config = self.config  # Read first, so that a fault in the config is reported as that.
+        if self.is_builtin:
+            self._check_kind()
         folder = Path(self.model)
         if self._tokenizer or self.tokenizer_revision:
             name = self._tokenizer or self._model
@@ -164,6 +194,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
     def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         import transformers
 
+        self._check_kind()
         config = self.config
         # Eager attention is the definition: the other implementations leave out soft-capping.
         options = {"attn_implementation": "eager", "dtype": dtype, "trust_remote_code": self.trust_remote_code}
@@ -203,13 +234,15 @@ class AutoModelForCausalLMFactory(ModelFactory):
         """
         quant_format = parse_quant_config(self.get_quant_config(), self._model)
         self.prefetch_checkpoint()
-        warn_of_unused = warns and "num_hidden_layers" not in self.model_kwargs
+        warn_of_unused = warns and not sets_num_layers(self.model_kwargs)
         checkpoint = Checkpoint(hub.weight_files(Path(self.model)), module, warn_of_unused, quant_format)
         if not warns:
             return checkpoint
         if quant_format and quant_format.not_applied():
             others = " and ".join(quant_format.not_applied())
             logger.warning("%r gives its quantized weights. Its scheme for %s is not applied.", self._model, others)
+        if Path(self.model, "adapter_config.json").exists():
+            logger.warning("The adapter in %r is applied only to requests that name it in lora_request.", self._model)
         names = checkpoint.dequantized
         if names:
             logger.warning(

@@ -4,7 +4,6 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.formats import QUANTIZED_TENSOR_NAMES, QuantFormat, with_quantized_weights
 from autodeploy.factories.formats.stacks import restack_experts
+from autodeploy.factories.hub import WeightFiles
 from autodeploy.factories.key_mapping import map_keys
 from autodeploy.factories.tensor_index import FLOAT_DTYPES, StoredTensor, list_tensors
 from autodeploy.quantization.quantized_weight import QuantizedWeight
@@ -46,9 +46,9 @@ class Checkpoint:
     """
 
     def __init__(
-        self, files: list[Path], model: Any, warn_of_unused: bool, quant_format: QuantFormat | None = None
+        self, files: WeightFiles, model: Any, warn_of_unused: bool, quant_format: QuantFormat | None = None
     ) -> None:
-        self._folder = str(files[0].parent)
+        self._folder = str(next(iter(files)).parent)
         self._expected = model.state_dict(keep_vars=True)
         stored = list_tensors(files)
         if quant_format:
@@ -159,7 +159,7 @@ class Checkpoint:
             examples += ", ..."
         return CheckpointError(
             f"The checkpoint in {self._folder!r} lacks {len(missing)} of the weights that its config needs: {examples}."
-            " Check config.json (an output head is shared only with tie_word_embeddings) and model_kwargs."
+            " Check that the weights are complete, and that config.json and model_kwargs describe this model."
         )
 
     def _check_shape(self, name: str, shape: torch.Size | None) -> None:

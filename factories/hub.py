@@ -1,18 +1,41 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, snapshot_download
-from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
+from huggingface_hub import HfApi, constants, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RevisionNotFoundError,
+)
 from tqdm import tqdm
 
 from autodeploy.errors import CheckpointError, OptionError, describe
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference. Either may be sharded.
+logger = logging.getLogger(__name__)
+
+_CONFIG = "config.json"
+_TEMPLATES = "*.jinja"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.codes", _TEMPLATES]
+_INDEX_SUFFIX = ".index.json"
+# In transformers' order of preference.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# After these errors, what is cached is all that there is: the Hub is out of reach, or the cache is read-only.
+_CANNOT_DOWNLOAD = (LocalEntryNotFoundError, OfflineModeIsEnabled, GatedRepoError, PermissionError)
+
+WeightFiles = dict[Path, set[str] | None]  # Each file with the keys that the index puts in it, or None with no index.
 
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
@@ -73,17 +96,36 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
     patterns = list(_SMALL_FILES)
     if code:
         patterns.append("*.py")
-    folder = _download(name, revision, patterns, tqdm_class=_NoBar)
-    if not weights:
-        return folder
-    formats = [_files_of(folder, file) for file in _WEIGHT_FILES]
-    if any(all(path.exists() for path in files) for files in formats):
-        return folder
-    for files in formats:
-        _download(name, folder.name, [path.name for path in files])  # The folder's name is the commit.
-        if any(path.exists() for path in files):
-            break
+    # A pattern also matches in subfolders. Only templates are wanted from there, for additional_chat_templates.
+    ignored = [f"*/{pattern}" for pattern in patterns if pattern != _TEMPLATES]
+    sufficient = (_CONFIG, "tokenizer_config.json", "tokenizer.json")
+    folder = _download(name, revision, patterns, sufficient, ignore_patterns=ignored, tqdm_class=_NoBar)
+    if weights:
+        fetch_weights(name, folder)
     return folder
+
+
+def fetch_weights(name: str, folder: Path) -> None:
+    """Downloads the weights of the checkpoint `name` into its `folder`, in the first format that the Hub has."""
+    if _is_local(name):
+        return
+    for file in _weight_file_names(folder):
+        if has_weights(folder):
+            return
+        patterns = [glob.escape(str(path.relative_to(folder))) for path in _files_of(folder, file)]
+        # With the config, something always matches, so huggingface_hub does not warn of a format that is absent.
+        _download(name, folder.name, [_CONFIG, glob.escape(file), *patterns])  # The folder's name is the commit.
+
+
+def list_files(name: str, folder: Path) -> list[str]:
+    """Returns the names of a checkpoint's files. Those that are only on the Hub are included if it can be asked."""
+    local_files = [path.name for path in folder.glob("*")]  # With no small files, there is no folder.
+    if _is_local(name):
+        return local_files
+    try:
+        return HfApi().list_repo_files(name, revision=folder.name)
+    except Exception:  # Which HTTP library's errors come through differs by release.
+        return local_files
 
 
 def fetch_files(name: str, config: str, formats: Sequence[str]) -> Path:
@@ -103,7 +145,7 @@ def fetch_files(name: str, config: str, formats: Sequence[str]) -> Path:
     if folder.exists():
         raise CheckpointError(f"{name!r} is a file. Pass the folder that holds {config}.")
     for file in formats:
-        folder = _download(name, None, [config, file], tqdm_class=_NoBar)
+        folder = _download(name, None, [config, file], [config], tqdm_class=_NoBar)
         if (folder / file).exists():
             break
     return folder
@@ -113,22 +155,36 @@ def fetch_inside(name: str, folder: Path, inner: str) -> Path:
     """Returns the subfolder `inner` of the checkpoint `name` in `folder`, with its config and any weights."""
     if not isinstance(inner, str) or inner != Path(inner).name or inner in ("", ".."):
         raise CheckpointError(f"{name!r} refers to {inner!r}, which is no folder inside it.")
-    if not Path(name).expanduser().is_dir():
-        _download(name, folder.name, [f"{inner}/{file}" for file in ("config.json", *_WEIGHT_FILES)], tqdm_class=_NoBar)
+    if not _is_local(name):
+        patterns = [f"{inner}/{file}" for file in (_CONFIG, *_WEIGHT_FILES)]
+        _download(name, folder.name, patterns, [f"{inner}/{_CONFIG}"], tqdm_class=_NoBar)
     return folder / inner
 
 
-def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
-    ignored = [] if "/" in patterns[0] else ["*/*"]  # Subfolders are left out, unless the patterns name one.
+def _is_local(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def _download(
+    name: str, revision: str | None, patterns: list[str], sufficient: Sequence[str] = (), **options: Any
+) -> Path:
+    """Downloads the files that match `patterns`, and returns their snapshot's folder.
+
+    transformers caches only the files that it reads. So when nothing can be downloaded, a cached snapshot is used as
+    it is, if it has any one of the files in `sufficient`.
+    """
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, **options)
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **options))
     except HFValidationError:
         raise CheckpointError(f"{name!r} is neither an existing folder nor a Hub name like 'owner/model'.") from None
     except RevisionNotFoundError:
         raise CheckpointError(f"{name!r} has no revision {revision!r} on the Hub.") from None
     except Exception as error:  # Which HTTP library's errors come through differs by release.
+        folder = _cached_snapshot(name, revision, sufficient)
+        if folder and isinstance(error, _CANNOT_DOWNLOAD):
+            level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
+            logger.log(level, "Only the cached files of %r are used (%s).", name, describe(error))
+            return folder
         what = repr(name)
         if revision:
             what += f" at revision {revision!r}"
@@ -142,22 +198,54 @@ def _download(name: str, revision: str | None, patterns: list[str], **options: A
         ) from None
 
 
-def _files_of(folder: Path, file: str) -> list[Path]:
-    """Returns the weight file of this name, or the shards that its index lists."""
-    index = folder / f"{file}.index.json"
-    if (folder / file).exists() or not index.exists():
-        return [folder / file]
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(map(_is_file_name, shards.values())):
-        raise damaged(index, ValueError("its weight_map does not name files in the same folder"))
-    return [folder / shard for shard in sorted(set(shards.values()))]
+def _cached_snapshot(name: str, revision: str | None, files: Iterable[str]) -> Path | None:
+    """Returns the folder of a revision in the cache, if it has one of these files."""
+    for file in files:
+        path = try_to_load_from_cache(name, file, revision=revision)
+        if isinstance(path, str):
+            return Path(path.removesuffix(file))
+    return None
 
 
-def _is_file_name(value: Any) -> bool:
-    return isinstance(value, str) and value == Path(value).name
+def _weight_file_names(folder: Path) -> Sequence[str]:
+    """Returns the names that the weight file or its index may have. A config can name one of its own."""
+    config = folder / _CONFIG
+    if not config.exists():
+        return _WEIGHT_FILES
+    name = read_json(config).get("transformers_weights")
+    if name is None:
+        return _WEIGHT_FILES
+    if not _is_inside(name):
+        raise damaged(config, ValueError("its transformers_weights names no file inside the folder"))
+    return [name]
 
 
-def weight_files(folder: Path) -> list[Path]:
+def _files_of(folder: Path, name: str) -> WeightFiles:
+    """Returns the weight file of this name, or its shards if it is an index that exists."""
+    path = folder / name
+    if not name.endswith(_INDEX_SUFFIX) or not path.exists():
+        return {path: None}
+    weight_map = read_json(path).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(x, str) for x in weight_map.values()):
+        raise damaged(path, ValueError("its weight_map does not name files"))
+    keys_by_shard: dict[str, set[str]] = {}
+    for key, shard in weight_map.items():
+        keys_by_shard.setdefault(shard, set()).add(key)
+    if not all(map(_is_inside, keys_by_shard)):
+        raise damaged(path, ValueError("its weight_map names a file outside the folder"))
+    return {folder / shard: keys_by_shard[shard] for shard in sorted(keys_by_shard)}
+
+
+def _is_inside(name: Any) -> bool:
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def has_weights(folder: Path) -> bool:
+    """Returns whether a folder has all the weight files of some format."""
+    return any(all(map(Path.exists, _files_of(folder, name))) for name in _weight_file_names(folder))
+
+
+def weight_files(folder: Path) -> WeightFiles:
     """Returns the weight files of the first format that is complete in a folder.
 
     An index may be there without its shards, since it is downloaded with the small files.
@@ -165,15 +253,23 @@ def weight_files(folder: Path) -> list[Path]:
     Raises:
         CheckpointError: No format is complete.
     """
+    names = _weight_file_names(folder)
     missing_shards = []
-    for file in _WEIGHT_FILES:
-        files = _files_of(folder, file)
+    for name in names:
+        files = _files_of(folder, name)
         if all(path.exists() for path in files):
             return files
-        missing_shards += [path for path in files if path.name != file and not path.exists()]
+        missing_shards += [path for path, keys in files.items() if keys and not path.exists()]
     if missing_shards:
         shard = str(missing_shards[0])
         raise CheckpointError(f"The shard {shard!r} is missing. Download or copy the checkpoint again.")
-    raise CheckpointError(
-        f"{str(folder)!r} has no {' or '.join(_WEIGHT_FILES)}. For random weights, pass skip_loading_weights=True."
-    )
+    wanted = " or ".join(dict.fromkeys(name.removesuffix(_INDEX_SUFFIX) for name in names))
+    raise CheckpointError(f"{str(folder)!r} has no {wanted}. Download or copy the checkpoint again.")
+
+
+def nested_weight_files(folder: Path) -> list[Path]:
+    """Returns the weight files that lie in subfolders, where a listing of the folder misses them."""
+    try:
+        return [path for path in weight_files(folder) if path.parent != folder]
+    except CheckpointError:  # Whoever reads the weights reports that.
+        return []

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from autodeploy.errors import CheckpointError, DeploymentError, describe
-from autodeploy.factories import hub
+from autodeploy.factories import model_kinds
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.processor import load_processor
@@ -71,11 +71,11 @@ class AutoModelForImageTextToTextFactory(AutoModelForCausalLMFactory):
         return [info]
 
 
-def _is_plainly_text(folder: Path) -> bool:
+def _is_plainly_text(name: str, folder: Path) -> bool:
     """Recognizes a text model from its files, without transformers' config, whose import takes over a second."""
-    config = hub.read_json(folder / "config.json")
+    config = model_kinds.read_config(name, folder)
     is_causal = str(config.get("architectures")).endswith("ForCausalLM']") and "vision_config" not in config
-    return is_causal and not any((folder / name).exists() for name in _PROCESSOR_FILES)
+    return is_causal and not any((folder / file).exists() for file in _PROCESSOR_FILES)
 
 
 def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
@@ -87,8 +87,8 @@ def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
         **options: The arguments of either factory.
     """
     text_factory = AutoModelForCausalLMFactory(**options)
-    text_factory.prefetch_checkpoint()
-    if _is_plainly_text(Path(text_factory.model)):
+    text_factory.prefetch_checkpoint(skip_loading_weights=True)
+    if _is_plainly_text(options["model"], Path(text_factory.model)):
         return text_factory
     with gc_paused():
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.errors import CheckpointError
-from autodeploy.factories import ExportInfo, ModelFactory, OpenModel
+from autodeploy.factories import ExportInfo, ModelFactory, OpenModel, hub
 from autodeploy.factories.artifact import ArtifactFactory
 from autodeploy.factories.base import Part
 from autodeploy.quantization.quantized_weight import as_weight
@@ -160,4 +160,5 @@ def stamp(path: str | Path) -> list[int] | None:
 def _weight_files(checkpoint: Path) -> list[Path]:
     if not checkpoint.is_dir():
         return [checkpoint]
-    return [file for file in checkpoint.iterdir() if file.suffix in _WEIGHT_SUFFIXES]
+    files = [file for file in checkpoint.iterdir() if file.suffix in _WEIGHT_SUFFIXES]
+    return files + hub.nested_weight_files(checkpoint)

@@ -1,6 +1,8 @@
 """Lists the tensors in a checkpoint's files, each with a function that reads it."""
 
-from collections.abc import Callable, Iterable
+import logging
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +13,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part
-from autodeploy.factories.hub import damaged
+from autodeploy.factories.hub import WeightFiles, damaged
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 from autodeploy.store.weights import read_tensor
+
+logger = logging.getLogger(__name__)
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _SAFETENSORS_DTYPES = {
@@ -67,19 +72,52 @@ class StoredTensor:
         return result
 
 
-def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+def list_tensors(files: WeightFiles) -> dict[str, StoredTensor]:
     """Lists the tensors in safetensors or PyTorch files, by key.
+
+    Of several copies of a tensor, the one in the shard that the index names counts. A tensor that is not where the
+    index says, or that the index leaves out, is taken from the one shard that has it, as transformers would.
 
     Raises:
         CheckpointError: A file is damaged.
     """
     tensors = {}
-    for path in files:
+    strays: dict[str, dict[Path, StoredTensor]] = defaultdict(dict)
+    for path, indexed_keys in files.items():
         try:
-            tensors.update(_list_file(path))
+            entries = _list_file(path)
         except Exception as error:  # The unpickler raises many types.
             raise damaged(path, error) from None
-    return tensors
+        for key, entry in entries.items():
+            if indexed_keys is None or key in indexed_keys:
+                tensors[key] = entry
+            else:
+                strays[key][path] = entry
+    unindexed = {key: _only_copy(key, copies) for key, copies in strays.items() if key not in tensors}
+    if unindexed:
+        key = next(iter(unindexed))
+        shard = str(next(iter(strays[key])))
+        logger.warning("The index does not say where %d tensors are, such as %r in %r.", len(unindexed), key, shard)
+    return tensors | unindexed
+
+
+def _only_copy(key: str, copies: dict[Path, StoredTensor]) -> StoredTensor:
+    """Returns a tensor that the index does not locate. If its copies differ, reading it raises `CheckpointError`."""
+    first, *others = copies.values()
+    if not others:
+        return first
+
+    def read() -> Tensor:
+        tensor = first.read()
+        if not all(other.read().equal(tensor) for other in others):
+            shards = " and ".join(repr(str(path)) for path in copies)
+            raise CheckpointError(
+                f"{key} differs between {shards}, and the index names none of them. Download or save the checkpoint"
+                " again."
+            )
+        return tensor
+
+    return StoredTensor(read, first.shape, first.dtype)
 
 
 def _list_file(path: Path) -> dict[str, StoredTensor]:

@@ -19,7 +19,7 @@ import autodeploy
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import CheckpointError
-from autodeploy.factories import ModelFactory
+from autodeploy.factories import ModelFactory, hub
 from autodeploy.factories.model_source import CachedSource, stamp
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import passes
@@ -100,9 +100,10 @@ class CompileCacheEntry:
         if code is None:
             return None
         quantized_at_load = [name for name in weights.quant_types if name not in model.kinds]
+        checkpoint = Path(self._factory.model)
         origins = {
             "code": code,
-            "places": {name: (path.name, key) for name, (path, key) in model.places.items()},
+            "places": {name: (str(path.relative_to(checkpoint)), key) for name, (path, key) in model.places.items()},
             "tokenizer_class": self._factory.tokenizer_class,
         }
 
@@ -152,13 +153,14 @@ def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
     if not factory.is_cacheable or has_users_pass:
         return None
     folder = Path(factory.model).resolve()
+    files = [path for path in folder.iterdir() if path.is_file()] + hub.nested_weight_files(folder)
     inputs = {
         "format": FORMAT,
         "libraries": [torch.__version__, version("transformers"), autodeploy.__version__],
         "code": [stamp(path) for path in _source_files()],
         "passes": [function.__name__ for function in passes.PASSES],
         "factory": type(factory).__name__,
-        "files": {str(path): stamp(path) for path in folder.iterdir() if path.is_file()},
+        "files": {str(path): stamp(path) for path in files},
         "on_gpu": args.device != "cpu" and torch.cuda.is_available(),
         "model_kwargs": args.model_kwargs,
         "skip_loading_weights": args.skip_loading_weights,

@@ -2,9 +2,19 @@
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import OptionError
-from autodeploy.factories import ModelFactory
+from autodeploy.factories import AutoModelForCausalLMFactory, ModelFactory
 from autodeploy.factories.model_source import ArtifactSource, CheckpointSource, ModelSource
+from autodeploy.loader import sizing
 from autodeploy.loader.compile_cache import CompileCacheEntry
+
+
+def fetch_checkpoint(args: LlmArgs, factory: ModelFactory) -> None:
+    """Makes the checkpoint's files local. Options that its config rules out are rejected before weights download."""
+    if isinstance(factory, AutoModelForCausalLMFactory) and factory.is_builtin and factory.needs_download:
+        _resolve_quantization(args, factory)
+        (info,) = factory.get_export_infos(factory.build_model("meta"))
+        sizing.wanted_seq_len(args, info.max_positions)
+    factory.prefetch_checkpoint()
 
 
 def open_model(args: LlmArgs, factory: ModelFactory, cache: CompileCacheEntry) -> ModelSource:

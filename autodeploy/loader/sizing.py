@@ -20,7 +20,7 @@ def check_weights_fit(args: LlmArgs, needed: int, available: int, could_be_narro
     """Raises `NotEnoughMemoryError` if a rank's weights need more bytes than are available."""
     if needed <= available:
         return
-    narrower = 'dtype="bfloat16", which halves them, ' if could_be_narrower else ""
+    narrower = 'dtype="bfloat16", which rounds them to half the size, ' if could_be_narrower else ""
     num_ranks = args.tensor_parallel_size * args.data_parallel_size
     where = " on each rank" if num_ranks > 1 else ""
     raise NotEnoughMemoryError(
@@ -33,8 +33,8 @@ def wanted_seq_len(args: LlmArgs, model_limit: int | None) -> int:
     """Returns `max_seq_len` as asked for, or else the model's limit. The KV cache may lower it later."""
     if args.max_seq_len and model_limit and args.max_seq_len > model_limit:
         raise OptionError(
-            f"max_seq_len={args.max_seq_len} exceeds the {model_limit} positions that this model can run. Lower it, or"
-            " raise max_position_embeddings in model_kwargs if its RoPE scaling reaches further."
+            f"max_seq_len={args.max_seq_len} exceeds the {model_limit} positions that this model can run."
+            " Lower it, or leave it unset."
         )
     return args.max_seq_len or model_limit or DEFAULT_SEQ_LEN
 

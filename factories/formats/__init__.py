@@ -6,11 +6,13 @@ whichever release of transformers, or of another engine, wrote them.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from autodeploy.errors import CheckpointError
+from autodeploy.factories import hub
 from autodeploy.factories.formats.compressed import CompressedTensors, Fp8
 from autodeploy.factories.formats.gptq import Awq, Gptq
 from autodeploy.factories.formats.layer import QuantFormat, QuantizedLayer
@@ -39,7 +41,7 @@ def parse_quant_config(config: dict[str, Any], model: str) -> QuantFormat | None
     """
     if not config:
         return None
-    method = config.get("quant_method")
+    method = config.get("quant_method") or _implied_method(config)
     if not isinstance(method, str) or method not in FORMATS:
         raise CheckpointError(
             f"{model!r} is quantized ({method}), which is not supported. These are: {', '.join(FORMATS)}."
@@ -54,6 +56,23 @@ def parse_quant_config(config: dict[str, Any], model: str) -> QuantFormat | None
             f"{model!r} is quantized ({method}) in a way that is not supported:"
             f" quantization_config.{field} is {value}. {error['msg']}."
         ) from None
+
+
+def _implied_method(config: dict[str, Any]) -> str:
+    """Returns the tool that wrote a `quantization_config` without a `quant_method`."""
+    if config.get("load_in_4bit") or config.get("load_in_8bit"):
+        return "bitsandbytes"
+    if "quant_algo" in config:
+        return "modelopt"
+    return "with no quant_method"
+
+
+def foreign_quant_config(folder: Path) -> dict[str, Any]:
+    """Returns a `quantization_config` that names the method of a tool that records it elsewhere, or else nothing."""
+    modelopt_file = folder / "hf_quant_config.json"
+    if modelopt_file.exists() and hub.read_json(modelopt_file).get("quantization", {}).get("quant_algo"):
+        return {"quant_method": "modelopt"}
+    return {}
 
 
 def with_quantized_weights(

@@ -160,10 +160,10 @@ def bad_replicas(folder, other):
     """First the other rank finds another checkpoint under the same name, and then its engine hangs."""
     fetch = AutoModelForCausalLMFactory.prefetch_checkpoint
 
-    def fetch_other(self):
+    def fetch_other(self, **options):
         self._model = other
         AutoModelForCausalLMFactory.prefetch_checkpoint = fetch
-        fetch(self)
+        fetch(self, **options)
 
     if os.environ["PMI_RANK"] == "1":
         AutoModelForCausalLMFactory.prefetch_checkpoint = fetch_other
