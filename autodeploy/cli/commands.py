@@ -31,7 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     embed = model_command("embed", "Print the embedding of each text, as JSON Lines.")
     embed.add_argument("prompts", nargs="*", metavar="TEXT")
-    embed.add_argument("-i", "--input", metavar="FILE", help="a file with one text on each line, as for generate")
+    _add_file_flags(embed)
     options.add_flags(embed, options.EMBEDDING | options.LORA)
 
     serve = model_command("serve", "Run an OpenAI-compatible server. It takes the flags and YAML file of trtllm-serve.")
@@ -62,15 +62,25 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompts", nargs="*", metavar="PROMPT")
+def _add_file_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-i",
         "--input",
         metavar="FILE",
-        help="a file with one prompt on each line, as text or JSON; - is standard input",
+        help="lines of text or JSON, a JSON array, or CSV or TSV with a prompt column; - is standard input",
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="write JSON Lines here; - is standard output")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="write JSON Lines here, or go on with them if this job was stopped; - is standard output",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="start anew even if the output is unfinished")
+
+
+def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT")
+    _add_file_flags(parser)
     parser.add_argument("--chat", action="store_true", help="send each text as a user's message")
     parser.add_argument(
         "--image", action="append", metavar="FILE", help="send an image with each text; implies --chat; may be repeated"

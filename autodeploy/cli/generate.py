@@ -1,17 +1,15 @@
 """`autodeploy generate`: completes prompts from the command line or from a file."""
 
 import argparse
-import json
-import os
+import hashlib
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
-
-from tqdm import tqdm
+from collections.abc import Iterator
+from typing import Any
 
 import autodeploy
-from autodeploy.cli import options, terminal
+from autodeploy.cli import batch_job, options, terminal
+from autodeploy.cli.batch_output import Record, open_output
 from autodeploy.cli.prompt_file import Entry, entries_of
 from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import OptionError, RequestError
@@ -31,31 +29,40 @@ def run(args: argparse.Namespace) -> int:
         prompts = [_as_chat(entry, images) for entry in entries]
     else:
         prompts = [entry.prompt for entry in entries]
-    if args.output not in (None, "-"):
-        _check_output(args.output, args.input)
-
-    streaming = not (args.input or args.output)
+    if args.input or args.output:
+        return _run_batch(args, entries, prompts, params, images)
     with autodeploy.LLM(**options.engine_options(args)) as llm:
-        results = _start(llm, prompts, params, lora_request=options.lora_request(args, llm), streaming=streaming)
-        if streaming:
-            num_failed = sum(not _show(result) for result in results)
-        else:
-            num_failed = _write_all(args.output, entries, results)
-    if num_failed and not streaming:
-        message = f'{num_failed} of {len(entries)} prompts failed; their lines have an "error".'
-        print(f"autodeploy: {message}", file=sys.stderr)
+        results = _start(llm, prompts, params, lora_request=options.lora_request(args, llm), streaming=True)
+        num_failed = sum(not _show(result) for result in results)
     return 1 if num_failed else 0
 
 
-def _check_output(output: str, source: str | None) -> None:
-    """Checks that the output file can be written, before the model loads and without touching what the file holds."""
-    exists = os.path.exists(output)
-    if exists and source not in (None, "-") and os.path.samefile(output, str(source)):
-        raise OptionError(f"--output would overwrite the prompts in {source!r}. Name another file.")
-    folder = os.path.dirname(output) or "."
-    is_writable = os.access(output if exists else folder, os.W_OK)
-    if os.path.isdir(output) or not is_writable:
-        raise OptionError(f"Cannot write {output!r}. Name a file in an existing, writable folder.")
+def _run_batch(
+    args: argparse.Namespace,
+    entries: list[Entry],
+    prompts: list[Any],
+    params: SamplingParams,
+    images: list[dict[str, Any]],
+) -> int:
+    """Writes a line of JSON for each prompt that the output does not hold yet, and returns the exit status."""
+    heads = [entry.labels | {"prompt": entry.prompt} for entry in entries]
+    image_digests = [hashlib.sha256(part["image"].tobytes()).hexdigest() for part in images]
+    settings = options.sampling_settings(args) | {"chat": args.chat, "images": image_digests}
+    job = batch_job.describe(args, heads, settings)
+    with (
+        open_output(args.output, args.input, job, heads, args.overwrite) as output,
+        autodeploy.LLM(**options.engine_options(args)) as llm,
+    ):
+        lora = options.lora_request(args, llm)
+        output.start(batch_job.with_revision(job, llm))
+        results = _start(llm, prompts[output.num_done :], params, lora_request=lora)
+        pairs = zip(heads[output.num_done :], results, strict=True)
+        output.write_all(head | _outcome(llm, result) for head, result in pairs)
+    if not output.num_failed:
+        return 0
+    message = f'{output.num_failed} of {len(entries)} prompts failed; their lines have an "error".'
+    print(f"autodeploy: {message}", file=sys.stderr)
+    return 1
 
 
 def _as_chat(entry: Entry, images: list[dict[str, Any]]) -> Any:
@@ -99,32 +106,13 @@ def _show(result: Started) -> bool:
     return True
 
 
-def _write_all(output: str | None, entries: list[Entry], results: Iterator[Started]) -> int:
-    """Writes the results to a file or to standard output, and returns how many have failed."""
-
-    def write_to(file: IO[bytes], entries: Iterable[Entry]) -> int:
-        return sum(not _write(file, entry, result) for entry, result in zip(entries, results, strict=True))
-
-    if output is None or output == "-":
-        return write_to(sys.stdout.buffer, entries)
-    with open(output, "wb") as file:
-        return write_to(file, tqdm(entries, unit="prompt", disable=None))  # With None, only a terminal gets the bar.
-
-
-def _write(file: IO[bytes], entry: Entry, result: Started) -> bool:
-    """Writes one result as a line of JSON, and returns whether the request has succeeded.
-
-    The line is flushed at once, so that an interrupted run keeps what it has finished.
-    """
-    record = entry.labels | {"prompt": entry.prompt}
+def _outcome(llm: "autodeploy.LLM", result: Started) -> Record:
+    """Waits for a request, and returns the fields of its answer, or its error."""
     try:
         if isinstance(result, RequestError):
             raise result
         output = result.result().outputs[0]
-        record |= {"text": output.text, "finish_reason": output.finish_reason}
-        record |= {"prompt_tokens": len(result.prompt_token_ids), "completion_tokens": output.length}
     except RequestError as error:
-        record["error"] = str(error)
-    file.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-    file.flush()
-    return "error" not in record
+        return batch_job.failure(llm, error)
+    counts = {"prompt_tokens": len(result.prompt_token_ids), "completion_tokens": output.length}
+    return {"text": output.text, "finish_reason": output.finish_reason} | counts

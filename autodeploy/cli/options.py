@@ -141,4 +141,9 @@ def user_message(text: str, image_parts: list[dict[str, Any]]) -> dict[str, Any]
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
     """Returns the `SamplingParams` that the flags describe."""
-    return SamplingParams(max_tokens=args.max_tokens, **given(args, _SAMPLING))
+    return SamplingParams(**sampling_settings(args))
+
+
+def sampling_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fields of `SamplingParams` that the flags have set."""
+    return {"max_tokens": args.max_tokens} | given(args, _SAMPLING)

@@ -1,0 +1,75 @@
+"""The job of a batch: what decides its results, so that a run can tell whether an unfinished output is its own."""
+
+import argparse
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import autodeploy
+from autodeploy.cli import options
+from autodeploy.cli.batch_output import Job, Record
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.errors import RequestError
+
+# These cannot change a result, so a run that was short of memory, say, may go on with other values.
+_WITHOUT_EFFECT = {"max_batch_size", "num_threads", "rank_timeout", "devices", "cache_dir", "cache_max_gb"}
+_YAML_FILES = {"yaml_default", "yaml_extra"}  # What they set is among the options.
+_MODEL_SUFFIXES = {".safetensors", ".bin", ".pt", ".jinja", ".model"}
+
+
+def describe(args: argparse.Namespace, heads: Iterable[Record], settings: dict[str, Any]) -> Job:
+    """Returns what decides the results of a command, as far as that is known before the model loads.
+
+    Args:
+        args: The command line.
+        heads: The first fields of each record, which hold its prompt.
+        settings: The options of each request.
+    """
+    engine = LlmArgs(**options.engine_options(args)).to_data()  # With what YAML files and variables set.
+    sources = [engine.pop("model"), engine.pop("tokenizer"), args.lora]
+    engine = {name: value for name, value in engine.items() if name not in _WITHOUT_EFFECT | _YAML_FILES}
+    return {
+        "input": _digest(heads),
+        "model": _digest(map(_identify, sources)),
+        "options": _digest([args.command, settings, engine]),
+    }
+
+
+def with_revision(job: Job, llm: "autodeploy.LLM") -> Job:
+    """Adds the commit that a name on the Hub has stood for in this run."""
+    return job | {"model's revision": str(llm.factory.source_revision)}
+
+
+def failure(llm: "autodeploy.LLM", error: RequestError) -> Record:
+    """Returns the result of a prompt that has failed.
+
+    Raises:
+        RequestError: If the engine has failed instead. That is no result, and the next run does this prompt again.
+    """
+    if llm.failure:
+        raise error
+    return {"error": str(error)}
+
+
+def _identify(name: str | None) -> Any:
+    """Returns a Hub name as it is, and for a folder the size and age of the files that make the model."""
+    if not name:
+        return None
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return name
+    stamps = {}
+    for file in folder.iterdir():
+        if file.is_file() and (file.suffix in _MODEL_SUFFIXES or file.name.endswith(("config.json", "tokenizer.json"))):
+            status = file.stat()
+            stamps[file.name] = (status.st_size, status.st_mtime_ns)
+    return sorted(stamps.items())
+
+
+def _digest(values: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(json.dumps(value, default=str).encode() + b"\n")
+    return digest.hexdigest()
