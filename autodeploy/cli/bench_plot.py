@@ -1,6 +1,7 @@
 """Draws the sweep of `autodeploy bench`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,4 +51,9 @@ class Plot:
             axes.grid(alpha=0.3)
             axes.legend()
         self.figure.suptitle(title, parse_math=False)  # A folder's name may hold dollar signs.
-        self.figure.savefig(self.path, dpi=130)
+        try:
+            self.figure.savefig(self.path, dpi=130)
+        except OSError as error:
+            with suppress(OSError):
+                self.path.unlink()
+            raise OSError(f"Cannot write the plot {str(self.path.absolute())!r} ({describe(error)}).") from None

@@ -1,6 +1,7 @@
 """Writes a loaded model as an artifact."""
 
 import copy
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -69,14 +70,19 @@ def save_artifact(path: Path, weights: WeightSource, input_processor: Any, takes
         raise CheckpointError(
             f"An artifact cannot hold what the factory of {report.model!r} gives for {field}: {fault['msg']}."
         ) from None
-    except (OSError, SafetensorError) as error:
-        if isinstance(error, AutoDeployError):
+    except Exception as error:
+        if isinstance(error, AutoDeployError) or not _is_system_error(error):
             raise
         raise CheckpointError(
-            f"Cannot write the artifact {str(path)!r} ({describe(error)}). Name a new folder on a disk with room."
+            f"Cannot write the artifact {str(path)!r} ({describe(error)}). Name a writable folder on a disk with room."
         ) from None
     finally:
         weights.release()
+
+
+def _is_system_error(error: Exception) -> bool:
+    """Returns whether the system has refused a write. safetensors and tokenizers raise no `OSError` for that."""
+    return isinstance(error, OSError | SafetensorError) or "(os error " in str(error)
 
 
 def _as_saved(weights: WeightSource, has_config: bool) -> ExportedModel:
@@ -118,9 +124,11 @@ def _write_tokenizer(folder: Path, input_processor: ADInputProcessor, checkpoint
         if (checkpoint / name).exists():
             shutil.copyfile(checkpoint / name, folder / name)
     template = input_processor.processor.chat_template
-    if isinstance(template, dict):
-        template = template.get("default")
-    if template:
+    if isinstance(template, dict):  # transformers would save these in a subfolder, and an artifact has none.
+        settings_file = folder / _PROCESSOR_FILES[0]
+        settings = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
+        settings_file.write_text(json.dumps(settings | {"chat_template": template}))
+    elif template:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 

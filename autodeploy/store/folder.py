@@ -111,6 +111,23 @@ def check_replaceable(path: Path) -> None:
         )
 
 
+def check_writable(path: Path) -> None:
+    """Checks that a stored folder can be made at `path`, by making an empty one in the nearest folder above it.
+
+    Raises:
+        CheckpointError: It cannot.
+    """
+    parent = next(folder for folder in path.absolute().parents if os.path.exists(folder))
+    try:
+        with staging.staging_folder(parent):
+            pass
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write the artifact {str(path)!r} in {str(parent)!r} ({error.strerror}). Name a writable folder on"
+            " a disk with room."
+        ) from None
+
+
 def _holds_other_files(path: Path) -> bool:
     try:
         names = {entry.name for entry in path.iterdir()}
