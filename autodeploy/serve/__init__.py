@@ -4,7 +4,7 @@ A chat request takes this path:
 
 1. `run.Server`, which is uvicorn, passes it to the application that `app.create_app` has built.
 2. `middleware.GuardMiddleware` checks the API key, reads the body and runs the route in a task of its own.
-3. `body.BodyRoute` parses the body into a `chat_protocol.ChatRequest`, and FastAPI calls `routes.chat.chat_completions`.
+3. `body.BodyRoute` parses the body into a `ChatRequest`, and FastAPI calls `routes.chat.chat_completions`.
 4. `routes.chat.start_chat` admits the request (`service.Service.admit`), builds the prompt (`conversation.chat_prompt`)
    and chooses a grammar and a parser for tool calls and reasoning (`parsing.AnswerFormat.plan`).
 5. In a thread, `generation.Generation.submit` calls `LLM.generate_async`, which tokenizes the prompt and queues it.

@@ -21,6 +21,7 @@ _TYPES = {  # By status: TensorRT-LLM's style, and OpenAI's.
     500: ("InternalServerError", "server_error"),
     503: ("ServiceUnavailableError", "server_error"),
 }
+_TOO_LONG = "context_length_exceeded"
 _NO_FIELDS = ("body", "str", "constrained-str")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -64,7 +65,8 @@ def as_api_error(error: Exception) -> ApiError:
         result.headers |= error.headers or {}
         return result
     if isinstance(error, PromptTooLongError):
-        return ApiError(400, str(error), code="context_length_exceeded")
+        # LangChain looks for the code in the exception's text, where OpenAI's client puts only the message.
+        return ApiError(400, f"{error} ({_TOO_LONG})", code=_TOO_LONG)
     if isinstance(error, AutoDeployError):
         if isinstance(error, ValueError):
             return ApiError(400, str(error).replace("SamplingParams.", ""))

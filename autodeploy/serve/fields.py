@@ -47,7 +47,7 @@ UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
     **dict.fromkeys(("functions", "function_call"), Unsupported("Use tools and tool_choice.", ([], "", "none"))),
     # TensorRT-LLM's, and those of `SamplingParams`.
     **dict.fromkeys(("disaggregated_params", "logits_processor", "lookahead_config"), _EMPTY),
-    **dict.fromkeys(("beam_width_array", "additional_model_outputs"), _EMPTY),
+    **dict.fromkeys(("beam_width_array", "additional_model_outputs", "reasoning_markers"), _EMPTY),
     **dict.fromkeys(("no_repeat_ngram_size", "beam_search_diversity_rate", "apply_batched_logits_processor"), _OFF),
     **dict.fromkeys(("return_generation_logits", "return_encoder_output", "return_perf_metrics"), _OFF),
     **dict.fromkeys(("bad", "bad_token_ids", "bad_words", "embedding_bias"), Unsupported("Use logit_bias.", ([],))),

@@ -28,10 +28,11 @@ def at_most(limit: int) -> BeforeValidator:
 
     Unlike pydantic's `max_length`, it is checked before any item is validated.
     """
+    return BeforeValidator(lambda value: check_length(value, limit))
 
-    def check(value: Any) -> Any:
-        if isinstance(value, list | dict) and len(value) > limit:
-            raise ValueError(f"It has {len(value):,} items, and may have at most {limit:,}. Send fewer.")
-        return value
 
-    return BeforeValidator(check)
+def check_length(value: Any, limit: int) -> Any:
+    """Returns the value. Raises `ValueError` if it is a list or a dict with more items than the limit."""
+    if isinstance(value, list | dict) and len(value) > limit:
+        raise ValueError(f"It has {len(value):,} items, and may have at most {limit:,}. Send fewer.")
+    return value

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     StrictInt,
@@ -27,7 +28,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # Else a million bad items would make a million errors.
 TokenIds = Items[StrictInt]
-Prompts = Annotated[Items[str], at_most(limits.MAX_PROMPTS)] | Annotated[Items[TokenIds], at_most(limits.MAX_PROMPTS)]
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Bias = Annotated[float, Field(ge=-1e9, le=1e9)]
 
@@ -41,6 +41,21 @@ _TYPES_OF_FORMAT_KEYS = {
 _BIASES_AT_ONCE = 1024
 _MAX_WARNINGS = 100
 _warned_of: set[str] = set()
+
+
+def as_batch(prompt: Any) -> list[Any]:
+    """Returns a list of prompts, given one prompt or several. A flat list of token ids is one prompt."""
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        return prompt
+    return [prompt]
+
+
+def _not_too_many(prompts: Any) -> Any:
+    limits.check_length(as_batch(prompts), limits.MAX_PROMPTS)
+    return prompts
+
+
+Prompts = Annotated[str | TokenIds | Items[str] | Items[TokenIds], BeforeValidator(_not_too_many)]
 
 
 class Body(BaseModel):
@@ -245,20 +260,13 @@ class CompletionRequest(GenerationRequest):
 
     unsupported = fields.UNSUPPORTED_IN_COMPLETIONS
 
-    prompt: str | TokenIds | Prompts
+    prompt: Prompts
     logprobs: int | None = Field(None, ge=0)
     detokenize: bool = True
     return_context_logits: bool = False
 
     def prompts(self) -> list[Any]:
         return as_batch(self.prompt)
-
-
-def as_batch(prompt: str | list[Any]) -> list[Any]:
-    """Returns a list of prompts, given one prompt or several. A flat list of token ids is one prompt."""
-    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-        return list(prompt)
-    return [prompt]
 
 
 class DetokenizeRequest(RequestBody):

@@ -14,7 +14,7 @@ from autodeploy.serve.errors import ApiError
 from autodeploy.serve.generation import Generation
 from autodeploy.serve.json_response import Encoded, LargeJsonResponse
 from autodeploy.serve.limits import Name
-from autodeploy.serve.protocol import Prompts, RequestBody, TokenIds, as_batch
+from autodeploy.serve.protocol import Prompts, RequestBody, as_batch
 from autodeploy.serve.service import CurrentService
 
 _MANY_TEXTS = 16  # Encoding more vectors than this is slow work.
@@ -35,7 +35,7 @@ class EmbeddingRequest(RequestBody):
 
     unsupported = fields.UNSUPPORTED_IN_EMBEDDINGS
 
-    input: str | TokenIds | Prompts
+    input: Prompts
     model: Name | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
