@@ -1,7 +1,6 @@
 """Each field that a client may send is obeyed, is refused, or is a hint that cannot change a result."""
 
 import dataclasses
-import json
 import typing
 
 import openai
@@ -101,6 +100,7 @@ REFUSED = {
         **dict.fromkeys(("repetition_detection", "mm_processor_kwargs", "media_io_kwargs", "audio"), ANYTHING),
         **dict.fromkeys(("messages", "tools", "tool_choice", "functions", "function_call", "documents"), ANYTHING),
         **dict.fromkeys(("chat_template_kwargs", "moderation", "modalities", "guided_choice"), ANYTHING),
+        "reasoning_markers": [["<a>", "</a>"]],
         "add_generation_prompt": [True],
         "max_completion_tokens": [0, 2],
         "exclude_input_from_output": [False],
@@ -195,7 +195,7 @@ def test_a_field_is_refused_by_name(served, path):
     for name, values in REFUSED[path].items():
         for value in values:
             message = served.post(path, 400, **BASE[path] | {name: value})["message"]
-            assert name.replace("prompt_name", "prompt name") in message or name in message
+            assert name in message.replace("prompt name", "prompt_name")
 
 
 @pytest.mark.parametrize(("path", "body"), [(COMPLETIONS, CompletionRequest), (EMBEDDINGS, EmbeddingRequest)])
@@ -319,13 +319,13 @@ def test_a_prompt_that_is_too_long_has_openais_code(served, length):
     ]:
         for stream in (False, True):
             error = served.post(path, 400, **body, stream=stream)["error"]
-            assert error["code"] == "context_length_exceeded", json.dumps(error)
+            assert error["code"] == "context_length_exceeded"
     assert served.post(COMPLETIONS, 400, prompt=[])["error"]["code"] is None
 
 
 def test_clients_recognize_a_prompt_that_is_too_long(served):
     with pytest.raises(openai.BadRequestError) as caught:
-        served.openai.completions.create(model="", prompt="a" * 500)
+        served.openai.embeddings.create(model="", input="a" * 500)
     assert caught.value.code == "context_length_exceeded"
     with pytest.raises(ContextOverflowError):
         ChatOpenAI(model=served.server.service.model_name, **served.client_options).invoke("a" * 500)
