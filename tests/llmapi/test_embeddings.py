@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import cosine_similarity, normalize
 
 from autodeploy import LLM, CheckpointError, LoRARequest, OptionError, RequestError, SamplingParams
+from autodeploy.errors import PromptTooLongError
 from tests.support import adapters, tiny
 from tests.support.sentence_models import save_sentences
 
@@ -51,6 +52,15 @@ def test_with_other_options(checkpoint, reference, options):
         torch.testing.assert_close(llm.embed(prompts, pooling="max", normalize=False), expected, atol=1e-4, rtol=0)
 
 
+def test_a_long_text_is_truncated_only_on_request(llm):
+    (prompt,) = tiny.prompts(401)
+    with pytest.raises(PromptTooLongError):
+        llm.embed(prompt)
+    assert llm.embed("Hello", truncate_prompt_tokens=3).equal(llm.embed("He"))
+    for max_tokens in (-1, 1000):
+        assert llm.embed(prompt, truncate_prompt_tokens=max_tokens).equal(llm.embed(prompt[:400]))
+
+
 def test_with_an_adapter(checkpoint, tmp_path):
     (prompt,), request = tiny.prompts(40), LoRARequest("a", 1, adapters.save(tmp_path, checkpoint))
     with LLM(checkpoint, enable_lora=True) as llm:
@@ -71,6 +81,7 @@ def test_with_an_adapter(checkpoint, tmp_path):
         ("a", {"pooling": "median"}, "one of cls"),
         ("a", {"dimensions": 73}, "from 1 to 72"),
         ("a", {"normalize": "no"}, "of type bool"),
+        ("a", {"truncate_prompt_tokens": 0}, "-1 or at least 1"),
         ("a", {"prompt_name": "query"}, "no prompt named"),
     ],
 )
