@@ -3,7 +3,7 @@
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.loaded_model import LoadedModel
-from autodeploy.engine.model_runner import ModelRunner
+from autodeploy.engine.model_runner import ModelOutput, ModelRunner
 from autodeploy.engine.output_processor import OutputProcessor
 from autodeploy.engine.request import Request
 from autodeploy.engine.request_state import RequestState
@@ -38,7 +38,7 @@ class Engine:
             window=loaded_model.window,
             spare_ratio=config.spare_blocks_ratio,
         )
-        self.runner = ModelRunner(loaded_model)
+        self.runner = ModelRunner(loaded_model, may_hold=True)
         self.output_processor = OutputProcessor(config, self.runner, self.scheduler)
         self.stats = StatsRecorder(config, self.scheduler, self.runner, self.output_processor)
         self._in_flight: SamplerOutput | None = None  # With overlap: the last step's tokens, which are not read yet.
@@ -74,6 +74,7 @@ class Engine:
         """Runs the chunks, and waits for their tokens."""
         model_output = self.runner.forward(chunks)
         self.output_processor.process_embeddings(model_output.embeddings)
+        self._catch_up_with_matchers(model_output)
         for sampled in self.runner.sample_in_rounds(model_output):
             self.output_processor.process_tokens(sampled)
 
@@ -87,7 +88,14 @@ class Engine:
         if self._in_flight:
             self.output_processor.process_tokens(self._in_flight)
             self._in_flight = None  # Frees its buffers for the sampler.
+        self._catch_up_with_matchers(model_output)
         self._in_flight = self.runner.sample(model_output)
+
+    def _catch_up_with_matchers(self, model_output: ModelOutput) -> None:
+        """Ends or resumes the sequences whose grammar matcher was late, and is done by now."""
+        late_sequences = self.runner.collect_late_matchers(is_idle=not model_output.chunks)
+        self.output_processor.process_late_matchers(late_sequences)
+        self.runner.resume_held(model_output)
 
     def _run_vision_encoder(self) -> None:
         """Encodes one tile for a sequence that waits for its images.

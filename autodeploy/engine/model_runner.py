@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from autodeploy.backends.program import Program
@@ -33,9 +34,13 @@ class ModelRunner:
 
     It also owns what a feature keeps on the device: LoRA slots, the vision encoder and the draft model. It does not
     decide what runs, and it does not append tokens, so `Engine` and the executor of `DemoLLM` both use it.
+
+    Args:
+        loaded_model: The model.
+        may_hold: Whether a sequence whose bitmask is late can sit out steps. Its caller must then use `resume_held`.
     """
 
-    def __init__(self, loaded_model: LoadedModel) -> None:
+    def __init__(self, loaded_model: LoadedModel, may_hold: bool = False) -> None:
         config = loaded_model.config
         self.program = loaded_model.program
         self.lora_slots = LoraSlots(self.program, config.max_loras)
@@ -47,7 +52,8 @@ class ModelRunner:
             self._model = DraftRunner(loaded_model)
         self._input_builder = InputBuilder(config.cache.block_size, loaded_model.position_axes, self.lora_slots.slots)
         self._pooling_runner = PoolingRunner(loaded_model, self._input_builder)
-        self._sampler = Sampler(self.program)
+        self._may_hold = may_hold
+        self._sampler = Sampler(self.program, may_hold)
         # While this is empty, no step looks through its chunks for texts to embed.
         self._pooling_sequences: set[SequenceState] = set()
 
@@ -86,6 +92,27 @@ class ModelRunner:
             logits = self._model.forward(self._input_builder.build(chunks))
         return ModelOutput(chunks, logits, embeddings)
 
+    def collect_late_matchers(self, is_idle: bool) -> list[SequenceState]:
+        """Returns the sequences whose matcher was pending, and is done. With `is_idle`, waits a moment for one."""
+        bitmask = self._sampler.grammar_bitmask
+        if not (bitmask and bitmask.workers):
+            return []
+        return bitmask.workers.collect(is_idle)
+
+    def resume_held(self, model_output: ModelOutput) -> None:
+        """Adds to a step's logits the rows of the held sequences that can be sampled now."""
+        bitmask = self._sampler.grammar_bitmask
+        resumed = bitmask.resume() if bitmask else None
+        if not resumed:
+            return
+        chunks = [Chunk(each, len(each.token_ids) - 1, len(each.token_ids), 1, 1) for each in resumed]
+        model_output.chunks = model_output.chunks + chunks
+        with self.program.active():
+            logits = torch.stack(list(resumed.values()))
+            if model_output.logits is not None:
+                logits = torch.cat([model_output.logits, logits])
+        model_output.logits = logits
+
     def sample(self, model_output: ModelOutput) -> SamplerOutput | None:
         """Samples the next token of each sequence, without waiting for the device. None if there are no logits."""
         if model_output.logits is None:
@@ -108,6 +135,7 @@ class ModelRunner:
         sequences = {chunk.sequence for chunk in model_output.chunks}
         while True:
             sequences = {each for each in sequences if each.num_pending_tokens and not each.finish_reason}
+            sequences = {each for each in sequences if not each.is_held}
             if not sequences:
                 return
             yield self._sampler.sample(logits, model_output.chunks, only=sequences)
@@ -139,7 +167,7 @@ class ModelRunner:
 
     def reset(self) -> None:
         """Forgets all sequences, whatever state an exception has left them in. Adapters stay loaded."""
-        self._sampler = Sampler(self.program)
+        self._sampler = Sampler(self.program, self._may_hold)
         self._pooling_sequences.clear()
         self.lora_slots.release_all()
 

@@ -69,6 +69,19 @@ class OutputProcessor:
             except Exception as error:
                 self.fail(state, error)
 
+    def process_late_matchers(self, sequences: list[SequenceState]) -> None:
+        """Checks the stop conditions that had to wait for the matchers of these sequences."""
+        for sequence in sequences:
+            if sequence.finish_reason or not sequence.matcher:
+                continue
+            state = self.requests[sequence.request.id]
+            with self.fail_on_error(state):
+                sequence.check_matcher(sequence.matcher)
+                if sequence.finish_reason:
+                    self._free_sequence(state, sequence)
+                    if not state.num_unfinished or state.request.streaming:
+                        self._queue_output(state, state.take_output([sequence]))
+
     def process_embeddings(self, embeddings: list[EmbeddingResult]) -> None:
         """Ends the requests whose embedding is complete."""
         for sequence, output in embeddings:

@@ -133,6 +133,8 @@ class Scheduler(Generic[S]):
         self.stalled = None
 
         for sequence in list(self.running):
+            if sequence.is_held:
+                continue
             if tokens_left <= 0 or rows_left <= 0:
                 break
             chunk = self._try_plain_decode(sequence)
@@ -219,6 +221,8 @@ class Scheduler(Generic[S]):
                 return False
 
     def _preempt(self, sequence: S) -> None:
+        if sequence.is_held:
+            sequence.drop_held_token()
         self.remove(sequence)
         self._queue(sequence, at_front=True)
         self.num_preempted += 1

@@ -21,6 +21,7 @@ class Sequence:
     spans: list[range] = field(default_factory=list)
     draft_token_ids: list[int] = field(default_factory=list)  # Proposed next tokens, which the next step verifies.
     num_pending_tokens: int = 0  # Those that a step in flight is sampling.
+    is_held: bool = False  # Whether it sits out steps, because the bitmask for its pending token is late.
     num_computed_tokens: int = 0  # Those whose keys and values are written, or will be by a step in flight.
     num_cached_tokens: int | None = None  # Those that the prefix cache held at its first admission.
     num_hashed_blocks: int = 0  # Leading blocks that came from the prefix cache, or were offered to it.
@@ -74,6 +75,19 @@ class Sequence:
             self.logits_from = self.num_tokens - 1
             self.num_computed_tokens = min(self.num_computed_tokens, self.logits_from)
             self.draft_token_ids = []
+
+    def hold(self) -> None:
+        """Leaves its next token pending beyond this step, and rolls back the draft tokens that are left."""
+        self.is_held = True
+        self.draft_token_ids = []
+        self.num_computed_tokens = len(self.token_ids)
+        self.logits_from = len(self.token_ids)
+
+    def drop_held_token(self) -> None:
+        """Gives up the pending token of a held sequence, so that its logits are computed again."""
+        self.is_held = False
+        self.num_pending_tokens -= 1
+        self.logits_from -= 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Returns a digest of the salt, and of all tokens and extra hash keys up to the end of its `index`-th block."""

@@ -83,17 +83,21 @@ class SequenceState(Sequence):
             if stop_string is not None:
                 self.finish("stop", stop_string)
                 return
-        matcher = self.matcher
-        if matcher and matcher.ll_matcher.is_stopped() and self._is_grammar_complete(matcher):
-            self.finish("stop")
+        if self.matcher:
+            self.check_matcher(self.matcher)
         elif len(self.token_ids) == self.max_length:
             self.finish("length")
 
-    def _is_grammar_complete(self, matcher: GrammarMatcher) -> bool:
-        """Tells a matcher that has stopped at the grammar's end from one that has failed, and recovers the latter."""
-        if matcher.ll_matcher.is_error():
-            matcher.recover(self.generated_token_ids)
-        return matcher.ll_matcher.is_stopped()
+    def check_matcher(self, matcher: GrammarMatcher) -> None:
+        """Checks the last stop conditions of a constrained answer. For a pending matcher, a later call does that."""
+        if matcher.is_pending:
+            return
+        if matcher.is_complete:
+            self.finish("stop")
+        elif len(self.token_ids) == self.max_length:
+            self.finish("length")
+        elif matcher.error:
+            raise matcher.error
 
     def _finish_at_token(self, token: int) -> None:
         """Ends at a stop token or an end-of-sequence token. By default the output has only the id of the latter."""

@@ -175,15 +175,6 @@ def test_openais_wrapper_means_the_schema_in_it():
         assert [allows(constraint, text) for text in ("1", "{}")] == [True, False]
 
 
-def test_grammars_are_cached_up_to_a_limit():
-    def compiled(pattern):
-        return GRAMMARS.compile(GuidedDecodingParams(regex=pattern), [])
-
-    old, used = compiled("old"), compiled("used")
-    assert all(compiled(f"x{number}") and compiled("used") is used for number in range(64))
-    assert compiled("old") is not old
-
-
 def test_other_requests_run_while_a_grammar_compiles(llm, monkeypatch):
     began, may_end, compile_now = threading.Event(), threading.Event(), grammar._compile
     generate(llm, {"regex": "known"})
@@ -223,7 +214,7 @@ def matchers_fail_on_b(monkeypatch):
 
 
 def test_any_error_while_a_matcher_recovers_fails_its_request_alone(llm, matchers_fail_on_b, monkeypatch):
-    def recover(self, tokens):
+    def recover(self, tokens, executor):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(GrammarMatcher, "recover", recover)

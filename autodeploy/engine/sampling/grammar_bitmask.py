@@ -1,78 +1,204 @@
-"""Bans the tokens that grammars do not allow next. On a GPU the host works these out while the step runs."""
+"""Bans the tokens that grammars do not allow next. On a GPU the host works these out while the step runs.
+
+No bitmask is computed on the engine's thread. If one is late, its sequence is held: its row of logits is kept, it sits
+out steps, and a later step samples from that row. So the clock decides when a token is sampled, and never which.
+"""
 
 import os
+import time
 from array import array
 from collections import defaultdict
+from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import torch
 from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 from torch import Tensor
 
 from autodeploy.backends.program import Program
-from autodeploy.engine.sampling.logits_processors import Failures
+from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
-from autodeploy.engine.structured_output.grammar import Vocabulary
+from autodeploy.engine.structured_output.vocabulary import Vocabulary
+from autodeploy.engine.structured_output.workers import QUICK_SECONDS, MatcherWorkers
 
 _MAX_THREADS = 8
+# How much longer than `QUICK_SECONDS` for each row the call for the quick grammars may take, before they are timed
+# again, and before the step goes on without them.
+_RETIME_SECONDS = 0.002
+_GIVE_UP_SECONDS = 0.02
 
 
 class GrammarBitmask:
-    """Masks logits and advances matchers, with one call of llguidance each for all rows of a step."""
+    """Masks logits and advances matchers. The rows with quick grammars share one call of llguidance for each.
 
-    def __init__(self, program: Program) -> None:
+    Args:
+        program: The model.
+        may_hold: Whether sequences can sit out steps. If not, a step waits for all of its bitmasks.
+    """
+
+    def __init__(self, program: Program, may_hold: bool) -> None:
         self.program = program
+        self.workers = MatcherWorkers(may_hold)
+        self._held_logits: dict[SequenceState, Tensor] = {}
+        self._bitmask = torch.empty(0, dtype=torch.uint8)  # What `prepare` leaves for `apply`.
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Takes new threads and a new buffer. A call that is still running keeps the old ones."""
         # Each call has to win the GIL back. On a CPU the kernels have the cores.
         num_threads = 1
-        if program.device.type != "cpu":
+        if self.program.device.type != "cpu":
             num_threads = min(_MAX_THREADS, os.cpu_count() or 1)
         self._executor = LLExecutor(num_threads)
+        self._thread = ThreadPoolExecutor(1, "autodeploy-bitmask")
         # A step's tokens are read before the next step is masked, so no copy from this is under way by then.
         self._buffer = torch.empty(0, dtype=torch.uint8)
 
-    def apply(self, logits: Tensor, rows: dict[int, SequenceState]) -> Failures:
+    def prepare(
+        self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None
+    ) -> None:
+        """Gets the bitmasks of the sequences that are about to be sampled, and holds those whose bitmask is late.
+
+        The arguments are those of `Sampler.sample`.
+        """
+        sequences = [chunk.sequence for chunk in chunks if chunk.num_sampled]
+        sequences = [each for each in sequences if each.matcher and not each.finish_reason]
+        if only is not None:
+            sequences = [each for each in sequences if each in only]
+        while sequences and not self._fill_bitmask(sequences):
+            self._hold({each for each in sequences if each.matcher and each.matcher.is_pending}, logits, chunks)
+            sequences = [each for each in sequences if not each.is_held]
+
+    def _fill_bitmask(self, sequences: list[SequenceState]) -> bool:
+        """Writes a row of `_bitmask` for each sequence. Returns False if a matcher is pending, and so has none."""
+        rows = []
+        ready = []
+        for row, sequence in enumerate(sequences):
+            matcher = sequence.matcher
+            assert matcher
+            if matcher.is_pending:
+                continue
+            if matcher.bitmask is not None:
+                ready.append((matcher, row))
+            elif matcher.grammar.is_quick:
+                rows.append((matcher.ll_matcher, row))
+            else:
+                self.workers.add(sequence)
+        if len(rows) + len(ready) < len(sequences):
+            return False
+        assert matcher
+        self._bitmask = self._empty_bitmask(len(sequences), matcher.grammar.vocabulary)
+        bitmask = self._bitmask.numpy()
+        if rows and not self._compute_quick_rows(bitmask, rows, sequences):
+            return False
+        for matcher, row in ready:
+            assert matcher.bitmask
+            bitmask[row] = numpy.frombuffer(matcher.bitmask, numpy.uint8)
+            matcher.bitmask = None
+        return True
+
+    def _compute_quick_rows(
+        self, bitmask: NDArray[numpy.uint8], rows: list[tuple[LLMatcher, int]], sequences: list[SequenceState]
+    ) -> bool:
+        """Computes these rows in one call. If it is late or a matcher fails, the workers take over: returns False."""
+        usual_seconds = QUICK_SECONDS * len(rows)
+        start_time = time.monotonic()
+        job = self._thread.submit(fill_next_token_bitmask_par, self._executor, rows, bitmask.view(numpy.int32))
+        try:
+            job.result(usual_seconds + _GIVE_UP_SECONDS)
+        except TimeoutError:
+            self._start_afresh()
+            for _, row in rows:
+                _time_again(sequences[row])
+                self.workers.add(sequences[row], after=job)
+            return False
+        if time.monotonic() - start_time > usual_seconds + _RETIME_SECONDS:
+            for _, row in rows:
+                _time_again(sequences[row])
+        failed_rows = [row for ll_matcher, row in rows if ll_matcher.is_error()]
+        if not failed_rows:
+            return True
+        for _, row in rows:
+            matcher = sequences[row].matcher
+            assert matcher
+            matcher.bitmask = bitmask[row].tobytes()
+        for row in failed_rows:
+            self.workers.add(sequences[row])
+        return False
+
+    def _hold(self, late: set[SequenceState], logits: Tensor, chunks: list[Chunk[SequenceState]]) -> None:
+        end_row = 0
+        for chunk in chunks:
+            end_row += chunk.num_logits
+            sequence = chunk.sequence
+            if sequence in late:
+                self._held_logits[sequence] = logits[end_row - 1 - len(sequence.draft_token_ids)].clone()
+                sequence.hold()
+
+    def resume(self) -> dict[SequenceState, Tensor]:
+        """Returns the held sequences whose bitmask has come, each with its row of logits. They must be sampled now."""
+        resumed = {}
+        for sequence in list(self._held_logits):
+            assert sequence.matcher
+            if not sequence.is_held:  # It was preempted, and its logits will be computed again.
+                del self._held_logits[sequence]
+            elif not sequence.matcher.is_pending:
+                resumed[sequence] = self._held_logits.pop(sequence)
+                sequence.is_held = False
+        return resumed
+
+    def apply(self, logits: Tensor, rows: dict[int, SequenceState]) -> None:
         """Masks logits in place.
 
         Args:
             logits: [row, token].
-            rows: The rows to mask, each with its sequence. Every one of those has a matcher.
-
-        Returns:
-            The sequences whose grammar has failed.
+            rows: The rows to mask, each with its sequence. They are those that `prepare` has not held.
         """
         sequences = list(rows.values())
-        matchers = [sequence.matcher for sequence in sequences if sequence.matcher]
-        ll_matchers = [matcher.ll_matcher for matcher in matchers]
-        vocabulary = matchers[0].grammar.vocabulary
-        bitmask = self._empty_bitmask(len(rows), vocabulary)
-        as_int32 = bitmask.numpy().view(numpy.int32)
-        fill_next_token_bitmask_par(self._executor, list(zip(ll_matchers, range(len(rows)), strict=True)), as_int32)
-        failures: Failures = {}
-        if any(map(LLMatcher.is_error, ll_matchers)):
-            for index, (sequence, matcher) in enumerate(zip(sequences, matchers, strict=True)):
-                if not matcher.ll_matcher.is_error():
-                    continue
-                if _try_to_recover(sequence, failures):
-                    fill_next_token_bitmask(matcher.ll_matcher, as_int32, index)
-        _set_end_tokens(bitmask.numpy(), sequences, vocabulary)
+        assert sequences[0].matcher
+        assert len(sequences) == len(self._bitmask)
+        _set_end_tokens(self._bitmask.numpy(), sequences, sequences[0].matcher.grammar.vocabulary)
         row_indices = self.program.upload_table(array("i", rows), 1).view(-1)
-        self.program.logit_kernels.mask(logits, row_indices, self.program.upload(bitmask))
-        return failures
+        self.program.logit_kernels.mask(logits, row_indices, self.program.upload(self._bitmask))
 
     def advance(self, rows: dict[int, SequenceState], tokens: list[int]) -> None:
-        """Gives the new tokens of these rows to their matchers.
-
-        A matcher that fails is left stopped and in error, for `SequenceState.process_new_token` to find.
-        """
+        """Gives the new tokens of these rows to their matchers. Those that are late are left pending."""
+        quick = []
         pairs = []
+        others = []
         for row, sequence in rows.items():
             token = tokens[row]
-            if sequence.matcher and token >= 0 and token not in sequence.request.final_ids:
-                pairs.append((sequence.matcher.ll_matcher, token))
-        if pairs:
+            matcher = sequence.matcher
+            if not matcher or token < 0 or sequence.finish_reason or token in sequence.request.final_ids:
+                continue
+            if matcher.grammar.is_quick:
+                quick.append(sequence)
+                pairs.append((matcher.ll_matcher, token))
+            else:
+                self.workers.add(sequence, token)
+                others.append(sequence)
+        if pairs:  # A token takes a small part of the time that its bitmask has taken.
             self._executor.consume_token_par(pairs)
+        for index in [index for index, pair in enumerate(pairs) if pair[0].is_stopped()]:
+            sequence = quick[index]
+            ll_matcher, token = pairs[index]
+            assert sequence.matcher
+            if ll_matcher.is_error():
+                self.workers.add(sequence, token)
+                others.append(sequence)
+            else:
+                sequence.matcher.is_complete = True
+        if others:
+            self.workers.wait_for(others)
+
+    def remove(self, sequence: SequenceState) -> None:
+        """Drops what is kept for a sequence that has ended."""
+        self._held_logits.pop(sequence, None)
+        if sequence.matcher and not sequence.matcher.is_pending:
+            sequence.matcher.close()
 
     def _empty_bitmask(self, num_rows: int, vocabulary: Vocabulary) -> Tensor:
         """Returns bytes with a bit for each row and token. A row is a whole number of int32."""
@@ -82,17 +208,10 @@ class GrammarBitmask:
         return self._buffer[: num_rows * row_bytes].view(num_rows, row_bytes)
 
 
-def _try_to_recover(sequence: SequenceState, failures: Failures) -> bool:
-    """Returns whether a sequence's matcher can go on after an error. If not, its request is in `failures`, once."""
-    if any(failed.request is sequence.request for failed in failures):
-        return False
+def _time_again(sequence: SequenceState) -> None:
     assert sequence.matcher
-    try:
-        sequence.matcher.recover(sequence.generated_token_ids)
-    except Exception as error:
-        failures[sequence] = error
-        return False
-    return True
+    sequence.matcher.grammar.is_quick = False
+    sequence.matcher.grammar.num_timed_masks = 0
 
 
 def _set_end_tokens(bitmask: NDArray[numpy.uint8], sequences: list[SequenceState], vocabulary: Vocabulary) -> None:

@@ -6,7 +6,7 @@ The number of ops does not grow with the batch: each kind of work takes all of i
 from array import array
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -69,23 +69,23 @@ class SamplerOutput:
 
 
 class Sampler:
-    """Samples the next tokens of a step, with each request's logits processors, grammar and logprobs."""
+    """Samples the next tokens of a step, with each request's logits processors, grammar and logprobs.
 
-    def __init__(self, program: Program) -> None:
+    Args:
+        program: The model.
+        may_hold: Whether a sequence whose bitmask is late can sit out steps.
+    """
+
+    def __init__(self, program: Program, may_hold: bool) -> None:
         self.program = program
+        self.grammar_bitmask: GrammarBitmask | None = None  # Made for the first sequence with a grammar.
+        self._may_hold = may_hold
         self._processors = LogitsProcessors(program)
         # The sequences that use each feature. While one of these is empty, no step looks through its rows for it.
         self._raw_top_counts: dict[SequenceState, int] = {}  # How many of the likeliest tokens each wants logprobs of.
         self._processed_top_counts: dict[SequenceState, int] = {}
         self._returning_logits: set[SequenceState] = set()
         self._constrained: set[SequenceState] = set()
-
-    @cached_property
-    def _grammar_bitmask(self) -> "GrammarBitmask":
-        # Only structured output needs llguidance.
-        from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
-
-        return GrammarBitmask(self.program)
 
     def add(self, sequence: SequenceState) -> None:
         """Registers a sequence before its first step."""
@@ -97,6 +97,10 @@ class Sampler:
         if params.return_generation_logits:
             self._returning_logits.add(sequence)
         if sequence.matcher:
+            # Only structured output needs llguidance.
+            from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
+
+            self.grammar_bitmask = self.grammar_bitmask or GrammarBitmask(self.program, self._may_hold)
             self._constrained.add(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
@@ -105,13 +109,15 @@ class Sampler:
         self._processed_top_counts.pop(sequence, None)
         self._returning_logits.discard(sequence)
         self._constrained.discard(sequence)
+        if self.grammar_bitmask:
+            self.grammar_bitmask.remove(sequence)
 
     def sample(
         self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None = None
     ) -> SamplerOutput:
         """Samples one token for each sequence, from the row before its remaining draft tokens.
 
-        All earlier tokens of these sequences must be on the host by now. Sequences that have ended are skipped.
+        All earlier tokens of these sequences must be on the host by now. Ended and held sequences are skipped.
 
         Args:
             logits: [row, token], with `num_logits` rows for each chunk. They may be edited in place.
@@ -121,6 +127,8 @@ class Sampler:
         program = self.program
         output = SamplerOutput(program)
         with program.active():
+            if self._constrained and self.grammar_bitmask:
+                self.grammar_bitmask.prepare(logits, chunks, only)
             rows, raw_queries = self._select_rows(output, logits, chunks, only)
             raw_queries += _new_token_queries(output.sequences, rows, self._raw_top_counts)
             if self._returning_logits:
@@ -153,7 +161,7 @@ class Sampler:
         for chunk in chunks:
             sequence = chunk.sequence
             end_row += chunk.num_logits
-            if sequence.finish_reason or (only is not None and sequence not in only):
+            if sequence.finish_reason or sequence.is_held or (only is not None and sequence not in only):
                 continue
             if sequence.wants_prompt_logits and chunk.num_logits and chunk.stop <= sequence.num_prompt_tokens:
                 first_row = end_row - chunk.num_logits
@@ -176,9 +184,9 @@ class Sampler:
             logits = logits.clone()
         if self._processors:
             output.failures = self._processors(logits, output.sequences)
-        if constrained:  # Last, so that no processor can lift a ban.
-            output.failures = self._grammar_bitmask.apply(logits, constrained) | output.failures
-            output.advance_matchers = partial(self._grammar_bitmask.advance, constrained)
+        if constrained and self.grammar_bitmask:  # Last, so that no processor can lift a ban.
+            self.grammar_bitmask.apply(logits, constrained)
+            output.advance_matchers = partial(self.grammar_bitmask.advance, constrained)
         return logits
 
     def _processed_logprobs(

@@ -58,7 +58,7 @@ class DraftPlanner:
         for sequence in running:
             num_tokens = sequence.num_tokens
             is_decoding = sequence.num_generated > 0 and sequence.num_computed_tokens == num_tokens - 1
-            if is_decoding:
+            if is_decoding and not sequence.is_held:
                 max_tokens = min(config.max_draft_len, sequence.max_length - num_tokens - 1)
                 rates[sequence] = self.proposer.acceptance_rates(sequence, max_tokens)
         lengths = choose_lengths(rates, self._costs, self._max_logit_rows - len(running))

@@ -4,72 +4,79 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from copy import copy
-from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
 
 from autodeploy.config.guided_decoding import PROMPT_END_TOKENS, GrammarError, GuidedDecodingParams
-from autodeploy.errors import InvalidRequestError, describe
+from autodeploy.engine.structured_output.vocabulary import Vocabulary
+from autodeploy.errors import InvalidRequestError
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLExecutor, LLMatcher
 
-_CACHED_GRAMMARS = 64
+CACHE_BYTES = 128 * 2**20
 _MAX_ITEMS_IN_ROW = 10_000  # An object takes about four for each optional property.
 _STACK_BYTES_PER_CHARACTER = 4096
-_END_TOKEN = "<|end of grammar|>"
+_NO_SUCH_TOKEN = 2**32 - 2
+# llguidance does not report a grammar's memory. It is estimated from the text, and from these counts of its work.
+_BASE_BYTES = 2**19
+_BYTES_PER_CHARACTER = 200
+_BYTES_PER_COUNT = {"lexer_cost": 100, "definitive_bytes": 400}
 _stack_size_lock = threading.Lock()
 
 
-class Vocabulary:
-    """The tokens as llguidance sees them. Making this holds the GIL, unlike all that is done with it.
-
-    llguidance's end token is one that the model lacks. Its bit in a mask says that the answer is complete, and each
-    request can then have end tokens of its own.
-    """
-
-    def __init__(self, tokenizer: Any, num_logits: int) -> None:
-        try:
-            from llguidance import LLTokenizer
-        except ImportError as error:
-            raise InvalidRequestError(
-                f"guided_decoding needs llguidance ({describe(error)}). Run `pip install llguidance`."
-            ) from None
-        backend = copy(getattr(tokenizer, "backend_tokenizer", None))
-        if backend is None:
-            raise InvalidRequestError("guided_decoding needs a fast tokenizer, and this LLM has none.")
-        added_tokens = {token.content: token_id for token_id, token in backend.get_added_tokens_decoder().items()}
-        backend.no_padding()
-        backend.no_truncation()
-        backend.add_special_tokens([_END_TOKEN])
-        self.end_id: int = backend.token_to_id(_END_TOKEN)
-        vocab_size = max(num_logits, backend.get_vocab_size())
-        try:
-            self.ll_tokenizer = LLTokenizer(backend.to_str(), vocab_size, self.end_id)
-        except ValueError as error:
-            raise InvalidRequestError(
-                f"guided_decoding needs a tokenizer that can spell every byte ({describe(error)})."
-            ) from None
-        # No text matches these, so a grammar must name them by id.
-        self.special_tokens = {
-            text: token_id for text, token_id in added_tokens.items() if self.ll_tokenizer.is_special_token(token_id)
-        }
-
-
-@dataclass
 class Grammar:
     """A compiled grammar, from whose initial matcher each sequence copies its own.
 
-    The copies share its lexer, which learns as it runs. They also share a failure of that lexer.
+    The copies share its lexer, which grows as it runs and serves one thread at a time. They also share a failure of
+    that lexer.
+
+    Raises:
+        ValueError: If llguidance rejects the grammar.
     """
 
-    lark: str
-    vocabulary: Vocabulary
-    ll_matcher: "LLMatcher"
-    is_shared: bool = False  # Whether several requests have used it.
-    has_failed: bool = False
+    def __init__(self, lark: str, vocabulary: Vocabulary, cache: "GrammarCache | None" = None) -> None:
+        self.lark = lark
+        self.vocabulary = vocabulary
+        self.cache = cache
+        self.ll_matcher, self.first_bitmask = _compile(lark, vocabulary)
+        self.num_bytes = _estimate_bytes(lark, self.ll_matcher.deep_copy())
+        self.num_matchers = 0
+        self.has_failed = False
+        # `MatcherWorkers` keeps these. They decide on which thread a bitmask is computed, and never what it is.
+        self.mask_seconds = 0.0  # A moving average.
+        self.num_timed_masks = 0
+        self.is_quick = False  # Whether its bitmasks take little time, and no worker is using its lexer.
+
+    @cached_property
+    def tag_tokens(self) -> frozenset[int]:
+        """The added tokens in the fixed strings of a structural tag."""
+        from autodeploy.engine.structured_output.lark import tag_tokens
+
+        return tag_tokens(self.lark)
+
+
+class GrammarCache:
+    """The grammars that were used last and have not failed, up to `CACHE_BYTES`. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._grammars: LRUCache[str, Grammar] = LRUCache(CACHE_BYTES, getsizeof=attrgetter("num_bytes"))
+        self._lock = threading.Lock()
+
+    def get(self, lark: str) -> Grammar | None:
+        with self._lock:
+            return self._grammars.get(lark)
+
+    def update(self, grammar: Grammar) -> None:
+        """Stores a grammar with its present size, or drops it if it has failed or is too large."""
+        with self._lock:
+            if not grammar.has_failed and grammar.num_bytes <= self._grammars.maxsize:
+                self._grammars[grammar.lark] = grammar
+            elif self._grammars.get(grammar.lark) is grammar:
+                del self._grammars[grammar.lark]
 
 
 class GrammarCompiler:
@@ -85,7 +92,7 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._num_logits = num_logits
         self._vocabulary: Vocabulary | None = None
-        self._cache: LRUCache[str, Grammar] = LRUCache(_CACHED_GRAMMARS)
+        self._cache = GrammarCache()
         self._lock = threading.Lock()
         if is_expected:
             with suppress(InvalidRequestError):  # Each request with a constraint will get this error.
@@ -111,20 +118,20 @@ class GrammarCompiler:
             GrammarError: If the constraint is invalid or too large.
             InvalidRequestError: If llguidance or a suitable tokenizer is missing.
         """
-        special_tokens = self._get_vocabulary().special_tokens
+        markers = self._get_vocabulary().markers
         # It needs llguidance, which the vocabulary has found.
         from autodeploy.engine.structured_output.lark import to_lark
 
         prompt_end = self._tokenizer.backend_tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
         try:
-            lark = to_lark(params, special_tokens, prompt_end)
+            lark = to_lark(params, markers, prompt_end)
             if lark is None:
                 return None
             return self.compile_lark(lark)
         except RecursionError:
             reason = "it is nested too deeply"
         except Exception as error:  # pydantic and the converter of GBNF have exception types of their own.
-            reason = str(error)[:600].rstrip(".")
+            reason = str(error)[:800].rstrip(".")
         raise GrammarError(f"The structured output constraint cannot be used: {reason}.")
 
     def compile_lark(self, lark: str) -> Grammar:
@@ -133,32 +140,30 @@ class GrammarCompiler:
         Raises:
             ValueError: If llguidance rejects it.
         """
-        vocabulary = self._get_vocabulary()
-        with self._lock:
-            cached = self._cache.get(lark)
-            if cached and not cached.has_failed:
-                cached.is_shared = True
-                return cached
-        grammar = Grammar(lark, vocabulary, _compile(lark, vocabulary))
-        if grammar.ll_matcher.is_error():
-            raise ValueError(_describe_error(grammar.ll_matcher))
-        with self._lock:
-            self._cache[lark] = grammar
+        grammar = self._cache.get(lark)
+        if grammar is None:
+            grammar = Grammar(lark, self._get_vocabulary(), self._cache)
+            self._cache.update(grammar)
         return grammar
 
 
-def _compile(lark: str, vocabulary: Vocabulary) -> "LLMatcher":
-    """Makes a matcher, on a thread with a large stack.
+def _compile(lark: str, vocabulary: Vocabulary) -> tuple["LLMatcher", bytes]:
+    """Makes a matcher and its first bitmask, within llguidance's limits on work, on a thread with a large stack.
 
     llguidance recurses along chains of rules. On an ordinary stack a long chain would end the process.
     """
     from llguidance import LLMatcher, LLParserLimits
 
-    def make_matcher() -> LLMatcher:
-        limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
+    def make_matcher() -> tuple[LLMatcher, bytes]:
+        limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW)
         matcher = LLMatcher(vocabulary.ll_tokenizer, lark, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # The first mask is the slowest, and shows some errors.
-        return matcher
+        bitmask = matcher.compute_bitmask()
+        allowed = int.from_bytes(bitmask, "little")
+        if allowed.bit_count() == 1:  # Working out a long fixed text can exhaust the lexer, which only a token shows.
+            trial = matcher.deep_copy()
+            if not trial.consume_token(allowed.bit_length() - 1):
+                return trial, bitmask
+        return matcher, bitmask
 
     lark.encode()  # Raises for a lone surrogate, with which llguidance would read some other kind of grammar.
     stack_size = min(2**23 + _STACK_BYTES_PER_CHARACTER * len(lark), 2**30)
@@ -169,42 +174,87 @@ def _compile(lark: str, vocabulary: Vocabulary) -> "LLMatcher":
                 future = pool.submit(make_matcher)
             finally:
                 threading.stack_size(usual_stack_size)
-        return future.result()
+        matcher, bitmask = future.result()
+    if matcher.is_error():
+        raise ValueError(_describe_error(matcher))
+    return matcher, bitmask
+
+
+def _estimate_bytes(lark: str, matcher: "LLMatcher") -> int:
+    """Estimates a grammar's memory. This ends the matcher, because only an error shows the counts of its work."""
+    matcher.consume_token(_NO_SUCH_TOKEN)
+    state = matcher.get_error().partition("</state>")[0]
+    num_bytes = _BASE_BYTES + _BYTES_PER_CHARACTER * len(lark)
+    for name, count in re.findall(r'(?m)^  "(\w+)": (\d+)', state):
+        num_bytes += _BYTES_PER_COUNT.get(name, 0) * int(count)
+    return num_bytes
 
 
 def _describe_error(matcher: "LLMatcher") -> str:
     """Returns a matcher's error, without its references to the Lark text, which the caller has not written."""
-    message = matcher.get_error()
+    message = matcher.get_error().partition("\n<state>")[0]
     if message.startswith("NoExtensionBias"):
         return "no answer can go on under it"
-    lines = re.sub(r"(?ms)^ *\d+ \| .*|<non-verbose/>|\bat \d+\(\d+\): ", "", message).splitlines()
+    lines = re.sub(r"(?ms)^ *\d+ \| .*|\bat \d+\(\d+\): ", "", message).splitlines()
     return " ".join(line.strip()[:200] for line in lines if line.strip(" ^"))
 
 
 class GrammarMatcher:
-    """The state of one sequence in its grammar."""
+    """The state of one sequence in its grammar. While it `is_pending`, the rest belongs to a worker's thread."""
 
     def __init__(self, grammar: Grammar) -> None:
+        grammar.num_matchers += 1
         self.grammar = grammar
-        self.ll_matcher = grammar.ll_matcher.deep_copy()
-        self._shares_lexer = True
+        self.bitmask: bytes | None = grammar.first_bitmask  # That of the next token, if it was computed ahead.
+        self.is_pending = False
+        self.is_complete = False  # Whether the grammar allows nothing more.
+        self.error: Exception | None = None
 
-    def recover(self, tokens: list[int]) -> None:
-        """Tries to go on after an error. If another request may have caused it, starts over with a lexer of its own.
+    @cached_property
+    def ll_matcher(self) -> "LLMatcher":
+        return self.grammar.ll_matcher.deep_copy()
+
+    def consume(self, token: int, executor: "LLExecutor") -> None:
+        """Takes the next token, without the GIL. llguidance releases that only for two matchers or more."""
+        filler = self.grammar.vocabulary.failed_matcher.deep_copy()
+        executor.consume_token_par([(self.ll_matcher, token), (filler, token)])
+
+    def compute_bitmask(self) -> None:
+        self.is_complete = self.ll_matcher.is_stopped() and not self.ll_matcher.is_error()
+        self.bitmask = self.ll_matcher.compute_bitmask()
+
+    def recover(self, tokens: list[int], executor: "LLExecutor") -> None:
+        """Handles an error. If another sequence may have caused it, does all again with a lexer of its own.
 
         Args:
             tokens: All that the sequence has generated.
-
-        Raises:
-            InvalidRequestError: If the error is this request's own.
+            executor: As for `consume`.
         """
         grammar = self.grammar
         grammar.has_failed = True
-        if self._shares_lexer and grammar.is_shared and self.ll_matcher.get_error().startswith("lexer error"):
-            self.ll_matcher = _compile(grammar.lark, grammar.vocabulary)
-            self._shares_lexer = False
-            self.ll_matcher.consume_tokens(tokens)
-            self.ll_matcher.compute_bitmask()
+        if grammar.cache:
+            grammar.cache.update(grammar)
+        if self.ll_matcher.get_error().startswith("lexer error"):
+            grammar.ll_matcher = self.ll_matcher.deep_copy()  # Frees the lexer, though requests hold the grammar.
+            if grammar.num_matchers > 1:
+                self._replay(tokens, executor)
         if self.ll_matcher.is_error():
             reason = _describe_error(self.ll_matcher)
-            raise InvalidRequestError(f"The structured output constraint failed ({reason}). Simplify it.")
+            self.error = InvalidRequestError(f"The structured output constraint failed ({reason}). Simplify it.")
+
+    def _replay(self, tokens: list[int], executor: "LLExecutor") -> None:
+        """Repeats each bitmask too, so that the lexer meets its limits exactly where it would for this answer alone."""
+        self.grammar = Grammar(self.grammar.lark, self.grammar.vocabulary)
+        self.ll_matcher = self.grammar.ll_matcher
+        for token in tokens:
+            self.consume(token, executor)
+            self.compute_bitmask()
+
+    def close(self) -> None:
+        """Frees the state of a sequence that has ended, and tells the cache how far the lexer has grown."""
+        grammar = self.grammar
+        if "ll_matcher" not in vars(self):
+            return
+        grammar.num_bytes = max(grammar.num_bytes, _estimate_bytes(grammar.lark, self.ll_matcher))
+        if grammar.cache:
+            grammar.cache.update(grammar)

@@ -22,11 +22,13 @@ from autodeploy.config.guided_decoding import (
 
 MAX_CHARACTERS = 250_000
 MAX_REGEX_CHARACTERS = 10_000
-MAX_RULES = 1000  # The time for one mask can grow with their square, and all requests wait for it.
+MAX_RULES = 1000  # The time for one mask can grow with their square.
 
 _JSON_SPACE = r" |\n[ \t]{0,40}"  # With no bound, a model that is denied its next word writes blanks for ever.
 _ANY_TEXT = "/(?s:.*)/"
 _NO_TEXT = '""'
+# Comments, strings and regexes, which are skipped whole, and the names of tokens. An open one is matched too, and once.
+_LARK_TOKENS = r'(?://|#).*|"(?:\\.|[^"\\])*"?|/(?:\\.|[^/\\])+/?|<[^<>\s]+>'
 _KEYS = {
     "const_string": {"value"},
     "json_schema": {"json_schema"},
@@ -44,12 +46,12 @@ _KEYS = {
 Format = dict[str, Any]
 
 
-def to_lark(params: GuidedDecodingParams, special_tokens: Mapping[str, int], prompt_end: str) -> str | None:
+def to_lark(params: GuidedDecodingParams, markers: Mapping[str, int], prompt_end: str) -> str | None:
     """Returns the Lark grammar for a constraint, or None if it constrains nothing.
 
     Args:
         params: The constraint.
-        special_tokens: The tokens that no text matches, with their ids.
+        markers: The added tokens that a grammar can name, with their ids.
         prompt_end: The last text of the prompt, which may have begun a block of reasoning.
 
     Raises:
@@ -58,9 +60,15 @@ def to_lark(params: GuidedDecodingParams, special_tokens: Mapping[str, int], pro
     form = _format_of(params)
     if form is None:
         return None
-    writer = _Writer(special_tokens, prompt_end)
+    writer = _Writer(markers, prompt_end)
     start = writer.write(form)
-    return "\n".join([f"start: {start}", *writer.rules])
+    header = " ".join(["//", *map(str, sorted(writer.tag_tokens))])
+    return "\n".join([header, f"start: {start}", *writer.rules])
+
+
+def tag_tokens(lark: str) -> frozenset[int]:
+    """Returns the markers in the fixed strings of a structural tag, which `to_lark` lists in a comment at the top."""
+    return frozenset(map(int, lark.partition("\n")[0].split()[1:]))
 
 
 def _load(text: str) -> Any:
@@ -101,10 +109,11 @@ def _format_of(params: GuidedDecodingParams) -> Format | None:
 class _Writer:
     """Translates formats. Its methods return Lark expressions, and the rules that those name collect in `rules`."""
 
-    def __init__(self, special_tokens: Mapping[str, int], prompt_end: str) -> None:
-        self.special_tokens = special_tokens
+    def __init__(self, markers: Mapping[str, int], prompt_end: str) -> None:
+        self.markers = markers
         self.prompt_end = prompt_end
         self.rules: list[str] = []
+        self.tag_tokens: set[int] = set()
 
     def write(self, form: Format, end: str = "") -> str:
         """Returns an expression for the format and then the text `end`, which tells free text where to stop."""
@@ -117,7 +126,7 @@ class _Writer:
             case {"type": "regex", "pattern": str(pattern)}:
                 body = _regex(pattern)
             case {"type": "grammar", "grammar": str(grammar)}:
-                body = self._rule(f"%lark {{\n{_grammar(grammar)}\n}}")
+                body = self._rule(f"%lark {{\n{_grammar(grammar, self.markers)}\n}}")
             case {"type": "any_text"}:
                 return self._text(_strings(form, "excludes"), end, end)
             case {"type": "sequence", "elements": [*first, last]}:
@@ -201,8 +210,8 @@ class _Writer:
         return f"{terminal} {self._literal(then[len(leading_text) :])}"
 
     def _split(self, text: str) -> list[str]:
-        """Splits a string into plain text and special tokens in turn, with plain text first and last."""
-        present = sorted((token for token in self.special_tokens if token in text), key=len, reverse=True)
+        """Splits a string into plain text and markers in turn, with plain text first and last."""
+        present = sorted((token for token in self.markers if token in text), key=len, reverse=True)
         if not present:
             return [text]
         return re.split(f"({'|'.join(map(re.escape, present))})", text)
@@ -213,7 +222,8 @@ class _Writer:
             if not part:
                 continue
             if index % 2:
-                parts.append(f"<[{self.special_tokens[part]}]>")
+                self.tag_tokens.add(self.markers[part])
+                parts.append(f"<[{self.markers[part]}]>")
             else:
                 parts.append(_quoted(part))
         return " ".join(parts) or _NO_TEXT
@@ -284,7 +294,7 @@ def _schema(schema: Any) -> str:
     return json.dumps(schema | {"x-guidance": options}, ensure_ascii=False, allow_nan=False)
 
 
-def _grammar(grammar: str) -> str:
+def _grammar(grammar: str, markers: Mapping[str, int]) -> str:
     _check_length(len(grammar), MAX_CHARACTERS)
     if len(re.findall(r"(?m)^[ \t]*[?!]?[\w-]+(\[[^\]\n]*\])?[ \t]*:", grammar)) > MAX_RULES:
         raise ValueError(f"it has more than {MAX_RULES:,} rules")
@@ -293,7 +303,13 @@ def _grammar(grammar: str) -> str:
     # llguidance accepts a temperature, and nothing would apply it.
     if re.search(r"(?m)^ *[\w-]+\[[^\]\n]*\btemperature *=", grammar):
         raise ValueError("a rule cannot have a temperature of its own")
-    return grammar
+
+    def name_by_id(match: re.Match[str]) -> str:
+        if match[0] not in markers:
+            return match[0]
+        return f"<[{markers[match[0]]}]>"
+
+    return re.sub(_LARK_TOKENS, name_by_id, grammar)
 
 
 def _from_gbnf(grammar: str) -> str:
