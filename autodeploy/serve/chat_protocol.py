@@ -2,26 +2,35 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from autodeploy.serve.protocol import Body, GenerationRequest, Items, TokenIds
+from autodeploy.serve import custom_tools, fields
+from autodeploy.serve.fields import Unsupported
+from autodeploy.serve.limits import MAX_DOCUMENTS, MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, Name, at_most
+from autodeploy.serve.protocol import Body, GenerationRequest, Items, RequestBody, TokenIds
+from autodeploy.serve.tool_protocol import ToolChoice, Tools, ToolSelection
+from autodeploy.serve.typed_parts import as_given
+
+MAX_TEMPLATE_LENGTH = 1_000_000
+
+_Object = Annotated[dict[str, Any], at_most(MAX_FIELDS)]
+_Document = Annotated[dict[str, str], at_most(MAX_FIELDS)]
+# No template shows these keys of an assistant's message.
+_UNSUPPORTED_IN_MESSAGES = {
+    "audio": Unsupported("Give its transcript as content.", (None,)),
+    "function_call": Unsupported("Use tool_calls.", (None, {})),
+}
 
 
-class Function(Body):
-    """A function that the model may call."""
-
-    model_config = ConfigDict(extra="allow")
-
-    name: Annotated[str, Field(min_length=1)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(Body):
-    """One entry of a chat's `tools`."""
-
-    type: Literal["function"] = "function"
-    function: Function
+def _as_function_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Turns the call of a custom tool into that of the function which stands for it."""
+    match call:
+        case {"type": "custom", "custom": {"name": str(name), "input": str(text)}, **others}:
+            function = {"name": name, "arguments": custom_tools.as_arguments(text)}
+            return others | {"type": "function", "function": function}
+        case {"type": "custom"}:
+            raise ValueError("A call of the type 'custom' needs the key 'custom', with a name and an input.")
+    return call
 
 
 class Message(BaseModel):
@@ -29,9 +38,18 @@ class Message(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    role: str
-    content: str | Items[dict[str, Any]] | None = None
-    tool_calls: Items[dict[str, Any]] | None = None
+    role: Name
+    content: Annotated[str | Items[_Object] | None, at_most(MAX_PARTS)] = None
+    tool_calls: Annotated[Items[Annotated[_Object, AfterValidator(_as_function_call)]] | None, at_most(MAX_PARTS)] = (
+        None
+    )
+
+    @model_validator(mode="after")
+    def _check_other_keys(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _UNSUPPORTED_IN_MESSAGES:
+                _UNSUPPORTED_IN_MESSAGES[name].check(name, value)
+        return self
 
     def text(self) -> str:
         if not isinstance(self.content, list):
@@ -42,38 +60,45 @@ class Message(BaseModel):
 class Conversation(Body):
     """The fields that shape a chat's prompt."""
 
-    messages: Items[Message] = []
-    tools: Items[Tool] = []
-    documents: Items[dict[str, str]] = []
+    messages: Annotated[Items[Annotated[Message, at_most(MAX_FIELDS)]], at_most(MAX_MESSAGES)] = []
+    tools: Tools = []
+    tool_choice: ToolChoice | None = None
+    documents: Annotated[Items[_Document], at_most(MAX_DOCUMENTS)] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
+    chat_template: Annotated[str, Field(max_length=MAX_TEMPLATE_LENGTH)] | None = None
+    chat_template_kwargs: _Object = {}
+    reasoning_effort: Name | None = None
+
+    @property
+    def shows_tools(self) -> bool:
+        """Whether the model is told of the tools."""
+        return self.tool_choice != "none"
 
     def message_dicts(self) -> list[dict[str, Any]]:
-        return [_as_given(message) for message in self.messages]
+        return [as_given(message) for message in self.messages]
 
     def tool_dicts(self) -> list[dict[str, Any]]:
-        return [{"type": tool.type, "function": _as_given(tool.function)} for tool in self.tools]
-
-
-def _as_given(model: BaseModel) -> dict[str, Any]:
-    """Returns the fields that the client sent. Unlike `model_dump`, it does not recurse, so any depth will do."""
-    return {name: value for name, value in model if name in model.model_fields_set}
+        return [{"type": "function", "function": tool.as_function()} for tool in self.tools]
 
 
 class ChatRequest(GenerationRequest, Conversation):
     """The body of POST /v1/chat/completions."""
 
+    unsupported = GenerationRequest.unsupported | {
+        "verbosity": Unsupported("Ask for a length in a message.", ("medium",)),
+        "include_reasoning": Unsupported("Ignore reasoning_content.", (True,)),
+        "return_prompt_text": Unsupported("Use return_token_ids and /detokenize.", (False,)),
+        "return_assistant_tokens_mask": Unsupported(neutral=(False,)),
+    }
+
     prompt_token_ids: TokenIds | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
-    modalities: Items[Literal["text"]] = ["text"]
+    modalities: Annotated[Items[Literal["text"]], at_most(MAX_FIELDS)] = ["text"]
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:
@@ -81,10 +106,47 @@ class ChatRequest(GenerationRequest, Conversation):
             raise ValueError("top_logprobs needs logprobs to be true.")
         return self
 
+    @model_validator(mode="after")
+    def _check_prompt_token_ids(self) -> Self:
+        if self.prompt_token_ids is not None and not self.messages:
+            _refuse_without_messages(self, "documents", "chat_template", "chat_template_kwargs")
+        return self
 
-class TokenizeRequest(Conversation):
+    def choice_for_parser(self) -> str | dict[str, Any]:
+        """Returns `tool_choice` with its default, and with custom tools as functions."""
+        if isinstance(self.tool_choice, ToolSelection):
+            return self.tool_choice.for_parser()
+        if self.tool_choice:
+            return self.tool_choice
+        return "auto" if self.tools else "none"
+
+    def custom_tool_names(self) -> set[str]:
+        return {tool.custom.name for tool in self.tools if tool.custom and tool.type == "custom"}
+
+
+class TokenizeRequest(Conversation, RequestBody):
     """The body of POST /tokenize, which has either `prompt` or `messages`."""
+
+    unsupported = fields.UNSUPPORTED | {
+        name: GenerationRequest.unsupported[name] for name in ("functions", "truncation_side")
+    }
+    hints = fields.HINTS | {"model"}
 
     prompt: str | None = None
     add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=1)
     return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _check_input(self) -> Self:
+        if (self.prompt is not None) == bool(self.messages):
+            raise ValueError("Give either prompt or messages.")
+        if self.prompt is not None:
+            _refuse_without_messages(self, *Conversation.model_fields)
+        return self
+
+
+def _refuse_without_messages(request: Conversation, *names: str) -> None:
+    for name in names:
+        if getattr(request, name):
+            raise ValueError(f"{name} applies only together with messages. Leave it out, or send messages.")

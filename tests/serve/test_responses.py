@@ -17,7 +17,6 @@ from autodeploy.serve.responses import store
 from tests.support import server, tiny, tiny_vision
 
 TEMPLATE = (
-    '{# <tool_call>{"arguments": {}}</tool_call> <think></think> #}'
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}[{{ m.role }}{% if m.reasoning_content %} ({{ m.reasoning_content }}){% endif %}"
     "{% if m.tool_call_id %} {{ m.name }} {{ m.tool_call_id }}{% endif %}:{{ m.content }}{% for call in m.tool_calls %}"
@@ -41,8 +40,8 @@ CALLS = "".join(
 @pytest.fixture(scope="module")
 def command(checkpoint, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "chat.jinja"
-    template.write_text(TEMPLATE.replace("<think></think>", ""))  # Once a random model reasons, it never stops.
-    with server.process(checkpoint, "--chat_template", template, api_key="sesame") as served:
+    template.write_text(TEMPLATE)
+    with server.process(checkpoint, "--chat_template", template, "--tool_parser", "hermes", api_key="sesame") as served:
         yield served
 
 
@@ -54,7 +53,8 @@ def llm(checkpoint):
 
 @pytest.fixture(scope="module")
 def served(llm):
-    with server.thread(llm, chat_template=TEMPLATE, max_body_bytes=20_000) as served:
+    parsers = {"tool_parser": "hermes", "reasoning_parser": "qwen3"}
+    with server.thread(llm, **parsers, chat_template=TEMPLATE, max_body_bytes=20_000) as served:
         yield served
 
 
@@ -273,7 +273,7 @@ def user(**part):
         ({"reasoning": {"summary": "detailed"}}, "summary"),
         ({"input": None}, "input is missing"),
         ({"input": "long " * 100}, "max_seq_len"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "compaction"),
         ({"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "encrypted_content"),
         ({"input": [{"type": "function_call_output", "call_id": "lost", "output": ""}]}, "lost"),
         (user(type="input_file", file_id="f"), "input_file"),

@@ -5,25 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from autodeploy.serve import custom_tools
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.limits import MAX_MESSAGES, MAX_PARTS, Name, at_most
 from autodeploy.serve.protocol import Body, Items
-
-
-def of_type(*types: str, default: str | None = None) -> BeforeValidator:
-    """Returns a validator that rejects an object whose "type" is none of these, and names the type that it has."""
-
-    def check(data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        found = data.get("type") or default
-        if found in types:
-            return data | {"type": found}
-        advice = f"Use {' or '.join(map(repr, types))}."
-        if found is None:
-            raise ValueError(f"It has no type. {advice}")
-        raise ValueError(f"The type {found!r:.80} is not supported. {advice}")
-
-    return BeforeValidator(check)
+from autodeploy.serve.typed_parts import of_type
 
 
 class Text(Body):
@@ -31,6 +17,13 @@ class Text(Body):
 
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
+
+
+class Refusal(Body):
+    """A part in which a model has declined to answer."""
+
+    type: Literal["refusal"]
+    refusal: str
 
 
 class Image(Body):
@@ -47,7 +40,10 @@ class Image(Body):
         return data
 
 
-Part = Annotated[Text | Image, Field(discriminator="type"), of_type("input_text", "output_text", "input_image")]
+Part = Annotated[
+    Text | Refusal | Image, Field(discriminator="type"), of_type("input_text", "output_text", "refusal", "input_image")
+]
+Content = Annotated[str | Items[Part], at_most(MAX_PARTS)]
 
 
 class Message(Body):
@@ -55,15 +51,15 @@ class Message(Body):
 
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[Part]
+    content: Content
 
 
 class Reasoning(Body):
     """The model's reasoning in an earlier turn."""
 
     type: Literal["reasoning"]
-    content: Items[Text] = Field([])
-    summary: Items[Text] = Field([])
+    content: Annotated[Items[Text], at_most(MAX_PARTS)] = Field([])
+    summary: Annotated[Items[Text], at_most(MAX_PARTS)] = Field([])
     encrypted_content: str = ""
 
     @model_validator(mode="after")
@@ -73,28 +69,69 @@ class Reasoning(Body):
         return self
 
 
-class FunctionCall(Body):
+class Call(Body):
     """A tool call that the model has made."""
 
+    call_id: Name
+    name: Name
+    namespace: Name = ""
+
+    @model_validator(mode="after")
+    def _check_namespace(self) -> "Call":
+        if self.namespace:
+            raise ValueError("namespace is not supported. Make it a part of the tool's name.")
+        return self
+
+
+class FunctionCall(Call):
+    """The call of a function."""
+
     type: Literal["function_call"]
-    call_id: str
-    name: str
     arguments: str
 
 
-class FunctionCallOutput(Body):
+class CustomToolCall(Call):
+    """The call of a custom tool."""
+
+    type: Literal["custom_tool_call"]
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return custom_tools.as_arguments(self.input)
+
+
+class CallOutput(Body):
     """The result of a tool call."""
 
-    type: Literal["function_call_output"]
-    call_id: str
-    output: str | Items[Part]
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: Name
+    output: Content
 
 
-Item = Annotated[
-    Message | Reasoning | FunctionCall | FunctionCallOutput,
+class ItemReference(Body):
+    """Stands for an output item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: Name
+
+
+def _with_reference_type(data: Any) -> Any:
+    """A reference may leave out its type, as a message may."""
+    if isinstance(data, dict) and not data.get("type") and "id" in data and "role" not in data:
+        return data | {"type": "item_reference"}
+    return data
+
+
+Item = Message | Reasoning | FunctionCall | CustomToolCall | CallOutput
+_CALL_TYPES = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
+InputItem = Annotated[
+    Item | ItemReference,
     Field(discriminator="type"),
-    of_type("message", "reasoning", "function_call", "function_call_output", default="message"),
+    of_type("message", "reasoning", *_CALL_TYPES, "item_reference", default="message"),
+    BeforeValidator(_with_reference_type),
 ]
+Input = Annotated[str | Items[InputItem], at_most(MAX_MESSAGES)]
 
 
 def as_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
@@ -109,10 +146,10 @@ def as_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
             case Reasoning():
                 reasoning = "\n".join(part.text for part in item.content or item.summary)
                 messages.append({"role": "assistant", "content": "", "reasoning_content": reasoning})
-            case FunctionCall():
+            case FunctionCall() | CustomToolCall():
                 function_names[item.call_id] = item.name
                 _add_call(messages, item)
-            case FunctionCallOutput():
+            case CallOutput():
                 messages.append(_tool_message(item, function_names))
             case Message(role="assistant"):
                 _add_assistant_content(messages, _content(item.content))
@@ -128,7 +165,7 @@ def _current_turn(messages: list[dict[str, Any]]) -> dict[str, Any]:
     return messages[-1]
 
 
-def _add_call(messages: list[dict[str, Any]], item: FunctionCall) -> None:
+def _add_call(messages: list[dict[str, Any]], item: FunctionCall | CustomToolCall) -> None:
     call = {"id": item.call_id, "type": "function", "function": {"name": item.name, "arguments": item.arguments}}
     _current_turn(messages).setdefault("tool_calls", []).append(call)
 
@@ -138,17 +175,18 @@ def _add_assistant_content(messages: list[dict[str, Any]], content: str | list[d
     if not turn["content"]:
         turn["content"] = content
     elif "tool_calls" in turn:  # There is text on both sides of the calls.
-        turn["content"] = _parts(turn["content"]) + _parts(content)
+        turn["content"] = _parts(turn["content"])
+        turn["content"] += _parts(content)
     else:
         messages.append({"role": "assistant", "content": content})
 
 
-def _tool_message(item: FunctionCallOutput, function_names: dict[str, str]) -> dict[str, Any]:
+def _tool_message(item: CallOutput, function_names: dict[str, str]) -> dict[str, Any]:
     if item.call_id not in function_names:
         raise ApiError(
             400,
-            f"No function_call with the call_id {item.call_id[:80]!r} comes before its output. Put it in"
-            " input, or give previous_response_id.",
+            f"No {item.type.removesuffix('_output')} with the call_id {item.call_id[:80]!r} comes before its output."
+            " Put it in input, or give previous_response_id.",
             "input",
         )
     name = function_names[item.call_id]
@@ -176,6 +214,8 @@ def _content(content: str | list[Part]) -> str | list[dict[str, Any]]:
 def _chat_part(part: Part) -> dict[str, Any]:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
+    if isinstance(part, Refusal):
+        return {"type": "text", "text": part.refusal}
     return {"type": "image_url", "image_url": {"url": part.image_url}}
 
 

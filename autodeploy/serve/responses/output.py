@@ -1,20 +1,23 @@
 """Builds a response from the deltas of a chat, and with it the events that tell a client of each change."""
 
 import time
-import uuid
 from typing import Any
 
+from autodeploy.serve.custom_tools import CustomCallDelta
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import to_json
 from autodeploy.serve.parsing import ToolCallDelta
+from autodeploy.serve.responses import store
 from autodeploy.serve.routes.chat import ChatDelta
 
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+_CALL_TYPES = ("function_call", "custom_tool_call")
 # By the type of an item: the name of its text in events, and their other fields.
 _TEXTS: dict[str, tuple[str, dict[str, Any]]] = {
     "reasoning": ("reasoning_text", {"content_index": 0}),
     "message": ("output_text", {"content_index": 0, "logprobs": []}),
     "function_call": ("function_call_arguments", {}),
+    "custom_tool_call": ("custom_tool_call_input", {}),
 }
 
 
@@ -27,7 +30,7 @@ class ResponseBuilder:
     def __init__(self, fields: dict[str, Any], wants_events: bool) -> None:
         self.items: list[dict[str, Any]] = []
         self.response = {
-            "id": f"resp_{uuid.uuid4().hex}",
+            "id": store.new_response_id(),
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -70,7 +73,7 @@ class ResponseBuilder:
             self._add_text("message", delta.content[written:], role="assistant")
         if delta.finish_reason:
             self._is_cut = delta.finish_reason == "length"
-            is_call_cut = delta.finish_reason == "stop" and self._open["type"] == "function_call"
+            is_call_cut = delta.finish_reason == "stop" and self._open["type"] in _CALL_TYPES
             self._close("incomplete" if self._is_cut or is_call_cut else "completed")
 
     def reasoning(self) -> str:
@@ -113,14 +116,17 @@ class ResponseBuilder:
         self._write(text)
 
     def _add_call(self, call: ToolCallDelta) -> None:
-        if call.id:
+        if call.id and isinstance(call, CustomCallDelta):
+            self._start("custom_tool_call", call_id=call.id, name=call.name, input="")
+        elif call.id:
             self._start("function_call", call_id=call.id, name=call.name, arguments="")
-        assert self._open["type"] == "function_call"
+        assert self._open["type"] in _CALL_TYPES
         self._write(call.arguments)
 
     def _start(self, kind: str, **fields: Any) -> None:
         self._close("completed")
-        self._open = {"id": f"{_ID_PREFIXES[kind]}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress", **fields}
+        item_id = store.item_id(_ID_PREFIXES[kind], self.response["id"], len(self.items))
+        self._open = {"id": item_id, "type": kind, "status": "in_progress", **fields}
         self.items.append(self._open)
         self._emit("response.output_item.added", output_index=len(self.items) - 1, item=self._open)
 
@@ -139,6 +145,9 @@ class ResponseBuilder:
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit_inside(f"{name}.done", name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            item["input"] = text
+            self._emit_inside(f"{name}.done", input=text)
         else:
             item["content"][0]["text"] = text
             self._emit_inside(f"{name}.done", text=text, **fields)

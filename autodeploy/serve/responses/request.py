@@ -2,50 +2,61 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from autodeploy.serve.chat_protocol import ChatRequest
-from autodeploy.serve.protocol import Body, Items
-from autodeploy.serve.responses.items import Item, Message, as_messages, of_type, with_instructions
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.fields import Unsupported
+from autodeploy.serve.limits import MAX_FIELDS, Name, at_most
+from autodeploy.serve.protocol import Body, Items, RequestBody
+from autodeploy.serve.responses.items import Input, InputItem, Item, Message, as_messages, with_instructions
+from autodeploy.serve.responses.tools import ToolChoice, Tools
 
-_FOR_LOGPROBS = " Use /v1/chat/completions for logprobs."
+MAX_METADATA = 16  # Keys, as OpenAI allows.
+MAX_NOTE_LENGTH = 16_384  # Of a text that a response only repeats.
+
+_USE_CHAT = "Use /v1/chat/completions."
+_NOTHING = (False, "", [], {})
 _UNSUPPORTED = {
-    **dict.fromkeys(("moderation", "context_management", "prompt_token_ids", "echo", "access_programs", "image"), ""),
-    **dict.fromkeys(("background", "background_options"), " Use stream to follow a long answer."),
-    **dict.fromkeys(("prompt", "messages"), " Use instructions and input."),
-    **dict.fromkeys(("max_tokens", "max_completion_tokens"), " Use max_output_tokens."),
-    **dict.fromkeys(("logprobs", "top_logprobs"), _FOR_LOGPROBS),
-    **dict.fromkeys(("n", "best_of"), " A response has one answer."),
-    "conversation": " Use previous_response_id.",
-    "response_format": " Use text.format.",
-    "reasoning_effort": " Use reasoning.effort.",
+    **dict.fromkeys(("context_management", "access_programs", "image"), Unsupported(neutral=_NOTHING)),
+    **dict.fromkeys(("background", "background_options"), Unsupported("Use stream to follow a long answer.", _NOTHING)),
+    **dict.fromkeys(("prompt", "messages", "prompt_token_ids"), Unsupported("Use instructions and input.", _NOTHING)),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), Unsupported("Use max_output_tokens.", _NOTHING)),
+    **dict.fromkeys(("logprobs", "top_logprobs", "return_token_ids", "echo"), Unsupported(_USE_CHAT, _NOTHING)),
+    **dict.fromkeys(("n", "best_of"), Unsupported("A response has one answer.", (0, 1))),
+    **dict.fromkeys(("previous_input_messages", "conversation"), Unsupported("Use previous_response_id.", _NOTHING)),
+    "enable_response_messages": Unsupported(neutral=_NOTHING),
+    "prompt_logprobs": Unsupported(_USE_CHAT),
+    "logprobs_mode": Unsupported(_USE_CHAT, ("raw", "raw_logprobs")),
+    "response_format": Unsupported("Use text.format.", _NOTHING),
+    "reasoning_effort": Unsupported("Use reasoning.effort.", _NOTHING),
 }
 # max_tool_calls limits only built-in tools.
-_HINTS = {"stream_options", "max_tool_calls", "prompt_cache_retention", "prompt_cache_options", "storage_routing"}
+_HINTS = ChatRequest.hints | {"stream_options", "max_tool_calls", "storage_routing"}
+_CHAT_FIELDS = ChatRequest.model_fields.keys() - _UNSUPPORTED.keys() - _HINTS
 
 
-class FunctionTool(Body):
-    """A function that the model may call."""
-
-    type: Literal["function"]
-    name: Annotated[str, Field(min_length=1)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+def _check_note(text: str) -> str:
+    """Limits a text's length. pydantic's own `max_length` would also reject a lone surrogate, which does no harm."""
+    if len(text) > MAX_NOTE_LENGTH:
+        raise ValueError(f"It may have at most {MAX_NOTE_LENGTH:,} characters.")
+    return text
 
 
-class NamedFunction(Body):
-    """A `tool_choice` that demands one function."""
+Note = Annotated[str, AfterValidator(_check_note)]
 
-    type: Literal["function"]
-    name: str
+
+def check_include(include: list[str]) -> None:
+    """Refuses the one entry of `include` that would add something. The others are about items that never come."""
+    if "message.output_text.logprobs" in include:
+        raise ApiError(400, f"include cannot have 'message.output_text.logprobs'. {_USE_CHAT}", "include")
 
 
 class TextFormat(Body):
     """The structured output that a request asks for."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str | None = None
+    name: Name | None = None
     description: str | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
@@ -77,19 +88,23 @@ class ReasoningOptions(Body):
 
     model_config = ConfigDict(extra="forbid")
 
-    effort: str | None = None
+    effort: Name | None = None
     summary: Literal["auto"] | None = None
+    generate_summary: Literal["auto"] | None = None
+    context: Literal["auto"] | None = None
+    mode: Literal["standard"] | None = None
 
 
-class ResponseRequest(Body):
+class ResponseRequest(RequestBody):
     """The body of POST /v1/responses. Other fields, such as `seed` and `top_k`, mean what they mean in a chat."""
 
-    model_config = ConfigDict(extra="allow")
+    unsupported = ChatRequest.unsupported | _UNSUPPORTED
+    hints = _HINTS | _CHAT_FIELDS  # Neither gets a warning.
 
-    model: str | None = None
-    input: str | Items[Item] = Field([])
+    model: Name | None = None
+    input: Input = Field([])
     instructions: str | None = None
-    previous_response_id: str | None = None
+    previous_response_id: Name | None = None
     store: bool = True
     stream: bool = False
     max_output_tokens: int | None = Field(None, ge=1)
@@ -97,53 +112,46 @@ class ResponseRequest(Body):
     top_p: float = 1
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    tools: Items[Annotated[FunctionTool, of_type("function")]] = Field([])
-    tool_choice: Annotated[Literal["none", "auto", "required"] | NamedFunction, of_type("function")] = "auto"
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["disabled"] = "disabled"
-    include: Items[str] = Field([])
-    metadata: dict[str, str] = Field({}, max_length=16)
-    user: str | None = None
+    include: Annotated[Items[Name], at_most(MAX_FIELDS)] = Field([])
+    metadata: Annotated[dict[Note, Note], at_most(MAX_METADATA)] = Field({})
+    user: Note | None = None
 
     @model_validator(mode="after")
     def _check_support(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value:
-                raise ValueError(f"{name} is not supported; leave it out.{_UNSUPPORTED[name]}")
-        if "message.output_text.logprobs" in self.include:
-            raise ValueError(f"include cannot have 'message.output_text.logprobs'.{_FOR_LOGPROBS}")
+        match self.model_extra:
+            case {"prompt_cache_options": {"prewarm": True}}:
+                raise ValueError("prompt_cache_options.prewarm is not supported. Set max_output_tokens to 1 instead.")
         if self.input == [] and self.previous_response_id is None:
             raise ValueError("input is missing or empty. Give a text or a list of items.")
         return self
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[InputItem]:
         if isinstance(self.input, str):
             return [Message(type="message", role="user", content=self.input)]
         return self.input
 
-    def as_chat(self, earlier: list[Item]) -> ChatRequest:
-        """Translates the request into a chat request that continues the `earlier` items."""
+    def as_chat(self, conversation: list[Item]) -> ChatRequest:
+        """Translates the request into a chat request. The `conversation` has the earlier items and its own."""
         choice: Any = self.tool_choice
-        if isinstance(choice, NamedFunction):
-            choice = {"type": "function", "function": {"name": choice.name}}
-        elif choice == "auto":
-            choice = None
-        functions = [{key: value for key, value in tool if key != "type"} for tool in self.tools]
+        if not isinstance(choice, str):
+            choice = choice.for_chat()
         fields = {
-            "messages": with_instructions(self.instructions, as_messages(earlier + self.items())),
+            "messages": with_instructions(self.instructions, as_messages(conversation)),
             "stream": self.stream,
             "max_completion_tokens": self.max_output_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "response_format": self.text.format.for_chat(),
             "reasoning_effort": self.reasoning.effort,
-            "tools": [{"function": function} for function in functions],
+            "tools": [tool.for_chat() for tool in self.tools],
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
         }
-        others = {
-            name: value for name, value in (self.model_extra or {}).items() if name not in {*_HINTS, *_UNSUPPORTED}
-        }
+        others = {name: value for name, value in (self.model_extra or {}).items() if name in _CHAT_FIELDS}
         return ChatRequest.model_validate(others | fields | {"model": self.model})
 
     def echo(self) -> dict[str, Any]:

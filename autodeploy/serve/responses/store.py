@@ -1,6 +1,7 @@
 """The responses that can be read again or continued. They are kept as JSON, whose size is known."""
 
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
@@ -9,6 +10,17 @@ from autodeploy.serve.errors import ApiError
 MAX_RESPONSES = 10_000
 MAX_BYTES = 256 * 2**20
 
+_ID_LENGTH = 32  # Of the random part of a response's id.
+
+
+def new_response_id() -> str:
+    return f"resp_{uuid.uuid4().hex}"
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """Returns the id of an output item. It holds that of its response, so the store needs no index of items."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}{index:04x}"
+
 
 @dataclass(frozen=True)
 class StoredResponse:
@@ -16,10 +28,11 @@ class StoredResponse:
 
     response: str
     items: str  # Of the whole conversation, so that it outlives the responses before it.
+    output: dict[str, str] = field(default_factory=dict)  # Each output item, by its id.
 
     @property
     def size(self) -> int:
-        return len(self.response) + len(self.items)
+        return len(self.response) + len(self.items) + sum(map(len, self.output.values()))
 
 
 class ResponseStore:
@@ -49,6 +62,18 @@ class ResponseStore:
                 param,
             )
         return self._entries[response_id]
+
+    def get_item(self, item_id: str) -> str:
+        """Returns an output item of a response as JSON, or raises a 404."""
+        entry = self._entries.get("resp_" + item_id.partition("_")[2][:_ID_LENGTH])
+        if entry is None or item_id not in entry.output:
+            raise ApiError(
+                404,
+                f"The item_reference {item_id[:80]!r} names no output item of a stored response. To go on, send the"
+                " item itself.",
+                "input",
+            )
+        return entry.output[item_id]
 
     def delete(self, response_id: str) -> None:
         """Removes a response, or raises a 404."""

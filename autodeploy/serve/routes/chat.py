@@ -1,28 +1,31 @@
 """/v1/chat/completions. `start_chat` and `Chat` know nothing of HTTP, and serve the Responses API too."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Response
+from pydantic_core import from_json
 
 from autodeploy import CompletionOutput
 from autodeploy.config.guided_decoding import GrammarError
 from autodeploy.inputs.processor import Prompt
+from autodeploy.serve.body import BodyRoute
 from autodeploy.serve.chat_protocol import ChatRequest
 from autodeploy.serve.conversation import chat_prompt, is_slow, with_special_tokens
+from autodeploy.serve.custom_tools import CustomCallDelta, CustomCallReader
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.generation import Generation
 from autodeploy.serve.json_response import json_response
-from autodeploy.serve.logprobs import chat_logprobs
+from autodeploy.serve.logprobs import chat_logprobs, prompt_logprobs
 from autodeploy.serve.parsing import AnswerFormat, AnswerPlan, ToolCallDelta
+from autodeploy.serve.sampling import sampling_params
 from autodeploy.serve.service import CurrentService, Service
 from autodeploy.serve.streaming import EventStream, envelope, sse_chunks
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
 @router.post("/v1/chat/completions")
@@ -30,13 +33,20 @@ async def chat_completions(request: ChatRequest, service: CurrentService) -> Res
     """Answers a chat, as a stream of server-sent events or as one JSON body."""
     chat = await start_chat(service, request)
     generation = chat.generation
+    result = generation.results[0]
+    of_prompt: dict[str, Any] = {}
+    if request.return_token_ids:
+        of_prompt["prompt_token_ids"] = result.prompt_token_ids
     if request.stream:
         head = envelope("chatcmpl", "chat.completion.chunk", generation.model_name)
-        return EventStream(sse_chunks(head, _streamed_choices(chat), generation, request.stream_options))
+        return EventStream(sse_chunks(head, _streamed_choices(chat), generation, request.stream_options, of_prompt))
     choices = await _whole_choices(chat)
+    if request.prompt_logprobs is not None:
+        top = request.prompt_logprobs
+        of_prompt["prompt_logprobs"] = await asyncio.to_thread(prompt_logprobs, service.vocabulary, result, top)
     head = envelope("chatcmpl", "chat.completion", generation.model_name)
-    body = head | {"choices": choices, "usage": generation.usage()}
-    return await json_response(body, may_be_large=request.logprobs)
+    body = head | {"choices": choices, "usage": generation.usage()} | of_prompt
+    return await json_response(body, may_be_large=request.logprobs or bool(of_prompt))
 
 
 async def start_chat(service: Service, request: ChatRequest) -> "Chat":
@@ -60,7 +70,7 @@ async def start_chat(service: Service, request: ChatRequest) -> "Chat":
     generation = service.admit(request.num_sequences(service.settings.max_n), request.model)
 
     if request.prompt_token_ids is None:
-        prompt = await chat_prompt(service, request, shows_tools=_tool_choice(request) != "none")
+        prompt = await chat_prompt(service, request, request.shows_tools)
     else:  # The messages go along, so that images in them are rejected.
         prompt = {"prompt_token_ids": request.prompt_token_ids, "messages": request.message_dicts()}
 
@@ -75,19 +85,13 @@ async def start_chat(service: Service, request: ChatRequest) -> "Chat":
     return await service.run_in_thread(submit, takes_long, has_grammar=answer_plan.guided_decoding is not None)
 
 
-def _tool_choice(request: ChatRequest) -> str | dict[str, Any]:
-    if request.tool_choice:
-        return request.tool_choice
-    return "auto" if request.tools else "none"
-
-
 def _plan_answer(answer_format: AnswerFormat, request: ChatRequest) -> AnswerPlan:
     prefill = ""
     if request.messages and request.continue_final_message:
         prefill = request.messages[-1].text()
     return answer_format.plan(
         tools=request.tool_dicts(),
-        tool_choice=_tool_choice(request),
+        tool_choice=request.choice_for_parser(),
         parallel_tool_calls=request.parallel_tool_calls,
         guided=request.guided_decoding(),
         prefill=prefill,
@@ -98,16 +102,19 @@ def _submit(
     service: Service, request: ChatRequest, generation: Generation, prompt: dict[str, Any], answer_plan: AnswerPlan
 ) -> "Chat":
     """Submits the prompt under the strictest of the plan's grammars that compiles. It runs in a thread."""
-    params = request.sampling_params(
-        service.llm.num_logits,
+    inputs: Prompt = prompt
+    if request.add_special_tokens and request.prompt_token_ids is None:
+        inputs = with_special_tokens(service, prompt)
+    params = sampling_params(
+        service,
+        request,
+        [inputs],
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
         guided_decoding=answer_plan.guided_decoding,
         skip_special_tokens=request.skip_special_tokens and answer_plan.skip_special_tokens,
+        reasoning_markers=None if service.settings.stop_in_reasoning else answer_plan.reasoning_markers,
     )
-    inputs: Prompt = prompt
-    if request.add_special_tokens and request.prompt_token_ids is None:
-        inputs = with_special_tokens(service, prompt)
     looser_grammars = list(answer_plan.looser_guides)
     while True:
         try:
@@ -131,6 +138,7 @@ class ChatDelta:
     logprobs: list[dict[str, Any]] | None
     finish_reason: str | None  # "stop", "length" or "tool_calls"
     stop_reason: str | int | None
+    token_ids: list[int] = field(default_factory=list)
 
 
 class Chat:
@@ -142,7 +150,10 @@ class Chat:
         self._service = service
         prompt_token_ids = generation.results[0].prompt_token_ids
         self._parsers = [answer_plan.parser(prompt_token_ids) for _ in range(request.n)]
-        self._last_arguments: dict[int, str] = {}  # For each answer that has a call, the arguments of its last one.
+        # For each answer, the pieces of the arguments of each of its calls.
+        self._arguments: list[dict[int, list[str]]] = [{} for _ in range(request.n)]
+        custom_tools = request.custom_tool_names()
+        self._custom_calls = [CustomCallReader(custom_tools) for _ in range(request.n) if custom_tools]
 
     async def __aiter__(self) -> AsyncIterator[list[ChatDelta]]:
         may_be_large = self.request.logprobs and not self.request.stream
@@ -153,36 +164,37 @@ class Chat:
                 yield self._deltas(new_outputs)
 
     def _deltas(self, new_outputs: list[CompletionOutput]) -> list[ChatDelta]:
-        deltas = []
-        for output in new_outputs:
-            index = output.index
-            parsed = self._parsers[index].feed(output.text, output.finish_reason is not None)
-            for call in parsed.tool_calls:
-                if call.id:  # A new call begins.
-                    self._last_arguments[index] = ""
-                self._last_arguments[index] += call.arguments
-            logprobs = None
-            if self.request.logprobs:
-                vocabulary = self._service.vocabulary
-                logprobs = chat_logprobs(vocabulary, output.token_ids, output.logprobs, self.request.top_logprobs)
-            reason = self._finish_reason(output)
-            deltas.append(
-                ChatDelta(
-                    index, parsed.content, parsed.reasoning, parsed.tool_calls, logprobs, reason, output.stop_reason
-                )
-            )
-        return deltas
+        return [self._delta(output) for output in new_outputs]
 
-    def _finish_reason(self, output: CompletionOutput) -> str | None:
-        """Turns "stop" into "tool_calls" for an answer with a call, unless one of the request's stops cut it short."""
-        if output.finish_reason != "stop" or output.index not in self._last_arguments:
-            return output.finish_reason
-        if output.stop_reason is not None:
-            try:
-                json.loads(self._last_arguments[output.index])
-            except (ValueError, RecursionError):
-                return "stop"
-        return "tool_calls"
+    def _delta(self, output: CompletionOutput) -> ChatDelta:
+        index = output.index
+        is_last = output.finish_reason is not None
+        is_complete = output.finish_reason == "stop" and output.stop_reason is None
+        parsed = self._parsers[index].feed(output.text, is_last, is_complete=is_complete)
+        arguments = self._arguments[index]
+        for call in parsed.tool_calls:
+            arguments.setdefault(call.index, []).append(call.arguments)
+        calls = parsed.tool_calls
+        if self._custom_calls:
+            calls = self._custom_calls[index].read(parsed, is_last)
+        logprobs = None
+        if self.request.logprobs:
+            vocabulary = self._service.vocabulary
+            logprobs = chat_logprobs(vocabulary, output.token_ids, output.logprobs, self.request.top_logprobs)
+        reason: str | None = output.finish_reason
+        if reason == "stop" and arguments and all(_is_json("".join(pieces)) for pieces in arguments.values()):
+            reason = "tool_calls"
+        return ChatDelta(
+            index, parsed.content, parsed.reasoning, calls, logprobs, reason, output.stop_reason, output.token_ids
+        )
+
+
+def _is_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True
 
 
 async def _whole_choices(chat: Chat) -> list[dict[str, Any]]:
@@ -191,7 +203,7 @@ async def _whole_choices(chat: Chat) -> list[dict[str, Any]]:
     choices = []
     async for deltas in chat:
         for delta in deltas:
-            choices.append(_choice(delta, "message", _message(delta, role, echo)))
+            choices.append(_choice(chat.request, delta, "message", _message(delta, role, echo)))
     return choices
 
 
@@ -211,8 +223,9 @@ async def _streamed_choices(chat: Chat) -> AsyncIterator[list[dict[str, Any]]]:
                 fields["reasoning_content"] = delta.reasoning
             if delta.tool_calls:
                 fields["tool_calls"] = [{"index": call.index, **_tool_call(call)} for call in delta.tool_calls]
-            if fields or delta.logprobs or delta.finish_reason:
-                choices.append(_choice(delta, "delta", fields))
+            has_ids = chat.request.return_token_ids and delta.token_ids
+            if fields or has_ids or delta.logprobs or delta.finish_reason:
+                choices.append(_choice(chat.request, delta, "delta", fields))
         yield choices
         choices = []
 
@@ -230,33 +243,40 @@ def _role_and_echo(request: ChatRequest) -> tuple[str, str]:
     return role, ""
 
 
-def _choice(delta: ChatDelta, key: str, fields: dict[str, Any]) -> dict[str, Any]:
+def _choice(request: ChatRequest, delta: ChatDelta, key: str, fields: dict[str, Any]) -> dict[str, Any]:
     choice = {"index": delta.index, key: fields, "logprobs": None, "finish_reason": delta.finish_reason}
     if delta.logprobs is not None:
         choice["logprobs"] = {"content": delta.logprobs}
     if delta.finish_reason:
         choice["stop_reason"] = delta.stop_reason
+    if request.return_token_ids:
+        choice["token_ids"] = delta.token_ids
     return choice
 
 
 def _tool_call(call: ToolCallDelta) -> dict[str, Any]:
+    kind = "function"
+    details = {"arguments": call.arguments}
+    if isinstance(call, CustomCallDelta):
+        kind = "custom"
+        details = {"input": call.arguments}
     if not call.id:
-        return {"function": {"arguments": call.arguments}}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return {kind: details}
+    return {"id": call.id, "type": kind, kind: {"name": call.name, **details}}
 
 
 def _message(delta: ChatDelta, role: str, echo: str) -> dict[str, Any]:
-    calls: dict[int, dict[str, Any]] = {}
+    calls: dict[int, ToolCallDelta] = {}
     for call in delta.tool_calls:
         if call.index in calls:
-            calls[call.index]["function"]["arguments"] += call.arguments
+            calls[call.index].arguments += call.arguments
         else:
-            calls[call.index] = _tool_call(call)
+            calls[call.index] = call
     message: dict[str, Any] = {"role": role, "content": echo + delta.content}
     if delta.reasoning:
         message["reasoning_content"] = delta.reasoning
     if calls:
-        message["tool_calls"] = list(calls.values())
+        message["tool_calls"] = [_tool_call(call) for call in calls.values()]
         if not message["content"]:
             message["content"] = None
     return message

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from autodeploy import SamplingParams
+from autodeploy.serve.body import BodyRoute
 from autodeploy.serve.chat_protocol import TokenizeRequest
 from autodeploy.serve.conversation import LONG_TEXT, chat_prompt, is_slow, with_special_tokens
 from autodeploy.serve.errors import ApiError
@@ -12,26 +13,28 @@ from autodeploy.serve.json_response import JsonResponse
 from autodeploy.serve.protocol import DetokenizeRequest
 from autodeploy.serve.service import CurrentService
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
 @router.post("/tokenize")
 async def tokenize(request: TokenizeRequest, service: CurrentService) -> Response:
     """Returns the token ids of a text or a chat."""
-    if (request.prompt is not None) == bool(request.messages):
-        raise ApiError(400, "Give either prompt or messages.")
     service.admit(1)
     prompt: str | dict[str, Any]
     if request.prompt is None:
-        prompt = await chat_prompt(service, request)
+        prompt = await chat_prompt(service, request, request.shows_tools)
     else:
         prompt = request.prompt
 
     def answer() -> Response:
+        keep = request.truncate_prompt_tokens
         if isinstance(prompt, dict) and request.add_special_tokens:
             tokens = with_special_tokens(service, prompt)
+            if keep:
+                tokens = tokens[-keep:]
         else:
-            params = SamplingParams(add_special_tokens=request.add_special_tokens is not False)
+            adds_special_tokens = request.add_special_tokens is not False
+            params = SamplingParams(add_special_tokens=adds_special_tokens, truncate_prompt_tokens=keep)
             tokens = service.encode(prompt, params)[0]
         body: dict[str, Any] = {"tokens": tokens, "count": len(tokens), "max_model_len": service.llm.args.max_seq_len}
         if request.return_token_strs:
