@@ -47,7 +47,7 @@ class DemoGenerationExecutor:
 
     def submit(self, requests: list[Request]) -> None:
         """Runs the requests to their end. An error of the model itself reaches the caller as it is, for a debugger."""
-        self._requests.check_process()
+        self._requests.process.check()
         with self._lock, torch.no_grad():
             if self._requests:
                 raise RuntimeError("DemoLLM cannot take a request from inside one of its own steps.")
@@ -68,8 +68,7 @@ class DemoGenerationExecutor:
         sequences = []
         for request in requests:
             state = output_processor.add(request)
-            state.create_sequences()
-            sequences += state.sequences
+            sequences += [state.make_sequence() for _ in range(request.params.num_sequences)]
         try:
             for batch in self._batches(sequences, runner):
                 self._run_batch(batch, runner, output_processor)

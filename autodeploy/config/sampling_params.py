@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ FEW_LOGPROBS = 20  # Up to this many for each token, as OpenAI allows, MAX_LOGPR
 MAX_STOP_STRINGS = 1024
 MAX_BAD_WORDS = 10_000
 MAX_WORD_LENGTH = 1024  # The characters of a stop string, a bad word or a reasoning marker.
+MAX_CHARACTERS = 262_144  # Of all stop strings together, and of all bad words.
 MAX_STOP_TOKEN_IDS = 16_384
 MAX_BAD_TOKEN_IDS = 300_000  # More than a vocabulary has, since a request may ban nearly all of it.
 MAX_LOGITS_PROCESSORS = 256
@@ -86,7 +87,7 @@ class SamplingParams:
             logits in place. They run on the engine's thread, so they must not wait for a request.
         guided_decoding: A JSON schema, regex or grammar that the completion must follow.
         end_id: A token to use in place of the model's EOS tokens.
-        pad_id: Accepted for compatibility with TensorRT-LLM.
+        pad_id: Accepted for compatibility with TensorRT-LLM. No input or output is ever padded.
         stop: Strings that end the completion.
         stop_token_ids: Further tokens that end the completion.
         ignore_eos: Whether to continue after EOS tokens and `stop_token_ids`.
@@ -177,6 +178,7 @@ class SamplingParams:
                 setattr(self, name, None)
         self._reject_unsupported()
         self._check_numbers()
+        self._check_switches()
         if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
             raise OptionError("SamplingParams.guided_decoding must be a GuidedDecodingParams.")
         if self.guided_decoding:
@@ -208,6 +210,12 @@ class SamplingParams:
             else:
                 setattr(self, name, float(value))
 
+    def _check_switches(self) -> None:
+        """Refuses a text for a switch, where even "false" would turn it on."""
+        for name in _SWITCHES:
+            if isinstance(getattr(self, name), str):
+                raise OptionError(f"SamplingParams.{name} must be True or False, not a string.")
+
     def _check_lengths(self) -> None:
         for name, limit in _MAX_ITEMS.items():
             value = getattr(self, name)
@@ -219,8 +227,11 @@ class SamplingParams:
             texts = as_list(getattr(self, name))
             if not _are_all(texts, str) or not all(texts):
                 raise OptionError(f"SamplingParams.{name} must be a non-empty string or a list of them.")
-            if max(map(len, texts), default=0) > MAX_WORD_LENGTH:
-                raise OptionError(f"A text in SamplingParams.{name} may have at most {MAX_WORD_LENGTH:,} characters.")
+            if max(map(len, texts), default=0) > MAX_WORD_LENGTH or sum(map(len, texts)) > MAX_CHARACTERS:
+                raise OptionError(
+                    f"SamplingParams.{name} may have at most {MAX_WORD_LENGTH:,} characters in one text, and"
+                    f" {MAX_CHARACTERS:,} in all."
+                )
         for name in ("stop_token_ids", "bad_token_ids"):
             if not _are_all(as_list(getattr(self, name)), Integral):
                 raise OptionError(f"SamplingParams.{name} must be a list of token ids.")
@@ -260,6 +271,9 @@ class SamplingParams:
     def num_sequences(self) -> int:
         """The number of sequences that are generated, of which `n` are returned."""
         return self.best_of or self.n
+
+
+_SWITCHES = [field.name for field in fields(SamplingParams) if isinstance(field.default, bool)]
 
 
 def _are_all(items: list[Any], item_type: type) -> bool:

@@ -1,10 +1,13 @@
 """The engine's step: schedule, run the model, and process its outputs."""
 
+from collections import OrderedDict
+
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.model_runner import ModelOutput, ModelRunner
 from autodeploy.engine.output_processor import OutputProcessor
+from autodeploy.engine.parallel_sampling import ParallelSampling
 from autodeploy.engine.request import Request
 from autodeploy.engine.request_state import RequestState
 from autodeploy.engine.sampling.sampler import SamplerOutput
@@ -13,6 +16,8 @@ from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.stats import StatsRecorder
 from autodeploy.errors import RequestError
+
+_MIN_ADDED_PER_STEP = 256  # Sequences. It is also at least a batch.
 
 
 class Engine:
@@ -41,6 +46,8 @@ class Engine:
         self.runner = ModelRunner(loaded_model, may_hold=True)
         self.output_processor = OutputProcessor(config, self.runner, self.scheduler)
         self.stats = StatsRecorder(config, self.scheduler, self.runner, self.output_processor)
+        self._parallel_sampling = ParallelSampling(config, self.scheduler, self.runner, self.output_processor)
+        self._backlog: OrderedDict[int, Request] = OrderedDict()  # What `add_all` has left for later steps, by id.
         self._in_flight: SamplerOutput | None = None  # With overlap: the last step's tokens, which are not read yet.
 
     @property
@@ -50,7 +57,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.output_processor.requests or self._in_flight)
+        return bool(self.output_processor.requests or self._in_flight or self._backlog)
 
     def step(self) -> None:
         """Advances the running requests by one forward pass, and sends their callers what is new."""
@@ -64,9 +71,12 @@ class Engine:
         # After the stats, so that a caller who sees its request end also finds the record of that step.
         self.output_processor.flush()
         self._run_vision_encoder()
+        if self._backlog:
+            self._add_some(self._backlog)
 
     def _schedule(self) -> list[Chunk[SequenceState]]:
         self._enqueue_lora_requests()
+        self._parallel_sampling.rebalance()
         self.runner.propose_draft_tokens(self.scheduler.running)
         return self.scheduler.schedule()
 
@@ -119,18 +129,26 @@ class Engine:
         state = self.output_processor.add(request)
         with self.output_processor.fail_on_error(state):
             self.runner.reuse_image_features(request)
-            state.create_sequences()
-            for sequence in state.sequences:
-                self.runner.add_sequence(sequence)
+            self.runner.add_sequence(state.make_sequence())
             if request.adapter:
                 self.runner.lora_slots.wait_for_slot(request)
             else:
-                self._enqueue(state)
+                self._parallel_sampling.enqueue(state)
         self.output_processor.flush()
 
-    def _enqueue(self, state: RequestState) -> None:
-        for sequence in state.sequences:
-            self.scheduler.add(sequence)
+    def add_all(self, requests: list[Request]) -> None:
+        """Queues requests. Of very many, most are added between later steps, so that the running ones keep moving."""
+        left = OrderedDict((request.id, request) for request in requests)
+        self._add_some(left)
+        self._backlog |= left
+
+    def _add_some(self, requests: OrderedDict[int, Request]) -> None:
+        """Adds the first few of these requests, and removes them."""
+        num_left = max(_MIN_ADDED_PER_STEP, self.scheduler.budget.sequences)
+        while requests and num_left > 0:
+            _, request = requests.popitem(last=False)
+            self.add(request)
+            num_left -= request.params.num_sequences
 
     def _enqueue_lora_requests(self) -> None:
         """Passes on to the scheduler the waiting requests whose adapter can have a slot now."""
@@ -139,10 +157,12 @@ class Engine:
             state = self.requests[request.id]
             with self.output_processor.fail_on_error(state):
                 lora_slots.acquire(request)
-                self._enqueue(state)
+                self._parallel_sampling.enqueue(state)
 
     def abort(self, request_id: int) -> None:
         """Ends a request now with what it has generated. An id that is not open is ignored."""
+        if request_id in self._backlog:
+            self.add(self._backlog.pop(request_id))
         self.output_processor.abort(request_id)
         self.output_processor.flush()
 

@@ -125,6 +125,7 @@ class OutputProcessor:
         for sequence in unfinished:
             sequence.finish("cancelled")
             self._free_sequence(state, sequence)
+        state.num_unfinished = 0
         return unfinished
 
     def _free_sequence(self, state: RequestState, sequence: SequenceState) -> None:

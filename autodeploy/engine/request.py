@@ -6,20 +6,26 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from autodeploy.config.sampling_params import FEW_LOGPROBS, MAX_LOGPROBS, SamplingParams, as_list
+from autodeploy.config.sampling_params import FEW_LOGPROBS, MAX_LOGPROBS, SamplingParams
 from autodeploy.core.outputs import EngineOutput
+from autodeploy.core.report import size_text
+from autodeploy.engine.bad_words import BadWords
 from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.multimodal.inputs import MultimodalInputs
+from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.engine.structured_output.grammar import Grammar, GrammarCompiler
+from autodeploy.engine.token_rules import TokenRules, TokenRulesCache, check_ids
 from autodeploy.errors import InvalidRequestError, PromptTooLongError
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import PoolingState
+from autodeploy.utils.resources import available_memory
 
 MAX_SEQUENCES = 1024  # For n and best_of.
+MAX_SALT_LENGTH = 4096
+_FEW_LOGITS_BYTES = 256 * 2**20  # Up to this, a request for logits is not compared with the free memory.
 # These start the salt of a request with an adapter, and of an embedding. No UTF-8 text starts with either byte.
 _ADAPTER_SALT = b"\xff"
 _EMBEDDING_SALT = b"\xfe"
@@ -39,8 +45,8 @@ class Request:
     decoder: Decoder | None = None  # None where no text is needed.
     end_ids: frozenset[int] = frozenset()  # End-of-sequence tokens.
     stop_ids: frozenset[int] = frozenset()
-    stop_words: dict[str, list[int]] = field(default_factory=dict)  # Each stop string, with its tokens.
-    bad_words: list[list[int]] = field(default_factory=list)
+    stop_words: StopStrings | None = None
+    bad_words: BadWords | None = None
     bias: Tensor | None = None
     mm_inputs: MultimodalInputs | None = None
     grammar: Grammar | None = None
@@ -53,6 +59,13 @@ class Request:
     def final_ids(self) -> frozenset[int]:
         """The tokens that end an answer: end-of-sequence tokens and stop tokens."""
         return self.end_ids | self.stop_ids
+
+    @cached_property
+    def prompt_text(self) -> str:
+        """The prompt as it is put before each answer, unless `exclude_input_from_output` is set."""
+        if self.decoder is None:
+            return ""
+        return self.decoder.decode([token for token in self.prompt if token not in self.decoder.skipped])
 
 
 class RequestBuilder:
@@ -80,6 +93,8 @@ class RequestBuilder:
         ids = {*eos_token_ids, getattr(tokenizer, "eos_token_id", None)}
         self.end_ids = frozenset(token for token in ids if token is not None and 0 <= token < self.num_logits)
         self.decoder = None if tokenizer is None else Decoder.from_tokenizer(tokenizer)
+        special_ids = self.decoder.skipped if self.decoder else frozenset()
+        self.rules = TokenRulesCache(tokenizer, self.num_logits, self.end_ids, special_ids)
         self.grammars = GrammarCompiler(tokenizer, self.num_logits, is_expected=bool(config.guided_decoding_backend))
 
     def build(
@@ -92,6 +107,7 @@ class RequestBuilder:
         send: Callable[[EngineOutput], None],
         multimodal_data: dict[str, Tensor] | None = None,
         adapter: Adapter | None = None,
+        rules: TokenRules | None = None,
     ) -> Request:
         """Makes a request that generates.
 
@@ -104,16 +120,19 @@ class RequestBuilder:
             send: Takes the outputs.
             multimodal_data: The tensors that the model's processor made of the prompt's images.
             adapter: The LoRA adapter to use.
+            rules: What `self.rules` gives for `params`, if the caller has that already.
 
         Raises:
             InvalidRequestError: If the model cannot serve it. The message names the argument.
         """
         if self.pooling:
             raise InvalidRequestError(f"{self.config.model!r} only embeds, and cannot generate. Use embed().")
-        self._check_ids("The prompt", prompt, self.vocab_size)
+        check_ids("The prompt", prompt, self.vocab_size)
         max_length = self._max_length(len(prompt), params)
         self._check_options(params, cache_salt, streaming)
         self._check_logprobs(params, {"prompt_logprobs": len(prompt), "logprobs": max_length - len(prompt)})
+        self._check_logits(params, len(prompt))
+        rules = rules or self.rules.get(params)
 
         salt = (cache_salt or "").encode(errors="surrogatepass")
         request = Request(request_id, list(prompt), params, max_length, salt, streaming, send, adapter=adapter)
@@ -121,10 +140,12 @@ class RequestBuilder:
             request.salt = _ADAPTER_SALT + adapter.digest + salt
         if self.decoder and (params.detokenize or params.stop):
             request.decoder = self.decoder.for_request(params)
-        request.end_ids, request.stop_ids = self._end_and_stop_ids(params)
-        request.bad_words = self._bad_words(params)
-        request.stop_words = {word: self._encode("stop", word) for word in as_list(params.stop)}
-        request.bias = self._bias(params.embedding_bias)
+        request.end_ids = rules.end_ids
+        request.stop_ids = rules.stop_ids
+        request.final_ids = rules.final_ids
+        request.stop_words = rules.stop_words
+        request.bad_words = rules.bad_words
+        request.bias = rules.bias
         if multimodal_data:
             request.mm_inputs = self.multimodal.build_inputs(prompt, multimodal_data, salt)
         if params.guided_decoding:
@@ -142,7 +163,7 @@ class RequestBuilder:
         """Makes a request that embeds its prompt by `pooling`. The other arguments are those of `build`."""
         if not prompt:
             raise InvalidRequestError("The text is empty. It needs at least one token.")
-        self._check_ids("The text", prompt, self.vocab_size)
+        check_ids("The text", prompt, self.vocab_size)
         # Embeddings run in a pass of their own, so they must not find blocks that the other pass has yet to fill.
         salt = _EMBEDDING_SALT
         if adapter:
@@ -179,32 +200,11 @@ class RequestBuilder:
                 )
         return min(config.max_seq_len, prompt_length + (params.max_tokens or config.max_seq_len))
 
-    def _end_and_stop_ids(self, params: SamplingParams) -> tuple[frozenset[int], frozenset[int]]:
-        end_ids = self.end_ids
-        if params.end_id is not None:
-            end_ids = frozenset({params.end_id} - {-1})  # -1 means that there is none.
-        stop_ids = as_list(params.stop_token_ids)
-        self._check_ids("end_id", end_ids, self.num_logits)
-        self._check_ids("stop_token_ids", stop_ids, self.num_logits)
-        if params.ignore_eos:
-            return frozenset(), frozenset()
-        return end_ids, frozenset(stop_ids)
-
-    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
-        """Returns the runs of tokens that the answer may not contain."""
-        bad_ids = as_list(params.bad_token_ids)
-        self._check_ids("bad_token_ids", bad_ids, self.num_logits)
-        bad_words = []
-        for word in as_list(params.bad):
-            for spelling in _spellings(word):
-                token_ids = self._encode("bad", spelling)
-                if token_ids and token_ids[-1] < self.num_logits:
-                    bad_words.append(token_ids)
-        return bad_words + [[token] for token in bad_ids]
-
     def _check_options(self, params: SamplingParams, cache_salt: Any, streaming: bool) -> None:
         if not isinstance(cache_salt, str | None):
             raise InvalidRequestError(f"cache_salt must be a string, not {type(cache_salt).__name__}.")
+        if cache_salt and len(cache_salt) > MAX_SALT_LENGTH:
+            raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH:,} characters.")
         if streaming and params.num_sequences > params.n:
             raise InvalidRequestError(
                 "best_of above n cannot stream, because the best answers are known only at the end."
@@ -223,34 +223,19 @@ class RequestBuilder:
                     " tensors with return_context_logits or return_generation_logits."
                 )
 
-    @staticmethod
-    def _check_ids(name: str, ids: Iterable[int], limit: int) -> None:
-        for token in ids:
-            if not 0 <= token < limit:
-                raise InvalidRequestError(
-                    f"{name} has the token id {token}, outside the vocabulary (0 to {limit - 1})."
-                )
-
-    def _encode(self, name: str, text: str) -> list[int]:
-        if self.tokenizer is None:
-            raise InvalidRequestError(f"{name} needs a tokenizer. Use {name}_token_ids instead.")
-        try:
-            return self.tokenizer.encode(text.encode().decode(), add_special_tokens=False)
-        except UnicodeEncodeError:
-            raise InvalidRequestError(f"{name} has a lone surrogate in {text!r}.") from None
-
-    def _bias(self, values: Any) -> Tensor | None:
-        if values is None:
-            return None
-        try:
-            bias = torch.as_tensor(values, dtype=torch.float32, device="cpu").detach().clone()
-            if bias.shape == (self.num_logits,) and (bias < torch.inf).all():
-                return bias
-        except (TypeError, ValueError, RuntimeError):
-            pass
-        raise InvalidRequestError(
-            f"embedding_bias must hold {self.num_logits} numbers, one per token, none NaN or +inf."
-        )
+    def _check_logits(self, params: SamplingParams, prompt_length: int) -> None:
+        """Refuses a request whose logits are sure to take more memory than there is."""
+        num_rows = 0
+        if params.return_context_logits:
+            num_rows += prompt_length
+        if params.return_generation_logits:
+            num_rows += params.num_sequences * (params.min_tokens or 1)
+        num_bytes = 4 * self.num_logits * num_rows
+        if num_bytes > _FEW_LOGITS_BYTES and num_bytes > available_memory():
+            raise InvalidRequestError(
+                f"The logits of {num_rows} tokens take {size_text(num_bytes)}, which is more memory than is free."
+                " In place of return_context_logits and return_generation_logits, use prompt_logprobs and logprobs."
+            )
 
 
 def _max_embedding_tokens(loaded_model: LoadedModel) -> int:
@@ -261,11 +246,3 @@ def _max_embedding_tokens(loaded_model: LoadedModel) -> int:
     if not config.enable_chunked_prefill:
         limit = min(limit, config.max_num_tokens)
     return limit
-
-
-def _spellings(word: str) -> set[str]:
-    """Returns a word with and without a leading space. In running text it mostly has one, and so other tokens."""
-    if not word.strip():
-        return {word}
-    bare = word.lstrip(" ")
-    return {word, bare, " " + bare}

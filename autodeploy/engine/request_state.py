@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-import torch
+from torch import Tensor
 
 from autodeploy.core.outputs import CompletionOutput, EngineOutput
 from autodeploy.engine.request import Request
@@ -12,16 +12,28 @@ from autodeploy.engine.sequence_state import SequenceState
 
 @dataclass
 class RequestState:
-    """An open request, with one sequence for each of its `n` or `best_of` answers."""
+    """An open request, with a sequence for each of its `n` or `best_of` answers that has been needed so far."""
 
     request: Request
     sequences: list[SequenceState] = field(default_factory=list)
-    num_unfinished: int = 0
+    suspended: list[SequenceState] = field(default_factory=list)  # Those that have left their slots to other requests.
+    num_unfinished: int = 0  # It includes the answers that have no sequence yet.
     first_token_time: float | None = None
+    context_logits: Tensor | None = None
 
-    def create_sequences(self) -> None:
-        self.sequences = [SequenceState(self.request, index) for index in range(self.request.params.num_sequences)]
-        self.num_unfinished = len(self.sequences)
+    def __post_init__(self) -> None:
+        self.num_unfinished = self.request.params.num_sequences
+
+    @property
+    def num_unmade(self) -> int:
+        return self.request.params.num_sequences - len(self.sequences)
+
+    def make_sequence(self) -> SequenceState:
+        """Makes the sequence of the next answer."""
+        prompt_scores = self.sequences[0].prompt_logprobs if self.sequences else None
+        sequence = SequenceState(self.request, len(self.sequences), prompt_scores)
+        self.sequences.append(sequence)
+        return sequence
 
     def take_output(self, changed: list[SequenceState]) -> EngineOutput:
         """Returns what the caller has not seen yet: of the `changed` sequences if it streams, and else of all."""
@@ -29,13 +41,17 @@ class RequestState:
         first = self.sequences[0]
         sequences = changed if request.streaming else self.sequences
         completions = [sequence.take_output() for sequence in sequences]
+        is_finished = not self.num_unfinished
+        if is_finished:  # After an abort, some answers may never have begun.
+            unmade = range(len(self.sequences), request.params.n)
+            completions += [CompletionOutput(index, finish_reason="cancelled") for index in unmade]
         if len(completions) > request.params.n:
             completions = _best_of(completions, request.params.n)
-        output = EngineOutput(completions, not self.num_unfinished, cached_tokens=first.num_cached_tokens or 0)
-        if first.context_logits and first.num_generated:  # By then all chunks of the prompt have given theirs.
-            if len(first.context_logits) > 1:
-                first.context_logits = [torch.cat(first.context_logits)]
-            output.context_logits = first.context_logits[0]
+        output = EngineOutput(completions, is_finished, cached_tokens=first.num_cached_tokens or 0)
+        if request.params.return_context_logits:
+            if first.context_logits and first.num_generated:  # By then all chunks of the prompt have given theirs.
+                self.context_logits = first.context_logits.take()
+            output.context_logits = self.context_logits
         return output
 
     def metrics(self) -> dict[str, float]:

@@ -120,6 +120,17 @@ class Scheduler(Generic[S]):
         sequence.num_dropped_blocks = 0
         sequence.draft_token_ids = []
 
+    def suspend(self, sequence: S) -> None:
+        """Takes out a sequence that will be added again, no sooner than after the next step."""
+        self.remove(sequence)
+
+    def copy_block_hashes(self, source: S, sequence: S) -> None:
+        """Gives a new sequence the hashes of its blocks from `source`, which starts with the same prompt."""
+        num_blocks = len(sequence.token_ids) // self.block_size
+        if self.enable_block_reuse and num_blocks:
+            source.block_hash(num_blocks - 1, self.block_size)
+            sequence.block_hashes = source.block_hashes[:num_blocks]
+
     def schedule(self) -> list[Chunk[S]]:
         """Returns the chunks of the next step: of the sequences that decode first, and then of prompts.
 

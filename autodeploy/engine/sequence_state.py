@@ -1,9 +1,7 @@
 """One answer that is being generated: when it stops, and what its caller gets of it."""
 
-import torch
-from torch import Tensor
-
 from autodeploy.core.outputs import CompletionOutput, FinishReason, TokenLogprobs
+from autodeploy.engine.logit_rows import LogitRows
 from autodeploy.engine.request import Request
 from autodeploy.engine.sampling_state import SamplingState
 from autodeploy.engine.sequence import Sequence
@@ -16,9 +14,15 @@ class SequenceState(Sequence):
 
     The base class holds what the scheduler needs, `sampling` the random numbers, `matcher` the state of the grammar,
     and a `TextBuffer` the text and the stop strings. This class adds the stop conditions and the logprobs.
+
+    Args:
+        request: The request.
+        index: Which of its answers this is.
+        prompt_scores: For any answer but the first, the first one's `prompt_logprobs`. They must be complete before
+            this sequence runs.
     """
 
-    def __init__(self, request: Request, index: int) -> None:
+    def __init__(self, request: Request, index: int, prompt_scores: list[TokenLogprobs] | None = None) -> None:
         params = request.params
         prompt = request.prompt
         super().__init__(list(prompt), request.max_length, logits_from=len(prompt) - 1, salt=request.salt)
@@ -41,11 +45,13 @@ class SequenceState(Sequence):
         self.cumulative_logprob = 0.0
         self.logprobs: list[TokenLogprobs] = []
         self.next_logprobs: list[TokenLogprobs] = []  # Those of a token that is sampled and not yet appended.
-        self.prompt_logprobs: list[TokenLogprobs] = []
-        self.context_logits: list[Tensor] = []
-        self.generation_logits: list[Tensor] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []  # With `prompt_scores`, only that of its own first token.
+        self._prompt_scores = prompt_scores
+        self._owes_prompt_logprobs = params.prompt_logprobs is not None
+        self.context_logits = LogitRows()
+        self.generation_logits = LogitRows()
 
-        if self.wants_prompt_logits:
+        if self.wants_prompt_logits and prompt_scores is None:
             self.logits_from = 0
         if request.mm_inputs:
             self.extra_hash_keys = request.mm_inputs.extra_hash_keys()
@@ -79,7 +85,7 @@ class SequenceState(Sequence):
             return
         self._text.append(token)
         if request.stop_words and self.num_generated > (request.params.min_tokens or 0):
-            stop_string = self._text.cut_at_stop_string()
+            stop_string = self._text.cut_at_stop_string(request.stop_words)
             if stop_string is not None:
                 self.finish("stop", stop_string)
                 return
@@ -129,26 +135,28 @@ class SequenceState(Sequence):
         output = CompletionOutput(self.index, text, self.token_ids[first : first + num_tokens])
         output.finish_reason = self.finish_reason
         output.stop_reason = self.stop_reason
-        if self.prompt_logprobs:  # A step in flight may still add to this list, so the caller gets a copy.
-            output.prompt_logprobs = self.prompt_logprobs.copy()
-            self.prompt_logprobs.clear()
+        if self._owes_prompt_logprobs:
+            output.prompt_logprobs = self._take_prompt_logprobs()
         if self.wants_logprobs:
             output.cumulative_logprob = self.cumulative_logprob
             if params.logprobs is not None:
                 output.logprobs = self.logprobs[:num_tokens]
             del self.logprobs[:num_tokens]
         if is_finished and self.generation_logits:
-            output.generation_logits = torch.stack(self.generation_logits)[: self._num_sent_tokens]
+            output.generation_logits = self.generation_logits.take()[: self._num_sent_tokens]
         if self._owes_prompt:
             self._prepend_prompt(output)
         if not params.detokenize:  # The text was only made to find stop strings in.
             output.text = ""
         return output
 
+    def _take_prompt_logprobs(self) -> list[TokenLogprobs]:
+        """Returns them in a new list, since a step in flight may still add to this sequence's."""
+        self._owes_prompt_logprobs = False
+        shared = self._prompt_scores or []
+        return shared[: self.num_prompt_tokens - 1] + self.prompt_logprobs
+
     def _prepend_prompt(self, output: CompletionOutput) -> None:
-        prompt = self.request.prompt
-        decoder = self.request.decoder
-        output.token_ids = prompt + output.token_ids
-        if decoder:
-            output.text = decoder.decode([token for token in prompt if token not in decoder.skipped]) + output.text
+        output.token_ids = self.request.prompt + output.token_ids
+        output.text = self.request.prompt_text + output.text
         self._owes_prompt = False

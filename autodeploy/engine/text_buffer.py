@@ -1,13 +1,13 @@
 """The text of one answer on its way to the caller, and the search for stop strings in it."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autodeploy.config.guided_decoding import PROMPT_END_TOKENS
 from autodeploy.engine.detokenizer import Detokenizer
 from autodeploy.engine.reasoning import ReasoningTracker
 from autodeploy.engine.request import Request
+from autodeploy.engine.stop_strings import StopStrings
 
 
 class _StopMatch(NamedTuple):
@@ -38,6 +38,8 @@ class TextBuffer:
         self._detokenizer = Detokenizer(request.decoder, request.prompt) if request.decoder else None
         self._text = ""
         self._token_starts: list[int] = []  # Where the text of each unsent token starts in `_text`.
+        # With `ignore_eos`, special tokens end nothing.
+        self._matches_tokens = bool(request.decoder and request.decoder.skipped) and not request.params.ignore_eos
         self._first_unsearched = -1  # Among the unsent tokens.
         self._answer_start = 0  # In `_text`. Before the answer has begun, it is the end of the text.
         self._reasoning: ReasoningTracker | None = None  # It is dropped when the answer begins.
@@ -81,9 +83,9 @@ class TextBuffer:
         if self._detokenizer:
             self._text += self._detokenizer.flush()
 
-    def cut_at_stop_string(self) -> str | None:
+    def cut_at_stop_string(self, stops: StopStrings) -> str | None:
         """If the last token has completed a stop string, ends the text there and returns that string."""
-        matches = self._find_stop_strings()
+        matches = self._find_stop_strings(stops)
         self._first_unsearched = -1
         if not matches:
             return None
@@ -100,23 +102,27 @@ class TextBuffer:
         """Removes what the caller may see now, and returns its text and its number of tokens."""
         text = self._text
         starts = self._token_starts
-        if is_finished or not self._request.stop_words:
+        stops = self._request.stop_words
+        if is_finished or not stops:
             self._text = ""
             self._token_starts = []
             return text, len(starts)
         if self._reasoning and self._reasoning.has_reasoning is None:  # It may yet be an answer with a stop string.
             return "", 0
-        num_characters, num_tokens = self._count_settled()
+        num_characters, num_tokens = self._count_settled(stops)
         self._text = text[num_characters:]
         self._answer_start = max(0, self._answer_start - num_characters)
         self._token_starts = [start - num_characters for start in starts[num_tokens:]]
         return text[:num_characters], num_tokens
 
-    def _find_stop_strings(self) -> list[_StopMatch]:
+    def _find_stop_strings(self, stops: StopStrings) -> list[_StopMatch]:
         text = self._text
         starts = self._token_starts
+        candidates = stops.ending_after(text, starts[self._first_unsearched])
+        if self._matches_tokens:
+            candidates.update(stops.ending_with_token(self._token_ids[-1]))
         matches = []
-        for stop_string, stop_tokens in self._request.stop_words.items():
+        for stop_string in candidates:
             lowest = self._answer_start
             if self._closing_marker and self._closing_marker in stop_string:
                 lowest = 0
@@ -128,38 +134,21 @@ class TextBuffer:
                 end = start + len(stop_string)
                 first_token = bisect_left(starts, start)
                 matches.append(_StopMatch(end, start, first_token, bisect_left(starts, end), stop_string))
-            elif self._has_textless_token(stop_tokens):
+            elif self._matches_tokens and stop_string in stops.tokens:
+                stop_tokens = stops.tokens[stop_string]
                 count = len(stop_tokens)
                 if count <= len(starts) and self._token_ids[-count:] == stop_tokens:
                     matches.append(_StopMatch(len(text), starts[-count], -count, len(starts), stop_string))
         return matches
 
-    def _has_textless_token(self, stop_tokens: list[int]) -> bool:
-        """Whether a stop string must be matched as tokens. With `ignore_eos`, special tokens end nothing."""
-        decoder = self._request.decoder
-        if decoder is None or self._request.params.ignore_eos:
-            return False
-        return not decoder.skipped.isdisjoint(stop_tokens)
-
-    def _count_settled(self) -> tuple[int, int]:
+    def _count_settled(self, stops: StopStrings) -> tuple[int, int]:
         """Returns how many unsent characters and tokens can no longer turn out to be part of a stop string."""
         text = self._text
         starts = self._token_starts
-        num_characters = len(text)
+        num_characters = len(text) - stops.partial_text_match(text)
         num_tokens = len(starts)
-        for stop_string, stop_tokens in self._request.stop_words.items():
-            num_characters = min(num_characters, len(text) - _partial_match_length(text, stop_string))
-            if self._has_textless_token(stop_tokens):
-                num_held = _partial_match_length(self._token_ids, stop_tokens)
-                num_tokens = min(num_tokens, max(0, len(starts) - num_held))
+        if self._matches_tokens and stops.tokens and starts:
+            num_tokens -= stops.partial_token_match(self._token_ids[-len(starts) :])
         if num_tokens < len(starts):
             num_characters = min(num_characters, starts[num_tokens])
         return num_characters, min(num_tokens, bisect_left(starts, num_characters))
-
-
-def _partial_match_length(items: Sequence[Any], pattern: Sequence[Any]) -> int:
-    """Returns the length of the longest end of `items` that starts `pattern` without completing it."""
-    for length in range(min(len(pattern) - 1, len(items)), 0, -1):
-        if items[-length:] == pattern[:length]:
-            return length
-    return 0

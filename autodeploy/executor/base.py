@@ -1,6 +1,5 @@
 """What all executors share: their interface, and the record of the requests that are owed a final output."""
 
-import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request
 from autodeploy.errors import RankError, RequestError
+from autodeploy.utils.fork import OwningProcess
 
 SHUT_DOWN = "The LLM was shut down."
 
@@ -40,7 +40,7 @@ class OpenRequests:
     """
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        self.process = OwningProcess()
         self._receivers: dict[int, Callable[[EngineOutput], None]] = {}
         self._lock = threading.RLock()  # Re-entrant, since the garbage collector may shut the LLM down at any point.
         self.stop_reason: str | None = None
@@ -49,11 +49,6 @@ class OpenRequests:
     def __len__(self) -> int:
         return len(self._receivers)
 
-    def check_process(self) -> None:
-        """Raises `RuntimeError` after a fork. Call it before taking a lock, which the child may have copied as held."""
-        if os.getpid() != self._pid:
-            raise RuntimeError("An LLM does not survive a fork. Make it in the process that uses it.")
-
     def add(self, requests: list[Request]) -> None:
         """Takes requests. From now on their `send` goes through this object, which thus sees each of them end.
 
@@ -61,7 +56,7 @@ class OpenRequests:
             RankError: If the loss of a rank has stopped the executor.
             RuntimeError: If anything else has, or if the process was forked.
         """
-        self.check_process()
+        self.process.check()
         with self._lock:
             if self.stop_reason is not None:
                 error_type = RankError if isinstance(self.failure, RankError) else RuntimeError

@@ -45,13 +45,8 @@ class LocalExecutor:
 
     def submit(self, requests: list[Request]) -> None:
         """Passes the requests to the engine together, so that they can share their first step."""
-
-        def add_all(engine: Engine) -> None:
-            for request in requests:
-                engine.add(request)
-
         self._requests.add(requests)
-        self._calls.put(add_all)
+        self._calls.put(lambda engine: engine.add_all(requests))
 
     def abort(self, request_id: int) -> None:
         self._calls.put(lambda engine: engine.abort(request_id))

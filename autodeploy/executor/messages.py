@@ -11,7 +11,9 @@ from autodeploy.core.report import RankReport, Report
 from autodeploy.distributed.messages import protocol
 from autodeploy.distributed.placement import RankPlacement
 from autodeploy.distributed.rendezvous import RendezvousInfo
+from autodeploy.engine.bad_words import BadWords
 from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
+from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.ops.pooling import PoolingState
 
@@ -61,8 +63,8 @@ class RemoteRequest:
     needs_text: bool
     end_ids: frozenset[int]
     stop_ids: frozenset[int]
-    stop_words: dict[str, list[int]]
-    bad_words: list[list[int]]
+    stop_words: StopStrings | None
+    bad_words: BadWords | None
     bias: Tensor | None
     mm_inputs: MultimodalInputs | None
     grammar_source: str | None  # In Lark's syntax.
@@ -117,6 +119,7 @@ REPLICA_PROTOCOL = protocol(
     Stats,
     # What those hold.
     Adapter,
+    BadWords,
     CompletionOutput,
     EngineOutput,
     Logprob,
@@ -129,5 +132,6 @@ REPLICA_PROTOCOL = protocol(
     RendezvousInfo,
     Report,
     SamplingParams,
+    StopStrings,
     Tile,
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.distributed.client import ControlClient
 from autodeploy.distributed.control import ControlGroup
@@ -69,8 +70,7 @@ class RemoteExecutor:
         return RemoteRequest(
             id=request.id,
             prompt=request.prompt,
-            # These two travel as `bias` and `grammar_source`.
-            params=replace(request.params, embedding_bias=None, guided_decoding=None),
+            params=_without_lists(request.params),
             max_length=request.max_length,
             salt=request.salt,
             streaming=request.streaming,
@@ -125,6 +125,13 @@ class RemoteExecutor:
     def shutdown(self) -> None:
         self._fail_all("The LLM was shut down.")
         self._control.close()
+
+
+def _without_lists(params: SamplingParams) -> SamplingParams:
+    """Returns the params without the fields that a `RemoteRequest` holds in another form."""
+    return replace(
+        params, stop=None, stop_token_ids=None, bad=None, bad_token_ids=None, embedding_bias=None, guided_decoding=None
+    )
 
 
 class ReplicaServer:

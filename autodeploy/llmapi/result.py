@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from autodeploy.core.outputs import CompletionOutput, EngineOutput
 from autodeploy.errors import RequestError
+from autodeploy.utils.fork import OwningProcess
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,7 +88,7 @@ class RequestOutput:
     """A request's result, and an iterator over its updates.
 
     It advances only while it is iterated or waited for, with or without `async`. Either raises `RequestError` if the
-    request has failed.
+    request has failed, and `RuntimeError` in a process that was forked before it had finished.
 
     Attributes:
         request_id: The request's number within its LLM.
@@ -122,6 +123,7 @@ class RequestOutput:
         self._queue = mailbox
         self._abort: Callable[[int], None] | None = abort  # It also keeps the engine alive until this request ends.
         self._aborted = False
+        self._process = OwningProcess()
         self._error: RequestError | None = None
 
     def __repr__(self) -> str:
@@ -132,6 +134,7 @@ class RequestOutput:
         """Stops the work. What was generated stays, with the finish reason "cancelled"."""
         abort = self._abort  # Another thread may clear it.
         if abort:
+            self._process.check()
             self._aborted = True
             abort(self.request_id)
 
@@ -189,14 +192,17 @@ class RequestOutput:
         """Adds the updates that have already come to this step of iteration. An error among them waits for the next."""
         updates = self._queue.updates
         if updates:
+            self._process.check()
             with self._queue.changed:
                 while updates:
                     self._apply(updates.popleft())
 
     def _has_ended(self) -> bool:
-        """Returns whether the request has ended, and raises its error if it has failed."""
+        """Returns whether the request has ended, and raises its error if it has failed, or can never end here."""
         if self._error:
             raise self._error
+        if not self.finished:
+            self._process.check()
         return self.finished
 
     def _advance(self, timeout: float | None) -> bool:

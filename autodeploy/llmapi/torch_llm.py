@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import logging
+import operator
 import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import replace
+from copy import copy
+from dataclasses import fields, replace
 from functools import partial
 from numbers import Number
 from typing import Any, NoReturn, Self
@@ -20,6 +22,7 @@ from autodeploy.config.lora_request import LoRARequest
 from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request, RequestBuilder
+from autodeploy.engine.token_rules import TokenRules
 from autodeploy.errors import (
     CheckpointError,
     InvalidRequestError,
@@ -35,11 +38,16 @@ from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.result import OutputQueue, RequestOutput
 from autodeploy.ops.lora import Adapter
 from autodeploy.ops.pooling import Pooling
+from autodeploy.utils.fork import OwningProcess
 
 logger = logging.getLogger(__name__)
 
+_get_fields = operator.attrgetter(*(field.name for field in fields(SamplingParams)))
+
 # A request for the executor, and its caller's handle on it.
 _Prepared = tuple[Request, RequestOutput]
+# The params of one call that were checked so far, by the `id` of the caller's object: a copy of each, and its rules.
+_CheckedParams = dict[int, tuple[SamplingParams, TokenRules]]
 
 
 class TorchLLM:
@@ -74,7 +82,9 @@ class TorchLLM:
         self._executor = executor
         self._adapters = adapters or LoraManager(None, None)
         self._request_ids = itertools.count(1)
-        self._finalizer = weakref.finalize(self, _shut_down, executor, after_shutdown)  # On deletion, and at exit.
+        self._process = OwningProcess()
+        # It runs on deletion, and at exit.
+        self._finalizer = weakref.finalize(self, _shut_down, self._process, executor, after_shutdown)
 
     def generate(
         self,
@@ -121,8 +131,9 @@ class TorchLLM:
         all_params = _per_prompt("sampling_params", sampling_params, len(prompts))
         salts = _per_prompt("cache_salt", cache_salt, len(prompts))
         loras = _per_prompt("lora_request", lora_request, len(prompts))
+        checked: _CheckedParams = {}
         jobs = [
-            partial(self._prepare, prompt, params, salt, lora, streaming=False)
+            partial(self._prepare, prompt, params, checked, salt, lora, streaming=False)
             for prompt, params, salt, lora in zip(prompts, all_params, salts, loras, strict=True)
         ]
         results = self._run_all(jobs, is_batch, use_tqdm, return_errors)
@@ -132,6 +143,7 @@ class TorchLLM:
         self, jobs: Sequence[Callable[[], _Prepared]], is_batch: bool, use_tqdm: bool, return_errors: bool
     ) -> list[RequestOutput | RequestError]:
         """Prepares every request, then submits them together, and waits for them all."""
+        self._process.check()
         requests: list[Request] = []
         results: list[RequestOutput | RequestError] = []
         for number, prepare in enumerate(jobs):
@@ -203,7 +215,8 @@ class TorchLLM:
             trace_headers=trace_headers,
             scheduling_params=scheduling_params,
         )
-        request, result = self._prepare(inputs, sampling_params, cache_salt, lora_request, streaming, on_update)
+        self._process.check()
+        request, result = self._prepare(inputs, sampling_params, {}, cache_salt, lora_request, streaming, on_update)
         self._executor.submit([request])
         return result
 
@@ -211,17 +224,16 @@ class TorchLLM:
         self,
         prompt: Prompt,
         params: SamplingParams | None,
+        checked: _CheckedParams,
         cache_salt: str | None,
         lora: Any,
         streaming: bool,
         on_update: Callable[[EngineOutput], None] | None = None,
     ) -> _Prepared:
-        if not isinstance(params, SamplingParams | None):
-            raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
-        try:
-            params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
-        except OptionError as error:
-            raise InvalidRequestError(str(error)) from None
+        if id(params) not in checked:
+            checked[id(params)] = self._check_params(params)
+        shared_params, rules = checked[id(params)]
+        params = copy(shared_params)  # An input processor or an executor may edit it.
         token_ids, multimodal_data = self._process_input(prompt, params)
         queue = OutputQueue()
         send: Callable[[EngineOutput], None] = queue.put
@@ -236,8 +248,18 @@ class TorchLLM:
             send,
             multimodal_data,
             self._adapter(lora),
+            rules if _has_same_fields(params, shared_params) else None,
         )
         return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, queue, self._abort)
+
+    def _check_params(self, params: SamplingParams | None) -> tuple[SamplingParams, TokenRules]:
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        try:
+            params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
+        except OptionError as error:
+            raise InvalidRequestError(str(error)) from None
+        return params, self._builder.rules.get(params)
 
     def _process_input(
         self, prompt: Prompt, params: SamplingParams
@@ -301,6 +323,7 @@ class TorchLLM:
         Returns:
             The request's handle, which has the `embedding` once it has finished.
         """
+        self._process.check()
         request, result = self._prepare_embedding(inputs, EmbeddingParams(**options), lora_request)
         self._executor.submit([request])
         return result
@@ -347,6 +370,7 @@ class TorchLLM:
             OptionError: If the LLM was started without LoRA, or the adapter's rank is above the limit.
             CheckpointError: If the adapter cannot be read, or does not fit the model.
         """
+        self._process.check()
         return self._adapters.load(name, path)
 
     def unload_adapter(self, name: str) -> None:
@@ -355,6 +379,7 @@ class TorchLLM:
         Raises:
             OptionError: If no adapter has that name.
         """
+        self._process.check()
         self._adapters.unload(name)
 
     @property
@@ -368,10 +393,12 @@ class TorchLLM:
         Args:
             timeout: The most seconds to wait for a record while requests are open. None waits without limit.
         """
+        self._process.check()
         return self._executor.drain_stats(timeout)
 
     async def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[dict[str, Any]]:
         """Yields the records of `get_stats`, without blocking the event loop."""
+        self._process.check()
         for record in await asyncio.to_thread(self.get_stats, timeout):
             yield record
 
@@ -392,7 +419,7 @@ class TorchLLM:
         return self._executor.failure
 
     def shutdown(self) -> None:
-        """Fails the open requests and frees the model. Calling it again does nothing."""
+        """Fails the open requests and frees the model. Calling it again, or in a fork, does nothing."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -405,15 +432,22 @@ class TorchLLM:
         raise RuntimeError("An LLM cannot be pickled or copied. Pass its arguments instead, and make a new one.")
 
 
-def _shut_down(executor: GenerationExecutor, afterwards: Callable[[], None]) -> None:
+def _shut_down(process: OwningProcess, executor: GenerationExecutor, afterwards: Callable[[], None]) -> None:
+    if not process.is_current:  # A fork shares its sockets with the process that goes on using them.
+        return
     # The garbage collector may call this on one of the threads that it would wait for.
     if threading.current_thread().name.startswith("autodeploy-"):
-        threading.Thread(target=_shut_down, args=(executor, afterwards)).start()
+        threading.Thread(target=_shut_down, args=(process, executor, afterwards)).start()
         return
     try:
         executor.shutdown()
     finally:
         afterwards()
+
+
+def _has_same_fields(params: SamplingParams, other: SamplingParams) -> bool:
+    """Whether every field holds the very same object in both."""
+    return all(map(operator.is_, _get_fields(params), _get_fields(other)))
 
 
 def _put_and_notify(queue: OutputQueue, on_update: Callable[[EngineOutput], None], update: EngineOutput) -> None:

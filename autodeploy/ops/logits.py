@@ -5,6 +5,7 @@ from torch import Tensor
 
 FEW_TOP = 20  # So many of the likeliest tokens cost little more than one.
 _MASKED_AT_ONCE = 32  # Rows. A mask is spread out to the size of its logits.
+_SCORED_AT_ONCE = 2**22  # Logits. Scoring makes several copies of them.
 
 
 def penalize(logits: Tensor, seen: Tensor, table: Tensor, penalties: Tensor) -> None:
@@ -51,8 +52,13 @@ def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
     rows, tokens = table.unbind(1)
     if len(sampled):
         tokens = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
+    num_rows = max(1, _SCORED_AT_ONCE // logits.shape[1])
+    parts = zip(rows.split(num_rows), tokens.split(num_rows), strict=True)
+    return torch.cat([_score_rows(logits.index_select(0, part), part_tokens, top) for part, part_tokens in parts])
+
+
+def _score_rows(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
     width = logits.shape[1]
-    logits = logits.index_select(0, rows)
     chosen = tokens.long().clamp(0, width - 1).unsqueeze(1)
     ranks = (logits > logits.gather(1, chosen)).sum(1, keepdim=True, dtype=torch.int32) + 1
     # The order of ties depends on how many are asked for, and must not depend on the other rows' requests.

@@ -9,6 +9,7 @@ from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, OptionError
 from autodeploy.llmapi.result import OutputQueue, RequestOutput
 from autodeploy.shim.stepwise.args import EngineArgs
+from autodeploy.utils.fork import OwningProcess
 
 if TYPE_CHECKING:
     from autodeploy import TorchLLM
@@ -60,6 +61,7 @@ class EngineBase:
         self.tokenizer = llm.tokenizer
         self._seeds = None if seed is None else random.Random(int(seed))
         self._owns_llm = False
+        self._process = OwningProcess()
         self._open: dict[str, RequestOutput] = {}
 
     @classmethod
@@ -88,7 +90,9 @@ class EngineBase:
         return engine
 
     def shutdown(self) -> None:
-        """Aborts the open requests, and shuts the LLM down if this engine made it."""
+        """Aborts the open requests, and shuts the LLM down if this engine made it. In a fork it does nothing."""
+        if not self._process.is_current:
+            return
         for request_id in list(self._open):
             self._abort(request_id)
         if self._owns_llm:

@@ -77,6 +77,7 @@ class LLMEngine(EngineBase):
         Raises:
             RequestError: If a request has failed. That request is then gone, and the others lose nothing.
         """
+        self._process.check()
         with self._changed:
             self._changed.wait_for(lambda: not self._unread or any(self._unread.values()))
             advanced_ids = [request_id for request_id, unread in self._unread.items() if unread]
@@ -117,6 +118,7 @@ class LLMEngine(EngineBase):
             result.abort()
 
     def _forget(self, request_id: str) -> RequestOutput | None:
+        self._process.check()
         with self._changed:
             self._unread.pop(request_id, None)
             self._changed.notify_all()  # Another thread may be in `step`.

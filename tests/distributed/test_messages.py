@@ -20,8 +20,10 @@ from autodeploy.distributed.host import HostResources
 from autodeploy.distributed.placement import RankPlacement
 from autodeploy.distributed.rendezvous import RendezvousInfo
 from autodeploy.distributed.serialization import PLAIN_DATA, UnknownMessageError
+from autodeploy.engine.bad_words import BadWords
 from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
 from autodeploy.engine.request import Request
+from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.executor import messages as replica
 from autodeploy.executor import rank_main
 from autodeploy.executor.remote import RemoteExecutor, ReplicaServer
@@ -92,7 +94,7 @@ def full_request():
     return Request(
         id=3,
         prompt=[1, 2],
-        params=SamplingParams(max_tokens=5, stop=["a"]),
+        params=SamplingParams(max_tokens=5, seed=1),
         max_length=7,
         salt=b"salt",
         streaming=True,
@@ -100,8 +102,8 @@ def full_request():
         decoder=Mock(),
         end_ids=frozenset({1}),
         stop_ids=frozenset({2}),
-        stop_words={"a": [4]},
-        bad_words=[[5]],
+        stop_words=StopStrings(["a"], {"a": [4]}),
+        bad_words=BadWords(array("i", [5]), [[6, 7]]),
         bias=MATRIX[0],
         mm_inputs=MultimodalInputs([Tile(b"key", {"pixels": MATRIX}, [0])], [range(2)]),
         grammar=Mock(lark="start: /a/"),

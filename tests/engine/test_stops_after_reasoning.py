@@ -9,6 +9,7 @@ import pytest
 from autodeploy import SamplingParams
 from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.request import Request
+from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.engine.text_buffer import TextBuffer
 
 MARKERS = ("<think>", "</think>")
@@ -21,7 +22,7 @@ def generate(pieces, prompt="Hi", streams=False, special=(), **fields):
     params = SamplingParams(**{"reasoning_markers": MARKERS} | fields)
     request = Request(0, [0], params, 1000, b"", streams, print)
     request.decoder = Decoder(lambda tokens: "".join(vocabulary[token] for token in tokens), skipped, is_fast=True)
-    request.stop_words = {stop: [] for stop in params.stop}
+    request.stop_words = StopStrings(params.stop, {})
     token_ids = [0]
     buffer = TextBuffer(request, token_ids)
     outputs = []
@@ -30,7 +31,7 @@ def generate(pieces, prompt="Hi", streams=False, special=(), **fields):
         token_ids.append(token)
         buffer.append(token)
         if token > (params.min_tokens or 0):
-            stop = buffer.cut_at_stop_string()
+            stop = buffer.cut_at_stop_string(request.stop_words)
         if stop:
             break
         if streams:

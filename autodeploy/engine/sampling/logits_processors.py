@@ -118,35 +118,31 @@ class _BannedTokens:
         self._token_ids = sequence.token_ids
         self._ngram_size = request.params.no_repeat_ngram_size
         self._min_length = len(request.prompt) + (request.params.min_tokens or 0)
-        self._final_ids = array("i", request.final_ids)
-        # The tokens that may not follow a prefix, by the length of that prefix and then by its tokens.
-        self._banned_after: dict[int, dict[tuple[int, ...], array[int]]] = {}
-        for bad_word in request.bad_words:
-            prefix = tuple(bad_word[:-1])
-            by_prefix = self._banned_after.setdefault(len(prefix), {})
-            by_prefix.setdefault(prefix, array("i")).append(bad_word[-1])
+        self._final_ids = array("i", request.final_ids if request.params.min_tokens else ())
+        self._bad_words = request.bad_words
+        self._seen_after: dict[tuple[int, ...], array[int]] = {}  # The last tokens of the n-grams, by the others.
         self._seen_ngrams: set[tuple[int, ...]] = set()
         self._num_seen_tokens = 0
 
     def add_to(self, banned: "array[int]") -> None:
         """Appends the tokens that are banned now."""
         token_ids = self._token_ids
-        if self._ngram_size:
-            self._ban_new_ngrams(self._ngram_size)
-        for length, by_prefix in self._banned_after.items():
-            prefix = tuple(token_ids[-length:]) if length else ()
-            tokens = by_prefix.get(prefix)
+        size = self._ngram_size
+        if size and len(token_ids) >= size:
+            self._add_new_ngrams(size)
+            tokens = self._seen_after.get(tuple(token_ids[len(token_ids) - size + 1 :]))
             if tokens:
                 banned += tokens
+        if self._bad_words:
+            self._bad_words.add_to(banned, token_ids)
         if len(token_ids) < self._min_length:
             banned += self._final_ids
 
-    def _ban_new_ngrams(self, size: int) -> None:
+    def _add_new_ngrams(self, size: int) -> None:
         token_ids = self._token_ids
-        by_prefix = self._banned_after.setdefault(size - 1, {})
         for stop in range(max(size, self._num_seen_tokens + 1), len(token_ids) + 1):
             ngram = tuple(token_ids[stop - size : stop])
             if ngram not in self._seen_ngrams:
                 self._seen_ngrams.add(ngram)
-                by_prefix.setdefault(ngram[:-1], array("i")).append(ngram[-1])
+                self._seen_after.setdefault(ngram[:-1], array("i")).append(ngram[-1])
         self._num_seen_tokens = len(token_ids)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.core.step_input import future_token_id, future_token_ids
+from autodeploy.engine.logit_rows import LogitRows
 from autodeploy.engine.sampling.logits_processors import Failures, LogitsProcessors
 from autodeploy.engine.sampling.logprobs import LogprobQuery, PendingLogprobs, compute_logprobs
 from autodeploy.engine.sampling_state import settings_table
@@ -43,8 +44,8 @@ class SamplerOutput:
     failures: Failures = field(default_factory=dict)  # It is complete after `read`.
     logprobs: list[PendingLogprobs] = field(default_factory=list)
     advance_matchers: Callable[[list[int]], None] | None = None  # Gives the new tokens to the grammar matchers.
-    # Logits that requests have asked for: pieces along the first axis, and the list that each is appended to.
-    returned_logits: list[tuple[Tensor, list[list[Tensor]]]] = field(default_factory=list)
+    # Logits that requests have asked for: pieces along the first axis, and what each is appended to.
+    returned_logits: list[tuple[Tensor, list[LogitRows]]] = field(default_factory=list)
 
     def read(self) -> list[int]:
         """Waits for the device, gives the sequences their logprobs and logits, and returns the tokens."""
@@ -58,7 +59,7 @@ class SamplerOutput:
             logprobs.deliver(tokens)
         for pieces, receivers in self.returned_logits:
             for piece, receiver in zip(pieces, receivers, strict=True):
-                receiver.append(piece.clone())  # Out of pinned memory.
+                receiver.append(piece)
         return tokens
 
     def _fail_rows_without_token(self, tokens: list[int]) -> None:
