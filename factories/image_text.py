@@ -107,10 +107,24 @@ def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
         return image_factory
     if not image_factory.has_processor:
         return text_factory
-    try:
-        if not image_factory.skip_loading_weights:
-            image_factory.open_checkpoint(image_factory.build_model("meta"), warns=False)
-    except (CheckpointError, DeploymentError) as error:
+    if image_factory.skip_loading_weights:
+        return image_factory
+    error = _why_text_only(image_factory)
+    if error:
         logger.info("%r is loaded as a text model. %s", options["model"], error)
         return text_factory
     return image_factory
+
+
+def _why_text_only(factory: AutoModelForImageTextToTextFactory) -> Exception | None:
+    """Returns why the whole vision-language model cannot be built or given its weights, or None if it can."""
+    try:
+        module = factory.build_model("meta")
+    except DeploymentError as error:
+        return error
+    factory.prefetch_checkpoint()  # A download that fails says nothing about the model, so its error is raised.
+    try:
+        factory.open_checkpoint(module, warns=False)
+    except (CheckpointError, DeploymentError) as error:
+        return error
+    return None

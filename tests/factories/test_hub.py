@@ -55,6 +55,14 @@ def test_offline_what_transformers_has_cached_is_enough(hub, sharded, reference,
     assert_same_weights(factory.open_model(), reference)
 
 
+def test_the_cache_is_used_when_the_hub_is_down(hub, sharded, reference):
+    (sharded / "LICENSE.txt").write_text("")
+    AutoModelForCausalLM.from_pretrained(NAME)
+    hub.shutdown()
+    hub.server_close()
+    assert_same_weights(open_model(NAME), reference)
+
+
 def test_offline_weights_that_are_not_cached_are_an_error(hub, sharded, monkeypatch):
     snapshot_download(NAME, allow_patterns=["*.json", "model-00001*"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
