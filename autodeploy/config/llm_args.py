@@ -111,6 +111,7 @@ class LoraConfig(BaseModel):
     Args:
         max_loras: The most adapters that the running requests can use at once, and so the most in one step.
         max_cpu_loras: The most adapters that are kept in host memory, as read from their files.
+        max_cpu_gb: The most memory that they take together, in float32. One adapter is kept however large it is.
         max_lora_rank: Adapters of a higher rank are rejected.
         lora_dir: Adapters that are read and checked at start-up.
         lora_ckpt_source: The adapters' format. Only "hf", which is PEFT's, is supported.
@@ -122,6 +123,7 @@ class LoraConfig(BaseModel):
 
     max_loras: Annotated[int, Field(gt=0, le=1024)] = 8
     max_cpu_loras: PositiveInt = 32
+    max_cpu_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 8
     max_lora_rank: PositiveInt | None = None
     lora_dir: list[Annotated[str, BeforeValidator(path_text)]] = []
     lora_ckpt_source: Literal["hf"] = "hf"
