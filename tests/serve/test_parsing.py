@@ -12,7 +12,7 @@ from autodeploy.engine.structured_output.grammar import GrammarCompiler, Grammar
 from autodeploy.errors import InvalidRequestError
 from autodeploy.serve.parsing import AnswerFormat
 from tests.support import chat_tokenizers, tiny
-from tests.support.chat_tokenizers import loaded, read, tools
+from tests.support.chat_tokenizers import both_ways, loaded, read, tools
 
 tokenizer = cache(chat_tokenizers.tokenizer)
 QUESTION = [{"role": "user", "content": "Hi"}]
@@ -41,12 +41,6 @@ def written(family, *calls, content=""):
     render = tokenizer(family).apply_chat_template
     whole = render([*QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}], tokenize=False)
     return whole.removeprefix(render(QUESTION, tokenize=False, add_generation_prompt=True)).removesuffix("<|im_end|>")
-
-
-def both_ways(plan, text, prompt=()):
-    whole = read(plan, [text], prompt)
-    assert read(plan, [*text, ""], prompt) == whole
-    return whole
 
 
 def allows(family, plan, text, **options):
@@ -141,7 +135,7 @@ def test_the_prompt_decides_where_reasoning_starts(family):
     made = plan(family, tools())
     for text, options in [(f"<think>\n{thought}", {}), (thought, {"enable_thinking": True})]:
         assert both_ways(made, f"{text}\n</think>\n\nNo.", prompt(family, **options)) == ("No.", thought, [])
-        assert both_ways(made, text, prompt(family, **options)) == ("", thought, [])
+        assert both_ways(made, text, prompt(family, **options)) == ("", "Maybe", [("time", "{}")])
     assert both_ways(made, "<think>a", prompt(family, enable_thinking=False)) == ("<think>a", "", [])
 
 
@@ -197,6 +191,7 @@ def test_any_chunking_of_any_text_gives_the_same_answer(family):
         made = plan(family, tools())
         sample = written(family, OSLO, TIME)
     noise = ["<think>", "</think>", "[THINK]", "[/THINK]", "<s>", "\n", " ", "x", "{", "}", '"', "\\", ";", "<", "["]
+    noise += ["</parameter>", "<parameter=days>", "</function>", "<function=time>", "'", ",", "Tr", "\x1c"]
     generator = random.Random(0)
     num_calls = 0
     for _ in range(250):
@@ -206,8 +201,10 @@ def test_any_chunking_of_any_text_gives_the_same_answer(family):
             other = generator.randrange(len(text) + 1)
             text = text[:at] + generator.choice([*noise, sample]) + text[generator.choice([at, at, other]) :]
         cuts = sorted(generator.choices(range(len(text) + 1), k=generator.randrange(12)))
-        whole = both_ways(made, text)
-        assert read(made, [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]) == whole, text
+        is_complete = generator.random() < 0.5
+        whole = both_ways(made, text, is_complete=is_complete)
+        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        assert read(made, pieces, is_complete=is_complete) == whole, text
         num_calls += bool(whole[2])
     assert 60 < num_calls < 240
 
@@ -359,7 +356,7 @@ def test_a_model_with_random_weights_makes_valid_calls_in_every_format(tmp_path)
     shared.add_tokens(["<tool_call>", "</tool_call>"])
     with LLM(tiny.save(tmp_path, vocab_size=280), tokenizer=shared, mode="transformers") as llm:
         for template, *_ in chat_tokenizers.FAMILIES.values():
-            made = AnswerFormat(shared, re.sub("think>|THINK", "", template)).plan(offered, "required", False)
+            made = AnswerFormat(shared, re.sub("think>|THINK]", "", template)).plan(offered, "required", False)
             for content, _, calls in answers(llm, made, "Hi", max_tokens=390, temperature=1, seed=1, n=2):
                 ((name, arguments),) = loaded(calls)
                 assert (content, name, type(arguments["hot"])) == ("", "f", bool)

@@ -32,7 +32,8 @@ _MISTRAL = (
 )
 _ARRAY = "{% if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}"
 _NAMED = (
-    "{# [THINK] #}{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
+    "{{ '[THINK]' + m.reasoning_content + '[/THINK]' if m.reasoning_content }}"
+    "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
     "{{ c.function.arguments | tojson }}{% endfor %}"
 )
 _QWEN_TOKENS = ["<|im_start|>", "<|im_end|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]
@@ -68,14 +69,15 @@ def tools(**options):
     return [{"type": "function", "function": function | options} for function in functions]
 
 
-def read(plan, pieces, prompt=()):
+def read(plan, pieces, prompt=(), is_complete=False):
     """The content, the reasoning and the calls that a stream of these pieces adds up to."""
     parser = plan.parser(list(prompt))
     content = ""
     reasoning = ""
     calls = []
     for number, piece in enumerate(pieces, 1):
-        delta = parser.feed(piece, number == len(pieces))
+        is_last = number == len(pieces)
+        delta = parser.feed(piece, is_last, is_last and is_complete)
         content = content + delta.content
         reasoning = reasoning + delta.reasoning
         for call in delta.tool_calls:
@@ -84,6 +86,13 @@ def read(plan, pieces, prompt=()):
                 calls.append((call.name, ""))
             calls[call.index] = (calls[call.index][0], calls[call.index][1] + call.arguments)
     return content, reasoning, calls
+
+
+def both_ways(plan, text, prompt=(), is_complete=False):
+    """What `read` gives for the whole text, which must be what it gives for one character at a time."""
+    whole = read(plan, [text], prompt, is_complete)
+    assert read(plan, [*text, ""], prompt, is_complete) == whole
+    return whole
 
 
 def loaded(calls):

@@ -3,19 +3,37 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from autodeploy import GuidedDecodingParams
-from autodeploy.config.guided_decoding import PROMPT_END_TOKENS, ReasoningState, as_format, reasoning_state
-from autodeploy.errors import InvalidRequestError
+from autodeploy.config.guided_decoding import (
+    PROMPT_END_TOKENS,
+    GrammarError,
+    ReasoningState,
+    as_format,
+    reasoning_state,
+)
+from autodeploy.errors import InvalidRequestError, OptionError
 from autodeploy.serve.parsing import structural_tags
-from autodeploy.serve.parsing.deltas import AnswerParser, any_of
-from autodeploy.serve.parsing.formats import LLAMA3, PLAIN, PYTHON_TAG, find_reasoning_format, find_tool_call_format
-from autodeploy.serve.parsing.stream_parser import ParserConfig, StreamParser
+from autodeploy.serve.parsing.deltas import AnswerParser
+from autodeploy.serve.parsing.detection import TemplateProbe
+from autodeploy.serve.parsing.formats import (
+    LLAMA3,
+    PLAIN,
+    PYTHON_TAG,
+    RESPONSE_TEMPLATE,
+    choose_tool_call_format,
+    named_reasoning_format,
+)
+from autodeploy.serve.parsing.reader import Pattern, literal
+from autodeploy.serve.parsing.reasoning_parser import ReasoningParser
+from autodeploy.serve.parsing.response_template import ResponseTemplate
+from autodeploy.serve.parsing.stream_parser import ParserConfig, StreamParser, call_openings
 from autodeploy.serve.parsing.structural_tags import Format
-from autodeploy.serve.parsing.tokenizer_parsers import ResponseSchemaParser, ResponseTemplateParser, declared_reasoning
+from autodeploy.serve.parsing.tokenizer_parsers import ResponseSchemaParser, ResponseTemplateParser
 from autodeploy.serve.parsing.tools import Tool, ToolPolicy, read_tool_policy
 
 logger = logging.getLogger(__name__)
@@ -43,8 +61,8 @@ class AnswerPlan:
 class AnswerFormat:
     """How one model writes tool calls and reasoning.
 
-    A parser that is named wins over a format that the tokenizer declares, and that wins over the format that the chat
-    template shows.
+    A parser that is named wins over a known format that the chat template writes, and that wins over a format that
+    the tokenizer declares.
 
     Args:
         tokenizer: The model's tokenizer.
@@ -53,7 +71,7 @@ class AnswerFormat:
         reasoning_parser: The name of a reasoning format, or None to detect it.
 
     Raises:
-        OptionError: If a name is unknown.
+        OptionError: If a name is unknown, or asks for a response template that the tokenizer lacks.
     """
 
     def __init__(
@@ -63,31 +81,36 @@ class AnswerFormat:
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        template = chat_template or getattr(tokenizer, "chat_template", None) or ""
-        if isinstance(template, dict):
-            template = "".join(template.values())
+        probe = TemplateProbe(tokenizer, chat_template or getattr(tokenizer, "chat_template", None) or "")
         self._tokenizer = tokenizer
-        self._known_call_format = find_tool_call_format(template, tool_parser)
+        self._known_call_format = choose_tool_call_format(tool_parser, probe.tool_call_format())
         self._call_format = self._known_call_format or PLAIN
-        self._reasoning = find_reasoning_format(template, reasoning_parser)
+        if reasoning_parser is None:
+            self._reasoning = probe.reasoning_format()
+        else:
+            self._reasoning = named_reasoning_format(reasoning_parser)
         self._has_warned = False
 
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
         self._added_tokens = {token.content for token in added}
         self._special_tokens = {token.content for token in added if token.special}
         self._special_tokens.update(getattr(tokenizer, "all_special_tokens", ()))
-        self._added_pattern = any_of(self._added_tokens)
-        self._special_pattern = any_of(self._special_tokens)
+        self._special_pattern = literal(*self._special_tokens) if self._special_tokens else None
 
-        self._uses_response_template = False
-        uses_response_schema = False
+        self._response_template: ResponseTemplate | None = None  # Only if it is in use.
+        self._schema_markers: Pattern | None = None  # Only if the response schema is in use.
+        wants_response_template = str(tool_parser).lower() == RESPONSE_TEMPLATE
         if hasattr(tokenizer, "get_response_parser") and tokenizer.response_template:
-            self._reasoning = self._reasoning or declared_reasoning(tokenizer.response_template)
-            is_overridden = tool_parser or (self._known_call_format and reasoning_parser)
-            self._uses_response_template = not is_overridden
-        elif getattr(tokenizer, "response_schema", None):
-            uses_response_schema = not self._known_call_format  # A schema cannot stream, so it is the last choice.
-        self._uses_tokenizer_parser = self._uses_response_template or uses_response_schema
+            declared = ResponseTemplate(tokenizer, self._added_tokens, self._reasoning, probe.pads_values())
+            self._reasoning = declared.reasoning
+            is_all_known = self._known_call_format and (self._reasoning or not declared.has_reasoning)
+            if wants_response_template or not (tool_parser or is_all_known):
+                self._response_template = declared
+        elif wants_response_template:
+            raise OptionError(f"tool_parser={tool_parser!r} needs a tokenizer that has one. Leave it unset.")
+        elif getattr(tokenizer, "response_schema", None) and not self._known_call_format:
+            self._schema_markers = literal(*self._added_tokens)
+        self._uses_tokenizer_parser = bool(self._response_template or self._schema_markers)
 
     def plan(
         self,
@@ -116,10 +139,6 @@ class AnswerFormat:
         content = as_format(guided) if guided else None
         starts_in_reasoning = self._reasoning is not None and self._reasoning.has_begun_in(prefill)
 
-        markers = None
-        if self._reasoning:
-            markers = ("" if starts_in_reasoning else self._reasoning.begin, self._reasoning.end)
-
         if guided is not None and guided.structural_tag is not None:
             _check_fits_structural_tag(policy)
             tool_grammars = []
@@ -128,23 +147,32 @@ class AnswerFormat:
         self._warn_if_format_is_unknown(policy)
 
         if tool_grammars:
-            guided = self._constraint(tool_grammars[0], starts_in_reasoning)
+            guided = self._constraint(tool_grammars[0], policy, starts_in_reasoning)
         elif content and self._reasoning:
-            guided = self._constraint(content, starts_in_reasoning)
+            guided = self._constraint(content, policy, starts_in_reasoning)
         elif not content and self._uses_tokenizer_parser:
-            parser = partial(self._tokenizer_parser, policy)
+            parser = partial(self._tokenizer_parser, policy, starts_in_reasoning)
+            content_begin = self._response_template.content_begin if self._response_template else ""
+            markers = self._reasoning_markers(starts_in_reasoning, content_begin)
             return AnswerPlan(guided, skip_special_tokens=False, parser=parser, reasoning_markers=markers)
 
         looser = [grammar for grammar in tool_grammars[1:] if grammar != tool_grammars[0]]
-        config = ParserConfig(self._reasoning, self._call_format, policy.allowed, has_response_format=bool(content))
+        config = ParserConfig(self._call_format, policy.allowed, policy.is_single, has_response_format=bool(content))
         needs_special_tokens = self._has_special_markers(config)
         return AnswerPlan(
             guided_decoding=guided,
             skip_special_tokens=not needs_special_tokens,
             parser=partial(self._stream_parser, config, starts_in_reasoning, needs_special_tokens),
-            looser_guides=[self._constraint(grammar, starts_in_reasoning) for grammar in looser],
-            reasoning_markers=markers,
+            looser_guides=[self._constraint(grammar, policy, starts_in_reasoning) for grammar in looser],
+            reasoning_markers=self._reasoning_markers(starts_in_reasoning),
         )
+
+    def _reasoning_markers(self, has_begun: bool, content_begin: str = "") -> tuple[str, str] | None:
+        """Returns the texts before the reasoning and before the content, as `SamplingParams` takes them."""
+        if not self._reasoning:
+            return None
+        begin = "" if has_begun else self._reasoning.begin
+        return begin, content_begin or self._reasoning.end
 
     def _tool_grammars(self, policy: ToolPolicy, content: Format | None) -> list[Format]:
         """Returns the grammar that enforces the policy and then its looser variants, or none if it needs no grammar."""
@@ -158,7 +186,12 @@ class AnswerFormat:
                 return []
             if not (policy.is_strict or policy.is_single or policy.is_restricted or content):
                 return []
-        return [self._grammar_with_calls(tools, policy, content) for tools in _loosening_steps(policy.allowed)]
+        *stricter, loosest = _loosening_steps(policy.allowed)
+        grammars = []
+        for tools in stricter:
+            with suppress(GrammarError):
+                grammars.append(self._grammar_with_calls(tools, policy, content))
+        return [*grammars, self._grammar_with_calls(loosest, policy, content)]
 
     def _grammars_without_calls(self) -> list[Format]:
         """For tool_choice='none', forbids the marker that opens a call, if that is a token of its own."""
@@ -182,15 +215,17 @@ class AnswerFormat:
             options.append(structural_tags.sequence(PYTHON_TAG, structural_tags.calls(call_format, tools, is_single)))
         return structural_tags.either(*options)
 
-    def _constraint(self, grammar: Format, starts_in_reasoning: bool) -> GuidedDecodingParams:
+    def _constraint(self, grammar: Format, policy: ToolPolicy, starts_in_reasoning: bool) -> GuidedDecodingParams:
         """Makes a structural tag of a grammar. If the model reasons, the grammar applies after the reasoning."""
         if self._reasoning:
-            reasoning = {
+            reasoning: Format = {
                 "type": "reasoning",
                 "begin": self._reasoning.begin,
                 "end": self._reasoning.end,
                 "has_begun": starts_in_reasoning,
             }
+            if policy.is_strict and self._call_format.begin:  # A call in the reasoning would escape its schema.
+                reasoning["excludes"] = [self._call_format.begin]
             grammar = structural_tags.sequence(reasoning, grammar)
         try:
             tag = json.dumps({"type": "structural_tag", "format": grammar}, ensure_ascii=False, separators=(",", ":"))
@@ -210,33 +245,50 @@ class AnswerFormat:
         markers = []
         if config.tools:
             markers += config.call_format.markers
-        if config.reasoning:
-            markers += [config.reasoning.begin, config.reasoning.end]
+        if self._reasoning:
+            markers += [self._reasoning.begin, self._reasoning.end]
         return any(token in marker for token in self._special_tokens for marker in markers)
 
     def _stream_parser(
         self, config: ParserConfig, starts_in_reasoning: bool, sees_special_tokens: bool, prompt: list[int]
     ) -> AnswerParser:
-        if not config.reasoning and not config.tools:
-            return AnswerParser()
-        state: ReasoningState = "over"
-        if starts_in_reasoning:
-            state = "begun"
-        elif config.reasoning:
-            prompt_end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
-            state = reasoning_state(prompt_end, config.reasoning.begin, config.reasoning.end)
         hidden = None
         # Under a response_format, what looks like a special token is text that the format asks for.
         if sees_special_tokens and not config.has_response_format:
             hidden = self._special_pattern
-        return StreamParser(config, state, hidden)
+        make_parser: Callable[[], AnswerParser] = partial(AnswerParser, hidden)
+        openings = []
+        if config.tools:
+            make_parser = partial(StreamParser, config, hidden)
+            openings = call_openings(config.call_format)
+        state = self._reasoning_state(starts_in_reasoning, prompt)
+        if not self._reasoning or state == "over":
+            return make_parser()
+        return ReasoningParser(self._reasoning, state, make_parser, openings, hidden)
 
-    def _tokenizer_parser(self, policy: ToolPolicy, prompt: list[int]) -> AnswerParser:
+    def _tokenizer_parser(self, policy: ToolPolicy, starts_in_reasoning: bool, prompt: list[int]) -> AnswerParser:
         hidden = self._special_pattern
         has_short_ids = self._call_format.has_short_ids
-        if self._uses_response_template:
-            return ResponseTemplateParser(self._tokenizer, prompt, policy, hidden, has_short_ids)
-        return ResponseSchemaParser(self._tokenizer, self._added_pattern, policy, hidden, has_short_ids)
+        template = self._response_template
+        if not template:
+            return ResponseSchemaParser(self._tokenizer, self._schema_markers, policy, hidden, has_short_ids)
+        prefix = self._tokenizer.decode(prompt, skip_special_tokens=False)
+        state = self._reasoning_state(starts_in_reasoning, prompt)
+        if self._reasoning and state in ("open", "begun"):
+            prefix += self._reasoning.end  # transformers sees only what follows the reasoning.
+        make_parser = partial(ResponseTemplateParser, template, prefix, policy, hidden, has_short_ids)
+        if not self._reasoning or state == "over":
+            return make_parser()
+        openings = template.call_tokens if policy.allowed else []
+        return ReasoningParser(self._reasoning, state, make_parser, openings, hidden)
+
+    def _reasoning_state(self, starts_in_reasoning: bool, prompt: list[int]) -> ReasoningState:
+        if not self._reasoning:
+            return "over"
+        if starts_in_reasoning:
+            return "begun"
+        prompt_end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
+        return reasoning_state(prompt_end, self._reasoning.begin, self._reasoning.end)
 
 
 def _check_fits_structural_tag(policy: ToolPolicy) -> None:

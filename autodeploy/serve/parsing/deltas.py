@@ -1,11 +1,11 @@
 """The base class of the parsers, and the deltas that they return for each new piece of an answer."""
 
+import io
 import secrets
 import string
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import regex
+from autodeploy.serve.parsing.reader import Pattern
 
 
 @dataclass
@@ -36,14 +36,6 @@ class Delta:
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
 
-def any_of(texts: Iterable[str]) -> "regex.Pattern[str] | None":
-    """Returns a pattern that matches any of the texts, preferring the longest. It is None if there are none."""
-    escaped = [regex.escape(text) for text in sorted(texts, key=len, reverse=True)]
-    if not escaped:
-        return None
-    return regex.compile("|".join(escaped))
-
-
 class AnswerParser:
     """Parses one answer as it streams. This base class takes all of it as content.
 
@@ -54,8 +46,11 @@ class AnswerParser:
         has_short_ids: Whether the ids of calls must have 9 characters, as Mistral's templates demand.
     """
 
-    def __init__(self, hidden: "regex.Pattern[str] | None" = None, has_short_ids: bool = False) -> None:
-        self._delta = Delta()
+    def __init__(self, hidden: "Pattern | None" = None, has_short_ids: bool = False) -> None:
+        # The next delta. It collects in buffers, because a string is copied each time that it grows.
+        self._content = io.StringIO(newline="")
+        self._reasoning: list[str] = []
+        self._calls: list[tuple[ToolCallDelta, list[str]]] = []
         self._num_calls = 0
         self._is_complete = False
         self._has_short_ids = has_short_ids
@@ -75,10 +70,17 @@ class AnswerParser:
         """
         self._is_complete = is_complete
         self._read(text, is_last)
-        delta = self._delta
-        self._delta = Delta()
-        delta.content += self._drop_hidden("content", "", is_last)
-        delta.reasoning = self._drop_hidden("reasoning", delta.reasoning, is_last)
+        self._content.write(self._drop_hidden("content", "", is_last))
+        for call, pieces in self._calls:
+            call.arguments = "".join(pieces)
+        delta = Delta(
+            content=self._content.getvalue(),
+            reasoning=self._drop_hidden("reasoning", "".join(self._reasoning), is_last),
+            tool_calls=[call for call, _ in self._calls],
+        )
+        self._content = io.StringIO(newline="")
+        self._reasoning = []
+        self._calls = []
         return delta
 
     def _read(self, text: str, is_last: bool) -> None:
@@ -90,34 +92,41 @@ class AnswerParser:
             return text
         text = self._held[kind] + text
         self._held[kind] = ""
-        visible = ""
-        while text:
-            found = self._hidden.search(text, partial=not is_last)
+        visible = []
+        position = 0
+        while position < len(text):
+            found = self._hidden.search(text, position, partial=not is_last)
             if not found:
                 break
-            visible += text[: found.start()]
-            text = text[found.end() :]
+            visible.append(text[position : found.start()])
+            position = found.end()
             if found.partial:
                 self._held[kind] = found[0]
-        return visible + text
+        return "".join(visible) + text[position:]
 
     def _add_content(self, text: str) -> None:
-        self._delta.content += self._drop_hidden("content", text, is_last=False)
+        self._content.write(self._drop_hidden("content", text, is_last=False))
 
     def _add_reasoning(self, text: str) -> None:
-        self._delta.reasoning += text
+        self._reasoning.append(text)
 
     def _add_call(self, name: str, arguments: str = "") -> None:
         call_id = _random_id(9) if self._has_short_ids else f"call_{_random_id(24)}"
-        call = ToolCallDelta(self._num_calls, call_id, name, arguments, place=len(self._delta.content))
-        self._delta.tool_calls.append(call)
+        call = ToolCallDelta(self._num_calls, call_id, name, place=self._content.tell())
+        self._calls.append((call, [arguments]))
         self._num_calls += 1
 
     def _add_arguments(self, text: str) -> None:
-        if self._delta.tool_calls:
-            self._delta.tool_calls[-1].arguments += text
+        if self._calls:
+            self._calls[-1][1].append(text)
         elif text:
-            self._delta.tool_calls.append(ToolCallDelta(self._num_calls - 1, arguments=text))
+            self._calls.append((ToolCallDelta(self._num_calls - 1), [text]))
+
+    def _add_delta(self, delta: Delta) -> None:
+        """Adds what another parser has read, to a delta that has no content yet."""
+        self._content.write(delta.content)
+        self._reasoning.append(delta.reasoning)
+        self._calls += [(call, [call.arguments]) for call in delta.tool_calls]
 
 
 def _random_id(length: int) -> str:

@@ -1,4 +1,4 @@
-"""The formats in which models write tool calls and reasoning, and how to tell which one a model uses."""
+"""The formats in which models write tool calls and reasoning, and the names by which options choose them."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -63,52 +63,47 @@ PLAIN = ToolCallFormat("", "object")  # For a model whose own format is not know
 THINK = ReasoningFormat("<think>", "</think>")
 MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
 
+RESPONSE_TEMPLATE = "response_template"  # The `tool_parser` that stands for the tokenizer's own declaration.
 
-def find_tool_call_format(template: str, name: str | None) -> ToolCallFormat | None:
-    """Returns the tool-call format that is named, or else the one that the chat template shows.
+_TOOL_PARSERS = {
+    "hermes": HERMES,
+    "qwen3": HERMES,
+    "qwen3_coder": QWEN_XML,
+    "llama3_json": LLAMA3,
+    "mistral": MISTRAL,
+    RESPONSE_TEMPLATE: None,
+}
+_REASONING_PARSERS = {"deepseek-r1": THINK, "qwen3": THINK, "nano-v3": THINK, "mistral": MISTRAL_THINK}
+
+
+def choose_tool_call_format(name: str | None, detected: ToolCallFormat | None) -> ToolCallFormat | None:
+    """Returns the tool-call format that is named, or else the one that was detected.
 
     Args:
-        template: The text of the chat template.
         name: The value of `tool_parser`, if it is set.
-
-    Returns:
-        The format, or None if the template shows none that is known.
+        detected: The format that the chat template writes, if it is a known one.
 
     Raises:
         OptionError: If the name is unknown.
     """
-    mistral = MISTRAL_NAMED if ARGUMENTS in template else MISTRAL
-    if name is not None:
-        known = {"hermes": HERMES, "qwen3": HERMES, "qwen3_coder": QWEN_XML, "llama3_json": LLAMA3, "mistral": mistral}
-        return _named("tool_parser", name, known)
-    if MISTRAL.begin in template:
-        return mistral
-    if HERMES.begin in template:
-        if "<function=" in template and "<parameter=" in template:
-            return QWEN_XML
-        if '"arguments"' in template.replace("\\", ""):
-            return HERMES
-        return None  # Other families put bodies of their own between the same markers.
-    if "<|start_header_id|>" in template and '"parameters"' in template:
-        return LLAMA3
-    return None
+    if name is None:
+        return detected
+    named = _named("tool_parser", name, _TOOL_PARSERS)
+    if named is MISTRAL and detected is MISTRAL_NAMED:
+        return detected
+    return named or detected
 
 
-def find_reasoning_format(template: str, name: str | None) -> ReasoningFormat | None:
-    """Does for reasoning and `reasoning_parser` what `find_tool_call_format` does for tool calls."""
-    if name is not None:
-        known = {"deepseek-r1": THINK, "qwen3": THINK, "nano-v3": THINK, "mistral": MISTRAL_THINK}
-        return _named("reasoning_parser", name, known)
-    for candidate in (THINK, MISTRAL_THINK):
-        if candidate.begin in template or candidate.end in template:
-            return candidate
-    return None
+def named_reasoning_format(name: str) -> ReasoningFormat:
+    """Returns the format that a value of `reasoning_parser` stands for, or raises `OptionError`."""
+    return _named("reasoning_parser", name, _REASONING_PARSERS)
 
 
 def check_parser_names(tool_parser: str | None, reasoning_parser: str | None) -> None:
     """Raises `OptionError` if one of the two options has a value that is not known."""
-    find_tool_call_format("", tool_parser)
-    find_reasoning_format("", reasoning_parser)
+    choose_tool_call_format(tool_parser, None)
+    if reasoning_parser is not None:
+        named_reasoning_format(reasoning_parser)
 
 
 def _named(option: str, name: str, known: dict[str, _Format]) -> _Format:

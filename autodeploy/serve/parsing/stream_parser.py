@@ -1,340 +1,210 @@
-"""Parses the formats of formats.py from a stream of text.
-
-The parser is a generator that yields whenever it needs more text. So it reads like a parser of whole answers, and its
-result cannot depend on where the pieces end.
-"""
+"""Parses content, and tool calls in the formats of formats.py, from a stream of text."""
 
 import json
-from collections.abc import Callable, Generator
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import regex
 
-from autodeploy.config.guided_decoding import ReasoningState
 from autodeploy.serve.parsing.deltas import AnswerParser
-from autodeploy.serve.parsing.formats import ARGUMENTS, CALL_ID, PYTHON_TAG, ReasoningFormat, ToolCallFormat
-from autodeploy.serve.parsing.tools import NAME, Tool, listed_strings
+from autodeploy.serve.parsing.formats import ARGUMENTS, CALL_ID, PYTHON_TAG, ToolCallFormat
+from autodeploy.serve.parsing.json_arguments import read_object
+from autodeploy.serve.parsing.reader import SPACE, Pattern, Reader, Reading, literal
+from autodeploy.serve.parsing.tools import NAME, Tool
+from autodeploy.serve.parsing.value_types import parse_json
+from autodeploy.serve.parsing.xml_arguments import AFTER_FUNCTION, FUNCTION, FUNCTION_BEGIN, XmlArguments
 
-_Result = TypeVar("_Result")
-Reading = Generator[None, None, _Result]  # Run it with `yield from`, which gives its result.
-Sink = Callable[[str], None]
-
-_SPACE = " \t\r\n"
-# A pattern must not end in something optional, or it could match before all of it has come.
-_OBJECT_HEAD = rf'\s*\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)'
-_OBJECT_TAIL = r'\s*(?:,\s*"id"\s*:\s*"[^"]*"\s*)?\}'
-_OTHER_HEAD = r'\s*(?=\{\s*"(?:name|arguments|parameters|type)")'
-_NAMED_HEAD = rf"\s*({NAME})\s*(?:{regex.escape(CALL_ID)}\w*)?{regex.escape(ARGUMENTS)}\s*(?=\{{)"
+_OBJECT_HEAD = regex.compile(rf'\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)')
+_OBJECT_TAIL = regex.compile(r'(?:,\s*"id"\s*:\s*"[^"]*"\s*)?\}')
+_OTHER_HEAD = regex.compile(r"""(?=\{\s*["'](?:name|arguments|parameters|type)["'])""")
+_NAMED_HEAD = regex.compile(rf"({NAME})\s*(?:{regex.escape(CALL_ID)}\w*)?{regex.escape(ARGUMENTS)}\s*(?=\{{)")
+_PYTHON_TAG = literal(PYTHON_TAG)
+_SEPARATOR = literal(";", ",")
+_ARRAY_BEGIN = literal("[")
+_ARRAY_END = literal("]")
 
 
 @dataclass(frozen=True)
 class ParserConfig:
     """What a `StreamParser` looks for in an answer."""
 
-    reasoning: ReasoningFormat | None
     call_format: ToolCallFormat
     tools: dict[str, Tool]  # Those that may be called.
-    has_response_format: bool  # Then the content follows that format, so no call can be inside it.
+    is_single: bool = False  # Then any call but the first stays text.
+    has_response_format: bool = False  # Then the content follows that format, so no call can be inside it.
+
+
+def call_openings(call_format: ToolCallFormat) -> list[str]:
+    """Returns the texts with which a call may start in the middle of an answer, also if its marker is left out."""
+    if call_format.body == "xml":
+        return [call_format.begin, FUNCTION_BEGIN]
+    if call_format.end:
+        return [call_format.begin, '{"name"']
+    return [call_format.begin]
 
 
 class StreamParser(AnswerParser):
-    """Splits an answer into reasoning, content and tool calls.
+    """Splits an answer, after its reasoning, into content and tool calls.
 
     Args:
-        config: The formats and tools to look for.
-        state: Where the prompt has left the reasoning.
+        config: The format and the tools to look for.
         hidden: As for `AnswerParser`.
     """
 
-    def __init__(self, config: ParserConfig, state: ReasoningState, hidden: "regex.Pattern[str] | None") -> None:
+    def __init__(self, config: ParserConfig, hidden: "Pattern | None" = None) -> None:
         super().__init__(hidden, config.call_format.has_short_ids)
         self._config = config
         self._format = config.call_format
         self._tools = config.tools
-        self._text = ""  # The answer so far.
-        self._position = 0  # The text before this is parsed.
-        self._is_last = False
-        self._reading = self._answer(state)
+        self._begin = literal(self._format.begin)
+        self._end = literal(self._format.end)
+        self._markers = literal(self._format.begin, self._format.end)
+        self._reader = Reader()
+        self._tried = 0  # No whole object is read again from before here, which keeps the cost linear.
+        self._reading = self._answer()
 
     def _read(self, text: str, is_last: bool) -> None:
-        self._text += text
-        self._is_last = is_last
+        self._reader.add(text, is_last, self._is_complete)
         next(self._reading, None)
 
-    def _answer(self, state: ReasoningState) -> Reading[None]:
-        if self._config.reasoning and state != "over":
-            yield from self._reasoning(self._config.reasoning, state)
-        if self._tools:
-            yield from self._content_and_calls()
+    def _answer(self) -> Reading[None]:
+        yield from self._content_and_calls()
         while True:
-            self._add_content(self._advance(len(self._text)))
+            self._add_content(self._reader.rest())
             yield
-
-    def _reasoning(self, markers: ReasoningFormat, state: ReasoningState) -> Reading[None]:
-        if state == "ahead":
-            opening = yield from self._take_marker(markers.begin)
-            if not opening:
-                return
-        yield from self._skip("" if state == "begun" else _SPACE)
-        has_ended = yield from self._until(markers.end, self._add_reasoning)
-        if has_ended:
-            self._position = self._text.index(markers.end, self._position) + len(markers.end)
-            yield from self._skip("\n")
 
     def _content_and_calls(self) -> Reading[None]:
         """Parses for as long as another call may come."""
-        begin = self._format.begin
-        while True:
-            has_calls = yield from self._calls()
+        reader = self._reader
+        openings = literal(*call_openings(self._format))
+        while not (self._config.is_single and self._num_calls):
+            has_calls = yield from self._marked_calls()
             if has_calls:
-                yield from self._skip(_SPACE)
+                yield from reader.run(SPACE)
                 continue
-            if not begin or self._config.has_response_format:
+            if not self._format.begin or self._config.has_response_format:
                 return
-            false_start = yield from self._take_marker(begin)
+            start = reader.position
+            false_start = yield from reader.take(openings)
             if false_start:
-                self._add_content(false_start[0])
-            has_marker = yield from self._until(begin, self._add_content)
-            if not has_marker:
+                self._add_content(reader.slice(start, reader.position))
+            opening = yield from reader.until(openings, self._add_content)
+            if not opening:
                 return
 
-    def _calls(self) -> Reading[bool]:
+    def _marked_calls(self) -> Reading[bool]:
         """Parses the calls that one marker opens, and returns whether there were any. If not, it consumes nothing."""
-        start = self._position
+        reader = self._reader
+        start = reader.position
         num_calls_before = self._num_calls
         if self._format.begin:
-            opening = yield from self._take_marker(self._format.begin)
-            if opening:
+            marker = yield from reader.take(self._begin)
+            if marker:
                 yield from self._call_body()
+            elif not self._config.has_response_format:
+                yield from self._call_without_marker()
         else:
-            if num_calls_before:
-                yield from self._take(r"\s*[;,]")
-            else:
-                yield from self._take_marker(PYTHON_TAG)
+            yield from reader.take(_SEPARATOR if num_calls_before else _PYTHON_TAG)
             yield from self._object_call()
         if self._num_calls == num_calls_before:
-            self._position = start
+            reader.position = start
             return False
-        end = "]" if self._format.body == "array" else self._format.end
-        if end:
-            yield from self._take_marker(end)
+        if self._format.body == "array":
+            yield from reader.take(_ARRAY_END)
+        elif self._format.end:
+            yield from reader.take(self._end)
         return True
 
     def _call_body(self) -> Reading[None]:
         match self._format.body:
             case "xml":
-                yield from self._xml_call()
+                head = yield from self._reader.take(FUNCTION)
+                if head and head[1] in self._tools:
+                    yield from self._xml_call(head[1])
             case "named":
                 yield from self._streamed_call(_NAMED_HEAD)
             case "object":
                 yield from self._object_call()
             case "array":
-                separator = yield from self._take(r"\s*\[")
+                separator = yield from self._reader.take(_ARRAY_BEGIN)
                 while separator:
                     is_call = yield from self._object_call()
                     if not is_call:
                         break
-                    separator = yield from self._take(r"\s*,")
+                    separator = yield from self._reader.take(_SEPARATOR)
 
-    def _streamed_call(self, head_pattern: str) -> Reading[bool]:
+    def _call_without_marker(self) -> Reading[None]:
+        """Parses a call that lacks its opening marker, if the tags after its name or its closing marker prove it."""
+        reader = self._reader
+        if self._format.body == "xml":
+            head = yield from reader.take(FUNCTION)
+            if head and self._needs_no_grammar(head[1]):
+                next_tag = yield from reader.peek(AFTER_FUNCTION)
+                if next_tag:
+                    yield from self._xml_call(head[1])
+        elif self._format.end:
+            head = yield from reader.peek(_OBJECT_HEAD)
+            if head and self._needs_no_grammar(head[1]):
+                text = yield from self._whole_object()
+                marker = yield from reader.peek(self._end)
+                if marker:
+                    self._add_whole_call(text)
+
+    def _needs_no_grammar(self, name: str) -> bool:
+        """Whether a tool may be called without the marker, at which a grammar would start to enforce its schema."""
+        return name in self._tools and not self._tools[name].is_strict
+
+    def _xml_call(self, name: str) -> Reading[None]:
+        self._add_call(name)
+        yield from XmlArguments(self._reader, self._tools[name], self._add_arguments, self._add_content).read()
+
+    def _streamed_call(self, head_pattern: Pattern) -> Reading[bool]:
         """Parses a call whose name comes first, and streams its arguments.
 
         A call counts from the moment that its arguments open, so one that is cut short keeps what it has.
         """
-        head = yield from self._peek(head_pattern)
+        start = self._reader.position
+        head = yield from self._reader.take(head_pattern)
         if not head or head[1] not in self._tools:
+            self._reader.position = start
             return False
-        self._position = head.end()
         self._add_call(head[1])
-        yield from self._object(self._add_arguments)
+        yield from read_object(self._reader, self._markers, self._add_arguments)
         return True
 
     def _object_call(self) -> Reading[bool]:
         """Parses a call that is one JSON object, and returns whether there was one."""
         is_call = yield from self._streamed_call(_OBJECT_HEAD)
         if is_call:
-            yield from self._take(_OBJECT_TAIL)
+            yield from self._reader.take(_OBJECT_TAIL)
             return True
         # With its keys in another order, a call is known only at its end.
-        start = self._position
-        head = yield from self._take(_OTHER_HEAD)
-        if head:
-            yield from self._object(lambda text: None)
-            if self._add_whole_call(self._text[start : self._position]):
-                return True
-        self._position = start
+        start = self._reader.position
+        text = yield from self._whole_object()
+        if self._add_whole_call(text):
+            return True
+        self._reader.position = start
         return False
+
+    def _whole_object(self) -> Reading[str]:
+        """Consumes an object that may be a call, and returns its JSON. That is empty if there is no such object."""
+        reader = self._reader
+        pieces: list[str] = []
+        head = yield from reader.take(_OTHER_HEAD)
+        if head and reader.position >= self._tried:
+            yield from read_object(reader, self._markers, pieces.append)
+            self._tried = reader.position
+        return "".join(pieces)
 
     def _add_whole_call(self, text: str) -> bool:
         """Adds the call that a complete JSON object stands for, and returns whether it is one."""
-        match _parse_json(text):
+        match parse_json(text):
             case {"name": str(name), **rest} if name in self._tools:
-                arguments = rest.get("arguments", rest.get("parameters"))
-                if not rest:
+                arguments = rest.get("arguments", rest.get("parameters", False))
+                if not rest or arguments in (None, ""):
                     arguments = {}
                 elif isinstance(arguments, str):
-                    arguments = _parse_json(arguments)
+                    arguments = parse_json(arguments)
                 if isinstance(arguments, dict):
                     self._add_call(name, json.dumps(arguments, ensure_ascii=False))
                     return True
         return False
-
-    def _xml_call(self) -> Reading[None]:
-        """Parses a call in XML tags, and streams its arguments as JSON."""
-        head = yield from self._take(rf"\s*<function=({NAME})>")
-        if not head or head[1] not in self._tools:
-            return
-        tool = self._tools[head[1]]
-        self._add_call(tool.name, "{")
-        separator = ""
-        while True:
-            parameter = yield from self._take(r"\s*<parameter=([^>\n]+)>")
-            if not parameter:
-                break
-            self._add_arguments(f"{separator}{json.dumps(parameter[1], ensure_ascii=False)}: ")
-            is_whole = yield from self._xml_value(tool.alternatives(parameter[1]))
-            if not is_whole:
-                return
-            separator = ", "
-        closing = yield from self._take(r"\s*</function>")
-        if not closing:  # Any other text ends the call too.
-            closing = yield from self._peek(r"\s*\S")
-        if closing:
-            self._add_arguments("}")
-
-    def _xml_value(self, schemas: list[dict[str, Any]]) -> Reading[bool]:
-        """Parses the value of one parameter, and returns whether its closing tag came."""
-        yield from self._take("\n")
-        pieces: list[str] = []
-        is_whole = yield from self._until("</parameter>", pieces.append)
-        if is_whole:
-            pieces.append(self._advance(self._text.index("</parameter>", self._position)))
-            self._position += len("</parameter>")
-        text = "".join(pieces).removesuffix("\n")
-        if is_whole:
-            self._add_arguments(json.dumps(_typed_value(text, schemas), ensure_ascii=False))
-        else:
-            self._add_arguments(json.dumps(text)[:-1])  # A string that is cut short has no closing quote.
-        return is_whole
-
-    def _advance(self, to: int) -> str:
-        """Consumes the text up to a position, and returns it."""
-        consumed = self._text[self._position : to]
-        self._position = to
-        return consumed
-
-    def _peek(self, pattern: str) -> Reading["regex.Match[str] | None"]:
-        """Waits until it is certain whether the pattern matches at the current position."""
-        compiled = regex.compile(pattern)
-        while True:
-            found = compiled.match(self._text, self._position, partial=not self._is_last)
-            if not found or not found.partial:
-                return found
-            yield
-
-    def _take(self, pattern: str) -> Reading["regex.Match[str] | None"]:
-        """Does what `_peek` does, and consumes the match."""
-        found = yield from self._peek(pattern)
-        if found:
-            self._position = found.end()
-        return found
-
-    def _take_marker(self, marker: str) -> Reading["regex.Match[str] | None"]:
-        return self._take(rf"\s*{regex.escape(marker)}")
-
-    def _skip(self, characters: str) -> Reading[None]:
-        """Consumes these characters, and waits for the first other one."""
-        while True:
-            rest = self._text[self._position :].lstrip(characters)
-            self._position = len(self._text) - len(rest)
-            if rest or self._is_last:
-                return
-            yield
-
-    def _until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Passes on the text before the marker, but for the space at its end. Returns whether the marker came."""
-        while True:
-            found = self._text.find(marker, self._position)
-            if found >= 0:
-                sink(self._advance_without_space(found))
-                return True
-            if self._is_last:
-                sink(self._advance(len(self._text)))
-                return False
-            # Hold back an end that may be the start of the marker.
-            rest = self._text[self._position :]
-            num_held = next(size for size in range(len(marker) - 1, -1, -1) if rest.endswith(marker[:size]))
-            sink(self._advance_without_space(len(self._text) - num_held))
-            yield
-
-    def _advance_without_space(self, to: int) -> str:
-        """Does what `_advance` does, but leaves the whitespace before that position."""
-        consumed = self._text[self._position : to].rstrip()
-        self._position += len(consumed)
-        return consumed
-
-    def _object(self, sink: Sink) -> Reading[None]:
-        """Passes on a JSON object as it comes. If its brackets do not close, the next marker ends it."""
-        depth = 0
-        is_quoted = False
-        is_escaped = False
-        while True:
-            for position in range(self._position, len(self._text)):
-                character = self._text[position]
-                if is_escaped:
-                    is_escaped = False
-                elif character == '"':
-                    is_quoted = not is_quoted
-                elif is_quoted:
-                    is_escaped = character == "\\"
-                elif character == "<":
-                    sink(self._advance(position))
-                    return
-                elif character == "{":
-                    depth += 1
-                elif character == "}":
-                    depth -= 1
-                if depth == 0:
-                    sink(self._advance(position + 1))
-                    return
-            sink(self._advance(len(self._text)))
-            if self._is_last:
-                return
-            yield
-
-
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
-_JSON_TYPES: dict[type, set[str]] = {
-    str: set(),
-    int: {"integer", "number"},
-    float: {"number"},
-    bool: {"boolean"},
-    type(None): {"null"},
-    list: {"array"},
-    dict: {"object"},
-}
-
-
-def _typed_value(text: str, schemas: list[dict[str, Any]]) -> Any:
-    """Returns the value that the text of an XML parameter stands for. Only the schema tells "12" from 12."""
-    value = _parse_json(_PYTHON_LITERALS.get(text, text), default=text)
-    allowed_types = set()
-    for schema in schemas:
-        if listed_strings(schema):
-            allowed_types.add("string")
-        else:
-            allowed_types.add(str(schema.get("type")))
-    if "string" in allowed_types and _JSON_TYPES[type(value)].isdisjoint(allowed_types):
-        return text
-    return value
-
-
-def _parse_json(text: str, default: Any = None) -> Any:
-    """Returns the value of a JSON text, or `default` if it is not valid."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Python reads more than can be sent on.
-        return value
-    return default

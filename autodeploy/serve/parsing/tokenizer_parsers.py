@@ -3,32 +3,23 @@
 import json
 from typing import Any
 
-import regex
-
 from autodeploy.serve.parsing.deltas import AnswerParser
-from autodeploy.serve.parsing.formats import ReasoningFormat
-from autodeploy.serve.parsing.tools import ToolPolicy
+from autodeploy.serve.parsing.reader import Pattern
+from autodeploy.serve.parsing.response_template import REASONING_FIELDS, ResponseTemplate
+from autodeploy.serve.parsing.tools import Tool, ToolPolicy
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-
-
-def declared_reasoning(template: dict[str, Any]) -> ReasoningFormat | None:
-    """Returns the reasoning markers that a response template declares, if it has any."""
-    for name in _REASONING_FIELDS:
-        match template["fields"].get(name):
-            case {"open": str(begin), "close": str(end)}:
-                return ReasoningFormat(begin, end)
-    return None
+_TAIL = 64  # Characters, more than a closing marker has.
 
 
 class _TokenizerParser(AnswerParser):
     """What the two parsers share: turning transformers' parsed values into tool calls."""
 
-    def __init__(self, policy: ToolPolicy, hidden: "regex.Pattern[str] | None", has_short_ids: bool) -> None:
+    def __init__(self, policy: ToolPolicy, hidden: "Pattern | None", has_short_ids: bool) -> None:
         super().__init__(hidden, has_short_ids)
         self._tools = policy.allowed
         self._is_single = policy.is_single
         self._text = ""  # The answer so far.
+        self._has_bare_values = False  # Whether the format writes strings without quotes.
 
     def _as_calls(self, value: Any) -> list[tuple[str, str]]:
         """Returns each call's name and JSON arguments. Raises ValueError unless all are calls of allowed tools."""
@@ -41,10 +32,20 @@ class _TokenizerParser(AnswerParser):
             match call.get("function", call):
                 case {"name": str(name), **rest} if name in self._tools:
                     arguments = rest.get("arguments", rest.get("parameters", {}))
-                    if not isinstance(arguments, str):
-                        arguments = json.dumps(arguments)
-                    return name, arguments
+                    if isinstance(arguments, str):
+                        arguments = json.loads(arguments or "{}")
+                    if isinstance(arguments, dict):
+                        return name, json.dumps(self._typed(arguments, self._tools[name]), allow_nan=False)
         raise ValueError("not a call")
+
+    def _typed(self, arguments: dict[str, Any], tool: Tool) -> dict[str, Any]:
+        """Gives the schema's types to the values that transformers has left as text."""
+        typed = dict(arguments)
+        for name, value in arguments.items():
+            values = tool.schemas.values(name)
+            if isinstance(value, str) and (self._has_bare_values or "string" not in values.all_types):
+                typed[name] = values.read(value)
+        return typed
 
     def _add_calls(self, calls: list[tuple[str, str]]) -> None:
         for name, arguments in calls:
@@ -57,26 +58,24 @@ class ResponseTemplateParser(_TokenizerParser):
     """Parses an answer with transformers' streaming parser for the tokenizer's response template.
 
     From the first call that cannot be parsed, the rest of the answer is content.
+
+    Args:
+        template: The response template.
+        prefix: The text of the prompt.
+        policy: The calls that the request allows.
+        hidden: As for `AnswerParser`.
+        has_short_ids: As for `AnswerParser`.
     """
 
     def __init__(
-        self,
-        tokenizer: Any,
-        prompt: list[int],
-        policy: ToolPolicy,
-        hidden: "regex.Pattern[str] | None",
-        has_short_ids: bool,
+        self, template: ResponseTemplate, prefix: str, policy: ToolPolicy, hidden: "Pattern | None", has_short_ids: bool
     ) -> None:
         super().__init__(policy, hidden, has_short_ids)
-        template = tokenizer.response_template
-        # Every field is optional, because an answer may be cut short.
-        fields = {name: field | {"optional": True} for name, field in template["fields"].items()}
-        self._opening = _opening_pattern(fields.get("tool_calls", {}))
-        self._parser = tokenizer.get_response_parser(
-            template | {"fields": fields},
-            prefix=tokenizer.decode(prompt, skip_special_tokens=False),
-            tools=[{"name": tool.name, "parameters": tool.parameters} for tool in self._tools.values()],
-        )
+        self._template = template
+        self._has_bare_values = template.has_bare_values
+        self._parser = template.parser(prefix)
+        self._field = "content"  # The field that is open.
+        self._call_body: list[str] = []
         self._call_start: int | None = None  # Where in the text the open call starts.
         self._searched = 0  # No call that is still to be parsed starts before this.
         self._space = ""  # Trailing whitespace that is held back.
@@ -90,12 +89,21 @@ class ResponseTemplateParser(_TokenizerParser):
                 return
             self._feed_parser(character)
         if is_last and self._parser:
+            self._finish()
+
+    def _finish(self) -> None:
+        # A field may close on the token that ends the answer, which is not part of the text.
+        end_token = self._template.closing_token(self._field, self._text[-_TAIL:])
+        self._feed_parser(end_token)
+        if self._parser:
             self._feed_parser(None)
-            if self._last_kind == "content":
-                self._add_content(self._space)
+        if self._last_kind == "content":
+            self._add_content(self._space)
+        elif self._parser and self._is_complete and not self._last_kind:  # No field has taken the text.
+            self._add_content(self._text)
 
     def _feed_parser(self, character: str | None) -> None:
-        """Gives transformers' parser one character, or None at the end of the answer."""
+        """Gives transformers' parser one character or token, or None at the end of the answer."""
         try:
             if character is None:
                 events = self._parser.finalize()[1]
@@ -117,18 +125,26 @@ class ResponseTemplateParser(_TokenizerParser):
         self._space = ""
 
     def _handle_event(self, event: dict[str, Any]) -> None:
+        if event["type"] == "region_open":
+            self._field = event["field"]
+        elif event["type"] == "region_close":
+            self._field = "content"
         match event["field"], event["type"]:
             case "tool_calls", "region_open":
-                starts = [found.start() for found in self._opening.finditer(self._text, self._searched)]
+                starts = [found.start() for found in self._template.call_opening.finditer(self._text, self._searched)]
                 self._call_start = starts[-1] if starts else self._searched
+                self._call_body = []
+            case "tool_calls", "region_chunk":
+                self._call_body.append(event["text"])
             case "tool_calls", "region_close":
+                self._template.check_all_is_read("".join(self._call_body))
                 self._add_calls(self._as_calls(event["value"]))
                 self._searched = len(self._text) - 1
                 self._call_start = None
                 self._space = ""
                 self._last_kind = "call"
-            case field, "region_chunk" if field != "tool_calls":
-                kind = "reasoning" if field in _REASONING_FIELDS else "content"
+            case field, "region_chunk":
+                kind = "reasoning" if field in REASONING_FIELDS else "content"
                 self._add_text(kind, event["text"])
 
     def _add_text(self, kind: str, text: str) -> None:
@@ -147,15 +163,6 @@ class ResponseTemplateParser(_TokenizerParser):
             self._add_reasoning(stripped)
 
 
-def _opening_pattern(field: dict[str, Any]) -> "regex.Pattern[str]":
-    """Returns a pattern for whatever opens a field of a response template."""
-    markers = field.get("open", ())
-    if isinstance(markers, str):
-        markers = [markers]
-    pattern = field.get("open_pattern") or "|".join(map(regex.escape, markers))
-    return regex.compile(pattern, regex.DOTALL)
-
-
 class ResponseSchemaParser(_TokenizerParser):
     """Parses an answer with the tokenizer's response schema.
 
@@ -165,9 +172,9 @@ class ResponseSchemaParser(_TokenizerParser):
     def __init__(
         self,
         tokenizer: Any,
-        markers: "regex.Pattern[str] | None",
+        markers: "Pattern | None",
         policy: ToolPolicy,
-        hidden: "regex.Pattern[str] | None",
+        hidden: "Pattern | None",
         has_short_ids: bool,
     ) -> None:
         super().__init__(policy, hidden, has_short_ids)
@@ -197,7 +204,7 @@ class ResponseSchemaParser(_TokenizerParser):
             message = self._tokenizer.parse_response(self._text)
             content = message.get("content") or ""
             calls = self._as_calls(message.get("tool_calls") or [])
-            reasoning = next((message[name] for name in _REASONING_FIELDS if message.get(name)), "")
+            reasoning = next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
             if sent:
                 content = content.lstrip().removeprefix(sent.strip())
         except Exception:  # The schema chooses the parsers that run, so any error may come.

@@ -1,11 +1,13 @@
-"""Checks a request's `tools` and `tool_choice`, and reads the JSON schemas of the tools."""
+"""Checks a request's `tools` and `tool_choice`."""
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from autodeploy.config.guided_decoding import MAX_DEPTH, is_too_deep
 from autodeploy.errors import InvalidRequestError, suggestion
+from autodeploy.serve.parsing.value_types import ParameterSchemas
 
 NAME = r"[\w.:/-]{1,128}"
 NOTES = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.
@@ -33,6 +35,10 @@ class Tool:
     parameters: dict[str, Any]  # A JSON schema.
     is_strict: bool
 
+    @cached_property
+    def schemas(self) -> ParameterSchemas:
+        return ParameterSchemas(self.parameters)
+
     @property
     def properties(self) -> dict[str, Any]:
         return self.parameters.get("properties", {})
@@ -58,31 +64,6 @@ class Tool:
         properties: dict[str, Any] = {name: {} for name in self.all_properties}
         required = [str(name) for name in self.parameters.get("required", ())]
         return replace(self, parameters={"properties": properties, "required": required})
-
-    def alternatives(self, name: str) -> list[dict[str, Any]]:
-        """Returns the schemas that a parameter may follow, each of one type as far as that can be told."""
-        result: list[dict[str, Any]] = []
-        parameter = self._resolved(self.properties.get(name))
-        for branch in _branches(parameter):
-            schema = self._resolved(branch)
-            types = schema.get("type")
-            if isinstance(types, list):
-                result.extend(schema | {"type": one_type} for one_type in types)
-            else:
-                result.append(schema)
-        return result
-
-    def _resolved(self, schema: Any) -> dict[str, Any]:
-        """Follows a plain reference into the tool's own definitions."""
-        if not isinstance(schema, dict):
-            return {}
-        reference = schema.get("$ref")
-        if isinstance(reference, str) and schema.keys() <= {"$ref", *NOTES}:
-            group, _, name = reference.removeprefix("#/").partition("/")
-            definitions = self.parameters.get(group)
-            if isinstance(definitions, dict) and isinstance(definitions.get(name), dict):
-                return definitions[name]
-        return schema
 
 
 @dataclass(frozen=True)
@@ -112,22 +93,6 @@ def _without_ranges(schema: Any) -> Any:
         elif key not in ("const", "enum"):
             result[key] = _without_ranges(value)
     return result
-
-
-def _branches(schema: dict[str, Any]) -> list[Any]:
-    if isinstance(schema.get("anyOf"), list) and schema.keys() <= {"anyOf", *NOTES}:
-        return schema["anyOf"]
-    return [schema]
-
-
-def listed_strings(schema: dict[str, Any]) -> list[str]:
-    """Returns the values of a `const` or `enum` schema if all are strings, and otherwise an empty list."""
-    values = schema.get("enum")
-    if "const" in schema:
-        values = [schema["const"]]
-    if isinstance(values, list) and all(isinstance(value, str) for value in values):
-        return values
-    return []
 
 
 def read_tool_policy(
