@@ -122,6 +122,8 @@ class Scheduler(Generic[S]):
 
     def suspend(self, sequence: S) -> None:
         """Takes out a sequence that will be added again, no sooner than after the next step."""
+        if sequence.is_held:
+            sequence.drop_held_token()
         self.remove(sequence)
 
     def copy_block_hashes(self, source: S, sequence: S) -> None:
@@ -232,9 +234,7 @@ class Scheduler(Generic[S]):
                 return False
 
     def _preempt(self, sequence: S) -> None:
-        if sequence.is_held:
-            sequence.drop_held_token()
-        self.remove(sequence)
+        self.suspend(sequence)
         self._queue(sequence, at_front=True)
         self.num_preempted += 1
 

@@ -18,6 +18,8 @@ class StopStrings:
     def __post_init__(self) -> None:
         self._sorted_texts = sorted(self.texts)
         self._sorted_tokens = sorted(self.tokens.values())
+        self._max_characters = max(map(len, self.texts))
+        self._max_tokens = max(map(len, self._sorted_tokens), default=1)
         by_last_character = defaultdict(list)
         for text in self.texts:
             by_last_character[text[-1]].append(text)
@@ -41,11 +43,11 @@ class StopStrings:
 
     def partial_text_match(self, text: str) -> int:
         """Returns the length of the longest end of `text` that starts a stop string without completing it."""
-        return _partial_match_length(text, self._sorted_texts)
+        return _partial_match_length(text[-self._max_characters :], self._sorted_texts)
 
     def partial_token_match(self, token_ids: list[int]) -> int:
         """Returns the length of the longest end of `token_ids` that starts one of `tokens` without completing it."""
-        return _partial_match_length(token_ids, self._sorted_tokens)
+        return _partial_match_length(token_ids[-self._max_tokens :], self._sorted_tokens)
 
 
 def _partial_match_length(items: _Pattern, sorted_patterns: list[_Pattern]) -> int:

@@ -1,6 +1,7 @@
 """The text of one answer on its way to the caller, and the search for stop strings in it."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from typing import NamedTuple
 
 from autodeploy.config.guided_decoding import PROMPT_END_TOKENS
@@ -35,7 +36,10 @@ class TextBuffer:
     def __init__(self, request: Request, token_ids: list[int]) -> None:
         self._request = request
         self._token_ids = token_ids
-        self._detokenizer = Detokenizer(request.decoder, request.prompt) if request.decoder else None
+        decoder = request.decoder
+        if decoder and request.grammar:  # The fixed strings of a structural tag are text that the caller has asked for.
+            decoder = replace(decoder, skipped=decoder.skipped - request.grammar.tag_tokens)
+        self._detokenizer = Detokenizer(decoder, request.prompt) if decoder else None
         self._text = ""
         self._token_starts: list[int] = []  # Where the text of each unsent token starts in `_text`.
         # With `ignore_eos`, special tokens end nothing.

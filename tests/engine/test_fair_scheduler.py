@@ -162,3 +162,13 @@ def test_a_prompt_that_cannot_be_split_gets_a_whole_step_in_the_end():
         run.add(4)
         run.step()
     assert run.waited[whole] == 9
+
+
+def test_a_sequence_that_is_suspended_while_it_waits_for_its_bitmask_samples_that_token_again():
+    run = Run()
+    sequence = run.add(3, answer=2)
+    run.scheduler.schedule()
+    sequence.hold()
+    run.scheduler.suspend(sequence)
+    run.scheduler.add(sequence)
+    assert run.finish().steps == [[(0, 3)], [(3, 4)]]
