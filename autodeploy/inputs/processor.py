@@ -1,18 +1,25 @@
 """Turns a prompt, as the caller gave it, into token ids and the tensors of its images."""
 
+import copy
 import operator
+import sys
+import threading
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy
+from cachetools import LRUCache, cachedmethod
 
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.errors import InvalidRequestError, PromptTooLongError, describe, suggestion
-from autodeploy.inputs.chat import needs_content_parts, normalize_message
+from autodeploy.errors import InvalidRequestError, PromptTooLongError, suggestion
+from autodeploy.inputs.chat import Chat, normalize_dicts, normalize_message, normalize_tools, with_parsed_arguments
+from autodeploy.inputs.chat_template import ChatTemplate, choose_template
 from autodeploy.inputs.hf_processor import Processed, image_options, process, with_tokens
 from autodeploy.inputs.images import read_image
 from autodeploy.inputs.length_guard import part_beyond
-from autodeploy.inputs.placeholders import PlaceholderEscaper, media_tokens
+from autodeploy.inputs.placeholders import media_tokens
+from autodeploy.inputs.special_tokens import BREAK, Escaper, special_tokens
 
 Prompt = str | list[int] | dict[str, Any]
 InputProcessor = Callable[[Prompt, SamplingParams], tuple[list[int], dict[str, Any] | None]]
@@ -21,6 +28,10 @@ _CHAT_KEYS = ("tools", "documents", "chat_template", "add_generation_prompt", "c
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs")
 _KEYS = ("prompt", "prompt_token_ids", "messages", "chat_template_kwargs", *_MEDIA_KEYS, *_CHAT_KEYS)
 _TILING_OPTIONS = {"do_image_splitting", "crop_to_patches", "do_pan_and_scan"}
+_TEMPLATE_CACHE_BYTES = 2**22
+_TEMPLATE_FACTS_BYTES = 2**13  # What is learned about one template takes less.
+_NUM_ESCAPERS = 4  # The size of each depends on the tokenizer alone.
+_CACHE_LOCK = threading.Lock()
 
 
 class ADInputProcessor:
@@ -46,6 +57,8 @@ class ADInputProcessor:
         self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
         self.max_seq_len: int | None = None  # A long text that is far beyond it is rejected before it is all tokenized.
         self._media_tokens = media_tokens(processor)
+        self._templates: LRUCache[Any, ChatTemplate] = LRUCache(_TEMPLATE_CACHE_BYTES, _template_bytes)
+        self._escapers: LRUCache[Any, Escaper] = LRUCache(_NUM_ESCAPERS)
 
     def __call__(self, inputs: Prompt, sampling_params: SamplingParams) -> tuple[list[int], dict[str, Any] | None]:
         """Processes one prompt.
@@ -68,7 +81,7 @@ class ADInputProcessor:
             result = self._process_chat(prompt, keep)
         else:
             images = _images_of(prompt)
-            text = self._shorten(_checked_text(prompt["prompt"]), bool(images), keep)
+            text = self._shorten(_checked_text(prompt["prompt"]), bool(images), keep, self._encode)
             result = self._process(prompt, text, images, sampling_params.add_special_tokens)
         if keep and 0 < keep < len(result.token_ids):
             result = self._drop_first_tokens(result, len(result.token_ids) - keep)
@@ -89,19 +102,45 @@ class ADInputProcessor:
             placeholder = getattr(self.processor, "image_token", "")
             return self._process(prompt, f"{placeholder}{question}", [pixels], add_special_tokens=True)
 
+    def chat_template(self, name_or_text: str | None = None, tools: Any = None) -> ChatTemplate:
+        """Returns the template that a prompt with this `chat_template` and these `tools` gets."""
+        return self._template(choose_template(self._require_tokenizer(), self.processor, name_or_text, tools))
+
+    @cachedmethod(lambda self: self._templates, lock=lambda _: _CACHE_LOCK)
+    def _template(self, text: str) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, text)
+
+    def _escaper_for(self, template: ChatTemplate) -> Escaper:
+        if self.allow_special_tokens:
+            return self._escaper(frozenset(), frozenset())
+        return self._escaper(self._special_tokens | template.turn_tokens, template.result_tokens - self._special_tokens)
+
+    @cachedmethod(lambda self: self._escapers, lock=lambda _: _CACHE_LOCK)
+    def _escaper(self, untrusted: frozenset[str], in_results: frozenset[str]) -> Escaper:
+        # A placeholder stands for an image, so one that is typed is never meant as the token.
+        return Escaper(self.tokenizer, frozenset(self._media_tokens), untrusted, in_results)
+
+    @cached_property
+    def _special_tokens(self) -> frozenset[str]:
+        return special_tokens(self.tokenizer)
+
     def _process_chat(self, prompt: dict[str, Any], keep: int | None = None) -> Processed:
-        escaper = PlaceholderEscaper(self._require_tokenizer(), self._media_tokens)
-        text, images = self._render(prompt, escaper)
+        text, images, escaper = self._render(prompt, keep)
         # A tokenizer's template writes the special tokens itself. A processor's may leave the first to the tokenizer.
         bos = self.tokenizer.bos_token
         starts_with_bos = bos and text.startswith(bos)
         add_special_tokens = self._processor_has_template() and not starts_with_bos
-        text = _checked_text(escaper.to_eos_tokens(text))
-        text = self._shorten(text, bool(images), keep)
-        escaper.keep_only(text)
-        return escaper.restore(self._process(prompt, text, images, add_special_tokens))
+        encode = escaper.encode if BREAK in text else self._encode
+        text = self._shorten(_checked_text(text), bool(images), keep, encode)
+        if not escaper.has_typed_tokens(text):
+            return self._process(prompt, text.replace(BREAK, ""), images, add_special_tokens)
+        if not images:
+            return Processed(escaper.encode(text, add_special_tokens))
+        processor = copy.copy(self.processor)
+        processor.tokenizer = escaper.tokenizer
+        return self._process_images(processor, prompt, text, images, add_special_tokens)
 
-    def _shorten(self, text: str, has_images: bool, keep: int | None) -> str:
+    def _shorten(self, text: str, has_images: bool, keep: int | None, encode: Callable[[str], list[int]]) -> str:
         """Avoids tokenizing all of a huge text.
 
         It returns the whole text, or an end of it that has more than the last `keep` tokens. A text that is far beyond
@@ -111,7 +150,7 @@ class ADInputProcessor:
         if not limits:
             return text
         limit = min(limits)
-        end = part_beyond(limit, text, self._encode, from_end=True)
+        end = part_beyond(limit, text, encode, from_end=True)
         if not end:
             return text
         if limit != keep:
@@ -137,8 +176,13 @@ class ADInputProcessor:
             self._require_processor()
         elif not any(token in text for token in self._media_tokens):
             return Processed(self._encode(text, add_special_tokens))
+        return self._process_images(self.processor, prompt, text, images, add_special_tokens)
+
+    def _process_images(
+        self, processor: Any, prompt: dict[str, Any], text: str, images: list[Any], add_special_tokens: bool
+    ) -> Processed:
         images = [read_image(image, number, self.allow_paths) for number, image in enumerate(images)]
-        return process(self.processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
+        return process(processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
 
     def _drop_first_tokens(self, result: Processed, count: int) -> Processed:
         token_ids = result.token_ids
@@ -166,44 +210,46 @@ class ADInputProcessor:
             raise InvalidRequestError("Text needs a tokenizer. Pass token ids, or start without skip_tokenizer_init.")
         return self.tokenizer
 
-    def _render(self, prompt: dict[str, Any], escaper: PlaceholderEscaper) -> tuple[str, list[Any]]:
-        """Applies the chat template. Returns the text, and the chat's images in order."""
-        messages = prompt["messages"]
-        options = _template_options(prompt, escaper)
-        renderer = self.processor if self._processor_has_template() else self.tokenizer
-        if not (options.get("chat_template") or renderer.chat_template):
-            raise InvalidRequestError(
-                "This model has no chat template. Give one as 'chat_template' beside 'messages' or in"
-                " tokenizer_kwargs, or send plain text."
-            )
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InvalidRequestError("'messages' must be a non-empty list of dicts with 'role' and 'content'.")
-
-        def render(messages: list[dict[str, Any]], **changes: Any) -> str:
-            return renderer.apply_chat_template(messages, tokenize=False, **options | changes)
-
-        as_parts = needs_content_parts(render)
+    def _render(self, prompt: dict[str, Any], keep: int | None) -> tuple[str, list[Any], Escaper]:
+        """Applies the chat template. Returns the text, its images in order, and the escaper that put breaks in it."""
+        options = _template_options(prompt)
+        tools = normalize_tools(options.pop("tools", None))
+        documents = normalize_dicts(options.pop("documents", None), "documents")
+        template = self.chat_template(options.pop("chat_template", None), tools)
+        self._check_messages(prompt["messages"], keep)
         images: list[Any] = []
-        chat = []
-        for number, message in enumerate(messages):
-            chat.append(escaper.escape(normalize_message(message, number, as_parts, images)))
+        messages = []
+        for number, given in enumerate(prompt["messages"]):
+            message = normalize_message(given, number, images)
+            if "tool_calls" in message and not template.takes_arguments_as_text:
+                message = with_parsed_arguments(message)
+            messages.append(message)
         if images:
             self._require_processor()
+        escaper = self._escaper_for(template)
         try:
-            text = render(chat)
-            given = [key for key in ("tools", "documents") if options.get(key)]
-            unused = [key for key in given if render(chat, **{key: None}) == text]
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise InvalidRequestError(f"The chat template rejects these messages ({describe(error)}).") from error
-        if unused:
-            raise InvalidRequestError(
-                f"The chat template does not use {unused[0]!r}, so the model would not see them. Give a 'chat_template'"
-                " that does (to a server, with --chat_template FILE), or put them in a message."
+            text, chat = template.render(escaper.escape(Chat(messages, tools, documents, options)))
+        except RecursionError:
+            raise InvalidRequestError("A value in the chat is nested too deeply. Flatten it.") from None
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error).replace(BREAK, "")) from None
+        return text, [images[number] for number in chat.image_numbers()], escaper
+
+    def _check_messages(self, messages: Any, keep: int | None) -> None:
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InvalidRequestError("'messages' must be a non-empty list of dicts with 'role' and 'content'.")
+        if self.max_seq_len and len(messages) > self.max_seq_len and not keep:  # Each takes at least a token.
+            raise PromptTooLongError(
+                f"The chat has {len(messages)} messages, and so more tokens than max_seq_len={self.max_seq_len}."
+                " Shorten it, set truncate_prompt_tokens, or raise that limit."
             )
-        return text, images
 
 
-def _template_options(prompt: dict[str, Any], escaper: PlaceholderEscaper) -> dict[str, Any]:
+def _template_bytes(template: ChatTemplate) -> int:
+    return sys.getsizeof(template.text) + _TEMPLATE_FACTS_BYTES
+
+
+def _template_options(prompt: dict[str, Any]) -> dict[str, Any]:
     """Returns the keyword arguments for `apply_chat_template`."""
     variables = prompt.get("chat_template_kwargs", {})
     if not isinstance(variables, Mapping):
@@ -212,9 +258,6 @@ def _template_options(prompt: dict[str, Any], escaper: PlaceholderEscaper) -> di
     for key in _CHAT_KEYS:
         if key in prompt:
             options[key] = prompt[key]
-    for key in ("tools", "documents"):
-        if key in options:
-            options[key] = escaper.escape(options[key])
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
     return options
 
@@ -255,7 +298,7 @@ def _check_images_are_used(prompt: dict[str, Any]) -> None:
     if "prompt_token_ids" in prompt and isinstance(prompt.get("messages"), list | tuple):
         images: list[Any] = []
         for number, message in enumerate(prompt["messages"]):
-            normalize_message(message, number, as_parts=False, images=images)
+            normalize_message(message, number, images)
         if images:
             raise InvalidRequestError("'prompt_token_ids' would replace 'messages' and their images. Give only one.")
 

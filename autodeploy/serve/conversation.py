@@ -1,14 +1,17 @@
 """Turns the messages of a request into the prompt that the LLM takes."""
 
+from functools import partial
 from typing import Any
 
-from autodeploy import SamplingParams
+from autodeploy import ADInputProcessor, SamplingParams
+from autodeploy.inputs.chat_rewrites import developer_as_system
 from autodeploy.serve.chat_protocol import Conversation
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.image_fetch import resolve_images
 from autodeploy.serve.service import Service
 
 LONG_TEXT = 100_000  # Characters. Tokenizing more is slow work.
+_MANY_MESSAGES = 256  # Some templates go through all messages for each one.
 
 # Arguments of transformers' `apply_chat_template`. Unlike other keys, they would not be mere variables of the template.
 _NOT_VARIABLES = {
@@ -48,25 +51,24 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
     settings = service.settings
     _check_template_options(chat, settings.allow_request_chat_template)
     custom_template = chat.chat_template or settings.chat_template
-    template = custom_template or service.chat_template
-    if not template:
+    if not (custom_template or service.chat_template):
         raise ApiError(
             400, "This model has no chat template. Start the server with --chat_template FILE, or use /v1/completions."
         )
-    messages = chat.message_dicts()
-    for message in messages:
-        if message["role"] == "developer" and "developer" not in str(template):  # OpenAI's newer name for "system".
-            message["role"] = "system"
-    variables = _reasoning_variables(chat.reasoning_effort, template)
     tools = None
     if chat.tools and shows_tools:
         tools = chat.tool_dicts()
+    messages = chat.message_dicts()
+    if any(message["role"] == "developer" for message in messages):  # OpenAI's newer name for "system".
+        knows_developer = partial(_knows_developer, service, custom_template, tools)
+        if not await service.run_in_thread(knows_developer, is_slow=False):
+            messages = developer_as_system(messages)
     return {
         "messages": await resolve_images(messages, settings),
         "tools": tools,
         "documents": chat.documents or None,
         "chat_template": custom_template,
-        "chat_template_kwargs": variables | chat.chat_template_kwargs,
+        "chat_template_kwargs": _reasoning_variables(chat.reasoning_effort) | chat.chat_template_kwargs,
         "add_generation_prompt": chat.add_generation_prompt,
         "continue_final_message": chat.continue_final_message or None,
     }
@@ -85,16 +87,22 @@ def _check_template_options(chat: Conversation, allows_template: bool) -> None:
         raise ApiError(400, f"chat_template_kwargs cannot set {min(reserved)!r}; leave it out.", "chat_template_kwargs")
 
 
-def _reasoning_variables(effort: str | None, template: Any) -> dict[str, Any]:
-    """Translates `reasoning_effort` into those variables that the template mentions."""
+def _knows_developer(service: Service, custom_template: str | None, tools: Any) -> bool:
+    processor = service.llm.input_processor
+    return isinstance(processor, ADInputProcessor) and processor.chat_template(custom_template, tools).knows_developer
+
+
+def _reasoning_variables(effort: str | None) -> dict[str, Any]:
+    """Translates `reasoning_effort` into variables. A template that has no use for them does not notice them."""
     if not effort:
         return {}
-    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return {name: value for name, value in variables.items() if name in str(template)}
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 def is_slow(chat: Conversation) -> bool:
-    """Whether preparing a chat is slow, because it has images or much text in any of its fields."""
+    """Whether preparing a chat is slow, because it has images, many messages, or much text in any of its fields."""
+    if len(chat.messages) > _MANY_MESSAGES:
+        return True
     for message in chat.messages:
         if isinstance(message.content, list) and any(part.get("type") != "text" for part in message.content):
             return True

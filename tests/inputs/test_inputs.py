@@ -122,9 +122,9 @@ def test_characters_that_the_tokenizer_drops_do_not_count(watched):
 @pytest.mark.parametrize("arguments", ['{"city": "Os', r'{"city": "\ud83d"}'])
 def test_arguments_that_are_not_json_reach_the_template_as_text(arguments):
     messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-    template = "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    template = "{{ messages[0].tool_calls[0].function | tojson }}"
     text = TOKENIZER.decode(process({"messages": messages, "chat_template": template}))
-    assert json.loads(text) == {"invalid_json": arguments}
+    assert json.loads(text) == {"name": "f", "arguments": {"invalid_json": arguments}}
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_arguments_that_are_not_json_reach_the_template_as_text(arguments):
         ({"prompt": "Hi", "multi_modal_data": ["cat.png"]}, "must be a dict"),
         ({"prompt_token_ids": [1], "multi_modal_data": {"image": "cat.png"}}, "not with 'prompt_token_ids'"),
         ({"messages": HELLO, "chat_template": "{{ 1 / 0 }}"}, "ZeroDivisionError"),
-        ({"messages": HELLO, "tools": [lambda city: city]}, "rejects these messages"),
+        ({"messages": HELLO, "tools": [lambda city: city]}, "needs type hints and a docstring"),
         ({"messages": HELLO, "tools": [{"name": "f"}], "chat_template": PARTS_TEMPLATE}, "use 'tools'.*--chat_t"),
         ({"messages": [{"role": " User", "content": "Hi"}]}, "role ' User'. Write 'user'"),
         ({"messages": []}, "non-empty list"),

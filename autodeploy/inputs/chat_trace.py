@@ -1,0 +1,123 @@
+"""Finds what a chat template leaves out, by rendering a copy of the chat in which every text has a numbered tag."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from autodeploy.inputs.chat import Chat, Message, function_of, with_function
+
+_TAG = str(secrets.randbits(64))  # Digits pass unchanged through a template's filters, such as `upper` and `tojson`.
+_TAG_NUMBER = re.compile(rf"{_TAG}_(\d+)_")
+
+
+class Subject(NamedTuple):
+    """What a tag stands on."""
+
+    kind: str  # "messages", "tools", "parameters" or "documents".
+    name: str  # In the words of an error message.
+
+
+def without_tags(text: str) -> str:
+    """Removes the tags from a text, such as a template's error that quotes the chat."""
+    return _TAG_NUMBER.sub("", text)
+
+
+class Trace:
+    """A chat with a tag on each text, tool call, argument, tool and document.
+
+    Reasoning has no tag, since templates leave out that of earlier turns on purpose.
+
+    Args:
+        chat: The chat, which is not changed.
+        tags_parameters: Whether each parameter of a tool gets a tag, in its description.
+
+    Attributes:
+        chat: The copy with the tags.
+    """
+
+    def __init__(self, chat: Chat, tags_parameters: bool) -> None:
+        self._tags_parameters = tags_parameters
+        self._subjects: list[Subject] = []
+        self.chat = replace(chat, messages=[self._message(message) for message in chat.messages])
+        if chat.tools:
+            self.chat.tools = [self._tool(tool) for tool in chat.tools]
+        if chat.documents:
+            self.chat.documents = [self._document(document, number) for number, document in enumerate(chat.documents)]
+
+    def missing(self, text: str) -> list[Subject]:
+        """Names all that is not in `text`, which is the rendered copy."""
+        found = {int(number) for number in _TAG_NUMBER.findall(text)}
+        return [subject for number, subject in enumerate(self._subjects) if number not in found]
+
+    def _tag(self, name: str, kind: str = "messages") -> str:
+        self._subjects.append(Subject(kind, name))
+        return f"{_TAG}_{len(self._subjects) - 1}_"
+
+    def _message(self, message: Message) -> Message:
+        result = message | {"content": [self._part(part, message["role"]) for part in message["content"]]}
+        if "tool_calls" in message:
+            result["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        if isinstance(message.get("function_call"), Mapping):  # OpenAI's older form of a call.
+            result["function_call"] = self._call(message["function_call"])
+        return result
+
+    def _part(self, part: dict[str, Any], role: str) -> dict[str, Any]:
+        text = part.get("text", "")
+        if not text.strip():
+            return part
+        # Either end counts, since a template may cut reasoning from the other.
+        tag = self._tag(f"the {role[:40]!r} message {text[:40]!r}")
+        return part | {"text": f"{tag}{text}{tag}"}
+
+    def _call(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        function = dict(function_of(call))
+        name = str(function.get("name", ""))
+        function["name"] = name + self._tag(f"the call of {name[:40]!r}")
+        arguments = function.get("arguments")
+        subject = f"an argument in the call of {name[:40]!r}"
+        if isinstance(arguments, Mapping | str):
+            function["arguments"] = self._value(arguments, subject)
+        elif arguments is not None:  # Valid JSON, but no object.
+            function["arguments"] = [self._tag(subject)]
+        return with_function(call, function)
+
+    def _value(self, value: Any, subject: str) -> Any:
+        """Tags the strings in a value. Any other value must keep its type, so its key takes the tag."""
+        if isinstance(value, str) and value:
+            return value + self._tag(subject)
+        if isinstance(value, list):
+            return [self._value(item, subject) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        result = {}
+        for key, item in value.items():
+            if isinstance(item, str) and item:
+                result[key] = self._value(item, subject)
+            else:
+                result[f"{key}{self._tag(subject)}"] = self._value(item, subject)
+        return result
+
+    def _tool(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+        function = dict(function_of(tool))
+        name = str(function.get("name", ""))
+        function["name"] = name + self._tag(f"the tool {name[:40]!r}", "tools")
+        parameters = function.get("parameters")
+        if self._tags_parameters and isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
+            properties = dict(parameters["properties"])
+            for key, schema in properties.items():
+                if isinstance(schema, dict):
+                    tag = self._tag(f"the parameter {key!r:.40} of the tool {name[:40]!r}", "parameters")
+                    properties[key] = schema | {"description": tag}
+            function["parameters"] = parameters | {"properties": properties}
+        return with_function(tool, function)
+
+    def _document(self, document: Mapping[str, Any], number: int) -> dict[str, Any]:
+        """Tags a document's text, or its longest field if it has no `text`."""
+        texts = {key: value for key, value in document.items() if isinstance(value, str)}
+        key = "text"
+        if key not in texts:
+            key = max(texts, key=lambda name: len(texts[name]), default=key)
+        tag = self._tag(f"the {key!r:.40} of document {number}", "documents")
+        return {**document, key: texts.get(key, "") + tag}
