@@ -1,5 +1,6 @@
 """The factory for models that embed and do not generate. It reads them as sentence-transformers does."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ _SETTINGS = "sentence_bert_config.json"
 # The names of `MODES` in the configs of earlier releases.
 _OLD_MODE_NAMES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu", "Sigmoid": "sigmoid"}
+# The class of a model that was trained for a task, such as a reranker. Its result is its head's, and no embedding.
+_TASK_HEAD = re.compile(r"For(?!MaskedLM|PreTraining|CausalLM)[A-Z]")
 # Settings that must have these values, if they have any.
 _PLAIN = {
     "transformer_task": "feature-extraction",
@@ -51,28 +54,10 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
             return {}
         return hub.read_json(path)
 
-    @property
-    def has_modules(self) -> bool:
-        """Whether sentence-transformers has saved the checkpoint, with its list of modules."""
-        self.prefetch_checkpoint(skip_loading_weights=True)
-        return Path(self.model, _MODULES).exists()
-
-    def only_embeds(self) -> bool:
-        """Returns whether the checkpoint is for embeddings, or is a text model that cannot generate."""
-        if self.has_modules:
-            return True
-        saved = self._read_if_present("config.json") | self.model_kwargs
-        if _is_causal_lm(saved) and saved.get("is_decoder", True):  # Most models are settled without a slow import.
-            return False
-        config = self.config
-        if config.is_encoder_decoder:
-            return False
-        return _is_encoder(config) or _is_decoder_without_head(config)
-
     @cached_property
     def pooling(self) -> Pooling:  # type: ignore[override]
         """How the hidden states of a text become its embedding."""
-        if not self.has_modules:
+        if not _has_modules(self):
             mode = "lasttoken" if _is_causal_lm(self.config.to_dict()) else "mean"
             return Pooling((mode,), normalize=False)
         settings = self._read_if_present(_SETTINGS)
@@ -171,6 +156,25 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
         return min((int(limit) for limit in limits if limit and limit < 2**31), default=None)
 
 
+def _has_modules(factory: AutoModelForCausalLMFactory) -> bool:
+    """Returns whether sentence-transformers has saved the checkpoint, with its list of modules."""
+    factory.prefetch_checkpoint(skip_loading_weights=True)
+    return Path(factory.model, _MODULES).exists()
+
+
+def _only_embeds(factory: AutoModelForCausalLMFactory) -> bool:
+    """Returns whether a checkpoint is for embeddings, or is a text model that cannot generate."""
+    if _has_modules(factory):
+        return True
+    saved = hub.read_json(Path(factory.model, "config.json")) | factory.model_kwargs
+    if _is_causal_lm(saved) and saved.get("is_decoder", True):  # Most models are settled without a slow import.
+        return False
+    config = factory.config
+    if config.is_encoder_decoder or any(_TASK_HEAD.search(name) for name in config.architectures or ()):
+        return False
+    return _is_encoder(config) or _is_decoder_without_head(config)
+
+
 def _is_causal_lm(config: dict[str, Any]) -> bool:
     """Returns whether a config names a causal language model, by the rule of sentence-transformers."""
     architectures = config.get("architectures") or [""]
@@ -228,7 +232,7 @@ def choose_any_factory(**options: Any) -> AutoModelForCausalLMFactory:
     Args:
         **options: The arguments of `AutoModelForCausalLMFactory`.
     """
-    embedding_factory = SentenceTransformerFactory(**options)
-    if embedding_factory.only_embeds():
-        return embedding_factory
-    return choose_factory(**options)
+    factory = choose_factory(**options)
+    if _only_embeds(factory):
+        return SentenceTransformerFactory(**options)
+    return factory

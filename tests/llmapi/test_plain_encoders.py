@@ -3,9 +3,15 @@
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+)
 
-from autodeploy import LLM, RequestError
+from autodeploy import LLM, CheckpointError, RequestError
 from autodeploy.config.llm_args import LlmArgs
 from tests.support import tiny
 from tests.support.sentence_models import ENCODER
@@ -75,6 +81,14 @@ def test_a_plain_checkpoint_embeds_as_in_sentence_transformers(tmp_path, auto_cl
             llm.generate("a")
         llm.save(tmp_path / "artifact")
     with LLM(tmp_path / "artifact") as llm:
+        assert_as_sentence_transformers(llm, folder)
+
+
+def test_a_classifier_is_refused_unless_its_embeddings_are_asked_for(tmp_path):
+    folder = save(tmp_path, AutoModelForSequenceClassification, "bert")
+    with pytest.raises(CheckpointError, match="head for sequence classification"):
+        LLM(folder)
+    with LLM(folder, model_factory="SentenceTransformer", mode="transformers") as llm:
         assert_as_sentence_transformers(llm, folder)
 
 
