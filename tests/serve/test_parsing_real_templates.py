@@ -62,7 +62,7 @@ OTHERS = [
     ({"$ref": "#/$defs/Choice"}, [None, 4, "four"]),
     ({"enum": ["1", 2, None]}, ["1", 2, None]),
     ({"const": "None"}, ["None"]),
-    ({"type": "object"}, [{}, {"a": 1}, {"it's": [None, True, '"\n'], "b": {"c": "12"}}]),
+    ({"type": "object"}, [{}, {"a": 1}, {"a": [None, True, "'\"\n"], "b": {"c": "12"}}]),
     ({"type": ["array", "null"]}, [[], ["1", 2, False], None]),
     ({}, [5, "five", '"5"', [5]]),
 ]
@@ -110,7 +110,10 @@ def exchange(tokenizer, *calls, **fields):
     whole = tokenizer.apply_chat_template([*QUESTION, answer], tokenize=False)
     differences = (at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b)
     shared = prompt[: next(differences, None)].removesuffix("<")
-    return tokenizer.encode(shared, add_special_tokens=False), END.sub("", whole[len(shared) :])
+    text = END.sub("", whole[len(shared) :])
+    if not text.startswith("</think>"):  # Else the prompt opens a reasoning that the history leaves out.
+        prompt = shared
+    return tokenizer.encode(prompt, add_special_tokens=False), text
 
 
 def check_round_trips(tokenizer, is_single, strings=STRINGS, others=OTHERS, **options):
@@ -135,6 +138,8 @@ def test_formats_are_found_and_calls_read_back(name):
     probe = TemplateProbe(tokenizer, tokenizer.chat_template)
     assert probe.tool_call_format() == call_format(name)
     reasoning = formats.THINK if re.match(THINKS, name) else None
+    if name in ("deepseek_r1_distill_v2_training", "deepseekv3_v2_training"):  # Only their comments name the markers.
+        reasoning = None
     if call_format(name) is formats.MISTRAL_NAMED:
         reasoning = formats.MISTRAL_THINK
     assert probe.reasoning_format() == reasoning

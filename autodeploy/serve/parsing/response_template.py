@@ -7,6 +7,7 @@ import regex
 
 from autodeploy.serve.parsing.formats import ReasoningFormat
 from autodeploy.serve.parsing.reader import Pattern, literal
+from autodeploy.serve.parsing.value_types import PYTHON_LITERALS, ValueSet
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
@@ -28,7 +29,6 @@ class ResponseTemplate:
         content_begin: The marker that opens the content, or "" if there is none.
         call_opening: Matches what opens a call.
         call_tokens: The added tokens with which a call may start.
-        has_bare_values: Whether strings stand without quotes, so that only a tool's schema tells a value's type.
     """
 
     def __init__(
@@ -52,10 +52,23 @@ class ResponseTemplate:
         calls = fields.get("tool_calls", {})
         self.call_opening = _pattern(calls, "open")
         self.call_tokens = [token for token in self._added_tokens if _can_start(self.call_opening, token)]
-        self.has_bare_values = _has_bare_values(calls)
-        if self.has_bare_values:
+        # transformers would guess at the type of a value in tags, so it is made to leave the text to `typed`.
+        self._value_parser = _guessing_value_parser(calls)
+        if self._value_parser:
             as_text = {"name": "text", "args": {"strip": pads_values}}
             calls["content_args"] = calls.get("content_args", {}) | {"value_parser": as_text}
+
+    def typed(self, value: Any, allowed: ValueSet) -> Any:
+        """Returns the argument that a value from transformers' parser stands for, given what its schema allows."""
+        match self._value_parser:
+            case {"args": {"string_delims": _} as options}:
+                from transformers.utils.chat_parsing.content_parsers import parse_content
+
+                if isinstance(value, str):
+                    value = parse_content(PYTHON_LITERALS.get(value, value), "json", options)
+            case dict() if isinstance(value, str):
+                return allowed.read(value)
+        return allowed.retyped(value)
 
     def parser(self, prefix: str) -> Any:
         """Returns transformers' streaming parser for an answer to the prompt with this text."""
@@ -111,12 +124,12 @@ def _can_start(pattern: Pattern, token: str) -> bool:
     return bool(found and found[0].strip())
 
 
-def _has_bare_values(field: dict[str, Any]) -> bool:
+def _guessing_value_parser(field: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the parser of a field's separate values, if that takes any text."""
     options = field.get("content_args", {})
     if field.get("content") not in ("xml-inline", "kv-lines") or "value_parser_by" in options:
-        return False
-    match options.get("value_parser") or {}:
-        case {"name": "json", "args": {"allow_non_json": True} as arguments}:  # It guesses each value's type.
-            return "string_delims" not in arguments
-        case parser:
-            return parser.get("name", "text") == "text"
+        return None
+    parser = {"name": "text"} | (options.get("value_parser") or {})
+    if parser["name"] == "text" or parser.get("args", {}).get("allow_non_json"):
+        return parser
+    return None

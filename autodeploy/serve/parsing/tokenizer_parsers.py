@@ -6,7 +6,8 @@ from typing import Any
 from autodeploy.serve.parsing.deltas import AnswerParser
 from autodeploy.serve.parsing.reader import Pattern
 from autodeploy.serve.parsing.response_template import REASONING_FIELDS, ResponseTemplate
-from autodeploy.serve.parsing.tools import Tool, ToolPolicy
+from autodeploy.serve.parsing.tools import ToolPolicy
+from autodeploy.serve.parsing.value_types import ValueSet
 
 _TAIL = 64  # Characters, more than a closing marker has.
 
@@ -19,7 +20,6 @@ class _TokenizerParser(AnswerParser):
         self._tools = policy.allowed
         self._is_single = policy.is_single
         self._text = ""  # The answer so far.
-        self._has_bare_values = False  # Whether the format writes strings without quotes.
 
     def _as_calls(self, value: Any) -> list[tuple[str, str]]:
         """Returns each call's name and JSON arguments. Raises ValueError unless all are calls of allowed tools."""
@@ -35,17 +35,14 @@ class _TokenizerParser(AnswerParser):
                     if isinstance(arguments, str):
                         arguments = json.loads(arguments or "{}")
                     if isinstance(arguments, dict):
-                        return name, json.dumps(self._typed(arguments, self._tools[name]), allow_nan=False)
+                        schemas = self._tools[name].schemas
+                        typed = {key: self._typed(value, schemas.values(key)) for key, value in arguments.items()}
+                        return name, json.dumps(typed, allow_nan=False)
         raise ValueError("not a call")
 
-    def _typed(self, arguments: dict[str, Any], tool: Tool) -> dict[str, Any]:
-        """Gives the schema's types to the values that transformers has left as text."""
-        typed = dict(arguments)
-        for name, value in arguments.items():
-            values = tool.schemas.values(name)
-            if isinstance(value, str) and (self._has_bare_values or "string" not in values.all_types):
-                typed[name] = values.read(value)
-        return typed
+    def _typed(self, value: Any, allowed: ValueSet) -> Any:
+        """Returns an argument in the type that its schema asks for."""
+        return allowed.retyped(value)
 
     def _add_calls(self, calls: list[tuple[str, str]]) -> None:
         for name, arguments in calls:
@@ -72,7 +69,6 @@ class ResponseTemplateParser(_TokenizerParser):
     ) -> None:
         super().__init__(policy, hidden, has_short_ids)
         self._template = template
-        self._has_bare_values = template.has_bare_values
         self._parser = template.parser(prefix)
         self._field = "content"  # The field that is open.
         self._call_body: list[str] = []
@@ -90,6 +86,9 @@ class ResponseTemplateParser(_TokenizerParser):
             self._feed_parser(character)
         if is_last and self._parser:
             self._finish()
+
+    def _typed(self, value: Any, allowed: ValueSet) -> Any:
+        return self._template.typed(value, allowed)
 
     def _finish(self) -> None:
         # A field may close on the token that ends the answer, which is not part of the text.

@@ -84,6 +84,12 @@ class ValueSet:
             return text
         return value
 
+    def retyped(self, value: Any) -> Any:
+        """Returns a parsed value as it is, unless it is a string where none is allowed. That is read as bare text."""
+        if isinstance(value, str) and "string" not in self.all_types:
+            return self.read(value)
+        return value
+
 
 ANY_VALUE = ValueSet(frozenset(_TYPES.values()))
 
