@@ -59,7 +59,7 @@ def parse_body(data: bytes, model: type[BaseModel], max_values: int) -> BaseMode
     Args:
         data: The body.
         model: What it must fit.
-        max_values: How many JSON values it may have.
+        max_values: How many JSON values it may have. A key is one too.
 
     Raises:
         ApiError: If it is no JSON, or is over a limit.
@@ -75,12 +75,12 @@ def parse_body(data: bytes, model: type[BaseModel], max_values: int) -> BaseMode
 
 
 def _check_structure(text: str, max_values: int) -> None:
-    """Counts the values of a JSON text and measures its depth, without making an object of any."""
+    """Counts the keys and values of a JSON text and measures its depth, without making an object of any."""
     num_values = 1
     depth = 0
     for part in _outside_strings(text):
-        # A value comes after each of these, except in an empty array or object.
-        num_values += part.count(b",") + part.count(b"[") + part.count(b"{")
+        # A key or a value comes after each of these, except in an empty array or object.
+        num_values += sum(map(part.count, b",:[{"))
         if num_values > max_values:
             raise ApiError(
                 400,
