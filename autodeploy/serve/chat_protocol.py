@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from autodeploy.serve import custom_tools, fields
 from autodeploy.serve.fields import Unsupported
@@ -12,6 +12,7 @@ from autodeploy.serve.tool_protocol import ToolChoice, Tools, ToolSelection
 from autodeploy.serve.typed_parts import as_given
 
 MAX_TEMPLATE_LENGTH = 1_000_000
+MAX_TOTAL_PARTS = 65_536  # Of all messages together. Tool calls count too.
 
 _Object = Annotated[dict[str, Any], at_most(MAX_FIELDS)]
 _Document = Annotated[dict[str, str], at_most(MAX_FIELDS)]
@@ -20,6 +21,21 @@ _UNSUPPORTED_IN_MESSAGES = {
     "audio": Unsupported("Give its transcript as content.", (None,)),
     "function_call": Unsupported("Use tool_calls.", (None, {})),
 }
+
+
+def with_few_parts(*keys: str) -> BeforeValidator:
+    """Returns an annotation that limits the parts in a list of messages. They are the lists under these keys."""
+
+    def check(messages: Any) -> Any:
+        if not isinstance(messages, list):
+            return messages
+        values = [message.get(key) for message in messages if isinstance(message, dict) for key in keys]
+        count = sum(len(value) for value in values if isinstance(value, list))
+        if count > MAX_TOTAL_PARTS:
+            raise ValueError(f"It has {count:,} parts in all, and may have at most {MAX_TOTAL_PARTS:,}. Join them.")
+        return messages
+
+    return BeforeValidator(check)
 
 
 def _as_function_call(call: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +76,9 @@ class Message(BaseModel):
 class Conversation(Body):
     """The fields that shape a chat's prompt."""
 
-    messages: Annotated[Items[Annotated[Message, at_most(MAX_FIELDS)]], at_most(MAX_MESSAGES)] = []
+    messages: Annotated[
+        Items[Annotated[Message, at_most(MAX_FIELDS)]], with_few_parts("content", "tool_calls"), at_most(MAX_MESSAGES)
+    ] = []
     tools: Tools = []
     tool_choice: ToolChoice | None = None
     documents: Annotated[Items[_Document], at_most(MAX_DOCUMENTS)] = []

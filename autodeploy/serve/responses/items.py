@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from autodeploy.serve import custom_tools
+from autodeploy.serve.chat_protocol import with_few_parts
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.limits import MAX_MESSAGES, MAX_PARTS, Name, at_most
 from autodeploy.serve.protocol import Body, Items
@@ -131,7 +132,7 @@ InputItem = Annotated[
     of_type("message", "reasoning", *_CALL_TYPES, "item_reference", default="message"),
     BeforeValidator(_with_reference_type),
 ]
-Input = Annotated[str | Items[InputItem], at_most(MAX_MESSAGES)]
+Input = Annotated[str | Items[InputItem], with_few_parts("content", "summary", "output"), at_most(MAX_MESSAGES)]
 
 
 def as_messages(items: Iterable[Item]) -> list[dict[str, Any]]:

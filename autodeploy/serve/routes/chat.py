@@ -18,12 +18,14 @@ from autodeploy.serve.conversation import chat_prompt, is_slow, with_special_tok
 from autodeploy.serve.custom_tools import CustomCallDelta, CustomCallReader
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.generation import Generation
-from autodeploy.serve.json_response import json_response
+from autodeploy.serve.json_response import Encoded, json_response
 from autodeploy.serve.logprobs import chat_logprobs, prompt_logprobs
 from autodeploy.serve.parsing import AnswerFormat, AnswerPlan, ToolCallDelta
 from autodeploy.serve.sampling import sampling_params
 from autodeploy.serve.service import CurrentService, Service
 from autodeploy.serve.streaming import EventStream, envelope, sse_chunks
+
+_MANY_VALUES = 2000  # The event loop formats fewer than this itself.
 
 router = APIRouter(route_class=BodyRoute)
 
@@ -45,8 +47,9 @@ async def chat_completions(request: ChatRequest, service: CurrentService) -> Res
         top = request.prompt_logprobs
         of_prompt["prompt_logprobs"] = await asyncio.to_thread(prompt_logprobs, service.vocabulary, result, top)
     head = envelope("chatcmpl", "chat.completion", generation.model_name)
-    body = head | {"choices": choices, "usage": generation.usage()} | of_prompt
-    return await json_response(body, may_be_large=request.logprobs or bool(of_prompt))
+    usage = generation.usage()
+    may_be_large = bool(of_prompt) or _is_much(request, usage["completion_tokens"])
+    return await json_response(head | {"choices": choices, "usage": usage} | of_prompt, may_be_large)
 
 
 async def start_chat(service: Service, request: ChatRequest) -> "Chat":
@@ -156,9 +159,8 @@ class Chat:
         self._custom_calls = [CustomCallReader(custom_tools) for _ in range(request.n) if custom_tools]
 
     async def __aiter__(self) -> AsyncIterator[list[ChatDelta]]:
-        may_be_large = self.request.logprobs and not self.request.stream
         async for new_outputs in self.generation:
-            if may_be_large:
+            if _is_much(self.request, sum(output.length for output in new_outputs)):
                 yield await asyncio.to_thread(self._deltas, new_outputs)
             else:
                 yield self._deltas(new_outputs)
@@ -189,6 +191,11 @@ class Chat:
         )
 
 
+def _is_much(request: ChatRequest, num_tokens: int) -> bool:
+    """Whether parsing and formatting so many tokens could hold up the event loop."""
+    return num_tokens * (1 + request.top_logprobs) >= _MANY_VALUES
+
+
 def _is_json(text: str) -> bool:
     try:
         from_json(text, allow_inf_nan=False)
@@ -207,7 +214,7 @@ async def _whole_choices(chat: Chat) -> list[dict[str, Any]]:
     return choices
 
 
-async def _streamed_choices(chat: Chat) -> AsyncIterator[list[dict[str, Any]]]:
+async def _streamed_choices(chat: Chat) -> AsyncIterator[list[Any]]:
     """Yields the `choices` of each step. The first step also has a choice with the role of each answer."""
     role, echo = _role_and_echo(chat.request)
     choices = [
@@ -226,7 +233,10 @@ async def _streamed_choices(chat: Chat) -> AsyncIterator[list[dict[str, Any]]]:
             has_ids = chat.request.return_token_ids and delta.token_ids
             if fields or has_ids or delta.logprobs or delta.finish_reason:
                 choices.append(_choice(chat.request, delta, "delta", fields))
-        yield choices
+        if _is_much(chat.request, sum(len(delta.token_ids) for delta in deltas)):  # The reader is far behind.
+            yield await asyncio.to_thread(list, map(Encoded.of, choices))
+        else:
+            yield choices
         choices = []
 
 
