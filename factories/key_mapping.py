@@ -5,6 +5,7 @@ Most tensors are only renamed. Others are converted, as when each expert is stor
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,6 +51,26 @@ def map_keys(stored: dict[str, StoredTensor], model: Any) -> dict[str, StoredTen
         conversion = _Conversion(model, converter, first_name, keys_by_pattern, stored)
         entries |= conversion.results(expected[first_name].shape)
     return entries
+
+
+def key_renamer(model: Any, expected: Mapping[str, Any]) -> Callable[[str], str]:
+    """Returns a function that renames a key as transformers does for this model, without any conversion of tensors.
+
+    Args:
+        model: A transformers module.
+        expected: Has the names of its state dict as keys. They decide whether the base model's prefix is added or cut.
+    """
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, loading.WeightRenaming)]
+    state_dict = dict(expected)
+
+    def rename(key: str) -> str:
+        name, _ = loading.rename_source_key(key, renamings, [], model.base_model_prefix, state_dict)
+        return name
+
+    return rename
 
 
 @dataclass

@@ -14,28 +14,30 @@ from torch import Tensor
 
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import hub
+from autodeploy.factories.adapter_keys import AdapterKeys
 from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 
 CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# The key of a tensor. The two groups are its module and its role in that module.
-_KEY = re.compile(
-    r"(?:base_model\.model\.)?(.+?)\.(lora_A|lora_B|lora_magnitude_vector|base_layer(?:\.bias)?)(?:\.default)?(?:\.weight)?"
-)
+# The key of one of LoRA's own tensors. The groups are its module, its role there, and whether it is that role's bias.
+_FACTOR = re.compile(r"(.+?)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
+# What PEFT's wrappers add to the name of a weight of the base model.
+_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
+_MERGE = "PEFT's merge_and_unload makes a model of it"
 _SUPPORTED = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"}
 # These describe the adapter or its training, or say where it applies, which its tensors show as well.
 _WITHOUT_EFFECT = """
-    auto_mapping base_model_name_or_path ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode
-    layers_pattern layers_to_transform lora_dropout megatron_core peft_version qalora_group_size revision
-    runtime_config target_modules task_type
+    auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules fan_in_fan_out
+    inference_mode layers_pattern layers_to_transform lora_bias lora_dropout megatron_core modules_to_save peft_version
+    qalora_group_size revision runtime_config target_modules task_type
 """.split()  # noqa: SIM905
 # PEFT's other ways to initialize an adapter change the base model's weights too.
-_NEUTRAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_NEUTRAL = {"init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 
 def read_adapter(
     folder: Path,
-    names: Mapping[str, str],
+    keys: AdapterKeys,
     adaptable: Mapping[str, LoraTarget],
     read_base: Callable[[str], Tensor],
     quantized: Collection[str],
@@ -44,8 +46,7 @@ def read_adapter(
 
     Args:
         folder: The folder that PEFT's `save_pretrained` wrote.
-        names: For each name in the base model's state dict, its canonical name: the first that is tied to it. The
-            other arguments use canonical names.
+        keys: The names of the base model's weights. The other arguments use the canonical ones.
         adaptable: The weights that take adapters.
         read_base: Reads a weight of the base model, in floats.
         quantized: The weights that the base model stores quantized.
@@ -54,29 +55,82 @@ def read_adapter(
         CheckpointError: The adapter is damaged, is for another model or uses an unsupported feature.
     """
     config = _read_config(folder)
+    factors, base_weights = _read_tensors(folder)
+    for key, saved in base_weights.items():
+        _check_base_weight(folder, config, key, saved, keys, read_base, quantized)
+
     changes = dict[str, LoraWeights]()
-    num_uses = Counter(names.values())
-    for module, tensors in _read_tensors(folder).items():
-        name = names.get(f"{module}.weight")
-        if name is None:
-            if module == "pooler.dense":  # BERT's. It plays no part in an embedding.
+    num_uses = Counter(keys.names.values())
+    for module, tensors in factors.items():
+        if "lora_B.bias" in tensors and tensors.pop("lora_B.bias").any():
+            raise _unsupported(folder, f"it adds a bias to {module} (lora_bias). {_MERGE}")
+        found = keys.find(f"{module}.weight")
+        if found is None:
+            if _is_zero(tensors) or keys.is_unused(f"{module}.weight"):
                 continue
             raise _unsupported(folder, f"the model has no layer {module}. It is probably for another model")
+        name = keys.names[found]
+        read_weight = partial(read_base, name)
         target = adaptable.get(name)
-        if target is None or num_uses[name] > 1 + target.also_embeds:
-            raise _unsupported(folder, f"{module} does not run as a plain linear layer of the text model")
-
-        for role, base_name in (("base_layer", name), ("base_layer.bias", names.get(f"{module}.bias"))):
-            if role not in tensors:
+        if target is None or num_uses[name] > 1 + target.also_embeds or "lora_embedding_A" in tensors:
+            if _is_zero(tensors) and _keeps_magnitude(tensors, read_weight):
                 continue
-            saved = tensors.pop(role)
-            if not base_name or not _is_copy(saved, read_base(base_name), base_name in quantized):
-                raise _unsupported(folder, f"it replaces the weights of {module}")
-        if tensors:
-            changes[name] = _lora_weights(folder, config, module, tensors, target, partial(read_base, name))
+            raise _unsupported(folder, f"{module} does not run as a plain linear layer of the text model. {_MERGE}")
+        if name in changes:
+            raise _unsupported(folder, f"it changes {name} under two names")
+        changes[name] = _lora_weights(folder, config, module, tensors, target, read_weight)
     if not changes:
         raise _unsupported(folder, "it changes no layer")
     return Adapter(_digest(changes), changes)
+
+
+def num_bytes(adapter: Adapter) -> int:
+    """Returns the memory that an adapter's tensors take."""
+    return sum(tensor.nbytes for weights in adapter.changes.values() for tensor in _tensors_of(weights))
+
+
+def _check_base_weight(
+    folder: Path,
+    config: dict[str, Any],
+    key: str,
+    saved: Tensor,
+    keys: AdapterKeys,
+    read_base: Callable[[str], Tensor],
+    quantized: Collection[str],
+) -> None:
+    """Checks that a weight which the adapter holds whole is the base model's own, or is of a part that does not run."""
+    plain_key = _WRAPPER.sub("", key)
+    found = keys.find(plain_key)
+    if found is None:
+        if keys.is_unused(plain_key):
+            return
+        raise _unsupported(folder, f"it holds {key}, which the model does not have. {_MERGE}")
+    name = keys.names[found]
+    module, _, attribute = plain_key.rpartition(".")
+    if attribute == "bias" and config.get("bias", "none") != "none":
+        trained_by = "bias"
+    elif config.get("modules_to_save") and ".base_layer." not in key:
+        trained_by = "modules_to_save"
+    elif _is_copy(saved, read_base(name), name in quantized):
+        return
+    else:
+        raise _unsupported(folder, f"it replaces the weights of {module}. {_MERGE}")
+    if not _is_exact_copy(saved, read_base(name)):  # Training may have moved it by less than a rounding would.
+        raise _unsupported(folder, f"it replaces the weights of {module} ({trained_by}). {_MERGE}")
+
+
+def _is_zero(tensors: Mapping[str, Tensor]) -> bool:
+    """Returns whether a module's two factors multiply to zero, as they do if training never reached the module."""
+    pair = [tensor for role, tensor in tensors.items() if role.endswith(("_A", "_B"))]
+    return len(pair) == 2 and not all(tensor.any() for tensor in pair)
+
+
+def _keeps_magnitude(tensors: Mapping[str, Tensor], read_base: Callable[[], Tensor]) -> bool:
+    """Returns whether DoRA's magnitude, if a module has one, is still the norm of the base model's weight."""
+    if "lora_magnitude_vector" not in tensors:
+        return True
+    norms = read_base().float().flatten(1).norm(dim=1)
+    return _is_copy(tensors["lora_magnitude_vector"].flatten(), norms, is_quantized=False)
 
 
 def _digest(changes: Mapping[str, LoraWeights]) -> bytes:
@@ -104,6 +158,11 @@ def _is_copy(saved: Tensor, original: Tensor, is_quantized: bool) -> bool:
     return saved.allclose(original.float(), rtol=2**-8, atol=1e-7)
 
 
+def _is_exact_copy(saved: Tensor, original: Tensor) -> bool:
+    """Returns whether a tensor in the adapter is the base model's, at most converted to 16 bits."""
+    return any(saved.equal(original.to(dtype).float()) for dtype in (torch.float32, torch.bfloat16, torch.float16))
+
+
 def _unsupported(folder: Path, reason: str) -> CheckpointError:
     return CheckpointError(f"The adapter in {str(folder)!r} cannot be applied, because {reason}.")
 
@@ -119,14 +178,16 @@ def _read_config(folder: Path) -> dict[str, Any]:
         if name in _SUPPORTED or name in _WITHOUT_EFFECT:
             continue
         if value and value not in _NEUTRAL.get(name, ()):
-            raise _unsupported(
-                folder, f"{name}={value!r} is not supported. PEFT's merge_and_unload makes a model of it"
-            )
+            raise _unsupported(folder, f"{name}={value!r} is not supported. {_MERGE}")
     return config
 
 
-def _read_tensors(folder: Path) -> dict[str, dict[str, Tensor]]:
-    """Reads the adapter's tensors in float32, by module and then by role."""
+def _read_tensors(folder: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:
+    """Reads the adapter's tensors in float32.
+
+    Returns:
+        LoRA's own tensors, by module and then by role; and the weights of the base model that it holds whole, by key.
+    """
     path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if path is None:
         raise _unsupported(folder, f"it has no {WEIGHT_FILES[0]}")
@@ -138,18 +199,19 @@ def _read_tensors(folder: Path) -> dict[str, dict[str, Tensor]]:
         tensors = {str(key): tensor.detach().float() for key, tensor in stored.items()}
     except Exception as error:  # The unpickler raises many types.
         raise hub.damaged(path, error) from None
-    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        match = _KEY.fullmatch(key)
-        if not match:
-            raise _unsupported(
-                folder, f"{key} is no factor of a linear layer. PEFT's merge_and_unload makes a model of it"
-            )
+    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    base_weights = {}
+    for stored_key, tensor in tensors.items():
         if not tensor.isfinite().all():
-            raise _unsupported(folder, f"{key} holds values that are not finite")
-        module, role = match.groups()
-        modules[module][role] = tensor
-    return modules
+            raise _unsupported(folder, f"{stored_key} holds values that are not finite")
+        key = stored_key.removeprefix("base_model.model.")
+        match = _FACTOR.fullmatch(key)
+        if match:
+            module, role, bias = match.groups(default="")
+            factors[module][role + bias] = tensor
+        else:
+            base_weights[key] = tensor
+    return factors, base_weights
 
 
 def _module_setting(config: dict[str, Any], module: str, name: str, patterns_name: str) -> Any:

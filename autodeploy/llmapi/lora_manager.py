@@ -3,6 +3,7 @@
 import os
 import threading
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from autodeploy.config.llm_args import LoraConfig
 from autodeploy.config.lora_request import LoRARequest
 from autodeploy.errors import OptionError, suggestion
 from autodeploy.factories import hub, lora
+from autodeploy.factories.adapter_keys import AdapterKeys
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.ops.lora import Adapter
 
@@ -43,7 +45,8 @@ class LoraManager:
         self._source = source
         self.named: dict[str, LoRARequest] = {}
         self._paths_by_id: LRUCache[int, str] = LRUCache(_MAX_REMEMBERED_IDS)
-        self._cache: LRUCache[str, _CachedAdapter] = LRUCache(config.max_cpu_loras if config else 0)  # By path.
+        max_bytes = int(config.max_cpu_gb * 1e9) if config else 0
+        self._cache: LRUCache[str, _CachedAdapter] = LRUCache(max_bytes, partial(_cache_size, max_bytes))  # By path.
         self._lock = threading.Lock()  # For those three. A look-up changes an LRU cache too.
         self._read_lock = threading.Lock()  # One adapter is read at a time.
         if config:
@@ -107,6 +110,8 @@ class LoraManager:
                 cached = _read_adapter(path, self._source, self._config.max_lora_rank)
                 with self._lock:
                     self._cache[path] = cached
+                    if len(self._cache) > self._config.max_cpu_loras:
+                        self._cache.popitem()
         return cached.adapter
 
     def _find_path(self, request: Any) -> str:
@@ -130,6 +135,11 @@ class LoraManager:
         return cached
 
 
+def _cache_size(max_bytes: int, cached: _CachedAdapter) -> int:
+    """Returns the bytes that an adapter counts for. One that is larger than the cache has all of it to itself."""
+    return min(lora.num_bytes(cached.adapter), max_bytes)
+
+
 @torch.no_grad()
 def _read_adapter(path: str, source: WeightSource, max_rank: int | None) -> _CachedAdapter:
     folder = hub.fetch_files(path, lora.CONFIG, lora.WEIGHT_FILES).absolute()
@@ -139,7 +149,8 @@ def _read_adapter(path: str, source: WeightSource, max_rank: int | None) -> _Cac
         return source.read_original(name)
 
     file_stamps = _file_stamps(folder)
-    adapter = lora.read_adapter(folder, source.exported.names, source.lora_targets, read_base, source.quant_types)
+    keys = AdapterKeys(source.factory, source.exported.names)
+    adapter = lora.read_adapter(folder, keys, source.lora_targets, read_base, source.quant_types)
     if max_rank:
         rank = max(len(change.down) for change in adapter.changes.values())
         if rank > max_rank:
