@@ -37,10 +37,19 @@ def _run(argv: list[str]) -> int:
     try:
         return commands.run(argv)
     except BrokenPipeError:  # The reader has gone, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 141
     except (AutoDeployError, OSError) as error:
         if interrupt.was_received():
             raise
         print(f"autodeploy: error: {error}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:  # Its disk is full.
+            _discard_output()
         return 1
+
+
+def _discard_output() -> None:
+    """Drops what standard output could not take. Python would try it again on exit, and print that error too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

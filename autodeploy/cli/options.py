@@ -47,6 +47,7 @@ _ENGINE: Flags = {
         "help": "how long a rank may send no heartbeat before it counts as lost",
     },
     "trust_remote_code": {**SWITCH, "help": "run the code that comes with the checkpoint"},
+    "allow_special_tokens": {**SWITCH, "help": "let a special token that is typed in a chat act as that token"},
     "skip_loading_weights": {**SWITCH, "help": "use random weights"},
 }
 _SAMPLING: Flags = {

@@ -1,6 +1,8 @@
 """A write that the system refuses gives an error that names the folder, and leaves nothing."""
 
 import re
+import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -26,6 +28,14 @@ def test_build_checks_the_folder_before_it_loads_the_model(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert main(["build", "no/such/model", "-o", str(tmp_path / "file/new/artifact")]) == 1
     assert f"in {str(tmp_path / 'file')!r} (Not a directory)" in capsys.readouterr().err
+
+
+def test_a_full_standard_output_is_reported_once(checkpoint, llm, capsys, monkeypatch):
+    monkeypatch.setattr("autodeploy.LLM", lambda **_: nullcontext(llm))
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:  # Closing it flushes it, as the exit does.
+        patch.setattr(sys, "stdout", full)
+        assert main(["embed", str(checkpoint), "Hi"]) == 1
+    assert capsys.readouterr().err == "autodeploy: error: Cannot write to standard output (No space left on device).\n"
 
 
 def test_no_half_of_a_plot_is_left(tmp_path):
