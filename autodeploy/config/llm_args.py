@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 MAX_RANKS = 1024
 DEFAULT_RANK_TIMEOUT = 300
+DEFAULT_MAX_IMAGE_PIXELS = 500_000_000
 
 # Options of unsupported features, each with its neutral values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -178,6 +179,7 @@ class LlmArgs(BaseSettings):
         cache_max_gb: The compile cache's size limit. 0 turns the cache off.
         max_seq_len: The most tokens of a prompt and its completion together.
         max_input_len: The most tokens of a prompt.
+        max_image_pixels: The most pixels in all images of a prompt together.
         max_batch_size: The most sequences that run at once.
         max_num_tokens: The most tokens in one step.
         kv_cache_config: The size and layout of the KV cache.
@@ -243,6 +245,7 @@ class LlmArgs(BaseSettings):
 
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     max_input_len: PositiveInt | None = None
+    max_image_pixels: PositiveInt = DEFAULT_MAX_IMAGE_PIXELS
     max_batch_size: PositiveInt | None = None
     max_num_tokens: PositiveInt | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()

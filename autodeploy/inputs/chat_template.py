@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -118,6 +119,7 @@ class ChatTemplate:
         self.text = text
         self._tokenizer = tokenizer
         self._logged: set[Rewrite] = set()
+        self._has_warned = False
 
     def render(self, chat: Chat) -> tuple[str, Chat]:
         """Renders a chat as it is if the template shows all of it, and otherwise rewrites it first.
@@ -131,7 +133,7 @@ class ChatTemplate:
         for candidate in self._candidates(chat):
             try:
                 missing = self._missing(candidate, tags_parameters=bool(chat.tools) and self._shows_parameters)
-                if not missing:
+                if not missing or self._ignores_messages(candidate, missing):
                     return self._apply(candidate), candidate
                 problem = _not_shown(missing)
             except Exception as error:  # A template is a program, and can raise anything.
@@ -169,6 +171,22 @@ class ChatTemplate:
         """The added tokens that the template writes around the result of a tool."""
         with_result = self._added_tokens_in(self._probe([_USER, *_ROUND]))
         return with_result - self._added_tokens_in(self._probe([_USER, _calls(_ID)]))
+
+    def _ignores_messages(self, chat: Chat, missing: list[Subject]) -> bool:
+        """Whether the template would not even show a lone user message. Its author then means to pick what it shows."""
+        if any(subject.kind != "messages" for subject in missing) or self._shows_user:
+            return False
+        with suppress(Exception):  # It may only have lacked this chat's tools or variables.
+            if not self._missing(replace(chat, messages=[_USER])):
+                return False
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("The chat template does not show a user's message, so chats are not checked under it.")
+        return True
+
+    @cached_property
+    def _shows_user(self) -> bool:
+        return not self._num_missing([_USER], [])
 
     def _candidates(self, chat: Chat) -> Iterator[Chat]:
         """Yields the chat, and then the chat with the rewrites that the template needs."""

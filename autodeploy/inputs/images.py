@@ -37,13 +37,25 @@ class _ImageRejected(Exception):
     """Says why an image cannot be used. Its text completes a sentence that starts with "Image 0"."""
 
 
-def read_image(source: Any, number: int = 0, allow_paths: bool = True) -> Image.Image:
+def read_images(sources: list[Any], allow_paths: bool, max_pixels: int) -> list[Image.Image]:
+    """Decodes the images of a prompt, which may have `max_pixels` together. A small file can hold very many."""
+    images = []
+    pixels_left = max_pixels
+    for number, source in enumerate(sources):
+        image = read_image(source, number, allow_paths, pixels_left)
+        pixels_left -= image.width * image.height
+        images.append(image)
+    return images
+
+
+def read_image(source: Any, number: int = 0, allow_paths: bool = True, pixels_left: int = MAX_PIXELS) -> Image.Image:
     """Decodes an image.
 
     Args:
         source: A PIL image, a path, a data: URL, a file's bytes, an array or a tensor. It is not changed.
         number: The image's position in the prompt, for error messages.
         allow_paths: Whether `source` may name a file on this machine.
+        pixels_left: How many pixels the prompt still has room for.
 
     Returns:
         A new RGB image.
@@ -58,8 +70,11 @@ def read_image(source: Any, number: int = 0, allow_paths: bool = True) -> Image.
         image = _open(source, allow_paths)
         if not image.width or not image.height:
             raise _ImageRejected("is empty.")
-        if math.prod(_canvas_size(*image.size)) > MAX_PIXELS:  # So far only the header was read.
+        num_pixels = math.prod(_canvas_size(*image.size))  # So far only the header was read.
+        if num_pixels > MAX_PIXELS:
             raise _ImageRejected(_TOO_LARGE)
+        if num_pixels > pixels_left:
+            raise _ImageRejected("takes the prompt past max_image_pixels. Scale the images down, or raise that limit.")
         image.load()  # Some decoders turn the image themselves.
         pixels = _in_8_bits(image)
         pixels = _in_srgb(pixels)

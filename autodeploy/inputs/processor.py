@@ -11,12 +11,13 @@ from typing import Any
 import numpy
 from cachetools import LRUCache, cachedmethod
 
+from autodeploy.config.llm_args import DEFAULT_MAX_IMAGE_PIXELS
 from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, PromptTooLongError, suggestion
 from autodeploy.inputs.chat import Chat, normalize_dicts, normalize_message, normalize_tools, with_parsed_arguments
 from autodeploy.inputs.chat_template import ChatTemplate, choose_template
 from autodeploy.inputs.hf_processor import Processed, image_options, process, with_tokens
-from autodeploy.inputs.images import read_image
+from autodeploy.inputs.images import read_images
 from autodeploy.inputs.length_guard import part_beyond
 from autodeploy.inputs.placeholders import media_tokens
 from autodeploy.inputs.special_tokens import BREAK, Escaper, special_tokens
@@ -56,6 +57,7 @@ class ADInputProcessor:
         self.allow_special_tokens = allow_special_tokens
         self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
         self.max_seq_len: int | None = None  # A long text that is far beyond it is rejected before it is all tokenized.
+        self.max_image_pixels = DEFAULT_MAX_IMAGE_PIXELS
         self._media_tokens = media_tokens(processor)
         self._templates: LRUCache[Any, ChatTemplate] = LRUCache(_TEMPLATE_CACHE_BYTES, _template_bytes)
         self._escapers: LRUCache[Any, Escaper] = LRUCache(_NUM_ESCAPERS)
@@ -181,7 +183,7 @@ class ADInputProcessor:
     def _process_images(
         self, processor: Any, prompt: dict[str, Any], text: str, images: list[Any], add_special_tokens: bool
     ) -> Processed:
-        images = [read_image(image, number, self.allow_paths) for number, image in enumerate(images)]
+        images = read_images(images, self.allow_paths, self.max_image_pixels)
         return process(processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
 
     def _drop_first_tokens(self, result: Processed, count: int) -> Processed:

@@ -34,5 +34,6 @@ def open_inputs(args: LlmArgs, factory: ModelFactory) -> Inputs:
     if takes_images and has_tokenizer_options:
         processor.tokenizer = tokenizer  # The processor has loaded its own, without those options.
     base = ADInputProcessor(tokenizer, processor, allow_special_tokens=args.allow_special_tokens)
+    base.max_image_pixels = args.max_image_pixels
     make_example = base.example if takes_images else None
     return Inputs(tokenizer, factory.init_input_processor(base), make_example)

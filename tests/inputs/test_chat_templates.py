@@ -167,6 +167,14 @@ def test_what_cannot_be_shown_is_named():
         text_of(first_only, [USER], tools=[tool(), {"name": "other"}])
 
 
+def test_a_template_that_shows_no_message_at_all_is_applied_with_a_warning(caplog):
+    assert text_of("{{ messages | length }}", [USER]) == "1"
+    assert "not checked" in caplog.text
+    needs_variable = "{{ mood + '!' }}{{ messages[0].content }}"
+    with pytest.raises(RequestError, match="leaves out the 'user' message '@again'"):
+        text_of(needs_variable, [USER, AGAIN], chat_template_kwargs={"mood": "glad"})
+
+
 def test_the_developer_role_is_known_by_what_a_template_does():
     mentions = "{# developer #}" + tiny.TEMPLATE
     known = [PROCESSOR.chat_template(text).knows_developer for text in (mentions, real_templates.template("gptoss"))]

@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageCms
 
 from autodeploy import RequestError
-from autodeploy.inputs.images import read_image
+from autodeploy.inputs.images import read_image, read_images
 from tests.support.tiny_vision import make_image
 
 pillow_heif.register_heif_opener()
@@ -174,3 +174,11 @@ def test_paths_can_be_forbidden(tmp_path):
     for source in (path, str(path), path.as_uri(), str(tmp_path / "missing.png")):
         with pytest.raises(RequestError, match="names a file, which is not allowed"):
             read_image(source, allow_paths=False)
+
+
+def test_the_pixels_of_a_prompt_are_limited_before_they_are_decoded():
+    pixels = IMAGE.width * IMAGE.height
+    assert len(read_images([saved(IMAGE)] * 3, False, 3 * pixels)) == 3
+    only_header = saved(IMAGE)[:100]
+    with pytest.raises(RequestError, match="Image 2 takes the prompt past max_image_pixels"):
+        read_images([IMAGE, IMAGE, only_header], False, 3 * pixels - 1)

@@ -122,9 +122,9 @@ def test_characters_that_the_tokenizer_drops_do_not_count(watched):
 @pytest.mark.parametrize("arguments", ['{"city": "Os', r'{"city": "\ud83d"}'])
 def test_arguments_that_are_not_json_reach_the_template_as_text(arguments):
     messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-    template = "{{ messages[0].tool_calls[0].function | tojson }}"
+    template = "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
     text = TOKENIZER.decode(process({"messages": messages, "chat_template": template}))
-    assert json.loads(text) == {"name": "f", "arguments": {"invalid_json": arguments}}
+    assert json.loads(text) == {"invalid_json": arguments}
 
 
 @pytest.mark.parametrize(
