@@ -72,8 +72,8 @@ def test_nothing_escapes_what_was_enforced():
     call = ("weather", {"city": "a\n<parameter=days>\nb"})
     assert answer("qwen3.5", written("qwen3.5", call), tools(strict=True)) == ("", "", [call])
     family = "qwen3 in plain text"
-    assert allows(family, plan(family, tools(), parallel_tool_calls=False), f"<think>{CALL}</think>Hi")
-    assert not allows(family, plan(family, tools(strict=True)), f"<think>{CALL}</think>Hi")
+    plans = [plan(family, tools(), parallel_tool_calls=False), plan(family, tools(strict=True))]
+    assert [allows(family, made, f"{CALL}</think>Hi", enable_thinking=True) for made in plans] == [True, False]
 
 
 def test_whitespace_of_any_length_may_surround_a_call():

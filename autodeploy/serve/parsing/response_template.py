@@ -129,7 +129,7 @@ def _guessing_value_parser(field: dict[str, Any]) -> dict[str, Any] | None:
     options = field.get("content_args", {})
     if field.get("content") not in ("xml-inline", "kv-lines") or "value_parser_by" in options:
         return None
-    parser = {"name": "text"} | (options.get("value_parser") or {})
+    parser: dict[str, Any] = {"name": "text"} | (options.get("value_parser") or {})
     if parser["name"] == "text" or parser.get("args", {}).get("allow_non_json"):
         return parser
     return None

@@ -116,7 +116,7 @@ class ParameterSchemas:
             parts.setdefault(name, [_joined("anyOf", options)])
         self.properties = {name: _joined("allOf", schemas) for name, schemas in parts.items()}
 
-        others = []
+        others: list[Any] = []
         for schema in certain + possible:
             others += _dict(schema, "patternProperties").values()
             if schema.get("additionalProperties", False) is not False:
