@@ -16,7 +16,7 @@ MAX_METADATA = 16  # Keys, as OpenAI allows.
 MAX_NOTE_LENGTH = 16_384  # Of a text that a response only repeats.
 
 _USE_CHAT = "Use /v1/chat/completions."
-_NOTHING = (False, "", [], {})
+_NOTHING: tuple[Any, ...] = (False, "", [], {})
 _UNSUPPORTED = {
     **dict.fromkeys(("context_management", "access_programs", "image"), Unsupported(neutral=_NOTHING)),
     **dict.fromkeys(("background", "background_options"), Unsupported("Use stream to follow a long answer.", _NOTHING)),
