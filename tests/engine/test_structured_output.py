@@ -16,7 +16,7 @@ from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
 from autodeploy.engine.structured_output import grammar
 from autodeploy.engine.structured_output.grammar import GrammarCompiler, GrammarMatcher
 from autodeploy.errors import InvalidRequestError
-from tests.support import chat_tokenizers, tiny
+from tests.support import chat_tokenizers, server, tiny
 from tests.support.tiny import EOS, TURN, VOCAB
 
 TOKENIZER = chat_tokenizers.tokenizer("qwen3")
@@ -119,7 +119,7 @@ def test_what_a_constraint_allows(constraint, good, bad):
     [
         ({"json": {"type": "string", "pattern": "("}}, "unclosed group"),
         ({"json": {"uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"type": "string", "format": "colour"}}, "colour"),
+        ({"json": {"type": "string", "format": "regex"}}, "format 'regex'"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"$ref": "#"}}, "no answer"),
         ({"json": {"x-guidance": {"item_separator": ";"}}}, "x-guidance"),
@@ -139,6 +139,8 @@ def test_what_a_constraint_allows(constraint, good, bad):
         (tagged("qwen_xml_parameter"), "qwen_xml_parameter"),
         (tagged("any_text", colour=1), "colour"),
         (tagged("or", elements=[]), "'or'"),
+        (tagged("any_text", excludes=["a"] * 1025), "limit is 1,024"),
+        (tagged("triggered_tags", triggers=["a"], excludes=["b" * 99_000], tags=[tag("a", "")] * 99), "at each use"),
         (tagged("triggered_tags", triggers=["a"], tags=[tag("b", "")]), "none of the triggers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -248,6 +250,30 @@ def test_an_end_token_comes_only_when_the_answer_is_complete(llm):
     assert answer(EOS, max_tokens=2) == ("aa", a, "length")
     (output,) = generate(llm, {"regex": "[ab]{3}b*"}, embedding_bias=favouring(a), end_id=a)
     assert output.text == "bbb"
+
+
+def test_a_special_token_in_a_constraint_reaches_the_text(llm):
+    (spelled,) = generate(llm, {"regex": "a<turn>b"})
+    (named,) = generate(llm, tagged("const_string", value="a<turn>b"))
+    assert spelled.text == named.text == "a<turn>b"
+    assert (TURN in spelled.token_ids, TURN in named.token_ids) == (False, True)
+
+
+def test_lenient_in_a_pydantic_model_and_over_http(llm):
+    class Post(pydantic.BaseModel, extra="forbid", json_schema_extra={"x-guidance": {"lenient": True}}):
+        tags: set[Literal[1, 2, 3, 4, 5, 6, 7]] = pydantic.Field(min_length=4, max_length=4)
+
+    assert len(json.loads(generate(llm, {"json": Post})[0].text)["tags"]) == 4
+    lenient = Post.model_json_schema()
+    with server.thread(llm) as served:
+
+        def post(schema):
+            response_format = {"type": "json_schema", "json_schema": {"name": "post", "schema": schema}}
+            body = {"prompt": "Hi", "max_tokens": 300, "response_format": response_format}
+            return served.http.post("/v1/completions", json=body).json()
+
+        assert '"x-guidance": {"lenient": true}' in post(lenient | {"x-guidance": {}})["error"]["message"]
+        assert len(json.loads(post(lenient)["choices"][0]["text"])["tags"]) == 4
 
 
 def test_a_stop_string_cuts_a_guided_answer(llm):

@@ -5,6 +5,7 @@ out steps, and a later step samples from that row. So the clock decides when a t
 """
 
 import os
+import threading
 import time
 from array import array
 from collections import defaultdict
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import torch
+from cachetools import LRUCache, cached
 from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
@@ -218,7 +220,7 @@ def _set_end_tokens(bitmask: NDArray[numpy.uint8], sequences: list[SequenceState
     """Allows a request's own end tokens where its answer is complete, in place of the grammar's, and nowhere else."""
     byte, bit = divmod(vocabulary.end_id, 8)
     is_complete = ((bitmask[:, byte] >> bit) & 1).tolist()
-    _set_bit(bitmask, slice(None), vocabulary.end_id, False)
+    bitmask[:, byte] &= 0xFF ^ (1 << bit)
 
     # Rows with the same end tokens are set together.
     complete_rows = defaultdict(list)
@@ -229,18 +231,22 @@ def _set_end_tokens(bitmask: NDArray[numpy.uint8], sequences: list[SequenceState
         else:
             incomplete_rows[sequence.request.end_ids].append(row)
     for tokens, rows in complete_rows.items():
-        for token in tokens:
-            _set_bit(bitmask, rows, token, True)
+        if tokens:
+            columns, bits = _bits_of(tokens)
+            bitmask[numpy.array(rows)[:, None], columns] |= bits
     for tokens, rows in incomplete_rows.items():
         for token in tokens:
             # An end token that is plain text may fit the grammar, and would cut the answer short.
             if not vocabulary.ll_tokenizer.is_special_token(token):
-                _set_bit(bitmask, rows, token, False)
+                byte, bit = divmod(int(token), 8)
+                bitmask[rows, byte] &= 0xFF ^ (1 << bit)
 
 
-def _set_bit(bitmask: NDArray[numpy.uint8], rows: list[int] | slice, token: int, is_allowed: bool) -> None:
-    byte, bit = divmod(int(token), 8)
-    if is_allowed:
-        bitmask[rows, byte] |= 1 << bit
-    else:
-        bitmask[rows, byte] &= 0xFF ^ (1 << bit)
+@cached(LRUCache(2**25, getsizeof=lambda result: 500 + 700 * len(result[0])), lock=threading.Lock())
+def _bits_of(tokens: frozenset[int]) -> tuple[NDArray[numpy.intp], NDArray[numpy.uint8]]:
+    """Returns the bytes of a row in which these tokens lie, and their bits in each."""
+    is_listed = numpy.zeros(max(tokens) + 1, bool)
+    is_listed[list(tokens)] = True
+    row = numpy.packbits(is_listed, bitorder="little")
+    columns = row.nonzero()[0]
+    return columns, row[columns]

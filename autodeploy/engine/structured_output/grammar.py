@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -25,6 +26,11 @@ _NO_SUCH_TOKEN = 2**32 - 2
 _BASE_BYTES = 2**19
 _BYTES_PER_CHARACTER = 200
 _BYTES_PER_COUNT = {"lexer_cost": 100, "definitive_bytes": 400}
+_WORK_LIMIT = re.compile("^(lexer |fuel exhausted|initial lexer|grammar size|Too many items)")
+_LENIENT_ADVICE = (
+    '. To ignore what cannot be enforced, put "x-guidance": {"lenient": true} at the top of the schema, or send a tool'
+    " without strict"
+)
 _stack_size_lock = threading.Lock()
 
 
@@ -34,11 +40,18 @@ class Grammar:
     The copies share its lexer, which grows as it runs and serves one thread at a time. They also share a failure of
     that lexer.
 
+    Args:
+        lark: The grammar, in llguidance's dialect of Lark.
+        vocabulary: The model's tokens.
+        cache: The cache that is told when it grows or fails.
+        key: Its key there, which is the grammar before any rewriting.
+
     Raises:
         ValueError: If llguidance rejects the grammar.
     """
 
-    def __init__(self, lark: str, vocabulary: Vocabulary, cache: "GrammarCache | None" = None) -> None:
+    def __init__(self, lark: str, vocabulary: Vocabulary, cache: "GrammarCache | None" = None, key: str = "") -> None:
+        self.key = key
         self.lark = lark
         self.vocabulary = vocabulary
         self.cache = cache
@@ -66,17 +79,17 @@ class GrammarCache:
         self._grammars: LRUCache[str, Grammar] = LRUCache(CACHE_BYTES, getsizeof=attrgetter("num_bytes"))
         self._lock = threading.Lock()
 
-    def get(self, lark: str) -> Grammar | None:
+    def get(self, key: str) -> Grammar | None:
         with self._lock:
-            return self._grammars.get(lark)
+            return self._grammars.get(key)
 
     def update(self, grammar: Grammar) -> None:
         """Stores a grammar with its present size, or drops it if it has failed or is too large."""
         with self._lock:
             if not grammar.has_failed and grammar.num_bytes <= self._grammars.maxsize:
-                self._grammars[grammar.lark] = grammar
-            elif self._grammars.get(grammar.lark) is grammar:
-                del self._grammars[grammar.lark]
+                self._grammars[grammar.key] = grammar
+            elif self._grammars.get(grammar.key) is grammar:
+                del self._grammars[grammar.key]
 
 
 class GrammarCompiler:
@@ -120,19 +133,53 @@ class GrammarCompiler:
         """
         markers = self._get_vocabulary().markers
         # It needs llguidance, which the vocabulary has found.
-        from autodeploy.engine.structured_output.lark import to_lark
+        from autodeploy.engine.structured_output.lark import Reading, to_lark
 
         prompt_end = self._tokenizer.backend_tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
+
+        def write(is_rewritten: bool, is_lenient: bool | None) -> str | None:
+            return to_lark(params, markers, prompt_end, Reading(is_rewritten, is_lenient))
+
         try:
-            lark = to_lark(params, markers, prompt_end)
-            if lark is None:
+            key = write(False, None)
+            if key is None:
                 return None
-            return self.compile_lark(lark)
+            if params.grammar is not None:  # It has one reading.
+                return self.compile_lark(key)
+            return self._cache.get(key) or self._compile_best_reading(key, write)
         except RecursionError:
             reason = "it is nested too deeply"
         except Exception as error:  # pydantic and the converter of GBNF have exception types of their own.
             reason = str(error)[:800].rstrip(".")
         raise GrammarError(f"The structured output constraint cannot be used: {reason}.")
+
+    def _compile_best_reading(self, key: str, write: Callable[[bool, bool | None], str | None]) -> Grammar:
+        """Compiles a constraint as it is written, or else rewritten, or else as leniently as its schemas ask."""
+        vocabulary = self._get_vocabulary()
+        reasons: dict[str, str] = {}  # Why each grammar has failed, so that none is tried twice.
+
+        def attempt(is_rewritten: bool, is_lenient: bool | None) -> Grammar | str:
+            lark = ""
+            try:
+                lark = write(is_rewritten, is_lenient) or ""
+                return reasons.get(lark) or Grammar(lark, vocabulary, self._cache, key)
+            except Exception as error:  # An invalid schema can trip the rewriter in any way.
+                return reasons.setdefault(lark or str(error), str(error)[:500].rstrip("."))
+
+        result = attempt(False, False)
+        if isinstance(result, str) and not _WORK_LIMIT.search(result):
+            result = attempt(True, None)
+            if isinstance(result, str):
+                lenient = attempt(False, None)
+                if isinstance(lenient, Grammar):
+                    result = lenient
+            # The advice is given only where it works.
+            if isinstance(result, str) and any(isinstance(attempt(flag, True), Grammar) for flag in (False, True)):
+                result += _LENIENT_ADVICE
+        if isinstance(result, str):
+            raise ValueError(result)
+        self._cache.update(result)
+        return result
 
     def compile_lark(self, lark: str) -> Grammar:
         """Compiles a grammar in llguidance's dialect of Lark, or takes it from the cache.
@@ -142,7 +189,7 @@ class GrammarCompiler:
         """
         grammar = self._cache.get(lark)
         if grammar is None:
-            grammar = Grammar(lark, self._get_vocabulary(), self._cache)
+            grammar = Grammar(lark, self._get_vocabulary(), self._cache, lark)
             self._cache.update(grammar)
         return grammar
 

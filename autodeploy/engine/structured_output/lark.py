@@ -6,7 +6,7 @@ Every constraint is treated as a structural tag, or as one part of one. Such a p
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
@@ -19,9 +19,13 @@ from autodeploy.config.guided_decoding import (
     reasoning_state,
     unwrapped,
 )
+from autodeploy.engine.structured_output.json_schema import patterns
+from autodeploy.engine.structured_output.json_schema.reader import Budget
+from autodeploy.engine.structured_output.json_schema.rewriter import rewrite
 
 MAX_CHARACTERS = 250_000
-MAX_REGEX_CHARACTERS = 10_000
+MAX_STRINGS = 1024  # In a list of triggers or excludes.
+MAX_WRITTEN_CHARACTERS = 4_000_000  # Each tag repeats the excludes, and each alternative what follows it.
 MAX_RULES = 1000  # The time for one mask can grow with their square.
 
 _JSON_SPACE = r" |\n[ \t]{0,40}"  # With no bound, a model that is denied its next word writes blanks for ever.
@@ -46,13 +50,21 @@ _KEYS = {
 Format = dict[str, Any]
 
 
-def to_lark(params: GuidedDecodingParams, markers: Mapping[str, int], prompt_end: str) -> str | None:
+class Reading(NamedTuple):
+    """How the schemas and regexes of a constraint are given to llguidance."""
+
+    is_rewritten: bool
+    is_lenient: bool | None  # None leaves it to each schema.
+
+
+def to_lark(params: GuidedDecodingParams, markers: Mapping[str, int], prompt_end: str, reading: Reading) -> str | None:
     """Returns the Lark grammar for a constraint, or None if it constrains nothing.
 
     Args:
         params: The constraint.
         markers: The added tokens that a grammar can name, with their ids.
         prompt_end: The last text of the prompt, which may have begun a block of reasoning.
+        reading: How to read its schemas and regexes.
 
     Raises:
         ValueError: If the constraint is invalid or too large.
@@ -60,7 +72,10 @@ def to_lark(params: GuidedDecodingParams, markers: Mapping[str, int], prompt_end
     form = _format_of(params)
     if form is None:
         return None
-    writer = _Writer(markers, prompt_end)
+    if params.structural_tag is not None:  # A tokenizer may have thousands.
+        text = json.dumps(form, ensure_ascii=False)
+        markers = {marker: token for marker, token in markers.items() if _quoted(marker)[1:-1] in text}
+    writer = _Writer(markers, prompt_end, reading)
     start = writer.write(form)
     header = " ".join(["//", *map(str, sorted(writer.tag_tokens))])
     return "\n".join([header, f"start: {start}", *writer.rules])
@@ -109,11 +124,14 @@ def _format_of(params: GuidedDecodingParams) -> Format | None:
 class _Writer:
     """Translates formats. Its methods return Lark expressions, and the rules that those name collect in `rules`."""
 
-    def __init__(self, markers: Mapping[str, int], prompt_end: str) -> None:
+    def __init__(self, markers: Mapping[str, int], prompt_end: str, reading: Reading) -> None:
+        self.reading = reading
         self.markers = markers
         self.prompt_end = prompt_end
         self.rules: list[str] = []
         self.tag_tokens: set[int] = set()
+        self._budget = Budget()
+        self._num_characters = 0
 
     def write(self, form: Format, end: str = "") -> str:
         """Returns an expression for the format and then the text `end`, which tells free text where to stop."""
@@ -122,9 +140,9 @@ class _Writer:
             case {"type": "const_string", "value": str(value)}:
                 return self._literal(value + end)
             case {"type": "json_schema", "json_schema": schema}:
-                body = self._rule(f"%json {_schema(schema)}")
+                body = self._rule(f"%json {_schema(schema, self.reading, self._budget)}")
             case {"type": "regex", "pattern": str(pattern)}:
-                body = _regex(pattern)
+                body = _regex(pattern, self.reading)
             case {"type": "grammar", "grammar": str(grammar)}:
                 body = self._rule(f"%lark {{\n{_grammar(grammar, self.markers)}\n}}")
             case {"type": "any_text"}:
@@ -203,14 +221,21 @@ class _Writer:
         if stop:
             excludes = [*excludes, stop]
         free_text = _text_without(excludes)
+        self._count(len(free_text))
         if stop and len(leading_text) >= len(stop):  # It is plain text, so the lexer has to be told to end there.
             rule = self._rule(f"({free_text}) {_quoted(stop)}", "[lazy]")
             return f"{rule} {self._literal(then[len(stop) :])}"
         terminal = self._rule(f"({free_text}) {_quoted(leading_text)}", is_terminal=True)
         return f"{terminal} {self._literal(then[len(leading_text) :])}"
 
+    def _count(self, num_characters: int) -> None:
+        self._num_characters += num_characters
+        if self._num_characters > MAX_WRITTEN_CHARACTERS:
+            raise ValueError(f"its strings have over {MAX_WRITTEN_CHARACTERS:,} characters, counted at each use")
+
     def _split(self, text: str) -> list[str]:
         """Splits a string into plain text and markers in turn, with plain text first and last."""
+        self._count(len(text) + len(self.markers))
         present = sorted((token for token in self.markers if token in text), key=len, reverse=True)
         if not present:
             return [text]
@@ -250,6 +275,8 @@ def _strings(form: Format, key: str) -> list[str]:
     items = form.get(key, [])
     if not isinstance(items, list) or not all(isinstance(item, str) and item for item in items):
         raise ValueError(f"{key!r} must be a list of non-empty strings")
+    if len(items) > MAX_STRINGS:
+        raise ValueError(f"{key!r} has {len(items):,} strings, and the limit is {MAX_STRINGS:,}")
     return items
 
 
@@ -268,16 +295,18 @@ def _text_without(excludes: list[str]) -> str:
     return f"{_ANY_TEXT} & ~({_ANY_TEXT} {excluded} {_ANY_TEXT})"
 
 
-def _regex(pattern: str) -> str:
-    _check_length(len(pattern), MAX_REGEX_CHARACTERS)
+def _regex(pattern: str, reading: Reading) -> str:
+    _check_length(len(pattern), patterns.MAX_CHARACTERS)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
         raise ValueError("the regex ends in a lone backslash")
     if not pattern:
         return _NO_TEXT
+    if reading.is_rewritten:
+        pattern = patterns.translate_one(pattern)
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def _schema(schema: Any) -> str:
+def _schema(schema: Any, reading: Reading, budget: Budget) -> str:
     if isinstance(schema, dict):
         schema = unwrapped(schema)
     if isinstance(schema, str):
@@ -290,7 +319,12 @@ def _schema(schema: Any) -> str:
     options = schema.get("x-guidance", {})
     if options not in ({}, {"lenient": True}, {"lenient": False}):
         raise ValueError("'x-guidance' takes only 'lenient'")
-    options = options | {"whitespace_pattern": _JSON_SPACE}
+    is_lenient = reading.is_lenient
+    if is_lenient is None:
+        is_lenient = bool(options.get("lenient"))
+    if reading.is_rewritten:
+        schema = rewrite(json.loads(json.dumps(schema)), is_lenient, budget)  # A dict from Python may hold tuples.
+    options = {"lenient": is_lenient, "whitespace_pattern": _JSON_SPACE}
     return json.dumps(schema | {"x-guidance": options}, ensure_ascii=False, allow_nan=False)
 
 
