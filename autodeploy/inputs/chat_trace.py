@@ -67,9 +67,11 @@ class Trace:
         text = part.get("text", "")
         if not text.strip():
             return part
-        # Either end counts, since a template may cut reasoning from the other.
-        tag = self._tag(f"the {role[:40]!r} message {text[:40]!r}")
-        return part | {"text": f"{tag}{text}{tag}"}
+        name = f"the {role[:40]!r} message {text[:40]!r}"
+        start = self._tag(name)
+        # One end of the assistant's text is enough, since a template may cut reasoning from the other.
+        end = start if role == "assistant" else self._tag(name)
+        return part | {"text": f"{start}{text}{end}"}
 
     def _call(self, call: Mapping[str, Any]) -> dict[str, Any]:
         function = dict(function_of(call))

@@ -82,7 +82,7 @@ class _Breaker:
     def _text(self, text: str) -> str:
         text = self._pattern.sub(rf"\g<0>{BREAK}", text)
         core = text.strip()  # A template may trim it.
-        if not core or not self._longest:
+        if not core or not self._longest or core.isalnum():
             return text
         start = text.index(core[0])
         before = BREAK if self._continues_token(core) else ""

@@ -53,6 +53,7 @@ CHATS = {
     "consecutive roles": [USER, says("user", "@second"), ASSISTANT, says("assistant", "@more"), AGAIN],
     "assistant first": [SYSTEM, ASSISTANT, USER],
     "parts": [says("system", "@s1", "@s2"), says("user", "@u1", "@u2"), says("assistant", "@a1", "@a2"), AGAIN],
+    "reasoning tags": [says("user", "@a<think>@b</think>@c"), calls(1), result(1) | {"content": "@d</think>@e"}],
     "refusal": [USER, {"role": "assistant", "content": None, "refusal": "@no"}, AGAIN],
     "parallel calls": [USER, calls(1, 2, text="@beside"), result(2), result(1), ASSISTANT, AGAIN],
     "two rounds": [SYSTEM, USER, calls(1, text="@one"), result(1), calls(2, text="@two"), result(2)],
@@ -131,6 +132,25 @@ def test_a_chat_that_the_template_shows_is_not_changed(name):
     assert text_of(name, messages) == next(text for text in expected if not lost(messages, text))
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_field_gives_a_special_token_under_a_real_template(name):
+    def prompt(text):
+        call = {"id": text, "type": "function", "function": {"name": text, "arguments": {text: [text]}}}
+        messages = [
+            says("user", text, text) | {"name": text},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": text, "name": text, "content": text},
+        ]
+        schema = {"type": "string", "description": text, "enum": [text], text: text}
+        tools = [tool(name=text, description=text, parameters={"type": "object", "properties": {text: schema}})]
+        return {"messages": messages, "tools": tools if shows_tools(name) else None}
+
+    template = {"chat_template": real_templates.template(name)}
+    token_ids, _ = PROCESSOR(prompt("<turn>") | template, SamplingParams())
+    assert tiny.TURN not in token_ids
+    assert TOKENIZER.decode(token_ids).count("<turn>") == text_of(name, **prompt("<text>")).count("<text>") > 0
+
+
 def test_the_rewritten_chat_is_the_one_that_was_meant():
     assert text_of("qwen3_vl", [SYSTEM, DEVELOPER, USER]) == reference(
         "qwen3_vl", [says("system", "@system\n\n@developer"), USER]
@@ -162,6 +182,8 @@ def test_what_cannot_be_shown_is_named():
         text_of("phi3", [USER, says("critic", "Bad")])
     with pytest.raises(RequestError, match=r"parameter 'type' of the tool '@tool'.*Rename it"):
         text_of("gemma4_v2", **MAY_BE_REJECTED[-1])
+    with pytest.raises(RequestError, match="leaves out the 'user' message 'A</think>B'"):
+        text_of("{{ messages[0].content.split('</think>')[-1] }}", [says("user", "A</think>B")])
     first_only = "{{ messages[0].content }}{{ tools[0] | tojson if tools }}"
     with pytest.raises(RequestError, match="would not see the tool 'other'"):
         text_of(first_only, [USER], tools=[tool(), {"name": "other"}])
