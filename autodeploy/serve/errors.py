@@ -79,8 +79,6 @@ def as_api_error(error: Exception) -> ApiError:
 def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     # For a union, pydantic reports a problem with each member. Take the one whose validation got furthest.
     problem = max(problems, key=lambda problem: (len(problem["loc"]), not problem["type"].endswith("_type")))
-    if problem["type"] == "json_invalid":
-        return ApiError(400, f"The body is not valid JSON: {problem['ctx']['error']}.")
     # pydantic also puts the names of a union's members in a location, such as "list[int]".
     steps = [str(step)[:80] for step in problem["loc"] if step not in _NO_FIELDS and "[" not in str(step)]
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from autodeploy import GuidedDecodingParams, SamplingParams
+from autodeploy import GuidedDecodingParams
 from autodeploy.config.guided_decoding import unwrapped
 from autodeploy.errors import InvalidRequestError
 from autodeploy.serve import fields, limits
@@ -229,30 +229,6 @@ class GenerationRequest(_Sampling, RequestBody):
         """Returns the fields that `SamplingParams` has under the same names, as it takes them."""
         values = {name: getattr(self, name) for name in _Sampling.model_fields}
         return values | {"stop": self.stop or None, "logprobs_mode": self.logprobs_mode.removesuffix("_logprobs")}
-
-    def sampling_params(self, num_logits: int, **changes: Any) -> SamplingParams:
-        """Translates the request into `SamplingParams`.
-
-        Args:
-            num_logits: The size of the model's output, which `logit_bias` must fit.
-            **changes: Fields that the route works out itself.
-        """
-        values = self.sampling_fields() | {"embedding_bias": self._bias(num_logits), "return_perf_metrics": True}
-        return SamplingParams(**values | changes)
-
-    def _bias(self, num_logits: int) -> Any:
-        if not self.logit_bias:
-            return None
-        import numpy
-
-        bias = numpy.zeros(num_logits, numpy.float32)
-        for token, value in self.logit_bias.items():
-            if not 0 <= token < num_logits:
-                raise InvalidRequestError(
-                    f"logit_bias has the token id {token}, outside the vocabulary (0 to {num_logits - 1})."
-                )
-            bias[token] = value
-        return bias
 
 
 class CompletionRequest(GenerationRequest):
