@@ -7,9 +7,8 @@ import time
 import pytest
 
 from autodeploy import LLM, GuidedDecodingParams, SamplingParams
-from autodeploy.engine.sampling import grammar_bitmask
+from autodeploy.engine.sampling import grammar_bitmask, matcher_workers
 from autodeploy.engine.sequence import Sequence
-from autodeploy.engine.structured_output import workers
 from autodeploy.engine.structured_output.grammar import GrammarMatcher
 from tests.support import tiny
 
@@ -117,12 +116,12 @@ def test_late_bitmasks_change_no_answer(checkpoint, tmp_path, monkeypatch, famil
         checkpoint = tiny.save(tmp_path, family, state_size=4)
     with LLM(checkpoint, max_seq_len=64, kv_cache_config=cache, **options) as llm:
         with monkeypatch.context() as patient:
-            patient.setattr(workers, "_WAIT_SECONDS", 1)
-            patient.setattr(workers, "AWAITED_SECONDS", 60)
+            patient.setattr(matcher_workers, "_WAIT_SECONDS", 1)
+            patient.setattr(matcher_workers, "AWAITED_SECONDS", 60)
             patient.setattr(grammar_bitmask, "_GIVE_UP_SECONDS", 60)
             expected = run()
         assert [row[2] for row in expected[1:3]] == ["stop", "length"]
-        monkeypatch.setattr(workers, "_WAIT_SECONDS", 0)
+        monkeypatch.setattr(matcher_workers, "_WAIT_SECONDS", 0)
         monkeypatch.setattr(grammar_bitmask, "_GIVE_UP_SECONDS", 0)
         monkeypatch.setattr(GrammarMatcher, "compute_bitmask", sometimes_late(GrammarMatcher.compute_bitmask))
         fill = sometimes_late(grammar_bitmask.fill_next_token_bitmask_par)

@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from autodeploy.backends.program import Program
+from autodeploy.engine.sampling.matcher_workers import QUICK_SECONDS, MatcherWorkers
 from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.structured_output.vocabulary import Vocabulary
-from autodeploy.engine.structured_output.workers import QUICK_SECONDS, MatcherWorkers
 
 _MAX_THREADS = 8
 # How much longer than `QUICK_SECONDS` for each row the call for the quick grammars may take, before they are timed
