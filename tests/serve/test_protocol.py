@@ -289,7 +289,7 @@ def test_reasoning_goes_on_from_a_prefill(model):
 @pytest.mark.parametrize(
     ("odd", "keeps_types"),
     [
-        ({"type": "string", "pattern": r"^(?!\.)[a-z]+$"}, True),
+        ({"type": "string", "pattern": r"^([a-z])\1$"}, True),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, True),
         ({"type": "number", "maximum": 1.7976931348623157e308}, True),
         ({"$ref": "#/$defs/Absent"}, False),
@@ -309,7 +309,8 @@ def test_a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(served, model
 
 def test_a_grammar_that_fails_in_the_middle_is_the_requests_fault(served, monkeypatch):
     monkeypatch.setattr(grammar, "_MAX_ITEMS_IN_ROW", 50)
-    schema = {"type": "object", "properties": {f"f{number}": {} for number in range(40)}}
+    wide = {"type": "object", "properties": {f"f{number}": {} for number in range(40)}}
+    schema = {"type": "array", "prefixItems": [{"enum": [1, 2]}, wide], "minItems": 2}
     body = {"prompt": "Hi", "response_format": {"type": "json", "schema": schema}}
     assert "The structured output constraint failed" in served.post(COMPLETIONS, 400, **body)["message"]
 
