@@ -69,14 +69,6 @@ class AutoModelForCausalLMFactory(ModelFactory):
     def vocab_size_padded(self) -> int:
         return self.config.get_text_config().vocab_size
 
-    @property
-    def needs_download(self) -> bool:
-        """Whether `prefetch_checkpoint` has yet to find the weights. Asking downloads only the small files."""
-        if self.skip_loading_weights or self.is_artifact:
-            return False
-        self.prefetch_checkpoint(skip_loading_weights=True)
-        return not hub.has_weights(Path(self.model))
-
     def prefetch_checkpoint(self, force: bool = False, skip_loading_weights: bool | None = None) -> None:
         if skip_loading_weights is None:
             skip_loading_weights = self.skip_loading_weights

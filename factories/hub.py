@@ -105,6 +105,17 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
     return folder
 
 
+def needs_download(name: str, revision: str | None) -> bool:
+    """Returns whether a checkpoint is neither local nor cached with its weights. The Hub is not asked."""
+    if Path(name).expanduser().exists():
+        return False
+    try:
+        folder = _cached_snapshot(name, revision, [_CONFIG])
+    except HFValidationError:  # `fetch` reports that.
+        return False
+    return folder is None or not has_weights(folder)
+
+
 def fetch_weights(name: str, folder: Path) -> None:
     """Downloads the weights of the checkpoint `name` into its `folder`, in the first format that the Hub has."""
     if _is_local(name):

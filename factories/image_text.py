@@ -107,8 +107,6 @@ def choose_factory(**options: Any) -> AutoModelForCausalLMFactory:
         return image_factory
     if not image_factory.has_processor:
         return text_factory
-    if image_factory.skip_loading_weights:
-        return image_factory
     error = _why_text_only(image_factory)
     if error:
         logger.info("%r is loaded as a text model. %s", options["model"], error)
@@ -122,6 +120,8 @@ def _why_text_only(factory: AutoModelForImageTextToTextFactory) -> Exception | N
         module = factory.build_model("meta")
     except DeploymentError as error:
         return error
+    if factory.skip_loading_weights:
+        return None
     factory.prefetch_checkpoint()  # A download that fails says nothing about the model, so its error is raised.
     try:
         factory.open_checkpoint(module, warns=False)

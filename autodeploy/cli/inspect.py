@@ -12,11 +12,13 @@ from autodeploy.cli import options
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.llm import open_inputs, start_ranks
+from autodeploy.loader.opening import check_before_download
 
 
 def run(args: argparse.Namespace) -> int:
     """Loads the model without starting an engine, and profiles one prefill step and one decode step."""
     with closing(start_ranks(options.engine_options(args))) as ranks:
+        check_before_download(ranks.args)
         factory = ranks.args.create_factory()
         factory.prefetch_checkpoint()
         # Images can decide the mode. A text model needs no tokenizer here.

@@ -164,8 +164,7 @@ def _load_with_speculation(
     args: LlmArgs, factory: ModelFactory, make_example: MakeExample | None, tp_group: TensorParallelGroup
 ) -> LoadedModel:
     """Loads the draft model first, if there is one, so that the target sizes its cache by the memory that is left."""
-    if factory.pooling:
-        raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
+    speculation.check_generates(args, factory)
     with ExitStack() as on_failure:
         draft = speculation.open_draft_model(args, factory)
         loaded_draft = None

@@ -1,20 +1,46 @@
 """The first stage of start-up: opens the model from wherever saves the most work."""
 
+from pathlib import Path
+
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.errors import OptionError
-from autodeploy.factories import AutoModelForCausalLMFactory, ModelFactory
+from autodeploy.errors import CheckpointError, OptionError
+from autodeploy.factories import ModelFactory, ModelFactoryRegistry, hub, model_kinds
 from autodeploy.factories.model_source import ArtifactSource, CheckpointSource, ModelSource
-from autodeploy.loader import sizing
+from autodeploy.loader import sizing, speculation
 from autodeploy.loader.compile_cache import CompileCacheEntry
+from autodeploy.utils.packages import top_package
 
 
 def fetch_checkpoint(args: LlmArgs, factory: ModelFactory) -> None:
     """Makes the checkpoint's files local. Options that its config rules out are rejected before weights download."""
-    if isinstance(factory, AutoModelForCausalLMFactory) and factory.is_builtin and factory.needs_download:
-        _resolve_quantization(args, factory)
-        (info,) = factory.get_export_infos(factory.build_model("meta"))
-        sizing.wanted_seq_len(args, info.max_positions)
+    check_before_download(args)
     factory.prefetch_checkpoint()
+
+
+def check_before_download(args: LlmArgs) -> None:
+    """Runs the checks of start-up that need only the small files, if the weights have yet to be downloaded."""
+    if args.skip_loading_weights or not _has_builtin_factory(args) or not hub.needs_download(args.model, args.revision):
+        return
+    # The real factory of a vision-language model is chosen by its weights, so creating it would download them.
+    factory = args.model_copy(update={"skip_loading_weights": True}).create_factory()
+    (info,) = factory.get_export_infos(factory.build_model("meta"))
+    sizing.wanted_seq_len(args, info.max_positions)
+    _resolve_quantization(args, factory)
+    speculation.check_generates(args, factory)  # Also reads an embedding model's modules, which may be unsupported.
+    if not args.skip_tokenizer_init and isinstance(args.tokenizer, str | None):
+        try:
+            factory.init_tokenizer()
+        except CheckpointError:
+            model_kinds.check_format(args.model, Path(factory.model))  # GGUF has no tokenizer files.
+            raise
+    if args.speculative_config:
+        speculation.open_draft_model(args, factory)
+
+
+def _has_builtin_factory(args: LlmArgs) -> bool:
+    if args.model_factory == "auto":
+        return True
+    return top_package(ModelFactoryRegistry.get(args.model_factory).__module__) == "autodeploy"
 
 
 def open_model(args: LlmArgs, factory: ModelFactory, cache: CompileCacheEntry) -> ModelSource:

@@ -43,6 +43,12 @@ def check_options(args: LlmArgs) -> None:
     raise OptionError(f"speculative_config does not work with {conflict}. Leave one of them out.")
 
 
+def check_generates(args: LlmArgs, factory: ModelFactory) -> None:
+    """Raises `OptionError` if `speculative_config` is set for a model that only embeds."""
+    if factory.pooling and args.speculative_config:
+        raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
+
+
 def open_draft_model(target_args: LlmArgs, target_factory: ModelFactory) -> DraftModel | None:
     """Fetches the draft model and checks its tokenizer. Returns None if drafts come from n-grams."""
     assert target_args.speculative_config
@@ -52,13 +58,13 @@ def open_draft_model(target_args: LlmArgs, target_factory: ModelFactory) -> Draf
     target_vocabulary = _vocabulary(target_args, target_factory)
     with blaming_the_draft_model():
         factory = _draft_args(target_args, name, quantize=None).create_factory()
-        factory.prefetch_checkpoint()
         if factory.pooling:
             raise OptionError(f"{name!r} only embeds. Choose a model that generates.")
         args = _draft_args(target_args, name, _draft_quantization(target_args, factory))
         vocabulary = _vocabulary(args, factory) if target_vocabulary else {}
         if vocabulary:
             _check_same_vocabulary(vocabulary, target_vocabulary, target_args.model)
+        factory.prefetch_checkpoint()
     return DraftModel(args, factory, has_same_tokenizer=bool(vocabulary))
 
 

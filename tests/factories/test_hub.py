@@ -8,11 +8,13 @@ from huggingface_hub import constants, snapshot_download
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 
 from autodeploy import LLM, CheckpointError, DeploymentError, LlmArgs, OptionError
+from autodeploy.loader.opening import check_before_download
 from tests.factories.test_checkpoints import assert_same_weights, edit_config, open_model, to_bin
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 from tests.support.mock_hub import mock_hub
 
 NAME = "owner/model"
+DRAFT_TYPO = {"decoding_type": "DraftTarget", "max_draft_len": 2, "speculative_model": "owner/typo"}
 
 
 @pytest.fixture
@@ -95,12 +97,30 @@ def test_bin_shards_are_downloaded_if_there_is_nothing_else(hub, editable_checkp
         ({}, {"model_kwargs": {"num_hiden_layers": 1}}, OptionError, "Did you mean 'num_hidden_layers'"),
         ({}, {"model_kwargs": {"hidden_act": "sillu"}}, DeploymentError, "sillu"),
         ({}, {"max_seq_len": 401}, OptionError, "exceeds the 400"),
+        ({}, {"tokenizer": "owner/typo"}, CheckpointError, "owner/typo"),
+        ({}, {"speculative_config": DRAFT_TYPO}, CheckpointError, "speculative_model cannot be used.*owner/typo"),
     ],
 )
 def test_what_the_config_rules_out_costs_no_download(hub, editable_checkpoint, fields, options, error, reason):
     edit_config(editable_checkpoint, **fields)
     with pytest.raises(error, match=reason):
         LLM(NAME, **options)
+    assert not downloaded_weights(hub)
+
+
+def test_the_options_of_a_vision_language_model_are_checked_before_its_download(hub, tmp_path):
+    tiny_vision.save(tmp_path / "model", "gemma3")
+    for options, reason in (({"max_seq_len": 10**7}, "exceeds the"), ({"quantize": "gptq"}, "holds floats")):
+        with pytest.raises(OptionError, match=reason):
+            check_before_download(LlmArgs(model=NAME, **options))
+    check_before_download(LlmArgs(model=NAME))
+    assert not downloaded_weights(hub)
+
+
+def test_modules_that_cannot_embed_cost_no_download(hub, editable_checkpoint):
+    (editable_checkpoint / "modules.json").write_text('[{"type": "Router", "path": ""}]')
+    with pytest.raises(CheckpointError, match="its modules are Router"):
+        LLM(NAME)
     assert not downloaded_weights(hub)
 
 

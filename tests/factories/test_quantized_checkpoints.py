@@ -155,6 +155,18 @@ def test_what_is_not_supported_or_does_not_fit_is_rejected_by_name(tmp_path, rea
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize("name", ["gptq-4", "ct-fp8-block"])
+def test_the_index_decides_between_copies_of_quantized_tensors(tmp_path, name):
+    folder = edited(tmp_path, name)
+    weights = load_file(FOLDER / name / "model.safetensors")
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    strays = {key: torch.zeros_like(tensor) for key, tensor in weights.items()}
+    save_file(strays | {"unused": torch.zeros(3)}, folder / "b.safetensors")
+    weight_map = dict.fromkeys(weights, "a.safetensors") | {"unused": "b.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    torch.testing.assert_close(read_all(folder), read_all(FOLDER / name), rtol=0, atol=0)
+
+
 def test_a_config_that_does_not_say_it_is_quantized(tmp_path):
     path = edited(tmp_path, "awq") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": None}))
