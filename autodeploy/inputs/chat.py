@@ -136,7 +136,9 @@ def _normalize_part(part: Any, number: int, images: list[Any]) -> dict[str, Any]
     if not isinstance(part, Mapping):
         part = text_part(part)
     kind = part.get("type")
-    if kind in ("text", "refusal") and isinstance(part.get(kind), str):
+    if kind in ("text", "refusal"):
+        if not isinstance(part.get(kind), str):
+            raise InvalidRequestError(f"The {kind} of message {number} must be a string, not {part.get(kind)!r:.40}.")
         return text_part(part[kind])
     if kind not in ("image", "image_url"):
         raise InvalidRequestError(

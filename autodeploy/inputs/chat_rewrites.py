@@ -67,15 +67,43 @@ def system_as_user(messages: list[Message]) -> list[Message]:
     return _renamed(messages, "system", "user")
 
 
+def named_results(messages: list[Message]) -> list[Message]:
+    """Tool results get the name of the function that was called."""
+    result = []
+    for message, results in _turns(messages):
+        result.append(message)
+        calls = message.get("tool_calls")
+        if not calls:
+            result += results
+            continue
+        for position, item in zip(_call_positions(calls, results), results, strict=True):
+            result.append({"name": function_of(calls[position]).get("name")} | item)
+    return result
+
+
 def one_call_per_message(messages: list[Message]) -> list[Message]:
     """Parallel tool calls become one message each, which its result follows."""
-    turns: list[list[Message]] = []  # Each is a message, and the tool results after it.
+    return [item for message, results in _turns(messages) for item in _split_calls(message, results)]
+
+
+def _turns(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    """Groups each message with the tool results after it."""
+    turns: list[tuple[Message, list[Message]]] = []
     for message in messages:
         if turns and message["role"] == "tool":
-            turns[-1].append(message)
+            turns[-1][1].append(message)
         else:
-            turns.append([message])
-    return [message for turn in turns for message in _split_calls(turn[0], turn[1:])]
+            turns.append((message, []))
+    return turns
+
+
+def _call_positions(calls: list[dict[str, Any]], results: list[Message]) -> list[int]:
+    """Returns which of the calls each result answers."""
+    positions = {str(call["id"]): position for position, call in enumerate(calls) if "id" in call}
+    if len(positions) < len(calls):  # Without an id of its own for each call, only the order tells.
+        positions = {}
+    last = len(calls) - 1
+    return [positions.get(str(result.get("tool_call_id")), min(number, last)) for number, result in enumerate(results)]
 
 
 def _split_calls(message: Message, results: list[Message]) -> list[Message]:
@@ -84,11 +112,7 @@ def _split_calls(message: Message, results: list[Message]) -> list[Message]:
         return [message, *results]
     turns = [[message | {"tool_calls": calls[:1]}]]
     turns += [[{"role": message["role"], "content": [], "tool_calls": [call]}] for call in calls[1:]]
-    positions = {str(call["id"]): position for position, call in enumerate(calls) if "id" in call}
-    if len(positions) < len(calls):  # Without an id of its own for each call, only the order tells.
-        positions = {}
-    for number, result in enumerate(results):
-        position = positions.get(str(result.get("tool_call_id")), min(number, len(calls) - 1))
+    for position, result in zip(_call_positions(calls, results), results, strict=True):
         turns[position].append(result)
     return [item for turn in turns for item in turn]
 

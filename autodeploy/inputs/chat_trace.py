@@ -40,7 +40,13 @@ class Trace:
     def __init__(self, chat: Chat, tags_parameters: bool) -> None:
         self._tags_parameters = tags_parameters
         self._subjects: list[Subject] = []
-        self.chat = replace(chat, messages=[self._message(message) for message in chat.messages])
+        *earlier, last = chat.messages
+        messages = [self._message(message) for message in earlier]
+        if chat.options.get("continue_final_message") in (True, "content"):
+            messages.append(self._continued_message(last))
+        else:
+            messages.append(self._message(last))
+        self.chat = replace(chat, messages=messages)
         if chat.tools:
             self.chat.tools = [self._tool(tool) for tool in chat.tools]
         if chat.documents:
@@ -61,6 +67,13 @@ class Trace:
             result["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         if isinstance(message.get("function_call"), Mapping):  # OpenAI's older form of a call.
             result["function_call"] = self._call(message["function_call"])
+        return result
+
+    def _continued_message(self, message: Message) -> Message:
+        """Leaves the last part as it is. transformers demands all of that text, and a template may cut off a tag."""
+        parts = message["content"]
+        result = self._message(message | {"content": parts[:-1]})
+        result["content"] += parts[-1:]
         return result
 
     def _part(self, part: dict[str, Any], role: str) -> dict[str, Any]:

@@ -50,6 +50,7 @@ CHATS = {
     "system and developer": [SYSTEM, DEVELOPER, USER],
     "late system": [SYSTEM, USER, ASSISTANT, says("system", "@late"), AGAIN],
     "late developer": [USER, ASSISTANT, AGAIN, DEVELOPER],
+    "system between users": [USER, SYSTEM, AGAIN],
     "consecutive roles": [USER, says("user", "@second"), ASSISTANT, says("assistant", "@more"), AGAIN],
     "assistant first": [SYSTEM, ASSISTANT, USER],
     "parts": [says("system", "@s1", "@s2"), says("user", "@u1", "@u2"), says("assistant", "@a1", "@a2"), AGAIN],
@@ -68,6 +69,7 @@ MAY_BE_REJECTED = [
 # One for each set of rewrites. The others are slower to compile than the quick tests can afford.
 QUICK = [
     "cohere",
+    "cohere2",
     "deepseek_r1_distill",
     "deepseekv3",
     "gemma",
@@ -175,6 +177,21 @@ def test_ids_are_shortened_for_a_template_that_demands_it():
     template = template.replace(".city", " | tojson")
     text = text_of(template, [USER, calls(1), result(1)])
     assert re.search(r"\[(\w{9}) @find1 .*@result1\1<turn>", text)
+
+
+def test_results_are_named_for_a_template_that_demands_it():
+    template = (
+        "{% for m in messages %}{{ m.name + '=' if m.role == 'tool' }}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    )
+    text = text_of(template, [USER, calls(1, 2), result(2), result(1)])
+    assert text.endswith("@find2=@result2@find1=@result1")
+
+
+@pytest.mark.parametrize("start", ["<think>\n\n</think>\n\n", "<think>\nHm\n</think>\n\nSo", "So"])
+def test_an_answer_is_continued_as_in_transformers(start):
+    messages = [USER, says("assistant", start)]
+    options = {"chat_template": real_templates.template("qwen3"), "continue_final_message": True, "tokenize": False}
+    assert text_of("qwen3", messages, continue_final_message=True) == TOKENIZER.apply_chat_template(messages, **options)
 
 
 def test_what_cannot_be_shown_is_named():

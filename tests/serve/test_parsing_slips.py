@@ -144,6 +144,8 @@ TEXT = {"properties": {"a": {"type": "string"}}, "required": ["a"]}
         {"properties": {"a": {"enum": ["90210", 1, None]}}},
         {"properties": {"a": {"anyOf": [{"const": "90210"}, {"type": "boolean"}]}}},
         {"properties": {"a": {"type": "STRING"}}},
+        {"properties": {"a": {"type": ["string", None]}}},
+        {"properties": {"a": {"anyOf": [{"pattern": "^[0-9]+$"}, {"type": "null"}]}}},
     ],
     ids=json.dumps,
 )

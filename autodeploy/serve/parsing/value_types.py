@@ -30,7 +30,8 @@ _TYPES = {
 }
 # Schemas that are written by hand often have Python's names.
 _TYPE_NAMES = {name: name for name in _TYPES.values()} | {kind.__name__: name for kind, name in _TYPES.items()}
-_STRING_KEYWORDS = frozenset({"pattern", "format", "minLength", "maxLength", "not", "if"})
+_ONLY_FOR_STRINGS = frozenset({"pattern", "minLength", "maxLength"})
+_STRING_KEYWORDS = _ONLY_FOR_STRINGS | {"format", "not", "if"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class ValueSet:
         if text in self:
             if value is INVALID or isinstance(value, str) or value not in self:
                 return text
+            if value is not None and self.types == ANY_VALUE.types and self.string_keywords & _ONLY_FOR_STRINGS:
+                return text  # The schema names no type, but describes a string.
             if isinstance(value, list | dict) or text in (json.dumps(value), str(value)):
                 return value
             return text  # No template writes a number as "1.10".
@@ -222,7 +225,8 @@ def _listing(values: list[Any]) -> ValueSet:
 
 
 def _declared_types(schema: dict[str, Any]) -> frozenset[str]:
-    names = [str(name).lower() for name in _list(schema, "type") or [schema.get("type")]]
+    listed = ["null" if name is None else name for name in _list(schema, "type")]  # As YAML reads [string, null].
+    names = [str(name).lower() for name in listed or [schema.get("type")]]
     if not all(name in _TYPE_NAMES for name in names):
         return ANY_VALUE.types
     types = {_TYPE_NAMES[name] for name in names}
