@@ -32,8 +32,8 @@ VALUES += [{"a": a, "b": b} for a, b in product((1, 2, "a"), repeat=2)]
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 
 
-def accepted(schema, values):
-    grammar = GRAMMARS.compile(GuidedDecodingParams(json=schema), [])
+def accepted(constraint, values, kind="json"):
+    grammar = GRAMMARS.compile(GuidedDecodingParams(**{kind: constraint}), [])
 
     def accepts(value):
         matcher = grammar.ll_matcher.deep_copy()
@@ -61,6 +61,7 @@ def pair(**keywords):
         },
         pair(oneOf=[{"required": ["a"]}, {"required": ["b"]}]),
         pair(oneOf=[{"properties": {"a": {"const": number}}} for number in (1, 2)]),
+        pair(oneOf=[{"properties": {"a": {"const": value}}} for value in (1, True)]),
         {"oneOf": [{"enum": ["ab", 1]}, STRING]},
         {"type": "number", "oneOf": [{"maximum": 1}, {"maximum": 2}]},
         {"oneOf": [{"properties": {name: INTEGER}, "additionalProperties": False} for name in "ab"]},
@@ -146,6 +147,7 @@ def test_pydantics_types():
         (r"^[[&&\b]\cI\0?$", ["[\t", "&\t", "\b\t"], ["a\t"]),
         (r"^(?<$x>\uD83D\uDE00|\u00e9|\x41)$", ["😀", "é", "A"], ["a"]),
         (r"^(?=.*\d)(?=.*[a-z]).{3,}$", ["a1B"], ["abc", "123", "a1"]),
+        (r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", ["-1.5", "0"], ["", "-.", "a"]),  # pydantic's Decimal.
         (ZOD_EMAIL, ["a.b@c.de"], [".a@c.de", "a..b@c.de", "a@c"]),
     ],
 )
@@ -153,12 +155,19 @@ def test_a_pattern_in_javascripts_dialect(pattern, good, bad):
     assert accepted(STRING | {"pattern": pattern}, good + bad) == good
 
 
-@pytest.mark.parametrize("excluded", ["a", "ab|b$", "$", ".*a", ".*aa", ".*ab"])
+@pytest.mark.parametrize("excluded", ["a", "ab|b$", "$", ".*a", ".*aa", ".*ab", "^a", "[ab]*$", "[^a]*$", r"\s*$"])
 def test_a_negative_look_ahead_at_the_start(excluded):
     pattern = f"^(?!{excluded})"
     texts = ["".join(text) for length in range(5) for text in product("abc\n", repeat=length)]
     expected = [text for text in texts if re.match(pattern.replace("$", r"\Z"), text)]
     assert accepted(STRING | {"pattern": pattern}, texts) == expected
+
+
+def test_a_regex_beside_a_rewritten_schema_keeps_its_meaning():
+    regexes = [{"type": "regex", "pattern": pattern} for pattern in ("[1-5&&[^3]]", r"[\d-.]{2}")]
+    elements = [*regexes, {"type": "json_schema", "json_schema": {"enum": [None, 1], "not": INTEGER}}]
+    tag = json.dumps({"type": "structural_tag", "format": {"type": "or", "elements": elements}})
+    assert accepted(tag, [2, 3, -3, None], "structural_tag") == [2, -3, None]
 
 
 @pytest.mark.parametrize(
@@ -178,6 +187,7 @@ def test_formats_that_become_patterns(pattern, good, bad):
         ({"contains": STRING}, "contains", []),
         (STRING | {"pattern": r"(a)\1"}, "back-reference", "b"),
         (STRING | {"pattern": "a(?<!b)"}, "look-around", "b"),
+        ({"patternProperties": {"(?<x>a)": STRING, "(?<y>a)": {}}}, "patternProperties", {}),
         (pair(minProperties=2), "minProperties", {}),
     ],
 )

@@ -184,9 +184,9 @@ class GrammarBitmask:
                 others.append(sequence)
         if pairs:  # A token takes a small part of the time that its bitmask has taken.
             self._executor.consume_token_par(pairs)
-        for index in [index for index, pair in enumerate(pairs) if pair[0].is_stopped()]:
-            sequence = quick[index]
-            ll_matcher, token = pairs[index]
+        for sequence, (ll_matcher, token) in zip(quick, pairs, strict=True):
+            if not ll_matcher.is_stopped():
+                continue
             assert sequence.matcher
             if ll_matcher.is_error():
                 self.workers.add(sequence, token)

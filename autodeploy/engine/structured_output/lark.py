@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from autodeploy.config.guided_decoding import (
@@ -301,9 +301,11 @@ def _regex(pattern: str, reading: Reading) -> str:
         raise ValueError("the regex ends in a lone backslash")
     if not pattern:
         return _NO_TEXT
-    if reading.is_rewritten:
-        pattern = patterns.translate_one(pattern)
-    return f"/{regex_to_lark(pattern, 'dw')}/"
+    expression = f"/{regex_to_lark(pattern, 'dw')}/"
+    # A regex that is valid in Rust keeps that meaning, also where another part of a tag has to be rewritten.
+    if reading.is_rewritten and LLMatcher.validate_grammar(f"start: {expression}"):
+        return f"/{regex_to_lark(patterns.translate_one(pattern), 'dw')}/"
+    return expression
 
 
 def _schema(schema: Any, reading: Reading, budget: Budget) -> str:

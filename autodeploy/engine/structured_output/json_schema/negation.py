@@ -8,6 +8,7 @@ from autodeploy.engine.structured_output.json_schema.disjointness import (
     KINDS,
     Parts,
     Prover,
+    identity,
     kind_of,
     kinds,
     kinds_of_type,
@@ -115,7 +116,7 @@ class Negator:
 
     def _wrong_property(self, name: str, schema: Schema, parts: Parts) -> Schema:
         given = property_schemas(parts, name)
-        wrong = False if schema in given else self.negate(schema, given)
+        wrong = False if _is_among(schema, given) else self.negate(schema, given)
         return {"type": "object", "properties": {name: wrong}, "required": [name]}
 
     def _negate_target(self, target: Target, given: list[Schema]) -> Schema:
@@ -137,7 +138,12 @@ def _cannot_fail(keyword: str, schema: dict[str, Any], parts: Parts) -> bool:
         return True
     if keyword == "additionalProperties" or (keyword == "items" and any("prefixItems" in part for part in parts)):
         return False  # What they apply to depends on the keywords beside them.
-    return any(keyword in part and part[keyword] == value for part in parts)
+    return _is_among(value, [part[keyword] for part in parts if keyword in part])
+
+
+def _is_among(value: Any, others: list[Any]) -> bool:
+    """As `in`, except that true is not 1."""
+    return any(other == value and identity(other) == identity(value) for other in others)
 
 
 def _other_kinds(excluded: set[str], possible: set[str]) -> list[Schema]:

@@ -18,6 +18,7 @@ _TOKEN = re.compile(
     rf"\[(?:\[:\w+:\]|\\.|[^\]\\])*+\]?|\(\?<?[=!]|\(\?P?<[\w$]+>|\(\?:|\{{\d+(?:,\d*)?\}}|{_ESCAPE}|.", re.DOTALL
 )
 _LITERAL = re.compile(r"[^\\.^$*+?()\[\]{}|]|\\[^\w]")
+_CLASS = re.compile(r"\[.*\]|\\[dDsSwW]", re.DOTALL)
 _LOOK_AROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 
@@ -109,10 +110,14 @@ def _alternatives(tokens: list[str]) -> list[list[str]]:
 
 
 def _not_starting_with(tokens: list[str]) -> list[str]:
-    """Returns the patterns for a negative look-ahead at the start, whose alternatives must be fixed texts."""
+    """Returns the patterns for a negative look-ahead at the start, whose alternatives must have one of a few forms."""
     patterns = []
     for alternative in _alternatives(tokens):
+        if alternative[:1] == ["^"]:
+            del alternative[0]
         match alternative:
+            case [characters, "*", "$"] if _CLASS.fullmatch(characters):
+                patterns.append(f"^{ANY}*[^{_translate_token(characters)}]{ANY}*$")
             case [".", "*", *literals] if len(literals) in (1, 2):
                 patterns.append(f"^{_line_without(_fixed_text(literals))}(?:\\n{ANY}*)?$")
             case [*literals, "$"]:

@@ -147,7 +147,10 @@ class Reader:
             case "properties":
                 schema[keyword] = {name: read(part) for name, part in value.items()}
             case "patternProperties":
-                schema[keyword] = {patterns.translate_one(name): read(part) for name, part in value.items()}
+                translated = {patterns.translate_one(name): read(part) for name, part in value.items()}
+                if len(translated) < len(value):
+                    raise UnenforceableError("two of its 'patternProperties' mean the same")
+                schema[keyword] = translated
             case "items" if isinstance(value, list):  # Before 2020-12.
                 schema["prefixItems"] = list(map(read, value))
                 schema["items"] = read(contents.get("additionalItems", True))
