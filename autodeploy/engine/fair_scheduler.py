@@ -28,10 +28,13 @@ class FairScheduler(Scheduler[S]):
         max_tokens = step.tokens_left // 2 - self._debt
         max_rows = step.rows_left // 2
         stalled = None
+        may_admit = True
         for sequence in self._short_prompts(prefills):
             if max_tokens <= 0 or max_rows <= 0:
                 break
             if sequence not in self.running:
+                if not may_admit:
+                    continue
                 cached_blocks = self._cached_blocks(sequence)
                 start = len(cached_blocks) * self.block_size
                 if not sequence.can_start(start):
@@ -39,7 +42,8 @@ class FairScheduler(Scheduler[S]):
                     continue
                 if not self._may_overtake(sequence, start, prefills, max_tokens, max_rows):
                     continue
-                if not self._admit_ahead(sequence, cached_blocks, max_tokens, prefills):
+                may_admit = self._admit_ahead(sequence, cached_blocks, max_tokens, prefills)
+                if not may_admit:  # There is no room for a longer one either.
                     continue
             chunk = self._next_chunk(sequence, max_tokens, max_rows)
             step.add(chunk)
@@ -57,7 +61,7 @@ class FairScheduler(Scheduler[S]):
             short = [sequence for sequence in prefills if self._length_of(sequence) <= max_length]
         first = next(iter(self.waiting), None)
         if first and self._free_state_slots:
-            if first.num_overtakers < self.budget.sequences:
+            if self.waiting.oldest.num_overtakers < self.budget.sequences:
                 max_length = max(max_length, self._length_of(first) // 2)
             short += self.waiting.shortest(self.budget.sequences, max_length)
         return sorted(short, key=self._length_of)
@@ -88,16 +92,17 @@ class FairScheduler(Scheduler[S]):
     def _admit_ahead(self, sequence: S, cached_blocks: list[int], max_tokens: int, prefills: list[S]) -> bool:
         """Admits a sequence out of turn, if there is room.
 
-        While no prompt runs, it is the turn of the first waiting sequence. That one keeps the last slot, and since it
-        may be waiting for blocks, at most one batch overtakes it.
+        While no older prompt runs, it is the turn of the oldest waiting sequence. That one keeps the last slot, and
+        since it may be waiting for blocks, at most one batch overtakes it.
         """
-        first = next(iter(self.waiting))
-        if not prefills and len(self._free_state_slots) < 2:
+        oldest = self.waiting.oldest
+        takes_its_turn = not prefills or oldest.arrival < prefills[0].arrival
+        if takes_its_turn and (len(self._free_state_slots) < 2 or oldest.num_overtakers >= self.budget.sequences):
             return False
         if not self._admit(sequence, cached_blocks, max_tokens):
             return False
         if prefills:
             prefills.append(sequence)
-        else:
-            first.num_overtakers += 1
+        if takes_its_turn:
+            oldest.num_overtakers += 1
         return True

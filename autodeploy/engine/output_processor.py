@@ -32,6 +32,7 @@ class OutputProcessor:
         self._scheduler = scheduler
         self._queued: list[tuple[Request, EngineOutput]] = []
         self.requests: dict[int, RequestState] = {}
+        self.begun_parallel_requests: dict[int, RequestState] = {}  # Those with several answers, and a first token.
         self.num_completed_requests = 0
         self.num_accepted_draft_tokens = 0
 
@@ -62,6 +63,8 @@ class OutputProcessor:
                 sequence.process_new_token(token)
                 if state.first_token_time is None:
                     state.first_token_time = time.monotonic()
+                    if request.params.num_sequences > 1:
+                        self.begun_parallel_requests[request.id] = state
                 if sequence.finish_reason:
                     self._free_sequence(state, sequence)
                 if not state.num_unfinished or (request.streaming and sequence.should_stream(self._stream_interval)):
@@ -141,6 +144,7 @@ class OutputProcessor:
         request = state.request
         if output.finished:
             del self.requests[request.id]
+            self.begun_parallel_requests.pop(request.id, None)
             self._runner.lora_slots.release(request)
             self.num_completed_requests += 1
             if request.params.return_perf_metrics or self._return_perf_metrics:

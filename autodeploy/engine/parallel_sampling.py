@@ -28,25 +28,18 @@ class ParallelSampling:
         self._share = scheduler.budget.sequences  # The slots that a request never has to give up.
         if config.scheduling_policy == "fair":
             self._share -= self._share // 2
-        self._watched: dict[int, RequestState] = {}  # The requests that hold sequences back, or may have to, by id.
 
     def enqueue(self, state: RequestState) -> None:
         """Queues a new request, whose first sequence is made already."""
         params = state.request.params
         self._scheduler.add(state.sequences[0])
-        if params.num_sequences == 1:
-            return
-        if params.prompt_logprobs is None:
+        if params.num_sequences > 1 and params.prompt_logprobs is None:
             self._add(state, self._surplus_slots(state), at_front=False)
-        if state.num_unmade or params.num_sequences > self._share:
-            self._watched[state.request.id] = state
 
     def rebalance(self) -> None:
         """Adds and suspends sequences of the requests that have begun to generate. Call it before each step."""
-        for state in list(self._watched.values()):
-            if not state.num_unfinished:
-                del self._watched[state.request.id]
-            elif state.sequences[0].num_generated:
+        for state in list(self._output_processor.begun_parallel_requests.values()):
+            if state.num_unmade or state.suspended or state.num_unfinished > self._share:
                 with self._output_processor.fail_on_error(state):
                     self._rebalance(state)
 

@@ -15,6 +15,7 @@ from autodeploy.engine.bad_words import BadWords
 from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.multimodal.inputs import MultimodalInputs
+from autodeploy.engine.ngrams import NGrams
 from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.engine.structured_output.grammar import Grammar, GrammarCompiler
 from autodeploy.engine.token_rules import TokenRules, TokenRulesCache, check_ids
@@ -59,6 +60,14 @@ class Request:
     def final_ids(self) -> frozenset[int]:
         """The tokens that end an answer: end-of-sequence tokens and stop tokens."""
         return self.end_ids | self.stop_ids
+
+    @cached_property
+    def prompt_ngrams(self) -> NGrams:
+        """The prompt's n-grams of `no_repeat_ngram_size`, which all answers share."""
+        assert self.params.no_repeat_ngram_size
+        ngrams = NGrams(self.params.no_repeat_ngram_size)
+        ngrams.add(self.prompt, 0)
+        return ngrams
 
     @cached_property
     def prompt_text(self) -> str:

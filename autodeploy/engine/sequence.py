@@ -28,7 +28,7 @@ class Sequence:
     # Leading blocks that have left the sliding window. Their entries in `block_table` only keep the place.
     num_dropped_blocks: int = 0
     arrival: int = 0  # The scheduler numbers the sequences as they are added.
-    num_overtakers: int = 0  # Sequences that were admitted before it while it was the first to wait.
+    num_overtakers: int = 0  # Sequences that were admitted before it when it was its turn.
     state_slot: int = 0  # For its recurrent state. The slot is its own while it runs.
     # Every step copies the block table, which an array makes quick.
     block_table: "array[int]" = field(default_factory=lambda: array("i"))

@@ -25,8 +25,8 @@ class TextBuffer:
     """Holds the tokens and the text that were not sent yet, and holds back what may become a stop string.
 
     A stop string is matched as text, across the borders of tokens. It is also matched as tokens, because special
-    tokens may have no text. With `reasoning_markers`, it is matched only in the answer, unless it holds the closing
-    marker, as one does that is meant to end the completion with its reasoning.
+    tokens may have no text. With `reasoning_markers`, it is matched only in the answer. But one that holds a special
+    token or the closing marker is meant to end the turn or the reasoning, so it is matched everywhere.
 
     Args:
         request: Has the decoder and the stop strings.
@@ -128,7 +128,7 @@ class TextBuffer:
         matches = []
         for stop_string in candidates:
             lowest = self._answer_start
-            if self._closing_marker and self._closing_marker in stop_string:
+            if stop_string in stops.tokens or (self._closing_marker and self._closing_marker in stop_string):
                 lowest = 0
             elif self._reasoning:
                 continue

@@ -10,11 +10,12 @@ from autodeploy.engine.sequence import S
 
 
 class WaitingQueue(Generic[S]):
-    """An ordered set of sequences, in which the shortest are quick to find however many there are."""
+    """An ordered set of sequences, in which the shortest and the oldest are quick to find however many there are."""
 
     def __init__(self) -> None:
         self._lengths: OrderedDict[S, int] = OrderedDict()
         self._by_length: list[tuple[int, int, S]] = []  # Sorted. The second number is the sequence's `arrival`.
+        self._by_arrival: list[tuple[int, S]] = []  # Sorted.
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -30,11 +31,18 @@ class WaitingQueue(Generic[S]):
         self._lengths[sequence] = length
         self._lengths.move_to_end(sequence, last=not at_front)
         insort(self._by_length, (length, sequence.arrival, sequence))
+        insort(self._by_arrival, (sequence.arrival, sequence))
 
     def discard(self, sequence: S) -> None:
         length = self._lengths.pop(sequence, None)
         if length is not None:
             del self._by_length[bisect_left(self._by_length, (length, sequence.arrival))]
+            del self._by_arrival[bisect_left(self._by_arrival, (sequence.arrival,))]
+
+    @property
+    def oldest(self) -> S:
+        """The sequence that arrived first. Others may stand before it, since a preempted one goes to the front."""
+        return self._by_arrival[0][1]
 
     def length_of(self, sequence: S) -> int:
         return self._lengths[sequence]

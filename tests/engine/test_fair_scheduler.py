@@ -106,6 +106,21 @@ def test_a_prompt_that_waits_for_blocks_is_overtaken_by_one_batch_and_no_more():
     assert blocked.num_overtakers == 8
 
 
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("answer", [200, 700])
+def test_overtakers_that_are_preempted_do_not_let_further_ones_in(answer, reuse):
+    run = Run(num_blocks=40, budget=(512, 8, 136), enable_block_reuse=reuse)
+    run.add(40, answer=answer)
+    run.step()
+    blocked = run.add(39 * BLOCK)
+    while blocked in run.scheduler.waiting:
+        assert len(run.waited) <= 1 + 8
+        if len(run.scheduler.waiting) < 20:
+            run.add(2, answer=answer)
+        run.step()
+    assert run.scheduler.num_preempted
+
+
 def test_in_a_full_batch_a_slot_goes_to_the_oldest_prompt():
     run = Run(budget=(512, 2, 130))
     run.add(1, answer=100)

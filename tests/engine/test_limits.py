@@ -1,6 +1,8 @@
 """The limits on a request's lists and texts, and what they cost below them."""
 
 import random
+import tracemalloc
+from array import array
 from unittest.mock import Mock
 
 import pytest
@@ -10,7 +12,9 @@ from autodeploy import OptionError, RequestError, SamplingParams
 from autodeploy.config import sampling_params as limits
 from autodeploy.engine import token_rules
 from autodeploy.engine.logit_rows import LogitRows
-from autodeploy.engine.request import MAX_SALT_LENGTH
+from autodeploy.engine.request import MAX_SALT_LENGTH, Request
+from autodeploy.engine.sampling.logits_processors import _BannedTokens
+from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.errors import PromptTooLongError
 from autodeploy.ops import logits as logit_ops
@@ -114,6 +118,34 @@ def test_the_index_of_stop_strings_finds_what_a_plain_search_finds():
         }
         partial = max(size for each in texts for size in range(len(each)) if text.endswith(each[:size]))
         assert stops.partial_text_match(text) == stops.partial_token_match(list(text.encode())) == partial
+
+
+def answers_without_repeats(prompt, size, count):
+    request = Request(0, prompt, SamplingParams(no_repeat_ngram_size=size), 10_000, b"", False, print)
+    sequences = [SequenceState(request, index) for index in range(count)]
+    return [(sequence.token_ids, _BannedTokens(sequence)) for sequence in sequences]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 6])
+@pytest.mark.parametrize("prompt_length", [1, 5, 20])
+def test_the_index_of_ngrams_bans_what_a_plain_search_bans(size, prompt_length):
+    rng = random.Random(0)
+    for tokens, bans in answers_without_repeats(rng.choices(range(2), k=prompt_length), size, 2):
+        for _ in range(40):
+            bans.add_to(banned := array("i"))
+            ngrams = [tokens[start : start + size] for start in range(len(tokens) - size + 1)]
+            assert set(banned) == {token for token in range(2) if [*tokens, token][-size:] in ngrams}
+            tokens.append(rng.randrange(2))
+
+
+def test_the_ngrams_of_a_prompt_take_the_same_memory_for_any_size_and_number_of_answers():
+    answers = answers_without_repeats(list(range(2000)), limits.MAX_NGRAM_SIZE, 8)
+    tracemalloc.start()
+    for _, bans in answers:
+        bans.add_to(array("i"))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2000 * 500
 
 
 def test_rows_are_scored_a_few_at_a_time_with_the_same_bits(monkeypatch):

@@ -66,7 +66,7 @@ class Stepper:
         self.step(2)
         pool = self.engine.scheduler.pool
         assert not self.engine.has_work
-        assert not self.engine._parallel_sampling._watched
+        assert not self.engine.output_processor.begun_parallel_requests
         assert pool.num_free == pool.num_blocks
 
 

@@ -22,7 +22,8 @@ def generate(pieces, prompt="Hi", streams=False, special=(), **fields):
     params = SamplingParams(**{"reasoning_markers": MARKERS} | fields)
     request = Request(0, [0], params, 1000, b"", streams, print)
     request.decoder = Decoder(lambda tokens: "".join(vocabulary[token] for token in tokens), skipped, is_fast=True)
-    request.stop_words = StopStrings(params.stop, {})
+    stop_tokens = {text: [vocabulary.index(text)] for text in params.stop if text in special}
+    request.stop_words = StopStrings(params.stop, stop_tokens)
     token_ids = [0]
     buffer = TextBuffer(request, token_ids)
     outputs = []
@@ -67,6 +68,10 @@ def test_reasoning_that_has_begun_in_the_prompt():
 def test_markers_may_be_special_tokens_that_have_no_text():
     pieces = ["<think>", "Q:", "</think>", "\n", "a", "Q:", "b"]
     assert generate(pieces, special=MARKERS, stop=["Q:", "\n"]) == ("Q:\na", 5, "Q:")
+
+
+def test_a_special_token_that_ends_the_turn_also_counts_in_the_reasoning():
+    assert generate(["<think>", "a", "<turn>", "b"], special=["<turn>"], stop=["<turn>"]) == ("<think>a", 2, "<turn>")
 
 
 def by_searching_the_whole_text(pieces, stop, min_tokens, keeps_stop):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.config.sampling_params import as_list
+from autodeploy.engine.ngrams import NGrams
 from autodeploy.engine.sampling.penalties import Penalties
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.errors import as_request_error
@@ -116,33 +117,25 @@ class _BannedTokens:
     def __init__(self, sequence: SequenceState) -> None:
         request = sequence.request
         self._token_ids = sequence.token_ids
-        self._ngram_size = request.params.no_repeat_ngram_size
+        self._request = request
+        ngram_size = request.params.no_repeat_ngram_size
+        self._answer_ngrams = NGrams(ngram_size) if ngram_size else None  # Those that end after the prompt.
         self._min_length = len(request.prompt) + (request.params.min_tokens or 0)
         self._final_ids = array("i", request.final_ids if request.params.min_tokens else ())
         self._bad_words = request.bad_words
-        self._seen_after: dict[tuple[int, ...], array[int]] = {}  # The last tokens of the n-grams, by the others.
-        self._seen_ngrams: set[tuple[int, ...]] = set()
-        self._num_seen_tokens = 0
+        self._num_seen_tokens = len(request.prompt)
 
     def add_to(self, banned: "array[int]") -> None:
         """Appends the tokens that are banned now."""
         token_ids = self._token_ids
-        size = self._ngram_size
-        if size and len(token_ids) >= size:
-            self._add_new_ngrams(size)
-            tokens = self._seen_after.get(tuple(token_ids[len(token_ids) - size + 1 :]))
-            if tokens:
-                banned += tokens
+        ngrams = self._answer_ngrams
+        if ngrams:
+            ngrams.add(token_ids, self._num_seen_tokens)
+            self._num_seen_tokens = len(token_ids)
+            key = ngrams.key_at_end(token_ids)
+            banned.extend(self._request.prompt_ngrams.last_tokens(key))
+            banned.extend(ngrams.last_tokens(key))
         if self._bad_words:
             self._bad_words.add_to(banned, token_ids)
         if len(token_ids) < self._min_length:
             banned += self._final_ids
-
-    def _add_new_ngrams(self, size: int) -> None:
-        token_ids = self._token_ids
-        for stop in range(max(size, self._num_seen_tokens + 1), len(token_ids) + 1):
-            ngram = tuple(token_ids[stop - size : stop])
-            if ngram not in self._seen_ngrams:
-                self._seen_ngrams.add(ngram)
-                self._seen_after.setdefault(ngram[:-1], array("i")).append(ngram[-1])
-        self._num_seen_tokens = len(token_ids)
