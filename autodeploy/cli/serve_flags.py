@@ -76,6 +76,7 @@ SETTINGS: Flags = {
         **SWITCH,
         "help": "let presence_penalty and frequency_penalty count the prompt too, as trtllm-serve does",
     },
+    "ignore_unsupported_fields": {**SWITCH, "help": "answer a request without the fields that cannot be obeyed"},
     "lora": {"type": named_path, "action": "append", "metavar": "NAME=PATH", "help": "a LoRA adapter; may be repeated"},
     "allow_adapter_updates": {**SWITCH, "help": "let clients load adapters from any path or Hub name, and unload them"},
     "max_queued_requests": {

@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, get_type_hints
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.limits import MAX_DEPTH
+from autodeploy.serve.settings import ServerSettings
 
 _SMALL_BODY = 2**15  # Bytes. The event loop parses these itself.
 _SLICE = 2**16  # Characters that one call scans, during which no other thread runs.
@@ -36,11 +38,11 @@ class BodyRoute(APIRoute):
             service = http_request.app.state.service
             request = _ParsedRequest(http_request.scope, http_request.receive)
             data = await request.body()
-            max_values = service.settings.max_body_values
+            parse = partial(parse_body, data, model, service.settings)
             if len(data) <= _SMALL_BODY:
-                request.parsed = parse_body(data, model, max_values)
+                request.parsed = parse()
             else:
-                request.parsed = await service.parse_in_thread(lambda: parse_body(data, model, max_values), len(data))
+                request.parsed = await service.parse_in_thread(parse, len(data))
             return await handle(request)
 
         return parse_and_handle
@@ -53,13 +55,13 @@ class _ParsedRequest(Request):
         return self.parsed
 
 
-def parse_body(data: bytes, model: type[BaseModel], max_values: int) -> BaseModel:
+def parse_body(data: bytes, model: type[BaseModel], settings: ServerSettings) -> BaseModel:
     """Parses and validates a body.
 
     Args:
         data: The body.
         model: What it must fit.
-        max_values: How many JSON values it may have. A key is one too.
+        settings: They say how many JSON values it may have, and whether unsupported fields are ignored.
 
     Raises:
         ApiError: If it is no JSON, or is over a limit.
@@ -67,11 +69,11 @@ def parse_body(data: bytes, model: type[BaseModel], max_values: int) -> BaseMode
     """
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
-        _check_structure(text, max_values)
+        _check_structure(text, settings.max_body_values)
         value = _DECODER.decode(text)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    return model.model_validate(value)
+    return model.model_validate(value, context=settings)
 
 
 def _check_structure(text: str, max_values: int) -> None:

@@ -1,25 +1,33 @@
 """The bodies of requests that hold a chat: its messages, its tools, and the fields that shape its prompt."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from autodeploy.serve import custom_tools, fields
 from autodeploy.serve.fields import Unsupported
-from autodeploy.serve.limits import MAX_DOCUMENTS, MAX_FIELDS, MAX_MESSAGES, MAX_PARTS, Name, at_most
+from autodeploy.serve.limits import (
+    MAX_DOCUMENTS,
+    MAX_FIELDS,
+    MAX_MESSAGES,
+    MAX_PARTS,
+    MAX_TEMPLATE_LENGTH,
+    MAX_TOTAL_PARTS,
+    Name,
+    at_most,
+)
 from autodeploy.serve.protocol import Body, GenerationRequest, Items, RequestBody, TokenIds
+from autodeploy.serve.settings import ServerSettings
 from autodeploy.serve.tool_protocol import ToolChoice, Tools, ToolSelection
 from autodeploy.serve.typed_parts import as_given
-
-MAX_TEMPLATE_LENGTH = 1_000_000
-MAX_TOTAL_PARTS = 65_536  # Of all messages together. Tool calls count too.
 
 _Object = Annotated[dict[str, Any], at_most(MAX_FIELDS)]
 _Document = Annotated[dict[str, str], at_most(MAX_FIELDS)]
 # No template shows these keys of an assistant's message.
 _UNSUPPORTED_IN_MESSAGES = {
-    "audio": Unsupported("Give its transcript as content.", (None,)),
-    "function_call": Unsupported("Use tool_calls.", (None, {})),
+    "audio": Unsupported("Give its transcript as content."),
+    "function_call": Unsupported("Use tool_calls.", ({},)),
 }
 
 
@@ -60,12 +68,10 @@ class Message(BaseModel):
         None
     )
 
-    @model_validator(mode="after")
-    def _check_other_keys(self) -> Self:
+    def model_post_init(self, context: Any, /) -> None:
         for name, value in (self.model_extra or {}).items():
             if name in _UNSUPPORTED_IN_MESSAGES:
-                _UNSUPPORTED_IN_MESSAGES[name].check(name, value)
-        return self
+                _UNSUPPORTED_IN_MESSAGES[name].check(name, value, context)
 
     def text(self) -> str:
         if not isinstance(self.content, list):
@@ -87,6 +93,7 @@ class Conversation(Body):
     chat_template: Annotated[str, Field(max_length=MAX_TEMPLATE_LENGTH)] | None = None
     chat_template_kwargs: _Object = {}
     reasoning_effort: Name | None = None
+    verbosity: Name | None = None
 
     @property
     def shows_tools(self) -> bool:
@@ -104,14 +111,12 @@ class ChatRequest(GenerationRequest, Conversation):
     """The body of POST /v1/chat/completions."""
 
     unsupported = GenerationRequest.unsupported | {
-        "verbosity": Unsupported("Ask for a length in a message.", ("medium",)),
-        "include_reasoning": Unsupported("Ignore reasoning_content.", (True,)),
         "return_prompt_text": Unsupported("Use return_token_ids and /detokenize.", (False,)),
         "return_assistant_tokens_mask": Unsupported(neutral=(False,)),
     }
 
     prompt_token_ids: TokenIds | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     parallel_tool_calls: bool = True
@@ -124,11 +129,10 @@ class ChatRequest(GenerationRequest, Conversation):
             raise ValueError("top_logprobs needs logprobs to be true.")
         return self
 
-    @model_validator(mode="after")
-    def _check_prompt_token_ids(self) -> Self:
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
         if self.prompt_token_ids is not None and not self.messages:
-            _refuse_without_messages(self, "documents", "chat_template", "chat_template_kwargs")
-        return self
+            _refuse_without_messages(self, ("documents", "chat_template", "chat_template_kwargs"), context)
 
     def choice_for_parser(self) -> str | dict[str, Any]:
         """Returns `tool_choice` with its default, and with custom tools as functions."""
@@ -155,16 +159,15 @@ class TokenizeRequest(Conversation, RequestBody):
     truncate_prompt_tokens: int | None = Field(None, ge=1)
     return_token_strs: bool = False
 
-    @model_validator(mode="after")
-    def _check_input(self) -> Self:
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
         if (self.prompt is not None) == bool(self.messages):
             raise ValueError("Give either prompt or messages.")
         if self.prompt is not None:
-            _refuse_without_messages(self, *Conversation.model_fields)
-        return self
+            _refuse_without_messages(self, Conversation.model_fields, context)
 
 
-def _refuse_without_messages(request: Conversation, *names: str) -> None:
+def _refuse_without_messages(request: Conversation, names: Iterable[str], settings: ServerSettings | None) -> None:
     for name in names:
         if getattr(request, name):
-            raise ValueError(f"{name} applies only together with messages. Leave it out, or send messages.")
+            fields.refuse(f"{name} applies only together with messages. Leave it out, or send messages.", settings)

@@ -58,17 +58,17 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
     tools = None
     if chat.tools and shows_tools:
         tools = chat.tool_dicts()
-    messages = chat.message_dicts()
-    if any(message["role"] == "developer" for message in messages):  # OpenAI's newer name for "system".
-        knows_developer = partial(_knows_developer, service, custom_template, tools)
-        if not await service.run_in_thread(knows_developer, is_slow=False):
-            messages = developer_as_system(messages)
+    is_long = len(chat.messages) > _MANY_MESSAGES
+    if is_long or _has_developer(chat):
+        messages = await service.run_in_thread(partial(_messages, service, chat, custom_template, tools), is_long)
+    else:
+        messages = chat.message_dicts()
     return {
         "messages": await resolve_images(messages, settings),
         "tools": tools,
         "documents": chat.documents or None,
         "chat_template": custom_template,
-        "chat_template_kwargs": _reasoning_variables(chat.reasoning_effort) | chat.chat_template_kwargs,
+        "chat_template_kwargs": _style_variables(chat) | chat.chat_template_kwargs,
         "add_generation_prompt": chat.add_generation_prompt,
         "continue_final_message": chat.continue_final_message or None,
     }
@@ -87,16 +87,32 @@ def _check_template_options(chat: Conversation, allows_template: bool) -> None:
         raise ApiError(400, f"chat_template_kwargs cannot set {min(reserved)!r}; leave it out.", "chat_template_kwargs")
 
 
+def _messages(service: Service, chat: Conversation, custom_template: str | None, tools: Any) -> list[dict[str, Any]]:
+    """Returns the messages, with the developer's as the system's unless the template has a use for that role."""
+    messages = chat.message_dicts()
+    if _has_developer(chat) and not _knows_developer(service, custom_template, tools):
+        return developer_as_system(messages)
+    return messages
+
+
+def _has_developer(chat: Conversation) -> bool:
+    return any(message.role == "developer" for message in chat.messages)
+
+
 def _knows_developer(service: Service, custom_template: str | None, tools: Any) -> bool:
     processor = service.llm.input_processor
     return isinstance(processor, ADInputProcessor) and processor.chat_template(custom_template, tools).knows_developer
 
 
-def _reasoning_variables(effort: str | None) -> dict[str, Any]:
-    """Translates `reasoning_effort` into variables. A template that has no use for them does not notice them."""
-    if not effort:
-        return {}
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+def _style_variables(chat: Conversation) -> dict[str, Any]:
+    """Translates `reasoning_effort` and `verbosity` into variables. A template with no use for them ignores them."""
+    variables: dict[str, Any] = {}
+    if chat.reasoning_effort:
+        variables["reasoning_effort"] = chat.reasoning_effort
+        variables["enable_thinking"] = chat.reasoning_effort != "none"
+    if chat.verbosity:
+        variables["verbosity"] = chat.verbosity
+    return variables
 
 
 def is_slow(chat: Conversation) -> bool:

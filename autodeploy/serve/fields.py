@@ -3,8 +3,36 @@
 One that could change the answer is refused, unless its value asks for nothing. The others are hints.
 """
 
+import logging
 from dataclasses import dataclass
 from typing import Any
+
+from autodeploy.serve.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+_MAX_WARNINGS = 100
+_warnings: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Logs a warning, unless it has been logged before or too many others have."""
+    if message not in _warnings and len(_warnings) < _MAX_WARNINGS:
+        _warnings.add(message)
+        logger.warning("%s", message)
+
+
+def refuse(problem: str, settings: ServerSettings | None) -> None:
+    """Raises `ValueError` for a field that cannot be obeyed, or only warns if the server ignores such fields.
+
+    Args:
+        problem: It names the field, and says what to do.
+        settings: The context of a body's validation. FastAPI runs a finished body's "after" validators again without
+            one, so call this from `model_post_init`.
+    """
+    if settings is None or not settings.ignore_unsupported_fields:
+        raise ValueError(f"{problem} A server with --ignore_unsupported_fields ignores it.")
+    warn_once(f"A field of a request is ignored: {problem}")
 
 
 @dataclass(frozen=True)
@@ -19,10 +47,10 @@ class Unsupported:
     advice: str = ""
     neutral: tuple[Any, ...] = ()
 
-    def check(self, name: str, value: Any) -> None:
-        """Raises `ValueError` unless the value is neutral."""
-        if value not in self.neutral:
-            raise ValueError(f"{name} is not supported; leave it out. {self.advice.strip()}".rstrip())
+    def check(self, name: str, value: Any, settings: ServerSettings | None) -> None:
+        """Refuses a value that is not neutral."""
+        if value is not None and value not in self.neutral:
+            refuse(f"{name} is not supported; leave it out. {self.advice}".rstrip(), settings)
 
 
 _ANY_VALUE = Unsupported()
@@ -77,7 +105,6 @@ UNSUPPORTED_IN_COMPLETIONS = UNSUPPORTED_IN_GENERATION | {
     **dict.fromkeys(("add_generation_prompt", "continue_final_message"), Unsupported(_USE_CHAT, (False,))),
     "tool_choice": Unsupported(_USE_CHAT, ("none", "auto")),
     "modalities": Unsupported(neutral=(["text"],)),
-    "max_completion_tokens": Unsupported("Use max_tokens."),
     "top_logprobs": Unsupported("Give their number as logprobs.", (0,)),
     "prompt_token_ids": Unsupported("Give the token ids as prompt."),
 }

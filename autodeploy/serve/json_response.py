@@ -31,6 +31,10 @@ class Encoded:
         """
         return cls(list(_merged(_pieces(value, _DEPTH))))
 
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
     def extended(self, items: list[Any]) -> "Encoded":
         """Returns this list, which must not be empty, with more items at its end."""
         if not items:

@@ -10,8 +10,12 @@ MAX_NAME_LENGTH = 1024
 
 MAX_MESSAGES = 16_384
 MAX_PARTS = 2048  # Of one message.
+MAX_TOTAL_PARTS = 65_536  # Of all messages together. Tool calls count too.
 MAX_TOOLS = 2048
 MAX_DOCUMENTS = 4096
+MAX_TEMPLATE_LENGTH = 1_000_000
+MAX_METADATA = 16  # Keys, as OpenAI allows.
+MAX_NOTE_LENGTH = 16_384  # Of a text that a response only repeats.
 
 MAX_PROMPTS = 2048  # Or texts to embed. It is OpenAI's limit for those.
 MAX_STOPS = 64  # The engine looks for each after every token, while all other requests wait.
@@ -19,6 +23,8 @@ MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 1024
 MAX_STOP_SIZE = 2**17  # Stop ids and characters of stop strings, times prompts. Each prompt prepares them anew.
 MAX_LOGIT_BIASES = 2**18
+MAX_CONTEXT_LOGITS = 2**22  # Numbers in one reply. They make about 80 MB of JSON.
+MAX_ADAPTERS = 4096
 
 Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
 

@@ -1,9 +1,8 @@
 """The bodies of requests: OpenAI's fields, and TensorRT-LLM's with its defaults."""
 
 import json
-import logging
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -23,8 +22,6 @@ from autodeploy.serve import fields, limits
 from autodeploy.serve.fields import Unsupported
 from autodeploy.serve.limits import Name, at_most
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # Else a million bad items would make a million errors.
 TokenIds = Items[StrictInt]
@@ -39,8 +36,6 @@ _TYPES_OF_FORMAT_KEYS = {
     "format": ("structural_tag",),
 }
 _BIASES_AT_ONCE = 1024
-_MAX_WARNINGS = 100
-_warned_of: set[str] = set()
 
 
 def as_batch(prompt: Any) -> list[Any]:
@@ -59,7 +54,10 @@ Prompts = Annotated[str | TokenIds | Items[str] | Items[TokenIds], BeforeValidat
 
 
 class Body(BaseModel):
-    """The base class of request bodies and their parts. A null field takes its default."""
+    """The base class of request bodies and their parts. A null field takes its default.
+
+    The context of the validation is the server's settings.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -84,15 +82,12 @@ class RequestBody(Body):
     unsupported: ClassVar[dict[str, Unsupported]] = {}
     hints: ClassVar[frozenset[str]] = fields.HINTS
 
-    @model_validator(mode="after")
-    def _check_unknown_fields(self) -> Self:
+    def model_post_init(self, context: Any, /) -> None:
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported:
-                self.unsupported[name].check(name, value)
-            elif name not in self.hints and name[:80] not in _warned_of and len(_warned_of) < _MAX_WARNINGS:
-                _warned_of.add(name[:80])
-                logger.warning("A request has the unknown field %r, which is ignored.", name[:80])
-        return self
+                self.unsupported[name].check(name, value, context)
+            elif name not in self.hints:
+                fields.warn_once(f"A request has the unknown field {name[:80]!r}, which is ignored.")
 
 
 class StreamOptions(Body):
@@ -114,13 +109,11 @@ class ResponseFormat(Body):
     ebnf: str | None = None
     format: dict[str, Any] | None = None
 
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
+    def model_post_init(self, context: Any, /) -> None:
         for name, types in _TYPES_OF_FORMAT_KEYS.items():
             if getattr(self, name) is not None and self.type not in types:
                 key = name.removesuffix("_")
-                raise ValueError(f"The key {key!r} needs the type {types[0]!r}, and not {self.type!r}.")
-        return self
+                fields.refuse(f"The key {key!r} needs the type {types[0]!r}, and not {self.type!r}.", context)
 
     def guided_decoding(self) -> GuidedDecodingParams | None:
         match self.type:
@@ -189,6 +182,7 @@ class GenerationRequest(_Sampling, RequestBody):
     model: Name | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     echo: bool = False
     return_token_ids: bool = False
     logit_bias: Annotated[dict[int, Bias], at_most(limits.MAX_LOGIT_BIASES)] = {}
@@ -207,11 +201,15 @@ class GenerationRequest(_Sampling, RequestBody):
             biases |= validate(dict(islice(entries, _BIASES_AT_ONCE)))
         return biases
 
-    @model_validator(mode="after")
-    def _check_prompt_logprobs(self) -> Self:
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
         if self.stream and self.prompt_logprobs is not None:
-            raise ValueError("prompt_logprobs cannot stream. Leave out one of the two.")
-        return self
+            fields.refuse("prompt_logprobs cannot stream. Leave out one of the two.", context)
+            self.prompt_logprobs = None
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
     def num_sequences(self, max_n: int) -> int:
         """Returns how many sequences each prompt generates, which may not be more than `max_n`."""

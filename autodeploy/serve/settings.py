@@ -19,6 +19,7 @@ class ServerSettings:
     reasoning_parser: str | None = None
     stop_in_reasoning: bool = False
     penalize_prompt: bool = False
+    ignore_unsupported_fields: bool = False
     lora: Sequence[tuple[str, str]] = ()  # Names and paths.
     allow_adapter_updates: bool = False
 

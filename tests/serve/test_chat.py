@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from autodeploy import LLM
-from autodeploy.serve import chat_protocol, limits
+from autodeploy.serve import limits
 from autodeploy.serve.custom_tools import CustomCallReader
 from autodeploy.serve.parsing import Delta, ToolCallDelta
 from autodeploy.serve.responses import history, store
@@ -141,6 +141,15 @@ def test_an_option_lets_stop_strings_end_the_reasoning(llm):
     with server.thread(llm, **SETTINGS, stop_in_reasoning=True) as served, server.saying(llm, f"{THOUGHT}So."):
         message = served.post(CHAT, messages=HI, stop="why")["choices"][0]["message"]
     assert (message["content"], message["reasoning_content"].strip()) == ("", "Question:")
+
+
+def test_reasoning_that_is_not_included_is_not_streamed_and_still_counts(served, llm):
+    with server.saying(llm, f"{THOUGHT}So."):
+        chunks = served.stream(CHAT, messages=HI, include_reasoning=False)
+        response = served.post(RESPONSES, input=HI, include_reasoning=False)
+    assert {key for chunk in chunks for key in chunk["choices"][0]["delta"]} == {"role", "content"}
+    assert [item["type"] for item in response["output"]] == ["message"]
+    assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == len("Question: why?")
 
 
 def test_allowed_tools_limit_the_calls_and_not_the_prompt(served, llm, prompts):
@@ -308,7 +317,7 @@ OVER_IN_A_CHAT = {
     "tool_choice.allowed_tools.tools": {"type": "allowed_tools", "allowed_tools": {"tools": TOOLS}},
     "documents": too_many(limits.MAX_DOCUMENTS),
     "documents.0": [KEYS],
-    "chat_template": "a" * (chat_protocol.MAX_TEMPLATE_LENGTH + 1),
+    "chat_template": "a" * (limits.MAX_TEMPLATE_LENGTH + 1),
     "chat_template_kwargs": KEYS,
     "reasoning_effort": LONG_NAME,
 }
@@ -342,6 +351,6 @@ def test_what_is_over_a_limit_is_refused_before_its_items_are_read(served, path,
     for param, value in cases.items():
         error = served.post(path, 400, **body | {param.partition(".")[0]: value})
         assert (error["param"], "at most" in error["message"]) == (param, True), error["message"]
-    num_messages = chat_protocol.MAX_TOTAL_PARTS // limits.MAX_PARTS + 1
+    num_messages = limits.MAX_TOTAL_PARTS // limits.MAX_PARTS + 1
     messages = [{"role": "user", "content": PARTS[1:]}] * num_messages
     assert "parts in all" in served.post(path, 400, **dict.fromkeys(body, messages))["message"]

@@ -23,9 +23,11 @@ CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
-    "{% for document in documents or [] %}{{ document.text }};{% endfor %}{{ reasoning_effort }}{{ mood }}"
+    "{% for document in documents or [] %}{{ document.text }};{% endfor %}"
+    "{{ reasoning_effort }}{{ verbosity }}{{ mood }}"
     "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}{{ '>' if add_generation_prompt }}"
 )
+SETTINGS = {"chat_template": TEMPLATE, "tool_parser": "hermes"}
 HI = [{"role": "user", "content": "Hi"}]
 PROMPT = "[user:Hi]>"
 SAMPLED = {"temperature": 1, "seed": 1, "logit_bias": {tiny.EOS: -100}}
@@ -55,6 +57,7 @@ SHAPES_A_CHAT = SHAPES_THE_PROMPT | {
     "tools": ({"tools": [LOOK]}, f"look;{PROMPT}"),
     "tool_choice": ({"tools": [LOOK], "tool_choice": "none"}, PROMPT),
     "reasoning_effort": ({"reasoning_effort": "low"}, f"low{PROMPT}"),
+    "verbosity": ({"verbosity": "low"}, f"low{PROMPT}"),
 }
 PROMPT_CASES = {
     CHAT: SHAPES_A_CHAT | {"prompt_token_ids": ({"prompt_token_ids": [64, 65]}, "ab")},
@@ -130,7 +133,13 @@ def llm(checkpoint):
 
 @pytest.fixture(scope="module")
 def served(llm):
-    with server.thread(llm, chat_template=TEMPLATE, tool_parser="hermes", allow_request_chat_template=True) as served:
+    with server.thread(llm, **SETTINGS, allow_request_chat_template=True) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def ignoring(llm):
+    with server.thread(llm, **SETTINGS, ignore_unsupported_fields=True) as served:
         yield served
 
 
@@ -250,7 +259,18 @@ def _(route):
 @checks("text", RESPONSES)
 def _(route):
     assert json.loads(route.text(text={"format": {"type": "json_schema", "schema": {"const": 7}}})) == 7
-    assert "verbosity" in route.post(400, text={"verbosity": "low"})["message"]
+    assert route.prompt(text={"verbosity": "low"}) == f"low{PROMPT}"
+
+
+@checks("include_reasoning", CHAT, RESPONSES)
+def _(route):
+    with server.thread(route.llm, **SETTINGS, reasoning_parser="qwen3") as served:
+        route = Route(served, route.llm, route.path)
+        limit = {"max_tokens" if route.path == CHAT else "max_output_tokens": 50}
+        for includes in (True, False):
+            with server.saying(route.llm, "<think>Hm?</think>So."):
+                reply = json.dumps(route.post(include_reasoning=includes, **limit))
+            assert ("Hm?" in reply, "So." in reply) == (includes, True)
 
 
 @checks("parallel_tool_calls", CHAT, RESPONSES)
@@ -396,6 +416,39 @@ def test_hints_and_neutral_values_change_nothing(route, path):
     fields = dict.fromkeys(HINTS[path], "some") | {"metadata": {"a": "b"}}
     fields |= {name: field.neutral[-1] for name, field in MODELS[path].unsupported.items() if field.neutral}
     assert route.text(**fields) == route.text()
+
+
+IGNORED_INSIDE = {
+    CHAT: {
+        "messages": [HI[0] | {"audio": {"id": "a"}}],
+        "response_format": {"type": "text", "regex": "a"},
+    },
+    RESPONSES: {"reasoning": {"summary": "detailed"}, "prompt_cache_options": {"prewarm": True}},
+    "/tokenize": {},
+}
+
+
+@pytest.mark.parametrize("path", IGNORED_INSIDE)
+def test_an_option_ignores_the_fields_that_are_refused(route, ignoring, path, caplog, monkeypatch):
+    monkeypatch.setattr("autodeploy.serve.fields._warnings", set())
+    changes = dict.fromkeys(MODELS[path].unsupported, "some") | IGNORED_INSIDE[path]
+    assert "--ignore_unsupported_fields" in route.post(400, **changes)["message"]
+    assert Route(ignoring, route.llm, path).text(**changes) == route.text()
+    assert "lora_request" in caplog.text
+
+
+@pytest.mark.parametrize("path", [RESPONSES])
+def test_the_hints_of_agents_are_taken(route):
+    hints = {
+        "reasoning": {"effort": "low", "summary": "auto"},
+        "text": {"verbosity": "low"},
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "a",
+        "store": False,
+        "tools": [FLAT_LOOK | {"strict": False, "defer_loading": False}],
+        "tool_choice": "auto",
+    }
+    assert route.prompt(**hints) == f"look;lowlow{PROMPT}"
 
 
 @pytest.mark.parametrize("path", ["/tokenize"])

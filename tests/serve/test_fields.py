@@ -37,6 +37,7 @@ OBEYED = {
         "prompt": ("Bye", {"logprobs": 0}),
         "model": ("one", {}),
         "max_tokens": (0, {}),
+        "max_completion_tokens": (2, {}),
         "min_tokens": (3, ENDS),
         "n": (2, {}),
         "best_of": (8, {}),
@@ -102,7 +103,6 @@ REFUSED = {
         **dict.fromkeys(("chat_template_kwargs", "moderation", "modalities", "guided_choice"), ANYTHING),
         "reasoning_markers": [["<a>", "</a>"]],
         "add_generation_prompt": [True],
-        "max_completion_tokens": [0, 2],
         "exclude_input_from_output": [False],
         "truncation_side": ["right"],
         # Those that are obeyed otherwise.

@@ -2,10 +2,12 @@
 
 import json
 import random
+import re
 import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import psutil
 import pytest
@@ -55,12 +57,12 @@ def test_values_and_depth_are_counted_exactly_outside_of_strings(monkeypatch, en
         value, count = random_json(generator, 3)
         data = json.dumps({"user": value}, ensure_ascii=False).encode(encoding)
         monkeypatch.setattr(body_module, "MAX_DEPTH", 4)
-        assert parse_body(data, RequestBody, count + 2).model_extra == {"user": value}
+        assert parse_body(data, RequestBody, ServerSettings(max_body_values=count + 2)).model_extra == {"user": value}
         with pytest.raises(ApiError, match="JSON values"):
-            parse_body(data, RequestBody, count + 1)
+            parse_body(data, RequestBody, ServerSettings(max_body_values=count + 1))
         monkeypatch.setattr(body_module, "MAX_DEPTH", 3)
         with pytest.raises(ApiError, match="levels deep"):
-            parse_body(data, RequestBody, count + 2)
+            parse_body(data, RequestBody, ServerSettings(max_body_values=count + 2))
 
 
 def test_a_reply_in_parts_is_the_same_json_and_shares_what_it_repeats(monkeypatch):
@@ -120,6 +122,13 @@ def test_a_field_is_taken_up_to_its_limit(served, name, limit, make):
     error = served.post(COMPLETIONS, 400, **SHORT, **{name: make(limit + 1)})
     assert error["param"] == name
     assert f"at most {limit}" in error["message"].replace(",", "")
+
+
+def test_the_docs_state_each_limit():
+    page = (Path(__file__).parents[2] / "docs/serving/server.md").read_text()
+    table = page.partition("## Limits")[2].split("\n\n")[1]
+    stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", table)}
+    assert [name for name, value in vars(limits).items() if name.startswith("MAX_") and value not in stated] == []
 
 
 def test_a_length_is_checked_before_the_items(served):

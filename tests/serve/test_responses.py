@@ -268,7 +268,7 @@ def user(**part):
         ({"n": 2}, "n is not"),
         ({"top_k": "many"}, "top_k"),
         ({"temperature": -1}, "temperature"),
-        ({"text": {"verbosity": "low"}}, "verbosity"),
+        ({"text": {"verbosity": "none"}}, "verbosity"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "schema"),
         ({"reasoning": {"summary": "detailed"}}, "summary"),
         ({"input": None}, "input is missing"),

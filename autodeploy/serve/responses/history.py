@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from autodeploy.serve.errors import ApiError
-from autodeploy.serve.json_response import to_json
+from autodeploy.serve.json_response import Encoded, to_json
 from autodeploy.serve.limits import MAX_MESSAGES
 from autodeploy.serve.responses.items import InputItem, Item, ItemReference
 from autodeploy.serve.responses.request import ResponseRequest
@@ -66,4 +66,4 @@ def as_stored(response: dict[str, Any], conversation: list[Item]) -> StoredRespo
     output = {item["id"]: to_json(item) for item in response["output"]}
     items = [to_json(item.model_dump()) for item in conversation]
     items += output.values()
-    return StoredResponse(to_json(response), f"[{','.join(items)}]", output)
+    return StoredResponse(Encoded.of(response).text, f"[{','.join(items)}]", output)

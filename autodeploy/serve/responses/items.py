@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from autodeploy.serve import custom_tools
 from autodeploy.serve.chat_protocol import with_few_parts
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.fields import refuse
 from autodeploy.serve.limits import MAX_MESSAGES, MAX_PARTS, Name, at_most
 from autodeploy.serve.protocol import Body, Items
 from autodeploy.serve.typed_parts import of_type
@@ -77,11 +78,9 @@ class Call(Body):
     name: Name
     namespace: Name = ""
 
-    @model_validator(mode="after")
-    def _check_namespace(self) -> "Call":
+    def model_post_init(self, context: Any, /) -> None:
         if self.namespace:
-            raise ValueError("namespace is not supported. Make it a part of the tool's name.")
-        return self
+            refuse("namespace is not supported. Make it a part of the tool's name.", context)
 
 
 class FunctionCall(Call):

@@ -5,7 +5,7 @@ from typing import Any
 
 from autodeploy.serve.custom_tools import CustomCallDelta
 from autodeploy.serve.errors import ApiError
-from autodeploy.serve.json_response import to_json
+from autodeploy.serve.json_response import Encoded, to_json
 from autodeploy.serve.parsing import ToolCallDelta
 from autodeploy.serve.responses import store
 from autodeploy.serve.routes.chat import ChatDelta
@@ -24,7 +24,8 @@ _TEXTS: dict[str, tuple[str, dict[str, Any]]] = {
 class ResponseBuilder:
     """Builds one response object and, if `wants_events` is set, the server-sent events that describe each change.
 
-    Items follow one another, and only the last can be open. Every response has at least one item.
+    Items follow one another, and only the last can be open. Every response has at least one item. The `fields` of
+    the response may be `Encoded`.
     """
 
     def __init__(self, fields: dict[str, Any], wants_events: bool) -> None:
@@ -75,9 +76,6 @@ class ResponseBuilder:
             self._is_cut = delta.finish_reason == "length"
             is_call_cut = delta.finish_reason == "stop" and self._open["type"] in _CALL_TYPES
             self._close("incomplete" if self._is_cut or is_call_cut else "completed")
-
-    def reasoning(self) -> str:
-        return "".join(item["content"][0]["text"] for item in self.items if item["type"] == "reasoning")
 
     def finish(self, usage: dict[str, Any], reasoning_tokens: int) -> None:
         """Ends a response that has not failed. `usage` has the shape of a chat's."""
@@ -163,6 +161,7 @@ class ResponseBuilder:
 
     def _emit(self, event: str, /, **fields: Any) -> None:
         if self._wants_events:
-            data = to_json({"type": event, "sequence_number": self._num_events, **fields})
+            body = {"type": event, "sequence_number": self._num_events, **fields}
+            data = Encoded.of(body).text if "response" in fields else to_json(body)
             self._events.append(f"event: {event}\ndata: {data}\n\n")
             self._num_events += 1

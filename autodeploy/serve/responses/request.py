@@ -6,14 +6,12 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from autodeploy.serve.chat_protocol import ChatRequest
 from autodeploy.serve.errors import ApiError
-from autodeploy.serve.fields import Unsupported
-from autodeploy.serve.limits import MAX_FIELDS, Name, at_most
+from autodeploy.serve.fields import Unsupported, refuse
+from autodeploy.serve.json_response import Encoded
+from autodeploy.serve.limits import MAX_FIELDS, MAX_METADATA, MAX_NOTE_LENGTH, Name, at_most
 from autodeploy.serve.protocol import Body, Items, RequestBody
 from autodeploy.serve.responses.items import Input, InputItem, Item, Message, as_messages, with_instructions
 from autodeploy.serve.responses.tools import ToolChoice, Tools
-
-MAX_METADATA = 16  # Keys, as OpenAI allows.
-MAX_NOTE_LENGTH = 16_384  # Of a text that a response only repeats.
 
 _USE_CHAT = "Use /v1/chat/completions."
 _NOTHING: tuple[Any, ...] = (False, "", [], {})
@@ -30,7 +28,10 @@ _UNSUPPORTED = {
     "logprobs_mode": Unsupported(_USE_CHAT, ("raw", "raw_logprobs")),
     "response_format": Unsupported("Use text.format.", _NOTHING),
     "reasoning_effort": Unsupported("Use reasoning.effort.", _NOTHING),
+    "verbosity": Unsupported("Use text.verbosity.", ("medium",)),
 }
+_Summary = Literal["auto", "concise", "detailed"]
+_ONLY_AUTO = Unsupported("A reasoning item has its full text as content.", ("auto",))
 # max_tool_calls limits only built-in tools.
 _HINTS = ChatRequest.hints | {"stream_options", "max_tool_calls", "storage_routing"}
 _CHAT_FIELDS = ChatRequest.model_fields.keys() - _UNSUPPORTED.keys() - _HINTS
@@ -80,7 +81,7 @@ class TextOptions(Body):
     """A request's `text` field."""
 
     format: TextFormat = TextFormat.model_validate({})
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class ReasoningOptions(Body):
@@ -89,10 +90,14 @@ class ReasoningOptions(Body):
     model_config = ConfigDict(extra="forbid")
 
     effort: Name | None = None
-    summary: Literal["auto"] | None = None
-    generate_summary: Literal["auto"] | None = None
+    summary: _Summary | None = None
+    generate_summary: _Summary | None = None
     context: Literal["auto"] | None = None
     mode: Literal["standard"] | None = None
+
+    def model_post_init(self, context: Any, /) -> None:
+        for name in ("summary", "generate_summary"):
+            _ONLY_AUTO.check(name, getattr(self, name), context)
 
 
 class ResponseRequest(RequestBody):
@@ -120,14 +125,13 @@ class ResponseRequest(RequestBody):
     metadata: Annotated[dict[Note, Note], at_most(MAX_METADATA)] = Field({})
     user: Note | None = None
 
-    @model_validator(mode="after")
-    def _check_support(self) -> Self:
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
         match self.model_extra:
             case {"prompt_cache_options": {"prewarm": True}}:
-                raise ValueError("prompt_cache_options.prewarm is not supported. Set max_output_tokens to 1 instead.")
+                refuse("prompt_cache_options.prewarm is not supported. Set max_output_tokens to 1 instead.", context)
         if self.input == [] and self.previous_response_id is None:
             raise ValueError("input is missing or empty. Give a text or a list of items.")
-        return self
 
     def items(self) -> list[InputItem]:
         if isinstance(self.input, str):
@@ -139,7 +143,7 @@ class ResponseRequest(RequestBody):
         choice: Any = self.tool_choice
         if not isinstance(choice, str):
             choice = choice.for_chat()
-        fields = {
+        fields: dict[str, Any] = {
             "messages": with_instructions(self.instructions, as_messages(conversation)),
             "stream": self.stream,
             "max_completion_tokens": self.max_output_tokens,
@@ -147,6 +151,7 @@ class ResponseRequest(RequestBody):
             "top_p": self.top_p,
             "response_format": self.text.format.for_chat(),
             "reasoning_effort": self.reasoning.effort,
+            "verbosity": self.text.verbosity if "verbosity" in self.text.model_fields_set else None,
             "tools": [tool.for_chat() for tool in self.tools],
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -154,9 +159,12 @@ class ResponseRequest(RequestBody):
         others = {name: value for name, value in (self.model_extra or {}).items() if name in _CHAT_FIELDS}
         return ChatRequest.model_validate(others | fields | {"model": self.model})
 
-    def echo(self) -> dict[str, Any]:
-        """Returns the fields of the request that a response repeats."""
-        excluded = {"model", "input", "stream", "include", "text"}
+    def echo(self) -> dict[str, Encoded]:
+        """Returns the fields that a response repeats, encoded once for all its events. Call it in a thread."""
+        excluded = {"model", "input", "stream", "include", "text", "tools"}
         excluded.update(self.model_extra or {})
         fields = self.model_dump(exclude=excluded)
-        return fields | {"text": self.text.model_dump(by_alias=True, exclude_none=True), "background": False}
+        fields["tools"] = [tool.model_dump() for tool in self.tools]  # One call for all would hold the GIL.
+        fields["text"] = self.text.model_dump(by_alias=True, exclude_none=True)
+        fields["background"] = False
+        return {name: Encoded.of(value) for name, value in fields.items()}

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from autodeploy.serve.body import BodyRoute
 from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError, as_api_error
-from autodeploy.serve.json_response import JsonResponse
+from autodeploy.serve.json_response import Encoded, JsonResponse
 from autodeploy.serve.responses.history import History, as_stored
 from autodeploy.serve.responses.output import ResponseBuilder
 from autodeploy.serve.responses.request import ResponseRequest, check_include
@@ -38,8 +38,9 @@ async def create_response(request: ResponseRequest, service: CurrentService, sto
     history = History(request, store, service.settings.max_body_bytes)
     is_slow = history.num_stored_bytes >= LONG_TEXT or len(request.items()) >= _MANY_ITEMS
     conversation = await service.run_in_thread(history.items, is_slow)
-    chat = await start_chat(service, await service.run_in_thread(lambda: request.as_chat(conversation), is_slow))
-    builder = ResponseBuilder({"model": chat.generation.model_name, **request.echo()}, wants_events=request.stream)
+    chat_request, echo = await service.run_in_thread(lambda: (request.as_chat(conversation), request.echo()), is_slow)
+    chat = await start_chat(service, chat_request)
+    builder = ResponseBuilder({"model": chat.generation.model_name, **echo}, wants_events=request.stream)
 
     async def save() -> None:
         if request.store:
@@ -51,7 +52,7 @@ async def create_response(request: ResponseRequest, service: CurrentService, sto
         return EventStream(events)
     async for _ in events:
         pass
-    return JsonResponse(builder.response)
+    return Response(Encoded.of(builder.response).text, media_type="application/json")
 
 
 async def _build_response(
@@ -59,15 +60,19 @@ async def _build_response(
 ) -> AsyncIterator[str]:
     """Feeds the chat's deltas to the builder, and yields its events. `on_finished` runs before the last of them."""
     has_started = False
+    reasoning: list[str] = []
     try:
         async for deltas in chat:
             for delta in deltas:
+                reasoning.append(delta.reasoning)
+                if not chat.request.include_reasoning:
+                    delta.reasoning = ""
                 builder.add(delta)
             events = builder.take_events()
             if events:
                 has_started = True
                 yield events
-        num_reasoning_tokens = await _count_tokens(service, builder.reasoning())
+        num_reasoning_tokens = await _count_tokens(service, "".join(reasoning))
         builder.finish(chat.generation.usage(), num_reasoning_tokens)
         await on_finished()
     except Exception as error:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 
 from autodeploy.serve.fields import Unsupported
 from autodeploy.serve.limits import MAX_TOOLS, Name, at_most
@@ -11,8 +11,8 @@ from autodeploy.serve.tool_protocol import InputGrammar, ToolName
 from autodeploy.serve.typed_parts import of_type
 
 _UNSUPPORTED = {
-    **dict.fromkeys(("defer_loading", "async"), Unsupported(neutral=(None, False))),
-    "allowed_callers": Unsupported(neutral=(None, ["direct"], ["direct", "programmatic"], ["programmatic", "direct"])),
+    **dict.fromkeys(("defer_loading", "async"), Unsupported(neutral=(False,))),
+    "allowed_callers": Unsupported(neutral=(["direct"], ["direct", "programmatic"], ["programmatic", "direct"])),
 }
 
 
@@ -24,10 +24,10 @@ class _Tool(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _check_support(cls, data: Any) -> Any:
+    def _check_support(cls, data: Any, info: ValidationInfo) -> Any:
         if isinstance(data, dict):
             for name, unsupported in _UNSUPPORTED.items():
-                unsupported.check(name, data.get(name))
+                unsupported.check(name, data.get(name), info.context)
         return data
 
 

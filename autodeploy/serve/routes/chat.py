@@ -112,7 +112,7 @@ def _submit(
         service,
         request,
         [inputs],
-        max_tokens=request.max_completion_tokens or request.max_tokens,
+        max_tokens=request.max_new_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
         guided_decoding=answer_plan.guided_decoding,
         skip_special_tokens=request.skip_special_tokens and answer_plan.skip_special_tokens,
@@ -210,7 +210,8 @@ async def _whole_choices(chat: Chat) -> list[dict[str, Any]]:
     choices = []
     async for deltas in chat:
         for delta in deltas:
-            choices.append(_choice(chat.request, delta, "message", _message(delta, role, echo)))
+            message = _message(delta, role, echo, chat.request.include_reasoning)
+            choices.append(_choice(chat.request, delta, "message", message))
     return choices
 
 
@@ -226,7 +227,7 @@ async def _streamed_choices(chat: Chat) -> AsyncIterator[list[Any]]:
             fields: dict[str, Any] = {}
             if delta.content:
                 fields["content"] = delta.content
-            if delta.reasoning:
+            if delta.reasoning and chat.request.include_reasoning:
                 fields["reasoning_content"] = delta.reasoning
             if delta.tool_calls:
                 fields["tool_calls"] = [{"index": call.index, **_tool_call(call)} for call in delta.tool_calls]
@@ -275,7 +276,7 @@ def _tool_call(call: ToolCallDelta) -> dict[str, Any]:
     return {"id": call.id, "type": kind, kind: {"name": call.name, **details}}
 
 
-def _message(delta: ChatDelta, role: str, echo: str) -> dict[str, Any]:
+def _message(delta: ChatDelta, role: str, echo: str, includes_reasoning: bool) -> dict[str, Any]:
     calls: dict[int, ToolCallDelta] = {}
     for call in delta.tool_calls:
         if call.index in calls:
@@ -283,7 +284,7 @@ def _message(delta: ChatDelta, role: str, echo: str) -> dict[str, Any]:
         else:
             calls[call.index] = call
     message: dict[str, Any] = {"role": role, "content": echo + delta.content}
-    if delta.reasoning:
+    if delta.reasoning and includes_reasoning:
         message["reasoning_content"] = delta.reasoning
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in calls.values()]

@@ -13,13 +13,13 @@ from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.generation import Generation
 from autodeploy.serve.json_response import Encoded, json_response
+from autodeploy.serve.limits import MAX_CONTEXT_LOGITS
 from autodeploy.serve.logprobs import CompletionLogprobs, prompt_logprobs, prompt_steps
 from autodeploy.serve.protocol import CompletionRequest
 from autodeploy.serve.sampling import sampling_params
 from autodeploy.serve.service import CurrentService, Service
 from autodeploy.serve.streaming import EventStream, envelope, sse_chunks
 
-MAX_CONTEXT_LOGITS = 2**22  # Numbers in one reply. They make about 80 MB of JSON.
 _MANY_VALUES = 2000  # The event loop formats fewer than this itself.
 
 router = APIRouter(route_class=BodyRoute)
@@ -50,7 +50,7 @@ def _submit(service: Service, request: CompletionRequest, generation: Generation
     prompts = request.prompts()
     if request.echo:
         service.vocabulary  # noqa: B018  Without a tokenizer, this raises.
-    generation.discards_output = request.max_tokens == 0
+    generation.discards_output = request.max_new_tokens == 0
     if generation.discards_output and request.min_tokens:
         raise ApiError(400, f"min_tokens={request.min_tokens} exceeds max_tokens=0.", "min_tokens")
     prompt_tops = [request.prompt_logprobs, request.logprobs if request.echo else None]
@@ -58,7 +58,7 @@ def _submit(service: Service, request: CompletionRequest, generation: Generation
         service,
         request,
         prompts,
-        max_tokens=1 if generation.discards_output else request.max_tokens,
+        max_tokens=1 if generation.discards_output else request.max_new_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=max((top for top in prompt_tops if top is not None), default=None),
         detokenize=request.detokenize,

@@ -8,10 +8,9 @@ from autodeploy.serve import fields
 from autodeploy.serve.body import BodyRoute
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import JsonResponse
+from autodeploy.serve.limits import MAX_ADAPTERS
 from autodeploy.serve.protocol import RequestBody
 from autodeploy.serve.service import CurrentService, Service
-
-MAX_ADAPTERS = 4096
 
 router = APIRouter(route_class=BodyRoute)
 
