@@ -54,7 +54,8 @@ def send(connection, request):
     """Sends one request, and returns its reply. A connection that was closed opens again by itself."""
     body = request.encoded()
     headers = {"Content-Type": "application/json", "Content-Length": len(body)}
-    connection.request("POST", request.path, body[:20] if request.leaves == "sending" else body, headers)
+    sent = body[:20] if request.leaves == "sending" else body + request.trailer
+    connection.request("POST", request.path, sent, headers)
     if request.leaves in ("sending", "waiting"):
         time.sleep(random.Random(body).uniform(0, 1) ** 3)
         connection.close()
@@ -187,7 +188,7 @@ def check_replies(requests, replies, alone):
     alone = iter(alone)
     for request, reply in zip(requests, replies, strict=True):
         if reply.status not in (None, request.status):
-            yield f"Status {reply.status} in place of {request.status}: {reply.answer!s:.300} for {request}"
+            yield f"Status {reply.status} in place of {request.status}: {reply.answer!s:.300} for {request!s:.600}"
         elif reply.status == 200:
             own = next(alone)
             if not _agrees(reply, own, request.leaves):

@@ -16,6 +16,8 @@ _OPENINGS = (
     "You are a lighthouse keeper who answers in few words. ",
     "Here is a long and true tale of the sea. " * 2,
 )
+_MILLION_MESSAGES = json.dumps({"messages": [{"role": "user", "content": ""}] * 10**6}, separators=",:").encode()
+_MANY_STOP_IDS = json.dumps({"prompt": ["a"] * 100, "stop_token_ids": [7] * 200_000}).encode()
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Request:
     status: int = 200
     # Its client hangs up: "sending" the body, "waiting" for the reply, or "reading" after the first chunk.
     leaves: str | None = None
+    trailer: bytes = b""  # What its client sends after the body.
 
     def encoded(self):
         return self.body if isinstance(self.body, bytes) else json.dumps(self.body).encode()
@@ -39,7 +42,9 @@ class Request:
 
 def mix(count, seed):
     rng = random.Random(seed)
-    return [rng.choices([_good, _hang_up, _bad], [75, 10, 15])[0](rng) for _ in range(count)]
+    return [
+        rng.choices([_good, _demanding, _hang_up, _bad, _oversized], [69, 5, 10, 14, 2])[0](rng) for _ in range(count)
+    ]
 
 
 def _text(rng):
@@ -89,11 +94,39 @@ def _good(rng, kinds=("text", "ids", "chat", "grammar", "scores", "prompts", "em
     return Request(kind, path, body)
 
 
+def _demanding(rng):
+    """A valid request that would hold up the others if it ran all at once, or one that could wait behind such."""
+    settings = _settings(rng)
+    ambiguous = {"type": "ebnf", "ebnf": "root ::= e\ne ::= e e | [a-z ]"}
+    bodies = {
+        "longest prompt": {"prompt": rng.choices(range(256), k=MAX_SEQ_LEN - 25)},
+        "one token": {"prompt": [rng.randrange(256)]},
+        "ambiguous grammar": {"prompt": _text(rng), "response_format": ambiguous},
+        "scores for 32 answers": {"prompt": _text(rng), "echo": True, "logprobs": 1, "n": 32, "max_tokens": 2}
+        | {"temperature": 1, "seed": rng.randrange(10**9)},
+    }
+    kind = rng.choice(list(bodies))
+    return Request(kind, COMPLETIONS, settings | bodies[kind])
+
+
+def _oversized(rng):
+    """A request past a limit. The large bodies are shared, since the mix is built before it is sent."""
+    regex = {"type": "regex", "regex": f"((a{{1000}}){{1000}}){{{rng.randrange(1000, 10**4)}}}"}
+    return rng.choice(
+        [
+            Request("enormous regex", COMPLETIONS, {"prompt": _text(rng), "response_format": regex}, 400),
+            Request("a million messages", CHAT, _MILLION_MESSAGES, 400),
+            Request("too many stop ids", COMPLETIONS, _MANY_STOP_IDS, 400),
+        ]
+    )
+
+
 def _hang_up(rng):
     request = _good(rng, ("text", "chat", "grammar", "prompts"))
     leaves = rng.choice(["sending", "waiting", "reading"])
     body = request.body | {"max_tokens": 48, "stream": leaves == "reading" or request.body["stream"]}
-    return replace(request, kind=f"hang-up while {leaves}", body=body, leaves=leaves)
+    trailer = b"" if leaves == "sending" else rng.choice([b"", b"\r\n"])
+    return replace(request, kind=f"hang-up while {leaves}", body=body, leaves=leaves, trailer=trailer)
 
 
 def _bad(rng):
