@@ -1,10 +1,8 @@
 """The interface between the loader and a device."""
 
-import ctypes
 import gc
 import logging
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +15,7 @@ from autodeploy.distributed.placement import RankPlacement
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
+from autodeploy.utils.heap import trim_heap
 
 if TYPE_CHECKING:
     from autodeploy.backends.cpu.library import Library
@@ -93,8 +92,7 @@ class Platform(ABC):
         """
         if collect_garbage:
             gc.collect()
-        with suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()
 
 
 def gpu_options(args: LlmArgs) -> list[str]:

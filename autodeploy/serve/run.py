@@ -19,6 +19,7 @@ import uvicorn
 from autodeploy.errors import OptionError, describe
 from autodeploy.serve.http_protocol import HttpProtocol
 from autodeploy.serve.settings import ServerSettings
+from autodeploy.utils.heap import trim_heap, use_one_arena
 
 if TYPE_CHECKING:
     from autodeploy import LLM
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _ERROR_GRACE_SECONDS = 1  # For errors to reach the clients. A launcher's job ends 3 s after it has lost a rank.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep an idle connection, so none sends on one that closes.
+_TICKS_PER_TRIM = 20  # uvicorn has ten ticks a second.
 
 
 def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
@@ -41,6 +43,7 @@ def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
     Returns:
         The exit status: 1 if the engine has failed, and otherwise 0.
     """
+    use_one_arena()
     with ExitStack() as stack:
         sockets = [stack.enter_context(bound) for bound in bind(settings.host, settings.port)]
         llm = stack.enter_context(make_llm())
@@ -160,6 +163,8 @@ class Server(uvicorn.Server):
         if self.llm.failure:
             await asyncio.sleep(_ERROR_GRACE_SECONDS)  # Meanwhile, /health says why.
             return True
+        if counter % _TICKS_PER_TRIM == 0:  # Else the process keeps what its largest body or grammar has needed.
+            await asyncio.to_thread(trim_heap)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

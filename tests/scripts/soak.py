@@ -10,7 +10,6 @@ import json
 import os
 import random
 import signal
-import statistics
 import sys
 import threading
 import time
@@ -29,7 +28,9 @@ from tests.support import adapters, server, tiny
 
 CROWDED = ["kv_cache_config.max_tokens=1024", "max_batch_size=32", "max_num_tokens=96", "lora_config.max_loras=2"]
 ROOMY = ["kv_cache_config.max_tokens=4096", "kv_cache_config.enable_block_reuse=false"]
-WARM_UP = 0.4  # Of the requests.
+ROUNDS = 10
+WARM_UP_ROUNDS = 4
+REST_SECONDS = 2.5  # The server returns freed memory to the system every two.
 GROWTH_MIB = 4  # The most after the warm-up. It suits the tiny model, whose logits take little room.
 PATIENCE_SECONDS = 600
 
@@ -46,7 +47,7 @@ class Reply:
 class Watch:
     """What the server has said of itself during the load."""
 
-    memory: list[int] = field(default_factory=list)  # After each request.
+    memory: list[int] = field(default_factory=list)  # Of all its processes, at rest after each round.
     steps: list[dict] = field(default_factory=list)
 
 
@@ -91,7 +92,7 @@ def _joined(chunks):
     return dict(answers)
 
 
-def send_all(served, requests, clients, after_each=lambda: None):
+def send_all(served, requests, clients):
     replies = [None] * len(requests)
     numbers = iter(range(len(requests)))
 
@@ -104,7 +105,6 @@ def send_all(served, requests, clients, after_each=lambda: None):
                 except Exception as error:
                     replies[number] = Reply(0, repr(error))
                     connection.close()
-                after_each()
 
     with ThreadPoolExecutor(clients) as pool:
         try:
@@ -131,8 +131,8 @@ def serving(model, flags, options, problems):
 
 
 def under_load(served, requests, clients):
-    process = psutil.Process(served.job.process.pid)
     watch = Watch()
+    replies = []
     done = threading.Event()
 
     def read_steps():
@@ -142,11 +142,31 @@ def under_load(served, requests, clients):
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(read_steps)
         try:
-            replies = send_all(served, requests, clients, lambda: watch.memory.append(process.memory_info().rss))
+            for number in range(ROUNDS):
+                part = requests[number * len(requests) // ROUNDS : (number + 1) * len(requests) // ROUNDS]
+                replies += send_all(served, part, clients)
+                watch.memory.append(memory_at_rest(served))
         finally:
             done.set()
         reading.result()
     return replies, watch
+
+
+def wait_until_idle(served):
+    def is_idle():
+        lines = served.http.get("/prometheus/metrics").text.splitlines()
+        return next(line for line in lines if line.startswith("autodeploy_open_requests")).endswith(" 0.0")
+
+    server.wait_for(is_idle)
+
+
+def memory_at_rest(served):
+    """Under load, one oversized request that is being refused would outweigh any leak."""
+    wait_until_idle(served)
+    time.sleep(REST_SECONDS)
+    leader = psutil.Process(served.job.process.pid)
+    sizes = [process.memory_info() for process in (leader, *leader.children(recursive=True))]
+    return sum(size.rss - size.shared for size in sizes)  # Pages of files come and go with the system's needs.
 
 
 def check_load(watch):
@@ -160,11 +180,6 @@ def check_load(watch):
 
 
 def check_blocks(served):
-    def is_idle():
-        lines = served.http.get("/prometheus/metrics").text.splitlines()
-        return next(line for line in lines if line.startswith("autodeploy_open_requests")).endswith(" 0.0")
-
-    server.wait_for(is_idle)
     served.http.get("/health_generate").raise_for_status()  # Its last step tells of the pool.
     last = served.http.get("/metrics").json()[-1]
     held, total = (last["kvCacheStats"][key] for key in ("usedNumBlocks", "maxNumBlocks"))
@@ -174,11 +189,8 @@ def check_blocks(served):
 
 
 def check_memory(watch, growth_mib):
-    tenth = len(watch.memory) // 10
-    start = int(WARM_UP * len(watch.memory))
-    tenths = [statistics.median(watch.memory[n * tenth :][:tenth]) for n in range(10)]
-    growth = max(tenths[start // tenth :]) - statistics.median(watch.memory[start - tenth : start])
-    print("Resident MiB, by tenth of the load:", *(f"{size / 2**20:.1f}" for size in tenths))
+    growth = max(watch.memory[WARM_UP_ROUNDS:]) - watch.memory[WARM_UP_ROUNDS - 1]
+    print("Resident MiB after each round:", *(f"{size / 2**20:.1f}" for size in watch.memory))
     if growth > growth_mib * 2**20:
         yield f"Memory has grown by {growth / 2**20:.1f} MiB after the warm-up."
 
