@@ -58,8 +58,10 @@ def mock_hub(root, cache, monkeypatch):
         server.root = root
         server.downloads = []
         url = f"http://127.0.0.1:{server.server_port}"
-        # Clients that were made on import have their own copy of the address.
-        monkeypatch.setattr(HfApi, "endpoint", property(lambda self: url, lambda self, value: None), raising=False)
+        # A client has its own copy of the address. One that is made meanwhile needs the real one afterwards.
+        real_url = constants.ENDPOINT
+        endpoint = property(lambda client: url, lambda client, _: vars(client).update(endpoint=real_url))
+        monkeypatch.setattr(HfApi, "endpoint", endpoint, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
