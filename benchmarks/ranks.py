@@ -9,7 +9,7 @@ import os
 import statistics
 import sys
 
-from communicator import WORKLOADS
+from peers import WORKLOADS
 
 from autodeploy import LLM
 from autodeploy.cli.bench import seconds
