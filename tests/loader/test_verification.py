@@ -291,8 +291,9 @@ def test_gpu_kernels_that_transformers_has_bound_do_not_cost_graph_mode(tmp_path
     file = type(module).__module__
     with pytest.warns(RuntimeWarning, match="found in sys.modules"):
         imported_again = runpy.run_module(file, run_name=file)
+    bound = ("causal_conv1d_", "mamba2_", "torch_chunk", "torch_recurrent")
     for name, member in imported_again.items():
-        if name.startswith(("causal_conv1d_fn", "causal_conv1d_update", "mamba2_", "torch_chunk", "torch_recurrent")):
+        if name.startswith(bound) and not name.endswith("_forward"):  # Those only call the others.
             monkeypatch.setattr(sys.modules[file], name, member)
 
     with LLM(tmp_path, skip_tokenizer_init=True, **ON_CPU) as llm:

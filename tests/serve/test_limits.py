@@ -173,7 +173,9 @@ def large_requests():
     yield CHAT, {"messages": [message] * (limits.MAX_MESSAGES + 1)}, 400, 2
     yield CHAT, {"messages": [message] * limits.MAX_MESSAGES} | cut, 200, 10
     yield CHAT, {"messages": [message], "documents": [dict.fromkeys(range(500_000), 0)]}, 400, 3
-    yield CHAT, {"messages": [message | {"content": [{"type": "text", "text": "a"}] * 2000}] * 100} | cut, 200, 30
+    in_parts = message | {"content": [{"type": "text", "text": "a"}] * limits.MAX_PARTS}
+    yield CHAT, {"messages": [in_parts] * (limits.MAX_TOTAL_PARTS // limits.MAX_PARTS)} | cut, 200, 10
+    yield CHAT, {"messages": [in_parts] * 100} | cut, 400, 3
     yield "/v1/responses", {"input": [message] * 300_000}, 400, 3
     for value in (0, 0.5, "", [], {}):
         yield COMPLETIONS, SHORT | {"user": [value] * MAX_VALUES}, 400, 2

@@ -20,12 +20,16 @@ from tests.support.chat_tokenizers import both_ways, loaded, read
 QUESTION = [{"role": "user", "content": "Hi"}]
 END = re.compile(r"(<\|(im_end|eot_id|call|return|tool_response)\|?>|</s>|<turn\|>|</assistant>)\s*\Z")
 CALL_FORMATS = {
-    r"qwen2_5(?!_vl)|qwen3(?!_[568]|_coder)": formats.HERMES,
-    r"qwen3_[568]|qwen3_coder|nemotron_3": formats.QWEN_XML,
+    r"qwen2_5(?!_vl)|qwen3(?!_[568]|_coder)|smollm3": formats.HERMES,
+    r"qwen3_[568]|qwen3_coder|nemotron_3|lfm3|minicpmv4_7": formats.QWEN_XML,
     r"llama3_[12](?!_v2)": formats.LLAMA3,
+    r"mistral_(7b_v0_3|nemo)": formats.MISTRAL,
     r"mistral_(large|medium)": formats.MISTRAL_NAMED,
 }
-THINKS = r"deepseek(?!v3_v[34])|glm|laguna|lfm2_(2_5|v3)|nemotron|olmo3_think|qwen3(?!_coder|_vl|_instruct_2507(?!_v2))"
+THINKS = (
+    r"deepseek(?!v3_v[34])|glm|laguna|lfm2_(2_5|v3)|lfm3|minicpm(5|v4_7)|nemotron|olmo3_think|smollm3"
+    r"|qwen3(?!_coder|_vl|_instruct_2507(?!_v2))"
+)
 QUICK = ["qwen3", "qwen3_5_think", "qwen3_coder_v2", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5", "glm4moe"]
 needs_response_templates = pytest.mark.skipif(
     not hasattr(tiny.PreTrainedTokenizerFast, "get_response_parser"), reason="This transformers has none."
@@ -143,7 +147,9 @@ def test_formats_are_found_and_calls_read_back(name):
     if call_format(name) is formats.MISTRAL_NAMED:
         reasoning = formats.MISTRAL_THINK
     assert probe.reasoning_format() == reasoning
-    if call_format(name):
+    if name.startswith("smollm3"):  # It asks for a format, and writes no calls to read back.
+        assert "abc" not in exchange(tokenizer, {"a": "abc"})[1]
+    elif call_format(name):
         check_round_trips(tokenizer, call_format(name).is_single)
 
 
