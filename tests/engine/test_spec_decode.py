@@ -290,7 +290,8 @@ def test_cuda_checks_drafts_in_its_graphs(device, tmp_path, monkeypatch):
         replays.clear()
         result = tiny.generate(llm, tiny.prompts(28)[0], max_tokens=10, logprobs=3)
         assert totals(llm) == (7, 7)
-    assert replays == [1, 1, 1, 1, 8, 2, 1, 4]  # The draft model's steps, and the target's of 6 and of 3 tokens.
+    assert replays[:2] == [32, 32]  # The prompt, in both models.
+    assert replays[2:] == [1, 1, 1, 1, 8, 2, 1, 4]  # The draft model's steps, and the target's of 6 and of 3 tokens.
     tiny.assert_follows(tiny.reference(checkpoint), result, 1e-3)
 
 
