@@ -184,6 +184,25 @@ def user_first(messages: list[Message]) -> list[Message]:
     return [*messages[:start], {"role": "user", "content": []}, *messages[start:]]
 
 
+def empty_turns(messages: list[Message]) -> list[Message]:
+    """Empty messages keep the user and the assistant in turn, for a template that does not count tool calls."""
+    result: list[Message] = []
+    last_counted = None
+    for message in messages:
+        role = message["role"]
+        if "tool_calls" in message:
+            if last_counted == "assistant":
+                # A template finds the last user message by equality, so each must differ from the others.
+                result.append({"role": "user", "content": [], "position": len(result)})
+                last_counted = "user"
+        elif role in ("user", "assistant"):
+            if role == last_counted == "user" and result[-1]["role"] == "tool":
+                result.append({"role": "assistant", "content": []})
+            last_counted = role
+        result.append(message)
+    return result
+
+
 def alternating_roles(messages: list[Message]) -> list[Message]:
     """Consecutive messages of the user, or of the assistant, become one."""
     result = []

@@ -59,7 +59,7 @@ _PROBES: dict[Rewrite, list[list[Message]]] = {
         [_USER, _SYSTEM],
         [_USER, _SYSTEM, _USER],
     ],
-    rewrites.system_as_user: [[_SYSTEM, _USER]],
+    rewrites.system_as_user: [[_SYSTEM, _USER], [_SYSTEM, _USER, *_ROUND]],
     rewrites.named_results: [[_USER, _calls(_ID), _says("tool", "Found")]],
     rewrites.one_call_per_message: [[_USER, _calls(_ID, _OTHER_ID), _result(_ID), _result(_OTHER_ID)]],
     rewrites.text_before_calls: [[_USER, *_ROUND_WITH_TEXT, *_ROUND_WITH_TEXT, _ASSISTANT, _USER]],
@@ -67,6 +67,7 @@ _PROBES: dict[Rewrite, list[list[Message]]] = {
     rewrites.calls_as_text: [[_USER, *_ROUND]],
     rewrites.results_as_user: [[_USER, *_ROUND], [_USER, *_ROUND_WITH_TEXT]],
     rewrites.user_first: [[_SYSTEM], [_ASSISTANT, _USER]],
+    rewrites.empty_turns: [[_USER, *_ROUND, _USER]],
     rewrites.alternating_roles: [[_USER, _USER], [_USER, _ASSISTANT, _ASSISTANT, _USER]],
     rewrites.one_text_part: [
         [_says("system", "A", "B"), _USER],

@@ -76,6 +76,7 @@ QUICK = [
     "gptoss",
     "llama3_1",
     "llava_next",
+    "mistral_nemo",
     "mistral_v2",
     "qwen3_vl",
     "smolvlm",
@@ -161,6 +162,14 @@ def test_the_rewritten_chat_is_the_one_that_was_meant():
     assert text_of("gptoss", [USER, calls(1, 2), result(2), result(1)]) == text_of(
         "gptoss", [USER, calls(1), result(1), calls(2), result(2)]
     )
+
+
+def test_calls_keep_their_format_under_a_template_that_counts_turns_without_them():
+    text = text_of("mistral_nemo", CHATS["two rounds"], tools=[tool()])
+    assert re.findall(r"@(?:system|user|one|two|result\d)|\[TOOL_CALLS]|\[AVAILABLE_TOOLS]", text) == [
+        *("@system", "@user", "@one", "[TOOL_CALLS]", "@result1"),
+        *("@two", "[AVAILABLE_TOOLS]", "[TOOL_CALLS]", "@result2"),
+    ]
 
 
 def test_arguments_come_in_the_type_that_the_template_writes_as_json():
