@@ -3,8 +3,9 @@
 import threading
 from array import array
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy
 import torch
@@ -33,11 +34,11 @@ class TokenRules:
     final_ids: frozenset[int]
     stop_words: StopStrings | None
     bad_words: BadWords | None
-    bias: Tensor | None
+    bias: Tensor | None = None
 
 
 class _Key(NamedTuple):
-    """The fields of `SamplingParams` that the rules are made from."""
+    """The fields of `SamplingParams` that the rules are made from, except for the bias."""
 
     end_id: int | None
     ignore_eos: bool
@@ -45,13 +46,12 @@ class _Key(NamedTuple):
     bad: tuple[str, ...]
     stop_token_ids: tuple[int, ...]
     bad_token_ids: tuple[int, ...]
-    bias: bytes  # In float32.
 
     def estimate_bytes(self) -> int:
         texts = self.stop + self.bad
         text_bytes = _BYTES_PER_TEXT * len(texts) + _BYTES_PER_CHARACTER * sum(map(len, texts))
         id_bytes = _BYTES_PER_TOKEN_ID * (len(self.stop_token_ids) + len(self.bad_token_ids))
-        return _BYTES_PER_ENTRY + text_bytes + id_bytes + 2 * len(self.bias)
+        return _BYTES_PER_ENTRY + text_bytes + id_bytes
 
 
 class _Entry(NamedTuple):
@@ -75,6 +75,8 @@ class TokenRulesCache:
         self._end_ids = end_ids
         self._special_ids = special_ids
         self._cache: LRUCache[_Key, _Entry] = LRUCache(CACHE_BYTES, getsizeof=lambda entry: entry.num_bytes)
+        # A bias is as large as the vocabulary and quick to make, so it is kept only while some request has it.
+        self._biases: WeakValueDictionary[bytes, Tensor] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def get(self, params: SamplingParams) -> TokenRules:
@@ -83,6 +85,15 @@ class TokenRulesCache:
         Raises:
             InvalidRequestError: If a list does not fit the model. The message names the field.
         """
+        rules = self._without_bias(params)
+        if params.embedding_bias is None:
+            return rules
+        data = self._bias_bytes(params.embedding_bias)
+        bias = torch.from_numpy(numpy.frombuffer(data, numpy.float32).copy())
+        with self._lock:
+            return replace(rules, bias=self._biases.setdefault(data, bias))
+
+    def _without_bias(self, params: SamplingParams) -> TokenRules:
         key = _Key(
             end_id=params.end_id,
             ignore_eos=bool(params.ignore_eos),
@@ -90,7 +101,6 @@ class TokenRulesCache:
             bad=tuple(as_list(params.bad)),
             stop_token_ids=tuple(as_list(params.stop_token_ids)),
             bad_token_ids=tuple(as_list(params.bad_token_ids)),
-            bias=self._bias_bytes(params.embedding_bias),
         )
         with self._lock:
             entry = self._cache.get(key)
@@ -112,10 +122,7 @@ class TokenRulesCache:
         if key.ignore_eos:
             end_ids = frozenset()
             stop_ids = frozenset()
-        bias = None
-        if key.bias:
-            bias = torch.from_numpy(numpy.frombuffer(key.bias, numpy.float32).copy())
-        return TokenRules(end_ids, stop_ids, end_ids | stop_ids, self._stop_words(key), self._bad_words(key), bias)
+        return TokenRules(end_ids, stop_ids, end_ids | stop_ids, self._stop_words(key), self._bad_words(key))
 
     def _stop_words(self, key: _Key) -> StopStrings | None:
         if not key.stop:
@@ -150,8 +157,6 @@ class TokenRulesCache:
             raise InvalidRequestError(f"{name} has a lone surrogate in {text!r}.") from None
 
     def _bias_bytes(self, values: Any) -> bytes:
-        if values is None:
-            return b""
         try:
             if len(values) == self._num_logits:
                 if isinstance(values, Tensor):

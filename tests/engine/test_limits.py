@@ -1,7 +1,9 @@
 """The limits on a request's lists and texts, and what they cost below them."""
 
 import random
+import sys
 import tracemalloc
+import weakref
 from array import array
 from unittest.mock import Mock
 
@@ -97,10 +99,21 @@ def test_params_that_are_edited_between_or_during_calls_are_obeyed(llm, monkeypa
 
 def test_the_cache_of_lists_is_bounded_in_bytes():
     rules = token_rules.TokenRulesCache(None, 2**18, frozenset(), frozenset())
-    for value in range(50):
-        rules.get(SamplingParams(embedding_bias=torch.full([2**18], value)))
-    held = sum(len(key.bias) + entry.rules.bias.nbytes for key, entry in rules._cache.items())
-    assert token_rules.CACHE_BYTES / 2 < held <= token_rules.CACHE_BYTES
+    for first in range(50):
+        rules.get(SamplingParams(bad_token_ids=list(range(first, first + 2**14))))
+    held = sum(sys.getsizeof(token) for key in rules._cache for token in key.bad_token_ids)
+    assert 1 < len(rules._cache) < 50
+    assert held <= token_rules.CACHE_BYTES
+
+
+def test_a_bias_is_freed_with_its_last_request():
+    rules = token_rules.TokenRulesCache(None, 8, frozenset(), frozenset())
+    params = SamplingParams(embedding_bias=[0.5] * 8)
+    first = rules.get(params)
+    bias = weakref.ref(first.bias)
+    assert rules.get(params).bias is bias()
+    del first
+    assert bias() is None
 
 
 def test_the_index_of_stop_strings_finds_what_a_plain_search_finds():
