@@ -89,9 +89,12 @@ class TokenRulesCache:
         if params.embedding_bias is None:
             return rules
         data = self._bias_bytes(params.embedding_bias)
-        bias = torch.from_numpy(numpy.frombuffer(data, numpy.float32).copy())
         with self._lock:
-            return replace(rules, bias=self._biases.setdefault(data, bias))
+            bias = self._biases.get(data)
+            if bias is None:
+                bias = torch.from_numpy(numpy.frombuffer(data, numpy.float32).copy())
+                self._biases[data] = bias
+        return replace(rules, bias=bias)
 
     def _without_bias(self, params: SamplingParams) -> TokenRules:
         key = _Key(
