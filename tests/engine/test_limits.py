@@ -1,7 +1,6 @@
 """The limits on a request's lists and texts, and what they cost below them."""
 
 import random
-import sys
 import tracemalloc
 import weakref
 from array import array
@@ -101,9 +100,9 @@ def test_the_cache_of_lists_is_bounded_in_bytes():
     rules = token_rules.TokenRulesCache(None, 2**18, frozenset(), frozenset())
     for first in range(50):
         rules.get(SamplingParams(bad_token_ids=list(range(first, first + 2**14))))
-    held = sum(sys.getsizeof(token) for key in rules._cache for token in key.bad_token_ids)
+    held = sum(key.estimate_bytes() for key in rules._cache)
     assert 1 < len(rules._cache) < 50
-    assert held <= token_rules.CACHE_BYTES
+    assert token_rules.CACHE_BYTES / 2 < held <= token_rules.CACHE_BYTES
 
 
 def test_a_bias_is_freed_with_its_last_request():
