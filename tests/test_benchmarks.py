@@ -1,17 +1,14 @@
 """Benchmarks run seldom, and mypy does not read them, so a rename could break one unnoticed."""
 
-import subprocess
 import sys
 
-from tests.support.paths import ROOT
+from tests.support import jobs
+from tests.support.paths import BENCHMARKS
 
 NEED_OTHER_PACKAGES = {"to_gguf"}
 
 
 def test_every_benchmark_can_be_imported():
-    folder = ROOT / "benchmarks"
-    names = sorted({path.stem for path in folder.glob("*.py")} - NEED_OTHER_PACKAGES)
+    names = sorted({path.stem for path in BENCHMARKS.glob("*.py")} - NEED_OTHER_PACKAGES)
     assert "ranks" in names
-    command = [sys.executable, "-c", f"import {', '.join(names)}"]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    jobs.succeeds(sys.executable, "-c", f"import {', '.join(names)}", PYTHONPATH=str(BENCHMARKS))
