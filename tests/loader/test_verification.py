@@ -1,4 +1,4 @@
-"""Verification in a GPU's types, on tiny models: what it must reject, and what it must let pass."""
+"""Verification in narrow types: what it must reject, and what it must let pass."""
 
 import runpy
 import sys
@@ -104,12 +104,51 @@ class TestTheLimits:
             with pytest.raises(DeploymentError, match="logprobs differ"):
                 rounding.compare_float32(noisy(self.EXACT, wrong, seed=1), self.EXACT, own)
 
+    def test_with_float32_activations_a_row_may_be_as_far_off_as_a_perturbation_moves_it(self):
+        sizes = self.SENSITIVE / 500
+
+        def compare(own_sizes, perturbed_sizes):
+            logits = noisy(self.EXACT, own_sizes, seed=1)
+            return rounding.compare_directly(logits, self.EXACT, [noisy(logits, perturbed_sizes, 2)], torch.float32)
+
+        assert compare(sizes, sizes) > 2 * probe.FLOAT32_TOLERANCE
+        far_row = sizes * torch.tensor([1] * 16 + [20])
+        cases = [(sizes, sizes.roll(1)), (sizes, sizes / 5), (10 * sizes, 10 * sizes), (far_row, far_row)]
+        for own_sizes, perturbed_sizes in [*cases, (sizes, sizes * torch.nan), (sizes * torch.nan, sizes)]:
+            with pytest.raises(DeploymentError, match="logprobs differ"):
+                compare(own_sizes, perturbed_sizes)
+
     def test_nan_never_passes_and_never_excuses(self):
         broken = torch.tensor([0.02] * 16 + [torch.nan])
         with pytest.raises(DeploymentError, match="by nan"):
             self.compare(broken, self.USUAL)
         with pytest.raises(DeploymentError, match="overflow"):
             self.compare(self.SENSITIVE, broken)
+
+
+def test_on_a_cpu_a_small_fault_in_one_row_is_not_taken_for_rounding(tmp_path, monkeypatch):
+    runs = []
+
+    def run_steps(steps, forward, real=probe.run_steps):
+        logits = real(steps, forward)
+        runs.append(logits.clone())
+        logits[-1, 0] += 3 * probe.FLOAT32_TOLERANCE
+        return logits
+
+    monkeypatch.setattr(probe, "run_steps", run_steps)
+    with pytest.raises(DeploymentError, match=r"by 0\.00[23].*and 0\.001 is allowed"):
+        LLM(tiny.save(tmp_path, "llama"), device="cpu", mode="graph", dtype="float32")
+    plain, *perturbed = runs
+    assert perturbed
+    assert all(0 < (logits - plain).abs().max() < 1e-4 for logits in perturbed)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_on_a_cpu_a_model_that_amplifies_rounding_in_one_row_starts(dtype):
+    options = {"device": "cpu", "world_size": 2, "enable_lora": True, "max_seq_len": 256}
+    with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype, **options) as llm:
+        assert (llm.report.mode, llm.report.verified) == ("graph", True)
 
 
 def test_experts_may_swap_on_a_tie_and_nowhere_else(tmp_path):

@@ -22,6 +22,7 @@ from autodeploy.ops.lora import Adapter
 from autodeploy.worker.group_baselines import GroupBaselines
 
 ADAPTER_SLOT = 1  # Where verification puts its LoRA adapter.
+_NUM_PERTURBED_RUNS = 4
 
 
 class LogitsVerifier:
@@ -62,9 +63,12 @@ class LogitsVerifier:
     def _check_directly(self, steps: list[StepInput], expected: Tensor, run_reference: Callable[[], Tensor]) -> float:
         precision = self._program.precision
 
+        def run(observer: Observer | None) -> Tensor:
+            return probe.run_steps(steps, partial(self._program.forward, exact=True, observer=observer))
+
         def check(expected: Tensor, observer: Observer | None) -> float:
-            logits = probe.run_steps(steps, partial(self._program.forward, exact=True, observer=observer))
-            return probe.compare(logits, expected, precision)
+            perturbed = (run(rounding.perturbation(precision, seed)) for seed in range(_NUM_PERTURBED_RUNS))
+            return rounding.compare_directly(run(observer), expected, perturbed, precision)
 
         return verify_with_ties(check, expected, run_reference, precision, self._source)
 

@@ -4,18 +4,21 @@ No fixed limit can do that. A trained model has tokens at which it amplifies any
 those pass would hide a fault at all others. Each row of logits is therefore judged by what rounding does to that row.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from autodeploy.backends.program import Observer
 from autodeploy.errors import DeploymentError
 from autodeploy.graph import probe
+from autodeploy.plan import Node
 
 # For `ops.rounding.rounded`. They lie below 1, so that nothing overflows that would not without them.
 SCALES = tuple(2 ** -(number / 13) for number in range(1, 13))
 _FACTOR = 3  # How many times rounding's own error a logprob may be off. A KL divergence grows with the square.
+_MAX_EXCESS = 10  # With float32 activations, no row may be off by more times the fixed limit, whatever the cause.
 MAX_RELATIVE_KL = _FACTOR**2
 _MIN_KL = probe.FLOAT32_TOLERANCE**2 / 2  # What logprobs give that are all off by as much as float32 may be.
 
@@ -93,6 +96,53 @@ def compare_float32(logits: Tensor, expected: Tensor, rounding_errors: Iterable[
             amplification = sample / sample.median().clamp(min=probe.FLOAT32_TOLERANCE)
             limits = limits.maximum(probe.FLOAT32_TOLERANCE * amplification)
     return float(errors.max())
+
+
+def compare_directly(logits: Tensor, expected: Tensor, perturbed: Iterable[Tensor], precision: torch.dtype) -> float:
+    """Compares the logits of a program with float32 activations with the model's own.
+
+    The median row must meet the fixed limit. Another row may exceed it, if rounding alone moves that row as far.
+
+    Args:
+        logits: What the program gave.
+        expected: What the model's own code gave.
+        perturbed: The logits of runs of the program under `perturbation`. They are drawn only while `logits` fail.
+        precision: The narrowest dtype that values pass through in the program.
+
+    Returns:
+        The largest error of any logprob.
+
+    Raises:
+        DeploymentError: The logits are further off than rounding explains.
+    """
+    errors = (probe.logprobs(logits) - probe.logprobs(expected)).abs().amax(-1)
+    tolerance = probe.tolerance(expected, precision)
+    limits = torch.full_like(errors, tolerance)
+    samples = iter(perturbed)
+    may_be_rounding = errors.median() <= tolerance and errors.max() <= _MAX_EXCESS * tolerance
+    while not (errors <= limits).all():
+        sample = next(samples, None) if may_be_rounding else None
+        if sample is None:
+            row = int((errors / limits).argmax())
+            raise probe.mismatch(float(errors[row]), float(limits[row]), precision)
+        if sample.isfinite().all():
+            limits = limits.maximum(_FACTOR * max_errors(sample, logits))
+    return float(errors.max())
+
+
+def perturbation(precision: torch.dtype, seed: int) -> Observer:
+    """Returns an observer that adds one rounding error of `precision` to the residual stream, at each norm."""
+    generator = torch.Generator().manual_seed(seed)
+    eps = torch.finfo(precision).eps
+
+    def perturb(node: Node, operand: Callable[[str], Tensor]) -> None:
+        if node.op != "norm":
+            return
+        x = operand("x")
+        relative_errors = eps * (torch.rand(x.shape, generator=generator) - 0.5)
+        x.addcmul_(x, relative_errors.to(x.device))
+
+    return perturb
 
 
 def max_errors(logits: Tensor, exact: Tensor) -> Tensor:
