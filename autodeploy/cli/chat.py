@@ -8,6 +8,7 @@ from typing import Any
 
 import autodeploy
 from autodeploy.cli import interrupt, options, terminal
+from autodeploy.config.llm_args import LlmArgs, explicit_options
 from autodeploy.errors import OptionError, RequestError
 from autodeploy.llmapi.result import RequestOutput
 
@@ -24,7 +25,8 @@ def run(args: argparse.Namespace) -> int:
         with suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` editing and history.
 
-    with autodeploy.LLM(**options.engine_options(args)) as llm:
+    llm_args = LlmArgs(**options.engine_options(args))
+    with autodeploy.LLM(**options.INTERACTIVE_DEFAULTS | explicit_options(llm_args)) as llm:
         # This fails before the user types anything if there is no chat template, or it takes no images.
         llm.input_processor({"messages": [*opening, options.user_message("Hello", images)]}, params)
         lora = options.lora_request(args, llm)

@@ -29,6 +29,10 @@ _ENGINE: Flags = {
         "metavar": "JSON",
         "help": 'speculative decoding, such as {"decoding_type": "NGram"}',
     },
+    "auto_speculation": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "use suffix drafts on a CPU, where they change no result (default: on in serve and chat)",
+    },
     "cache_dir": {"metavar": "DIR", "help": "the compile cache's folder (default: ~/.cache/autodeploy)"},
     "max_seq_len": {"type": int, "metavar": "N", "help": "the most tokens in a prompt and its answer together"},
     "max_batch_size": {"type": int, "metavar": "N", "help": "the most requests that run at once"},
@@ -70,6 +74,7 @@ EMBEDDING: Flags = {
     "truncate": {**SWITCH, "help": "drop the end of a text that is too long"},
 }
 LORA: Flags = {"lora": {"metavar": "PATH", "help": "a LoRA adapter: a PEFT folder or a Hub name"}}
+INTERACTIVE_DEFAULTS = {"auto_speculation": True}  # For the commands whose users wait for each answer.
 _CACHE_DTYPE: Flags = {"kv_cache_dtype": {"metavar": "DTYPE", "help": "auto, float32, float16, bfloat16 or int8"}}
 
 

@@ -53,7 +53,7 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]
             _import_package(folder)
     llm_args = LlmArgs(**_llm_options(args))
     # With a backend named, the vocabulary is read at the start, and not while streams are open.
-    llm_options = {"guided_decoding_backend": "llguidance"} | explicit_options(llm_args)
+    llm_options = {"guided_decoding_backend": "llguidance"} | options.INTERACTIVE_DEFAULTS | explicit_options(llm_args)
     return _settings(args, llm_args), launch.with_ranks(llm_options)
 
 

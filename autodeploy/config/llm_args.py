@@ -175,6 +175,7 @@ class LlmArgs(BaseSettings):
         enable_lora: Whether requests may use LoRA adapters.
         lora_config: The limits on adapters. It implies `enable_lora`.
         speculative_config: Turns on speculative decoding.
+        auto_speculation: Without `speculative_config`, uses suffix drafts wherever they cannot change a result.
         cache_dir: The folder of the compile cache.
         cache_max_gb: The compile cache's size limit. 0 turns the cache off.
         max_seq_len: The most tokens of a prompt and its completion together.
@@ -239,6 +240,7 @@ class LlmArgs(BaseSettings):
     enable_lora: bool = False
     lora_config: LoraConfig | None = None
     speculative_config: SpeculativeConfig | None = None
+    auto_speculation: bool = False
 
     cache_dir: Annotated[str | None, BeforeValidator(path_text)] = None
     cache_max_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 20

@@ -25,18 +25,20 @@ _HINTS = """
     advanced_sampling_mode allow_advanced_sampling draft_len_schedule enable_penalty is_keep_all is_public_pool
     moe_backend moe_tactic use_rejection_sampling
 """.split()  # noqa: SIM905
+_SUFFIX_DRAFT_LEN = 16  # The engine drafts so many only where a long match keeps going on.
 _NGRAM_ONLY = ("max_matching_ngram_size", "is_use_oldest")
 _DRAFT_MODEL_ONLY = ("speculative_model", "max_cache_tokens")
 
 
 class SpeculativeConfig(BaseModel):
-    """The options of speculative decoding, for either way of proposing draft tokens.
+    """The options of speculative decoding, for any way of proposing draft tokens.
 
     TensorRT-LLM's own config objects and older option names are accepted too.
 
     Args:
-        decoding_type: "NGram" looks draft tokens up in the sequence itself. "DraftTarget" runs a smaller model.
-        max_draft_len: The most draft tokens for one sequence in one step.
+        decoding_type: "NGram" looks draft tokens up in the sequence itself, and "Suffix" also in earlier answers.
+            "DraftTarget" runs a smaller model.
+        max_draft_len: The most draft tokens for one sequence in one step. The default is 4, or 16 for "Suffix".
         max_concurrency: With more running sequences than this, none gets draft tokens.
         speculative_model: For "DraftTarget": the draft model's Hub name or folder.
         max_cache_tokens: For "DraftTarget": a cap on the draft model's KV cache, in place of
@@ -47,7 +49,7 @@ class SpeculativeConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    decoding_type: Literal["NGram", "DraftTarget"]
+    decoding_type: Literal["NGram", "DraftTarget", "Suffix"]
     max_draft_len: Annotated[int, Field(gt=0, le=128)] = 4
     max_concurrency: PositiveInt | None = None
     speculative_model: Annotated[str, Field(min_length=1)] | None = None
@@ -83,21 +85,20 @@ class SpeculativeConfig(BaseModel):
         decoding_type = str(options.get("decoding_type"))
         if decoding_type in _TYPE_ALIASES:
             options["decoding_type"] = _TYPE_ALIASES[decoding_type]
+        if decoding_type == "Suffix":
+            options.setdefault("max_draft_len", _SUFFIX_DRAFT_LEN)
         return options
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        """Rejects options that belong to the other decoding type."""
-        if self.decoding_type == "NGram":
-            for name in _DRAFT_MODEL_ONLY:
-                if getattr(self, name):
-                    raise ValueError(f'{name} needs decoding_type="DraftTarget"')
-            return self
-        if not self.speculative_model:
+        """Rejects options that belong to another decoding type."""
+        if self.decoding_type == "DraftTarget" and not self.speculative_model:
             raise ValueError('decoding_type="DraftTarget" needs speculative_model')
-        for name in _NGRAM_ONLY:
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f'{name} needs decoding_type="NGram"')
+        for owner, names in (("DraftTarget", _DRAFT_MODEL_ONLY), ("NGram", _NGRAM_ONLY)):
+            for name in names:
+                is_default = getattr(self, name) == type(self).model_fields[name].default
+                if self.decoding_type != owner and not is_default:
+                    raise ValueError(f'{name} needs decoding_type="{owner}"')
         return self
 
     @field_serializer("speculative_model")

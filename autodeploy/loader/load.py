@@ -61,6 +61,8 @@ def load_model(
         loaded_model = _load_with_speculation(args, factory, make_example, tp_group)
     else:
         loaded_model = _load_one_model(args, factory, make_example, tp_group)
+        if args.auto_speculation:
+            loaded_model = speculation.with_suffix_drafts(args, loaded_model)
     for note in loaded_model.notes:  # Those of a draft model are left out, since no option sets its sizes.
         logger.log(note.level, note.text)
     return loaded_model

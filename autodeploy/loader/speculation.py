@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autodeploy.config.llm_args import LlmArgs
+from autodeploy.config.speculative import SpeculativeConfig
 from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.spec_decode.runner import measure_costs
@@ -50,7 +51,7 @@ def check_generates(args: LlmArgs, factory: ModelFactory) -> None:
 
 
 def open_draft_model(target_args: LlmArgs, target_factory: ModelFactory) -> DraftModel | None:
-    """Fetches the draft model and checks its tokenizer. Returns None if drafts come from n-grams."""
+    """Fetches the draft model and checks its tokenizer. Returns None if drafts need no model."""
     assert target_args.speculative_config
     name = target_args.speculative_config.speculative_model
     if not name:
@@ -93,6 +94,18 @@ def with_drafts(target: LoadedModel, draft: LoadedModel | None) -> LoadedModel:
         costs = measure_costs(target, draft)
     _report_speculation(target, draft, costs)
     return replace(target, draft_model=draft, draft_costs=costs)
+
+
+def with_suffix_drafts(args: LlmArgs, target: LoadedModel) -> LoadedModel:
+    """Turns suffix drafts on for `auto_speculation`, if they work with this model and cannot change its results."""
+    config = target.config
+    program = target.program
+    is_batch_invariant = config.backend == "cpu" and program.kernels != "pytorch" and not program.pytorch_ops
+    can_roll_back = config.disable_overlap_scheduler and args.runtime != "demollm" and not target.is_recurrent
+    if target.pooling or not (is_batch_invariant and can_roll_back):
+        return target
+    config = replace(config, speculative_config=SpeculativeConfig(decoding_type="Suffix"))
+    return with_drafts(replace(target, config=config), None)
 
 
 def _draft_args(target: LlmArgs, name: str, quantize: str | None) -> LlmArgs:
@@ -175,6 +188,8 @@ def _report_speculation(target: LoadedModel, draft: LoadedModel | None, costs: S
         report.seconds["draft model"] = sum(draft.report.seconds.values())
         for name, num_bytes in draft.report.memory.items():
             report.memory[f"draft_{name}"] = num_bytes
+    elif config.decoding_type == "Suffix":
+        proposer = "matches in the request and in earlier answers"
     else:
         proposer = f"n-grams of up to {config.max_matching_ngram_size} tokens"
     report.speculation = (

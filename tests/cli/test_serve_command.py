@@ -54,6 +54,15 @@ def test_nothing_is_stated_by_default(configured):
     assert not args.model_fields_set & {"world_size", "tensor_parallel_size", "max_batch_size", "max_num_tokens"}
 
 
+def test_suffix_drafts_are_on_unless_a_flag_a_file_or_a_variable_says_otherwise(configured, tmp_path, monkeypatch):
+    assert configured()[1].auto_speculation
+    assert not configured("--no-auto-speculation")[1].auto_speculation
+    (tmp_path / "options.yaml").write_text("auto_speculation: false")
+    assert not configured("--config", tmp_path / "options.yaml")[1].auto_speculation
+    monkeypatch.setenv("AD_AUTO_SPECULATION", "0")
+    assert not configured()[1].auto_speculation
+
+
 def test_grammars_are_prepared_at_the_start_unless_that_is_turned_off(configured):
     assert configured()[1].guided_decoding_backend == "llguidance"
     assert configured("--set", "guided_decoding_backend=null")[1].guided_decoding_backend is None

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import product
 from typing import ClassVar
+from uuid import uuid4
 
 import pytest
 import torch
@@ -96,18 +97,19 @@ def plain(checkpoint):
         yield llm
 
 
-@pytest.fixture(scope="module", params=["NGram", "DraftTarget"])
+@pytest.fixture(scope="module", params=["NGram", "DraftTarget", "Suffix"])
 def speculative(request, checkpoint, sibling):
-    config = NGRAM if request.param == "NGram" else drafted_by(sibling)
+    config = drafted_by(sibling) if request.param == "DraftTarget" else NGRAM | {"decoding_type": request.param}
     with speculating(checkpoint, config, max_num_tokens=48, kv_cache_config={"max_tokens": 416}) as llm:
         yield llm
 
 
 def answers(llm, prompts=PROMPTS, **params):
     llm.get_stats(0)
-    outputs = [
-        asdict(o) for result in tiny.generate(llm, prompts, **{"max_tokens": 40} | params) for o in result.outputs
-    ]
+    sampling = SamplingParams(**{"max_tokens": 40, "ignore_eos": True} | params)
+    # With a new salt, no test's drafts depend on the answers in another test.
+    results = llm.generate(prompts, sampling, use_tqdm=False, cache_salt=uuid4().hex)
+    outputs = [asdict(output) for result in results for output in result.outputs]
     return [{name: x.tolist() if torch.is_tensor(x) else x for name, x in output.items()} for output in outputs]
 
 
@@ -319,9 +321,13 @@ def test_upstreams_spellings_are_obeyed_and_reach_other_ranks(stated, meant):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"speculative_config": {"decoding_type": "Eagle3"}}, "decoding_type='Eagle3'.*'NGram' or 'DraftTarget'"),
+        (
+            {"speculative_config": {"decoding_type": "Eagle3"}},
+            "decoding_type='Eagle3'.*'NGram', 'DraftTarget' or 'Suffix'",
+        ),
         ({"speculative_config": {"decoding_type": "DraftTarget"}}, "needs speculative_model"),
         ({"speculative_config": NGRAM | {"speculative_model": "m"}}, "speculative_model needs"),
+        ({"speculative_config": {"decoding_type": "Suffix", "is_use_oldest": False}}, "is_use_oldest needs"),
         ({"speculative_config": NGRAM | {"max_draft_len": 0}}, "max_draft_len"),
         ({"speculative_config": NGRAM | {"max_draft_length": 2}}, "Did you mean 'max_draft_len'"),
         ({"speculative_config": NGRAM | {"prompt_lookup_num_tokens": 2}}, "max_draft_len is also set"),

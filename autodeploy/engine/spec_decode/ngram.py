@@ -4,10 +4,7 @@ from itertools import count
 
 from autodeploy.config.speculative import SpeculativeConfig
 from autodeploy.engine.sequence_state import SequenceState
-
-# How often a match of 1, 2, ... tokens is taken to go on, until a text has shown otherwise. The last is for all longer.
-_INITIAL_ACCEPTANCE_RATES = (0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.85)
-_LEARNING_RATE = 0.1
+from autodeploy.engine.spec_decode.match_rates import LONG_MATCH, MatchRates
 
 
 class NGramIndex:
@@ -26,7 +23,7 @@ class NGramIndex:
         self._max_size = max_size
         self._uses_oldest = uses_oldest
         self._next_positions: dict[int, int] = {}  # From the hash of an n-gram to the position after it.
-        self._rates = list(_INITIAL_ACCEPTANCE_RATES)
+        self._rates = MatchRates()
         self._source = 0  # The position that the next token is predicted to repeat.
         self._match_length = 0  # How many tokens before that position agree with the end of the text.
         self._num_seen = len(tokens)
@@ -45,8 +42,7 @@ class NGramIndex:
         for position in range(self._num_seen, len(tokens)):
             if self._match_length:
                 is_right = tokens[self._source] == tokens[position]
-                bucket = _rate_bucket(self._match_length)
-                self._rates[bucket] += _LEARNING_RATE * (is_right - self._rates[bucket])
+                self._rates.learn(self._match_length, is_right)
                 self._source += 1
                 self._match_length = self._match_length + 1 if is_right else 0
             for ngram_hash in self._hashes_before(position):
@@ -58,9 +54,7 @@ class NGramIndex:
 
     def acceptance_rates(self, max_tokens: int) -> list[float]:
         """Returns the estimate for each of so many draft tokens. Without a match there are none."""
-        if not self._match_length:
-            return []
-        return [self._rates[_rate_bucket(self._match_length + depth)] for depth in range(max_tokens)]
+        return self._rates.along(self._match_length, max_tokens)
 
     def draft_tokens(self, length: int) -> list[int]:
         """Returns the tokens after the match. A match that runs into the end of the text is a loop, and repeats."""
@@ -80,16 +74,12 @@ class NGramIndex:
             if ngram_hash in self._next_positions:
                 source = self._next_positions[ngram_hash]
                 break
-        max_length = min(source, max(self._max_size, len(_INITIAL_ACCEPTANCE_RATES)))
+        max_length = min(source, max(self._max_size, LONG_MATCH))
         length = 0
         while length < max_length and tokens[source - 1 - length] == tokens[stop - 1 - length]:
             length += 1
         self._source = source
         self._match_length = length
-
-
-def _rate_bucket(match_length: int) -> int:
-    return min(match_length, len(_INITIAL_ACCEPTANCE_RATES)) - 1
 
 
 class NGramProposer:

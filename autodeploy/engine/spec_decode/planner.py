@@ -9,6 +9,7 @@ from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.spec_decode.draft_length import choose_lengths
 from autodeploy.engine.spec_decode.draft_model import DraftModelProposer
 from autodeploy.engine.spec_decode.ngram import NGramProposer
+from autodeploy.engine.spec_decode.suffix import SuffixProposer
 
 
 class Proposer(Protocol):
@@ -41,6 +42,8 @@ class DraftPlanner:
         self.proposer: Proposer
         if loaded_model.draft_model:
             self.proposer = DraftModelProposer(loaded_model.draft_model, loaded_model.num_logits, config.max_draft_len)
+        elif config.decoding_type == "Suffix":
+            self.proposer = SuffixProposer()
         else:
             self.proposer = NGramProposer(config)
 

@@ -14,6 +14,7 @@ from autodeploy.engine.loaded_model import LoadedModel
 
 _TIMED_ROWS = 8
 _NUM_TIMINGS = 6
+_ENOUGH_SECONDS = 0.2  # Steps that take so long together are not disturbed much, and start-up is waiting.
 # The bounds keep a disturbed measurement from turning drafts on or off for good.
 _MIN_ROW_COST = 0.01
 _MAX_ROW_COST = 0.3
@@ -85,6 +86,8 @@ def measure_costs(target: LoadedModel, draft: LoadedModel | None) -> StepCosts:
         many_row_times.append(_time_step(target, num_rows))
         if draft:
             draft_times.append(_time_step(draft, 1))
+        if sum(one_row_times) > _ENOUGH_SECONDS:
+            break
     unit = min(one_row_times)
     row_cost = (min(many_row_times) / unit - 1) / (num_rows - 1)
     row_cost = min(max(row_cost, _MIN_ROW_COST), _MAX_ROW_COST)
