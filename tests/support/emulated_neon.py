@@ -12,16 +12,16 @@ TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
 
 
 class EmulatedNeon(Library):
-    """A `Library` that runs the NEON build under qemu. It remembers each tensor that it gave a pointer to."""
+    """A `Library` that runs a NEON build under qemu. It remembers each tensor that it gave a pointer to."""
 
-    def __init__(self, folder, host):
-        self.name = "neon"
+    def __init__(self, name, folder, host):
+        self.name = name
         self.c = host.c
         self.panel_width = 8
         self.program = folder / "neon"
         self.tensors = {}
         sources = [Path(__file__).with_suffix(".c"), *build.SOURCES.glob("*.c")]
-        flags = [*build.FLAGS, *build.SET_FLAGS["neon"], "-fopenmp", "-static", f"-I{build.SOURCES}"]
+        flags = [*build.FLAGS, *build.SET_FLAGS[name], "-fopenmp", "-static", f"-I{build.SOURCES}"]
         subprocess.run([TOOLS[0], *flags, *sources, "-lm", "-o", self.program], check=True)
 
     def pointer(self, tensor):

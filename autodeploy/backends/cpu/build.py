@@ -14,6 +14,8 @@ SET_FLAGS = {
     "avx512vnni": [*_AVX512, "-DAD_VNNI", "-mavx512vnni"],
     "avx512": _AVX512,
     "avx2": ["-DAD_AVX2", "-mavx2", "-mfma", "-mf16c"],
+    "neoni8mm": ["-DAD_NEON", "-DAD_DOTPROD", "-DAD_I8MM", "-march=armv8.2-a+dotprod+i8mm"],
+    "neondot": ["-DAD_NEON", "-DAD_DOTPROD", "-march=armv8.2-a+dotprod"],
     "neon": ["-DAD_NEON"],
     "baseline": [],
 }
@@ -21,7 +23,8 @@ SET_FLAGS = {
 
 def kernel_sets() -> list[str]:
     """The instruction sets that kernels are built for on this machine's architecture, widest first."""
-    tuned = {"x86_64": ["avx512vnni", "avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
+    arm = ["neoni8mm", "neondot", "neon"]
+    tuned = {"x86_64": ["avx512vnni", "avx512", "avx2"], "aarch64": arm, "arm64": arm}
     return [*tuned.get(platform.machine(), []), "baseline"]
 
 

@@ -56,6 +56,8 @@ def usable_libraries() -> dict[str, Library]:
         return {}
     supported = {"avx512": baseline.c.ad_cpu_has_avx512(), "avx2": baseline.c.ad_cpu_has_avx2()}
     supported["avx512vnni"] = supported["avx512"] and baseline.c.ad_cpu_has_vnni()
+    supported["neondot"] = baseline.c.ad_cpu_has_dotprod()
+    supported["neoni8mm"] = supported["neondot"] and baseline.c.ad_cpu_has_i8mm()
     libraries = {}
     for name in kernel_sets():
         if not supported.get(name, True):

@@ -22,6 +22,7 @@ from autodeploy.backends.cpu.memory import Arena, allocate_caches
 from autodeploy.backends.cpu.operands import check_operands
 from autodeploy.backends.cpu.sampler import CpuSampler
 from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
+from autodeploy.backends.cpu.thread_count import WINDOW_SECONDS, ThreadCount
 from autodeploy.backends.cpu.weights import CpuWeights
 from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import count_pytorch_ops, input_value, last_uses
@@ -180,6 +181,13 @@ class CpuProgram(Program):
             "threads": threads,
         }
         self.workspace = ffi.new("Workspace *", fields)
+        self._thread_count = ThreadCount(threads)
+
+    def _adjust_threads(self) -> None:
+        workspace = self.workspace
+        times = (workspace.wall_seconds, workspace.cpu_seconds, workspace.wait_seconds)
+        workspace.threads = self._thread_count.update(*times)
+        workspace.wall_seconds = workspace.cpu_seconds = workspace.wait_seconds = 0
 
     def forward(
         self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
@@ -229,6 +237,8 @@ class CpuProgram(Program):
     ) -> Tensor:
         """Runs one step. With `seconds`, each op's time is added to it."""
         self._stage(step, sampled)
+        if self.workspace.wall_seconds > WINDOW_SECONDS:
+            self._adjust_threads()
         terms = _ROUNDED_TERMS if self._may_round_inputs and not exact else _EXACT_TERMS
         if terms != self._terms:
             self._terms = terms

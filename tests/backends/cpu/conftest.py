@@ -14,8 +14,13 @@ from autodeploy.backends.cpu.library import Library, usable_libraries
 from autodeploy.backends.cpu.program import CpuProgram
 from tests.support import emulated_neon
 
+# They differ from "neoni8mm" only in the integer matmul.
+OTHER_NEONS = [pytest.param(name, marks=pytest.mark.heavy) for name in ("neondot", "neon")]
 
-@pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neon", "baseline", "avx512 shapes"])
+
+@pytest.fixture(
+    scope="module", params=["avx512vnni", "avx512", "avx2", "neoni8mm", *OTHER_NEONS, "baseline", "avx512 shapes"]
+)
 def library(request, tmp_path_factory):
     """Each build of the kernels in turn."""
     return _library(request.param, tmp_path_factory.getbasetemp())
@@ -29,13 +34,13 @@ def _library(name, scratch):
     if name == "avx512 shapes":  # Its vector width and tiles, on the instructions that any machine has.
         build.compile_library(["-DAD_AVX512_SHAPES", "-O1"], folder / "shapes.so")
         return Library(folder / "shapes.so", name)
-    if name == "neon" and platform.machine() == "x86_64":
+    if name.startswith("neon") and platform.machine() == "x86_64":
         if not all(map(shutil.which, emulated_neon.TOOLS)):
             reason = f"needs {' and '.join(emulated_neon.TOOLS)}"
             if os.environ.get("CI"):
                 pytest.fail(reason)
             pytest.skip(reason)
-        return emulated_neon.EmulatedNeon(folder, installed["baseline"])
+        return emulated_neon.EmulatedNeon(name, folder, installed["baseline"])
     if name not in installed:
         pytest.skip(f"{name} is not built, or this CPU lacks it")
     return installed[name]

@@ -19,6 +19,7 @@ typedef struct {
   const Batch *batch;
   float *shared, *own;
   int64_t shared_floats;
+  double wait_seconds; // CPU time in long waits at barriers.
 } Thread;
 
 // Waits for all threads.

@@ -79,6 +79,9 @@ void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const
   }
 }
 
+#ifdef AD_DOTPROD
+#include "matmul_quant_arm.h"
+#else
 // A lane holds four inputs of one column, and for int4 four more above them. They come back unsigned.
 INLINE ivec load_quad(const char *b, int quad, int half, const int type) {
   const ivec codes = (ivec)load(b + (2 * (type == INT4 ? quad / 2 : quad) + half) * 4 * LANES);
@@ -116,6 +119,7 @@ INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, co
     UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = sum_pairs(pairs[i / 2][i % 2]) + a[i / 2].start;
   }
 }
+#endif
 
 // Multiplies one tile by one panel of integer codes. It passes over the panel once for each term of the input.
 INLINE void multiply_integers(const Panels *weight, const Int8Block *a, const char *b, float *out, Prefetcher ahead,

@@ -9,33 +9,52 @@
 #endif
 
 enum { SPINS_BEFORE_YIELD = 2000 }; // Some tens of microseconds. Past that, the awaited thread may need this core.
+// A counter that 128 cores write in turn would take microseconds to pass around. So threads arrive at a barrier in
+// groups of this size.
+enum { NEIGHBOURS = 8 };
 
 typedef struct {
   _Alignas(128) atomic_int value;
 } Counter;
 
 struct ThreadSync {
-  Counter arrived, phase;
+  Counter arrived[MAX_THREADS / NEIGHBOURS], groups_arrived, phase;
   Counter claimed[2][MAX_THREADS]; // Items taken from each thread's range, by the parity of the phase.
 };
+
+static double seconds_on(clockid_t clock) {
+  struct timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+// Returns whether this thread is the last of all to arrive.
+static bool arrive(const Thread *thread) {
+  ThreadSync *sync = thread->sync;
+  const int group = thread->index / NEIGHBOURS;
+  const int members = min(NEIGHBOURS, thread->count - group * NEIGHBOURS);
+  if (atomic_fetch_add(&sync->arrived[group].value, 1) + 1 != thread->phase * members) return false;
+  const int groups = ceil_div(thread->count, NEIGHBOURS);
+  return groups == 1 || atomic_fetch_add(&sync->groups_arrived.value, 1) + 1 == thread->phase * groups;
+}
 
 void barrier(Thread *thread) {
   ThreadSync *sync = thread->sync;
   const int phase = ++thread->phase;
   thread->steal_from = 0;
   atomic_store_explicit(&sync->claimed[phase & 1][thread->index].value, 0, memory_order_relaxed);
-  if (atomic_fetch_add(&sync->arrived.value, 1) + 1 == phase * thread->count) {
+  if (arrive(thread)) {
     atomic_store_explicit(&sync->phase.value, phase, memory_order_release);
     return;
   }
-  for (int spins = 0; atomic_load_explicit(&sync->phase.value, memory_order_acquire) != phase;) {
-    if (spins < SPINS_BEFORE_YIELD) {
-      relax();
-      spins++;
-    } else {
-      sched_yield();
-    }
+  double start = 0;
+  for (int spins = 0; spins < SPINS_BEFORE_YIELD; spins++) {
+    if (atomic_load_explicit(&sync->phase.value, memory_order_acquire) == phase) return;
+    if (spins == SPINS_BEFORE_YIELD / 10) start = seconds_on(CLOCK_THREAD_CPUTIME_ID); // Most waits end before this.
+    relax();
   }
+  while (atomic_load_explicit(&sync->phase.value, memory_order_acquire) != phase) sched_yield();
+  thread->wait_seconds += seconds_on(CLOCK_THREAD_CPUTIME_ID) - start;
 }
 
 int claim(Thread *thread, int total) {
@@ -75,21 +94,20 @@ static Kernel *const KERNELS[] = {
     [SAMPLE] = run_sample,
 };
 
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec + 1e-9 * time.tv_nsec;
-}
-
-void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, const Workspace *workspace,
+void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, Workspace *workspace,
                double *seconds) {
   ThreadSync sync;
   const int threads = min(workspace->threads, MAX_THREADS);
-  atomic_init(&sync.arrived.value, 0);
+  atomic_init(&sync.groups_arrived.value, 0);
+  for (int i = 0; i < ceil_div(threads, NEIGHBOURS); i++) atomic_init(&sync.arrived[i].value, 0);
   atomic_init(&sync.phase.value, 0);
   for (int i = 0; i < threads; i++) atomic_init(&sync.claimed[0][i].value, 0);
-#pragma omp parallel num_threads(threads)
+  const double wall_start = seconds_on(CLOCK_MONOTONIC);
+  double cpu_seconds = 0;
+  double wait_seconds = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : cpu_seconds, wait_seconds)
   {
+    const double cpu_start = seconds_on(CLOCK_THREAD_CPUTIME_ID);
     Thread thread = {&sync, 0, 1, 0, 0, batch, workspace->shared, workspace->own, workspace->shared_floats};
 #ifdef _OPENMP
     thread.index = omp_get_thread_num();
@@ -100,12 +118,17 @@ void ad_replay(const Instruction *instructions, int32_t count, const Batch *batc
     for (int i = 0; i < count; i++) {
       const int rows = instructions[i].on_logit_rows ? batch->num_logit_rows : batch->num_tokens;
       if (!rows) continue;
-      const double start = timed ? now() : 0;
+      const double start = timed ? seconds_on(CLOCK_MONOTONIC) : 0;
       KERNELS[instructions[i].kernel](&instructions[i], rows, &thread);
       barrier(&thread);
-      if (timed) seconds[i] += now() - start;
+      if (timed) seconds[i] += seconds_on(CLOCK_MONOTONIC) - start;
     }
+    cpu_seconds += seconds_on(CLOCK_THREAD_CPUTIME_ID) - cpu_start;
+    wait_seconds += thread.wait_seconds;
   }
+  workspace->wall_seconds += seconds_on(CLOCK_MONOTONIC) - wall_start;
+  workspace->cpu_seconds += cpu_seconds;
+  workspace->wait_seconds += wait_seconds;
 }
 
 int32_t ad_panel_width(void) { return PANEL; }
@@ -114,18 +137,4 @@ int32_t ad_panel_width(void) { return PANEL; }
 int32_t ad_has_threads(void) { return 1; }
 #else
 int32_t ad_has_threads(void) { return 0; }
-#endif
-
-#ifdef __x86_64__
-// Every CPU with AVX2 and FMA also has F16C.
-int32_t ad_cpu_has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-int32_t ad_cpu_has_avx512(void) {
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-}
-int32_t ad_cpu_has_vnni(void) { return __builtin_cpu_supports("avx512vnni"); }
-#else
-int32_t ad_cpu_has_vnni(void) { return 0; }
-int32_t ad_cpu_has_avx2(void) { return 0; }
-int32_t ad_cpu_has_avx512(void) { return 0; }
 #endif

@@ -199,10 +199,12 @@ typedef struct {
   float *shared, *own;
   int64_t shared_floats, own_floats; // `own` holds `own_floats` for each thread.
   int32_t threads;
+  // `ad_replay` adds to these: its own time, the threads' CPU time, and the part of that in long waits at barriers.
+  double wall_seconds, cpu_seconds, wait_seconds;
 } Workspace;
 
 // Runs the instructions in order. `seconds`, where given, gains the time that each one took.
-void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, const Workspace *workspace,
+void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, Workspace *workspace,
                double *seconds);
 // Converts bfloat16 weights, [panel][PANEL][depth], to the PACKED layout.
 void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out);
@@ -212,3 +214,5 @@ int32_t ad_has_threads(void);
 int32_t ad_cpu_has_avx2(void);
 int32_t ad_cpu_has_avx512(void);
 int32_t ad_cpu_has_vnni(void);
+int32_t ad_cpu_has_dotprod(void);
+int32_t ad_cpu_has_i8mm(void);
