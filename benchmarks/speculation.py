@@ -1,4 +1,6 @@
-"""Speculative against plain decoding. Usage: python speculation.py {ngram,model}. See docs/reference/performance.md.
+"""Speculative against plain decoding. Usage: python speculation.py {ngram,suffix,model}.
+
+See docs/reference/performance.md.
 
 Both engines stay loaded and take turns. A time covers the whole request, with a prompt that no cache has seen, and a
 ratio is the median over rounds.
@@ -11,7 +13,7 @@ import time
 
 from autodeploy import LLM, SamplingParams
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 PASSAGE = (
     "The lighthouse on the northern cape was built in 1874, after three ships had been lost there in a single winter."
     " Its first keeper, Thomas Reed, climbed the ninety steps every evening to light the lamp, and wrote the weather"
@@ -30,6 +32,11 @@ CODE = '''def summarise(rows):
 TASKS = {
     "copy": f"Repeat the following text exactly, word for word.\n\n{PASSAGE}",
     "edit": f"Rename the function summarise to describe in this code. Give the whole code.\n\n```python\n{CODE}```",
+    # Separate requests under one salt, whose answers resemble one another and not their prompts. The first is cold.
+    "agent": [
+        f"Write only a Python function that reads the file {name}.json, and handles a missing file and bad JSON."
+        for name in ("orders", "users", "prices", "stock")
+    ],
     "story": "Write a short story about a girl who finds an old map in her grandmother's attic.",
     "essay": "Explain why the seasons change, and how that affects life on Earth.",
 }
@@ -38,25 +45,33 @@ _salts = map(str, itertools.count())
 
 def run(llm: LLM, task: str, params: SamplingParams) -> tuple[float, list[int]]:
     began = time.perf_counter()
-    prompt = {"messages": [{"role": "user", "content": TASKS[task]}]}
-    result = llm.generate(prompt, params, use_tqdm=False, cache_salt=next(_salts))
-    return time.perf_counter() - began, result.outputs[0].token_ids
+    salt = next(_salts)
+    turns = TASKS[task]
+    token_ids = []
+    for turn in [turns] if isinstance(turns, str) else turns:
+        prompt = {"messages": [{"role": "user", "content": turn}]}
+        token_ids += llm.generate(prompt, params, use_tqdm=False, cache_salt=salt).outputs[0].token_ids
+    return time.perf_counter() - began, token_ids
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("drafts", choices=("ngram", "model"))
+    parser.add_argument("drafts", choices=("ngram", "suffix", "model"))
+    parser.add_argument("--model")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--max-draft-len", type=int, default=8)
+    parser.add_argument("--max-draft-len", type=int)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     model, config = {
-        "ngram": (SMALL, {"decoding_type": "NGram"}),
-        "model": (LARGE, {"decoding_type": "DraftTarget", "speculative_model": SMALL}),
+        "ngram": (SMALL, {"decoding_type": "NGram", "max_draft_len": 8}),
+        "suffix": (LARGE, {"decoding_type": "Suffix"}),
+        "model": (MEDIUM, {"decoding_type": "DraftTarget", "speculative_model": SMALL}),
     }[args.drafts]
-    config |= {"max_draft_len": args.max_draft_len}
+    model = args.model or model
+    if args.max_draft_len:
+        config |= {"max_draft_len": args.max_draft_len}
     plain = LLM(model, mode="graph", max_seq_len=1024)
     speculative = LLM(model, mode="graph", max_seq_len=1024, speculative_config=config)
     params = SamplingParams(max_tokens=args.tokens, temperature=args.temperature, seed=0)
