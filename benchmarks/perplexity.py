@@ -1,4 +1,4 @@
-"""What quantizing costs in perplexity, beside llama.cpp's Q4_0. See docs/reference/performance.md.
+"""What quantizing costs in perplexity, beside llama.cpp's formats. See docs/reference/performance.md.
 
 Both engines score the second half of each of the text's first pieces of 512 tokens, as llama-perplexity does.
 """
@@ -11,18 +11,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from autodeploy import LLM, SamplingParams
+from autodeploy.cli.calibration_text import write_calibration_text
 
 LENGTH = 512
 SETTINGS = {
     "floats": {},
     "int8": {"quantize": "int8"},
     "int4": {"quantize": "int4"},
+    "int4, calibrated": {"quantize": "int4", "calibration_text": None},
     "floats, int8 KV cache": {"kv_cache_config": {"dtype": "int8"}},
 }
 
 
-def ours(model: str, text: str, pieces: int, options: dict[str, object]) -> tuple[float, int]:
-    """The perplexity, and the bytes of the weights' files in an artifact."""
+def ours(model: str, text: str, pieces: int, options: dict[str, object]) -> tuple[float, int, str]:
+    """The perplexity, the bytes of the weights' files in an artifact, and the KL divergence in the report."""
+    if "calibration_text" in options:
+        options = options | {"calibration_text": write_calibration_text({"model": model})}
     with LLM(model, mode="graph", **options) as llm, TemporaryDirectory() as folder:
         tokens = llm.tokenizer.encode(text, verbose=False)
         prompts = [tokens[start : start + LENGTH] for start in range(0, pieces * LENGTH, LENGTH)]
@@ -32,13 +36,17 @@ def ours(model: str, text: str, pieces: int, options: dict[str, object]) -> tupl
     for prompt, result in zip(prompts, results, strict=True):
         steps = zip(result.outputs[0].prompt_logprobs, prompt[1:], strict=False)
         scores += [step[token].logprob for step, token in steps][LENGTH // 2 :]
-    return math.exp(-sum(scores) / len(scores)), size
+    return (
+        math.exp(-sum(scores) / len(scores)),
+        size,
+        f"{llm.report.quantization_error['kl_divergence']:.3f}" if options else "",
+    )
 
 
-def theirs(gguf: str, text: Path, pieces: int) -> tuple[float, int]:
+def theirs(gguf: str, text: Path, pieces: int) -> tuple[float, int, str]:
     command = ["llama-perplexity", "-m", gguf, "-f", str(text), "-c", str(LENGTH), "--chunks", str(pieces)]
     log = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
-    return float(re.findall(r"PPL = ([\d.]+)", log)[-1]), Path(gguf).stat().st_size
+    return float(re.findall(r"PPL = ([\d.]+)", log)[-1]), Path(gguf).stat().st_size, ""
 
 
 def main() -> None:
@@ -46,19 +54,22 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--pieces", type=int, default=24)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS, help="floats come first")
     parser.add_argument("--gguf", nargs="*", default=[], help="the model for llama.cpp: in 16 bits, then quantized")
     args = parser.parse_args()
     text = args.text.read_text(encoding="utf-8")
     tables = [
-        ((name, *ours(args.model, text, args.pieces, options)) for name, options in SETTINGS.items()),
+        ((name, *ours(args.model, text, args.pieces, SETTINGS[name])) for name in args.settings),
         ((f"llama.cpp {Path(file).stem}", *theirs(file, args.text, args.pieces)) for file in args.gguf),
     ]
-    print("| Weights | Perplexity | Over its own floats | MB |\n|---|---|---|---|")
+    print("| Weights | Perplexity | Over its own floats | MB | Reported KL |\n|---|---|---|---|---|")
     for table in tables:
         floats = None
-        for name, perplexity, size in table:
+        for name, perplexity, size, kl in table:
             floats = floats or perplexity
-            print(f"| {name} | {perplexity:.3f} | {perplexity / floats - 1:+.2%} | {size / 1e6:.1f} |", flush=True)
+            print(
+                f"| {name} | {perplexity:.3f} | {perplexity / floats - 1:+.2%} | {size / 1e6:.1f} | {kl} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from autodeploy.factories import ExportInfo, ModelFactory, OpenModel, hub
 from autodeploy.factories.artifact import ArtifactFactory
 from autodeploy.factories.base import Part
 from autodeploy.quantization.quantized_weight import as_weight
-from autodeploy.store.exported_model import ExportedModel
+from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.store.weights import StoredWeights, read_tensor
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
@@ -28,6 +28,7 @@ class ModelSource:
     origin: ClassVar[Literal["capture", "cache", "artifact"]]  # Where the graph comes from.
     exported: ExportedModel  # It has a graph only if one was stored.
     stored: StoredWeights | None = None  # The weights that were stored in the form in which they are served.
+    known_graph: ExportedGraph | None = None  # Of other weights with the same architecture. It has no logits.
 
     def __init__(self, factory: ModelFactory) -> None:
         self.factory = factory
@@ -58,6 +59,9 @@ class ModelSource:
     def read_original(self, name: str, part: Part | None = None) -> Tensor:
         """Returns a weight, or a part of it, in floats and as the factory has it."""
         return self.model.read(name, part)
+
+    def check_stored(self) -> None:
+        """Raises `CheckpointError` if the weights of an artifact do not match their checksums."""
 
     def check_unchanged(self) -> None:
         """Raises `CheckpointError` if a file of weights has been written since the model was opened."""
@@ -136,10 +140,12 @@ class ArtifactSource(ModelSource):
 
     def __init__(self, factory: ModelFactory) -> None:
         assert isinstance(factory, ArtifactFactory)
-        factory.weights.check()
         super().__init__(factory)
         self.exported = factory.blueprint
         self.stored = factory.weights
+
+    def check_stored(self) -> None:
+        self.stored.check()
 
     def read_original(self, name: str, part: Part | None = None) -> Tensor:
         return as_weight(self.stored.read(name, part))

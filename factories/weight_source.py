@@ -11,7 +11,8 @@ from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import ModelFactory, Part
 from autodeploy.factories.model_source import ModelSource
 from autodeploy.ops.lora import LoraTarget
-from autodeploy.quantization.quantize import quantized
+from autodeploy.quantization.gptq import InputStatistics, quantized_with_feedback
+from autodeploy.quantization.quantize import RoundGroups, quantized, round_groups
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.weights import StoredWeights
@@ -30,7 +31,10 @@ class WeightSource:
     device: torch.device  # Where weights are quantized.
     rounding: torch.dtype | None  # What the other weights are rounded to, if anything.
     lora_targets: Mapping[str, LoraTarget] = field(default_factory=dict)  # The weights that an adapter may change.
-    _quantized: dict[str, dict[str, Tensor]] = field(default_factory=dict, repr=False)  # So each is quantized once.
+    # Whether a weight that has been quantized stays in memory after it is read. If not, a second read repeats the work.
+    keeps_quantized: bool = True
+    is_calibrated: bool = False  # Its weights were quantized with error feedback, which a read cannot repeat.
+    _quantized: dict[str, dict[str, Tensor]] = field(default_factory=dict, repr=False)
 
     @property
     def factory(self) -> ModelFactory:
@@ -66,8 +70,9 @@ class WeightSource:
         self.model_source.check_unchanged()
 
     def release(self) -> None:
-        """Drops all that holds weights. They are made again on demand."""
-        self._quantized.clear()
+        """Drops all weights that can be made again on demand."""
+        if not self.is_calibrated:
+            self._quantized.clear()
         self.model_source.release()
 
     def _read_stored(self, name: str, part: Part | None) -> Tensor | QuantizedWeight | None:
@@ -86,14 +91,31 @@ class WeightSource:
         model = self.model_source.model
         if name in model.kinds:  # The checkpoint holds it quantized.
             return model.read_coded(name)
-        return self._quantize(name)
-
-    def _quantize(self, name: str) -> QuantizedWeight:
         assert self.exported.graph
-        quant_type = cast(Kind, self.quant_types[name])
-        is_transposed = name in self.exported.graph.transposed
         if name not in self._quantized:
-            weight = self.read_original(name)
-            matrix = weight.mT if is_transposed else weight
-            self._quantized[name] = quantized(matrix, quant_type, self.device).stored()
-        return QuantizedWeight.from_stored(quant_type, self._quantized[name], is_transposed)
+            self.quantize(name)
+        tensors = self._quantized[name]
+        if not self.keeps_quantized:
+            del self._quantized[name]
+        quant_type = cast(Kind, self.quant_types[name])
+        return QuantizedWeight.from_stored(quant_type, tensors, name in self.exported.graph.transposed)
+
+    def quantize(self, name: str, inputs: InputStatistics | None = None) -> None:
+        """Quantizes a weight, for `read` to return. With `inputs`, that is done with error feedback."""
+        graph = self.exported.graph
+        assert graph
+        weight = self.read_original(name)
+        matrix = weight.mT if name in graph.transposed else weight
+        if inputs:
+            result = quantized_with_feedback(matrix, inputs, self._round_with())
+        else:
+            quant_type = cast(Kind, self.quant_types[name])
+            result = quantized(matrix, quant_type, self.device, graph.input_scales.get(name), self._round_with())
+        self._quantized[name] = result.stored()
+
+    def _round_with(self) -> RoundGroups:
+        if self.device.type != "cpu":
+            return round_groups
+        from autodeploy.backends.cpu.quantize import fastest_rounding  # A GPU machine need not load the C kernels.
+
+        return fastest_rounding()

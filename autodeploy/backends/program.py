@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import logits, sampling
 from autodeploy.ops.lora import Adapter
@@ -77,6 +78,7 @@ class Program(ABC):
     precision: torch.dtype  # The narrowest type that a computed value passes through.
     weight_bytes: int
     pytorch_ops: Counter[str]  # The ops of a step that have no kernel, with their counts.
+    packed_matrices: Mapping[str, PackedMatrix] = {}  # Its weights, if a later start can take them as they are.
     logit_kernels = LogitKernels()
 
     @abstractmethod

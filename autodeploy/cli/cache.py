@@ -22,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         model = repr(entry.manifest.get("model")) if entry.manifest else "(damaged)"
         quantization = ascii(entry.manifest.get("quantization") or "floats").strip("'")
+        if "packed_for" in entry.manifest:
+            model += f", packed for {entry.manifest['packed_for']!a}"
         print(f"{entry.path.name[:8]}  {used}  {size_text(entry.size):>11}  {quantization:<6}  {model}")
     print(f"There are {summary}")
     return 0

@@ -46,6 +46,13 @@ def build_parser() -> argparse.ArgumentParser:
 
     build = model_command("build", "Write an artifact, which starts with no graph capture, checkpoint or network.")
     build.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder, or an artifact to replace")
+    build.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="fit --quantize int4 to the text in this file, or without one to text that the model writes",
+    )
 
     cache = commands.add_parser(
         "cache", help="List or clear the compile cache, which holds plans and quantized weights."

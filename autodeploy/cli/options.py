@@ -74,7 +74,7 @@ EMBEDDING: Flags = {
     "truncate": {**SWITCH, "help": "drop the end of a text that is too long"},
 }
 LORA: Flags = {"lora": {"metavar": "PATH", "help": "a LoRA adapter: a PEFT folder or a Hub name"}}
-INTERACTIVE_DEFAULTS = {"auto_speculation": True}  # For the commands whose users wait for each answer.
+INTERACTIVE_DEFAULTS: dict[str, Any] = {"auto_speculation": True}  # For commands whose users wait for each answer.
 _CACHE_DTYPE: Flags = {"kv_cache_dtype": {"metavar": "DTYPE", "help": "auto, float32, float16, bfloat16 or int8"}}
 
 

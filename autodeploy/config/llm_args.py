@@ -172,6 +172,7 @@ class LlmArgs(BaseSettings):
         cuda_graph_config: Which batches are captured as CUDA graphs.
         transforms: Turns optional graph passes off, as in `{"fuse_qkv": {"enabled": False}}`.
         quantize: "int8" or "int4" quantizes the weights as they are loaded. "gptq" expects a GPTQ checkpoint.
+        calibration_text: With `quantize="int4"`, a text like the model's real input, to which the rounding is fitted.
         enable_lora: Whether requests may use LoRA adapters.
         lora_config: The limits on adapters. It implies `enable_lora`.
         speculative_config: Turns on speculative decoding.
@@ -237,6 +238,7 @@ class LlmArgs(BaseSettings):
     transforms: dict[str, dict[str, Any]] = {}
 
     quantize: Literal["int8", "int4", "gptq"] | None = None
+    calibration_text: Annotated[str | None, Field(repr=False)] = None
     enable_lora: bool = False
     lora_config: LoraConfig | None = None
     speculative_config: SpeculativeConfig | None = None
@@ -337,6 +339,12 @@ class LlmArgs(BaseSettings):
             raise ValueError(
                 "spare_blocks_ratio is for the scheduler, and DemoLLM has none. Leave it unset, or use LLM"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_calibration(self) -> Self:
+        if self.calibration_text is not None and self.quantize != "int4":
+            raise ValueError('calibration_text needs quantize="int4"')
         return self
 
     @model_validator(mode="after")

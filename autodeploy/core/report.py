@@ -54,7 +54,7 @@ class Report:
     speculation: str | None = None  # What makes drafts, and how long they may be.
     weight_dtype: str = ""
     quantization: str | None = None
-    quantization_error: dict[str, float] | None = None  # Against the float model, on random tokens.
+    quantization_error: dict[str, float] | None = None  # Against the float model.
     kv_cache_dtype: str = ""
     kv_cache_tokens: int = 0
     window: int | None = None  # Blocks that lie further back than so many tokens are freed.

@@ -6,10 +6,16 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.backends.mkldnn
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from autodeploy.graph.state_functions import with_pytorch_state_functions
+from autodeploy.quantization.quantized_weight import QuantizedWeight, as_weight
+
+Weight = Tensor | QuantizedWeight
+_WIDENED_AT_ONCE = 2**21  # Weights. In float32 they then stay in a CPU's cache.
 
 
 def _compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -73,21 +79,74 @@ def with_placeholders(model: nn.Module) -> Iterator[dict[int, str]]:
 
 
 class _StreamedWeight(Tensor):
-    """A weight that is read anew for each op that uses it."""
+    """A weight that is read anew for each op that uses it. Matmuls and lookups convert only a few rows at a time."""
 
-    read: Callable[[], Tensor]
+    read: Callable[[], Weight]
+    before_matmul: Callable[[Tensor], None] | None
     _is_param: bool
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            is_plain = not kwargs and len(args) > 1 and not isinstance(args[0], cls)
+            if is_plain and isinstance(args[1], cls) and args[1].ndim == 2 and function is functional.linear:
+                return args[1]._linear(args[0], *args[2:])
+            if function is functional.embedding and isinstance(args[1], cls) and kwargs.get("max_norm") is None:
+                return args[1]._look_up(args[0])
+            if function is torch.addmm and len(args) == 3 and isinstance(args[2], cls):  # GPT-2's `Conv1D`.
+                args[2]._announce(args[1])
+            return function(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda weight: weight.read().to(weight.dtype), (args, kwargs or {}))
+        args, kwargs = tree_map_only(
+            cls, lambda weight: as_weight(weight.read()).to(weight.dtype), (args, kwargs or {})
+        )
         return function(*args, **kwargs)
+
+    def _announce(self, x: Tensor) -> None:
+        if self.before_matmul:
+            self.before_matmul(x)
+
+    def _read_by_rows(self) -> Weight:
+        """Returns the weight in a form whose first axis is the module's."""
+        weight = self.read()
+        if isinstance(weight, QuantizedWeight) and weight.transposed:
+            return weight.weight()
+        return weight
+
+    def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        self._announce(x)
+        weight = self._read_by_rows()
+        height, depth = weight.shape
+        rows_at_once = max(1, _WIDENED_AT_ONCE // max(1, depth))
+        out = x.new_empty(*x.shape[:-1], height)
+        # PyTorch's default, MKL, has under half of oneDNN's speed on AMD's CPUs. oneDNN takes a moment for each shape.
+        if height > rows_at_once and x.is_cpu and x.numel() and torch.backends.mkldnn.is_available():
+            x = x.reshape(-1, depth).to_mkldnn()
+        for start in range(0, height, rows_at_once):
+            stop = start + rows_at_once
+            rows = weight[start:stop] if isinstance(weight, Tensor) else weight.rows(start, stop).dequantize()
+            part = functional.linear(x, rows.to(self.dtype).contiguous()).to_dense()
+            out[..., start:stop] = part.view(*out.shape[:-1], len(rows))
+        if bias is not None:
+            out += bias
+        return out
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        weight = self._read_by_rows()
+        if isinstance(weight, Tensor):
+            return functional.embedding(ids, weight).to(self.dtype)
+        return weight.select(0, ids.flatten()).dequantize().view(*ids.shape, -1)
 
 
 @contextmanager
 def with_streamed_weights(
-    model: nn.Module, read: Callable[[str], Tensor], device: torch.device | str = "cpu"
+    model: nn.Module,
+    read: Callable[[str], Weight],
+    device: torch.device | str = "cpu",
+    before_matmul: Callable[[str, Tensor], None] | None = None,
 ) -> Iterator[None]:
     """Lets a module compute in float32 with its real weights, each of which is in memory only while it is used.
 
@@ -95,6 +154,7 @@ def with_streamed_weights(
         model: The module. It need not hold weights.
         read: Returns a weight by its name in the state dict, on `device`.
         device: Where the module computes.
+        before_matmul: Is given the name and the input of each linear layer's weight, before that is read.
     """
 
     @lru_cache(maxsize=2)
@@ -103,7 +163,7 @@ def with_streamed_weights(
 
         They are copied, because a file aligns them to 8 bytes and the grouped matmul of torch 2.10 needs 16.
         """
-        return read(name).to(torch.float32, copy=True)
+        return as_weight(read(name)).to(torch.float32, copy=True)
 
     def make_streamed(name: str, tensor: Tensor) -> Tensor:
         weight = Tensor._make_wrapper_subclass(
@@ -113,6 +173,7 @@ def with_streamed_weights(
             weight.read = partial(read_experts, name)
         else:
             weight.read = partial(read, name)
+        weight.before_matmul = partial(before_matmul, name) if before_matmul else None
         weight._is_param = isinstance(tensor, nn.Parameter)  # Conversions of checkpoints look parameters up.
         return weight
 

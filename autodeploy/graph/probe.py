@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import CheckpointError, DeploymentError, describe
-from autodeploy.graph.lazy_weights import with_streamed_weights
+from autodeploy.graph.lazy_weights import Weight, with_streamed_weights
 
 Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, position_ids) -> logits
 Chunks = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
@@ -101,7 +101,7 @@ def _truncate(steps: list[Chunks], max_seq_len: int) -> list[Chunks]:
     return truncated
 
 
-def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callable[[str], Tensor]) -> Tensor:
+def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callable[[str], Weight]) -> Tensor:
     """Runs the unmodified module in float32, with no cache. It holds one weight in memory at a time.
 
     Args:

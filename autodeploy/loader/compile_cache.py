@@ -8,6 +8,7 @@ import sys
 from abc import ABCMeta
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from types import FunctionType
@@ -20,12 +21,12 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import ModelFactory, hub
-from autodeploy.factories.model_source import CachedSource, stamp
+from autodeploy.factories.model_source import CachedSource, ModelSource, stamp
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import passes
 from autodeploy.quantization.quantized_weight import BITS
 from autodeploy.store.cache import KEY_LENGTH, CompileCache
-from autodeploy.store.exported_model import ExportedModel
+from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.store.folder import FORMAT, Folder
 from autodeploy.store.weights import StoredWeights, write_weights
 from autodeploy.utils.packages import top_package
@@ -36,6 +37,7 @@ _ORIGINS = "origins.json"  # Where the entry's code and weights came from.
 # The packages that a cached model's code may come from. Remote code is in the checkpoint's folder, and so in the key.
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "huggingface_hub", "accelerate", "kernels"}
 _LIBRARIES |= {"numpy", "typing_extensions", *sys.stdlib_module_names}
+_ORIGIN_FIELDS = {"_name_or_path", "transformers_version"}  # Of a config. They say where it came from.
 _MODEL_CODE = ("transformers.models.", "transformers_modules.", "torch.nn.modules.")
 
 
@@ -46,12 +48,11 @@ class CompileCacheEntry:
     """
 
     def __init__(self, args: LlmArgs, factory: ModelFactory, enabled: bool = True) -> None:
+        self._args = args
         self._model = args.model
         self._factory = factory
         self._cache = CompileCache(args.cache_dir, args.cache_max_gb * 1e9)
-        self._key: str | None = None
-        if enabled and args.cache_max_gb and args.mode != "transformers":
-            self._key = _key(args, factory)
+        self._key = cache_key(args, factory) if enabled and factory.is_cacheable else None
 
     def tokenizer_class(self) -> str | None:
         """Returns the name of the tokenizer's class in transformers, if an earlier start has stored it."""
@@ -80,6 +81,20 @@ class CompileCacheEntry:
             self.discard(error)
             return None
 
+    def find_graph(self, source: ModelSource) -> ExportedGraph | None:
+        """Returns the graph of any cached model that differs from this one only in the values of its weights."""
+        architecture = self._key and _architecture_key(self._args, source)
+        if not architecture:
+            return None
+        for entry in reversed(self._cache.entries()):
+            if entry.manifest.get("architecture") != architecture:
+                continue
+            with suppress(CheckpointError):
+                graph = ExportedModel.read(Folder(entry.path)).graph
+                if graph:
+                    return replace(graph, expected={}, rounding=None, adapted=[], sample={}, input_scales={})
+        return None
+
     def discard(self, cause: Exception) -> bool:
         """Removes a bad entry, with a warning. Returns whether it is gone."""
         assert self._key
@@ -88,7 +103,7 @@ class CompileCacheEntry:
         return self._cache.discard(self._key)
 
     def store(self, weights: WeightSource, report: Report) -> StoredWeights | None:
-        """Stores a verified graph, with the weights that were quantized at load.
+        """Stores a verified graph, with the weights that were quantized at load if those are kept.
 
         Returns:
             Those weights as they are now stored, or None if the model was not cached.
@@ -99,7 +114,9 @@ class CompileCacheEntry:
         code = _stamp_code(model.module)
         if code is None:
             return None
-        quantized_at_load = [name for name in weights.quant_types if name not in model.kinds]
+        quantized_at_load = [
+            name for name in weights.quant_types if name not in model.kinds and weights.keeps_quantized
+        ]
         checkpoint = Path(self._factory.model)
         origins = {
             "code": code,
@@ -114,7 +131,8 @@ class CompileCacheEntry:
 
         state_dict = model.module.state_dict()
         num_bytes = sum(state_dict[name].numel() * BITS[weights.quant_types[name]] // 8 for name in quantized_at_load)
-        self._cache.add(self._key, manifest_of(weights, report), write, num_bytes)
+        manifest = manifest_of(weights, report) | {"architecture": _architecture_key(self._args, weights.model_source)}
+        self._cache.add(self._key, manifest, write, num_bytes)
         with suppress(CheckpointError):
             folder = self._open()
             if folder:
@@ -144,23 +162,51 @@ def manifest_of(weights: WeightSource, report: Report) -> dict[str, Any]:
     }
 
 
-def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
-    """Returns a hash of all that shapes the graph.
+def cache_key(args: LlmArgs, factory: ModelFactory, **further: Any) -> str | None:
+    """Returns a hash of all that shapes the graph and the weights, and of any further plain data.
 
-    It is None if some of that cannot be hashed: the code of a user's factory or pass, or an object in the options.
+    It is None if nothing is to be cached, or if some of that cannot be hashed: the code of a user's factory or pass, or
+    an object in the options.
     """
+    if not args.cache_max_gb or args.mode == "transformers" or args.calibration_text is not None:
+        return None
     has_users_pass = any(top_package(function.__module__) != "autodeploy" for function in passes.PASSES)
-    if not factory.is_cacheable or has_users_pass:
+    if not (factory.is_cacheable or factory.is_artifact) or has_users_pass:
         return None
     folder = Path(factory.model).resolve()
     files = [path for path in folder.iterdir() if path.is_file()] + hub.nested_weight_files(folder)
+    return _hash(args, factory, {"files": {str(path): stamp(path) for path in files}} | further)
+
+
+def _architecture_key(args: LlmArgs, source: ModelSource) -> str | None:
+    """Returns a hash of all that shapes the graph of a model that has been built. No weight's value does."""
+    module: Any = source.model.module
+    factory: Any = source.factory
+    code = _stamp_code(module)
+    if code is None:
+        return None
+    config = factory.config.to_dict()
+    info = source.export_info
+    architecture = {
+        "config": repr({name: config[name] for name in sorted(config.keys() - _ORIGIN_FIELDS)}),
+        "model_code": code,
+        "modules": repr(module),
+        "weights": {name: f"{weight.shape} {weight.dtype}" for name, weight in module.state_dict().items()},
+        "ties": source.exported.names,
+        "quantized": source.model.kinds,
+        "call": [info.position_axes, info.max_positions, info.is_two_way, bool(info.vision), bool(factory.pooling)],
+    }
+    return _hash(args, factory, architecture)
+
+
+def _hash(args: LlmArgs, factory: ModelFactory, further: dict[str, Any]) -> str | None:
+    """Hashes some plain data together with the code and the options. It is None if an option holds an object."""
     inputs = {
         "format": FORMAT,
         "libraries": [torch.__version__, version("transformers"), autodeploy.__version__],
         "code": [stamp(path) for path in _source_files()],
         "passes": [function.__name__ for function in passes.PASSES],
         "factory": type(factory).__name__,
-        "files": {str(path): stamp(path) for path in files},
         "on_gpu": args.device != "cpu" and torch.cuda.is_available(),
         "model_kwargs": args.model_kwargs,
         "skip_loading_weights": args.skip_loading_weights,
@@ -171,7 +217,7 @@ def _key(args: LlmArgs, factory: ModelFactory) -> str | None:
         "transforms": args.transforms,
     }
     try:
-        text = json.dumps(inputs, sort_keys=True)
+        text = json.dumps(inputs | further, sort_keys=True)
     except TypeError:
         return None
     return hashlib.sha256(text.encode()).hexdigest()[:KEY_LENGTH]

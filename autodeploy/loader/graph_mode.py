@@ -28,9 +28,11 @@ from autodeploy.factories.base import Part
 from autodeploy.factories.model_source import ModelSource
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph.pipeline import ShardedPlans
-from autodeploy.loader import memory_plan, planning, sizing
+from autodeploy.loader import memory_plan, planning, quantization_error, sizing
+from autodeploy.loader.calibration import Calibrator
 from autodeploy.loader.image_example import ImageExample
 from autodeploy.loader.memory_plan import MemoryPlan
+from autodeploy.loader.packed_entry import PackedEntry
 from autodeploy.loader.resolve import report_config, resolve_config
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.loader.verification.logits import LogitsVerifier
@@ -74,7 +76,10 @@ class _OnDevice:
 class GraphLoader:
     """Loads one model in graph mode. It keeps no state between stages: each returns what the later ones need."""
 
-    def __init__(self, args: LlmArgs, source: ModelSource, group_loader: GroupLoader, report: Report) -> None:
+    def __init__(
+        self, args: LlmArgs, source: ModelSource, group_loader: GroupLoader, packed: PackedEntry, report: Report
+    ) -> None:
+        self._packed = packed
         self._args = args
         self._source = source
         self._group_loader = group_loader
@@ -104,13 +109,19 @@ class GraphLoader:
             sharded = planning.shard(args, exported, self._tp_group.size, self._report)
             weights = self._weight_source(exported, sharded.adaptable)
             if is_quantized:
+                if example.prompt is not None:
+                    self._quantize(weights)
                 vision = self._probe_images(example, weights)
 
         memory = self._plan_memory(exported, sharded.plans, example, vision)
 
         with ExitStack() as on_failure, _as_no_graph_error(args.model):
+            if vision is None:
+                self._quantize(weights)
             # The reference goes first, so that its memory is free again before the weights come in.
             reference = self._run_reference(weights, vision, memory)
+            if self._packed.applies and not weights.is_calibrated:  # Each weight is then freed as it is packed.
+                weights = replace(weights, keeps_quantized=False)
             loaded = self._load_weights(weights, sharded.plans, vision, memory, on_failure)
             multimodal = self._verify(loaded, reference, weights, example, vision, memory)
             on_failure.pop_all()
@@ -123,6 +134,13 @@ class GraphLoader:
         """Rejects a model that is far too large before any slow work is done."""
         needed = self._least_weight_bytes(example)
         sizing.check_weights_fit(self._args, needed, self._platform.free_memory(), self._platform.can_hold_narrower)
+
+    def _quantize(self, weights: WeightSource) -> None:
+        """Quantizes the weights, if that is asked for and no earlier start has done it."""
+        source = self._source
+        if source.origin == "capture" and weights.quant_types and not source.model.kinds:
+            with self._report.stage("quantize"):
+                Calibrator(self._args, weights, self._tp_group.control.check).run()
 
     def _probe_images(self, example: ImageExample, weights: WeightSource) -> VisionLoader | None:
         """Runs the model's own code on the example image, if there is one."""
@@ -180,7 +198,8 @@ class GraphLoader:
         """Loads the weights on all ranks, and then gives them the KV cache. `on_failure` gets what undoes that."""
         with self._report.stage("load"):
             encoder = vision.load_encoder() if vision else None
-            shards = self._group_loader.load(plans, partial(self._read, weights), memory.limits, weights.rounding)
+            read = partial(self._read, weights)
+            shards = self._group_loader.load(plans, read, memory.limits, weights.rounding, self._packed.matrices)
         on_failure.callback(shards.drop_baselines)
         on_failure.callback(shards.program.close)
 
@@ -225,7 +244,9 @@ class GraphLoader:
 
         if weights.quant_types or self._platform.cache_dtype == torch.int8:
             with report.stage("verify"):
-                report.quantization_error = reference.text.quantization_error(loaded.shards.program, self._block_size)
+                report.quantization_error = self._packed.quantization_error or quantization_error.measure(
+                    reference.text.graph, loaded.shards.program, memory.limits
+                )
         report.verified = True
         report.max_logprob_error = error
         report.takes_images = example.prompt is not None
@@ -295,7 +316,11 @@ class GraphLoader:
         # does, so that an artifact's reference logits hold on both.
         if platform.name == "cuda" and rounding == exported.dtype:
             rounding = None
-        return WeightSource(self._source, exported, self._source.stored, platform.device, rounding, lora_targets)
+        source = self._source
+        is_calibrated = self._args.calibration_text is not None
+        return WeightSource(
+            source, exported, source.stored, platform.device, rounding, lora_targets, is_calibrated=is_calibrated
+        )
 
     def _read(self, weights: WeightSource, name: str, part: Part | None = None) -> Tensor | QuantizedWeight:
         self._tp_group.control.check()  # The loss of a rank ends a long load at the next weight.

@@ -4,7 +4,7 @@
 2. `choose_platform` picks the device, and fills in the defaults that depend on it.
 3. `GraphLoader` exports, shards, plans memory, loads and verifies.
 4. If that fails, `transformers_mode` loads and verifies the model's own code instead.
-5. A new graph is stored in the compile cache.
+5. A new graph is stored in the compile cache, and so are a CPU's packed matrices.
 """
 
 import logging
@@ -27,6 +27,7 @@ from autodeploy.loader.compile_cache import CompileCacheEntry
 from autodeploy.loader.graph_mode import GraphLoader, NoGraphError
 from autodeploy.loader.image_example import ImageExample, make_image_example
 from autodeploy.loader.opening import open_model
+from autodeploy.loader.packed_entry import PackedEntry
 from autodeploy.platforms import choose_platform
 from autodeploy.worker.group_loader import GroupLoader
 from autodeploy.worker.tp_group import TensorParallelGroup
@@ -73,6 +74,7 @@ def _load_one_model(
 ) -> LoadedModel:
     """Runs the stages of start-up, and begins again if an entry of the compile cache turns out to be bad."""
     cache = CompileCacheEntry(args, factory)
+    trusts_packed = True
     while True:
         report = Report(args.model)
         with report.stage("build"):
@@ -82,13 +84,21 @@ def _load_one_model(
         cache_defaults = factory.get_cache_config_updates()
         platform = choose_platform(args, source.exported.dtype, cache_defaults, tp_group.placements[0])
         sizing.wanted_seq_len(args, source.exported.max_positions)  # Fails before the slow part.
+        with report.stage("build"):
+            packed = PackedEntry(args, source, platform, tp_group.size, may_read=trusts_packed)
+            if not packed.matrices:  # Otherwise the start that stored them has checked these same files.
+                source.check_stored()
         group_loader = GroupLoader(tp_group, platform, args, factory, source.exported.dtype)
         example = make_image_example(args.model, make_example if source.exported.has_vision else None)
 
         try:
-            loaded_model = _load_in_either_mode(args, source, group_loader, example, report)
+            loaded_model = _load_in_either_mode(args, source, group_loader, packed, example, report)
             break
         except NoGraphError as error:
+            if packed.matrices:
+                packed.discard(error)
+                trusts_packed = False
+                continue
             if source.origin != "cache":
                 raise
             is_removed = cache.discard(error)
@@ -103,6 +113,10 @@ def _load_one_model(
         # Saving an artifact then need not quantize again.
         loaded_model = replace(loaded_model, source=replace(loaded_model.source, stored=stored))
     _check_pooling(loaded_model)
+    is_graph_stored = source.origin != "capture" or loaded_model.source.stored is not None
+    if packed.applies and is_graph_stored:
+        with report.stage("store"):
+            packed.store(loaded_model)
     loaded_model.source.release()
     platform.release(collect_garbage=source.runs_module)
     return loaded_model
@@ -112,6 +126,7 @@ def _load_in_either_mode(
     args: LlmArgs,
     source: ModelSource,
     group_loader: GroupLoader,
+    packed: PackedEntry,
     example: ImageExample,
     report: Report,
 ) -> LoadedModel:
@@ -121,7 +136,7 @@ def _load_in_either_mode(
     fallback_reason = None
     if _should_try_graph(args, source, tp_group.size):
         try:
-            return GraphLoader(args, source, group_loader, report).load(example)
+            return GraphLoader(args, source, group_loader, packed, report).load(example)
         except NoGraphError as error:
             tp_group.control.check()  # The loss of a rank explains whatever follows it.
             has_stored_graph = source.exported.graph is not None  # It has passed once, so the model is not at fault.

@@ -51,12 +51,16 @@ def open_model(args: LlmArgs, factory: ModelFactory, cache: CompileCacheEntry) -
     cached = cache.load()
     if cached:
         return cached
-    return CheckpointSource(factory, _resolve_quantization(args, factory))
+    source = CheckpointSource(factory, _resolve_quantization(args, factory))
+    source.known_graph = cache.find_graph(source)
+    return source
 
 
 def _resolve_quantization(args: LlmArgs, factory: ModelFactory) -> str | None:
     """Returns the method that the checkpoint came quantized with, or else the option `quantize`."""
     config = {} if args.skip_loading_weights else factory.get_quant_config()
+    if args.calibration_text is not None and (config or factory.is_artifact):
+        raise OptionError(f"calibration_text needs a checkpoint in floats, which {args.model!r} is not.")
     if config:
         method = str(config.get("quant_method", "an unknown method"))
         if args.quantize not in (None, method):

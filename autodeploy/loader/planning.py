@@ -28,6 +28,8 @@ def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, re
     """
     if source.exported.graph:
         return source.exported
+    if source.known_graph:
+        return replace(source.exported, graph=source.known_graph)
     if source.factory.is_artifact:
         raise DeploymentError("the artifact was built in transformers mode")
     from autodeploy.graph.export.capture import capture  # It imports the models of transformers, which takes seconds.

@@ -88,6 +88,8 @@ def _is_system_error(error: Exception) -> bool:
 def _as_saved(weights: WeightSource, has_config: bool) -> ExportedModel:
     """Returns the exported model as the artifact describes it."""
     exported = weights.exported
+    if exported.graph:  # Each weight is saved with its own.
+        exported = replace(exported, graph=replace(exported.graph, input_scales={}))
     if exported.graph and exported.graph.rounding and weights.rounding:  # The weights are saved as they are served.
         exported = replace(exported, dtype=weights.rounding, graph=replace(exported.graph, rounding=None))
     return replace(exported, has_vision=exported.has_vision and has_config)

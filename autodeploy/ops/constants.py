@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
+from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.errors import CheckpointError, DeploymentError
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
 from autodeploy.ops.weight_slices import trace_weight_slices
@@ -26,6 +27,7 @@ class Constants:
     read_weight: Callable[..., Tensor | QuantizedWeight] = dict[str, Tensor]().__getitem__
     max_positions: int = 0
     quant_types: Mapping[str, str] = field(default_factory=dict)  # For each quantized weight, as in `Plan.coded`.
+    packed: Mapping[str, PackedMatrix] = field(default_factory=dict)  # `Program.packed_matrices` of an earlier start.
 
     def quantized(self, matrix: Node) -> QuantizedWeight | None:
         """The matrix of a matmul or an embedding in quantized form, or None if it cannot stay quantized.
@@ -51,6 +53,8 @@ class Constants:
                 if not index.equal(torch.arange(part.shape[dim])):
                     part = part.select(dim, index)
             parts.append(part)
+        if not all(part.has_input_scales_of(parts[0]) for part in parts):
+            return None
         result = QuantizedWeight.concat(parts)
         self._check_result(matrix, result.shape)
         return result

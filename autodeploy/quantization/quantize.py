@@ -1,68 +1,116 @@
 """Quantizes a matrix to int4 or int8, with a float16 scale for each group of a row's inputs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.errors import CheckpointError
 from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
+from autodeploy.utils.tensors import empty_bytes
 
 GROUP_SIZE = {"int4": 32, "int8": 64}
 # With few codes it pays to clip a group's peak, or to leave a code unused. The peak is tried at these multiples of the
 # lowest code, since that reaches further than the highest.
-_PEAK_FACTORS = {"int4": (1, 1.04, 0.96, 1.08, 0.92, 1.125, 0.875, 1.17, -0.875, -0.93), "int8": (127 / 128,)}
-_CHUNK = 1 << 18  # Values that are searched at once. They stay in a CPU's cache.
+PEAK_FACTORS = {"int4": (1, 1.04, 0.96, 1.08, 0.92, 1.125, 0.875, 1.17, -0.875, -0.93), "int8": (127 / 128,)}
+_CHUNK = 1 << 19  # Values that are searched at once. They stay in a CPU's cache.
+_DAMPING = 0.4  # Added to each input's mean square, in units of their mean: other texts excite other inputs.
+
+RoundGroups = Callable[[Tensor, Tensor, Kind], tuple[Tensor, Tensor]]  # `round_groups`, or a kernel for it.
 
 
-def quantized(matrix: Tensor, kind: Kind, device: torch.device | str = "cpu") -> QuantizedWeight:
+def round_groups(values: Tensor, importance: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
+    """Gives each group the scale with the least weighted squared error among those tried, and rounds to it.
+
+    Args:
+        values: [rows, groups, group size], in float32.
+        importance: [groups, group size]. The weight of each value's squared error.
+        kind: "int4" or "int8".
+
+    Returns:
+        The int8 codes in the shape of `values`, and the float16 scales as [rows, groups].
+    """
+    lowest = -(1 << BITS[kind] - 1)
+
+    def codes_at(scales: Tensor) -> Tensor:
+        return (values / scales.where(scales != 0, 1).unsqueeze(-1)).round_().clamp_(lowest, -lowest - 1)
+
+    low = values.amin(-1)
+    high = values.amax(-1)
+    peaks = low.where(-low > high, high)
+    best = peaks / lowest
+    best_gain = torch.zeros_like(peaks)
+    for factor in PEAK_FACTORS[kind]:
+        codes = codes_at(peaks / (lowest * factor))
+        weighted = codes * importance
+        overlap = (weighted * values).sum(-1)
+        scales = overlap / weighted.mul_(codes).sum(-1).clamp_(min=1e-20)
+        gain = scales * overlap  # The squared error is that of the values alone, less this.
+        best = scales.where(gain > best_gain, best)
+        best_gain = torch.maximum(gain, best_gain)
+    best = best.half()
+    return codes_at(best.float()).to(torch.int8), best
+
+
+def input_scales_for(mean_squares: Tensor) -> Tensor:
+    """Returns the `input_scales` of a matrix whose inputs have these mean squares. Loud inputs get finer steps.
+
+    The scales are powers of 2^(1/8), so that the last bits of `mean_squares` hardly ever change them.
+    """
+    relative = (mean_squares / mean_squares.mean()).nan_to_num(nan=1) + _DAMPING
+    return torch.exp2(-(2 * relative.log2()).round() / 8)
+
+
+def in_groups(x: Tensor, size: int) -> Tensor:
+    """Splits the last axis into groups of this size, and pads the last with zeros."""
+    if x.shape[-1] % size:
+        x = functional.pad(x, (0, -x.shape[-1] % size))
+    return x.unflatten(-1, (-1, size))
+
+
+def quantized(
+    matrix: Tensor,
+    kind: Kind,
+    device: torch.device | str = "cpu",
+    input_scales: Tensor | None = None,
+    round_with: RoundGroups = round_groups,
+) -> QuantizedWeight:
     """Quantizes a matrix by rounding to the nearest code.
 
     Args:
         matrix: [..., outputs, inputs].
         kind: "int4" or "int8".
         device: Where the work is done. The result is on the host.
+        input_scales: The result of `input_scales_for`. Without it, all inputs count the same.
+        round_with: Computes `round_groups` on that device.
 
     Raises:
         CheckpointError: A value is not finite, or too large for a float16 scale.
     """
     size = GROUP_SIZE[kind]
     depth = matrix.shape[-1]
-    groups = functional.pad(matrix, (0, -depth % size)).reshape(-1, size)
-    chunk = _CHUNK // size
+    rows = matrix.flatten(0, -2)
+    gains = torch.ones(depth, device=device)
+    if input_scales is not None:
+        gains /= input_scales.to(device)
+    importance = in_groups(gains.square(), size)  # It is the mean square of a scaled input.
+    rows_at_once = max(1, _CHUNK // depth // 16) * 16
     if torch.device(device).type != "cpu":
-        chunk *= 128
-    codes = torch.empty(groups.shape, dtype=torch.int8)
-    scales = torch.empty(len(groups), dtype=torch.float16)
-    for start in range(0, len(groups), chunk):
-        part = slice(start, start + chunk)
-        part_codes, part_scales = _quantize_groups(groups[part].to(device, torch.float32), kind)
-        codes[part].copy_(part_codes)
-        scales[part].copy_(part_scales)
+        rows_at_once *= 64
+    codes = empty_bytes(len(rows), *importance.shape)
+    scales = torch.empty(len(rows), len(importance), dtype=torch.float16)
+    for start in range(0, len(rows), rows_at_once):
+        part = slice(start, start + rows_at_once)
+        values = rows[part].to(device, torch.float32, copy=True).mul_(gains)
+        codes[part], scales[part] = round_with(in_groups(values, size), importance, kind)
+    check_scales(scales)
+    codes = codes.view(*matrix.shape[:-1], -1)[..., :depth]
+    scales = scales.view(*matrix.shape[:-1], -1)
+    return QuantizedWeight(kind, codes, scales, torch.arange(depth) // size, input_scales=input_scales)
+
+
+def check_scales(scales: Tensor) -> None:
+    """Raises `CheckpointError` unless all scales are finite."""
     if not scales.isfinite().all():
         raise CheckpointError("A weight is too large to quantize, or is not a number. It is probably damaged.")
-    rows = matrix.shape[:-1]
-    codes = codes.view(*rows, -1)[..., :depth]
-    return QuantizedWeight(kind, codes, scales.view(*rows, -1), torch.arange(depth) // size)
-
-
-def _quantize_groups(values: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
-    """Returns the codes of each row of `values`, and its scale: that of the least squared error among those tried."""
-    lowest = -(1 << BITS[kind] - 1)
-
-    def codes_at(scales: Tensor) -> Tensor:
-        return (values / scales.where(scales != 0, 1).unsqueeze(1)).round_().clamp_(lowest, -lowest - 1)
-
-    low = values.amin(1)
-    high = values.amax(1)
-    peaks = low.where(-low > high, high)
-    best = peaks / lowest
-    best_gain = torch.zeros_like(peaks)
-    for factor in _PEAK_FACTORS[kind]:
-        codes = codes_at(peaks / (lowest * factor))
-        overlap = (codes * values).sum(1)
-        scales = overlap / codes.square_().sum(1).clamp_(min=1)
-        gain = scales * overlap  # The squared error is that of the values alone, less this.
-        best = scales.where(gain > best_gain, best)
-        best_gain = torch.maximum(gain, best_gain)
-    best = best.half().float()
-    return codes_at(best), best

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from autodeploy.quantization.nibbles import pack_nibbles, unpack_nibbles
+
 Kind = Literal["int4", "int8", "fp8"]
 BITS: dict[str, int] = {"int4": 4, "int8": 8, "fp8": 8}
 BLOCK = 32  # Kernels take a matrix's inputs in blocks of so many, each inside one group.
@@ -17,7 +19,8 @@ BLOCK = 32  # Kernels take a matrix's inputs in blocks of so many, each inside o
 class QuantizedWeight:
     """A matrix of int4, int8 or fp8 codes, with a scale for each group of a row's inputs.
 
-    matrix[..., o, k] = scales[..., o, g] * (codes[..., o, k] - zeros[..., o, g]), where g = groups[k]
+    matrix[..., o, k] = scales[..., o, g] * (codes[..., o, k] - zeros[..., o, g]) * input_scales[k], where
+    g = groups[k]
     """
 
     kind: Kind
@@ -26,6 +29,7 @@ class QuantizedWeight:
     groups: Tensor  # int64. The group of each input, like GPTQ's g_idx.
     zeros: Tensor | None = None  # int16. None stands for all 0.
     transposed: bool = False  # The model's own weight is [..., inputs, outputs].
+    input_scales: Tensor | None = None  # float32. Kernels multiply the inputs by them. None stands for all 1.
 
     @property
     def shape(self) -> torch.Size:
@@ -33,10 +37,16 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self.codes, self.scales, self.zeros) if x is not None)
+        return sum(x.nbytes for x in (self.codes, self.scales, self.zeros, self.input_scales) if x is not None)
 
     def dequantize(self) -> Tensor:
         """The matrix in float32."""
+        matrix = self._scaled_codes()
+        if self.input_scales is not None:
+            matrix.mul_(self.input_scales)
+        return matrix
+
+    def _scaled_codes(self) -> Tensor:
         codes = self.codes
         if self.kind == "fp8":
             codes = codes.view(torch.float8_e4m3fn)
@@ -77,8 +87,19 @@ class QuantizedWeight:
         codes = self.codes.index_select(dim, index)
         if dim % codes.ndim == codes.ndim - 1:
             used, groups = self.groups[index].unique(return_inverse=True)
-            return replace(self._selected_scales(-1, used), codes=codes, groups=groups)
+            input_scales = None if self.input_scales is None else self.input_scales[index]
+            return replace(self._selected_scales(-1, used), codes=codes, groups=groups, input_scales=input_scales)
         return replace(self._selected_scales(dim, index), codes=codes)
+
+    def rows(self, start: int, stop: int) -> Self:
+        """A view of some entries of the first axis."""
+        zeros = None if self.zeros is None else self.zeros[start:stop]
+        return replace(self, codes=self.codes[start:stop], scales=self.scales[start:stop], zeros=zeros)
+
+    def has_input_scales_of(self, other: Self) -> bool:
+        if self.input_scales is None or other.input_scales is None:
+            return self.input_scales is other.input_scales
+        return self.input_scales.equal(other.input_scales)
 
     def _selected_scales(self, dim: int, index: Tensor) -> Self:
         zeros = None if self.zeros is None else self.zeros.index_select(dim, index)
@@ -86,12 +107,13 @@ class QuantizedWeight:
 
     @classmethod
     def concat(cls, parts: Sequence[Self], dim: int = -2) -> Self:
-        """Concatenates matrices of one kind, along any axis but that of the inputs.
+        """Concatenates matrices of one kind and with equal `input_scales`, along any axis but that of the inputs.
 
         Two inputs share a group in the result if they do in all parts.
         """
         if len(parts) == 1:
             return parts[0]
+        assert all(part.has_input_scales_of(parts[0]) for part in parts)
         origins, groups = torch.stack([part.groups for part in parts]).unique(dim=1, return_inverse=True)
         parts = [part._selected_scales(-1, own) for part, own in zip(parts, origins, strict=True)]
         zeros = None
@@ -128,7 +150,8 @@ class QuantizedWeight:
         if not is_in_order or len(order) > len(ranked):
             codes = codes.index_select(-1, order.clamp(min=0)).masked_fill_(order < 0, 0)
         blocks = self._selected_scales(-1, torch.arange(len(counts)).repeat_interleave(padded // size))
-        blocks = replace(blocks, codes=codes, groups=torch.arange(len(order)) // size)
+        input_scales = None if self.input_scales is None else self.input_scales[order]
+        blocks = replace(blocks, codes=codes, groups=torch.arange(len(order)) // size, input_scales=input_scales)
         if is_in_order:
             return blocks, None
         return blocks, order
@@ -137,9 +160,9 @@ class QuantizedWeight:
         """The tensors that an artifact holds. docs/features/artifacts.md describes them."""
         codes = self.codes
         if self.kind == "int4":
-            nibbles = torch.nn.functional.pad((codes + 8).view(torch.uint8), (0, codes.shape[-1] % 2))
-            codes = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+            codes = pack_nibbles(codes)
         tensors = {"codes": codes, "scales": self.scales, "groups": self.groups.int(), "zeros": self.zeros}
+        tensors["input_scales"] = self.input_scales
         return {name: x.contiguous() for name, x in tensors.items() if x is not None}
 
     @classmethod
@@ -148,8 +171,10 @@ class QuantizedWeight:
         codes = tensors["codes"]
         groups = tensors["groups"].long()
         if kind == "int4":
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[..., : len(groups)].view(torch.int8) - 8
-        return cls(kind, codes, tensors["scales"], groups, tensors.get("zeros"), transposed)
+            codes = unpack_nibbles(codes)[..., : len(groups)]
+        return cls(
+            kind, codes, tensors["scales"], groups, tensors.get("zeros"), transposed, tensors.get("input_scales")
+        )
 
     # The names in release 0.1.0.
     floats = dequantize

@@ -22,6 +22,8 @@ _TENSORS_FILE = "blueprint.safetensors"
 # A key in that file is one of these groups, a slash, and a name.
 _CONSTANTS_GROUP = "tensors"
 _LOGITS_GROUP = "expected"
+_SAMPLE_GROUP = "sample"
+_SCALES_GROUP = "input_scales"
 
 _OWN_OPS = {*ops.OPS, *INPUTS, "weight", "tensor", "all_positions", "attention"}
 _OWN_OPS -= {"cache", "adapters", "select_rows", "write_cache", "paged_attention"}  # Each start adds these.
@@ -40,6 +42,9 @@ class ExportedGraph:
     expected: dict[str, Tensor] = field(default_factory=dict)  # Logits, by the weights that they were computed with.
     rounding: str | None = None  # The narrower dtype that those weights were rounded to.
     adapted: list[str] = field(default_factory=list)  # The weights that verification's test adapter changes.
+    # These two are filled when the weights are quantized at load.
+    sample: dict[str, Tensor] = field(default_factory=dict)  # A text, with the float model's likeliest tokens.
+    input_scales: dict[str, Tensor] = field(default_factory=dict)  # By weight. With them it can be quantized again.
 
     def new_plan(self) -> Plan:
         """Returns a copy of the plan, which passes may rewrite."""
@@ -132,7 +137,13 @@ def _tensors_to_store(graph: ExportedGraph | None) -> dict[str, Tensor]:
     if graph is None:
         return {}
     copies = {}
-    for group, tensors in ((_CONSTANTS_GROUP, graph.tensors), (_LOGITS_GROUP, graph.expected)):
+    groups = {
+        _CONSTANTS_GROUP: graph.tensors,
+        _LOGITS_GROUP: graph.expected,
+        _SAMPLE_GROUP: graph.sample,
+        _SCALES_GROUP: graph.input_scales,
+    }
+    for group, tensors in groups.items():
         for name, tensor in tensors.items():
             copies[f"{group}/{name}"] = tensor.detach().clone(memory_format=torch.contiguous_format)
     return copies
@@ -143,7 +154,12 @@ def _graph_from_record(record: GraphRecord, tensors: dict[str, Tensor], position
     steps = []
     for step in record.probe.steps:
         steps.append([(sequence, range(start, stop)) for sequence, start, stop in step])
-    groups: dict[str, dict[str, Tensor]] = {_CONSTANTS_GROUP: {}, _LOGITS_GROUP: {}}
+    groups: dict[str, dict[str, Tensor]] = {
+        _CONSTANTS_GROUP: {},
+        _LOGITS_GROUP: {},
+        _SAMPLE_GROUP: {},
+        _SCALES_GROUP: {},
+    }
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups[group][name] = tensor
@@ -157,6 +173,8 @@ def _graph_from_record(record: GraphRecord, tensors: dict[str, Tensor], position
         expected=groups[_LOGITS_GROUP],
         rounding=record.rounding,
         adapted=record.adapted,
+        sample=groups[_SAMPLE_GROUP],
+        input_scales=groups[_SCALES_GROUP],
     )
     graph.new_plan()  # It raises if a node is malformed, or refers to one that does not exist.
     return graph

@@ -1,4 +1,4 @@
-"""The schemas of the JSON files of format 1.
+"""The schemas of the JSON files of formats 1 and 2.
 
 Every field here is a key on disk. Released artifacts hold these keys, so none may be renamed, and a new one needs a
 default. The classes that the rest of the code uses are converted to and from these, and can change freely.

@@ -137,6 +137,9 @@ def _is_consistent(weight: QuantizedWeight) -> bool:
         return False
     if weight.zeros is not None and (weight.zeros.shape != scales.shape or weight.zeros.dtype != torch.int16):
         return False
+    input_scales = weight.input_scales
+    if input_scales is not None and (input_scales.shape != codes.shape[1:] or input_scales.dtype != torch.float32):
+        return False
     if weight.groups.shape != codes.shape[-1:]:
         return False
     return bool(0 <= weight.groups.min() <= weight.groups.max() < scales.shape[-1])

@@ -1,7 +1,7 @@
 """Loads a model onto all ranks of a tensor-parallel group. Each stage runs on the driver and the workers at once."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 
 from autodeploy.backends.program import Limits, Program
 from autodeploy.config.llm_args import LlmArgs
+from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.report import RankReport
 from autodeploy.distributed.dispatcher import Dispatcher
 from autodeploy.errors import RankError
@@ -90,7 +91,14 @@ class GroupLoader:
             free_bytes = min(free_bytes, reply.free_bytes)
         return free_bytes
 
-    def load(self, plans: list[Plan], read: WeightReader, limits: Limits, rounding: torch.dtype | None) -> LoadedShards:
+    def load(
+        self,
+        plans: list[Plan],
+        read: WeightReader,
+        limits: Limits,
+        rounding: torch.dtype | None,
+        packed: Mapping[str, PackedMatrix],
+    ) -> LoadedShards:
         """Connects the ranks, and has each load its shard.
 
         Args:
@@ -98,6 +106,7 @@ class GroupLoader:
             read: Reads a weight on the driver, for itself or for a worker that cannot.
             limits: The largest step, and the largest cache.
             rounding: What `read` rounds floats to. A worker that reads for itself does the same.
+            packed: The matrices that the driver need not read and pack.
         """
         communicator = None
         if self._transport:
@@ -108,7 +117,7 @@ class GroupLoader:
             self._control.on_notification(dispatcher)
         for rank, plan in zip(self.tp_group.ranks[1:], plans[1:], strict=True):
             self._control.broadcast(messages.LoadShard(plan.to_data(), plan.tensors, limits, rounding), [rank])
-        own_shard, own_baselines = load_shard(self.platform, plans[0], read, limits, communicator)
+        own_shard, own_baselines = load_shard(self.platform, plans[0], read, limits, communicator, packed)
         worker_reports = self._collect_reports(own_shard)
         self._control.on_notification(Dispatcher())  # `read` would keep the checkpoint open.
         baselines = None

@@ -1,12 +1,13 @@
 """What the driver and the workers do alike, each with its own shard of the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from autodeploy.backends.program import Limits, Program
+from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
@@ -20,11 +21,16 @@ WeightReader = Callable[..., Tensor | QuantizedWeight]  # Takes a weight's name,
 
 
 def load_shard(
-    platform: Platform, plan: Plan, read: WeightReader, limits: Limits, communicator: Communicator | None
+    platform: Platform,
+    plan: Plan,
+    read: WeightReader,
+    limits: Limits,
+    communicator: Communicator | None,
+    packed: Mapping[str, PackedMatrix],
 ) -> tuple[Program, "Baselines | None"]:
     """Returns one rank's program and, if a GPU rounds what passes between its ops, the baselines to verify it with."""
     if platform.name != "cuda":
-        constants = Constants(plan.tensors, read, limits.max_seq_len, plan.coded)
+        constants = Constants(plan.tensors, read, limits.max_seq_len, plan.coded, packed)
         return platform.load(plan, constants, limits, communicator), None
     from autodeploy.backends.cuda.reference.baselines import Baselines, DtypeRecordingConstants  # It imports Triton.
 

@@ -110,7 +110,7 @@ class Worker:
         plan = Plan.from_data(command.plan, command.tensors)
         limits = replace(command.limits, threads=platform.num_threads)
         read = partial(self._read_weight, plan.coded, command.rounding)
-        self._program, self._baselines = load_shard(platform, plan, read, limits, self._communicator)
+        self._program, self._baselines = load_shard(platform, plan, read, limits, self._communicator, packed={})
         self._model = None
         platform.release()
         self._client.reply(platform.rank_report(self._program))

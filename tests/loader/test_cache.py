@@ -1,7 +1,9 @@
 """The cache of plans under `cache_dir`."""
 
 import errno
+import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -58,11 +60,32 @@ def test_all_that_shapes_a_graph_is_in_the_key(start, editable_checkpoint, monke
     assert [start()[0], start()[0]] == ["capture", "cache"]
 
 
+def test_new_weights_of_a_known_architecture_are_verified_and_not_traced(start, editable_checkpoint, tmp_path):
+    def started(folder, **options):
+        with LLM(folder, quantize="int4", **{"cache_dir": tmp_path / "cache", "cache_max_gb": 1} | options) as llm:
+            assert llm.report.verified
+            return "capture" in llm.report.seconds, answer(llm)
+
+    _, base = started(editable_checkpoint)
+    tuned = shutil.copytree(editable_checkpoint, tmp_path / "tuned")
+    weights = {name: x.flip(0) for name, x in load_file(tuned / "model.safetensors").items()}
+    save_file(weights, tuned / "model.safetensors", {"format": "pt"})
+    _, expected = started(tuned, cache_max_gb=0)
+    assert started(tuned) == (False, expected)
+    assert expected != base
+
+    # No probe is long enough to show this change.
+    config = json.loads((tuned / "config.json").read_text())
+    config["max_position_embeddings"] -= 1
+    (tuned / "config.json").write_text(json.dumps(config))
+    assert started(tuned)[0]
+
+
 def test_an_edit_to_any_module_of_the_package_changes_the_key(checkpoint, monkeypatch):
     args = LlmArgs(model=checkpoint)
     factory = args.create_factory()
     factory.prefetch_checkpoint()
-    before = compile_cache._key(args, factory)
+    before = compile_cache.cache_key(args, factory)
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "autodeploy"]
     files = {Path(module.__file__).resolve() for module in modules if getattr(module, "__file__", None)}
     assert any("formats" in file.parts for file in files)  # A nested folder behind a link.
@@ -72,7 +95,7 @@ def test_an_edit_to_any_module_of_the_package_changes_the_key(checkpoint, monkey
         monkeypatch.setattr(
             compile_cache, "stamp", lambda path, edited=file: resolved.get(path) == edited or stamp(path)
         )
-        assert compile_cache._key(args, factory) != before, file
+        assert compile_cache.cache_key(args, factory) != before, file
 
 
 def test_a_damaged_or_wrong_entry_is_built_again(start, caplog):

@@ -1,11 +1,18 @@
 """Quantizing at load, and the 8-bit KV cache."""
 
+import pydoc_data.topics
+import random
+
 import pytest
 import torch
 
 from autodeploy import LLM, CheckpointError, DeploymentError, OptionError
-from autodeploy.graph import probe
-from autodeploy.quantization.quantize import quantized
+from autodeploy.backends.cpu.program import CpuProgram
+from autodeploy.cli import main
+from autodeploy.ops.constants import Constants
+from autodeploy.plan import Node
+from autodeploy.quantization.gptq import InputStatistics, quantized_with_feedback
+from autodeploy.quantization.quantize import input_scales_for, quantized, round_groups
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.support import tiny
 from tests.support.served_weights import with_served_weights
@@ -67,18 +74,119 @@ def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, ki
     assert not any(name.endswith("gate.weight") for name in kinds)
 
 
+def scored(llm, reference, prompt):
+    """The logprobs of the engine and of the float model, at each position."""
+    ours = tiny.generate(llm, prompt, max_tokens=1, return_context_logits=True).context_logits
+    return ours.log_softmax(-1), tiny.logits_of(reference, prompt).log_softmax(-1)
+
+
+def divergence(ours, theirs):
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
 def test_the_report_gives_the_error_against_the_float_model(checkpoint, reference):
     errors = {}
     for kind in ("int8", "int4"):
         with LLM(checkpoint, quantize=kind) as llm:
-            (prompt,) = tiny.prompts(60)
-            ours = tiny.generate(llm, prompt, max_tokens=1, return_context_logits=True).context_logits
-            errors[kind] = float(
-                (ours.log_softmax(-1) - tiny.logits_of(reference, prompt).log_softmax(-1)).abs().mean()
-            )
+            ours, theirs = scored(llm, reference, tiny.prompts(60)[0])
+            errors[kind] = float((ours - theirs).abs().mean())
             assert llm.report.quantization_error["mean_logprob_error"] == pytest.approx(errors[kind], rel=0.3)
             assert "kl_divergence" in str(llm.report)
     assert 4 * errors["int8"] < errors["int4"]
+
+
+def uneven_inputs(tokens, depth, seed):
+    """Inputs that are correlated, and of which a few are far louder than the rest."""
+    mixing = torch.randn(depth // 4, depth, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(tokens, depth // 4, generator=generator) @ mixing + torch.randn(tokens, depth, generator=generator)
+    x[:, ::29] *= 10
+    return x
+
+
+def test_input_scales_and_then_error_feedback_each_lower_the_error_on_other_inputs():
+    matrix = torch.randn(40, 300, generator=torch.Generator().manual_seed(1))
+    seen = uneven_inputs(2000, 300, seed=2)
+    unseen = uneven_inputs(500, 300, seed=3)
+    weights = [
+        quantized(matrix, "int4"),
+        quantized(matrix, "int4", input_scales=input_scales_for(seen.square().mean(0))),
+        quantized_with_feedback(matrix, InputStatistics(seen), round_groups),
+    ]
+    plain, scaled, fed_back = (error_of(unseen @ matrix.T, unseen @ x.dequantize().T) for x in weights)
+    assert scaled < 0.7 * plain
+    assert fed_back < 0.7 * scaled
+
+
+def test_input_scales_follow_their_inputs_and_keep_matrices_apart():
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(6, 70, generator=generator)
+    weight = quantized(matrix, "int4", input_scales=input_scales_for(torch.rand(70, generator=generator) ** 8))
+    index = torch.randperm(70, generator=generator)[:50]
+    assert weight.select(1, index).dequantize().equal(weight.dequantize()[:, index])
+    blocks, order = weight.select(1, index).in_blocks()
+    assert blocks.dequantize()[:, order >= 0].equal(weight.dequantize()[:, index[order[order >= 0]]])
+    assert QuantizedWeight.from_stored("int4", weight.stored(), False).dequantize().equal(weight.dequantize())
+
+    weights = {"a": weight, "b": weight, "plain": quantized(matrix, "int4")}
+    constants = Constants({}, weights.__getitem__, quant_types=dict.fromkeys(weights, "int4"))
+
+    def joined(*names):
+        parts = [Node("weight", (6, 70), name=name) for name in names]
+        return constants.quantized(Node("aten.cat.default", (12, 70), tensors=parts, dim=0))
+
+    assert joined("a", "b").dequantize().equal(weight.dequantize().repeat(2, 1))
+    assert joined("a", "plain") is None
+
+
+def test_inputs_that_are_all_zero_need_no_special_care():
+    matrix = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    weight = quantized_with_feedback(matrix, InputStatistics(torch.zeros(9, 64)), round_groups)
+    assert error_of(matrix, weight.dequantize()) < 0.1
+
+
+def test_a_calibrated_model_is_closer_on_such_text_and_is_saved_as_it_is_served(checkpoint, reference, tmp_path):
+    rng = random.Random(0)
+    words = ["red", "green", "and", "blue", "or", "grey"]
+    text = " ".join(rng.choices(words, k=5000))
+    prompt = tiny.tokenizer().encode(" ".join(rng.choices(words, k=25)))
+    with LLM(checkpoint, quantize="int4") as llm:
+        plain = divergence(*scored(llm, reference, prompt))
+    with LLM(checkpoint, quantize="int4", calibration_text=text, cache_dir=tmp_path / "cache", cache_max_gb=1) as llm:
+        ours, theirs = scored(llm, reference, prompt)
+        llm.save(tmp_path / "artifact")
+    assert divergence(ours, theirs) < 0.7 * plain
+    assert not (tmp_path / "cache").exists()
+    with LLM(tmp_path / "artifact") as llm:
+        assert scored(llm, reference, prompt)[0].equal(ours)
+    with pytest.raises(OptionError, match="needs a checkpoint in floats"):
+        LLM(tmp_path / "artifact", quantize="int4", calibration_text=text)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("encoding", [None, "utf-16"], ids=["written by the model", "from a file"])
+def test_build_calibrates(checkpoint, tmp_path, encoding):
+    files = []
+    if encoding:
+        files = [str(tmp_path / "text.txt")]
+        (tmp_path / "text.txt").write_text("Grüße, and more text.\r\n" * 999, encoding)
+    build = ["build", str(checkpoint), "--quantize", "int4", "-o"]
+    assert (
+        main([*build, str(tmp_path / "plain")]) == main([*build, str(tmp_path / "fitted"), "--calibrate", *files]) == 0
+    )
+    plain, fitted = ((tmp_path / name / "weights-00000.safetensors").read_bytes() for name in ("plain", "fitted"))
+    assert plain != fitted
+    assert len(plain) == len(fitted)
+
+
+@pytest.mark.heavy
+def test_on_real_weights_the_report_predicts_the_loss_on_other_text():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with LLM(name, quantize="int4") as llm:
+        prompt = llm.tokenizer.encode(pydoc_data.topics.topics["execmodel"])[:512]
+        measured = divergence(*scored(llm, tiny.reference(name), prompt))
+    assert measured < 0.15
+    assert llm.report.quantization_error["kl_divergence"] == pytest.approx(measured, rel=0.4)
 
 
 def test_an_8_bit_cache_is_smaller_and_stays_close(checkpoint, reference, llm):
@@ -94,6 +202,8 @@ def test_an_8_bit_cache_is_smaller_and_stays_close(checkpoint, reference, llm):
     ("options", "message"),
     [
         ({"quantize": "gptq"}, "needs a GPTQ checkpoint"),
+        ({"quantize": "int8", "calibration_text": "x"}, 'calibration_text needs quantize="int4"'),
+        ({"quantize": "int4", "calibration_text": "Too short."}, r"has \d+ tokens, and needs at least"),
         ({"quantize": "int3"}, "'int8', 'int4' or 'gptq'"),
         ({"quantize": "int8", "mode": "transformers"}, "cannot honour quantize"),
         ({"kv_cache_config": {"dtype": "int8"}, "mode": "transformers"}, "cannot honour kv_cache_config.dtype"),
@@ -105,7 +215,10 @@ def test_what_cannot_work_is_rejected(checkpoint, options, message):
 
 
 def test_logits_that_turn_nan_once_inputs_are_rounded_are_refused(checkpoint, monkeypatch):
-    real = probe.run_program
-    monkeypatch.setattr(probe, "run_program", lambda *args: real(*args).index_fill(0, torch.tensor(2), torch.nan))
+    def forward(program, step, real=CpuProgram.forward, **options):
+        logits = real(program, step, **options)
+        return logits if options.get("exact") else logits.index_fill(0, torch.tensor(0), torch.nan)
+
+    monkeypatch.setattr(CpuProgram, "forward", forward)
     with pytest.raises(DeploymentError, match="not finite"):
         LLM(checkpoint, quantize="int8", mode="graph")

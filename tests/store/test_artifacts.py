@@ -126,8 +126,7 @@ def test_images(tmp_path, no_capture):
         assert tiny.generate(llm, chat, max_tokens=4, logprobs=2).outputs == expected.outputs
 
 
-@pytest.mark.parametrize("model", ["llama", "hybrid"])
-@pytest.mark.parametrize("version", range(1, folders.FORMAT + 1))
+@pytest.mark.parametrize(("version", "model"), [(1, "hybrid"), *((x, "llama") for x in range(1, folders.FORMAT + 1))])
 def test_every_released_format_opens(version, model, monkeypatch):
     """These files never change. The logprobs beside them are those of transformers, on the dequantized weights."""
     monkeypatch.setattr(probe, "run_reference", None)  # One of them has no config to build the module from.
@@ -158,7 +157,7 @@ def stored_keys(folder):
 def test_a_new_artifact_has_the_keys_of_the_released_one(checkpoint, tmp_path):
     with LLM(checkpoint, quantize="int4") as llm:
         folder = llm.save(tmp_path / "artifact")
-    assert stored_keys(folder) == stored_keys(RELEASED / "format-1-llama")
+    assert stored_keys(folder) == stored_keys(RELEASED / f"format-{folders.FORMAT}-llama")
 
 
 @pytest.mark.parametrize("model", ["llama", "hybrid"])

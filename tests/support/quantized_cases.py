@@ -18,6 +18,11 @@ LAYOUTS = {
     "int8, zeros, by row": {"kind": "int8", "group": 10**6, "zeros": True, "scale_type": torch.bfloat16},
     "fp8": {"kind": "fp8", "group": 32, "scale_type": torch.float32},
 }
+# Only the weights of linear layers have input scales.
+SCALED = {
+    "int4, scaled": {"kind": "int4", "group": 32, "scaled": True},
+    "int4, scaled, shuffled": {"kind": "int4", "group": 48, "scaled": True, "shuffled": True},
+}
 # What the tuned kernels treat in a way of its own.
 WIDE_GROUPS = {
     "int4, groups of 128": {"kind": "int4", "group": 128, "zeros": True},
@@ -45,7 +50,7 @@ class Named(Case):
     def random(self, *shape):
         return torch.randn(shape, generator=self.generator)
 
-    def quantized(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16):
+    def quantized(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16, scaled=False):
         bound = 8 if kind == "int4" else 128
         groups = torch.arange(shape[-1]) // group
         if shuffled:
@@ -55,7 +60,8 @@ class Named(Case):
             codes = (self.random(*shape) * 60).to(torch.float8_e4m3fn).view(torch.int8)
         scales = (self.random(*shape[:-1], int(groups.max()) + 1) / bound / shape[-1] ** 0.5).to(scale_type)
         offsets = torch.randint(-bound, bound + 1, scales.shape, generator=self.generator, dtype=torch.int16)
-        return QuantizedWeight(kind, codes, scales, groups, offsets if zeros else None)
+        input_scales = self.random(shape[-1]).div(2).exp2() if scaled else None
+        return QuantizedWeight(kind, codes, scales, groups, offsets if zeros else None, input_scales=input_scales)
 
     def adapter(self, names, rank, gains=False):
         """A random LoRA adapter for the weights in `names`, which spaces separate."""
@@ -84,6 +90,13 @@ def mlp(case, width=100, inner=75):
     gate = {"weight": case.weight(2 * inner, width), "bias": case.constant(2 * inner), "activation": "silu"}
     x = rows("linear", width, x=rows("gated_linear", inner, x=x, **gate), weight=case.weight(width, inner))
     return rows("linear", NUM_IDS, x=rows("select_rows", width, x=x, batch=BATCH), weight=table)
+
+
+def untied_mlp(case, width=100, inner=75):
+    gate = {"weight": case.weight(2 * inner, width), "bias": None, "activation": "silu"}
+    return rows(
+        "linear", width, x=rows("gated_linear", inner, x=case.input(width), **gate), weight=case.weight(width, inner)
+    )
 
 
 def experts(case):

@@ -29,6 +29,7 @@ class Library:
 
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
+        self.path = path
         self.prefers_int16 = name.startswith("avx")
         self.c: Any = ffi.dlopen(str(path))
         self.panel_width: int = self.c.ad_panel_width()

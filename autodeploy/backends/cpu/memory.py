@@ -13,9 +13,10 @@ from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.program import Limits, aligned
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
-from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
 
 _MAPPING_BYTES = 256 << 20
+_PACKED_AT_ONCE = 1 << 22  # Codes. They stay in a CPU's cache.
 
 
 class Arena:
@@ -93,27 +94,40 @@ def pack_quantized(arena: Arena, blocks: QuantizedWeight, panel_width: int, gate
     Returns:
         The bytes as [..., panel, group, byte], and the type that the scales have in them.
     """
-
-    def by_group(x: Tensor) -> Tensor:
-        """Reshapes to [..., panel, group, entry of the group, column]."""
-        return in_panels(x, panel_width, gated).flatten(-3, -2).mT.unflatten(-2, (blocks.scales.shape[-1], -1))
-
-    codes = by_group(blocks.codes)
-    if blocks.kind != "fp8":
-        codes = codes.unflatten(-2, (-1, 4)).mT
-    if blocks.kind == "int4":
-        low, high = (codes + 8).view(torch.uint8).unflatten(-3, (-1, 2)).unbind(-3)
-        codes = low | high << 4
+    num_groups = blocks.scales.shape[-1]
     scales = blocks.scales.half()
-    if not scales.float().equal(blocks.scales.float()):
+    if not scales.to(blocks.scales.dtype).equal(blocks.scales):
         scales = blocks.scales.float()
-    sections = [by_group(scales)]
+    sections = [scales]
     if blocks.zeros is not None:
-        sections.append(by_group(blocks.zeros.half()))
-    sections.append(codes)
-    parts = [x.flatten(blocks.codes.ndim).contiguous().view(torch.uint8) for x in sections]
-    packed = arena.take((*parts[0].shape[:-1], sum(x.shape[-1] for x in parts)), torch.uint8)
-    return torch.cat(parts, dim=-1, out=packed), scales.dtype
+        sections.append(blocks.zeros.half())
+    sections.append(blocks.codes)
+    sections = [in_panels(x, panel_width, gated) for x in sections]
+    bytes_per_row = [x.shape[-1] * x.itemsize for x in sections]
+    bytes_per_row[-1] = bytes_per_row[-1] * BITS[blocks.kind] // 8
+    group_bytes = [size // num_groups * panel_width for size in bytes_per_row]
+    packed = arena.take((*sections[0].shape[:-3], num_groups, sum(group_bytes)), torch.uint8)
+
+    panels_at_once = max(1, _PACKED_AT_ONCE // (panel_width * blocks.codes.shape[:-2].numel() * blocks.shape[-1]))
+    for start in range(0, packed.shape[-3], panels_at_once):
+        panels = slice(start, start + panels_at_once)
+        parts = [x[..., panels, :, :, :] for x in sections]
+        parts[-1] = _as_words(parts[-1], blocks.kind)
+        for part, target in zip(parts, packed[..., panels, :, :].split(group_bytes, -1), strict=True):
+            # From [..., panel, half, lane, group, entry] to [..., panel, group, entry, half, lane].
+            source = part.unflatten(-1, (num_groups, -1)).movedim((-4, -3), (-2, -1))
+            target.view(part.dtype).unflatten(-1, source.shape[-3:]).copy_(source)
+    return packed, scales.dtype
+
+
+def _as_words(codes: Tensor, kind: Kind) -> Tensor:
+    """Joins the codes that stay side by side in a panel, so that they are moved as one."""
+    if kind == "fp8":
+        return codes
+    if kind == "int8":
+        return codes.contiguous().view(torch.int32)
+    nibbles = (codes.contiguous().view(torch.int64) & 0x0F0F0F0F0F0F0F0F).bitwise_xor_(0x0808080808080808)
+    return nibbles.bitwise_or_(nibbles >> 28).to(torch.int32)
 
 
 def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:

@@ -117,7 +117,9 @@ class CpuProgram(Program):
         pytorch_constants = {x for node in pytorch_nodes for x in node.inputs if x.is_constant}
         self.constants = {x: constants(x).to(x.dtype, copy=True) for x in pytorch_constants}
         self.pytorch_ops = count_pytorch_ops(pytorch_nodes)
-        self.weight_bytes = self.weights.arena.used + sum(tensor.nbytes for tensor in self.constants.values())
+        self.packed_matrices = self.weights.matrices
+        self.weight_bytes = self.weights.arena.used + self.weights.mapped_bytes
+        self.weight_bytes += sum(tensor.nbytes for tensor in self.constants.values())
         self.precision = torch.float32
         if self.weights.has_int16 or (use_int16 and limits.max_adapters):
             self.precision = torch.float16

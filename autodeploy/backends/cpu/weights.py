@@ -1,6 +1,7 @@
 """Loads a plan's constants into the layouts that the CPU kernels read."""
 
-from typing import Any
+import hashlib
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,11 +9,14 @@ from torch import Tensor
 from autodeploy.backends.cpu.library import Fields, Library
 from autodeploy.backends.cpu.memory import Arena, in_panels, pack_floats, pack_int16, pack_quantized
 from autodeploy.backends.program import aligned
+from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.ops.constants import Constants
-from autodeploy.plan import Node
+from autodeploy.plan import Node, in_order, map_nodes
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _FLOAT_TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
 _QUANT_TYPES = {"int8": "INT8", "int4": "INT4", "fp8": "FLOAT8"}
+_Use = Literal["panels", "gated", "table"]
 
 
 class CpuWeights:
@@ -24,11 +28,13 @@ class CpuWeights:
     def __init__(self, library: Library, constants: Constants, use_int16: bool) -> None:
         """With `use_int16`, bfloat16 matrices are held as the PACKED type wherever that is smaller."""
         self.arena = Arena()
+        self.matrices: dict[str, PackedMatrix] = {}  # Those that depend on the weights alone, by `_matrix_key`.
         self.has_int16 = False  # Whether any matrix is held so.
+        self.mapped_bytes = 0  # Of the matrices that came packed, and so are not in the arena.
         self._library = library
         self._constants = constants
         self._use_int16 = use_int16
-        self._panels: dict[tuple[Node, bool], Fields] = {}
+        self._fields: dict[tuple[Node, str], Fields] = {}
 
     def vector(self, node: Node | None, dtype: torch.dtype = torch.float32) -> Any:
         """Loads a constant as a plain array, and returns its pointer. None gives a null pointer."""
@@ -43,21 +49,38 @@ class CpuWeights:
 
     def panels(self, weight: Node, gated: bool) -> Fields:
         """Loads a matmul's weight. One that several ops use is held once."""
-        key = (weight, gated)
-        if key not in self._panels:
-            fields = self._quantized_panels(weight, gated)
-            if fields is None:
-                fields = self._float_panels(weight, gated)
-            self._panels[key] = fields
-        return self._panels[key]
+        return self._matrix(weight, "gated" if gated else "panels")
 
     def embedding_table(self, table: Node) -> Fields:
         """Loads a table that no matmul uses. In floats it stays row-major."""
-        fields = self._quantized_panels(table, gated=False)
-        if fields is not None:
-            return fields
-        data = self.arena.copy(self._read_floats(table))
-        return self._float_fields(data, *data.shape)
+        return self._matrix(table, "table")
+
+    def _matrix(self, node: Node, use: _Use) -> Fields:
+        if (node, use) in self._fields:
+            return self._fields[node, use]
+        key = _matrix_key(node, use)
+        if key in self.matrices:  # Another node computes the same.
+            matrix = self.matrices[key]
+        elif key in self._constants.packed:
+            matrix = self._constants.packed[key]
+            self.mapped_bytes += matrix.nbytes
+        else:
+            matrix = self._pack(node, use)
+        if key:
+            self.matrices[key] = matrix
+        self.has_int16 |= matrix.sizes["type"] == self._library.c.PACKED
+        pointers = {name: self._library.pointer(array) for name, array in matrix.arrays.items()}
+        self._fields[node, use] = matrix.sizes | pointers
+        return self._fields[node, use]
+
+    def _pack(self, node: Node, use: _Use) -> PackedMatrix:
+        quantized = self._constants.quantized(node)
+        if quantized is not None:
+            return self._quantized_panels(quantized, use == "gated")
+        if use != "table":
+            return self._float_panels(node, use == "gated")
+        data = self.arena.copy(self._read_floats(node))
+        return self._float_matrix(data, *data.shape)
 
     def _hold(self, tensor: Tensor, dtype: torch.dtype) -> Any:
         return self._library.pointer(self.arena.copy(tensor, dtype))
@@ -67,16 +90,11 @@ class CpuWeights:
         tensor = self._constants(node)
         return tensor if tensor.dtype in _FLOAT_TYPES else tensor.float()
 
-    def _float_fields(self, data: Tensor, count: int, depth: int) -> Fields:
-        return {
-            "data": self._library.pointer(data),
-            "type": self._library.enum(_FLOAT_TYPES[data.dtype]),
-            "count": count,
-            "depth": depth,
-            "inputs": depth,
-        }
+    def _float_matrix(self, data: Tensor, count: int, depth: int) -> PackedMatrix:
+        sizes = {"type": self._library.enum(_FLOAT_TYPES[data.dtype]), "count": count, "depth": depth, "inputs": depth}
+        return PackedMatrix(sizes, {"data": data})
 
-    def _float_panels(self, weight: Node, gated: bool) -> Fields:
+    def _float_panels(self, weight: Node, gated: bool) -> PackedMatrix:
         library = self._library
         matrix = self._read_floats(weight)
         inputs = weight.shape[-1]
@@ -84,36 +102,42 @@ class CpuWeights:
         is_smaller = 12 * padded_inputs + 32 < 16 * inputs  # In bits, with the padding and the scale.
         if not (self._use_int16 and matrix.dtype == torch.bfloat16 and is_smaller):
             data = pack_floats(self.arena, matrix, library.panel_width, gated)
-            return self._float_fields(data, data.shape[-4] * library.panel_width, inputs)
+            return self._float_matrix(data, data.shape[-4] * library.panel_width, inputs)
         data = pack_int16(self.arena, matrix, library, gated)
-        self.has_int16 = True
-        return {
-            "data": library.pointer(data),
+        sizes = {
             "type": library.c.PACKED,
             "count": data.shape[-2] * library.panel_width,
             "depth": padded_inputs,
             "inputs": inputs,
         }
+        return PackedMatrix(sizes, {"data": data})
 
-    def _quantized_panels(self, weight: Node, gated: bool) -> Fields | None:
-        """None if the matrix is not quantized, or cannot stay so."""
+    def _quantized_panels(self, quantized: QuantizedWeight, gated: bool) -> PackedMatrix:
         library = self._library
-        quantized = self._constants.quantized(weight)
-        if quantized is None:
-            return None
         blocks, order = quantized.in_blocks()
         data, scale_type = pack_quantized(self.arena, blocks, library.panel_width, gated)
-        fields = {
-            "data": library.pointer(data),
+        sizes = {
             "type": library.enum(_QUANT_TYPES[quantized.kind]),
             "count": data.shape[-3] * library.panel_width,
             "depth": blocks.shape[-1],
-            "inputs": weight.shape[-1],
-            "group": blocks.group_size,
+            "inputs": quantized.shape[-1],
+            "group": blocks.shape[-1] // blocks.scales.shape[-1],
             "scale_type": library.enum(_FLOAT_TYPES[scale_type]),
             "terms": int(quantized.kind != "fp8"),
-            "has_zeros": blocks.zeros is not None,
+            "has_zeros": int(blocks.zeros is not None),
         }
+        arrays = {"data": data}
         if order is not None:
-            fields["order"] = self._hold(order, torch.int32)
-        return fields
+            arrays["order"] = self.arena.copy(order, torch.int32)
+        if blocks.input_scales is not None:
+            arrays["input_scales"] = self.arena.copy(blocks.input_scales, torch.float32)
+        return PackedMatrix(sizes, arrays)
+
+
+def _matrix_key(matrix: Node, use: _Use) -> str:
+    """Names a matrix by how it is computed from the weights. A table of positions has no name: its size varies."""
+    nodes = in_order(matrix)
+    if any(node.op == "all_positions" for node in nodes):
+        return ""
+    steps = [(node.op, node.shape, map_nodes(node.args, nodes.index)) for node in nodes]
+    return hashlib.sha256(repr((use, steps)).encode()).hexdigest()

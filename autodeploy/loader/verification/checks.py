@@ -1,4 +1,4 @@
-"""Verifies a program on the probe: as it is, with a LoRA adapter, and for the error that quantization adds."""
+"""Verifies a program on the probe: as it is, and with a LoRA adapter."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -8,10 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from autodeploy.backends.program import Program
-from autodeploy.errors import DeploymentError
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import probe
+from autodeploy.graph.lazy_weights import Weight
 from autodeploy.loader.verification.logits import ADAPTER_SLOT, LogitsVerifier
 from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 from autodeploy.quantization.quantized_weight import as_weight
@@ -20,7 +19,7 @@ from autodeploy.utils.dtypes import dtype_name
 
 # The keys of `ExportedGraph.expected`, which are stored. Each names the weights that the logits were computed with.
 _SERVED = "served"  # Quantized and rounded, as the program has them.
-_FLOAT = "float"  # As the checkpoint has them, for a model that is quantized at load.
+_FLOAT = "float"  # As the checkpoint has them, for a model that is quantized at load and has no sample of text.
 _ADAPTED = "adapted"  # The served weights, with the test adapter merged in.
 
 
@@ -43,10 +42,10 @@ class ModelVerifier:
         self._adapter = _make_test_adapter(self._lora_targets)
 
         expected = dict(graph.expected)
-        if not expected and weights.quant_types and not weights.model_source.model.kinds:
+        if not (expected or graph.sample) and weights.quant_types and not weights.model_source.model.kinds:
             expected[_FLOAT] = self._run_module(weights.read_original)
         if _SERVED not in expected:
-            expected[_SERVED] = self._run_module(self._read_served)
+            expected[_SERVED] = self._run_module(weights.read)
         if self._lora_targets and _ADAPTED not in expected:
             expected[_ADAPTED] = self._run_module(self._read_adapted)
         self.graph = replace(graph, expected=expected)
@@ -54,49 +53,26 @@ class ModelVerifier:
     def verify(self, verifier: LogitsVerifier, block_size: int) -> float:
         """Returns the largest error of any logprob, or raises `DeploymentError` if that is too large."""
         steps = probe.make_steps(self._probe, block_size)
-        error = verifier.check(steps, self.graph.expected[_SERVED], partial(self._run_module, self._read_served))
+        error = verifier.check(steps, self.graph.expected[_SERVED], partial(self._run_module, self._weights.read))
         if not self._lora_targets:
             return error
         steps = probe.make_steps(self._probe, block_size, ADAPTER_SLOT)
         run_adapted = partial(self._run_module, self._read_adapted)
         return max(error, verifier.check(steps, self.graph.expected[_ADAPTED], run_adapted, self._adapter))
 
-    def quantization_error(self, program: Program, block_size: int) -> dict[str, float]:
-        """Measures how far the program, as it serves, is from the float model.
-
-        For a checkpoint that came quantized, the float model has the dequantized weights.
-        """
-        float_logits = self.graph.expected.get(_FLOAT, self.graph.expected[_SERVED])
-        logits = probe.run_program(self._probe, program.forward, block_size)
-        # Only this run has the kernels that round their inputs.
-        if (logits.isfinite() != float_logits.isfinite()).any():
-            raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
-        actual = probe.logprobs(logits)
-        expected = probe.logprobs(float_logits)
-        kl_divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
-        return {
-            "kl_divergence": max(0, float(kl_divergence)),
-            "mean_logprob_error": float((actual - expected).abs().mean()),
-            "max_logprob_error": float((actual - expected).abs().max()),
-            "same_top_token": float((actual.argmax(-1) == expected.argmax(-1)).float().mean()),
-        }
-
-    def _run_module(self, read: Callable[[str], Tensor]) -> Tensor:
-        def checked_read(name: str) -> Tensor:
+    def _run_module(self, read: Callable[[str], Weight]) -> Tensor:
+        def checked_read(name: str) -> Weight:
             self._check_ranks()
             return read(name)
 
         source = self._weights.model_source
         return probe.run_reference(self._probe, source.model.module, source.export_info.forward, checked_read)
 
-    def _read_served(self, name: str) -> Tensor:
-        return as_weight(self._weights.read(name))
-
-    def _read_adapted(self, name: str) -> Tensor:
-        weight = self._read_served(name)
+    def _read_adapted(self, name: str) -> Weight:
         change = self._adapter.changes.get(name)
         if change is None:
-            return weight
+            return self._weights.read(name)
+        weight = as_weight(self._weights.read(name))
         if self._lora_targets[name].transposed:
             return change.merged(weight.T).T
         return change.merged(weight)

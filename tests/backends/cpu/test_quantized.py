@@ -5,11 +5,15 @@ from functools import partial
 import pytest
 import torch
 
+from autodeploy import CheckpointError
+from autodeploy.backends.cpu.library import usable_libraries
+from autodeploy.backends.cpu.quantize import fastest_rounding, round_groups_in_c
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import rows
+from autodeploy.quantization.quantize import quantized
 from tests.support.op_cases import ATTENTIONS, MATMULS, NUM_IDS, Case, assert_matches, experts_op, linear_op, run
-from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
+from tests.support.quantized_cases import LAYOUTS, SCALED, Named, experts, mlp, untied_mlp
 
 
 @pytest.mark.parametrize("build", [mlp, experts])
@@ -17,6 +21,34 @@ from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
 def test_matmuls_with_quantized_weights(native, layout, build):
     case = Named(**LAYOUTS[layout])
     assert_matches(native, case, build(case), [[count] for count in (1, 2, 3, 5, 7, 8, 150)])
+
+
+@pytest.mark.parametrize("layout", SCALED)
+def test_matmuls_with_input_scales(native, layout):
+    case = Named(**SCALED[layout])
+    output = untied_mlp(case)
+    assert_matches(native, case, output, [[1], [7]])
+    rounded = run(case.program(partial(native, may_round_inputs=True), output), [7], exact=False)
+    expected = run(case.program(PyTorchProgram, output), [7])
+    assert 0 < (rounded - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind):
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(37, 300, generator=generator)
+    matrix[3] = 0
+    quantize = partial(quantized, matrix, kind, input_scales=torch.randn(300, generator=generator).exp2())
+    expected = quantize()
+    first, *others = (quantize(round_with=partial(round_groups_in_c, x)) for x in usable_libraries().values())
+    assert all(other.dequantize().equal(first.dequantize()) for other in others)
+    assert (first.codes != expected.codes).float().mean() < 0.01
+    errors = [((x.dequantize() - matrix) / x.input_scales**2).norm() for x in (first, expected)]
+    torch.testing.assert_close(*errors, rtol=1e-3, atol=0)
+    for value in (torch.nan, torch.inf, 1e9):
+        matrix[36, 7] = value
+        with pytest.raises(CheckpointError, match="too large to quantize"):
+            quantize(round_with=fastest_rounding())
 
 
 @pytest.mark.parametrize("layout", ["int4, zeros, ragged", "int8"])

@@ -14,7 +14,7 @@ from autodeploy.engine.core import Engine
 from autodeploy.engine.multimodal import encoder as vision_encoder
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.factories import weight_source
-from autodeploy.loader.verification.checks import ModelVerifier
+from autodeploy.loader import quantization_error
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.quantization.quantize import quantized
 from autodeploy.worker.tp_group import TensorParallelGroup
@@ -156,7 +156,7 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     recordings = []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
     monkeypatch.setattr(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
-    monkeypatch.setattr(ModelVerifier, "quantization_error", lambda *_: {})
+    monkeypatch.setattr(quantization_error, "measure", lambda *_: {})
     loaded_model = deployed(saved(model_type), max_num_tokens=400, **options)
     graph = loaded_model.program.graphs.replays[StepShape.of_decodes(4)]
 

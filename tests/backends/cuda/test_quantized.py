@@ -17,7 +17,7 @@ from tests.support.gpu.engines import SMALL, count_replays
 from tests.support.gpu.fake_gpu import slow, some_gpu
 from tests.support.gpu.kernel_cases import DTYPES, SLOW_IN_16_BITS, on_gpu
 from tests.support.op_cases import ATTENTIONS, BATCH, NUM_IDS, Case, run
-from tests.support.quantized_cases import LAYOUTS, Named, experts, mlp
+from tests.support.quantized_cases import LAYOUTS, SCALED, Named, experts, mlp, untied_mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 RAGGED = LAYOUTS["int4, zeros, ragged"]
@@ -57,6 +57,14 @@ def test_a_long_prompt_dequantizes_the_matrix_in_pieces(layout, dtype, monkeypat
 def test_experts(layout, dtype):
     case = Named(**LAYOUTS[layout])
     assert_matches(case, experts(case), dtype, [1, 9])
+
+
+@pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
+@pytest.mark.parametrize("layout", SCALED)
+def test_input_scales_in_the_kernel_and_before_cublas(layout, dtype, monkeypatch):
+    monkeypatch.setattr(quantized, "_FEW_ROWS", 4)
+    case = Named(**SCALED[layout])
+    assert_matches(case, untied_mlp(case, 70, 40), dtype, [3, 5])
 
 
 def test_a_matrix_for_each_head():

@@ -17,6 +17,7 @@ from autodeploy import platforms
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.reference import baselines
 from autodeploy.factories import weight_source
+from autodeploy.loader import quantization_error
 from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.quantization.quantize import quantized
 from tests.support.gpu.fake_gpu import StandInGpu
@@ -91,7 +92,9 @@ def idle_gpu(tokens):
         mock.patch.object(CudaProgram, "download", lambda _, tensor: gpu.download(tensor)),
         mock.patch.object(baselines, "_unrounded", return_value={}),
         mock.patch.object(ModelVerifier, "verify", return_value=0.0),
-        mock.patch.object(ModelVerifier, "quantization_error", return_value={}),
-        mock.patch.object(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind)),  # On the host.
+        mock.patch.object(quantization_error, "measure", return_value={}),
+        mock.patch.object(
+            weight_source, "quantized", lambda matrix, kind, _, *rest: quantized(matrix, kind, "cpu", *rest)
+        ),
     ):
         yield gpu

@@ -36,6 +36,11 @@ static void take_block(const Panels *weight, const float *x, int k, float *block
   }
 }
 
+INLINE void scale_block(const Panels *weight, int k, float *block) {
+  if (!weight->input_scales) return;
+  UNROLLED(int i = 0; i < BLOCK; i += LANES) store(block + i, load(block + i) * load(weight->input_scales + k + i));
+}
+
 // Rounds a block to int8, and leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
 // For int8 weights, the sum of each pair of codes is in range too. So its products with two bytes fit 16 bits.
 INLINE void round_block(float *x, Int8Block *rounded, int type) {
@@ -67,12 +72,14 @@ void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const
     for (Int8Block *rounded = (Int8Block *)tiled + row; k + BLOCK <= weight->inputs; k += BLOCK, rounded += rows) {
       float block[BLOCK];
       UNROLLED(int i = 0; i < BLOCK; i += LANES) store(block + i, load(x + k + i));
+      scale_block(weight, k, block);
       round_block(block, rounded, type);
     }
   }
   for (; k < depth; k += BLOCK) {
     float block[BLOCK];
     take_block(weight, x, k, block);
+    scale_block(weight, k, block);
     if (type == FLOAT8) tile_row(tiled + k * rows, rows, row, block, BLOCK, 1);
     for (int term = 0; term < weight->terms; term++)
       round_block(block, (Int8Block *)tiled + (term * depth + k) / BLOCK * rows + row, type);

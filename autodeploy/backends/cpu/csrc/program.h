@@ -44,6 +44,7 @@ typedef struct {
   int32_t inputs; // The rest of `depth` pads the groups.
   int32_t group, scale_type, has_zeros;
   int32_t *order; // Null, or the input that each place in `depth` takes. -1 is none.
+  float *input_scales; // Null, or a factor for each place in `depth`.
   int32_t terms; // For integer codes: an input is a sum of so many 8-bit terms. Three hold all of a float32.
 } Panels;
 
@@ -203,11 +204,20 @@ typedef struct {
   double wall_seconds, cpu_seconds, wait_seconds;
 } Workspace;
 
+// The arguments and results of `round_groups` in autodeploy/quantization/quantize.py.
+typedef struct {
+  float *values, *importance, *factors;
+  int8_t *codes;
+  uint16_t *scales;
+  int32_t rows, groups, size, num_factors, lowest;
+} Rounding;
+
 // Runs the instructions in order. `seconds`, where given, gains the time that each one took.
 void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, Workspace *workspace,
                double *seconds);
 // Converts bfloat16 weights, [panel][PANEL][depth], to the PACKED layout.
 void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out);
+void ad_round_groups(const Rounding *job);
 int64_t ad_packed_panel_bytes(int32_t depth);
 int32_t ad_panel_width(void);
 int32_t ad_has_threads(void);

@@ -43,6 +43,7 @@ class GpuQuantizedWeight:
     zeros: Tensor | None
     order: Tensor | None  # The input feature of each column. A column of padding has the number of features.
     block_scales: Tensor | None = None  # [block of rows, group], if FP8 scales are those of whole blocks.
+    input_scales: Tensor | None = None  # In the order of the input features.
 
     @classmethod
     def pack(cls, matrix: QuantizedWeight, device: torch.device) -> Self:
@@ -67,7 +68,8 @@ class GpuQuantizedWeight:
             block_scales = block_scales.to(device, copy=True)
         scales = upload_by_group(scales)
         zeros = None if grouped.zeros is None else upload_by_group(grouped.zeros)
-        return cls(matrix.kind, matrix.shape, group_size, codes, scales, zeros, order, block_scales)
+        input_scales = None if matrix.input_scales is None else matrix.input_scales.to(device, copy=True)
+        return cls(matrix.kind, matrix.shape, group_size, codes, scales, zeros, order, block_scales, input_scales)
 
     def unpack(self) -> QuantizedWeight:
         """The matrix as the ops' definitions take it, on the same device. This uses no Triton kernel."""
@@ -89,7 +91,9 @@ class GpuQuantizedWeight:
         zeros = None
         if self.zeros is not None:
             zeros = self.zeros.T.unflatten(0, self.shape[:-1])
-        return QuantizedWeight(self.kind, codes, scales, columns // self.group_size, zeros)
+        return QuantizedWeight(
+            self.kind, codes, scales, columns // self.group_size, zeros, input_scales=self.input_scales
+        )
 
     @property
     def nbytes(self) -> int:
@@ -103,7 +107,9 @@ class GpuQuantizedWeight:
         return len(self.order)
 
     def reorder_inputs(self, x: Tensor) -> Tensor:
-        """Puts the input features of `x` in the order of the matrix's columns, which act-order GPTQ changes."""
+        """Scales the input features of `x`, and puts them in the order of the columns, which act-order GPTQ changes."""
+        if self.input_scales is not None:
+            x = torch.mul(x, self.input_scales, out=x.new_empty(x.shape))
         if self.order is None:
             return x
         return dense.gather(x.reshape(-1, self.shape[-1]), None, self.order).view(len(x), -1)

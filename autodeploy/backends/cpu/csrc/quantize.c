@@ -1,0 +1,81 @@
+// Rounds weights to int4 or int8: the kernel of `round_groups` in autodeploy/quantization/quantize.py.
+// Each lane takes one row, and no multiply-add is fused, so every instruction set gives the same codes.
+#include "kernels.h"
+
+enum { MAX_GROUP = 64 };
+
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+INLINE vec inverse(vec scales) { return 1 / choose(scales != 0, scales, splat(1)); }
+// For a NaN it gives any code.
+INLINE vec code_of(vec scaled, float lowest) {
+  return nearest(smaller(larger(scaled, splat(lowest)), splat(-lowest - 1)));
+}
+
+// Returns the best scale for each lane's group. It is NaN if a value is not finite.
+static vec search_scales(const Rounding *job, const vec *values, const float *importance) {
+  const float lowest = job->lowest;
+  vec low = values[0];
+  vec high = values[0];
+  vec poison = splat(0);
+  for (int i = 0; i < job->size; i++) {
+    low = smaller(low, values[i]);
+    high = larger(high, values[i]);
+    poison += values[i] * 0;
+  }
+  const vec peaks = choose(-low > high, low, high);
+  vec best = peaks / lowest;
+  vec best_gain = splat(0);
+  for (int trial = 0; trial < job->num_factors; trial++) {
+    const vec factor = inverse(peaks / (lowest * job->factors[trial]));
+    vec overlap = splat(0);
+    vec squares = splat(0);
+    for (int i = 0; i < job->size; i++) {
+      const vec code = code_of(values[i] * factor, lowest);
+      const vec weighted = code * importance[i];
+      overlap += weighted * values[i];
+      squares += weighted * code;
+    }
+    const vec scales = overlap / larger(squares, splat(1e-20f));
+    const vec gain = scales * overlap;
+    const ivec is_better = gain > best_gain;
+    best = choose(is_better, scales, best);
+    best_gain = choose(is_better, gain, best_gain);
+  }
+  return best + poison;
+}
+
+// One group of each of up to LANES rows.
+static void round_group(const Rounding *job, int first_row, int group) {
+  const int rows = min(LANES, job->rows - first_row);
+  const int size = job->size;
+  const ptrdiff_t first = (ptrdiff_t)first_row * job->groups + group;
+  vec values[MAX_GROUP];
+  if (rows < LANES) memset(values, 0, sizeof values);
+  for (int lane = 0; lane < rows; lane++) {
+    const float *from = job->values + (first + lane * job->groups) * size;
+    for (int i = 0; i < size; i++) memcpy((float *)&values[i] + lane, from + i, sizeof(float));
+  }
+  const hvec scales = to_half(search_scales(job, values, job->importance + group * size));
+  const vec factor = inverse(from_half(scales));
+  // Each lane of a word gets four of its row's codes.
+  uint32_t words[MAX_GROUP / 4][LANES];
+  for (int i = 0; i < size; i += 4) {
+    uvec word = {0};
+    UNROLLED(int j = 0; j < 4; j++) {
+      word |= ((uvec)nearest_integers(code_of(values[i + j] * factor, job->lowest)) & 255) << 8 * j;
+    }
+    memcpy(words[i / 4], &word, sizeof word);
+  }
+  for (int lane = 0; lane < rows; lane++) {
+    const ptrdiff_t index = first + lane * job->groups;
+    job->scales[index] = scales[lane];
+    for (int i = 0; i < size; i += 4) memcpy(job->codes + index * size + i, &words[i / 4][lane], 4);
+  }
+}
+
+void ad_round_groups(const Rounding *job) {
+#pragma omp parallel for collapse(2)
+  for (int first_row = 0; first_row < job->rows; first_row += LANES) {
+    for (int group = 0; group < job->groups; group++) round_group(job, first_row, group);
+  }
+}
