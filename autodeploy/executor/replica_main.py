@@ -39,7 +39,7 @@ def run_replica(client: ControlClient) -> None:
             factory = _create_factory(args, command.tokenizer_files, folder)
             factory.prefetch_checkpoint()
             tokenizer, _, example = open_inputs(args, factory)
-        loaded_model = load_model(args, factory, example, tp_group)
+            loaded_model = load_model(args, factory, example, tp_group)
         ready = ReplicaReady(loaded_model.report, loaded_model.config.max_num_tokens, fingerprint_logits(loaded_model))
         executor = LocalExecutor(Engine(loaded_model))
         stack.callback(executor.shutdown)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, OptionError
+from autodeploy.factories import ModelFactory
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import probe
 from autodeploy.graph.lazy_weights import Weight, with_streamed_weights
@@ -48,7 +49,6 @@ class Calibrator:
         self._vocab_size = plan.vocab_size or plan.output.width
         limits = (weights.exported.max_positions, plan.max_positions, PIECE_TOKENS)
         self._max_tokens = min(limit for limit in limits if limit)
-        self._tokenizer = _find_tokenizer(args, weights)
 
     def run(self) -> None:
         """Runs the built-in sample, and then any `calibration_text`.
@@ -68,9 +68,10 @@ class Calibrator:
         graph = self._graph
         weights = self._weights
         token_ids = graph.probe.token_ids[0]
-        if self._tokenizer:
+        tokenizer = _own_tokenizer(self._args, weights.factory)
+        if tokenizer:
             text = files(__package__).joinpath("sample_text.txt").read_text(encoding="utf-8")
-            token_ids = self._encode(text)[: min(_SAMPLE_TOKENS, self._max_tokens)] or token_ids
+            token_ids = self._encode(tokenizer, text)[: min(_SAMPLE_TOKENS, self._max_tokens)] or token_ids
         pending = set(weights.quant_types)
 
         def quantize(name: str, x: Tensor) -> None:
@@ -126,19 +127,22 @@ class Calibrator:
         with with_streamed_weights(module, checked_read, before_matmul=before_matmul):
             return source.export_info.forward(module, token_ids, positions)
 
-    def _encode(self, text: str) -> list[int]:
-        return [token for token in self._tokenizer.encode(text, verbose=False) if token < self._vocab_size]
+    def _encode(self, tokenizer: Any, text: str) -> list[int]:
+        return [token for token in tokenizer.encode(text, verbose=False) if token < self._vocab_size]
 
     def _pieces_of(self, text: str) -> Tensor:
         """Returns [pieces, tokens], from all over the text."""
-        if not self._tokenizer:
+        tokenizer = self._args.tokenizer
+        if isinstance(tokenizer, str | None):
+            tokenizer = self._weights.factory.init_tokenizer()
+        if not tokenizer:
             raise OptionError("calibration_text needs a tokenizer. Name one with tokenizer=...")
         stride = len(text) // NUM_PIECES
         if stride > _CHARACTERS_PER_PIECE:
             text = "\n".join(
                 text[start : start + _CHARACTERS_PER_PIECE] for start in range(0, NUM_PIECES * stride, stride)
             )
-        token_ids = self._encode(text)
+        token_ids = self._encode(tokenizer, text)
         length = self._max_tokens
         count = len(token_ids) // length
         if count < NUM_PIECES // 4:
@@ -150,10 +154,11 @@ class Calibrator:
         return pieces[torch.linspace(0, count - 1, min(count, NUM_PIECES)).round().long()]
 
 
-def _find_tokenizer(args: LlmArgs, weights: WeightSource) -> Any:
-    """Returns the model's tokenizer, or None. `skip_tokenizer_init` does not count: it must not change the weights."""
-    if not isinstance(args.tokenizer, str | None):
-        return args.tokenizer
+def _own_tokenizer(args: LlmArgs, factory: ModelFactory) -> Any:
+    """Returns the checkpoint's tokenizer, or None. The options for the tokenizer must not change the weights."""
+    if factory.is_builtin:
+        defaults = {"tokenizer": None, "tokenizer_revision": None, "tokenizer_mode": "auto", "tokenizer_kwargs": {}}
+        factory = args.model_copy(update=defaults).create_factory()
     with suppress(CheckpointError):
-        return weights.factory.init_tokenizer()
+        return factory.init_tokenizer()
     return None

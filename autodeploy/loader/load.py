@@ -9,7 +9,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 import torch
@@ -134,6 +134,10 @@ def _load_in_either_mode(
     platform = group_loader.platform
     tp_group = group_loader.tp_group
     fallback_reason = None
+    if source.known_graph and tp_group.size == 1:  # If it fails the model is traced, and workers cannot start over.
+        with suppress(NoGraphError):
+            return GraphLoader(args, source, group_loader, packed, report).load(example)
+    source.known_graph = None
     if _should_try_graph(args, source, tp_group.size):
         try:
             return GraphLoader(args, source, group_loader, packed, report).load(example)

@@ -17,6 +17,7 @@ from autodeploy.worker.group_loader import GroupLoader
 from tests.support import tiny, tiny_vision
 from tests.support.jobs import launcher, passes, running, scenario, succeeds
 from tests.support.paths import EXAMPLES
+from tests.support.server import wait_for
 
 heavy = pytest.mark.heavy
 ENDLESS = SamplingParams(max_tokens=390, n=50, temperature=1, ignore_eos=True)
@@ -50,6 +51,7 @@ def test_two_ranks_from_a_thread_that_ends_and_then_one_dies(checkpoint, referen
             assert caught.value.__cause__ is llm.failure
         with pytest.raises(RankError, match=r"Rank 1 died.*Make a new LLM"):
             llm.generate("again")
+        wait_for(lambda: "Rank 1 died" in caplog.text, 10)  # Another thread logs it, after it has told the callers.
     assert caplog.text.count("Rank 1 died") == 1
 
 

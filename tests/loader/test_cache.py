@@ -74,6 +74,14 @@ def test_new_weights_of_a_known_architecture_are_verified_and_not_traced(start, 
     assert started(tuned) == (False, expected)
     assert expected != base
 
+    def spoil(tensors):
+        for name in tensors:
+            tensors[name] = tensors[name].flip(-1) if name.startswith("tensors/") else tensors[name]
+
+    for entry in start.entries():
+        edit(entry.path, "blueprint.safetensors", spoil)
+    assert started(shutil.copytree(tuned, tmp_path / "copy")) == (True, expected)
+
     # No probe is long enough to show this change.
     config = json.loads((tuned / "config.json").read_text())
     config["max_position_embeddings"] -= 1
@@ -82,7 +90,7 @@ def test_new_weights_of_a_known_architecture_are_verified_and_not_traced(start, 
 
 
 def test_an_edit_to_any_module_of_the_package_changes_the_key(checkpoint, monkeypatch):
-    args = LlmArgs(model=checkpoint)
+    args = LlmArgs(model=checkpoint, cache_max_gb=1)
     factory = args.create_factory()
     factory.prefetch_checkpoint()
     before = compile_cache.cache_key(args, factory)

@@ -5,10 +5,12 @@ import random
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from autodeploy import LLM, CheckpointError, DeploymentError, OptionError
 from autodeploy.backends.cpu.program import CpuProgram
-from autodeploy.cli import main
+from autodeploy.cli.main import main
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Node
 from autodeploy.quantization.gptq import InputStatistics, quantized_with_feedback
@@ -93,6 +95,26 @@ def test_the_report_gives_the_error_against_the_float_model(checkpoint, referenc
             assert llm.report.quantization_error["mean_logprob_error"] == pytest.approx(errors[kind], rel=0.3)
             assert "kl_divergence" in str(llm.report)
     assert 4 * errors["int8"] < errors["int4"]
+
+
+def test_the_options_for_the_tokenizer_do_not_change_the_weights(checkpoint, tmp_path):
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    errors = []
+    for options in ({"skip_tokenizer_init": True}, {"tokenizer": tmp_path}):
+        with LLM(checkpoint, quantize="int4", **options) as llm:
+            errors.append(llm.report.quantization_error)
+    assert errors[0] == errors[1]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("text", [None, "Some words. " * 999], ids=["plain", "calibrated"])
+def test_replicas_quantize_alike_with_a_tokenizer_object(checkpoint, text):
+    with LLM(
+        checkpoint, tokenizer=tiny.tokenizer(), quantize="int4", calibration_text=text, data_parallel_size=2
+    ) as llm:
+        results = tiny.generate(llm, tiny.prompts(20) * 8, max_tokens=4, logprobs=2)
+    assert all(result.outputs == results[0].outputs for result in results)
 
 
 def uneven_inputs(tokens, depth, seed):

@@ -155,7 +155,9 @@ def test_a_decode_step_has_no_host_read_and_no_shape_that_depends_on_data(
     stand_in.device = torch.device("meta")
     recordings = []
     monkeypatch.setattr(CudaProgram, "download", lambda _, tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
-    monkeypatch.setattr(weight_source, "quantized", lambda matrix, kind, _: quantized(matrix, kind))  # On the host.
+    monkeypatch.setattr(
+        weight_source, "quantized", lambda matrix, kind, _, *rest: quantized(matrix, kind, "cpu", *rest)
+    )  # On the host.
     monkeypatch.setattr(quantization_error, "measure", lambda *_: {})
     loaded_model = deployed(saved(model_type), max_num_tokens=400, **options)
     graph = loaded_model.program.graphs.replays[StepShape.of_decodes(4)]
