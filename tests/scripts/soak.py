@@ -28,6 +28,7 @@ from tests.support import adapters, server, tiny
 
 CROWDED = ["kv_cache_config.max_tokens=1024", "max_batch_size=32", "max_num_tokens=96", "lora_config.max_loras=2"]
 ROOMY = ["kv_cache_config.max_tokens=4096", "kv_cache_config.enable_block_reuse=false"]
+REQUESTS = 12_000  # The cache of grammars is full after about 4,000, which the warm-up must cover.
 ROUNDS = 10
 WARM_UP_ROUNDS = 4
 REST_SECONDS = 2.5  # The server returns freed memory to the system every two.
@@ -213,7 +214,7 @@ def _agrees(reply, alone, is_cut):
     return all(alone.answer[n][i][: len(x[i])] == x[i] for n, x in reply.answer.items() for i in (0, 1))
 
 
-def soak(folder, model=None, count=5000, clients=64, seed=0, growth_mib=GROWTH_MIB, flags=(), crowded_flags=()):
+def soak(folder, model=None, count=REQUESTS, clients=64, seed=0, growth_mib=GROWTH_MIB, flags=(), crowded_flags=()):
     """Returns what went wrong."""
     model = model or tiny.save(folder / "model")
     requests = mix(count, seed)
@@ -237,7 +238,7 @@ def soak(folder, model=None, count=5000, clients=64, seed=0, growth_mib=GROWTH_M
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to both servers.", allow_abbrev=False)
     parser.add_argument("--model", help="default: a tiny Llama with random weights")
-    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--requests", type=int, default=REQUESTS)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--growth-mib", type=float, default=GROWTH_MIB, help="of memory, after the warm-up")
