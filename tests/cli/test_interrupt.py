@@ -5,7 +5,9 @@ import os
 import pty
 import signal
 import sys
+import time
 
+import psutil
 import pytest
 
 from tests.support import jobs
@@ -114,7 +116,7 @@ def test_a_batch_run_keeps_the_results_that_it_has_written(checkpoint, tmp_path,
     ("argv", "function"),
     [
         (["generate", "Hi"], "autodeploy.graph.export.capture.capture"),
-        (["serve", "--port", 0], "autodeploy.graph.probe.compare"),
+        (["serve", "--port", 0], "autodeploy.graph.probe.run_steps"),
         (["build", "-o", "{}/artifact"], "autodeploy.loader.saving.write_weights"),
         (["inspect", "--world-size", 2], "autodeploy.graph.probe.run_reference"),
     ],
@@ -154,4 +156,7 @@ def test_in_a_chat_it_ends_the_answer_and_then_the_chat(checkpoint):
             job.line("answering")
             job.process.send_signal(signal.SIGINT)
         assert job.process.stdout.read(3) == "\n> "
+        # Python's `input` misses a signal that comes between its prompt and its read.
+        wait_for(lambda: psutil.Process(job.process.pid).status() == psutil.STATUS_SLEEPING)
+        time.sleep(0.5)
         interrupted(job)

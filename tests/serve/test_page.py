@@ -75,7 +75,8 @@ def test_a_chat_keeps_its_history_and_all_text_stays_text(page, llm):
         page.get_by_label("System prompt").fill("Be brief.")
         page.get_by_label("Max tokens").fill("4")
         assert [message["content"] for message in send(page, "More")] == ["Be brief.", "<u>Hi</u>", MARKUP, "More"]
-        expect(answer(page)).to_contain_text(re.compile("^Reasoning<img.* 4 tokens .* cut at the token limit$"))
+        # With suffix drafts these tokens may come in one chunk, which has no rate.
+        expect(answer(page)).to_contain_text(re.compile("^Reasoning<img(.* )?4 tokens .* cut at the token limit$"))
         page.get_by_text("New chat").click()
         assert [message["content"] for message in send(page, "Anew")] == ["Be brief.", "Anew"]
         expect(answer(page)).to_be_visible()
