@@ -59,8 +59,8 @@ def measure(graph: ExportedGraph, program: Program, limits: Limits) -> dict[str,
 
 
 def _top_logprobs(logits: Tensor) -> tuple[Tensor, Tensor]:
-    values, ids = logits.float().topk(min(_TOP_TOKENS, logits.shape[-1]))
-    return (values - logits.float().logsumexp(-1, keepdim=True)).clamp(min=-100), ids
+    values, ids = probe.logprobs(logits).topk(min(_TOP_TOKENS, logits.shape[-1]))
+    return values, ids
 
 
 def _with_rest(logprobs: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ No fixed limit can do that. A trained model has tokens at which it amplifies any
 those pass would hide a fault at all others. Each row of logits is therefore judged by what rounding does to that row.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -84,18 +84,10 @@ def compare_float32(logits: Tensor, expected: Tensor, rounding_errors: Iterable[
     in the narrow type, and is drawn from only for as long as the logits fail.
     """
     errors = max_errors(logits, expected)
-    limits = torch.full_like(errors, probe.FLOAT32_TOLERANCE)
-    samples = iter(rounding_errors)
-    may_be_rounding = errors.median() <= probe.FLOAT32_TOLERANCE
-    while not (errors <= limits).all():
-        sample = next(samples, None) if may_be_rounding else None
-        if sample is None:
-            row = int((errors / limits).argmax())
-            raise probe.mismatch(float(errors[row]), float(limits[row]), torch.float32)
-        if sample.isfinite().all():
-            amplification = sample / sample.median().clamp(min=probe.FLOAT32_TOLERANCE)
-            limits = limits.maximum(probe.FLOAT32_TOLERANCE * amplification)
-    return float(errors.max())
+    tolerance = probe.FLOAT32_TOLERANCE
+    samples = rounding_errors if errors.median() <= tolerance else ()
+    amplifications = (x / x.median().clamp(min=tolerance) for x in samples if x.isfinite().all())
+    return _check_rows(errors, tolerance, (tolerance * x for x in amplifications), torch.float32)
 
 
 def compare_directly(logits: Tensor, expected: Tensor, perturbed: Iterable[Tensor], precision: torch.dtype) -> float:
@@ -117,16 +109,21 @@ def compare_directly(logits: Tensor, expected: Tensor, perturbed: Iterable[Tenso
     """
     errors = (probe.logprobs(logits) - probe.logprobs(expected)).abs().amax(-1)
     tolerance = probe.tolerance(expected, precision)
-    limits = torch.full_like(errors, tolerance)
-    samples = iter(perturbed)
     may_be_rounding = errors.median() <= tolerance and errors.max() <= _MAX_EXCESS * tolerance
+    samples = perturbed if may_be_rounding else ()
+    wider_limits = (_FACTOR * max_errors(x, logits) for x in samples if x.isfinite().all())
+    return _check_rows(errors, tolerance, wider_limits, precision)
+
+
+def _check_rows(errors: Tensor, tolerance: float, wider_limits: Iterator[Tensor], precision: torch.dtype) -> float:
+    """Returns the largest error, or raises. While a row is past its limit, further limits for the rows are drawn."""
+    limits = torch.full_like(errors, tolerance)
     while not (errors <= limits).all():
-        sample = next(samples, None) if may_be_rounding else None
-        if sample is None:
+        wider = next(wider_limits, None)
+        if wider is None:
             row = int((errors / limits).argmax())
             raise probe.mismatch(float(errors[row]), float(limits[row]), precision)
-        if sample.isfinite().all():
-            limits = limits.maximum(_FACTOR * max_errors(sample, logits))
+        limits = limits.maximum(wider)
     return float(errors.max())
 
 
