@@ -1,24 +1,24 @@
 """The entry point: a model's name in, a running engine out."""
 
 import os
+from contextlib import ExitStack, closing
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from autodeploy.config.llm_args import DEFAULT_RANK_TIMEOUT, LlmArgs
-from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.engine.core import Engine
 from autodeploy.engine.request import RequestBuilder
 from autodeploy.errors import CheckpointError, OptionError
-from autodeploy.executor import rank_main
+from autodeploy.executor import startup
 from autodeploy.executor.base import GenerationExecutor
-from autodeploy.executor.cluster import Cluster
+from autodeploy.executor.local import LocalExecutor
 from autodeploy.inputs.processor import ADInputProcessor
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.torch_llm import TorchLLM
-from autodeploy.loader.inputs import open_inputs
-from autodeploy.loader.opening import fetch_checkpoint
-from autodeploy.loader.saving import save_artifact
-from autodeploy.shim.demollm import DemoGenerationExecutor
 from autodeploy.store.folder import is_stored
+
+if TYPE_CHECKING:
+    from autodeploy.factories import ModelFactory
 
 
 class LLM(TorchLLM):
@@ -30,7 +30,6 @@ class LLM(TorchLLM):
     Attributes:
         args: The options, with every size filled in.
         report: How the model was loaded and verified.
-        factory: The source of the model.
 
     Raises:
         OptionError: An option is unknown, or does not work with this model or device.
@@ -64,31 +63,41 @@ class LLM(TorchLLM):
         }
         # What the caller left out must not hide a value from the environment or a YAML file.
         given = {name: value for name, value in named.items() if value is not None}
-        cluster = start_ranks(given | kwargs)
+        started = startup.start(given | kwargs)
+        args = started.args
+        loaded_model = started.loaded_model
+        config = loaded_model.config
+        input_processor = started.input_processor
+        close_ranks = started.cluster.close if started.cluster else lambda: None
         try:
-            args = cluster.args
-            self.factory = args.create_factory()
-            fetch_checkpoint(args, self.factory)
-            tokenizer, input_processor, make_example = open_inputs(args, self.factory)
-            loaded_model = cluster.load_model(self.factory, make_example)
-            config = loaded_model.config
             if isinstance(input_processor, ADInputProcessor):
                 input_processor.max_seq_len = config.max_seq_len
-            builder = RequestBuilder(loaded_model, tokenizer, self.factory.get_eos_token_ids())
+            builder = RequestBuilder(loaded_model, started.tokenizer, started.eos_token_ids)
             lora_manager = LoraManager(args.lora_config, loaded_model.source)
-            executor = _start_executor(cluster, loaded_model)
+            executor = _start_executor(started)
         except BaseException:
-            cluster.close()
+            close_ranks()
             raise
+        if started.factory:
+            self.factory = started.factory
         self.report = loaded_model.report
         self._source = loaded_model.source
+        self._snapshot = started.snapshot
         self._takes_images = not loaded_model.multimodal.unsupported_reason
         # A YAML file or a variable may ask for the demo, so the class is not known until the options have been read.
         if args.runtime == "demollm" and type(self) is LLM:
             self.__class__ = DemoLLM
         super().__init__(
-            config.fill_in(args), tokenizer, input_processor, builder, executor, cluster.close, lora_manager
+            config.fill_in(args), started.tokenizer, input_processor, builder, executor, close_ranks, lora_manager
         )
+
+    @cached_property
+    def factory(self) -> "ModelFactory":
+        """The source of the model. After a start from a snapshot, it is made on first use."""
+        assert self._snapshot
+        factory = self._snapshot.pinned_args().create_factory()
+        factory.prefetch_checkpoint()
+        return factory
 
     @classmethod
     def from_artifacts(cls, path: str | os.PathLike[str], **kwargs: Any) -> Self:
@@ -118,8 +127,16 @@ class LLM(TorchLLM):
             OptionError: The model needs code that is not in transformers, and an artifact holds none.
             CheckpointError: The checkpoint has changed since it was loaded, or the folder cannot be written.
         """
+        from autodeploy.loader.saving import save_artifact  # It imports PyTorch.
+
         folder = Path(path).expanduser().resolve()
-        save_artifact(folder, self._source, self.input_processor, self._takes_images, self.report)
+        source = self._source
+        with ExitStack() as stack:
+            if self._snapshot:  # It holds no graph.
+                cluster = stack.enter_context(closing(startup.start_ranks(self._snapshot.pinned_args(), None)))
+                source = startup.load(cluster).loaded_model.source
+            assert source
+            save_artifact(folder, source, self.input_processor, self._takes_images, self.report)
         return folder
 
 
@@ -133,22 +150,14 @@ class DemoLLM(LLM):
         super().__init__(**kwargs)
 
 
-def start_ranks(options: dict[str, Any]) -> Cluster:
-    """Reads the options, and starts the other ranks or joins those of a launcher.
-
-    Under mpirun or torchrun only rank 0 returns from this, and only rank 0 raises for bad options.
-    """
-    try:
-        args = LlmArgs(**options)
-    except OptionError:
-        rank_main.join_launcher(DEFAULT_RANK_TIMEOUT)
-        raise
-    return Cluster(args, rank_main.join_launcher(args.rank_timeout), rank_main.__name__)
-
-
-def _start_executor(cluster: Cluster, loaded_model: LoadedModel) -> GenerationExecutor:
+def _start_executor(started: startup.Started) -> GenerationExecutor:
+    cluster = started.cluster
+    if cluster is None:
+        return LocalExecutor(Engine(started.loaded_model))
     if cluster.args.runtime != "demollm":
-        return cluster.executor(loaded_model)
-    executor = DemoGenerationExecutor(loaded_model)
+        return cluster.executor(started.loaded_model)
+    from autodeploy.shim.demollm import DemoGenerationExecutor  # It imports PyTorch.
+
+    executor = DemoGenerationExecutor(started.loaded_model)
     cluster.on_failure(executor.fail)
     return executor

@@ -10,13 +10,13 @@ from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
-from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactory, OpenModel, Part, narrowed
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
 from autodeploy.ops.pooling import Dense, Pooling
 from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.store import hub
 from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.folder import Folder
 from autodeploy.store.weights import StoredWeights

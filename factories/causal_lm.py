@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autodeploy.config.sampling_params import as_list
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
-from autodeploy.factories import hub, model_kinds
+from autodeploy.factories import model_kinds
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.formats import foreign_quant_config, parse_quant_config
@@ -21,6 +21,7 @@ from autodeploy.factories.hf_cache import run_module_call
 from autodeploy.factories.on_meta import parameters_on_meta
 from autodeploy.factories.overrides import apply_overrides, sets_num_layers
 from autodeploy.factories.random_weights import random_weights
+from autodeploy.store import hub
 from autodeploy.utils.gc import gc_paused
 
 logger = logging.getLogger(__name__)

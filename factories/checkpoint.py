@@ -13,10 +13,10 @@ from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.formats import QUANTIZED_TENSOR_NAMES, QuantFormat, with_quantized_weights
 from autodeploy.factories.formats.stacks import restack_experts
-from autodeploy.factories.hub import WeightFiles
 from autodeploy.factories.key_mapping import map_keys
 from autodeploy.factories.tensor_index import FLOAT_DTYPES, StoredTensor, list_tensors
 from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.store.hub import WeightFiles
 
 logger = logging.getLogger(__name__)
 

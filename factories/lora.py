@@ -13,9 +13,9 @@ from safetensors.torch import load
 from torch import Tensor
 
 from autodeploy.errors import CheckpointError
-from autodeploy.factories import hub
 from autodeploy.factories.adapter_keys import AdapterKeys
 from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
+from autodeploy.store import hub
 
 CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

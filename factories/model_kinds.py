@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.errors import CheckpointError
-from autodeploy.factories import hub
+from autodeploy.store import hub
 
 _WHAT_RUNS = "Use a decoder-only language model, a vision-language model or a text embedding model."
 _OTHER_FORMAT = "Use a checkpoint in transformers' format, with config.json and safetensors weights."

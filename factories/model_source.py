@@ -3,7 +3,6 @@
 The three differ in how much is known without running the model's own code, and in where the weights are read from.
 """
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -12,12 +11,14 @@ import torch
 from torch import Tensor
 
 from autodeploy.errors import CheckpointError
-from autodeploy.factories import ExportInfo, ModelFactory, OpenModel, hub
+from autodeploy.factories import ExportInfo, ModelFactory, OpenModel
 from autodeploy.factories.artifact import ArtifactFactory
 from autodeploy.factories.base import Part
 from autodeploy.quantization.quantized_weight import as_weight
+from autodeploy.store import hub
 from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.store.weights import StoredWeights, read_tensor
+from autodeploy.utils.files import stamp
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 
@@ -149,18 +150,6 @@ class ArtifactSource(ModelSource):
 
     def read_original(self, name: str, part: Part | None = None) -> Tensor:
         return as_weight(self.stored.read(name, part))
-
-
-def stamp(path: str | Path) -> list[int] | None:
-    """Returns a value that changes whenever the file is written, or None if there is no such file.
-
-    It changes even if a program sets the time of modification back.
-    """
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _weight_files(checkpoint: Path) -> list[Path]:

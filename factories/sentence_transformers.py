@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from autodeploy.errors import CheckpointError, OptionError
-from autodeploy.factories import hub
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.image_text import choose_factory
 from autodeploy.factories.tensor_index import list_tensors
 from autodeploy.ops.pooling import MODES, Dense, Pooling
+from autodeploy.store import hub
 from autodeploy.utils.gc import gc_paused
 
 _MODULES = "modules.json"

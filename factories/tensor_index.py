@@ -15,8 +15,8 @@ from torch import Tensor
 
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part
-from autodeploy.factories.hub import WeightFiles, damaged
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
+from autodeploy.store.hub import WeightFiles, damaged
 from autodeploy.store.weights import read_tensor
 
 logger = logging.getLogger(__name__)

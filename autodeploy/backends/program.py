@@ -1,27 +1,33 @@
 """`Program`, the interface through which the engine runs a model on any backend."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy
-import torch
-from torch import Tensor
 
 from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.step_input import StepInput
-from autodeploy.ops import logits, sampling
-from autodeploy.ops.lora import Adapter
-from autodeploy.plan import Node
+from autodeploy.core.values import Values
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from autodeploy.ops.lora import Adapter
+    from autodeploy.plan import Node
 
 ALIGNMENT = 32  # Kernels take blocks, and cached values, in multiples of this.
 
 # Is called with an op that has just run, and with a function that gives one of its operands by name.
-Observer = Callable[[Node, Callable[[str], Tensor]], None]
+Observer = Callable[["Node", Callable[[str], "Tensor"]], None]
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
@@ -30,7 +36,7 @@ def aligned(size: int, to: int = ALIGNMENT) -> int:
 
 
 @dataclass(frozen=True)
-class Limits:
+class StepLimits:
     """The largest step that a program must take, and the size of its KV cache."""
 
     max_tokens: int
@@ -39,9 +45,15 @@ class Limits:
     max_seq_len: int
     num_blocks: int
     block_size: int
+    max_adapters: int = field(default=0, kw_only=True)  # Their slots count from 1.
+
+
+@dataclass(frozen=True)
+class Limits(StepLimits):
+    """All the sizes that a program is loaded with."""
+
     cache_dtype: torch.dtype
     threads: int = 1
-    max_adapters: int = 0  # Their slots count from 1.
     max_batch_size: int = 0  # The option, which bounds the CUDA graphs. Verification may need more `max_sequences`.
 
     @property
@@ -58,12 +70,19 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True)
 class LogitKernels:
-    """The kernels that the sampler calls besides `Program.sample`. The defaults are their PyTorch definitions."""
+    """The kernels that the sampler calls besides `Program.sample`."""
 
-    penalize: Callable[[Tensor, Tensor, Tensor, Tensor], None] = logits.penalize
-    mask: Callable[[Tensor, Tensor, Tensor], None] = logits.mask
-    score: Callable[[Tensor, Tensor, Tensor, int], Tensor] = logits.score
-    cut_offs: Callable[[Tensor, Tensor], Tensor] = sampling.cut_offs
+    penalize: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    mask: Callable[[Tensor, Tensor, Tensor], None]
+    score: Callable[[Tensor, Tensor, Tensor, int], Tensor]
+    cut_offs: Callable[[Tensor, Tensor], Tensor]
+
+    @classmethod
+    def defined(cls) -> LogitKernels:
+        """Returns their PyTorch definitions."""
+        from autodeploy.ops import logits, sampling
+
+        return cls(logits.penalize, logits.mask, logits.score, sampling.cut_offs)
 
 
 class Program(ABC):
@@ -79,7 +98,12 @@ class Program(ABC):
     weight_bytes: int
     pytorch_ops: Counter[str]  # The ops of a step that have no kernel, with their counts.
     packed_matrices: Mapping[str, PackedMatrix] = {}  # Its weights, if a later start can take them as they are.
-    logit_kernels = LogitKernels()
+    gives_arrays = False  # Whether its logits are NumPy arrays, which `sample` takes too, with arrays of settings.
+
+    @cached_property
+    def logit_kernels(self) -> LogitKernels:
+        """The sampler's other kernels."""
+        return LogitKernels.defined()
 
     @abstractmethod
     def forward(
@@ -121,6 +145,10 @@ class Program(ABC):
         """Makes the program's device the thread's current one. `logit_kernels` must be called inside this."""
         return nullcontext()
 
+    def as_tensor(self, values: Values) -> Tensor:
+        """Returns what `forward` has given as a tensor, without a copy. Call it on the thread that will use that."""
+        return cast("Tensor", values)
+
     def host_buffer(self, num_bytes: int) -> Tensor:
         """Allocates bytes that `upload` sends with no copy on the host. Write them again only after a later `fence`."""
         return torch.empty(num_bytes, dtype=torch.uint8)
@@ -129,7 +157,7 @@ class Program(ABC):
         """Returns the tensor on the device. The host does not wait for the copy."""
         return tensor
 
-    def upload_table(self, values: "array[Any]", columns: int) -> Tensor:
+    def upload_table(self, values: array[Any], columns: int) -> Tensor:
         """Uploads a table whose rows lie one after another in `values`."""
         return self.upload(as_table(values, columns))
 
@@ -145,7 +173,7 @@ class Program(ABC):
         """Frees the memory that dropping the program would not."""
 
 
-def as_table(values: "array[Any]", columns: int) -> Tensor:
+def as_table(values: array[Any], columns: int) -> Tensor:
     """Views an array of int32 or float32 as a tensor. That is many times faster than `torch.tensor` on a list."""
     return torch.from_numpy(numpy.asarray(values).reshape(-1, columns))
 

@@ -24,6 +24,8 @@ def run(args: argparse.Namespace) -> int:
         quantization = ascii(entry.manifest.get("quantization") or "floats").strip("'")
         if "packed_for" in entry.manifest:
             model += f", packed for {entry.manifest['packed_for']!a}"
+        if "snapshot_for" in entry.manifest:
+            model += f", snapshot for {entry.manifest['snapshot_for']!a}"
         print(f"{entry.path.name[:8]}  {used}  {size_text(entry.size):>11}  {quantization:<6}  {model}")
     print(f"There are {summary}")
     return 0

@@ -34,7 +34,7 @@ def write_calibration_text(llm_options: dict[str, Any]) -> str:
     """Returns prose, code and chats that the model has sampled. It runs in int8, which loses next to nothing."""
     int8_options: dict[str, Any] = llm_options | {"quantize": "int8", "max_seq_len": None, "max_input_len": None}
     with autodeploy.LLM(**int8_options) as llm:
-        if llm.factory.pooling:
+        if llm.only_embeds:
             raise OptionError(f"{llm.args.model!r} only embeds, and cannot write. Name a file after --calibrate.")
         prompts: list[Any] = list(_OPENINGS)
         if getattr(llm.tokenizer, "chat_template", None):

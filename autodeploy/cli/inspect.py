@@ -11,13 +11,14 @@ import torch
 from autodeploy.cli import options
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.loaded_model import LoadedModel
-from autodeploy.llm import open_inputs, start_ranks
+from autodeploy.executor.startup import read_options, start_ranks
+from autodeploy.loader.inputs import open_inputs
 from autodeploy.loader.opening import check_before_download
 
 
 def run(args: argparse.Namespace) -> int:
     """Loads the model without starting an engine, and profiles one prefill step and one decode step."""
-    with closing(start_ranks(options.engine_options(args))) as ranks:
+    with closing(start_ranks(*read_options(options.engine_options(args)))) as ranks:
         check_before_download(ranks.args)
         factory = ranks.args.create_factory()
         factory.prefetch_checkpoint()

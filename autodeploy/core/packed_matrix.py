@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from autodeploy.core.values import Values
 
 
 @dataclass(frozen=True)
@@ -10,7 +10,7 @@ class PackedMatrix:
     """The members of a `Panels` of the CPU backend's program.h, by their names there."""
 
     sizes: dict[str, int]
-    arrays: dict[str, Tensor]  # What its pointers point to.
+    arrays: dict[str, Values]  # What its pointers point to.
 
     @property
     def nbytes(self) -> int:

@@ -1,11 +1,15 @@
 """The input of one forward pass, as plain data."""
 
+from __future__ import annotations
+
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def future_token_id(row: int) -> int:
@@ -30,7 +34,7 @@ def _repeat_for_axes(positions: Sequence[int], axes: int) -> list[int]:
     return [position for position in positions for _ in range(axes)]
 
 
-def _ints() -> "array[int]":
+def _ints() -> array[int]:
     return array("i")
 
 
@@ -40,26 +44,26 @@ class StepInput:
 
     block_size: int
     # One entry per token. A negative id is the `future_token_id` of a token that the step before sampled.
-    token_ids: "array[int]" = field(default_factory=_ints)
-    positions: "array[int]" = field(default_factory=_ints)  # [token][axis], where a model has several axes.
-    slots: "array[int]" = field(default_factory=_ints)  # block * block_size + offset: where its key and value go.
-    adapter_slots: "array[int]" = field(default_factory=_ints)  # 0 is the model without an adapter.
+    token_ids: array[int] = field(default_factory=_ints)
+    positions: array[int] = field(default_factory=_ints)  # [token][axis], where a model has several axes.
+    slots: array[int] = field(default_factory=_ints)  # block * block_size + offset: where its key and value go.
+    adapter_slots: array[int] = field(default_factory=_ints)  # 0 is the model without an adapter.
     # A token's horizon is the last position that it attends to: its own if it is causal, and the end of its span if
     # that is bidirectional, as in some images. This is empty if all tokens are causal.
-    horizons: "array[int]" = field(default_factory=_ints)
+    horizons: array[int] = field(default_factory=_ints)
     # One entry per sequence. Its tokens are query_starts[i]:query_starts[i + 1], and they end its context.
-    query_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
-    context_lengths: "array[int]" = field(default_factory=_ints)
-    state_slots: "array[int]" = field(default_factory=_ints)  # Its recurrent state, which position 0 starts afresh.
-    block_table_starts: "array[int]" = field(default_factory=_ints)  # Where its blocks begin in `block_table`.
-    block_table: "array[int]" = field(default_factory=_ints)
-    logit_rows: "array[int]" = field(default_factory=_ints)  # The tokens whose logits are wanted.
+    query_starts: array[int] = field(default_factory=lambda: array("i", [0]))
+    context_lengths: array[int] = field(default_factory=_ints)
+    state_slots: array[int] = field(default_factory=_ints)  # Its recurrent state, which position 0 starts afresh.
+    block_table_starts: array[int] = field(default_factory=_ints)  # Where its blocks begin in `block_table`.
+    block_table: array[int] = field(default_factory=_ints)
+    logit_rows: array[int] = field(default_factory=_ints)  # The tokens whose logits are wanted.
     wants_hidden: bool = False  # Those rows are to hold what goes into the output head, in place of logits.
     # Rows of `embeddings` take the place of these tokens' own embeddings.
-    embedding_rows: "array[int]" = field(default_factory=_ints)
-    embeddings: torch.Tensor | None = None
+    embedding_rows: array[int] = field(default_factory=_ints)
+    embeddings: Tensor | None = None
     # In transformers mode: further arguments of the module, such as pixels, by the sequence's index in this step.
-    module_inputs: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)
+    module_inputs: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
     def add(
         self,
@@ -106,7 +110,7 @@ class StepInput:
         self,
         token_ids: list[int],
         positions: list[int],
-        block_tables: "Sequence[array[int]]",
+        block_tables: Sequence[array[int]],
         axes: int,
         state_slots: list[int],
         adapter_slots: list[int],

@@ -1,6 +1,9 @@
 """What the loader hands to the engine."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from autodeploy.backends.program import Program
 from autodeploy.config.engine_config import EngineConfig
@@ -9,8 +12,10 @@ from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.multimodal.encoder import VisionEncoder
 from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.engine.scheduler import Budget
-from autodeploy.factories.weight_source import WeightSource
-from autodeploy.ops.pooling import Pooling
+
+if TYPE_CHECKING:
+    from autodeploy.factories.weight_source import WeightSource
+    from autodeploy.ops.pooling import Pooling
 
 
 @dataclass(kw_only=True)
@@ -19,12 +24,13 @@ class LoadedModel:
 
     config: EngineConfig
     program: Program
-    source: WeightSource
+    source: WeightSource | None  # None after a start from a snapshot.
     report: Report  # For the user. No decision is made from it.
     notes: tuple[Note, ...]  # About the sizes that had to be lowered.
 
     budget: Budget  # The size of a step.
     num_blocks: int  # The size of the KV cache.
+    wanted_seq_len: int = 0  # In graph mode: what `max_seq_len` would be with enough memory.
 
     vocab_size: int  # The number of ids that a prompt may hold.
     num_logits: int  # The width of the program's output, which may include padding.
@@ -39,9 +45,9 @@ class LoadedModel:
 
     # With speculative decoding.
     draft_costs: StepCosts | None = None
-    draft_model: "LoadedModel | None" = None
+    draft_model: LoadedModel | None = None
 
     @property
     def pooling(self) -> Pooling | None:
         """The pooling of a model that only embeds. Its program gives hidden states in place of logits."""
-        return self.source.factory.pooling
+        return self.source.factory.pooling if self.source else None

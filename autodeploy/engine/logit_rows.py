@@ -1,8 +1,15 @@
 """The logits that a request has asked for, as they come in."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy
-import torch
-from torch import Tensor
+
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class LogitRows:

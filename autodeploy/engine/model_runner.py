@@ -1,10 +1,10 @@
 """Runs the model for the chunks that were scheduled, and samples from its logits."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from autodeploy.backends.program import Program
 from autodeploy.engine.input_builder import InputBuilder
@@ -18,6 +18,10 @@ from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.spec_decode.planner import DraftPlanner
 from autodeploy.engine.spec_decode.runner import DraftRunner
 from autodeploy.errors import RequestError, as_request_error
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(slots=True)
@@ -110,7 +114,7 @@ class ModelRunner:
         with self.program.active():
             logits = torch.stack(list(resumed.values()))
             if model_output.logits is not None:
-                logits = torch.cat([model_output.logits, logits])
+                logits = torch.cat([self.program.as_tensor(model_output.logits), logits])
         model_output.logits = logits
 
     def sample(self, model_output: ModelOutput) -> SamplerOutput | None:

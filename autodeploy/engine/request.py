@@ -1,12 +1,13 @@
 """A request as the engine takes it: checked against the loaded model, with every option made concrete."""
 
+from __future__ import annotations
+
+import importlib
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from autodeploy.config.sampling_params import FEW_LOGPROBS, MAX_LOGPROBS, SamplingParams
 from autodeploy.core.outputs import EngineOutput
@@ -20,9 +21,13 @@ from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.engine.structured_output.grammar import Grammar, GrammarCompiler
 from autodeploy.engine.token_rules import TokenRules, TokenRulesCache, check_ids
 from autodeploy.errors import InvalidRequestError, PromptTooLongError
-from autodeploy.ops.lora import Adapter
-from autodeploy.ops.pooling import PoolingState
 from autodeploy.utils.resources import available_memory
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from autodeploy.ops.lora import Adapter
+    from autodeploy.ops.pooling import PoolingState
 
 MAX_SEQUENCES = 1024  # For n and best_of.
 MAX_SALT_LENGTH = 4096
@@ -60,6 +65,21 @@ class Request:
     def final_ids(self) -> frozenset[int]:
         """The tokens that end an answer: end-of-sequence tokens and stop tokens."""
         return self.end_ids | self.stop_ids
+
+    @cached_property
+    def needs_tensors(self) -> bool:
+        """Whether more is done with its logits than to sample from them as they are."""
+        params = self.params
+        is_scored = params.logprobs is not None or params.prompt_logprobs is not None or params.num_sequences > params.n
+        is_returned = params.return_context_logits or params.return_generation_logits
+        is_banned = params.min_tokens or params.no_repeat_ngram_size or self.bad_words or self.grammar
+        is_edited = params.logits_processor or self.bias is not None or self.has_penalties
+        return bool(is_scored or is_returned or is_banned or is_edited)
+
+    @property
+    def has_penalties(self) -> bool:
+        params = self.params
+        return bool(params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty)
 
     @cached_property
     def prompt_ngrams(self) -> NGrams:
@@ -159,6 +179,8 @@ class RequestBuilder:
             request.mm_inputs = self.multimodal.build_inputs(prompt, multimodal_data, salt)
         if params.guided_decoding:
             request.grammar = self.grammars.compile(params.guided_decoding, prompt)
+        if request.needs_tensors:
+            importlib.import_module("torch")  # After a start from a snapshot, the engine's thread must not wait for it.
         return request
 
     def build_embedding(

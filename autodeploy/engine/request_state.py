@@ -1,13 +1,17 @@
 """The engine's record of a request that has not ended."""
 
+from __future__ import annotations
+
 import time
 from dataclasses import dataclass, field
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from autodeploy.core.outputs import CompletionOutput, EngineOutput
 from autodeploy.engine.request import Request
 from autodeploy.engine.sequence_state import SequenceState
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass

@@ -5,11 +5,12 @@ from array import array
 from collections.abc import Sequence
 from operator import attrgetter
 
-from torch import Tensor
+import numpy
+from numpy.typing import NDArray
 
-from autodeploy.backends.program import as_table
 from autodeploy.config.sampling_params import SamplingParams
-from autodeploy.ops.sampling import Settings
+from autodeploy.core.sampling_settings import Settings
+from autodeploy.utils.lazy_torch import torch
 
 _NUM_SETTINGS = len(Settings._fields)
 _is_greedy = attrgetter("is_greedy")
@@ -58,7 +59,7 @@ def _settings_of(params: SamplingParams) -> Settings:
     return Settings(temperature, top_k, params.top_p or 1, params.min_p or 0)
 
 
-def settings_table(states: list[SamplingState], aheads: Sequence[int] = ()) -> Tensor | None:
+def settings_array(states: list[SamplingState], aheads: Sequence[int] = ()) -> NDArray[numpy.float32] | None:
     """Returns a row of `Settings` for each sequence, on the host. None if all are greedy.
 
     Args:
@@ -73,4 +74,10 @@ def settings_table(states: list[SamplingState], aheads: Sequence[int] = ()) -> T
         uniforms = [state.uniform() for state in states]
     table = array("f", b"".join([state.settings for state in states]))
     table[_NUM_SETTINGS - 1 :: _NUM_SETTINGS] = array("f", uniforms)  # The last column.
-    return as_table(table, _NUM_SETTINGS)
+    return numpy.asarray(table).reshape(-1, _NUM_SETTINGS)
+
+
+def settings_table(states: list[SamplingState], aheads: Sequence[int] = ()) -> "torch.Tensor | None":
+    """Returns `settings_array` as a tensor."""
+    settings = settings_array(states, aheads)
+    return None if settings is None else torch.from_numpy(settings)

@@ -1,5 +1,7 @@
 """The statistics of each step, under the names that TensorRT-LLM's clients read."""
 
+from __future__ import annotations
+
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -7,7 +9,6 @@ from datetime import datetime
 from typing import Any
 
 import psutil
-import torch
 
 from autodeploy.config.engine_config import EngineConfig
 from autodeploy.engine.model_runner import ModelRunner
@@ -15,6 +16,7 @@ from autodeploy.engine.output_processor import OutputProcessor
 from autodeploy.engine.scheduler import Scheduler
 from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
+from autodeploy.utils.lazy_torch import is_torch_imported, torch
 
 _MAX_RECORDS = 1000
 
@@ -22,7 +24,7 @@ _MAX_RECORDS = 1000
 def memory_usage() -> dict[str, int]:
     """Returns the bytes that this process holds now. Asking at each step would slow the step down."""
     gpu_bytes = 0
-    if torch.cuda.is_initialized():
+    if is_torch_imported() and torch.cuda.is_initialized():
         gpu_bytes = sum(torch.cuda.memory_reserved(gpu) for gpu in range(torch.cuda.device_count()))
     return {"cpuMemUsage": psutil.Process().memory_info().rss, "gpuMemUsage": gpu_bytes}
 

@@ -1,21 +1,25 @@
 """Checks and tokenizes the lists of a `SamplingParams`, once for all the requests that have the same ones."""
 
+from __future__ import annotations
+
 import threading
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy
-import torch
 from cachetools import LRUCache
-from torch import Tensor
 
 from autodeploy.config.sampling_params import SamplingParams, as_list
 from autodeploy.engine.bad_words import BadWords
 from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.errors import InvalidRequestError
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CACHE_BYTES = 64 * 2**20  # Open requests keep their own rules besides.
 # Generous estimates of what the cache holds for each.
@@ -162,7 +166,7 @@ class TokenRulesCache:
     def _bias_bytes(self, values: Any) -> bytes:
         try:
             if len(values) == self._num_logits:
-                if isinstance(values, Tensor):
+                if isinstance(values, torch.Tensor):
                     values = values.detach().float().cpu().numpy()
                 bias = numpy.asarray(values, numpy.float32)
                 if bias.ndim == 1 and (bias < numpy.inf).all():

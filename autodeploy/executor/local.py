@@ -1,18 +1,19 @@
 """Runs the engine on a thread of its own, and carries requests to it from any other."""
 
+from __future__ import annotations
+
 import logging
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-import torch
-
 from autodeploy.engine.core import Engine
 from autodeploy.engine.request import Request
 from autodeploy.engine.stats import memory_usage
 from autodeploy.errors import RankError, describe
 from autodeploy.executor.base import SHUT_DOWN, OpenRequests
+from autodeploy.utils.lazy_torch import set_up_thread
 
 logger = logging.getLogger(__name__)
 
@@ -93,12 +94,11 @@ class LocalExecutor:
         self._notify_progress()
         engine.close()
 
-    @torch.no_grad()
     def _run_busy_loop(self, engine: Engine) -> None:
         """Takes a step whenever the engine has work and no call is waiting. With neither, it sleeps."""
         config = engine.config
-        if config.device == "cpu" and torch.get_num_threads() != config.num_threads:
-            torch.set_num_threads(config.num_threads)
+        if not engine.program.gives_arrays:  # Such a program does this once it needs PyTorch.
+            set_up_thread(config.num_threads if config.device == "cpu" else None)
         while True:
             if engine.has_work and self._calls.empty():
                 engine.step()

@@ -15,6 +15,7 @@ _NUM_TOKENS = 8
 @torch.no_grad()
 def fingerprint_logits(loaded_model: LoadedModel) -> Tensor:
     """Returns the logits after a short, fixed prompt. Replicas with the same checkpoint give the same ones."""
+    assert loaded_model.source
     graph = loaded_model.source.exported.graph
     if graph and graph.input_scales:
         # Each replica has quantized for itself, and two kinds of CPU may round a few weights differently.

@@ -1,13 +1,17 @@
 """Turns a text that is to be embedded, and its options, into token ids and their pooling."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, PromptTooLongError, suggestion
 from autodeploy.inputs.length_guard import part_beyond
 from autodeploy.inputs.processor import ADInputProcessor
-from autodeploy.ops.pooling import MODES, Pooling, PoolingState
+
+if TYPE_CHECKING:
+    from autodeploy.ops.pooling import Pooling, PoolingState
 
 
 @dataclass
@@ -30,16 +34,19 @@ class EmbeddingParams:
     truncate: bool = False
     truncate_prompt_tokens: int | None = None
 
-    def applied_to(self, pooling: Pooling, hidden_size: int) -> Pooling:
+    def applied_to(self, pooling: Pooling | None, hidden_size: int) -> Pooling:
         """Returns the checkpoint's pooling as these options change it.
 
         Args:
-            pooling: The checkpoint's own.
+            pooling: The checkpoint's own, if it has one.
             hidden_size: The width of the model's hidden states.
 
         Raises:
             InvalidRequestError: If an option is not valid for this model.
         """
+        from autodeploy.ops.pooling import MODES, Pooling  # It imports PyTorch.
+
+        pooling = pooling or Pooling()
         for name, kind in {"normalize": bool, "truncate": bool, "prompt_name": str}.items():
             value = getattr(self, name)
             if not isinstance(value, kind | None):
@@ -98,6 +105,8 @@ def tokens_and_pool(
         InvalidRequestError: If the input has another type.
         PromptTooLongError: If it is too long, and `truncate` is not set.
     """
+    from autodeploy.ops.pooling import PoolingState
+
     if not isinstance(text, str | list | tuple):
         raise InvalidRequestError(f"Only a text or its token ids can be embedded, not {type(text).__name__}.")
 

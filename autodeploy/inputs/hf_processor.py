@@ -1,14 +1,17 @@
 """Calls a transformers processor on a text and its images, and keeps its tensors in step with the tokens."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from autodeploy.errors import InvalidRequestError, describe, suggestion
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _RESERVED_OPTIONS = {
     "return_tensors",
@@ -103,7 +106,7 @@ def process(processor: Any, text: str, images: list[Any], add_special_tokens: bo
     token_ids = output["input_ids"][0].tolist()
     if num_placeholders == 0 and processor.tokenizer.convert_tokens_to_ids(placeholder) not in token_ids:
         raise mismatch
-    data = {name: value for name, value in output.items() if isinstance(value, Tensor) and name not in _TEXT_OUTPUTS}
+    data = {name: value for name, value in output.items() if torch.is_tensor(value) and name not in _TEXT_OUTPUTS}
     return Processed(token_ids, data)
 
 

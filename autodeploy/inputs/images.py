@@ -1,5 +1,7 @@
 """Decodes an image, in any form that a caller may have it, into the upright sRGB pixels that a person would see."""
 
+from __future__ import annotations
+
 import base64
 import io
 import math
@@ -12,10 +14,10 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import numpy
-import torch
 from PIL import ExifTags, Image, ImageCms
 
 from autodeploy.errors import InvalidRequestError, describe
+from autodeploy.utils.lazy_torch import torch
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 200  # Processors reject a thinner strip, or scale its short side up until memory runs out.

@@ -1,33 +1,24 @@
 """The LoRA adapters that an LLM knows by name, and a bounded cache of those that it has read."""
 
+from __future__ import annotations
+
 import os
 import threading
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from cachetools import Cache, LRUCache
 
 from autodeploy.config.llm_args import LoraConfig
 from autodeploy.config.lora_request import LoRARequest
 from autodeploy.errors import OptionError, suggestion
-from autodeploy.factories import hub, lora
-from autodeploy.factories.adapter_keys import AdapterKeys
-from autodeploy.factories.weight_source import WeightSource
-from autodeploy.ops.lora import Adapter
+
+if TYPE_CHECKING:
+    from autodeploy.factories.weight_source import WeightSource
+    from autodeploy.llmapi.adapter_files import AdapterFiles
+    from autodeploy.ops.lora import Adapter
 
 _MAX_REMEMBERED_IDS = 4096
-
-
-@dataclass
-class _CachedAdapter:
-    """An adapter, with the state of its files when it was read."""
-
-    folder: Path
-    file_stamps: list[tuple[int, int]]
-    adapter: Adapter
 
 
 class LoraManager:
@@ -46,7 +37,7 @@ class LoraManager:
         self.named: dict[str, LoRARequest] = {}
         self._paths_by_id: LRUCache[int, str] = LRUCache(_MAX_REMEMBERED_IDS)
         max_bytes = int(config.max_cpu_gb * 1e9) if config else 0
-        self._cache: LRUCache[str, _CachedAdapter] = LRUCache(max_bytes, partial(_cache_size, max_bytes))  # By path.
+        self._cache: LRUCache[str, AdapterFiles] = LRUCache(max_bytes, partial(_cache_size, max_bytes))  # By path.
         self._lock = threading.Lock()  # For those three. A look-up changes an LRU cache too.
         self._read_lock = threading.Lock()  # One adapter is read at a time.
         if config:
@@ -107,7 +98,9 @@ class LoraManager:
         with self._read_lock:
             cached = self._get_if_fresh(path)  # Another thread may have read it meanwhile.
             if cached is None:
-                cached = _read_adapter(path, self._source, self._config.max_lora_rank)
+                from autodeploy.llmapi.adapter_files import read_adapter  # It imports PyTorch.
+
+                cached = read_adapter(path, self._source, self._config.max_lora_rank)
                 with self._lock:
                     self._cache[path] = cached
                     if len(self._cache) > self._config.max_cpu_loras:
@@ -123,47 +116,15 @@ class LoraManager:
                 return self.named[request.lora_name].path
             return self._paths_by_id.get(request.lora_int_id, "")
 
-    def _get_if_fresh(self, path: str) -> _CachedAdapter | None:
+    def _get_if_fresh(self, path: str) -> AdapterFiles | None:
         """Returns the cached adapter, unless its files have changed. It stays valid if they were deleted."""
         with self._lock:
             cached = self._cache.get(path)
-        if cached is None:
-            return None
-        file_stamps = _file_stamps(cached.folder)
-        if file_stamps and file_stamps != cached.file_stamps:
+        if cached is None or cached.have_changed():
             return None
         return cached
 
 
-def _cache_size(max_bytes: int, cached: _CachedAdapter) -> int:
+def _cache_size(max_bytes: int, cached: AdapterFiles) -> int:
     """Returns the bytes that an adapter counts for. One that is larger than the cache has all of it to itself."""
-    return min(lora.num_bytes(cached.adapter), max_bytes)
-
-
-@torch.no_grad()
-def _read_adapter(path: str, source: WeightSource, max_rank: int | None) -> _CachedAdapter:
-    folder = hub.fetch_files(path, lora.CONFIG, lora.WEIGHT_FILES).absolute()
-
-    def read_base(name: str) -> torch.Tensor:
-        source.check_unchanged()
-        return source.read_original(name)
-
-    file_stamps = _file_stamps(folder)
-    keys = AdapterKeys(source.factory, source.exported.names)
-    adapter = lora.read_adapter(folder, keys, source.lora_targets, read_base, source.quant_types)
-    if max_rank:
-        rank = max(len(change.down) for change in adapter.changes.values())
-        if rank > max_rank:
-            raise OptionError(f"The adapter {path!r} has rank {rank}. Raise lora_config.max_lora_rank, or unset it.")
-    return _CachedAdapter(folder, file_stamps, adapter)
-
-
-def _file_stamps(folder: Path) -> list[tuple[int, int]]:
-    """Returns the size and the time of the last change of each of an adapter's files."""
-    stamps = []
-    for name in (lora.CONFIG, *lora.WEIGHT_FILES):
-        file = folder / name
-        if file.exists():
-            status = file.stat()
-            stamps.append((status.st_size, status.st_ctime_ns))
-    return stamps
+    return min(cached.num_bytes, max_bytes)

@@ -1,5 +1,7 @@
 """The request API, over any executor."""
 
+from __future__ import annotations
+
 import asyncio
 import itertools
 import logging
@@ -12,9 +14,8 @@ from copy import copy
 from dataclasses import fields, replace
 from functools import partial
 from numbers import Number
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-import torch
 from tqdm.auto import tqdm
 
 from autodeploy.config.llm_args import LlmArgs
@@ -36,9 +37,11 @@ from autodeploy.inputs.embedding import EmbeddingParams, tokens_and_pool
 from autodeploy.inputs.processor import InputProcessor, Prompt
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.result import OutputQueue, RequestOutput
-from autodeploy.ops.lora import Adapter
-from autodeploy.ops.pooling import Pooling
 from autodeploy.utils.fork import OwningProcess
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from autodeploy.ops.lora import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -332,7 +335,7 @@ class TorchLLM:
         builder = self._builder
         if not builder.hidden_size:
             raise InvalidRequestError("This model cannot embed, because it has no single output head.")
-        pooling = params.applied_to(builder.pooling or Pooling(), builder.hidden_size)
+        pooling = params.applied_to(builder.pooling, builder.hidden_size)
         max_tokens, truncate = params.length_limit(builder.max_embedding_tokens)
         token_ids, pooling_state = tokens_and_pool(text, self.tokenizer, pooling, max_tokens, truncate)
         queue = OutputQueue()
@@ -412,6 +415,11 @@ class TorchLLM:
     def num_logits(self) -> int:
         """The length of an `embedding_bias`. A model may take more token ids than it has logits."""
         return self._builder.num_logits
+
+    @property
+    def only_embeds(self) -> bool:
+        """Whether the model is one that embeds and cannot generate."""
+        return bool(self._builder.pooling)
 
     @property
     def failure(self) -> BaseException | None:

@@ -1,17 +1,11 @@
 """One model's entry in the compile cache: what an earlier start has learnt about it, and the key that it is under."""
 
-import hashlib
 import json
 import logging
-import os
-import sys
-from abc import ABCMeta
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,25 +14,24 @@ import autodeploy
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import CheckpointError
-from autodeploy.factories import ModelFactory, hub
-from autodeploy.factories.model_source import CachedSource, ModelSource, stamp
+from autodeploy.factories import ModelFactory
+from autodeploy.factories.model_source import CachedSource, ModelSource
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import passes
+from autodeploy.loader.code_stamps import has_code_changed, source_files, stamp_code
 from autodeploy.quantization.quantized_weight import BITS
-from autodeploy.store.cache import KEY_LENGTH, CompileCache
+from autodeploy.store import hub
+from autodeploy.store.cache import CompileCache, key_of
 from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.store.folder import FORMAT, Folder
 from autodeploy.store.weights import StoredWeights, write_weights
+from autodeploy.utils.files import stamp
 from autodeploy.utils.packages import top_package
 
 logger = logging.getLogger(__name__)
 
 _ORIGINS = "origins.json"  # Where the entry's code and weights came from.
-# The packages that a cached model's code may come from. Remote code is in the checkpoint's folder, and so in the key.
-_LIBRARIES = {"torch", "transformers", "transformers_modules", "huggingface_hub", "accelerate", "kernels"}
-_LIBRARIES |= {"numpy", "typing_extensions", *sys.stdlib_module_names}
 _ORIGIN_FIELDS = {"_name_or_path", "transformers_version"}  # Of a config. They say where it came from.
-_MODEL_CODE = ("transformers.models.", "transformers_modules.", "torch.nn.modules.")
 
 
 class CompileCacheEntry:
@@ -53,6 +46,7 @@ class CompileCacheEntry:
         self._factory = factory
         self._cache = CompileCache(args.cache_dir, args.cache_max_gb * 1e9)
         self._key = cache_key(args, factory) if enabled and factory.is_cacheable else None
+        self._architecture: str | None = None
 
     def tokenizer_class(self) -> str | None:
         """Returns the name of the tokenizer's class in transformers, if an earlier start has stored it."""
@@ -60,6 +54,14 @@ class CompileCacheEntry:
             folder = self._open()
             if folder:
                 return folder.json(_ORIGINS)["tokenizer_class"]
+        return None
+
+    def code_stamps(self) -> dict[str, Any] | None:
+        """Returns what `stamp_code` gave for the cached model, or None if it is not cached."""
+        with suppress(CheckpointError):
+            folder = self._open()
+            if folder:
+                return folder.json(_ORIGINS)["code"]
         return None
 
     def load(self) -> CachedSource | None:
@@ -70,7 +72,7 @@ class CompileCacheEntry:
                 return None
             with folder.reading(_ORIGINS):
                 origins = folder.json(_ORIGINS)
-                if _has_code_changed(origins["code"]):
+                if has_code_changed(origins["code"]):
                     return None
                 checkpoint = Path(self._factory.model)
                 locations = {name: (checkpoint / file, key) for name, (file, key) in origins["places"].items()}
@@ -83,7 +85,7 @@ class CompileCacheEntry:
 
     def find_graph(self, source: ModelSource) -> ExportedGraph | None:
         """Returns the graph of any cached model that differs from this one only in the values of its weights."""
-        architecture = self._key and _architecture_key(self._args, source)
+        architecture = self._architecture_of(source)
         if not architecture:
             return None
         for entry in reversed(self._cache.entries()):
@@ -111,7 +113,7 @@ class CompileCacheEntry:
         if not self._key:
             return None
         model = weights.model_source.model
-        code = _stamp_code(model.module)
+        code = stamp_code(model.module)
         if code is None:
             return None
         quantized_at_load = [
@@ -131,13 +133,18 @@ class CompileCacheEntry:
 
         state_dict = model.module.state_dict()
         num_bytes = sum(state_dict[name].numel() * BITS[weights.quant_types[name]] // 8 for name in quantized_at_load)
-        manifest = manifest_of(weights, report) | {"architecture": _architecture_key(self._args, weights.model_source)}
+        manifest = manifest_of(weights, report) | {"architecture": self._architecture_of(weights.model_source)}
         self._cache.add(self._key, manifest, write, num_bytes)
         with suppress(CheckpointError):
             folder = self._open()
             if folder:
                 return StoredWeights(folder)
         return None
+
+    def _architecture_of(self, source: ModelSource) -> str | None:
+        if self._key and not self._architecture:
+            self._architecture = _architecture_key(self._args, source)
+        return self._architecture
 
     def _open(self) -> Folder | None:
         if not self._key:
@@ -182,7 +189,7 @@ def _architecture_key(args: LlmArgs, source: ModelSource) -> str | None:
     """Returns a hash of all that shapes the graph of a model that has been built. No weight's value does."""
     module: Any = source.model.module
     factory: Any = source.factory
-    code = _stamp_code(module)
+    code = stamp_code(module)
     if code is None:
         return None
     config = factory.config.to_dict()
@@ -204,7 +211,7 @@ def _hash(args: LlmArgs, factory: ModelFactory, further: dict[str, Any]) -> str 
     inputs = {
         "format": FORMAT,
         "libraries": [torch.__version__, version("transformers"), autodeploy.__version__],
-        "code": [stamp(path) for path in _source_files()],
+        "code": [stamp(path) for path in source_files()],
         "passes": [function.__name__ for function in passes.PASSES],
         "factory": type(factory).__name__,
         "on_gpu": args.device != "cpu" and torch.cuda.is_available(),
@@ -216,56 +223,4 @@ def _hash(args: LlmArgs, factory: ModelFactory, further: dict[str, Any]) -> str 
         "enable_lora": args.enable_lora,
         "transforms": args.transforms,
     }
-    try:
-        text = json.dumps(inputs | further, sort_keys=True)
-    except TypeError:
-        return None
-    return hashlib.sha256(text.encode()).hexdigest()[:KEY_LENGTH]
-
-
-def _source_files() -> list[Path]:
-    """Returns every Python file of this package, also behind its links. Any of them may shape a plan."""
-    files: list[Path] = []
-    for folder, _, names in os.walk(Path(autodeploy.__file__).parent, followlinks=True):
-        files += [Path(folder, name) for name in names if name.endswith(".py")]
-    return sorted(files)
-
-
-def _stamp_code(module: torch.nn.Module) -> dict[str, Any] | None:
-    """Returns the file and stamp of each Python module that defines the model.
-
-    It is None if any of that code is the user's, since that could call on any other.
-    """
-    names: set[str] = set()
-    for submodule in module.modules():
-        names.update(cls.__module__ for cls in type(submodule).__mro__ if cls is not object)
-    if not all(_is_library(name) for name in names) or _is_patched(names):
-        return None
-    files = {name: str(sys.modules[name].__file__) for name in sorted(names)}
-    return {name: (file, stamp(file)) for name, file in files.items()}
-
-
-def _has_code_changed(code: Mapping[str, Any]) -> bool:
-    """Returns whether the modules that `_stamp_code` listed have been patched in memory or edited on disk."""
-    return _is_patched(code) or any(stamp(file) != old_stamp for file, old_stamp in code.values())
-
-
-def _is_library(module_name: str) -> bool:
-    return top_package(module_name) in _LIBRARIES
-
-
-def _is_patched(module_names: Iterable[str]) -> bool:
-    """Returns whether a class or a function in these modules comes from elsewhere.
-
-    A module that is not imported yet has none.
-    """
-    members: list[Any] = []
-    for name in module_names:
-        if name in sys.modules and name.startswith(_MODEL_CODE):
-            members += vars(sys.modules[name]).values()
-    classes = [member for member in members if type(member) is type or type(member) is ABCMeta]
-    for cls in classes:
-        members += vars(cls).values()
-    defined_in = [cls.__module__ for cls in classes]
-    defined_in += [member.__globals__.get("__name__", "") for member in members if type(member) is FunctionType]
-    return any(name and not _is_library(name) for name in defined_in)
+    return key_of(inputs | further)

@@ -298,6 +298,7 @@ class GraphLoader:
             notes=(*memory.notes, *loaded.notes),
             budget=memory.budget,
             num_blocks=loaded.num_blocks,
+            wanted_seq_len=memory.seq_len,
             vocab_size=vocab_size,
             num_logits=plan.output.width,
             hidden_size=_hidden_size(plan, only_embeds=bool(weights.factory.pooling)),

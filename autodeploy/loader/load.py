@@ -107,17 +107,19 @@ def _load_one_model(
             if not is_removed:
                 cache = CompileCacheEntry(args, factory, enabled=False)
 
-    if source.origin == "capture" and loaded_model.source.exported.graph:
+    weights = loaded_model.source
+    assert weights
+    if source.origin == "capture" and weights.exported.graph:
         with report.stage("store"):
-            stored = cache.store(loaded_model.source, report)
-        # Saving an artifact then need not quantize again.
-        loaded_model = replace(loaded_model, source=replace(loaded_model.source, stored=stored))
+            stored = cache.store(weights, report)
+        weights = replace(weights, stored=stored)  # Saving an artifact then need not quantize again.
+        loaded_model = replace(loaded_model, source=weights)
     _check_pooling(loaded_model)
-    is_graph_stored = source.origin != "capture" or loaded_model.source.stored is not None
+    is_graph_stored = source.origin != "capture" or weights.stored is not None
     if packed.applies and is_graph_stored:
         with report.stage("store"):
             packed.store(loaded_model)
-    loaded_model.source.release()
+    weights.release()
     platform.release(collect_garbage=source.runs_module)
     return loaded_model
 
@@ -134,7 +136,7 @@ def _load_in_either_mode(
     platform = group_loader.platform
     tp_group = group_loader.tp_group
     fallback_reason = None
-    if source.known_graph and tp_group.size == 1:  # If it fails the model is traced, and workers cannot start over.
+    if source.known_graph:
         with suppress(NoGraphError):
             return GraphLoader(args, source, group_loader, packed, report).load(example)
     source.known_graph = None

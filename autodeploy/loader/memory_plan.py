@@ -60,7 +60,7 @@ def plan_memory(
     affordable_positions = max(0, free_bytes) // max(1, token_bytes + table_bytes_per_position)
     free_bytes -= table_bytes_per_position * min(seq_len, affordable_positions)
 
-    count_kv_blocks = partial(sizing.count_kv_blocks, platform, batch_size, seq_len, token_bytes)
+    count_kv_blocks = partial(sizing.count_kv_blocks, platform.cache, batch_size, seq_len, token_bytes)
     max_blocks = count_kv_blocks(free_bytes)
     longest_sequence = min(seq_len, max_blocks * block_size)
     longest_probe = max(len(token_ids) for token_ids in exported.graph.probe.token_ids)

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, OptionError
-from autodeploy.factories import ModelFactory, ModelFactoryRegistry, hub, model_kinds
+from autodeploy.factories import ModelFactory, ModelFactoryRegistry, model_kinds
 from autodeploy.factories.model_source import ArtifactSource, CheckpointSource, ModelSource
 from autodeploy.loader import sizing, speculation
 from autodeploy.loader.compile_cache import CompileCacheEntry
+from autodeploy.store import hub
 from autodeploy.utils.packages import top_package
 
 
@@ -52,7 +53,8 @@ def open_model(args: LlmArgs, factory: ModelFactory, cache: CompileCacheEntry) -
     if cached:
         return cached
     source = CheckpointSource(factory, _resolve_quantization(args, factory))
-    source.known_graph = cache.find_graph(source)
+    if args.tensor_parallel_size == 1:  # If that graph fails the model is traced, and workers cannot start over.
+        source.known_graph = cache.find_graph(source)
     return source
 
 

@@ -3,21 +3,32 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.errors import CheckpointError
-from autodeploy.factories.model_source import ModelSource, stamp
+from autodeploy.factories import ModelFactory
+from autodeploy.factories.model_source import ModelSource
 from autodeploy.loader.compile_cache import cache_key, manifest_of
 from autodeploy.platforms import Platform
 from autodeploy.store.cache import CompileCache
 from autodeploy.store.packed_weights import map_packed, write_packed
 from autodeploy.utils.dtypes import dtype_name
+from autodeploy.utils.files import stamp
+
+if TYPE_CHECKING:
+    from autodeploy.backends.cpu.library import Library
 
 logger = logging.getLogger(__name__)
 
 MIN_WEIGHTS = 20_000_000  # Fewer are packed in a moment.
+
+
+def packed_key(args: LlmArgs, factory: ModelFactory, library: "Library") -> str | None:
+    """Returns the key of the entry, or None if the model cannot be cached."""
+    return cache_key(args, factory, kernels=[library.name, stamp(library.path)])
 
 
 class PackedEntry:
@@ -39,7 +50,7 @@ class PackedEntry:
         self._cache_dtype = dtype_name(platform.cache_dtype)
         self._key = None
         if library and self.applies:
-            self._key = cache_key(args, source.factory, kernels=[library.name, stamp(library.path)])
+            self._key = packed_key(args, source.factory, library)
         if self._key and may_read and source.exported.graph:  # A new export may quantize differently.
             try:
                 self._open(self._key)
@@ -70,6 +81,7 @@ class PackedEntry:
         if num_bytes > 0.9 * self._cache.max_bytes:
             logger.info("The packed weights are not cached. With a larger cache_max_gb, later starts are faster.")
             return
+        assert loaded_model.source
         manifest = manifest_of(loaded_model.source, loaded_model.report)
         manifest |= {"packed_for": loaded_model.program.kernels, "kv_cache_dtype": self._cache_dtype}
         self._cache.add(self._key, manifest, partial(write_packed, matrices=matrices), num_bytes)

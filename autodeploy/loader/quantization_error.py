@@ -37,11 +37,13 @@ def measure(graph: ExportedGraph, program: Program, limits: Limits) -> dict[str,
         steps = iter(probe.make_steps(graph.probe, limits.block_size))
         expected, ids = _top_logprobs(graph.expected.get("float", graph.expected["served"]))
 
+    is_always_finite = graph.expected["served"].isfinite().all(0)  # A model may rule some tokens out by itself.
     rows: list[Tensor] = []
     top_tokens = []
     for step in steps:
-        logprobs = probe.logprobs(program.forward(step))
-        if logprobs.isnan().any():
+        logits = program.forward(step)
+        logprobs = probe.logprobs(logits)
+        if logprobs.isnan().any() or (logits.isneginf() & is_always_finite).any():
             raise DeploymentError("verification failed: with rounded activations, some logits are not finite")
         start = sum(map(len, rows))
         rows.append(logprobs.gather(1, ids[start : start + len(logprobs)]))

@@ -116,7 +116,7 @@ def _write_tokenizer(folder: Path, input_processor: ADInputProcessor, checkpoint
         return
     if not _is_from_transformers(tokenizer):
         raise OptionError(
-            f"An artifact holds no code, so it cannot hold a {type(tokenizer).__name__}. Build it with"
+            f"An artifact holds no code, so it cannot hold a {tokenizer.__class__.__name__}. Build it with"
             " skip_tokenizer_init=True, and name a tokenizer when you start from it."
         )
     tokenizer.save_pretrained(folder, save_jinja_files=False)
@@ -135,4 +135,4 @@ def _write_tokenizer(folder: Path, input_processor: ADInputProcessor, checkpoint
 
 
 def _is_from_transformers(instance: object) -> bool:
-    return top_package(type(instance).__module__) == "transformers"
+    return top_package(instance.__class__.__module__) == "transformers"

@@ -3,13 +3,19 @@
 Nothing here logs. A function that lowers a size returns a note about it, and the caller decides whether to log that.
 """
 
-import logging
+from __future__ import annotations
 
+import logging
+from typing import TYPE_CHECKING
+
+from autodeploy.config.engine_config import CacheConfig
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Note, size_text
 from autodeploy.engine.scheduler import Budget
 from autodeploy.errors import NotEnoughMemoryError, OptionError
-from autodeploy.platforms import Platform
+
+if TYPE_CHECKING:
+    from autodeploy.platforms import Platform
 
 DEFAULT_SEQ_LEN = 8192  # For a model that states no limit.
 # A row of logits is as large as the vocabulary, so a prompt that wants them all is scored this many rows at a time.
@@ -84,9 +90,8 @@ def step_budget(args: LlmArgs, platform: Platform, batch_size: int, seq_len: int
     return Budget(tokens, sequences, min(tokens, sequences + _PROMPT_LOGIT_ROWS))
 
 
-def count_kv_blocks(platform: Platform, batch_size: int, seq_len: int, bytes_per_token: int, free_bytes: int) -> int:
+def count_kv_blocks(cache: CacheConfig, batch_size: int, seq_len: int, bytes_per_token: int, free_bytes: int) -> int:
     """Returns as many blocks as the cache's share of memory holds, but no more than a full batch can use."""
-    cache = platform.cache
     block_bytes = max(1, bytes_per_token * cache.block_size)
     affordable = int(free_bytes * cache.memory_fraction) // block_bytes
     if affordable < 1:

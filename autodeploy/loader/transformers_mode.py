@@ -168,7 +168,7 @@ def _plan_memory(args: LlmArgs, platform: Platform, program: ModuleProgram, seq_
 
     batch_size, batch_notes = sizing.fit_batch_size(args, platform, bytes_per_state, 0, free_bytes)
     state_bytes = bytes_per_state * sizing.step_budget(args, platform, batch_size, seq_len).sequences
-    num_blocks = sizing.count_kv_blocks(platform, batch_size, seq_len, bytes_per_token, free_bytes - state_bytes)
+    num_blocks = sizing.count_kv_blocks(platform.cache, batch_size, seq_len, bytes_per_token, free_bytes - state_bytes)
     max_seq_len, length_notes = sizing.fit_seq_len(args, seq_len, num_blocks * platform.cache.block_size)
     budget = sizing.step_budget(args, platform, batch_size, max_seq_len)
     return _Sizes(max_seq_len, budget, num_blocks, bytes_per_token, state_bytes, batch_notes + length_notes)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-FEW_TOP = 20  # So many of the likeliest tokens cost little more than one.
+from autodeploy.core.sampling_settings import FEW_TOP
+
 _MASKED_AT_ONCE = 32  # Rows. A mask is spread out to the size of its logits.
 _SCORED_AT_ONCE = 2**22  # Logits. Scoring makes several copies of them.
 

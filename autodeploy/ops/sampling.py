@@ -1,21 +1,9 @@
 """Sampling: choosing a token from logits."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 _SORTED_AT_ONCE = 16  # Rows. A sort takes many times their own memory.
-
-
-class Settings(NamedTuple):
-    """One row of the `settings` tensor. The defaults are greedy."""
-
-    temperature: float = 0.0
-    top_k: float = 0  # 0 keeps all.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    uniform: float = 0.0  # The random draw, in [0, 1).
 
 
 def cut_offs(logits: Tensor, settings: Tensor) -> Tensor:

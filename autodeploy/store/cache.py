@@ -1,5 +1,7 @@
 """The compile cache: the folders under `cache_dir`. No failure of the cache stops a start."""
 
+import hashlib
+import json
 import logging
 import os
 import re
@@ -16,6 +18,15 @@ from autodeploy.store.folder import Folder, writing
 logger = logging.getLogger(__name__)
 
 KEY_LENGTH = 32
+
+
+def key_of(inputs: dict[str, Any]) -> str | None:
+    """Returns the key for all that shapes an entry, or None if some of that is no plain data."""
+    try:
+        text = json.dumps(inputs, sort_keys=True)
+    except TypeError:
+        return None
+    return hashlib.sha256(text.encode()).hexdigest()[:KEY_LENGTH]
 
 
 @dataclass
@@ -42,6 +53,10 @@ class CompileCache:
         self.path = Path(root).absolute() / "deployments"
         self.max_bytes = max_bytes
 
+    def has(self, key: str) -> bool:
+        """Returns whether there is an entry with this key."""
+        return os.path.exists(self.path / key)
+
     def open(self, key: str) -> Folder | None:
         """Returns the entry with this key, if there is one, and marks it as used.
 
@@ -49,7 +64,7 @@ class CompileCache:
             CheckpointError: Its manifest is damaged.
         """
         path = self.path / key
-        if not os.path.exists(path):
+        if not self.has(key):
             return None
         with suppress(OSError):
             os.utime(path)
@@ -83,7 +98,7 @@ class CompileCache:
         """Removes an entry, and returns whether it is gone."""
         with suppress(OSError):
             staging.remove(self.path / key)
-        return not os.path.exists(self.path / key)
+        return not self.has(key)
 
     def entries(self) -> list[Entry]:
         """Returns the entries, the least recently used first. Anything else in the folder is left alone."""

@@ -2,17 +2,19 @@
 
 import mmap
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-import torch
+import numpy
 from pydantic import BaseModel
 
 from autodeploy.core.packed_matrix import PackedMatrix
+from autodeploy.core.values import Values
 from autodeploy.store.folder import Folder
+from autodeploy.utils.lazy_torch import torch
+from autodeploy.utils.pages import in_huge_pages
 
 _INDEX_FILE = "packed.json"
-_DATA_FILE = "packed.bin"
+DATA_FILE = "packed.bin"
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 
@@ -37,12 +39,18 @@ def write_packed(folder: Path, matrices: Mapping[str, PackedMatrix]) -> None:
         for name, array in matrix.arrays.items():
             spans[name] = (size, size + array.nbytes)
             padding = _ALIGNMENT - array.nbytes % _ALIGNMENT
-            pieces += [array.view(-1).view(torch.uint8).numpy().data, memoryview(bytes(padding))]
+            pieces += [_bytes_of(array), memoryview(bytes(padding))]
             size += array.nbytes + padding
         records[key] = _MatrixRecord(sizes=matrix.sizes, arrays=spans)
-    _write_in_huge_pages(folder / _DATA_FILE, pieces)
-    index = _Index(stamp=_stamp(folder / _DATA_FILE), matrices=records)
+    _write_in_huge_pages(folder / DATA_FILE, pieces)
+    index = _Index(stamp=_stamp(folder / DATA_FILE), matrices=records)
     (folder / _INDEX_FILE).write_text(index.model_dump_json())
+
+
+def _bytes_of(values: Values) -> memoryview:
+    if not isinstance(values, numpy.ndarray):
+        values = values.view(-1).view(torch.uint8).numpy()
+    return values.data
 
 
 def _write_in_huge_pages(path: Path, pieces: list[memoryview]) -> None:
@@ -72,18 +80,16 @@ def map_packed(folder: Folder) -> dict[str, PackedMatrix]:
     """
     with folder.reading(_INDEX_FILE):
         index = _Index.model_validate(folder.json(_INDEX_FILE))
-    path = folder.path / _DATA_FILE
-    with folder.reading(_DATA_FILE):
+    path = folder.path / DATA_FILE
+    with folder.reading(DATA_FILE):
         if _stamp(path) != index.stamp:
-            folder.checked(_DATA_FILE)
+            folder.checked(DATA_FILE)
         with open(path, "rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # Not every system has huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    data = torch.frombuffer(mapping, dtype=torch.uint8)
+    data = numpy.frombuffer(in_huge_pages(mapping), numpy.uint8)
     matrices = {}
     for key, record in index.matrices.items():
-        arrays = {name: data[start:stop] for name, (start, stop) in record.arrays.items()}
+        arrays: dict[str, Values] = {name: data[start:stop] for name, (start, stop) in record.arrays.items()}
         matrices[key] = PackedMatrix(record.sizes, arrays)
     return matrices
 

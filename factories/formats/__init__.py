@@ -12,11 +12,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from autodeploy.errors import CheckpointError
-from autodeploy.factories import hub
 from autodeploy.factories.formats.compressed import CompressedTensors, Fp8
 from autodeploy.factories.formats.gptq import Awq, Gptq
 from autodeploy.factories.formats.layer import QuantFormat, QuantizedLayer
 from autodeploy.factories.tensor_index import StoredTensor
+from autodeploy.store import hub
 
 FORMATS: dict[str, type[QuantFormat]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
 # A layer with one of these is quantized, or is meant to be.

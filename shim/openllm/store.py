@@ -14,8 +14,9 @@ from urllib.parse import quote
 
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, describe
-from autodeploy.factories import hub, lora
+from autodeploy.factories import lora
 from autodeploy.factories.model_source import stamp
+from autodeploy.store import hub
 from autodeploy.store.cache import CompileCache
 from autodeploy.store.folder import is_stored
 

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from autodeploy import OptionError, RequestError, SamplingParams
-from autodeploy.ops.sampling import Settings, token_weights
+from autodeploy.core.sampling_settings import Settings
+from autodeploy.ops.sampling import token_weights
 from tests.support import tiny
 from tests.support.tiny import EOS, VOCAB, generate
 

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from autodeploy import LLM, CheckpointError, DeploymentError, LlmArgs, OptionError
-from autodeploy.factories import hub
+from autodeploy.store import hub
 from tests.support import tiny
 
 

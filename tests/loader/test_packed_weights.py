@@ -8,6 +8,7 @@ import torch
 
 from autodeploy import LLM, CheckpointError
 from autodeploy.backends.cpu.weights import CpuWeights
+from autodeploy.executor import startup
 from autodeploy.loader import packed_entry
 from autodeploy.store import packed_weights
 from tests.support import tiny
@@ -23,6 +24,7 @@ def start(tmp_path, monkeypatch):
     """Starts a model, and returns its report, its answer and the number of matrices of weights that it packed."""
     monkeypatch.setattr(packed_entry, "MIN_WEIGHTS", 0)
     monkeypatch.setattr(packed_weights, "_HUGE_PAGE", 1000)
+    monkeypatch.setattr(startup, "_may_have_snapshot", lambda args: False)
     packed = []
 
     def pack(weights, node, use, real=CpuWeights._pack):

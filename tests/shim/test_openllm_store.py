@@ -6,8 +6,8 @@ from fnmatch import fnmatch
 import pytest
 
 from autodeploy import CheckpointError
-from autodeploy.factories import hub
 from autodeploy.shim.openllm import LLM
+from autodeploy.store import hub
 from tests.support import adapters
 
 OLD = "a" * 40

@@ -78,7 +78,7 @@ def test_it_takes_other_kernels_sizes_modes_and_adapters(
     no_capture()
     with LLM(built[0]) as llm:
         assert answer(llm) == built[1]
-    monkeypatch.setenv(select.VARIABLE, "baseline")
+    monkeypatch.setenv(select.KERNELS_VARIABLE, "baseline")
     request = LoRARequest("a", 1, adapters.save(tmp_path, checkpoint, use_dora=True))
     params = SamplingParams(max_tokens=4, logprobs=2)
     with LLM(built[0], enable_lora=True, max_seq_len=20) as llm:

@@ -5,6 +5,8 @@ import struct
 import subprocess
 from pathlib import Path
 
+import torch
+
 from autodeploy.backends.cpu import build
 from autodeploy.backends.cpu.library import Library, ffi
 
@@ -26,6 +28,7 @@ class EmulatedNeon(Library):
 
     def pointer(self, tensor):
         if tensor is not None:
+            tensor = torch.as_tensor(tensor)
             size = max(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             storage = tensor.untyped_storage()
             stop = min(tensor.data_ptr() + size * tensor.itemsize, storage.data_ptr() + storage.nbytes())

@@ -79,7 +79,7 @@ class Named(Case):
             on_logit_rows = node["x"].op == "select_rows"
             node.args |= {"adapters": Node("adapters", (), index=index), "batch": BATCH, "on_logit_rows": on_logit_rows}
         quant_types = {name: x.kind for name, x in self.weights.items() if isinstance(x, QuantizedWeight)}
-        limits = Limits(320, 8, 320, 320, 64, 32, torch.float32, threads, adapters)
+        limits = Limits(320, 8, 320, 320, 64, 32, torch.float32, threads, max_adapters=adapters)
         return make(plan, Constants(self.tensors, self.weights.__getitem__, quant_types=quant_types), limits)
 
 

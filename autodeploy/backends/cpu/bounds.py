@@ -5,14 +5,14 @@ from array import array
 
 import numpy
 
-from autodeploy.backends.program import Limits
+from autodeploy.backends.program import StepLimits
 from autodeploy.core.step_input import StepInput
 
 _FEW = 48  # Up to so many, Python is quicker than a call of NumPy.
 
 
 def check_step(
-    step: StepInput, token_ids: "array[int]", limits: Limits, vocab_size: int, embedding_width: int | None
+    step: StepInput, token_ids: "array[int]", limits: StepLimits, vocab_size: int, embedding_width: int | None
 ) -> None:
     """Checks that no index of a step is out of bounds.
 
@@ -48,7 +48,7 @@ def check_step(
             raise ValueError(f"A step's embeddings must have the shape {shape}, and belong to its tokens.")
 
 
-def _has_whole_sequences(step: StepInput, limits: Limits) -> bool:
+def _has_whole_sequences(step: StepInput, limits: StepLimits) -> bool:
     """Whether the sequences divide the step's tokens among them, and each has blocks for its whole context."""
     lengths = step.context_lengths
     start = step.query_starts[0]

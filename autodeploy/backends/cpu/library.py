@@ -1,16 +1,21 @@
 """Loads one build of the kernels, and calls it."""
 
+import ctypes
 import logging
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy
 from cffi import FFI
-from torch import Tensor
 
 from autodeploy.backends.cpu.build import SOURCES, kernel_sets
+from autodeploy.core.values import Values
 
 logger = logging.getLogger(__name__)
+
+KERNELS_VARIABLE = "AUTODEPLOY_CPU_KERNELS"  # Names the build to use.
 
 ffi: Any = FFI()
 ffi.cdef((SOURCES / "program.h").read_text())
@@ -38,11 +43,13 @@ class Library:
         """The value of a constant of program.h, by its name in either case."""
         return getattr(self.c, name.upper())
 
-    def pointer(self, tensor: Tensor | None) -> Any:
-        """A C pointer to the tensor's data, or a null pointer for None. The caller keeps the tensor alive."""
-        if tensor is None:
+    def pointer(self, values: Values | None) -> Any:
+        """A C pointer to the data of a tensor or an array, or a null pointer for None. The caller keeps that alive."""
+        if values is None:
             return ffi.NULL
-        return ffi.cast("void *", tensor.data_ptr())
+        if isinstance(values, numpy.ndarray):
+            return ffi.cast("void *", values.ctypes.data)
+        return ffi.cast("void *", values.data_ptr())
 
     def replay(self, instructions: Any, batch: Any, workspace: Any, seconds: Any = ffi.NULL) -> None:
         """Runs instructions on one step, with the arguments of `ad_replay`. Other Python threads run meanwhile."""
@@ -52,6 +59,7 @@ class Library:
 @cache
 def usable_libraries() -> dict[str, Library]:
     """The builds that were installed and that this CPU can run, widest instruction set first."""
+    _load_openmp()
     baseline = _load("baseline")
     if baseline is None:
         return {}
@@ -67,6 +75,14 @@ def usable_libraries() -> dict[str, Library]:
         if library is not None:
             libraries[name] = library
     return libraries
+
+
+def _load_openmp() -> None:
+    """Loads PyTorch's own OpenMP runtime, if it has one. The kernels then share it, whichever of them comes first."""
+    spec = find_spec("torch")
+    assert spec
+    for path in Path(str(spec.origin)).parent.glob("lib/libgomp.so*"):
+        ctypes.CDLL(str(path))
 
 
 def _load(name: str) -> Library | None:

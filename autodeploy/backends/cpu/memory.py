@@ -1,8 +1,6 @@
 """Memory for the kernels, and the layouts that they read."""
 
 import math
-import mmap
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from autodeploy.backends.program import Limits, aligned
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
 from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
+from autodeploy.utils.pages import zeroed_pages
 
 _MAPPING_BYTES = 256 << 20
 _PACKED_AT_ONCE = 1 << 22  # Codes. They stay in a CPU's cache.
@@ -32,10 +31,7 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if size >= len(self._free):
             num_bytes = max(aligned(size + 1, 64), _MAPPING_BYTES)
-            block = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with suppress(AttributeError, OSError):  # Not every system has huge pages.
-                block.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(block, dtype=torch.uint8)
+            self._free = torch.frombuffer(zeroed_pages(num_bytes), dtype=torch.uint8)
             self.blocks.append(self._free)
         taken = self._free[:size]
         self._free = self._free[aligned(size, 64) :]

@@ -2,10 +2,9 @@
 
 import itertools
 import time
-from array import array
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,18 +12,17 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.cpu.bounds import check_step
 from autodeploy.backends.cpu.buffers import allocate_buffers
-from autodeploy.backends.cpu.library import Library, ffi
+from autodeploy.backends.cpu.library import Fields, Library, ffi
 from autodeploy.backends.cpu.lora import LoraTables
 from autodeploy.backends.cpu.lowering import Lowering, has_kernel
 from autodeploy.backends.cpu.memory import Arena, allocate_caches
+from autodeploy.backends.cpu.native_step import NativeStep
 from autodeploy.backends.cpu.operands import check_operands
 from autodeploy.backends.cpu.sampler import CpuSampler
 from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
-from autodeploy.backends.cpu.thread_count import WINDOW_SECONDS, ThreadCount
 from autodeploy.backends.cpu.weights import CpuWeights
-from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest, fill_in_sampled
+from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest
 from autodeploy.backends.pytorch import count_pytorch_ops, input_value, last_uses
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.collective import COLLECTIVES, Communicator
@@ -45,6 +43,7 @@ class _Segment:
 
     nodes: list[Node]
     instructions: Any = None
+    fields: list[Fields] = field(default_factory=list)  # What the instructions were made from.
 
 
 class CpuProgram(Program):
@@ -90,7 +89,8 @@ class CpuProgram(Program):
         self.embedding_width = next((node.width for node in nodes if node.op == "overlay"), None)
 
         self.arena = Arena()
-        self.caches = allocate_caches(Arena(), plan.caches, limits)
+        self.cache_arena = Arena()
+        self.caches = allocate_caches(self.cache_arena, plan.caches, limits)
         self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
         shm = None
         if isinstance(communicator, ShmCommunicator):
@@ -108,9 +108,16 @@ class CpuProgram(Program):
         to_run = [node for node in nodes if not self._is_in_place(node)]
         self.segments = self._lower(to_run, native, lowering)
         self._allocate_workspace(lowering.scratch_per_token * limits.max_tokens + lowering.scratch_per_step)
+        arrays = {name: tensor.numpy().data for name, tensor in self.indices.items()}
+        self._step = NativeStep(
+            arrays, self.batch_fields, self.workspace_fields, limits, self.vocab_size, self.embedding_width
+        )
+        self.batch = self._step.batch
+        self.workspace = self._step.workspace
         self._may_round_inputs = may_round_inputs
         self._integer_weights = self._find_integer_weights()
         self._terms = _ROUNDED_TERMS
+        self.serves_as_lowered = may_round_inputs or not self._integer_weights  # Otherwise `terms` is changed first.
 
         pytorch_nodes = [node for node in to_run if node not in native]
         self.last_used = last_uses(pytorch_nodes)
@@ -142,8 +149,8 @@ class CpuProgram(Program):
         for is_native, group in itertools.groupby(nodes, native.__contains__):
             segment = _Segment(list(group))
             if is_native:
-                instructions = [lowering.lower(node, node in self.on_logit_rows) for node in segment.nodes]
-                segment.instructions = ffi.new("Instruction[]", instructions)
+                segment.fields = [lowering.lower(node, node in self.on_logit_rows) for node in segment.nodes]
+                segment.instructions = ffi.new("Instruction[]", segment.fields)
             segments.append(segment)
         return segments
 
@@ -159,15 +166,14 @@ class CpuProgram(Program):
         return weights
 
     def _allocate_step(self, axes: int) -> None:
-        """Allocates the arrays that each step is copied into, and the C `Batch` that points at them."""
+        """Allocates the arrays that each step is copied into, which the C `Batch` points at."""
         limits = self.limits
         pointer = self.library.pointer
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
         sizes["block_table"] = limits.max_sequences * limits.blocks_per_sequence
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
-        self.arrays = {name: tensor.numpy().data for name, tensor in self.indices.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
-        self.batch = ffi.new("Batch *", {name: pointer(self.indices[name]) for name in in_header})
+        self.batch_fields = {name: pointer(self.indices[name]) for name in in_header}
 
     def _allocate_workspace(self, shared_floats: int) -> None:
         """Allocates the kernels' scratch: a part that the threads share, and a part for each."""
@@ -175,21 +181,13 @@ class CpuProgram(Program):
         own_floats = max(self.library.c.OWN_FLOATS, aligned(self.output.width))
         shared = self.arena.take((max(1 << 21, shared_floats),))
         own = self.arena.take((threads, own_floats))
-        fields = {
+        self.workspace_fields = {
             "shared": self.library.pointer(shared),
             "own": self.library.pointer(own),
             "shared_floats": len(shared),
             "own_floats": own_floats,
             "threads": threads,
         }
-        self.workspace = ffi.new("Workspace *", fields)
-        self._thread_count = ThreadCount(threads)
-
-    def _adjust_threads(self) -> None:
-        workspace = self.workspace
-        times = (workspace.wall_seconds, workspace.cpu_seconds, workspace.wait_seconds)
-        workspace.threads = self._thread_count.update(*times)
-        workspace.wall_seconds = workspace.cpu_seconds = workspace.wait_seconds = 0
 
     def forward(
         self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
@@ -205,22 +203,9 @@ class CpuProgram(Program):
         self.lora.set(slot, adapter)
 
     def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
-        """Copies the step into the arrays and checks it. A step that is too large or malformed fails here, not in C."""
-        for name, staged in self.arrays.items():
-            values = getattr(step, name)
-            staged[: len(values)] = values
+        """Gives the kernels the step, with its adapters and the embeddings of its images."""
+        self._step.stage(step, sampled)
         batch = self.batch
-        count = len(step.token_ids)
-        token_ids = step.token_ids
-        if sampled is not None:
-            self.indices["token_ids"][:count] = fill_in_sampled(self.indices["token_ids"][:count], sampled)
-            token_ids = array("i", self.arrays["token_ids"][:count].tobytes())
-        check_step(step, token_ids, self.limits, self.vocab_size, self.embedding_width)
-        batch.num_tokens = count
-        batch.num_sequences = len(step.context_lengths)
-        batch.num_logit_rows = len(step.logit_rows)
-        batch.num_embeddings = len(step.embedding_rows)
-        batch.num_horizons = len(step.horizons)
         if self.limits.max_adapters:
             projections = self.lora.projections
             data = self.library.pointer(projections if any(step.adapter_slots) else None)
@@ -239,8 +224,6 @@ class CpuProgram(Program):
     ) -> Tensor:
         """Runs one step. With `seconds`, each op's time is added to it."""
         self._stage(step, sampled)
-        if self.workspace.wall_seconds > WINDOW_SECONDS:
-            self._adjust_threads()
         terms = _ROUNDED_TERMS if self._may_round_inputs and not exact else _EXACT_TERMS
         if terms != self._terms:
             self._terms = terms

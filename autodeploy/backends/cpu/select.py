@@ -7,19 +7,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from autodeploy.backends.cpu.library import Library, usable_libraries
+from autodeploy.backends.cpu.library import KERNELS_VARIABLE, Library, usable_libraries
 from autodeploy.backends.cpu.program import CpuProgram
 from autodeploy.backends.program import Limits
+from autodeploy.core.sampling_settings import Settings
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import OptionError
 from autodeploy.ops.constants import Constants
-from autodeploy.ops.sampling import Settings
 from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
 from autodeploy.quantization.quantize import quantized
 
 logger = logging.getLogger(__name__)
-
-VARIABLE = "AUTODEPLOY_CPU_KERNELS"
 
 
 def select_library() -> Library | None:
@@ -29,9 +27,10 @@ def select_library() -> Library | None:
         OptionError: The variable names a build that cannot run here.
     """
     libraries = usable_libraries()
-    wanted = os.environ.get(VARIABLE)
+    wanted = os.environ.get(KERNELS_VARIABLE)
     if wanted and wanted not in libraries:
-        raise OptionError(f"{VARIABLE}={wanted!r} cannot run here. Usable: {', '.join(libraries) or 'none'}.")
+        usable = ", ".join(libraries) or "none"
+        raise OptionError(f"{KERNELS_VARIABLE}={wanted!r} cannot run here. Usable: {usable}.")
     candidates = [wanted, "baseline"] if wanted else list(libraries)
     for name in candidates:
         if agrees(libraries[name], libraries["baseline"]):

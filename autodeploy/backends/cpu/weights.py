@@ -10,6 +10,7 @@ from autodeploy.backends.cpu.library import Fields, Library
 from autodeploy.backends.cpu.memory import Arena, in_panels, pack_floats, pack_int16, pack_quantized
 from autodeploy.backends.program import aligned
 from autodeploy.core.packed_matrix import PackedMatrix
+from autodeploy.core.values import Values
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Node, in_order, map_nodes
 from autodeploy.quantization.quantized_weight import QuantizedWeight
@@ -29,6 +30,7 @@ class CpuWeights:
         """With `use_int16`, bfloat16 matrices are held as the PACKED type wherever that is smaller."""
         self.arena = Arena()
         self.matrices: dict[str, PackedMatrix] = {}  # Those that depend on the weights alone, by `_matrix_key`.
+        self.other_constants: list[Values] = []  # Vectors, and tables of positions.
         self.has_int16 = False  # Whether any matrix is held so.
         self.mapped_bytes = 0  # Of the matrices that came packed, and so are not in the arena.
         self._library = library
@@ -68,6 +70,8 @@ class CpuWeights:
             matrix = self._pack(node, use)
         if key:
             self.matrices[key] = matrix
+        else:
+            self.other_constants += matrix.arrays.values()
         self.has_int16 |= matrix.sizes["type"] == self._library.c.PACKED
         pointers = {name: self._library.pointer(array) for name, array in matrix.arrays.items()}
         self._fields[node, use] = matrix.sizes | pointers
@@ -83,7 +87,9 @@ class CpuWeights:
         return self._float_matrix(data, *data.shape)
 
     def _hold(self, tensor: Tensor, dtype: torch.dtype) -> Any:
-        return self._library.pointer(self.arena.copy(tensor, dtype))
+        held = self.arena.copy(tensor, dtype)
+        self.other_constants.append(held)
+        return self._library.pointer(held)
 
     def _read_floats(self, node: Node) -> Tensor:
         """A constant in its stored type if the kernels read that type, and otherwise in float32."""
@@ -126,7 +132,7 @@ class CpuWeights:
             "terms": int(quantized.kind != "fp8"),
             "has_zeros": int(blocks.zeros is not None),
         }
-        arrays = {"data": data}
+        arrays: dict[str, Values] = {"data": data}
         if order is not None:
             arrays["order"] = self.arena.copy(order, torch.int32)
         if blocks.input_scales is not None:

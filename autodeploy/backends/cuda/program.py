@@ -23,11 +23,12 @@ from autodeploy.backends.cuda.registry import candidates
 from autodeploy.backends.cuda.staging import StagingBuffer
 from autodeploy.backends.program import Limits, LogitKernels, Observer, coarsest, fill_in_sampled
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
+from autodeploy.core.sampling_settings import Settings
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
-from autodeploy.ops.sampling import Settings, as_drawn_from
+from autodeploy.ops.sampling import as_drawn_from
 from autodeploy.ops.state import Batch
 from autodeploy.plan import Node, Plan, in_order
 from autodeploy.quantization.quantized_weight import QuantizedWeight

@@ -1,11 +1,18 @@
 """Runs the vision encoder a tile at a time, and caches its features."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from cachetools import LRUCache
-from torch import Tensor
 
 from autodeploy.engine.multimodal.inputs import Tile
 from autodeploy.errors import RequestError
-from autodeploy.factories.vision import Encode
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from autodeploy.factories.vision import Encode
 
 CACHE_BYTES = 256 * 2**20  # Open requests keep their own features besides.
 

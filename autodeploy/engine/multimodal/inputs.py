@@ -1,16 +1,21 @@
 """A request's images as the engine takes them: what to encode, and what it means for each token."""
 
+from __future__ import annotations
+
 import hashlib
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from itertools import pairwise
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import InvalidRequestError
-from autodeploy.factories.vision import Vision
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from autodeploy.factories.vision import Vision
 
 
 @dataclass(eq=False)

@@ -1,12 +1,17 @@
 """How a loaded model takes images, or why it takes none."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from autodeploy.engine.multimodal.inputs import MultimodalInputs, build_graph_inputs
 from autodeploy.errors import InvalidRequestError, describe
-from autodeploy.factories.vision import Vision
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from autodeploy.factories.vision import Vision
 
 
 @dataclass(frozen=True)

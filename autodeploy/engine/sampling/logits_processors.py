@@ -1,10 +1,11 @@
 """What requests do to their logits before a token is sampled. Each kind of edit takes all of a step's rows at once."""
 
+from __future__ import annotations
+
 from array import array
+from typing import TYPE_CHECKING
 
 import numpy
-import torch
-from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.config.sampling_params import as_list
@@ -12,6 +13,10 @@ from autodeploy.engine.ngrams import NGrams
 from autodeploy.engine.sampling.penalties import Penalties
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.errors import as_request_error
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The sequences that have failed in a step, each with its error.
 Failures = dict[SequenceState, Exception]
@@ -41,7 +46,7 @@ class LogitsProcessors:
             self._with_custom_processors.add(sequence)
         if request.bias is not None:
             self._biases[sequence] = self._program.upload(request.bias)
-        if params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty:
+        if request.has_penalties:
             self._penalties.add(sequence)
         if params.min_tokens or params.no_repeat_ngram_size or request.bad_words:
             self._bans[sequence] = _BannedTokens(sequence)
@@ -125,7 +130,7 @@ class _BannedTokens:
         self._bad_words = request.bad_words
         self._num_seen_tokens = len(request.prompt)
 
-    def add_to(self, banned: "array[int]") -> None:
+    def add_to(self, banned: array[int]) -> None:
         """Appends the tokens that are banned now."""
         token_ids = self._token_ids
         ngrams = self._answer_ngrams

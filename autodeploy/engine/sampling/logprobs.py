@@ -1,16 +1,21 @@
 """The logprobs that a step's requests ask for: computed together on the device, and read together on the host."""
 
+from __future__ import annotations
+
 from array import array
 from collections import defaultdict
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 import numpy
-from torch import Tensor
 
 from autodeploy.backends.program import Program
 from autodeploy.core.outputs import Logprob, TokenLogprobs, logprobs_from
+from autodeploy.core.sampling_settings import FEW_TOP
 from autodeploy.core.step_input import resolve_future_tokens
-from autodeploy.ops.logits import FEW_TOP
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # A request for the logprobs of one position. It is a plain tuple, because a step makes one for each row:
 #   the row of logits,

@@ -1,14 +1,20 @@
 """The repetition, presence and frequency penalties, from token counts that stay on the device."""
 
+from __future__ import annotations
+
 from array import array
 from collections import Counter
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy
-import torch
-from torch import Tensor
 
 from autodeploy.backends.program import Program, aligned
 from autodeploy.engine.sequence_state import SequenceState
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class TokenCounts:
@@ -25,7 +31,7 @@ class TokenCounts:
         self.entries: dict[int, int] = {}  # Where each token is in `counts`, and in the slot.
         self.counts: list[int] = []
 
-    def count_all(self, num_logits: int, changes: "array[int]") -> None:
+    def count_all(self, num_logits: int, changes: array[int]) -> None:
         """Counts the whole sequence anew, and appends (slot, entry, token, count) to `changes` for each token."""
         counts = dict.fromkeys(self.token_ids[: self.num_ignored], 0) | Counter(self.token_ids[self.num_ignored :])
         if max(counts) >= num_logits:  # A prompt may hold tokens that have no logit.
@@ -42,10 +48,13 @@ class Penalties:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.token_counts: dict[SequenceState, TokenCounts] = {}
-        # [slot, entry, (token, count)], as `ops.logits.penalize` reads it.
-        self._device_counts = torch.empty(0, 0, 2, dtype=torch.int32, device=program.device)
         self._free_slots: list[int] = []
         self._num_slots = 0
+
+    @cached_property
+    def _device_counts(self) -> Tensor:
+        """[slot, entry, (token, count)], as `ops.logits.penalize` reads it. `_grow_table` replaces it."""
+        return torch.empty(0, 0, 2, dtype=torch.int32, device=self._program.device)
 
     def add(self, sequence: SequenceState) -> None:
         self.token_counts[sequence] = TokenCounts(sequence)
@@ -83,7 +92,7 @@ class Penalties:
         if rows:
             self._launch(logits, changes, rows, penalties)
 
-    def _launch(self, logits: Tensor, changes: "array[int]", rows: "array[int]", penalties: "array[float]") -> None:
+    def _launch(self, logits: Tensor, changes: array[int], rows: array[int], penalties: array[float]) -> None:
         program = self._program
         max_entries = max(rows[2::3])
         self._grow_table(max_entries)

@@ -3,26 +3,27 @@
 The number of ops does not grow with the batch: each kind of work takes all of its rows at once.
 """
 
+from __future__ import annotations
+
 from array import array
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from autodeploy.backends.program import Program
 from autodeploy.core.step_input import future_token_id, future_token_ids
 from autodeploy.engine.logit_rows import LogitRows
 from autodeploy.engine.sampling.logits_processors import Failures, LogitsProcessors
 from autodeploy.engine.sampling.logprobs import LogprobQuery, PendingLogprobs, compute_logprobs
-from autodeploy.engine.sampling_state import settings_table
+from autodeploy.engine.sampling_state import settings_array, settings_table
 from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.errors import RequestError
-from autodeploy.ops.sampling import as_drawn_from
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from autodeploy.engine.sampling.grammar_bitmask import GrammarBitmask
 
 _NO_TOKEN = -1  # What the sampling kernel gives for a row with no finite logit.
@@ -87,11 +88,14 @@ class Sampler:
         self._processed_top_counts: dict[SequenceState, int] = {}
         self._returning_logits: set[SequenceState] = set()
         self._constrained: set[SequenceState] = set()
+        self._needing_tensors: set[SequenceState] = set()
 
     def add(self, sequence: SequenceState) -> None:
         """Registers a sequence before its first step."""
         self._processors.add(sequence)
         params = sequence.request.params
+        if sequence.request.needs_tensors:
+            self._needing_tensors.add(sequence)
         if sequence.wants_logprobs:
             top_counts = self._raw_top_counts if params.logprobs_mode == "raw" else self._processed_top_counts
             top_counts[sequence] = params.logprobs or 0
@@ -110,6 +114,7 @@ class Sampler:
         self._processed_top_counts.pop(sequence, None)
         self._returning_logits.discard(sequence)
         self._constrained.discard(sequence)
+        self._needing_tensors.discard(sequence)
         if self.grammar_bitmask:
             self.grammar_bitmask.remove(sequence)
 
@@ -126,6 +131,9 @@ class Sampler:
             only: If given, other sequences are skipped too.
         """
         program = self.program
+        if program.gives_arrays and not self._needing_tensors:
+            return self._sample_array(logits, chunks, only)
+        logits = program.as_tensor(logits)
         output = SamplerOutput(program)
         with program.active():
             if self._constrained and self.grammar_bitmask:
@@ -147,13 +155,26 @@ class Sampler:
             output.wait = program.fence()
         return output
 
+    def _sample_array(
+        self, logits: Any, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None
+    ) -> SamplerOutput:
+        """Samples from a NumPy array, for sequences that need nothing else. It does without PyTorch."""
+        output = SamplerOutput(self.program)
+        rows, _ = self._select_rows(output, logits, chunks, only)
+        if len(rows) < len(logits):
+            logits = logits.take(rows, axis=0)
+        settings: Any = settings_array([sequence.sampling for sequence in output.sequences])
+        output.tokens = output.host_tokens = self.program.sample(logits, settings)
+        output.wait = self.program.fence()
+        return output
+
     def _select_rows(
         self,
         output: SamplerOutput,
         logits: Tensor,
         chunks: list[Chunk[SequenceState]],
         only: Container[SequenceState] | None,
-    ) -> tuple["array[int]", list[LogprobQuery]]:
+    ) -> tuple[array[int], list[LogprobQuery]]:
         """Fills `output.sequences`. Returns the row that each samples from, and the queries for prompt logprobs."""
         sequences = output.sequences
         rows = array("i")
@@ -174,7 +195,7 @@ class Sampler:
                 sequences.append(sequence)
         return rows, prompt_queries
 
-    def _process_logits(self, output: SamplerOutput, logits: Tensor, rows: "array[int]", keep_raw: bool) -> Tensor:
+    def _process_logits(self, output: SamplerOutput, logits: Tensor, rows: array[int], keep_raw: bool) -> Tensor:
         """Returns the rows to sample from, after processors and grammars. With `keep_raw`, `logits` stay unchanged."""
         constrained: dict[int, SequenceState] = {}
         if self._constrained:
@@ -207,6 +228,8 @@ class Sampler:
                 settings = settings[rows.tolist()]
             queries = [(row, token, count, receiver) for row, (_, token, count, receiver) in enumerate(queries)]
         if settings is not None:
+            from autodeploy.ops.sampling import as_drawn_from  # It imports PyTorch.
+
             settings = program.upload(settings)
             logits = as_drawn_from(logits, settings, program.logit_kernels.cut_offs(logits, settings), tokens)
         return compute_logprobs(program, logits, output.tokens, queries)
@@ -215,7 +238,7 @@ class Sampler:
         piece = self.program.download(logits.clone())  # On a CPU, a download is no copy.
         output.returned_logits.append((piece.unsqueeze(0), [sequence.context_logits]))
 
-    def _return_generation_logits(self, output: SamplerOutput, logits: Tensor, rows: "array[int]") -> None:
+    def _return_generation_logits(self, output: SamplerOutput, logits: Tensor, rows: array[int]) -> None:
         wanted_rows = array("i")
         receivers = []
         for row, sequence in zip(rows, output.sequences, strict=True):
@@ -226,7 +249,7 @@ class Sampler:
             pieces = self.program.download(self._gather(logits, wanted_rows))
             output.returned_logits.append((pieces, receivers))
 
-    def _gather(self, tensor: Tensor, rows: "array[int]") -> Tensor:
+    def _gather(self, tensor: Tensor, rows: array[int]) -> Tensor:
         return tensor.index_select(0, self.program.upload_table(rows, 1).view(-1))
 
 

@@ -1,9 +1,9 @@
 """Proposes draft tokens with a smaller model, which has a scheduler and a KV cache of its own."""
 
-from itertools import takewhile
-from typing import NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from itertools import takewhile
+from typing import TYPE_CHECKING, NamedTuple
 
 from autodeploy.core.step_input import StepInput, future_token_ids
 from autodeploy.engine.block_pool import BlockPool
@@ -13,6 +13,9 @@ from autodeploy.engine.scheduler import Scheduler
 from autodeploy.engine.sequence import Chunk, Sequence
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.spec_decode.runner import DraftRunner
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _INITIAL_ACCEPTANCE_RATE = 0.75
 _LEARNING_RATE = 0.08

@@ -1,16 +1,20 @@
 """Runs the steps of speculative decoding, in which a sequence has a few tokens, and measures what they cost."""
 
+from __future__ import annotations
+
 import time
 from array import array
 from dataclasses import replace
 from itertools import pairwise
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from autodeploy.core.step_costs import StepCosts
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.utils.lazy_torch import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _TIMED_ROWS = 8
 _NUM_TIMINGS = 6

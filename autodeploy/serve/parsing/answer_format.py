@@ -100,7 +100,7 @@ class AnswerFormat:
         self._response_template: ResponseTemplate | None = None  # Only if it is in use.
         self._schema_markers: Pattern | None = None  # Only if the response schema is in use.
         wants_response_template = str(tool_parser).lower() == RESPONSE_TEMPLATE
-        if hasattr(tokenizer, "get_response_parser") and tokenizer.response_template:
+        if getattr(tokenizer, "response_template", None) and hasattr(tokenizer, "get_response_parser"):
             declared = ResponseTemplate(tokenizer, self._added_tokens, self._reasoning, probe.pads_values())
             self._reasoning = declared.reasoning
             is_all_known = self._known_call_format and (self._reasoning or not declared.has_reasoning)

@@ -38,7 +38,7 @@ async def health_generate(request: Request, service: CurrentService) -> Response
 
 async def _generate_one_token(service: Service) -> None:
     generation = service.admit(0)
-    if service.llm.factory.pooling:  # It only embeds.
+    if service.llm.only_embeds:
         await service.run_in_thread(lambda: generation.submit_embedding([0]), is_slow=False)
     else:
         await service.run_in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)

@@ -137,9 +137,9 @@ def test_a_build_that_computes_wrongly_is_not_used(monkeypatch, caplog, tmp_path
 
 
 def test_the_environment_can_name_a_build(monkeypatch):
-    monkeypatch.setenv(select.VARIABLE, "baseline")
+    monkeypatch.setenv(select.KERNELS_VARIABLE, "baseline")
     assert select.select_library().name == "baseline"
-    monkeypatch.setenv(select.VARIABLE, "sse9")
+    monkeypatch.setenv(select.KERNELS_VARIABLE, "sse9")
     with pytest.raises(OptionError, match=r"sse9.*Usable"):
         select.select_library()
 

@@ -10,9 +10,9 @@ from autodeploy.backends.cuda.kernels import logits as kernels
 from autodeploy.backends.cuda.kernels import sampling as sampling_kernels
 from autodeploy.backends.cuda.self_test.sampler import choose_sampler
 from autodeploy.backends.program import LogitKernels
+from autodeploy.core.sampling_settings import Settings
 from autodeploy.ops import logits as defined
 from autodeploy.ops import sampling
-from autodeploy.ops.sampling import Settings
 from tests.support.gpu import machine_code
 from tests.support.gpu.fake_gpu import HAS_GPU, slow, some_gpu
 
@@ -137,7 +137,7 @@ def test_a_kernel_that_disagrees_at_start_gives_way_to_its_definition(width, is_
     program.logit_kernels = LogitKernels(*others)
     choose_sampler(program)
     chosen = [program.sample_kernel, *vars(program.logit_kernels).values()]
-    assert chosen == ([sampling.sample, *vars(LogitKernels()).values()] if is_faulty else own)
+    assert chosen == ([sampling.sample, *vars(LogitKernels.defined()).values()] if is_faulty else own)
     assert caplog.text.count("A plainer one takes its place") == 5 * is_faulty
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.self_test.selection import Candidate, first_agreeing
 from autodeploy.backends.program import LogitKernels
+from autodeploy.core.sampling_settings import Settings
 from autodeploy.ops import logits, sampling
-from autodeploy.ops.sampling import Settings
 
 _DISAGREES = "disagrees with its PyTorch definition"
 # For some of these the kernel finds the threshold in its registers, and for others it has to read the row again.
@@ -33,7 +33,7 @@ def choose_sampler(program: CudaProgram) -> None:
     rows = rows.to(program.device)
     settings = torch.tensor(_SETTINGS, device=program.device)
     own = program.logit_kernels
-    defined = LogitKernels()
+    defined = LogitKernels.defined()
     with program.gpu.active():
         samples_agree = partial(_samples_agree, rows, settings)
         program.sample_kernel = _choose("sampling", program.sample_kernel, sampling.sample, samples_agree)

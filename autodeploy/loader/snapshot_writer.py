@@ -1,0 +1,99 @@
+"""Stores the snapshot of a verified model, from which `snapshot_entry.py` starts it again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from autodeploy.backends.cpu.program import CpuProgram
+from autodeploy.backends.cpu.take_snapshot import can_take_snapshot, take_snapshot
+from autodeploy.config.llm_args import LlmArgs
+from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.factories import ModelFactory
+from autodeploy.inputs.tokenizer_facts import tokenizer_facts
+from autodeploy.loader.compile_cache import CompileCacheEntry, manifest_of
+from autodeploy.loader.packed_entry import packed_key
+from autodeploy.loader.snapshot_entry import (
+    RECORD,
+    RECORD_FILE,
+    TOKENIZER_FILE,
+    SnapshotEntry,
+    SnapshotRecord,
+    probe_checksum,
+)
+from autodeploy.store import hub
+from autodeploy.store.packed_weights import DATA_FILE, write_packed
+from autodeploy.utils.files import stamp
+
+
+def store_snapshot(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, tokenizer: Any) -> None:
+    """Stores a snapshot, if the model can have one and has none yet. Call it before the engine uses the program."""
+    if not entry.key or (entry.cache.has(entry.key) and not entry.is_outdated):
+        return
+    program = loaded_model.program
+    source = loaded_model.source
+    assert source
+    if not (isinstance(program, CpuProgram) and can_take_snapshot(program) and _only_generates_text(loaded_model)):
+        return
+    factory = source.factory
+    matrices_key = packed_key(args, factory, program.library)
+    if not (matrices_key and entry.cache.has(matrices_key)):
+        return
+    code = _code_stamps(args, factory, is_graph_stored=source.stored is not None)
+    facts = None if tokenizer is None else tokenizer_facts(tokenizer)
+    if code is None or (tokenizer is not None and not facts):
+        return
+    snapshot, constants = take_snapshot(program)
+
+    def write(folder: Path) -> None:
+        packed = entry.cache.open(matrices_key)
+        assert packed
+        config = loaded_model.config
+        record = SnapshotRecord(
+            program=snapshot,
+            kernels=program.kernels,
+            packed_key=matrices_key,
+            packed_checksum=packed.files[DATA_FILE].crc32,
+            code=code,
+            stamps={str(path): stamp(path) for path in hub.nested_weight_files(Path(factory.model))},
+            probe_checksum=probe_checksum(program, config, loaded_model.vocab_size, loaded_model.position_axes),
+            config=config,
+            report=loaded_model.report,
+            budget=loaded_model.budget,
+            num_blocks=loaded_model.num_blocks,
+            wanted_seq_len=loaded_model.wanted_seq_len,
+            state_bytes=sum(state.nbytes for state in program.states),
+            vocab_size=loaded_model.vocab_size,
+            num_logits=loaded_model.num_logits,
+            hidden_size=loaded_model.hidden_size,
+            position_axes=loaded_model.position_axes,
+            is_recurrent=loaded_model.is_recurrent,
+            window=loaded_model.window,
+            text_only_reason=str(loaded_model.multimodal.unsupported_reason),
+            draft_costs=loaded_model.draft_costs,
+            tokenizer=facts,
+            eos_token_ids=factory.get_eos_token_ids(),
+        )
+        (folder / RECORD_FILE).write_text(json.dumps(RECORD.dump_python(record)))
+        write_packed(folder, constants)
+        if facts:
+            tokenizer.backend_tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
+
+    manifest = manifest_of(source, loaded_model.report) | {"snapshot_for": program.kernels}
+    entry.cache.add(entry.key, manifest, write, sum(constant.nbytes for constant in constants.values()))
+
+
+def _only_generates_text(loaded_model: LoadedModel) -> bool:
+    """Whether the model needs nothing that a snapshot lacks: a vision encoder, pooling, or a batch fitted to memory."""
+    assert loaded_model.source
+    if loaded_model.source.exported.has_vision or loaded_model.pooling or loaded_model.is_two_way:
+        return False
+    return not (loaded_model.is_recurrent and loaded_model.notes)
+
+
+def _code_stamps(args: LlmArgs, factory: ModelFactory, is_graph_stored: bool) -> dict[str, Any] | None:
+    """Returns the stamps of the model's code, or None if its graph could not be cached. An artifact needs no code."""
+    if factory.is_artifact:
+        return {}
+    if not is_graph_stored:
+        return None
+    return CompileCacheEntry(args, factory).code_stamps()
