@@ -214,9 +214,12 @@ class Lowering:
 
     def attention(self, node: Node) -> Fields:
         cache = self._cache(node["cache"])
+        c = self._library.c
+        widens_int8 = cache["type"] == c.INT8 and self._weights.use_int16 and cache["key_dim"] % 2 == 0
         operands = {
             "query": self._rows(node["query"]),
             "cache": cache,
+            "in_int16": cache["type"] == c.INT16 or widens_int8,
             "sinks": self._weights.vector(node["sinks"]),
             "slopes": self._weights.vector(node["slopes"]),
             "scale": node["scale"],

@@ -69,7 +69,7 @@ class CpuProgram(Program):
             library: The build of the kernels.
             in_pytorch: Ops that run in PyTorch even though they have a kernel.
             communicator: Runs the collectives of a sharded plan. Those of a `ShmCommunicator` are kernels.
-            use_int16: Multiplies bfloat16 matrices as int16, and holds LoRA weights in float16.
+            use_int16: Multiplies bfloat16 matrices and an int8 KV cache as int16, and holds LoRA weights in float16.
             may_round_inputs: Lets matmuls with int4 or int8 weights round their inputs to 8 bits, unless a step is
                 `exact`.
 

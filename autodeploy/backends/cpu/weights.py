@@ -35,7 +35,7 @@ class CpuWeights:
         self.mapped_bytes = 0  # Of the matrices that came packed, and so are not in the arena.
         self._library = library
         self._constants = constants
-        self._use_int16 = use_int16
+        self.use_int16 = use_int16
         self._fields: dict[tuple[Node, str], Fields] = {}
 
     def vector(self, node: Node | None, dtype: torch.dtype = torch.float32) -> Any:
@@ -106,7 +106,7 @@ class CpuWeights:
         inputs = weight.shape[-1]
         padded_inputs = aligned(inputs, library.c.PACKED_BLOCK)
         is_smaller = 12 * padded_inputs + 32 < 16 * inputs  # In bits, with the padding and the scale.
-        if not (self._use_int16 and matrix.dtype == torch.bfloat16 and is_smaller):
+        if not (self.use_int16 and matrix.dtype == torch.bfloat16 and is_smaller):
             data = pack_floats(self.arena, matrix, library.panel_width, gated)
             return self._float_matrix(data, data.shape[-4] * library.panel_width, inputs)
         data = pack_int16(self.arena, matrix, library, gated)

@@ -52,7 +52,7 @@ def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind):
 
 
 @pytest.mark.parametrize("layout", ["int4, zeros, ragged", "int8"])
-def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
+def test_inputs_are_rounded_by_span_and_alike_in_any_batch(native, library, layout):
     case = Named(**LAYOUTS[layout])
     x = case.input(192)
     output = rows("linear", 40, x=x, weight=case.weight(40, 192))
@@ -61,17 +61,18 @@ def test_inputs_are_rounded_by_block_and_alike_in_any_batch(native, layout):
     chunked = run(programs[1], [1], [6], [4], [29], exact=False)
     assert whole.equal(chunked)
     inputs = run(case.program(PyTorchProgram, x), [40])
+    adds_pairs = layout == "int8" and library.name not in ("avx512vnni", "neondot", "neoni8mm")
     for group in inputs.split(case.layout["group"], dim=1):
-        for block in group.split(32, dim=1):
-            bounded = torch.cat([block, block[:, ::2] + block[:, 1::2]], 1) if layout == "int8" else block
+        for block in group.split(64 if layout == "int8" else 32, dim=1):
+            bounded = torch.cat([block, block[:, ::2] + block[:, 1::2]], 1) if adds_pairs else block
             step = bounded.abs().amax(1, keepdim=True) / 127
             block.copy_((block / step).round() * step)
     torch.testing.assert_close(whole, inputs @ case.weights["w0"].dequantize().T, atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("kind", ["int4", "int8"])
-def test_the_largest_codes_do_not_overflow(native, kind):
-    case = Named(kind=kind, group=32)
+@pytest.mark.parametrize(("kind", "group"), [("int4", 32), ("int8", 32), ("int8", 64)])
+def test_the_largest_codes_do_not_overflow(native, kind, group):
+    case = Named(kind=kind, group=group)
     bound = 8 if kind == "int4" else 128
     signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [1, 0]]).repeat(1, 32)
     inputs = torch.cat([signs.float(), torch.zeros(NUM_IDS - 4, 64)])
@@ -149,12 +150,14 @@ def test_packed_bits_depend_on_neither_batch_nor_threads(native):
     assert run(programs[0], [40]).equal(run(programs[1], [1], [6], [4], [29]))
 
 
+@pytest.mark.parametrize(("use_int16", "block_size"), [(False, 32), (True, 32), (True, 96)])
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_attention_on_an_int8_cache(native, name):
+def test_attention_on_an_int8_cache(native, name, use_int16, block_size):
     case = Case()
     steps = [[250, 1, 33], [30, 1, 1], [1, 2, 1]]
     # A value at the very middle of two codes may round either way.
-    assert_matches(native, case, ATTENTIONS[name](case), steps, 5e-3, cache_dtype=torch.int8)
+    make = partial(native, use_int16=use_int16)
+    assert_matches(make, case, ATTENTIONS[name](case), steps, 5e-3, cache_dtype=torch.int8, block_size=block_size)
 
 
 @pytest.mark.parametrize("block_size", [32, 96])
@@ -171,12 +174,14 @@ def test_attention_on_an_int16_cache(native, name, block_size):
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def test_integer_attention_gives_the_same_bits_in_any_batch(native):
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
+def test_integer_attention_gives_the_same_bits_in_any_batch(native, dtype):
+    native = partial(native, use_int16=True)
     case = Case()
     output = case.attention(6, 2, 34, 40, rotary_dim=32, window=400)
-    whole = run(case.program(native, output, torch.int16, threads=1, max_tokens=540), [540])
+    whole = run(case.program(native, output, dtype, threads=1, max_tokens=540), [540])
     steps = [255, 9], [2, 30], [270, 1], [11, 0], [1, 0], [1, 1]
-    assert run(case.program(native, output, torch.int16, threads=3), *steps)[:540].equal(whole)
+    assert run(case.program(native, output, dtype, threads=3), *steps)[:540].equal(whole)
 
 
 def test_integer_attention_does_not_overflow_where_all_is_alike(native):

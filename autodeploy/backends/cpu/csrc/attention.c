@@ -62,7 +62,7 @@ static void attend_segment(const Queries *queries, Scratch *scratch, int segment
     memset(partial->total, 0, sizeof partial->total);
     return;
   }
-  if (cache->type == INT16) return attend_int16(queries, &scratch->int16, start, end, partial);
+  if (op->in_int16) return attend_int16(queries, &scratch->int16, start, end, partial);
   float *scores = scratch->scores;
   float *query = scratch->query;
   // Blocks lie anywhere, so each tile fetches its share of the block that is read next.
@@ -103,17 +103,25 @@ static void begin_merge(const Queries *queries, Partial *merged) {
 
 // Adds a partial softmax to `merged`. Both are rescaled to the larger peak.
 static void merge(const Queries *queries, Partial *merged, const Partial *partial) {
+  float kept[ALIGNMENT];
+  float added[ALIGNMENT];
+  for (int r = 0; r < queries->rows; r += LANES) {
+    const vec old_peaks = load_some(merged->peak + r, queries->rows - r, 0);
+    const vec new_peaks = load_some(partial->peak + r, queries->rows - r, 0);
+    const vec peaks = choose(old_peaks > new_peaks, old_peaks, new_peaks);
+    store(kept + r, exponential(old_peaks - peaks));
+    store(added + r, exponential(new_peaks - peaks));
+  }
+  const int dim = queries->instruction->attention.cache.value_dim;
   for (int r = 0; r < queries->rows; r++) {
     if (partial->total[r] == 0) continue; // The row sees nothing of this segment.
-    const float peak = merged->peak[r] > partial->peak[r] ? merged->peak[r] : partial->peak[r];
-    vec kept = exponential(splat(merged->peak[r] - peak));
-    vec added = exponential(splat(partial->peak[r] - peak));
-    for (int d = 0; d < queries->instruction->attention.cache.value_dim; d += LANES) {
-      ptrdiff_t at = tiled_at(queries->rows, r, d);
-      store(merged->values + at, mul_add(load(merged->values + at), kept, load(partial->values + at) * added));
+    for (int d = 0; d < dim; d += LANES) {
+      const ptrdiff_t at = tiled_at(queries->rows, r, d);
+      const vec values = load(partial->values + at) * added[r];
+      store(merged->values + at, mul_add(load(merged->values + at), splat(kept[r]), values));
     }
-    merged->peak[r] = peak;
-    merged->total[r] = merged->total[r] * kept[0] + partial->total[r] * added[0];
+    merged->peak[r] = merged->peak[r] > partial->peak[r] ? merged->peak[r] : partial->peak[r];
+    merged->total[r] = merged->total[r] * kept[r] + partial->total[r] * added[r];
   }
 }
 
@@ -131,10 +139,23 @@ static void write_out(const Queries *queries, const Partial *merged) {
 // Copies the queries into the scratch, times the attention's scale.
 static void tile_queries(const Queries *queries, Scratch *scratch) {
   const Attention *op = &queries->instruction->attention;
-  if (op->cache.type == INT16) return round_queries(queries, &scratch->int16);
+  if (op->in_int16) return round_queries(queries, &scratch->int16);
   for (int r = 0; r < queries->rows; r++) {
     const float *query = row_of(op->query, token_of(queries, r)) + head_of(queries, r) * op->cache.key_dim;
     tile_row(scratch->query, queries->rows, r, query, op->cache.key_dim, op->scale);
+  }
+}
+
+// Fetches this tile's output for writing, and the queries of the next tile, if the sequence has `rows` enough.
+static void prefetch_rows(const Queries *queries, int rows) {
+  const Attention *op = &queries->instruction->attention;
+  for (int r = 0; r < queries->rows; r++) {
+    float *out = row_of(queries->instruction->out, token_of(queries, r)) + head_of(queries, r) * op->cache.value_dim;
+    for (int d = 0; d < op->cache.value_dim; d += LINE_FLOATS) prefetch_to_write(out + d);
+  }
+  for (int r = TILE_ROWS; r < min(2 * TILE_ROWS, rows - queries->first_row); r++) {
+    const float *query = row_of(op->query, token_of(queries, r)) + head_of(queries, r) * op->cache.key_dim;
+    for (int d = 0; d < op->cache.key_dim; d += LINE_FLOATS) prefetch(query + d);
   }
 }
 
@@ -208,6 +229,7 @@ void run_attention(const Instruction *instruction, int rows, Thread *thread) {
   for (int item; (item = claim(thread, items)) >= 0;) {
     Queries queries = find_item(instruction, batch, &cursor, item);
     if (!split) tile_queries(&queries, scratch);
+    prefetch_rows(&queries, rows_of(op, batch, cursor.sequence));
     begin_merge(&queries, merged);
     const int last = last_visible(&queries, queries.rows - 1) / SEGMENT;
     for (int segment = first_visible(op, position_of(&queries, 0)) / SEGMENT; segment <= last; segment++) {

@@ -8,6 +8,8 @@
 #include "program.h"
 #pragma GCC visibility pop
 
+enum { LINE_FLOATS = 16 }; // In a line of the CPU's cache.
+
 typedef struct ThreadSync ThreadSync; // The counters behind `barrier` and `claim`.
 
 // What one thread knows while it runs the kernels.

@@ -10,29 +10,51 @@ enum {
 };
 _Static_assert(BLOCK_TILES * TILE_ROWS * GROUP_PANELS * PANEL <= OWN_FLOATS, "an item's sums fit a thread's scratch");
 
-// Applies LoRA, the bias, the activation and the gate to the sums of one tile and panel, and writes them out.
-static void epilogue(const Matmul *matmul, float *sums, int first_row, int rows, int panel) {
-  if (matmul->batch) project_up(matmul, sums, first_row, first_row + rows, panel);
+INLINE int width_of(const Matmul *matmul) {
+  return matmul->pairs ? matmul->instruction->width / matmul->instruction->linear.slots : matmul->instruction->width;
+}
+
+// The start of a row's output.
+INLINE float *output_of(const Matmul *matmul, int row) {
   const Instruction *instruction = matmul->instruction;
-  const Linear *op = &instruction->linear;
-  vec low_bias = matmul->bias ? load(matmul->bias + panel * PANEL) : splat(0);
-  vec high_bias = matmul->bias ? load(matmul->bias + panel * PANEL + LANES) : splat(0);
-  const int width = matmul->pairs ? instruction->width / op->slots : instruction->width;
-  const int column = panel * (op->gated ? LANES : PANEL);
-  const int left = width - column;
+  if (!matmul->pairs) return row_of(instruction->out, row);
+  const int slots = instruction->linear.slots;
+  return row_of(instruction->out, matmul->pairs[row] / slots) + matmul->pairs[row] % slots * width_of(matmul);
+}
+
+void prefetch_output(const Matmul *matmul, int first_row, int rows, int panel) {
+  const int columns = matmul->instruction->linear.gated ? LANES : PANEL;
+  for (int r = first_row; r < first_row + rows; r++) {
+    float *out = output_of(matmul, r) + panel * columns;
+    for (int i = 0; i < columns; i += LINE_FLOATS) prefetch_to_write(out + i);
+  }
+}
+
+INLINE void write_rows(const Matmul *matmul, float *sums, int first_row, int rows, int panel, const int activation) {
+  const bool gated = matmul->instruction->linear.gated;
+  const vec low_bias = matmul->bias ? load(matmul->bias + panel * PANEL) : splat(0);
+  const vec high_bias = matmul->bias ? load(matmul->bias + panel * PANEL + LANES) : splat(0);
+  const int column = panel * (gated ? LANES : PANEL);
+  const int left = width_of(matmul) - column;
   for (int r = first_row; r < first_row + rows; r++, sums += PANEL) {
-    float *out = column + (matmul->pairs ? row_of(instruction->out, matmul->pairs[r] / op->slots) +
-                                                matmul->pairs[r] % op->slots * width
-                                          : row_of(instruction->out, r));
-    vec low = activate(op->activation, load(sums) + low_bias);
-    vec high = load(sums + LANES) + high_bias;
-    if (op->gated) {
+    float *out = output_of(matmul, r) + column;
+    const vec low = activate(activation, load(sums) + low_bias);
+    const vec high = load(sums + LANES) + high_bias;
+    if (gated) {
       store_some(out, left, low * high);
     } else {
       store_some(out, left, low);
-      store_some(out + LANES, left - LANES, activate(op->activation, high));
+      store_some(out + LANES, left - LANES, activate(activation, high));
     }
   }
+}
+
+void epilogue(const Matmul *matmul, float *sums, int first_row, int rows, int panel) {
+  if (matmul->batch) project_up(matmul, sums, first_row, first_row + rows, panel);
+  const int activation = matmul->instruction->linear.activation;
+  if (activation == IDENTITY) write_rows(matmul, sums, first_row, rows, panel, IDENTITY);
+  else if (activation == SILU) write_rows(matmul, sums, first_row, rows, panel, SILU);
+  else write_rows(matmul, sums, first_row, rows, panel, activation);
 }
 
 // Float weights and one tile of rows. Memory is the limit, so several panels stream at once.
@@ -71,6 +93,7 @@ static void multiply_block(const Matmul *matmul, int first_tile, int tiles, int 
         float *mine = passes == 1 ? sums : sums + ((panel - first_panel) * tiles + t) * TILE_ROWS * PANEL;
         const float *a = matmul->tiled + (ptrdiff_t)row * matmul->padded_depth + k * rows;
         Tile tile = {a, b, matmul->step, 0, mine, depth, k > 0, next + t * share * depth, share};
+        if (last_pass) prefetch_output(matmul, row, rows, panel);
         multiply_tile(&tile, weight->type, rows, 1);
         if (last_pass) epilogue(matmul, mine, row, rows, panel);
       }
@@ -87,20 +110,9 @@ static void multiply_quant_panels(const Matmul *matmul, int first_tile, int tile
       rows = first_row_of(matmul, first_tile + t + 1) - row;
       const Prefetcher ahead = prefetcher_from(b + (tiles == 1 ? LONE_AHEAD : matmul->panel_bytes + t * share), tiles);
       const float *a = matmul->tiled + (ptrdiff_t)row * matmul->padded_depth;
+      prefetch_output(matmul, row, rows, panel);
       multiply_quant(&matmul->instruction->linear.weight, a, b, sums, rows, ahead);
       epilogue(matmul, sums, row, rows, panel);
-    }
-  }
-}
-
-// One item of work with PACKED weights.
-static void multiply_packed_panels(const Matmul *matmul, int first_tile, int tiles, int panel, int end, float *sums) {
-  const int first = first_row_of(matmul, first_tile);
-  for (; panel < end; panel++) {
-    multiply_packed(matmul, first_tile, tiles, matmul->weight + panel * matmul->panel_bytes, sums);
-    for (int t = first_tile, row = first, rows; t < first_tile + tiles; t++, row += rows) {
-      rows = first_row_of(matmul, t + 1) - row;
-      epilogue(matmul, sums + (row - first) * PANEL, row, rows, panel);
     }
   }
 }
@@ -154,10 +166,15 @@ void multiply_item(const Matmul *matmul, int item, float *sums) {
   const int end = min(matmul->panels, panel + matmul->group);
   const int tiles = part_start(matmul->tiles, matmul->blocks, block + 1) - first_tile;
   const Panels *weight = &matmul->instruction->linear.weight;
-  if (weight->type == PACKED) multiply_packed_panels(matmul, first_tile, tiles, panel, end, sums);
-  else if (is_quantized(weight)) multiply_quant_panels(matmul, first_tile, tiles, panel, end, sums);
-  else if (matmul->tiles == 1) stream_panels(matmul, panel, end, sums);
-  else multiply_block(matmul, first_tile, tiles, panel, end, sums);
+  if (weight->type == PACKED) {
+    for (int p = panel; p < end; p++) multiply_packed(matmul, first_tile, tiles, p, sums);
+  } else if (is_quantized(weight)) {
+    multiply_quant_panels(matmul, first_tile, tiles, panel, end, sums);
+  } else if (matmul->tiles == 1) {
+    stream_panels(matmul, panel, end, sums);
+  } else {
+    multiply_block(matmul, first_tile, tiles, panel, end, sums);
+  }
 }
 
 void run_linear(const Instruction *instruction, int rows, Thread *thread) {

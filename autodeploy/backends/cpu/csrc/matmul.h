@@ -26,6 +26,11 @@ void tile_input(const Matmul *matmul, int tile);
 // Computes one item of work and writes it to the output. `sums` is scratch.
 void multiply_item(const Matmul *matmul, int item, float *sums);
 
+// Fetches the output of some rows and one panel for writing, which would otherwise stall the tiles that follow.
+void prefetch_output(const Matmul *matmul, int first_row, int rows, int panel);
+// Applies LoRA, the bias, the activation and the gate to the sums of one tile and panel, and writes them out.
+void epilogue(const Matmul *matmul, float *sums, int first_row, int rows, int panel);
+
 // Tracks the weights that an integer kernel prefetches while it reads its own.
 typedef struct {
   const char *next, *due;
@@ -62,15 +67,16 @@ typedef struct {
   float scale;
 } Int16Block;
 void tile_packed_row(const Panels *weight, float *tiled, int rows, int row, const float *x);
-// With these tiles and one panel. The sums are [row][PANEL].
-void multiply_packed(const Matmul *matmul, int first_tile, int tiles, const char *b, float *sums);
+// Computes and writes the output of these tiles and one panel. `sums` is scratch.
+void multiply_packed(const Matmul *matmul, int first_tile, int tiles, int panel, float *sums);
 
 // matmul_quant.c. A tile of input for integer codes is [term][block][row].
 enum { BLOCK = 32 };
 typedef struct {
   int8_t codes[BLOCK];
+  // Only the first block of a span has these.
   float scale;
-  int32_t start; // Of a sum. It makes up for the offset with which the weights' codes are multiplied.
+  int32_t start; // Of the sum. It makes up for the offset with which the weights' codes are multiplied.
 } Int8Block;
 ptrdiff_t quant_panel_bytes(const Panels *weight);
 void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const float *x);

@@ -133,21 +133,34 @@ INLINE void multiply_rows(const Int16Block *a, const char *b, int blocks, float 
   *shared = ahead;
 }
 
+INLINE void clear_sums(float *sums, int rows) {
+  for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, splat(0));
+}
+
+// Applies the scales of the weights, which start the panel, and writes one tile out.
+static void finish_tile(const Matmul *matmul, float *sums, int row, int rows, int panel) {
+  const char *scales = matmul->weight + panel * matmul->panel_bytes;
+  for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, load(sums + i * LANES) * load(scales + i % 2 * VECTOR));
+  epilogue(matmul, sums, row, rows, panel);
+}
+
 // Few rows: each tile unpacks the panel in its registers.
-static void multiply_few(const Matmul *matmul, int first_tile, int tiles, const char *b, float *sums) {
+static void multiply_few(const Matmul *matmul, int first_tile, int tiles, int panel, const char *b, float *sums) {
   const int blocks = matmul->instruction->linear.weight.depth / PACKED_BLOCK;
   Prefetcher ahead = prefetcher_from(b + (tiles == 1 ? LONE_AHEAD : matmul->panel_bytes), tiles);
-  for (int t = first_tile, row = first_row_of(matmul, t), rows; t < first_tile + tiles;
-       t++, row += rows, sums += rows * PANEL) {
+  for (int t = first_tile, row = first_row_of(matmul, t), rows; t < first_tile + tiles; t++, row += rows) {
     rows = first_row_of(matmul, t + 1) - row;
     const Int16Block *a = (const Int16Block *)matmul->tiled + (ptrdiff_t)row * blocks;
+    prefetch_output(matmul, row, rows, panel);
+    clear_sums(sums, rows);
 #define MULTIPLY_FEW(n) multiply_rows(a, b, blocks, sums, &ahead, true, n)
     DISPATCH_ROWS(rows, PACKED_ROWS, MULTIPLY_FEW)
+    finish_tile(matmul, sums, row, rows, panel);
   }
 }
 
 // Many rows: a chunk of the panel is unpacked once for all tiles.
-static void multiply_many(const Matmul *matmul, int first_tile, int tiles, const char *b, float *sums) {
+static void multiply_many(const Matmul *matmul, int first_tile, int tiles, int panel, const char *b, float *all_sums) {
   enum { CHUNK_BLOCKS = 6 }; // So many stay in the L1 cache.
   svec integers[CHUNK_BLOCKS * PACKED_BLOCK];
   const int blocks = matmul->instruction->linear.weight.depth / PACKED_BLOCK;
@@ -155,21 +168,24 @@ static void multiply_many(const Matmul *matmul, int first_tile, int tiles, const
   Prefetcher ahead = prefetcher_from(b + matmul->panel_bytes, tiles);
   for (int block = 0; block < blocks; block += CHUNK_BLOCKS) {
     const int count = min(CHUNK_BLOCKS, blocks - block);
+    const bool is_last = block + count == blocks;
     for (int k = 0; k < count * PACKED_BLOCK; k += 4, b += QUAD_BYTES) unpack(b, integers + k);
     for (int t = first_tile, row = first, rows; t < first_tile + tiles; t++, row += rows) {
       rows = first_row_of(matmul, t + 1) - row;
       const Int16Block *a = (const Int16Block *)matmul->tiled + (ptrdiff_t)row * blocks + block * rows;
-#define MULTIPLY_MANY(n) multiply_rows(a, (const char *)integers, count, sums + (row - first) * PANEL, &ahead, false, n)
+      float *sums = all_sums + (row - first) * PANEL;
+      if (block == 0) clear_sums(sums, rows);
+      if (is_last) prefetch_output(matmul, row, rows, panel);
+#define MULTIPLY_MANY(n) multiply_rows(a, (const char *)integers, count, sums, &ahead, false, n)
       DISPATCH_ROWS(rows, TILE_ROWS, MULTIPLY_MANY)
+      if (is_last) finish_tile(matmul, sums, row, rows, panel);
     }
   }
 }
 
-void multiply_packed(const Matmul *matmul, int first_tile, int tiles, const char *b, float *sums) {
-  const int rows = first_row_of(matmul, first_tile + tiles) - first_row_of(matmul, first_tile);
-  for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, splat(0));
-  (matmul->rows <= FEW_PACKED_ROWS ? multiply_few : multiply_many)(matmul, first_tile, tiles, b + SCALE_BYTES, sums);
-  for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, load(sums + i * LANES) * load(b + i % 2 * VECTOR));
+void multiply_packed(const Matmul *matmul, int first_tile, int tiles, int panel, float *sums) {
+  const char *b = matmul->weight + panel * matmul->panel_bytes + SCALE_BYTES;
+  (matmul->rows <= FEW_PACKED_ROWS ? multiply_few : multiply_many)(matmul, first_tile, tiles, panel, b, sums);
 }
 
 void look_up_packed(const Panels *table, ptrdiff_t id, float *out) {

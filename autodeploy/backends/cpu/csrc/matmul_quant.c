@@ -1,5 +1,6 @@
-// Matmuls with int4, int8 and fp8 weights. For integer codes, each block of an input row is rounded to 8 bits too.
-// A block's sum is an exact integer, and blocks are added in order, so no result depends on the shape of a tile.
+// Matmuls with int4, int8 and fp8 weights. For integer codes, each span of an input row is rounded to 8 bits too.
+// A span is one or two blocks. Its sum is an exact integer, and spans are added in order, so no result depends on the
+// shape of a tile.
 #include "matmul.h"
 
 // What makes a code unsigned.
@@ -7,6 +8,12 @@ INLINE int offset_of(int type) { return type == INT4 ? 8 : 128; }
 // The scales and zeros that precede the codes of each group.
 INLINE int head_bytes(const Panels *weight) { return PANEL * (bytes_of(weight->scale_type) + 2 * weight->has_zeros); }
 INLINE int block_bytes(int type) { return BLOCK * PANEL / (type == INT4 ? 2 : 1); }
+
+// Each span ends in float operations, which compete with the integer ones. Only the usual int8 has a kernel for 64.
+enum { LONG_SPAN = 2 * BLOCK };
+INLINE int span_of(const Panels *weight) {
+  return weight->type == INT8 && !weight->has_zeros && weight->group % LONG_SPAN == 0 ? LONG_SPAN : BLOCK;
+}
 
 ptrdiff_t quant_panel_bytes(const Panels *weight) {
   return (ptrdiff_t)weight->depth / weight->group * head_bytes(weight) +
@@ -36,26 +43,23 @@ static void take_block(const Panels *weight, const float *x, int k, float *block
   }
 }
 
-INLINE void scale_block(const Panels *weight, int k, float *block) {
-  if (!weight->input_scales) return;
-  UNROLLED(int i = 0; i < BLOCK; i += LANES) store(block + i, load(block + i) * load(weight->input_scales + k + i));
-}
-
-// Rounds a block to int8, and leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
-// For int8 weights, the sum of each pair of codes is in range too. So its products with two bytes fit 16 bits.
-INLINE void round_block(float *x, Int8Block *rounded, int type) {
+// Rounds a span to int8, and leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
+// Its blocks lie `rows` apart.
+INLINE void round_span(float *x, Int8Block *rounded, int rows, int type, const int span) {
   vec peaks = splat(0);
   vec sums = splat(0);
-  UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_magnitude(peaks, load(x + i));
-  if (type == INT8) {
-    UNROLLED(int i = 0; i < BLOCK; i += LANES) peaks = larger_magnitude(peaks, load(x + i) + swapped(load(x + i), 1));
+  UNROLLED(int i = 0; i < span; i += LANES) peaks = larger_magnitude(peaks, load(x + i));
+#if !defined(AD_VNNI) && !defined(AD_DOTPROD)
+  if (type == INT8) { // The sum of each pair of codes is in range too, so that its products with two bytes fit 16 bits.
+    UNROLLED(int i = 0; i < span; i += LANES) peaks = larger_magnitude(peaks, load(x + i) + swapped(load(x + i), 1));
   }
+#endif
   const float peak = max_magnitude(peaks);
   const float factor = 127 / (peak > 1e-30f ? peak : 1e-30f);
   const float scale = peak * (1.0f / 127);
-  UNROLLED(int i = 0; i < BLOCK; i += LANES) {
+  UNROLLED(int i = 0; i < span; i += LANES) {
     const vec codes = nearest(load(x + i) * factor);
-    store_bytes(rounded->codes + i, codes);
+    store_bytes(rounded[i / BLOCK * rows].codes + i % BLOCK, codes);
     store(x + i, mul_add(codes, splat(-scale), load(x + i)));
     sums += codes;
   }
@@ -63,27 +67,38 @@ INLINE void round_block(float *x, Int8Block *rounded, int type) {
   rounded->start = isfinite(peak) ? -offset_of(type) * (int)sum_lanes(sums) : 0;
 }
 
-// Writes one row of input as the weight's kernel takes it: in `terms` int8 terms, or as floats for fp8.
-void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const float *x) {
+INLINE void scale_span(const Panels *weight, int k, float *x, const int span) {
+  if (!weight->input_scales) return;
+  UNROLLED(int i = 0; i < span; i += LANES) store(x + i, load(x + i) * load(weight->input_scales + k + i));
+}
+
+INLINE void tile_spans(const Panels *weight, float *tiled, int rows, int row, const float *x, const int span) {
   const int type = weight->type;
   const int depth = weight->depth;
+  Int8Block *rounded = (Int8Block *)tiled + row;
   int k = 0;
-  if (weight->terms == 1 && !weight->order) { // The usual case, in which a block stays in registers.
-    for (Int8Block *rounded = (Int8Block *)tiled + row; k + BLOCK <= weight->inputs; k += BLOCK, rounded += rows) {
-      float block[BLOCK];
-      UNROLLED(int i = 0; i < BLOCK; i += LANES) store(block + i, load(x + k + i));
-      scale_block(weight, k, block);
-      round_block(block, rounded, type);
+  if (weight->terms == 1 && !weight->order) { // The usual case, in which a span stays in registers.
+    for (; k + span <= weight->inputs; k += span) {
+      float values[LONG_SPAN];
+      UNROLLED(int i = 0; i < span; i += LANES) store(values + i, load(x + k + i));
+      scale_span(weight, k, values, span);
+      round_span(values, rounded + k / BLOCK * rows, rows, type, span);
     }
   }
-  for (; k < depth; k += BLOCK) {
-    float block[BLOCK];
-    take_block(weight, x, k, block);
-    scale_block(weight, k, block);
-    if (type == FLOAT8) tile_row(tiled + k * rows, rows, row, block, BLOCK, 1);
+  for (; k < depth; k += span) {
+    float values[LONG_SPAN];
+    for (int i = 0; i < span; i += BLOCK) take_block(weight, x, k + i, values + i);
+    scale_span(weight, k, values, span);
+    if (type == FLOAT8) tile_row(tiled + k * rows, rows, row, values, span, 1);
     for (int term = 0; term < weight->terms; term++)
-      round_block(block, (Int8Block *)tiled + (term * depth + k) / BLOCK * rows + row, type);
+      round_span(values, rounded + (term * depth + k) / BLOCK * rows, rows, type, span);
   }
+}
+
+// Writes one row of input as the weight's kernel takes it: in `terms` int8 terms, or as floats for fp8.
+void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const float *x) {
+  if (span_of(weight) == BLOCK) tile_spans(weight, tiled, rows, row, x, BLOCK);
+  else tile_spans(weight, tiled, rows, row, x, LONG_SPAN);
 }
 
 #ifdef AD_DOTPROD
@@ -95,7 +110,10 @@ INLINE ivec load_quad(const char *b, int quad, int half, const int type) {
   return type == INT4 ? codes >> quad % 2 * 4 & 0x0f0f0f0f : codes ^ (int)0x80808080;
 }
 
-// dots[row][half] = the sums of one block.
+// What the sum of a span starts from.
+INLINE ivec start_of(const Int8Block *a, const int type) { return splat_bits(&a->start); }
+
+// Adds the products of one block to dots[row][half].
 INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, const int type, const int rows) {
 #ifdef AD_VNNI
   const bool is_narrow = false;
@@ -103,10 +121,7 @@ INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, co
   const bool is_narrow = type == INT4; // Eight pairs of products of 4 by 8 bits fit 16 bits.
 #endif
   svec pairs[QUANT_ROWS][2];
-  UNROLLED(int r = 0; r < rows; r++) {
-    dots[r][0] = dots[r][1] = splat_bits(&a[r].start);
-    pairs[r][0] = pairs[r][1] = (svec){0};
-  }
+  UNROLLED(int r = 0; r < rows; r++) pairs[r][0] = pairs[r][1] = (svec){0};
   UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
     const ivec codes[2] = {load_quad(b, quad, 0, type), load_quad(b, quad, 1, type)};
     UNROLLED(int r = 0; r < rows; r++) {
@@ -123,18 +138,18 @@ INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, co
     }
   }
   if (is_narrow) {
-    UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] = sum_pairs(pairs[i / 2][i % 2]) + a[i / 2].start;
+    UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] += sum_pairs(pairs[i / 2][i % 2]);
   }
 }
 #endif
 
 // Multiplies one tile by one panel of integer codes. It passes over the panel once for each term of the input.
 INLINE void multiply_integers(const Panels *weight, const Int8Block *a, const char *b, float *out, Prefetcher ahead,
-                              const int type, const bool has_zeros, const int rows) {
+                              const int type, const bool has_zeros, const int span, const int rows) {
   vec sums[QUANT_ROWS][2];
   UNROLLED(int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = splat(0);
   const Int8Block *end = a + weight->terms * weight->depth / BLOCK * rows;
-  const int blocks = weight->group / BLOCK;
+  const int spans = weight->group / span;
   const int head_size = head_bytes(weight);
   const char *const start = b;
   const char *const stop = b + quant_panel_bytes(weight);
@@ -143,10 +158,12 @@ INLINE void multiply_integers(const Panels *weight, const Int8Block *a, const ch
     b += head_size;
     ahead.due += ahead.step * head_size >> 6;
 #pragma GCC unroll 1
-    for (int left = blocks; left > 0; left--, a += rows, b += block_bytes(type)) {
-      prefetch_due(&ahead, block_bytes(type));
+    for (int left = spans; left > 0; left--, a += span / BLOCK * rows) {
+      prefetch_due(&ahead, span / BLOCK * block_bytes(type));
       ivec dots[QUANT_ROWS][2];
-      multiply_block(dots, a, b, type, rows);
+      UNROLLED(int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = start_of(a + r, type);
+      UNROLLED(int i = 0; i < span / BLOCK; i++, b += block_bytes(type))
+        multiply_block(dots, a + i * rows, b, type, rows);
       const vec scales[2] = {scales_of(weight, head, 0), scales_of(weight, head, 1)};
       UNROLLED(int i = 0; i < 2 * rows; i++) {
         const int r = i / 2;
@@ -178,18 +195,19 @@ static void multiply_floats(const Panels *weight, const float *a, const char *b,
   }
 }
 
-INLINE void multiply_quant_type(const Panels *weight, const float *a, const char *b, float *sums, int rows,
-                                Prefetcher ahead, const int type, const bool has_zeros) {
-#define MULTIPLY(n) multiply_integers(weight, (const Int8Block *)a, b, sums, ahead, type, has_zeros, n)
+INLINE void multiply_as(const Panels *weight, const float *a, const char *b, float *sums, int rows, Prefetcher ahead,
+                        const int type, const bool has_zeros, const int span) {
+#define MULTIPLY(n) multiply_integers(weight, (const Int8Block *)a, b, sums, ahead, type, has_zeros, span, n)
   DISPATCH_ROWS(rows, QUANT_ROWS, MULTIPLY)
 }
 
 void multiply_quant(const Panels *weight, const float *a, const char *b, float *sums, int rows, Prefetcher ahead) {
   if (weight->type == FLOAT8) multiply_floats(weight, a, b, sums, rows, ahead);
-  else if (weight->type == INT4 && weight->has_zeros) multiply_quant_type(weight, a, b, sums, rows, ahead, INT4, true);
-  else if (weight->type == INT4) multiply_quant_type(weight, a, b, sums, rows, ahead, INT4, false);
-  else if (weight->has_zeros) multiply_quant_type(weight, a, b, sums, rows, ahead, INT8, true);
-  else multiply_quant_type(weight, a, b, sums, rows, ahead, INT8, false);
+  else if (weight->type == INT4 && weight->has_zeros) multiply_as(weight, a, b, sums, rows, ahead, INT4, true, BLOCK);
+  else if (weight->type == INT4) multiply_as(weight, a, b, sums, rows, ahead, INT4, false, BLOCK);
+  else if (weight->has_zeros) multiply_as(weight, a, b, sums, rows, ahead, INT8, true, BLOCK);
+  else if (span_of(weight) == BLOCK) multiply_as(weight, a, b, sums, rows, ahead, INT8, false, BLOCK);
+  else multiply_as(weight, a, b, sums, rows, ahead, INT8, false, LONG_SPAN);
 }
 
 void look_up_quantized(const Panels *table, ptrdiff_t id, float *out) {

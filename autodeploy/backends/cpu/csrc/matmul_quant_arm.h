@@ -10,7 +10,7 @@ INLINE int8x16_t load_quad(const char *b, int quad, int half, const int type) {
   return (int8x16_t)(quad % 2 ? codes >> 4 : codes & 15);
 }
 
-INLINE int32x4_t start_of(const Int8Block *a, const int type) { return vdupq_n_s32(type == INT4 ? a->start : 0); }
+INLINE ivec start_of(const Int8Block *a, const int type) { return (ivec)vdupq_n_s32(type == INT4 ? a->start : 0); }
 
 // Adds the products of 16 inputs of one row. `codes` has their four quads.
 INLINE int32x4_t add_dot_products(int32x4_t sums, const int8x16_t *codes, int8x16_t x) {
@@ -42,7 +42,7 @@ INLINE void exchange_halves(int32x4_t *a, int32x4_t *b) {
   *b = (int32x4_t)vzip2q_s64(first, second);
 }
 
-// dots[row][half] = the sums of one block.
+// Adds the products of one block to dots[row][half].
 INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, const int type, const int rows) {
 #ifdef AD_I8MM
   const int paired = rows / 2 * 2;
@@ -51,7 +51,7 @@ INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, co
 #endif
   UNROLLED(int half = 0; half < 2; half++) {
     int32x4_t sums[QUANT_ROWS];
-    UNROLLED(int r = 0; r < rows; r++) sums[r] = start_of(a + r, type);
+    UNROLLED(int r = 0; r < rows; r++) sums[r] = (int32x4_t)dots[r][half];
     UNROLLED(int r = 0; r < paired; r += 2) exchange_halves(sums + r, sums + r + 1);
     UNROLLED(int k = 0; k < BLOCK; k += 16) {
       int8x16_t codes[4];

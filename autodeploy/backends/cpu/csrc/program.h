@@ -148,6 +148,7 @@ typedef struct {
   float *sinks, *slopes;
   float scale, softcap;
   int32_t heads, window, chunked;
+  int32_t in_int16; // Whether it multiplies as int16, as it must with an INT16 cache, and may with an INT8 one.
 } Attention;
 
 // The operands of ALL_REDUCE and ALL_GATHER. All ranks map `memory`: `size` + 1 counters, then two slots for each rank.

@@ -174,12 +174,41 @@ INLINE vec load_half(const void *from) {
 
 INLINE void prefetch(const void *from) { __builtin_prefetch(from, 0, 2); } // Into the L2 cache.
 
+INLINE void prefetch_to_write(void *to) { __builtin_prefetch(to, 1); }
+
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
 INLINE bvec load_bytes(const void *from) {
   bvec b;
   memcpy(&b, from, sizeof b);
   return b;
+}
+
+INLINE ivec lane_numbers(void) {
+  static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (ivec)load(numbers);
+}
+
+// Widens two rows of PANEL bytes to int16, as pairs of one from each. `pairs` gets the two halves of the panel.
+INLINE void load_byte_pairs(const char *first, const char *second, svec pairs[2]) {
+#if defined(AD_AVX512)
+  const uvec lanes = (uvec)lane_numbers();
+  const svec places = (svec)(lanes | (lanes + PANEL) << 16);
+  const __m512i a = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)first));
+  const __m512i b = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)second));
+  pairs[0] = (svec)_mm512_permutex2var_epi16(a, (__m512i)places, b);
+  pairs[1] = (svec)_mm512_permutex2var_epi16(a, (__m512i)(places + LANES), b);
+#elif defined(AD_AVX2)
+  const __m128i a = _mm_loadu_si128((const __m128i *)first);
+  const __m128i b = _mm_loadu_si128((const __m128i *)second);
+  pairs[0] = (svec)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(a, b));
+  pairs[1] = (svec)_mm256_cvtepi8_epi16(_mm_unpackhi_epi8(a, b));
+#else
+  UNROLLED(int half = 0; half < 2; half++) {
+    const uvec a = (uvec)widen_bytes(load_bytes(first + half * LANES));
+    pairs[half] = (svec)((a & 0xffff) | (uvec)widen_bytes(load_bytes(second + half * LANES)) << 16);
+  }
+#endif
 }
 
 // Four bytes, in every lane.
@@ -207,6 +236,17 @@ INLINE ivec nearest_integers(vec v) { return (ivec)((uvec)(v + 0x1.8p23f) - 0x4b
 INLINE void store_int16(int16_t *to, vec v) {
   const hvec_signed h = __builtin_convertvector(nearest_integers(v), hvec_signed);
   memcpy(to, &h, sizeof h);
+}
+
+// As `store_int16` of two vectors, which are first multiplied by `factor`.
+INLINE void store_scaled_int16(int16_t *to, vec low, vec high, float factor) {
+#ifdef AD_AVX512
+  const __m512i packed = _mm512_packs_epi32(_mm512_cvtps_epi32(low * factor), _mm512_cvtps_epi32(high * factor));
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
+#else
+  store_int16(to, low * factor);
+  store_int16(to + LANES, high * factor);
+#endif
 }
 
 // As `store_int16`, but to every second place.
@@ -256,11 +296,6 @@ INLINE int store_between(float *to, vec v, float low, float high) {
   }
   return count;
 #endif
-}
-
-INLINE ivec lane_numbers(void) {
-  static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (ivec)load(numbers);
 }
 
 // Lane i takes lane i ^ distance.
