@@ -156,13 +156,13 @@ class Calibrator:
 
 def _own_tokenizer(args: LlmArgs, factory: ModelFactory) -> Any:
     """Returns the checkpoint's tokenizer, or None. The options for the tokenizer must not change the weights."""
-    if factory.is_builtin:
-        defaults: dict[str, Any] = {
-            "tokenizer": None,
-            "tokenizer_revision": None,
-            "tokenizer_mode": "auto",
-            "tokenizer_kwargs": {},
-        }
+    defaults: dict[str, Any] = {
+        "tokenizer": None,
+        "tokenizer_revision": None,
+        "tokenizer_mode": "auto",
+        "tokenizer_kwargs": {},
+    }
+    if factory.is_builtin and any(getattr(args, name) != value for name, value in defaults.items()):
         factory = args.model_copy(update=defaults).create_factory()
     with suppress(CheckpointError):
         return factory.init_tokenizer()

@@ -47,6 +47,7 @@ def quantized_with_feedback(matrix: Tensor, inputs: InputStatistics, round_with:
     columns = (matrix.to(feedback) / inputs.input_scales).T.contiguous()
     importance = in_groups(feedback.diagonal() ** -2, _SIZE)
     importance = importance / importance.mean()
+    gains = torch.ones_like(importance[:1])
     codes = torch.empty_like(columns, dtype=torch.int8)
     scales = []
     for start in range(0, depth, _BLOCK):
@@ -54,7 +55,7 @@ def quantized_with_feedback(matrix: Tensor, inputs: InputStatistics, round_with:
         for first in range(start, stop, _SIZE):
             group = slice(first, min(first + _SIZE, depth))
             values = in_groups(columns[group].T, _SIZE)
-            _, scale = round_with(values, importance[first // _SIZE].unsqueeze(0), "int4")
+            _, scale = round_with(values, gains, importance[first // _SIZE].unsqueeze(0), "int4")
             scales.append(scale)
             _round_group(columns[group], codes[group], scale[:, 0].float(), feedback[group, group])
             columns[group.stop : stop].addmm_(feedback[group, group.stop : stop].T, columns[group], alpha=-1)

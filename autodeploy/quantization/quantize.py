@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from autodeploy.errors import CheckpointError
 from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
-from autodeploy.utils.tensors import empty_bytes
 
 GROUP_SIZE = {"int4": 32, "int8": 64}
 # With few codes it pays to clip a group's peak, or to leave a code unused. The peak is tried at these multiples of the
@@ -17,20 +16,33 @@ PEAK_FACTORS = {"int4": (1, 1.04, 0.96, 1.08, 0.92, 1.125, 0.875, 1.17, -0.875, 
 _CHUNK = 1 << 19  # Values that are searched at once. They stay in a CPU's cache.
 _DAMPING = 0.4  # Added to each input's mean square, in units of their mean: other texts excite other inputs.
 
-RoundGroups = Callable[[Tensor, Tensor, Kind], tuple[Tensor, Tensor]]  # `round_groups`, or a kernel for it.
+RoundGroups = Callable[[Tensor, Tensor, Tensor, Kind], tuple[Tensor, Tensor]]  # `round_groups`, or a kernel for it.
 
 
-def round_groups(values: Tensor, importance: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
+def round_groups(values: Tensor, gains: Tensor, importance: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
     """Gives each group the scale with the least weighted squared error among those tried, and rounds to it.
 
     Args:
-        values: [rows, groups, group size], in float32.
-        importance: [groups, group size]. The weight of each value's squared error.
+        values: [rows, groups, group size], of any float type.
+        gains: [groups, group size], in float32. Each row is multiplied by them first. The work is done on their device.
+        importance: Like `gains`. The weight of each value's squared error.
         kind: "int4" or "int8".
 
     Returns:
-        The int8 codes in the shape of `values`, and the float16 scales as [rows, groups].
+        The int8 codes in the shape of `values`, and the float16 scales as [rows, groups], on the device of `values`.
     """
+    rows_at_once = max(1, _CHUNK // gains.numel() // 16) * 16
+    if not gains.is_cpu:
+        rows_at_once *= 64
+    codes = torch.empty_like(values, dtype=torch.int8, memory_format=torch.contiguous_format)
+    scales = values.new_empty(values.shape[:2], dtype=torch.float16)
+    for start in range(0, len(values), rows_at_once):
+        part = slice(start, start + rows_at_once)
+        codes[part], scales[part] = _round_chunk(values[part].to(gains.device).float() * gains, importance, kind)
+    return codes, scales
+
+
+def _round_chunk(values: Tensor, importance: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
     lowest = -(1 << BITS[kind] - 1)
 
     def codes_at(scales: Tensor) -> Tensor:
@@ -94,16 +106,9 @@ def quantized(
     gains = torch.ones(depth, device=device)
     if input_scales is not None:
         gains /= input_scales.to(device)
-    importance = in_groups(gains.square(), size)  # It is the mean square of a scaled input.
-    rows_at_once = max(1, _CHUNK // depth // 16) * 16
-    if torch.device(device).type != "cpu":
-        rows_at_once *= 64
-    codes = empty_bytes(len(rows), *importance.shape)
-    scales = torch.empty(len(rows), len(importance), dtype=torch.float16)
-    for start in range(0, len(rows), rows_at_once):
-        part = slice(start, start + rows_at_once)
-        values = rows[part].to(device, torch.float32, copy=True).mul_(gains)
-        codes[part], scales[part] = round_with(in_groups(values, size), importance, kind)
+    gains = in_groups(gains, size)
+    importance = gains.square()  # It is the mean square of a scaled input.
+    codes, scales = round_with(in_groups(rows, size), gains, importance, kind)
     check_scales(scales)
     codes = codes.view(*matrix.shape[:-1], -1)[..., :depth]
     scales = scales.view(*matrix.shape[:-1], -1)

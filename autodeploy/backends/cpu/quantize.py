@@ -9,6 +9,8 @@ from autodeploy.backends.cpu.library import Library, ffi, usable_libraries
 from autodeploy.backends.cpu.select import select_library
 from autodeploy.quantization.quantize import GROUP_SIZE, PEAK_FACTORS, RoundGroups, round_groups
 from autodeploy.quantization.quantized_weight import BITS, Kind
+from autodeploy.utils.dtypes import dtype_name
+from autodeploy.utils.tensors import empty_bytes
 
 
 def fastest_rounding() -> RoundGroups:
@@ -19,16 +21,26 @@ def fastest_rounding() -> RoundGroups:
     return partial(round_groups_in_c, library)
 
 
-def round_groups_in_c(library: Library, values: Tensor, importance: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
-    """Computes `round_groups` with this build of the kernels."""
-    assert values.shape[1:] == importance.shape == (len(importance), GROUP_SIZE[kind])
-    values = values.float().contiguous()
-    importance = importance.float().contiguous()
-    factors = torch.tensor(PEAK_FACTORS[kind], dtype=torch.float32)
-    codes = torch.empty(values.shape, dtype=torch.int8)
+def round_groups_in_c(
+    library: Library, values: Tensor, gains: Tensor, importance: Tensor, kind: Kind
+) -> tuple[Tensor, Tensor]:
+    """Computes `round_groups` with this build of the kernels. It reads 16 bits as they are, with no wider copy."""
+    assert values.shape[1:] == gains.shape == importance.shape == (len(importance), GROUP_SIZE[kind])
+    if values.dtype not in (torch.bfloat16, torch.float16):
+        values = values.float()
+    codes = empty_bytes(*values.shape)
     scales = torch.empty(values.shape[:2], dtype=torch.float16)
-    tensors = {"values": values, "importance": importance, "factors": factors, "codes": codes, "scales": scales}
+    factors = torch.tensor(PEAK_FACTORS[kind], dtype=torch.float32)
+    tensors = {
+        "values": values.contiguous(),
+        "gains": gains.float().contiguous(),
+        "importance": importance.float().contiguous(),
+        "factors": factors,
+        "codes": codes,
+        "scales": scales,
+    }
     sizes = {
+        "type": library.enum(dtype_name(values.dtype)),
         "rows": len(values),
         "groups": len(importance),
         "size": GROUP_SIZE[kind],

@@ -33,10 +33,11 @@ def test_matmuls_with_input_scales(native, layout):
     assert 0 < (rounded - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["int4", "int8"])
-def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind):
+def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind, dtype):
     generator = torch.Generator().manual_seed(0)
-    matrix = torch.randn(37, 300, generator=generator)
+    matrix = torch.randn(37, 300, generator=generator).to(dtype)
     matrix[3] = 0
     quantize = partial(quantized, matrix, kind, input_scales=torch.randn(300, generator=generator).exp2())
     expected = quantize()
@@ -46,7 +47,7 @@ def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind):
     errors = [((x.dequantize() - matrix) / x.input_scales**2).norm() for x in (first, expected)]
     torch.testing.assert_close(*errors, rtol=1e-3, atol=0)
     for value in (torch.nan, torch.inf, 1e9):
-        matrix[36, 7] = value
+        matrix[36, 7] = torch.tensor(value)
         with pytest.raises(CheckpointError, match="too large to quantize"):
             quantize(round_with=fastest_rounding())
 

@@ -207,9 +207,11 @@ typedef struct {
 
 // The arguments and results of `round_groups` in autodeploy/quantization/quantize.py.
 typedef struct {
-  float *values, *importance, *factors;
+  char *values;
+  float *gains, *importance, *factors;
   int8_t *codes;
   uint16_t *scales;
+  int32_t type; // Of the values: FLOAT32, FLOAT16 or BFLOAT16.
   int32_t rows, groups, size, num_factors, lowest;
 } Rounding;
 

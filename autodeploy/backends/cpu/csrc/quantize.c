@@ -4,7 +4,6 @@
 
 enum { MAX_GROUP = 64 };
 
-INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
 INLINE vec inverse(vec scales) { return 1 / choose(scales != 0, scales, splat(1)); }
 // For a NaN it gives any code.
 INLINE vec code_of(vec scaled, float lowest) {
@@ -44,17 +43,38 @@ static vec search_scales(const Rounding *job, const vec *values, const float *im
   return best + poison;
 }
 
+// Reads one group of each of `rows` rows, with a row in each lane. `first` counts the groups before the first.
+static void load_group(const Rounding *job, ptrdiff_t first, int rows, vec *values) {
+  const int words = job->size * bytes_of(job->type) / 4;
+  uint32_t transposed[MAX_GROUP][LANES];
+  if (rows < LANES) memset(transposed, 0, sizeof transposed);
+  for (int lane = 0; lane < rows; lane++) {
+    const char *from = job->values + (first + lane * job->groups) * words * 4;
+    prefetch(from + 8 * words);
+    for (int i = 0; i < words; i++) memcpy(&transposed[i][lane], from + 4 * i, 4);
+  }
+  for (int i = 0; i < words; i++) {
+    const uvec bits = (uvec)load(transposed[i]);
+    if (job->type == FLOAT32) {
+      values[i] = (vec)bits;
+    } else if (job->type == BFLOAT16) {
+      values[2 * i] = (vec)(bits << 16);
+      values[2 * i + 1] = (vec)(bits & 0xffff0000);
+    } else {
+      values[2 * i] = from_half(__builtin_convertvector(bits, hvec));
+      values[2 * i + 1] = from_half(__builtin_convertvector(bits >> 16, hvec));
+    }
+  }
+}
+
 // One group of each of up to LANES rows.
 static void round_group(const Rounding *job, int first_row, int group) {
   const int rows = min(LANES, job->rows - first_row);
   const int size = job->size;
   const ptrdiff_t first = (ptrdiff_t)first_row * job->groups + group;
   vec values[MAX_GROUP];
-  if (rows < LANES) memset(values, 0, sizeof values);
-  for (int lane = 0; lane < rows; lane++) {
-    const float *from = job->values + (first + lane * job->groups) * size;
-    for (int i = 0; i < size; i++) memcpy((float *)&values[i] + lane, from + i, sizeof(float));
-  }
+  load_group(job, first, rows, values);
+  for (int i = 0; i < size; i++) values[i] *= job->gains[group * size + i];
   const hvec scales = to_half(search_scales(job, values, job->importance + group * size));
   const vec factor = inverse(from_half(scales));
   // Each lane of a word gets four of its row's codes.

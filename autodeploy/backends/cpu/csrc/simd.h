@@ -54,23 +54,27 @@ INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) 
 #include <immintrin.h>
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
 INLINE vec from_half(hvec h) { return _mm512_cvtph_ps((__m256i)h); }
 INLINE hvec to_half(vec v) { return (hvec)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(AD_AVX2)
 #include <immintrin.h>
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE vec from_half(hvec h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE hvec to_half(vec v) { return (hvec)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(AD_NEON)
 #include <arm_neon.h>
 INLINE vec mul_add(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE vec larger(vec a, vec b) { return (vec)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE vec smaller(vec a, vec b) { return (vec)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE vec from_half(hvec h) { return (vec)vcvt_f32_f16((float16x4_t)h); }
 INLINE hvec to_half(vec v) { return (hvec)vcvt_f16_f32((float32x4_t)v); }
 #else
 INLINE vec mul_add(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
 
 INLINE vec from_half(hvec h) {
   uvec bits = __builtin_convertvector(h, uvec);
