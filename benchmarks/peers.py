@@ -3,22 +3,26 @@
 usage: peers.py autodeploy   MODEL [QUANTIZE]    (MODEL is a Hub name or folder)
        peers.py transformers MODEL [DTYPE]
        peers.py llama.cpp    FILE.gguf           (from to_gguf.py)
+       peers.py ik_llama.cpp FILE.gguf PROGRAM   (its llama-batched-bench)
        peers.py openvino     FOLDER              (from `optimum-cli export openvino`)
 
 decode:  1 request, 128 tokens in, 128 out; output tokens over the whole request's time.
 prefill: 1 request, 512 tokens in, 1 out; input tokens over the time.
 batch:   32 requests, 128 in, 128 out; output tokens over the whole batch's time.
 long:    1 request, 4,096 tokens in; those over their time, and 256 further ones out over the time that they add.
-         It needs the flag --long, which makes room for it.
+         It needs the flag --long, which makes room for it, and gives autodeploy an 8-bit KV cache.
+Any but the last takes other sizes, as in batch=16x32x32.
 Prompts are fresh random ids, so no prefix cache helps. Greedy, EOS ignored, after a warm-up.
 """
 
 import json
 import os
 import random
+import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 WORKLOADS = {"decode": (1, 128, 128), "prefill": (1, 512, 1), "batch": (32, 128, 128)}
 IS_LONG = "--long" in sys.argv
@@ -46,7 +50,8 @@ def timer(generate: Generate) -> Timer:
 def autodeploy(model: str, quantize: str | None = None) -> list[Timer]:
     from autodeploy import LLM, SamplingParams
 
-    llm = LLM(model=model, mode="graph", max_batch_size=32, max_seq_len=4608 if IS_LONG else 1024, quantize=quantize)
+    sizes = {"max_seq_len": 4608, "kv_cache_config": {"dtype": "int8"}} if IS_LONG else {"max_seq_len": 1024}
+    llm = LLM(model=model, mode="graph", max_batch_size=32, quantize=quantize, **sizes)
     print("mode", llm.report.mode, flush=True)
 
     def generate(prompts: list[list[int]], count: int) -> list[int]:
@@ -135,23 +140,54 @@ def llama_cpp(file: str) -> list[Timer]:
     return [timer(generator(flash_attention)) for flash_attention in (0, 1)]  # The faster one differs by workload.
 
 
+def ik_llama_cpp(file: str, program: str) -> list[Timer]:
+    """Its own benchmark favours it: it samples nothing, and with one token id it uses few experts of a mixture."""
+
+    def seconds(cache_type: str, requests: int, tokens_in: int, tokens_out: int) -> float:
+        flags = {
+            "--model": file,
+            "--threads": THREADS,
+            "--ctx-size": requests * (tokens_in + tokens_out) + 256,
+            "--cache-type-k": cache_type,
+            "--cache-type-v": cache_type,
+            "-npl": requests,
+            "-npp": tokens_in,
+            "-ntg": tokens_out - 1,
+        }
+        command = [program, "--run-time-repack", *(str(word) for flag in flags.items() for word in flag)]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        heading, _, row = ([cell.strip() for cell in line.split("|")] for line in log.splitlines() if line[:1] == "|")
+        return float(row[heading.index("T s")])
+
+    return [partial(seconds, cache_type) for cache_type in (("f16", "q8_0") if IS_LONG else ("f16",))]
+
+
 def rates(seconds: Timer, workload: str) -> dict[str, float]:
     if workload == "long":
         prompt = seconds(1, LONG_PROMPT, 1)
         whole = seconds(1, LONG_PROMPT, 1 + LONG_OUTPUT)
         return {"long prefill": LONG_PROMPT / prompt, "long decode": LONG_OUTPUT / (whole - prompt)}
-    requests, tokens_in, tokens_out = WORKLOADS[workload]
-    counted = tokens_in if workload == "prefill" else requests * tokens_out
-    return {workload: counted / seconds(requests, tokens_in, tokens_out)}
+    name, _, sizes = workload.partition("=")
+    requests, tokens_in, tokens_out = map(int, sizes.split("x")) if sizes else WORKLOADS[name]
+    counted = tokens_in if name == "prefill" else requests * tokens_out
+    return {name: counted / seconds(requests, tokens_in, tokens_out)}
 
 
 def main(engine: str, *arguments: str) -> None:
-    engines: dict[str, Callable[..., list[Timer]]]
-    engines = {"autodeploy": autodeploy, "transformers": transformers, "openvino": openvino, "llama.cpp": llama_cpp}
+    engines: dict[str, Callable[..., list[Timer]]] = {
+        "autodeploy": autodeploy,
+        "transformers": transformers,
+        "openvino": openvino,
+        "llama.cpp": llama_cpp,
+        "ik_llama.cpp": ik_llama_cpp,
+    }
     timers = engines[engine](*arguments)
-    for line in sys.stdin:
-        runs = [rates(seconds, line.strip()) for seconds in timers]
-        print("tokens/s", json.dumps({name: max(run[name] for run in runs) for name in runs[0]}), flush=True)
+    best_timers: dict[str, list[Timer]] = {}  # Of an engine's settings, those that won a workload's first round.
+    for workload in map(str.strip, sys.stdin):
+        runs = {seconds: rates(seconds, workload) for seconds in best_timers.get(workload, timers)}
+        best = {name: max(run[name] for run in runs.values()) for name in next(iter(runs.values()))}
+        best_timers[workload] = [seconds for seconds, run in runs.items() if run.items() & best.items()]
+        print("tokens/s", json.dumps(best), flush=True)
 
 
 if __name__ == "__main__":

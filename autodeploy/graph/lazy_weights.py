@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -119,6 +120,9 @@ class _StreamedWeight(Tensor):
     def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         self._announce(x)
         weight = self._read_by_rows()
+        if isinstance(weight, QuantizedWeight) and weight.input_scales is not None:
+            x = x * weight.input_scales
+            weight = replace(weight, input_scales=None)
         height, depth = weight.shape
         rows_at_once = max(1, _WIDENED_AT_ONCE // max(1, depth))
         out = x.new_empty(*x.shape[:-1], height)

@@ -84,4 +84,4 @@ class PackedEntry:
         assert loaded_model.source
         manifest = manifest_of(loaded_model.source, loaded_model.report)
         manifest |= {"packed_for": loaded_model.program.kernels, "kv_cache_dtype": self._cache_dtype}
-        self._cache.add(self._key, manifest, partial(write_packed, matrices=matrices), num_bytes)
+        self._cache.add_soon(self._key, manifest, partial(write_packed, matrices=matrices), num_bytes)

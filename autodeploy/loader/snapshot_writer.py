@@ -1,6 +1,8 @@
 """Stores the snapshot of a verified model, from which `snapshot_entry.py` starts it again."""
 
 import json
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,42 +46,46 @@ def store_snapshot(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedMode
         return
     snapshot, constants = take_snapshot(program)
 
+    config = loaded_model.config
+    record = SnapshotRecord(
+        program=snapshot,
+        kernels=program.kernels,
+        packed_key=matrices_key,
+        packed_checksum=0,  # It is known once those have been written.
+        code=code,
+        stamps={str(path): stamp(path) for path in hub.nested_weight_files(Path(factory.model))},
+        probe_checksum=probe_checksum(program, config, loaded_model.vocab_size, loaded_model.position_axes),
+        config=config,
+        report=deepcopy(loaded_model.report),
+        budget=loaded_model.budget,
+        num_blocks=loaded_model.num_blocks,
+        wanted_seq_len=loaded_model.wanted_seq_len,
+        state_bytes=sum(state.nbytes for state in program.states),
+        vocab_size=loaded_model.vocab_size,
+        num_logits=loaded_model.num_logits,
+        hidden_size=loaded_model.hidden_size,
+        position_axes=loaded_model.position_axes,
+        is_recurrent=loaded_model.is_recurrent,
+        window=loaded_model.window,
+        text_only_reason=str(loaded_model.multimodal.unsupported_reason),
+        draft_costs=loaded_model.draft_costs,
+        tokenizer=facts,
+        eos_token_ids=factory.get_eos_token_ids(),
+    )
+    tokenizer_json = tokenizer.backend_tokenizer.to_str() if facts else None
+
     def write(folder: Path) -> None:
         packed = entry.cache.open(matrices_key)
-        assert packed
-        config = loaded_model.config
-        record = SnapshotRecord(
-            program=snapshot,
-            kernels=program.kernels,
-            packed_key=matrices_key,
-            packed_checksum=packed.files[DATA_FILE].crc32,
-            code=code,
-            stamps={str(path): stamp(path) for path in hub.nested_weight_files(Path(factory.model))},
-            probe_checksum=probe_checksum(program, config, loaded_model.vocab_size, loaded_model.position_axes),
-            config=config,
-            report=loaded_model.report,
-            budget=loaded_model.budget,
-            num_blocks=loaded_model.num_blocks,
-            wanted_seq_len=loaded_model.wanted_seq_len,
-            state_bytes=sum(state.nbytes for state in program.states),
-            vocab_size=loaded_model.vocab_size,
-            num_logits=loaded_model.num_logits,
-            hidden_size=loaded_model.hidden_size,
-            position_axes=loaded_model.position_axes,
-            is_recurrent=loaded_model.is_recurrent,
-            window=loaded_model.window,
-            text_only_reason=str(loaded_model.multimodal.unsupported_reason),
-            draft_costs=loaded_model.draft_costs,
-            tokenizer=facts,
-            eos_token_ids=factory.get_eos_token_ids(),
-        )
-        (folder / RECORD_FILE).write_text(json.dumps(RECORD.dump_python(record)))
+        if not packed:
+            raise FileNotFoundError("its packed weights are not in the cache")
+        complete = replace(record, packed_checksum=packed.files[DATA_FILE].crc32)
+        (folder / RECORD_FILE).write_text(json.dumps(RECORD.dump_python(complete)))
         write_packed(folder, constants)
-        if facts:
-            tokenizer.backend_tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
+        if tokenizer_json:
+            (folder / TOKENIZER_FILE).write_text(tokenizer_json, encoding="utf-8")
 
     manifest = manifest_of(source, loaded_model.report) | {"snapshot_for": program.kernels}
-    entry.cache.add(entry.key, manifest, write, sum(constant.nbytes for constant in constants.values()))
+    entry.cache.add_soon(entry.key, manifest, write, sum(constant.nbytes for constant in constants.values()))
 
 
 def _only_generates_text(loaded_model: LoadedModel) -> bool:

@@ -16,6 +16,7 @@ from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 from autodeploy.utils.heap import trim_heap
+from autodeploy.utils.tensors import release_freed
 
 if TYPE_CHECKING:
     from autodeploy.backends.cpu.library import Library
@@ -92,6 +93,7 @@ class Platform(ABC):
         """
         if collect_garbage:
             gc.collect()
+        release_freed()
         trim_heap()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.quantization.nibbles import pack_nibbles, unpack_nibbles
+from autodeploy.utils.tensors import empty_bytes
 
 Kind = Literal["int4", "int8", "fp8"]
 BITS: dict[str, int] = {"int4": 4, "int8": 8, "fp8": 8}
@@ -122,7 +123,10 @@ class QuantizedWeight:
         scales = [part.scales for part in parts]
         if len({x.dtype for x in scales}) > 1:
             scales = [x.float() for x in scales]
-        codes = torch.cat([part.codes for part in parts], dim)
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        out = empty_bytes(*shape) if parts[0].codes.is_cpu else None
+        codes = torch.cat([part.codes for part in parts], dim, out=out)
         return replace(parts[0], codes=codes, scales=torch.cat(scales, dim), groups=groups, zeros=zeros)
 
     def _explicit_zeros(self) -> Tensor:

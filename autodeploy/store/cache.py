@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,10 @@ from autodeploy.store.folder import Folder, writing
 logger = logging.getLogger(__name__)
 
 KEY_LENGTH = 32
+LARGE_BYTES = 2**30  # An entry of this size takes seconds to write.
+
+_writer = ThreadPoolExecutor(1, "autodeploy-cache")  # Python waits for it at exit.
+_being_written: dict[Path, Future[None]] = {}
 
 
 def key_of(inputs: dict[str, Any]) -> str | None:
@@ -54,8 +59,8 @@ class CompileCache:
         self.max_bytes = max_bytes
 
     def has(self, key: str) -> bool:
-        """Returns whether there is an entry with this key."""
-        return os.path.exists(self.path / key)
+        """Returns whether there is an entry with this key, or this process is writing one."""
+        return self.path / key in _being_written or os.path.exists(self.path / key)
 
     def open(self, key: str) -> Folder | None:
         """Returns the entry with this key, if there is one, and marks it as used.
@@ -64,7 +69,10 @@ class CompileCache:
             CheckpointError: Its manifest is damaged.
         """
         path = self.path / key
-        if not self.has(key):
+        job = _being_written.get(path)
+        if job:
+            wait([job])
+        if not os.path.exists(path):
             return None
         with suppress(OSError):
             os.utime(path)
@@ -94,11 +102,21 @@ class CompileCache:
                 describe(error),
             )
 
+    def add_soon(self, key: str, manifest: dict[str, Any], write: Callable[[Path], None], size: int) -> None:
+        """As `add`, but a large entry is written on another thread, and so is any that comes after one."""
+        if size < LARGE_BYTES and not _being_written:
+            self.add(key, manifest, write, size)
+            return
+        path = self.path / key
+        job = _writer.submit(self.add, key, manifest, write, size)
+        _being_written[path] = job
+        job.add_done_callback(lambda _: _being_written.pop(path, None))
+
     def discard(self, key: str) -> bool:
         """Removes an entry, and returns whether it is gone."""
         with suppress(OSError):
             staging.remove(self.path / key)
-        return not self.has(key)
+        return not os.path.exists(self.path / key)
 
     def entries(self) -> list[Entry]:
         """Returns the entries, the least recently used first. Anything else in the folder is left alone."""

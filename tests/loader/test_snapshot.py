@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 from autodeploy import LLM, CheckpointError, GuidedDecodingParams, OptionError, SamplingParams
 from autodeploy.loader import packed_entry, snapshot_entry
+from autodeploy.store import cache
 from autodeploy.utils import resources
 from tests.support import tiny
 
@@ -123,6 +125,21 @@ def test_a_server_imports_neither_torch_nor_transformers_until_a_request_needs_t
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == [text, [], logprob, 1]
+
+
+def test_a_large_entry_is_written_while_the_model_serves(model, options, monkeypatch):
+    may_write = threading.Event()
+
+    def write_packed(folder, matrices, real=packed_entry.write_packed):
+        assert may_write.wait(120)
+        real(folder, matrices)
+
+    monkeypatch.setattr(cache, "LARGE_BYTES", 0)
+    monkeypatch.setattr(packed_entry, "write_packed", write_packed)
+    _, expected = start(model, options)
+    assert not list(Path(options["cache_dir"]).glob("*/*/packed.bin"))
+    may_write.set()
+    assert start(model, options) == (True, expected)
 
 
 def test_other_options_files_or_kernels_do_not_take_it(model, options, tmp_path, monkeypatch):

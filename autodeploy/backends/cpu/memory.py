@@ -13,6 +13,7 @@ from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
 from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
 from autodeploy.utils.pages import zeroed_pages
+from autodeploy.utils.tensors import commit_pages
 
 _MAPPING_BYTES = 256 << 20
 _PACKED_AT_ONCE = 1 << 22  # Codes. They stay in a CPU's cache.
@@ -103,6 +104,7 @@ def pack_quantized(arena: Arena, blocks: QuantizedWeight, panel_width: int, gate
     bytes_per_row[-1] = bytes_per_row[-1] * BITS[blocks.kind] // 8
     group_bytes = [size // num_groups * panel_width for size in bytes_per_row]
     packed = arena.take((*sections[0].shape[:-3], num_groups, sum(group_bytes)), torch.uint8)
+    commit_pages(packed)
 
     panels_at_once = max(1, _PACKED_AT_ONCE // (panel_width * blocks.codes.shape[:-2].numel() * blocks.shape[-1]))
     for start in range(0, packed.shape[-3], panels_at_once):
