@@ -133,7 +133,9 @@ class LLM(TorchLLM):
         source = self._source
         with ExitStack() as stack:
             if self._snapshot:  # It holds no graph.
-                cluster = stack.enter_context(closing(startup.start_ranks(self._snapshot.pinned_args(), None)))
+                least_memory = {"max_seq_len": min(self.report.max_seq_len, 512), "max_batch_size": 1}
+                args = self._snapshot.pinned_args().model_copy(update=least_memory)
+                cluster = stack.enter_context(closing(startup.start_ranks(args, None)))
                 source = startup.load(cluster).loaded_model.source
             assert source
             save_artifact(folder, source, self.input_processor, self._takes_images, self.report)

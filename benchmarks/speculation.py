@@ -10,6 +10,7 @@ import argparse
 import itertools
 import statistics
 import time
+from dataclasses import replace
 
 from autodeploy import LLM, SamplingParams
 
@@ -37,6 +38,8 @@ TASKS = {
         f"Write only a Python function that reads the file {name}.json, and handles a missing file and bad JSON."
         for name in ("orders", "users", "prices", "stock")
     ],
+    # With `no_repeat_ngram_size=3` no match may go on, so every draft is rejected.
+    "rejected": f"Repeat the following text exactly, word for word.\n\n{PASSAGE}",
     "story": "Write a short story about a girl who finds an old map in her grandmother's attic.",
     "essay": "Explain why the seasons change, and how that affects life on Earth.",
 }
@@ -47,6 +50,8 @@ def run(llm: LLM, task: str, params: SamplingParams) -> tuple[float, list[int]]:
     began = time.perf_counter()
     salt = next(_salts)
     turns = TASKS[task]
+    if task == "rejected":
+        params = replace(params, no_repeat_ngram_size=3, ignore_eos=True)
     token_ids = []
     for turn in [turns] if isinstance(turns, str) else turns:
         prompt = {"messages": [{"role": "user", "content": turn}]}

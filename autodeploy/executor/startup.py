@@ -91,11 +91,14 @@ def load(cluster: Cluster, snapshot: SnapshotEntry | None = None) -> Started:
         if snapshot:
             snapshot.find_key()
         tokenizer, input_processor, make_example = open_inputs(args, factory)
-        loaded_model = cluster.load_model(factory, make_example)
-        if snapshot and loaded_model.config.backend == "cpu":
-            from autodeploy.loader.snapshot_writer import store_snapshot
+        if snapshot:
+            from autodeploy.loader.snapshot_writer import recording_notes, store_snapshot
 
-            store_snapshot(snapshot, args, loaded_model, tokenizer)
+            with recording_notes() as notes:
+                loaded_model = cluster.load_model(factory, make_example)
+            store_snapshot(snapshot, args, loaded_model, tokenizer, notes)
+        else:
+            loaded_model = cluster.load_model(factory, make_example)
         return Started(args, loaded_model, tokenizer, input_processor, factory.get_eos_token_ids(), factory, cluster)
     except BaseException:
         cluster.close()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MIN_WEIGHTS = 20_000_000  # Fewer are packed in a moment.
+MAX_CACHE_SHARE = 0.9  # The rest is for the graph.
 
 
 def packed_key(args: LlmArgs, factory: ModelFactory, library: "Library") -> str | None:
@@ -78,7 +79,7 @@ class PackedEntry:
         if not self._key or not matrices or self.matrices:
             return
         num_bytes = sum(matrix.nbytes for matrix in matrices.values())
-        if num_bytes > 0.9 * self._cache.max_bytes:
+        if num_bytes > MAX_CACHE_SHARE * self._cache.max_bytes:
             logger.info("The packed weights are not cached. With a larger cache_max_gb, later starts are faster.")
             return
         assert loaded_model.source

@@ -48,7 +48,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "jinja2")
 # Through these a program can register a factory or a pass of its own, which no key covers.
 _EXTENSIBLE_MODULES = ("autodeploy.factories", "autodeploy.graph")
 _PROBE_TOKENS = 4
-_MAX_UNUSED_MEMORY = 1.25  # If a KV cache of so many times the snapshot's now fits, the model is loaded anew.
+_MAX_UNUSED_MEMORY = 1.25  # With so many times the memory that limited its KV cache, a snapshot is taken again.
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class SnapshotRecord:
     code: dict[str, Any]  # What `stamp_code` gave for the model.
     stamps: dict[str, list[int] | None]  # Of the weight files in subfolders, which the key does not cover.
     probe_checksum: int
+    available_bytes: int  # The free memory before the model was loaded.
+    notes: list[Note]  # What that start has logged about the options and the kernels.
 
     config: EngineConfig
     report: Report
@@ -99,6 +101,7 @@ class SnapshotEntry:
     Attributes:
         key: None if there can be no snapshot.
         is_outdated: Whether `restore` has found a snapshot that a new one should replace.
+        available_bytes: The memory that is free before the model is loaded or restored.
     """
 
     def __init__(self, args: LlmArgs) -> None:
@@ -106,6 +109,7 @@ class SnapshotEntry:
         self.cache = CompileCache(args.cache_dir, args.cache_max_gb * 1e9)
         self.key: str | None = None
         self.is_outdated = False
+        self.available_bytes = resources.available_memory()
         self._is_on_hub = not Path(args.model).expanduser().is_dir()
         self._folder: Path | None = None
         self._files: dict[str, Any] = {}
@@ -126,9 +130,10 @@ class SnapshotEntry:
             return None
         try:
             folder = self.cache.open(self.key)
-            if not folder or not _is_own(folder.path):
+            if not folder:
                 return None
             with folder.reading(RECORD_FILE):
+                _check_owner(folder.path)
                 restored = self._restore(folder, RECORD.validate_python(folder.json(RECORD_FILE)))
         except CheckpointError:
             logger.warning("The cached snapshot of %r is of no use, and is taken again.", self._args.model)
@@ -148,7 +153,7 @@ class SnapshotEntry:
             return self._args.model_copy(update={"revision": self._folder.name})  # The folder's name is the commit.
         if _file_stamps(self._folder) != self._files:
             raise CheckpointError(f"{self._args.model!r} has changed since it was loaded. Load it again.")
-        return self._args
+        return self._args.model_copy(update={"model": str(self._folder)})
 
     def _load_tokenizer(self) -> Any:
         factory = self.pinned_args().create_factory()
@@ -195,7 +200,7 @@ class SnapshotEntry:
             multimodal=MultimodalSupport(record.text_only_reason),
             draft_costs=record.draft_costs,
         )
-        for note in notes:
+        for note in (*record.notes, *notes):
             logger.log(note.level, note.text)
         return RestoredModel(loaded_model, tokenizer, record.eos_token_ids)
 
@@ -206,7 +211,8 @@ class SnapshotEntry:
         """
         config = record.config
         block_size = config.cache.block_size
-        free_bytes = resources.available_memory() - record.program.weight_bytes - record.state_bytes
+        taken_bytes = record.program.weight_bytes + record.state_bytes
+        free_bytes = self.available_bytes - taken_bytes
         token_bytes = record.program.block_bytes // block_size
         try:
             affordable = sizing.count_kv_blocks(
@@ -216,7 +222,8 @@ class SnapshotEntry:
             max_seq_len, notes = sizing.fit_seq_len(self._args, record.wanted_seq_len, num_blocks * block_size)
         except (NotEnoughMemoryError, OptionError):
             return None
-        if affordable > _MAX_UNUSED_MEMORY * record.num_blocks:
+        has_more_memory = free_bytes > _MAX_UNUSED_MEMORY * (record.available_bytes - taken_bytes)
+        if has_more_memory and affordable > record.num_blocks:
             return None
         return num_blocks, max_seq_len, notes
 
@@ -243,14 +250,16 @@ def _report_of(record: SnapshotRecord, config: EngineConfig, num_blocks: int, se
     return report
 
 
-def _is_own(path: Path) -> bool:
-    """Whether this user has written the folder. The kernels check no pointer, so nobody else's instructions may run."""
+def _check_owner(path: Path) -> None:
+    """Raises unless only this user can have written the folder. The kernels check no pointer in an instruction."""
     status = path.stat()
-    return status.st_uid == os.getuid() and not status.st_mode & stat.S_IWOTH
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError("another user may have written it")
 
 
 def _file_stamps(folder: Path) -> dict[str, Any]:
-    return {str(path): stamp(path) for path in folder.glob("*") if path.is_file()}
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    return {str(path): stamp(path) for path in paths if path.is_file()}
 
 
 def _snapshot_key(args: LlmArgs, files: dict[str, Any]) -> str | None:
@@ -262,6 +271,8 @@ def _snapshot_key(args: LlmArgs, files: dict[str, Any]) -> str | None:
         "libraries": [stamp(spec.origin) for spec in map(find_spec, _LIBRARIES) if spec and spec.origin],
         "kernels": {name: stamp(library.path) for name, library in usable_libraries().items()},
         "wanted_kernels": os.environ.get(KERNELS_VARIABLE),
+        "log_level": logger.getEffectiveLevel(),  # It decides which notes are recorded.
+        "user": os.getuid(),
         "threads": args.num_threads or resources.usable_threads(),
     }
     return key_of(inputs)

@@ -1,19 +1,29 @@
 """Stores the snapshot of a verified model, from which `snapshot_entry.py` starts it again."""
 
 import json
+import logging
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autodeploy import platforms
+from autodeploy.backends.cpu import select
 from autodeploy.backends.cpu.program import CpuProgram
 from autodeploy.backends.cpu.take_snapshot import can_take_snapshot, take_snapshot
 from autodeploy.config.llm_args import LlmArgs
+from autodeploy.core.report import Note
 from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.errors import describe
 from autodeploy.factories import ModelFactory
 from autodeploy.inputs.tokenizer_facts import tokenizer_facts
+from autodeploy.loader import graph_mode
 from autodeploy.loader.compile_cache import CompileCacheEntry, manifest_of
-from autodeploy.loader.packed_entry import packed_key
+from autodeploy.loader.packed_entry import MAX_CACHE_SHARE, packed_key
 from autodeploy.loader.snapshot_entry import (
     RECORD,
     RECORD_FILE,
@@ -23,14 +33,45 @@ from autodeploy.loader.snapshot_entry import (
     probe_checksum,
 )
 from autodeploy.store import hub
+from autodeploy.store.folder import Folder
 from autodeploy.store.packed_weights import DATA_FILE, write_packed
 from autodeploy.utils.files import stamp
 
+logger = logging.getLogger(__name__)
 
-def store_snapshot(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, tokenizer: Any) -> None:
+
+@contextmanager
+def recording_notes() -> Iterator[list[Note]]:
+    """Yields a list that gets what this thread logs about the options and the kernels, for a snapshot to repeat."""
+    notes = []
+    thread = threading.get_ident()
+
+    def record(entry: logging.LogRecord) -> bool:
+        if entry.thread == thread and entry.levelno >= logging.INFO:
+            notes.append(Note(entry.levelno, entry.getMessage()))
+        return True
+
+    with ExitStack() as undo:
+        for module in (platforms.base, platforms.cpu, select, graph_mode):
+            module.logger.addFilter(record)
+            undo.callback(module.logger.removeFilter, record)
+        yield notes
+
+
+def store_snapshot(
+    entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, tokenizer: Any, notes: list[Note]
+) -> None:
     """Stores a snapshot, if the model can have one and has none yet. Call it before the engine uses the program."""
     if not entry.key or (entry.cache.has(entry.key) and not entry.is_outdated):
         return
+    try:
+        _store(entry, args, loaded_model, tokenizer, notes)
+    except Exception as error:  # No failure of the cache stops a start.
+        logger.warning("No snapshot of %r is taken, so later starts are slower (%s).", args.model, describe(error))
+
+
+def _store(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, tokenizer: Any, notes: list[Note]) -> None:
+    assert entry.key
     program = loaded_model.program
     source = loaded_model.source
     assert source
@@ -45,6 +86,9 @@ def store_snapshot(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedMode
     if code is None or (tokenizer is not None and not facts):
         return
     snapshot, constants = take_snapshot(program)
+    num_bytes = sum(constant.nbytes for constant in constants.values())
+    if program.weight_bytes > MAX_CACHE_SHARE * entry.cache.max_bytes:  # It could evict the matrices that it needs.
+        return
 
     config = loaded_model.config
     record = SnapshotRecord(
@@ -55,6 +99,8 @@ def store_snapshot(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedMode
         code=code,
         stamps={str(path): stamp(path) for path in hub.nested_weight_files(Path(factory.model))},
         probe_checksum=probe_checksum(program, config, loaded_model.vocab_size, loaded_model.position_axes),
+        available_bytes=entry.available_bytes,
+        notes=notes,
         config=config,
         report=deepcopy(loaded_model.report),
         budget=loaded_model.budget,
@@ -75,9 +121,8 @@ def store_snapshot(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedMode
     tokenizer_json = tokenizer.backend_tokenizer.to_str() if facts else None
 
     def write(folder: Path) -> None:
-        packed = entry.cache.open(matrices_key)
-        if not packed:
-            raise FileNotFoundError("its packed weights are not in the cache")
+        folder.chmod(folder.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))
+        packed = Folder(entry.cache.path / matrices_key)
         complete = replace(record, packed_checksum=packed.files[DATA_FILE].crc32)
         (folder / RECORD_FILE).write_text(json.dumps(RECORD.dump_python(complete)))
         write_packed(folder, constants)
@@ -85,7 +130,7 @@ def store_snapshot(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedMode
             (folder / TOKENIZER_FILE).write_text(tokenizer_json, encoding="utf-8")
 
     manifest = manifest_of(source, loaded_model.report) | {"snapshot_for": program.kernels}
-    entry.cache.add_soon(entry.key, manifest, write, sum(constant.nbytes for constant in constants.values()))
+    entry.cache.add_soon(entry.key, manifest, write, num_bytes)
 
 
 def _only_generates_text(loaded_model: LoadedModel) -> bool:

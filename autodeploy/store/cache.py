@@ -5,8 +5,8 @@ import json
 import logging
 import os
 import re
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 KEY_LENGTH = 32
 LARGE_BYTES = 2**30  # An entry of this size takes seconds to write.
 
-_writer = ThreadPoolExecutor(1, "autodeploy-cache")  # Python waits for it at exit.
-_being_written: dict[Path, Future[None]] = {}
+_being_written: dict[Path, threading.Thread] = {}  # Python waits for these threads at exit.
+os.register_at_fork(after_in_child=_being_written.clear)
 
 
 def key_of(inputs: dict[str, Any]) -> str | None:
@@ -69,9 +69,9 @@ class CompileCache:
             CheckpointError: Its manifest is damaged.
         """
         path = self.path / key
-        job = _being_written.get(path)
-        if job:
-            wait([job])
+        writer = _being_written.get(path)
+        if writer:
+            writer.join()
         if not os.path.exists(path):
             return None
         with suppress(OSError):
@@ -108,9 +108,20 @@ class CompileCache:
             self.add(key, manifest, write, size)
             return
         path = self.path / key
-        job = _writer.submit(self.add, key, manifest, write, size)
-        _being_written[path] = job
-        job.add_done_callback(lambda _: _being_written.pop(path, None))
+        earlier_writers = list(_being_written.values())
+
+        def add_in_turn() -> None:
+            is_registered.wait()
+            for earlier in earlier_writers:
+                earlier.join()
+            self.add(key, manifest, write, size)
+            _being_written.pop(path, None)
+
+        is_registered = threading.Event()
+        writer = threading.Thread(target=add_in_turn, name="autodeploy-cache", daemon=False)
+        writer.start()
+        _being_written[path] = writer
+        is_registered.set()
 
     def discard(self, key: str) -> bool:
         """Removes an entry, and returns whether it is gone."""

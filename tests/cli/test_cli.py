@@ -160,6 +160,7 @@ def test_the_installed_command_reads_standard_input(checkpoint, llm):
     assert (json.loads(done.stdout)["text"], done.stderr) == (answer(llm, "one"), b"")
 
 
+@pytest.mark.heavy
 def test_the_streaming_example(checkpoint):
     example = EXAMPLES / "streaming.py"
     lines = subprocess.run([sys.executable, example, checkpoint], capture_output=True, check=True).stdout.splitlines()

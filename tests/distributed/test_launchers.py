@@ -58,6 +58,7 @@ def test_one_rank_of_a_launcher_may_start_its_own(checkpoint):
     passes(launcher("mpich", 1), "like_one_rank", checkpoint, 3)
 
 
+@heavy
 def test_the_multi_gpu_example(checkpoint):
     output = succeeds(*launcher("mpich", 2), EXAMPLES / "multi_gpu.py", checkpoint)
     assert (output.count("joined by shared memory"), output.count("'Water boils at' -> ")) == (1, 1)

@@ -188,6 +188,7 @@ with pytest.raises(CheckpointError, match="not in the cache, and HF_HUB_OFFLINE"
 """
 
 
+@pytest.mark.heavy
 def test_offline_a_cached_name_loads_at_each_revision_without_the_network(tmp_path):
     repository = tmp_path / "models--owner--tiny"
     (repository / "refs").mkdir(parents=True)

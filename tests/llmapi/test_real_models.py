@@ -15,7 +15,7 @@ STORY = (
 PROMPTS = ["The capital of France is", "def fibonacci(n):", STORY * 7]
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize("name", [SMOL, pytest.param(GPT2, marks=pytest.mark.heavy)])
 def test_float32_gives_the_tokens_and_logprobs_of_transformers(name):
     with LLM(name, dtype="float32", max_num_tokens=200) as llm:
         results = llm.generate(PROMPTS, SamplingParams(max_tokens=24, logprobs=5))

@@ -15,6 +15,7 @@ from tests.support.tiny_vision import Reference, chat, make_image
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+@pytest.mark.heavy
 def test_the_example_sees_a_red_circle(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["image.py"])
     example = runpy.run_path(str(EXAMPLES / "image.py"))

@@ -98,7 +98,7 @@ def test_an_edit_to_any_module_of_the_package_changes_the_key(checkpoint, monkey
     files = {Path(module.__file__).resolve() for module in modules if getattr(module, "__file__", None)}
     assert any("formats" in file.parts for file in files)  # A nested folder behind a link.
     stamp = compile_cache.stamp
-    resolved = {path: path.resolve() for path in compile_cache._source_files()}
+    resolved = {path: path.resolve() for path in compile_cache.source_files()}
     for file in files:
         monkeypatch.setattr(
             compile_cache, "stamp", lambda path, edited=file: resolved.get(path) == edited or stamp(path)

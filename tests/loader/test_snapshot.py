@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from autodeploy import LLM, CheckpointError, GuidedDecodingParams, OptionError, SamplingParams
-from autodeploy.loader import packed_entry, snapshot_entry
+from autodeploy.loader import packed_entry, snapshot_entry, snapshot_writer
 from autodeploy.store import cache
 from autodeploy.utils import resources
 from tests.support import tiny
@@ -153,6 +153,9 @@ def test_other_options_files_or_kernels_do_not_take_it(model, options, tmp_path,
         with pytest.raises(CheckpointError, match="has changed since it was loaded"):
             llm.save(tmp_path / "other")
     assert start(model, options) == (False, expected)
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    assert start(model, options) == (False, expected)
 
     assert start(tmp_path / "artifact", options) == (False, expected)
     assert start(tmp_path / "artifact", options) == (True, expected)
@@ -188,8 +191,32 @@ def test_a_bad_snapshot_is_taken_again(model, options, caplog):
         assert "is taken again" in caplog.text
         assert start(model, options) == (True, expected)
 
-    snapshot_folder(options).chmod(0o777)  # Anybody could have written these instructions.
+    snapshot_folder(options).chmod(0o775)  # Others could have written these instructions.
     assert start(model, options) == (False, expected)
+
+
+def test_it_repeats_what_the_first_start_said_of_the_options(model, options, caplog):
+    caplog.set_level("INFO", "autodeploy")
+    for expected in (False, True):
+        caplog.clear()
+        assert start(model, options, attn_backend="triton")[0] == expected
+        assert caplog.text.count("attn_backend tunes a GPU") == 1
+
+
+def test_a_failure_to_take_it_does_not_stop_the_start(model, options, monkeypatch, caplog):
+    monkeypatch.setattr(snapshot_writer, "take_snapshot", lambda program: 1 / 0)
+    assert start(model, options)[1].token_ids
+    assert "No snapshot of" in caplog.text
+
+
+def test_late_loads_use_the_folder_that_it_started_from(model, options, tmp_path):
+    link = tmp_path / "current"
+    link.symlink_to(model)
+    start(link, options)
+    with LLM(link, **options) as llm:
+        assert is_restored(llm)
+        link.unlink()
+        assert llm.tokenizer("a")["input_ids"] == tiny.tokenizer()("a")["input_ids"]
 
 
 def test_the_kv_cache_is_fitted_to_the_memory_of_each_start(model, options, monkeypatch, caplog):
@@ -211,5 +238,6 @@ def test_the_kv_cache_is_fitted_to_the_memory_of_each_start(model, options, monk
         sizes(little, max_seq_len=300)
 
     assert sizes(2 * little, max_batch_size=3)[1] < 1248
+    assert sizes(2 * little, max_batch_size=3)[0]  # Although the matrices take less than the first start had planned.
     assert sizes(2**30, max_batch_size=3) == (False, 1248, 400)
     assert sizes(2**30, max_batch_size=3) == (True, 1248, 400)

@@ -76,17 +76,6 @@ def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, ki
     assert not any(name.endswith("gate.weight") for name in kinds)
 
 
-def test_the_last_layer_gets_8_bits_where_that_costs_little(tmp_path):
-    sizes = {"num_hidden_layers": 12, "hidden_size": 192, "intermediate_size": 256, "num_key_value_heads": 6}
-    folder = tiny.save(tmp_path, **sizes)
-    with LLM(folder, quantize="int4", dtype="float32") as llm:
-        wide = {name.removesuffix(".weight") for name, kind in llm._source.quant_types.items() if kind == "int8"}
-        result = tiny.generate(llm, tiny.prompts(9)[0], max_tokens=3, logprobs=1)
-        tiny.assert_follows(with_served_weights(llm, folder), result, 1e-3)
-    last_layer = ("self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
-    assert wide == {"model.embed_tokens", *(f"model.layers.11.{name}" for name in last_layer)}
-
-
 def scored(llm, reference, prompt):
     """The logprobs of the engine and of the float model, at each position."""
     ours = tiny.generate(llm, prompt, max_tokens=1, return_context_logits=True).context_logits

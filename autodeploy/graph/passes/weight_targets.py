@@ -1,6 +1,5 @@
 """Decides which of the checkpoint's matrices can be quantized, and which can take LoRA adapters."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -10,7 +9,6 @@ from autodeploy.ops.weight_slices import WeightSlice, matrix_of, trace_weight_sl
 from autodeploy.plan import Node, Plan, in_order
 
 _NARROWEST = 32  # Thinner matrices save next to nothing, and are mostly gates, which rounding hurts.
-_MAX_WIDE_SHARE = 0.1  # Of an int4 model's weights, in int8. That makes 4.9 bits a weight, as in llama.cpp's Q4_K_M.
 _LORA_OPS = ("linear", "gated_linear")
 
 
@@ -71,24 +69,7 @@ def choose_quantized(plan: Plan, kind: str, head: Node | None) -> set[str]:
         plan.coded[name] = quant_type
         if is_transposed:
             transposed_names.add(name)
-    _widen_last_layer(plan)
     return transposed_names
-
-
-def _widen_last_layer(plan: Plan) -> None:
-    """Gives 8 bits to the matrices after the last attention, unless that would make the model much larger.
-
-    For their size, they have the errors that show most, since no later layer averages them out.
-    """
-    nodes = plan.runtime_nodes()
-    last_attention = max((index for index, node in enumerate(nodes) if node.op in ("attention", "scan")), default=0)
-    earlier_nodes = set(nodes[:last_attention])
-    used_earlier = {name for name, node, _ in _uses(plan) if node in earlier_nodes}
-    last_names = plan.coded.keys() - used_earlier
-    sizes = {node["name"]: math.prod(node.shape) for node in in_order(plan.output) if node.op == "weight"}
-    wide = sum(sizes[name] for name, kind in plan.coded.items() if kind == "int8" or name in last_names)
-    if wide <= _MAX_WIDE_SHARE * sum(sizes[name] for name in plan.coded):
-        plan.coded |= dict.fromkeys(last_names, "int8")
 
 
 def find_lora_targets(plans: Iterable[Plan], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, LoraTarget]:

@@ -16,11 +16,11 @@ from tests.support import emulated_neon
 
 # They differ from "neoni8mm" only in the integer matmul.
 OTHER_NEONS = [pytest.param(name, marks=pytest.mark.heavy) for name in ("neondot", "neon")]
+# It takes over a minute to compile, and adds little on a CPU that runs AVX-512 itself.
+SHAPES = pytest.param("avx512 shapes", marks=[pytest.mark.heavy] if "avx512" in usable_libraries() else [])
 
 
-@pytest.fixture(
-    scope="module", params=["avx512vnni", "avx512", "avx2", "neoni8mm", *OTHER_NEONS, "baseline", "avx512 shapes"]
-)
+@pytest.fixture(scope="module", params=["avx512vnni", "avx512", "avx2", "neoni8mm", *OTHER_NEONS, "baseline", SHAPES])
 def library(request, tmp_path_factory):
     """Each build of the kernels in turn."""
     return _library(request.param, tmp_path_factory.getbasetemp())

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from autodeploy.backends.cpu import build, program
+from autodeploy.backends.cpu import build, native_step, program
 from autodeploy.backends.cpu.library import usable_libraries
 from autodeploy.backends.cpu.thread_count import WINDOW_SECONDS, ThreadCount
 from tests.support import emulated_neon
@@ -50,7 +50,7 @@ def test_the_kernels_count_their_time_and_any_number_of_threads_gives_the_same_b
     many = case.program(native, output, threads=19)
     seen = []
     counts = iter([19, 8, 9, 1])
-    monkeypatch.setattr(program, "WINDOW_SECONDS", 0)
+    monkeypatch.setattr(native_step, "WINDOW_SECONDS", 0)
     monkeypatch.setattr(ThreadCount, "update", lambda _, *times: seen.append(times) or next(counts))
     for _ in range(5):
         assert run(many, [40]).equal(expected)

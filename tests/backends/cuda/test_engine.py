@@ -26,7 +26,10 @@ from tests.support.gpu.fake_gpu import HAS_GPU, slow
 MECHANISMS = ["mixtral", "deepseek_v3", "mamba", "mamba2", "qwen3_next", "bloom", "gpt_oss", "llama4_text"]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES if HAS_GPU else ["llama", "gemma2", "gpt2", "cohere"])
+INTERPRETED_FAMILIES = ["llama", "gemma2", *(pytest.param(x, marks=pytest.mark.heavy) for x in ("gpt2", "cohere"))]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES if HAS_GPU else INTERPRETED_FAMILIES)
 def test_families_give_the_reference_tokens_through_graphs_and_overlap(gpu, family, tmp_path, monkeypatch):
     replays = count_replays(monkeypatch, gpu)
     with LLM(tiny.save(tmp_path, family), **SMALL) as llm:
@@ -77,7 +80,7 @@ def test_mechanisms_follow_the_reference(gpu, saved, monkeypatch, request, model
     [
         ({"compile_backend": "torch-simple", "disable_overlap_scheduler": True}, False),
         ({"attn_backend": "torch"}, False),
-        ({"compile_backend": "torch-opt"}, True),
+        pytest.param({"compile_backend": "torch-opt"}, True, marks=pytest.mark.heavy),
         pytest.param({"compile_backend": "torch-compile"}, False, marks=pytest.mark.heavy),
     ],
     ids=str,
