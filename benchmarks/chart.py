@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 ENGINES = {"autodeploy": "#1f6fb4", "llama.cpp": "#9aa0a6", "ik_llama.cpp": "#5f6368", "openvino": "#d9a441"}
-TITLES = {"decode": "One request, decode", "prefill": "One request, prefill", "batch": "32 requests"}
+TITLES = {"decode": "One request, decode", "prefill": "One request, prefill", "batch": "A batch of requests"}
 
 
 def main(results: str, chart: str, model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
