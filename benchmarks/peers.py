@@ -152,11 +152,11 @@ def ik_llama_cpp(file: str, program: str) -> list[Timer]:
             "--cache-type-v": cache_type,
             "-npl": requests,
             "-npp": tokens_in,
-            "-ntg": tokens_out - 1,
+            "-ntg": f"0,{tokens_out - 1}",  # The first of the two runs is its warm-up.
         }
         command = [program, "--run-time-repack", *(str(word) for flag in flags.items() for word in flag)]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        heading, _, row = ([cell.strip() for cell in line.split("|")] for line in log.splitlines() if line[:1] == "|")
+        heading, *_, row = ([cell.strip() for cell in line.split("|")] for line in log.splitlines() if line[:1] == "|")
         return float(row[heading.index("T s")])
 
     return [partial(seconds, cache_type) for cache_type in (("f16", "q8_0") if IS_LONG else ("f16",))]
