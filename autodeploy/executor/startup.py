@@ -52,8 +52,9 @@ def start(options: dict[str, Any]) -> Started:
         restored = snapshot.restore()
         if restored:
             loaded_model, tokenizer, eos_token_ids = restored
-            processor = ADInputProcessor(tokenizer, allow_special_tokens=args.allow_special_tokens)
-            processor.max_image_pixels = args.max_image_pixels
+            processor = ADInputProcessor(
+                tokenizer, allow_special_tokens=args.allow_special_tokens, max_image_pixels=args.max_image_pixels
+            )
             return Started(args, loaded_model, tokenizer, processor, eos_token_ids, snapshot=snapshot)
     return load(start_ranks(args, launched), snapshot)
 

@@ -46,10 +46,16 @@ class ADInputProcessor:
         processor: A transformers processor, if the model takes images.
         allow_paths: Whether an image may name a file on this machine.
         allow_special_tokens: Whether a special token that is typed in a chat acts as that token, and not as text.
+        max_image_pixels: The most pixels in all images of a prompt together.
     """
 
     def __init__(
-        self, tokenizer: Any, processor: Any = None, allow_paths: bool = True, allow_special_tokens: bool = False
+        self,
+        tokenizer: Any,
+        processor: Any = None,
+        allow_paths: bool = True,
+        allow_special_tokens: bool = False,
+        max_image_pixels: int = DEFAULT_MAX_IMAGE_PIXELS,
     ) -> None:
         self.tokenizer = tokenizer
         self.processor = processor
@@ -57,7 +63,7 @@ class ADInputProcessor:
         self.allow_special_tokens = allow_special_tokens
         self.why_text_only = "The model has no image processor, or skip_tokenizer_init is set."
         self.max_seq_len: int | None = None  # A long text that is far beyond it is rejected before it is all tokenized.
-        self.max_image_pixels = DEFAULT_MAX_IMAGE_PIXELS
+        self.max_image_pixels = max_image_pixels
         self._media_tokens = media_tokens(processor)
         self._templates: LRUCache[Any, ChatTemplate] = LRUCache(_TEMPLATE_CACHE_BYTES, _template_bytes)
         self._escapers: LRUCache[Any, Escaper] = LRUCache(_NUM_ESCAPERS)

@@ -33,7 +33,8 @@ def open_inputs(args: LlmArgs, factory: ModelFactory) -> Inputs:
     has_tokenizer_options = args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs
     if takes_images and has_tokenizer_options:
         processor.tokenizer = tokenizer  # The processor has loaded its own, without those options.
-    base = ADInputProcessor(tokenizer, processor, allow_special_tokens=args.allow_special_tokens)
-    base.max_image_pixels = args.max_image_pixels
+    base = ADInputProcessor(
+        tokenizer, processor, allow_special_tokens=args.allow_special_tokens, max_image_pixels=args.max_image_pixels
+    )
     make_example = base.example if takes_images else None
     return Inputs(tokenizer, factory.init_input_processor(base), make_example)

@@ -77,6 +77,8 @@ def _store(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, token
     assert source
     if not (isinstance(program, CpuProgram) and can_take_snapshot(program) and _only_generates_text(loaded_model)):
         return
+    if program.weight_bytes > MAX_CACHE_SHARE * entry.cache.max_bytes:  # It could evict the matrices that it needs.
+        return
     factory = source.factory
     matrices_key = packed_key(args, factory, program.library)
     if not (matrices_key and entry.cache.has(matrices_key)):
@@ -87,8 +89,6 @@ def _store(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, token
         return
     snapshot, constants = take_snapshot(program)
     num_bytes = sum(constant.nbytes for constant in constants.values())
-    if program.weight_bytes > MAX_CACHE_SHARE * entry.cache.max_bytes:  # It could evict the matrices that it needs.
-        return
 
     config = loaded_model.config
     record = SnapshotRecord(

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 class _LazyTorch:
     def __getattr__(self, name: str) -> Any:
-        return getattr(importlib.import_module("torch"), name)
+        value = getattr(importlib.import_module("torch"), name)
+        setattr(self, name, value)  # Later uses, some of them in every step, do not come here.
+        return value
 
 
 if TYPE_CHECKING:

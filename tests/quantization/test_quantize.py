@@ -97,6 +97,21 @@ def test_the_report_gives_the_error_against_the_float_model(checkpoint, referenc
     assert 4 * errors["int8"] < errors["int4"]
 
 
+@pytest.mark.parametrize("value", [-torch.inf, torch.nan])
+def test_one_logit_that_rounded_activations_ruin_fails_the_start(checkpoint, monkeypatch, value):
+    forward = CpuProgram.forward
+
+    def ruined(program, step, *args, exact=False, **options):
+        logits = forward(program, step, *args, exact=exact, **options)
+        if not exact:
+            logits[-1:, 7] = value
+        return logits
+
+    monkeypatch.setattr(CpuProgram, "forward", ruined)
+    with pytest.raises(DeploymentError, match="some logits are not finite"):
+        LLM(checkpoint, quantize="int8", mode="graph")
+
+
 def test_the_options_for_the_tokenizer_do_not_change_the_weights(checkpoint, tmp_path):
     words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
