@@ -94,7 +94,7 @@ class Calls:
             operands = {"x": self.rows(shape[1]), "activation": "silu" if op == "gated_linear" else None}
             floats = operands | {"weight": values(*shape)}
             yield f"Llama-8B {name}", (op, floats)
-            for kind in ("fp8", "int8", "int4"):
+            for kind in ("fp8", "int8", "int4", "int4_nl"):
                 yield f"Llama-8B {name} in {kind}", (op, operands | {"weight": packed(kind, *shape)})
             tables = lora_tables(*shape)  # It holds the adapters' memory.
             yield f"Llama-8B {name} with adapters", (op, floats | {"adapters": tables.tables[0], "batch": self.batch})
@@ -121,7 +121,7 @@ class Calls:
         yield "Qwen3-30B route", ("route", {"logits": logits, "count": 8, "scoring": "softmax", "normalised": True})
         operands = {"x": x, "bias": None, "ids": logits.topk(8).indices.float(), "activation": "silu", "gated": True}
         yield "Qwen3-30B gate and up", ("expert_linear", operands | {"weight": values(*shape)})
-        for kind in ("fp8", "int4"):
+        for kind in ("fp8", "int4", "int4_nl"):
             yield f"Qwen3-30B gate and up in {kind}", ("expert_linear", operands | {"weight": packed(kind, *shape)})
 
     def recurrences(self) -> Iterator[tuple[str, Call]]:

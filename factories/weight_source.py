@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import cast
 
 import torch
@@ -12,8 +13,9 @@ from autodeploy.factories.base import ModelFactory, Part
 from autodeploy.factories.model_source import ModelSource
 from autodeploy.ops.lora import LoraTarget
 from autodeploy.quantization.gptq import InputStatistics, quantized_with_feedback
-from autodeploy.quantization.quantize import RoundGroups, quantized, round_groups
+from autodeploy.quantization.quantize import quantized
 from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
+from autodeploy.quantization.weight_kernels import WeightKernels
 from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.weights import StoredWeights
 
@@ -106,16 +108,19 @@ class WeightSource:
         assert graph
         weight = self.read_original(name)
         matrix = weight.mT if name in graph.transposed else weight
+        round_with = self.kernels.round_groups
         if inputs:
-            result = quantized_with_feedback(matrix, inputs, self._round_with())
+            result = quantized_with_feedback(matrix, inputs, round_with)
         else:
             quant_type = cast(Kind, self.quant_types[name])
-            result = quantized(matrix, quant_type, self.device, graph.input_scales.get(name), self._round_with())
+            result = quantized(matrix, quant_type, self.device, graph.input_scales.get(name), round_with)
         self._quantized[name] = result.stored()
 
-    def _round_with(self) -> RoundGroups:
-        if self.device.type != "cpu":
-            return round_groups
-        from autodeploy.backends.cpu.quantize import fastest_rounding  # A GPU machine need not load the C kernels.
+    @cached_property
+    def kernels(self) -> WeightKernels:
+        """The fastest ways to quantize on `device`, and to run the model's own code on the host."""
+        if self.device.type != "cpu" or not self.quant_types:
+            return WeightKernels()
+        from autodeploy.backends.cpu.quantize import fastest_kernels  # A GPU machine need not load the C kernels.
 
-        return fastest_rounding()
+        return fastest_kernels()

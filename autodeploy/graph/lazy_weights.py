@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from autodeploy.graph.state_functions import with_pytorch_state_functions
 from autodeploy.quantization.quantized_weight import QuantizedWeight, as_weight
+from autodeploy.quantization.weight_kernels import WeightKernels
 
 Weight = Tensor | QuantizedWeight
 _WIDENED_AT_ONCE = 2**21  # Weights. In float32 they then stay in a CPU's cache.
@@ -84,6 +85,7 @@ class _StreamedWeight(Tensor):
 
     read: Callable[[], Weight]
     before_matmul: Callable[[Tensor], None] | None
+    kernels: WeightKernels
     _is_param: bool
 
     @classmethod
@@ -124,6 +126,18 @@ class _StreamedWeight(Tensor):
             x = x * weight.input_scales
             weight = replace(weight, input_scales=None)
         height, depth = weight.shape
+        out = None
+        if self.kernels.multiply and isinstance(weight, Tensor) and height * depth > _WIDENED_AT_ONCE and x.numel():
+            out = self.kernels.multiply(x.reshape(-1, depth), weight)
+        if out is None:
+            out = self._multiply_by_rows(x, weight)
+        out = out.view(*x.shape[:-1], height)
+        if bias is not None:
+            out += bias
+        return out
+
+    def _multiply_by_rows(self, x: Tensor, weight: Weight) -> Tensor:
+        height, depth = weight.shape
         rows_at_once = max(1, _WIDENED_AT_ONCE // max(1, depth))
         out = x.new_empty(*x.shape[:-1], height)
         # PyTorch's default, MKL, has under half of oneDNN's speed on AMD's CPUs. oneDNN takes a moment for each shape.
@@ -131,11 +145,12 @@ class _StreamedWeight(Tensor):
             x = x.reshape(-1, depth).to_mkldnn()
         for start in range(0, height, rows_at_once):
             stop = start + rows_at_once
-            rows = weight[start:stop] if isinstance(weight, Tensor) else weight.rows(start, stop).dequantize()
+            if isinstance(weight, Tensor):
+                rows = weight[start:stop]
+            else:
+                rows = self.kernels.dequantize(weight.rows(start, stop))
             part = functional.linear(x, rows.to(self.dtype).contiguous()).to_dense()
             out[..., start:stop] = part.view(*out.shape[:-1], len(rows))
-        if bias is not None:
-            out += bias
         return out
 
     def _look_up(self, ids: Tensor) -> Tensor:
@@ -151,6 +166,7 @@ def with_streamed_weights(
     read: Callable[[str], Weight],
     device: torch.device | str = "cpu",
     before_matmul: Callable[[str, Tensor], None] | None = None,
+    kernels: WeightKernels | None = None,
 ) -> Iterator[None]:
     """Lets a module compute in float32 with its real weights, each of which is in memory only while it is used.
 
@@ -159,6 +175,7 @@ def with_streamed_weights(
         read: Returns a weight by its name in the state dict, on `device`.
         device: Where the module computes.
         before_matmul: Is given the name and the input of each linear layer's weight, before that is read.
+        kernels: What linear layers use in place of PyTorch's ops.
     """
 
     @lru_cache(maxsize=2)
@@ -178,6 +195,7 @@ def with_streamed_weights(
         else:
             weight.read = partial(read, name)
         weight.before_matmul = partial(before_matmul, name) if before_matmul else None
+        weight.kernels = kernels or WeightKernels()
         weight._is_param = isinstance(tensor, nn.Parameter)  # Conversions of checkpoints look parameters up.
         return weight
 

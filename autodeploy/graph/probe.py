@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.graph.lazy_weights import Weight, with_streamed_weights
+from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.quantization.weight_kernels import WeightKernels
 
 Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, position_ids) -> logits
 Chunks = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
@@ -101,7 +103,13 @@ def _truncate(steps: list[Chunks], max_seq_len: int) -> list[Chunks]:
     return truncated
 
 
-def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callable[[str], Weight]) -> Tensor:
+def run_reference(
+    probe: Probe,
+    model: nn.Module,
+    forward: Forward,
+    read: Callable[[str], Weight],
+    dequantize: Callable[[QuantizedWeight], Tensor] = QuantizedWeight.dequantize,
+) -> Tensor:
     """Runs the unmodified module in float32, with no cache. It holds one weight in memory at a time.
 
     Args:
@@ -109,6 +117,7 @@ def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callab
         model: The module. It need not hold weights.
         forward: Calls the module.
         read: Returns a weight by its name.
+        dequantize: A faster way to do what its default does.
 
     Returns:
         One row of logits for each entry of `probe.scored`.
@@ -119,7 +128,7 @@ def run_reference(probe: Probe, model: nn.Module, forward: Forward, read: Callab
     """
     logits: list[Tensor] = []
     try:
-        with with_streamed_weights(model, read):
+        with with_streamed_weights(model, read, kernels=WeightKernels(dequantize=dequantize)):
             for sequences in (probe.token_ids[:1], probe.token_ids[1:]):  # The short sequences have one length.
                 batch = torch.tensor(sequences)
                 positions = position_ids(len(batch), batch.shape[1], probe.position_axes)

@@ -109,7 +109,7 @@ class Calibrator:
             self._run_module(pieces, weights.read, quantize)
 
     def _takes_input_scales(self, name: str, x: Tensor) -> bool:
-        if self._weights.quant_types[name] != "int4":
+        if self._weights.quant_types[name] != "int4_nl":
             return False
         shape = self._weights.model_source.model.module.get_parameter(name).shape
         return x.shape[-1] == shape[0 if name in self._graph.transposed else 1]
@@ -124,7 +124,7 @@ class Calibrator:
         source = self._weights.model_source
         module = source.model.module
         positions = probe.position_ids(len(token_ids), token_ids.shape[1], self._graph.probe.position_axes)
-        with with_streamed_weights(module, checked_read, before_matmul=before_matmul):
+        with with_streamed_weights(module, checked_read, before_matmul=before_matmul, kernels=self._weights.kernels):
             return source.export_info.forward(module, token_ids, positions)
 
     def _encode(self, tokenizer: Any, text: str) -> list[int]:

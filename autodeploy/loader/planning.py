@@ -85,7 +85,8 @@ def _mark_quantized_weights(args: LlmArgs, source: ModelSource, plan: Plan) -> s
     if args.quantize not in ("int8", "int4"):
         raise OptionError(f"{args.model!r} says that it is quantized, but its factory names no such weight.")
     head = None if source.factory.pooling else plan.head
-    transposed = weight_targets.choose_quantized(plan, args.quantize, head)
+    kind = "int4_nl" if args.quantize == "int4" else "int8"
+    transposed = weight_targets.choose_quantized(plan, kind, head)
     if not plan.coded:
         raise OptionError(f"{args.model!r} has no matrix that can be quantized. Leave quantize unset.")
     return transposed

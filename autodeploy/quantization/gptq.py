@@ -1,4 +1,4 @@
-"""Quantizes to int4 with error feedback: the method of GPTQ (Frantar and others, 2022).
+"""Quantizes to `int4_nl` with error feedback: the method of GPTQ (Frantar and others, 2022).
 
 Each input's rounding error is made up for by the weights of the inputs after it, as far as they are correlated.
 """
@@ -6,11 +6,12 @@ Each input's rounding error is made up for by the weights of the inputs after it
 import torch
 from torch import Tensor
 
+from autodeploy.quantization.levels import codes_near, levels_of
 from autodeploy.quantization.quantize import GROUP_SIZE, RoundGroups, check_scales, in_groups, input_scales_for
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _DAMPING = 0.1  # Added to the diagonal, in units of its mean. It keeps the weights from fitting one text.
-_SIZE = GROUP_SIZE["int4"]
+_SIZE = GROUP_SIZE["int4_nl"]
 _BLOCK = 8 * _SIZE  # Inputs whose errors go to the later ones in one matmul.
 
 
@@ -37,7 +38,7 @@ class InputStatistics:
 
 
 def quantized_with_feedback(matrix: Tensor, inputs: InputStatistics, round_with: RoundGroups) -> QuantizedWeight:
-    """Quantizes [outputs, inputs] to int4, on the device of `inputs`. The result is on the host.
+    """Quantizes [outputs, inputs] to `int4_nl`, on the device of `inputs`. The result is on the host.
 
     Raises:
         CheckpointError: A value is not finite, or too large for a float16 scale.
@@ -55,7 +56,7 @@ def quantized_with_feedback(matrix: Tensor, inputs: InputStatistics, round_with:
         for first in range(start, stop, _SIZE):
             group = slice(first, min(first + _SIZE, depth))
             values = in_groups(columns[group].T, _SIZE)
-            _, scale = round_with(values, gains, importance[first // _SIZE].unsqueeze(0), "int4")
+            _, scale = round_with(values, gains, importance[first // _SIZE].unsqueeze(0), "int4_nl")
             scales.append(scale)
             _round_group(columns[group], codes[group], scale[:, 0].float(), feedback[group, group])
             columns[group.stop : stop].addmm_(feedback[group, group.stop : stop].T, columns[group], alpha=-1)
@@ -63,7 +64,7 @@ def quantized_with_feedback(matrix: Tensor, inputs: InputStatistics, round_with:
     all_scales = torch.cat(scales, dim=1)
     check_scales(all_scales)
     groups = torch.arange(depth) // _SIZE
-    weight = QuantizedWeight("int4", codes.T.contiguous(), all_scales, groups, input_scales=inputs.input_scales)
+    weight = QuantizedWeight("int4_nl", codes.T.contiguous(), all_scales, groups, input_scales=inputs.input_scales)
     return weight.to("cpu")
 
 
@@ -71,7 +72,7 @@ def _round_group(columns: Tensor, codes: Tensor, scale: Tensor, feedback: Tensor
     """Rounds one group's columns into `codes`, one after the other. Each is replaced by the error that it passes on."""
     divisor = scale.where(scale != 0, 1)
     for index, column in enumerate(columns):
-        rounded = (column / divisor).round_().clamp_(-8, 7)
+        rounded = codes_near(column / divisor)
         codes[index] = rounded
-        column.sub_(rounded * scale).div_(feedback[index, index])
+        column.sub_(levels_of(rounded) * scale).div_(feedback[index, index])
         columns[index + 1 :].addr_(feedback[index, index + 1 :], column, alpha=-1)

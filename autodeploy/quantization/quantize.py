@@ -7,12 +7,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.errors import CheckpointError
+from autodeploy.quantization import levels
 from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
 
-GROUP_SIZE = {"int4": 32, "int8": 64}
+GROUP_SIZE = {"int4": 32, "int4_nl": 32, "int8": 64}
 # With few codes it pays to clip a group's peak, or to leave a code unused. The peak is tried at these multiples of the
-# lowest code, since that reaches further than the highest.
-PEAK_FACTORS = {"int4": (1, 1.04, 0.96, 1.08, 0.92, 1.125, 0.875, 1.17, -0.875, -0.93), "int8": (127 / 128,)}
+# lowest level, since that reaches further than the highest.
+PEAK_FACTORS = {
+    "int4": (1, 1.04, 0.96, 1.08, 0.92, 1.125, 0.875, 1.17, -0.875, -0.93),
+    "int4_nl": (1, 1.06, 0.96, -0.86, -0.82),
+    "int8": (127 / 128,),
+}
 _CHUNK = 1 << 19  # Values that are searched at once. They stay in a CPU's cache.
 _DAMPING = 0.4  # Added to each input's mean square, in units of their mean: other texts excite other inputs.
 
@@ -26,7 +31,7 @@ def round_groups(values: Tensor, gains: Tensor, importance: Tensor, kind: Kind) 
         values: [rows, groups, group size], of any float type.
         gains: [groups, group size], in float32. Each row is multiplied by them first. The work is done on their device.
         importance: Like `gains`. The weight of each value's squared error.
-        kind: "int4" or "int8".
+        kind: One of `GROUP_SIZE`.
 
     Returns:
         The int8 codes in the shape of `values`, and the float16 scales as [rows, groups], on the device of `values`.
@@ -42,11 +47,21 @@ def round_groups(values: Tensor, gains: Tensor, importance: Tensor, kind: Kind) 
     return codes, scales
 
 
+def lowest_level(kind: Kind) -> int:
+    """Returns the value that the lowest code stands for, in units of its scale."""
+    if kind == "int4_nl":
+        return levels.LEVELS[0]
+    return -(1 << BITS[kind] - 1)
+
+
 def _round_chunk(values: Tensor, importance: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
-    lowest = -(1 << BITS[kind] - 1)
+    lowest = lowest_level(kind)
 
     def codes_at(scales: Tensor) -> Tensor:
-        return (values / scales.where(scales != 0, 1).unsqueeze(-1)).round_().clamp_(lowest, -lowest - 1)
+        scaled = values / scales.where(scales != 0, 1).unsqueeze(-1)
+        if kind == "int4_nl":
+            return levels.codes_near(scaled)
+        return scaled.round_().clamp_(lowest, -lowest - 1)
 
     low = values.amin(-1)
     high = values.amax(-1)
@@ -54,10 +69,12 @@ def _round_chunk(values: Tensor, importance: Tensor, kind: Kind) -> tuple[Tensor
     best = peaks / lowest
     best_gain = torch.zeros_like(peaks)
     for factor in PEAK_FACTORS[kind]:
-        codes = codes_at(peaks / (lowest * factor))
-        weighted = codes * importance
+        rounded = codes_at(peaks / (lowest * factor))
+        if kind == "int4_nl":
+            rounded = levels.levels_of(rounded)
+        weighted = rounded * importance
         overlap = (weighted * values).sum(-1)
-        scales = overlap / weighted.mul_(codes).sum(-1).clamp_(min=1e-20)
+        scales = overlap / weighted.mul_(rounded).sum(-1).clamp_(min=1e-20)
         gain = scales * overlap  # The squared error is that of the values alone, less this.
         best = scales.where(gain > best_gain, best)
         best_gain = torch.maximum(gain, best_gain)
@@ -92,7 +109,7 @@ def quantized(
 
     Args:
         matrix: [..., outputs, inputs].
-        kind: "int4" or "int8".
+        kind: One of `GROUP_SIZE`.
         device: Where the work is done. The result is on the host.
         input_scales: The result of `input_scales_for`. Without it, all inputs count the same.
         round_with: Computes `round_groups` on that device.

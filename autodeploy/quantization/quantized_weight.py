@@ -8,11 +8,12 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from autodeploy.quantization.levels import levels_of
 from autodeploy.quantization.nibbles import pack_nibbles, unpack_nibbles
 from autodeploy.utils.tensors import empty_bytes
 
-Kind = Literal["int4", "int8", "fp8"]
-BITS: dict[str, int] = {"int4": 4, "int8": 8, "fp8": 8}
+Kind = Literal["int4", "int4_nl", "int8", "fp8"]
+BITS: dict[str, int] = {"int4": 4, "int4_nl": 4, "int8": 8, "fp8": 8}
 BLOCK = 32  # Kernels take a matrix's inputs in blocks of so many, each inside one group.
 
 
@@ -22,15 +23,21 @@ class QuantizedWeight:
 
     matrix[..., o, k] = scales[..., o, g] * (codes[..., o, k] - zeros[..., o, g]) * input_scales[k], where
     g = groups[k]
+
+    In the non-linear kind `int4_nl`, each code first gives way to its level (see `levels.py`), and there are no zeros.
     """
 
     kind: Kind
-    codes: Tensor  # int8, from -8 to 7 for int4. For fp8 they are the bits of float8_e4m3fn.
+    codes: Tensor  # int8, from -8 to 7 in 4 bits. For fp8 they are the bits of float8_e4m3fn.
     scales: Tensor
     groups: Tensor  # int64. The group of each input, like GPTQ's g_idx.
     zeros: Tensor | None = None  # int16. None stands for all 0.
     transposed: bool = False  # The model's own weight is [..., inputs, outputs].
     input_scales: Tensor | None = None  # float32. Kernels multiply the inputs by them. None stands for all 1.
+
+    def __post_init__(self) -> None:
+        if self.kind == "int4_nl" and self.zeros is not None:
+            raise ValueError('a matrix of the kind "int4_nl" cannot have zeros')
 
     @property
     def shape(self) -> torch.Size:
@@ -52,6 +59,8 @@ class QuantizedWeight:
         if self.kind == "fp8":
             codes = codes.view(torch.float8_e4m3fn)
         values = codes.float()
+        if self.kind == "int4_nl":
+            values = levels_of(values)
         size = self.group_size
         if size and values.shape[-1] % size == 0:  # The same as below, with no second tensor of the matrix's size.
             groups = values.unflatten(-1, (-1, size))
@@ -163,7 +172,7 @@ class QuantizedWeight:
     def stored(self) -> dict[str, Tensor]:
         """The tensors that an artifact holds. docs/features/artifacts.md describes them."""
         codes = self.codes
-        if self.kind == "int4":
+        if BITS[self.kind] == 4:
             codes = pack_nibbles(codes)
         tensors = {"codes": codes, "scales": self.scales, "groups": self.groups.int(), "zeros": self.zeros}
         tensors["input_scales"] = self.input_scales
@@ -174,7 +183,7 @@ class QuantizedWeight:
         """The inverse of `stored`."""
         codes = tensors["codes"]
         groups = tensors["groups"].long()
-        if kind == "int4":
+        if BITS[kind] == 4:
             codes = unpack_nibbles(codes)[..., : len(groups)]
         return cls(
             kind, codes, tensors["scales"], groups, tensors.get("zeros"), transposed, tensors.get("input_scales")

@@ -15,7 +15,7 @@ from autodeploy.errors import CheckpointError, OptionError, describe
 from autodeploy.store import staging
 from autodeploy.store.schemas import FileSummary, FormatHeader, Manifest
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "autodeploy.json"
 MODEL_FILE = "blueprint.json"
 

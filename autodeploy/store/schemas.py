@@ -1,4 +1,4 @@
-"""The schemas of the JSON files of formats 1 and 2.
+"""The schemas of the JSON files of formats 1 to 3.
 
 Every field here is a key on disk. Released artifacts hold these keys, so none may be renamed, and a new one needs a
 default. The classes that the rest of the code uses are converted to and from these, and can change freely.
@@ -43,7 +43,7 @@ class WeightEntry(BaseModel):
     """Where one weight is stored. Only a quantized weight has more than `file`."""
 
     file: str
-    kind: Literal["int4", "int8", "fp8"] | None = None  # The quantization type.
+    kind: Literal["int4", "int4_nl", "int8", "fp8"] | None = None  # The quantization type.
     transposed: bool | None = None
     fields: list[str] | None = None  # Its tensors, each of which is stored as "<weight name>:<field>".
 

@@ -2,6 +2,7 @@
 
 import pydoc_data.topics
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from autodeploy.cli.main import main
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Node
 from autodeploy.quantization.gptq import InputStatistics, quantized_with_feedback
+from autodeploy.quantization.levels import LEVELS, codes_near, levels_of
 from autodeploy.quantization.quantize import input_scales_for, quantized, round_groups
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.support import tiny
@@ -37,7 +39,27 @@ def test_int4_is_closer_than_rounding_to_the_peak_as_q4_0_does():
     assert sum(x.nbytes for name, x in weight.stored().items() if name != "groups") == matrix.numel() * 18 // 32
 
 
-@pytest.mark.parametrize(("kind", "bound"), [("int4", 0.1), ("int8", 0.007)])
+def test_the_levels_are_those_that_artifacts_hold_and_each_value_gets_a_near_one():
+    assert LEVELS == (-34, -28, -22, -17, -13, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28)
+    assert tuple(levels_of(torch.arange(-8.0, 8)).tolist()) == LEVELS
+    values = torch.linspace(-200, 200, 40001)
+    least = (values[:, None] - torch.tensor(LEVELS)).abs().amin(1)
+    assert ((levels_of(codes_near(values)) - values).abs() - least).max() < 2 * 0.4
+
+
+def test_levels_take_no_zeros():
+    weight = quantized(torch.ones(2, 32), "int4_nl")
+    with pytest.raises(ValueError, match="cannot have zeros"):
+        replace(weight, zeros=torch.zeros(2, 1, dtype=torch.int16))
+
+
+def test_the_levels_leave_less_error_than_even_steps():
+    matrix = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
+    even, uneven = (error_of(matrix, quantized(matrix, kind).dequantize()) for kind in ("int4", "int4_nl"))
+    assert uneven**2 < 0.88 * even**2
+
+
+@pytest.mark.parametrize(("kind", "bound"), [("int4", 0.1), ("int4_nl", 0.08), ("int8", 0.007)])
 def test_ragged_shapes_zeros_and_the_stored_form(kind, bound):
     matrix = torch.randn(3, 5, 77, generator=torch.Generator().manual_seed(0))
     matrix[1, 2] = 0
@@ -72,7 +94,7 @@ def test_answers_are_those_of_the_dequantized_model(tmp_path, family, fields, ki
         assert (llm.report.quantization, llm.report.pytorch_ops) == (kind, {})
         assert llm.report.memory["weights"] < 4 * module.num_parameters() * 0.45
     assert kinds[next(iter(module.state_dict()))] == "int8"  # The embeddings.
-    assert {kinds[name] for name in kinds if ".mlp." in name} == {kind}
+    assert {kinds[name] for name in kinds if ".mlp." in name} == {"int4_nl" if kind == "int4" else kind}
     assert not any(name.endswith("gate.weight") for name in kinds)
 
 
@@ -146,8 +168,8 @@ def test_input_scales_and_then_error_feedback_each_lower_the_error_on_other_inpu
     seen = uneven_inputs(2000, 300, seed=2)
     unseen = uneven_inputs(500, 300, seed=3)
     weights = [
-        quantized(matrix, "int4"),
-        quantized(matrix, "int4", input_scales=input_scales_for(seen.square().mean(0))),
+        quantized(matrix, "int4_nl"),
+        quantized(matrix, "int4_nl", input_scales=input_scales_for(seen.square().mean(0))),
         quantized_with_feedback(matrix, InputStatistics(seen), round_groups),
     ]
     plain, scaled, fed_back = (error_of(unseen @ matrix.T, unseen @ x.dequantize().T) for x in weights)

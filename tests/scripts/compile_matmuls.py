@@ -21,6 +21,7 @@ from tests.support.gpu import machine_code
 # instructions that Hopper's loop may take for each weight. Triton 3.6 stays further below them than 3.9.
 FORMATS = {
     "int4": ("int4", 32, False, 4.7, 6.2),
+    "int4_nl": ("int4_nl", 32, False, 6.2, 7.6),
     "awq": ("int4", 128, True, 5.0, 7.4),
     "int8": ("int8", 64, False, 4.7, 6.3),
     "fp8 by row": ("fp8", 0, False, 4.3, 5.9),
@@ -130,6 +131,7 @@ def check_warm_up():
 
 check_warm_up()
 check_loop("sm_90", down, "int4", 1)
+check_loop("sm_90", down, "int4_nl", 1)
 check_loop("sm_90", some_experts, "fp8 by block", 8)
 check_rounding("sm_90", 1, 14336)
 if sys.argv[1] == "all":

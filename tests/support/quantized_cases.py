@@ -7,20 +7,22 @@ from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.plan import Node, Plan, rows
-from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.quantization.levels import LEVELS
+from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight
 from tests.support.op_cases import BATCH, NUM_IDS, Case
 
 LAYOUTS = {
     "int4": {"kind": "int4", "group": 32},
     "int4, zeros, ragged": {"kind": "int4", "group": 48, "zeros": True, "scale_type": torch.float32},
     "int4, shuffled": {"kind": "int4", "group": 64, "zeros": True, "shuffled": True},
+    "int4_nl": {"kind": "int4_nl", "group": 32},
     "int8": {"kind": "int8", "group": 64},
     "int8, zeros, by row": {"kind": "int8", "group": 10**6, "zeros": True, "scale_type": torch.bfloat16},
     "fp8": {"kind": "fp8", "group": 32, "scale_type": torch.float32},
 }
 # Only the weights of linear layers have input scales.
 SCALED = {
-    "int4, scaled": {"kind": "int4", "group": 32, "scaled": True},
+    "int4_nl, scaled": {"kind": "int4_nl", "group": 32, "scaled": True},
     "int4, scaled, shuffled": {"kind": "int4", "group": 48, "scaled": True, "shuffled": True},
 }
 # What the tuned kernels treat in a way of its own.
@@ -51,14 +53,15 @@ class Named(Case):
         return torch.randn(shape, generator=self.generator)
 
     def quantized(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16, scaled=False):
-        bound = 8 if kind == "int4" else 128
+        bound = 2 ** (BITS[kind] - 1)
         groups = torch.arange(shape[-1]) // group
         if shuffled:
             groups = groups[torch.randperm(len(groups), generator=self.generator)]
         codes = torch.randint(-bound, bound, shape, generator=self.generator, dtype=torch.int8)
         if kind == "fp8":
             codes = (self.random(*shape) * 60).to(torch.float8_e4m3fn).view(torch.int8)
-        scales = (self.random(*shape[:-1], int(groups.max()) + 1) / bound / shape[-1] ** 0.5).to(scale_type)
+        largest = -LEVELS[0] if kind == "int4_nl" else bound
+        scales = (self.random(*shape[:-1], int(groups.max()) + 1) / largest / shape[-1] ** 0.5).to(scale_type)
         offsets = torch.randint(-bound, bound + 1, scales.shape, generator=self.generator, dtype=torch.int16)
         input_scales = self.random(shape[-1]).div(2).exp2() if scaled else None
         return QuantizedWeight(kind, codes, scales, groups, offsets if zeros else None, input_scales=input_scales)

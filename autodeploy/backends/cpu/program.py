@@ -32,7 +32,7 @@ from autodeploy.ops.state import INDEX_FIELDS, Batch
 from autodeploy.ops.weight_slices import MATMUL_OPS
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 
-# A matmul with int4 or int8 weights takes each input as a sum of 8-bit terms. Three hold all of a float32.
+# A matmul with int4 or int8 weights takes each input as a sum of 8-bit terms. Three hold 20 to 24 bits.
 _ROUNDED_TERMS = 1
 _EXACT_TERMS = 3
 

@@ -1,4 +1,4 @@
-"""Runs the C kernel that rounds weights to int4 or int8."""
+"""Runs the C kernels that round weights to int4 or int8, and that dequantize them for the reference run."""
 
 from functools import partial
 
@@ -6,19 +6,35 @@ import torch
 from torch import Tensor
 
 from autodeploy.backends.cpu.library import Library, ffi, usable_libraries
+from autodeploy.backends.cpu.lone_matmul import multiply_once
 from autodeploy.backends.cpu.select import select_library
-from autodeploy.quantization.quantize import GROUP_SIZE, PEAK_FACTORS, RoundGroups, round_groups
-from autodeploy.quantization.quantized_weight import BITS, Kind
+from autodeploy.quantization.quantize import GROUP_SIZE, PEAK_FACTORS, lowest_level
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
+from autodeploy.quantization.weight_kernels import WeightKernels
 from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.tensors import empty_bytes
 
 
-def fastest_rounding() -> RoundGroups:
-    """Returns the kernel of `round_groups`, or its PyTorch definition if the kernels were not built."""
+def fastest_kernels() -> WeightKernels:
+    """Returns the C kernels, or their PyTorch definitions if they were not built."""
     library = select_library() if usable_libraries() else None
     if library is None:
-        return round_groups
-    return partial(round_groups_in_c, library)
+        return WeightKernels()
+    multiply = partial(multiply_once, library) if library.prefers_int16 else None
+    return WeightKernels(partial(round_groups_in_c, library), partial(dequantize_in_c, library), multiply)
+
+
+def dequantize_in_c(library: Library, matrix: QuantizedWeight) -> Tensor:
+    """Computes `matrix.dequantize()`, in one pass for what `quantize="int4"` makes. It shares no code with a matmul."""
+    size = GROUP_SIZE["int4_nl"]
+    is_usual = matrix.kind == "int4_nl" and matrix.scales.dtype == torch.float16 and matrix.input_scales is None
+    if not is_usual or matrix.group_size != size or matrix.shape[-1] % size:
+        return matrix.dequantize()
+    codes = matrix.codes.contiguous()
+    scales = matrix.scales.contiguous()
+    out = torch.empty(matrix.shape, dtype=torch.float32)
+    library.c.ad_dequantize(library.pointer(codes), library.pointer(scales), scales.numel(), library.pointer(out))
+    return out
 
 
 def round_groups_in_c(
@@ -45,7 +61,8 @@ def round_groups_in_c(
         "groups": len(importance),
         "size": GROUP_SIZE[kind],
         "num_factors": len(factors),
-        "lowest": -(1 << BITS[kind] - 1),
+        "lowest": lowest_level(kind),
+        "is_nonlinear": int(kind == "int4_nl"),
     }
     pointers = {name: library.pointer(tensor) for name, tensor in tensors.items()}
     library.c.ad_round_groups(ffi.new("Rounding *", pointers | sizes))

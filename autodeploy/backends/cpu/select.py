@@ -16,6 +16,7 @@ from autodeploy.errors import OptionError
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
 from autodeploy.quantization.quantize import quantized
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +121,10 @@ def _test_model(generator: torch.Generator) -> tuple[Plan, Constants]:
     x = rows("scan", 40, query=key, key=key, value=x, decay=decay, state=Node("state", (), index=0), batch=batch)
 
     # Quantized matmuls. Each weight is named for its type.
-    quantized_weights = {kind: quantized(tensors[constant(40, 40)["name"]], kind) for kind in ("int4", "int8")}
+    kinds: list[Kind] = ["int4", "int4_nl", "int8"]
+    quantized_weights: dict[str, QuantizedWeight] = {
+        kind: quantized(tensors[constant(40, 40)["name"]], kind) for kind in kinds
+    }
     for kind in quantized_weights:
         x = rows("linear", 40, x=x, weight=Node("weight", (40, 40), name=kind))
 

@@ -16,7 +16,7 @@ from autodeploy.plan import Node, in_order, map_nodes
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _FLOAT_TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
-_QUANT_TYPES = {"int8": "INT8", "int4": "INT4", "fp8": "FLOAT8"}
+_QUANT_TYPES = {"int8": "INT8", "int4": "INT4", "int4_nl": "INT4_NL", "fp8": "FLOAT8"}
 _Use = Literal["panels", "gated", "table"]
 
 

@@ -66,7 +66,9 @@ class ModelVerifier:
             return read(name)
 
         source = self._weights.model_source
-        return probe.run_reference(self._probe, source.model.module, source.export_info.forward, checked_read)
+        forward = source.export_info.forward
+        dequantize = self._weights.kernels.dequantize
+        return probe.run_reference(self._probe, source.model.module, forward, checked_read, dequantize)
 
     def _read_adapted(self, name: str) -> Weight:
         change = self._adapter.changes.get(name)

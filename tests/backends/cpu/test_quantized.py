@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from autodeploy import CheckpointError
+from autodeploy.backends.cpu import lone_matmul
 from autodeploy.backends.cpu.library import usable_libraries
-from autodeploy.backends.cpu.quantize import fastest_rounding, round_groups_in_c
+from autodeploy.backends.cpu.quantize import dequantize_in_c, fastest_kernels, round_groups_in_c
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import rows
@@ -34,7 +35,7 @@ def test_matmuls_with_input_scales(native, layout):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize("kind", ["int4", "int4_nl", "int8"])
 def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind, dtype):
     generator = torch.Generator().manual_seed(0)
     matrix = torch.randn(37, 300, generator=generator).to(dtype)
@@ -49,10 +50,29 @@ def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind, dtype):
     for value in (torch.nan, torch.inf, 1e9):
         matrix[36, 7] = torch.tensor(value)
         with pytest.raises(CheckpointError, match="too large to quantize"):
-            quantize(round_with=fastest_rounding())
+            quantize(round_with=fastest_kernels().round_groups)
 
 
-@pytest.mark.parametrize("layout", ["int4, zeros, ragged", "int8"])
+@pytest.mark.parametrize("depth", [96, 100])
+@pytest.mark.parametrize("layout", LAYOUTS | SCALED)
+def test_dequantizing_in_c_changes_no_bit(library, layout, depth):
+    matrix = Named().quantized((9, depth), **(LAYOUTS | SCALED)[layout]).rows(2, 9)
+    assert dequantize_in_c(library, matrix).equal(matrix.dequantize())
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+def test_a_matrix_is_multiplied_a_few_panels_at_a_time(library, monkeypatch, tokens):
+    monkeypatch.setattr(lone_matmul, "_PACKED_AT_ONCE", 64 * 192)
+    case = Named()
+    x = case.random(tokens, 192)
+    matrix = case.random(160, 192).bfloat16()
+    expected = x @ matrix.float().T
+    assert (lone_matmul.multiply_once(library, x, matrix) - expected).norm() < 1e-3 * expected.norm()
+    for other in (matrix.half(), matrix[1:], matrix[:, 2:]):
+        assert lone_matmul.multiply_once(library, x[:, : other.shape[1]], other) is None
+
+
+@pytest.mark.parametrize("layout", ["int4, zeros, ragged", "int4_nl", "int8"])
 def test_inputs_are_rounded_by_span_and_alike_in_any_batch(native, library, layout):
     case = Named(**LAYOUTS[layout])
     x = case.input(192)
@@ -62,19 +82,24 @@ def test_inputs_are_rounded_by_span_and_alike_in_any_batch(native, library, layo
     chunked = run(programs[1], [1], [6], [4], [29], exact=False)
     assert whole.equal(chunked)
     inputs = run(case.program(PyTorchProgram, x), [40])
-    adds_pairs = layout == "int8" and library.name not in ("avx512vnni", "neondot", "neoni8mm")
+    sums_in_16_bits = library.name not in ("avx512vnni", "neondot", "neoni8mm")
     for group in inputs.split(case.layout["group"], dim=1):
         for block in group.split(64 if layout == "int8" else 32, dim=1):
-            bounded = torch.cat([block, block[:, ::2] + block[:, 1::2]], 1) if adds_pairs else block
+            bounded = block
+            if sums_in_16_bits and layout == "int8":
+                bounded = torch.cat([block, block[:, ::2] + block[:, 1::2]], 1)
+            elif sums_in_16_bits and layout == "int4_nl":
+                totals = [(sign * block).relu().unflatten(1, (8, 2, 2)).sum((1, 3)) for sign in (1, -1)]
+                bounded = torch.cat([block, torch.cat(totals, 1) * 127 / 512], 1)
             step = bounded.abs().amax(1, keepdim=True) / 127
             block.copy_((block / step).round() * step)
     torch.testing.assert_close(whole, inputs @ case.weights["w0"].dequantize().T, atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize(("kind", "group"), [("int4", 32), ("int8", 32), ("int8", 64)])
+@pytest.mark.parametrize(("kind", "group"), [("int4", 32), ("int4_nl", 32), ("int8", 32), ("int8", 64)])
 def test_the_largest_codes_do_not_overflow(native, kind, group):
     case = Named(kind=kind, group=group)
-    bound = 8 if kind == "int4" else 128
+    bound = 128 if kind == "int8" else 8
     signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [1, 0]]).repeat(1, 32)
     inputs = torch.cat([signs.float(), torch.zeros(NUM_IDS - 4, 64)])
     x = rows("embedding", 64, table=case.given(inputs), ids=case.ids)

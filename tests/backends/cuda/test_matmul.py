@@ -14,7 +14,7 @@ from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.ops import dense
 from autodeploy.ops import moe as moe_definitions
 from autodeploy.plan import rows
-from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight
 from tests.scripts.make_quantized import FOLDER
 from tests.support import quantized_cases, tiny
 from tests.support.gpu import machine_code
@@ -103,9 +103,9 @@ def test_splits_tiles_and_cublas(count, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("kind", "capability"), [("int4", None), ("int8", None), ("fp8", None), ("fp8", (8, 0))])
+@pytest.mark.parametrize(("kind", "capability"), [*((kind, None) for kind in BITS), ("fp8", (8, 0))])
 def test_the_bit_tricks_give_every_code_exactly_in_every_column(kind, capability, dtype):
-    bound = 8 if kind == "int4" else 128
+    bound = 2 ** (BITS[kind] - 1)
     gpu = some_gpu()
     gpu.capability = capability or gpu.capability
     codes = ((torch.arange(256)[:, None] + torch.arange(32)) % (2 * bound) - bound).to(torch.int8)

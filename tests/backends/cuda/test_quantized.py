@@ -79,7 +79,7 @@ def test_a_lookup_in_one_ranks_rows():
     assert_matches(case, rows("select_rows", 300, x=output, batch=BATCH), torch.float32, [20])
 
 
-@pytest.mark.parametrize(("kind", "bound"), [("int4", 8), ("int8", 128), ("fp8", 128)])
+@pytest.mark.parametrize(("kind", "bound"), [("int4", 8), ("int4_nl", 8), ("int8", 128), ("fp8", 128)])
 def test_every_code_is_dequantized_exactly_and_takes_only_its_bits(kind, bound):
     codes = (torch.arange(256) % (2 * bound) - bound).to(torch.int8)[None]
     matrix = QuantizedWeight(kind, codes, torch.ones(1, 1), torch.zeros(256, dtype=torch.long))
@@ -88,7 +88,7 @@ def test_every_code_is_dequantized_exactly_and_takes_only_its_bits(kind, bound):
     expected = matrix.dequantize()
     actual = quantized.embedding(packed, torch.zeros(1, 1, dtype=torch.int32, device=device), dtype=torch.float32).cpu()
     assert actual[~expected.isnan()].equal(expected[~expected.isnan()])
-    assert packed.nbytes == (128 if kind == "int4" else 256) + 4
+    assert packed.nbytes == (128 if bound == 8 else 256) + 4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

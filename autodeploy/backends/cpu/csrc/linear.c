@@ -131,7 +131,7 @@ Matmul plan_matmul(const Instruction *instruction, int expert, int rows, int thr
   } else if (is_quantized(&op->weight)) {
     matmul.panel_bytes = quant_panel_bytes(&op->weight);
   }
-  if (op->weight.type == INT8 || op->weight.type == INT4) {
+  if (op->weight.type == INT8 || has_4_bits(op->weight.type)) {
     matmul.tiles = ceil_div(rows, QUANT_ROWS);
     matmul.padded_depth = op->weight.terms * op->weight.depth / BLOCK * (sizeof(Int8Block) / sizeof(float));
   }

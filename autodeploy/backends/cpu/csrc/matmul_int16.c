@@ -9,7 +9,6 @@
 // at the top and its shift at the bottom. The four bits between them, in the first three vectors, hold the fourth.
 enum { HEAD = 0xff80, SHIFT = 7, SPARE = 0x78, VECTOR = 4 * LANES, QUAD_BYTES = 3 * VECTOR };
 enum { SCALE_BYTES = PANEL * sizeof(float), BLOCK_BYTES = PACKED_BLOCK / 4 * QUAD_BYTES };
-typedef uint16_t u16vec __attribute__((vector_size(VECTOR)));
 
 int64_t ad_packed_panel_bytes(int32_t depth) { return SCALE_BYTES + (int64_t)depth / PACKED_BLOCK * BLOCK_BYTES; }
 

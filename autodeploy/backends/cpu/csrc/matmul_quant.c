@@ -3,11 +3,14 @@
 // shape of a tile.
 #include "matmul.h"
 
-// What makes a code unsigned.
-INLINE int offset_of(int type) { return type == INT4 ? 8 : 128; }
+// The levels of INT4_NL (see autodeploy/quantization/levels.py), with its offset added.
+static const uint8_t NL_LEVELS[16] = {0, 6, 12, 17, 21, 25, 28, 31, 34, 37, 40, 43, 47, 51, 56, 62};
+
+// What makes a code, or its level, unsigned.
+INLINE int offset_of(int type) { return type == INT4 ? 8 : type == INT4_NL ? 34 : 128; }
 // The scales and zeros that precede the codes of each group.
 INLINE int head_bytes(const Panels *weight) { return PANEL * (bytes_of(weight->scale_type) + 2 * weight->has_zeros); }
-INLINE int block_bytes(int type) { return BLOCK * PANEL / (type == INT4 ? 2 : 1); }
+INLINE int block_bytes(int type) { return BLOCK * PANEL / (has_4_bits(type) ? 2 : 1); }
 
 // Each span ends in float operations, which compete with the integer ones. Only the usual int8 has a kernel for 64.
 enum { LONG_SPAN = 2 * BLOCK };
@@ -43,6 +46,22 @@ static void take_block(const Panels *weight, const float *x, int k, float *block
   }
 }
 
+// Without dot products, a 16-bit sum takes every second pair of a block's inputs. This is the largest total that either
+// the positive or the negative inputs of such a sum reach.
+INLINE vec one_sided_totals(const float *x) {
+  vec positive = splat(0);
+  vec negative = splat(0);
+  UNROLLED(int i = 0; i < BLOCK; i += LANES) {
+    positive += larger(load(x + i), splat(0));
+    negative -= smaller(load(x + i), splat(0));
+  }
+  UNROLLED(int distance = 1; distance < LANES; distance *= distance == 1 ? 4 : 2) {
+    positive += swapped(positive, distance);
+    negative += swapped(negative, distance);
+  }
+  return larger(positive, negative);
+}
+
 // Rounds a span to int8, and leaves in `x` what the rounding has lost. The scale is not finite unless all of `x` is.
 // Its blocks lie `rows` apart.
 INLINE void round_span(float *x, Int8Block *rounded, int rows, int type, const int span) {
@@ -53,6 +72,8 @@ INLINE void round_span(float *x, Int8Block *rounded, int rows, int type, const i
   if (type == INT8) { // The sum of each pair of codes is in range too, so that its products with two bytes fit 16 bits.
     UNROLLED(int i = 0; i < span; i += LANES) peaks = larger_magnitude(peaks, load(x + i) + swapped(load(x + i), 1));
   }
+  // Such a total stays within 512, or 520 once rounded, whose product with any level fits.
+  if (type == INT4_NL) peaks = larger_magnitude(peaks, one_sided_totals(x) * (127.0f / 512));
 #endif
   const float peak = max_magnitude(peaks);
   const float factor = 127 / (peak > 1e-30f ? peak : 1e-30f);
@@ -106,8 +127,10 @@ void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const
 #else
 // A lane holds four inputs of one column, and for int4 four more above them. They come back unsigned.
 INLINE ivec load_quad(const char *b, int quad, int half, const int type) {
-  const ivec codes = (ivec)load(b + (2 * (type == INT4 ? quad / 2 : quad) + half) * 4 * LANES);
-  return type == INT4 ? codes >> quad % 2 * 4 & 0x0f0f0f0f : codes ^ (int)0x80808080;
+  const ivec codes = (ivec)load(b + (2 * (has_4_bits(type) ? quad / 2 : quad) + half) * 4 * LANES);
+  if (type == INT8) return codes ^ (int)0x80808080;
+  const ivec nibbles = codes >> quad % 2 * 4 & 0x0f0f0f0f;
+  return type == INT4_NL ? look_up_bytes(nibbles, NL_LEVELS) : nibbles;
 }
 
 // What the sum of a span starts from.
@@ -118,17 +141,18 @@ INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, co
 #ifdef AD_VNNI
   const bool is_narrow = false;
 #else
-  const bool is_narrow = type == INT4; // Eight pairs of products of 4 by 8 bits fit 16 bits.
+  // Eight pairs of products of 4 by 8 bits fit 16 bits. For INT4_NL, `round_span` has seen to that.
+  const bool is_narrow = has_4_bits(type);
 #endif
-  svec pairs[QUANT_ROWS][2];
-  UNROLLED(int r = 0; r < rows; r++) pairs[r][0] = pairs[r][1] = (svec){0};
+  u16vec pairs[QUANT_ROWS][2]; // Unsigned, since the codes of an input that is not finite may make them wrap.
+  UNROLLED(int r = 0; r < rows; r++) pairs[r][0] = pairs[r][1] = (u16vec){0};
   UNROLLED(int quad = 0; quad < BLOCK / 4; quad++) {
     const ivec codes[2] = {load_quad(b, quad, 0, type), load_quad(b, quad, 1, type)};
     UNROLLED(int r = 0; r < rows; r++) {
       const ivec x = splat_bits(a[r].codes + 4 * quad);
       UNROLLED(int half = 0; half < 2; half++) {
         if (is_narrow) {
-          pairs[r][half] += pair_products(codes[half], x);
+          pairs[r][half] += (u16vec)pair_products(codes[half], x);
           SETTLE(pairs[r][half]);
         } else {
           dots[r][half] = add_quad_products(dots[r][half], codes[half], x);
@@ -138,7 +162,7 @@ INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, co
     }
   }
   if (is_narrow) {
-    UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] += sum_pairs(pairs[i / 2][i % 2]);
+    UNROLLED(int i = 0; i < 2 * rows; i++) dots[i / 2][i % 2] += sum_pairs((svec)pairs[i / 2][i % 2]);
   }
 }
 #endif
@@ -203,11 +227,20 @@ INLINE void multiply_as(const Panels *weight, const float *a, const char *b, flo
 
 void multiply_quant(const Panels *weight, const float *a, const char *b, float *sums, int rows, Prefetcher ahead) {
   if (weight->type == FLOAT8) multiply_floats(weight, a, b, sums, rows, ahead);
+  else if (weight->type == INT4_NL) multiply_as(weight, a, b, sums, rows, ahead, INT4_NL, false, BLOCK);
   else if (weight->type == INT4 && weight->has_zeros) multiply_as(weight, a, b, sums, rows, ahead, INT4, true, BLOCK);
   else if (weight->type == INT4) multiply_as(weight, a, b, sums, rows, ahead, INT4, false, BLOCK);
   else if (weight->has_zeros) multiply_as(weight, a, b, sums, rows, ahead, INT8, true, BLOCK);
   else if (span_of(weight) == BLOCK) multiply_as(weight, a, b, sums, rows, ahead, INT8, false, BLOCK);
   else multiply_as(weight, a, b, sums, rows, ahead, INT8, false, LONG_SPAN);
+}
+
+// The value of one input and column of a group, whose codes are at `b`, in units of its scale.
+static float look_up_code(int type, const char *b, int input, int column) {
+  if (type == FLOAT8) return load_float8(b + input * PANEL + column / LANES * LANES)[column % LANES];
+  if (type == INT8) return (int8_t)b[(input / 4 * PANEL + column) * 4 + input % 4];
+  const int nibble = b[(input / 8 * PANEL + column) * 4 + input % 4] >> (input & 4) & 15;
+  return (type == INT4_NL ? NL_LEVELS[nibble] : nibble) - offset_of(type);
 }
 
 void look_up_quantized(const Panels *table, ptrdiff_t id, float *out) {
@@ -221,9 +254,7 @@ void look_up_quantized(const Panels *table, ptrdiff_t id, float *out) {
     b += head_bytes(table);
     for (int i = 0; i < table->group; i++) {
       const int input = table->order ? table->order[k + i] : k + i;
-      const float code = table->type == FLOAT8 ? load_float8(b + i * PANEL + half * LANES)[lane]
-                         : table->type == INT8 ? (int8_t)b[(i / 4 * PANEL + column) * 4 + i % 4]
-                                               : (b[(i / 8 * PANEL + column) * 4 + i % 4] >> (i & 4) & 15) - 8;
+      const float code = look_up_code(table->type, b, i, column);
       if (input >= 0 && input < table->inputs) out[input] = (code - zero) * scale;
     }
     b += table->group / BLOCK * block_bytes(table->type);

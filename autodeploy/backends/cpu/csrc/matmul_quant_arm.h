@@ -5,12 +5,13 @@
 
 // A lane holds four inputs of one column. int4 codes come back with their offset.
 INLINE int8x16_t load_quad(const char *b, int quad, int half, const int type) {
-  const uint8x16_t codes = (uint8x16_t)load(b + (2 * (type == INT4 ? quad / 2 : quad) + half) * 4 * LANES);
+  const uint8x16_t codes = (uint8x16_t)load(b + (2 * (has_4_bits(type) ? quad / 2 : quad) + half) * 4 * LANES);
   if (type == INT8) return (int8x16_t)codes;
-  return (int8x16_t)(quad % 2 ? codes >> 4 : codes & 15);
+  const ivec nibbles = (ivec)(quad % 2 ? codes >> 4 : codes & 15);
+  return (int8x16_t)(type == INT4_NL ? look_up_bytes(nibbles, NL_LEVELS) : nibbles);
 }
 
-INLINE ivec start_of(const Int8Block *a, const int type) { return (ivec)vdupq_n_s32(type == INT4 ? a->start : 0); }
+INLINE ivec start_of(const Int8Block *a, const int type) { return (ivec)vdupq_n_s32(type == INT8 ? 0 : a->start); }
 
 // Adds the products of 16 inputs of one row. `codes` has their four quads.
 INLINE int32x4_t add_dot_products(int32x4_t sums, const int8x16_t *codes, int8x16_t x) {

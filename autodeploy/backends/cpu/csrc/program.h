@@ -9,7 +9,7 @@
 //   PACKED  A bfloat16 weight, held in 12 bits and multiplied as int16. See matmul_int16.c.
 
 // Data types. Those from INT8 on are quantized.
-enum { FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4, FLOAT8, PACKED };
+enum { FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4, FLOAT8, PACKED, INT4_NL };
 // Activations.
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
 // Kernels.
@@ -37,7 +37,8 @@ typedef struct {
 // A [count, depth] matrix as [panel][depth][PANEL]. In bfloat16 the two halves of a panel's row are interleaved.
 // A quantized one is [panel][group of inputs]: PANEL scales, any PANEL float16 zeros, and then the codes.
 // Those are [input][PANEL] in FLOAT8, and [input / 4][PANEL][4] in INT8. INT4 has 8 added to its codes, and
-// keeps every second set of four inputs in the high bits of the set before. PACKED is what `ad_pack` writes.
+// keeps every second set of four inputs in the high bits of the set before. INT4_NL lies in the same way.
+// PACKED is what `ad_pack` writes.
 typedef struct {
   void *data;
   int32_t type, count, depth;
@@ -45,7 +46,7 @@ typedef struct {
   int32_t group, scale_type, has_zeros;
   int32_t *order; // Null, or the input that each place in `depth` takes. -1 is none.
   float *input_scales; // Null, or a factor for each place in `depth`.
-  int32_t terms; // For integer codes: an input is a sum of so many 8-bit terms. Three hold all of a float32.
+  int32_t terms; // For integer codes: an input is a sum of so many 8-bit terms. Three hold 20 to 24 bits.
 } Panels;
 
 // One LoRA adapter's change to one matrix. Both factors are panels, and `gains` is in the order of `up`'s columns.
@@ -212,7 +213,9 @@ typedef struct {
   int8_t *codes;
   uint16_t *scales;
   int32_t type; // Of the values: FLOAT32, FLOAT16 or BFLOAT16.
-  int32_t rows, groups, size, num_factors, lowest;
+  int32_t rows, groups, size, num_factors;
+  int32_t lowest;       // The level of the lowest code.
+  int32_t is_nonlinear; // Whether the codes are those of INT4_NL.
 } Rounding;
 
 // Runs the instructions in order. `seconds`, where given, gains the time that each one took.
@@ -221,6 +224,8 @@ void ad_replay(const Instruction *instructions, int32_t count, const Batch *batc
 // Converts bfloat16 weights, [panel][PANEL][depth], to the PACKED layout.
 void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out);
 void ad_round_groups(const Rounding *job);
+// Dequantizes groups of 32 INT4_NL codes, which are one to a byte. Each group has a float16 scale.
+void ad_dequantize(const int8_t *codes, const uint16_t *scales, int64_t groups, float *out);
 int64_t ad_packed_panel_bytes(int32_t depth);
 int32_t ad_panel_width(void);
 int32_t ad_has_threads(void);

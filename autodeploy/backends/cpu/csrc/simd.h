@@ -45,6 +45,7 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 typedef int16_t hvec_signed __attribute__((vector_size(2 * LANES)));
 typedef int16_t svec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t u16vec __attribute__((vector_size(4 * LANES)));
 typedef int8_t bvec __attribute__((vector_size(LANES)));
 
 INLINE vec splat(float x) { return x - (vec){0}; }
@@ -112,6 +113,24 @@ INLINE svec pair_products(ivec w, ivec x) {
 INLINE ivec sum_pairs(svec v) { return ((ivec)((uvec)v << 16) >> 16) + ((ivec)v >> 16); }
 INLINE ivec widen_bytes(bvec b) { return __builtin_convertvector(b, ivec); }
 #endif
+
+// Replaces each byte, which must be below 16, by that entry of a table.
+INLINE ivec look_up_bytes(ivec indices, const uint8_t *table) {
+#if defined(AD_AVX512)
+  return (ivec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), (__m512i)indices);
+#elif defined(AD_AVX2)
+  const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+  return (ivec)_mm256_shuffle_epi8(entries, (__m256i)indices);
+#elif defined(AD_NEON)
+  return (ivec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+#else
+  uint8_t bytes[sizeof indices];
+  memcpy(bytes, &indices, sizeof bytes);
+  for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
+  memcpy(&indices, bytes, sizeof bytes);
+  return indices;
+#endif
+}
 
 // Adds to each lane the products of its four bytes of `w` and of `x`.
 INLINE ivec add_quad_products(ivec sums, ivec w, ivec x) {

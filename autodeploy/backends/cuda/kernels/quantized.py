@@ -14,11 +14,14 @@ from torch import Tensor
 
 from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.kernels.dense import apply_activation
+from autodeploy.quantization import levels
 from autodeploy.quantization.quantized_weight import BITS, BLOCK, Kind, QuantizedWeight
 
 _FEW_ROWS = 256  # With more, a matmul is compute-bound, so the weight is dequantized once and goes to cuBLAS.
 _DEQUANTIZED_AT_ONCE = 2**25  # Weights. It bounds the temporary memory of dequantizing and of packing.
 _BLOCK = tl.constexpr(BLOCK)
+_SLOPE = tl.constexpr(levels.SLOPE)
+_BEND = tl.constexpr(levels.BEND)
 FP8_BLOCK = 128  # The rows and columns that share a scale in DeepSeek's format.
 
 
@@ -74,7 +77,7 @@ class GpuQuantizedWeight:
     def unpack(self) -> QuantizedWeight:
         """The matrix as the ops' definitions take it, on the same device. This uses no Triton kernel."""
         codes = self.codes
-        if self.kind == "int4":
+        if BITS[self.kind] == 4:
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
         if self.kind != "fp8":
             bits = BITS[self.kind]
@@ -162,7 +165,7 @@ def load_code_pairs(
 
     The lowest bits of each half of a 32-bit word of the result are one code.
     """
-    PER_HALF: tl.constexpr = 4 if KIND == "int4" else 2
+    PER_HALF: tl.constexpr = 2 if KIND == "int8" else 4
     WORDS: tl.constexpr = COLUMNS // (2 * PER_HALF)
     offsets = tl.multiple_of(start // (2 * PER_HALF), 4) + tl.arange(0, BLOCK_DEPTH // (2 * PER_HALF))[None, :]
     inside = is_row[:, None] & (offsets < WORDS)
@@ -190,6 +193,16 @@ def split_halves(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def levels_of(codes: tl.tensor, SHRINK: tl.constexpr) -> tl.tensor:
+    """The levels of `int4_nl` codes. Both are floats of one type, and divided by SHRINK."""
+    ROUNDER: tl.constexpr = 1.5 * 2**codes.dtype.fp_mantissa_width / SHRINK  # Floats of this size step by 1 / SHRINK.
+    # With separate products and sums, the expression would be too deep for LLVM to keep two values in each register.
+    one = tl.full([], 1, codes.dtype)
+    steps = tl.fma(tl.abs(codes), one * (_BEND * SHRINK), one * _SLOPE)
+    return tl.fma(codes, steps, one * ROUNDER) - ROUNDER
+
+
+@triton.jit
 def dequantize_tile(
     rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
@@ -199,8 +212,10 @@ def dequantize_tile(
     COLUMNS: tl.constexpr = GROUPS * GROUP_SIZE
     if KIND != "fp8":
         bits = split_halves(load_code_pairs(rows, is_row, start, weight, KIND, COLUMNS, BLOCK_ROWS, BLOCK_DEPTH))
-        MIDDLE: tl.constexpr = 8 if KIND == "int4" else 128
+        MIDDLE: tl.constexpr = 128 if KIND == "int8" else 8
         values = (bits & (2 * MIDDLE - 1)).to(tl.float32) - MIDDLE
+        if KIND == "int4_nl":
+            values = levels_of(values, 1)
     else:  # Ampere has no FP8. Moved into a float16, whose exponent has a bias larger by 8, the bits give 1/256 of it.
         wide = load_fp8_bits(rows, is_row, start, weight, COLUMNS, BLOCK_DEPTH).to(tl.uint16)
         values = ((wide & 128) << 8 | (wide & 127) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256

@@ -16,8 +16,14 @@ from torch import Tensor
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import dense, quantized
 from autodeploy.backends.cuda.kernels.dense import apply_activation
-from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight, load_code_pairs, load_fp8_bits, split_halves
-from autodeploy.quantization.quantized_weight import BLOCK
+from autodeploy.backends.cuda.kernels.quantized import (
+    GpuQuantizedWeight,
+    levels_of,
+    load_code_pairs,
+    load_fp8_bits,
+    split_halves,
+)
+from autodeploy.quantization.quantized_weight import BITS, BLOCK
 
 _MAX_TILES = 8  # Each tile of tokens dequantizes the weight. Past so many, that is done once, in memory, for cuBLAS.
 _MAX_SPLITS = 16
@@ -68,7 +74,7 @@ def matmul_tile(
     # Read as a float, an integer code is a multiple of the type's smallest value. Times LIFT, it is code / SHRINK.
     LIFT: tl.constexpr = 2.0**127 if dtype == tl.bfloat16 else 2.0**15
     SHRINK: tl.constexpr = 1 if KIND == "fp8" else 64 if dtype == tl.bfloat16 else 512
-    MIDDLE: tl.constexpr = 8 if KIND == "int4" else 128
+    MIDDLE: tl.constexpr = 128 if KIND == "int8" else 8
     COLUMNS: tl.constexpr = GROUPS * GROUP_SIZE
     PARTS: tl.constexpr = _BLOCK_DEPTH // _BLOCK
     # With few tokens, a group has fewer sums than weights, and there are registers to keep them apart.
@@ -84,6 +90,8 @@ def matmul_tile(
         else:
             pairs = load_code_pairs(rows, is_row, start, weight, KIND, COLUMNS, BLOCK_ROWS, _BLOCK_DEPTH)
             tile = split_halves(pairs & (lanes * (2 * MIDDLE - 1))).to(dtype, bitcast=True) * LIFT - MIDDLE / SHRINK
+            if KIND == "int4_nl":
+                tile = levels_of(tile, SHRINK)
 
         parts = tl.reshape(tile, [BLOCK_ROWS, PARTS, _BLOCK_DEPTH // PARTS])
         if zeros is not None:
@@ -198,7 +206,7 @@ def launch_options(gpu: Gpu, weight: GpuQuantizedWeight, tokens: int, splits: in
     """The arguments that a kernel hands on to `matmul_tile`, and its launch options, for tiles of so many tokens."""
     warps = 4 if tokens <= 32 else 8
     stages = 3
-    if tokens <= 32 and weight.kind == "int4":
+    if tokens <= 32 and BITS[weight.kind] == 4:
         stages = 4
     return weight.kernel_arguments() | {
         "lanes": 0x00010001,  # Were the mask a constant, LLVM would take each register apart and join it again.
