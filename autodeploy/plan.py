@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 
-from autodeploy.quantization.quantized_weight import BITS
+from autodeploy.quantization.kinds import ENCODINGS
 from autodeploy.utils.dtypes import dtype_name
 
 TOKENS = -1  # In a shape: the axis that has one entry per token of the step. With k entries per token it is -k.
@@ -207,8 +207,8 @@ class Plan:
         def bytes_per_value(weight: Node) -> float:
             if weight["name"] not in self.coded:
                 return dtype.itemsize
-            bits = BITS[self.coded[weight["name"]]]
-            return (bits + 0.5) / 8  # Half a bit is for the scales.
+            encoding = ENCODINGS[self.coded[weight["name"]]]
+            return (encoding.bits + encoding.scale_bits) / 8
 
         constants = {x for node in self.runtime_nodes() for x in node.inputs if x.is_constant}
         held_bytes = 0.0

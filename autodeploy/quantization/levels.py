@@ -4,7 +4,12 @@ They leave 18% less squared error than even steps. They are small integers, so a
 their products in 16 bits. They follow a parabola, so a GPU computes them with no table. Artifacts depend on them.
 """
 
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The level of the code c is c * (SLOPE + BEND * |c|), rounded with ties to even.
 SLOPE = 37 / 16

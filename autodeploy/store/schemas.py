@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
 
+from autodeploy.quantization.kinds import Kind
+
 Count = Annotated[int, Field(strict=True, gt=0)]
 
 
@@ -43,7 +45,7 @@ class WeightEntry(BaseModel):
     """Where one weight is stored. Only a quantized weight has more than `file`."""
 
     file: str
-    kind: Literal["int4", "int4_nl", "int8", "fp8"] | None = None  # The quantization type.
+    kind: Kind | None = None  # The quantization type.
     transposed: bool | None = None
     fields: list[str] | None = None  # Its tensors, each of which is stored as "<weight name>:<field>".
 

@@ -15,6 +15,7 @@ from autodeploy.store.schemas import WeightEntry, WeightIndex
 
 _INDEX_FILE = "weights.json"
 _FILE_BYTES = 1 << 30  # A file is closed at this size, because all of it is in memory while it is written.
+_INTEGER_FIELDS = {"zeros": torch.int16, "sub_scales": torch.int8, "sub_mins": torch.int8}
 
 
 def read_tensor(path: Path, key: str, part: tuple[int, int, int] | None = None) -> Tensor:
@@ -133,10 +134,12 @@ def _is_consistent(weight: QuantizedWeight) -> bool:
     scales = weight.scales
     if weight.kind not in BITS or codes.dtype != torch.int8:
         return False
-    if not scales.is_floating_point() or scales.shape[:-1] != codes.shape[:-1]:
+    if scales.shape[:-1] != codes.shape[:-1]:
         return False
-    if weight.zeros is not None and (weight.zeros.shape != scales.shape or weight.zeros.dtype != torch.int16):
-        return False
+    for name, field in weight.group_fields.items():
+        has_its_type = field.dtype == _INTEGER_FIELDS[name] if name in _INTEGER_FIELDS else field.is_floating_point()
+        if field.shape != scales.shape or not has_its_type:
+            return False
     input_scales = weight.input_scales
     if input_scales is not None and (input_scales.shape != codes.shape[1:] or input_scales.dtype != torch.float32):
         return False

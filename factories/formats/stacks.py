@@ -3,7 +3,6 @@
 Throughout, `parts` holds the stored matrices as [projection][expert].
 """
 
-from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -99,13 +98,7 @@ def stack_quantized(parts: list[list[StoredTensor]]) -> StoredQuantized | None:
         stacks = []
         for projections in experts:
             expert = QuantizedWeight.concat([matrix.read() for matrix in projections])
-            stacks.append(_as_stack(expert))
+            stacks.append(expert.map_rows(lambda x: x[None]))
         return QuantizedWeight.concat(stacks, dim=0)
 
     return StoredQuantized(matrices[0].kind, read)
-
-
-def _as_stack(matrix: QuantizedWeight) -> QuantizedWeight:
-    """Returns a stack of one expert."""
-    zeros = None if matrix.zeros is None else matrix.zeros[None]
-    return replace(matrix, codes=matrix.codes[None], scales=matrix.scales[None], zeros=zeros)

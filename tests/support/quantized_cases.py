@@ -7,8 +7,8 @@ from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.plan import Node, Plan, rows
-from autodeploy.quantization.levels import LEVELS
-from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight
+from autodeploy.quantization.kinds import ENCODINGS
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.support.op_cases import BATCH, NUM_IDS, Case
 
 LAYOUTS = {
@@ -19,6 +19,19 @@ LAYOUTS = {
     "int8": {"kind": "int8", "group": 64},
     "int8, zeros, by row": {"kind": "int8", "group": 10**6, "zeros": True, "scale_type": torch.bfloat16},
     "fp8": {"kind": "fp8", "group": 32, "scale_type": torch.float32},
+}
+# The kinds of GGUF and ModelOpt. `shared` groups have one float scale.
+PUBLISHED = {
+    "int5": {"kind": "int5", "group": 32},
+    "q4_k": {"kind": "q4_k", "group": 32, "shared": 2},
+    "q5_k": {"kind": "q5_k", "group": 32, "shared": 8},
+    "q6_k": {"kind": "q6_k", "group": 16, "shared": 4},
+    "iq4_nl": {"kind": "iq4_nl", "group": 32},
+    "iq4_xs": {"kind": "iq4_xs", "group": 32, "shared": 8},
+    "mxfp4": {"kind": "mxfp4", "group": 32, "shared": 10**6},
+    "nvfp4": {"kind": "nvfp4", "group": 16, "shared": 10**6, "scale_type": torch.float32},
+    "q4_k, shuffled": {"kind": "q4_k", "group": 48, "shuffled": True, "scale_type": torch.float32},
+    "q6_k, scales not in pairs": {"kind": "q6_k", "group": 16, "shared": 3},
 }
 # Only the weights of linear layers have input scales.
 SCALED = {
@@ -52,19 +65,37 @@ class Named(Case):
     def random(self, *shape):
         return torch.randn(shape, generator=self.generator)
 
-    def quantized(self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16, scaled=False):
-        bound = 2 ** (BITS[kind] - 1)
+    def integers(self, shape, low, high, dtype=torch.int8):
+        return torch.randint(low, high, shape, generator=self.generator, dtype=dtype)
+
+    def quantized(
+        self, shape, kind, group, zeros=False, shuffled=False, scale_type=torch.float16, scaled=False, shared=1
+    ):
+        encoding = ENCODINGS[kind]
+        bound = 2 ** (encoding.bits - 1)
         groups = torch.arange(shape[-1]) // group
         if shuffled:
             groups = groups[torch.randperm(len(groups), generator=self.generator)]
-        codes = torch.randint(-bound, bound, shape, generator=self.generator, dtype=torch.int8)
+        codes = self.integers(shape, -bound, bound)
         if kind == "fp8":
             codes = (self.random(*shape) * 60).to(torch.float8_e4m3fn).view(torch.int8)
-        largest = -LEVELS[0] if kind == "int4_nl" else bound
-        scales = (self.random(*shape[:-1], int(groups.max()) + 1) / largest / shape[-1] ** 0.5).to(scale_type)
-        offsets = torch.randint(-bound, bound + 1, scales.shape, generator=self.generator, dtype=torch.int16)
-        input_scales = self.random(shape[-1]).div(2).exp2() if scaled else None
-        return QuantizedWeight(kind, codes, scales, groups, offsets if zeros else None, input_scales=input_scales)
+        largest = max(map(abs, encoding.levels or [bound]))
+        owners = torch.arange(int(groups.max()) + 1) // shared
+
+        def floats(divisor):
+            values = self.random(*shape[:-1], int(owners[-1]) + 1) / divisor / shape[-1] ** 0.5
+            return values.to(scale_type)[..., owners]
+
+        scales = floats(largest * (64 if encoding.sub_scale_type else 1))
+        offsets = self.integers(scales.shape, -bound, bound + 1, torch.int16)
+        fields = {"input_scales": self.random(shape[-1]).div(2).exp2() if scaled else None}
+        if encoding.sub_scale_type:
+            sizes = self.random(*scales.shape).mul(48).clamp(-128, 127)
+            sub_scales = sizes if encoding.sub_scale_type == "int8" else sizes.abs()
+            fields["sub_scales"] = sub_scales.to(getattr(torch, encoding.sub_scale_type)).view(torch.int8)
+        if encoding.has_mins:
+            fields |= {"mins": floats(64), "sub_mins": self.integers(scales.shape, 0, 64)}
+        return QuantizedWeight(kind, codes, scales, groups, offsets if zeros else None, **fields)
 
     def adapter(self, names, rank, gains=False):
         """A random LoRA adapter for the weights in `names`, which spaces separate."""
