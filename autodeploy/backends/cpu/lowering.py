@@ -281,7 +281,8 @@ class Lowering:
         """The fields of `Linear` that linear layers and experts share."""
         gated = node.op == "gated_linear" or bool(node["gated"])
         weight = self._weights.panels(node["weight"], gated)
-        scratch = _matmuls_per_token(node) * (aligned(weight["depth"]) + 1)
+        tiled = aligned(weight["depth"]) * 33 // 32  # Three 8-bit terms take 11 floats each for 32 inputs.
+        scratch = _matmuls_per_token(node) * (tiled + 1)
         self.scratch_per_token = max(self.scratch_per_token, scratch)
         operands = {"x": self._rows(node["x"]), "weight": weight, "gated": gated, "activation": self._activation(node)}
         if node["adapters"]:
