@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from autodeploy.backends.tf32 import ieee_convolutions
 from autodeploy.errors import DeploymentError
 
 Encode = Callable[[dict[str, Tensor]], Tensor]  # The vision encoder's inputs -> [placeholder, hidden]
+DEEPSTACK_INPUT = "deepstack_visual_embeds"  # The argument in which a text model takes features for its layers.
 
 
 class Vision:
@@ -35,6 +36,15 @@ class Vision:
         """Raises `DeploymentError` unless images enter the text model as embeddings of placeholder tokens."""
         if self.token_id is None or self._get_features is None or self.module.get_decoder() is self.module:
             raise DeploymentError("its images do not come as embeddings in place of placeholder tokens")
+
+    @property
+    def deepstack_layers(self) -> list[nn.Module]:
+        """The layers of the text model to whose outputs further features of an image are added, as in Qwen3-VL."""
+        decoder = self.module.get_decoder()
+        if DEEPSTACK_INPUT not in inspect.signature(decoder.forward).parameters:
+            return []
+        sources = getattr(getattr(self.module.config, "vision_config", None), "deepstack_visual_indexes", ())
+        return list(decoder.layers[: len(sources)])
 
     @property
     def num_weights(self) -> int:
@@ -72,12 +82,17 @@ class Vision:
         def encode(inputs: dict[str, Tensor]) -> Tensor:
             moved = {name: _move(tensor, device, dtype) for name, tensor in inputs.items()}
             with numerics():
-                features = get_features(**moved, return_dict=True).pooler_output
-            if isinstance(features, Tensor):
-                features = [features]
-            return torch.cat([image.flatten(0, -2) for image in features])
+                return self._as_features(get_features(**moved, return_dict=True))
 
         return encode
+
+    def _as_features(self, output: Any) -> Tensor:
+        """Returns a row for each placeholder: its embedding, and then what each of the `deepstack_layers` adds."""
+        parts = [output.pooler_output]
+        num_layers = len(self.deepstack_layers)
+        if num_layers:
+            parts += output.deepstack_features[:num_layers]
+        return torch.cat([_as_rows(part) for part in parts], dim=1)
 
     def tower_inputs(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
         """Selects the vision encoder's inputs from the processor's outputs."""
@@ -125,6 +140,13 @@ def _load_encoder_weights(module: Any, read: Callable[[str], Tensor], device: to
                 setattr(part, key, nn.Parameter(value.to(device, weight_dtype, copy=True), requires_grad=False))
             else:
                 setattr(part, key, value.to(device, like.dtype, copy=True))
+
+
+def _as_rows(features: Tensor | Sequence[Tensor]) -> Tensor:
+    """Joins the features of all images into one matrix."""
+    if isinstance(features, Tensor):
+        features = [features]
+    return torch.cat([image.flatten(0, -2) for image in features])
 
 
 def _move(tensor: Tensor, device: torch.device, float_dtype: torch.dtype) -> Tensor:

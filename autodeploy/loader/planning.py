@@ -17,7 +17,7 @@ from autodeploy.plan import Plan
 from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.worker.tp_group import TensorParallelGroup
 
-_export_lock = threading.Lock()  # torch.export changes the state of the whole process.
+export_lock = threading.Lock()  # torch.export changes the state of the whole process.
 
 
 def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, report: Report) -> ExportedModel:
@@ -33,11 +33,16 @@ def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, re
     if source.factory.is_artifact:
         raise DeploymentError("the artifact was built in transformers mode")
     from autodeploy.graph.export.capture import capture  # It imports the models of transformers, which takes seconds.
+    from autodeploy.graph.export.deepstack import with_deepstack
 
     module = source.model.module
     info = source.export_info
-    with report.stage("capture"), _export_lock, tp_group.watching(module):
-        plan = capture(module, info.forward, info.embedding, info.position_axes)
+    forward = info.forward
+    embedding = info.embedding
+    if embedding and info.vision and info.vision.deepstack_layers:
+        forward, embedding = with_deepstack(forward, embedding, info.vision.deepstack_layers)
+    with report.stage("capture"), export_lock, tp_group.watching(module):
+        plan = capture(module, forward, embedding, info.position_axes)
     plan.is_two_way = info.is_two_way
     layer_before = list_one_layer(plan)
     with report.stage("passes"):

@@ -23,6 +23,7 @@ from autodeploy.factories.vision import Vision
 from autodeploy.loader.verification import multimodal
 from tests.support import tiny, tiny_vision
 from tests.support.tiny_vision import IMAGE, chat, make_image
+from tests.support.zoo_models import needs_state_functions
 
 RED, BLUE = Image.new("RGB", (60, 40), "red"), Image.new("RGB", (60, 40), "blue")
 LONG = "A text before the image, which fills a block or two of the cache. "
@@ -73,11 +74,13 @@ def answer(llm, prompts, **params):
     return tiny.generate(llm, prompts, **{"max_tokens": 6, "logprobs": 5} | params)
 
 
-@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=needs_state_functions if name == "qwen3_5" else ()) for name in tiny_vision.FAMILIES],
+)
 def test_images_of_any_size_and_order_batched_beside_text_match_transformers(deployed, family):
     llm, reference = deployed(family)
-    assert llm.report.mode == ("transformers" if family == "qwen3_vl" else "graph")
-    assert family != "qwen3_vl" or "deepstack_visual_embeds" in llm.report.fallback_reason
+    assert llm.report.mode == "graph"
     for _ in range(2):  # The second time from the caches.
         for prompt, result in zip(MIXED, answer(llm, MIXED), strict=True):
             reference.assert_same(prompt, result)
@@ -388,7 +391,8 @@ def test_images_that_cannot_be_placed_or_would_be_lost_or_huge_are_refused_alone
     assert reason in str(bad)
 
 
-def test_inspect_shows_a_fall_back_that_only_images_cause(folder, capsys):
+def test_inspect_shows_a_fall_back_that_only_images_cause(folder, capsys, monkeypatch):
+    monkeypatch.setattr(Vision, "deepstack_layers", [])
     assert main(["inspect", str(folder("qwen3_vl")), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["mode"], report["takes_images"]) == ("transformers", True)

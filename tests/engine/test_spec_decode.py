@@ -377,7 +377,8 @@ def test_images_with_a_draft_model_that_knows_only_text(family, checkpoint, tmp_
 
 
 @heavy
-def test_a_model_does_not_fall_back_to_its_own_code(tmp_path):
+def test_a_model_does_not_fall_back_to_its_own_code(tmp_path, monkeypatch):
+    monkeypatch.setattr("autodeploy.factories.vision.Vision.deepstack_layers", [])  # So no graph can take an image.
     tiny_vision.save(tmp_path, "qwen3_vl")
     with pytest.raises(OptionError, match=r"cannot run in graph mode.*speculative_config needs graph mode"):
         LLM(tmp_path, speculative_config=NGRAM)

@@ -99,11 +99,10 @@ def test_images(tmp_path, family, monkeypatch):
         for prompt, result in zip(prompts, tiny.generate(demo, prompts, max_tokens=6, logprobs=5), strict=True):
             reference.assert_same(prompt, result)
             assert len(result.context_logits) == len(result.prompt_token_ids)
-        if family != "qwen3_vl":  # It falls back to transformers mode, which has no vision encoder of ours.
-            monkeypatch.setattr(VisionEncoder, "encode_next", raising(ValueError("blind")))
-            failed, text = demo.generate(prompts[:2], use_tqdm=False, return_errors=True)
-            assert "vision encoder failed (ValueError: blind)" in str(failed)
-            assert text.finished
+        monkeypatch.setattr(VisionEncoder, "encode_next", raising(ValueError("blind")))
+        failed, text = demo.generate(prompts[:2], use_tqdm=False, return_errors=True)
+        assert "vision encoder failed (ValueError: blind)" in str(failed)
+        assert text.finished
 
 
 def test_each_request_of_a_batch_gets_what_the_engine_gives(demo, engine):

@@ -26,6 +26,8 @@ QWEN_IDS = {
 QWEN_TEXT = TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}}
 QWEN_IMAGES = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
 QWEN_IMAGES |= {"size": {"shortest_edge": 256, "longest_edge": 4096}}
+GATED_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+GATED_DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 SQUARE = {"height": 48, "width": 48}
 # For each: the config, the processor's fields, the image processor's, and what the template writes for an image.
 FAMILIES = {
@@ -71,8 +73,16 @@ FAMILIES = {
         | {"text_config": QWEN_TEXT | {"head_dim": 12}}
         | {
             "vision_config": QWEN_TOWER
-            | {"patch_size": 4, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+            | {"patch_size": 4, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
         },
+        {"processor_class": "Qwen3VLProcessor"},
+        QWEN_IMAGES,
+        "<start><image><end>",
+    ),
+    "qwen3_5": (
+        QWEN_IDS
+        | {"text_config": QWEN_TEXT | GATED_DELTA | {"head_dim": 48}}
+        | {"vision_config": QWEN_TOWER | {"patch_size": 4, "num_position_embeddings": 16}},
         {"processor_class": "Qwen3VLProcessor"},
         QWEN_IMAGES,
         "<start><image><end>",

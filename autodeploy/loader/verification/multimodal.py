@@ -14,7 +14,7 @@ from autodeploy.engine.multimodal.encoder import VisionEncoder
 from autodeploy.engine.multimodal.inputs import consecutive_runs
 from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.errors import DeploymentError
-from autodeploy.factories.vision import Vision
+from autodeploy.factories.vision import DEEPSTACK_INPUT, Vision
 from autodeploy.graph.lazy_weights import with_streamed_weights
 from autodeploy.inputs.hf_processor import Processed, with_tokens
 from autodeploy.loader.image_example import NUM_DECODED
@@ -73,6 +73,8 @@ def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Te
     logits, decoder_inputs = _run_forward(vision.module, example, read)
 
     # Rounding to 16 bits could hide a fault in the inputs, the positions or the mask from a comparison of logprobs.
+    if vision.deepstack_layers:
+        decoder_inputs.pop(DEEPSTACK_INPUT, None)
     _check_decoder_inputs(decoder_inputs, example)
     positions = vision.positions(token_ids, example.data)[0]
     _check_positions(decoder_inputs.get("position_ids"), positions, len(token_ids))
