@@ -4,6 +4,7 @@
 // blocks are added in order, whatever the shape of the tile.
 #include "matmul.h"
 #include "int16.h"
+#include "transpose.h"
 
 // Four inputs of a panel (a quad) are four vectors of 16 bits, [pair of inputs][half][lane][2]. Each value has its head
 // at the top and its shift at the bottom. The four bits between them, in the first three vectors, hold the fourth.
@@ -27,7 +28,7 @@ INLINE void unpack(const char *b, svec integers[4]) {
 }
 
 // Stores a quad as three vectors: the inverse of `unpack`.
-static void pack_quad(const u16vec quad[4], char *b) {
+INLINE void pack_quad(const u16vec quad[4], char *b) {
   const u16vec spare[3] = {quad[3] >> 9, quad[3] >> 5, (quad[3] >> 1 & 0x40) | (quad[3] & SHIFT) << 3};
   for (int i = 0; i < 3; i++) store((float *)(b + i * VECTOR), (vec)(quad[i] | (spare[i] & SPARE)));
 }
@@ -73,22 +74,27 @@ void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out) 
     const uint16_t *first = columns + panel * PANEL * depth;
     char *b = out + panel * ad_packed_panel_bytes(depth);
     float scales[PANEL];
-    for (int c = 0; c < PANEL; c++) scales[c] = scale_of(first + (ptrdiff_t)c * depth, depth);
+    float inverses[PANEL];
+    for (int c = 0; c < PANEL; c++) {
+      scales[c] = scale_of(first + (ptrdiff_t)c * depth, depth);
+      inverses[c] = isnan(scales[c]) ? 0 : 1 / scales[c];
+    }
     memcpy(b, scales, SCALE_BYTES);
     b += SCALE_BYTES;
     for (int k = 0; k < depth; k += PANEL) {
-      union {
-        uint32_t by_pair[LANES][PANEL];
-        u16vec by_quad[LANES / 2][4];
-      } transposed;
-      for (int c = 0; c < PANEL; c++) {
-        const uvec pairs = isnan(scales[c]) ? (uvec){0} : (uvec)load(first + (ptrdiff_t)c * depth + k);
-        const float inverse = isnan(scales[c]) ? 0 : 1 / scales[c];
-        const uvec both =
-            encode_weights((vec)(pairs << 16) * inverse) | encode_weights((vec)(pairs & 0xffff0000) * inverse) << 16;
-        for (int pair = 0; pair < LANES; pair++) transposed.by_pair[pair][c] = both[pair];
+      uvec halves[2][LANES];
+      UNROLLED(int c = 0; c < PANEL; c++) {
+        const uvec pairs = inverses[c] ? (uvec)load(first + (ptrdiff_t)c * depth + k) : (uvec){0};
+        const uvec even = encode_weights((vec)(pairs << 16) * inverses[c]);
+        halves[c / LANES][c % LANES] = even | encode_weights((vec)(pairs & 0xffff0000) * inverses[c]) << 16;
       }
-      for (int quad = 0; quad < LANES / 2; quad++, b += QUAD_BYTES) pack_quad(transposed.by_quad[quad], b);
+      transpose(halves[0]);
+      transpose(halves[1]);
+      UNROLLED(int pair = 0; pair < LANES; pair += 2, b += QUAD_BYTES) {
+        u16vec quad[4];
+        UNROLLED(int i = 0; i < 4; i++) quad[i] = (u16vec)halves[i % 2][pair + i / 2];
+        pack_quad(quad, b);
+      }
     }
   }
 }

@@ -1,102 +1,164 @@
 // Rounds weights to int4 or int8: the kernel of `round_groups` in autodeploy/quantization/quantize.py.
 // Each lane takes one row, and no multiply-add is fused, so every instruction set gives the same codes.
 #include "kernels.h"
+#include "transpose.h"
 
-enum { MAX_GROUP = 64 };
+enum { MAX_GROUP = 64, NL_GROUP = 32 };
+
+// The parabolas here and below are those of autodeploy/quantization/levels.py.
+static const float INVERSE_SLOPE = 0.352f;
+static const float INVERSE_BEND = 0.0036f;
+static const uint8_t NL_MAGNITUDES[16] = {0, 3, 6, 9, 13, 17, 22, 28, 34, 28, 22, 17, 13, 9, 6, 3}; // By code & 15.
 
 INLINE vec inverse(vec scales) { return 1 / choose(scales != 0, scales, splat(1)); }
 INLINE vec magnitude(vec v) { return (vec)((ivec)v & 0x7fffffff); }
+INLINE svec splat_int16(float x) { return (int16_t)nearest_integers(splat(x))[0] - (svec){0}; }
+INLINE svec as_pairs(vec first, vec second) {
+  return (svec)(((uvec)nearest_integers(first) & 0xffff) | (uvec)nearest_integers(second) << 16);
+}
 
-// For a NaN it gives any code. The parabolas here and below are those of autodeploy/quantization/levels.py.
+// The code, before it is rounded. For a NaN it gives any.
 INLINE vec code_of(vec scaled, float lowest, const bool is_nonlinear) {
   const vec clamped = smaller(larger(scaled, splat(lowest)), splat(is_nonlinear ? 28 : -lowest - 1));
-  return nearest(is_nonlinear ? (magnitude(clamped) * -0.0036f + 0.352f) * clamped : clamped);
+  return is_nonlinear ? (magnitude(clamped) * -INVERSE_BEND + INVERSE_SLOPE) * clamped : clamped;
 }
 
-INLINE vec level_of(vec code, const bool is_nonlinear) {
-  return is_nonlinear ? nearest((magnitude(code) * (15.0f / 64) + 37.0f / 16) * code) : code;
-}
-
-// Returns the best scale for each lane's group. It is NaN if a value is not finite.
-INLINE vec search_scales(const Rounding *job, const vec *values, const float *importance, const bool is_nonlinear) {
-  const float lowest = job->lowest;
+// The value of the largest magnitude in each lane's group. It is NaN if a value is not finite.
+INLINE vec peaks_of(const vec *values, const int size) {
   vec low = values[0];
   vec high = values[0];
-  vec poison = splat(0);
-  for (int i = 0; i < job->size; i++) {
+  vec sizes = splat(0);
+  for (int i = 0; i < size; i++) {
     low = smaller(low, values[i]);
     high = larger(high, values[i]);
-    poison += values[i] * 0;
+    sizes = larger_magnitude(sizes, values[i]);
   }
-  const vec peaks = choose(-low > high, low, high);
-  vec best = peaks / lowest;
-  vec best_gain = splat(0);
+  return choose(-low > high, low, high) + sizes * 0;
+}
+
+// The best scale so far. The squared error is that of the values alone, less the gain.
+typedef struct {
+  vec scales, gain;
+} Best;
+
+INLINE void keep_better(Best *best, vec overlap, vec squares) {
+  const vec scales = overlap / larger(squares, splat(1e-20f));
+  const vec gain = scales * overlap;
+  const ivec is_better = gain > best->gain;
+  best->scales = choose(is_better, scales, best->scales);
+  best->gain = choose(is_better, gain, best->gain);
+}
+
+// Returns the best scale for each lane's group, with evenly spaced codes.
+INLINE vec search_even(const Rounding *job, const vec *values, const float *importance, const int size) {
+  const float lowest = job->lowest;
+  const vec peaks = peaks_of(values, size);
+  Best best = {peaks / lowest, splat(0)};
   for (int trial = 0; trial < job->num_factors; trial++) {
     const vec factor = inverse(peaks / (lowest * job->factors[trial]));
     vec overlap = splat(0);
     vec squares = splat(0);
-    for (int i = 0; i < job->size; i++) {
-      const vec level = level_of(code_of(values[i] * factor, lowest, is_nonlinear), is_nonlinear);
-      const vec weighted = level * importance[i];
+    for (int i = 0; i < size; i++) {
+      const vec code = nearest(code_of(values[i] * factor, lowest, false));
+      const vec weighted = code * importance[i];
       overlap += weighted * values[i];
-      squares += weighted * level;
+      squares += weighted * code;
     }
-    const vec scales = overlap / larger(squares, splat(1e-20f));
-    const vec gain = scales * overlap;
-    const ivec is_better = gain > best_gain;
-    best = choose(is_better, scales, best);
-    best_gain = choose(is_better, gain, best_gain);
+    keep_better(&best, overlap, squares);
   }
-  return best + poison;
+  return best.scales + peaks * 0;
+}
+
+// The same with the levels of INT4_NL. It counts in 16 bits, in which a value is its share of the peak times 2^14.
+// No factor may be above 1.15 in magnitude, at which the peak's code would be past 8.
+INLINE vec search_levels(const Rounding *job, const vec *values, const float *importance) {
+  const vec peaks = peaks_of(values, NL_GROUP);
+  const vec to_shares = choose(magnitude(peaks) > 1e-30f, 0x1p14f / peaks, splat(0));
+  vec most = splat(1e-30f);
+  UNROLLED(int i = 0; i < NL_GROUP; i += LANES) most = larger(most, load(importance + i));
+  int16_t weights[NL_GROUP];
+  const float to_weights = 32767 / max_lanes(most);
+  UNROLLED(int i = 0; i < NL_GROUP; i += LANES) store_int16(weights + i, load(importance + i) * to_weights);
+  svec shares[NL_GROUP / 2], sizes[NL_GROUP / 2], weighted[NL_GROUP / 2];
+  UNROLLED(int i = 0; i < NL_GROUP / 2; i++) {
+    shares[i] = as_pairs(values[2 * i] * to_shares, values[2 * i + 1] * to_shares);
+    sizes[i] = (shares[i] ^ shares[i] >> 15) - (shares[i] >> 15);
+    weighted[i] = multiply_fractions(sizes[i], (svec)splat_bits(weights + 2 * i));
+  }
+  Best best = {splat(0.5f / job->lowest), splat(0)}; // In units of twice the peak.
+  for (int trial = 0; trial < job->num_factors; trial++) {
+    const float reach = job->lowest * job->factors[trial]; // The peak, in units of the scale.
+    const svec slope = splat_int16(reach * INVERSE_SLOPE * 0x1p11f);
+    const svec bend = splat_int16(reach * fabsf(reach) * INVERSE_BEND * 0x1p12f);
+    ivec overlap = {0};
+    ivec squares = {0};
+    UNROLLED(int i = 0; i < NL_GROUP / 2; i++) {
+      const svec unrounded = multiply_fractions(slope - multiply_fractions(bend, sizes[i]), shares[i]); // Times 2^10.
+      const svec code = multiply_fractions(unrounded, splat_int16(32));
+      const svec level = (svec)look_up_bytes((ivec)((code + (code > 7)) & 15), NL_MAGNITUDES);
+      overlap = add_int16_products(overlap, level, weighted[i]);
+      squares = add_int16_products(squares, level * level, (svec)splat_bits(weights + 2 * i));
+      SETTLE(overlap);
+      SETTLE(squares);
+    }
+    if (reach < 0) overlap = -overlap;
+    keep_better(&best, __builtin_convertvector(overlap, vec), __builtin_convertvector(squares, vec));
+  }
+  return best.scales * 2 * peaks;
 }
 
 // Reads one group of each of `rows` rows, with a row in each lane. `first` counts the groups before the first.
 static void load_group(const Rounding *job, ptrdiff_t first, int rows, vec *values) {
   const int words = job->size * bytes_of(job->type) / 4;
-  uint32_t transposed[MAX_GROUP][LANES];
-  if (rows < LANES) memset(transposed, 0, sizeof transposed);
-  for (int lane = 0; lane < rows; lane++) {
-    const char *from = job->values + (first + lane * job->groups) * words * 4;
-    prefetch(from + 8 * words);
-    for (int i = 0; i < words; i++) memcpy(&transposed[i][lane], from + 4 * i, 4);
-  }
-  for (int i = 0; i < words; i++) {
-    const uvec bits = (uvec)load(transposed[i]);
+  for (int start = 0; start < words; start += LANES) {
+    uvec square[LANES];
+    UNROLLED(int lane = 0; lane < LANES; lane++) {
+      const char *from = job->values + ((first + min(lane, rows - 1) * (ptrdiff_t)job->groups) * words + start) * 4;
+      prefetch(from + 512);
+      square[lane] = (uvec)load(from);
+    }
+    transpose(square);
     if (job->type == FLOAT32) {
-      values[i] = (vec)bits;
+      UNROLLED(int i = 0; i < LANES; i++) values[start + i] = (vec)square[i];
     } else if (job->type == BFLOAT16) {
-      values[2 * i] = (vec)(bits << 16);
-      values[2 * i + 1] = (vec)(bits & 0xffff0000);
+      UNROLLED(int i = 0; i < LANES; i++) {
+        values[2 * (start + i)] = (vec)(square[i] << 16);
+        values[2 * (start + i) + 1] = (vec)(square[i] & 0xffff0000);
+      }
     } else {
-      values[2 * i] = from_half(__builtin_convertvector(bits, hvec));
-      values[2 * i + 1] = from_half(__builtin_convertvector(bits >> 16, hvec));
+      UNROLLED(int i = 0; i < LANES; i++) {
+        values[2 * (start + i)] = from_half(__builtin_convertvector(square[i], hvec));
+        values[2 * (start + i) + 1] = from_half(__builtin_convertvector(square[i] >> 16, hvec));
+      }
     }
   }
 }
 
 // One group of each of up to LANES rows.
-INLINE void round_group(const Rounding *job, int first_row, int group, const bool is_nonlinear) {
+INLINE void round_group(const Rounding *job, int first_row, int group, const bool is_nonlinear, const int size) {
   const int rows = min(LANES, job->rows - first_row);
-  const int size = job->size;
   const ptrdiff_t first = (ptrdiff_t)first_row * job->groups + group;
+  const float *importance = job->importance + group * size;
   vec values[MAX_GROUP];
   load_group(job, first, rows, values);
   for (int i = 0; i < size; i++) values[i] *= job->gains[group * size + i];
-  const hvec scales = to_half(search_scales(job, values, job->importance + group * size, is_nonlinear));
+  const vec best = is_nonlinear ? search_levels(job, values, importance) : search_even(job, values, importance, size);
+  const hvec scales = to_half(best);
   const vec factor = inverse(from_half(scales));
-  // Each lane of a word gets four of its row's codes.
-  uint32_t words[MAX_GROUP / 4][LANES];
-  for (int i = 0; i < size; i += 4) {
-    uvec word = {0};
-    UNROLLED(int j = 0; j < 4; j++) {
-      word |= ((uvec)nearest_integers(code_of(values[i + j] * factor, job->lowest, is_nonlinear)) & 255) << 8 * j;
+  for (int lane = 0; lane < rows; lane++) job->scales[first + lane * job->groups] = scales[lane];
+
+  for (int start = 0; start < size; start += 4 * LANES) {
+    const int words = LANES < 16 ? LANES : min(LANES, size / 4); // A group has at least 8.
+    uvec square[LANES] = {0}; // Each lane of a word gets four of its row's codes.
+    for (int i = 0; i < words; i++) {
+      UNROLLED(int j = 0; j < 4; j++) {
+        const vec code = code_of(values[start + 4 * i + j] * factor, job->lowest, is_nonlinear);
+        square[i] |= ((uvec)nearest_integers(code) & 255) << 8 * j;
+      }
     }
-    memcpy(words[i / 4], &word, sizeof word);
-  }
-  for (int lane = 0; lane < rows; lane++) {
-    const ptrdiff_t index = first + lane * job->groups;
-    job->scales[index] = scales[lane];
-    for (int i = 0; i < size; i += 4) memcpy(job->codes + index * size + i, &words[i / 4][lane], 4);
+    transpose(square);
+    for (int lane = 0; lane < rows; lane++)
+      memcpy(job->codes + (first + lane * job->groups) * size + start, &square[lane], 4 * words);
   }
 }
 
@@ -104,8 +166,8 @@ void ad_round_groups(const Rounding *job) {
 #pragma omp parallel for collapse(2)
   for (int first_row = 0; first_row < job->rows; first_row += LANES) {
     for (int group = 0; group < job->groups; group++) {
-      if (job->is_nonlinear) round_group(job, first_row, group, true);
-      else round_group(job, first_row, group, false);
+      if (job->is_nonlinear) round_group(job, first_row, group, true, NL_GROUP);
+      else round_group(job, first_row, group, false, job->size);
     }
   }
 }
@@ -116,7 +178,7 @@ void ad_dequantize(const int8_t *codes, const uint16_t *scales, int64_t groups, 
     const vec scale = from_half(scales[group] - (hvec){0});
     UNROLLED(int i = 0; i < 32; i += LANES) {
       const vec code = __builtin_convertvector(widen_bytes(load_bytes(codes + 32 * group + i)), vec);
-      store(out + 32 * group + i, level_of(code, true) * scale);
+      store(out + 32 * group + i, nearest((magnitude(code) * (15.0f / 64) + 37.0f / 16) * code) * scale);
     }
   }
 }

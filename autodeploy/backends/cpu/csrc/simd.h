@@ -154,6 +154,20 @@ INLINE ivec add_int16_products(ivec sums, svec w, svec x) {
 #endif
 }
 
+// The products of int16 values, divided by 2^15 and rounded. No factor may be -2^15.
+INLINE svec multiply_fractions(svec a, svec b) {
+#if defined(AD_AVX512)
+  return (svec)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b);
+#elif defined(AD_AVX2)
+  return (svec)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b);
+#elif defined(AD_NEON)
+  return (svec)vqrdmulhq_s16((int16x8_t)a, (int16x8_t)b);
+#else
+  for (int i = 0; i < 2 * LANES; i++) a[i] = (a[i] * b[i] + (1 << 14)) >> 15;
+  return a;
+#endif
+}
+
 // Shifts each int16 right by 0 to 7 bits. The low 7 bits of each must be 0.
 INLINE svec shift_down(svec v, svec shift) {
 #ifdef AD_AVX2 // It cannot shift int16 values by different counts, but it can look up a factor.
