@@ -42,8 +42,6 @@ class Constants:
         quant_types = {self.quant_types.get(weight_slice.name) for weight_slice in slices}
         if len(quant_types) > 1 or None in quant_types:
             return None
-        if not quant_types <= {"int4", "int4_nl", "int8", "fp8"}:  # The other kinds have no kernels.
-            return None
         names = dict.fromkeys(weight_slice.name for weight_slice in slices)
         weights = {name: self.read_weight(name) for name in names}
         parts = []

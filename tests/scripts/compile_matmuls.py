@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from autodeploy.backends.cuda.kernels import fp8_matmul, lora, moe, quantized, weight_only
 from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
-from autodeploy.quantization.quantized_weight import BITS
+from autodeploy.quantization.kinds import ENCODINGS
 from tests.support.gpu import machine_code
 
 # The kind, the size of a group and whether there are zeros. Then, for tiles of 16 tokens and for larger ones, the most
@@ -26,6 +26,14 @@ FORMATS = {
     "int8": ("int8", 64, False, 4.7, 6.3),
     "fp8 by row": ("fp8", 0, False, 4.3, 5.9),
     "fp8 by block": ("fp8", 128, False, 4.3, 7.2),
+    "int5": ("int5", 32, False, 5.7, 7.4),
+    "q4_k": ("q4_k", 256, False, 6.0, 6.5),
+    "q5_k": ("q5_k", 256, False, 7.2, 8),
+    "q6_k": ("q6_k", 256, False, 7.0, 8.6),
+    "iq4_nl": ("iq4_nl", 32, False, 11.5, 13),
+    "iq4_xs": ("iq4_xs", 256, False, 12, 13.5),
+    "mxfp4": ("mxfp4", 0, False, 7.0, 8.5),
+    "nvfp4": ("nvfp4", 0, False, 8.7, 10),
 }
 empty = partial(torch.empty, device="meta", dtype=torch.bfloat16)
 
@@ -34,9 +42,16 @@ def packed(name, *shape):
     kind, size, has_zeros, *_ = FORMATS[name]
     size = size or shape[-1]
     rows = torch.Size(shape[:-1]).numel()
-    codes = empty(rows, shape[-1] * BITS[kind] // 8, dtype=torch.uint8)
-    scales = empty(shape[-1] // size, rows, dtype=torch.float32 if kind == "fp8" else torch.float16)
-    return GpuQuantizedWeight(kind, torch.Size(shape), size, codes, scales, scales.short() if has_zeros else None, None)
+    encoding = ENCODINGS[kind]
+    tables = 1 + encoding.has_mins
+    codes = empty(rows, shape[-1] * encoding.bits // 8, dtype=torch.uint8)
+    scales = empty(tables * shape[-1] // size, rows, dtype=torch.float32 if kind in ("fp8", "nvfp4") else torch.float16)
+    weight = GpuQuantizedWeight(
+        kind, torch.Size(shape), size, codes, scales, scales.short() if has_zeros else None, None
+    )
+    if encoding.sub_scale_type:
+        weight.sub_scales = empty(tables * shape[-1] // encoding.sub_group, rows, dtype=torch.int8)
+    return weight
 
 
 def down(gpu, name, count, dtype=torch.bfloat16):

@@ -117,6 +117,23 @@ class Named(Case):
         return make(plan, Constants(self.tensors, self.weights.__getitem__, quant_types=quant_types), limits)
 
 
+def every_code(kind):
+    """A matrix that has each code in each of its 32 columns, under scales that leave it exact in 16 bits."""
+    encoding = ENCODINGS[kind]
+    count = 2**encoding.bits
+    codes = ((torch.arange(count)[:, None] + torch.arange(32)) % count - count // 2).to(torch.int8)
+    if kind == "fp8":
+        codes = codes.where(codes & 127 != 127, 0)  # Those are NaN.
+    groups = torch.arange(32) // encoding.sub_group
+    ones = torch.ones(count, 32 // encoding.sub_group)
+    fields = {}
+    if encoding.sub_scale_type:
+        fields["sub_scales"] = (2 * ones.cumsum(1)).to(getattr(torch, encoding.sub_scale_type)).view(torch.int8)
+    if encoding.has_mins:
+        fields |= {"mins": ones, "sub_mins": 3 * ones.to(torch.int8)}
+    return QuantizedWeight(kind, codes, ones, groups, **fields)
+
+
 def mlp(case, width=100, inner=75):
     """A gated MLP between an embedding and the output head that is tied to it."""
     table = case.weight(NUM_IDS, width)

@@ -24,9 +24,9 @@ from tests.support.gpu.kernel_cases import on_gpu
 from tests.support.gpu.scaled_mm import scaled_mm
 from tests.support.op_cases import BATCH, run
 from tests.support.paths import SCRIPTS
-from tests.support.quantized_cases import LAYOUTS, WIDE_GROUPS, Named
+from tests.support.quantized_cases import LAYOUTS, PUBLISHED, WIDE_GROUPS, Named, every_code
 
-ALL = LAYOUTS | WIDE_GROUPS
+ALL = LAYOUTS | WIDE_GROUPS | PUBLISHED
 TYPES = [torch.bfloat16, slow(torch.float16)]
 BY_ROW = WIDE_GROUPS["fp8, by row"]
 BY_GROUP = WIDE_GROUPS["fp8, groups of 128"]
@@ -75,7 +75,7 @@ def exact_launchers(op, dtype, weight, gpu=None):
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.parametrize("layout", ALL)
+@pytest.mark.parametrize("layout", [slow(x) if x in PUBLISHED.keys() - {"q5_k", "nvfp4"} else x for x in ALL])
 @pytest.mark.parametrize("count", [3, slow(20), slow(70)])
 def test_each_launcher_with_a_bias_and_a_gate(layout, dtype, count, launches):
     """The last tile of outputs is ragged, and so is the last split, which ends a whole tile of inputs early."""
@@ -105,12 +105,9 @@ def test_splits_tiles_and_cublas(count, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("kind", "capability"), [*((kind, None) for kind in BITS), ("fp8", (8, 0))])
 def test_the_bit_tricks_give_every_code_exactly_in_every_column(kind, capability, dtype):
-    bound = 2 ** (BITS[kind] - 1)
     gpu = some_gpu()
     gpu.capability = capability or gpu.capability
-    codes = ((torch.arange(256)[:, None] + torch.arange(32)) % (2 * bound) - bound).to(torch.int8)
-    codes = codes.where(codes & 127 != 127, 0) if kind == "fp8" else codes  # Those are NaN.
-    matrix = QuantizedWeight(kind, codes, torch.ones(256, 1), torch.zeros(32, dtype=torch.long))
+    matrix = every_code(kind)
     actual = weight_only.linear(gpu, *on_device(torch.eye(32, dtype=dtype), matrix), None, None, False)
     assert actual.T.float().cpu().equal(matrix.dequantize())
 

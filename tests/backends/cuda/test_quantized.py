@@ -14,13 +14,14 @@ from autodeploy.quantization.quantized_weight import QuantizedWeight
 from tests.scripts.make_quantized import FOLDER, dequantized
 from tests.support import tiny
 from tests.support.gpu.engines import SMALL, count_replays
-from tests.support.gpu.fake_gpu import slow, some_gpu
+from tests.support.gpu.fake_gpu import HAS_GPU, slow, some_gpu
 from tests.support.gpu.kernel_cases import DTYPES, SLOW_IN_16_BITS, on_gpu
 from tests.support.op_cases import ATTENTIONS, BATCH, NUM_IDS, Case, run
-from tests.support.quantized_cases import LAYOUTS, SCALED, Named, experts, mlp, untied_mlp
+from tests.support.quantized_cases import LAYOUTS, PUBLISHED, SCALED, Named, experts, mlp, untied_mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 RAGGED = LAYOUTS["int4, zeros, ragged"]
+ALL = LAYOUTS | PUBLISHED
 
 
 def assert_close(actual, expected, dtype):
@@ -37,9 +38,9 @@ def assert_matches(case, output, dtype, counts):
 
 
 @pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [slow(x) if x in PUBLISHED.keys() - {"q6_k"} else x for x in ALL])
 def test_lookups_and_matmuls_for_each_height_of_tile(layout, dtype):
-    case = Named(**LAYOUTS[layout])
+    case = Named(**ALL[layout])
     assert_matches(case, mlp(case, 140, 40), dtype, [3, 17])
 
 
@@ -53,9 +54,9 @@ def test_a_long_prompt_dequantizes_the_matrix_in_pieces(layout, dtype, monkeypat
 
 
 @pytest.mark.parametrize("dtype", SLOW_IN_16_BITS, ids=str)
-@pytest.mark.parametrize("layout", [x if x in ("int4, shuffled", "fp8") else slow(x) for x in LAYOUTS])
+@pytest.mark.parametrize("layout", [x if x in ("int4, shuffled", "fp8") else slow(x) for x in ALL])
 def test_experts(layout, dtype):
-    case = Named(**LAYOUTS[layout])
+    case = Named(**ALL[layout])
     assert_matches(case, experts(case), dtype, [1, 9])
 
 
@@ -91,9 +92,18 @@ def test_every_code_is_dequantized_exactly_and_takes_only_its_bits(kind, bound):
     assert packed.nbytes == (128 if bound == 8 else 256) + 4
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", PUBLISHED)
+def test_a_lookup_gives_the_published_values(layout):
+    matrix = Named().quantized((5, 288), **PUBLISHED[layout])
+    device = some_gpu().device
+    ids = torch.arange(5, dtype=torch.int32, device=device)[:, None]
+    actual = quantized.embedding(quantized.GpuQuantizedWeight.pack(matrix, device), ids, dtype=torch.float32)
+    torch.testing.assert_close(actual.cpu(), matrix.dequantize(), atol=1e-7 if HAS_GPU else 0, rtol=0)  # It may fuse.
+
+
+@pytest.mark.parametrize("layout", ALL)
 def test_packing_loses_nothing(layout):
-    matrix = Named().quantized((3, 5, 200), **LAYOUTS[layout])
+    matrix = Named().quantized((3, 5, 200), **ALL[layout])
     packed = quantized.GpuQuantizedWeight.pack(matrix, some_gpu().device)
     assert packed.unpack().dequantize().cpu().equal(matrix.dequantize())
 

@@ -18,14 +18,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import weight_only
 from autodeploy.backends.cuda.kernels.dense import activate, apply_activation, output_width
-from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight, dequantize_tile
+from autodeploy.backends.cuda.kernels.dequantize import dequantize_tile
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.backends.cuda.kernels.weight_only import apply_epilogue, matmul_tile, tile_rows
 
 _FEW_PAIRS = 16  # They fit one tile, so they need no sorting.
 # The results of `_sort_pairs`. An entry ends with its tensor of ids, so none outlives a step.
 _SORTS = WeakIdKeyDictionary()
 # In place of `GpuQuantizedWeight.kernel_arguments`, for a weight in floats.
-_NOT_QUANTIZED = dict.fromkeys(("scales", "zeros", "KIND", "ROWS", "GROUPS", "GROUP_SIZE"))
+_NOT_QUANTIZED = dict.fromkeys(("scales", "zeros", "sub_scales", "KIND", "ROWS", "GROUPS", "GROUP_SIZE"))
 
 
 @triton.jit
@@ -204,7 +205,8 @@ def _inputs_of(
 
 @triton.jit
 def _load_weights(
-    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sub_scales: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -213,11 +215,11 @@ def _load_weights(
         depths = tl.arange(0, BLOCK_DEPTH)[:, None]
         tile = tl.load(weight + rows[None, :] * DEPTH + depths + start, (depths < DEPTH - start) & is_row[None, :], 0)
     else:
-        tile = tl.trans(
-            dequantize_tile(
-                rows, is_row, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_ROWS, BLOCK_DEPTH
-            )
-        )
+        tile = dequantize_tile(
+            rows, is_row, start, weight, scales, zeros, sub_scales,
+            KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_ROWS, BLOCK_DEPTH,
+        )  # fmt: skip
+        tile = tl.trans(tile)
     return tile
 
 
@@ -225,7 +227,7 @@ def _load_weights(
 def _experts_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
     order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sub_scales: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     COUNT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OWN_INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr,
@@ -252,14 +254,14 @@ def _experts_kernel(
     for start in range(0, DEPTH, BLOCK_DEPTH):
         inputs = tl.load(sources + start, is_row[:, None] & (depths < DEPTH - start)[None, :], 0)
         tile = _load_weights(
-            outputs, columns < WIDTH, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE,
+            outputs, columns < WIDTH, start, weight, scales, zeros, sub_scales, KIND, ROWS, GROUPS, GROUP_SIZE,
             DEPTH, BLOCK_WIDTH, BLOCK_DEPTH,
         )  # fmt: skip
         sums = tl.dot(inputs, tile.to(inputs.dtype), sums, input_precision="ieee")
         if GATED:
             tile = _load_weights(
-                WIDTH + outputs, columns < WIDTH, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE,
-                DEPTH, BLOCK_WIDTH, BLOCK_DEPTH,
+                WIDTH + outputs, columns < WIDTH, start, weight, scales, zeros, sub_scales,
+                KIND, ROWS, GROUPS, GROUP_SIZE, DEPTH, BLOCK_WIDTH, BLOCK_DEPTH,
             )  # fmt: skip
             ups = tl.dot(inputs, tile.to(inputs.dtype), ups, input_precision="ieee")
     if bias is not None:
@@ -276,7 +278,7 @@ def _experts_kernel(
 def _weight_only_experts_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
     order: tl.tensor, sizes: tl.tensor, num_pairs: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lanes: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sub_scales: tl.tensor, lanes: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_FP8: tl.constexpr,
     COUNT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OWN_INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr, STEPS: tl.constexpr,
@@ -301,7 +303,8 @@ def _weight_only_experts_kernel(
     rows += expert * (ROWS // EXPERTS)
     sums = matmul_tile(
         _inputs_of(pairs, x, x_stride, COUNT, DEPTH, OWN_INPUTS), is_pair, rows, is_row, 0,
-        weight, scales, zeros, lanes, KIND, ROWS, GROUPS, GROUP_SIZE, HAS_FP8, DEPTH, STEPS, BLOCK_TOKENS, BLOCK_ROWS,
+        weight, scales, zeros, sub_scales, lanes,
+        KIND, ROWS, GROUPS, GROUP_SIZE, HAS_FP8, DEPTH, STEPS, BLOCK_TOKENS, BLOCK_ROWS,
     )  # fmt: skip
     tl.store(targets, apply_epilogue(sums, rows, is_row, bias, ACTIVATION, GATED, BLOCK_TOKENS, BLOCK_ROWS), inside)
 

@@ -11,17 +11,17 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from autodeploy.backends.cuda.kernels import dense
 from autodeploy.backends.cuda.kernels.dense import apply_activation
-from autodeploy.quantization import levels
-from autodeploy.quantization.quantized_weight import BITS, BLOCK, Kind, QuantizedWeight
+from autodeploy.backends.cuda.kernels.dequantize import HIGH_BITS_COLUMNS, dequantize_tile
+from autodeploy.quantization.high_bits import pack_high_bits, with_high_bits
+from autodeploy.quantization.kinds import BITS, ENCODINGS, Kind
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _FEW_ROWS = 256  # With more, a matmul is compute-bound, so the weight is dequantized once and goes to cuBLAS.
 _DEQUANTIZED_AT_ONCE = 2**25  # Weights. It bounds the temporary memory of dequantizing and of packing.
-_BLOCK = tl.constexpr(BLOCK)
-_SLOPE = tl.constexpr(levels.SLOPE)
-_BEND = tl.constexpr(levels.BEND)
 FP8_BLOCK = 128  # The rows and columns that share a scale in DeepSeek's format.
 
 
@@ -35,33 +35,38 @@ class GpuQuantizedWeight:
     of word `w` is for column `8 n + 2 w + h` of the run. One shift and one mask thus give two neighbours, in the
     register where a tensor core wants them. An offset is added to them so that none is negative.
 
+    Codes of 5 and 6 bits have their low four bits there, and the others at the row's end. In a word of those, field `p`
+    of half `h` is for column `2 p + h` of the word's columns.
+
     Code other than the kernels reads the matrix through `unpack`.
     """
 
     kind: Kind
     shape: torch.Size
-    group_size: int
+    group_size: int  # The columns under one float scale.
     codes: Tensor  # [row, byte]
-    scales: Tensor  # [group, row]
+    scales: Tensor  # [group, row]. Any mins follow as further groups.
     zeros: Tensor | None
     order: Tensor | None  # The input feature of each column. A column of padding has the number of features.
     block_scales: Tensor | None = None  # [block of rows, group], if FP8 scales are those of whole blocks.
     input_scales: Tensor | None = None  # In the order of the input features.
+    sub_scales: Tensor | None = None  # [sub-group, row]. Any sub-mins follow likewise.
 
     @classmethod
     def pack(cls, matrix: QuantizedWeight, device: torch.device) -> Self:
         """Copies a quantized matrix to the device, in this layout."""
 
-        def upload_by_group(values: Tensor) -> Tensor:
-            return values.flatten(0, -2).T.contiguous().to(device, copy=True)
+        def upload_by_group(*tables: Tensor | None) -> Tensor:
+            return torch.cat([x.flatten(0, -2).T for x in tables if x is not None]).contiguous().to(device)
 
         grouped, order = matrix.in_blocks()
-        group_size = grouped.shape[-1] // grouped.scales.shape[-1]
+        step = grouped.shared_groups
+        group_size = grouped.shape[-1] // grouped.scales.shape[-1] * step
         codes = _pack_codes(grouped.codes.flatten(0, -2), matrix.kind, device)
         if order is not None:
             order = order.where(order >= 0, matrix.shape[-1]).to(device, torch.int32)
 
-        scales = grouped.scales
+        scales = grouped.scales[..., ::step]
         block_scales = None
         if matrix.kind == "fp8":
             scales = scales.float()  # cuBLAS takes no other type.
@@ -69,34 +74,41 @@ class GpuQuantizedWeight:
                 block_scales = _block_scales(scales)
         if block_scales is not None:
             block_scales = block_scales.to(device, copy=True)
-        scales = upload_by_group(scales)
+        scales = upload_by_group(scales, None if grouped.mins is None else grouped.mins[..., ::step])
         zeros = None if grouped.zeros is None else upload_by_group(grouped.zeros)
         input_scales = None if matrix.input_scales is None else matrix.input_scales.to(device, copy=True)
-        return cls(matrix.kind, matrix.shape, group_size, codes, scales, zeros, order, block_scales, input_scales)
+        sub_scales = None if grouped.sub_scales is None else upload_by_group(grouped.sub_scales, grouped.sub_mins)
+        return cls(
+            matrix.kind, matrix.shape, group_size, codes, scales, zeros, order, block_scales, input_scales, sub_scales
+        )
 
     def unpack(self) -> QuantizedWeight:
         """The matrix as the ops' definitions take it, on the same device. This uses no Triton kernel."""
-        codes = self.codes
-        if BITS[self.kind] == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        if self.kind != "fp8":
-            bits = BITS[self.kind]
-            codes = codes.view(len(codes), -1, 8, 16 // bits).mT.flatten(1) - 2 ** (bits - 1)
-
         in_features = self.shape[-1]
         if self.order is None:
-            columns = torch.arange(in_features, device=codes.device)
+            columns = torch.arange(in_features, device=self.codes.device)
         else:
             columns = self.order.argsort()[:in_features]
-        codes = codes.view(torch.int8).index_select(1, columns).view(self.shape)
+        codes = _unpack_codes(self.codes, self.kind, self.groups * self.group_size)
+        codes = codes.index_select(1, columns).view(self.shape)
 
-        scales = self.scales.T.unflatten(0, self.shape[:-1])
-        zeros = None
+        def by_row(table: Tensor, *names: str) -> dict[str, Any]:
+            return dict(zip(names, table.T.unflatten(0, self.shape[:-1]).chunk(len(names), -1), strict=True))
+
+        encoding = ENCODINGS[self.kind]
+        size = self.group_size
+        fields = by_row(self.scales, "scales", *["mins"] * encoding.has_mins)
+        if self.sub_scales is not None:
+            size = encoding.sub_group
+            fields = {name: x.repeat_interleave(self.group_size // size, -1) for name, x in fields.items()}
+            fields |= by_row(self.sub_scales, "sub_scales", *["sub_mins"] * encoding.has_mins)
         if self.zeros is not None:
-            zeros = self.zeros.T.unflatten(0, self.shape[:-1])
-        return QuantizedWeight(
-            self.kind, codes, scales, columns // self.group_size, zeros, input_scales=self.input_scales
-        )
+            fields |= by_row(self.zeros, "zeros")
+        return QuantizedWeight(self.kind, codes, groups=columns // size, input_scales=self.input_scales, **fields)
+
+    @property
+    def groups(self) -> int:
+        return len(self.scales) // (2 if ENCODINGS[self.kind].has_mins else 1)
 
     @property
     def nbytes(self) -> int:
@@ -123,9 +135,10 @@ class GpuQuantizedWeight:
             "weight": self.codes,
             "scales": self.scales,
             "zeros": self.zeros,
+            "sub_scales": self.sub_scales,
             "KIND": self.kind,
             "ROWS": len(self.codes),
-            "GROUPS": len(self.scales),
+            "GROUPS": self.groups,
             "GROUP_SIZE": self.group_size,
         }
 
@@ -134,16 +147,41 @@ def _pack_codes(codes: Tensor, kind: Kind, device: torch.device) -> Tensor:
     """Copies int8 codes to the device and reorders their bits there, some rows at a time."""
     if kind == "fp8":
         return codes.view(torch.uint8).contiguous().to(device, copy=True)
-    out = torch.empty(len(codes), codes.shape[1] * BITS[kind] // 8, dtype=torch.uint8, device=device)
-    rows_at_once = max(1, _DEQUANTIZED_AT_ONCE // codes.shape[1])
+    bits = BITS[kind]
+    low_bits = bits // 4 * 4
+    columns = codes.shape[1]
+    padding = -columns % HIGH_BITS_COLUMNS
+    low_bytes = columns * low_bits // 8
+    out = torch.empty(len(codes), low_bytes + (columns + padding) * (bits % 4) // 8, dtype=torch.uint8, device=device)
+    rows_at_once = max(1, _DEQUANTIZED_AT_ONCE // columns)
     for target, rows in zip(out.split(rows_at_once), codes.split(rows_at_once), strict=True):
-        runs = rows.to(device).view(torch.uint8).unflatten(1, (-1, 16 // BITS[kind], 8))
-        unsigned = runs.mT.flatten(1) + 2 ** (BITS[kind] - 1)
-        if kind == "int8":
+        rows = rows.to(device)
+        runs = rows.view(torch.uint8).unflatten(1, (-1, 16 // low_bits, 8))
+        unsigned = runs.mT.flatten(1) + 2 ** (bits - 1)
+        if bits == 8:
             target.copy_(unsigned)
         else:
-            target.copy_(unsigned[:, ::2] | unsigned[:, 1::2] << 4)
+            target[:, :low_bytes] = unsigned[:, ::2] & 15 | unsigned[:, 1::2] << 4
+        if bits % 4:
+            words = functional.pad(rows, (0, padding)).unflatten(1, (-1, 16 // (bits % 4), 2))
+            target[:, low_bytes:] = pack_high_bits(words.mT.flatten(1), bits)
     return out
+
+
+def _unpack_codes(packed: Tensor, kind: Kind, columns: int) -> Tensor:
+    """The inverse of `_pack_codes`."""
+    if kind == "fp8":
+        return packed.view(torch.int8)
+    bits = BITS[kind]
+    low_bits = bits // 4 * 4
+    low, high = packed.tensor_split([columns * low_bits // 8], 1)
+    if bits < 8:
+        low = torch.stack([low & 15, low >> 4], -1).flatten(1)
+    low = low.unflatten(1, (-1, 8, 16 // low_bits)).mT.flatten(1)
+    if bits == low_bits:
+        return (low - 2 ** (bits - 1)).view(torch.int8)
+    halves = with_high_bits(low.new_zeros(len(low), high.shape[1] * 8 // (bits % 4), dtype=torch.int8), high, bits)
+    return halves.unflatten(1, (-1, 2, 16 // (bits % 4))).mT.flatten(1)[:, :columns] + low.view(torch.int8)
 
 
 def _block_scales(scales: Tensor) -> Tensor | None:
@@ -156,84 +194,10 @@ def _block_scales(scales: Tensor) -> Tensor | None:
     return None
 
 
-@triton.jit
-def load_code_pairs(
-    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, weight: tl.tensor,
-    KIND: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Loads integer codes as [row, pair of columns], from the column `start` on.
-
-    The lowest bits of each half of a 32-bit word of the result are one code.
-    """
-    PER_HALF: tl.constexpr = 2 if KIND == "int8" else 4
-    WORDS: tl.constexpr = COLUMNS // (2 * PER_HALF)
-    offsets = tl.multiple_of(start // (2 * PER_HALF), 4) + tl.arange(0, BLOCK_DEPTH // (2 * PER_HALF))[None, :]
-    inside = is_row[:, None] & (offsets < WORDS)
-    words = tl.load(weight.to(tl.pointer_type(tl.uint32)) + rows.to(tl.int64)[:, None] * WORDS + offsets, inside, 0)
-    # With this axis made by the reshape, Triton would move the dequantized tile through shared memory.
-    runs = tl.reshape(words, [BLOCK_ROWS, BLOCK_DEPTH // (8 * PER_HALF), 4])[:, :, None, :]
-    shifts = tl.arange(0, PER_HALF)[None, None, :, None] * (16 // PER_HALF)
-    return tl.reshape(runs >> shifts, [BLOCK_ROWS, BLOCK_DEPTH // 2])
-
-
-@triton.jit
-def load_fp8_bits(
-    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, weight: tl.tensor,
-    COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Loads the bits of FP8 codes as [row, column], from the column `start` on."""
-    columns = start + tl.arange(0, BLOCK_DEPTH)[None, :]
-    return tl.load(weight + rows.to(tl.int64)[:, None] * COLUMNS + columns, is_row[:, None] & (columns < COLUMNS), 0)
-
-
-@triton.jit
-def split_halves(words: tl.tensor) -> tl.tensor:
-    """Splits each 32-bit word into its halves. That costs no instruction, since they share a register anyway."""
-    return tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16))
-
-
-@triton.jit
-def levels_of(codes: tl.tensor, SHRINK: tl.constexpr) -> tl.tensor:
-    """The levels of `int4_nl` codes. Both are floats of one type, and divided by SHRINK."""
-    ROUNDER: tl.constexpr = 1.5 * 2**codes.dtype.fp_mantissa_width / SHRINK  # Floats of this size step by 1 / SHRINK.
-    # With separate products and sums, the expression would be too deep for LLVM to keep two values in each register.
-    one = tl.full([], 1, codes.dtype)
-    steps = tl.fma(tl.abs(codes), one * (_BEND * SHRINK), one * _SLOPE)
-    return tl.fma(codes, steps, one * ROUNDER) - ROUNDER
-
-
-@triton.jit
-def dequantize_tile(
-    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Loads a tile of weights as [row, column] in float32, from the column `start` on. Outside the matrix it is 0."""
-    COLUMNS: tl.constexpr = GROUPS * GROUP_SIZE
-    if KIND != "fp8":
-        bits = split_halves(load_code_pairs(rows, is_row, start, weight, KIND, COLUMNS, BLOCK_ROWS, BLOCK_DEPTH))
-        MIDDLE: tl.constexpr = 128 if KIND == "int8" else 8
-        values = (bits & (2 * MIDDLE - 1)).to(tl.float32) - MIDDLE
-        if KIND == "int4_nl":
-            values = levels_of(values, 1)
-    else:  # Ampere has no FP8. Moved into a float16, whose exponent has a bias larger by 8, the bits give 1/256 of it.
-        wide = load_fp8_bits(rows, is_row, start, weight, COLUMNS, BLOCK_DEPTH).to(tl.uint16)
-        values = ((wide & 128) << 8 | (wide & 127) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
-
-    groups = (start + tl.arange(0, BLOCK_DEPTH // _BLOCK) * _BLOCK)[None, :] // GROUP_SIZE
-    offsets = groups.to(tl.int64) * ROWS + rows[:, None]
-    inside = is_row[:, None] & (groups < GROUPS)
-    grouped = tl.reshape(values, [BLOCK_ROWS, BLOCK_DEPTH // _BLOCK, _BLOCK])
-    if zeros is not None:
-        grouped -= tl.load(zeros + offsets, inside, 0).to(tl.float32)[:, :, None]
-    grouped *= tl.load(scales + offsets, inside, 0).to(tl.float32)[:, :, None]
-    return tl.reshape(grouped, [BLOCK_ROWS, BLOCK_DEPTH])
-
-
 @triton.jit(do_not_specialize=["count", "first"])
 def _dequantize_kernel(
     out: tl.tensor, count: tl.tensor, first: tl.tensor, ids: tl.tensor, ids_stride: tl.tensor, order: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sub_scales: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -248,8 +212,9 @@ def _dequantize_kernel(
         rows = tl.load(ids + targets * ids_stride, targets < count, 0) - first
     is_row = (targets < count) & (rows >= 0) & (rows < ROWS)
     tile = dequantize_tile(
-        rows, is_row, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_ROWS, BLOCK_DEPTH
-    )
+        rows, is_row, start, weight, scales, zeros, sub_scales,
+        KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_ROWS, BLOCK_DEPTH,
+    )  # fmt: skip
     columns = start + tl.arange(0, BLOCK_DEPTH)
     if order is not None:
         columns = tl.load(order + columns, columns < GROUPS * GROUP_SIZE, WIDTH)
@@ -280,7 +245,7 @@ def embedding(table: GpuQuantizedWeight, ids: Tensor, first: int | None = None, 
 @triton.jit(do_not_specialize=["count"])
 def _quantized_matmul_kernel(
     out: tl.tensor, count: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sub_scales: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
@@ -296,12 +261,13 @@ def _quantized_matmul_kernel(
     for start in range(0, DEPTH, BLOCK_DEPTH):
         inputs = tl.load(x + tokens * x_stride + start + depths, (tokens < count) & (depths < DEPTH - start), 0)
         tile = dequantize_tile(
-            outputs, exists, start, weight, scales, zeros, KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_WIDTH, BLOCK_DEPTH
-        )
+            outputs, exists, start, weight, scales, zeros, sub_scales,
+            KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_WIDTH, BLOCK_DEPTH,
+        )  # fmt: skip
         sums = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), sums, input_precision="ieee")
         if GATED:
             tile = dequantize_tile(
-                WIDTH + outputs, exists, start, weight, scales, zeros,
+                WIDTH + outputs, exists, start, weight, scales, zeros, sub_scales,
                 KIND, ROWS, GROUPS, GROUP_SIZE, BLOCK_WIDTH, BLOCK_DEPTH,
             )  # fmt: skip
             ups = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), ups, input_precision="ieee")

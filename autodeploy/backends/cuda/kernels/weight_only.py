@@ -16,33 +16,30 @@ from torch import Tensor
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels import dense, quantized
 from autodeploy.backends.cuda.kernels.dense import apply_activation
-from autodeploy.backends.cuda.kernels.quantized import (
-    GpuQuantizedWeight,
+from autodeploy.backends.cuda.kernels.dequantize import (
+    e2m1_values,
+    has_mins,
+    is_e2m1,
+    is_iq4,
     levels_of,
     load_code_pairs,
     load_fp8_bits,
-    split_halves,
+    load_group_values,
+    load_mins,
+    load_scales,
+    middle_of,
+    split_unsigned,
+    sub_group_of,
 )
-from autodeploy.quantization.quantized_weight import BITS, BLOCK
+from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
+from autodeploy.quantization.kinds import BITS
 
 _MAX_TILES = 8  # Each tile of tokens dequantizes the weight. Past so many, that is done once, in memory, for cuBLAS.
 _MAX_SPLITS = 16
 _BLOCK_ROWS = 128
 _BLOCK_DEPTH = tl.constexpr(128)
-_BLOCK = tl.constexpr(BLOCK)
 _REGISTERS = 65536  # Of a multiprocessor.
 _RESIDENT = {16: 3, 32: 2, 64: 2, 128: 1}  # By a tile's tokens, the programs that one multiprocessor should hold.
-
-
-@triton.jit
-def _load_group_values(
-    table: tl.tensor, rows: tl.tensor, is_row: tl.tensor, start: tl.tensor,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, PARTS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Loads the scales or the zeros of a tile whose columns are divided into PARTS equal parts, as [row, part]."""
-    groups = (start + tl.arange(0, PARTS) * (_BLOCK_DEPTH // PARTS))[None, :] // GROUP_SIZE
-    inside = is_row[:, None] & (groups < GROUPS)
-    return tl.load(table + groups.to(tl.int64) * ROWS + rows[:, None], inside, 0).to(tl.float32)
 
 
 @triton.jit
@@ -62,7 +59,7 @@ def _fp8_values(bits: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> 
 @triton.jit
 def matmul_tile(
     sources: tl.tensor, is_token: tl.tensor, rows: tl.tensor, is_row: tl.tensor, split: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lanes: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sub_scales: tl.tensor, lanes: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_FP8: tl.constexpr,
     DEPTH: tl.constexpr, STEPS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -73,12 +70,15 @@ def matmul_tile(
     dtype: tl.constexpr = sources.dtype.element_ty
     # Read as a float, an integer code is a multiple of the type's smallest value. Times LIFT, it is code / SHRINK.
     LIFT: tl.constexpr = 2.0**127 if dtype == tl.bfloat16 else 2.0**15
-    SHRINK: tl.constexpr = 1 if KIND == "fp8" else 64 if dtype == tl.bfloat16 else 512
-    MIDDLE: tl.constexpr = 128 if KIND == "int8" else 8
+    SHRINK: tl.constexpr = 1 if KIND == "fp8" or is_e2m1(KIND) else 64 if dtype == tl.bfloat16 else 512
+    MIDDLE: tl.constexpr = middle_of(KIND)
     COLUMNS: tl.constexpr = GROUPS * GROUP_SIZE
-    PARTS: tl.constexpr = _BLOCK_DEPTH // _BLOCK
+    PARTS: tl.constexpr = _BLOCK_DEPTH // sub_group_of(KIND)
+    SCALES_ROWS: tl.constexpr = GROUPS == 1 and sub_scales is None
     # With few tokens, a group has fewer sums than weights, and there are registers to keep them apart.
-    SCALES_SUMS: tl.constexpr = GROUPS > 1 and GROUP_SIZE % _BLOCK_DEPTH.value == 0 and BLOCK_TOKENS == 16
+    SCALES_SUMS: tl.constexpr = (
+        GROUPS > 1 and sub_scales is None and GROUP_SIZE % _BLOCK_DEPTH.value == 0 and BLOCK_TOKENS == 16
+    )
 
     depths = tl.arange(0, _BLOCK_DEPTH)[:, None]
     sums = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
@@ -88,26 +88,34 @@ def matmul_tile(
         if KIND == "fp8":
             tile = _fp8_values(load_fp8_bits(rows, is_row, start, weight, COLUMNS, _BLOCK_DEPTH), dtype, HAS_FP8)
         else:
-            pairs = load_code_pairs(rows, is_row, start, weight, KIND, COLUMNS, BLOCK_ROWS, _BLOCK_DEPTH)
-            tile = split_halves(pairs & (lanes * (2 * MIDDLE - 1))).to(dtype, bitcast=True) * LIFT - MIDDLE / SHRINK
+            pairs = load_code_pairs(rows, is_row, start, weight, lanes, KIND, COLUMNS, BLOCK_ROWS, _BLOCK_DEPTH)
+            if is_e2m1(KIND):
+                tile = e2m1_values(pairs, lanes, dtype)
+            else:
+                tile = split_unsigned(pairs, KIND).to(dtype, bitcast=True) * LIFT - MIDDLE / SHRINK
             if KIND == "int4_nl":
                 tile = levels_of(tile, SHRINK)
 
         parts = tl.reshape(tile, [BLOCK_ROWS, PARTS, _BLOCK_DEPTH // PARTS])
+        starts = start + tl.arange(0, PARTS) * (_BLOCK_DEPTH // PARTS)
         if zeros is not None:
-            own_zeros = _load_group_values(zeros, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, PARTS) * (1 / SHRINK)
-            parts -= own_zeros.to(dtype)[:, :, None]
+            own_zeros = load_group_values(zeros, rows, is_row, starts, ROWS, GROUPS, GROUP_SIZE).to(tl.float32)
+            parts -= (own_zeros * (1 / SHRINK)).to(dtype)[:, :, None]
         if SCALES_SUMS:
-            own_scales = _load_group_values(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, 1) * SHRINK
-        elif GROUPS > 1:
-            own_scales = _load_group_values(scales, rows, is_row, start, ROWS, GROUPS, GROUP_SIZE, PARTS) * SHRINK
-            parts *= own_scales.to(dtype)[:, :, None]
+            first = start + tl.arange(0, 1)
+            own_scales = load_scales(rows, is_row, first, scales, None, KIND, ROWS, GROUPS, GROUP_SIZE) * SHRINK
+        elif not SCALES_ROWS:
+            own_scales = load_scales(rows, is_row, starts, scales, sub_scales, KIND, ROWS, GROUPS, GROUP_SIZE)
+            parts *= (own_scales * SHRINK).to(dtype)[:, :, None]
+        if has_mins(KIND):  # The codes are centred, which keeps both terms small before they are rounded.
+            own_mins = load_mins(rows, is_row, starts, scales, sub_scales, KIND, ROWS, GROUPS, GROUP_SIZE)
+            parts += (own_scales * MIDDLE - own_mins).to(dtype)[:, :, None]
         tile = tl.reshape(parts, [BLOCK_ROWS, _BLOCK_DEPTH])
         if SCALES_SUMS:
             sums += tl.dot(tile, inputs) * own_scales
         else:
             sums = tl.dot(tile, inputs, sums)
-    if GROUPS == 1:
+    if SCALES_ROWS:
         sums *= tl.load(scales + rows, is_row, 0).to(tl.float32)[:, None] * SHRINK
     return sums
 
@@ -145,7 +153,7 @@ def apply_epilogue(
 @triton.jit(do_not_specialize=["count"])
 def _weight_only_kernel(
     out: tl.tensor, count: tl.tensor, x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lanes: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sub_scales: tl.tensor, lanes: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, HAS_FP8: tl.constexpr,
     DEPTH: tl.constexpr, STEPS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
@@ -161,7 +169,8 @@ def _weight_only_kernel(
     rows, is_row = tile_rows(tl.program_id(1), WIDTH, GATED, BLOCK_ROWS)
     sums = matmul_tile(
         x + tokens * x_stride, tokens < count, rows, is_row, split,
-        weight, scales, zeros, lanes, KIND, ROWS, GROUPS, GROUP_SIZE, HAS_FP8, DEPTH, STEPS, BLOCK_TOKENS, BLOCK_ROWS,
+        weight, scales, zeros, sub_scales, lanes,
+        KIND, ROWS, GROUPS, GROUP_SIZE, HAS_FP8, DEPTH, STEPS, BLOCK_TOKENS, BLOCK_ROWS,
     )  # fmt: skip
     outputs = apply_epilogue(sums, rows, is_row, bias, ACTIVATION, GATED, BLOCK_TOKENS, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
@@ -208,6 +217,9 @@ def launch_options(gpu: Gpu, weight: GpuQuantizedWeight, tokens: int, splits: in
     stages = 3
     if tokens <= 32 and BITS[weight.kind] == 4:
         stages = 4
+    resident = _RESIDENT[tokens]
+    if is_iq4(weight.kind):  # Its lookups take more registers.
+        resident = min(resident, 2)
     return weight.kernel_arguments() | {
         "lanes": 0x00010001,  # Were the mask a constant, LLVM would take each register apart and join it again.
         "HAS_FP8": has_fp8(gpu),
@@ -215,7 +227,7 @@ def launch_options(gpu: Gpu, weight: GpuQuantizedWeight, tokens: int, splits: in
         "STEPS": triton.cdiv(weight.depth, splits * _BLOCK_DEPTH.value),
         "BLOCK_TOKENS": tokens,
         "num_warps": warps,
-        "maxnreg": min(255, _REGISTERS // (_RESIDENT[tokens] * warps * 32) // 8 * 8),
+        "maxnreg": min(255, _REGISTERS // (resident * warps * 32) // 8 * 8),
         "num_stages": stages,
     }
 

@@ -58,9 +58,7 @@ class Float32Matrix:
         if isinstance(weight, Tensor):
             return weight.flatten(0, -2)[rows].float()
         codes = weight.codes[rows]
-        scales = weight.scales[:, rows]
-        zeros = None if weight.zeros is None else weight.zeros[:, rows]
-        part = replace(
-            weight, shape=torch.Size([len(codes), weight.shape[-1]]), codes=codes, scales=scales, zeros=zeros
-        )
+        by_group = {name: getattr(weight, name) for name in ("scales", "zeros", "sub_scales")}
+        by_group = {name: x[:, rows] for name, x in by_group.items() if x is not None}
+        part = replace(weight, shape=torch.Size([len(codes), weight.shape[-1]]), codes=codes, **by_group)
         return part.unpack().dequantize().to(self.dequantized_dtype).float()
