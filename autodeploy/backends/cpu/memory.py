@@ -91,17 +91,17 @@ def pack_quantized(arena: Arena, blocks: QuantizedWeight, panel_width: int, gate
     Returns:
         The bytes as [..., panel, group, byte], and the type that the scales have in them.
     """
-    num_groups = blocks.scales.shape[-1]
-    scales = blocks.scales.half()
-    if not scales.to(blocks.scales.dtype).equal(blocks.scales):
-        scales = blocks.scales.float()
-    sections = [scales]
-    if blocks.zeros is not None:
-        sections.append(blocks.zeros.half())
+    bits = BITS[blocks.kind]
+    sections = _float_sections(blocks)
+    scales = sections[0]
+    num_groups = scales.shape[-1]
+    sections += [x for x in (blocks.sub_scales, blocks.sub_mins) if x is not None]
+    if bits % 4:
+        sections.append(_high_words(blocks.codes, bits))
     sections.append(blocks.codes)
     sections = [in_panels(x, panel_width, gated) for x in sections]
     bytes_per_row = [x.shape[-1] * x.itemsize for x in sections]
-    bytes_per_row[-1] = bytes_per_row[-1] * BITS[blocks.kind] // 8
+    bytes_per_row[-1] = bytes_per_row[-1] * (bits // 4) // 2
     group_bytes = [size // num_groups * panel_width for size in bytes_per_row]
     packed = arena.take((*sections[0].shape[:-3], num_groups, sum(group_bytes)), torch.uint8)
     commit_pages(packed)
@@ -118,13 +118,36 @@ def pack_quantized(arena: Arena, blocks: QuantizedWeight, panel_width: int, gate
     return packed, scales.dtype
 
 
+def _float_sections(blocks: QuantizedWeight) -> list[Tensor]:
+    """The scales, mins and zeros of each group. The first two are in float16 if that holds them exactly."""
+    step = blocks.shared_groups
+    floats = [x[..., ::step] for x in (blocks.scales, blocks.mins) if x is not None]
+    fits_half = all(x.half().to(x.dtype).equal(x) for x in floats)
+    sections = [x.to(torch.float16 if fits_half else torch.float32).contiguous() for x in floats]
+    if blocks.zeros is not None:
+        sections.append(blocks.zeros.half())
+    return sections
+
+
+def _high_words(codes: Tensor, bits: int) -> Tensor:
+    """Joins the bits that unsigned codes have above their fourth into 32-bit words."""
+    width = bits - 4
+    quads = (codes + 2 ** (bits - 1)).bitwise_right_shift_(4).contiguous().view(torch.int32)
+    words, *others = quads.unflatten(-1, (-1, 8 // width)).unbind(-1)
+    for number, quad in enumerate(others, 1):
+        words = words | quad << number * width
+    return words
+
+
 def _as_words(codes: Tensor, kind: Kind) -> Tensor:
     """Joins the codes that stay side by side in a panel, so that they are moved as one."""
     if kind == "fp8":
         return codes
     if kind == "int8":
         return codes.contiguous().view(torch.int32)
-    nibbles = (codes.contiguous().view(torch.int64) & 0x0F0F0F0F0F0F0F0F).bitwise_xor_(0x0808080808080808)
+    nibbles = codes.contiguous().view(torch.int64) & 0x0F0F0F0F0F0F0F0F
+    if BITS[kind] == 4:
+        nibbles.bitwise_xor_(0x0808080808080808)
     return nibbles.bitwise_or_(nibbles >> 28).to(torch.int32)
 
 

@@ -16,7 +16,6 @@ from autodeploy.plan import Node, in_order, map_nodes
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _FLOAT_TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
-_QUANT_TYPES = {"int8": "INT8", "int4": "INT4", "int4_nl": "INT4_NL", "fp8": "FLOAT8"}
 _Use = Literal["panels", "gated", "table"]
 
 
@@ -79,7 +78,7 @@ class CpuWeights:
 
     def _pack(self, node: Node, use: _Use) -> PackedMatrix:
         quantized = self._constants.quantized(node)
-        if quantized is not None:
+        if quantized is not None and quantized.kind in ("int4", "int4_nl", "int8", "fp8"):  # Others have no kernels.
             return self._quantized_panels(quantized, use == "gated")
         if use != "table":
             return self._float_panels(node, use == "gated")
@@ -123,11 +122,11 @@ class CpuWeights:
         blocks, order = quantized.in_blocks()
         data, scale_type = pack_quantized(self.arena, blocks, library.panel_width, gated)
         sizes = {
-            "type": library.enum(_QUANT_TYPES[quantized.kind]),
+            "type": library.enum("FLOAT8" if quantized.kind == "fp8" else quantized.kind),
             "count": data.shape[-3] * library.panel_width,
             "depth": blocks.shape[-1],
             "inputs": quantized.shape[-1],
-            "group": blocks.shape[-1] // blocks.scales.shape[-1],
+            "group": blocks.shape[-1] // data.shape[-2],
             "scale_type": library.enum(_FLOAT_TYPES[scale_type]),
             "terms": int(quantized.kind != "fp8"),
             "has_zeros": int(blocks.zeros is not None),
