@@ -46,6 +46,11 @@ class StepLimits:
     num_blocks: int
     block_size: int
     max_adapters: int = field(default=0, kw_only=True)  # Their slots count from 1.
+    extra_states: int = field(default=0, kw_only=True)  # Slots of recurrent state beyond one for each sequence.
+
+    @property
+    def num_state_slots(self) -> int:
+        return self.max_sequences + self.extra_states
 
 
 @dataclass(frozen=True)

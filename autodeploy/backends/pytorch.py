@@ -115,8 +115,8 @@ class PyTorchProgram(Program):
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
         self.pytorch_ops = count_pytorch_ops(self.nodes)
         self.caches = self.new_caches(limits)
-        # One slot more than there are sequences, for the rows that pad a step.
-        self.states = [torch.zeros(limits.max_sequences + 1, *shape, device=device) for shape in plan.states]
+        # One more slot is for the rows that pad a step.
+        self.states = [torch.zeros(limits.num_state_slots + 1, *shape, device=device) for shape in plan.states]
 
     def _load_constants(self, constants: Constants, dtypes: Mapping[Node, torch.dtype]) -> dict[Node, Any]:
         """Puts each constant on the device. One that only matmuls and embeddings use may stay quantized."""

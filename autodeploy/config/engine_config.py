@@ -51,6 +51,9 @@ class EngineConfig:
     enable_iter_perf_stats: bool
     return_perf_metrics: bool
 
+    # For recurrent states in graph mode. Those beyond `max_batch_size` serve prefix caching and drafts.
+    num_state_slots: int = 0
+
     def fill_in(self, args: LlmArgs) -> LlmArgs:
         """Returns a copy of the user's options that shows what was chosen for them. It becomes `LLM.args`."""
         cache = KvCacheConfig.model_construct(

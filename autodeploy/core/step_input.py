@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +38,20 @@ def _ints() -> array[int]:
     return array("i")
 
 
+class StateRoute(NamedTuple):
+    """The slots that a sequence's recurrent state passes through in one step, on the way to its own state slot.
+
+    No other sequence of the step may write `source`, or use `middle`.
+    """
+
+    source: int  # Holds the state before the step.
+    middle: int  # Gets the state before the tail. Without a tail, it must be the sequence's own slot.
+    tail_length: int  # So many of its last tokens, but never all. A GPU scans them one by one.
+
+
+ROUTE_WIDTH = len(StateRoute._fields)
+
+
 @dataclass
 class StepInput:
     """Chunks of several sequences, packed into one row of tokens."""
@@ -55,6 +69,8 @@ class StepInput:
     query_starts: array[int] = field(default_factory=lambda: array("i", [0]))
     context_lengths: array[int] = field(default_factory=_ints)
     state_slots: array[int] = field(default_factory=_ints)  # Its recurrent state, which position 0 starts afresh.
+    # [sequence][field of `StateRoute`]. It may be empty if every state stays in its slot.
+    state_routes: array[int] = field(default_factory=_ints)
     block_table_starts: array[int] = field(default_factory=_ints)  # Where its blocks begin in `block_table`.
     block_table: array[int] = field(default_factory=_ints)
     logit_rows: array[int] = field(default_factory=_ints)  # The tokens whose logits are wanted.
@@ -136,6 +152,16 @@ class StepInput:
         self.block_table_starts.fromlist(list(table_starts))
         self.block_table.frombytes(b"".join(block_tables))
         self.logit_rows.fromlist(rows[:-1])
+
+    @property
+    def used_state_slots(self) -> array[int]:
+        """All the slots that it reads or writes, with repetitions."""
+        return self.state_slots + self.state_routes[0::ROUTE_WIDTH] + self.state_routes[1::ROUTE_WIDTH]
+
+    def fill_state_routes(self) -> None:
+        """Gives the last sequences, which have no route yet, one that stays in their own slot."""
+        for slot in self.state_slots[len(self.state_routes) // ROUTE_WIDTH :]:
+            self.state_routes.extend((slot, slot, 0))
 
     def set_positions(self, positions: Sequence[int]) -> None:
         """Gives the tokens that were added last other positions, [token][axis]. Their slots stay."""

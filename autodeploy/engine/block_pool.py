@@ -59,6 +59,16 @@ class BlockPool:
             self._block_by_hash[block_hash] = block_id
             self._hash_by_block[block_id] = block_hash
 
+    def evict(self, block_hash: bytes) -> None:
+        """Takes a block out of the prefix cache, if it is there. Once nobody holds it, it is blank."""
+        block_id = self._block_by_hash.pop(block_hash, None)
+        if block_id is None:
+            return
+        del self._hash_by_block[block_id]
+        if block_id in self._evictable:
+            del self._evictable[block_id]
+            self._blank.append(block_id)
+
     def release(self, block_ids: Sequence[int]) -> None:
         """Drops one sequence's references. A cached block keeps its content until it is evicted."""
         for block_id in reversed(block_ids):  # A prefix is evicted from its end.

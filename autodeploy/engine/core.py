@@ -14,6 +14,7 @@ from autodeploy.engine.sampling.sampler import SamplerOutput
 from autodeploy.engine.scheduler import Scheduler
 from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
+from autodeploy.engine.state_cache import StateCache
 from autodeploy.engine.stats import StatsRecorder
 from autodeploy.errors import RequestError
 
@@ -33,6 +34,9 @@ class Engine:
         assert config.disable_overlap_scheduler or not config.speculative_config
         self.config = config
         self.program = loaded_model.program
+        states: StateCache[SequenceState] | None = None
+        if loaded_model.is_recurrent and (config.cache.enable_block_reuse or config.speculative_config):
+            states = StateCache(config.num_state_slots, config.cache.block_size, config.cache.enable_block_reuse)
         scheduler_type = FairScheduler if config.scheduling_policy == "fair" else Scheduler
         self.scheduler: Scheduler[SequenceState] = scheduler_type(
             BlockPool(loaded_model.num_blocks),
@@ -42,6 +46,7 @@ class Engine:
             enable_chunked_prefill=config.enable_chunked_prefill,
             window=loaded_model.window,
             spare_ratio=config.spare_blocks_ratio,
+            states=states,
         )
         self.runner = ModelRunner(loaded_model, may_hold=True)
         self.output_processor = OutputProcessor(config, self.runner, self.scheduler)

@@ -33,7 +33,7 @@ class FairScheduler(Scheduler[S]):
             if max_tokens <= 0 or max_rows <= 0:
                 break
             if sequence not in self.running:
-                if not may_admit:
+                if not may_admit or (self.states and self._waits_for_state(sequence, self.states)):
                     continue
                 cached_blocks = self._cached_blocks(sequence)
                 start = len(cached_blocks) * self.block_size
@@ -60,7 +60,7 @@ class FairScheduler(Scheduler[S]):
             max_length = self._length_of(prefills[0]) // 2
             short = [sequence for sequence in prefills if self._length_of(sequence) <= max_length]
         first = next(iter(self.waiting), None)
-        if first and self._free_state_slots:
+        if first and self.num_free_places:
             if self.waiting.oldest.num_overtakers < self.budget.sequences:
                 max_length = max(max_length, self._length_of(first) // 2)
             short += self.waiting.shortest(self.budget.sequences, max_length)
@@ -97,7 +97,7 @@ class FairScheduler(Scheduler[S]):
         """
         oldest = self.waiting.oldest
         takes_its_turn = not prefills or oldest.arrival < prefills[0].arrival
-        if takes_its_turn and (len(self._free_state_slots) < 2 or oldest.num_overtakers >= self.budget.sequences):
+        if takes_its_turn and (self.num_free_places < 2 or oldest.num_overtakers >= self.budget.sequences):
             return False
         if not self._admit(sequence, cached_blocks, max_tokens):
             return False

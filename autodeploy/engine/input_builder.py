@@ -5,8 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from autodeploy.core.step_input import StepInput, future_token_ids
 from autodeploy.engine.request import Request
-from autodeploy.engine.sequence import Chunk
+from autodeploy.engine.sequence import Chunk, S
 from autodeploy.engine.sequence_state import SequenceState
+
+
+def add_state_routes(step: StepInput, chunks: list[Chunk[S]]) -> None:
+    """Gives a step the state routes of its chunks. Either all of them have one, or none."""
+    for chunk in chunks:
+        route = chunk.sequence.state_route
+        if route is None:
+            return
+        step.state_routes.extend(route)
 
 
 class InputBuilder:
@@ -46,6 +55,7 @@ class InputBuilder:
             self._add_chunk(step, chunk, future_ids)
         if decodes:
             self._add_decodes(step, decodes, future_ids)
+        add_state_routes(step, chunks)
         return step
 
     def _add_chunk(self, step: StepInput, chunk: Chunk[SequenceState], future_ids: dict[SequenceState, int]) -> None:

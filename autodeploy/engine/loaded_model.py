@@ -12,6 +12,7 @@ from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.multimodal.encoder import VisionEncoder
 from autodeploy.engine.multimodal.support import MultimodalSupport
 from autodeploy.engine.scheduler import Budget
+from autodeploy.engine.state_cache import MIN_EXTRA_STATES
 
 if TYPE_CHECKING:
     from autodeploy.factories.weight_source import WeightSource
@@ -37,7 +38,7 @@ class LoadedModel:
     hidden_size: int | None  # The width of the states that embeddings are pooled from. None if there are none.
     position_axes: int
     is_two_way: bool  # Attention is bidirectional, so a step must hold a sequence whole.
-    is_recurrent: bool  # Each sequence has a state that cannot be rolled back.
+    is_recurrent: bool  # Each sequence has a state, which takes in its tokens one after another.
     window: int | None = None  # Blocks further back than this many tokens are never read again.
 
     multimodal: MultimodalSupport
@@ -46,6 +47,11 @@ class LoadedModel:
     # With speculative decoding.
     draft_costs: StepCosts | None = None
     draft_model: LoadedModel | None = None
+
+    @property
+    def can_roll_back(self) -> bool:
+        """Whether there is room to keep a recurrent state from before a draft, or no such state."""
+        return not self.is_recurrent or self.config.num_state_slots >= self.budget.sequences + MIN_EXTRA_STATES
 
     @property
     def pooling(self) -> Pooling | None:

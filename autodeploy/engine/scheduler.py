@@ -11,6 +11,7 @@ from typing import Generic
 
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.sequence import Chunk, S
+from autodeploy.engine.state_cache import StateCache
 from autodeploy.engine.waiting_queue import WaitingQueue
 
 
@@ -67,6 +68,7 @@ class Scheduler(Generic[S]):
         enable_chunked_prefill: Whether a prompt that fits in one step may be split over several.
         window: If no layer attends to more than so many tokens, the blocks before them are freed.
         spare_ratio: The share of the blocks that is kept for the running sequences to grow into.
+        states: The state slots of a recurrent model, if it reuses prefixes or verifies drafts.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class Scheduler(Generic[S]):
         enable_chunked_prefill: bool = True,
         window: int | None = None,
         spare_ratio: float = 0.0,
+        states: StateCache[S] | None = None,
     ) -> None:
         self.pool = pool
         self.block_size = block_size
@@ -86,7 +89,8 @@ class Scheduler(Generic[S]):
         self.enable_chunked_prefill = enable_chunked_prefill
         self.window = window
         self.num_spare_blocks = round(spare_ratio * pool.num_blocks)
-        self._free_state_slots = list(reversed(range(budget.sequences)))  # The last to be freed is used first.
+        self.states = states
+        self._free_state_slots = list(reversed(range(budget.sequences)))  # Without `states`. The last goes first.
         self._arrivals = count()
         self.waiting = WaitingQueue[S]()
         self.running: dict[S, None] = {}  # An ordered set, in the order of admission.
@@ -95,6 +99,11 @@ class Scheduler(Generic[S]):
         self.num_preempted = 0
         self.num_reused_blocks = 0
         self.num_missed_blocks = 0
+
+    @property
+    def num_free_places(self) -> int:
+        """How many more sequences may run."""
+        return self.budget.sequences - len(self.running)
 
     def add(self, sequence: S, at_front: bool = False) -> None:
         """Queues a sequence, which must fit in the cache at its full length."""
@@ -112,7 +121,10 @@ class Scheduler(Generic[S]):
         self.waiting.discard(sequence)
         if sequence in self.running:
             del self.running[sequence]
-            self._free_state_slots.append(sequence.state_slot)
+            if self.states:
+                self.states.remove(sequence)
+            else:
+                self._free_state_slots.append(sequence.state_slot)
         self.pool.release(sequence.block_table[sequence.num_dropped_blocks :])
         sequence.block_table = array("i")
         sequence.num_computed_tokens = 0
@@ -138,11 +150,20 @@ class Scheduler(Generic[S]):
 
         The step before it may still be in flight.
         """
+        num_preempted_before = self.num_preempted
+        if not self.states:
+            return self._choose_chunks(num_preempted_before)
+        for sequence in self.states.begin_step():
+            self._preempt(sequence)
+        chunks = self._choose_chunks(num_preempted_before)
+        self.states.route(chunks)
+        return chunks
+
+    def _choose_chunks(self, num_preempted_before: int) -> list[Chunk[S]]:
         chunks: list[Chunk[S]] = []
         prefills: list[S] = []  # The running sequences with several tokens to compute.
         tokens_left = self.budget.tokens
         rows_left = self.budget.logit_rows
-        num_preempted_before = self.num_preempted
         self.stalled = None
 
         for sequence in list(self.running):
@@ -154,7 +175,8 @@ class Scheduler(Generic[S]):
             if chunk is None:
                 if not self._prepare_to_continue(sequence):
                     continue
-                if sequence.num_tokens > sequence.num_computed_tokens + 1:
+                has_several = sequence.num_tokens > sequence.num_computed_tokens + 1
+                if has_several and not (self.states and self.states.has_rolled_back(sequence)):
                     prefills.append(sequence)
                     continue
                 chunk = self._next_chunk(sequence, tokens_left, rows_left)
@@ -179,7 +201,7 @@ class Scheduler(Generic[S]):
         self._continue_prompts(step, prefills)
         while step.has_room:
             sequence = self._next_ready()
-            if sequence is None or not self._free_state_slots:
+            if sequence is None or not self.num_free_places:
                 break
             if not self._admit(sequence, self._cached_blocks(sequence), step.tokens_left):
                 break
@@ -187,6 +209,8 @@ class Scheduler(Generic[S]):
 
     def _continue_prompts(self, step: Step[S], prefills: list[S]) -> None:
         for sequence in prefills:
+            if self.states and sequence in step.chunks and self.states.has_reached_border(sequence):
+                continue
             if step.can_extend(sequence):
                 step.add(self._next_chunk(sequence, step.tokens_left, step.rows_left))
 
@@ -249,7 +273,7 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S, cached_blocks: list[int], tokens_left: int) -> bool:
         """Starts a waiting sequence after its cached blocks, if there is a slot, and blocks for all of its tokens."""
-        if not self._free_state_slots:
+        if not self.num_free_places:
             return False
         num_cached_tokens = len(cached_blocks) * self.block_size
         num_new_tokens = sequence.num_tokens - num_cached_tokens
@@ -258,8 +282,14 @@ class Scheduler(Generic[S]):
         num_new_blocks = self._num_blocks_for(sequence.num_tokens) - len(cached_blocks)
         if self._needs_spare_blocks(cached_blocks, num_new_blocks):
             return False
+        num_shared_tokens = len(self._matching_blocks(sequence)) * self.block_size if self.states else 0
         block_ids = self.pool.allocate(cached_blocks, num_new_blocks)
         if block_ids is None:
+            return False
+        if not self.states:
+            sequence.state_slot = self._free_state_slots.pop()
+        elif not self.states.admit(sequence, num_cached_tokens, num_shared_tokens):
+            self.pool.release(block_ids)
             return False
 
         sequence.block_table = array("i", block_ids)
@@ -267,7 +297,6 @@ class Scheduler(Generic[S]):
         sequence.num_hashed_blocks = len(cached_blocks)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached_tokens
-        sequence.state_slot = self._free_state_slots.pop()
         self.num_reused_blocks += len(cached_blocks)
         self.num_missed_blocks += num_new_blocks
         self.waiting.discard(sequence)
@@ -275,8 +304,10 @@ class Scheduler(Generic[S]):
         return True
 
     def _next_ready(self) -> S | None:
-        """Returns the oldest waiting sequence that needs no image encoded. At most one batch of others is overtaken."""
+        """Returns the first sequence that waits for no image and no state. At most one batch of others is overtaken."""
         for sequence in islice(self.waiting, self.budget.sequences + 1):
+            if self.states and self._waits_for_state(sequence, self.states):
+                continue
             if sequence.can_start(0):
                 return sequence
             start = len(self._cached_blocks(sequence)) * self.block_size
@@ -286,8 +317,21 @@ class Scheduler(Generic[S]):
                 self.stalled = (sequence, start)
         return None
 
+    def _waits_for_state(self, sequence: S, states: StateCache[S]) -> bool:
+        """Whether a running prompt is about to cache a state that would spare a waiting sequence some tokens."""
+        if states.is_awaiting(sequence):
+            return True
+        return states.should_wait(sequence, len(self._cached_blocks(sequence)) * self.block_size)
+
     def _cached_blocks(self, sequence: S) -> list[int]:
         """Returns the blocks of the longest prefix that the sequence can take from the prefix cache."""
+        block_ids = self._matching_blocks(sequence)
+        if self.states:
+            del block_ids[self.states.count_usable_blocks(sequence, len(block_ids)) :]
+        return block_ids
+
+    def _matching_blocks(self, sequence: S) -> list[int]:
+        """Returns the blocks of the longest prefix whose keys and values the sequence could take."""
         if not self.enable_block_reuse:
             return []
         block_ids = []
@@ -320,8 +364,12 @@ class Scheduler(Generic[S]):
         first_logit = max(start, sequence.logits_from)
         limit = sequence.chunk_limit(tokens_left, rows_left)
         stop = min(limit, num_tokens)
+        if self.states and self.enable_chunked_prefill:
+            stop = self.states.chunk_stop(sequence, stop)
         num_sampled = 0
-        if stop == num_tokens:
+        if stop < num_tokens:
+            sequence.draft_token_ids = []
+        else:
             if sequence.draft_token_ids:
                 self._trim_draft(sequence, min(limit, sequence.max_length - 1) - stop)
             stop += len(sequence.draft_token_ids)
@@ -355,6 +403,8 @@ class Scheduler(Generic[S]):
             assert block_ids is not None
             sequence.block_table.extend(block_ids)
         del draft[len(sequence.block_table) * self.block_size - num_tokens :]
+        if self.states:
+            self.states.reserve_for_draft(sequence)
 
     def _num_blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

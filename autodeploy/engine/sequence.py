@@ -5,6 +5,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from autodeploy.core.step_input import StateRoute
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -29,7 +31,9 @@ class Sequence:
     num_dropped_blocks: int = 0
     arrival: int = 0  # The scheduler numbers the sequences as they are added.
     num_overtakers: int = 0  # Sequences that were admitted before it when it was its turn.
-    state_slot: int = 0  # For its recurrent state. The slot is its own while it runs.
+    state_slot: int = 0  # For its recurrent state. No other running sequence writes this slot.
+    state_route: StateRoute | None = None  # With a `StateCache`: that of its latest chunk.
+    awaited_state: bytes = b""  # The hash of a state that another sequence was about to cache when this one came up.
     # Every step copies the block table, which an array makes quick.
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     block_hashes: list[bytes] = field(default_factory=list)  # Of its full blocks, as far as they were needed.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import StateRoute, StepInput
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.graph.lazy_weights import Weight, with_streamed_weights
 from autodeploy.quantization.quantized_weight import QuantizedWeight
@@ -18,6 +18,7 @@ Chunks = list[tuple[int, range]]  # Which sequences run in a step, over which po
 
 FLOAT32_TOLERANCE = 1e-3  # Of any logprob.
 _SCORED_PER_CHUNK = 2  # Logits are compared for this many tokens at the end of each chunk.
+_ROLLED_BACK_TOKENS = 2
 _LONGEST_WINDOW = 256  # The probe crosses sliding windows up to this. More would cost a large model minutes per start.
 
 # What a program must have room for, to run a probe.
@@ -155,13 +156,15 @@ def run_program(probe: Probe, forward: Callable[[StepInput], Tensor], block_size
     return run_steps(make_steps(probe, block_size, adapter_slot), forward)
 
 
-def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[StepInput]:
+def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0, rolls_back: bool = False) -> list[StepInput]:
     """Turns the probe into the inputs of a program.
 
     Args:
         probe: The sequences and their steps.
         block_size: The number of tokens in a block of the KV cache.
         adapter_slot: The LoRA slot of every sequence. 0 is no adapter.
+        rolls_back: Whether the long sequence's second chunk starts from a recurrent state inside its first. That takes
+            one more state slot.
     """
     # The blocks of the long sequence are out of order, so a kernel that ignores the block table fails.
     num_long_blocks = math.ceil(len(probe.token_ids[0]) / block_size)
@@ -170,9 +173,18 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0) -> list[Ste
     for chunks in probe.steps:
         step = StepInput(block_size)
         for sequence, span in chunks:
+            start = span.start
+            route = StateRoute(sequence, sequence, 0)
+            if rolls_back and sequence == 0 and len(steps) == 0 and len(span) > _ROLLED_BACK_TOKENS:
+                route = StateRoute(0, NUM_SEQUENCES, _ROLLED_BACK_TOKENS)
+            elif rolls_back and sequence == 0 and len(steps) == 1 and start > _ROLLED_BACK_TOKENS:
+                route = StateRoute(NUM_SEQUENCES, 0, 0)
+                start -= _ROLLED_BACK_TOKENS
+            if rolls_back:
+                step.state_routes.extend(route)
             step.add(
-                probe.token_ids[sequence][span.start : span.stop],
-                span.start,
+                probe.token_ids[sequence][start : span.stop],
+                start,
                 block_tables[sequence],
                 num_logits=min(len(span), _SCORED_PER_CHUNK),
                 axes=probe.position_axes,

@@ -10,6 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from autodeploy.backends.program import Limits
+from autodeploy.config.engine_config import CacheConfig
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Note, Report
 from autodeploy.core.step_input import StepInput
@@ -225,8 +227,9 @@ class GraphLoader:
         """Compares the program with the reference, on text and on an image. Returns how the model takes images."""
         report = self._report
         verifier = LogitsVerifier(loaded.shards.program, loaded.shards.baselines, self._source, report)
+        rolls_back = memory.limits.extra_states > 0
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
-            error = reference.text.verify(verifier, self._block_size)
+            error = reference.text.verify(verifier, self._block_size, rolls_back)
 
         example = example.limited_to(loaded.max_seq_len, self._args.model)
         if example.prompt is None:
@@ -285,8 +288,9 @@ class GraphLoader:
     ) -> LoadedModel:
         """Resolves the options, and puts the results of the stages together."""
         plan = sharded.plans[0]
-        no_reuse_reason = _why_no_prefix_reuse(self._args, plan)
+        no_reuse_reason = _why_no_prefix_reuse(self._platform.cache, plan, memory.limits)
         config = resolve_config(self._args, self._platform, loaded.max_seq_len, memory.budget, not no_reuse_reason)
+        config = replace(config, num_state_slots=memory.limits.num_state_slots)
         vocab_size = sharded.vocab_size or plan.output.width
         report_config(self._report, config, no_reuse_reason)
         self._report.vocab_size = vocab_size
@@ -359,13 +363,12 @@ def _hidden_size(plan: Plan, only_embeds: bool) -> int | None:
     return None
 
 
-def _why_no_prefix_reuse(args: LlmArgs, plan: Plan) -> str | None:
+def _why_no_prefix_reuse(cache: CacheConfig, plan: Plan, limits: Limits) -> str | None:
     """Returns why the model allows no prefix caching, or None if it does."""
     reason = None
-    if plan.states:
-        reason = "a recurrent state is not kept for each block"
-        if args.kv_cache_config.model_dump(exclude_unset=True).get("enable_block_reuse"):
-            logger.warning("kv_cache_config.enable_block_reuse has no effect, because %s.", reason)
+    if plan.states and cache.enable_block_reuse and not limits.extra_states:
+        reason = "no memory is left to cache recurrent states"
+        logger.warning("Prefix caching is off, because %s. Lower max_batch_size to make room.", reason)
     if plan.is_two_way:
         reason = "every token depends on the whole text"
     return reason

@@ -200,6 +200,7 @@ def _load_with_speculation(
 
         target = _load_for_speculation(args, factory, make_example, tp_group)
         on_failure.callback(target.program.close)
+        speculation.check_can_roll_back(target)
         if draft and loaded_draft and not draft.has_same_tokenizer:
             speculation.check_vocab_sizes(target, loaded_draft)
         target = speculation.with_drafts(target, loaded_draft)
@@ -212,13 +213,6 @@ def _load_for_speculation(
 ) -> LoadedModel:
     """Loads a target or a draft model. Either must be able to roll back the draft tokens that are rejected."""
     try:
-        loaded_model = _load_one_model(args, factory, make_example, tp_group)
+        return _load_one_model(args, factory, make_example, tp_group)
     except NoGraphError as error:
         raise OptionError(f"{error} speculative_config needs graph mode. Leave it unset.") from error
-    if loaded_model.is_recurrent:
-        loaded_model.program.close()
-        raise OptionError(
-            f"speculative_config does not work with {args.model!r}, whose recurrent state cannot be rolled back."
-            " Leave it unset."
-        )
-    return loaded_model

@@ -25,7 +25,7 @@ class MemoryPlan:
     seq_len: int  # The `max_seq_len` that is wanted. The final cache may hold less.
     budget: Budget  # The largest step that the scheduler may form.
     limits: Limits  # The largest step that the program must hold, which includes those of verification.
-    state_bytes: int  # The recurrent states of all sequences.
+    state_bytes: int  # The recurrent states of all sequences, and the extra ones.
     max_blocks: int  # A GPU settles for fewer once it has measured a step.
     count_kv_blocks: Callable[[int], int]  # How many blocks so many free bytes allow.
     notes: list[Note]
@@ -54,6 +54,10 @@ def plan_memory(
     seq_len = _wanted_seq_len(args, exported.max_positions, plans[0].max_positions)
     max_sequences = max(sizing.step_budget(args, platform, batch_size, seq_len).sequences, probe.NUM_SEQUENCES)
     state_bytes = bytes_per_state * (max_sequences + platform.spare_states)
+    extra_states = sizing.count_extra_states(
+        args, platform.cache, batch_size, bytes_per_state, free_bytes - state_bytes
+    )
+    state_bytes += bytes_per_state * extra_states
     free_bytes -= state_bytes
 
     # The tables need no more positions than the cache can hold beside them.
@@ -75,6 +79,7 @@ def plan_memory(
         cache_dtype=platform.cache_dtype,
         threads=platform.num_threads,
         max_adapters=max_loras(args),
+        extra_states=extra_states,
         max_batch_size=batch_size,
     )
     return MemoryPlan(seq_len, budget, limits, state_bytes, max_blocks, count_kv_blocks, notes)

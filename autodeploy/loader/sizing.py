@@ -12,6 +12,7 @@ from autodeploy.config.engine_config import CacheConfig
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Note, size_text
 from autodeploy.engine.scheduler import Budget
+from autodeploy.engine.state_cache import MIN_EXTRA_STATES
 from autodeploy.errors import NotEnoughMemoryError, OptionError
 
 if TYPE_CHECKING:
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 DEFAULT_SEQ_LEN = 8192  # For a model that states no limit.
 # A row of logits is as large as the vocabulary, so a prompt that wants them all is scored this many rows at a time.
 _PROMPT_LOGIT_ROWS = 128
+_EXTRA_STATES_SHARE = 0.25  # Of the cache's memory that the states of a full batch leave.
+_EXTRA_STATES_PER_SEQUENCE = 4  # A turn of a chat leaves two states, so these last for two batches.
+_ENOUGH_EXTRA_STATES = 32  # However small the batch.
 
 
 def check_weights_fit(args: LlmArgs, needed: int, available: int, could_be_narrower: bool) -> None:
@@ -76,6 +80,28 @@ def fit_batch_size(
     if args.max_batch_size or lowered >= wanted:
         return batch_size, []
     return lowered, [Note(logging.INFO, f"max_batch_size is lowered to {lowered}, for the recurrent states to fit.")]
+
+
+def count_extra_states(args: LlmArgs, cache: CacheConfig, batch_size: int, state_bytes: int, free_bytes: int) -> int:
+    """Returns how many recurrent states are kept for cached prefixes and for drafts. It is 0 if too few would fit.
+
+    Args:
+        args: The user's options.
+        cache: The options of the KV cache, whose share of memory they come from.
+        batch_size: The most running sequences.
+        state_bytes: The size of one state, or 0 if the model is not recurrent.
+        free_bytes: The memory that the weights and the running sequences' states leave.
+    """
+    if not state_bytes:
+        return 0
+    if cache.enable_block_reuse:
+        wanted = max(_EXTRA_STATES_PER_SEQUENCE * batch_size, _ENOUGH_EXTRA_STATES)
+    elif args.speculative_config or args.auto_speculation:
+        wanted = batch_size + MIN_EXTRA_STATES
+    else:
+        return 0
+    affordable = int(free_bytes * cache.memory_fraction * _EXTRA_STATES_SHARE) // state_bytes
+    return min(wanted, affordable) if affordable >= MIN_EXTRA_STATES else 0
 
 
 def step_budget(args: LlmArgs, platform: Platform, batch_size: int, seq_len: int) -> Budget:

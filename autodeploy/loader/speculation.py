@@ -10,7 +10,7 @@ from autodeploy.config.speculative import SpeculativeConfig
 from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.spec_decode.runner import measure_costs
-from autodeploy.errors import AutoDeployError, CheckpointError, OptionError
+from autodeploy.errors import AutoDeployError, CheckpointError, NotEnoughMemoryError, OptionError
 from autodeploy.factories import ModelFactory
 
 # The draft model's share of the free memory. Drafts pay in small batches, and a sequence that finds no room in this
@@ -48,6 +48,15 @@ def check_generates(args: LlmArgs, factory: ModelFactory) -> None:
     """Raises `OptionError` if `speculative_config` is set for a model that only embeds."""
     if factory.pooling and args.speculative_config:
         raise OptionError(f"{args.model!r} only embeds, so speculative_config can have no effect. Leave it unset.")
+
+
+def check_can_roll_back(target: LoadedModel) -> None:
+    """Raises `NotEnoughMemoryError` if a recurrent model has no room for its states from before the drafts."""
+    if not target.can_roll_back:
+        raise NotEnoughMemoryError(
+            f"speculative_config needs further recurrent states of {target.config.model!r}, and no memory is left for"
+            " them. Lower max_batch_size, or raise kv_cache_config.free_gpu_memory_fraction."
+        )
 
 
 def open_draft_model(target_args: LlmArgs, target_factory: ModelFactory) -> DraftModel | None:
@@ -101,7 +110,7 @@ def with_suffix_drafts(args: LlmArgs, target: LoadedModel) -> LoadedModel:
     config = target.config
     program = target.program
     is_batch_invariant = config.backend == "cpu" and program.kernels != "pytorch" and not program.pytorch_ops
-    can_roll_back = config.disable_overlap_scheduler and args.runtime != "demollm" and not target.is_recurrent
+    can_roll_back = config.disable_overlap_scheduler and args.runtime != "demollm" and target.can_roll_back
     if target.pooling or not (is_batch_invariant and can_roll_back):
         return target
     config = replace(config, speculative_config=SpeculativeConfig(decoding_type="Suffix"))

@@ -10,16 +10,25 @@ from autodeploy.ops.state import Batch
 
 
 def _sequences(state: Tensor, batch: Batch) -> Iterator[tuple[range, Tensor]]:
-    """Yields the rows and the state of each sequence that has rows in this step."""
+    """Yields each sequence's rows in this step, and the state that they must update in place.
+
+    A sequence whose `StateRoute` has a tail comes in two parts.
+    """
     starts = batch.query_starts.tolist()
-    sequences = zip(batch.context_lengths.tolist(), batch.state_slots.tolist(), strict=True)
-    for index, (length, slot) in enumerate(sequences):
+    sequences = zip(batch.context_lengths.tolist(), batch.state_slots.tolist(), batch.routes().tolist(), strict=True)
+    for index, (length, slot, (source, middle, tail_length)) in enumerate(sequences):
         tokens = range(starts[index], starts[index + 1])
         if not tokens:
             continue
         if length == len(tokens):  # It starts at position 0, so the slot holds another sequence's state.
-            state[slot].zero_()
-        yield tokens, state[slot]
+            state[middle].zero_()
+        else:
+            state[middle] = state[source]
+        num_before_tail = len(tokens) - tail_length
+        yield tokens[:num_before_tail], state[middle]
+        if tail_length:
+            state[slot] = state[middle]
+            yield tokens[num_before_tail:], state[slot]
 
 
 def causal_conv(

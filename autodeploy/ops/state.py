@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import ROUTE_WIDTH, StepInput
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Batch:
     query_starts: Tensor
     context_lengths: Tensor
     state_slots: Tensor
+    state_routes: Tensor
     block_table_starts: Tensor
     block_table: Tensor
     logit_rows: Tensor
@@ -34,6 +35,12 @@ class Batch:
         arrays = {name: torch.from_numpy(numpy.array(getattr(step, name), numpy.int32)) for name in INDEX_FIELDS}
         embeddings = None if step.embeddings is None else step.embeddings.to(device)
         return cls(**{name: values.to(device) for name, values in arrays.items()}, embeddings=embeddings)
+
+    def routes(self) -> Tensor:
+        """The `StateRoute` of each sequence as a row, whether or not the step has named them."""
+        if len(self.state_routes):
+            return self.state_routes.view(-1, ROUTE_WIDTH)
+        return torch.stack([self.state_slots, self.state_slots, torch.zeros_like(self.state_slots)], dim=1)
 
 
 INDEX_FIELDS = tuple(field.name for field in fields(Batch) if field.name != "embeddings")

@@ -9,6 +9,7 @@ from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.scheduler import Budget, Scheduler
 from autodeploy.engine.sequence import Sequence
+from autodeploy.engine.state_cache import MIN_EXTRA_STATES, StateCache
 
 SPAN = 5
 
@@ -44,7 +45,7 @@ class WithImages(Sequence):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, is_recurrent=False):
         rng = self.rng = random.Random(seed)
         self.size, self.overlap = rng.choice([1, 2, 4]), rng.random() < 0.5
         self.pool = BlockPool(rng.randint(4, 12))
@@ -52,7 +53,10 @@ class World:
         self.window, self.bidirectional = rng.choice([None, rng.randint(1, 6)]), rng.random() < 0.5
         reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
         scheduler_type = FairScheduler if seed % 4 else Scheduler
-        self.scheduler = scheduler_type(self.pool, self.size, self.budget, reuse, chunked, self.window)
+        states = None
+        if is_recurrent:
+            states = StateCache(self.budget.sequences + MIN_EXTRA_STATES + rng.choice([0, 8]), self.size, reuse)
+        self.scheduler = scheduler_type(self.pool, self.size, self.budget, reuse, chunked, self.window, states=states)
         self.cache, self.states, self.in_flight, self.open = {}, {}, {}, {}
         self.seen = Counter()
 
@@ -87,7 +91,8 @@ class World:
         assert sum(chunk.num_logits for chunk in chunks) <= self.budget.logit_rows + spare
         self.seen["overruns"] += total > self.budget.tokens
         slots = [sequence.state_slot for sequence in self.scheduler.running]
-        assert len(set(slots) & set(range(self.budget.sequences))) == len(slots)
+        num_slots = self.scheduler.states.pool.num_blocks if self.scheduler.states else self.budget.sequences
+        assert len(set(slots) & set(range(num_slots))) == len(slots) <= self.budget.sequences
         assert chunks or self.in_flight or self.scheduler.stalled or not self.open, "stuck"
         tokens = {
             c.sequence: c.sequence.token_ids + self.in_flight.get(c.sequence, []) + c.sequence.draft_token_ids
@@ -96,6 +101,8 @@ class World:
         for chunk in chunks:
             assert chunk.start < chunk.stop < chunk.sequence.max_length
             self.write(chunk, tokens[chunk.sequence])
+        if self.scheduler.states:
+            self.scan(chunks, tokens)
         sampled = {chunk.sequence: self.attend(chunk, tokens[chunk.sequence]) for chunk in chunks}
         self.collect()
         self.in_flight = {sequence: new for sequence, new in sampled.items() if new}
@@ -111,13 +118,29 @@ class World:
         assert sequence.can_start(chunk.start)
         assert not any(edge in span[1:] for span in sequence.spans for edge in (chunk.start, chunk.stop))
         self.seen["images never encoded"] += bool(sequence.unencoded and chunk.num_sampled)
-        if (
-            chunk.start and not self.scheduler.enable_block_reuse
-        ):  # As with recurrent layers: it goes on from its own state.
-            assert self.states[sequence.state_slot] is sequence
-        self.states[sequence.state_slot] = sequence
+        if not (self.scheduler.enable_block_reuse or self.scheduler.states):  # It may go on from a state of its own.
+            assert not chunk.start or self.states[sequence.state_slot] is sequence
+            self.states[sequence.state_slot] = sequence
         for position in range(chunk.start, chunk.stop):
             self.cache[self.slot(sequence, position)] = sequence.cached_at(position, tokens)
+
+    def scan(self, chunks, tokens):
+        """A recurrent layer, whose state is all that it has taken in. The sequences of a step run in no order."""
+        written = {}
+        for chunk in chunks:
+            sequence = chunk.sequence
+            source, middle, tail_length = sequence.state_route
+            assert 0 <= tail_length < chunk.stop - chunk.start
+            assert bool(tail_length) == (middle != sequence.state_slot)
+            if chunk.start:
+                assert self.states[source] == (chunk.start, sequence.cached_at(chunk.start - 1, tokens[sequence]))
+            for slot, stop in {middle: chunk.stop - tail_length, sequence.state_slot: chunk.stop}.items():
+                assert slot not in written
+                assert all(other.sequence.state_route.source != slot for other in chunks if other is not chunk)
+                written[slot] = stop, sequence.cached_at(stop - 1, tokens[sequence])
+            self.seen["tails in prompts"] += bool(tail_length and not sequence.draft_token_ids)
+            self.seen["replays"] += bool(sequence.draft_token_ids and chunk.stop - chunk.start > chunk.num_sampled)
+        self.states |= written
 
     def slot(self, sequence, position):
         assert position // self.size >= sequence.num_dropped_blocks
@@ -157,10 +180,13 @@ class World:
         self.in_flight = {}
 
 
-def test_every_request_ends_with_its_own_answer_and_every_block_comes_back():
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(is_recurrent, monkeypatch):
+    monkeypatch.setattr("autodeploy.engine.state_cache._MARGIN_TOKENS", 1)
+    monkeypatch.setattr("autodeploy.engine.state_cache._NEAREST_INTERVAL_BLOCKS", 2)
     seen = Counter()
-    for seed in range(400):
-        world = World(seed)
+    for seed in range(700 if is_recurrent else 400):
+        world = World(seed, is_recurrent)
         for _ in range(60):
             if world.rng.random() < 0.4:
                 world.arrive()
@@ -177,8 +203,11 @@ def test_every_request_ends_with_its_own_answer_and_every_block_comes_back():
             world.step()
         assert not [*world.open, *world.scheduler.waiting, *world.scheduler.running], seed
         assert sorted(world.pool.allocate([], world.pool.num_blocks)) == list(range(world.pool.num_blocks)), seed
+        if states := world.scheduler.states:
+            assert not world.scheduler.schedule()
+            assert states.pool.num_free == states.pool.num_blocks, seed
         seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_blocks)
-    assert len(seen) == 7
+    assert len(seen) == (9 if is_recurrent else 7)
     assert min(seen.values()) > 200, seen  # The runs did reach the hard cases.
 
 

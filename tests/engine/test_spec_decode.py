@@ -31,7 +31,7 @@ from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.spec_decode.draft_length import choose_lengths
 from autodeploy.engine.spec_decode.ngram import NGramIndex
 from autodeploy.loader import speculation
-from tests.support import adapters, server, tiny, tiny_vision, zoo_models
+from tests.support import adapters, server, tiny, tiny_vision
 from tests.support.gpu.fake_gpu import slow, some_gpu
 
 heavy = pytest.mark.heavy
@@ -351,13 +351,6 @@ def test_another_vocabulary_is_refused(checkpoint, tmp_path):
         LLM(checkpoint, speculative_config=drafted_by(other))
     with pytest.raises(OptionError, match=r"speculative_model.*vocabulary of 300 tokens.*one of 261"):
         LLM(checkpoint, speculative_config=drafted_by(other), skip_tokenizer_init=True)
-
-
-@zoo_models.needs_state_functions
-def test_a_recurrent_state_is_refused(tmp_path):
-    checkpoint = tiny.save(tmp_path, "mamba", hidden_size=16, num_hidden_layers=1, state_size=4)
-    with pytest.raises(OptionError, match=r"speculative_config does not work with .* recurrent state"):
-        LLM(checkpoint, speculative_config=NGRAM)
 
 
 @heavy

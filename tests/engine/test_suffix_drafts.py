@@ -96,7 +96,7 @@ def test_auto_speculation_stays_off_where_drafts_fail_or_change_results(checkpoi
 
 
 @zoo_models.needs_state_functions
-def test_auto_speculation_stays_off_for_a_recurrent_model(tmp_path):
+def test_auto_speculation_is_on_for_a_recurrent_model(tmp_path):
     checkpoint = tiny.save(tmp_path, "mamba", hidden_size=16, num_hidden_layers=1, state_size=4)
     with LLM(checkpoint, auto_speculation=True) as llm:
-        assert (llm.report.mode, llm.report.speculation) == ("graph", None)
+        assert "matches in the request" in llm.report.speculation

@@ -71,15 +71,14 @@ def test_sequences_share_a_small_cache_once_their_blocks_leave_the_window(tmp_pa
 
 
 @zoo_models.needs_state_functions
-def test_a_hybrid_model_survives_preemption_and_reused_slots(tmp_path, caplog):
+def test_a_hybrid_model_survives_preemption_and_reused_slots(tmp_path):
     zoo_models.build("bamba", tmp_path)
     options = {"max_batch_size": 3, "max_num_tokens": 16, "max_seq_len": 128, "disable_overlap_scheduler": False}
     options["kv_cache_config"] = {"max_tokens": 128, "enable_block_reuse": True}
     with LLM(tmp_path, mode="graph", skip_tokenizer_init=True, **options) as llm:
         results = tiny.generate(llm, [*tiny.prompts(30, 25, 31, 1), *tiny.prompts(30)], max_tokens=40, logprobs=0)
         assert sum(step["inflightBatchingStats"]["numPausedRequests"] for step in llm.get_stats())
-    assert "recurrent state" in str(llm.report)
-    assert "enable_block_reuse has no effect" in caplog.text
+    assert llm.report.prefix_reuse
     for result in results:
         tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
 

@@ -97,9 +97,22 @@ def test_recurrent_states_count_and_lower_the_default_batch_size(tmp_path, monke
     with LLM(tmp_path, mode="graph") as llm:
         results = tiny.generate(llm, tiny.prompts(*[5] * 20), max_tokens=3, logprobs=1)
     assert 8 < llm.args.max_batch_size <= MIB // state
-    assert llm.report.memory["states"] == llm.args.max_batch_size * state
-    assert (llm.report.prefix_reuse, llm.args.kv_cache_config.enable_block_reuse) == (False, False)
-    assert "off, because a recurrent state" in str(llm.report)
+    assert (llm.args.max_batch_size + 4) * state <= llm.report.memory["states"] <= 1.5 * MIB
+    assert llm.report.prefix_reuse
     tiny.assert_follows(tiny.reference(tmp_path), results[-1], 1e-3)
     with pytest.raises(DeploymentError, match=r"max_batch_size=40 needs a recurrent state .* Lower max_batch_size"):
         LLM(tmp_path, max_batch_size=40)
+
+
+@zoo_models.needs_state_functions
+def test_without_room_for_more_states_nothing_is_reused_or_drafted(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(resources, "available_memory", lambda: 2 * MIB)
+    tiny.save(tmp_path, "mamba", num_hidden_layers=1, state_size=125)
+    with LLM(tmp_path, mode="graph", max_batch_size=12, auto_speculation=True) as llm:
+        tiny.assert_follows(tiny.reference(tmp_path), tiny.generate(llm, [1] * 50, max_tokens=3, logprobs=1), 1e-3)
+    assert llm.report.memory["states"] == 12 * 4 * 100 * (125 + 3)
+    assert (llm.report.prefix_reuse, llm.args.kv_cache_config.enable_block_reuse) == (False, False)
+    assert llm.report.speculation is None
+    assert "no memory is left to cache recurrent states. Lower max_batch_size" in caplog.text
+    with pytest.raises(DeploymentError, match=r"speculative_config needs further recurrent states.* Lower max_batch"):
+        LLM(tmp_path, max_batch_size=12, speculative_config={"decoding_type": "NGram"})

@@ -6,7 +6,7 @@ import torch
 
 from autodeploy.backends.program import Limits
 from autodeploy.backends.pytorch import PyTorchProgram
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import StateRoute, StepInput
 from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
@@ -112,6 +112,26 @@ def run(program, *steps, block_size=32, spans=(), exact=True, observer=None):
         for index, chunk in zip(active, chunks, strict=True):
             results[index].append(chunk)
     return torch.cat([chunk for chunks in results for chunk in chunks])
+
+
+def assert_states_follow_their_routes(program, tolerance):
+    """Asserts that a sequence goes on from the state before a tail, or in another slot, as if it had not stopped."""
+    ids = random.Random(0).choices(range(NUM_IDS), k=20)
+
+    def forward(*sequences):
+        step = StepInput(32)
+        for start, stop, slot, route in sequences:
+            step.add(ids[start:stop], start, [0], stop - start, state_slot=slot)
+            step.state_routes.extend(StateRoute(*route))
+        expected = torch.cat([whole[start:stop] for start, stop, _, _ in sequences])
+        torch.testing.assert_close(program.forward(step).cpu(), expected, atol=tolerance, rtol=tolerance)
+
+    whole = run(program, [20])
+    forward((0, 13, 0, (0, 1, 2)))  # Slot 1 gets the state at 11.
+    forward((11, 13, 2, (1, 3, 1)), (11, 12, 4, (1, 4, 0)), (13, 15, 0, (0, 5, 1)))
+    forward((12, 14, 6, (3, 3, 1)), (13, 14, 2, (2, 2, 0)), (12, 13, 4, (4, 4, 0)))
+    forward((11, 12, 7, (1, 7, 0)), (13, 14, 3, (3, 3, 0)), (14, 15, 5, (5, 5, 0)), (15, 16, 0, (0, 0, 0)))
+    forward((14, 20, 6, (6, 6, 0)))
 
 
 def assert_matches(make, case, output, steps, tolerance=2e-5, spans=(), **options):

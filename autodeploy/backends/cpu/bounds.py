@@ -6,7 +6,7 @@ from array import array
 import numpy
 
 from autodeploy.backends.program import StepLimits
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import ROUTE_WIDTH, StepInput
 
 _FEW = 48  # Up to so many, Python is quicker than a call of NumPy.
 
@@ -33,7 +33,7 @@ def check_step(
         _all_below(token_ids, vocab_size)
         and _all_below(step.block_table, limits.num_blocks)
         and _all_below(step.slots, limits.num_blocks * limits.block_size)
-        and _all_below(step.state_slots, limits.max_sequences)
+        and _all_below(step.state_slots, limits.num_state_slots)
         and _all_below(step.adapter_slots, limits.max_adapters + 1)
         and _all_below(step.logit_rows, count)
     ):
@@ -42,6 +42,8 @@ def check_step(
         raise ValueError("A step's sequences must divide its tokens among them, and have blocks for their contexts.")
     if step.horizons:
         _check_horizons(step)
+    if step.state_routes and not _has_valid_routes(step, limits):
+        raise ValueError("Each sequence needs a state route through slots that exist, with a token before its tail.")
     if step.embedding_rows:
         shape = (len(step.embedding_rows), embedding_width)
         if step.embeddings is None or step.embeddings.shape != shape or not _all_below(step.embedding_rows, count):
@@ -66,6 +68,17 @@ def _has_whole_sequences(step: StepInput, limits: StepLimits) -> bool:
             return False
         start = stop
     return start == len(step.token_ids) == len(step.slots) == len(step.adapter_slots)
+
+
+def _has_valid_routes(step: StepInput, limits: StepLimits) -> bool:
+    if len(step.state_routes) != ROUTE_WIDTH * len(step.state_slots):
+        return False
+    _, middles, tail_lengths = (step.state_routes[index::ROUTE_WIDTH] for index in range(ROUTE_WIDTH))
+    sequences = zip(itertools.pairwise(step.query_starts), step.state_slots, middles, tail_lengths, strict=True)
+    for (start, stop), slot, middle, tail_length in sequences:
+        if not 0 <= tail_length < stop - start or (tail_length == 0 and middle != slot):
+            return False
+    return _all_below(step.used_state_slots, limits.num_state_slots)
 
 
 def _check_horizons(step: StepInput) -> None:

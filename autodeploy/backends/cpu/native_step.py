@@ -57,6 +57,7 @@ class NativeStep:
         batch.num_logit_rows = len(step.logit_rows)
         batch.num_embeddings = len(step.embedding_rows)
         batch.num_horizons = len(step.horizons)
+        batch.has_state_routes = bool(step.state_routes)
         if self.workspace.wall_seconds > WINDOW_SECONDS:
             self._adjust_threads()
 

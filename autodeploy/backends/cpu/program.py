@@ -24,7 +24,7 @@ from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 from autodeploy.backends.cpu.weights import CpuWeights
 from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest
 from autodeploy.backends.pytorch import count_pytorch_ops, input_value, last_uses
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import ROUTE_WIDTH, StepInput
 from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
@@ -91,7 +91,7 @@ class CpuProgram(Program):
         self.arena = Arena()
         self.cache_arena = Arena()
         self.caches = allocate_caches(self.cache_arena, plan.caches, limits)
-        self.states = [self.arena.take((limits.max_sequences, *shape)) for shape in plan.states]
+        self.states = [self.arena.take((limits.num_state_slots, *shape)) for shape in plan.states]
         shm = None
         if isinstance(communicator, ShmCommunicator):
             shm = communicator
@@ -171,6 +171,7 @@ class CpuProgram(Program):
         pointer = self.library.pointer
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
         sizes["block_table"] = limits.max_sequences * limits.blocks_per_sequence
+        sizes["state_routes"] = limits.max_sequences * ROUTE_WIDTH
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
         self.batch_fields = {name: pointer(self.indices[name]) for name in in_header}

@@ -62,6 +62,7 @@ class Padding:
     block_id: int
     state_slot: int
     position_axes: int
+    has_states: bool = False  # Then a graph reads a state route for every sequence.
 
     def fill(self, step: StepInput, shape: StepShape) -> StepInput:
         """Returns a copy of the step that has this shape.
@@ -80,6 +81,8 @@ class Padding:
             block_tables = [array("i", [self.block_id])] * count
             state_slots = [self.state_slot] * count
             step.add_decodes(zeros, zeros, block_tables, self.position_axes, state_slots, zeros)
+        if self.has_states:
+            step.fill_state_routes()
         return step
 
     def _add_sequences(self, step: StepInput, tokens: int, sequences: int) -> None:

@@ -101,7 +101,7 @@ class CudaProgram(PyTorchProgram):
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
         self.graphs = CudaGraphs({})
         self.spare_block = 0
-        self.spare_slot = limits.max_sequences
+        self.spare_slot = limits.num_state_slots
         self.sample_kernel: Callable[[Tensor, Tensor | None], Tensor] = sampling.sample
         self.logit_kernels = LogitKernels(logits.penalize, logits.mask, logits.score, sampling.cut_offs)
 
@@ -225,7 +225,7 @@ class CudaProgram(PyTorchProgram):
         return self.logits[: len(step.logit_rows)]
 
     def _padded(self, step: StepInput, shape: StepShape) -> StepInput:
-        return Padding(self.spare_block, self.spare_slot, self.position_axes).fill(step, shape)
+        return Padding(self.spare_block, self.spare_slot, self.position_axes, bool(self.states)).fill(step, shape)
 
     def _graph_shape(self, step: StepInput, exact: bool) -> StepShape | None:
         """The shape of the graph that can run the step, or None if it must run eagerly."""

@@ -6,7 +6,7 @@ import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.program import Limits, aligned
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import ROUTE_WIDTH, StepInput
 from autodeploy.ops.state import INDEX_FIELDS, Batch
 
 # Only `block_table` varies in size between steps of one shape. With it last, all fields keep their addresses.
@@ -20,6 +20,7 @@ class StagingBuffer:
         self.gpu = gpu
         size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 3)
         size += limits.max_sequences * limits.blocks_per_sequence + limits.max_tokens  # Padding has blocks too.
+        size += ROUTE_WIDTH * (limits.max_sequences + 2)
         self.buffer = torch.zeros(size, dtype=torch.int32, device=gpu.device)
 
     def send(self, step: StepInput) -> list[int]:

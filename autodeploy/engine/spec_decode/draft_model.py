@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from autodeploy.core.step_input import StepInput, future_token_ids
 from autodeploy.engine.block_pool import BlockPool
+from autodeploy.engine.input_builder import add_state_routes
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.sampling_state import settings_table
 from autodeploy.engine.scheduler import Scheduler
 from autodeploy.engine.sequence import Chunk, Sequence
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.spec_decode.runner import DraftRunner
+from autodeploy.engine.state_cache import StateCache
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -84,12 +87,21 @@ class DraftModelProposer:
         self._max_seq_len = config.max_seq_len
         self._vocab_size = loaded_model.vocab_size
         self._num_logits = min(loaded_model.num_logits, num_target_logits)
+        budget = loaded_model.budget
+        states: StateCache[DraftSequence] | None = None
+        if loaded_model.is_recurrent:  # A sequence has two states while it proposes.
+            num_slots = config.num_state_slots
+            budget = replace(budget, sequences=min(budget.sequences, num_slots // 2))
+            states = StateCache(
+                num_slots, config.cache.block_size, config.cache.enable_block_reuse, pending_are_drafts=True
+            )
         self._scheduler = Scheduler[DraftSequence](
             BlockPool(loaded_model.num_blocks),
             config.cache.block_size,
-            loaded_model.budget,
+            budget,
             enable_block_reuse=config.cache.enable_block_reuse,
             window=window,
+            states=states,
         )
         self._drafts: dict[SequenceState, DraftSequence] = {}
 
@@ -159,6 +171,7 @@ class DraftModelProposer:
             if not token_ids:  # Its only token comes from the previous step.
                 token_ids = [future_ids[draft]]
             step.add(token_ids, chunk.start, draft.block_table, chunk.num_logits, self._position_axes, draft.state_slot)
+        add_state_routes(step, chunks)
         return self._runner.forward(step, previous_tokens)[:, : self._num_logits]
 
     def _sample(self, logits: Tensor, chunks: list[Chunk[DraftSequence]]) -> _DraftStep | None:

@@ -23,17 +23,20 @@ _ENOUGH_SECONDS = 0.2  # Steps that take so long together are not disturbed much
 _MIN_ROW_COST = 0.01
 _MAX_ROW_COST = 0.3
 _MAX_DRAFT_TOKEN_COST = 0.65  # Its row and its step of the draft model together.
+_ROWS_FOR_RECURRENT_DRAFT_TOKEN = 1.5  # An accepted one is computed again, unless its whole draft is accepted.
 
 
 class DraftRunner:
     """Runs a program on steps in which a sequence has a few tokens.
 
     A CUDA graph takes only sequences of one token, so on a GPU a short step is passed as one sequence for each token.
+    That cannot be done with a recurrent state, whose steps replay the graphs for prompts.
     """
 
     def __init__(self, loaded_model: LoadedModel) -> None:
         self.program = loaded_model.program
-        self._max_decodes = loaded_model.budget.sequences if loaded_model.config.backend == "cuda" else 0
+        splits_steps = loaded_model.config.backend == "cuda" and not loaded_model.is_recurrent
+        self._max_decodes = loaded_model.budget.sequences if splits_steps else 0
 
     def forward(self, step: StepInput, sampled: Tensor | None = None) -> Tensor:
         """Returns the same logits as `Program.forward`."""
@@ -94,6 +97,8 @@ def measure_costs(target: LoadedModel, draft: LoadedModel | None) -> StepCosts:
             break
     unit = min(one_row_times)
     row_cost = (min(many_row_times) / unit - 1) / (num_rows - 1)
+    if target.is_recurrent:
+        row_cost *= _ROWS_FOR_RECURRENT_DRAFT_TOKEN
     row_cost = min(max(row_cost, _MIN_ROW_COST), _MAX_ROW_COST)
     draft_step_cost = min(draft_times, default=0.0) / unit
     return StepCosts(row_cost, min(draft_step_cost, _MAX_DRAFT_TOKEN_COST - row_cost))

@@ -50,9 +50,12 @@ class ModelVerifier:
             expected[_ADAPTED] = self._run_module(self._read_adapted)
         self.graph = replace(graph, expected=expected)
 
-    def verify(self, verifier: LogitsVerifier, block_size: int) -> float:
-        """Returns the largest error of any logprob, or raises `DeploymentError` if that is too large."""
-        steps = probe.make_steps(self._probe, block_size)
+    def verify(self, verifier: LogitsVerifier, block_size: int, rolls_back: bool = False) -> float:
+        """Returns the largest error of any logprob, or raises `DeploymentError` if that is too large.
+
+        With `rolls_back`, the probe also goes on from a recurrent state that was set aside, as requests will.
+        """
+        steps = probe.make_steps(self._probe, block_size, rolls_back=rolls_back)
         error = verifier.check(steps, self.graph.expected[_SERVED], partial(self._run_module, self._weights.read))
         if not self._lora_targets:
             return error

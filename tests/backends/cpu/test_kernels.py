@@ -16,7 +16,18 @@ from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
 from autodeploy.plan import rows
-from tests.support.op_cases import ATTENTIONS, BATCH, MATMULS, NUM_IDS, RECURRENCES, ROW_OPS, Case, assert_matches, run
+from tests.support.op_cases import (
+    ATTENTIONS,
+    BATCH,
+    MATMULS,
+    NUM_IDS,
+    RECURRENCES,
+    ROW_OPS,
+    Case,
+    assert_matches,
+    assert_states_follow_their_routes,
+    run,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -52,6 +63,12 @@ def test_attention_is_bidirectional_within_spans(native, name):
 def test_recurrences(native, name):
     case = Case()
     assert_matches(native, case, RECURRENCES[name](case), [[50, 1, 0], [1, 2, 9], [0, 1, 1], [7, 0, 0]])
+
+
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_state_that_changes_slots_gives_the_same_bits(native, name):
+    case = Case()
+    assert_states_follow_their_routes(case.program(native, RECURRENCES[name](case)), tolerance=0)
 
 
 def test_bits_depend_on_neither_batch_nor_chunks_nor_threads(native):
@@ -164,6 +181,17 @@ def test_a_bad_slot_or_horizon_never_reaches_c(field, values):
     step.add([1, 2, 3], 0, [0], 1)
     setattr(step, field, array("i", values))
     with pytest.raises(ValueError, match=r"does not exist|horizons must"):
+        program.forward(step)
+
+
+@pytest.mark.parametrize("route", [[0, 0], [8, 0, 0], [0, -1, 1], [0, 1, 0], [0, 1, 3], [0, 1, -1]], ids=str)
+def test_a_bad_state_route_never_reaches_c(route):
+    case = Case()
+    step = StepInput(32)
+    program = case.program(partial(CpuProgram, library=usable_libraries()["baseline"]), RECURRENCES["mamba"](case))
+    step.add([1, 2, 3], 0, [0], 1)
+    step.state_routes.extend(route)
+    with pytest.raises(ValueError, match="needs a state route"):
         program.forward(step)
 
 

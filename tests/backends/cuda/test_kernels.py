@@ -21,6 +21,7 @@ from tests.support.op_cases import (
     RECURRENCES,
     ROW_OPS,
     Case,
+    assert_states_follow_their_routes,
     experts_op,
     route_op,
 )
@@ -73,6 +74,13 @@ def test_bidirectional_attention_within_spans(window):
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_recurrences(name, dtype):
     assert_matches(RECURRENCES[name], dtype, [[19 if "convolution" in name else 3, 1], [1, 2], [0, 1]])
+
+
+@pytest.mark.parametrize("name", ["convolution", slow("delta rule")])
+@pytest.mark.parametrize("make", [on_gpu(torch.float32), PyTorchProgram], ids=["kernel", "definition"])
+def test_states_follow_their_routes(name, make):
+    case = Case()
+    assert_states_follow_their_routes(case.program(make, RECURRENCES[name](case)), tolerance=2e-5)
 
 
 @pytest.mark.parametrize("name", ["short convolution", "mamba", "delta rule"])

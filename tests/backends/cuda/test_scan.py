@@ -87,6 +87,17 @@ def test_a_padded_step_of_prompts_and_decodes(name, dtype, device):
     assert_matches(operands(SMALL[name], dtype, [1, 67 * scale, 9, 2, 32 * scale, 1, 0, 0], (2, 4, 5), device))
 
 
+@pytest.mark.parametrize("name", ["mamba 2", "delta rule with decay by key", "mamba"])
+def test_states_that_come_from_another_slot_and_stop_over_before_a_tail(name, device):
+    """Long and short sequences have tails. Two share a source, one is fresh, and one stops over in its source."""
+    scale = 8 if HAS_GPU else 1
+    args = operands(SMALL[name], torch.float32, [38 * scale, 5, 20 * scale, 1, 12, 0], (2,), device)
+    args["state"] = torch.cat([args["state"], args["state"][[6, 5, 0, 0, 0]]])
+    routes = [(7, 9, 3), (8, 8, 4), (4, 10, 1), (7, 3, 0), (2, 11, 10), (0, 0, 0)]
+    args["batch"].state_routes = torch.tensor(routes, dtype=torch.int32, device=device).flatten()
+    assert_matches(args)
+
+
 @pytest.mark.parametrize("rank", [0, 1], ids=["parallel", "plain"])
 def test_programs_that_take_several_sequences_each(rank, device, monkeypatch):
     monkeypatch.setattr(token_scan, "_ENOUGH_WARPS", 2)
@@ -155,11 +166,11 @@ def check_machine_code(device, name, dtype):
     print(device, name, dtype, *binaries, sep="\n  ", file=sys.stderr)
     in_chunks = name != "Mamba"
     others = ["_chunk_kernel", "_carry_kernel"] if in_chunks else ["_segment_kernel"] * 2
-    assert [x.name for x in binaries] == ["_scan_kernel", "_scan_kernel", *others]  # No step needs another variant.
+    assert [x.name for x in binaries] == ["_scan_kernel", *others, "_scan_kernel"]  # No step needs another variant.
     assert not binaries[0].loops  # Decodes pay nothing for what mixed steps need.
     assert all(x.shared <= 99 * 1024 for x in binaries)
     if in_chunks:
-        chunk, carry = binaries[2:]
+        chunk, carry = binaries[1:3]
         by_warp_groups = device == "sm_90" and dtype != "float32" and name != "Falcon-H1"
         assert chunk.opcodes["HMMA"]
         assert carry.main_loop["HGMMA" if by_warp_groups else "HMMA"]

@@ -190,9 +190,9 @@ typedef struct {
 
 // One step. The arrays are those of autodeploy.core.step_input.StepInput.
 typedef struct {
-  int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings, num_horizons;
+  int32_t num_tokens, num_sequences, num_logit_rows, num_embeddings, num_horizons, has_state_routes;
   int32_t *slots, *horizons, *query_starts, *context_lengths, *state_slots, *block_table_starts, *block_table;
-  int32_t *logit_rows, *embedding_rows, *adapter_slots;
+  int32_t *logit_rows, *embedding_rows, *adapter_slots, *state_routes;
   float *embeddings;
   Rows projections; // Scratch for adapters. Its data is null unless a token has one.
 } Batch;

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from autodeploy.backends.cuda.kernels.dense import strided
-from autodeploy.backends.cuda.kernels.token_scan import ScanOperands, chunk_start_in, sequences_in
+from autodeploy.backends.cuda.kernels.token_scan import ScanOperands, chunk_start_in, load_route, sequences_in
 
 MAX_UNCHUNKED_TOKENS = 8  # So few would leave most of a chunk empty.
 _ENOUGH_PROGRAMS = 512
@@ -87,7 +87,7 @@ def _chunk_kernel(
     scores: tl.tensor, solved: tl.tensor, since: tl.tensor, until: tl.tensor,
     query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
     decay: tl.tensor, decay_stride: tl.tensor, beta: tl.tensor, beta_stride: tl.tensor,
-    query_starts: tl.tensor, num_sequences: tl.tensor,
+    query_starts: tl.tensor, state_routes: tl.tensor, num_sequences: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DECAY_PER_KEY: tl.constexpr, MIN_TOKENS: tl.constexpr, PRECISION: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK_KEY_DIM: tl.constexpr, LEVELS: tl.constexpr,
@@ -104,7 +104,8 @@ def _chunk_kernel(
     first, end = sequences_in(window, query_starts, num_sequences, CHUNK)
     for sequence in tl.range(first, end, disable_licm=True):
         start = tl.load(query_starts + sequence)
-        stop = tl.load(query_starts + sequence + 1)
+        _, _, tail_length = load_route(state_routes, sequence)
+        stop = tl.load(query_starts + sequence + 1) - tail_length
         begin = chunk_start_in(window, start, CHUNK)
         if (stop - start >= MIN_TOKENS) & (begin < stop):
             tokens = begin.to(tl.int64) + rows
@@ -149,7 +150,7 @@ def _carry_kernel(
     out: tl.tensor, scores: tl.tensor, solved: tl.tensor, since: tl.tensor, until: tl.tensor,
     query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
     value: tl.tensor, value_stride: tl.tensor, state: tl.tensor,
-    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, num_sequences: tl.tensor,
+    query_starts: tl.tensor, context_lengths: tl.tensor, state_routes: tl.tensor, num_sequences: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DECAY_PER_KEY: tl.constexpr, MIN_TOKENS: tl.constexpr, PRECISION: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
@@ -171,10 +172,11 @@ def _carry_kernel(
     is_value = value_dims < VALUE_DIM
     for sequence in tl.range(tl.program_id(2), num_sequences, tl.num_programs(2), disable_licm=True):
         start = tl.load(query_starts + sequence)
-        stop = tl.load(query_starts + sequence + 1)
+        source, middle, tail_length = load_route(state_routes, sequence)
+        stop = tl.load(query_starts + sequence + 1) - tail_length
         if stop - start >= MIN_TOKENS:
-            stored_state = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM)
-            stored_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
+            stored_state = state + source * (HEADS * KEY_DIM * VALUE_DIM)
+            stored_keys = tl.where(tl.load(context_lengths + sequence) > stop + tail_length - start, KEY_DIM, 0)
             running_state = tl.load(stored_state + entries, (dims < stored_keys) & is_value, 0)
             for begin in range(start.to(tl.int64), stop.to(tl.int64), CHUNK):
                 count = tl.minimum(stop - begin, CHUNK).to(tl.int32)
@@ -213,12 +215,13 @@ def _carry_kernel(
                 tl.store(targets, results, is_written)
                 running_state = _dot(written * own_until, keys, PRECISION, running_state * whole)
             # Computed again, or the addresses would fill registers all through the loop.
-            stored_state = state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM)
+            source, middle, tail_length = load_route(state_routes, sequence)
+            stored_state = state + middle * (HEADS * KEY_DIM * VALUE_DIM)
             tl.store(stored_state + entries, running_state, (dims < KEY_DIM) & is_value)
 
 
 def scan_in_chunks(scan: ScanOperands, has_wgmma: bool) -> None:
-    """Scans the sequences that have more than MAX_UNCHUNKED_TOKENS tokens. `can_chunk(scan)` must hold."""
+    """Scans sequences up to their tails, where that is more than MAX_UNCHUNKED_TOKENS. `can_chunk(scan)` must hold."""
     _, heads, key_dim, value_dim = scan.state.shape
     num_tokens = len(scan.out)
     dtype = scan.out.dtype
@@ -241,11 +244,11 @@ def scan_in_chunks(scan: ScanOperands, has_wgmma: bool) -> None:
         "CHUNK": chunk,
     }
 
-    num_sequences = len(scan.batch.context_lengths)
+    query_starts, _, state_routes, num_sequences = scan.sequences
     max_key_columns = 32 if scan.decays_per_key else 4 * chunk
     _chunk_kernel[triton.cdiv(num_tokens, chunk), heads](
         scores, solved, since, until, *strided(scan.query, scan.key, scan.decay, scan.beta),
-        scan.batch.query_starts, num_sequences,
+        query_starts, state_routes, num_sequences,
         **shared,
         BLOCK_KEY_DIM=min(padded_key_dim, max_key_columns),
         LEVELS=chunk.bit_length() - 1,

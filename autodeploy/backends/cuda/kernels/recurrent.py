@@ -16,7 +16,14 @@ from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels.chunked_scan import MAX_UNCHUNKED_TOKENS, can_chunk, scan_in_chunks
 from autodeploy.backends.cuda.kernels.dense import apply_activation
 from autodeploy.backends.cuda.kernels.tiles import count_tiles, find_tile
-from autodeploy.backends.cuda.kernels.token_scan import SEGMENT, ScanOperands, scan_in_segments, scan_token_by_token
+from autodeploy.backends.cuda.kernels.token_scan import (
+    SEGMENT,
+    ScanOperands,
+    load_route,
+    scan_in_segments,
+    scan_token_by_token,
+)
+from autodeploy.backends.pytorch import once_a_step
 from autodeploy.ops.state import Batch
 
 
@@ -36,7 +43,8 @@ def _load_inputs(
 @triton.jit(do_not_specialize=["num_sequences"])
 def _conv_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, bias: tl.tensor, state: tl.tensor,
-    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, num_sequences: tl.tensor,
+    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, state_routes: tl.tensor,
+    num_sequences: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr, ONLY_DECODES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_TAPS: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -54,7 +62,9 @@ def _conv_kernel(
     inside = (rows < count) & (columns < WIDTH)
     position = tl.load(context_lengths + sequence) - count
     inputs = x + first_token.to(tl.int64) * x_stride + columns
-    stored_state = state + tl.load(state_slots + sequence).to(tl.int64) * ((TAPS - 1) * WIDTH) + columns
+    SIZE: tl.constexpr = (TAPS - 1) * WIDTH
+    source, middle, tail_length = load_route(state_routes, sequence)
+    stored_state = state + source * SIZE + columns
     sums = tl.zeros([BLOCK_ROWS, BLOCK_WIDTH], tl.float32)
     for tap in tl.range(TAPS, loop_unroll_factor=4):
         values = _load_inputs(inputs, x_stride, stored_state, position, rows + tap - (TAPS - 1), inside, WIDTH, TAPS)
@@ -66,8 +76,15 @@ def _conv_kernel(
         taps = tl.arange(0, BLOCK_TAPS)[:, None]
         is_stored = (taps < TAPS - 1) & (columns < WIDTH)
         last = _load_inputs(inputs, x_stride, stored_state, position, count + taps - (TAPS - 1), is_stored, WIDTH, TAPS)
+        if not ONLY_DECODES:
+            has_tail = (taps < tl.where(tail_length > 0, TAPS - 1, 0)) & (columns < WIDTH)
+            earlier_rows = count - tail_length + taps - (TAPS - 1)
+            before_tail = _load_inputs(inputs, x_stride, stored_state, position, earlier_rows, has_tail, WIDTH, TAPS)
         tl.debug_barrier()  # Entries move between threads, so all must have read before any writes.
-        tl.store(stored_state + taps * WIDTH, last, is_stored)
+        entries = taps * WIDTH + columns
+        tl.store(state + tl.load(state_slots + sequence).to(tl.int64) * SIZE + entries, last, is_stored)
+        if not ONLY_DECODES:
+            tl.store(state + middle * SIZE + entries, before_tail, has_tail)
 
 
 def causal_conv(
@@ -87,7 +104,7 @@ def causal_conv(
     out = x.new_empty(x.shape)
     _conv_kernel[count_tiles(len(x), num_sequences, rows), triton.cdiv(width, columns)](
         out, x, x.stride(0), weight, bias, state,
-        batch.query_starts, batch.context_lengths, batch.state_slots, num_sequences,
+        batch.query_starts, batch.context_lengths, batch.state_slots, once_a_step(Batch.routes, batch), num_sequences,
         WIDTH=width,
         TAPS=taps,
         ACTIVATION=activation,
@@ -115,18 +132,18 @@ def scan(
     """Launches the scan kernels that suit the op and the step.
 
     Short sequences are scanned token by token. If `parallel`, long ones go to kernels that work on many of their tokens
-    at once.
+    at once. Those stop at a sequence's tail, so they run first.
     """
     operands = ScanOperands(value.new_empty(value.shape), query, key, value, decay, beta, rates, state, batch)
     has_prompts = len(value) != len(batch.context_lengths)
     if parallel and can_chunk(operands):
-        scan_token_by_token(operands, MAX_UNCHUNKED_TOKENS)
         if has_prompts and len(value) > MAX_UNCHUNKED_TOKENS:
             scan_in_chunks(operands, has_wgmma)
+        scan_token_by_token(operands, MAX_UNCHUNKED_TOKENS)
     elif parallel and rates is not None and beta is None:
-        scan_token_by_token(operands, SEGMENT)
         if has_prompts and len(value) > SEGMENT:
             scan_in_segments(operands)
+        scan_token_by_token(operands, SEGMENT)
     else:
         scan_token_by_token(operands)
     return operands.out

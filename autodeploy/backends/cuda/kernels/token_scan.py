@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.backends.cuda.kernels.dense import strided
+from autodeploy.backends.pytorch import once_a_step
 from autodeploy.ops.state import Batch
 
 SEGMENT = 128  # Tokens.
@@ -36,7 +37,7 @@ class ScanOperands:
     def sequences(self) -> tuple[Tensor, Tensor, Tensor, int]:
         """The kernel arguments that describe the sequences of the step."""
         batch = self.batch
-        return batch.query_starts, batch.context_lengths, batch.state_slots, len(batch.context_lengths)
+        return batch.query_starts, batch.context_lengths, once_a_step(Batch.routes, batch), len(batch.context_lengths)
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -49,6 +50,13 @@ class ScanOperands:
     def decays_per_key(self) -> bool:
         """Whether each key column has a decay of its own."""
         return self.rates is None and self.decay.shape[1] > self.state.shape[1]
+
+
+@triton.jit
+def load_route(state_routes: tl.tensor, sequence: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The fields of a sequence's `StateRoute`."""
+    route = state_routes + 3 * sequence
+    return tl.load(route).to(tl.int64), tl.load(route + 1).to(tl.int64), tl.load(route + 2)
 
 
 @triton.jit
@@ -145,19 +153,24 @@ def _scan_tokens(
 def _scan_kernel(
     out: tl.tensor, query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
     value: tl.tensor, value_stride: tl.tensor, decay: tl.tensor, decay_stride: tl.tensor,
-    beta: tl.tensor, beta_stride: tl.tensor, rates: tl.tensor, state: tl.tensor,
-    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, num_sequences: tl.tensor,
+    beta: tl.tensor, beta_stride: tl.tensor, rates: tl.tensor, state: tl.tensor, state_slots: tl.tensor,
+    query_starts: tl.tensor, context_lengths: tl.tensor, state_routes: tl.tensor, num_sequences: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DECAY_PER_KEY: tl.constexpr, MAX_TOKENS: tl.constexpr, ONLY_DECODES: tl.constexpr,
     BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scans whole sequences, with one program for each tile of value columns, head and share of the sequences."""
+    """Scans sequences, with one program for each tile of value columns, head and share of the sequences.
+
+    A sequence has two parts: the tokens before its tail, and any tail. Where the first has more than MAX_TOKENS tokens,
+    another kernel must have scanned it already.
+    """
     head = tl.program_id(1)
     first = tl.program_id(2)
     key_dims = tl.arange(0, BLOCK_KEY_DIM)[:, None]
     value_dims = tl.program_id(0) * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
     entries = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
     is_value = value_dims < VALUE_DIM
+    SIZE: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
     for iteration in range(1 if ONLY_DECODES else tl.cdiv(num_sequences - first, tl.num_programs(2))):
         sequence = first + iteration * tl.num_programs(2)
         if ONLY_DECODES:
@@ -166,17 +179,26 @@ def _scan_kernel(
         else:
             start = tl.load(query_starts + sequence)
             stop = tl.load(query_starts + sequence + 1)
-        if (stop > start) & (stop - start <= MAX_TOKENS):
-            stored_state = (
-                state + tl.load(state_slots + sequence).to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + entries
-            )
-            stored_keys = tl.where(tl.load(context_lengths + sequence) > stop - start, KEY_DIM, 0)
-            running_state, _ = _scan_tokens(
-                tl.load(stored_state, (key_dims < stored_keys) & is_value, 0), start, stop, head, key_dims, value_dims,
-                out, query, query_stride, key, key_stride, value, value_stride, decay, decay_stride,
-                beta, beta_stride, rates, HEADS, GROUP, KEY_DIM, VALUE_DIM, DECAY_PER_KEY,
-            )  # fmt: skip
-            tl.store(stored_state, running_state, (key_dims < KEY_DIM) & is_value)
+        for part in range(1 if ONLY_DECODES else 2):
+            source, target, tail_length = load_route(state_routes, sequence)
+            begin = start
+            end = stop if ONLY_DECODES else stop - tail_length
+            if part == 1:
+                source = target
+                target = tl.load(state_slots + sequence).to(tl.int64)
+                begin = end
+                end = stop
+            if (end > begin) & ((end - start <= MAX_TOKENS) | (part == 1)):
+                stored_keys = tl.where(tl.load(context_lengths + sequence) > stop - begin, KEY_DIM, 0)
+                running_state = tl.load(state + source * SIZE + entries, (key_dims < stored_keys) & is_value, 0)
+                running_state, _ = _scan_tokens(
+                    running_state, begin, end, head, key_dims, value_dims,
+                    out, query, query_stride, key, key_stride, value, value_stride, decay, decay_stride,
+                    beta, beta_stride, rates, HEADS, GROUP, KEY_DIM, VALUE_DIM, DECAY_PER_KEY,
+                )  # fmt: skip
+                tl.store(state + target * SIZE + entries, running_state, (key_dims < KEY_DIM) & is_value)
+                if not ONLY_DECODES:
+                    tl.debug_barrier()  # Another thread may load these entries for the tail.
 
 
 def _tile_sizes(key_dim: int) -> tuple[int, int, int]:
@@ -187,7 +209,7 @@ def _tile_sizes(key_dim: int) -> tuple[int, int, int]:
 
 
 def scan_token_by_token(scan: ScanOperands, max_tokens: int = 2**30) -> None:
-    """Scans the sequences that have at most `max_tokens` tokens in this step."""
+    """Scans all tails, and what comes before a sequence's tail if that is at most `max_tokens` tokens."""
     _, heads, key_dim, value_dim = scan.state.shape
     num_sequences = len(scan.batch.context_lengths)
     tile_keys, tile_values, warps = _tile_sizes(key_dim)
@@ -199,7 +221,7 @@ def scan_token_by_token(scan: ScanOperands, max_tokens: int = 2**30) -> None:
         sequence_programs = min(num_sequences, triton.cdiv(_ENOUGH_WARPS, value_tiles * heads * warps))
     _scan_kernel[value_tiles, heads, sequence_programs](
         scan.out, *strided(scan.query, scan.key, scan.value, scan.decay, scan.beta), scan.rates, scan.state,
-        *scan.sequences,
+        scan.batch.state_slots, *scan.sequences,
         **scan.sizes,
         DECAY_PER_KEY=scan.decays_per_key,
         MAX_TOKENS=max_tokens,
@@ -215,7 +237,7 @@ def _segment_kernel(
     out: tl.tensor, query: tl.tensor, query_stride: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
     value: tl.tensor, value_stride: tl.tensor, decay: tl.tensor, decay_stride: tl.tensor,
     rates: tl.tensor, state: tl.tensor, added: tl.tensor, decay_sums: tl.tensor,
-    query_starts: tl.tensor, context_lengths: tl.tensor, state_slots: tl.tensor, num_sequences: tl.tensor,
+    query_starts: tl.tensor, context_lengths: tl.tensor, state_routes: tl.tensor, num_sequences: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     IS_FIRST_PASS: tl.constexpr, SEGMENT: tl.constexpr, BLOCK_KEY_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -240,13 +262,14 @@ def _segment_kernel(
     first, end = sequences_in(window, query_starts, num_sequences, SEGMENT)
     for sequence in range(first, end):
         start = tl.load(query_starts + sequence)
-        stop = tl.load(query_starts + sequence + 1)
+        source, middle, tail_length = load_route(state_routes, sequence)
+        stop = tl.load(query_starts + sequence + 1) - tail_length
         begin = chunk_start_in(window, start, SEGMENT)
         is_last = begin + SEGMENT >= stop
         if ~is_last if IS_FIRST_PASS else (begin > start) & (begin < stop):
-            stored_state = state + tl.load(state_slots + sequence).to(tl.int64) * SIZE + entries
+            stored_state = state + (source if IS_FIRST_PASS else middle) * SIZE + entries
             if IS_FIRST_PASS:
-                continues = (begin == start) & (tl.load(context_lengths + sequence) > stop - start)
+                continues = (begin == start) & (tl.load(context_lengths + sequence) > stop + tail_length - start)
                 running_state = tl.load(stored_state, (key_dims < tl.where(continues, KEY_DIM, 0)) & is_value, 0)
             else:
                 own_rates = tl.load(rates + entries, inside, -1)
@@ -269,7 +292,7 @@ def _segment_kernel(
 
 
 def scan_in_segments(scan: ScanOperands) -> None:
-    """Scans the sequences that have more tokens than a segment. The scan must have `rates` and no `beta`."""
+    """Scans sequences up to their tails, where that is more than a segment. It needs `rates` and no `beta`."""
     _, heads, key_dim, value_dim = scan.state.shape
     windows = triton.cdiv(len(scan.out), SEGMENT)
     tile_keys, tile_values, warps = _tile_sizes(key_dim)

@@ -62,7 +62,7 @@ class Float32Program(PyTorchProgram):
         num_blocks = 1 + max(block_id for step in steps for block_id in step.block_table)
         cache_dtype = rounding.cache_dtype if rounding else torch.float32
         self.caches = self.new_caches(replace(program.limits, num_blocks=num_blocks, cache_dtype=cache_dtype))
-        num_slots = 1 + max(slot for step in steps for slot in step.state_slots)
+        num_slots = 1 + max(slot for step in steps for slot in step.used_state_slots)
         self.states = [state.new_zeros(num_slots, *state.shape[1:]) for state in program.states]
 
     def run_op(self, node: Node, args: dict[str, Any]) -> Tensor:

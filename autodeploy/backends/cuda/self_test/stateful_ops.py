@@ -14,7 +14,7 @@ from autodeploy import ops
 from autodeploy.backends.cuda.padding import StepShape
 from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, in_float32, sizes_up_to
 from autodeploy.backends.program import Limits
-from autodeploy.core.step_input import StepInput
+from autodeploy.core.step_input import StateRoute, StepInput
 from autodeploy.ops.state import Batch, PagedCache
 
 _MAX_CONTEXT_TOKENS = 5000  # Beyond the usual windows, and long enough to be split.
@@ -22,6 +22,7 @@ _MAX_PROMPT_TOKENS = 1000
 # A scan's definition takes tokens one by one, and a state is large. Their kernels have no variants beyond these.
 _MAX_RECURRENT_TOKENS = 301
 _MAX_RECURRENT_SEQUENCES = 6
+_TAIL_TOKENS = 3
 
 
 def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Comparison]:
@@ -39,7 +40,8 @@ def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Compar
         if operand == "cache":
             stored = _random_cache(call, limits)
         else:
-            stored = call.normal(len(counts) + 1, *call.args["state"].shape[1:])
+            stored = call.normal(len(counts) + 3, *call.args["state"].shape[1:])
+            _route_states(step, counts)
         rows = {name: _random_operand(call, name, sum(counts)).to(like.dtype) for name, like in call.rows.items()}
 
         expected_stored = copy.deepcopy(stored)
@@ -48,6 +50,8 @@ def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Compar
 
         for _ in range(num_empty):
             step.add([], 0, [0], 0, program.position_axes, len(counts))
+        if step.state_routes:
+            step.fill_state_routes()
         actual = call.launch(launcher, rows, **{operand: stored, "batch": program.staging.batch(step)})
         yield Comparison(setting, actual, expected)
         if call.node.op != "paged_attention":
@@ -102,6 +106,16 @@ def _random_step(call: KernelCall, limits: Limits, counts: list[int], rng: rando
             step.make_bidirectional()
     step.slots = array("i", rng.sample(range(limits.num_blocks * limits.block_size), len(step.slots)))
     return step
+
+
+def _route_states(step: StepInput, counts: list[int]) -> None:
+    """Has every second sequence start from one shared slot, and the last leave its state before a tail in another."""
+    shared = len(counts) + 1
+    for index, (slot, count) in enumerate(zip(step.state_slots, counts, strict=True)):
+        tail_length = min(count - 1, _TAIL_TOKENS) if index == len(counts) - 1 else 0
+        step.state_routes.extend(
+            StateRoute(slot if index % 2 else shared, shared + 1 if tail_length else slot, tail_length)
+        )
 
 
 def _random_cache(call: KernelCall, limits: Limits) -> PagedCache:
