@@ -236,6 +236,10 @@ class AutoModelForCausalLMFactory(ModelFactory):
             logger.warning("%r gives its quantized weights. Its scheme for %s is not applied.", self._model, others)
         if Path(self.model, "adapter_config.json").exists():
             logger.warning("The adapter in %r is applied only to requests that name it in lora_request.", self._model)
+        self._warn_of_dequantized(checkpoint)
+        return checkpoint
+
+    def _warn_of_dequantized(self, checkpoint: Checkpoint) -> None:
         names = checkpoint.dequantized
         if names:
             logger.warning(
@@ -243,7 +247,6 @@ class AutoModelForCausalLMFactory(ModelFactory):
                 len(names),
                 names[0],
             )
-        return checkpoint
 
     def open_model(self) -> OpenModel:
         return self._open(self.build_model("meta"))

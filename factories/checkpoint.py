@@ -50,15 +50,7 @@ class Checkpoint:
     ) -> None:
         self._folder = str(next(iter(files)).parent)
         self._expected = model.state_dict(keep_vars=True)
-        stored = list_tensors(files)
-        if quant_format:
-            stored = with_quantized_weights(stored, quant_format, self._folder, self._expected)
-        self.dtype = _main_dtype(stored.values())
-
-        self._entries = map_keys(stored, model)
-        if quant_format:
-            restack_experts(self._entries, model)
-            self._adapt_quantized_layers(model)
+        self._find_entries(files, model, quant_format)
         self._resolve_tied_weights(model)
         self._check_complete()
 
@@ -69,6 +61,18 @@ class Checkpoint:
         self.dequantized = [name for name, entry in used.items() if entry.was_quantized and not entry.quantized]
         if warn_of_unused:
             self._warn_of_unused(model)
+
+    def _find_entries(self, files: WeightFiles, model: Any, quant_format: QuantFormat | None) -> None:
+        """Sets `dtype`, and lists the stored tensors under the model's names."""
+        stored = list_tensors(files)
+        if quant_format:
+            stored = with_quantized_weights(stored, quant_format, self._folder, self._expected)
+        self.dtype = _main_dtype(stored.values())
+
+        self._entries = map_keys(stored, model)
+        if quant_format:
+            restack_experts(self._entries, model)
+            self._adapt_quantized_layers(model)
 
     def read(self, name: str, part: Part | None = None) -> Tensor:
         """Reads an entry of the model's state dict, or a part of it. A quantized weight is returned in floats."""

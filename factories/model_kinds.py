@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.errors import CheckpointError
-from autodeploy.store import hub
+from autodeploy.store import gguf_files, hub
 
 _WHAT_RUNS = "Use a decoder-only language model, a vision-language model or a text embedding model."
 _OTHER_FORMAT = "Use a checkpoint in transformers' format, with config.json and safetensors weights."
@@ -15,7 +15,6 @@ _FORMATS = {
     "model_index.json": f"is a diffusion pipeline, which is not supported. {_WHAT_RUNS}",
     "*diffusion_pytorch_model*": f"is a diffusion model, which is not supported. {_WHAT_RUNS}",
     "adapter_config.json": "is an adapter. Load its base model with enable_lora=True, and name it in lora_request.",
-    "*.gguf": f"holds GGUF weights, which are not supported. {_OTHER_FORMAT}",
     "*.onnx": f"holds an ONNX model, which is not supported. {_OTHER_FORMAT}",
     "*openvino_model*": f"holds an OpenVINO model, which is not supported. {_OTHER_FORMAT}",
     "*.engine": f"holds a TensorRT engine, which is not supported. {_OTHER_FORMAT}",
@@ -57,6 +56,11 @@ def check_format(name: str, folder: Path) -> None:
     files = hub.list_files(name, folder)
     if any(fnmatch(file, "model*.safetensors*") or fnmatch(file, "pytorch_model*") for file in files):
         return  # It has our format too, and is only incomplete.
+    choices = gguf_files.model_files(files)
+    if choices:
+        raise CheckpointError(
+            f"{name!r} holds GGUF files: {', '.join(choices)}. Name one, as in '{name}:{choices[0]}'."
+        )
     for pattern, reason in _FORMATS.items():
         if any(fnmatch(file, pattern) for file in files):
             raise CheckpointError(f"{name!r} {reason}")

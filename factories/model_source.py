@@ -15,7 +15,7 @@ from autodeploy.factories import ExportInfo, ModelFactory, OpenModel
 from autodeploy.factories.artifact import ArtifactFactory
 from autodeploy.factories.base import Part
 from autodeploy.quantization.quantized_weight import as_weight
-from autodeploy.store import hub
+from autodeploy.store import gguf_files, hub
 from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.store.weights import StoredWeights, read_tensor
 from autodeploy.utils.files import stamp
@@ -154,6 +154,6 @@ class ArtifactSource(ModelSource):
 
 def _weight_files(checkpoint: Path) -> list[Path]:
     if not checkpoint.is_dir():
-        return [checkpoint]
+        return gguf_files.parts_of(checkpoint)
     files = [file for file in checkpoint.iterdir() if file.suffix in _WEIGHT_SUFFIXES]
     return files + hub.nested_weight_files(checkpoint)

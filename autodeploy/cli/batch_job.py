@@ -12,6 +12,7 @@ from autodeploy.cli import options
 from autodeploy.cli.batch_output import Job, Record
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import RequestError
+from autodeploy.store import gguf_files
 
 # These cannot change a result, so a run that was short of memory, say, may go on with other values.
 _WITHOUT_EFFECT = {"max_batch_size", "num_threads", "rank_timeout", "devices", "cache_dir", "cache_max_gb"}
@@ -54,18 +55,22 @@ def failure(llm: "autodeploy.LLM", error: RequestError) -> Record:
 
 
 def _identify(name: str | None) -> Any:
-    """Returns a Hub name as it is, and for a folder the size and age of the files that make the model."""
+    """Returns a Hub name as it is, and for a path the size and age of the files that make the model."""
     if not name:
         return None
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
+    path = Path(name).expanduser()
+    if not path.exists():
         return name
+    files = filter(_makes_model, path.iterdir()) if path.is_dir() else gguf_files.parts_of(path)
     stamps = {}
-    for file in folder.iterdir():
-        if file.is_file() and (file.suffix in _MODEL_SUFFIXES or file.name.endswith(("config.json", "tokenizer.json"))):
-            status = file.stat()
-            stamps[file.name] = (status.st_size, status.st_mtime_ns)
+    for file in filter(Path.is_file, files):
+        status = file.stat()
+        stamps[file.name] = (status.st_size, status.st_mtime_ns)
     return sorted(stamps.items())
+
+
+def _makes_model(file: Path) -> bool:
+    return file.suffix in _MODEL_SUFFIXES or file.name.endswith(("config.json", "tokenizer.json"))
 
 
 def _digest(values: Iterable[Any]) -> str:

@@ -396,10 +396,15 @@ class LlmArgs(BaseSettings):
         from autodeploy.factories.artifact import open_artifact
         from autodeploy.factories.sentence_transformers import choose_any_factory
         from autodeploy.store.folder import is_stored
+        from autodeploy.store.gguf_files import is_gguf
 
         make: Any = choose_any_factory
         if self.model_factory != "auto":
             make = ModelFactoryRegistry.get(self.model_factory)
+        if self.model_factory in ("auto", "AutoModelForCausalLM") and is_gguf(self.model):
+            from autodeploy.factories.gguf.factory import GgufFactory
+
+            make = GgufFactory
         if is_stored(self.model):
             make = open_artifact
         tokenizer_kwargs = dict(self.tokenizer_kwargs)

@@ -20,7 +20,7 @@ from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import passes
 from autodeploy.loader.code_stamps import has_code_changed, source_files, stamp_code
 from autodeploy.quantization.quantized_weight import BITS
-from autodeploy.store import hub
+from autodeploy.store import gguf_files, hub
 from autodeploy.store.cache import CompileCache, key_of
 from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.store.folder import FORMAT, Folder
@@ -180,9 +180,15 @@ def cache_key(args: LlmArgs, factory: ModelFactory, **further: Any) -> str | Non
     has_users_pass = any(top_package(function.__module__) != "autodeploy" for function in passes.PASSES)
     if not (factory.is_cacheable or factory.is_artifact) or has_users_pass:
         return None
-    folder = Path(factory.model).resolve()
-    files = [path for path in folder.iterdir() if path.is_file()] + hub.nested_weight_files(folder)
+    files = _files_of(Path(factory.model))
     return _hash(args, factory, {"files": {str(path): stamp(path) for path in files}} | further)
+
+
+def _files_of(checkpoint: Path) -> list[Path]:
+    if checkpoint.is_file():
+        return gguf_files.parts_of(checkpoint)
+    folder = checkpoint.resolve()
+    return [path for path in folder.iterdir() if path.is_file()] + hub.nested_weight_files(folder)
 
 
 def _architecture_key(args: LlmArgs, source: ModelSource) -> str | None:

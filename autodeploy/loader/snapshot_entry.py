@@ -34,6 +34,7 @@ from autodeploy.errors import CheckpointError, NotEnoughMemoryError, OptionError
 from autodeploy.inputs.cached_tokenizer import CachedTokenizer, TokenizerFacts
 from autodeploy.loader import sizing
 from autodeploy.loader.code_stamps import has_code_changed, source_files
+from autodeploy.store import gguf_files
 from autodeploy.store.cache import CompileCache, key_of
 from autodeploy.store.folder import Folder
 from autodeploy.store.packed_weights import DATA_FILE, map_packed
@@ -110,8 +111,9 @@ class SnapshotEntry:
         self.key: str | None = None
         self.is_outdated = False
         self.available_bytes = resources.available_memory()
-        self._is_on_hub = not Path(args.model).expanduser().is_dir()
-        self._folder: Path | None = None
+        self._is_gguf = gguf_files.is_gguf(args.model)
+        self._is_on_hub = not self._is_gguf and not Path(args.model).expanduser().is_dir()
+        self._checkpoint: Path | None = None  # Its folder, or its GGUF file.
         self._files: dict[str, Any] = {}
         self.find_key()
 
@@ -119,9 +121,14 @@ class SnapshotEntry:
         """Sets `key`, if the model's weights are here. Call it again once they have been downloaded."""
         if self.key:
             return
-        self._folder = _fetched_folder(self._args) if self._is_on_hub else Path(self._args.model).expanduser().resolve()
-        if self._folder:
-            self._files = _file_stamps(self._folder)
+        if self._is_gguf:
+            self._checkpoint = _fetched_gguf(self._args)
+        elif self._is_on_hub:
+            self._checkpoint = _fetched_folder(self._args)
+        else:
+            self._checkpoint = Path(self._args.model).expanduser().resolve()
+        if self._checkpoint:
+            self._files = _file_stamps(self._checkpoint)
             self.key = _snapshot_key(self._args, self._files)
 
     def restore(self) -> RestoredModel | None:
@@ -148,12 +155,12 @@ class SnapshotEntry:
         Raises:
             CheckpointError: They have changed.
         """
-        assert self._folder
+        assert self._checkpoint
         if self._is_on_hub:
-            return self._args.model_copy(update={"revision": self._folder.name})  # The folder's name is the commit.
-        if _file_stamps(self._folder) != self._files:
+            return self._args.model_copy(update={"revision": self._checkpoint.name})  # That is the commit.
+        if _file_stamps(self._checkpoint) != self._files:
             raise CheckpointError(f"{self._args.model!r} has changed since it was loaded. Load it again.")
-        return self._args.model_copy(update={"model": str(self._folder)})
+        return self._args.model_copy(update={"model": str(self._checkpoint), "revision": None})
 
     def _load_tokenizer(self) -> Any:
         factory = self.pinned_args().create_factory()
@@ -257,8 +264,10 @@ def _check_owner(path: Path) -> None:
         raise PermissionError("another user may have written it")
 
 
-def _file_stamps(folder: Path) -> dict[str, Any]:
-    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+def _file_stamps(checkpoint: Path) -> dict[str, Any]:
+    paths = [*checkpoint.glob("*"), *checkpoint.glob("additional_chat_templates/*")]
+    if checkpoint.is_file():
+        paths = gguf_files.parts_of(checkpoint)
     return {str(path): stamp(path) for path in paths if path.is_file()}
 
 
@@ -276,6 +285,14 @@ def _snapshot_key(args: LlmArgs, files: dict[str, Any]) -> str | None:
         "threads": args.num_threads or resources.usable_threads(),
     }
     return key_of(inputs)
+
+
+def _fetched_gguf(args: LlmArgs) -> Path | None:
+    """Returns the model's GGUF file, if all its parts are here."""
+    try:
+        return gguf_files.fetch(args.model, args.revision, download=False)[0]
+    except (CheckpointError, OptionError):  # Loading the model downloads it, or reports that.
+        return None
 
 
 def _fetched_folder(args: LlmArgs) -> Path | None:

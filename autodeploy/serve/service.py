@@ -186,7 +186,7 @@ class Service:
 
 def _default_model_name(model: str) -> str:
     path = Path(model)
-    if path.is_dir():
+    if path.exists():
         return path.absolute().name
     return model
 

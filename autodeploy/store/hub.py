@@ -4,6 +4,7 @@ import glob
 import json
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from autodeploy.errors import CheckpointError, OptionError, describe
 logger = logging.getLogger(__name__)
 
 _CONFIG = "config.json"
+_ATTRIBUTES = ".gitattributes"  # Every repository has it.
 _TEMPLATES = "*.jinja"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.codes", _TEMPLATES]
 _INDEX_SUFFIX = ".index.json"
@@ -92,7 +94,7 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
             raise OptionError(f"The revision {revision!r} applies to Hub names, and {name!r} is a folder.")
         return folder.absolute()
     if folder.exists():
-        raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
+        raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json, or a GGUF file.")
     patterns = list(_SMALL_FILES)
     if code:
         patterns.append("*.py")
@@ -130,13 +132,32 @@ def fetch_weights(name: str, folder: Path) -> None:
 
 def list_files(name: str, folder: Path) -> list[str]:
     """Returns the names of a checkpoint's files. Those that are only on the Hub are included if it can be asked."""
-    local_files = [path.name for path in folder.glob("*")]  # With no small files, there is no folder.
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]  # With no small files, there is no folder.
+    local_files = [str(path.relative_to(folder)) for path in paths]
     if _is_local(name):
         return local_files
     try:
         return HfApi().list_repo_files(name, revision=folder.name)
     except Exception:  # Which HTTP library's errors come through differs by release.
         return local_files
+
+
+def find_revision(name: str, revision: str | None) -> Path:
+    """Returns the folder for the files of a repository, without downloading them. `fetch` describes the arguments."""
+    if _is_local(name):
+        return fetch(name, revision, weights=False, code=False)
+    try:
+        return _download(name, revision, [_ATTRIBUTES], tqdm_class=_NoBar)
+    except CheckpointError:
+        with suppress(LocalEntryNotFoundError, HFValidationError):  # Another program caches only the model's file.
+            return Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+        raise
+
+
+def fetch_named(name: str, folder: Path, files: Sequence[Path]) -> None:
+    """Downloads these files of the repository `name`, whose paths are inside its `folder`."""
+    if files and not _is_local(name):
+        _download(name, folder.name, [glob.escape(str(file.relative_to(folder))) for file in files])
 
 
 def fetch_files(name: str, config: str, formats: Sequence[str]) -> Path:

@@ -95,6 +95,14 @@ class QuantFormat(BaseModel):
         return ()
 
 
+def has_finite_scales(weight: QuantizedWeight) -> bool:
+    """Returns whether all scales and mins are finite numbers, which the kernels trust."""
+    floats = [values for values in (weight.scales, weight.mins) if values is not None]
+    if weight.sub_scales is not None and weight.encoding.sub_scale_type != "int8":
+        floats.append(weight.sub_scales.view(getattr(torch, str(weight.encoding.sub_scale_type))).float())
+    return all(values.isfinite().all() for values in floats)
+
+
 def ceil_div(size: int, block: int) -> int:
     """Returns the number of blocks that cover `size` items."""
     return -(-size // block)
