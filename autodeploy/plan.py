@@ -193,7 +193,7 @@ class Plan:
 
     @property
     def table_bytes(self) -> int:
-        """The size of one position in the tables that are computed for the longest sequence, such as RoPE's."""
+        """The size of one position in the tables that are computed for the longest sequence."""
         tables = {node["table"] for node in self.runtime_nodes() if node.op == "embedding"}
         return 4 * sum(table.width for table in tables if table.token_axis is not None)
 
@@ -251,7 +251,7 @@ class Plan:
         """Returns `caches`, with a `LatentSpec` in place of each that can be one."""
         specs = list(self.caches)
         for node in self.runtime_nodes():
-            if node.op != "write_cache" or node["cos"] is not None:
+            if node.op != "write_cache" or node["cos"] is not None or node["value"] is None:
                 continue
             index = node["cache"]["index"]
             spec = specs[index]

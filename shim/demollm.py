@@ -118,7 +118,11 @@ class DemoGenerationExecutor:
             running = [sequence for sequence in batch if not sequence.finish_reason]
             if not running:
                 break
-            self._step(running, runner, output_processor)
+            # One that must be computed again runs alone, as its prompt did.
+            behind = [
+                each for each in running if each.num_tokens > min(each.num_computed_tokens + 1, each.max_valid_tokens)
+            ]
+            self._step(behind[:1] or running, runner, output_processor)
         for sequence in batch:
             runner.program.forget(sequence.state_slot)
 
@@ -145,6 +149,10 @@ class DemoGenerationExecutor:
 
     def _next_chunk(self, sequence: SequenceState) -> Chunk[SequenceState]:
         """Returns as many of the sequence's new tokens as a step holds, and counts them as computed."""
+        if sequence.num_tokens > sequence.max_valid_tokens:
+            sequence.update_rope()
+            sequence.logits_from = sequence.num_computed_tokens
+            sequence.num_computed_tokens = 0
         start = sequence.num_computed_tokens
         stop = min(sequence.num_tokens, sequence.chunk_limit(self._budget.tokens, self._budget.logit_rows))
         num_logits = max(0, stop - max(start, sequence.logits_from))

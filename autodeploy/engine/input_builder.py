@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
+from autodeploy.core.long_context_rope import with_last_positions
 from autodeploy.core.step_input import StepInput, future_token_ids
 from autodeploy.engine.request import Request
 from autodeploy.engine.sequence import Chunk, S
@@ -73,6 +74,8 @@ class InputBuilder:
             state_slot=sequence.state_slot,
             adapter_slot=self._lora_slots.get(request, 0),
         )
+        if chunk.start < sequence.rope_length:
+            step.set_positions(with_last_positions(range(chunk.start, chunk.stop), sequence.rope_length))
         if request.mm_inputs:
             request.mm_inputs.add_to_step(step)
         if request.is_bidirectional:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from autodeploy.backends.program import Program
 from autodeploy.config.engine_config import EngineConfig
+from autodeploy.core.long_context_rope import LongContextRope
 from autodeploy.core.report import Note, Report
 from autodeploy.core.step_costs import StepCosts
 from autodeploy.engine.multimodal.encoder import VisionEncoder
@@ -37,6 +38,7 @@ class LoadedModel:
     num_logits: int  # The width of the program's output, which may include padding.
     hidden_size: int | None  # The width of the states that embeddings are pooled from. None if there are none.
     position_axes: int
+    long_context_rope: LongContextRope | None = None
     is_two_way: bool  # Attention is bidirectional, so a step must hold a sequence whole.
     is_recurrent: bool  # Each sequence has a state, which takes in its tokens one after another.
     window: int | None = None  # Blocks further back than this many tokens are never read again.

@@ -56,6 +56,7 @@ class ModelRunner:
             self._model = DraftRunner(loaded_model)
         self._input_builder = InputBuilder(config.cache.block_size, loaded_model.position_axes, self.lora_slots.slots)
         self._pooling_runner = PoolingRunner(loaded_model, self._input_builder)
+        self._rope = loaded_model.long_context_rope
         self._may_hold = may_hold
         self._sampler = Sampler(self.program, may_hold)
         # While this is empty, no step looks through its chunks for texts to embed.
@@ -63,6 +64,8 @@ class ModelRunner:
 
     def add_sequence(self, sequence: SequenceState) -> None:
         """Registers a sequence before its first step."""
+        if self._rope:
+            sequence.follow_rope(self._rope)
         if sequence.request.pooling:
             self._pooling_sequences.add(sequence)
         self._sampler.add(sequence)

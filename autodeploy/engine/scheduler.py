@@ -113,6 +113,7 @@ class Scheduler(Generic[S]):
             self._queue(sequence, at_front)
 
     def _queue(self, sequence: S, at_front: bool) -> None:
+        sequence.update_rope()
         num_cached_tokens = len(self._cached_blocks(sequence)) * self.block_size
         self.waiting.add(sequence, sequence.num_tokens - num_cached_tokens, at_front)
 
@@ -141,7 +142,7 @@ class Scheduler(Generic[S]):
     def copy_block_hashes(self, source: S, sequence: S) -> None:
         """Gives a new sequence the hashes of its blocks from `source`, which starts with the same prompt."""
         num_blocks = len(sequence.token_ids) // self.block_size
-        if self.enable_block_reuse and num_blocks:
+        if self.enable_block_reuse and num_blocks and source.rope_length == sequence.rope_length:
             source.block_hash(num_blocks - 1, self.block_size)
             sequence.block_hashes = source.block_hashes[:num_blocks]
 
@@ -224,6 +225,8 @@ class Scheduler(Generic[S]):
         stop = len(sequence.token_ids) + sequence.num_pending_tokens
         if stop != start + 1 or stop % block_size < 2 or stop == sequence.max_length or sequence.draft_token_ids:
             return None
+        if stop > sequence.max_valid_tokens:
+            return None
         if self.window and (stop - self.window) // block_size > sequence.num_dropped_blocks:
             return None
         if self.enable_block_reuse and sequence.num_hashed_blocks < start // block_size:
@@ -239,6 +242,9 @@ class Scheduler(Generic[S]):
             return False
         num_tokens = sequence.num_tokens
         if num_tokens == sequence.max_length:  # Its last token is in flight.
+            return False
+        if num_tokens > sequence.max_valid_tokens:
+            self._preempt(sequence)
             return False
         if self.window:
             self._drop_blocks_before(sequence, sequence.num_computed_tokens - self.window + 1)
@@ -371,7 +377,7 @@ class Scheduler(Generic[S]):
             sequence.draft_token_ids = []
         else:
             if sequence.draft_token_ids:
-                self._trim_draft(sequence, min(limit, sequence.max_length - 1) - stop)
+                self._trim_draft(sequence, min(limit, sequence.max_length - 1, sequence.max_valid_tokens) - stop)
             stop += len(sequence.draft_token_ids)
             num_sampled = 1 + len(sequence.draft_token_ids)
             sequence.num_pending_tokens += 1

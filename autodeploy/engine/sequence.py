@@ -1,10 +1,12 @@
 """A sequence as the scheduler sees it, and the part of it that one step computes. Both are plain integers."""
 
 import hashlib
+import sys
 from array import array
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from autodeploy.core.long_context_rope import LongContextRope
 from autodeploy.core.step_input import StateRoute
 
 
@@ -37,10 +39,28 @@ class Sequence:
     # Every step copies the block table, which an array makes quick.
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     block_hashes: list[bytes] = field(default_factory=list)  # Of its full blocks, as far as they were needed.
+    rope_length: int = (
+        0  # Past the original length of a `LongContextRope`: the length whose frequencies it starts with.
+    )
+    max_valid_tokens: int = sys.maxsize  # With more tokens than this, its keys and values must be computed again.
 
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids) + self.num_pending_tokens
+
+    def follow_rope(self, rope: LongContextRope) -> None:
+        """Chooses the frequencies for its prompt. Call it before any block is hashed."""
+        if len(self.token_ids) > rope.original_length:
+            self.rope_length = len(self.token_ids) if rope.is_dynamic else rope.original_length + 1
+        elif not rope.is_dynamic:
+            self.max_valid_tokens = rope.original_length
+
+    def update_rope(self) -> None:
+        """Takes LongRoPE's long frequencies if it has outgrown the short ones. It must then start from position 0."""
+        if self.num_tokens > self.max_valid_tokens:
+            self.rope_length = self.max_valid_tokens + 1
+            self.max_valid_tokens = sys.maxsize
+            self.block_hashes = []
 
     def can_start(self, position: int) -> bool:
         """Whether the inputs of its tokens from this position on are ready. An image must be encoded first."""
@@ -108,7 +128,8 @@ class Sequence:
         return hashes[index]
 
     def _root_hash(self) -> bytes:
-        return hashlib.blake2b(self.salt, digest_size=16, person=b"salt").digest()
+        frequencies = self.rope_length.to_bytes(8)
+        return hashlib.blake2b(self.salt, digest_size=16, salt=frequencies, person=b"salt").digest()
 
 
 S = TypeVar("S", bound=Sequence)

@@ -24,6 +24,11 @@ def is_rows(node: Node) -> bool:
     return node.dtype == torch.float32 and node.token_axis is not None
 
 
+def is_in_row_layout(node: Node) -> bool:
+    """Whether it is the result of a canonical op, or of `to_rows`."""
+    return "." not in node.op and node.op not in ("from_rows", "filled")
+
+
 def is_fixed(value: Any) -> bool:
     """Whether it is a number, None, or a float32 constant."""
     return not isinstance(value, Node) or (value.is_constant and value.dtype == torch.float32)

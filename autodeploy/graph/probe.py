@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from autodeploy.core.long_context_rope import LongContextRope, with_last_positions
 from autodeploy.core.step_input import StateRoute, StepInput
 from autodeploy.errors import CheckpointError, DeploymentError, describe
 from autodeploy.graph.lazy_weights import Weight, with_streamed_weights
@@ -36,6 +38,17 @@ class Probe:
     steps: list[Chunks]
     position_axes: int
     is_bidirectional: bool = False
+    rope: LongContextRope | None = None
+
+    @property
+    def rope_length(self) -> int:
+        """If RoPE depends on the length: a long one, whose frequencies the first sequence takes. Otherwise 0."""
+        return 2 * self.rope.original_length if self.rope else 0
+
+    @property
+    def step_axes(self) -> int:
+        """The number of axes of a position in a program's step."""
+        return 2 if self.rope_length else self.position_axes
 
     @property
     def scored(self) -> list[tuple[int, int]]:
@@ -133,6 +146,9 @@ def run_reference(
             for sequences in (probe.token_ids[:1], probe.token_ids[1:]):  # The short sequences have one length.
                 batch = torch.tensor(sequences)
                 positions = position_ids(len(batch), batch.shape[1], probe.position_axes)
+                if probe.rope_length and not logits:  # One more token, far out, sets the frequencies of all.
+                    batch = functional.pad(batch, (0, 1))
+                    positions = functional.pad(positions, (0, 1), value=probe.rope_length - 1)
                 logits.extend(forward(model, batch, positions))
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise DeploymentError(f"its own code fails on a plain batch ({describe(error)})") from error
@@ -187,10 +203,12 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0, rolls_back:
                 start,
                 block_tables[sequence],
                 num_logits=min(len(span), _SCORED_PER_CHUNK),
-                axes=probe.position_axes,
+                axes=probe.step_axes,
                 state_slot=sequence,
                 adapter_slot=adapter_slot,
             )
+            if probe.rope_length and sequence == 0:
+                step.set_positions(with_last_positions(range(start, span.stop), probe.rope_length))
             if probe.is_bidirectional:
                 step.make_bidirectional()
         steps.append(step)

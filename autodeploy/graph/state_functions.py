@@ -51,16 +51,35 @@ def with_pytorch_state_functions(model: nn.Module) -> Iterator[None]:
     transformers binds the GPU kernels of fla, causal_conv1d or mamba_ssm when it is imported, and some of its releases
     then call them on any device.
     """
-    files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__} & sys.modules.keys()
-    with _swap_lock:  # What another thread has swapped would not be found.
-        members = {(file, name): x for file in files for name, x in vars(sys.modules[file]).items()}
     replacements = {}
-    for key, member in members.items():
+    for key, member in _globals_of(model).items():
         function = _pytorch_version(member)
         if function:
             replacements[key] = function
-    with swapped(replacements):
+    with swapped(replacements | stable_selections(model)):
         yield
+
+
+def _globals_of(model: nn.Module) -> dict[tuple[str, str], Any]:
+    files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__} & sys.modules.keys()
+    with _swap_lock:  # What another thread has swapped would not be found.
+        return {(file, name): x for file in files for name, x in vars(sys.modules[file]).items()}
+
+
+def stable_selections(model: nn.Module) -> dict[tuple[str, str], Function]:
+    """Returns what to swap for the model's indexer to give a tie to the earlier key, as the op `select_keys` does.
+
+    By default `topk` settles it by the length of the row, so a token would select other keys once more tokens follow.
+    """
+    selections: dict[tuple[str, str], Function] = {}
+    for (file, name), member in _globals_of(model).items():
+        if name == "select_topk_indices" and "deterministic" in inspect.signature(member).parameters:
+            selections[file, name] = partial(_select_stably, member)
+    return selections
+
+
+def _select_stably(select: Function, scores: Any, budget: int, deterministic: bool = True) -> Any:
+    return select(scores, budget, deterministic=True)
 
 
 def _pytorch_version(member: object) -> Function | None:

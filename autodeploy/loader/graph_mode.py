@@ -40,6 +40,7 @@ from autodeploy.loader.verification.checks import ModelVerifier
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.loader.vision import VisionLoader, encoder_dtype
 from autodeploy.ops.lora import LoraTarget
+from autodeploy.ops.sinusoids import long_context_rope
 from autodeploy.plan import Plan
 from autodeploy.quantization.quantized_weight import BITS, QuantizedWeight, as_weight
 from autodeploy.store.exported_model import ExportedModel
@@ -288,6 +289,7 @@ class GraphLoader:
     ) -> LoadedModel:
         """Resolves the options, and puts the results of the stages together."""
         plan = sharded.plans[0]
+        rope = long_context_rope(plan)
         no_reuse_reason = _why_no_prefix_reuse(self._platform.cache, plan, memory.limits)
         config = resolve_config(self._args, self._platform, loaded.max_seq_len, memory.budget, not no_reuse_reason)
         config = replace(config, num_state_slots=memory.limits.num_state_slots)
@@ -306,7 +308,8 @@ class GraphLoader:
             vocab_size=vocab_size,
             num_logits=plan.output.width,
             hidden_size=_hidden_size(plan, only_embeds=bool(weights.factory.pooling)),
-            position_axes=weights.exported.position_axes,
+            position_axes=2 if rope else weights.exported.position_axes,
+            long_context_rope=rope,
             is_two_way=plan.is_two_way,
             is_recurrent=bool(plan.states),
             window=plan.window,

@@ -13,6 +13,7 @@ from autodeploy.graph.passes import weight_targets
 from autodeploy.graph.printer import list_one_layer
 from autodeploy.graph.probe import Probe, make_bidirectional_probe, make_probe
 from autodeploy.loader import sizing
+from autodeploy.ops.sinusoids import long_context_rope
 from autodeploy.plan import Plan
 from autodeploy.store.exported_model import ExportedGraph, ExportedModel
 from autodeploy.worker.tp_group import TensorParallelGroup
@@ -42,7 +43,7 @@ def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, re
     if embedding and info.vision and info.vision.deepstack_layers:
         forward, embedding = with_deepstack(forward, embedding, info.vision.deepstack_layers)
     with report.stage("capture"), export_lock, tp_group.watching(module):
-        plan = capture(module, forward, embedding, info.position_axes)
+        plan = capture(module, forward, embedding, info.position_axes, info.is_two_way or bool(info.vision))
     plan.is_two_way = info.is_two_way
     layer_before = list_one_layer(plan)
     with report.stage("passes"):
@@ -117,4 +118,12 @@ def _make_probe(plan: Plan, info: ExportInfo) -> Probe:
     if plan.is_two_way:
         return make_bidirectional_probe(vocab_size, max_seq_len)
     windows = [node["window"] for node in plan.runtime_nodes() if node.op == "attention"]
-    return make_probe(vocab_size, max_seq_len, info.position_axes, windows)
+    windows += [node.width for node in plan.runtime_nodes() if node.op == "indexer"]
+    for node in plan.runtime_nodes():
+        if node.op == "compressed_attention":
+            windows += [node["recent"], node["group"]]
+    rope = long_context_rope(plan)
+    if rope is None:
+        return make_probe(vocab_size, max_seq_len, info.position_axes, windows)
+    probe = make_probe(vocab_size, min(max_seq_len, rope.original_length - 1), info.position_axes, windows)
+    return replace(probe, rope=rope)

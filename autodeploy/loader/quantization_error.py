@@ -30,7 +30,7 @@ def measure(graph: ExportedGraph, program: Program, limits: Limits) -> dict[str,
         DeploymentError: The program's logits are not numbers. No other check runs the kernels that round their inputs.
     """
     if graph.sample:
-        steps = _steps(graph.sample["token_ids"].tolist(), limits, graph.probe.position_axes)
+        steps = _steps(graph.sample["token_ids"].tolist(), limits, graph.probe.step_axes)
         expected = graph.sample["top_logprobs"]
         ids = graph.sample["top_ids"].long()
     else:

@@ -24,6 +24,7 @@ from autodeploy.backends.cpu.snapshot import ProgramSnapshot, SnapshotProgram
 from autodeploy.backends.program import Program
 from autodeploy.config.engine_config import EngineConfig
 from autodeploy.config.llm_args import LlmArgs
+from autodeploy.core.long_context_rope import LongContextRope
 from autodeploy.core.report import Note, Report
 from autodeploy.core.step_costs import StepCosts
 from autodeploy.core.step_input import StepInput
@@ -76,6 +77,7 @@ class SnapshotRecord:
     num_logits: int
     hidden_size: int | None
     position_axes: int
+    long_context_rope: LongContextRope | None
     is_recurrent: bool
     window: int | None
     text_only_reason: str
@@ -201,6 +203,7 @@ class SnapshotEntry:
             num_logits=record.num_logits,
             hidden_size=record.hidden_size,
             position_axes=record.position_axes,
+            long_context_rope=record.long_context_rope,
             is_two_way=False,
             is_recurrent=record.is_recurrent,
             window=record.window,

@@ -111,6 +111,7 @@ def _store(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, token
         num_logits=loaded_model.num_logits,
         hidden_size=loaded_model.hidden_size,
         position_axes=loaded_model.position_axes,
+        long_context_rope=loaded_model.long_context_rope,
         is_recurrent=loaded_model.is_recurrent,
         window=loaded_model.window,
         text_only_reason=str(loaded_model.multimodal.unsupported_reason),

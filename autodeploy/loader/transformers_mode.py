@@ -1,6 +1,7 @@
 """Transformers mode: loads the unmodified module, and finds a way to call it that passes verification."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,9 @@ from autodeploy.errors import CheckpointError, DeploymentError, OptionError, des
 from autodeploy.factories import ExportInfo
 from autodeploy.factories.model_source import ModelSource
 from autodeploy.factories.weight_source import WeightSource
-from autodeploy.graph.export.rope_patch import with_fixed_rope
+from autodeploy.graph.export.rope_patch import find_rotaries
 from autodeploy.graph.probe import make_bidirectional_probe, make_probe, position_ids
+from autodeploy.graph.state_functions import stable_selections, swapped
 from autodeploy.loader import sizing
 from autodeploy.loader.image_example import ImageExample, warn_text_only
 from autodeploy.loader.resolve import report_config, resolve_config
@@ -78,7 +80,7 @@ def load_module(
         with report.stage("load"):
             module = factory.load_model(dtype, platform.device)
         (info,) = factory.get_export_infos(module)
-        seq_len = sizing.wanted_seq_len(args, info.max_positions)
+        seq_len = _wanted_seq_len(args, module, info)
         with report.stage("verify"):
             program, vocab_size = _verify_text(args.model, module, info, platform, seq_len, only_embeds, report)
         sizes = _plan_memory(args, platform, program, seq_len)
@@ -111,6 +113,19 @@ def _module_dtype(platform: Platform) -> torch.dtype:
     return platform.weight_dtype or torch.float32
 
 
+def _wanted_seq_len(args: LlmArgs, module: nn.Module, info: ExportInfo) -> int:
+    """Returns `max_seq_len`. Dynamic RoPE ends at its original length, since a call cannot say how long a prompt is."""
+    seq_len = sizing.wanted_seq_len(args, info.max_positions)
+    dynamic = [rotary.rope.original_length for rotary in find_rotaries(module) if rotary.rope.is_dynamic]
+    limit = min([seq_len, *dynamic])
+    if args.max_seq_len and args.max_seq_len > limit:
+        raise OptionError(
+            f"max_seq_len={seq_len} exceeds the {limit} positions up to which transformers mode runs dynamic RoPE."
+            " Lower it, or use graph mode."
+        )
+    return limit
+
+
 def _unsupported_options(args: LlmArgs, platform: Platform) -> list[str]:
     explicit_cache_options = args.kv_cache_config.model_dump(exclude_unset=True)
     is_set = {
@@ -130,11 +145,10 @@ def _verify_text(
     model: str, module: nn.Module, info: ExportInfo, platform: Platform, seq_len: int, only_embeds: bool, report: Report
 ) -> tuple[ModuleProgram, int]:
     """Returns a program that agrees with the module's whole passes, and the number of ids that a prompt may hold."""
-    with with_fixed_rope(module) as restarts:  # Only to learn the lengths at which its angles change.
-        pass
+    restarts = [rotary.rope.original_length for rotary in find_rotaries(module)]
     config = getattr(module, "config", None)
     window = getattr(config, "sliding_window", None)
-    run = info.run_piece or _run_without_cache(info)
+    run = _with_stable_selections(module, info.run_piece or _run_without_cache(info))
     try:
         program = ModuleProgram(module, run, platform.device, _module_dtype(platform), restarts)
         vocab_size = getattr(info.embedding, "num_embeddings", program.width)
@@ -217,6 +231,17 @@ def _head_input_size(module: nn.Module) -> int | None:
     if get_head is None:
         return None
     return getattr(get_head(), "in_features", None)
+
+
+def _with_stable_selections(module: nn.Module, run: RunModuleCall) -> RunModuleCall:
+    """Returns the call with ties between keys settled as in graph mode, so that a cache holds."""
+    selections = stable_selections(module)
+
+    def run_stably(module: nn.Module, call: ModuleCall) -> tuple[Tensor, Any]:
+        with swapped(selections):
+            return run(module, call)
+
+    return run_stably
 
 
 def _run_without_cache(info: ExportInfo) -> RunModuleCall:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autodeploy.ops import attention, dense, layout, moe, recurrent
+from autodeploy.ops import attention, compressed_attention, dense, indexer, layout, moe, recurrent, sinusoids
 from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.plan import Node
 
@@ -33,9 +33,12 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
         dense.clamp,
         dense.add,
         dense.mul,
+        sinusoids.sinusoids,
         attention.rope,
         attention.write_cache,
         attention.paged_attention,
+        compressed_attention.paged_compressed_attention,
+        indexer.select_keys,
         moe.route,
         moe.expert_linear,
         moe.mix,

@@ -47,7 +47,7 @@ def _parts(cache: PagedCache) -> list[tuple[Tensor, Tensor | None]]:
     return [(cache.keys[..., shared:], cache.key_scales), (values, cache.value_scales)]
 
 
-def _read_cache(cache: PagedCache, block_ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+def read_cache(cache: PagedCache, block_ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """The keys and values at these places, as float32 [position, head, dim]."""
     parts = []
     for stored, scales in _parts(cache):
@@ -64,7 +64,7 @@ def _read_cache(cache: PagedCache, block_ids: Tensor, offsets: Tensor) -> tuple[
 def write_cache(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     cache: PagedCache,
     batch: Batch,
     cos: Tensor | None = None,
@@ -73,7 +73,7 @@ def write_cache(
 ) -> Tensor:
     """Stores the step's keys and values in the KV cache, and returns the queries.
 
-    With `cos` and `sin`, it first applies `rope` to the queries and the keys.
+    With `cos` and `sin`, it first applies `rope` to the queries and the keys. An indexer's cache has no values.
     """
     _, heads, block_size, head_dim = cache.keys.shape
     if cos is not None and sin is not None:
@@ -82,8 +82,10 @@ def write_cache(
     block_ids = batch.slots // block_size
     offsets = batch.slots % block_size
     key = key.unflatten(1, (heads, -1))
-    value = value.unflatten(1, (heads, -1))
-    for x, (stored, scales) in zip((key[..., _shared_dim(cache) :], value), _parts(cache), strict=True):
+    written = [key[..., _shared_dim(cache) :]]
+    if value is not None:
+        written.append(value.unflatten(1, (heads, -1)))
+    for x, (stored, scales) in zip(written, _parts(cache), strict=False):
         if scales is not None:  # A head's largest value gets the code 127 or -127.
             largest = x.float().abs().amax(-1, keepdim=True)
             scales[block_ids, :, offsets] = largest[..., 0] / 127
@@ -111,6 +113,8 @@ def paged_attention(
     sinks: Tensor | None = None,
     chunked: bool = False,
     slopes: Tensor | None = None,
+    biases: Tensor | None = None,
+    selected: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of each token over its sequence's keys and values in the KV cache.
 
@@ -121,9 +125,13 @@ def paged_attention(
         scale: Multiplies the scores.
         window: The sliding window: a token sees at most so many tokens, itself included.
         softcap: Bounds each score, as softcap * tanh(score / softcap).
-        sinks: For each head, one more score, which has no value.
+        sinks: For each head, one more score, which has no value. It may have a row for each token.
         chunked: Windows start at multiples of their size.
         slopes: For each head, a factor of the distance that is taken off each score (ALiBi).
+        biases: [tokens, heads * distances]. Each is added to the score of the key that lies so far back. Keys that are
+            further back get none.
+        selected: For each token, the only positions that it attends to, as `select_keys` gives them. Of the other
+            options, it goes with `sinks` alone.
 
     Returns:
         [tokens, heads * value_dim], in the type of `query`.
@@ -141,26 +149,40 @@ def paged_attention(
         first_key = max(0, length - len(all_queries) - (window or length) + 1)
         key_positions = torch.arange(first_key, length, device=query.device)
         block_ids = batch.block_table[first_block + key_positions // block_size]
-        keys, values = _read_cache(cache, block_ids, key_positions % block_size)
+        keys, values = read_cache(cache, block_ids, key_positions % block_size)
         query_positions = key_positions[-len(all_queries) :]
         last_visible = batch.horizons[tokens] if len(batch.horizons) else query_positions
-        chunks = [x.split(_QUERIES_AT_ONCE) for x in (all_queries, query_positions, last_visible)]
-        for queries, positions, last in zip(*chunks, strict=True):
+        all_rows = torch.arange(tokens.start, tokens.stop, device=query.device)
+        chunks = [x.split(_QUERIES_AT_ONCE) for x in (all_queries, query_positions, last_visible, all_rows)]
+        for queries, positions, last, rows in zip(*chunks, strict=True):
             scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             if slopes is not None:
                 scores = scores - slopes.view(heads, -1, 1, 1) * (positions[:, None] - key_positions)
+            if biases is not None:
+                by_head = biases[rows].float().view(len(rows), *scores.shape[:2], -1).movedim(0, 2)
+                scores = scores + bias_by_distance(by_head, positions[:, None] - key_positions)
             first = first_visible(positions, window, chunked)
             masked = (key_positions > last[:, None]) | (key_positions < first[:, None])
-            weights = _softmax(scores.masked_fill(masked, -torch.inf), sinks)
+            if selected is not None:
+                is_left_out = masked.new_ones(len(rows), length + 1).scatter(1, selected[rows].long() + 1, False)
+                masked = masked | is_left_out[:, 1 + first_key :]
+            own_sinks = None if sinks is None else sinks.expand(len(query), -1)[rows]
+            weights = softmax_with_sinks(scores.masked_fill(masked, -torch.inf), own_sinks)
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
     return torch.cat(outputs).to(query.dtype)
 
 
-def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """The attention weights for scores of [KV head, group, query, key]. The sinks take their share of the total."""
+def bias_by_distance(biases: Tensor, distances: Tensor) -> Tensor:
+    """Turns biases of [..., query, distance] into [..., query, key], for the distances of [query, key]."""
+    index = distances.clamp(0, biases.shape[-1] - 1)
+    return biases.gather(-1, index.expand(*biases.shape[:-1], -1)).where(index == distances, 0)
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """The attention weights for scores of [KV head, group, query, key]. Sinks of [query, head] take their share."""
     if sinks is None:
         return scores.softmax(-1)
-    sink_scores = sinks.float().view(len(scores), -1, 1, 1).expand(*scores.shape[:3], 1)
+    sink_scores = sinks.float().T.reshape(*scores.shape[:3], 1)
     return torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]

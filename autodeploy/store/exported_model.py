@@ -13,6 +13,7 @@ from torch import Tensor
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
 from autodeploy.graph.probe import Probe
+from autodeploy.ops.sinusoids import long_context_rope
 from autodeploy.plan import INPUTS, Plan
 from autodeploy.store.folder import MODEL_FILE, Folder
 from autodeploy.store.schemas import GraphRecord, ModelRecord, PlanRecord, ProbeRecord
@@ -25,8 +26,9 @@ _LOGITS_GROUP = "expected"
 _SAMPLE_GROUP = "sample"
 _SCALES_GROUP = "input_scales"
 
-_OWN_OPS = {*ops.OPS, *INPUTS, "weight", "tensor", "all_positions", "attention"}
+_OWN_OPS = {*ops.OPS, *INPUTS, "weight", "tensor", "all_positions", "attention", "compressed_attention", "indexer"}
 _OWN_OPS -= {"cache", "adapters", "select_rows", "write_cache", "paged_attention"}  # Each start adds these.
+_OWN_OPS -= {"paged_compressed_attention", "select_keys"}
 
 
 @dataclass
@@ -176,7 +178,8 @@ def _graph_from_record(record: GraphRecord, tensors: dict[str, Tensor], position
         sample=groups[_SAMPLE_GROUP],
         input_scales=groups[_SCALES_GROUP],
     )
-    graph.new_plan()  # It raises if a node is malformed, or refers to one that does not exist.
+    plan = graph.new_plan()  # It raises if a node is malformed, or refers to one that does not exist.
+    graph.probe.rope = long_context_rope(plan)
     return graph
 
 

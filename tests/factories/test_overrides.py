@@ -66,5 +66,5 @@ def test_the_factory_names_of_autodeploy_work(checkpoint, tmp_path):
 
 
 def test_a_length_past_dynamic_rope_gets_no_advice_that_changes_the_model(tmp_path):
-    with pytest.raises(OptionError, match=r"400 positions that this model can run\. Lower it, or leave it unset\.$"):
-        LLM(tiny.save(tmp_path, "dynamic-rope"), max_seq_len=401)
+    with pytest.raises(OptionError, match=r"800 positions that this model can run\. Lower it, or leave it unset\.$"):
+        LLM(tiny.save(tmp_path, "dynamic-rope"), max_seq_len=801)

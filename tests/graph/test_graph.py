@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from autodeploy import LLM, DeploymentError, LlmArgs, ModelFactory, ModelFactoryRegistry, OptionError
+from autodeploy import LLM, DeploymentError, LlmArgs, ModelFactory, ModelFactoryRegistry
 from autodeploy.backends.cpu import select
 from autodeploy.backends.program import Limits
 from autodeploy.backends.pytorch import PyTorchProgram
@@ -91,11 +91,6 @@ def test_verification_reaches_past_a_window(tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "PASSES", [*passes.PASSES, drop_window])
     with pytest.raises(DeploymentError, match="verification failed: logprobs differ"):
         LLM(tiny.save(tmp_path, "mistral", sliding_window=256, num_hidden_layers=1), mode="graph")
-
-
-def test_long_rope_is_held_to_the_length_at_which_its_angles_change(tmp_path):
-    with pytest.raises(OptionError, match="max_seq_len=129 exceeds the 128"):
-        LLM(tiny.save(tmp_path, "phi3-longrope"), max_seq_len=129)
 
 
 def test_a_plan_is_plain_data_and_a_llama_layer_is_eight_ops(checkpoint, reference):

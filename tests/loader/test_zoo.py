@@ -5,6 +5,7 @@ from transformers import CONFIG_MAPPING
 
 from tests.scripts import zoo
 from tests.support import zoo_models
+from tests.support.stable_ties import stable_ties
 
 EXPECTED = {
     "mixtral": "graph",  # Experts.
@@ -17,13 +18,14 @@ EXPECTED = {
     "gemma4_text": "graph",  # Shared keys and values.
     "mpt": "graph",  # ALiBi, and no attention interface.
     "gpt_neo": "graph",  # A window that only a table shows.
+    "zaya": "graph",  # Convolutions and a delay that are written out with padding.
     "blt": "transformers, no cache",  # A branch on data, and a cache that crashes.
     "cpmant": "transformers, no cache",  # Later tokens change the logits of earlier ones.
 }
 OWN_CODE = {
     "mamba": "transformers",  # Its cache goes on only a token at a time.
     "recurrent_gemma": "transformers",  # State on the module, and a cache that it does not return.
-    "hy_v4": "transformers, no cache",  # Sparse attention whose top-k meets ties.
+    "hy_v4": "transformers",  # Sparse attention whose top-k meets ties.
 }
 MARKS = {(name, "auto"): zoo_models.needs_state_functions for name in ("mamba2", "mamba", "qwen3_next", "lfm2")}
 
@@ -39,7 +41,9 @@ MARKS = {(name, "auto"): zoo_models.needs_state_functions for name in ("mamba2",
 def test_a_type_matches_the_reference(model_type, mode, how, tmp_path):
     if model_type not in CONFIG_MAPPING:
         pytest.skip("this transformers lacks the type")
-    result = zoo.check(model_type, tmp_path, zoo_models.build(model_type, tmp_path), mode=mode)
+    with stable_ties(model_type):
+        cases = zoo_models.build(model_type, tmp_path)
+    result = zoo.check(model_type, tmp_path, cases, mode=mode)
     assert (result.fault, result.how) == (None, how), result
 
 

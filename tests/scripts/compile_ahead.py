@@ -36,6 +36,7 @@ MODELS = {
 CASES = [
     *((torch.bfloat16, ROW_OPS[name]) for name in ROW_OPS if not name.endswith("at 100")),
     (torch.bfloat16, MATMULS["gated"]),
+    (torch.bfloat16, lambda case: case.attention(128, 1, 576, 512, latent=True, selected=case.indexer(64, 128, 2048))),
     (torch.bfloat16, lambda case: experts_op(case, 8, 4, 256, 512, gated=True, activation="silu")),
     (torch.bfloat16, RECURRENCES["convolution"]),
     (torch.bfloat16, REAL_SIZES["delta rule"]),
@@ -62,6 +63,9 @@ if sys.argv[1] == "all":
         lambda case: experts_op(case, 8, 4, 256, 512, own_inputs=True, bias=True),
         lambda case: route_op(case, 256, 8, "sigmoid", True, groups=8, kept_groups=4, group_best=2),
         lambda case: case.attention(40, 8, 128, 128, window=8192, chunked=True, slopes=case.constant(40)),
+        lambda case: case.attention(64, 8, 128, 128, biases=case.input(64 * 512), sinks=case.input(64)),
+        lambda case: case.attention(24, 2, 256, 256, selected=case.indexer(4, 128, 512, group=4, weighted=False)),
+        lambda case: case.attention(64, 2, 512, 512, sinks=True, recent=128, group=128),
         lambda case: case.attention(8, 2, 512, 512, rotary_dim=128),
     ]
     CASES = [(dtype, build) for dtype in (torch.bfloat16, torch.float32) for build in BUILDS] + CASES

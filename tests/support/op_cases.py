@@ -9,6 +9,7 @@ from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StateRoute, StepInput
 from autodeploy.graph.nodes import columns
 from autodeploy.ops.constants import Constants
+from autodeploy.ops.indexer import selection_width
 from autodeploy.plan import TOKENS, CacheSpec, Node, Plan, rows
 
 NUM_IDS = 97
@@ -66,8 +67,24 @@ class Case:
                 "interleaved": interleaved,
             }
         query = rows("write_cache", heads * key_dim, **operands, **state)
-        options |= {"scale": key_dim**-0.5, "sinks": self.constant(heads) if sinks else None}
-        return rows("paged_attention", heads * value_dim, query=query, **state, **options)
+        options |= {"scale": key_dim**-0.5, "sinks": self.constant(heads) if sinks is True else sinks or None}
+        op = "paged_compressed_attention" if "recent" in options else "paged_attention"
+        return rows(op, heads * value_dim, query=query, **state, **options)
+
+    def indexer(self, heads, dim, count, group=1, weighted=True):
+        """A `select_keys` with many ties. Its inputs are 0, 1 and -1, on which any type selects alike."""
+
+        def signs(width):
+            table = torch.randint(-1, 2, (NUM_IDS, width + 5), generator=self.generator).to(self.weight_dtype)
+            self.tensors[name := str(len(self.tensors))] = table
+            lookup = rows("embedding", width + 5, table=Node("tensor", table.shape, name=name), ids=self.ids)
+            return columns(lookup, 3, 3 + width)
+
+        state = {"cache": Node("cache", (), index=len(self.caches)), "batch": BATCH}
+        self.caches.append(CacheSpec(1, dim, 0))
+        query = rows("write_cache", heads * dim, query=signs(heads * dim), key=signs(dim), value=None, **state)
+        operands = {"query": query, "weights": signs(heads) if weighted else None, "count": count, "group": group}
+        return rows("select_keys", selection_width(count, group), **operands, **state)
 
     def program(self, make, output, cache_dtype=torch.float32, block_size=32, threads=2, max_tokens=320):
         """Calls `make(plan, constants, limits)` for the plan that ends in `output`."""
@@ -175,6 +192,18 @@ def _rope(case, dim, interleaved):
     )
 
 
+def _sinusoids(case, width, factor=None, **options):
+    columns = torch.arange(width)
+    operands = {"axes": columns * 0, "is_sine": columns % 2, "frequencies": 0.8**columns, "scales": 1 + columns / 99}
+    if "original_length" in options:
+        operands |= {"long_frequencies": 0.7**columns / 4, "long_scales": 2 - columns / 99}
+    if factor:
+        operands["exponents"] = -columns / width
+    operands = {name: case.given(x) for name, x in operands.items()}
+    positions = Node("positions", (TOKENS, 1), torch.int64)
+    return rows("sinusoids", width, positions=positions, **operands, factor=factor, **options)
+
+
 def route_op(case, experts, count, scoring, normalised, **options):
     """A "route" node that chooses `count` experts from random logits."""
     return rows(
@@ -270,6 +299,9 @@ ROW_OPS = {
         kept_groups=2,
         group_best=2,
     ),
+    "sinusoids": lambda case: _sinusoids(case, 131, shift=1_000_000),
+    "sinusoids of LongRoPE": lambda case: _sinusoids(case, 20, original_length=3),
+    "sinusoids of dynamic RoPE": lambda case: _sinusoids(case, 20, original_length=3, factor=2.0),
     "rope": lambda case: _rope(case, 40, False),
     "partial rope": lambda case: _rope(case, 10, False),
     "interleaved rope": lambda case: _rope(case, 22, True),
@@ -291,6 +323,19 @@ ATTENTIONS = {
     "chunks": lambda case: case.attention(4, 2, 16, 16, window=50, chunked=True),
     "alibi": lambda case: case.attention(6, 2, 16, 16, slopes=case.given(0.5 ** torch.arange(6.0))),
     "latent": lambda case: case.attention(20, 1, 144, 128),
+    "biases": lambda case: case.attention(4, 2, 16, 16, biases=case.input(4 * 21), sinks=case.input(4)),
+}
+INDEXERS = {
+    "indexer": lambda case: case.indexer(14, 24, 37),
+    "indexer of groups": lambda case: case.indexer(2, 16, 5, group=3, weighted=False),
+}
+SPARSE_ATTENTIONS = {
+    "selected": lambda case: case.attention(6, 2, 24, 40, sinks=True, selected=case.indexer(2, 16, 5, group=3)),
+    "selected latent": lambda case: case.attention(70, 1, 80, 64, latent=True, selected=case.indexer(3, 8, 37)),
+    "compressed": lambda case: case.attention(3, 2, 20, 20, sinks=True, recent=9, group=5),
+    "compressed and selected": lambda case: case.attention(
+        4, 2, 16, 16, recent=35, group=2, selected=case.indexer(3, 8, 7, group=2)
+    ),
 }
 RECURRENCES = {
     "convolution": lambda case: _conv(case, 300, 4, bias=case.constant(300), activation="silu"),

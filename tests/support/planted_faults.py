@@ -85,17 +85,13 @@ def rope_base(planting, factor):
     """Multiplies RoPE's base by `factor`, in a model that rotates whole heads and does not interleave them."""
     program = planting.program
     nodes = planting.nodes("write_cache")
-    tables = {name: nodes[0][name]["table"] for name in ("cos", "sin")}
-    cos, sin = (program.constants[table] for table in tables.values())
-    half = cos.shape[1] // 2
-    slowing = factor ** -(torch.arange(half, device=cos.device).repeat(2) / half)
-    angles = torch.arange(len(cos), device=cos.device)[:, None] * torch.atan2(sin[1], cos[1]) * slowing
-    wrong = {"cos": angles.cos(), "sin": angles.sin()}
+    frequencies = nodes[0]["cos"]["frequencies"]  # The sines share this node.
+    half = frequencies.width // 2
+    wrong = program.constants[frequencies] * factor ** -(torch.arange(half, device=program.device).repeat(2) / half)
     if planting.in_plan:
-        for name, table in tables.items():
-            planting.constant(table, lambda _, name=name: wrong[name])
+        planting.constant(frequencies, lambda _: wrong)
     else:
-        planting.launch(nodes, lambda run, args: run(args | {k: x[args["batch"].positions] for k, x in wrong.items()}))
+        planting.launch(planting.nodes("sinusoids"), lambda run, args: run(args | {"frequencies": wrong}))
 
 
 def dropped_norm(planting):

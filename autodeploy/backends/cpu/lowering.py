@@ -17,7 +17,7 @@ from autodeploy.ops.state import PagedCache
 from autodeploy.plan import INPUTS, Node, Plan
 from autodeploy.utils.dtypes import dtype_name
 
-_CACHE_OPS = ("write_cache", "paged_attention")
+_CACHE_OPS = ("write_cache", "paged_attention", "paged_compressed_attention", "select_keys")
 
 
 def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
@@ -26,6 +26,8 @@ def has_kernel(node: Node, plan: Plan, library: Library) -> bool:
         return False
     if node.op == "embedding":  # Ids that the model computes travel as float32.
         return node["ids"].op in INPUTS or node["table"].shape[0] <= 2**24
+    if node.op == "sinusoids":
+        return True
     if node.op in _CACHE_OPS:
         spec = plan.caches[node["cache"]["index"]]
         if max(spec.key_dim, spec.value_dim) > library.c.MAX_HEAD_DIM:
@@ -196,6 +198,19 @@ class Lowering:
             operands["computed"] = ids
         return {"kernel": self._library.c.EMBEDDING, "embedding": operands}
 
+    def sinusoids(self, node: Node) -> Fields:
+        floats = ("frequencies", "scales", "long_frequencies", "long_scales", "exponents")
+        operands = {
+            **{name: self._weights.vector(node[name]) for name in floats},
+            **{name: self._weights.vector(node[name], torch.int32) for name in ("axes", "is_sine")},
+            "positions": self._rows(node["positions"])["data"],
+            "num_axes": node["positions"].width,
+            "shift": node["shift"] or 0,
+            "original_length": node["original_length"] or 0,
+            "factor": node["factor"] or 0,
+        }
+        return {"kernel": self._library.c.SINUSOIDS, "sinusoids": operands}
+
     def rope(self, node: Node) -> Fields:
         operands = {"query": self._rows(node["x"]), "rotation": self._rotation(node), "head_dim": node["head_dim"]}
         return {"kernel": self._library.c.ROPE, "rope": operands}
@@ -215,20 +230,40 @@ class Lowering:
     def attention(self, node: Node) -> Fields:
         cache = self._cache(node["cache"])
         c = self._library.c
+        heads = node["query"].width // cache["key_dim"]
         widens_int8 = cache["type"] == c.INT8 and self._weights.use_int16 and cache["key_dim"] % 2 == 0
         operands = {
             "query": self._rows(node["query"]),
             "cache": cache,
             "in_int16": cache["type"] == c.INT16 or widens_int8,
-            "sinks": self._weights.vector(node["sinks"]),
+            "sinks": self._rows(node["sinks"]),
+            "biases": self._rows(node["biases"]),
+            "num_biases": node["biases"].width // heads if node["biases"] else 0,
+            "selected": self._rows(node["selected"]),
+            "num_selected": node["selected"].width if node["selected"] else 0,
+            "recent": min(node["recent"] or 0, 2**30),
+            "group": node["group"] or 1,
             "slopes": self._weights.vector(node["slopes"]),
             "scale": node["scale"],
             "softcap": node["softcap"] or 0,
-            "heads": node["query"].width // cache["key_dim"],
+            "heads": heads,
             "window": min(node["window"] or 0, 2**30),
             "chunked": bool(node["chunked"]),
         }
-        return {"kernel": self._library.c.ATTENTION, "attention": operands}
+        is_sparse = node["selected"] or node["recent"]
+        return {"kernel": c.SPARSE_ATTENTION if is_sparse else c.ATTENTION, "attention": operands}
+
+    def select_keys(self, node: Node) -> Fields:
+        cache = self._cache(node["cache"])
+        operands = {
+            "query": self._rows(node["query"]),
+            "weights": self._rows(node["weights"]),
+            "cache": cache,
+            "heads": node["query"].width // cache["key_dim"],
+            "count": node["count"],
+            "group": node["group"],
+        }
+        return {"kernel": self._library.c.SELECT_KEYS, "select_keys": operands}
 
     def collective(self, node: Node) -> Fields:
         assert self._communicator
@@ -310,9 +345,12 @@ _LOWERINGS: dict[str, Callable[[Lowering, Node], Fields]] = {
     "expert_linear": Lowering.experts,
     "causal_conv": Lowering.conv,
     "scan": Lowering.scan,
+    "sinusoids": Lowering.sinusoids,
     "rope": Lowering.rope,
     "write_cache": Lowering.write_cache,
     "paged_attention": Lowering.attention,
+    "paged_compressed_attention": Lowering.attention,
+    "select_keys": Lowering.select_keys,
     "all_reduce": Lowering.collective,
     "all_gather": Lowering.collective,
 }

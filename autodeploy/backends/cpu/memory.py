@@ -166,7 +166,7 @@ def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> lis
         borders = [spec.key_dim * size, (spec.key_dim + aligned(spec.value_dim)) * size]
         keys, values, scales = layer.unflatten(1, (spec.heads, -1)).tensor_split(borders, dim=2)
         keys = keys.unflatten(2, (-1, size)).mT
-        values = values.unflatten(2, (size, -1))[..., : spec.value_dim]
+        values = values.unflatten(2, (size, aligned(spec.value_dim)))[..., : spec.value_dim]
         cache = PagedCache(keys, values)
         if scales.numel():
             cache.key_scales, cache.value_scales = scales.view(torch.float32).chunk(2, dim=2)

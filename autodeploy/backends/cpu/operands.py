@@ -8,9 +8,19 @@ from typing import Any
 from autodeploy.errors import DeploymentError
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.dense import ACTIVATIONS
+from autodeploy.ops.indexer import selection_width
 from autodeploy.plan import INPUTS, Node, Plan
 
-_NEED_ALL_TOKENS = ("select_rows", "overlay", "write_cache", "paged_attention", "causal_conv", "scan")
+_NEED_ALL_TOKENS = (
+    "select_rows",
+    "overlay",
+    "write_cache",
+    "paged_attention",
+    "paged_compressed_attention",
+    "select_keys",
+    "causal_conv",
+    "scan",
+)
 
 
 def check_operands(nodes: Collection[Node], plan: Plan, constants: Constants) -> None:
@@ -163,6 +173,16 @@ class _OperandChecker:
         else:
             self.needs(decay=self.node.width)
 
+    def sinusoids(self) -> None:
+        node = self.node
+        self.require(node["positions"].op == "positions", "positions")
+        self.needs(**dict.fromkeys(("axes", "is_sine", "frequencies", "scales"), node.width))
+        self.may_have(exponents=node.width)
+        if node["original_length"]:
+            self.needs(long_frequencies=node.width, long_scales=node.width)
+        axes = self.constants(node["axes"])
+        self.require(bool(((axes >= 0) & (axes < node["positions"].width)).all()), "axes")
+
     def rotation(self, head_dim: int) -> None:
         self.quotient(self.node.width, head_dim, "heads")
         if self.node["cos"] is not None:
@@ -176,16 +196,37 @@ class _OperandChecker:
 
     def write_cache(self) -> None:
         spec = self.plan.caches[self.node["cache"]["index"]]
-        self.needs(query=self.node.width, key=spec.heads * spec.key_dim, value=spec.heads * spec.value_dim)
+        self.needs(query=self.node.width, key=spec.heads * spec.key_dim)
+        if spec.value_dim:
+            self.needs(value=spec.heads * spec.value_dim)
         self.rotation(spec.key_dim)
 
     def attention(self) -> None:
         spec = self.plan.caches[self.node["cache"]["index"]]
         heads = self.quotient(self.width("query"), spec.key_dim, "query")
-        self.quotient(heads, spec.heads, "heads")
+        self.quotient(heads, 1 if self.node["recent"] else spec.heads, "heads")
         self.require(self.node.width == heads * spec.value_dim, "cache")
         self.require(self.node["window"] is None or self.node["window"] > 0, "window")
         self.may_have(sinks=heads, slopes=heads)
+        if self.node["biases"] is not None:
+            self.quotient(self.width("biases"), heads, "biases")
+        if self.node["selected"] is not None:
+            self.width("selected")
+            self.require(not any(self.node[name] for name in ("window", "softcap", "slopes", "biases")), "selected")
+
+        if self.node.op == "paged_compressed_attention":
+            self.require(spec.heads == 2, "cache")
+            self.positive_int("recent", 2**62)
+            self.positive_int("group", 2**16)
+        else:
+            self.require(self.node["recent"] is None and self.node["group"] is None, "group")
+
+    def select_keys(self) -> None:
+        spec = self.plan.caches[self.node["cache"]["index"]]
+        self.may_have(weights=self.quotient(self.width("query"), spec.key_dim, "query"))
+        width = self.node.width
+        sizes = [self.positive_int(name, width) for name in ("count", "group")]
+        self.require(width == selection_width(*sizes), "count")
 
     def collective(self) -> None:
         widths = self.node["widths"] or [self.node.width]
@@ -213,7 +254,10 @@ _CHECKS: dict[str, Callable[[_OperandChecker], None]] = {
     "route": _OperandChecker.route,
     "causal_conv": _OperandChecker.conv,
     "scan": _OperandChecker.scan,
+    "sinusoids": _OperandChecker.sinusoids,
     "rope": _OperandChecker.rope,
     "write_cache": _OperandChecker.write_cache,
+    "paged_compressed_attention": _OperandChecker.attention,
+    "select_keys": _OperandChecker.select_keys,
     "paged_attention": _OperandChecker.attention,
 }

@@ -180,7 +180,8 @@ class CpuProgram(Program):
         """Allocates the kernels' scratch: a part that the threads share, and a part for each."""
         threads = self.limits.threads
         own_floats = max(self.library.c.OWN_FLOATS, aligned(self.output.width))
-        shared = self.arena.take((max(1 << 21, shared_floats),))
+        index_scores = aligned(self.limits.max_seq_len)  # Those of one token.
+        shared = self.arena.take((max(1 << 21, shared_floats, index_scores),))
         own = self.arena.take((threads, own_floats))
         self.workspace_fields = {
             "shared": self.library.pointer(shared),

@@ -83,7 +83,7 @@ class CudaProgram(PyTorchProgram):
         self.lora_tables = LoraTables(self.lora_slices, limits, self.device, dtype)
         self.adapters = self.lora_tables.tables
         matrices = [x for x in self.constants.values() if isinstance(x, GpuQuantizedWeight)]
-        self.candidates = candidates(gpu, dtype, triton_attention, matrices)
+        self.candidates = candidates(gpu, dtype, triton_attention, limits.max_seq_len, matrices)
         # All ranks must pad alike, so this does not depend on which kernels this one has chosen.
         self._graphs_may_use_fp8 = dtype != torch.float32 and any(matrix.kind == "fp8" for matrix in matrices)
         self.functions = {op: launchers[0] for op, launchers in self.candidates.items()}

@@ -8,12 +8,12 @@ import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.inductor import PIECE_OPS
-from autodeploy.backends.cuda.kernels import attention, dense, matmul_dispatch, moe, recurrent, rope
+from autodeploy.backends.cuda.kernels import attention, dense, matmul_dispatch, moe, recurrent, rope, sinusoids
 from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 
 
 def candidates(
-    gpu: Gpu, dtype: torch.dtype, triton_attention: bool, matrices: Sequence[GpuQuantizedWeight] = ()
+    gpu: Gpu, dtype: torch.dtype, triton_attention: bool, max_seq_len: int, matrices: Sequence[GpuQuantizedWeight] = ()
 ) -> dict[str, list[Callable[..., Any]]]:
     """Returns the launchers of each op that has a Triton kernel. A launcher is a function of the op's operands.
 
@@ -21,6 +21,7 @@ def candidates(
         gpu: The device, whose properties decide tile sizes and the use of FP8.
         dtype: The type of the activations.
         triton_attention: If false, attention is left out, and so runs on its PyTorch definition.
+        max_seq_len: The longest context.
         matrices: The plan's quantized weights.
 
     Returns:
@@ -34,6 +35,7 @@ def candidates(
         "add": [partial(dense.broadcast, torch.add)],
         "mul": [partial(dense.broadcast, torch.mul)],
         "gather": [dense.gather],
+        "sinusoids": [sinusoids.sinusoids],
         "rope": [rope.rope],
         "write_cache": [rope.write_cache],
     }
@@ -41,7 +43,7 @@ def candidates(
     launchers |= moe.candidates(gpu)
     launchers |= recurrent.candidates(gpu)
     if triton_attention:
-        launchers |= attention.candidates(gpu)
+        launchers |= attention.candidates(gpu, max_seq_len)
     for op, function in PIECE_OPS.items():
         launchers[op] = [function]
     return launchers

@@ -23,6 +23,8 @@ class AttentionCall:
     scale: float
     softcap: float | None
     has_sinks: bool
+    has_token_sinks: bool = False
+    has_bias: bool = False
 
 
 class _ForbidArange(TorchFunctionMode):
@@ -53,6 +55,11 @@ def check_eager_attention(module: nn.Module, call: AttentionCall) -> None:
     query = torch.randn(1, call.heads, 2, call.dim, generator=generator) * magnitudes
     sinks = torch.zeros(call.heads) if call.has_sinks else None
     options = {"scaling": call.scale, "dropout": 0.0, "softcap": call.softcap, "s_aux": sinks}
+    if call.has_token_sinks:
+        options["sinks"] = torch.zeros(1, call.heads, 2, 1)
+    bias = torch.zeros(1, call.heads, 2, length)
+    if call.has_bias:
+        options["position_bias"] = bias.normal_(generator=generator)
     try:
         with _ForbidArange():
             result, _ = function(module, query, key, value, torch.zeros(1, 1, 2, length), **options)  # type: ignore[misc]
@@ -60,14 +67,15 @@ def check_eager_attention(module: nn.Module, call: AttentionCall) -> None:
         raise
     except Exception:  # It has another name, or cannot be called alone. Verification still compares the whole model.
         return
-    if not torch.allclose(result.transpose(1, 2), _plain_attention(query, key, value, call), rtol=0, atol=2e-3):
+    if not torch.allclose(result.transpose(1, 2), _plain_attention(query, key, value, bias, call), rtol=0, atol=2e-3):
         raise DeploymentError("its attention function does more than paged attention on long sequences or large scores")
 
 
-def _plain_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: AttentionCall) -> Tensor:
     scores = query.view(1, call.kv_heads, -1, call.dim) @ key.transpose(2, 3) * call.scale
     if call.softcap:
         scores = call.softcap * torch.tanh(scores / call.softcap)
-    sink_score = 0 if call.has_sinks else -torch.inf
+    scores = scores + bias.view(scores.shape)
+    sink_score = 0 if call.has_sinks or call.has_token_sinks else -torch.inf
     weights = nn.functional.pad(scores, (0, 1), value=sink_score).softmax(-1)
     return (weights[..., :-1] @ value).view(query.shape)

@@ -13,9 +13,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autodeploy.errors import DeploymentError, describe
 from autodeploy.graph.export.fx_importer import FxImporter, writes_through_views
+from autodeploy.graph.export.indexer_patches import with_indexer_markers
 from autodeploy.graph.export.markers import with_markers
 from autodeploy.graph.export.recurrent_patches import with_recurrence_markers
-from autodeploy.graph.export.rope_patch import with_fixed_rope
+from autodeploy.graph.export.rope_patch import with_rope_markers
 from autodeploy.graph.lazy_weights import with_placeholders
 from autodeploy.graph.probe import Forward, position_ids
 from autodeploy.plan import Plan
@@ -35,7 +36,13 @@ class _Traced(nn.Module):
         return self.call(self.model, input_ids, position_ids)
 
 
-def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = None, position_axes: int = 1) -> Plan:
+def capture(
+    model: nn.Module,
+    forward: Forward,
+    embedding: nn.Module | None = None,
+    position_axes: int = 1,
+    keeps_short_rope: bool = False,
+) -> Plan:
     """Captures a model as a plan of ATen ops and markers, in float32. It reads no weight.
 
     Args:
@@ -43,6 +50,7 @@ def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = No
         forward: Calls the module on token ids and positions, and returns its logits.
         embedding: The module's token embedding, if a step may replace its output, as with images.
         position_axes: The number of axes of a position.
+        keeps_short_rope: Holds LongRoPE and dynamic RoPE to their original length.
 
     Raises:
         DeploymentError: The model's code cannot be traced.
@@ -54,7 +62,8 @@ def capture(model: nn.Module, forward: Forward, embedding: nn.Module | None = No
         with_placeholders(model) as weight_names,
         with_markers(model, embedding),
         with_recurrence_markers(model),
-        with_fixed_rope(model) as rope_limits,
+        with_indexer_markers(model),
+        with_rope_markers(model, keeps_short=keeps_short_rope or position_axes > 1) as rope_limits,
         torch.no_grad(),
         _tracing_quietly(),
     ):

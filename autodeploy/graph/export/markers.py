@@ -42,7 +42,8 @@ def marker(signature: str, shape: Callable[..., tuple[int, ...]]) -> Callable[..
 
 _embedded = marker("embedded(Tensor x)", lambda x: x.shape)
 _attend = marker(  # [batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out.
-    "attention(Tensor query, Tensor key, Tensor value, Tensor mask, float scale, float? softcap, Tensor? sinks)",
+    "attention(Tensor query, Tensor key, Tensor value, Tensor mask, float scale, float? softcap, Tensor? sinks,"
+    " Tensor? bias)",
     lambda query, key, value, *_: (query.shape[0], query.shape[2], query.shape[1], value.shape[3]),
 )
 _expert_linear = marker(
@@ -70,16 +71,23 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The attention implementation that transformers calls during the trace."""
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    has_options = options or any(x is not None for x in (attention_mask, softcap, s_aux, sinks, position_bias))
+    if isinstance(query.shape[1], torch.SymInt) and not has_options:
+        return _attend_within_tokens(query, key, value, scale), None
     if not isinstance(attention_mask, Tensor):
         raise DeploymentError("its attention gets no mask")
+    if options.get("indices") is attention_mask:  # The selection of an indexer stands in for the mask.
+        del options["indices"]
     in_use = {name for name, option in options.items() if option is not None and option is not False}
     unknown = in_use - _IGNORED_KEYWORDS
     if unknown:
         raise DeploymentError(f"its attention takes {', '.join(sorted(unknown))}, which paged attention lacks")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     call = AttentionCall(
         heads=query.shape[1],
         kv_heads=key.shape[1],
@@ -87,9 +95,19 @@ def _attention(
         scale=scale,
         softcap=softcap,
         has_sinks=s_aux is not None,
+        has_token_sinks=sinks is not None,
+        has_bias=position_bias is not None,
     )
     _attention_modules.setdefault((type(module), call), module)
-    return _attend(query, key, value, attention_mask, scale, softcap, s_aux), None
+    return _attend(
+        query, key, value, attention_mask, scale, softcap, s_aux if sinks is None else sinks, position_bias
+    ), None
+
+
+def _attend_within_tokens(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attention whose heads are the tokens, such as that of each token over its own states in earlier layers."""
+    weights = ((query.unsqueeze(3) * key.unsqueeze(2)).sum(4) * scale).softmax(3)
+    return (weights.unsqueeze(4) * value.unsqueeze(2)).sum(3).transpose(1, 2)
 
 
 def _experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

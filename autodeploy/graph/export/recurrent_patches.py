@@ -40,6 +40,28 @@ def _causal_conv(
     return out.transpose(1, 2)
 
 
+def depthwise_conv(x: Tensor, taps: Tensor) -> Tensor:
+    """The causal convolution of [batch, tokens, width] with [tap, width], whose oldest tap is first."""
+    return _conv(x, taps, None)
+
+
+def delayed(x: Tensor, distance: int) -> Tensor:
+    """Gives each token of [batch, tokens, width] the row of the token so far back, or zeros if there is none."""
+    if not distance:
+        return x
+    return _conv(x, functional.pad(torch.ones(1, x.shape[2]), (0, 0, 0, distance)), None)
+
+
+def _dynamic_conv(hidden_states: Tensor, static_weight: Tensor, dynamic_weights: Tensor, **_: Any) -> Tensor:
+    """A causal convolution to whose weights each token adds its own, for each head. Its taps are the newest first."""
+    x = hidden_states.transpose(1, 2)
+    heads, taps = dynamic_weights.shape[2:]
+    out = _conv(x, static_weight.flip(0), None).unflatten(2, (heads, -1))
+    for distance in range(taps):
+        out = out + delayed(x, distance).unflatten(2, (heads, -1)) * dynamic_weights[..., distance : distance + 1]
+    return out.flatten(2)
+
+
 def _step_sizes(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
     if bias is not None:
         dt = dt + bias
@@ -120,6 +142,7 @@ def _delta_rule(
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _causal_conv,
+    "dynamic_causal_conv1d_fn": _dynamic_conv,
     "mamba_selective_scan": _mamba,
     "mamba2_chunk_scan": _mamba2,
     "torch_chunk_gated_delta_rule": _delta_rule,
@@ -136,7 +159,7 @@ def with_recurrence_markers(model: nn.Module) -> Iterator[None]:
     """
     files = {type(module).__module__ for module in model.modules()} & sys.modules.keys()
     found = [(file, name) for file in files for name in _REPLACEMENTS if hasattr(sys.modules[file], name)]
-    has_scan_function = any(name != "causal_conv1d_fn" for _, name in found)
+    has_scan_function = any(not name.endswith("causal_conv1d_fn") for _, name in found)
     is_recurrent = any(hasattr(module, "A_log") for module in model.modules())
     if is_recurrent and not has_scan_function:
         # Tracing its loop over the tokens would fail too, but only after minutes and without naming the cause.

@@ -8,13 +8,17 @@ from autodeploy.graph.passes import (
     cleanup,
     fuse,
     match_attention,
+    match_compressed_attention,
     match_dense,
     match_elementwise,
+    match_indexer,
     match_mla,
     match_moe,
     match_norms,
     match_recurrent,
     match_rope,
+    match_shifts,
+    match_sinusoids,
     packing,
 )
 from autodeploy.graph.rewrite import Pass
@@ -22,12 +26,15 @@ from autodeploy.graph.rewrite import Pass
 # Stage 1 runs once, on the whole model. Its result holds for any number of ranks, and is what an artifact stores.
 _WHOLE_MODEL_STAGE: tuple[Pass, ...] = (
     # ATen ops become canonical ones. Large patterns go first, before their parts are taken.
+    match_indexer.match_indexers,
+    match_compressed_attention.match_compressed_attention,
     match_attention.match_attention,
     match_rope.match_rope,
     match_moe.match_dense_experts,
     match_moe.match_routers,
     match_moe.match_experts,
     match_recurrent.match_recurrences,
+    match_shifts.match_shifts,
     match_dense.match_embeddings,
     match_dense.match_linears,
     match_norms.match_norms,
@@ -35,7 +42,9 @@ _WHOLE_MODEL_STAGE: tuple[Pass, ...] = (
     match_elementwise.match_arithmetic,
     # The plan for one sequence becomes a plan for a packed batch, which holds chunks of many sequences.
     packing.check_lengths,
+    match_sinusoids.match_sinusoids,
     packing.tabulate_positions,
+    match_sinusoids.add_last_positions,
     cleanup.cancel_layouts,
     match_mla.match_latent_attention,
     cleanup.merge_duplicates,

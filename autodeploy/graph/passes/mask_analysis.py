@@ -9,8 +9,8 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.nodes import constant, is_learnt
-from autodeploy.ops.attention import first_visible
+from autodeploy.graph.nodes import aten, constant, is_learnt
+from autodeploy.ops.attention import bias_by_distance, first_visible
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.layout import ATEN_LAYOUTS
 from autodeploy.plan import IRREGULAR, TOKENS, Node, Plan, Varies, in_order, map_nodes, sized
@@ -106,6 +106,60 @@ def read_mask(root: Node, scores: Node | None, heads: int, plan: Plan) -> Mask:
     raise DeploymentError("its attention mask is not causal, a sliding window, chunks or ALiBi")
 
 
+def read_bias(root: Node, plan: Plan) -> Node:
+    """Finds the biases that a model computes for each token, head and distance, and lays out by the pairs of tokens.
+
+    Args:
+        root: What it adds to the scores, as [1, head, query, key].
+        plan: The plan that holds it.
+
+    Returns:
+        The biases as [1, head, query, distance].
+
+    Raises:
+        DeploymentError: The bias is of another kind.
+    """
+    other = root["other"]
+    if root.op == "aten.mul.Tensor" and (not isinstance(other, Node) or other.shape[-1:] in ((), (1,))):
+        biases = read_bias(root["self"], plan)  # A factor for each query may as well come before the layout.
+        return aten("mul.Tensor", biases, self=biases, other=other)
+    _, inputs = pairwise_nodes(root)
+    sources = [node for node in inputs if node.varies == Varies.WITH_TOKENS]
+    if len(sources) == 1 and sources[0].shape[:3] == (*root.shape[:2], TOKENS):
+        (biases,) = sources
+        nodes = in_order(root, lambda node: node is biases or node.is_constant)
+        if not any(map(is_learnt, nodes)):
+            positions = torch.tensor(_test_positions(biases.shape[-1], _FARTHEST))
+            given = {node: Constants(plan.tensors)(node) for node in nodes if node.is_constant}
+            given[biases] = torch.randn(sized(biases.shape, len(positions)), generator=torch.Generator().manual_seed(0))
+            if _evaluate(nodes, given, positions).equal(
+                bias_by_distance(given[biases], positions[:, None] - positions)
+            ):
+                return biases
+    raise DeploymentError("its attention adds a bias that is not set by the query and the distance")
+
+
+def pairwise_nodes(root: Node) -> tuple[list[Node], list[Node]]:
+    """Returns the nodes up to `root` that have a value for each pair of tokens, and their other inputs."""
+
+    def is_input(node: Node) -> bool:
+        return sum(size < 0 for size in node.shape) < 2
+
+    nodes = in_order(root, is_input)
+    return [node for node in nodes if not is_input(node)], [node for node in nodes if is_input(node)]
+
+
+def evaluate_pairs(nodes: list[Node], given: dict[Node, Tensor], tokens: int) -> Tensor:
+    """Computes the last of some `pairwise_nodes` for so many tokens, from the values of their inputs."""
+    values = dict(given)
+    for node in nodes:
+        args = map_nodes(node.args, values.__getitem__)
+        if node.op == "aten.reshape.default":
+            args["shape"] = sized(node.shape, tokens)
+        values[node] = ops.run(node, args)
+    return values[nodes[-1]]
+
+
 def _find_slopes(code: _ScoreCode, limit: int) -> Tensor:
     """Returns how much each head's score falls per position of distance."""
     for distance in (min(limit - 1, 1000), 1):  # The longest distance that is still visible rounds least.
@@ -193,6 +247,8 @@ def _is_pairwise(node: Node, args: dict[str, Tensor]) -> bool:
     if "." not in node.op:  # One of our own ops.
         return node.varies != Varies.WITH_TOKENS
     name = node.op.split(".")[1]
+    if name == "gather":
+        return bool(node["self"].shape[node["dim"]] > 0)
     if name == "triu":
         return bool(node["diagonal"] == 1)
     if name == "tril":

@@ -6,7 +6,7 @@ from typing import Any
 
 from autodeploy.errors import DeploymentError
 from autodeploy.graph.nodes import from_rows, reshape, to_rows, transposed
-from autodeploy.graph.passes.mask_analysis import Mask, read_mask
+from autodeploy.graph.passes.mask_analysis import Mask, read_bias, read_mask
 from autodeploy.graph.rewrite import Context, rewrite
 from autodeploy.plan import TOKENS, Node, Plan, Varies, rows
 
@@ -22,7 +22,7 @@ def match_attention(plan: Plan) -> int:
 
     def match(node: Node, context: Context) -> Node | None:
         if node.op == "autodeploy.attention.default":
-            return _from_marker(node, read)
+            return _from_marker(node, read, plan)
         if node.op == "aten.scaled_dot_product_attention.default":
             return _from_sdpa(node, read, plan)
         if node.op in _MATMULS:
@@ -32,11 +32,21 @@ def match_attention(plan: Plan) -> int:
     return rewrite(plan, match)
 
 
-def _from_marker(node: Node, read: _MaskReader) -> Node:
-    if node["sinks"] is not None and not node["sinks"].is_constant:
-        raise DeploymentError("its attention sinks depend on the input")
-    mask = read(node["mask"], None, node["query"].shape[1])
-    return _attention(node, node.args, mask, node["scale"], softcap=node["softcap"], sinks=node["sinks"])
+def _from_marker(node: Node, read: _MaskReader, plan: Plan) -> Node:
+    heads = node["query"].shape[1]
+    sinks = node["sinks"]
+    if sinks is not None and not sinks.is_constant:
+        if sinks.shape != (1, heads, TOKENS, 1):
+            raise DeploymentError("its attention sinks are not one for each token and head")
+        sinks = to_rows(sinks)
+    options = {"softcap": node["softcap"], "sinks": sinks}
+    if node["bias"] is not None:
+        options["biases"] = to_rows(read_bias(node["bias"], plan))
+    if node["mask"].op != "from_rows" or node["mask"]["x"].op != "indexer":
+        return _attention(node, node.args, read(node["mask"], None, heads), node["scale"], **options)
+    if node["softcap"] or node["bias"]:
+        raise DeploymentError("its attention over selected keys has a soft cap or a bias")
+    return _attention(node, node.args, Mask(), node["scale"], **options, selected=node["mask"]["x"])
 
 
 def _from_sdpa(node: Node, read: _MaskReader, plan: Plan) -> Node | None:

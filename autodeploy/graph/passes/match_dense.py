@@ -75,6 +75,8 @@ def _from_matmul(node: Node, left: Node, right: Node) -> Node | None:
     outputs, inputs = weight.shape[-2:]
     if x.width == inputs and node.width == outputs:
         return in_place_of(node, "linear", x=to_rows(x), weight=reshape(weight, (outputs, inputs)), bias=None)
+    if x is left and len(weight.shape) == 2:
+        return _from_linear(node, x, weight, None)
     if x.shape[:-2] != node.shape[:-2] or TOKENS not in x.shape[-2:]:
         return None
     broadcast = expand(weight, (*x.shape[:-2], outputs, inputs))

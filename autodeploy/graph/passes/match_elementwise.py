@@ -6,8 +6,10 @@ import torch
 
 from autodeploy.graph.nodes import (
     aten,
+    columns,
     constant_row,
     expand,
+    from_rows,
     in_place_of,
     is_activations,
     is_fixed,
@@ -16,7 +18,7 @@ from autodeploy.graph.nodes import (
 )
 from autodeploy.graph.rewrite import Context, evaluate, regions, rule
 from autodeploy.ops.dense import ACTIVATIONS
-from autodeploy.plan import Node, sized
+from autodeploy.plan import Node, rows, sized
 
 _ACTIVATION_OPS = {
     "aten.add.Tensor",
@@ -31,6 +33,8 @@ _ACTIVATION_OPS = {
     "aten.tanh.default",
 }
 _NEUTRAL_VALUES = {"add": 0, "mul": 1}
+_MAX_SUMMANDS = 8
+_MIN_SUMMED_WIDTH = 16
 # Dense around 0, and far enough out to show any clamp.
 _GRID = torch.cat([torch.linspace(-8, 8, 129), torch.logspace(1, 5, 9), -torch.logspace(1, 5, 9)]).double()
 
@@ -62,7 +66,26 @@ def match_arithmetic(node: Node, context: Context) -> Node | None:
         return in_place_of(node, "activate", x=to_rows(x), activation=name)
     if name in ("clamp", "clamp_min", "clamp_max") and is_activations(x) and node.inputs == [x]:
         return in_place_of(node, "clamp", x=to_rows(x), low=node["min"], high=node["max"])
+    if node.op in ("aten.sum.dim_IntList", "aten.mean.dim") and is_activations(x):
+        return _as_sum_of_parts(node, x, is_mean=name == "mean")
     return _as_add_or_mul(node, name)
+
+
+def _as_sum_of_parts(node: Node, x: Node, is_mean: bool) -> Node | None:
+    """Turns a sum over a few vectors of each token, such as its residual streams, into additions."""
+    count = x.width // node.width
+    if len(node["dim"] or ()) != 1 or node.width < _MIN_SUMMED_WIDTH or count > _MAX_SUMMANDS:
+        return None
+    axis = node["dim"][0] % len(x.shape)
+    if x.shape[axis] != count or any(abs(size) > 1 for size in x.shape[:axis]):
+        return None
+    whole = to_rows(x)
+    total = columns(whole, 0, node.width)
+    for start in range(node.width, x.width, node.width):
+        total = rows("add", node.width, x=total, y=columns(whole, start, start + node.width), repeat=1)
+    if is_mean:
+        total = rows("mul", node.width, x=total, y=constant_row(1 / count, node.shape))
+    return from_rows(total, node.shape)
 
 
 def _as_add_or_mul(node: Node, name: str) -> Node | None:

@@ -20,12 +20,12 @@ _ROPE_OPS |= {f"aten.{name}.default" for name in ("neg", "view_as_complex", "vie
 
 
 def match_rope(plan: Plan) -> int:
-    """Turns x * cos + rotate(x) * sin into "rope". It searches from each attention back to the matmuls before it."""
+    """Turns x * cos + rotate(x) * sin into "rope". It searches from each query and key back to their matmuls."""
     replacements: dict[Node, Node] = {}
     seen: set[Node] = set()
     stack = []
     for node in plan.runtime_nodes():
-        if node.op == "attention":
+        if node.op in ("attention", "compressed_attention", "indexer"):
             stack += [node["query"]["x"], node["key"]["x"]]
     while stack:
         root = stack.pop()

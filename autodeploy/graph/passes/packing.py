@@ -1,14 +1,21 @@
 """Passes that turn the plan of one sequence into that of a packed batch, which holds chunks of many sequences."""
 
+from functools import cache
+
 import torch
 
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.nodes import from_rows, to_rows
+from autodeploy.graph.nodes import from_rows, is_in_row_layout, is_learnt, to_rows
 from autodeploy.graph.rewrite import Context, evaluate, random_value, rewrite
 from autodeploy.plan import CacheSpec, Node, Plan, Varies, in_order, map_nodes, rows
 
 _WHOLE_SEQUENCE_OPS = ("length", "indices", "last_entries")
+_CACHE_READERS = {
+    "attention": "paged_attention",
+    "compressed_attention": "paged_compressed_attention",
+    "indexer": "select_keys",
+}
 _TEST_TOKENS = 3
 
 
@@ -24,7 +31,7 @@ def check_lengths(plan: Plan) -> int:
 def tabulate_positions(plan: Plan) -> int:
     """Replaces what depends only on the positions with a lookup in a table.
 
-    f(positions) -> f(0, 1, 2, ...)[positions], for RoPE's cos and sin of any scaling and for learnt positions.
+    f(positions) -> f(0, 1, 2, ...)[positions], for learnt positions and for all else that is no sinusoid.
     A table is the model's own code run once over the longest sequence, so a lookup is all that is left for a step.
     """
     tables: dict[Node, Node] = {}
@@ -39,15 +46,21 @@ def tabulate_positions(plan: Plan) -> int:
 
     lookups: dict[Node, Node] = {}
 
+    @cache
+    def rebuilt(node: Node) -> Node:
+        return node.but(**map_nodes(node.args, look_up))
+
     def look_up(node: Node) -> Node:
         if node.varies != Varies.WITH_POSITIONS or node.dtype != torch.float32:
             return node
         source = node["x"] if node.op == "to_rows" else node
-        if source.op == "filled":
+        if _spreads_over_weights(source):
+            return rebuilt(node)
+        if source.op == "filled" or any(x.op == "sinusoids" for x in in_order(source, lambda x: x.is_constant)):
             return node
         if source not in lookups:
             lookups[source] = rows("embedding", node.width, table=to_rows(table_of(source)), ids=positions)
-        if node.op == "to_rows":
+        if is_in_row_layout(node):
             return lookups[source]
         return from_rows(lookups[source], node.shape)
 
@@ -59,6 +72,13 @@ def tabulate_positions(plan: Plan) -> int:
         if node.varies == Varies.WITH_TOKENS:
             node.args = map_nodes(node.args, look_up)
     return len(lookups)
+
+
+def _spreads_over_weights(root: Node) -> bool:
+    """Whether it combines a few values for each position with weights, so that a table of those few is enough."""
+    nodes = in_order(root, lambda node: node.is_constant)
+    is_lookup = any(node.op in ("embedding", "aten.index_select.default", "aten.index.Tensor") for node in nodes)
+    return root.width > 1 and any(map(is_learnt, nodes)) and not is_lookup
 
 
 def check_tokens_apart(plan: Plan) -> int:
@@ -99,17 +119,18 @@ def attach_caches(plan: Plan) -> int:
     """Gives each attention a paged KV cache, and returns the number of caches.
 
     attention(q, k, v) -> paged_attention(write_cache(q, k, v)). A layer that reuses keys and values only reads.
+    indexer(q, k) -> select_keys(write_cache(q, k)), with a cache that has no values.
     """
     writers: dict[tuple[Node, Node], Node] = {}
 
     def attach(node: Node, context: Context) -> Node | None:
-        if node.op != "attention":
+        if node.op not in _CACHE_READERS:
             return None
         query = node["query"]
         key = node["key"]
         value = node["value"]
-        heads = node["kv_heads"]
-        spec = CacheSpec(heads, key.width // heads, value.width // heads, node["window"])
+        heads = node["kv_heads"] or 1
+        spec = CacheSpec(heads, key.width // heads, value.width // heads if value else 0, node["window"])
         writer = writers.get((key, value))
         # A cache is shared only if the query depends on its writer, which makes sure that the writer has run.
         if writer is None or plan.caches[writer["cache"]["index"]] != spec or writer not in in_order(query):
@@ -118,8 +139,10 @@ def attach_caches(plan: Plan) -> int:
             writer = rows("write_cache", query.width, query=query, key=key, value=value, **state)
             writers[key, value] = writer
             query = writer  # The op passes the query on.
-        options = {name: node[name] for name in ("scale", "window", "softcap", "sinks", "chunked", "slopes")}
-        return rows("paged_attention", node.width, query=query, cache=writer["cache"], batch=writer["batch"], **options)
+        options = {name: x for name, x in node.args.items() if name not in ("query", "key", "value", "kv_heads")}
+        return rows(
+            _CACHE_READERS[node.op], node.width, query=query, cache=writer["cache"], batch=writer["batch"], **options
+        )
 
     rewrite(plan, attach)
     return len(plan.caches)
@@ -149,7 +172,6 @@ def select_logit_rows(plan: Plan) -> int:
 
 
 def _select_rows(node: Node) -> Node:
-    is_in_row_layout = "." not in node.op and node.op not in ("from_rows", "filled")
-    if is_in_row_layout:
+    if is_in_row_layout(node):
         return Node("select_rows", node.shape, node.dtype, x=node, batch=Node("batch", ()))
     return from_rows(_select_rows(to_rows(node)), node.shape)

@@ -26,6 +26,7 @@ from autodeploy.graph.sharding.weights import WeightSharder
 from autodeploy.plan import Node, Plan, Varies, map_nodes, rows
 
 _BLOCK_KINDS = {"attention": "attention", "scan": "recurrent", "causal_conv": "convolution"}  # By op, for the report.
+_BLOCK_KINDS["compressed_attention"] = "attention"
 
 
 class ShardingPlan:

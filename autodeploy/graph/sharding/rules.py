@@ -93,9 +93,17 @@ def _attention(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
     num_kv_heads = node["kv_heads"]
     value_dim = node.width // num_heads
     heads, kv_heads = _heads_and_groups(wanted, value_dim, num_heads // num_kv_heads)
-    operands = _operand_columns(node, ("query", "sinks", "slopes"), heads, num_heads)
+    operands = _operand_columns(node, ("query", "sinks", "slopes", "biases"), heads, num_heads)
     operands |= _operand_columns(node, ("key", "value"), kv_heads, num_kv_heads)
     return NodeShard(columns_of(heads, value_dim), operands, args={"kv_heads": len(kv_heads)})
+
+
+def _compressed_attention(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard:
+    """All heads read the same keys and values, which stay whole."""
+    num_heads = query_heads(node)
+    value_dim = node.width // num_heads
+    heads = (wanted // value_dim).unique()
+    return NodeShard(columns_of(heads, value_dim), _operand_columns(node, ("query", "sinks"), heads, num_heads))
 
 
 def _matmul_by_head(node: Node, wanted: Tensor, weights: WeightSharder) -> NodeShard | None:
@@ -141,6 +149,7 @@ _RULES: dict[str, Callable[[Node, Tensor, WeightSharder], NodeShard | None]] = {
     "causal_conv": _causal_conv,
     "clamp": _pointwise,
     "columns": _picked_columns,
+    "compressed_attention": _compressed_attention,
     "expert_linear": _matmul_by_head,
     "gather": _picked_columns,
     "linear": _linear,

@@ -98,6 +98,8 @@ def _infer_spec(node: Node, specs: ShardSpecs, plan: Plan, ranks: int) -> ShardS
         return ShardSpec(is_mlp=True)
     if node.op == "attention":
         return _by_heads(node, query_heads(node), node["kv_heads"], ranks)
+    if node.op == "compressed_attention":
+        return _by_heads(node, query_heads(node), 1, ranks)
     if node.op == "scan":
         heads, key_dim, _ = plan.states[node["state"]["index"]]
         if heads == 1 and node["rates"]:  # Mamba has no heads: each column is a recurrence of its own.

@@ -71,7 +71,7 @@ def launch(op, dtype, /, **operands):
         for name, x in operands.items()
     }
     result = ops.OPS[op](**widened)
-    return result if like is None else result.to(like.dtype)
+    return result if like is None or op == "select_keys" else result.to(like.dtype)
 
 
 def _launch(op, dtype, /, **operands):

@@ -96,8 +96,8 @@ static void begin_merge(const Queries *queries, Partial *merged) {
   const Attention *op = &queries->instruction->attention;
   memset(merged->values, 0, queries->rows * round_up(op->cache.value_dim, PANEL) * sizeof(float));
   for (int r = 0; r < queries->rows; r++) {
-    merged->peak[r] = op->sinks ? op->sinks[head_of(queries, r)] : -INFINITY;
-    merged->total[r] = op->sinks ? 1 : 0;
+    merged->peak[r] = op->sinks.data ? row_of(op->sinks, token_of(queries, r))[head_of(queries, r)] : -INFINITY;
+    merged->total[r] = op->sinks.data ? 1 : 0;
   }
 }
 

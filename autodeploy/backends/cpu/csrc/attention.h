@@ -47,13 +47,18 @@ INLINE const char *kv_block_at(const Queries *queries, const void *base, int pos
          queries->kv_head * cache->head_stride;
 }
 
-// Applies the soft cap, ALiBi and the mask to the scores of row `r` for the positions from `t` on.
+// Applies the soft cap, ALiBi, the biases and the mask to the scores of row `r` for the positions from `t` on.
 INLINE vec adjust_scores(const Queries *queries, int r, int t, int first, int last, vec score) {
   const Attention *op = &queries->instruction->attention;
   if (op->softcap) score = op->softcap * hyperbolic_tangent(score / op->softcap);
   if (op->slopes) {
     const vec distances = __builtin_convertvector(lane_numbers() + (t - position_of(queries, r)), vec);
     score = mul_add(splat(op->slopes[head_of(queries, r)]), distances, score);
+  }
+  if (op->biases.data && position_of(queries, r) - t < op->num_biases + LANES) {
+    const float *biases = row_of(op->biases, token_of(queries, r)) + head_of(queries, r) * op->num_biases;
+    for (int i = 0, distance = position_of(queries, r) - t; i < LANES && distance >= 0; i++, distance--)
+      if (distance < op->num_biases) score[i] += biases[distance];
   }
   if (t >= first && t + LANES <= last + 1) return score;
   const ivec positions = lane_numbers() + t;

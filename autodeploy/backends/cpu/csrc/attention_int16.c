@@ -102,7 +102,8 @@ static void softmax_weights(const Queries *queries, Int16Tile *tile, int start, 
   const Attention *op = &queries->instruction->attention;
   const int count = round_up(end - start, RUN);
   const int rows = queries->rows;
-  const bool is_plain = !op->softcap && !op->slopes && start + count <= last_visible(queries, 0) + 1 &&
+  const bool is_plain = !op->softcap && !op->slopes && !op->biases.data &&
+                        start + count <= last_visible(queries, 0) + 1 &&
                         start >= first_visible(op, position_of(queries, rows - 1));
   for (int t = end - start; t < count; t++) tile->value_scales[t] = 0; // Nothing has written these.
   for (int r = 0; r < rows; r++) {

@@ -70,6 +70,8 @@ int claim(Thread *thread, int total) {
   return -1;
 }
 
+Kernel run_sinusoids, run_select_keys, run_sparse_attention;
+
 static Kernel *const KERNELS[] = {
     [LINEAR] = run_linear,
     [NORM] = run_norm,
@@ -81,9 +83,12 @@ static Kernel *const KERNELS[] = {
     [GATHER] = run_gather,
     [OVERLAY] = run_overlay,
     [SELECT_ROWS] = run_select_rows,
+    [SINUSOIDS] = run_sinusoids,
     [ROPE] = run_rope,
     [WRITE_CACHE] = run_rope,
     [ATTENTION] = run_attention,
+    [SELECT_KEYS] = run_select_keys,
+    [SPARSE_ATTENTION] = run_sparse_attention,
     [ROUTE] = run_route,
     [EXPERTS] = run_experts,
     [MIX] = run_mix,

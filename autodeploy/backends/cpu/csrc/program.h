@@ -15,7 +15,7 @@ enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
 // Kernels.
 enum {
   LINEAR, NORM, ACTIVATE, CLAMP, ADD, MUL, EMBEDDING, GATHER, OVERLAY, SELECT_ROWS, ROPE, WRITE_CACHE, ATTENTION,
-  ROUTE, EXPERTS, MIX, CONV, SCAN, ALL_REDUCE, ALL_GATHER, SAMPLE,
+  ROUTE, EXPERTS, MIX, CONV, SCAN, ALL_REDUCE, ALL_GATHER, SAMPLE, SINUSOIDS, SELECT_KEYS, SPARSE_ATTENTION,
 };
 enum {
   MAX_THREADS = 256,
@@ -135,6 +135,15 @@ typedef struct {
   int32_t in_panels; // Otherwise the table is row-major.
 } Embedding;
 
+// The other arrays have an entry for each column. With an `original_length` of 0, none of the long ones is read.
+typedef struct {
+  int32_t *positions; // [token][num_axes]
+  int32_t *axes, *is_sine;
+  float *frequencies, *scales, *long_frequencies, *long_scales, *exponents;
+  double factor;
+  int32_t num_axes, shift, original_length;
+} Sinusoids;
+
 // ROPE rotates `query`. WRITE_CACHE also rotates `key`, and stores it with `value`.
 typedef struct {
   Rows query, key, value;
@@ -143,14 +152,23 @@ typedef struct {
   int32_t head_dim;
 } Rope;
 
+// The operands of ATTENTION, and of SPARSE_ATTENTION, which takes no window, soft cap, slopes or biases.
 typedef struct {
-  Rows query;
+  Rows query, sinks, biases, selected;
   Cache cache;
-  float *sinks, *slopes;
+  float *slopes;
+  int32_t num_biases, num_selected; // The first is for each head.
+  int32_t recent, group; // With compression: the tokens of the window, and of a group. Otherwise 0 and 1.
   float scale, softcap;
   int32_t heads, window, chunked;
   int32_t in_int16; // Whether it multiplies as int16, as it must with an INT16 cache, and may with an INT8 one.
 } Attention;
+
+typedef struct {
+  Rows query, weights;
+  Cache cache;
+  int32_t heads, count, group;
+} SelectKeys;
 
 // The operands of ALL_REDUCE and ALL_GATHER. All ranks map `memory`: `size` + 1 counters, then two slots for each rank.
 typedef struct {
@@ -177,8 +195,10 @@ typedef struct {
     Norm norm;
     Elementwise elementwise;
     Embedding embedding;
+    Sinusoids sinusoids;
     Rope rope;
     Attention attention;
+    SelectKeys select_keys;
     Gather gather;
     Route route;
     Conv conv;

@@ -18,6 +18,8 @@ from torch import Tensor
 from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.cuda.kernels.attention_tiling import HeadShape, Tiling, plain_tilings, tuned_tilings
 from autodeploy.backends.cuda.kernels.attention_work import LOWEST, build_work_list, merge_splits, read_item
+from autodeploy.backends.cuda.kernels.dense import strided
+from autodeploy.backends.cuda.kernels.sparse_attention import select_keys, sparse_attention
 from autodeploy.backends.pytorch import once_a_step
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.state import Batch, PagedCache
@@ -85,12 +87,13 @@ def _find_cache_rows(
 def _attention_kernel(
     out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
     keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    sinks: tl.tensor, slopes: tl.tensor, items: tl.tensor, block_table: tl.tensor,
+    sinks: tl.tensor, sinks_stride: tl.tensor, biases: tl.tensor, biases_stride: tl.tensor,
+    slopes: tl.tensor, items: tl.tensor, block_table: tl.tensor,
     horizons: tl.tensor, has_horizons: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     FRONT_DIM: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, RUN: tl.constexpr,
-    WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, ONE_LOOP: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, NUM_BIASES: tl.constexpr,
+    ONE_LOOP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_FRONT_DIM: tl.constexpr, BLOCK_TAIL_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Flash attention over the paged KV cache, with one program for each work item and KV head.
@@ -139,9 +142,8 @@ def _attention_kernel(
     max_scores = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
     totals = tl.zeros([BLOCK_ROWS], tl.float32)
     if sinks is not None:  # A sink is a score with no value. The first split counts it.
-        max_scores = tl.where(
-            split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, max_scores), max_scores
-        )
+        sink_scores = tl.load(sinks + tokens * sinks_stride + heads).to(tl.float32) * _LOG2_E
+        max_scores = tl.where(split == 0, tl.maximum(sink_scores, max_scores), max_scores)
         totals = tl.where(split == 0, totals + 1, totals)
     sums = tl.zeros([BLOCK_ROWS, BLOCK_VALUE_DIM], tl.float32)
     # The first loop takes the inner key tiles, and the second all that are left.
@@ -188,6 +190,12 @@ def _attention_kernel(
                 factor = SOFTCAP
             if slopes is not None:
                 scores = scores * factor - head_slopes[:, None] * (positions[:, None] - key_positions[None, :])
+                factor = 1.0
+            if biases is not None:
+                distances = positions[:, None] - key_positions[None, :]
+                own_biases = (biases + tokens * biases_stride + heads * NUM_BIASES)[:, None] + distances
+                has_bias = (distances >= 0) & (distances < NUM_BIASES)
+                scores = scores * factor + tl.load(own_biases, has_bias, 0).to(tl.float32)
                 factor = 1.0
             factor *= _LOG2_E
             if masked:
@@ -243,6 +251,8 @@ def paged_attention(
     sinks: Tensor | None = None,
     chunked: bool = False,
     slopes: Tensor | None = None,
+    biases: Tensor | None = None,
+    selected: Tensor | None = None,
     *,
     gpu: Gpu,
     tilings: Callable[[HeadShape, Gpu], tuple[Tiling, Tiling]],
@@ -251,12 +261,16 @@ def paged_attention(
 
     `tilings` chooses the tile sizes. The other arguments are those of the op.
     """
+    if selected is not None:
+        return sparse_attention(query, cache, batch, scale, sinks=sinks, selected=selected)
     _, kv_heads, block_size, key_dim = cache.keys.shape
     value_dim = cache.values.shape[3]
     num_tokens = len(query)
     group = query.shape[1] // key_dim // kv_heads
     is_latent = isinstance(cache, LatentCache)
     heads = HeadShape(group, key_dim, value_dim, is_latent, query.dtype, cache.keys.dtype)
+    if sinks is not None:
+        sinks = sinks.expand(num_tokens, -1)
     window_size = min(window or _NO_WINDOW, _NO_WINDOW)
     work = once_a_step(build_work_list, batch, num_tokens, tilings(heads, gpu), kv_heads, group, window_size)
 
@@ -271,7 +285,7 @@ def paged_attention(
     for tiling, items in work.items.items():
         _attention_kernel[(len(items) * kv_heads,)](
             out, partials, log_totals, query, query.stride(0), cache.keys, values,
-            cache.key_scales, cache.value_scales, sinks, slopes, items, batch.block_table,
+            cache.key_scales, cache.value_scales, *strided(sinks, biases), slopes, items, batch.block_table,
             horizons, int(has_horizons), float(scale),
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -283,6 +297,7 @@ def paged_attention(
             WINDOW=window_size if window else 0,
             CHUNKED=chunked,
             SOFTCAP=float(softcap or 0),
+            NUM_BIASES=0 if biases is None else biases.shape[1] // (kv_heads * group),
             ONE_LOOP=tiling.one_loop or scale <= 0,  # Inner tiles take the maximum before they scale.
             BLOCK_ROWS=tiling.rows,
             BLOCK_KEYS=tiling.keys,
@@ -297,8 +312,12 @@ def paged_attention(
     return out
 
 
-def candidates(gpu: Gpu) -> dict[str, list[Callable[..., Any]]]:
-    """The launchers of attention, the tuned one first."""
+def candidates(gpu: Gpu, max_seq_len: int) -> dict[str, list[Callable[..., Any]]]:
+    """The launchers of attention and of its indexer, the tuned one first."""
     tuned = partial(paged_attention, gpu=gpu, tilings=tuned_tilings)
     plain = partial(paged_attention, gpu=gpu, tilings=plain_tilings)
-    return {"paged_attention": [tuned, plain]}
+    return {
+        "paged_attention": [tuned, plain],
+        "paged_compressed_attention": [sparse_attention],
+        "select_keys": [partial(select_keys, gpu=gpu, max_seq_len=max_seq_len)],
+    }

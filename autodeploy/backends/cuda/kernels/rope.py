@@ -85,6 +85,7 @@ def _rope_kernel(
             key + token * key_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
         )
         _store_heads(keys, key_scales, cache_rows, heads < KV_HEADS, dims, rotated, SHARED_DIM, KEY_DIM, KEY_DIM)
+    if VALUE_DIM > 0:
         inside = (heads < KV_HEADS) & (dims < VALUE_DIM)
         value_heads = tl.load(value + token * value_stride + heads * VALUE_DIM + dims, inside, 0)
         stride: tl.constexpr = KEY_DIM if SHARED_DIM else VALUE_DIM
@@ -99,7 +100,7 @@ def _launch(
     sin: Tensor | None,
     head_dim: int,
     interleaved: bool,
-    stored: tuple[Tensor, Tensor, PagedCache, Batch] | None = None,
+    stored: tuple[Tensor, Tensor | None, PagedCache, Batch] | None = None,
 ) -> Tensor:
     """Launches the kernel. `stored` has the keys, the values and where to write them, if the cache is to be written."""
     if cos is None:  # Queries that are not rotated are not copied.
@@ -113,7 +114,8 @@ def _launch(
     kv_heads = block_size = value_dim = shared_dim = 0
     if stored:
         key, value, cache, batch = stored
-        operands = [*strided(key, value), cache.keys, cache.values, cache.key_scales, cache.value_scales, batch.slots]
+        values = None if value is None else cache.values
+        operands = [*strided(key, value), cache.keys, values, cache.key_scales, cache.value_scales, batch.slots]
         kv_heads, block_size, value_dim = cache.values.shape[1:]
         if isinstance(cache, LatentCache):
             shared_dim = value_dim
@@ -146,7 +148,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, interleaved: bool) 
 def write_cache(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     cache: PagedCache,
     batch: Batch,
     cos: Tensor | None = None,

@@ -124,11 +124,11 @@ def _zero_result(call: KernelCall) -> Tensor:
     """Zeros in the shape and the type of the call's result."""
     node = call.node
     rows = call.rows
-    main = next(rows[name] for name in ("x", "value", "query", "logits", "ids") if name in rows)
+    main = next(rows[name] for name in ("x", "value", "query", "logits", "ids", "positions") if name in rows)
     if node.op == "embedding":
         table = call.args["table"]
         dtype = table.dtype if torch.is_tensor(table) else call.program.dtype
-    elif node.op == "route":
+    elif node.op in ("route", "sinusoids", "select_keys"):
         dtype = torch.float32
     else:
         dtype = call.program.row_dtypes.get(node, main.dtype)

@@ -70,6 +70,8 @@ def _random_operand(call: KernelCall, name: str, like: Tensor) -> Tensor:
             low = max(0, first - size // 4)
             high = first + size + size // 4
         return torch.randint(low, high, (_DISTINCT_ROWS, 1), generator=call.generator, device=like.device)
+    if name == "positions":  # Of all magnitudes that a sequence reaches.
+        return (call.program.limits.max_seq_len ** call.uniform(_DISTINCT_ROWS, width)).long() - 1
     if name == "ids":  # Distinct within a row, and some are no expert's.
         return call.uniform(_DISTINCT_ROWS, call.args["weight"].shape[0] + width).argsort(1)[:, :width]
     if name == "logits":  # The best lie near 0, where 16 bits tell them apart.

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 Candidate = TypeVar("Candidate")
 
 # Their definitions take a kernel's operands and never wait for the device, so they can be the last resort.
-_CAPTURABLE = {"activate", "norm", "add_norm", "add", "mul", "gather", "rope", "route", "mix"}
+_CAPTURABLE = {"activate", "norm", "add_norm", "add", "mul", "gather", "sinusoids", "rope", "route", "mix"}
 _SPAN = 32  # Errors are averaged over so many columns of a row, which is no more than a tile.
 
 

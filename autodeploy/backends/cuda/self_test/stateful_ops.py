@@ -15,6 +15,7 @@ from autodeploy.backends.cuda.padding import StepShape
 from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, in_float32, sizes_up_to
 from autodeploy.backends.program import Limits
 from autodeploy.core.step_input import StateRoute, StepInput
+from autodeploy.ops.indexer import best_positions
 from autodeploy.ops.state import Batch, PagedCache
 
 _MAX_CONTEXT_TOKENS = 5000  # Beyond the usual windows, and long enough to be split.
@@ -43,6 +44,8 @@ def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Compar
             stored = call.normal(len(counts) + 3, *call.args["state"].shape[1:])
             _route_states(step, counts)
         rows = {name: _random_operand(call, name, sum(counts)).to(like.dtype) for name, like in call.rows.items()}
+        if "selected" in rows:
+            rows["selected"] = _random_selection(call, step)
 
         expected_stored = copy.deepcopy(stored)
         reference_operands = in_float32(rows) | {operand: expected_stored, "batch": Batch.of(step, program.device)}
@@ -53,8 +56,10 @@ def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Compar
         if step.state_routes:
             step.fill_state_routes()
         actual = call.launch(launcher, rows, **{operand: stored, "batch": program.staging.batch(step)})
+        if call.node.op == "select_keys":  # Positions must be equal.
+            actual = actual.where(actual == expected, torch.inf)
         yield Comparison(setting, actual, expected)
-        if call.node.op != "paged_attention":
+        if operand == "state" or call.node.op == "write_cache":
             for left, right in zip(_as_matrices(stored), _as_matrices(expected_stored), strict=True):
                 yield Comparison(f"the {operand} that it leaves after {setting}", left, right)
 
@@ -123,15 +128,25 @@ def _random_cache(call: KernelCall, limits: Limits) -> PagedCache:
     one_layer = copy.copy(call.program)
     one_layer.cache_specs = [call.program.cache_specs[call.node["cache"]["index"]]]
     (cache,) = one_layer.new_caches(limits)
+    is_indexer = call.node.op == "select_keys"  # Its scores must be exact, so that rounding selects no other keys.
     for stored in (cache.keys, cache.values):
         values = call.normal(*stored.shape)
         if not stored.is_floating_point():
             values = (40 * values).clamp(-127, 127)
-        stored.copy_(values)
+        stored.copy_(values.round() if is_indexer else values)
     for scales in (cache.key_scales, cache.value_scales):
         if scales is not None:
-            scales.copy_((0.5 + call.uniform(*scales.shape)) / 40)
+            sizes = 0.5 + call.uniform(*scales.shape)
+            scales.copy_(sizes.ceil() / 32 if is_indexer else sizes / 40)
     return cache
+
+
+def _random_selection(call: KernelCall, step: StepInput) -> Tensor:
+    """Random positions for each token to attend to."""
+    positions = torch.tensor(step.positions[:: call.program.position_axes], device=call.program.device)
+    scores = call.uniform(len(positions), max(step.context_lengths))
+    group = call.args.get("group", 1)
+    return best_positions(scores, positions, call.args["selected"].shape[1] // group, group).float()
 
 
 def _random_operand(call: KernelCall, name: str, tokens: int) -> Tensor:
@@ -139,7 +154,9 @@ def _random_operand(call: KernelCall, name: str, tokens: int) -> Tensor:
     op = call.node.op
     args = call.args
     shape = tokens, args[name].shape[1]
-    if op == "paged_attention":  # Scores then have a deviation of 2, so that some keys count far more than others.
+    if op == "select_keys":
+        return call.normal(*shape).round()
+    if "scale" in args and name == "query":  # Scores then have a deviation of 2, so some keys count far more.
         return call.normal(*shape) * 2 / (args["scale"] * args["cache"].keys.shape[3] ** 0.5)
     if op == "scan" and name == "key":  # The delta rule grows without bound on keys that are longer than 1.
         keys = call.normal(*shape).unflatten(1, (-1, args["state"].shape[2]))

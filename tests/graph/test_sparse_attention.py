@@ -1,0 +1,69 @@
+"""Attention that selects its keys, reads compressed ones or adds a learnt bias, against transformers."""
+
+import sys
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING
+
+from autodeploy import LLM, DeploymentError
+from tests.scripts import zoo
+from tests.support import tiny, zoo_models
+from tests.support.stable_ties import stable_ties
+
+heavy = pytest.mark.heavy
+
+
+def build(model_type, folder):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    with stable_ties(model_type):
+        return zoo_models.build(model_type, folder)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "deepseek_v32",
+        "qwen4_text",  # It selects groups of keys.
+        "inkling_text",  # A bias by distance.
+        pytest.param("glm_moe_dsa", marks=heavy),
+        pytest.param("deepseek_v4", marks=heavy),
+        pytest.param("inkling2_text", marks=heavy),  # Sinks for each token, and dynamic convolutions.
+    ],
+)
+def test_it_runs_in_graph_mode_with_the_same_bits_in_any_batch(model_type, tmp_path):
+    cases = build(model_type, tmp_path)
+    prompts = [case["prompt"] for case in cases]
+    params = {"max_tokens": zoo_models.NEW_TOKENS, "logprobs": 20}
+    with LLM(tmp_path, mode="graph", skip_tokenizer_init=True, max_num_tokens=29) as llm:
+        together = tiny.generate(llm, prompts, **params)
+        (alone,) = tiny.generate(llm, prompts[-1:], **params)
+    assert zoo.compare(cases, together)[1] is None
+    assert not any("attention" in op or op in ("select_keys", "write_cache") for op in llm.report.pytorch_ops)
+    assert alone.outputs[0].logprobs == together[-1].outputs[0].logprobs
+
+
+@heavy
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "qwen4_text", "deepseek_v4", "inkling2_text"])
+def test_two_ranks_share_the_heads(model_type, tmp_path):
+    result = zoo.check(model_type, tmp_path, build(model_type, tmp_path), mode="graph", world_size=2, num_threads=1)
+    assert result.fault is None
+
+
+def test_a_selection_that_differs_beyond_verification_is_refused(tmp_path, monkeypatch):
+    build("deepseek_v32", tmp_path)
+    code = sys.modules["transformers.models.deepseek_v32.modeling_deepseek_v32"]
+    select = code.select_indexer_tokens
+    monkeypatch.setattr(
+        code, "select_indexer_tokens", lambda scores, *args, **options: select(-scores, *args, **options)
+    )
+    with pytest.raises(DeploymentError, match="its indexer selects keys in a way that paged attention lacks"):
+        LLM(tmp_path, mode="graph", skip_tokenizer_init=True, model_kwargs={"index_topk": 2048})
+
+
+def test_scores_that_differ_beyond_verification_are_refused(tmp_path, monkeypatch):
+    build("deepseek_v32", tmp_path)
+    monkeypatch.setattr(torch.nn.functional, "relu", torch.abs)
+    with pytest.raises(DeploymentError, match="its indexer scores keys in a way that paged attention lacks"):
+        LLM(tmp_path, mode="graph", skip_tokenizer_init=True, model_kwargs={"index_topk": 2048})
