@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autodeploy.errors import InvalidRequestError, describe
+from autodeploy.inputs.images import LowDetail
 
 # Its `content` is a list of parts. An image part holds only the image's `number`, counted over the whole chat.
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IMAGE_KEYS = ("image", "image_url", "url", "path")
+_DETAILS = ("auto", "low", "high", "original")  # All but "low" leave the size to the model's processor.
 
 
 @dataclass
@@ -151,8 +153,21 @@ def _normalize_part(part: Any, number: int, images: list[Any]) -> dict[str, Any]
     source = sources[0]
     if isinstance(source, Mapping):
         source = source.get("url")
-    images.append(source)
+    detail = detail_of(part)
+    if detail not in _DETAILS:
+        raise InvalidRequestError(
+            f"An image part of message {number} has the detail {detail!r:.40}. Write one of: {', '.join(_DETAILS)}."
+        )
+    images.append(LowDetail(source) if detail == "low" else source)
     return {"type": "image", "number": len(images) - 1}
+
+
+def detail_of(part: Mapping[str, Any]) -> Any:
+    """Returns the `detail` of an image part, which stands beside its URL."""
+    for holder in (*(part.get(key) for key in _IMAGE_KEYS), part):
+        if isinstance(holder, Mapping) and holder.get("detail") is not None:
+            return holder["detail"]
+    return "auto"
 
 
 def _parsed(call: dict[str, Any]) -> dict[str, Any]:

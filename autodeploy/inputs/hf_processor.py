@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from autodeploy.errors import InvalidRequestError, describe, suggestion
+from autodeploy.errors import InvalidRequestError, describe
+from autodeploy.inputs.processor_options import check_options
 from autodeploy.utils.lazy_torch import torch
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_RESERVED_OPTIONS = {
-    "return_tensors",
-    "device",
-    "data_format",
-    "input_data_format",
-    "do_rescale",
-}  # Pixels are scaled once.
 _TEXT_OUTPUTS = {"input_ids", "attention_mask", "labels"}
 
 
@@ -29,46 +21,6 @@ class Processed:
 
     token_ids: list[int]
     data: dict[str, Tensor] = field(default_factory=dict)  # The processor's other tensors. Empty with no image.
-
-
-def image_options(processor: Any) -> set[str]:
-    """Returns the names of the options that a request may give to the image processor."""
-    valid_kwargs = getattr(processor.image_processor, "valid_kwargs", None)
-    return set(getattr(valid_kwargs, "__annotations__", ())) - _RESERVED_OPTIONS
-
-
-def _numbers(value: Any) -> list[float]:
-    """Returns all numbers in a value, at any depth."""
-    if is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [number for item in value for number in _numbers(item)]
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return [value]
-    return []
-
-
-def _check_options(processor: Any, options: Any) -> None:
-    if not isinstance(options, Mapping):
-        raise InvalidRequestError("'mm_processor_kwargs' must be a dict.")
-    known = image_options(processor)
-    for name in options:
-        if name not in known:
-            raise InvalidRequestError(f"The image processor takes no option {name!r}.{suggestion(str(name), known)}")
-    for name, value in options.items():
-        # Sizes and counts of crops decide how much memory the processor takes.
-        if not re.search("size|pixels|patches|tiles|crops", name):
-            continue
-        defaults = _numbers(getattr(processor.image_processor, name, None))
-        if not defaults:
-            defaults = _numbers(getattr(processor.image_processor, "size", None))
-        if not defaults:
-            continue
-        limit = 2 * max(defaults)
-        if max(_numbers(value), default=0) > limit:
-            raise InvalidRequestError(f"The option {name!r} may be at most {limit:,}, twice the model's own.")
 
 
 def process(processor: Any, text: str, images: list[Any], add_special_tokens: bool, options: Any) -> Processed:
@@ -84,7 +36,7 @@ def process(processor: Any, text: str, images: list[Any], add_special_tokens: bo
     Raises:
         InvalidRequestError: If an option or an image is rejected, or the placeholders do not match the images.
     """
-    _check_options(processor, options)
+    check_options(processor, options)
     placeholder = str(getattr(processor, "image_token", None) or "")
     num_placeholders = text.count(placeholder) if placeholder else len(images)
     mismatch = InvalidRequestError(

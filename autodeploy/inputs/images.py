@@ -8,6 +8,7 @@ import math
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from autodeploy.utils.lazy_torch import torch
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 200  # Processors reject a thinner strip, or scale its short side up until memory runs out.
+LOW_DETAIL_EDGE = 512  # As in OpenAI's API.
 # Pillow knows more, but some of those run another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI", "TGA")
 _EXIF_TRANSPOSES = {
@@ -39,15 +41,31 @@ class _ImageRejected(Exception):
     """Says why an image cannot be used. Its text completes a sentence that starts with "Image 0"."""
 
 
+@dataclass(frozen=True)
+class LowDetail:
+    """An image that is to be scaled down to fit a square of `LOW_DETAIL_EDGE` pixels."""
+
+    source: Any
+
+
 def read_images(sources: list[Any], allow_paths: bool, max_pixels: int) -> list[Image.Image]:
     """Decodes the images of a prompt, which may have `max_pixels` together. A small file can hold very many."""
     images = []
     pixels_left = max_pixels
     for number, source in enumerate(sources):
-        image = read_image(source, number, allow_paths, pixels_left)
+        is_low_detail = isinstance(source, LowDetail)
+        image = read_image(source.source if is_low_detail else source, number, allow_paths, pixels_left)
         pixels_left -= image.width * image.height
-        images.append(image)
+        images.append(_in_low_detail(image) if is_low_detail else image)
     return images
+
+
+def _in_low_detail(image: Image.Image) -> Image.Image:
+    longest = max(image.size)
+    if longest <= LOW_DETAIL_EDGE:
+        return image
+    width, height = (math.ceil(edge * LOW_DETAIL_EDGE / longest) for edge in image.size)  # No strip gets thinner.
+    return image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
 
 
 def read_image(source: Any, number: int = 0, allow_paths: bool = True, pixels_left: int = MAX_PIXELS) -> Image.Image:

@@ -16,10 +16,11 @@ from autodeploy.config.sampling_params import SamplingParams
 from autodeploy.errors import InvalidRequestError, PromptTooLongError, suggestion
 from autodeploy.inputs.chat import Chat, normalize_dicts, normalize_message, normalize_tools, with_parsed_arguments
 from autodeploy.inputs.chat_template import ChatTemplate, choose_template
-from autodeploy.inputs.hf_processor import Processed, image_options, process, with_tokens
-from autodeploy.inputs.images import read_images
+from autodeploy.inputs.hf_processor import Processed, process, with_tokens
+from autodeploy.inputs.images import LowDetail, read_images
 from autodeploy.inputs.length_guard import part_beyond
 from autodeploy.inputs.placeholders import media_tokens
+from autodeploy.inputs.processor_options import without_tiling
 from autodeploy.inputs.special_tokens import BREAK, Escaper, special_tokens
 
 Prompt = str | list[int] | dict[str, Any]
@@ -28,7 +29,6 @@ InputProcessor = Callable[[Prompt, SamplingParams], tuple[list[int], dict[str, A
 _CHAT_KEYS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs")
 _KEYS = ("prompt", "prompt_token_ids", "messages", "chat_template_kwargs", *_MEDIA_KEYS, *_CHAT_KEYS)
-_TILING_OPTIONS = {"do_image_splitting", "crop_to_patches", "do_pan_and_scan"}
 _TEMPLATE_CACHE_BYTES = 2**22
 _TEMPLATE_FACTS_BYTES = 2**13  # What is learned about one template takes less.
 _NUM_ESCAPERS = 4  # The size of each depends on the tokenizer alone.
@@ -100,8 +100,7 @@ class ADInputProcessor:
     def example(self) -> Processed:
         """Returns a short prompt around one small image, with which a loaded model is verified."""
         pixels = numpy.random.default_rng(0).integers(256, size=(56, 84, 3), dtype=numpy.uint8)
-        no_tiling = dict.fromkeys(image_options(self.processor) & _TILING_OPTIONS, False)
-        prompt = {"mm_processor_kwargs": no_tiling}
+        prompt = {"mm_processor_kwargs": without_tiling(self.processor)}
         question = "What do you see in it?"
         try:
             content = [{"type": "image", "image": pixels}, question]
@@ -189,8 +188,12 @@ class ADInputProcessor:
     def _process_images(
         self, processor: Any, prompt: dict[str, Any], text: str, images: list[Any], add_special_tokens: bool
     ) -> Processed:
+        options = prompt.get("mm_processor_kwargs", {})
+        is_low_detail = images and all(isinstance(image, LowDetail) for image in images)
+        if is_low_detail and isinstance(options, Mapping):  # An option holds for all images of a prompt.
+            options = {**without_tiling(processor), **options}
         images = read_images(images, self.allow_paths, self.max_image_pixels)
-        return process(processor, text, images, add_special_tokens, prompt.get("mm_processor_kwargs", {}))
+        return process(processor, text, images, add_special_tokens, options)
 
     def _drop_first_tokens(self, result: Processed, count: int) -> Processed:
         token_ids = result.token_ids

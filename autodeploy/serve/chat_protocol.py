@@ -92,6 +92,7 @@ class Conversation(Body):
     continue_final_message: bool = False
     chat_template: Annotated[str, Field(max_length=MAX_TEMPLATE_LENGTH)] | None = None
     chat_template_kwargs: _Object = {}
+    mm_processor_kwargs: _Object = {}
     reasoning_effort: Name | None = None
     verbosity: Name | None = None
 
@@ -132,7 +133,8 @@ class ChatRequest(GenerationRequest, Conversation):
     def model_post_init(self, context: Any, /) -> None:
         super().model_post_init(context)
         if self.prompt_token_ids is not None and not self.messages:
-            _refuse_without_messages(self, ("documents", "chat_template", "chat_template_kwargs"), context)
+            names = ("documents", "chat_template", "chat_template_kwargs", "mm_processor_kwargs")
+            _refuse_without_messages(self, names, context)
 
     def choice_for_parser(self) -> str | dict[str, Any]:
         """Returns `tool_choice` with its default, and with custom tools as functions."""

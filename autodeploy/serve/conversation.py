@@ -4,7 +4,9 @@ from functools import partial
 from typing import Any
 
 from autodeploy import ADInputProcessor, SamplingParams
+from autodeploy.errors import InvalidRequestError
 from autodeploy.inputs.chat_rewrites import developer_as_system
+from autodeploy.inputs.processor_options import check_untrusted_options
 from autodeploy.serve.chat_protocol import Conversation
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.image_fetch import resolve_images
@@ -50,6 +52,8 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
     """
     settings = service.settings
     _check_template_options(chat, settings.allow_request_chat_template)
+    if chat.mm_processor_kwargs:
+        _check_processor_options(service, chat.mm_processor_kwargs)
     custom_template = chat.chat_template or settings.chat_template
     if not (custom_template or service.chat_template):
         raise ApiError(
@@ -69,6 +73,7 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
         "documents": chat.documents or None,
         "chat_template": custom_template,
         "chat_template_kwargs": _style_variables(chat) | chat.chat_template_kwargs,
+        "mm_processor_kwargs": chat.mm_processor_kwargs or None,
         "add_generation_prompt": chat.add_generation_prompt,
         "continue_final_message": chat.continue_final_message or None,
     }
@@ -85,6 +90,16 @@ def _check_template_options(chat: Conversation, allows_template: bool) -> None:
     reserved = chat.chat_template_kwargs.keys() & _NOT_VARIABLES
     if reserved:
         raise ApiError(400, f"chat_template_kwargs cannot set {min(reserved)!r}; leave it out.", "chat_template_kwargs")
+
+
+def _check_processor_options(service: Service, options: dict[str, Any]) -> None:
+    processor = getattr(service.llm.input_processor, "processor", None)
+    if getattr(processor, "image_processor", None) is None:
+        raise ApiError(400, "This model has no image processor. Leave mm_processor_kwargs out.", "mm_processor_kwargs")
+    try:
+        check_untrusted_options(processor, options)
+    except InvalidRequestError as error:
+        raise ApiError(400, str(error), "mm_processor_kwargs") from None
 
 
 def _messages(service: Service, chat: Conversation, custom_template: str | None, tools: Any) -> list[dict[str, Any]]:

@@ -66,7 +66,7 @@ GENERATION_HINTS = HINTS | {
 
 UNSUPPORTED = {
     "lora_request": Unsupported("Load the adapter with --lora NAME=PATH, and give its name as model.", ({},)),
-    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "prompt_embeds", "vllm_xargs"), _EMPTY),
+    **dict.fromkeys(("media_io_kwargs", "prompt_embeds", "vllm_xargs"), _EMPTY),
 }
 UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
     # OpenAI's.
@@ -103,13 +103,14 @@ UNSUPPORTED_IN_COMPLETIONS = UNSUPPORTED_IN_GENERATION | {
         Unsupported(_USE_CHAT, _EMPTY.neutral),
     ),
     **dict.fromkeys(("add_generation_prompt", "continue_final_message"), Unsupported(_USE_CHAT, (False,))),
+    "mm_processor_kwargs": Unsupported(_USE_CHAT, _EMPTY.neutral),
     "tool_choice": Unsupported(_USE_CHAT, ("none", "auto")),
     "modalities": Unsupported(neutral=(["text"],)),
     "top_logprobs": Unsupported("Give their number as logprobs.", (0,)),
     "prompt_token_ids": Unsupported("Give the token ids as prompt."),
 }
 UNSUPPORTED_IN_EMBEDDINGS = UNSUPPORTED | {
-    **dict.fromkeys(("messages", "chat_template", "chat_template_kwargs"), _EMPTY),
+    **dict.fromkeys(("messages", "chat_template", "chat_template_kwargs", "mm_processor_kwargs"), _EMPTY),
     **dict.fromkeys(("add_generation_prompt", "continue_final_message"), _OFF),
     **dict.fromkeys(("input_type", "prompt", "instruction", "task"), Unsupported("Use prompt_name.", ("",))),
     **dict.fromkeys(("output_dimension", "truncate_dim"), Unsupported("Use dimensions.")),

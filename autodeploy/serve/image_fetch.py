@@ -18,6 +18,7 @@ import httpx
 
 from autodeploy import __version__
 from autodeploy.errors import InvalidRequestError, describe
+from autodeploy.inputs.chat import detail_of
 from autodeploy.serve.settings import ServerSettings
 
 MAX_REDIRECTS = 5
@@ -75,7 +76,10 @@ async def resolve_images(messages: list[dict[str, Any]], settings: ServerSetting
         for task in tasks:
             task.cancel()
     for (parts, index), image in zip(locations, images, strict=True):
+        detail = detail_of(parts[index])
         parts[index] = {"type": "image", "image": image}
+        if detail != "auto":
+            parts[index]["detail"] = detail
     return copies
 
 

@@ -374,6 +374,12 @@ def obeyed_fields(path):
     return names
 
 
+@checks("mm_processor_kwargs", CHAT, RESPONSES, "/tokenize")
+def check_mm_processor_kwargs(route):
+    """test_image_options.py has a model that takes them."""
+    assert "no image processor" in route.post(400, mm_processor_kwargs={"max_pixels": 1})["message"]
+
+
 @pytest.mark.parametrize("path", BODIES)
 def test_every_field_has_a_case(path):
     refused = {*REFUSED[path], *MODELS[path].unsupported}

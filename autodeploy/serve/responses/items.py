@@ -33,6 +33,7 @@ class Image(Body):
 
     type: Literal["input_image"]
     image_url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -216,7 +217,7 @@ def _chat_part(part: Part) -> dict[str, Any]:
         return {"type": "text", "text": part.text}
     if isinstance(part, Refusal):
         return {"type": "text", "text": part.refusal}
-    return {"type": "image_url", "image_url": {"url": part.image_url}}
+    return {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
 
 
 def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
