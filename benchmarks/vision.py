@@ -1,6 +1,6 @@
 """Compares autodeploy with transformers on a question about an image. See docs/reference/performance.md.
 
-Both compute in float32 on the same threads, transformers with its default attention, and both start from a PIL image.
+Both run on the same threads, transformers in float32 with its default attention, and both start from a PIL image.
 They take turns, each round on a new image so that no cache helps, and a ratio is the median over the rounds.
 """
 
@@ -41,22 +41,22 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--size", nargs=2, type=int, default=(640, 480), metavar=("WIDTH", "HEIGHT"))
     parser.add_argument("--one-tile", action="store_true", help="turn off the processor's image splitting")
+    parser.add_argument("--dtype", default="auto", help="of autodeploy")
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--num-threads", type=int)
     args = parser.parse_args()
-    options = {"do_image_splitting": False} if args.one_tile else {}
-    llm = LLM(args.model, device="cpu", dtype="float32", mode="graph", num_threads=args.num_threads)
+    llm = LLM(args.model, device="cpu", dtype=args.dtype, mode="graph", num_threads=args.num_threads)
     torch.set_num_threads(llm.report.threads)
     model = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32)
 
-    def ours(messages: list[dict[str, Any]]) -> tuple[list[int], list[float]]:
+    def ours(messages: list[dict[str, Any]], options: dict[str, Any]) -> tuple[list[int], list[float]]:
         params = SamplingParams(max_tokens=args.tokens, ignore_eos=True)
         result = llm.generate_async({"messages": messages, "mm_processor_kwargs": options}, params, streaming=True)
         times = [time.perf_counter() for _ in result]
         return result.outputs[0].token_ids, times
 
-    def theirs(messages: list[dict[str, Any]]) -> tuple[list[int], list[float]]:
+    def theirs(messages: list[dict[str, Any]], options: dict[str, Any]) -> tuple[list[int], list[float]]:
         clock = Clock()
         form = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = llm.input_processor.processor.apply_chat_template(
@@ -68,12 +68,13 @@ def main() -> None:
     first = {ours: [], theirs: []}
     later = {ours: [], theirs: []}
     same = 0
-    for number in range(args.rounds + 1):  # The first warms up.
+    for number in range(args.rounds + 1):
+        options = {"do_image_splitting": False} if args.one_tile or number == 0 else {}  # The first round warms up.
         messages = question(number, *args.size)
         answers = []
         for engine in (ours, theirs) if number % 2 else (theirs, ours):
             start = time.perf_counter()
-            token_ids, times = engine(messages)
+            token_ids, times = engine(messages, options)
             answers.append(token_ids)
             first[engine].append(times[0] - start)
             later[engine].append((times[-1] - times[0]) / (len(token_ids) - 1))

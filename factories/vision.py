@@ -2,17 +2,20 @@
 
 import copy
 import inspect
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from autodeploy.backends.tf32 import ieee_convolutions
 from autodeploy.errors import DeploymentError
+from autodeploy.utils.time_slices import pause_point
+
+if TYPE_CHECKING:
+    from autodeploy.factories.encoder_attention import Attend
 
 Encode = Callable[[dict[str, Tensor]], Tensor]  # The vision encoder's inputs -> [placeholder, hidden]
 DEEPSTACK_INPUT = "deepstack_visual_embeds"  # The argument in which a text model takes features for its layers.
@@ -46,48 +49,68 @@ class Vision:
         sources = getattr(getattr(self.module.config, "vision_config", None), "deepstack_visual_indexes", ())
         return list(decoder.layers[: len(sources)])
 
+    @cached_property
+    def encoder_parts(self) -> dict[str, nn.Module]:
+        """The submodules outside the text model and the output head, by name."""
+        return _encoder_parts(self.module)
+
     @property
     def num_weights(self) -> int:
         """The number of parameters outside the text model."""
-        parts = _encoder_parts(self.module).values()
+        parts = self.encoder_parts.values()
         return sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
 
-    def load_tower(self, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> Encode:
+    def load_tower(
+        self,
+        read: Callable[[str], Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        layers: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+        attend: "Attend | None" = None,
+    ) -> Encode:
         """Loads the vision encoder, in a copy of the module where everything but the text model gets its weights.
 
         Args:
             read: Reads an entry of the module's state dict.
             device: Where the encoder runs.
             dtype: The type of its floating-point weights and inputs.
+            layers: Functions that take the place of the submodules of these names, whose weights are then not read.
+            attend: Takes the place of PyTorch's attention wherever it can.
 
         Returns:
-            A function from the encoder's inputs to the embedding of each placeholder token.
+            A function from the encoder's inputs to their `features`. It may pause before any submodule.
         """
-        module = copy.deepcopy(self.module)
-        _load_encoder_weights(module, read, device, dtype)
-        use_sdpa_in_encoder(module)
-        for part in _encoder_parts(module).values():
+        tower = Vision(copy.deepcopy(self.module))
+        parts = tower.encoder_parts
+        layers = layers or {}
+        replaced = {part for name in layers for part in parts[name].modules()}
+        _load_encoder_weights(tower.module, read, device, dtype, replaced)
+        for name, layer in layers.items():
+            parts[name].forward = layer
+        if attend:
+            _use_attention(tower.module, attend)
+        else:
+            use_sdpa_in_encoder(tower.module)
+        for part in parts.values():
+            part.register_forward_pre_hook(lambda *_: pause_point())
             if isinstance(part, nn.ModuleList):
                 for block in part:
                     block.register_forward_pre_hook(_with_contiguous_input)
-        get_features = _method(module, "get_image_features")
-
-        def numerics() -> Any:
-            if device.type == "cpu":
-                return _GeluBySigmoid()
-            if dtype == torch.float32:
-                return ieee_convolutions
-            return nullcontext()
+        numerics = ieee_convolutions if device.type != "cpu" and dtype == torch.float32 else nullcontext()
 
         def encode(inputs: dict[str, Tensor]) -> Tensor:
-            moved = {name: _move(tensor, device, dtype) for name, tensor in inputs.items()}
-            with numerics():
-                return self._as_features(get_features(**moved, return_dict=True))
+            with numerics:
+                return tower.features({name: _move(tensor, device, dtype) for name, tensor in inputs.items()})
 
         return encode
 
-    def _as_features(self, output: Any) -> Tensor:
-        """Returns a row for each placeholder: its embedding, and then what each of the `deepstack_layers` adds."""
+    def features(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Runs the module's encoder.
+
+        Returns:
+            A row for each placeholder: its embedding, and then what each of the `deepstack_layers` adds.
+        """
+        output = self._get_features(**inputs, return_dict=True)
         parts = [output.pooler_output]
         num_layers = len(self.deepstack_layers)
         if num_layers:
@@ -127,13 +150,27 @@ class Vision:
         return 1 if positions is None else positions.shape[1]
 
 
-def _load_encoder_weights(module: Any, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> None:
-    """Gives everything but the text model its weights in `dtype`, and its buffers in their own type."""
+def _load_encoder_weights(
+    module: Any,
+    read: Callable[[str], Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    replaced: Collection[nn.Module],
+) -> None:
+    """Gives everything but the text model its weights in `dtype`, and its buffers in their own type.
+
+    The weights of the `replaced` submodules take no memory. Other code may ask for their type or device, and gets NaN
+    if it uses their values.
+    """
     stored_names = set(module.state_dict())
     for prefix, part in _encoder_parts(module).items():
         tensors = dict(part.named_parameters(recurse=False)) | dict(part.named_buffers(recurse=False))
         for key, like in tensors.items():
             name = f"{prefix}.{key}".lstrip(".")
+            if part in replaced and isinstance(like, nn.Parameter):
+                not_loaded = torch.full((), torch.nan, dtype=dtype, device=device).expand(like.shape)
+                setattr(part, key, nn.Parameter(not_loaded, requires_grad=False))
+                continue
             value = read(name) if name in stored_names else like
             if isinstance(like, nn.Parameter):
                 weight_dtype = dtype if like.is_floating_point() else like.dtype
@@ -165,30 +202,34 @@ def _with_contiguous_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any
     return args
 
 
-class _GeluBySigmoid(TorchFunctionMode):
-    """Computes GELU's tanh approximation with a sigmoid: (1 + tanh(u)) / 2 = sigmoid(2u).
-
-    That is as exact, and on a CPU takes under half the time.
-    """
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not nn.functional.gelu or kwargs != {"approximate": "tanh"}:
-            return function(*args, **kwargs or {})
-        x = args[0]
-        scale = math.sqrt(8 / math.pi)
-        return torch.addcmul(torch.tensor(scale), x, x, value=scale * 0.044715).mul_(x).sigmoid_().mul_(x)
-
-
 def use_sdpa_in_encoder(module: Any) -> None:
     """Switches the vision encoder to SDPA, as transformers does by default.
 
     The memory of eager attention grows with the square of the number of patches.
     """
+    for config in _configs_with_sdpa(module):
+        config._attn_implementation = "sdpa"
+
+
+def _use_attention(module: Any, attend: "Attend") -> None:
+    """Makes the vision encoder call `attend` where transformers would call SDPA."""
+    from autodeploy.factories import encoder_attention  # It imports the models of transformers, which takes seconds.
+
+    for config in _configs_with_sdpa(module):
+        config._attn_implementation = encoder_attention.IMPLEMENTATION
+    for part in _encoder_parts(module).values():
+        setattr(part, encoder_attention.ATTRIBUTE, attend)
+
+
+def _configs_with_sdpa(module: Any) -> list[Any]:
+    """Returns the configs of the vision encoder's own models that support SDPA."""
+    configs = []
     parts = set(_encoder_parts(module).values())
     for part in parts:
         has_own_config = getattr(part, "config", module.config) is not module.config
         if has_own_config and getattr(part, "_supports_sdpa", False) and parts.issuperset(part.modules()):
-            part.config._attn_implementation = "sdpa"
+            configs.append(part.config)
+    return configs
 
 
 def _encoder_parts(module: Any) -> dict[str, Any]:

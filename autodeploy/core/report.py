@@ -79,6 +79,8 @@ class Report:
     # Where activations are narrower than float32, the two parts of verification.
     float32_logprob_error: float | None = None  # The largest, with the same plan and weights run in float32.
     relative_kl: float | None = None  # The KL divergence from that run, in units of what rounding alone causes.
+    vision_kernels: dict[str, int] = field(default_factory=dict)  # What the kernels run of the encoder, with counts.
+    vision_fallback_reason: str | None = None  # Why they run none of it, in graph mode.
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -130,6 +132,10 @@ class Report:
             )
         if self.takes_images:
             rows["images"] = "taken, and verified"
+        if self.vision_kernels:
+            rows["vision encoder"] = f"on the kernels: {_listed(self.vision_kernels)}"
+        elif self.vision_fallback_reason:
+            rows["vision encoder"] = f"in PyTorch, because {self.vision_fallback_reason}"
         rows["speculation"] = self.speculation
         rows["weights"] = self.quantization or self.weight_dtype
         if self.quantization_error:

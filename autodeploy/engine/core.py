@@ -1,11 +1,13 @@
 """The engine's step: schedule, run the model, and process its outputs."""
 
+import time
 from collections import OrderedDict
 
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.model_runner import ModelOutput, ModelRunner
+from autodeploy.engine.multimodal.turns import EncoderTurns
 from autodeploy.engine.output_processor import OutputProcessor
 from autodeploy.engine.parallel_sampling import ParallelSampling
 from autodeploy.engine.request import Request
@@ -16,7 +18,6 @@ from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.state_cache import StateCache
 from autodeploy.engine.stats import StatsRecorder
-from autodeploy.errors import RequestError
 
 _MIN_ADDED_PER_STEP = 256  # Sequences. It is also at least a batch.
 
@@ -52,6 +53,7 @@ class Engine:
         self.output_processor = OutputProcessor(config, self.runner, self.scheduler)
         self.stats = StatsRecorder(config, self.scheduler, self.runner, self.output_processor)
         self._parallel_sampling = ParallelSampling(config, self.scheduler, self.runner, self.output_processor)
+        self._encoder_turns = EncoderTurns(config, self.scheduler, self.runner, self.output_processor)
         self._backlog: OrderedDict[int, Request] = OrderedDict()  # What `add_all` has left for later steps, by id.
         self._in_flight: SamplerOutput | None = None  # With overlap: the last step's tokens, which are not read yet.
 
@@ -66,6 +68,7 @@ class Engine:
 
     def step(self) -> None:
         """Advances the running requests by one forward pass, and sends their callers what is new."""
+        start_time = time.perf_counter()
         self.stats.start_step()
         chunks = self._schedule()
         if self.config.disable_overlap_scheduler:
@@ -75,7 +78,7 @@ class Engine:
         self.stats.record_step(chunks)
         # After the stats, so that a caller who sees its request end also finds the record of that step.
         self.output_processor.flush()
-        self._run_vision_encoder()
+        self._encoder_turns.take_turn(time.perf_counter() - start_time if chunks else None)
         if self._backlog:
             self._add_some(self._backlog)
 
@@ -111,23 +114,6 @@ class Engine:
         late_sequences = self.runner.collect_late_matchers(is_idle=not model_output.chunks)
         self.output_processor.process_late_matchers(late_sequences)
         self.runner.resume_held(model_output)
-
-    def _run_vision_encoder(self) -> None:
-        """Encodes one tile for a sequence that waits for its images.
-
-        There is only one between two steps, so that the other requests keep moving.
-        """
-        if self.scheduler.stalled is None:
-            return
-        sequence, position = self.scheduler.stalled
-        state = self.requests.get(sequence.request.id)
-        if state is None:
-            return
-        try:
-            self.runner.encode_next_tile(state.request, position)
-        except RequestError as error:
-            self.output_processor.fail(state, error)
-            self.output_processor.flush()
 
     def add(self, request: Request) -> None:
         """Queues a request. Its outputs go to `request.send`, and the last one has `finished` set."""
@@ -169,6 +155,7 @@ class Engine:
         if request_id in self._backlog:
             self.add(self._backlog.pop(request_id))
         self.output_processor.abort(request_id)
+        self._encoder_turns.drop_unwanted_tile()
         self.output_processor.flush()
 
     def close(self) -> None:

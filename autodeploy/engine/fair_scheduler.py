@@ -10,18 +10,34 @@ class FairScheduler(Scheduler[S]):
     The other half goes to the oldest prompt, which therefore takes at most twice as many steps as it would alone. A
     prompt is short if it has at most half as many tokens left to compute as the oldest. So prompts of a similar length
     keep their order, and each finishes as early as it can.
+
+    An image brings hundreds of tokens. While sequences decode, a prompt with images runs in small chunks, so that it
+    holds them up no more than its encoding has.
     """
 
+    image_tokens_beside_decodes: int | None = None  # The size of those chunks. None does not limit it.
+    is_encoding = False  # Whether the vision encoder is inside a tile, and so takes no other yet.
     _debt = 0  # Tokens by which a span has taken the short prompts past their share. Later shares pay it back.
     _is_oldest_images_turn = False
 
     def _schedule_prompts(self, step: Step[S], prefills: list[S]) -> None:
+        num_decodes = self.budget.tokens - step.tokens_left
         short_stalled = self._schedule_short_prompts(step, prefills)
+        image_tokens = self.image_tokens_beside_decodes
+        if image_tokens and num_decodes and self.enable_chunked_prefill and self._is_turn_of_images(prefills):
+            step.tokens_left = min(step.tokens_left, max(image_tokens, num_decodes))
         super()._schedule_prompts(step, prefills)
-        if short_stalled:  # The vision encoder works for the oldest and for the shortest in turn.
+        if (
+            short_stalled and not self.is_encoding
+        ):  # The vision encoder works for the oldest and for the shortest in turn.
             self._is_oldest_images_turn = not self._is_oldest_images_turn
             if not (self._is_oldest_images_turn and self.stalled):
                 self.stalled = short_stalled
+
+    def _is_turn_of_images(self, prefills: list[S]) -> bool:
+        """Whether the prompt that gets the rest of this step has images."""
+        oldest = prefills[0] if prefills else self._next_ready()
+        return bool(oldest and oldest.extra_hash_keys)
 
     def _schedule_short_prompts(self, step: Step[S], prefills: list[S]) -> tuple[S, int] | None:
         """Gives the short prompts their share, shortest first. Returns the first that waits for an image."""

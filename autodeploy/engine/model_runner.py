@@ -157,8 +157,10 @@ class ModelRunner:
         if request.mm_inputs and self.vision_encoder:
             self.vision_encoder.fill_from_cache(request.mm_inputs.tiles)
 
-    def encode_next_tile(self, request: Request, position: int) -> None:
+    def encode_next_tile(self, request: Request, position: int, seconds: float | None = None) -> None:
         """Encodes one of the image tiles that the request's tokens from `position` on need.
+
+        With `seconds`, the encoder may pause after that time. The next call must then be for the same request.
 
         Raises:
             RequestError: If the vision encoder fails.
@@ -166,7 +168,7 @@ class ModelRunner:
         if not (request.mm_inputs and self.vision_encoder):
             return
         try:
-            self.vision_encoder.encode_next(request.mm_inputs.unencoded_tiles(position))
+            self.vision_encoder.encode_next(request.mm_inputs.unencoded_tiles(position), seconds)
         except RequestError:
             raise
         except Exception as error:

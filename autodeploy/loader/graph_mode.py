@@ -129,7 +129,7 @@ class GraphLoader:
             multimodal = self._verify(loaded, reference, weights, example, vision, memory)
             on_failure.pop_all()
 
-        self._write_report(loaded, sharded.plans[0], example, memory)
+        self._write_report(loaded, sharded.plans[0], memory)
         weights = replace(weights, exported=replace(exported, graph=reference.text.graph))  # Now with its logits.
         return self._loaded_model(loaded, sharded, weights, multimodal, memory)
 
@@ -200,7 +200,7 @@ class GraphLoader:
     ) -> _OnDevice:
         """Loads the weights on all ranks, and then gives them the KV cache. `on_failure` gets what undoes that."""
         with self._report.stage("load"):
-            encoder = vision.load_encoder() if vision else None
+            encoder = vision.load_encoder(self._report) if vision else None
             read = partial(self._read, weights)
             shards = self._group_loader.load(plans, read, memory.limits, weights.rounding, self._packed.matrices)
         on_failure.callback(shards.drop_baselines)
@@ -256,7 +256,7 @@ class GraphLoader:
         report.takes_images = example.prompt is not None
         return multimodal
 
-    def _write_report(self, loaded: _OnDevice, plan: Plan, example: ImageExample, memory: MemoryPlan) -> None:
+    def _write_report(self, loaded: _OnDevice, plan: Plan, memory: MemoryPlan) -> None:
         """Says how the verified program runs, and where."""
         report = self._report
         platform = self._platform
@@ -272,8 +272,6 @@ class GraphLoader:
         report.pytorch_ops = dict(program.pytorch_ops)
         report.memory["weights"] = program.weight_bytes
         report.memory["kv_cache"] = cache_tokens * memory_plan.bytes_per_token(plan, platform)
-        if loaded.vision_encoder:
-            report.memory["tower"] = self._encoder_bytes(example)
         if plan.states:
             report.memory["states"] = memory.state_bytes
         report.ranks = [platform.rank_report(program), *loaded.shards.worker_reports]

@@ -1,19 +1,26 @@
 """The part of graph mode that is about images: loads the vision encoder, and verifies the model on an image."""
 
+import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from autodeploy.backends.encoder_kernels import EncoderKernels
 from autodeploy.backends.tf32 import ieee_matmuls
+from autodeploy.core.report import Report
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.multimodal.encoder import CACHE_BYTES, VisionEncoder
+from autodeploy.errors import DeploymentError, describe
 from autodeploy.factories.vision import Vision
 from autodeploy.inputs.hf_processor import Processed
+from autodeploy.loader import vision_encoder
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.loader.verification.multimodal import blaming_the_image, probe_for_graph
 from autodeploy.platforms import Platform
 from autodeploy.platforms.cuda import CudaPlatform
+
+logger = logging.getLogger(__name__)
 
 
 def encoder_dtype(platform: Platform) -> torch.dtype:
@@ -36,9 +43,34 @@ class VisionLoader:
         self._probe = probe_for_graph(vision, prompt, read)
         self.multimodal = self._probe.multimodal
 
-    def load_encoder(self) -> VisionEncoder:
-        """Reads the weights of the encoder that serves."""
-        return self._load_encoder(encoder_dtype(self._platform))
+    def load_encoder(self, report: Report) -> VisionEncoder:
+        """Loads the encoder that serves: on the kernels if it passes verification there, and else in PyTorch."""
+        dtype = encoder_dtype(self._platform)
+        kernels = self._platform.encoder_kernels()
+        reason = "the kernels are not in use"
+        if kernels:
+            try:
+                return self._load_on_kernels(kernels, dtype, report)
+            except Exception as error:  # One that is not about the kernels will come again in PyTorch.
+                logger.debug("The vision encoder failed on the kernels.", exc_info=True)
+                reason = str(error) if isinstance(error, DeploymentError) else f"it fails on ours ({describe(error)})"
+            logger.warning("The vision encoder runs on PyTorch's kernels, because %s.", reason)
+        del kernels  # They hold the weights.
+        report.vision_fallback_reason = reason
+        report.memory["tower"] = self._vision.num_weights * dtype.itemsize
+        return self._load_encoder(dtype)
+
+    def _load_on_kernels(self, kernels: EncoderKernels, dtype: torch.dtype, report: Report) -> VisionEncoder:
+        platform = self._platform
+        tile = self.multimodal.build_inputs(self._probe.prompt.token_ids, self._probe.prompt.data, b"").tiles[0]
+        reference = vision_encoder.run_reference(self._vision, tile.inputs, self._read)
+        with_attention = platform.args.attn_backend != "torch"
+        loaded = vision_encoder.load_on_kernels(
+            self._vision, reference, self._read, kernels, platform.device, dtype, with_attention
+        )
+        report.vision_kernels = loaded.counts
+        report.memory["tower"] = loaded.weight_bytes
+        return VisionEncoder(loaded.encode)
 
     def float32_steps(self, max_tokens: int) -> list[StepInput]:
         """Returns the example's steps with features from a float32 encoder, which is freed again at once."""

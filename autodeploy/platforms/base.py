@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autodeploy.backends.encoder_kernels import EncoderKernels
 from autodeploy.backends.program import Limits, Program, aligned
 from autodeploy.config.engine_config import CacheConfig
 from autodeploy.config.llm_args import KvCacheConfig, LlmArgs
@@ -65,6 +66,10 @@ class Platform(ABC):
             limits: The largest step, and the largest cache.
             communicator: The collectives of the tensor-parallel group, or None for a single rank.
         """
+
+    @abstractmethod
+    def encoder_kernels(self) -> EncoderKernels | None:
+        """Returns new kernels for a vision encoder, or None if this platform runs plans in PyTorch."""
 
     def free_for_cache(self, program: Any) -> int | None:
         """Returns the bytes that a loaded program leaves for the KV cache, or None if it has its cache already."""

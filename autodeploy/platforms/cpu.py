@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 import torch
 
+from autodeploy.backends.encoder_kernels import EncoderKernels
 from autodeploy.backends.program import Limits, Program
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.config.llm_args import LlmArgs
@@ -78,6 +79,13 @@ class CpuPlatform(Platform):
             return free_bytes
         used_bytes = psutil.Process().memory_info().rss
         return min(free_bytes, max(0, most_bytes - used_bytes))
+
+    def encoder_kernels(self) -> EncoderKernels | None:
+        if self.library is None:
+            return None
+        from autodeploy.backends.cpu.encoder_kernels import CpuEncoderKernels
+
+        return CpuEncoderKernels(self.library, self.num_threads, self._may_use_int16)
 
     def load(self, plan: Plan, constants: Constants, limits: Limits, communicator: Communicator | None) -> Program:
         if self.library is None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from autodeploy.backends.cuda.gpu import Gpu
+from autodeploy.backends.encoder_kernels import EncoderKernels
 from autodeploy.backends.program import Limits, Program
 from autodeploy.config.llm_args import CudaGraphConfig, LlmArgs
 from autodeploy.distributed.placement import RankPlacement
@@ -86,6 +87,11 @@ class CudaPlatform(Platform):
                 choose_kernels(program, plan, constants)
                 choose_sampler(program)
         return program
+
+    def encoder_kernels(self) -> EncoderKernels:
+        from autodeploy.backends.cuda.encoder_kernels import CudaEncoderKernels
+
+        return CudaEncoderKernels(self.gpu, self.held_dtype)
 
     def free_for_cache(self, program: Any) -> int:
         sizes = self.graph_sizes(program.limits.max_batch_size)

@@ -59,14 +59,8 @@ def deployed(folder):
 @pytest.fixture
 def encoded(monkeypatch):
     """The inputs of each run of any vision encoder, from now on."""
-    calls, encode_next = [], vision_encoder.VisionEncoder.encode_next
-
-    def counting(self, tiles):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(self, "_encode", lambda inputs, encode=self._encode: calls.append(inputs) or encode(inputs))
-            encode_next(self, tiles)
-
-    monkeypatch.setattr(vision_encoder.VisionEncoder, "encode_next", counting)
+    calls, sliced_call = [], vision_encoder.SlicedCall
+    monkeypatch.setattr(vision_encoder, "SlicedCall", lambda encode: calls.append(*encode.args) or sliced_call(encode))
     return calls
 
 
@@ -80,7 +74,11 @@ def answer(llm, prompts, **params):
 )
 def test_images_of_any_size_and_order_batched_beside_text_match_transformers(deployed, family):
     llm, reference = deployed(family)
-    assert llm.report.mode == "graph"
+    assert (llm.report.mode, llm.report.vision_fallback_reason) == ("graph", None)
+    matmuls = [name for name, part in reference.model.named_modules() if isinstance(part, torch.nn.Linear)]
+    num_in_encoder = sum("language_model" not in x and "text_model" not in x and ".head." not in x for x in matmuls) - 1
+    assert llm.report.vision_kernels["linear layers"] >= num_in_encoder > 8
+    assert llm.report.vision_kernels["attentions"] >= 2
     for _ in range(2):  # The second time from the caches.
         for prompt, result in zip(MIXED, answer(llm, MIXED), strict=True):
             reference.assert_same(prompt, result)
@@ -164,8 +162,10 @@ def test_features_too_large_for_the_cache_still_reach_every_copy_of_the_tile(mon
     assert [tile.features is not None for tile in tiles] == [True, False, True]
 
 
-def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
+def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded, monkeypatch):
     llm, _ = deployed("idefics3")
+    encode_next = vision_encoder.VisionEncoder.encode_next
+    monkeypatch.setattr(vision_encoder.VisionEncoder, "encode_next", lambda self, tiles, _: encode_next(self, tiles))
     submitted, tiles_at_token = threading.Event(), []
 
     def note(*_):
@@ -192,12 +192,8 @@ def test_a_stream_gets_a_token_between_any_two_tiles(deployed, encoded):
 )
 def test_a_fault_of_the_vision_encoder_fails_that_request_alone(deployed, monkeypatch, fault, reason):
     llm, reference = deployed("llava")
-    encode_next = vision_encoder.VisionEncoder.encode_next
-    monkeypatch.setattr(
-        vision_encoder.VisionEncoder,
-        "encode_next",
-        lambda s, tiles: encode_next(vision_encoder.VisionEncoder(lambda x: fault(s._encode(x))), tiles),
-    )
+    encoder = llm._executor._thread._args[0].runner.vision_encoder
+    monkeypatch.setattr(encoder, "_encode", lambda inputs, encode=encoder._encode: fault(encode(inputs)))
     params = SamplingParams(max_tokens=6, logprobs=5, ignore_eos=True)
     failed, fine = llm.generate([chat(make_image(14)), MIXED[1]], params, use_tqdm=False, return_errors=True)
     with pytest.raises(RequestError, match=reason):

@@ -102,13 +102,13 @@ def _work(model_type, options, pipe):
         return pipe.send(Result(model_type, fault=describe(error)))
 
 
-def run_forked(model_types, options):
+def run_forked(model_types, options, work=_work):
     """Yields the results as they come. Each type has a process of its own, so a crash or a hang costs only that one."""
     context, waiting, running = multiprocessing.get_context("fork"), model_types[::-1], {}
     while waiting or running:
         while waiting and len(running) < options.workers:
             name, (ours, theirs) = waiting.pop(), context.Pipe(duplex=False)
-            (process := context.Process(target=_work, args=(name, options, theirs))).start()
+            (process := context.Process(target=work, args=(name, options, theirs))).start()
             theirs.close()
             running[ours] = name, process, time.monotonic() + TIMEOUT_S
         ready = wait(running, timeout=5)

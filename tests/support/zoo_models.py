@@ -119,8 +119,8 @@ def shrink(default: Config, model_type: str) -> Config:
     return {key: value for key, value in config.items() if value is not ...}
 
 
-def random_model(config: PreTrainedConfig) -> PreTrainedModel:
-    cls = auto.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def random_model(config: PreTrainedConfig, classes: Any = auto.MODEL_FOR_CAUSAL_LM_MAPPING) -> PreTrainedModel:
+    cls = classes[type(config)]
     if cls.config_class is not type(config):  # The class is only the text part of a multimodal model.
         config = config.get_text_config()
     with torch.device("meta"):
