@@ -166,6 +166,21 @@ class Program(ABC):
         """Uploads a table whose rows lie one after another in `values`."""
         return self.upload(as_table(values, columns))
 
+    def upload_indices(self, values: array[int], columns: int = 1) -> Tensor:
+        """Uploads a table that nobody edits, unless the last one of its width was the same. One column gives a vector.
+
+        Which rows a step masks or scores seldom changes from one step to the next.
+        """
+        last_values, table = self._last_indices.get(columns, (None, None))
+        if table is None or values != last_values:
+            table = self.upload_table(values, columns).squeeze(1)
+            self._last_indices[columns] = values, table
+        return table
+
+    @cached_property
+    def _last_indices(self) -> dict[int, tuple[array[int], Tensor]]:
+        return {}
+
     def download(self, tensor: Tensor) -> Tensor:
         """Returns the tensor on the host. Its values are there once a later `fence` has been waited for."""
         return tensor

@@ -144,14 +144,14 @@ class StepInput:
         self.adapter_slots.fromlist(adapter_slots)
         if self.horizons:
             self.horizons.fromlist(positions)
-        rows = list(range(first, len(self.token_ids) + 1))
-        self.query_starts.fromlist(rows[1:])
+        rows = array("i", list(range(first, len(self.token_ids) + 1)))
+        self.query_starts += rows[1:]
         self.context_lengths.fromlist([position + 1 for position in positions])
         self.state_slots.fromlist(state_slots)
         table_starts = accumulate(map(len, block_tables[:-1]), initial=len(self.block_table))
         self.block_table_starts.fromlist(list(table_starts))
         self.block_table.frombytes(b"".join(block_tables))
-        self.logit_rows.fromlist(rows[:-1])
+        self.logit_rows += rows[:-1]
 
     @property
     def used_state_slots(self) -> array[int]:

@@ -9,19 +9,22 @@ _MASKED_AT_ONCE = 32  # Rows. A mask is spread out to the size of its logits.
 _SCORED_AT_ONCE = 2**22  # Logits. Scoring makes several copies of them.
 
 
-def penalize(logits: Tensor, seen: Tensor, table: Tensor, penalties: Tensor) -> None:
-    """Applies the repetition, presence and frequency penalties, in place.
+def penalize(logits: Tensor, seen: Tensor, table: Tensor, max_entries: int) -> None:
+    """Updates one entry of `seen` for each row, and then applies the repetition, presence and frequency penalties.
 
     Args:
-        logits: [rows, vocabulary].
+        logits: [rows, vocabulary]. They are edited in place.
         seen: [slot, entry, (token, count)], with each token at most once in a slot. A token with a count of 0 gets only
             the repetition penalty.
-        table: For each row to penalize: its index in `logits`, its slot, and its number of entries (at least one).
-        penalties: For each row of `table`: the three penalties, in the order above.
+        table: Nine columns for each row to penalize. The first three are its index in `logits`, its slot, and its
+            number of entries. The next are the entry to update, its token and its count. The last are the bits of the
+            three penalties in float32, in the order above.
+        max_entries: No row has more entries.
     """
-    rows, slots, lengths = table.unsqueeze(-1).unbind(1)
-    repetition, presence, frequency = penalties.unsqueeze(-1).unbind(1)
-    entries = torch.arange(seen.shape[1], device=seen.device).minimum(lengths - 1)  # A short row repeats its last.
+    rows, slots, lengths, updated = table[:, :4, None].unbind(1)
+    seen[slots, updated] = table[:, None, 4:6]
+    repetition, presence, frequency = table[:, 6:, None].view(torch.float32).unbind(1)
+    entries = torch.arange(max_entries, device=seen.device).minimum(lengths - 1)  # A short row repeats its last.
     tokens, counts = seen[slots, entries].unbind(2)
     values = logits[rows, tokens]
     values = torch.where(values > 0, values / repetition, values * repetition)

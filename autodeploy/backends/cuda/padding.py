@@ -65,10 +65,12 @@ class Padding:
     has_states: bool = False  # Then a graph reads a state route for every sequence.
 
     def fill(self, step: StepInput, shape: StepShape) -> StepInput:
-        """Returns a copy of the step that has this shape.
+        """Returns the step with this shape, as a copy if that changes it.
 
-        The copy has no horizons, since they would move the fields that follow them in the staging buffer.
+        The result has no horizons, since they would move the fields that follow them in the staging buffer.
         """
+        if shape.only_decodes and len(step.token_ids) == shape.tokens and not (step.horizons or self.has_states):
+            return step
         fields: dict[str, Any] = {name: getattr(step, name)[:] for name in INDEX_FIELDS}
         fields["horizons"] = array("i")
         step = replace(step, **fields)

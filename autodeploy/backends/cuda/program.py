@@ -150,11 +150,12 @@ class CudaProgram(PyTorchProgram):
         index = torch.arange(count, dtype=torch.int32, device=self.device)
         zeros = torch.zeros_like(index)
         ones = torch.ones_like(index)
+        penalty = rows.new_ones(count).view(torch.int32)
         mask_bytes = math.ceil(rows.shape[1] / 8)
         with self.gpu.active():
             edited = rows.clone()
             seen = index.new_zeros(1, 1, 2)
-            kernels.penalize(edited, seen, torch.stack([index, zeros, ones], 1), rows.new_ones(count, 3))
+            kernels.penalize(edited, seen, torch.stack([index, zeros, ones, *[zeros] * 3, *[penalty] * 3], 1), 1)
             kernels.mask(edited, index, rows.new_full((count, mask_bytes), 255, dtype=torch.uint8))
             self.sample_kernel(edited, None)
             self.sample_kernel(edited, settings)
@@ -213,7 +214,7 @@ class CudaProgram(PyTorchProgram):
                 hidden = self.run(self.staging.batch(step), partial(self.run_op, exact=exact), True, observer)
                 return hidden[: len(step.logit_rows)].float()
             if sampled is not None:
-                self.sampled[: len(sampled)] = sampled
+                self.sampled[: sampled.shape[0]].copy_(sampled)
             shape = self._graph_shape(step, exact)
             if shape is None:
                 self.compute(self.staging.batch(step), exact, observer)

@@ -11,6 +11,8 @@ from autodeploy.ops.state import INDEX_FIELDS, Batch
 
 # Only `block_table` varies in size between steps of one shape. With it last, all fields keep their addresses.
 _ORDER = sorted(INDEX_FIELDS, key=lambda name: name == "block_table")
+# What rounds a length up to a multiple of 4. Triton compiles another variant for a pointer that is not aligned.
+_GAPS = [array("i", [0] * (-length % 4)) for length in range(4)]
 
 
 class StagingBuffer:
@@ -28,11 +30,9 @@ class StagingBuffer:
         packed = array("i")
         starts = []
         for name in _ORDER:
-            packed.extend(
-                [0] * (-len(packed) % 4)
-            )  # Triton compiles another variant for a pointer that is not aligned.
+            packed += _GAPS[len(packed) % 4]
             starts.append(len(packed))
-            packed.extend(getattr(step, name))
+            packed += getattr(step, name)
         host = self.gpu.pinned(torch.frombuffer(packed, dtype=torch.int32))
         self.buffer[: len(packed)].copy_(host, non_blocking=True)
         return starts

@@ -45,7 +45,6 @@ class GrammarBitmask:
         self.program = program
         self.workers = MatcherWorkers(may_hold)
         self._held_logits: dict[SequenceState, Tensor] = {}
-        self._bitmask = torch.empty(0, dtype=torch.uint8)  # What `prepare` leaves for `apply`.
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -57,7 +56,10 @@ class GrammarBitmask:
         self._executor = LLExecutor(num_threads)
         self._thread = ThreadPoolExecutor(1, "autodeploy-bitmask")
         # A step's tokens are read before the next step is masked, so no copy from this is under way by then.
-        self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._buffer = torch.empty(0, 0, dtype=torch.uint8)
+        # The rows of it that `prepare` leaves for `apply`, and the same as an array.
+        self._bitmask = self._buffer
+        self._bits = self._buffer.numpy()
 
     def prepare(
         self, logits: Tensor, chunks: list[Chunk[SequenceState]], only: Container[SequenceState] | None
@@ -92,8 +94,8 @@ class GrammarBitmask:
         if len(rows) + len(ready) < len(sequences):
             return False
         assert matcher
-        self._bitmask = self._empty_bitmask(len(sequences), matcher.grammar.vocabulary)
-        bitmask = self._bitmask.numpy()
+        self._resize_bitmask(len(sequences), matcher.grammar.vocabulary)
+        bitmask = self._bits
         if rows and not self._compute_quick_rows(bitmask, rows, sequences):
             return False
         for matcher, row in ready:
@@ -161,9 +163,9 @@ class GrammarBitmask:
         """
         sequences = list(rows.values())
         assert sequences[0].matcher
-        assert len(sequences) == len(self._bitmask)
-        _set_end_tokens(self._bitmask.numpy(), sequences, sequences[0].matcher.grammar.vocabulary)
-        row_indices = self.program.upload_table(array("i", rows), 1).view(-1)
+        assert len(sequences) == len(self._bits)
+        _set_end_tokens(self._bits, sequences, sequences[0].matcher.grammar.vocabulary)
+        row_indices = self.program.upload_indices(array("i", list(rows)))
         self.program.logit_kernels.mask(logits, row_indices, self.program.upload(self._bitmask))
 
     def advance(self, rows: dict[int, SequenceState], tokens: list[int]) -> None:
@@ -202,12 +204,16 @@ class GrammarBitmask:
         if sequence.matcher and not sequence.matcher.is_pending:
             sequence.matcher.close()
 
-    def _empty_bitmask(self, num_rows: int, vocabulary: Vocabulary) -> Tensor:
-        """Returns bytes with a bit for each row and token. A row is a whole number of int32."""
+    def _resize_bitmask(self, num_rows: int, vocabulary: Vocabulary) -> None:
+        """Gives `_bitmask` a bit for each row and token. A row is a whole number of int32."""
         row_bytes = 4 * -(-vocabulary.ll_tokenizer.vocab_size // 32)
-        if len(self._buffer) < num_rows * row_bytes:
-            self._buffer = self.program.host_buffer(2 * num_rows * row_bytes)
-        return self._buffer[: num_rows * row_bytes].view(num_rows, row_bytes)
+        if self._bits.shape == (num_rows, row_bytes):
+            return
+        max_rows, old_row_bytes = self._buffer.shape
+        if max_rows < num_rows or old_row_bytes != row_bytes:
+            self._buffer = self.program.host_buffer(2 * num_rows * row_bytes).view(-1, row_bytes)
+        self._bitmask = self._buffer[:num_rows]
+        self._bits = self._bitmask.numpy()
 
 
 def _time_again(sequence: SequenceState) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from itertools import chain, islice
+from itertools import islice, repeat
 from typing import TYPE_CHECKING
 
 import numpy
 
 from autodeploy.backends.program import Program
-from autodeploy.core.outputs import Logprob, TokenLogprobs, logprobs_from
+from autodeploy.core.outputs import TokenLogprobs, logprobs_from
 from autodeploy.core.sampling_settings import FEW_TOP
 from autodeploy.core.step_input import resolve_future_tokens
 
@@ -31,8 +31,10 @@ class PendingLogprobs:
     def __init__(self, program: Program, logits: Tensor, sampled: Tensor, queries: list[LogprobQuery]) -> None:
         rows, self._tokens, self._top_counts, self._receivers = zip(*queries, strict=True)
         self._max_top = max(self._top_counts)
-        rows_and_tokens = array("i", list(chain.from_iterable(zip(rows, self._tokens, strict=True))))
-        table = program.upload_table(rows_and_tokens, 2)
+        rows_and_tokens = array("i", rows) * 2
+        rows_and_tokens[::2] = array("i", rows)
+        rows_and_tokens[1::2] = array("i", self._tokens)
+        table = program.upload_indices(rows_and_tokens, 2)
         self._result = program.download(program.logit_kernels.score(logits, table, sampled, self._max_top))
 
     def deliver(self, sampled: list[int]) -> None:
@@ -40,22 +42,18 @@ class PendingLogprobs:
         max_top = self._max_top
         # A row holds the token's logprob and rank, then the logprobs of the likeliest tokens, then their ids.
         result = self._result.numpy()
-        logprobs = result[:, 0].tolist()
-        ranks = result[:, 1].tolist()
         top_values = result[:, 2 : 2 + max_top].ravel().tolist()
         top_ids = result[:, 2 + max_top :].astype(numpy.int32).tolist()
-        top_ranks = list(range(1, max_top + 1)) * len(top_ids)
-        top_logprobs = iter(logprobs_from(top_values, top_ranks))
+        top_logprobs = iter(logprobs_from(top_values, list(range(1, max_top + 1)) * len(top_ids)))
+        rows = list(map(dict, map(zip, top_ids, repeat(top_logprobs))))  # Each takes its share of `top_logprobs`.
+        if min(self._top_counts) < max_top:
+            rows = [dict(islice(row.items(), count)) for row, count in zip(rows, self._top_counts, strict=True)]
 
         tokens = resolve_future_tokens(self._tokens, sampled)
-        rows = zip(tokens, self._top_counts, self._receivers, top_ids, logprobs, ranks, strict=True)
-        for token, top_count, receiver, ids, logprob, rank in rows:
-            entries = dict(zip(ids, top_logprobs))  # noqa: B905 (it takes this row's share of `top_logprobs`)
-            if top_count < max_top:
-                entries = dict(islice(entries.items(), top_count))
-            if token not in entries:
-                entries[token] = Logprob(logprob, int(rank))
-            receiver.append(entries)
+        own_logprobs = logprobs_from(result[:, 0].tolist(), result[:, 1].astype(numpy.int32).tolist())
+        for row, token, logprob, receiver in zip(rows, tokens, own_logprobs, self._receivers, strict=True):
+            row.setdefault(token, logprob)
+            receiver.append(row)
 
 
 def compute_logprobs(

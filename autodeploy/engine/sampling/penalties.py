@@ -16,6 +16,8 @@ from autodeploy.utils.lazy_torch import torch
 if TYPE_CHECKING:
     from torch import Tensor
 
+_COLUMNS = 9  # Of the table that `ops.logits.penalize` takes.
+
 
 class TokenCounts:
     """How often each token has occurred in one sequence. A token in the ignored start of the prompt counts as 0."""
@@ -24,7 +26,7 @@ class TokenCounts:
         params = sequence.request.params
         penalties = params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0
         self.token_ids = sequence.token_ids
-        self.penalties = array("f", penalties)
+        self.penalties = array("i", array("f", penalties).tobytes())  # Their bits.
         self.num_ignored = max(0, min(params.prompt_ignore_length or 0, sequence.num_prompt_tokens))
         self.slot: int | None = None  # Its row of the table on the device, from its first sampled token on.
         self.num_counted = 0
@@ -38,6 +40,7 @@ class TokenCounts:
             counts = {token: count for token, count in counts.items() if token < num_logits}
         self.entries = dict(zip(counts, range(len(counts)), strict=True))
         self.counts = list(counts.values())
+        self.num_counted = len(self.token_ids)
         columns = numpy.full(len(counts), self.slot), numpy.arange(len(counts)), list(counts), self.counts
         changes.frombytes(numpy.column_stack(columns).astype(numpy.int32).tobytes())
 
@@ -66,41 +69,41 @@ class Penalties:
 
     def apply(self, logits: Tensor, sequences: list[SequenceState]) -> None:
         """Edits the rows of the sequences that have penalties, in place."""
-        changes = array("i")  # (slot, entry, token, count)
-        rows = array("i")  # (row, slot, number of entries)
-        penalties = array("f")  # (repetition, presence, frequency)
+        recounted = array("i")  # (slot, entry, token, count)
+        table = array("i")  # As `ops.logits.penalize` takes it.
         for row, state in enumerate(map(self.token_counts.get, sequences)):
             if state is None:
                 continue
             token_ids = state.token_ids
-            if state.slot is not None and len(token_ids) == state.num_counted + 1:
+            state.num_counted += 1
+            if state.num_counted == len(token_ids) and state.slot is not None:
                 token = token_ids[-1]
                 counts = state.counts
                 entry = state.entries.setdefault(token, len(counts))
                 if entry == len(counts):
                     counts.append(0)
                 counts[entry] += 1
-                changes.fromlist([state.slot, entry, token, counts[entry]])
             else:
                 if state.slot is None:
                     state.slot = self._allocate_slot()
-                state.count_all(logits.shape[1], changes)
-            state.num_counted = len(token_ids)
-            if state.counts:
-                rows.fromlist([row, state.slot, len(state.counts)])
-                penalties += state.penalties
-        if rows:
-            self._launch(logits, changes, rows, penalties)
+                state.count_all(logits.shape[1], recounted)
+                counts = state.counts
+                if not counts:
+                    continue
+                token, entry = next(iter(state.entries.items()))  # Any, since all are sent.
+            table.fromlist([row, state.slot, len(counts), entry, token, counts[entry]])
+            table += state.penalties
+        if table:
+            self._launch(logits, table, recounted)
 
-    def _launch(self, logits: Tensor, changes: array[int], rows: array[int], penalties: array[float]) -> None:
+    def _launch(self, logits: Tensor, table: array[int], recounted: array[int]) -> None:
         program = self._program
-        max_entries = max(rows[2::3])
+        max_entries = max(table[2::_COLUMNS])
         self._grow_table(max_entries)
-        slots, entries, tokens_and_counts = program.upload_table(changes, 4).split([1, 1, 2], 1)
-        self._device_counts.index_put_((slots, entries), tokens_and_counts.unsqueeze(1))
-        row_table = program.upload_table(rows, 3)
-        penalty_table = program.upload_table(penalties, 3)
-        program.logit_kernels.penalize(logits, self._device_counts[:, :max_entries], row_table, penalty_table)
+        if recounted:
+            slots, entries, tokens_and_counts = program.upload_table(recounted, 4).split([1, 1, 2], 1)
+            self._device_counts.index_put_((slots, entries), tokens_and_counts.unsqueeze(1))
+        program.logit_kernels.penalize(logits, self._device_counts, program.upload_table(table, _COLUMNS), max_entries)
 
     def _allocate_slot(self) -> int:
         if self._free_slots:

@@ -102,13 +102,17 @@ def test_penalties_and_masks(width):
     ours = random_logits(4, width)
     tokens = torch.stack([torch.randperm(width, generator=generator)[:1300] for _ in range(3)])
     seen = torch.stack([tokens, torch.randint(3, tokens.shape, generator=generator)], 2).int().to(DEVICE)[:, :1200]
-    table = ints([[3, 0, 1200], [0, 2, 1], [1, 1, 77]])
+    updates = [[3, 0, 1200, 1100, tokens[0, 1250], 4], [0, 2, 1, 0, 5, 1], [1, 1, 77, 76, tokens[1, 76], 3]]
     penalties = torch.tensor([[1.3, 0.5, -0.2], [0.5, 0, 0], [1, 1, 1]], device=DEVICE)
+    table = torch.cat([ints(updates), penalties.view(torch.int32)], 1)
     before = ours.clone()
     theirs = ours.clone()
-    kernels.penalize(ours, seen, table, penalties)
-    defined.penalize(theirs, seen, table, penalties)
+    their_seen = seen.clone()
+    kernels.penalize(ours, seen, table, 1200)
+    defined.penalize(theirs, their_seen, table, 1200)
     torch.testing.assert_close(ours, theirs)
+    assert seen.equal(their_seen)
+    assert seen[0, 1100].tolist() == [tokens[0, 1250], 4]
     assert (ours != before).any(1).tolist() == [True, True, False, True]
     allowed = torch.randint(256, (2, width // 8 + 3), generator=generator).to(DEVICE, torch.uint8)
     kernels.mask(ours, ints([2, 0]), allowed)
@@ -155,7 +159,7 @@ if __name__ == "__main__":
         sampling_kernels.sample(rows, rows)
         sampling_kernels.cut_offs(rows, rows)
         kernels.score(rows, index, index, 5)
-        kernels.penalize(rows, index.unsqueeze(2), index, rows)
+        kernels.penalize(rows, index.unsqueeze(2), index, 3)
         kernels.mask(rows, index, index.to(torch.uint8))
     for binary in binaries:
         assert not binary.stack, binary

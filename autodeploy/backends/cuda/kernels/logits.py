@@ -1,10 +1,12 @@
 """Triton kernels for penalties, masks and logprobs. `ops/logits.py` defines them, and each is one launch."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.backends.cuda.kernels.sampling import INFINITY, NO_TOKEN, row_launch_options
+from autodeploy.backends.cuda.kernels.sampling import INFINITY, NO_TOKEN, row_tiling
 from autodeploy.ops import logits as definitions
 
 _BLOCK = 1024
@@ -12,29 +14,31 @@ _BLOCK = 1024
 
 @triton.jit(do_not_specialize=["seen_stride"])
 def _penalize_kernel(
-    logits: tl.tensor, stride: tl.tensor, seen: tl.tensor, seen_stride: tl.tensor, table: tl.tensor,
-    penalties: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor, stride: tl.tensor, seen: tl.tensor, seen_stride: tl.tensor, table: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """Applies the penalties, with one program for each row and tile of the tokens that it has seen."""
-    table += tl.program_id(0) * 3
-    penalties += tl.program_id(0) * 3
+    table += tl.program_id(0) * 9
     entries = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     exists = entries < tl.load(table + 2)
+    is_updated = entries == tl.load(table + 3)
     pairs = seen + tl.load(table + 1).to(tl.int64) * seen_stride + entries * 2
-    targets = logits + tl.load(table).to(tl.int64) * stride + tl.load(pairs, exists, 0)
+    tokens = tl.where(is_updated, tl.load(table + 4), tl.load(pairs, exists & ~is_updated, 0))
+    counts = tl.where(is_updated, tl.load(table + 5), tl.load(pairs + 1, exists & ~is_updated, 0))
+    tl.store(pairs, tokens, is_updated)
+    tl.store(pairs + 1, counts, is_updated)
+    targets = logits + tl.load(table).to(tl.int64) * stride + tokens
     values = tl.load(targets, exists, 0)
-    counts = tl.load(pairs + 1, exists, 0).to(tl.float32)
-    repetition = tl.load(penalties)
-    presence = tl.load(penalties + 1)
-    frequency = tl.load(penalties + 2)
+    repetition = tl.load(table + 6).to(tl.float32, bitcast=True)
+    presence = tl.load(table + 7).to(tl.float32, bitcast=True)
+    frequency = tl.load(table + 8).to(tl.float32, bitcast=True)
     values = tl.where(values > 0, values / repetition, values * repetition)
     tl.store(targets, values - tl.where(counts > 0, presence, 0) - frequency * counts, exists)
 
 
-def penalize(logits: Tensor, seen: Tensor, table: Tensor, penalties: Tensor) -> None:
-    """Applies the repetition, presence and frequency penalties to `logits`, in place."""
-    grid = len(table), triton.cdiv(seen.shape[1], _BLOCK)
-    _penalize_kernel[grid](logits, logits.stride(0), seen, seen.stride(0), table, penalties, _BLOCK)
+def penalize(logits: Tensor, seen: Tensor, table: Tensor, max_entries: int) -> None:
+    """Updates one entry of `seen` for each row, and applies the penalties to `logits`, in place."""
+    grid = table.shape[0], math.ceil(max_entries / _BLOCK)
+    _penalize_kernel[grid](logits, logits.stride(0), seen, seen.stride(0), table, _BLOCK)
 
 
 @triton.jit(do_not_specialize=["allowed_stride"])
@@ -51,8 +55,9 @@ def _mask_kernel(
 
 def mask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     """Sets the logits of the tokens that the bitmask `allowed` does not allow to -inf, in place."""
-    grid = len(rows), triton.cdiv(logits.shape[1], _BLOCK)
-    _mask_kernel[grid](logits, logits.stride(0), logits.shape[1], rows, allowed, allowed.stride(0), _BLOCK)
+    width = logits.shape[1]
+    grid = rows.shape[0], math.ceil(width / _BLOCK)
+    _mask_kernel[grid](logits, logits.stride(0), width, rows, allowed, allowed.stride(0), _BLOCK)
 
 
 @triton.jit(do_not_specialize=["top"])
@@ -106,9 +111,9 @@ def score(logits: Tensor, table: Tensor, sampled: Tensor, top: int) -> Tensor:
     """For each row of `table`: the logprob and the rank of its token, the `top` highest logprobs, and their tokens."""
     if top > definitions.FEW_TOP:  # The kernel finds the top tokens one after another.
         return definitions.score(logits, table, sampled, top)
-    out = logits.new_empty(len(table), 2 + 2 * top)
+    count = table.shape[0]
+    out = logits.new_empty(count, 2 + 2 * top)
     width = logits.shape[1]
-    options = row_launch_options(width)
-    depth = triton.next_power_of_2(triton.cdiv(width, options["BLOCK"]))
-    _score_kernel[(len(table),)](out, logits, logits.stride(0), width, table, sampled, top, DEPTH=depth, **options)
+    lanes, depth, warps = row_tiling(width)
+    _score_kernel[(count,)](out, logits, logits.stride(0), width, table, sampled, top, lanes, depth, num_warps=warps)
     return out

@@ -7,6 +7,8 @@ memory. Where they do not, as for a flat distribution, each step of the bisectio
 A token's weight is its probability relative to that of the likeliest token.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -19,10 +21,11 @@ _MAX_LANES = 4096
 _TILE = 32
 
 
-def row_launch_options(width: int) -> dict[str, int]:
-    """The launch options of a kernel whose programs each read a whole row."""
+@cache
+def row_tiling(width: int) -> tuple[int, int, int]:
+    """The lanes, the logits for each lane and the warps of a kernel whose programs each read a whole row."""
     lanes = max(_TILE * 2, min(_MAX_LANES, triton.next_power_of_2(width)))
-    return {"BLOCK": lanes, "num_warps": max(1, lanes // 256)}
+    return lanes, triton.next_power_of_2(triton.cdiv(width, lanes)), max(1, lanes // 256)
 
 
 @triton.jit
@@ -205,16 +208,14 @@ def _launch(out: Tensor | None, thresholds: Tensor | None, logits: Tensor, setti
     rows, width = logits.shape
     if not rows:
         return
-    options = row_launch_options(width)
-    span = triton.next_power_of_2(triton.cdiv(width, options["BLOCK"])) * _TILE
-    _sample_kernel[(rows,)](
-        out, thresholds, logits, logits.stride(0), width, settings, TILE=_TILE, MAX_SPAN=span, **options
-    )
+    lanes, depth, warps = row_tiling(width)
+    tiling = {"BLOCK": lanes, "TILE": _TILE, "MAX_SPAN": depth * _TILE, "num_warps": warps}
+    _sample_kernel[(rows,)](out, thresholds, logits, logits.stride(0), width, settings, **tiling)
 
 
 def sample(logits: Tensor, settings: Tensor | None) -> Tensor:
     """Samples a token for each row of `logits`. `settings` has a row of `Settings` for each, or is None for greedy."""
-    tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
+    tokens = torch.empty(logits.shape[0], dtype=torch.int32, device=logits.device)
     _launch(tokens, None, logits, settings)
     return tokens
 

@@ -95,18 +95,24 @@ def _scores_agree(rows: Tensor, score: Callable[..., Tensor]) -> bool:
 def _penalties_agree(rows: Tensor, penalize: Callable[..., None]) -> bool:
     tokens = torch.arange(0, rows.shape[1], 3, dtype=torch.int32, device=rows.device)
     seen = torch.stack([tokens, tokens % 4], 1).repeat(2, 1, 1)
-    table = _ints([[3, 1, len(tokens)], [0, 0, 1]], rows)
-    return _edits_agree(rows, penalize, logits.penalize, seen, table, rows.new_tensor([[1.3, 0.5, -0.2], [0.7, 0, 0]]))
+    penalties = rows.new_tensor([[1.3, 0.5, -0.2], [0.7, 0, 0]]).view(torch.int32)
+    table = torch.cat([_ints([[3, 1, len(tokens), 0, 0, 9], [0, 0, 1, 0, 0, 2]], rows), penalties], 1)
+    actual = rows.clone(), seen.clone()
+    expected = rows.clone(), seen
+    penalize(*actual, table, len(tokens))
+    logits.penalize(*expected, table, len(tokens))
+    return _is_close(actual[0], expected[0]) and actual[1].equal(expected[1])
 
 
 def _masks_agree(rows: Tensor, mask: Callable[..., None]) -> bool:
     allowed = torch.arange(2 * (rows.shape[1] // 8 + 1), device=rows.device).view(2, -1) * 37 % 256
-    return _edits_agree(rows, mask, logits.mask, _ints([4, 1], rows), allowed.to(torch.uint8))
-
-
-def _edits_agree(rows: Tensor, edit: Callable[..., None], definition: Callable[..., None], *operands: Tensor) -> bool:
+    operands = _ints([4, 1], rows), allowed.to(torch.uint8)
     actual = rows.clone()
     expected = rows.clone()
-    edit(actual, *operands)
-    definition(expected, *operands)
+    mask(actual, *operands)
+    logits.mask(expected, *operands)
+    return _is_close(actual, expected)
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
     return torch.allclose(actual, expected, rtol=1e-5, atol=1e-5)
