@@ -59,15 +59,20 @@ void run_conv(const Instruction *instruction, int rows, Thread *thread) {
     const int column = item % blocks * CONV_COLUMNS;
     const int count = min(CONV_COLUMNS, width - column);
     for (int t = span.first; t < span.end; t++) {
-      if (t + 2 < span.end)
-        for (int i = 0; i < count; i += LINE_FLOATS) __builtin_prefetch(row_of(instruction->conv.x, t + 2) + column + i);
-      conv_token(instruction, &span, t, column, count);
+      const int ahead = min(t + 2, span.end - 1); // Rows lie too far apart for the CPU to fetch them by itself.
+      for (int i = column; i < column + count; i += LINE_FLOATS) {
+        __builtin_prefetch(row_of(instruction->conv.x, ahead) + i);
+        __builtin_prefetch(row_of(instruction->out, ahead) + i, 1);
+      }
+      if (count == CONV_COLUMNS) conv_token(instruction, &span, t, column, CONV_COLUMNS);
+      else conv_token(instruction, &span, t, column, count);
     }
     for (int tap = 0; tap < kept; tap++) { // Each reads a later tap of `source` than it may overwrite.
       const size_t bytes = count * sizeof(float);
+      const int entry = tap * width + column;
       if (span.tail < span.end)
-        memcpy(span.middle + tap * width + column, conv_input(instruction, &span, span.tail - kept + tap, column), bytes);
-      memcpy(span.final + tap * width + column, conv_input(instruction, &span, span.end - kept + tap, column), bytes);
+        memcpy(span.middle + entry, conv_input(instruction, &span, span.tail - kept + tap, column), bytes);
+      memcpy(span.final + entry, conv_input(instruction, &span, span.end - kept + tap, column), bytes);
     }
   }
 }
@@ -233,7 +238,7 @@ static void gather_keys(const ScanTile *tile) {
   }
 }
 
-// Takes the tokens from `first` to `end` into the tile's columns. `from` is a sequence's whole state, or null for zeros.
+// Takes the tokens from `first` to `end` into the tile's columns. `from` is a whole state, or null for zeros.
 static void scan_tokens(ScanTile *tile, int first, int end, const float *from, float *to) {
   const Scan *op = &tile->instruction->scan;
   const ptrdiff_t head_start = (ptrdiff_t)tile->head * op->key_dim * op->value_dim;
