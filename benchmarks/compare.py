@@ -1,4 +1,4 @@
-"""Compares autodeploy with llama.cpp, ik_llama.cpp and OpenVINO GenAI on the workloads of peers.py.
+"""Compares autodeploy with llama.cpp, ik_llama.cpp, OpenVINO GenAI and transformers on the workloads of peers.py.
 
 See docs/reference/performance.md.
 
@@ -57,10 +57,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize", choices=["int8", "int4"], help="give the peers files of the same precision")
-    parser.add_argument("--peers-python", required=True, help="the Python that has the peers installed")
-    parser.add_argument("--gguf", required=True, help="the model for llama.cpp")
+    parser.add_argument("--peers-python", default=sys.executable, help="the Python that has the peers installed")
+    parser.add_argument("--gguf", help="the model for llama.cpp")
     parser.add_argument("--ik", nargs=2, metavar=("GGUF", "PROGRAM"), help="ik_llama.cpp's model and batched-bench")
     parser.add_argument("--openvino", help="the model for OpenVINO")
+    parser.add_argument("--transformers", metavar="DTYPE", help="also time transformers, in this type")
     parser.add_argument("--machine", help="a name for this machine, which each line of the results then has")
     parser.add_argument("--workloads", nargs="+", default=["decode", "prefill", "batch"], help="see peers.py")
     parser.add_argument("--rounds", type=int, help="of each workload")
@@ -69,10 +70,13 @@ def main() -> None:
         parser.error("the long workload needs engines of another size, so give it a run of its own")
     engines = {
         "autodeploy": (sys.executable, args.model, *([args.quantize] if args.quantize else [])),
-        "llama.cpp": (args.peers_python, args.gguf),
+        **({"llama.cpp": (args.peers_python, args.gguf)} if args.gguf else {}),
         **({"ik_llama.cpp": (sys.executable, *args.ik)} if args.ik else {}),
         **({"openvino": (args.peers_python, args.openvino)} if args.openvino else {}),
+        **({"transformers": (sys.executable, args.model, args.transformers)} if args.transformers else {}),
     }
+    if len(engines) == 1:
+        parser.error("name a peer, with --gguf, --ik, --openvino or --transformers")
     with ExitStack() as stack:
         workers = {}
         for name, (python, *arguments) in engines.items():

@@ -40,12 +40,13 @@ SHAPE = {
 def make(folder: str) -> None:
     import gguf
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3_5_text", **SHAPE)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)  # Any will do.
 
     writer = gguf.GGUFWriter(Path(folder, "bf16.gguf"), "qwen35")
     writer.add_tokenizer_model("no_vocab")
