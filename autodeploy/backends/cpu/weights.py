@@ -78,7 +78,7 @@ class CpuWeights:
 
     def _pack(self, node: Node, use: _Use) -> PackedMatrix:
         quantized = self._constants.quantized(node)
-        if quantized is not None and quantized.kind in ("int4", "int4_nl", "int8", "fp8"):  # Others have no kernels.
+        if quantized is not None:
             return self._quantized_panels(quantized, use == "gated")
         if use != "table":
             return self._float_panels(node, use == "gated")

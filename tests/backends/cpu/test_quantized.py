@@ -12,9 +12,12 @@ from autodeploy.backends.cpu.quantize import dequantize_in_c, fastest_kernels, r
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import rows
+from autodeploy.quantization.kinds import ENCODINGS
 from autodeploy.quantization.quantize import quantized
 from tests.support.op_cases import ATTENTIONS, MATMULS, NUM_IDS, Case, assert_matches, experts_op, linear_op, run
-from tests.support.quantized_cases import LAYOUTS, SCALED, Named, experts, mlp, untied_mlp
+from tests.support.quantized_cases import LAYOUTS, PUBLISHED, SCALED, Named, experts, mlp, untied_mlp
+
+PUBLISHED_KINDS = [kind for kind in ENCODINGS if kind in PUBLISHED]
 
 
 @pytest.mark.parametrize("build", [mlp, experts])
@@ -22,6 +25,40 @@ from tests.support.quantized_cases import LAYOUTS, SCALED, Named, experts, mlp, 
 def test_matmuls_with_quantized_weights(native, layout, build):
     case = Named(**LAYOUTS[layout])
     assert_matches(native, case, build(case), [[count] for count in (1, 2, 3, 5, 7, 8, 150)])
+
+
+@pytest.mark.parametrize(
+    "build", [partial(mlp, width=128), pytest.param(experts, marks=pytest.mark.heavy)], ids=["mlp", "experts"]
+)
+@pytest.mark.parametrize("layout", PUBLISHED)
+def test_matmuls_with_published_kinds(native, layout, build):
+    case = Named(**PUBLISHED[layout])
+    assert_matches(native, case, build(case), [[count] for count in (1, 2, 11)])
+
+
+@pytest.mark.parametrize("kind", PUBLISHED_KINDS)
+def test_published_kinds_keep_their_values_and_their_size(native, kind):
+    encoding = ENCODINGS[kind]
+    shared = 10**6 if "fp4" in kind else 256 // encoding.sub_group
+    case = Named(**PUBLISHED[kind] | {"shared": shared})
+    output = rows("embedding", 1024, table=case.weight(64, 1024), ids=case.ids)
+    program = case.program(native, output)
+    step = StepInput(32)
+    step.add(range(32), 0, [0], 32)
+    assert program.forward(step).equal(case.weights["w0"].dequantize()[:32])
+    (matrix,) = program.packed_matrices.values()
+    assert matrix.nbytes <= 64 * (1024 * (encoding.bits + encoding.scale_bits) / 8 + 4)
+
+
+@pytest.mark.parametrize("kind", ["q4_k", "q6_k", "iq4_xs", "nvfp4"])
+def test_published_kinds_round_their_inputs_little_and_alike_in_any_batch(native, kind):
+    case = Named(**PUBLISHED[kind])
+    output = rows("linear", 40, x=case.input(192), weight=case.weight(40, 192))
+    programs = [case.program(partial(native, may_round_inputs=True), output, threads) for threads in (1, 3)]
+    whole = run(programs[0], [40], exact=False)
+    assert whole.equal(run(programs[1], [1], [6], [4], [29], exact=False))
+    expected = run(case.program(PyTorchProgram, output), [40])
+    assert 0 < (whole - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("layout", SCALED)
@@ -110,6 +147,22 @@ def test_the_largest_codes_do_not_overflow(native, kind, group):
     step.add(range(4), 0, [0], 4)
     expected = inputs[:4] @ case.weights["w0"].dequantize().T
     torch.testing.assert_close(program.forward(step), expected, atol=1e-6, rtol=1 / 126)
+
+
+@pytest.mark.parametrize("kind", PUBLISHED_KINDS)
+def test_no_published_code_overflows_with_inputs_of_one_sign(native, kind):
+    case = Named(**PUBLISHED[kind])
+    count = 2 ** ENCODINGS[kind].bits
+    patterns = torch.stack([torch.ones(64), torch.arange(64) % 4 < 2, torch.arange(64) % 32 < 16, torch.arange(64) % 2])
+    inputs = torch.cat([patterns, -patterns, torch.zeros(NUM_IDS - 8, 64)])
+    x = rows("embedding", 64, table=case.given(inputs), ids=case.ids)
+    output = rows("linear", count, x=x, weight=case.weight(count, 64))
+    case.weights["w0"].codes.copy_(torch.arange(count)[:, None] - count // 2)
+    matrix = case.weights["w0"].dequantize()
+    step = StepInput(32)
+    step.add(range(8), 0, [0], 8)
+    found = case.program(partial(native, may_round_inputs=True), output).forward(step)
+    assert ((found - inputs[:8] @ matrix.T).abs() <= inputs[:8].abs() @ matrix.abs().T / 100 + 1e-6).all()
 
 
 PACKED = {

@@ -47,7 +47,6 @@ INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
 INLINE int part_start(int total, int parts, int index) { return (int)((int64_t)total * index / parts); }
 INLINE int bytes_of(int type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
 INLINE bool is_quantized(const Panels *weight) { return weight->type >= INT8; }
-INLINE bool has_4_bits(int type) { return type == INT4 || type == INT4_NL; }
 INLINE float *row_of(Rows rows, int index) { return rows.data + index * rows.stride; }
 
 // Loops over this thread's fixed share of `total` items.

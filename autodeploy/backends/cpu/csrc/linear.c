@@ -101,7 +101,7 @@ static void multiply_block(const Matmul *matmul, int first_tile, int tiles, int 
   }
 }
 
-// One item of work with int4, int8 or fp8 weights.
+// One item of work with quantized weights.
 static void multiply_quant_panels(const Matmul *matmul, int first_tile, int tiles, int panel, int end, float *sums) {
   const ptrdiff_t share = matmul->panel_bytes / tiles;
   for (; panel < end; panel++) {
@@ -131,7 +131,7 @@ Matmul plan_matmul(const Instruction *instruction, int expert, int rows, int thr
   } else if (is_quantized(&op->weight)) {
     matmul.panel_bytes = quant_panel_bytes(&op->weight);
   }
-  if (op->weight.type == INT8 || has_4_bits(op->weight.type)) {
+  if (op->weight.terms) {
     matmul.tiles = ceil_div(rows, QUANT_ROWS);
     matmul.padded_depth = op->weight.terms * op->weight.depth / BLOCK * (sizeof(Int8Block) / sizeof(float));
   }

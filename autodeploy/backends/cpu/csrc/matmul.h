@@ -76,7 +76,10 @@ typedef struct {
   int8_t codes[BLOCK];
   // Only the first block of a span has these.
   float scale;
-  int32_t start; // Of the sum. It makes up for the offset with which the weights' codes are multiplied.
+  union {
+    int32_t starts[2]; // Of each part's sum. They make up for the offset with which the weights' codes are multiplied.
+    float negated_sum; // Of the rounded inputs, for weights that have mins, and no offset.
+  };
 } Int8Block;
 ptrdiff_t quant_panel_bytes(const Panels *weight);
 void tile_quant_row(const Panels *weight, float *tiled, int rows, int row, const float *x);

@@ -1,17 +1,15 @@
-// `multiply_block` of matmul_quant.c, on Arm's instructions for int8 dot products (sdot) and matrices (smmla).
-// Both multiply signed bytes, so int8 codes need no offset. The sums are exact, so the two can share a tile.
+// `multiply_part` of matmul_quant.c, on Arm's instructions for int8 dot products (sdot) and matrices (smmla).
+// Both multiply signed bytes, so codes of a full byte need no offset. The sums are exact, so they can share a tile.
 #pragma once
-#include "matmul.h"
+#include "encodings.h"
 
-// A lane holds four inputs of one column. int4 codes come back with their offset.
-INLINE int8x16_t load_quad(const char *b, int quad, int half, const int type) {
-  const uint8x16_t codes = (uint8x16_t)load(b + (2 * (has_4_bits(type) ? quad / 2 : quad) + half) * 4 * LANES);
-  if (type == INT8) return (int8x16_t)codes;
-  const ivec nibbles = (ivec)(quad % 2 ? codes >> 4 : codes & 15);
-  return (int8x16_t)(type == INT4_NL ? look_up_bytes(nibbles, NL_LEVELS) : nibbles);
+INLINE int8x16_t load_signed_quad(const Place *at, int quad, int half, const int type) {
+  return (int8x16_t)(load_quad(at, quad, half, type) ^ (ENCODINGS[type].fills_bytes ? (int)0x80808080 : 0));
 }
 
-INLINE ivec start_of(const Int8Block *a, const int type) { return (ivec)vdupq_n_s32(type == INT8 ? 0 : a->start); }
+INLINE ivec start_of(const Int8Block *a, int part, const int type) {
+  return (ivec)vdupq_n_s32(ENCODINGS[type].offset && !ENCODINGS[type].fills_bytes ? a->starts[part] : 0);
+}
 
 // Adds the products of 16 inputs of one row. `codes` has their four quads.
 INLINE int32x4_t add_dot_products(int32x4_t sums, const int8x16_t *codes, int8x16_t x) {
@@ -43,8 +41,10 @@ INLINE void exchange_halves(int32x4_t *a, int32x4_t *b) {
   *b = (int32x4_t)vzip2q_s64(first, second);
 }
 
-// Adds the products of one block to dots[row][half].
-INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, const int type, const int rows) {
+// Adds the products of one part of a block to dots[row][half].
+INLINE void multiply_part(ivec dots[][2], const Int8Block *a, const Place *at, const int part, const int type,
+                          const int rows) {
+  const int length = BLOCK / parts_of(type);
 #ifdef AD_I8MM
   const int paired = rows / 2 * 2;
 #else
@@ -54,9 +54,10 @@ INLINE void multiply_block(ivec dots[][2], const Int8Block *a, const char *b, co
     int32x4_t sums[QUANT_ROWS];
     UNROLLED(int r = 0; r < rows; r++) sums[r] = (int32x4_t)dots[r][half];
     UNROLLED(int r = 0; r < paired; r += 2) exchange_halves(sums + r, sums + r + 1);
-    UNROLLED(int k = 0; k < BLOCK; k += 16) {
+    UNROLLED(int i = 0; i < length; i += 16) {
+      const int k = part * length + i;
       int8x16_t codes[4];
-      UNROLLED(int quad = 0; quad < 4; quad++) codes[quad] = load_quad(b, k / 4 + quad, half, type);
+      UNROLLED(int quad = 0; quad < 4; quad++) codes[quad] = load_signed_quad(at, k / 4 + quad, half, type);
 #ifdef AD_I8MM
       UNROLLED(int r = 0; r < paired; r += 2) {
         add_matrix_products(sums + r, sums + r + 1, codes, vld1q_s8(a[r].codes + k), vld1q_s8(a[r + 1].codes + k));

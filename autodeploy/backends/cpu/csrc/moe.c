@@ -109,7 +109,7 @@ static void sort_pairs(const Instruction *instruction, const Sorted *sorted, int
 void run_experts(const Instruction *instruction, int rows, Thread *thread) {
   const Linear *op = &instruction->linear;
   const int count = rows * op->slots;
-  int32_t *table = (int32_t *)(thread->shared + (ptrdiff_t)count * round_up(op->weight.depth, PANEL));
+  int32_t *table = (int32_t *)(thread->shared + (ptrdiff_t)count * plan_matmul(instruction, 0, 1, 1).padded_depth);
   const Sorted sorted = {table, table + count, table + count + op->experts + 1, thread->shared};
   if (thread->index == 0) sort_pairs(instruction, &sorted, count, thread->count);
   barrier(thread);

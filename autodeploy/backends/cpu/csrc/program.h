@@ -9,7 +9,10 @@
 //   PACKED  A bfloat16 weight, held in 12 bits and multiplied as int16. See matmul_int16.c.
 
 // Data types. Those from INT8 on are quantized.
-enum { FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4, FLOAT8, PACKED, INT4_NL };
+enum {
+  FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4, FLOAT8, PACKED, INT4_NL, INT5, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+  NVFP4,
+};
 // Activations.
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFTPLUS };
 // Kernels.
@@ -35,9 +38,12 @@ typedef struct {
 } Rows;
 
 // A [count, depth] matrix as [panel][depth][PANEL]. In bfloat16 the two halves of a panel's row are interleaved.
-// A quantized one is [panel][group of inputs]: PANEL scales, any PANEL float16 zeros, and then the codes.
-// Those are [input][PANEL] in FLOAT8, and [input / 4][PANEL][4] in INT8. INT4 has 8 added to its codes, and
-// keeps every second set of four inputs in the high bits of the set before. INT4_NL lies in the same way.
+// A quantized one is [panel][group of inputs]. A group has those of these sections that its type has:
+//   PANEL scales, PANEL mins of the same type, and PANEL float16 zeros.
+//   Sub-scales, and then sub-mins, as bytes: [16 or 32 inputs][PANEL].
+//   The bits of codes above their fourth: [32 or 16 inputs][PANEL][4]. Byte i has those of the inputs i, i + 4, ...
+//   The codes: [input][PANEL] in FLOAT8, and [input / 4][PANEL][4] in INT8. Narrower ones are made unsigned, and every
+//   second set of four inputs has its low four bits in the high bits of the set before.
 // PACKED is what `ad_pack` writes.
 typedef struct {
   void *data;
