@@ -1,5 +1,6 @@
 """What the engine must know of a RoPE whose frequencies depend on the length of the sequence."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -20,6 +21,6 @@ class LongContextRope:
     is_dynamic: bool
 
 
-def with_last_positions(positions: range, rope_length: int) -> list[int]:
+def with_last_positions(positions: Iterable[int], rope_length: int) -> list[int]:
     """Returns both axes of these positions, in a sequence whose first forward pass has `rope_length` tokens."""
     return [axis for position in positions for axis in (position, max(position, rope_length - 1))]

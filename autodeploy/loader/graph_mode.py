@@ -116,6 +116,8 @@ class GraphLoader:
                     self._quantize(weights)
                 vision = self._probe_images(example, weights)
 
+        if vision:
+            vision.has_long_context_rope = long_context_rope(sharded.plans[0]) is not None
         memory = self._plan_memory(exported, sharded.plans, example, vision)
 
         with ExitStack() as on_failure, _as_no_graph_error(args.model):

@@ -43,7 +43,7 @@ def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, re
     if embedding and info.vision and info.vision.deepstack_layers:
         forward, embedding = with_deepstack(forward, embedding, info.vision.deepstack_layers)
     with report.stage("capture"), export_lock, tp_group.watching(module):
-        plan = capture(module, forward, embedding, info.position_axes, info.is_two_way or bool(info.vision))
+        plan = capture(module, forward, embedding, info.position_axes, info.is_two_way)
     plan.is_two_way = info.is_two_way
     layer_before = list_one_layer(plan)
     with report.stage("passes"):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autodeploy.backends.encoder_kernels import EncoderKernels
 from autodeploy.backends.tf32 import ieee_matmuls
+from autodeploy.core.long_context_rope import with_last_positions
 from autodeploy.core.report import Report
 from autodeploy.core.step_input import StepInput
 from autodeploy.engine.multimodal.encoder import CACHE_BYTES, VisionEncoder
@@ -40,6 +41,7 @@ class VisionLoader:
         self._read = read
         self._platform = platform
         self._position_axes = position_axes
+        self.has_long_context_rope = False  # Only the export tells, which comes later.
         self._probe = probe_for_graph(vision, prompt, read)
         self.multimodal = self._probe.multimodal
 
@@ -98,4 +100,9 @@ class VisionLoader:
         return VisionEncoder(self._vision.load_tower(self._read, self._platform.device, dtype))
 
     def _steps(self, encoder: VisionEncoder, max_tokens: int) -> list[StepInput]:
-        return self._probe.steps(encoder, self._platform.cache.block_size, max_tokens, self._position_axes)
+        axes = 2 if self.has_long_context_rope else self._position_axes
+        steps = self._probe.steps(encoder, self._platform.cache.block_size, max_tokens, axes)
+        if self.has_long_context_rope:  # The reference has run all the tokens in one pass.
+            for step in steps:
+                step.set_positions(with_last_positions(step.positions[::2], len(self._prompt.token_ids)))
+        return steps

@@ -96,7 +96,7 @@ class CpuPlatform(Platform):
         if limits.cache_dtype == torch.int16 and not takes_int16_cache(plan, self.library):
             limits = replace(limits, cache_dtype=torch.float16)
         self.cache_dtype = limits.cache_dtype  # Both types are of one size, so the memory plan holds.
-        in_pytorch = ["paged_attention"] if self.args.attn_backend == "torch" else []
+        in_pytorch = ["paged_attention", "paged_compressed_attention"] if self.args.attn_backend == "torch" else []
         with out_of_memory("loading the model", "max_num_tokens, max_batch_size or kv_cache_config.max_tokens"):
             return CpuProgram(
                 plan,

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING
 from autodeploy import LLM, DeploymentError
 from tests.scripts import zoo
 from tests.support import tiny, zoo_models
-from tests.support.stable_ties import stable_ties
+from tests.support.gpu.emulated_gpu import gpus_or_emulation
 
 heavy = pytest.mark.heavy
 
@@ -17,16 +17,15 @@ heavy = pytest.mark.heavy
 def build(model_type, folder):
     if model_type not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    with stable_ties(model_type):
-        return zoo_models.build(model_type, folder)
+    return zoo_models.build(model_type, folder)
 
 
 @pytest.mark.parametrize(
     "model_type",
     [
         "deepseek_v32",
-        "qwen4_text",  # It selects groups of keys.
-        "inkling_text",  # A bias by distance.
+        pytest.param("qwen4_text", marks=heavy),  # It selects groups of keys.
+        pytest.param("inkling_text", marks=heavy),  # A bias by distance.
         pytest.param("glm_moe_dsa", marks=heavy),
         pytest.param("deepseek_v4", marks=heavy),
         pytest.param("inkling2_text", marks=heavy),  # Sinks for each token, and dynamic convolutions.
@@ -62,8 +61,27 @@ def test_a_selection_that_differs_beyond_verification_is_refused(tmp_path, monke
         LLM(tmp_path, mode="graph", skip_tokenizer_init=True, model_kwargs={"index_topk": 2048})
 
 
+@heavy
 def test_scores_that_differ_beyond_verification_are_refused(tmp_path, monkeypatch):
     build("deepseek_v32", tmp_path)
     monkeypatch.setattr(torch.nn.functional, "relu", torch.abs)
     with pytest.raises(DeploymentError, match="its indexer scores keys in a way that paged attention lacks"):
         LLM(tmp_path, mode="graph", skip_tokenizer_init=True, model_kwargs={"index_topk": 2048})
+
+
+@heavy
+@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "qwen4_text", "deepseek_v4", "inkling2_text", "zaya"])
+def test_the_cuda_backend(model_type, tmp_path):
+    options = {"mode": "graph", "device": "cuda", "dtype": "float32", "max_batch_size": 4, "max_seq_len": 256}
+    with gpus_or_emulation():
+        assert zoo.check(model_type, tmp_path, build(model_type, tmp_path), **options).fault is None
+
+
+@heavy
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
+def test_an_artifact_with_drafts_gives_the_same_answers(model_type, tmp_path):
+    cases = build(model_type, tmp_path / "model")
+    with LLM(tmp_path / "model", mode="graph", skip_tokenizer_init=True) as llm:
+        llm.save(tmp_path / "artifact")
+    drafts = {"decoding_type": "DraftTarget", "speculative_model": tmp_path / "artifact", "max_draft_len": 3}
+    assert zoo.check(model_type, tmp_path / "artifact", cases, speculative_config=drafts).fault is None

@@ -5,7 +5,6 @@ from transformers import CONFIG_MAPPING
 
 from tests.scripts import zoo
 from tests.support import zoo_models
-from tests.support.stable_ties import stable_ties
 
 EXPECTED = {
     "mixtral": "graph",  # Experts.
@@ -41,9 +40,7 @@ MARKS = {(name, "auto"): zoo_models.needs_state_functions for name in ("mamba2",
 def test_a_type_matches_the_reference(model_type, mode, how, tmp_path):
     if model_type not in CONFIG_MAPPING:
         pytest.skip("this transformers lacks the type")
-    with stable_ties(model_type):
-        cases = zoo_models.build(model_type, tmp_path)
-    result = zoo.check(model_type, tmp_path, cases, mode=mode)
+    result = zoo.check(model_type, tmp_path, zoo_models.build(model_type, tmp_path), mode=mode)
     assert (result.fault, result.how) == (None, how), result
 
 
@@ -54,7 +51,7 @@ def test_the_zoo_sees_wrong_answers_and_matmuls_left_to_pytorch(tmp_path):
     assert (result.fault, result.on_kernels) == ("logprobs are off by 0.002 after the prompt of 13", False)
     cases[0]["tokens"][-1] += 1
     assert "after the prompt of 5, not" in zoo.check("gpt2", tmp_path, cases, mode="transformers").fault
-    enough = [zoo.Result(str(n), "graph", error=0.0, on_kernels=True) for n in range(130)]
+    enough = [zoo.Result(str(n), "graph", error=0.0, on_kernels=True) for n in range(zoo.NEEDED_ON_KERNELS)]
     assert not zoo.faults_of(enough, is_whole=True)
     assert len(zoo.faults_of([*enough[1:], result], is_whole=True)) == 2
     page = tmp_path / "models.md"
@@ -63,3 +60,8 @@ def test_the_zoo_sees_wrong_answers_and_matmuls_left_to_pytorch(tmp_path):
     lines = page.read_text().splitlines()
     assert (lines[0], lines[-1], "stale" in lines) == ("above", "below", False)
     assert lines[-4].startswith("| `gpt2` | graph, matmuls in PyTorch | wrong |")
+    others = [enough[0], zoo.Result("blt", "transformers", error=1e-6, reason="a | b"), zoo.Result("c", "not built")]
+    zoo.write_table(page, [result, *others])
+    whole = page.read_text()
+    zoo.write_table(page, zoo.read_table(page))
+    assert page.read_text() == whole

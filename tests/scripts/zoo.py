@@ -1,6 +1,6 @@
 """Deploys a tiny checkpoint of each decoder-only model type in transformers, and compares it with the reference.
 
-With no types it runs them all and rewrites the table in docs/getting-started/models.md.
+With no types it runs them all. It rewrites their rows of the table in docs/getting-started/models.md.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from tests.support import tiny, zoo_models
 from tests.support.paths import ROOT
 
 BEGIN, END = "<!-- zoo: begin -->", "<!-- zoo: end -->"
-TOLERANCE, NEEDED_ON_KERNELS, TIMEOUT_S, MAX_BYTES = 1e-3, 130, 300, 12 << 30
+TOLERANCE, NEEDED_ON_KERNELS, TIMEOUT_S, MAX_BYTES = 1e-3, 150, 300, 12 << 30
 # The ops that multiply matrices, attend or scan: ATen's, and the canonical ones where they are left to PyTorch.
 PRODUCT = re.compile(r"matmul|mm\b|mv\b|dot\b|inner|linear|einsum|conv(?!ert)|attention|scan")
 
@@ -149,6 +149,22 @@ def faults_of(results, is_whole):
     return faults
 
 
+def read_table(path):
+    """The results that `write_table` has written, as far as the table holds them."""
+    table = path.read_text().partition(BEGIN)[2].partition(END)[0]
+    results = []
+    for name, how, error, escaped in re.findall(r"^\| `(.+?)` \| (.+?) \| (\S*) \| (.*) \|$", table, re.MULTILINE):
+        notes = re.sub(r"\\([|<>])", r"\1", escaped)
+        result = Result(name, how.partition(",")[0], reason=notes, on_kernels=how == "graph")
+        result.uses_module_cache = how == "transformers"
+        if error == "wrong":
+            result.fault = notes
+        elif error:
+            result.error = float(error)
+        results.append(result)
+    return results
+
+
 def write_table(path, results):
     """Replaces what stands between the markers."""
     versions = f"Measured with transformers {transformers.__version__} and torch {torch.__version__}."
@@ -191,9 +207,12 @@ def main():
         results.append(result)
         print(result, flush=True)
     print(summary(results))
-    is_whole = not options.types and options.mode == "auto" and options.ranks == 1
-    if is_whole and options.device == "cpu":
-        write_table(ROOT / "docs/getting-started/models.md", results)
+    is_default = options.mode == "auto" and options.ranks == 1
+    is_whole = is_default and not options.types
+    if is_default and options.device == "cpu":
+        page = ROOT / "docs/getting-started/models.md"
+        kept = [] if is_whole else [result for result in read_table(page) if result.model_type not in chosen]
+        write_table(page, kept + results)
     if faults := faults_of(results, is_whole):
         sys.exit(f"Failed: {'; '.join(faults)}.")
 

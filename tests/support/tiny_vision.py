@@ -94,8 +94,10 @@ TEMPLATE = (  # Like LLaVA's, it leaves the BOS to the tokenizer.
 )
 
 
-def save(folder, family, dtype=torch.float32):
+def save(folder, family, dtype=torch.float32, **text_fields):
     fields, processor, image_processor, placeholder = FAMILIES[family]
+    if text_fields:
+        fields = fields | {"text_config": fields["text_config"] | text_fields}
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **json.loads(json.dumps(fields))))
     for parameter in model.parameters():

@@ -1,8 +1,12 @@
 """A tiny random checkpoint, and its reference outputs, for each decoder-only model type in transformers."""
 
 import re
+import sys
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -150,6 +154,14 @@ def greedy(model: PreTrainedModel, prompt: list[int]) -> Config:
     return {"prompt": prompt, "tokens": tokens, "logprobs": torch.stack(rows)}
 
 
+def stable_ties(model: PreTrainedModel):
+    """Has an indexer give a tie to the earlier key. `topk` goes by the length of the row, which no cache can follow."""
+    code = sys.modules[type(model).__module__]
+    if not hasattr(code, "select_topk_indices"):
+        return nullcontext()
+    return mock.patch.object(code, "select_topk_indices", partial(code.select_topk_indices, deterministic=True))
+
+
 def save_checkpoint(model_type: str, folder: Path) -> None:
     config = CONFIG_MAPPING[model_type].from_dict(shrink(CONFIG_MAPPING[model_type]().to_dict(), model_type))
     model = random_model(config)
@@ -170,7 +182,8 @@ def build(model_type: str, folder: Path) -> list[Config]:
     generator, cases = torch.Generator().manual_seed(0), []
     for length in PROMPT_LENGTHS:
         for _ in range(10):  # Draw again after a near tie, which rounding could flip.
-            case = greedy(model, torch.randint(3, VOCAB, (length,), generator=generator).tolist())
+            with stable_ties(model):
+                case = greedy(model, torch.randint(3, VOCAB, (length,), generator=generator).tolist())
             if -case["logprobs"].topk(2).values.diff().max() > 2e-3:
                 break
         cases.append(case)

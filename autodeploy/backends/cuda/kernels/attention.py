@@ -192,11 +192,12 @@ def _attention_kernel(
                 scores = scores * factor - head_slopes[:, None] * (positions[:, None] - key_positions[None, :])
                 factor = 1.0
             if biases is not None:
-                distances = positions[:, None] - key_positions[None, :]
-                own_biases = (biases + tokens * biases_stride + heads * NUM_BIASES)[:, None] + distances
-                has_bias = (distances >= 0) & (distances < NUM_BIASES)
-                scores = scores * factor + tl.load(own_biases, has_bias, 0).to(tl.float32)
+                scores *= factor
                 factor = 1.0
+                if tl.min(positions) - tl.max(key_positions) < NUM_BIASES:
+                    distances = positions[:, None] - key_positions[None, :]
+                    own_biases = (biases + tokens * biases_stride + heads * NUM_BIASES)[:, None] + distances
+                    scores += tl.load(own_biases, (distances >= 0) & (distances < NUM_BIASES), 0).to(tl.float32)
             factor *= _LOG2_E
             if masked:
                 scores = scores * factor
