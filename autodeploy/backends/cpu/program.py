@@ -32,8 +32,9 @@ from autodeploy.ops.state import INDEX_FIELDS, Batch
 from autodeploy.ops.weight_slices import MATMUL_OPS
 from autodeploy.plan import INPUTS, Node, Plan, map_nodes
 
-# A matmul with int4 or int8 weights takes each input as a sum of 8-bit terms. Three hold 20 to 24 bits.
+# A matmul with int4 or int8 weights takes each input as a sum of 8-bit terms. Each holds 7 or 8 bits.
 _ROUNDED_TERMS = 1
+_16_BIT_TERMS = 2  # Enough where the KV cache has 16 bits or fewer.
 _EXACT_TERMS = 3
 
 
@@ -226,7 +227,11 @@ class CpuProgram(Program):
     ) -> Tensor:
         """Runs one step. With `seconds`, each op's time is added to it."""
         self._stage(step, sampled)
-        terms = _ROUNDED_TERMS if self._may_round_inputs and not exact else _EXACT_TERMS
+        terms = _EXACT_TERMS
+        if self._may_round_inputs and not exact:
+            terms = _ROUNDED_TERMS
+        elif self._may_round_inputs and self.precision != torch.float32:
+            terms = _16_BIT_TERMS
         if terms != self._terms:
             self._terms = terms
             for weight in self._integer_weights:
