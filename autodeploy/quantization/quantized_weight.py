@@ -183,8 +183,10 @@ class QuantizedWeight:
         if len(parts) == 1:
             return parts[0]
         assert all(part.has_input_scales_of(parts[0]) for part in parts)
-        origins, groups = torch.stack([part.groups for part in parts]).unique(dim=1, return_inverse=True)
-        parts = [part._selected_scales(-1, own) for part, own in zip(parts, origins, strict=True)]
+        groups = parts[0].groups
+        if not parts[0].group_size or len({part.group_size for part in parts}) > 1:
+            origins, groups = torch.stack([part.groups for part in parts]).unique(dim=1, return_inverse=True)
+            parts = [part._selected_scales(-1, own) for part, own in zip(parts, origins, strict=True)]
         if any(part.zeros is not None for part in parts):
             parts = [replace(part, zeros=part._explicit_zeros()) for part in parts]
         joined: dict[str, Any] = {}
@@ -230,7 +232,9 @@ class QuantizedWeight:
         codes = self.codes
         if not is_in_order or len(order) > len(ranked):
             codes = codes.index_select(-1, order.clamp(min=0)).masked_fill_(order < 0, 0)
-        blocks = self._selected_scales(-1, torch.arange(len(counts)).repeat_interleave(padded // size))
+        blocks = self
+        if (padded != size).any():
+            blocks = self._selected_scales(-1, torch.arange(len(counts)).repeat_interleave(padded // size))
         input_scales = None if self.input_scales is None else self.input_scales[order]
         blocks = replace(blocks, codes=codes, groups=torch.arange(len(order)) // size, input_scales=input_scales)
         if is_in_order:

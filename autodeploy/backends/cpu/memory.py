@@ -11,12 +11,9 @@ from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.program import Limits, aligned
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
-from autodeploy.quantization.quantized_weight import BITS, Kind, QuantizedWeight
 from autodeploy.utils.pages import zeroed_pages
-from autodeploy.utils.tensors import commit_pages
 
 _MAPPING_BYTES = 256 << 20
-_PACKED_AT_ONCE = 1 << 22  # Codes. They stay in a CPU's cache.
 
 
 class Arena:
@@ -83,72 +80,6 @@ def pack_int16(arena: Arena, weight: Tensor, library: Library, gated: bool) -> T
     target = ffi.cast("void *", packed.data_ptr())
     library.c.ad_pack(source, math.prod(packed.shape[:-1]), depth, target)
     return packed
-
-
-def pack_quantized(arena: Arena, blocks: QuantizedWeight, panel_width: int, gated: bool) -> tuple[Tensor, torch.dtype]:
-    """Copies a result of `QuantizedWeight.in_blocks` into the `Panels` layout of program.h.
-
-    Returns:
-        The bytes as [..., panel, group, byte], and the type that the scales have in them.
-    """
-    bits = BITS[blocks.kind]
-    sections = _float_sections(blocks)
-    scales = sections[0]
-    num_groups = scales.shape[-1]
-    sections += [x for x in (blocks.sub_scales, blocks.sub_mins) if x is not None]
-    if bits % 4:
-        sections.append(_high_words(blocks.codes, bits))
-    sections.append(blocks.codes)
-    sections = [in_panels(x, panel_width, gated) for x in sections]
-    bytes_per_row = [x.shape[-1] * x.itemsize for x in sections]
-    bytes_per_row[-1] = bytes_per_row[-1] * (bits // 4) // 2
-    group_bytes = [size // num_groups * panel_width for size in bytes_per_row]
-    packed = arena.take((*sections[0].shape[:-3], num_groups, sum(group_bytes)), torch.uint8)
-    commit_pages(packed)
-
-    panels_at_once = max(1, _PACKED_AT_ONCE // (panel_width * blocks.codes.shape[:-2].numel() * blocks.shape[-1]))
-    for start in range(0, packed.shape[-3], panels_at_once):
-        panels = slice(start, start + panels_at_once)
-        parts = [x[..., panels, :, :, :] for x in sections]
-        parts[-1] = _as_words(parts[-1], blocks.kind)
-        for part, target in zip(parts, packed[..., panels, :, :].split(group_bytes, -1), strict=True):
-            # From [..., panel, half, lane, group, entry] to [..., panel, group, entry, half, lane].
-            source = part.unflatten(-1, (num_groups, -1)).movedim((-4, -3), (-2, -1))
-            target.view(part.dtype).unflatten(-1, source.shape[-3:]).copy_(source)
-    return packed, scales.dtype
-
-
-def _float_sections(blocks: QuantizedWeight) -> list[Tensor]:
-    """The scales, mins and zeros of each group. The first two are in float16 if that holds them exactly."""
-    step = blocks.shared_groups
-    floats = [x[..., ::step] for x in (blocks.scales, blocks.mins) if x is not None]
-    fits_half = all(x.half().to(x.dtype).equal(x) for x in floats)
-    sections = [x.to(torch.float16 if fits_half else torch.float32).contiguous() for x in floats]
-    if blocks.zeros is not None:
-        sections.append(blocks.zeros.half())
-    return sections
-
-
-def _high_words(codes: Tensor, bits: int) -> Tensor:
-    """Joins the bits that unsigned codes have above their fourth into 32-bit words."""
-    width = bits - 4
-    quads = (codes + 2 ** (bits - 1)).bitwise_right_shift_(4).contiguous().view(torch.int32)
-    words, *others = quads.unflatten(-1, (-1, 8 // width)).unbind(-1)
-    for number, quad in enumerate(others, 1):
-        words = words | quad << number * width
-    return words
-
-
-def _as_words(codes: Tensor, kind: Kind) -> Tensor:
-    """Joins the codes that stay side by side in a panel, so that they are moved as one."""
-    if kind == "fp8":
-        return codes
-    if kind == "int8":
-        return codes.contiguous().view(torch.int32)
-    nibbles = codes.contiguous().view(torch.int64) & 0x0F0F0F0F0F0F0F0F
-    if BITS[kind] == 4:
-        nibbles.bitwise_xor_(0x0808080808080808)
-    return nibbles.bitwise_or_(nibbles >> 28).to(torch.int32)
 
 
 def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from autodeploy.backends.cpu.library import Fields, Library
-from autodeploy.backends.cpu.memory import Arena, in_panels, pack_floats, pack_int16, pack_quantized
+from autodeploy.backends.cpu.memory import Arena, in_panels, pack_floats, pack_int16
+from autodeploy.backends.cpu.quantized_panels import pack_quantized
 from autodeploy.backends.program import aligned
 from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.values import Values
@@ -120,7 +121,7 @@ class CpuWeights:
     def _quantized_panels(self, quantized: QuantizedWeight, gated: bool) -> PackedMatrix:
         library = self._library
         blocks, order = quantized.in_blocks()
-        data, scale_type = pack_quantized(self.arena, blocks, library.panel_width, gated)
+        data, scale_type = pack_quantized(self.arena, blocks, library, gated)
         sizes = {
             "type": library.enum("FLOAT8" if quantized.kind == "fp8" else quantized.kind),
             "count": data.shape[-3] * library.panel_width,

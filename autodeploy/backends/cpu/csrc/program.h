@@ -244,11 +244,23 @@ typedef struct {
   int32_t is_nonlinear; // Whether the codes are those of INT4_NL.
 } Rounding;
 
+// Integer codes, one to a byte, and the panels that they go to. Each group has `head_bytes` before its codes.
+typedef struct {
+  int8_t *codes; // [panel][half][lane][depth]
+  int64_t panel_step, half_step, row_step;
+  char *out;
+  int64_t panel_bytes;
+  int32_t panels, depth, group, head_bytes;
+  int32_t is_narrow; // Whether only the low four bits of each are kept.
+  uint32_t flipped;  // The bits that are then inverted, in each 32.
+} CodePacking;
+
 // Runs the instructions in order. `seconds`, where given, gains the time that each one took.
 void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, Workspace *workspace,
                double *seconds);
 // Converts bfloat16 weights, [panel][PANEL][depth], to the PACKED layout.
 void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out);
+void ad_pack_codes(const CodePacking *job);
 void ad_round_groups(const Rounding *job);
 // Dequantizes groups of 32 INT4_NL codes, which are one to a byte. Each group has a float16 scale.
 void ad_dequantize(const int8_t *codes, const uint16_t *scales, int64_t groups, float *out);
