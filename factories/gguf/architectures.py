@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gguf import ExpertGatingFuncType
+
 from autodeploy.factories.gguf.file import GgufFile
 
 
@@ -20,11 +22,14 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # Of the config, where the file does not say.
     rope_defaults: Mapping[str, Any] = field(default_factory=dict)
     flags: Mapping[str, str] = field(default_factory=dict)  # Fields that say whether the model has such a tensor.
+    unused_keys: tuple[str, ...] = ()  # They describe tensors, which would be refused if the file had them.
     variant: tuple[str, "Architecture"] | None = None  # What the file is instead, if it sets this key.
 
     window_period: int | None = None  # Of so many layers, all but the last have a sliding window.
     has_partial_rope: bool = False  # The module can rotate only a part of each head.
     has_local_rope: bool = False  # The windowed layers have a RoPE of their own, which is not scaled.
+    has_local_heads: bool = False  # They also have heads of their own size and number.
+    gating: int = ExpertGatingFuncType.SOFTMAX  # Of the router.
     # With this many layers, the scale of attention comes from hidden_size / heads, and not from the heads' size.
     layers_of_other_scale: int | None = None
 
@@ -87,14 +92,53 @@ ARCHITECTURES = {
         layers_of_other_scale=62,
         offset_norms="norm",
     ),
+    "gemma4": Architecture(
+        "gemma4_text",
+        _WINDOW
+        | _SOFTCAP
+        | _SIZED_EXPERTS
+        | {
+            "expert_used_count": "top_k_experts",
+            "attention.shared_kv_layers": "num_kv_shared_layers",
+            "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+        },
+        {"hidden_size_per_layer_input": 0},
+        rope_defaults={"rope_type": "proportional"},
+        flags={"enable_moe_block": "ffn_gate_inp.weight"},
+        window_period=6,
+        has_local_rope=True,
+        has_local_heads=True,
+    ),
+    "glm4moe": Architecture(
+        "glm4_moe",
+        _SIZED_EXPERTS
+        | {
+            "expert_count": "n_routed_experts",
+            "expert_shared_count": "n_shared_experts",
+            "expert_group_count": "n_group",
+            "expert_group_used_count": "topk_group",
+            "expert_weights_scale": "routed_scaling_factor",
+            "expert_weights_norm": "norm_topk_prob",
+            "leading_dense_block_count": "first_k_dense_replace",
+        },
+        {"norm_topk_prob": False, "first_k_dense_replace": 0},
+        flags={"attention_bias": "attn_q.bias", "use_qk_norm": "attn_q_norm.weight"},
+        has_partial_rope=True,
+        gating=ExpertGatingFuncType.SIGMOID,
+    ),
     "gpt-oss": Architecture(
         "gpt_oss",
         _WINDOW | _LOCAL_EXPERTS | {"expert_feed_forward_length": "intermediate_size"},
         rope_defaults={"truncate": False},
         window_period=2,
     ),
-    "granite": _GRANITE,
+    "granite": replace(_GRANITE, unused_keys=(*_DELTA_RULE, "ssm.inner_size", "expert_shared_feed_forward_length")),
     "granitemoe": replace(_GRANITE, model_type="granitemoe", keys=_MULTIPLIERS | _LOCAL_EXPERTS, flags=_ATTENTION_BIAS),
+    "lfm2": Architecture(
+        "lfm2",
+        {"attention.layer_norm_rms_epsilon": "norm_eps", "shortconv.l_cache": "conv_L_cache"},
+        {"block_auto_adjust_ff_dim": False},
+    ),
     "llama": Architecture("llama", flags=_BIASES, variant=("expert_count", _MIXTRAL), interleaves_rope=True),
     "mistral3": Architecture("llama", variant=("attention.temperature_scale", _MINISTRAL3), interleaves_rope=True),
     "olmo2": Architecture("olmo2", variant=("attention.sliding_window", _OLMO3)),

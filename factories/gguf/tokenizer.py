@@ -15,7 +15,7 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 # A file has no generation_config.json, and names too few of the tokens that end an answer. llama.cpp also stops at
 # these. The last ends only a message where the first is there too, and the answer goes on.
 _ANSWER_ENDS = ("<|return|>", "<|call|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>")
-_ANSWER_ENDS += ("<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "<|end|>")
+_ANSWER_ENDS += ("<|end_of_text|>", "</s>", "<eos>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<|end|>")
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -54,7 +54,8 @@ _PRE_TOKENIZER_NAMES = {
     "gpt-2 phi-2": _PreTokenizer((_GPT2,)),
     "olmo mpt": _PreTokenizer((_GPT2,), is_nfc=True),
     "smollm starcoder refact": _PreTokenizer((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3": _PreTokenizer((_words(_DIGITS),), ignores_merges=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 lfm2": _PreTokenizer((_words(_DIGITS),), ignores_merges=True, adds_bos=True),
+    "glm4": _PreTokenizer((_words(_DIGITS),), ignores_merges=True),
     "dbrx smaug-bpe": _PreTokenizer((_words(_DIGITS),)),
     "qwen2 deepseek-r1-qwen": _PreTokenizer((_words(_DIGIT),), is_nfc=True),
     "qwen35": _PreTokenizer((_MARKED_WORDS,), is_nfc=True),
@@ -87,9 +88,9 @@ class Vocabulary:
 
     def eos_token_ids(self) -> list[int]:
         """Returns the ids that end an answer."""
-        control = self._ids_of(TokenType.CONTROL)
-        ends = _ANSWER_ENDS[:-1] if _ANSWER_ENDS[0] in control else _ANSWER_ENDS
-        ids = [self._get("eos_token_id"), self._token_id("eot"), self._token_id("eom"), *map(control.get, ends)]
+        added = self._ids_of(TokenType.CONTROL, TokenType.USER_DEFINED)
+        ends = _ANSWER_ENDS[:-1] if _ANSWER_ENDS[0] in added else _ANSWER_ENDS
+        ids = [self._get("eos_token_id"), self._token_id("eot"), self._token_id("eom"), *map(added.get, ends)]
         return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
 
     def tokenizer(self, strips_after_special: bool, options: dict[str, Any]) -> Any:
@@ -107,7 +108,7 @@ class Vocabulary:
         kind = self._get("model")
         if not self._tokens:
             raise self._file.error(f"has no tokenizer. {_ADVICE}")
-        if kind not in ("gpt2", "llama"):
+        if kind not in ("gpt2", "llama", "gemma4"):
             raise self._file.error(f"has a tokenizer of the kind {kind!r}, which is not supported. {_ADVICE}")
         backend, adds_bos = self._byte_level() if kind == "gpt2" else self._sentencepiece()
         self._add_tokens(backend, strips_after_special and kind == "llama")
@@ -127,14 +128,26 @@ class Vocabulary:
         except Exception as error:  # The library has no type of its own for errors.
             raise self._file.error(f"has a damaged tokenizer ({error}). {_ADVICE}") from None
 
+    def _listed_merges(self) -> list[tuple[str, ...]]:
+        return [tuple(merge.split(" ")) for merge in self._get("merges", [])]
+
+    def _merges_by_score(self) -> list[tuple[str, ...]]:
+        """Returns the merges with which a BPE does what SentencePiece does by its scores."""
+        from transformers.tokenization_utils_base import generate_merges
+
+        scores = self._get("scores", [])
+        if len(scores) != len(self._tokens):
+            raise self._file.error(f"is damaged: it has {len(self._tokens)} tokens and {len(scores)} scores")
+        pieces = self._ids_of(TokenType.NORMAL)
+        return generate_merges(pieces, {piece: scores[index] for piece, index in pieces.items()})
+
     def _byte_level(self) -> tuple[Tokenizer, bool]:
         """Returns a byte-level BPE, and whether it adds BOS by default."""
         name = self._get("pre")
         if name not in _PRE_TOKENIZERS:
             raise self._file.error(f"has the pre-tokenizer {name!r}, which is not supported. {_ADVICE}")
         pre = _PRE_TOKENIZERS[name]
-        merges = [tuple(merge.split(" ")) for merge in self._get("merges", [])]
-        backend = self._bpe(merges, ignore_merges=pre.ignores_merges)
+        backend = self._bpe(self._listed_merges(), ignore_merges=pre.ignores_merges)
         if self._get("normalizer.nfc", pre.is_nfc):
             backend.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
@@ -144,14 +157,8 @@ class Vocabulary:
         return backend, pre.adds_bos
 
     def _sentencepiece(self) -> tuple[Tokenizer, bool]:
-        """Returns the BPE that merges as SentencePiece does by its scores, and whether it adds BOS by default."""
-        from transformers.tokenization_utils_base import generate_merges
-
-        scores = self._get("scores", [])
-        if len(scores) != len(self._tokens):
-            raise self._file.error(f"is damaged: it has {len(self._tokens)} tokens and {len(scores)} scores")
-        pieces = self._ids_of(TokenType.NORMAL)
-        merges = generate_merges(pieces, {piece: scores[index] for piece, index in pieces.items()})
+        """Returns a BPE over characters that falls back to bytes, and whether it adds BOS by default."""
+        merges = self._merges_by_score() if self._get("model") == "llama" else self._listed_merges()
         unknown = next(iter(self._ids_of(TokenType.UNKNOWN)), None)
         backend = self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         normalizing = [normalizers.Replace(" ", _SPACE)]

@@ -12,8 +12,8 @@ from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.formats import QuantFormat
 from autodeploy.factories.gguf.architectures import Architecture
 from autodeploy.factories.gguf.blocks import stored_tensor
-from autodeploy.factories.gguf.config import ROPE_TENSORS
 from autodeploy.factories.gguf.file import GgufFile
+from autodeploy.factories.gguf.rope import ROPE_TENSORS
 from autodeploy.factories.rearrange import concatenated, interleaved, selected
 from autodeploy.factories.tensor_index import StoredTensor
 from autodeploy.store.hub import WeightFiles
@@ -28,6 +28,10 @@ _FURTHER_NAMES = {
     "router.weight": "ffn_gate_inp.weight",
     "sinks": "attn_sinks.weight",
     "dt_bias": "ssm_dt.bias",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
 }
 # The converter may write these tensors as one, or as their parts.
 _FUSED = {
@@ -84,12 +88,18 @@ class _Matcher:
             if key and entry:
                 entries[name] = self._restored(name, key, entry)
         for key in self._tensors:
-            match = _LAYER_TENSOR.fullmatch(key)
-            # Later layers are for speculation, or `model_kwargs` has cut them off.
-            is_in_later_layer = match and int(match["layer"]) >= self._config.num_hidden_layers
-            if not is_in_later_layer and key not in ROPE_TENSORS:
+            if not self._may_be_unused(key):
                 raise self._file.error(f"has the tensor {key}, which is not supported. Use the safetensors checkpoint")
         return entries
+
+    def _may_be_unused(self, key: str) -> bool:
+        match = _LAYER_TENSOR.fullmatch(key)
+        if not match:
+            return key in ROPE_TENSORS
+        num_layers = self._config.num_hidden_layers  # Later ones are for speculation, or `model_kwargs` cut them off.
+        if match["role"] in ("attn_k", "attn_k_norm", "attn_v"):  # Some layers use an earlier one's keys and values.
+            num_layers -= getattr(self._config, "num_kv_shared_layers", 0)
+        return int(match["layer"]) >= num_layers
 
     def _key_of(self, name: str) -> str | None:
         """Returns the name that a weight has in GGUF."""

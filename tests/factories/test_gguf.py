@@ -68,7 +68,7 @@ def test_the_engine_runs_a_converted_file_to_its_full_length(name):
     path = FOLDER / f"{name}.gguf"
     with LLM(path, mode="graph", dtype="float32", skip_tokenizer_init=True) as llm:
         (result,) = tiny.generate(llm, [PROMPT], max_tokens=4, temperature=0, logprobs=2, detokenize=False)
-        assert llm.report.max_seq_len == 256 or name == "phi3"
+        assert llm.report.max_seq_len == 256
     tiny.assert_follows(module_of(path), result, 2e-4)
 
 
@@ -76,6 +76,11 @@ def test_the_engine_runs_a_converted_file_to_its_full_length(name):
 def test_the_largest_gemmas_scale_attention_by_their_hidden_size(tmp_path, name, layers, scalar):
     config = factory_of(edited(name, tmp_path, {f"{name}.block_count": layers})).config
     assert config.query_pre_attn_scalar == scalar
+
+
+def test_keys_and_values_that_a_layer_takes_from_another_may_be_stored_all_the_same(tmp_path):
+    unused = {"blk.3.attn_k.weight": numpy.ones((16, 16), numpy.float32)}
+    assert factory_of(edited("gemma4", tmp_path, {}, unused)).open_model()
 
 
 def test_older_files_get_the_rope_that_the_converter_did_not_write_then(tmp_path):
@@ -261,13 +266,15 @@ REFUSED = {
     "sets qwen3.attention.causal to False": ("qwen3", {"qwen3.attention.causal": False}),
     "sets llama.attention.sliding_window to 8": ("llama", {"llama.attention.sliding_window": 8}),
     "sets llama.attention.value_length to 4": ("llama", {"llama.attention.value_length": 4}),
-    "sets llama.attention.head_count_kv to [1, 2]": ("llama", {"llama.attention.head_count_kv": [1, 2]}),
+    "sets gemma2.attention.head_count_kv to [1, 2]": ("gemma2", {"gemma2.attention.head_count_kv": [1, 2]}),
+    "sets qwen3moe.expert_gating_func to 2": ("qwen3moe", {"qwen3moe.expert_gating_func": 2}),
     "sets llama.rope.dimension_count to 4": ("llama", {"llama.rope.dimension_count": 4}),
     "sets llama.rope.scaling.type to 'longrope'": ("llama", {"llama.rope.scaling.type": "longrope"}),
     "sets llama.rope.scaling.factor to 2.0": ("llama3", {"llama.rope.scaling.factor": 2.0}),
     "sets qwen2.rope.scaling.yarn_attn_factor to 0.9": ("qwen2", {"qwen2.rope.scaling.yarn_attn_factor": 0.9}),
     "sets granite.rope.scaling.finetuned to False": ("granite", {"granite.rope.scaling.finetuned": False}),
     "describes no model": ("llama", {"llama.attention.head_count": 0}),
+    "has no rope_freqs.weight": ("gemma4", {}, {"rope_freqs.weight": None}),
     "has only one of LongRoPE's": ("phi3", {}, {"rope_factors_long.weight": None}),
     "has the tensor blk.0.ffn_up.scale": ("llama", {}, {"blk.0.ffn_up.scale": ONES}),
     "has blk.0.attn_q.bias in the shape [4]": ("llama", {}, {"blk.0.attn_q.bias": ONES}),

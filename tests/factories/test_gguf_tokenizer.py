@@ -13,6 +13,8 @@ from tests.scripts.make_gguf import FOLDER
 from tests.support import gguf_models
 
 REAL = ["deepseek-coder", "gpt-2", "llama-bpe", "llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+REAL.append("gemma-4")
+SEPARATOR = "\n__ggml_vocab_test__\n"
 PIECES = {"<unk>": 2, "<s>": 3, "</s>": 3, "<0xC3>": 6, "<0xA9>": 6, "<|end|>": 3, "<think>": 4}  # With their types.
 PIECES |= dict.fromkeys(["▁", "a", "b", "c", "bc", "ab", "▁a"], 1)
 SENTENCEPIECE = {
@@ -41,7 +43,7 @@ def tokenizer(folder, further=None, strips=False, **keys):
 def test_real_vocabularies_give_the_tokens_that_llama_cpp_expects(name):
     path = Path(os.environ["LLAMA_CPP_SOURCE"], "models", f"ggml-vocab-{name}.gguf")
     ours = Vocabulary(GgufFile([path])).tokenizer(False, {})
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         expected = list(map(int, line.split()))
         assert ours.decode(expected) == text

@@ -53,6 +53,26 @@ DELTA = {
 }
 MINISTRAL = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 16}
 
+WINDOWED = ["sliding_attention", "full_attention"]
+GEMMA4 = {"head_dim": 4, "global_head_dim": 16, "sliding_window": 9, "final_logit_softcapping": 3.0}
+PER_LAYER = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 24}
+PER_LAYER |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 8}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_key_value_heads": 2, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS |= {"hidden_size_per_layer_input": 0}
+GLM = {
+    "num_hidden_layers": 2,
+    "head_dim": 8,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "num_nextn_predict_layers": 0,
+}
+GLM |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "routed_scaling_factor": 2.5}
+NO_MAMBA = {"layer_types": ["full_attention"], "position_embedding_type": "rope", "mamba_n_heads": 2}
+NO_MAMBA |= {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 12}
+CONVOLUTIONS = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+CONVOLUTIONS |= {"norm_eps": 3e-3, "block_ff_dim": 12}
+
 
 def two_ropes(full: dict, local_theta: float) -> dict:
     local = {"rope_type": "default", "rope_theta": local_theta}
@@ -69,6 +89,11 @@ MODELS = {
     "gemma": ("gemma", {"head_dim": 4}),
     "gemma2": ("gemma2", GEMMA | {"num_hidden_layers": 2, "attn_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 6} | two_ropes(LINEAR, 30.0)),
+    "gemma4": ("gemma4_text", GEMMA4 | PER_LAYER | {"layer_types": WINDOWED * 2, "num_hidden_layers": 4}),
+    "gemma4-experts": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS | {"layer_types": WINDOWED, "num_hidden_layers": 2}),
+    "glm4moe": ("glm4_moe", GLM | {"rope_parameters": THETA | {"partial_rotary_factor": 0.5}}),
+    "granite4": ("granitemoehybrid", PLAIN | GRANITE | NO_MAMBA),
+    "lfm2": ("lfm2", PLAIN | CONVOLUTIONS),
     "gpt-oss": (
         "gpt_oss",
         LOCAL | {"num_hidden_layers": 2, "head_dim": 8, "sliding_window": 9}
@@ -99,6 +124,8 @@ def convert(folder: Path, target: Path, options: dict) -> None:
     from conversion import get_model_class
 
     config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "granitemoehybrid":  # The converter knows only the name in the published configs.
+        (folder / "config.json").write_text(json.dumps(config | {"layer_types": ["attention"]}))
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [""] * 24}, "added_tokens": []}))
     converter = get_model_class(config["architectures"][0])
     if config["model_type"].startswith("qwen3_5"):
@@ -120,6 +147,9 @@ def main(source: str, *names: str) -> None:
         module.set_experts_implementation("eager")
         for parameter in module.parameters():  # They are exact in bfloat16, and large enough for so small a model.
             parameter.data = (parameter * (3 if parameter.ndim > 1 else 1)).bfloat16().float()
+        for key, buffer in module.named_buffers():
+            if key.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer.copy_(torch.rand_like(buffer).bfloat16() + 0.5)
         with TemporaryDirectory() as folder, torch.no_grad():
             module.save_pretrained(folder)
             convert(Path(folder), FOLDER / f"{name}.gguf", *options or [{}])
