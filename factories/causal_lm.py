@@ -16,7 +16,8 @@ from autodeploy.errors import CheckpointError, DeploymentError, OptionError, des
 from autodeploy.factories import model_kinds
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel, assign_weights
 from autodeploy.factories.checkpoint import Checkpoint
-from autodeploy.factories.formats import foreign_quant_config, parse_quant_config
+from autodeploy.factories.formats import parse_quant_config
+from autodeploy.factories.formats.modelopt import with_modelopt_settings
 from autodeploy.factories.hf_cache import run_module_call
 from autodeploy.factories.on_meta import parameters_on_meta
 from autodeploy.factories.overrides import apply_overrides, sets_num_layers
@@ -86,7 +87,7 @@ class AutoModelForCausalLMFactory(ModelFactory):
             hub.fetch_weights(self._model, folder)
         elif not hub.has_weights(folder):
             self._check_kind()
-            parse_quant_config(self.get_quant_config() or foreign_quant_config(folder), self._model)
+            parse_quant_config(self.get_quant_config(), self._model)
             self.build_model("meta")
             hub.fetch_weights(self._model, folder)
             if not hub.has_weights(folder):
@@ -174,6 +175,9 @@ class AutoModelForCausalLMFactory(ModelFactory):
         return {"tp_plan": getattr(self.config.get_text_config(), "base_model_tp_plan", None)}
 
     def get_quant_config(self) -> dict[str, Any]:
+        return with_modelopt_settings(self._stated_quant_config(), Path(self.model))
+
+    def _stated_quant_config(self) -> dict[str, Any]:
         for config in (self.config, self.config.get_text_config()):
             # Early releases of compressed-tensors wrote the second name.
             found = getattr(config, "quantization_config", None) or getattr(config, "compression_config", None)

@@ -13,7 +13,8 @@ from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.formats import QUANTIZED_TENSOR_NAMES, QuantFormat, with_quantized_weights
 from autodeploy.factories.formats.stacks import restack_experts
-from autodeploy.factories.key_mapping import map_keys
+from autodeploy.factories.formats.stored_stacks import take_stacks
+from autodeploy.factories.key_mapping import key_renamer, map_keys
 from autodeploy.factories.tensor_index import FLOAT_DTYPES, StoredTensor, list_tensors
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from autodeploy.store.hub import WeightFiles
@@ -65,11 +66,19 @@ class Checkpoint:
     def _find_entries(self, files: WeightFiles, model: Any, quant_format: QuantFormat | None) -> None:
         """Sets `dtype`, and lists the stored tensors under the model's names."""
         stored = list_tensors(files)
+        stacks = {}
         if quant_format:
+            stacks = take_stacks(stored, quant_format, self._folder, model, key_renamer(model, self._expected))
             stored = with_quantized_weights(stored, quant_format, self._folder, self._expected)
+            if not stacks and not any(entry.quantized for entry in stored.values()):
+                raise CheckpointError(
+                    f"The config in {self._folder!r} says that it is quantized ({quant_format.quant_method}), but no"
+                    " tensor is. If the weights are floats, delete quantization_config from config.json, and any"
+                    " hf_quant_config.json."
+                )
         self.dtype = _main_dtype(stored.values())
 
-        self._entries = map_keys(stored, model)
+        self._entries = map_keys(stored, model) | stacks
         if quant_format:
             restack_experts(self._entries, model)
             self._adapt_quantized_layers(model)

@@ -16,7 +16,7 @@ from torch import Tensor
 from autodeploy.errors import CheckpointError
 from autodeploy.factories.base import Part, narrowed
 from autodeploy.factories.formats.stacks import fills_stack, stack_quantized
-from autodeploy.factories.tensor_index import StoredTensor
+from autodeploy.factories.tensor_index import CODE_DTYPES, StoredTensor
 
 
 def map_keys(stored: dict[str, StoredTensor], model: Any) -> dict[str, StoredTensor]:
@@ -129,7 +129,7 @@ class _Conversion:
 
 
 def _lacks_scales(entry: StoredTensor) -> bool:
-    return entry.dtype in (None, torch.int8, torch.float8_e4m3fn) and not entry.quantized
+    return entry.dtype in (None, *CODE_DTYPES) and not entry.quantized
 
 
 def _only_stacks(converter: Any) -> bool:

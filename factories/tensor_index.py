@@ -22,6 +22,7 @@ from autodeploy.store.weights import read_tensor
 logger = logging.getLogger(__name__)
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+CODE_DTYPES = (torch.int8, torch.uint8, torch.float8_e4m3fn)  # A weight in one of these needs scales.
 _SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -30,7 +31,9 @@ _SAFETENSORS_DTYPES = {
     "I64": torch.int64,
     "I32": torch.int32,
     "I8": torch.int8,
+    "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 
 

@@ -32,7 +32,7 @@ def check_before_download(args: LlmArgs) -> None:
         try:
             factory.init_tokenizer()
         except CheckpointError:
-            model_kinds.check_format(args.model, Path(factory.model))  # GGUF has no tokenizer files.
+            model_kinds.check_format(args.model, Path(factory.model))  # Some formats have no tokenizer files.
             raise
     if args.speculative_config:
         speculation.open_draft_model(args, factory)

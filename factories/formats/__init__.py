@@ -6,19 +6,27 @@ whichever release of transformers, or of another engine, wrote them.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from autodeploy.errors import CheckpointError
-from autodeploy.factories.formats.compressed import CompressedTensors, Fp8
+from autodeploy.factories.formats.compressed import CompressedTensors
+from autodeploy.factories.formats.fp4 import Mxfp4
+from autodeploy.factories.formats.fp8 import Fp8
 from autodeploy.factories.formats.gptq import Awq, Gptq
 from autodeploy.factories.formats.layer import QuantFormat, QuantizedLayer
-from autodeploy.factories.tensor_index import StoredTensor
-from autodeploy.store import hub
+from autodeploy.factories.formats.modelopt import ModelOpt
+from autodeploy.factories.tensor_index import CODE_DTYPES, StoredTensor
 
-FORMATS: dict[str, type[QuantFormat]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
+FORMATS: dict[str, type[QuantFormat]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+}
 # A layer with one of these is quantized, or is meant to be.
 QUANTIZED_TENSOR_NAMES = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 # These are for quantizing activations and the KV cache, which is not done.
@@ -26,7 +34,7 @@ _NOT_APPLIED = {
     f"{value}_{parameter}"
     for value in ("input", "output", "activation", "q", "k", "v", "kv")
     for parameter in ("scale", "zero_point")
-}
+} | {"k_bias", "v_bias"}
 
 
 def parse_quant_config(config: dict[str, Any], model: str) -> QuantFormat | None:
@@ -62,17 +70,7 @@ def _implied_method(config: dict[str, Any]) -> str:
     """Returns the tool that wrote a `quantization_config` without a `quant_method`."""
     if config.get("load_in_4bit") or config.get("load_in_8bit"):
         return "bitsandbytes"
-    if "quant_algo" in config:
-        return "modelopt"
     return "with no quant_method"
-
-
-def foreign_quant_config(folder: Path) -> dict[str, Any]:
-    """Returns a `quantization_config` that names the method of a tool that records it elsewhere, or else nothing."""
-    modelopt_file = folder / "hf_quant_config.json"
-    if modelopt_file.exists() and hub.read_json(modelopt_file).get("quantization", {}).get("quant_algo"):
-        return {"quant_method": "modelopt"}
-    return {}
 
 
 def with_quantized_weights(
@@ -87,7 +85,7 @@ def with_quantized_weights(
         expected: The names in the model's state dict.
 
     Raises:
-        CheckpointError: A layer does not match the format, or no layer is quantized.
+        CheckpointError: A layer does not match the format.
     """
     # A model may use any of the formats' names for a weight of its own.
     used_by_model = {name.rpartition(".")[2] for name in expected}
@@ -102,7 +100,7 @@ def with_quantized_weights(
 
     entries = {}
     for prefix, tensors in modules.items():
-        if quantized_names & tensors.keys():
+        if quantized_names & tensors.keys() or _has_plain_scale(tensors):
             layer = QuantizedLayer(prefix, folder, tensors)
             entries[f"{prefix}weight"] = quant_format.weight(layer)
             layer.check_all_used()
@@ -111,9 +109,9 @@ def with_quantized_weights(
         else:
             for name, entry in tensors.items():
                 entries[prefix + name] = entry
-    if not any(entry.quantized for entry in entries.values()):
-        raise CheckpointError(
-            f"The config in {folder!r} says that it is quantized ({quant_format.quant_method}), but no tensor is."
-            " If the weights are floats, delete quantization_config from config.json."
-        )
     return entries
+
+
+def _has_plain_scale(tensors: dict[str, StoredTensor]) -> bool:
+    """Returns whether a module's `scale` is that of a quantized weight. Norms have tensors of that name too."""
+    return "scale" in tensors and "weight" in tensors and tensors["weight"].dtype in CODE_DTYPES

@@ -1,11 +1,11 @@
-"""compressed-tensors, and the `fp8` format of transformers. Both store a scale for each block of [outputs, inputs]."""
+"""compressed-tensors, and what other formats share with it: a scale for each block of [outputs, inputs]."""
 
 from collections.abc import Sequence
 from math import prod
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, BeforeValidator, PositiveInt, model_validator
+from pydantic import BaseModel, PositiveInt, model_validator
 from torch import Tensor
 
 from autodeploy.factories.formats.layer import (
@@ -111,21 +111,10 @@ class CompressedTensors(QuantFormat):
         return _BlockScaledWeight(layer, schemes, "weight_scale").entry()
 
 
-class Fp8(QuantFormat):
-    """The `fp8` format of transformers."""
-
-    weight_block_size: Block | None = None
-    expert_dtype: Annotated[Literal["fp8"], BeforeValidator(lambda name: name or "fp8")] = "fp8"
-
-    def not_applied(self) -> Sequence[str]:
-        return ["activations"]
-
-    def weight(self, layer: QuantizedLayer) -> StoredTensor:
-        block = self.weight_block_size
-        scheme = _Scheme(type="float", strategy="block" if block else "tensor", block_structure=block)
-        # In spite of its name, `weight_scale_inv` is a factor too, and no divisor.
-        scale_name = "weight_scale" if "weight_scale" in layer else "weight_scale_inv"
-        return _BlockScaledWeight(layer, [scheme], scale_name).entry()
+def fp8_weight(layer: QuantizedLayer, scale_name: str, block: tuple[int, int]) -> StoredTensor:
+    """Returns a layer's weight in FP8, which has one scale for each block or a single one."""
+    schemes = [_Scheme(type="float", strategy="tensor"), _Scheme(type="float", strategy="block", block_structure=block)]
+    return _BlockScaledWeight(layer, schemes, scale_name).entry()
 
 
 class _BlockScaledWeight:

@@ -1,7 +1,7 @@
 """What the formats share: checked access to a quantized layer's tensors, and the unpacking of their bits."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated
 
 import torch
@@ -14,6 +14,7 @@ from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 
 INTEGER_TYPES: dict[int, Kind] = {4: "int4", 8: "int8"}
 SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)  # Of scales that are powers of two.
 PACKED_DTYPES = (torch.int32,)
 INDEX_DTYPES = (torch.int32, torch.int64)
 # The type of a field for an unsupported feature. It takes only null, false, 0 and empty values.
@@ -39,11 +40,26 @@ class QuantizedLayer:
     def dtype(self, name: str) -> torch.dtype | None:
         return self._tensors[name].dtype if name in self else None
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[name].shape or ()) if name in self else ()
+
+    def convert(
+        self,
+        name: str,
+        function: Callable[[Tensor], Tensor],
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Replaces a tensor with a function of it. `shape` and `dtype` are the result's, if they are new."""
+        entry = self._tensors[name]
+        size = torch.Size(shape) if shape else entry.shape
+        self._tensors[name] = StoredTensor(lambda: function(entry.read()), size, dtype or entry.dtype)
+
     def require(self, name: str, dtypes: Collection[torch.dtype], ndim: int | None = None) -> tuple[int, ...]:
         """Checks a tensor that the format needs, marks it as used and returns its shape."""
         if name not in self:
             raise self.error(f"has {', '.join(self._tensors)} but no {name}, which its quantization_config needs")
-        shape = tuple(self._tensors[name].shape or ())
+        shape = self.shape(name)
         if self.dtype(name) not in dtypes:
             raise self.error(f"has {name} in a type other than {' or '.join(map(str, dtypes))}")
         if ndim not in (None, len(shape)) or 0 in shape:
@@ -109,7 +125,7 @@ def ceil_div(size: int, block: int) -> int:
 
 
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
-    """Unpacks the first `count` values of each row of an int32 tensor, lowest bits first.
+    """Unpacks the first `count` values of each row of an integer tensor, lowest bits first.
 
     Returns:
         The values as int8, with the middle of their range subtracted.

@@ -125,8 +125,8 @@ def test_modules_that_cannot_embed_cost_no_download(hub, editable_checkpoint):
 
 
 def test_quantization_that_is_recorded_beside_the_config_costs_no_download(hub, editable_checkpoint):
-    (editable_checkpoint / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(CheckpointError, match="modelopt"):
+    (editable_checkpoint / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(CheckpointError, match=r"modelopt.*W4A8_AWQ"):
         LLM(NAME)
     assert not downloaded_weights(hub)
 

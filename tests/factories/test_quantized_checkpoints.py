@@ -11,6 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers.models.clip import modeling_clip
 
 from autodeploy import LLM, CheckpointError, LlmArgs
+from autodeploy.factories.formats import parse_quant_config
+from autodeploy.factories.formats.layer import QuantizedLayer
+from autodeploy.factories.tensor_index import StoredTensor
 from tests.scripts.make_quantized import CHECKPOINTS, FOLDER, dequantized, digest
 from tests.support import tiny, tiny_vision
 
@@ -18,6 +21,7 @@ PROMPTS = [[2, 3, 5, 7, 11, 13, 17, 19, 23], [9]]
 UP = "model.layers.0.mlp.up_proj"
 EXPERT = "model.layers.0.block_sparse_moe.experts.1.w1"
 STACKS = ["model.layers.0.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"]
+KV_TENSORS = ("k_scale", "k_bias")
 needs_flat_vision_encoder = pytest.mark.skipif(
     hasattr(modeling_clip, "CLIPVisionTransformer"), reason="ct-llava has names that this transformers does not read"
 )
@@ -29,6 +33,8 @@ def open_model(folder):
 
 def located(layer):
     """The weight that a layer of a checkpoint is in, and a function that takes it out."""
+    if re.search(r"experts\.\w+_proj$", layer):
+        return layer, lambda stack: stack
     expert = re.fullmatch(r"(.*experts)\.(\d)\.(\w+)", layer.replace("block_sparse_moe", "mlp"))
     if expert:
         prefix, index, projection = expert.groups()
@@ -52,7 +58,9 @@ def test_weights_equal_those_that_the_formats_library_dequantizes(name, caplog):
     for layer, expected in digests.items():
         key, take = located(layer)
         weight = model.read(key)
-        is_transposed = name == "gptq-gpt2" or ".feed_forward.experts" in key
+        is_transposed = (
+            name == "gptq-gpt2" or ".feed_forward.experts" in key or ("fp4-stacked" in name and key in STACKS)
+        )
         assert digest(take(weight.mT if is_transposed else weight)) == expected, layer
         assert model.read(key, (0, 1, 2)).equal(weight[1:2])
         if key not in as_floats:
@@ -124,6 +132,9 @@ BAD_CONFIGS = {
     r"no weight_g_idx": ("ct-experts", {f"{WEIGHTS}.actorder": "group"}),
     r"beyond the 4 bits": ("ct-int8", {f"{WEIGHTS}.num_bits": 4}),
     r"do not fit.*weight_scale_inv": ("fp8-experts", {"weight_block_size": [32, 16]}),
+    r"do not fit.*weight_scale_inv \[4, 2\]": ("fp8-experts", {"weight_block_size": None}),
+    r"\(modelopt\).*quant_algo is 'NVFP4_AWQ'": ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}),
+    r"up.quant_algo is 'W4A8_AWQ'": ("modelopt-mixed", {"quantized_layers.up": {"quant_algo": "W4A8_AWQ"}}),
 }
 BAD_TENSORS = {
     r"up_proj in .* no qzeros": ("gptq-4", f"{UP}.qzeros", lambda x: None),
@@ -140,6 +151,14 @@ BAD_TENSORS = {
     r"FP8 with zero points": ("ct-fp8-tensor", f"{UP}.weight_zero_point", lambda x: torch.ones(1)),
     r"has weight_global_scale": ("ct-int8", f"{UP}.weight_global_scale", lambda x: torch.ones(1)),
     r"do not fit.*weight_shape": ("ct-actorder", f"{UP}.weight_shape", lambda x: x * 2),
+    r"has pre_quant_scale": ("modelopt-mixed", f"{UP}.pre_quant_scale", lambda x: torch.ones(64)),
+    r"but no weight_scale_2": ("modelopt-mixed", f"{UP}.weight_scale_2", lambda x: None),
+    r"up_proj in .* a scale is not a finite": ("modelopt-mixed", f"{UP}.weight_scale_2", lambda x: x / 0),
+    r"do not fit.*weight_scale \[128, 2\]": ("modelopt-mixed", f"{UP}.weight_scale", lambda x: x[:, :2]),
+    r"down_proj in .* a scale is not a finite": ("mxfp4-stacked", f"{STACKS[1]}_scales", lambda x: x | 255),
+    r"down_proj in .* do not fit": ("mxfp4-stacked", f"{STACKS[1]}_scales", lambda x: x[:1]),
+    r"lacks 1 of the weights": ("mxfp4-stacked", f"{STACKS[1]}_scales", lambda x: None),
+    r"down_proj in .* is quantized in a way": ("fp8-stacked", f"{STACKS[1]}_scale_inv", lambda x: None),
 }
 
 
@@ -181,6 +200,9 @@ def test_a_config_that_does_not_say_it_is_quantized(tmp_path):
         ("ct-int8", {"ignore": ["gate_up_proj"], "sparsity_config": {"format": "dense"}, "transform_config": {}}, {}),
         ("ct-int8", {}, {f"{UP}.weight_zero_point": lambda x: torch.zeros(128, 1, dtype=torch.int8)}),
         ("ct-fp8-tensor", {"quant_method": "fp8"}, {f"{UP}.weight_scale": lambda x: x.reshape(())}),
+        ("fp8-stacked", {}, {STACKS[0]: lambda x: x.mT, f"{STACKS[0]}_scale_inv": lambda x: x.mT}),
+        ("fp8-scale-fp4-experts", {}, {"model.layers.0.self_attn.q_proj.scale": lambda x: x.view(torch.uint8)}),
+        ("modelopt-nvfp4", {}, {f"model.layers.0.self_attn.k_proj.{x}": lambda x: torch.ones(1) for x in KV_TENSORS}),
     ],
 )
 def test_the_habits_of_other_writers_change_nothing(tmp_path, caplog, name, config, tensors):
@@ -188,6 +210,41 @@ def test_the_habits_of_other_writers_change_nothing(tmp_path, caplog, name, conf
         read_all(edited(tmp_path, name, config, tensors)), read_all(FOLDER / name), atol=0, rtol=0
     )
     assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stated", "has_file"),
+    [
+        (None, True),
+        ({"quant_method": "modelopt"}, True),
+        ({"quant_method": "modelopt_fp4", "quant_algo": "nvfp4"}, False),
+        ({"quant_algo": "NVFP4", "kv_cache_scheme": "FP8"}, False),
+        ({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}, False),
+    ],
+)
+def test_the_settings_of_modelopt_are_found_wherever_its_releases_put_them(tmp_path, stated, has_file):
+    path = edited(tmp_path, "modelopt-nvfp4") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": stated}))
+    if not has_file:
+        path.with_name("hf_quant_config.json").unlink()
+    assert LlmArgs(model=path.parent).create_factory().get_quant_config()["quant_method"] == "modelopt"
+    assert set(open_model(path.parent).kinds.values()) == {"nvfp4"}
+
+
+def test_floats_of_which_modelopt_has_quantized_only_the_cache_are_floats(editable_checkpoint):
+    settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (editable_checkpoint / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert not open_model(editable_checkpoint).kinds
+
+
+@pytest.mark.parametrize(("grid", "block"), [((2, 3), (128, 128)), ((1, 1), (200, 300)), ((2, 1), (100, 300))])
+def test_without_a_block_size_the_scales_tell_it(grid, block):
+    codes = torch.ones(200, 300).to(torch.float8_e4m3fn)
+    scales = torch.arange(1.0, grid[0] * grid[1] + 1).view(grid)
+    tensors = {"weight": codes, "weight_scale_inv": scales}
+    layer = QuantizedLayer("", "", {name: StoredTensor(x.clone, x.shape, x.dtype) for name, x in tensors.items()})
+    weight = parse_quant_config({"quant_method": "fp8"}, "").weight(layer).read()
+    assert weight.equal(torch.kron(scales, torch.ones(block))[:200, :300])
 
 
 def test_schemes_for_activations_and_the_cache_get_one_line(tmp_path, caplog):
@@ -216,7 +273,7 @@ def bytes_in_floats(name):
     return sum(weight.nbytes for weight in dequantized(FOLDER / name).parameters())
 
 
-OFTEN = ("gptq-4-desc-act-asymmetric", "gptq-gpt2", "ct-packed-mixed", "fp8-experts")
+OFTEN = ("gptq-4-desc-act-asymmetric", "gptq-gpt2", "ct-packed-mixed", "fp8-experts", "mxfp4-stacked")
 TEXT = [name if name in OFTEN else heavy(name) for name in CHECKPOINTS if name != "ct-llava"]
 
 
@@ -238,7 +295,11 @@ def test_in_plain_pytorch(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq-4-desc-act-asymmetric", *map(heavy, ["gptq-gpt2", "ct-experts", "ct-fp8-block"])]
+    "name",
+    [
+        "gptq-4-desc-act-asymmetric",
+        *map(heavy, ["gptq-gpt2", "ct-experts", "ct-fp8-block", "modelopt-nvfp4", "mxfp4-stacked"]),
+    ],
 )
 def test_two_ranks(name):
     report = assert_follows(name, world_size=2)

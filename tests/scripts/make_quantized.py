@@ -3,10 +3,12 @@
 usage: make_quantized.py [NAME ...]
 
 Beside each goes expected.json: the library's version, and a digest of each weight as that library dequantizes it from
-the saved file, in float32. It needs gptqmodel, autoawq and llmcompressor. "ct-actorder" needs compressed-tensors 0.13
-instead, since later releases dropped that layout. On a machine with two cores, set GPTQMODEL_CPU_WORKERS=2.
+the saved file, in float32. It needs gptqmodel, autoawq, llmcompressor and nvidia-modelopt. "ct-actorder" needs
+compressed-tensors 0.13 instead, since later releases dropped that layout. On a machine with two cores, set
+GPTQMODEL_CPU_WORKERS=2.
 """
 
+import copy
 import hashlib
 import json
 import re
@@ -32,6 +34,7 @@ DENSE = SIZES | {"num_key_value_heads": 2, "intermediate_size": 128}
 EXPERTS = DENSE | {"intermediate_size": 64, "num_local_experts": 2, "num_experts_per_tok": 2}
 MODELS = {"llama": DENSE, "qwen2": DENSE, "gpt2": SIZES | {"n_inner": 64}, "mixtral": EXPERTS}
 MODELS["llama4_text"] = EXPERTS | {"head_dim": 16, "intermediate_size": 32, "num_experts_per_tok": 1}
+MODELS["gpt_oss"] = EXPERTS | {"head_dim": 16, "intermediate_size": 32, "rope_parameters": {"rope_type": "default"}}
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -193,6 +196,100 @@ def fp8(source, folder):
     }
 
 
+def packed_mxfp4(weight):
+    """The bytes and the scales of [..., outputs, inputs], from ModelOpt. That of transformers wants a GPU."""
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+
+    packed, scales = MXFP4QTensor.quantize(weight.float().contiguous(), 32)
+    return packed._quantized_data, scales.view(*weight.shape[:-1], -1)
+
+
+def save_with(source, folder, tensors, quantization_config):
+    from safetensors.torch import save_file
+
+    config = transformers.AutoConfig.from_pretrained(source)
+    config.quantization_config = quantization_config
+    config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def mxfp4(source, folder):
+    """The layout in which gpt-oss is published."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors, weights = load_file(source / "model.safetensors"), {}
+    for key in [key for key in tensors if re.search(r"experts\.\w+_proj$", key)]:
+        packed, scales = packed_mxfp4(tensors.pop(key).mT)
+        tensors |= {f"{key}_blocks": packed.unflatten(-1, (-1, 16)), f"{key}_scales": scales}
+        weights[key] = convert_moe_packed_tensors(tensors[f"{key}_blocks"], scales, dtype=torch.float32).mT
+    save_with(source, folder, tensors, {"quant_method": "mxfp4"})
+    return "nvidia-modelopt transformers", weights
+
+
+def fp8_variant(source, folder, stacked):
+    """Stacked experts; or else, as in DeepSeek V4, scales of one byte that are named `scale`, and experts in FP4."""
+    from types import SimpleNamespace
+
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    config = transformers.FineGrainedFP8Config(weight_block_size=(16, 32), scale_fmt="float" if stacked else "ue8m0")
+    quantize = Fp8Quantize(SimpleNamespace(quantization_config=config))
+    tensors, weights = load_file(source / "model.safetensors"), {}
+    if stacked:
+        tensors = transformers.AutoModelForCausalLM.from_pretrained(source).state_dict()
+    for key in [key for key in tensors if ".experts." in key or "_proj" in key]:
+        codes, scales = quantize.convert({key: [tensors[key]]}).values()
+        layer = key.removesuffix(".weight")
+        scale_key = f"{key}_scale_inv" if stacked else f"{layer}.scale"
+        if ".experts." in key and not stacked:
+            codes, scales = packed_mxfp4(tensors[key])
+            codes, scales = codes.view(torch.int8), scales.view(torch.float8_e8m0fnu)
+        tensors |= {key: codes, scale_key: scales}
+        weights[layer] = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    save_with(source, folder, tensors, config)
+    return "transformers" if stacked else "nvidia-modelopt transformers", weights
+
+
+def modelopt(source, folder, recipe, **recipes_by_layer):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    config = copy.deepcopy(getattr(mtq, f"{recipe}_CFG"))
+    for layer, other in recipes_by_layer.items():
+        for entry in getattr(mtq, f"{other}_CFG")["quant_cfg"]:
+            if entry["quantizer_name"] in ("*weight_quantizer", "*input_quantizer"):
+                config["quant_cfg"].append(entry | {"quantizer_name": f"*{layer}{entry['quantizer_name']}"})
+    mtq.quantize(model, config, lambda model: model(samples()))
+    export_hf_checkpoint(model, export_dir=folder)
+
+    tensors, floats = load_file(folder / "model.safetensors"), load_file(source / "model.safetensors")
+    weights = {}
+    for key in [key for key in tensors if key.endswith("weight_scale")]:
+        layer = key.removesuffix("weight_scale")[:-1]
+        name = layer if layer in tensors else f"{layer}.weight"
+        codes, scales, original = tensors[name], tensors[key], floats[name].float()
+        if codes.ndim == 3:  # A stack is [experts, inputs, outputs].
+            codes, scales, original = codes.mT.contiguous(), scales.mT if scales.ndim else scales, original.mT
+        weights[layer] = modelopt_dequantized(codes, scales, tensors.get(f"{key}_2"), original.shape)
+        assert (weights[layer] - original).norm() < 0.15 * original.norm()
+    return "nvidia-modelopt", weights
+
+
+def modelopt_dequantized(codes, scales, global_scale, shape):
+    from modelopt.torch.quantization import qtensor
+
+    if global_scale is not None:
+        weight = qtensor.NVFP4QTensor(shape, torch.float32, codes)
+        return weight.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: 16})
+    if codes.dtype == torch.uint8:
+        return qtensor.MXFP4QTensor(shape, torch.float32, codes).dequantize(scale=scales, block_sizes={-1: 32})
+    weight = qtensor.FP8QTensor(shape, torch.float32, codes)
+    if scales.ndim == 4:
+        return weight.dequantize(scale=scales[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
+    return weight.dequantize(scale=scales[:, None] if scales.ndim else scales)
+
+
 def group(bits, strategy, targets="Linear", activations=None, **more):
     weights = {"num_bits": bits, "strategy": strategy} | more
     return {"targets": [targets], "weights": weights, "input_activations": activations}
@@ -236,6 +333,22 @@ CHECKPOINTS = {
     "ct-transposed-experts": ("llama4_text", groups(group(4, "channel"), ignore=["lm_head", "re:.*router"])),
     "ct-llava": ("llava", partial(compressed, scheme="FP8_DYNAMIC", targets="Linear")),
     "fp8-experts": ("mixtral", fp8),
+    "fp8-stacked": ("mixtral", partial(fp8_variant, stacked=True)),
+    "fp8-scale-fp4-experts": ("mixtral", partial(fp8_variant, stacked=False)),
+    "mxfp4-stacked": ("gpt_oss", mxfp4),
+    "modelopt-fp8-stacked": ("llama4_text", partial(modelopt, recipe="FP8_DEFAULT")),
+    "modelopt-nvfp4": ("mixtral", partial(modelopt, recipe="NVFP4_DEFAULT")),
+    "modelopt-nvfp4-stacked": ("gpt_oss", partial(modelopt, recipe="NVFP4_DEFAULT")),
+    "modelopt-mixed": (
+        "llama",
+        partial(
+            modelopt,
+            recipe="NVFP4_DEFAULT",
+            self_attn="FP8_PER_CHANNEL_PER_TOKEN",
+            o_proj="MXFP4_DEFAULT",
+            down_proj="FP8_2D_BLOCKWISE_WEIGHT_ONLY",
+        ),
+    ),
 }
 
 
@@ -246,8 +359,9 @@ def make(name):
         save_floats(source, family)
         libraries, weights = quantize(source, saved)
         (FOLDER / name).mkdir(parents=True, exist_ok=True)
-        for file in ("config.json", "model.safetensors"):
-            shutil.copyfile(saved / file, FOLDER / name / file)
+        for file in ("config.json", "model.safetensors", "hf_quant_config.json"):
+            if (saved / file).exists():
+                shutil.copyfile(saved / file, FOLDER / name / file)
     expected = {
         "written_by": {x: version(x) for x in libraries.split()},
         "digests": {k: digest(x) for k, x in weights.items()},

@@ -185,6 +185,7 @@ def test_each_row_takes_its_own_adapter_and_graphs_outlive_any_change(layout, dt
     [
         ("gptq-4-desc-act-asymmetric", "torch-cudagraph"),
         *(slow(x, "torch-cudagraph") for x in ("gptq-gpt2", "ct-packed-mixed", "ct-transposed-experts", "fp8-experts")),
+        *(slow(x, "torch-cudagraph") for x in ("modelopt-mixed", "modelopt-nvfp4-stacked", "fp8-scale-fp4-experts")),
         slow("awq", "torch-opt"),
     ],
 )
