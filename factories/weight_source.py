@@ -100,7 +100,8 @@ class WeightSource:
         if not self.keeps_quantized:
             del self._quantized[name]
         quant_type = cast(Kind, self.quant_types[name])
-        return QuantizedWeight.from_stored(quant_type, tensors, name in self.exported.graph.transposed)
+        is_transposed = name in self.exported.graph.transposed
+        return QuantizedWeight.from_stored(quant_type, tensors, is_transposed, self.kernels.unpack_nibbles)
 
     def quantize(self, name: str, inputs: InputStatistics | None = None) -> None:
         """Quantizes a weight, for `read` to return. With `inputs`, that is done with error feedback."""
@@ -114,7 +115,7 @@ class WeightSource:
         else:
             quant_type = cast(Kind, self.quant_types[name])
             result = quantized(matrix, quant_type, self.device, graph.input_scales.get(name), round_with)
-        self._quantized[name] = result.stored()
+        self._quantized[name] = result.stored(self.kernels.pack_nibbles)
 
     @cached_property
     def kernels(self) -> WeightKernels:

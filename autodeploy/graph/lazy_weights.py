@@ -127,8 +127,9 @@ class _StreamedWeight(Tensor):
             weight = replace(weight, input_scales=None)
         height, depth = weight.shape
         out = None
-        if self.kernels.multiply and isinstance(weight, Tensor) and height * depth > _WIDENED_AT_ONCE and x.numel():
-            out = self.kernels.multiply(x.reshape(-1, depth), weight)
+        multiply: Any = self.kernels.multiply if isinstance(weight, Tensor) else self.kernels.multiply_quantized
+        if multiply and height * depth > _WIDENED_AT_ONCE and x.numel():
+            out = multiply(x.reshape(-1, depth), weight)
         if out is None:
             out = self._multiply_by_rows(x, weight)
         out = out.view(*x.shape[:-1], height)
@@ -145,10 +146,7 @@ class _StreamedWeight(Tensor):
             x = x.reshape(-1, depth).to_mkldnn()
         for start in range(0, height, rows_at_once):
             stop = start + rows_at_once
-            if isinstance(weight, Tensor):
-                rows = weight[start:stop]
-            else:
-                rows = self.kernels.dequantize(weight.rows(start, stop))
+            rows = weight[start:stop] if isinstance(weight, Tensor) else weight.rows(start, stop).dequantize()
             part = functional.linear(x, rows.to(self.dtype).contiguous()).to_dense()
             out[..., start:stop] = part.view(*out.shape[:-1], len(rows))
         return out

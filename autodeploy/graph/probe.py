@@ -122,7 +122,7 @@ def run_reference(
     model: nn.Module,
     forward: Forward,
     read: Callable[[str], Weight],
-    dequantize: Callable[[QuantizedWeight], Tensor] = QuantizedWeight.dequantize,
+    multiply_quantized: Callable[[Tensor, QuantizedWeight], Tensor | None] | None = None,
 ) -> Tensor:
     """Runs the unmodified module in float32, with no cache. It holds one weight in memory at a time.
 
@@ -131,7 +131,7 @@ def run_reference(
         model: The module. It need not hold weights.
         forward: Calls the module.
         read: Returns a weight by its name.
-        dequantize: A faster way to do what its default does.
+        multiply_quantized: That of `WeightKernels`.
 
     Returns:
         One row of logits for each entry of `probe.scored`.
@@ -142,7 +142,7 @@ def run_reference(
     """
     logits: list[Tensor] = []
     try:
-        with with_streamed_weights(model, read, kernels=WeightKernels(dequantize=dequantize)):
+        with with_streamed_weights(model, read, kernels=WeightKernels(multiply_quantized=multiply_quantized)):
             for sequences in (probe.token_ids[:1], probe.token_ids[1:]):  # The short sequences have one length.
                 batch = torch.tensor(sequences)
                 positions = position_ids(len(batch), batch.shape[1], probe.position_axes)

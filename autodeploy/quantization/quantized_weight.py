@@ -241,10 +241,10 @@ class QuantizedWeight:
             return blocks, None
         return blocks, order
 
-    def stored(self) -> dict[str, Tensor]:
+    def stored(self, pack: Callable[[Tensor], Tensor] = pack_nibbles) -> dict[str, Tensor]:
         """The tensors that an artifact holds. docs/features/artifacts.md describes them."""
         bits = BITS[self.kind]
-        tensors = {"codes": self.codes if bits == 8 else pack_nibbles(self.codes)}
+        tensors = {"codes": self.codes if bits == 8 else pack(self.codes)}
         if 4 < bits < 8:
             tensors["high_bits"] = pack_high_bits(self.codes, bits)
         tensors |= self.group_fields
@@ -256,13 +256,19 @@ class QuantizedWeight:
         return {name: x.contiguous() for name, x in tensors.items()}
 
     @classmethod
-    def from_stored(cls, kind: Kind, tensors: Mapping[str, Tensor], transposed: bool) -> Self:
+    def from_stored(
+        cls,
+        kind: Kind,
+        tensors: Mapping[str, Tensor],
+        transposed: bool,
+        unpack: Callable[[Tensor], Tensor] = unpack_nibbles,
+    ) -> Self:
         """The inverse of `stored`."""
         bits = BITS[kind]
         codes = tensors["codes"]
         groups = tensors["groups"].long()
         if bits < 8:
-            codes = unpack_nibbles(codes)[..., : len(groups)]
+            codes = unpack(codes)[..., : len(groups)]
         if 4 < bits < 8:
             codes = with_high_bits(codes, tensors["high_bits"], bits)
         fields = {name: tensors[name] for name in (*_GROUP_FIELDS, "input_scales") if name in tensors}

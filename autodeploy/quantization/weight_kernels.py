@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from autodeploy.quantization.nibbles import pack_nibbles, unpack_nibbles
 from autodeploy.quantization.quantize import RoundGroups, round_groups
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
@@ -15,10 +16,13 @@ class WeightKernels:
 
     Attributes:
         round_groups: Quantizes.
-        dequantize: Gives exactly what `QuantizedWeight.dequantize` does.
+        pack_nibbles: Puts two codes in a byte, and `unpack_nibbles` takes them out.
         multiply: Gives `x @ matrix.T` to about the precision of float16, or None for a matrix that it does not take.
+        multiply_quantized: The same for a quantized matrix, in float32.
     """
 
     round_groups: RoundGroups = round_groups
-    dequantize: Callable[[QuantizedWeight], Tensor] = QuantizedWeight.dequantize
+    pack_nibbles: Callable[[Tensor], Tensor] = pack_nibbles
+    unpack_nibbles: Callable[[Tensor], Tensor] = unpack_nibbles
     multiply: Callable[[Tensor, Tensor], Tensor | None] | None = None
+    multiply_quantized: Callable[[Tensor, QuantizedWeight], Tensor | None] | None = None

@@ -1,9 +1,11 @@
-"""Runs the int16 matmul on a bfloat16 matrix that is used only once, as the run before quantization uses each."""
+"""Matmuls with a matrix that is used only once, as the model's own code uses each during a first start."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from autodeploy.backends.cpu.library import Library, ffi
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 _PACKED_AT_ONCE = 2**22  # Weights. They stay in a CPU's cache.
 
@@ -36,3 +38,26 @@ def multiply_once(library: Library, x: Tensor, matrix: Tensor) -> Tensor | None:
         fields = {"kernel": c.LINEAR, "width": len(rows), "out": [library.pointer(columns), height], "linear": linear}
         library.replay(ffi.new("Instruction[]", [fields]), batch, workspace)
     return out
+
+
+def multiply_codes(library: Library, x: Tensor, matrix: QuantizedWeight) -> Tensor | None:
+    """Returns `x @ matrix.dequantize().T` in float32, or None unless the matrix is as `quantize` makes them."""
+    height, depth = matrix.shape
+    group = matrix.group_size
+    is_plain = matrix.kind in ("int4", "int4_nl", "int8") and matrix.zeros is None and matrix.input_scales is None
+    if not is_plain or group not in (32, 64) or depth % group:
+        return None
+    width = library.panel_width
+    columns = functional.pad(x.float(), (0, 0, 0, -len(x) % width)).unflatten(0, (-1, width)).mT.contiguous()
+    out = columns.new_empty(len(columns), height, width)
+    tensors = {
+        "codes": matrix.codes.contiguous(),
+        "scales": matrix.scales.float().contiguous(),
+        "x": columns,
+        "out": out,
+    }
+    sizes = {"height": height, "depth": depth, "group": group, "panels": len(columns)}
+    pointers = {name: library.pointer(tensor) for name, tensor in tensors.items()}
+    job = ffi.new("CodeMatmul *", pointers | sizes | {"is_nonlinear": matrix.kind == "int4_nl"})
+    library.c.ad_multiply_codes(job)
+    return out.mT.flatten(0, 1)[: len(x)].contiguous()

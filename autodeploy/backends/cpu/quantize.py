@@ -1,4 +1,4 @@
-"""Runs the C kernels that round weights to int4 or int8, and that dequantize them for the reference run."""
+"""Runs the C kernels that round weights to int4 or int8, and that hold two such codes in a byte."""
 
 from functools import partial
 
@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from autodeploy.backends.cpu.library import Library, ffi, usable_libraries
-from autodeploy.backends.cpu.lone_matmul import multiply_once
+from autodeploy.backends.cpu.lone_matmul import multiply_codes, multiply_once
 from autodeploy.backends.cpu.select import select_library
+from autodeploy.quantization.nibbles import pack_nibbles
 from autodeploy.quantization.quantize import GROUP_SIZE, PEAK_FACTORS, lowest_level
-from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
+from autodeploy.quantization.quantized_weight import Kind
 from autodeploy.quantization.weight_kernels import WeightKernels
 from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.tensors import empty_bytes
@@ -20,21 +21,31 @@ def fastest_kernels() -> WeightKernels:
     library = select_library() if usable_libraries() else None
     if library is None:
         return WeightKernels()
-    multiply = partial(multiply_once, library) if library.prefers_int16 else None
-    return WeightKernels(partial(round_groups_in_c, library), partial(dequantize_in_c, library), multiply)
+    return WeightKernels(
+        round_groups=partial(round_groups_in_c, library),
+        pack_nibbles=partial(pack_nibbles_in_c, library),
+        unpack_nibbles=partial(unpack_nibbles_in_c, library),
+        multiply=partial(multiply_once, library) if library.prefers_int16 else None,
+        multiply_quantized=partial(multiply_codes, library),
+    )
 
 
-def dequantize_in_c(library: Library, matrix: QuantizedWeight) -> Tensor:
-    """Computes `matrix.dequantize()`, in one pass for what `quantize="int4"` makes. It shares no code with a matmul."""
-    size = GROUP_SIZE["int4_nl"]
-    is_usual = matrix.kind == "int4_nl" and matrix.scales.dtype == torch.float16 and matrix.input_scales is None
-    if not is_usual or matrix.group_size != size or matrix.shape[-1] % size:
-        return matrix.dequantize()
-    codes = matrix.codes.contiguous()
-    scales = matrix.scales.contiguous()
-    out = torch.empty(matrix.shape, dtype=torch.float32)
-    library.c.ad_dequantize(library.pointer(codes), library.pointer(scales), scales.numel(), library.pointer(out))
-    return out
+def pack_nibbles_in_c(library: Library, codes: Tensor) -> Tensor:
+    """Computes `pack_nibbles` in one pass."""
+    if codes.shape[-1] % 2:
+        return pack_nibbles(codes)
+    codes = codes.contiguous()
+    packed = empty_bytes(*codes.shape[:-1], codes.shape[-1] // 2).view(torch.uint8)
+    library.c.ad_pack_nibbles(library.pointer(codes), packed.numel(), library.pointer(packed))
+    return packed
+
+
+def unpack_nibbles_in_c(library: Library, packed: Tensor) -> Tensor:
+    """Computes `unpack_nibbles` in one pass."""
+    packed = packed.contiguous()
+    codes = empty_bytes(*packed.shape[:-1], 2 * packed.shape[-1])
+    library.c.ad_unpack_nibbles(library.pointer(packed), packed.numel(), library.pointer(codes))
+    return codes
 
 
 def round_groups_in_c(

@@ -70,8 +70,8 @@ class ModelVerifier:
 
         source = self._weights.model_source
         forward = source.export_info.forward
-        dequantize = self._weights.kernels.dequantize
-        return probe.run_reference(self._probe, source.model.module, forward, checked_read, dequantize)
+        multiply = self._weights.kernels.multiply_quantized
+        return probe.run_reference(self._probe, source.model.module, forward, checked_read, multiply)
 
     def _read_adapted(self, name: str) -> Weight:
         change = self._adapter.changes.get(name)

@@ -8,11 +8,12 @@ import torch
 from autodeploy import CheckpointError
 from autodeploy.backends.cpu import lone_matmul
 from autodeploy.backends.cpu.library import usable_libraries
-from autodeploy.backends.cpu.quantize import dequantize_in_c, fastest_kernels, round_groups_in_c
+from autodeploy.backends.cpu.quantize import fastest_kernels, pack_nibbles_in_c, round_groups_in_c, unpack_nibbles_in_c
 from autodeploy.backends.pytorch import PyTorchProgram
 from autodeploy.core.step_input import StepInput
 from autodeploy.plan import rows
 from autodeploy.quantization.kinds import ENCODINGS
+from autodeploy.quantization.nibbles import pack_nibbles, unpack_nibbles
 from autodeploy.quantization.quantize import quantized
 from tests.support.op_cases import ATTENTIONS, MATMULS, NUM_IDS, Case, assert_matches, experts_op, linear_op, run
 from tests.support.quantized_cases import LAYOUTS, PUBLISHED, SCALED, Named, experts, mlp, untied_mlp
@@ -90,11 +91,25 @@ def test_every_build_rounds_weights_alike_and_as_well_as_pytorch(kind, dtype):
             quantize(round_with=fastest_kernels().round_groups)
 
 
-@pytest.mark.parametrize("depth", [96, 100])
 @pytest.mark.parametrize("layout", LAYOUTS | SCALED)
-def test_dequantizing_in_c_changes_no_bit(library, layout, depth):
-    matrix = Named().quantized((9, depth), **(LAYOUTS | SCALED)[layout]).rows(2, 9)
-    assert dequantize_in_c(library, matrix).equal(matrix.dequantize())
+def test_the_references_matmul_is_in_float32_or_declines(library, layout):
+    case = Named(**(LAYOUTS | SCALED)[layout])
+    for tokens, height, depth in ((1, 7, 64), (37, 109, 1088), (3, 7, 100)):
+        x = case.random(tokens, depth)
+        matrix = case.quantized((height + 2, depth), **(LAYOUTS | SCALED)[layout]).rows(2, height + 2)
+        actual = lone_matmul.multiply_codes(library, x, matrix)
+        assert actual is not None or layout not in ("int4_nl", "int8") or depth == 100
+        if actual is not None:
+            expected = x.double() @ matrix.dequantize().double().T
+            assert (actual - expected).norm() < 1e-6 * expected.norm()
+
+
+@pytest.mark.parametrize("depth", [2, 75, 300])
+def test_nibbles_are_packed_in_c_as_in_pytorch(library, depth):
+    codes = torch.randint(-32, 32, (3, 9, depth), dtype=torch.int8, generator=torch.Generator().manual_seed(0))[:, 1:]
+    packed = pack_nibbles(codes)
+    assert pack_nibbles_in_c(library, codes).equal(packed)
+    assert unpack_nibbles_in_c(library, packed).equal(unpack_nibbles(packed))
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 40])

@@ -255,6 +255,16 @@ typedef struct {
   uint32_t flipped;  // The bits that are then inverted, in each 32.
 } CodePacking;
 
+// A float32 matmul with a matrix of integer codes, one to a byte. Its groups are of 32 or 64 inputs.
+typedef struct {
+  int8_t *codes; // [height][depth]
+  float *scales; // [height][depth / group]
+  float *x;      // [panel][depth][PANEL], with a token in each column.
+  float *out;    // [panel][height][PANEL]
+  int32_t height, depth, group, panels;
+  int32_t is_nonlinear; // Whether the codes are those of INT4_NL.
+} CodeMatmul;
+
 // Runs the instructions in order. `seconds`, where given, gains the time that each one took.
 void ad_replay(const Instruction *instructions, int32_t count, const Batch *batch, Workspace *workspace,
                double *seconds);
@@ -262,8 +272,10 @@ void ad_replay(const Instruction *instructions, int32_t count, const Batch *batc
 void ad_pack(const uint16_t *columns, int64_t panels, int32_t depth, char *out);
 void ad_pack_codes(const CodePacking *job);
 void ad_round_groups(const Rounding *job);
-// Dequantizes groups of 32 INT4_NL codes, which are one to a byte. Each group has a float16 scale.
-void ad_dequantize(const int8_t *codes, const uint16_t *scales, int64_t groups, float *out);
+// `pack_nibbles` and `unpack_nibbles` of autodeploy/quantization/nibbles.py, for `count` pairs of codes.
+void ad_pack_nibbles(const uint16_t *pairs, int64_t count, uint8_t *packed);
+void ad_unpack_nibbles(const uint8_t *packed, int64_t count, uint16_t *pairs);
+void ad_multiply_codes(const CodeMatmul *job);
 int64_t ad_packed_panel_bytes(int32_t depth);
 int32_t ad_panel_width(void);
 int32_t ad_has_threads(void);

@@ -5,7 +5,7 @@
 
 enum { MAX_GROUP = 64, NL_GROUP = 32 };
 
-// The parabolas here and below are those of autodeploy/quantization/levels.py.
+// The parabola and the levels are those of autodeploy/quantization/levels.py.
 static const float INVERSE_SLOPE = 0.352f;
 static const float INVERSE_BEND = 0.0036f;
 static const uint8_t NL_MAGNITUDES[16] = {0, 3, 6, 9, 13, 17, 22, 28, 34, 28, 22, 17, 13, 9, 6, 3}; // By code & 15.
@@ -110,11 +110,13 @@ INLINE vec search_levels(const Rounding *job, const vec *values, const float *im
 // Reads one group of each of `rows` rows, with a row in each lane. `first` counts the groups before the first.
 static void load_group(const Rounding *job, ptrdiff_t first, int rows, vec *values) {
   const int words = job->size * bytes_of(job->type) / 4;
+  // The next LANES rows are fetched in the order of memory, which is far quicker than a stream for each row.
+  const ptrdiff_t ahead = first + LANES * job->groups + (LANES - 1) * (first % job->groups);
+  for (int i = 0; i < LANES * words; i += 16) prefetch(job->values + (ahead * words + i) * 4);
   for (int start = 0; start < words; start += LANES) {
     uvec square[LANES];
     UNROLLED(int lane = 0; lane < LANES; lane++) {
       const char *from = job->values + ((first + min(lane, rows - 1) * (ptrdiff_t)job->groups) * words + start) * 4;
-      prefetch(from + 512);
       square[lane] = (uvec)load(from);
     }
     transpose(square);
@@ -172,13 +174,12 @@ void ad_round_groups(const Rounding *job) {
   }
 }
 
-void ad_dequantize(const int8_t *codes, const uint16_t *scales, int64_t groups, float *out) {
-#pragma omp parallel for
-  for (int64_t group = 0; group < groups; group++) {
-    const vec scale = from_half(scales[group] - (hvec){0});
-    UNROLLED(int i = 0; i < 32; i += LANES) {
-      const vec code = __builtin_convertvector(widen_bytes(load_bytes(codes + 32 * group + i)), vec);
-      store(out + 32 * group + i, nearest((magnitude(code) * (15.0f / 64) + 37.0f / 16) * code) * scale);
-    }
-  }
+void ad_pack_nibbles(const uint16_t *restrict pairs, int64_t count, uint8_t *restrict packed) {
+#pragma omp parallel for simd
+  for (int64_t i = 0; i < count; i++) packed[i] = ((pairs[i] & 15) | (pairs[i] >> 4 & 0xf0)) ^ 0x88;
+}
+
+void ad_unpack_nibbles(const uint8_t *restrict packed, int64_t count, uint16_t *restrict pairs) {
+#pragma omp parallel for simd
+  for (int64_t i = 0; i < count; i++) pairs[i] = (((packed[i] | packed[i] << 4) & 0x0f0f) + 0x7878) ^ 0x8080;
 }
