@@ -292,8 +292,29 @@ def _forward(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tenso
     return model(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False)[0]
 
 
-def _max_positions(config: Any) -> int | None:
+def stated_positions(config: Any) -> int | None:
+    """Returns the longest sequence that a config names."""
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if limit and limit > 0:
         return limit
     return None
+
+
+def _max_positions(config: Any) -> int | None:
+    limit = stated_positions(config)
+    if limit is None:
+        return None
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    lengths = [_scaled_length(rope, limit) for rope in by_layer_type or [parameters]]
+    return max(limit, *lengths)
+
+
+def _scaled_length(rope: dict[str, Any], stated: int) -> int:
+    """Returns the length that YaRN or dynamic RoPE stretch a model to, which its config need not state."""
+    factor = rope.get("factor") or 1
+    if rope.get("rope_type") == "yarn":
+        return int(factor * (rope.get("original_max_position_embeddings") or stated))
+    if rope.get("rope_type") == "dynamic":
+        return int(factor * stated)
+    return stated

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
-from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
+from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory, stated_positions
 from autodeploy.factories.image_text import choose_factory
 from autodeploy.factories.tensor_index import list_tensors
 from autodeploy.ops.pooling import MODES, Dense, Pooling
@@ -139,7 +139,7 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
         (info,) = super().get_export_infos(model)
-        limit = self._max_length(model, info.max_positions)
+        limit = self._max_length(model, stated_positions(self.config.get_text_config()))
         has_causal_layers = any(getattr(part, "is_causal", False) for part in model.modules())
         is_bidirectional = not (has_causal_layers and getattr(self.config, "is_causal", True))
         return [ExportInfo(_hidden_states, info.embedding, max_positions=limit, is_two_way=is_bidirectional)]

@@ -47,6 +47,8 @@ def _substituted(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> Ite
     for module in model.modules():
         tables += [module._parameters, module._buffers]
     originals = [dict(table) for table in tables]
+    # Dynamic RoPE notes the length that its buffers were computed for, so that note goes back with them.
+    rope_lengths = {module: _rope_lengths(module) for module in model.modules() if _rope_lengths(module)}
     try:
         for table in tables:
             for key, tensor in table.items():
@@ -56,6 +58,14 @@ def _substituted(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> Ite
     finally:
         for table, original in zip(tables, originals, strict=True):
             table.update(original)
+        for module, lengths in rope_lengths.items():
+            for name in _rope_lengths(module):
+                delattr(module, name)
+            vars(module).update(lengths)
+
+
+def _rope_lengths(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name.endswith("max_seq_len_cached")}
 
 
 @contextmanager

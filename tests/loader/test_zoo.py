@@ -27,6 +27,7 @@ OWN_CODE = {
     "hy_v4": "transformers",  # Sparse attention whose top-k meets ties.
 }
 MARKS = {(name, "auto"): zoo_models.needs_state_functions for name in ("mamba2", "mamba", "qwen3_next", "lfm2")}
+MARKS["zaya", "auto"] = pytest.mark.heavy
 
 
 @pytest.mark.parametrize(

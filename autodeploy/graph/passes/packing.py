@@ -6,7 +6,7 @@ import torch
 
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
-from autodeploy.graph.nodes import from_rows, is_in_row_layout, is_learnt, to_rows
+from autodeploy.graph.nodes import constant_row, from_rows, full, is_fixed, is_in_row_layout, is_learnt, to_rows
 from autodeploy.graph.rewrite import Context, evaluate, random_value, rewrite
 from autodeploy.plan import CacheSpec, Node, Plan, Varies, in_order, map_nodes, rows
 
@@ -54,6 +54,10 @@ def tabulate_positions(plan: Plan) -> int:
         if node.varies != Varies.WITH_POSITIONS or node.dtype != torch.float32:
             return node
         source = node["x"] if node.op == "to_rows" else node
+        if _repeats_a_constant(source) and positions:
+            zeros = rows("embedding", node.width, table=full((1, node.width), 0), ids=positions, first=0)
+            repeated = rows("add", node.width, x=zeros, y=constant_row(source["other"], source.shape))
+            return repeated if is_in_row_layout(node) else from_rows(repeated, node.shape)
         if _spreads_over_weights(source):
             return rebuilt(node)
         if source.op == "filled" or any(x.op == "sinusoids" for x in in_order(source, lambda x: x.is_constant)):
@@ -72,6 +76,13 @@ def tabulate_positions(plan: Plan) -> int:
         if node.varies == Varies.WITH_TOKENS:
             node.args = map_nodes(node.args, look_up)
     return len(lookups)
+
+
+def _repeats_a_constant(node: Node) -> bool:
+    """Whether it is a constant that is expanded over the tokens, as capture writes that."""
+    if node.op != "aten.add.Tensor" or node["self"].op != "filled" or node["self"]["value"]:
+        return False
+    return node["alpha"] == 1 and is_fixed(node["other"])
 
 
 def _spreads_over_weights(root: Node) -> bool:
