@@ -16,7 +16,7 @@ from pathlib import Path
 from autodeploy import LLM, LlmArgs, SamplingParams
 from autodeploy.core.step_input import StepInput
 
-ROUNDS = 3
+ROUNDS = 5
 PROMPT_TOKENS = 1000
 ANSWER_TOKENS = 64
 QUESTION_TOKENS = 30
@@ -103,9 +103,11 @@ def chat(folder: str) -> None:
     cached = LLM(folder, **OPTIONS)
     plain = LLM(folder, kv_cache_config={"enable_block_reuse": False}, **OPTIONS)
     rows: dict[str, list[tuple[float, float]]] = {"first turn": [], "each token": [], "second turn": []}
-    for _ in range(ROUNDS):
+    for index in range(ROUNDS):
         prompt = random_tokens(PROMPT_TOKENS)
-        first, each, answers = zip(*(time_turn(llm, prompt, ANSWER_TOKENS) for llm in (cached, plain)), strict=True)
+        in_turn = (cached, plain) if index % 2 else (plain, cached)
+        turns = {llm: time_turn(llm, prompt, ANSWER_TOKENS) for llm in in_turn}
+        first, each, answers = zip(turns[cached], turns[plain], strict=True)
         prompt += answers[0] + random_tokens(QUESTION_TOKENS)
         second, _, replies = zip(*(time_turn(llm, prompt, 4) for llm in (cached, plain)), strict=True)
         if answers[0] != answers[1] or replies[0] != replies[1]:

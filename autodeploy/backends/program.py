@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy
 
+from autodeploy.core.layer_groups import LayerGroups
 from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.step_input import StepInput
 from autodeploy.core.values import Values
@@ -47,6 +48,17 @@ class StepLimits:
     block_size: int
     max_adapters: int = field(default=0, kw_only=True)  # Their slots count from 1.
     extra_states: int = field(default=0, kw_only=True)  # Slots of recurrent state beyond one for each sequence.
+    layer_groups: LayerGroups | None = field(default=None, kw_only=True)
+
+    @property
+    def num_layer_groups(self) -> int:
+        return self.layer_groups.count if self.layer_groups else 1
+
+    def longest_sequence(self, num_blocks: int) -> int:
+        """Returns the most tokens that one sequence can have in a KV cache of so many blocks."""
+        if self.layer_groups:
+            num_blocks = self.layer_groups.most_blocks(num_blocks, self.block_size)
+        return num_blocks * self.block_size
 
     @property
     def num_state_slots(self) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
+from autodeploy.backends.layer_caches import layer_caches
 from autodeploy.backends.program import Limits, Observer, Program, coarsest, fill_in_sampled
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import sampling
@@ -114,6 +115,7 @@ class PyTorchProgram(Program):
         self.adapters: list[Any] = [{} for _ in self.lora_slices]
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
         self.pytorch_ops = count_pytorch_ops(self.nodes)
+        self.layer_groups = limits.layer_groups
         self.caches = self.new_caches(limits)
         # One more slot is for the rows that pad a step.
         self.states = [torch.zeros(limits.num_state_slots + 1, *shape, device=device) for shape in plan.states]
@@ -146,7 +148,10 @@ class PyTorchProgram(Program):
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
         """Allocates a KV cache for each layer."""
-        return [self._new_cache(spec, limits) for spec in self.cache_specs]
+        return layer_caches(self._new_caches, self.cache_specs, limits)
+
+    def _new_caches(self, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:
+        return [self._new_cache(spec, limits) for spec in specs]
 
     def _new_cache(self, spec: CacheSpec, limits: Limits) -> PagedCache:
         shape = (limits.num_blocks, spec.heads, limits.block_size)
@@ -161,10 +166,13 @@ class PyTorchProgram(Program):
     def forward(
         self, step: StepInput, sampled: Tensor | None = None, *, exact: bool = False, observer: Observer | None = None
     ) -> Tensor:
-        batch = Batch.of(step, self.device)
+        batch = self._upload_step(step)
         if sampled is not None:
             batch.token_ids = fill_in_sampled(batch.token_ids, sampled)
         return self.run(batch, self.run_op, step.wants_hidden, observer)[: len(step.logit_rows)].float()
+
+    def _upload_step(self, step: StepInput) -> Batch:
+        return Batch.of(self.layer_groups.spread(step) if self.layer_groups else step, self.device)
 
     def run(
         self,
@@ -193,6 +201,8 @@ class PyTorchProgram(Program):
                 values[node] = input_value(node, batch, cache=self.caches, state=self.states, adapters=self.adapters)
             else:
                 args = map_nodes(node.args, values.__getitem__)
+                if self.layer_groups and "cache" in args:
+                    args["batch"] = once_a_step(Batch.of_group, batch, args["cache"].group)
                 values[node] = run_op(node, args)
                 if observer:
                     observer(node, args.__getitem__)
@@ -217,5 +227,5 @@ class PyTorchProgram(Program):
             seconds[node.op] += time.perf_counter() - start
             return result
 
-        self.run(Batch.of(step, self.device), timed)
+        self.run(self._upload_step(step), timed)
         return {op: elapsed for op, elapsed in seconds.items() if op not in FREE_OPS}

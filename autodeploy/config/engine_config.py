@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from autodeploy.config.llm_args import KvCacheConfig, LlmArgs
 from autodeploy.config.speculative import SpeculativeConfig
+from autodeploy.core.layer_groups import LayerGroups
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class EngineConfig:
 
     # For recurrent states in graph mode. Those beyond `max_batch_size` serve prefix caching and drafts.
     num_state_slots: int = 0
+    layer_groups: LayerGroups | None = None  # Where windowed layers free their pages, while full ones keep theirs.
 
     def fill_in(self, args: LlmArgs) -> LlmArgs:
         """Returns a copy of the user's options that shows what was chosen for them. It becomes `LLM.args`."""

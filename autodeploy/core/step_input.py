@@ -73,6 +73,8 @@ class StepInput:
     state_routes: array[int] = field(default_factory=_ints)
     block_table_starts: array[int] = field(default_factory=_ints)  # Where its blocks begin in `block_table`.
     block_table: array[int] = field(default_factory=_ints)
+    # With `LayerGroups`: [entry of `block_table`][group]. These pages take the place of the blocks and of `slots`.
+    pages: array[int] = field(default_factory=_ints)
     logit_rows: array[int] = field(default_factory=_ints)  # The tokens whose logits are wanted.
     wants_hidden: bool = False  # Those rows are to hold what goes into the output head, in place of logits.
     # Rows of `embeddings` take the place of these tokens' own embeddings.

@@ -18,6 +18,7 @@ from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.state_cache import StateCache
 from autodeploy.engine.stats import StatsRecorder
+from autodeploy.engine.windowed_pages import WindowedPages
 
 _MIN_ADDED_PER_STEP = 256  # Sequences. It is also at least a batch.
 
@@ -38,9 +39,12 @@ class Engine:
         states: StateCache[SequenceState] | None = None
         if loaded_model.is_recurrent and (config.cache.enable_block_reuse or config.speculative_config):
             states = StateCache(config.num_state_slots, config.cache.block_size, config.cache.enable_block_reuse)
+        groups = config.layer_groups
+        pool = BlockPool(loaded_model.num_blocks * (groups.count if groups else 1))
+        windowed = WindowedPages(pool, config.cache.block_size, groups.count, groups.window) if groups else None
         scheduler_type = FairScheduler if config.scheduling_policy == "fair" else Scheduler
         self.scheduler: Scheduler[SequenceState] = scheduler_type(
-            BlockPool(loaded_model.num_blocks),
+            pool,
             config.cache.block_size,
             loaded_model.budget,
             enable_block_reuse=config.cache.enable_block_reuse,
@@ -48,6 +52,7 @@ class Engine:
             window=loaded_model.window,
             spare_ratio=config.spare_blocks_ratio,
             states=states,
+            windowed=windowed,
         )
         self.runner = ModelRunner(loaded_model, may_hold=True)
         self.output_processor = OutputProcessor(config, self.runner, self.scheduler)

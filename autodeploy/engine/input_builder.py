@@ -57,6 +57,8 @@ class InputBuilder:
         if decodes:
             self._add_decodes(step, decodes, future_ids)
         add_state_routes(step, chunks)
+        if chunks[0].sequence.pages:
+            step.pages.frombytes(b"".join([chunk.sequence.pages for chunk in chunks]))
         return step
 
     def _add_chunk(self, step: StepInput, chunk: Chunk[SequenceState], future_ids: dict[SequenceState, int]) -> None:

@@ -13,6 +13,7 @@ from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.sequence import Chunk, S
 from autodeploy.engine.state_cache import StateCache
 from autodeploy.engine.waiting_queue import WaitingQueue
+from autodeploy.engine.windowed_pages import WindowedPages
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Scheduler(Generic[S]):
         window: If no layer attends to more than so many tokens, the blocks before them are freed.
         spare_ratio: The share of the blocks that is kept for the running sequences to grow into.
         states: The state slots of a recurrent model, if it reuses prefixes or verifies drafts.
+        windowed: The pages of the windowed layers, if there are full layers too. It does not go with `states`.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class Scheduler(Generic[S]):
         window: int | None = None,
         spare_ratio: float = 0.0,
         states: StateCache[S] | None = None,
+        windowed: WindowedPages | None = None,
     ) -> None:
         self.pool = pool
         self.block_size = block_size
@@ -90,6 +93,7 @@ class Scheduler(Generic[S]):
         self.window = window
         self.num_spare_blocks = round(spare_ratio * pool.num_blocks)
         self.states = states
+        self.windowed = windowed
         self._free_state_slots = list(reversed(range(budget.sequences)))  # Without `states`. The last goes first.
         self._arrivals = count()
         self.waiting = WaitingQueue[S]()
@@ -127,6 +131,8 @@ class Scheduler(Generic[S]):
             else:
                 self._free_state_slots.append(sequence.state_slot)
         self.pool.release(sequence.block_table[sequence.num_dropped_blocks :])
+        if self.windowed:
+            self.windowed.remove(sequence)
         sequence.block_table = array("i")
         sequence.num_computed_tokens = 0
         sequence.num_hashed_blocks = 0
@@ -249,19 +255,41 @@ class Scheduler(Generic[S]):
         if self.window:
             self._drop_blocks_before(sequence, sequence.num_computed_tokens - self.window + 1)
         num_missing = self._num_blocks_for(num_tokens) - len(sequence.block_table)
+        if self.windowed:
+            droppable_blocks = sequence.num_hashed_blocks if self.enable_block_reuse else len(sequence.block_table)
+            self.windowed.drop_behind_window(sequence, droppable_blocks)
+            num_reached = self._blocks_in_reach(sequence, sequence.num_computed_tokens)
+            num_pages = self.windowed.count_pages(num_reached - sequence.windowed_blocks.stop)
+            return self._allocate_or_preempt(sequence, max(0, num_missing), num_pages)
         return num_missing <= 0 or self._allocate_or_preempt(sequence, num_missing)
 
-    def _allocate_or_preempt(self, sequence: S, num_blocks: int) -> bool:
+    def _blocks_in_reach(self, sequence: S, start: int) -> int:
+        """Returns the blocks up to the end of the longest chunk that could begin at `start`, without a draft."""
+        stop = start + self.budget.tokens
+        if span := sequence.span_across(stop):
+            stop = span.stop
+        return self._num_blocks_for(min(stop, sequence.num_tokens))
+
+    def _allocate(self, sequence: S, num_blocks: int, num_windowed_pages: int) -> bool:
+        """Gives a running sequence more blocks and windowed pages, if all of them are free."""
+        block_ids = self.pool.allocate([], num_blocks + num_windowed_pages)
+        if block_ids is None:
+            return False
+        if self.windowed:
+            sequence.block_table.fromlist(block_ids[:num_blocks])
+            self.windowed.extend(sequence, block_ids[num_blocks:])
+        else:
+            sequence.block_table.fromlist(block_ids)
+        return True
+
+    def _allocate_or_preempt(self, sequence: S, num_blocks: int, num_windowed_pages: int = 0) -> bool:
         """Gives a sequence more blocks, at the cost of the youngest ones. Returns False if it is preempted itself."""
-        while True:
-            block_ids = self.pool.allocate([], num_blocks)
-            if block_ids is not None:
-                sequence.block_table.extend(block_ids)
-                return True
+        while not self._allocate(sequence, num_blocks, num_windowed_pages):
             victim = next(reversed(self.running))
             self._preempt(victim)
             if victim is sequence:
                 return False
+        return True
 
     def _preempt(self, sequence: S) -> None:
         self.suspend(sequence)
@@ -286,10 +314,16 @@ class Scheduler(Generic[S]):
         if not self.enable_chunked_prefill and tokens_left < num_new_tokens <= self.budget.tokens:
             return False
         num_new_blocks = self._num_blocks_for(sequence.num_tokens) - len(cached_blocks)
-        if self._needs_spare_blocks(cached_blocks, num_new_blocks):
+        cached_pages: list[int] = []
+        num_new_pages = 0
+        if self.windowed:  # As many as its prompt will need at once, so that it is not preempted for its next chunk.
+            cached_pages = self.windowed.cached_pages(sequence, len(cached_blocks))
+            num_reached = self._blocks_in_reach(sequence, max(num_cached_tokens, self.windowed.window - 1))
+            num_new_pages = self.windowed.count_pages(num_reached - len(cached_blocks))
+        if self._needs_spare_blocks(cached_pages + cached_blocks, num_new_blocks + num_new_pages):
             return False
         num_shared_tokens = len(self._matching_blocks(sequence)) * self.block_size if self.states else 0
-        block_ids = self.pool.allocate(cached_blocks, num_new_blocks)
+        block_ids = self.pool.allocate(cached_pages + cached_blocks, num_new_blocks + num_new_pages)
         if block_ids is None:
             return False
         if not self.states:
@@ -298,8 +332,11 @@ class Scheduler(Generic[S]):
             self.pool.release(block_ids)
             return False
 
-        sequence.block_table = array("i", block_ids)
+        first_new_page = len(block_ids) - num_new_pages
+        sequence.block_table = array("i", block_ids[len(cached_pages) : first_new_page])
         sequence.num_computed_tokens = num_cached_tokens
+        if self.windowed:
+            self.windowed.start(sequence, cached_pages + block_ids[first_new_page:])
         sequence.num_hashed_blocks = len(cached_blocks)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached_tokens
@@ -334,6 +371,8 @@ class Scheduler(Generic[S]):
         block_ids = self._matching_blocks(sequence)
         if self.states:
             del block_ids[self.states.count_usable_blocks(sequence, len(block_ids)) :]
+        if self.windowed:
+            del block_ids[self.windowed.count_usable_blocks(sequence, len(block_ids)) :]
         return block_ids
 
     def _matching_blocks(self, sequence: S) -> list[int]:
@@ -395,6 +434,8 @@ class Scheduler(Generic[S]):
         while sequence.num_hashed_blocks < num_tokens // self.block_size:
             index = sequence.num_hashed_blocks
             self.pool.cache_full_block(sequence.block_table[index], sequence.block_hash(index, self.block_size))
+            if self.windowed:
+                self.windowed.cache_full_block(sequence, index)
             sequence.num_hashed_blocks += 1
 
     def _trim_draft(self, sequence: S, max_draft_tokens: int) -> None:
@@ -405,9 +446,9 @@ class Scheduler(Generic[S]):
         del draft[max_draft_tokens:]
         num_missing = self._num_blocks_for(num_tokens + len(draft)) - len(sequence.block_table)
         if num_missing > 0:
-            block_ids = self.pool.allocate([], min(num_missing, self.pool.num_free))
-            assert block_ids is not None
-            sequence.block_table.extend(block_ids)
+            pages_per_block = self.windowed.count_pages(1) if self.windowed else 0
+            num_blocks = min(num_missing, self.pool.num_free // (1 + pages_per_block))
+            self._allocate(sequence, num_blocks, num_blocks * pages_per_block)
         del draft[len(sequence.block_table) * self.block_size - num_tokens :]
         if self.states:
             self.states.reserve_for_draft(sequence)

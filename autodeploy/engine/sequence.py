@@ -38,6 +38,9 @@ class Sequence:
     awaited_state: bytes = b""  # The hash of a state that another sequence was about to cache when this one came up.
     # Every step copies the block table, which an array makes quick.
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
+    # With `WindowedPages`: the pages of all groups of layers, and the blocks that have them in the windowed groups.
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    windowed_blocks: range = range(0)
     block_hashes: list[bytes] = field(default_factory=list)  # Of its full blocks, as far as they were needed.
     rope_length: int = (
         0  # Past the original length of a `LongContextRope`: the length whose frequencies it starts with.

@@ -215,7 +215,7 @@ class GraphLoader:
             num_blocks = self._group_loader.allocate_cache(
                 shards, memory.max_blocks, lambda free_bytes: memory.count_kv_blocks(free_bytes - reserved_bytes)
             )
-        max_seq_len, notes = sizing.fit_seq_len(self._args, memory.seq_len, num_blocks * self._block_size)
+        max_seq_len, notes = sizing.fit_seq_len(self._args, memory.seq_len, memory.limits.longest_sequence(num_blocks))
         return _OnDevice(shards, encoder, num_blocks, max_seq_len, notes)
 
     def _verify(
@@ -270,10 +270,11 @@ class GraphLoader:
         report.quantization = self._source.exported.quantization
         report.kv_cache_dtype = dtype_name(platform.cache_dtype)
         report.kv_cache_tokens = cache_tokens
-        report.window = plan.window
+        groups = memory.limits.layer_groups
+        report.window = groups.window if groups else plan.window
         report.pytorch_ops = dict(program.pytorch_ops)
         report.memory["weights"] = program.weight_bytes
-        report.memory["kv_cache"] = cache_tokens * memory_plan.bytes_per_token(plan, platform)
+        report.memory["kv_cache"] = cache_tokens * memory_plan.bytes_per_token(plan, platform, groups)
         if plan.states:
             report.memory["states"] = memory.state_bytes
         report.ranks = [platform.rank_report(program), *loaded.shards.worker_reports]
@@ -292,7 +293,7 @@ class GraphLoader:
         rope = long_context_rope(plan)
         no_reuse_reason = _why_no_prefix_reuse(self._platform.cache, plan, memory.limits)
         config = resolve_config(self._args, self._platform, loaded.max_seq_len, memory.budget, not no_reuse_reason)
-        config = replace(config, num_state_slots=memory.limits.num_state_slots)
+        config = replace(config, num_state_slots=memory.limits.num_state_slots, layer_groups=memory.limits.layer_groups)
         vocab_size = sharded.vocab_size or plan.output.width
         report_config(self._report, config, no_reuse_reason)
         self._report.vocab_size = vocab_size

@@ -1,13 +1,14 @@
 """Divides the memory that the weights leave among recurrent states, position tables and the KV cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from autodeploy.backends.cache_size import cache_bytes_per_token
 from autodeploy.backends.program import Limits
 from autodeploy.config.engine_config import max_loras
 from autodeploy.config.llm_args import LlmArgs
+from autodeploy.core.layer_groups import LayerGroups
 from autodeploy.core.report import Note
 from autodeploy.engine.scheduler import Budget
 from autodeploy.errors import OptionError
@@ -47,12 +48,14 @@ def plan_memory(
     assert exported.graph
     bytes_per_state = max(plan.state_bytes for plan in plans)
     table_bytes_per_position = max(plan.table_bytes for plan in plans)
-    token_bytes = max(bytes_per_token(plan, platform) for plan in plans)
     block_size = platform.cache.block_size
 
     batch_size, notes = sizing.fit_batch_size(args, platform, bytes_per_state, platform.spare_states, free_bytes)
     seq_len = _wanted_seq_len(args, exported.max_positions, plans[0].max_positions)
-    max_sequences = max(sizing.step_budget(args, platform, batch_size, seq_len).sequences, probe.NUM_SEQUENCES)
+    largest_budget = sizing.step_budget(args, platform, batch_size, seq_len)
+    groups = _choose_layer_groups(args, plans, largest_budget.tokens + spare_tokens)
+    token_bytes = max(bytes_per_token(plan, platform, groups) for plan in plans)
+    max_sequences = max(largest_budget.sequences, probe.NUM_SEQUENCES)
     state_bytes = bytes_per_state * (max_sequences + platform.spare_states)
     extra_states = sizing.count_extra_states(
         args, platform.cache, batch_size, bytes_per_state, free_bytes - state_bytes
@@ -61,12 +64,14 @@ def plan_memory(
     free_bytes -= state_bytes
 
     # The tables need no more positions than the cache can hold beside them.
-    affordable_positions = max(0, free_bytes) // max(1, token_bytes + table_bytes_per_position)
+    least_token_bytes = token_bytes // groups.count if groups else token_bytes
+    affordable_positions = max(0, free_bytes) // max(1, least_token_bytes + table_bytes_per_position)
     free_bytes -= table_bytes_per_position * min(seq_len, affordable_positions)
 
     count_kv_blocks = partial(sizing.count_kv_blocks, platform.cache, batch_size, seq_len, token_bytes)
     max_blocks = count_kv_blocks(free_bytes)
-    longest_sequence = min(seq_len, max_blocks * block_size)
+    most_blocks = groups.most_blocks(max_blocks, block_size) if groups else max_blocks
+    longest_sequence = min(seq_len, most_blocks * block_size)
     longest_probe = max(len(token_ids) for token_ids in exported.graph.probe.token_ids)
     budget = sizing.step_budget(args, platform, batch_size, longest_sequence)
     limits = Limits(
@@ -80,15 +85,31 @@ def plan_memory(
         threads=platform.num_threads,
         max_adapters=max_loras(args),
         extra_states=extra_states,
+        layer_groups=groups,
         max_batch_size=batch_size,
     )
     return MemoryPlan(seq_len, budget, limits, state_bytes, max_blocks, count_kv_blocks, notes)
 
 
-def bytes_per_token(plan: Plan, platform: Platform) -> int:
-    """Returns the bytes that one token takes in the KV cache."""
+def _choose_layer_groups(args: LlmArgs, plans: list[Plan], step_tokens: int) -> LayerGroups | None:
+    """Returns the groups in which windowed layers can free their pages beside full ones, if the model allows that."""
+    if args.runtime == "demollm":  # It has no scheduler.
+        return None
+    if plans[0].states:  # A prefix would need both a cached state and a cached window at one border.
+        return None
+    for plan in plans:
+        shapes = [replace(spec, window=None) for spec in plan.compact_caches()]
+        if any(shape != shapes[0] for shape in shapes):
+            return None
+    return LayerGroups.choose([spec.window for spec in plans[0].caches], step_tokens)
+
+
+def bytes_per_token(plan: Plan, platform: Platform, groups: LayerGroups | None = None) -> int:
+    """Returns the bytes that one token takes in the KV cache, while it is within every window."""
     # The C kernels lay keys and values out in different ways, so only they hold a latent twice.
     caches = plan.caches if platform.library else plan.compact_caches()
+    if groups:
+        caches = caches[: groups.size] * groups.count
     return cache_bytes_per_token(caches, platform.cache_dtype)
 
 

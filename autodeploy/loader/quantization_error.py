@@ -73,7 +73,7 @@ def _with_rest(logprobs: Tensor) -> Tensor:
 
 def _steps(token_ids: list[int], limits: Limits, axes: int) -> Iterator[StepInput]:
     """Yields the steps that score as much of a text as the program holds."""
-    token_ids = token_ids[: limits.max_seq_len]
+    token_ids = token_ids[: min(limits.max_seq_len, limits.num_blocks * limits.block_size)]
     block_table = list(range(math.ceil(len(token_ids) / limits.block_size)))
     size = min(limits.max_tokens, limits.max_logit_rows)
     for start in range(0, len(token_ids), size):

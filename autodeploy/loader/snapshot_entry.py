@@ -229,7 +229,8 @@ class SnapshotEntry:
                 config.cache, config.max_batch_size, record.wanted_seq_len, token_bytes, free_bytes
             )
             num_blocks = min(affordable, record.num_blocks)
-            max_seq_len, notes = sizing.fit_seq_len(self._args, record.wanted_seq_len, num_blocks * block_size)
+            longest_sequence = record.program.limits.longest_sequence(num_blocks)
+            max_seq_len, notes = sizing.fit_seq_len(self._args, record.wanted_seq_len, longest_sequence)
         except (NotEnoughMemoryError, OptionError):
             return None
         has_more_memory = free_bytes > _MAX_UNUSED_MEMORY * (record.available_bytes - taken_bytes)

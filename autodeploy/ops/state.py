@@ -1,6 +1,6 @@
 """What ops get beside their operands: the layout of the step, and a layer's cache."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy
@@ -36,6 +36,13 @@ class Batch:
         embeddings = None if step.embeddings is None else step.embeddings.to(device)
         return cls(**{name: values.to(device) for name, values in arrays.items()}, embeddings=embeddings)
 
+    def of_group(self, group: int) -> Self:
+        """The batch for the layers of one group, where `LayerGroups.spread` has made the step."""
+        slots = self.slots.view(-1, len(self.token_ids))[group]
+        table_starts = self.block_table_starts.view(-1, len(self.context_lengths))[group]
+        # Copies, because Triton compiles another variant of a kernel for a view that is not aligned.
+        return replace(self, slots=slots.clone(), block_table_starts=table_starts.clone())
+
     def routes(self) -> Tensor:
         """The `StateRoute` of each sequence as a row, whether or not the step has named them."""
         if len(self.state_routes):
@@ -58,3 +65,4 @@ class PagedCache:
     # If those are int8: [block, head, offset in the block], what a code of 1 stands for.
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
+    group: int = 0  # With `LayerGroups`, the layer's. Its blocks are then pages, which other groups use as well.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.backends.program import Limits
+from autodeploy.core.layer_groups import LayerGroups
 from autodeploy.core.report import RankReport
 from autodeploy.core.step_input import StepInput
 from autodeploy.distributed.messages import protocol
@@ -209,6 +210,7 @@ WORKER_PROTOCOL = protocol(
     SetAdapter,
     # What those hold.
     Adapter,
+    LayerGroups,
     Limits,
     LoraWeights,
     QuantizedWeight,

@@ -2,14 +2,17 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from autodeploy.core.layer_groups import LayerGroups
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.scheduler import Budget, Scheduler
 from autodeploy.engine.sequence import Sequence
 from autodeploy.engine.state_cache import MIN_EXTRA_STATES, StateCache
+from autodeploy.engine.windowed_pages import WindowedPages
 
 SPAN = 5
 
@@ -45,7 +48,7 @@ class WithImages(Sequence):
 
 
 class World:
-    def __init__(self, seed, is_recurrent=False):
+    def __init__(self, seed, model="plain"):
         rng = self.rng = random.Random(seed)
         self.size, self.overlap = rng.choice([1, 2, 4]), rng.random() < 0.5
         self.pool = BlockPool(rng.randint(4, 12))
@@ -54,14 +57,23 @@ class World:
         reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
         scheduler_type = FairScheduler if seed % 4 else Scheduler
         states = None
-        if is_recurrent:
+        if model == "recurrent":
             states = StateCache(self.budget.sequences + MIN_EXTRA_STATES + rng.choice([0, 8]), self.size, reuse)
-        self.scheduler = scheduler_type(self.pool, self.size, self.budget, reuse, chunked, self.window, states=states)
+        self.groups, self.capacity, windowed = None, self.pool.num_blocks * self.size, None
+        if model == "mixed windows":
+            self.budget = replace(self.budget, tokens=rng.randint(1, 8))
+            step_tokens = self.budget.tokens + (SPAN - 1) * self.bidirectional
+            self.groups = LayerGroups(list(range(rng.randint(2, 4))), rng.randint(1, 6), step_tokens)
+            self.capacity = self.groups.most_blocks(self.pool.num_blocks, self.size) * self.size
+            self.pool, self.window = BlockPool(self.pool.num_blocks * self.groups.count), None
+            windowed = WindowedPages(self.pool, self.size, self.groups.count, self.groups.window)
+        options = {"states": states, "windowed": windowed}
+        self.scheduler = scheduler_type(self.pool, self.size, self.budget, reuse, chunked, self.window, **options)
         self.cache, self.states, self.in_flight, self.open = {}, {}, {}, {}
         self.seen = Counter()
 
     def arrive(self):
-        rng, capacity = self.rng, self.pool.num_blocks * self.size
+        rng, capacity = self.rng, self.capacity
         prompt = [int(rng.random() < 0.1) for _ in range(rng.randint(1, capacity - 1))]  # Many share a prefix.
         salt, length = rng.choice([b"", b"x"]), rng.randint(len(prompt) + 1, capacity)
         sequence = WithImages(list(prompt), length, rng.choice([0, len(prompt) - 1, len(prompt) - 1]), salt)
@@ -123,6 +135,21 @@ class World:
             self.states[sequence.state_slot] = sequence
         for position in range(chunk.start, chunk.stop):
             self.cache[self.slot(sequence, position)] = sequence.cached_at(position, tokens)
+            for group, slot in self.windowed_slots(sequence, position):
+                self.cache[slot] = group, sequence.cached_at(position, tokens)
+
+    def windowed_slots(self, sequence, position):
+        if self.groups:
+            index, count = position // self.size, self.groups.count
+            assert index in sequence.windowed_blocks
+            assert sequence.pages[::count] == sequence.block_table
+            yield from ((x, (sequence.pages[index * count + x], position % self.size)) for x in range(1, count))
+
+    def held_by(self, sequence):
+        held = set(sequence.block_table[sequence.num_dropped_blocks :])
+        for index in sequence.windowed_blocks:
+            held |= {page for _, (page, _) in self.windowed_slots(sequence, index * self.size)}
+        return held
 
     def scan(self, chunks, tokens):
         """A recurrent layer, whose state is all that it has taken in. The sequences of a step run in no order."""
@@ -150,7 +177,10 @@ class World:
         sequence = chunk.sequence
         for position in range(max(0, chunk.start - self.window + 1) if self.window else 0, chunk.stop):
             assert self.cache[self.slot(sequence, position)] == sequence.cached_at(position, tokens)
-        self.seen["dropped"] += bool(sequence.num_dropped_blocks)
+        for position in range(max(0, chunk.start - self.groups.window + 1), chunk.stop) if self.groups else ():
+            for group, slot in self.windowed_slots(sequence, position):
+                assert self.cache[slot] == (group, sequence.cached_at(position, tokens))
+        self.seen["dropped"] += bool(sequence.num_dropped_blocks or sequence.windowed_blocks.start)
         self.open[sequence]["scored"] += range(chunk.stop - chunk.num_logits, chunk.stop)
         new = []
         for position in range(chunk.stop - chunk.num_sampled, chunk.stop):
@@ -180,22 +210,20 @@ class World:
         self.in_flight = {}
 
 
-@pytest.mark.parametrize("is_recurrent", [False, True])
-def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(is_recurrent, monkeypatch):
+@pytest.mark.parametrize("model", ["plain", "recurrent", "mixed windows"])
+def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(model, monkeypatch):
     monkeypatch.setattr("autodeploy.engine.state_cache._MARGIN_TOKENS", 1)
     monkeypatch.setattr("autodeploy.engine.state_cache._NEAREST_INTERVAL_BLOCKS", 2)
     seen = Counter()
-    for seed in range(700 if is_recurrent else 400):
-        world = World(seed, is_recurrent)
+    for seed in range(700 if model == "recurrent" else 400):
+        world = World(seed, model)
         for _ in range(60):
             if world.rng.random() < 0.4:
                 world.arrive()
             if world.open and world.rng.random() < 0.08:
                 world.end(world.rng.choice(list(world.open)))
             world.step()
-            held = {
-                block_id for sequence in world.open for block_id in sequence.block_table[sequence.num_dropped_blocks :]
-            }
+            held = set().union(*map(world.held_by, world.open))
             assert len(held) + world.pool.num_free == world.pool.num_blocks, seed
         for _ in range(5000):
             if not world.open:
@@ -207,7 +235,7 @@ def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(is_re
             assert not world.scheduler.schedule()
             assert states.pool.num_free == states.pool.num_blocks, seed
         seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_blocks)
-    assert len(seen) == (9 if is_recurrent else 7)
+    assert len(seen) == (9 if model == "recurrent" else 7)
     assert min(seen.values()) > 200, seen  # The runs did reach the hard cases.
 
 

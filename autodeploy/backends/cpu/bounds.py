@@ -31,8 +31,7 @@ def check_step(
         raise ValueError("A step has more tokens or rows of logits than the buffers.")
     if not (
         _all_below(token_ids, vocab_size)
-        and _all_below(step.block_table, limits.num_blocks)
-        and _all_below(step.slots, limits.num_blocks * limits.block_size)
+        and _has_valid_blocks(step, limits)
         and _all_below(step.state_slots, limits.num_state_slots)
         and _all_below(step.adapter_slots, limits.max_adapters + 1)
         and _all_below(step.logit_rows, count)
@@ -48,6 +47,14 @@ def check_step(
         shape = (len(step.embedding_rows), embedding_width)
         if step.embeddings is None or step.embeddings.shape != shape or not _all_below(step.embedding_rows, count):
             raise ValueError(f"A step's embeddings must have the shape {shape}, and belong to its tokens.")
+
+
+def _has_valid_blocks(step: StepInput, limits: StepLimits) -> bool:
+    if limits.layer_groups and step.pages:
+        count = limits.layer_groups.count
+        return len(step.pages) == count * len(step.block_table) and _all_below(step.pages, count * limits.num_blocks)
+    num_blocks = limits.num_blocks
+    return _all_below(step.block_table, num_blocks) and _all_below(step.slots, num_blocks * limits.block_size)
 
 
 def _has_whole_sequences(step: StepInput, limits: StepLimits) -> bool:

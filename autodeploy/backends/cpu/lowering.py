@@ -89,6 +89,8 @@ class Lowering:
     def lower(self, node: Node, on_logit_rows: bool) -> Fields:
         """The fields of the `Instruction` for a node that `has_kernel`."""
         fields = _LOWERINGS[node.op](self, node)
+        if node["cache"] is not None:
+            fields["group"] = self._caches[node["cache"]["index"]].group
         return fields | {"on_logit_rows": on_logit_rows, "width": node.width, "out": self._rows(node)}
 
     def linear(self, node: Node) -> Fields:

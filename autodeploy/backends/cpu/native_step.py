@@ -41,16 +41,19 @@ class NativeStep:
         self._thread_count = ThreadCount(self.workspace.threads)
 
     def stage(self, step: StepInput, sampled: Values | None) -> None:
-        """Copies the step into the arrays and checks it. A step that is too large or malformed fails here, not in C."""
-        for name, staged in self._arrays.items():
-            values = getattr(step, name)
-            staged[: len(values)] = values
+        """Checks the step and copies it into the arrays. A step that is too large or malformed fails here, not in C."""
         token_ids = step.token_ids
         if sampled is not None:
             tokens = [max(token, 0) for token in sampled.tolist()]  # The result of a failed row's -1 is thrown away.
             token_ids = array("i", resolve_future_tokens(token_ids, tokens))
-            self._arrays["token_ids"][: len(token_ids)] = token_ids
         check_step(step, token_ids, self._limits, self._vocab_size, self._embedding_width)
+        if self._limits.layer_groups:
+            step = self._limits.layer_groups.spread(step)
+        for name, staged in self._arrays.items():
+            values = getattr(step, name)
+            staged[: len(values)] = values
+        if sampled is not None:
+            self._arrays["token_ids"][: len(token_ids)] = token_ids
         batch = self.batch
         batch.num_tokens = len(token_ids)
         batch.num_sequences = len(step.context_lengths)

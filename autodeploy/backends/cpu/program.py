@@ -22,6 +22,7 @@ from autodeploy.backends.cpu.operands import check_operands
 from autodeploy.backends.cpu.sampler import CpuSampler
 from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 from autodeploy.backends.cpu.weights import CpuWeights
+from autodeploy.backends.layer_caches import layer_caches
 from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest
 from autodeploy.backends.pytorch import count_pytorch_ops, input_value, last_uses
 from autodeploy.core.step_input import ROUTE_WIDTH, StepInput
@@ -91,7 +92,7 @@ class CpuProgram(Program):
 
         self.arena = Arena()
         self.cache_arena = Arena()
-        self.caches = allocate_caches(self.cache_arena, plan.caches, limits)
+        self.caches = layer_caches(partial(allocate_caches, self.cache_arena), plan.caches, limits)
         self.states = [self.arena.take((limits.num_state_slots, *shape)) for shape in plan.states]
         shm = None
         if isinstance(communicator, ShmCommunicator):
@@ -172,6 +173,8 @@ class CpuProgram(Program):
         pointer = self.library.pointer
         sizes = dict.fromkeys(INDEX_FIELDS, max(limits.max_tokens * axes, limits.max_sequences + 1))
         sizes["block_table"] = limits.max_sequences * limits.blocks_per_sequence
+        for name in ("slots", "block_table_starts", "block_table"):
+            sizes[name] *= limits.num_layer_groups
         sizes["state_routes"] = limits.max_sequences * ROUTE_WIDTH
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
@@ -288,6 +291,9 @@ class CpuProgram(Program):
         self, nodes: list[Node], step: StepInput, values: dict[Node, Tensor], seconds: dict[str, float] | None
     ) -> None:
         """Runs nodes that have no kernel. A result goes to its buffer if it has one, and otherwise into `values`."""
+        groups = self.limits.layer_groups
+        if groups:
+            step = groups.spread(step)
         staged = {name: tensor[: len(getattr(step, name))] for name, tensor in self.indices.items()}
         batch = Batch(**staged, embeddings=step.embeddings)
 
@@ -305,7 +311,10 @@ class CpuProgram(Program):
             if not num_rows:
                 continue
             start = time.perf_counter()
-            result = ops.run(node, map_nodes(node.args, value), self.communicator)
+            args = map_nodes(node.args, value)
+            if groups and "cache" in args:
+                args["batch"] = batch.of_group(args["cache"].group)
+            result = ops.run(node, args, self.communicator)
             if node in self.buffers:
                 self.buffers[node][:num_rows] = result
             else:

@@ -23,10 +23,18 @@ class StagingBuffer:
         size = (len(_ORDER) + position_axes) * aligned(max(limits.max_tokens, limits.max_sequences) + 3)
         size += limits.max_sequences * limits.blocks_per_sequence + limits.max_tokens  # Padding has blocks too.
         size += ROUTE_WIDTH * (limits.max_sequences + 2)
+        size *= limits.num_layer_groups
+        self._layer_groups = limits.layer_groups
         self.buffer = torch.zeros(size, dtype=torch.int32, device=gpu.device)
 
     def send(self, step: StepInput) -> list[int]:
         """Queues the copy of the step to the buffer, and returns where each field starts."""
+        return self._send(self._spread(step))
+
+    def _spread(self, step: StepInput) -> StepInput:
+        return self._layer_groups.spread(step) if self._layer_groups else step
+
+    def _send(self, step: StepInput) -> list[int]:
         packed = array("i")
         starts = []
         for name in _ORDER:
@@ -39,8 +47,9 @@ class StagingBuffer:
 
     def batch(self, step: StepInput) -> Batch:
         """Sends the step, and returns views of it. They also show any later step of the same shape."""
+        step = self._spread(step)
         views = {}
-        for name, start in zip(_ORDER, self.send(step), strict=True):
+        for name, start in zip(_ORDER, self._send(step), strict=True):
             if name == "block_table":
                 views[name] = self.buffer[start:]
             else:

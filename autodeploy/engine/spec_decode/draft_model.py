@@ -84,7 +84,8 @@ class DraftModelProposer:
         self._program = loaded_model.program
         self._runner = DraftRunner(loaded_model)
         self._position_axes = loaded_model.position_axes
-        self._max_seq_len = config.max_seq_len
+        # Its sequences hold whole blocks, even if it mixes windowed and full layers.
+        self._max_seq_len = min(config.max_seq_len, loaded_model.num_blocks * config.cache.block_size)
         self._vocab_size = loaded_model.vocab_size
         self._num_logits = min(loaded_model.num_logits, num_target_logits)
         budget = loaded_model.budget

@@ -65,5 +65,7 @@ def _spare_tensors():
     """All rows of padding share a block and a state slot, whose contents reach no request."""
     for program in _programs:
         for cache in getattr(program, "caches", ()):
-            yield from (x[program.spare_block] for x in vars(cache).values() if torch.is_tensor(x))
+            count = program.limits.num_layer_groups
+            pages = slice(count * program.spare_block, count * (program.spare_block + 1))
+            yield from (x[pages] for x in vars(cache).values() if torch.is_tensor(x))
         yield from (state[program.spare_slot] for state in getattr(program, "states", ()))

@@ -113,7 +113,8 @@ void ad_replay(const Instruction *instructions, int32_t count, const Batch *batc
 #pragma omp parallel num_threads(threads) reduction(+ : cpu_seconds, wait_seconds)
   {
     const double cpu_start = seconds_on(CLOCK_THREAD_CPUTIME_ID);
-    Thread thread = {&sync, 0, 1, 0, 0, batch, workspace->shared, workspace->own, workspace->shared_floats};
+    Batch of_group = *batch;
+    Thread thread = {&sync, 0, 1, 0, 0, &of_group, workspace->shared, workspace->own, workspace->shared_floats};
 #ifdef _OPENMP
     thread.index = omp_get_thread_num();
     thread.count = omp_get_num_threads();
@@ -123,6 +124,10 @@ void ad_replay(const Instruction *instructions, int32_t count, const Batch *batc
     for (int i = 0; i < count; i++) {
       const int rows = instructions[i].on_logit_rows ? batch->num_logit_rows : batch->num_tokens;
       if (!rows) continue;
+      if (batch->slots && batch->block_table_starts) { // Sampling, for one, has neither.
+        of_group.slots = batch->slots + instructions[i].group * batch->num_tokens;
+        of_group.block_table_starts = batch->block_table_starts + instructions[i].group * batch->num_sequences;
+      }
       const double start = timed ? seconds_on(CLOCK_MONOTONIC) : 0;
       KERNELS[instructions[i].kernel](&instructions[i], rows, &thread);
       barrier(&thread);

@@ -194,6 +194,7 @@ typedef struct {
 typedef struct {
   int32_t kernel;
   int32_t on_logit_rows; // Otherwise it runs on every token of the step.
+  int32_t group;         // Of layers. A step has `slots` and `block_table_starts` for each, one after another.
   int32_t width;         // Of `out`, or of the logits for SAMPLE.
   Rows out;
   union {

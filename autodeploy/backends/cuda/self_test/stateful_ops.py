@@ -13,6 +13,7 @@ from torch import Tensor
 from autodeploy import ops
 from autodeploy.backends.cuda.padding import StepShape
 from autodeploy.backends.cuda.self_test.calls import Comparison, KernelCall, Launcher, in_float32, sizes_up_to
+from autodeploy.backends.cuda.staging import StagingBuffer
 from autodeploy.backends.program import Limits
 from autodeploy.core.step_input import StateRoute, StepInput
 from autodeploy.ops.indexer import best_positions
@@ -35,6 +36,7 @@ def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Compar
     rng = random.Random(0)
     operand = "cache" if "cache" in call.args else "state"
     limits = _small_limits(program.limits, is_recurrent=operand == "state")
+    staging = StagingBuffer(program.gpu, replace(program.limits, layer_groups=None), program.position_axes)
     for setting, counts, num_empty in _shapes(limits):
         step = _random_step(call, limits, counts, rng)
         stored: PagedCache | Tensor
@@ -55,7 +57,7 @@ def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Compar
             step.add([], 0, [0], 0, program.position_axes, len(counts))
         if step.state_routes:
             step.fill_state_routes()
-        actual = call.launch(launcher, rows, **{operand: stored, "batch": program.staging.batch(step)})
+        actual = call.launch(launcher, rows, **{operand: stored, "batch": staging.batch(step)})
         if call.node.op == "select_keys":  # Positions must be equal.
             actual = actual.where(actual == expected, torch.inf)
         yield Comparison(setting, actual, expected)
@@ -65,12 +67,12 @@ def compare_stateful_op(call: KernelCall, launcher: Launcher) -> Iterator[Compar
 
 
 def _small_limits(limits: Limits, is_recurrent: bool) -> Limits:
-    """The program's limits, with a cache of few blocks, and with small steps for a recurrent op."""
+    """The program's limits, with one layer's cache of few blocks, and with small steps for a recurrent op."""
     if is_recurrent:
         max_tokens = min(limits.max_tokens, _MAX_RECURRENT_TOKENS)
         max_sequences = min(limits.max_sequences, _MAX_RECURRENT_SEQUENCES)
         limits = replace(limits, max_tokens=max_tokens, max_sequences=max_sequences)
-    return replace(limits, num_blocks=limits.max_tokens // limits.block_size + 8)
+    return replace(limits, num_blocks=limits.max_tokens // limits.block_size + 8, layer_groups=None)
 
 
 def _shapes(limits: Limits) -> Iterator[tuple[str, list[int], int]]:
