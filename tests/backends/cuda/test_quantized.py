@@ -223,3 +223,14 @@ def test_adapters_share_a_batch_and_a_graph_as_on_the_cpu(gpu, monkeypatch, chec
     assert logits[0].isfinite().all()
     assert not logits[0][0].allclose(logits[0][1], atol=0.2)
     torch.testing.assert_close(*logits, atol=4 * torch.finfo(torch.bfloat16).eps if options else 1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("experts", [slow(0), slow(4)])
+def test_a_gguf_file_passes_the_self_test_and_verification_in_16_bits(gpu, tmp_path, caplog, experts):
+    gguf_models = pytest.importorskip("tests.support.gguf_models", reason="It needs gguf.")
+    types = {"attn_v": "Q6_K", "attn_output": "IQ4_XS", "ffn_down": "Q5_0", "ffn_down_exps": "Q5_K"}
+    path = gguf_models.write(tmp_path / "a.gguf", *gguf_models.llama("Q4_K", experts, **types))
+    with LLM(path, mode="graph", **SMALL) as llm:
+        assert llm.report.verified
+        assert llm.report.memory["weights"] < 1.5 * path.stat().st_size
+    assert not caplog.records

@@ -8,7 +8,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef AD_AVX512_SHAPES // A build for tests, which would take minutes to compile with its wide vectors unrolled.
+#define UNROLLED for
+#else
 #define UNROLLED _Pragma("GCC unroll 32") for
+#endif
 
 // A tile keeps 2 * TILE_ROWS sums in registers, beside two vectors of weights and one broadcast input.
 // Matmuls of int8 keep float sums beside their integer ones, so their tiles have only QUANT_ROWS.
