@@ -68,6 +68,7 @@ def main() -> None:
     args = parser.parse_args()
     if (is_long := "long" in args.workloads) and len(args.workloads) > 1:
         parser.error("the long workload needs engines of another size, so give it a run of its own")
+    weights = args.quantize or ("GGUF" if args.model.endswith(".gguf") else "16 bits")
     engines = {
         "autodeploy": (sys.executable, args.model, *([args.quantize] if args.quantize else [])),
         **({"llama.cpp": (args.peers_python, args.gguf)} if args.gguf else {}),
@@ -93,7 +94,7 @@ def main() -> None:
             rounds = run_rounds(workers, workload, args.rounds or ROUNDS[kind])
             for figure in rounds[0]["autodeploy"]:
                 row = {"machine": args.machine, "version": __version__, "model": args.model, "mode": mode}
-                row |= {"weights": args.quantize or "16 bits", "workload": figure, "rounds": len(rounds)}
+                row |= {"weights": weights, "workload": figure, "rounds": len(rounds)}
                 if sizes:
                     row["sizes"] = sizes
                 rates = [{name: figures[figure] for name, figures in each.items()} for each in rounds]
