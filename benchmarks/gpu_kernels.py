@@ -180,7 +180,7 @@ def main(is_real: bool) -> None:
             name = f"{name}, {sequences} x {count}"
             matrices = [x for x in operands.values() if isinstance(x, GpuQuantizedWeight)]
             try:
-                launchers = candidates(gpu, torch.bfloat16, True, matrices)[op]
+                launchers = candidates(gpu, torch.bfloat16, True, 0, matrices)[op]
                 figures: Any = {name: [round(microseconds(partial(x, **operands)), 1) for x in launchers]}
             except Exception as error:  # The other kernels are still worth timing.
                 failures[name] = describe(error)

@@ -5,8 +5,12 @@ from typing import Any
 from autodeploy.plan import IRREGULAR, TOKENS, Node, Plan, in_order
 
 # A layer has one of these ops, which is how a plan is divided into layers.
-_ATTENTION = ("autodeploy.attention.default", "aten.scaled_dot_product_attention.default", "paged_attention")
-_ATTENTION += ("paged_compressed_attention",)
+_ATTENTION = (
+    "autodeploy.attention.default",
+    "aten.scaled_dot_product_attention.default",
+    "paged_attention",
+    "paged_compressed_attention",
+)
 _SCANS = ("autodeploy.scan.default", "scan")
 
 

@@ -185,7 +185,7 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0, rolls_back:
     # The blocks of the long sequence are out of order, so a kernel that ignores the block table fails.
     num_long_blocks = math.ceil(len(probe.token_ids[0]) / block_size)
     block_tables = [[*range(num_long_blocks + 1, 2, -1), 1], [0], [2]]
-    steps = []
+    steps: list[StepInput] = []
     for chunks in probe.steps:
         step = StepInput(block_size)
         for sequence, span in chunks:

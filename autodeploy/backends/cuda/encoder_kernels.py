@@ -34,7 +34,7 @@ class CudaEncoderKernels(EncoderKernels):
         self.weight_bytes = 0
         self._gpu = gpu
         self._dtype = dtype
-        launchers = candidates(gpu, dtype, triton_attention=True)
+        launchers = candidates(gpu, dtype, triton_attention=True, max_seq_len=0)
         self._functions: dict[str, Callable[..., Tensor]] = ops.OPS | {op: each[0] for op, each in launchers.items()}
 
     def _load(self, plan: Plan, constants: Constants) -> RunRows:

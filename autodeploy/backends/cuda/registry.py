@@ -21,7 +21,7 @@ def candidates(
         gpu: The device, whose properties decide tile sizes and the use of FP8.
         dtype: The type of the activations.
         triton_attention: If false, attention is left out, and so runs on its PyTorch definition.
-        max_seq_len: The longest context.
+        max_seq_len: The longest context that an indexer scores, or 0 if there is none.
         matrices: The plan's quantized weights.
 
     Returns:

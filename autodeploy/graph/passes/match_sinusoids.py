@@ -1,6 +1,7 @@
 """Finds the cosines and sines of the positions. A step computes those that it needs, so they take no table."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -111,7 +112,8 @@ def _as_sinusoids(root: Node, positions: Node, plan: Plan) -> Node | None:
     settings = {"shift": shift} | {name: leaves[0][name] for name in ("original_length", "factor")}
     far = torch.stack([_TEST_POSITIONS.roll(axis) for axis in range(positions.width)], dim=1)
     expected = evaluate(root, constants | {positions: far})
-    if not torch.allclose(sinusoids(far, **columns, **settings), expected, rtol=0, atol=1e-6):
+    arguments: dict[str, Any] = columns | settings
+    if not torch.allclose(sinusoids(far, **arguments), expected, rtol=0, atol=1e-6):
         return None
     operands = {name: constant(plan, tensor) for name, tensor in columns.items()}
     return rows("sinusoids", root.width, positions=positions, **operands, **settings)

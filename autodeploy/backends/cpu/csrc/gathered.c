@@ -3,11 +3,11 @@
 // Reads element `index` from each of LANES places.
 INLINE vec load_lanes(const char *const *starts, ptrdiff_t index, const int type) {
   if (type == FLOAT16) {
-    hvec halves;
+    hvec halves = {0};
     UNROLLED(int i = 0; i < LANES; i++) halves[i] = ((const uint16_t *)starts[i])[index];
     return from_half(halves);
   }
-  ivec lanes;
+  ivec lanes = {0};
   UNROLLED(int i = 0; i < LANES; i++) {
     if (type == FLOAT32) lanes[i] = ((const int32_t *)starts[i])[index];
     else lanes[i] = type == INT8 ? ((const int8_t *)starts[i])[index] : ((const int16_t *)starts[i])[index];

@@ -96,4 +96,5 @@ void look_up_packed(const Panels *table, ptrdiff_t id, float *out);
 // Computes this thread's part of one instruction, for `rows` rows.
 typedef void Kernel(const Instruction *instruction, int rows, Thread *thread);
 Kernel run_linear, run_norm, run_elementwise, run_embedding, run_overlay, run_select_rows, run_rope, run_attention,
-    run_gather, run_route, run_experts, run_mix, run_conv, run_scan, run_collective, run_sample;
+    run_gather, run_route, run_experts, run_mix, run_conv, run_scan, run_collective, run_sample, run_sinusoids,
+    run_select_keys, run_sparse_attention;

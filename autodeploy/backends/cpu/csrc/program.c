@@ -70,8 +70,6 @@ int claim(Thread *thread, int total) {
   return -1;
 }
 
-Kernel run_sinusoids, run_select_keys, run_sparse_attention;
-
 static Kernel *const KERNELS[] = {
     [LINEAR] = run_linear,
     [NORM] = run_norm,

@@ -313,8 +313,8 @@ def paged_attention(
     return out
 
 
-def candidates(gpu: Gpu, max_seq_len: int) -> dict[str, list[Callable[..., Any]]]:
-    """The launchers of attention and of its indexer, the tuned one first."""
+def candidates(gpu: Gpu, max_seq_len: int = 0) -> dict[str, list[Callable[..., Any]]]:
+    """The launchers of attention and of its indexer, the tuned one first. Only the indexer needs `max_seq_len`."""
     tuned = partial(paged_attention, gpu=gpu, tilings=tuned_tilings)
     plain = partial(paged_attention, gpu=gpu, tilings=plain_tilings)
     return {
