@@ -1,5 +1,6 @@
 """Builds the tokenizer that a GGUF file describes, with its chat templates."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 # these. The last ends only a message where the first is there too, and the answer goes on.
 _ANSWER_ENDS = ("<|return|>", "<|call|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>")
 _ANSWER_ENDS += ("<|end_of_text|>", "</s>", "<eos>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<|end|>")
+_MARKER = re.compile(r"<(?:\|\w+\|?|\w+\||(?:start|end)_of_\w+)>")
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -75,6 +77,16 @@ class Vocabulary:
         self._types: list[int] = self._get("token_type") or [TokenType.NORMAL] * len(self._tokens)
         if len(self._types) != len(self._tokens):
             raise file.error(f"is damaged: it has {len(self._tokens)} tokens and {len(self._types)} token types")
+        self._types = self._types_with_turn_markers()
+
+    def _types_with_turn_markers(self) -> list[int]:
+        """Returns the types. Some files call a marker of their chat template a normal token, which would split it."""
+        templates = [text for key, text in self._file.metadata.items() if key.startswith(_TEMPLATE_KEY)]
+        markers = set(_MARKER.findall(str(templates)))
+        return [
+            TokenType.CONTROL if kind == TokenType.NORMAL and token in markers else kind
+            for token, kind in zip(self._tokens, self._types, strict=True)
+        ]
 
     def _get(self, key: str, default: Any = None) -> Any:
         return self._file.metadata.get(f"tokenizer.ggml.{key}", default)
@@ -89,6 +101,8 @@ class Vocabulary:
     def eos_token_ids(self) -> list[int]:
         """Returns the ids that end an answer."""
         added = self._ids_of(TokenType.CONTROL, TokenType.USER_DEFINED)
+        if "</s>" not in self._ids_of(TokenType.CONTROL):  # It is then a tag of HTML.
+            added.pop("</s>", None)
         ends = _ANSWER_ENDS[:-1] if _ANSWER_ENDS[0] in added else _ANSWER_ENDS
         ids = [self._get("eos_token_id"), self._token_id("eot"), self._token_id("eom"), *map(added.get, ends)]
         return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
@@ -139,6 +153,8 @@ class Vocabulary:
         if len(scores) != len(self._tokens):
             raise self._file.error(f"is damaged: it has {len(self._tokens)} tokens and {len(scores)} scores")
         pieces = self._ids_of(TokenType.NORMAL)
+        if len({scores[index] for index in pieces.values()}) == 1:  # The converter had none. Ids are in their order.
+            scores = range(0, -len(scores), -1)
         return generate_merges(pieces, {piece: scores[index] for piece, index in pieces.items()})
 
     def _byte_level(self) -> tuple[Tokenizer, bool]:

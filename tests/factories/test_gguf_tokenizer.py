@@ -118,3 +118,23 @@ def test_an_unknown_tokenizer_is_refused_and_not_guessed(tmp_path, keys, message
 def test_another_tokenizer_can_be_named(checkpoint):
     factory = LlmArgs(model=FOLDER / "llama.gguf", tokenizer=checkpoint).create_factory()
     assert len(factory.init_tokenizer().encode("ab")) == 3
+
+
+def test_without_real_scores_the_ids_give_the_order_of_merges(tmp_path):
+    keys = SENTENCEPIECE | {"scores": [-1000.0] * len(PIECES), "add_space_prefix": False}
+    assert tokenizer(tmp_path, **keys).tokenize("abc") == ["a", "bc"]
+
+
+@pytest.mark.parametrize("marker", ["<end_of_turn>", "<turn|>", "<|im_end|>"])
+def test_a_turn_marker_is_one_token_and_ends_an_answer_whatever_its_type(tmp_path, marker):
+    keys = SENTENCEPIECE | {"tokens": [*list(PIECES)[:-1], marker]}
+    template = {"tokenizer.chat_template": "{{ messages[0].content }}" + marker}
+    assert tokenizer(tmp_path, template, **keys).encode(marker, add_special_tokens=False) == [len(PIECES) - 1]
+    assert len(PIECES) - 1 in vocabulary(tmp_path, template, **keys).eos_token_ids()
+
+
+def test_the_html_tag_for_struck_text_ends_no_answer(tmp_path):
+    keys = SENTENCEPIECE | {"eos_token_id": 5}
+    assert 2 in vocabulary(tmp_path, **keys).eos_token_ids()
+    keys["token_type"] = [4 if token == "</s>" else kind for token, kind in PIECES.items()]
+    assert 2 not in vocabulary(tmp_path, **keys).eos_token_ids()
