@@ -16,6 +16,8 @@ _BUDGET = re.compile(
     r"(min|max)_(pixels|(num_)?(patches|tiles)|image_(tokens|tiles)|soft_tokens|crops|slice_nums)"
     r"|pan_and_scan_max_num_crops"
 )
+# The server's limit on pixels counts images as they are sent. So a client may have none enlarged beyond this.
+_MAX_UPSCALED_PIXELS = 2**20
 
 
 def without_tiling(processor: Any) -> dict[str, bool]:
@@ -60,6 +62,10 @@ def check_untrusted_options(processor: Any, options: Mapping[str, Any]) -> None:
         elif not _is_count(value):
             raise InvalidRequestError(f"The option {name!r} must be a positive integer.")
     check_options(processor, options)
+    least_pixels = max(options.get("min_pixels", 0), options.get("size", {}).get("shortest_edge", 0))
+    limit = max(_MAX_UPSCALED_PIXELS, _own_size(processor).get("shortest_edge", 0))
+    if least_pixels > limit:
+        raise InvalidRequestError(f"'min_pixels' and the 'shortest_edge' of 'size' may be at most {limit:,}.")
 
 
 def _known_options(processor: Any) -> set[str]:

@@ -92,6 +92,8 @@ def test_the_pixels_of_a_model_with_dynamic_resolution_can_be_bounded():
     for options in ({"min_pixels": 2 * most + 1}, {"max_pixels": 1e3}, {"patch_size": 1}, {"merge_size": 1}):
         with pytest.raises(InvalidRequestError, match=next(iter(options))):
             check_untrusted_options(processor, options)
+    with pytest.raises(InvalidRequestError, match="may be at most"):
+        check_untrusted_options(processor, {"min_pixels": 2**20 + 1})
 
 
 @pytest.mark.parametrize(
