@@ -1,8 +1,9 @@
 """Reads a model's weights in the form in which they are served."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import cast
 
 import torch
@@ -18,6 +19,8 @@ from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
 from autodeploy.quantization.weight_kernels import WeightKernels
 from autodeploy.store.exported_model import ExportedModel
 from autodeploy.store.weights import StoredWeights
+
+_QUANTIZED_AT_ONCE = 2**28  # Weights.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,15 +110,31 @@ class WeightSource:
         """Quantizes a weight, for `read` to return. With `inputs`, that is done with error feedback."""
         graph = self.exported.graph
         assert graph
-        weight = self.read_original(name)
-        matrix = weight.mT if name in graph.transposed else weight
         round_with = self.kernels.round_groups
+
+        def read_matrix(part: Part | None = None) -> Tensor:
+            weight = self.read_original(name, part)
+            return weight.mT if name in graph.transposed else weight
+
         if inputs:
-            result = quantized_with_feedback(matrix, inputs, round_with)
+            result = quantized_with_feedback(read_matrix(), inputs, round_with)
         else:
             quant_type = cast(Kind, self.quant_types[name])
-            result = quantized(matrix, quant_type, self.device, graph.input_scales.get(name), round_with)
+            input_scales = graph.input_scales.get(name)
+            parts = [None] if name in graph.transposed else self._row_ranges(name)
+            result = QuantizedWeight.concat(
+                [quantized(read_matrix(part), quant_type, self.device, input_scales, round_with) for part in parts]
+            )
         self._quantized[name] = result.stored(self.kernels.pack_nibbles)
+
+    def _row_ranges(self, name: str) -> Sequence[Part | None]:
+        """Splits a large matrix, such as the embeddings, so that it is never in memory whole beside its codes."""
+        weight = attrgetter(name)(self.model_source.model.module)
+        if weight.ndim != 2 or weight.numel() <= _QUANTIZED_AT_ONCE:
+            return [None]
+        height, depth = weight.shape
+        step = max(1, _QUANTIZED_AT_ONCE // depth)
+        return [(0, start, min(start + step, height)) for start in range(0, height, step)]
 
     @cached_property
     def kernels(self) -> WeightKernels:

@@ -19,6 +19,8 @@ from autodeploy.quantization.gptq import InputStatistics
 from autodeploy.quantization.quantize import input_scales_for
 
 _SAMPLE_TOKENS = 256
+# Above this, the sample has half the length. That serves the weights as well, but estimates their error less well.
+_LARGE_MODEL_WEIGHTS = 4e9
 # `calibration_text` is cut into pieces of so many tokens, of which so many are used.
 PIECE_TOKENS = 512
 NUM_PIECES = 32
@@ -70,7 +72,9 @@ class Calibrator:
         token_ids = graph.probe.token_ids[0]
         tokenizer = _own_tokenizer(self._args, weights.factory)
         if tokenizer:
-            text = files(__package__).joinpath("sample_text.txt").read_text(encoding="utf-8")
+            is_large = weights.exported.num_weights > _LARGE_MODEL_WEIGHTS
+            file_name = "short_sample_text.txt" if is_large else "sample_text.txt"
+            text = files(__package__).joinpath(file_name).read_text(encoding="utf-8")
             token_ids = self._encode(tokenizer, text)[: min(_SAMPLE_TOKENS, self._max_tokens)] or token_ids
         pending = set(weights.quant_types)
 

@@ -12,6 +12,8 @@ from transformers import PreTrainedTokenizerFast
 from autodeploy import LLM, CheckpointError, DeploymentError, OptionError
 from autodeploy.backends.cpu.program import CpuProgram
 from autodeploy.cli.main import main
+from autodeploy.factories import weight_source
+from autodeploy.loader import calibration
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Node
 from autodeploy.quantization.gptq import InputStatistics, quantized_with_feedback
@@ -281,3 +283,26 @@ def test_logits_that_turn_nan_once_inputs_are_rounded_are_refused(checkpoint, mo
     monkeypatch.setattr(CpuProgram, "forward", forward)
     with pytest.raises(DeploymentError, match="not finite"):
         LLM(checkpoint, quantize="int8", mode="graph")
+
+
+def test_a_large_matrix_is_quantized_in_parts_to_the_same_weights(checkpoint, monkeypatch):
+    def served():
+        with LLM(checkpoint, quantize="int4") as llm:
+            return {name: llm._source.read(name).dequantize() for name in llm._source.quant_types}
+
+    monkeypatch.setenv("AD_CACHE_MAX_GB", "0")
+    whole = served()
+    monkeypatch.setattr(weight_source, "_QUANTIZED_AT_ONCE", 1500)
+    assert min(weight.numel() for weight in whole.values()) > 1500
+    torch.testing.assert_close(served(), whole, rtol=0, atol=0)
+
+
+def test_a_large_model_runs_on_the_short_sample(checkpoint, monkeypatch):
+    def sample():
+        with LLM(checkpoint, quantize="int4") as llm:
+            return llm.tokenizer.decode(llm._source.exported.graph.sample["token_ids"])
+
+    monkeypatch.setenv("AD_CACHE_MAX_GB", "0")
+    assert "and by 14 April" in sample()
+    monkeypatch.setattr(calibration, "_LARGE_MODEL_WEIGHTS", 1000)
+    assert "and soon it had" in sample()
