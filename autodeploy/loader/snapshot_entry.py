@@ -113,7 +113,7 @@ class SnapshotEntry:
         self.key: str | None = None
         self.is_outdated = False
         self.available_bytes = resources.available_memory()
-        self._is_gguf = gguf_files.is_gguf(args.model)
+        self._is_gguf = args.model_factory == "auto" and gguf_files.is_gguf(args.model)
         self._is_on_hub = not self._is_gguf and not Path(args.model).expanduser().is_dir()
         self._checkpoint: Path | None = None  # Its folder, or its GGUF file.
         self._files: dict[str, Any] = {}

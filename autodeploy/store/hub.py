@@ -94,7 +94,7 @@ def fetch(name: str, revision: str | None, weights: bool, code: bool) -> Path:
             raise OptionError(f"The revision {revision!r} applies to Hub names, and {name!r} is a folder.")
         return folder.absolute()
     if folder.exists():
-        raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json, or a GGUF file.")
+        raise CheckpointError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
     patterns = list(_SMALL_FILES)
     if code:
         patterns.append("*.py")

@@ -34,6 +34,7 @@ class Architecture:
     layers_of_other_scale: int | None = None
 
     interleaves_rope: bool = False  # The two halves of each head of Q and K are stored interleaved.
+    interleaves_experts: bool = False  # The module has the gate and up projections of an expert interleaved.
     offset_norms: str | None = None  # A pattern for the tensors that are stored with 1 added.
     strips_after_special: bool = False  # With SentencePiece, a special token takes the white space after it.
 
@@ -131,6 +132,7 @@ ARCHITECTURES = {
         _WINDOW | _LOCAL_EXPERTS | {"expert_feed_forward_length": "intermediate_size"},
         rope_defaults={"truncate": False},
         window_period=2,
+        interleaves_experts=True,
     ),
     "granite": replace(_GRANITE, unused_keys=(*_DELTA_RULE, "ssm.inner_size", "expert_shared_feed_forward_length")),
     "granitemoe": replace(_GRANITE, model_type="granitemoe", keys=_MULTIPLIERS | _LOCAL_EXPERTS, flags=_ATTENTION_BIAS),

@@ -64,6 +64,8 @@ class GgufFactory(AutoModelForCausalLMFactory):
                 config = AutoConfig.for_model(**fields)
             except Exception as error:
                 raise self._file.error(f"has metadata that transformers cannot use ({describe(error)})") from error
+        if "full_attention" in fields["rope_parameters"] and "rope_type" in config.rope_parameters:
+            raise self._file.error("has a RoPE for each type of layer, which needs a later release of transformers")
         if self.model_kwargs:
             return apply_overrides(config, fields, self.model_kwargs)
         return config

@@ -134,7 +134,7 @@ class _Matcher:
             entry = concatenated(projections, dim=1)
         if entry is None:
             return None
-        if parts and not getattr(owner, "is_concatenated", True):
+        if ".ffn_gate_up_exps." in key and self._architecture.interleaves_experts:
             entry = interleaved(entry, dim=1)
         if key.endswith("_exps.weight") and getattr(owner, "is_transposed", False):
             entry = entry.transposed()

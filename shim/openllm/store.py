@@ -16,7 +16,7 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, describe
 from autodeploy.factories import lora
 from autodeploy.factories.model_source import stamp
-from autodeploy.store import hub
+from autodeploy.store import gguf_files, hub
 from autodeploy.store.cache import CompileCache
 from autodeploy.store.folder import is_stored
 
@@ -42,6 +42,10 @@ class Store:
     """The local files of one model and its adapters. It stays with the first commit that it sees."""
 
     def __init__(self, args: LlmArgs, version: str | None) -> None:
+        if gguf_files.is_gguf(args.model):
+            raise CheckpointError(
+                f"OpenLLM's store holds folders. Load the GGUF file {args.model!r} with autodeploy.LLM."
+            )
         self._args = args
         self._version = version
         self._records = CompileCache(args.cache_dir).path.with_name("imported")

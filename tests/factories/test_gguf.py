@@ -10,6 +10,7 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file
+from transformers import Olmo3Config
 
 from autodeploy import LLM, CheckpointError, LlmArgs, OptionError
 from autodeploy.factories import rearrange
@@ -17,6 +18,7 @@ from autodeploy.factories.gguf.architectures import ARCHITECTURES
 from autodeploy.factories.gguf.blocks import stored_tensor
 from autodeploy.factories.gguf.file import GgufFile
 from autodeploy.loader import packed_entry, snapshot_entry
+from autodeploy.shim.openllm.store import Store
 from tests.scripts.make_gguf import FOLDER, MODELS, PROMPT
 from tests.support import gguf_models, tiny
 from tests.support.jobs import succeeds
@@ -54,6 +56,10 @@ def quantized(tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_module_gives_the_logits_of_the_model_that_was_converted(name):
+    if name == "olmo3" and "rope_type" in Olmo3Config().rope_parameters:
+        with pytest.raises(CheckpointError, match="needs a later release of transformers"):
+            module_of(FOLDER / "olmo3.gguf")
+        return
     logits = tiny.logits_of(module_of(FOLDER / f"{name}.gguf"), PROMPT)[-4:]
     torch.testing.assert_close(logits, load_file(FOLDER / "logits.safetensors")[name], atol=2e-5, rtol=0)
 
@@ -310,6 +316,11 @@ def test_a_scale_that_is_no_number_is_named(tmp_path, type_name, byte):
     tensor = GgufFile([gguf_models.write(tmp_path / "a.gguf", {}, {"matrix": blocks})]).tensors["matrix"]
     with pytest.raises(CheckpointError, match="a scale of matrix is not a finite number"):
         stored_tensor(tensor).read()
+
+
+def test_the_store_of_openllm_refuses_a_file(quantized):
+    with pytest.raises(CheckpointError, match="store holds folders"):
+        Store(LlmArgs(model=quantized), None)
 
 
 def test_a_file_is_known_by_its_content_too(quantized, tmp_path):
