@@ -210,12 +210,21 @@ class World:
         self.in_flight = {}
 
 
-@pytest.mark.parametrize("model", ["plain", "recurrent", "mixed windows"])
-def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "num_seeds", "least_seen"),
+    [
+        ("plain", 400, 200),
+        ("recurrent", 150, 15),
+        ("mixed windows", 60, 15),
+        pytest.param("recurrent", 700, 200, marks=pytest.mark.heavy),
+        pytest.param("mixed windows", 400, 200, marks=pytest.mark.heavy),
+    ],
+)
+def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(model, num_seeds, least_seen, monkeypatch):
     monkeypatch.setattr("autodeploy.engine.state_cache._MARGIN_TOKENS", 1)
     monkeypatch.setattr("autodeploy.engine.state_cache._NEAREST_INTERVAL_BLOCKS", 2)
     seen = Counter()
-    for seed in range(700 if model == "recurrent" else 400):
+    for seed in range(num_seeds):
         world = World(seed, model)
         for _ in range(60):
             if world.rng.random() < 0.4:
@@ -236,7 +245,7 @@ def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(model
             assert states.pool.num_free == states.pool.num_blocks, seed
         seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_blocks)
     assert len(seen) == (9 if model == "recurrent" else 7)
-    assert min(seen.values()) > 200, seen  # The runs did reach the hard cases.
+    assert min(seen.values()) > least_seen, seen  # The runs did reach the hard cases.
 
 
 def run_alone(scheduler, sequence):

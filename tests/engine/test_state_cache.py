@@ -102,7 +102,7 @@ def plain(hybrid):
         yield llm
 
 
-@pytest.fixture(scope="module", params=["overlap", "NGram", "DraftTarget"])
+@pytest.fixture(scope="module", params=["overlap", "NGram", pytest.param("DraftTarget", marks=heavy)])
 def cached(request, hybrid, tmp_path_factory):
     """Its cache is small enough for preemptions."""
     options = {"max_num_tokens": 48, "max_batch_size": 6, "kv_cache_config": {"max_tokens": 416}}
@@ -165,6 +165,7 @@ def test_the_answers_of_one_request_compute_its_prompt_once(cached):
     assert sum(step["inflightBatchingStats"]["numCtxTokens"] for step in cached.get_stats(0)) == 105 + 2 * 9
 
 
+@heavy
 def test_a_state_is_shared_only_under_the_same_salt_and_adapter(hybrid, tmp_path):
     adapter = LoRARequest("a", 1, str(adapters.save(tmp_path, hybrid)))
     lora = {"lora_config": {"max_loras": 1}}
@@ -174,6 +175,7 @@ def test_a_state_is_shared_only_under_the_same_salt_and_adapter(hybrid, tmp_path
         assert chat(llm, 1, **options)[1] == [70 - 32]
 
 
+@heavy
 def test_kernels_that_ignore_the_routes_fail_verification(hybrid, monkeypatch):
     stage = NativeStep.stage
     monkeypatch.setattr(
@@ -183,7 +185,8 @@ def test_kernels_that_ignore_the_routes_fail_verification(hybrid, monkeypatch):
         LLM(hybrid, mode="graph", max_batch_size=5)
 
 
-@pytest.mark.parametrize("cache", [{}, pytest.param(NO_REUSE, marks=heavy)], ids=["reuse", "no reuse"])
+@heavy
+@pytest.mark.parametrize("cache", [{}, NO_REUSE], ids=["reuse", "no reuse"])
 def test_a_recurrent_model_that_drafts_for_itself_is_always_right(hybrid, cache):
     """Penalties, which it knows nothing of, first have it roll back."""
     with speculating(hybrid, drafted_by(hybrid), max_batch_size=4, kv_cache_config=cache) as llm:
