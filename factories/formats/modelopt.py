@@ -36,7 +36,9 @@ class ModelOpt(QuantFormat):
     kv_cache_scheme: Any = None
 
     def not_applied(self) -> Sequence[str]:
-        algorithms = [layer.quant_algo for layer in (self.quantized_layers or {}).values()] or [self.quant_algo]
+        algorithms: list[str] = [self.quant_algo]
+        if self.quantized_layers:
+            algorithms = [layer.quant_algo for layer in self.quantized_layers.values()]
         names = []
         if any(algorithm not in _WEIGHT_ONLY for algorithm in algorithms):
             names.append("activations")

@@ -103,7 +103,7 @@ class _Stack:
     def entry(self, quant_format: QuantFormat) -> StoredTensor:
         num_experts = self._shape[0]
         for entry in self._tensors.values():
-            shape = entry.shape or ()
+            shape = list(entry.shape or ())
             if prod(shape) > 1 and shape[0] != num_experts:
                 raise self._whole.shape_error()
         experts = []

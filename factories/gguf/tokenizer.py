@@ -15,8 +15,22 @@ _SPECIAL_TOKEN_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unk
 _TEMPLATE_KEY = "tokenizer.chat_template"
 # A file has no generation_config.json, and names too few of the tokens that end an answer. llama.cpp also stops at
 # these. The last ends only a message where the first is there too, and the answer goes on.
-_ANSWER_ENDS = ("<|return|>", "<|call|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>")
-_ANSWER_ENDS += ("<|end_of_text|>", "</s>", "<eos>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<|end|>")
+_ANSWER_ENDS = (
+    "<|return|>",
+    "<|call|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "</s>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+    "<|end|>",
+)
 _MARKER = re.compile(r"<(?:\|\w+\|?|\w+\||(?:start|end)_of_\w+)>")
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -177,7 +191,7 @@ class Vocabulary:
         merges = self._merges_by_score() if self._get("model") == "llama" else self._listed_merges()
         unknown = next(iter(self._ids_of(TokenType.UNKNOWN)), None)
         backend = self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        normalizing = [normalizers.Replace(" ", _SPACE)]
+        normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._get("add_space_prefix", True):
             normalizing.insert(0, normalizers.Prepend(_SPACE))
