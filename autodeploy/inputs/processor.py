@@ -136,7 +136,9 @@ class ADInputProcessor:
         # A tokenizer's template writes the special tokens itself. A processor's may leave the first to the tokenizer.
         bos = self.tokenizer.bos_token
         starts_with_bos = bos and text.startswith(bos)
-        add_special_tokens = self._processor_has_template() and not starts_with_bos
+        add_special_tokens, add_bos = (False, False) if starts_with_bos else self._processor_adds
+        if add_bos and not images:  # Such a chat does not go through the processor.
+            text = bos + text
         encode = escaper.encode if BREAK in text else self._encode
         text = self._shorten(_checked_text(text), bool(images), keep, encode)
         if not escaper.has_typed_tokens(text):
@@ -209,8 +211,17 @@ class ADInputProcessor:
         kept = [[token] for token in token_ids[count:]]
         return with_tokens(result, dropped + kept)
 
-    def _processor_has_template(self) -> bool:
-        return bool(getattr(self.processor, "chat_template", None))
+    @cached_property
+    def _processor_adds(self) -> tuple[bool, bool]:
+        """What a processor with a template adds to a chat: the tokenizer's special tokens, and a BOS of its own."""
+        if not getattr(self.processor, "chat_template", None):
+            return False, False
+        try:
+            by_default = self.processor(text=["a"])["input_ids"][0]
+            without = self.processor(text=["a"], add_special_tokens=False)["input_ids"][0]
+        except Exception:  # Some take no text without an image.
+            return True, False
+        return len(by_default) != len(without), bool(without[0] == self.tokenizer.bos_token_id)
 
     def _require_processor(self) -> None:
         if getattr(self.processor, "image_processor", None) is None:

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from autodeploy import LLM, DeploymentError, LlmArgs, RequestError, SamplingParams
+from autodeploy import LLM, ADInputProcessor, DeploymentError, LlmArgs, RequestError, SamplingParams
 from autodeploy.cli.main import main
 from autodeploy.engine.multimodal import encoder as vision_encoder
 from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
@@ -240,6 +240,24 @@ def test_there_is_one_bos_and_no_image_means_plain_text(deployed, family):
     llm, _ = deployed(family)
     assert [process(llm, prompt)[0].count(tiny.BOS) for prompt in MIXED] == [1] * len(MIXED)
     assert process(llm, {"prompt": "Hi", "multi_modal_data": {"image": []}}) == (llm.tokenizer.encode("Hi"), None)
+
+
+@pytest.mark.parametrize("own_bos", ["", "<s>"])
+def test_a_chat_gets_only_the_bos_that_its_processor_adds(deployed, monkeypatch, own_bos):
+    _, reference = deployed("llava")
+    processor = reference.processor
+    call = type(processor).__call__
+
+    def without_special_tokens(self, text, **options):
+        texts = [own_bos + each for each in ([text] if isinstance(text, str) else text)]
+        return call(self, text=texts, **{"add_special_tokens": False} | options)
+
+    monkeypatch.setattr(type(processor), "__call__", without_special_tokens)
+    input_processor = ADInputProcessor(processor.tokenizer, processor)
+    for prompt in MIXED[:2]:
+        token_ids, _ = input_processor(prompt, SamplingParams())
+        assert token_ids == reference.inputs(prompt)["input_ids"][0].tolist()
+        assert token_ids.count(tiny.BOS) == bool(own_bos)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
