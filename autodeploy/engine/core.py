@@ -4,10 +4,10 @@ import time
 from collections import OrderedDict
 
 from autodeploy.engine.block_pool import BlockPool
+from autodeploy.engine.encoder_turns import EncoderTurns
 from autodeploy.engine.fair_scheduler import FairScheduler
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.model_runner import ModelOutput, ModelRunner
-from autodeploy.engine.multimodal.turns import EncoderTurns
 from autodeploy.engine.output_processor import OutputProcessor
 from autodeploy.engine.parallel_sampling import ParallelSampling
 from autodeploy.engine.request import Request
