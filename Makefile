@@ -3,11 +3,12 @@ PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python3.1
 BIN := .venv/bin
 # The release of PyTorch that the checks run on.
 TORCH ?= torch==2.13.0
+TORCHVISION ?= torchvision==0.28.0
 # Most tests keep one core busy, so two run at once. To run them in one process: make test WORKERS=0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-triton soak sanitize zoo gpu-wheels gpu-check gpu-rehearse gpu-compile lint clean
+.PHONY: demo test test-all test-oldest test-triton soak sanitize zoo zoo-vision gpu-wheels gpu-check gpu-rehearse gpu-compile lint clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -47,10 +48,16 @@ TRITON_PYTHON ?= $(PYTHON312)
 test-triton: .venv-pytriton/.installed
 	.venv-pytriton/bin/pytest -m "heavy or not heavy" tests/shim/test_triton_exporter.py tests/shim/test_triton_server.py
 
-# Every model type of transformers, into the table in docs/getting-started/models.md. For some only: make zoo TYPES="mamba qwen3_moe"
+# Every model type of transformers, into the tables in docs/getting-started. For some text types only: make zoo TYPES="mamba qwen3_moe"
 TYPES ?=
 zoo: .venv/.installed
 	$(BIN)/python -m tests.scripts.zoo $(TYPES)
+	$(if $(TYPES),,$(MAKE) zoo-vision)
+
+# The image-text types. What their processors import stays out of .venv, in which the tests run without torchvision.
+zoo-vision: .venv/.installed
+	test -d .zoo_cache/site || $(BIN)/pip install --quiet --no-deps --target .zoo_cache/site "$(TORCHVISION)" timm num2words
+	PYTHONPATH=.zoo_cache/site $(BIN)/python -m tests.scripts.zoo_vision $(TYPES)
 
 # What a GPU machine with only the PyTorch stack lacks. Copy .gpu-wheels there with the checkout.
 gpu-wheels:

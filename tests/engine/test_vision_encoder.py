@@ -12,11 +12,12 @@ from autodeploy.backends.cpu import encoder_kernels
 from autodeploy.backends.cpu.encoder_kernels import CpuEncoderKernels
 from autodeploy.backends.cpu.select import select_library
 from autodeploy.backends.encoder_kernels import EncoderKernels
-from autodeploy.engine.multimodal import turns
+from autodeploy.engine import encoder_turns
 from autodeploy.engine.multimodal.encoder import VisionEncoder
 from autodeploy.factories import encoder_attention
 from autodeploy.utils.time_slices import SlicedCall, pause_point
-from tests.support import tiny, tiny_vision
+from tests.scripts import zoo_vision
+from tests.support import tiny, tiny_vision, zoo_vision_models
 from tests.support.tiny_vision import chat, make_image
 
 
@@ -141,7 +142,7 @@ def test_a_stream_gets_a_token_at_each_pause_inside_a_tile_and_between_small_chu
     assert len(turns_taken) > 10
     assert set(turns_at_token) >= set(range(1, len(turns_taken) + 1))
     prompt_tokens = [step["inflightBatchingStats"]["numCtxTokens"] for step in llm.get_stats(0)]
-    assert max(prompt_tokens) == turns._CPU_PROMPT_TOKENS < len(result.prompt_token_ids)
+    assert max(prompt_tokens) == encoder_turns._CPU_PROMPT_TOKENS < len(result.prompt_token_ids)
 
 
 def test_a_tile_is_given_up_when_its_request_is_aborted(folder, llm, turns_taken):
@@ -160,3 +161,12 @@ def test_a_tile_is_given_up_when_its_request_is_aborted(folder, llm, turns_taken
     assert all(turns_taken)
     prompt = chat(make_image(4), "?")
     tiny_vision.Reference(folder).assert_same(prompt, tiny.generate(llm, prompt, max_tokens=2, logprobs=5))
+
+
+@pytest.mark.heavy
+def test_the_zoo_builds_a_type_and_sees_a_wrong_answer(tmp_path):
+    cases = zoo_vision_models.build("qwen2_vl", tmp_path)
+    result = zoo_vision.check("qwen2_vl", tmp_path, cases, num_threads=1)
+    assert (result.fault, result.mode, result.encoder) == (None, "graph", "kernels")
+    cases[1]["logprobs"] += 2e-3
+    assert "logprobs are off by 0.002" in zoo_vision.check("qwen2_vl", tmp_path, cases, mode="transformers").fault
