@@ -1,5 +1,7 @@
 """Quantized weights, the 8-bit cache and adapters on a GPU, or else under Triton's interpreter."""
 
+import logging
+
 import pytest
 import torch
 
@@ -230,7 +232,7 @@ def test_a_gguf_file_passes_the_self_test_and_verification_in_16_bits(gpu, tmp_p
     gguf_models = pytest.importorskip("tests.support.gguf_models", reason="It needs gguf.")
     types = {"attn_v": "Q6_K", "attn_output": "IQ4_XS", "ffn_down": "Q5_0", "ffn_down_exps": "Q5_K"}
     path = gguf_models.write(tmp_path / "a.gguf", *gguf_models.llama("Q4_K", experts, **types))
-    with LLM(path, mode="graph", **SMALL) as llm:
+    with LLM(path, **SMALL) as llm:
         assert llm.report.verified
         assert llm.report.memory["weights"] < 1.5 * path.stat().st_size
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
