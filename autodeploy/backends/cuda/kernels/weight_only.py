@@ -256,6 +256,8 @@ def linear(
     count = len(x)
     height = weight.shape[0]
     tokens = tile_tokens(gpu, count)
+    if is_iq4(weight.kind):  # Beside the sums of a larger tile, its lookups would spill registers.
+        tokens = min(tokens, 64)
     splits = count_splits(gpu, count, height, weight.depth)
     if count > _MAX_TILES * tokens:
         return dense.activate(quantized.linear_by_cublas(x, weight, bias), activation, gated)
