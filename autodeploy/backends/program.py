@@ -89,7 +89,7 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
 class LogitKernels:
     """The kernels that the sampler calls besides `Program.sample`."""
 
-    penalize: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    penalize: Callable[[Tensor, Tensor, Tensor, int], None]
     mask: Callable[[Tensor, Tensor, Tensor], None]
     score: Callable[[Tensor, Tensor, Tensor, int], Tensor]
     cut_offs: Callable[[Tensor, Tensor], Tensor]

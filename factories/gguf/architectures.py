@@ -80,6 +80,7 @@ ARCHITECTURES = {
     "gemma2": Architecture(
         "gemma2",
         _WINDOW | _SOFTCAP | {"attn_logit_softcapping": "attn_logit_softcapping"},
+        defaults={"sliding_window": 4096},
         window_period=2,
         layers_of_other_scale=46,
         offset_norms="norm",

@@ -84,6 +84,11 @@ def test_the_largest_gemmas_scale_attention_by_their_hidden_size(tmp_path, name,
     assert config.query_pre_attn_scalar == scalar
 
 
+def test_gemma_2_has_its_window_where_the_file_does_not_say(tmp_path):
+    config = factory_of(edited("gemma2", tmp_path, {"gemma2.attention.sliding_window": None})).config
+    assert (config.sliding_window, config.layer_types[0]) == (4096, "sliding_attention")
+
+
 def test_keys_and_values_that_a_layer_takes_from_another_may_be_stored_all_the_same(tmp_path):
     unused = {"blk.3.attn_k.weight": numpy.ones((16, 16), numpy.float32)}
     assert factory_of(edited("gemma4", tmp_path, {}, unused)).open_model()
