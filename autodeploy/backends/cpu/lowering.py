@@ -292,7 +292,7 @@ class Lowering:
         pointer = self._library.pointer
         return {
             "keys": pointer(keys),
-            "values": pointer(cache.values),
+            "values": pointer(cache.values if cache.values.numel() else keys),  # An empty tensor has no address.
             "key_scales": pointer(cache.key_scales),
             "value_scales": pointer(cache.value_scales),
             "block_stride": keys.stride(0) * keys.itemsize,

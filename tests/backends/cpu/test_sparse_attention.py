@@ -27,6 +27,7 @@ def test_integer_caches(native, dtype, tolerance):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", CACHES, ids=str)
 def test_results_are_the_same_in_any_steps(native, dtype):
     case = Case()
