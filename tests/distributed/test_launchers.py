@@ -28,7 +28,8 @@ def test_the_other_ranks_serve_every_llm_of_rank_0_in_turn_and_at_once(name, che
     passes(launcher(name, 2), "many", checkpoint, experts)
 
 
-@pytest.mark.parametrize("transport", ["shared memory", pytest.param("gloo", marks=heavy)])
+@heavy
+@pytest.mark.parametrize("transport", ["shared memory", "gloo"])
 def test_torchrun(checkpoint, transport):
     passes(launcher("torchrun", 2), "one", checkpoint, transport, AUTODEPLOY_CPU_TRANSPORT=transport.split()[0])
 

@@ -12,6 +12,7 @@ import torch
 
 from autodeploy import RankError, Report, RequestError, SamplingParams
 from autodeploy.backends.program import Limits
+from autodeploy.core.layer_groups import LayerGroups
 from autodeploy.core.outputs import CompletionOutput, EngineOutput, Logprob
 from autodeploy.core.report import RankReport
 from autodeploy.core.step_input import StepInput
@@ -133,7 +134,8 @@ def worker_examples():
     yield worker.ConnectSharedMemory([0, 1])
     yield worker.ConnectMpi([0, 1], 9)
     yield worker.ConnectTorch([0, 1], "127.0.0.1", 5, 0.5)
-    yield worker.LoadShard({"nodes": []}, {"table": MATRIX}, Limits(8, 2, 2, 64, 4, 32, torch.int8), torch.float16)
+    limits = Limits(8, 2, 2, 64, 4, 32, torch.int8, layer_groups=LayerGroups([1, 0], 16, 8))
+    yield worker.LoadShard({"nodes": []}, {"table": MATRIX}, limits, torch.float16)
     yield job.Notification(worker.ReadWeight(1, "weight", (0, 0, 1)))
     yield worker.Weight(quantized(MATRIX, "int8"))
     yield job.Reply(RANK_REPORT)

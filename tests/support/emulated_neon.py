@@ -11,6 +11,8 @@ from autodeploy.backends.cpu import build
 from autodeploy.backends.cpu.library import Library, ffi
 
 TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
+# Any word that equals a region's address is taken for a pointer, so this one must be no likely number either.
+NO_ADDRESS = 0x7ABC << 48
 
 
 class EmulatedNeon(Library):
@@ -42,7 +44,7 @@ class EmulatedNeon(Library):
                 spans[-1][1] = max(spans[-1][1], stop)
             else:
                 spans.append([start, stop])
-        regions = [(2**62, 1, bytes(ffi.buffer(argument))) for argument in (instructions, batch, workspace)]
+        regions = [(NO_ADDRESS, 1, bytes(ffi.buffer(argument))) for argument in (instructions, batch, workspace)]
         regions += [(start, 0, ctypes.string_at(start, stop - start)) for start, stop in spans]
         tables = [x.linear.adapters for x in instructions if x.kernel == self.c.LINEAR and x.linear.adapters]
         size = (max(batch.adapter_slots[0 : batch.num_tokens]) + 1) * ffi.sizeof("LoraWeights") if tables else 0

@@ -26,7 +26,7 @@ from tests.support.gpu.fake_gpu import HAS_GPU, slow
 MECHANISMS = ["mixtral", "deepseek_v3", "mamba", "mamba2", "qwen3_next", "bloom", "gpt_oss", "llama4_text"]
 
 
-INTERPRETED_FAMILIES = ["llama", "gemma2", *(pytest.param(x, marks=pytest.mark.heavy) for x in ("gpt2", "cohere"))]
+INTERPRETED_FAMILIES = ["llama", *(pytest.param(x, marks=pytest.mark.heavy) for x in ("gemma2", "gpt2", "cohere"))]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES if HAS_GPU else INTERPRETED_FAMILIES)
@@ -41,7 +41,7 @@ def test_families_give_the_reference_tokens_through_graphs_and_overlap(gpu, fami
         tiny.assert_follows(tiny.reference(tmp_path), result, 1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, *([torch.bfloat16] if HAS_GPU else [])], ids=str)
+@pytest.mark.parametrize("dtype", [slow(torch.float16), *([torch.bfloat16] if HAS_GPU else [])], ids=str)
 def test_16_bits_stay_near_the_reference(gpu, dtype, tmp_path):
     with LLM(tiny.save(tmp_path, "qwen3", dtype), **SMALL) as llm:
         results = tiny.generate(llm, PROMPTS, max_tokens=3, logprobs=5)

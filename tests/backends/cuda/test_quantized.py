@@ -142,8 +142,9 @@ def test_attention_on_an_8_bit_cache(name, dtype):
     def share_codes(node, _):
         if node.op == "write_cache":
             is_written = ~theirs.key_scales.isnan()
-            for own, other in zip(vars(ours).values(), vars(theirs).values(), strict=True):
-                own = own[: len(other)].cpu()
+            for field in ("keys", "values", "key_scales", "value_scales"):
+                other = getattr(theirs, field)
+                own = getattr(ours, field)[: len(other)].cpu()
                 assert (own - other.float())[is_written].abs().max() <= (1 if own.ndim == 4 else 1e-3)
                 other[is_written] = own[is_written]
 
