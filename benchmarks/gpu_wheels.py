@@ -25,9 +25,13 @@ def name_of(requirement: str) -> str:
     return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
 
 
+def on_the_machine() -> set[str]:
+    return set(map(name_of, Path(__file__).with_name("gpu_machine.txt").read_text().splitlines()))
+
+
 def requirements() -> list[str]:
     """Those of the project that the machine lacks."""
-    present = set(map(name_of, Path(__file__).with_name("gpu_machine.txt").read_text().splitlines()))
+    present = on_the_machine()
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     return [requirement for requirement in needed if name_of(requirement) not in present]
 
@@ -46,6 +50,9 @@ def collect() -> None:
     shutil.rmtree(WHEELS, ignore_errors=True)  # Two versions of one package could not be installed.
     target = ["--only-binary=:all:", "--python-version=3.12", "--implementation=cp"]
     pip("download", "--dest", WHEELS, *target, *(f"--platform={name}" for name in PLATFORMS), *requirements())
+    for wheel in WHEELS.glob("*.whl"):
+        if name_of(wheel.name.split("-")[0]) in on_the_machine():  # It would hide the machine's own version.
+            wheel.unlink()
     sizes = [wheel.stat().st_size for wheel in WHEELS.iterdir()]
     print(f"{WHEELS.name} holds {len(sizes)} wheels, of {sum(sizes) / 1e6:.1f} MB.")
     if sum(sizes) >= MAX_BYTES:
