@@ -20,7 +20,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import.
 
 from autodeploy import ops, platforms
-from autodeploy.backends.cuda import program
+from autodeploy.backends.cuda import encoder_kernels, program
 from autodeploy.backends.cuda.kernels.quantized import GpuQuantizedWeight
 from autodeploy.distributed import job, placement
 from autodeploy.executor import rank_main
@@ -84,8 +84,8 @@ def emulation():
     real_candidates = program.candidates
     real_spawn = job.SpawnedJob._spawn
 
-    def candidates(gpu, dtype, *options):
-        real = real_candidates(gpu, dtype, *options)
+    def candidates(gpu, dtype, *options, **named_options):
+        real = real_candidates(gpu, dtype, *options, **named_options)
         return real | {op: [partial(_launch, op, dtype)] for op in real if op in ops.OPS}
 
     def devices(args, hosts):
@@ -95,6 +95,7 @@ def emulation():
         patch.setattr(platforms, "open_gpu", lambda *_: EmulatedGpu())
         patch.setattr(placement, "_devices", devices)
         patch.setattr(program, "candidates", candidates)
+        patch.setattr(encoder_kernels, "candidates", candidates)
         patch.setattr(program, "LoraTables", EmulatedLoraTables)
         patch.setattr(job.SpawnedJob, "_spawn", lambda self, _, rendezvous: real_spawn(self, __name__, rendezvous))
         yield
