@@ -33,13 +33,8 @@ def empty_bytes(*shape: int) -> Tensor:
         weakref.finalize(array, _freed.append, mapping)
     tensor = torch.from_numpy(array).view(shape)
     if not reused:
-        commit_pages(tensor)
+        tensor.zero_()  # All threads fault in its pages. Work in small chunks would leave each huge page to one.
     return tensor
-
-
-def commit_pages(tensor: Tensor) -> None:
-    """Has all threads fault in the pages of a new tensor. Work in small chunks would leave each huge page to one."""
-    tensor.zero_()
 
 
 def _take_freed(size: int) -> mmap.mmap | None:

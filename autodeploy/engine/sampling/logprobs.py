@@ -31,7 +31,7 @@ class PendingLogprobs:
     def __init__(self, program: Program, logits: Tensor, sampled: Tensor, queries: list[LogprobQuery]) -> None:
         rows, self._tokens, self._top_counts, self._receivers = zip(*queries, strict=True)
         self._max_top = max(self._top_counts)
-        rows_and_tokens = array("i", rows) * 2
+        rows_and_tokens = array("i", [0, 0]) * len(rows)
         rows_and_tokens[::2] = array("i", rows)
         rows_and_tokens[1::2] = array("i", self._tokens)
         table = program.upload_indices(rows_and_tokens, 2)
