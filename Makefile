@@ -16,7 +16,7 @@ demo: .venv/.installed
 test: .venv/.installed
 	$(PYTEST)
 
-test-all: .venv/.bentoml
+test-all: .venv/.integrations
 	$(PYTEST) -m "heavy or not heavy"
 	$(MAKE) soak
 	$(MAKE) sanitize
@@ -98,9 +98,9 @@ INSTALL_INPUTS := pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wil
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-# Only heavy tests need BentoML.
-.venv/.bentoml: .venv/.installed
-	$(BIN)/pip install --quiet --editable ".[dev,bentoml]"
+# Only heavy tests need these.
+.venv/.integrations: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[dev,integrations]"
 	touch $@
 
 .venv-oldest/.installed: $(INSTALL_INPUTS)
