@@ -72,7 +72,7 @@ class LLM(TorchLLM):
         try:
             if isinstance(input_processor, ADInputProcessor):
                 input_processor.max_seq_len = config.max_seq_len
-            builder = RequestBuilder(loaded_model, started.tokenizer, started.eos_token_ids)
+            builder = RequestBuilder(loaded_model, started.tokenizer, started.eos_token_ids, started.sampling_defaults)
             lora_manager = LoraManager(args.lora_config, loaded_model.source)
             executor = _start_executor(started)
         except BaseException:

@@ -92,6 +92,9 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
     def get_eos_token_ids(self) -> list[int]:
         return self._settings["eos_token_ids"]
 
+    def get_generation_config(self) -> dict[str, Any] | None:
+        return self._settings.get("generation_config")  # Formats 1 and 2 lack it.
+
     def get_cache_config_updates(self) -> dict[str, Any]:
         return self._settings["cache_config"]
 
@@ -168,6 +171,7 @@ def write_settings(folder: Path, auto_class: str | None, factory: ModelFactory) 
     settings: dict[str, Any] = {
         "kind": auto_class,
         "eos_token_ids": factory.get_eos_token_ids(),
+        "generation_config": factory.get_generation_config(),
         "cache_config": factory.get_cache_config_updates(),
         "pooling": None,
     }

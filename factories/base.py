@@ -266,6 +266,10 @@ class ModelFactory(ABC):
         """Returns the ids that end an answer, besides the tokenizer's."""
         return []
 
+    def get_generation_config(self) -> dict[str, Any] | None:
+        """Returns the model's sampling defaults, under the keys of generation_config.json. None if they are lost."""
+        return {}
+
     def get_quant_config(self) -> dict[str, Any]:
         """Returns how the checkpoint is quantized, if it is. `open_model` must then name the quantized weights."""
         return {}

@@ -171,6 +171,11 @@ class AutoModelForCausalLMFactory(ModelFactory):
             ids = getattr(self.config.get_text_config(), "eos_token_id", None)
         return as_list(ids)
 
+    def get_generation_config(self) -> dict[str, Any] | None:
+        self.prefetch_checkpoint(skip_loading_weights=True)
+        path = Path(self.model, "generation_config.json")
+        return hub.read_json(path) if path.exists() else {}
+
     def get_sharding_config(self) -> dict[str, Any]:
         return {"tp_plan": getattr(self.config.get_text_config(), "base_model_tp_plan", None)}
 

@@ -185,6 +185,7 @@ class LlmArgs(BaseSettings):
         max_batch_size: The most sequences that run at once.
         max_num_tokens: The most tokens in one step.
         kv_cache_config: The size and layout of the KV cache.
+        gpu_memory_utilization: The fraction of the device's total memory that the model and its KV cache may take.
         spare_blocks_ratio: The fraction of the KV cache that a new request must leave free.
         enable_chunked_prefill: Whether a prompt may be split over several steps.
         scheduling_policy: "fair" shares a step's tokens between the oldest prompt and shorter ones. "fcfs" computes
@@ -194,6 +195,10 @@ class LlmArgs(BaseSettings):
         stream_interval: A stream is updated at its first token, and then after every so many tokens.
         enable_iter_perf_stats: Whether to keep the records that `LLM.get_stats` returns.
         return_perf_metrics: Whether to fill `metrics_dict` for every request.
+        generation_config: Where requests get sampling defaults from: "auto" for the model's generation_config.json,
+            or a folder with such a file. None, "trtllm" and "vllm" give no defaults.
+        override_generation_config: Further sampling defaults, under the keys of that file.
+        seed: Sampled requests with no seed of their own each draw one from it, in the order of their arrival.
         guided_decoding_backend: If set, structured output is prepared at start-up. It always runs on llguidance.
         reasoning_parser: The server's reasoning parser.
         yaml_default: A YAML file of options, with the lowest priority.
@@ -253,6 +258,7 @@ class LlmArgs(BaseSettings):
     max_batch_size: PositiveInt | None = None
     max_num_tokens: PositiveInt | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     spare_blocks_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     enable_chunked_prefill: bool = True
     scheduling_policy: Literal["fair", "fcfs"] = "fair"
@@ -260,6 +266,9 @@ class LlmArgs(BaseSettings):
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = True
     return_perf_metrics: bool = False
+    generation_config: Annotated[str | None, BeforeValidator(path_text)] = None
+    override_generation_config: dict[str, Any] = {}
+    seed: int | None = None
     guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None
     reasoning_parser: str | None = None
 

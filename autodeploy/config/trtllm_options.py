@@ -47,7 +47,6 @@ _ABSENT: dict[str, tuple[Any, ...]] = dict.fromkeys(
     (),
 ) | {
     "checkpoint_format": ("HF",),
-    "generation_config": ("trtllm",),
     "load_format": ("auto", "AUTO"),
     "moe_cluster_parallel_size": (-1, 1),
 }

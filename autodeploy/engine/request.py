@@ -17,6 +17,7 @@ from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.multimodal.inputs import MultimodalInputs
 from autodeploy.engine.ngrams import NGrams
+from autodeploy.engine.sampling_defaults import SamplingDefaults
 from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.engine.structured_output.grammar import Grammar, GrammarCompiler
 from autodeploy.engine.token_rules import TokenRules, TokenRulesCache, check_ids
@@ -106,12 +107,20 @@ class RequestBuilder:
         loaded_model: The model, with its limits.
         tokenizer: Its tokenizer, or None.
         eos_token_ids: Its end-of-sequence tokens, besides the tokenizer's.
+        defaults: What requests take for the sampling fields that they leave unset.
     """
 
-    def __init__(self, loaded_model: LoadedModel, tokenizer: Any, eos_token_ids: Iterable[int]) -> None:
+    def __init__(
+        self,
+        loaded_model: LoadedModel,
+        tokenizer: Any,
+        eos_token_ids: Iterable[int],
+        defaults: SamplingDefaults | None = None,
+    ) -> None:
         config = loaded_model.config
         self.config = config
         self.tokenizer = tokenizer
+        self.defaults = defaults or SamplingDefaults()
         self.vocab_size = loaded_model.vocab_size
         self.num_logits = loaded_model.num_logits
         self.multimodal = loaded_model.multimodal

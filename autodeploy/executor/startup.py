@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from autodeploy.config.llm_args import DEFAULT_RANK_TIMEOUT, LlmArgs
 from autodeploy.distributed.job import LaunchedJob
 from autodeploy.engine.loaded_model import LoadedModel
+from autodeploy.engine.sampling_defaults import SamplingDefaults
 from autodeploy.errors import OptionError
 from autodeploy.executor import rank_main
 from autodeploy.inputs.processor import ADInputProcessor, InputProcessor
@@ -34,6 +35,7 @@ class Started:
     tokenizer: Any
     input_processor: InputProcessor
     eos_token_ids: list[int]
+    sampling_defaults: SamplingDefaults
     # A model that was loaded has the first two, and one that was restored has the third.
     factory: ModelFactory | None = None
     cluster: Cluster | None = None
@@ -51,11 +53,12 @@ def start(options: dict[str, Any]) -> Started:
         snapshot = SnapshotEntry(args)
         restored = snapshot.restore()
         if restored:
-            loaded_model, tokenizer, eos_token_ids = restored
+            loaded_model, tokenizer, eos_token_ids, generation_config = restored
             processor = ADInputProcessor(
                 tokenizer, allow_special_tokens=args.allow_special_tokens, max_image_pixels=args.max_image_pixels
             )
-            return Started(args, loaded_model, tokenizer, processor, eos_token_ids, snapshot=snapshot)
+            defaults = SamplingDefaults.from_options(args, generation_config)
+            return Started(args, loaded_model, tokenizer, processor, eos_token_ids, defaults, snapshot=snapshot)
     return load(start_ranks(args, launched), snapshot)
 
 
@@ -91,6 +94,7 @@ def load(cluster: Cluster, snapshot: SnapshotEntry | None = None) -> Started:
         fetch_checkpoint(args, factory)
         if snapshot:
             snapshot.find_key()
+        defaults = SamplingDefaults.from_options(args, factory.get_generation_config())
         tokenizer, input_processor, make_example = open_inputs(args, factory)
         if snapshot:
             from autodeploy.loader.snapshot_writer import recording_notes, store_snapshot
@@ -100,7 +104,8 @@ def load(cluster: Cluster, snapshot: SnapshotEntry | None = None) -> Started:
             store_snapshot(snapshot, args, loaded_model, tokenizer, notes)
         else:
             loaded_model = cluster.load_model(factory, make_example)
-        return Started(args, loaded_model, tokenizer, input_processor, factory.get_eos_token_ids(), factory, cluster)
+        eos_token_ids = factory.get_eos_token_ids()
+        return Started(args, loaded_model, tokenizer, input_processor, eos_token_ids, defaults, factory, cluster)
     except BaseException:
         cluster.close()
         raise

@@ -35,6 +35,7 @@ from autodeploy.errors import (
 from autodeploy.executor.base import GenerationExecutor
 from autodeploy.inputs.embedding import EmbeddingParams, tokens_and_pool
 from autodeploy.inputs.processor import InputProcessor, Prompt
+from autodeploy.llmapi.chats import Chat, chat_prompts
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.result import OutputQueue, RequestOutput
 from autodeploy.utils.fork import OwningProcess
@@ -142,6 +143,46 @@ class TorchLLM:
         results = self._run_all(jobs, is_batch, use_tqdm, return_errors)
         return results if is_batch else results[0]
 
+    def chat(
+        self,
+        messages: Chat | Sequence[Chat],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        *,
+        cache_salt: str | Sequence[str | None] | None = None,
+        return_errors: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """Answers one chat or a list of chats, and waits for the answers.
+
+        Args:
+            messages: The messages of one chat, or a list of chats.
+            sampling_params: As in `generate`.
+            use_tqdm: As in `generate`.
+            lora_request: As in `generate`.
+            cache_salt: As in `generate`.
+            return_errors: As in `generate`.
+            **options: For all chats: `tools`, `documents`, `chat_template`, `chat_template_kwargs`,
+                `add_generation_prompt`, `continue_final_message` and `mm_processor_kwargs`.
+
+        Returns:
+            A list with a `RequestOutput` for each chat. As in vLLM, it is a list for one chat too.
+        """
+        prompts = chat_prompts(messages, options)
+        return self.generate(
+            prompts, sampling_params, use_tqdm, lora_request, cache_salt=cache_salt, return_errors=return_errors
+        )
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the parameters of a request that gives none, which the option `generation_config` may set."""
+        return self._builder.defaults.applied_to(None)
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The fields of `SamplingParams` that the generation config sets, with their values."""
+        return dict(self._builder.defaults.fields)
+
     def _run_all(
         self, jobs: Sequence[Callable[[], _Prepared]], is_batch: bool, use_tqdm: bool, return_errors: bool
     ) -> list[RequestOutput | RequestError]:
@@ -238,6 +279,8 @@ class TorchLLM:
         shared_params, rules = checked[id(params)]
         params = copy(shared_params)  # An input processor or an executor may edit it.
         token_ids, multimodal_data = self._process_input(prompt, params)
+        is_unchanged = _has_same_fields(params, shared_params)
+        params.seed = self._builder.defaults.seed_for(params)
         queue = OutputQueue()
         send: Callable[[EngineOutput], None] = queue.put
         if on_update:
@@ -251,7 +294,7 @@ class TorchLLM:
             send,
             multimodal_data,
             self._adapter(lora),
-            rules if _has_same_fields(params, shared_params) else None,
+            rules if is_unchanged else None,
         )
         return request, RequestOutput(request.id, _text_of(prompt), list(token_ids), params.n, queue, self._abort)
 
@@ -259,7 +302,7 @@ class TorchLLM:
         if not isinstance(params, SamplingParams | None):
             raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         try:
-            params = replace(params or SamplingParams())  # A copy, and checked again in case it was edited.
+            params = self._builder.defaults.applied_to(params)  # A copy, and checked again in case it was edited.
         except OptionError as error:
             raise InvalidRequestError(str(error)) from None
         return params, self._builder.rules.get(params)

@@ -70,7 +70,11 @@ def load_model(
 
 
 def _load_one_model(
-    args: LlmArgs, factory: ModelFactory, make_example: MakeExample | None, tp_group: TensorParallelGroup
+    args: LlmArgs,
+    factory: ModelFactory,
+    make_example: MakeExample | None,
+    tp_group: TensorParallelGroup,
+    taken_bytes: int = 0,
 ) -> LoadedModel:
     """Runs the stages of start-up, and begins again if an entry of the compile cache turns out to be bad."""
     cache = CompileCacheEntry(args, factory)
@@ -82,7 +86,7 @@ def _load_one_model(
         report.origin = source.origin
 
         cache_defaults = factory.get_cache_config_updates()
-        platform = choose_platform(args, source.exported.dtype, cache_defaults, tp_group.placements[0])
+        platform = choose_platform(args, source.exported.dtype, cache_defaults, tp_group.placements[0], taken_bytes)
         sizing.wanted_seq_len(args, source.exported.max_positions)  # Fails before the slow part.
         with report.stage("build"):
             packed = PackedEntry(args, source, platform, tp_group.size, may_read=trusts_packed)
@@ -198,7 +202,8 @@ def _load_with_speculation(
                 loaded_draft = _load_for_speculation(draft.args, draft.factory, None, alone)
             on_failure.callback(loaded_draft.program.close)
 
-        target = _load_for_speculation(args, factory, make_example, tp_group)
+        taken_bytes = sum(loaded_draft.report.memory.values()) if loaded_draft else 0
+        target = _load_for_speculation(args, factory, make_example, tp_group, taken_bytes)
         on_failure.callback(target.program.close)
         speculation.check_can_roll_back(target)
         if draft and loaded_draft and not draft.has_same_tokenizer:
@@ -209,10 +214,14 @@ def _load_with_speculation(
 
 
 def _load_for_speculation(
-    args: LlmArgs, factory: ModelFactory, make_example: MakeExample | None, tp_group: TensorParallelGroup
+    args: LlmArgs,
+    factory: ModelFactory,
+    make_example: MakeExample | None,
+    tp_group: TensorParallelGroup,
+    taken_bytes: int = 0,
 ) -> LoadedModel:
     """Loads a target or a draft model. Either must be able to roll back the draft tokens that are rejected."""
     try:
-        return _load_one_model(args, factory, make_example, tp_group)
+        return _load_one_model(args, factory, make_example, tp_group, taken_bytes)
     except NoGraphError as error:
         raise OptionError(f"{error} speculative_config needs graph mode. Leave it unset.") from error

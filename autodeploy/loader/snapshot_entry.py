@@ -85,6 +85,7 @@ class SnapshotRecord:
 
     tokenizer: TokenizerFacts | None  # None with `skip_tokenizer_init`.
     eos_token_ids: list[int]
+    generation_config: dict[str, Any] | None
 
 
 RECORD = TypeAdapter(SnapshotRecord)
@@ -96,6 +97,7 @@ class RestoredModel(NamedTuple):
     loaded_model: LoadedModel
     tokenizer: Any
     eos_token_ids: list[int]
+    generation_config: dict[str, Any] | None
 
 
 class SnapshotEntry:
@@ -113,6 +115,9 @@ class SnapshotEntry:
         self.key: str | None = None
         self.is_outdated = False
         self.available_bytes = resources.available_memory()
+        if args.gpu_memory_utilization:
+            allowed_bytes = int(args.gpu_memory_utilization * resources.total_memory())
+            self.available_bytes = min(self.available_bytes, allowed_bytes)
         self._is_gguf = args.model_factory == "auto" and gguf_files.is_gguf(args.model)
         self._is_on_hub = not self._is_gguf and not Path(args.model).expanduser().is_dir()
         self._checkpoint: Path | None = None  # Its folder, or its GGUF file.
@@ -212,7 +217,7 @@ class SnapshotEntry:
         )
         for note in (*record.notes, *notes):
             logger.log(note.level, note.text)
-        return RestoredModel(loaded_model, tokenizer, record.eos_token_ids)
+        return RestoredModel(loaded_model, tokenizer, record.eos_token_ids, record.generation_config)
 
     def _fit_cache(self, record: SnapshotRecord) -> tuple[int, int, list[Note]] | None:
         """Returns the blocks of the KV cache and `max_seq_len`, for the memory that is free now, with any notes.

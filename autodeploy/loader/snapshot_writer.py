@@ -118,6 +118,7 @@ def _store(entry: SnapshotEntry, args: LlmArgs, loaded_model: LoadedModel, token
         draft_costs=loaded_model.draft_costs,
         tokenizer=facts,
         eos_token_ids=factory.get_eos_token_ids(),
+        generation_config=factory.get_generation_config(),
     )
     tokenizer_json = tokenizer.backend_tokenizer.to_str() if facts else None
 

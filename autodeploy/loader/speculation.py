@@ -134,6 +134,7 @@ def _draft_args(target: LlmArgs, name: str, quantize: str | None) -> LlmArgs:
         skip_loading_weights=target.skip_loading_weights,
         skip_tokenizer_init=target.skip_tokenizer_init,
         trust_remote_code=target.trust_remote_code,
+        gpu_memory_utilization=target.gpu_memory_utilization,
         device=target.device,
         dtype=target.dtype,
         num_threads=target.num_threads,

@@ -15,7 +15,11 @@ from autodeploy.platforms.cuda import CudaPlatform
 
 
 def choose_platform(
-    args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], placement: RankPlacement
+    args: LlmArgs,
+    stored_dtype: torch.dtype,
+    cache_defaults: dict[str, Any],
+    placement: RankPlacement,
+    taken_bytes: int = 0,
 ) -> Platform:
     """Returns the platform of the rank that calls it.
 
@@ -24,15 +28,21 @@ def choose_platform(
         stored_dtype: The dtype of most weights in the checkpoint.
         cache_defaults: The model's own defaults for the fields of `KvCacheConfig`.
         placement: This rank's device, and its share of the host.
+        taken_bytes: What a draft model holds on the device. It counts towards `gpu_memory_utilization`.
 
     Raises:
         OptionError: The device is missing, or cannot do what the options ask.
-        DeploymentError: Triton does not work.
+        DeploymentError: Triton does not work, or less of a GPU is free than `gpu_memory_utilization` asks for.
     """
+    platform: Platform
     if placement.device == "cpu":
-        return CpuPlatform(args, stored_dtype, cache_defaults, placement)
-    gpu = open_gpu(placement.device, args.mode != "transformers")
-    return CudaPlatform(args, stored_dtype, cache_defaults, placement, gpu)
+        platform = CpuPlatform(args, stored_dtype, cache_defaults, placement)
+    else:
+        gpu = open_gpu(placement.device, args.mode != "transformers")
+        platform = CudaPlatform(args, stored_dtype, cache_defaults, placement, gpu)
+    if args.gpu_memory_utilization:
+        platform.limit_memory(args.gpu_memory_utilization, taken_bytes)
+    return platform
 
 
 def open_gpu(device: str, needs_triton: bool) -> Gpu:

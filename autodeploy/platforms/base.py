@@ -57,6 +57,15 @@ class Platform(ABC):
         """Returns the bytes that this rank can still allocate on the device."""
 
     @abstractmethod
+    def limit_memory(self, share: float, taken_bytes: int) -> None:
+        """Applies `gpu_memory_utilization`, by lowering what `free_memory` returns from now on.
+
+        Args:
+            share: The fraction of the device's total memory that the engine may take.
+            taken_bytes: What a draft model has taken of that already.
+        """
+
+    @abstractmethod
     def load(self, plan: Plan, constants: Constants, limits: Limits, communicator: Communicator | None) -> Program:
         """Reads the weights and returns the program that runs the plan. Call `allocate_cache` before it runs.
 

@@ -41,6 +41,7 @@ class CpuPlatform(Platform):
         self, args: LlmArgs, stored_dtype: torch.dtype, cache_defaults: dict[str, Any], placement: RankPlacement
     ) -> None:
         super().__init__(args, cache_defaults, placement)
+        self._most_bytes = placement.most_bytes  # The size that the process may grow to, if anything limits it.
         if self.cache.dtype == "bfloat16":
             raise OptionError(
                 "On a CPU, kv_cache_config.dtype is float32, int8, or float16, which is as small and more exact."
@@ -74,11 +75,16 @@ class CpuPlatform(Platform):
 
     def free_memory(self) -> int:
         free_bytes = resources.available_memory()
-        most_bytes = self.placement.most_bytes  # It is set where several ranks share the host.
-        if not most_bytes:
+        if self._most_bytes is None:
             return free_bytes
         used_bytes = psutil.Process().memory_info().rss
-        return min(free_bytes, max(0, most_bytes - used_bytes))
+        return min(free_bytes, max(0, self._most_bytes - used_bytes))
+
+    def limit_memory(self, share: float, taken_bytes: int) -> None:
+        """Sets only an upper bound. The cache keeps to its fraction, since other programs need a host's memory too."""
+        allowed_bytes = int(share * resources.total_memory()) // self.placement.ranks_on_host - taken_bytes
+        most_bytes = psutil.Process().memory_info().rss + allowed_bytes
+        self._most_bytes = min(most_bytes, self._most_bytes or most_bytes)
 
     def encoder_kernels(self) -> EncoderKernels | None:
         if self.library is None:

@@ -1,6 +1,7 @@
 """The CUDA platform."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from autodeploy.backends.cuda.gpu import Gpu
 from autodeploy.backends.encoder_kernels import EncoderKernels
 from autodeploy.backends.program import Limits, Program
 from autodeploy.config.llm_args import CudaGraphConfig, LlmArgs
+from autodeploy.core.report import size_text
 from autodeploy.distributed.placement import RankPlacement
-from autodeploy.errors import OptionError
+from autodeploy.errors import NotEnoughMemoryError, OptionError
 from autodeploy.graph import probe
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
@@ -44,6 +46,7 @@ class CudaPlatform(Platform):
     ) -> None:
         super().__init__(args, cache_defaults, placement)
         self.gpu = gpu
+        self._untouched_bytes = 0  # Free memory beyond `gpu_memory_utilization`.
         self.device = gpu.device
         self.held_dtype = _choose_dtype(args.dtype, stored_dtype)
         self.weight_dtype = self.held_dtype
@@ -61,7 +64,19 @@ class CudaPlatform(Platform):
         self.gpu.release()
 
     def free_memory(self) -> int:
-        return self.gpu.free_memory()
+        return max(0, self.gpu.free_memory() - self._untouched_bytes)
+
+    def limit_memory(self, share: float, taken_bytes: int) -> None:
+        """As in vLLM, the share must be free, and the KV cache gets all that the model and its steps leave of it."""
+        allowed_bytes = int(share * self.gpu.total_memory()) - taken_bytes
+        free_bytes = self.gpu.free_memory()
+        if free_bytes < allowed_bytes:
+            raise NotEnoughMemoryError(
+                f"gpu_memory_utilization={share} asks for {size_text(allowed_bytes)} of {self.device}, and"
+                f" {size_text(free_bytes)} is free. Lower it, or leave it unset."
+            )
+        self._untouched_bytes = free_bytes - allowed_bytes
+        self.cache = replace(self.cache, memory_fraction=self.args.kv_cache_config.free_gpu_memory_fraction or 1.0)
 
     def load(self, plan: Plan, constants: Constants, limits: Limits, communicator: Communicator | None) -> Program:
         from autodeploy.backends.cuda.program import CudaProgram

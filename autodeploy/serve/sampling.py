@@ -38,7 +38,12 @@ def sampling_params(
     if request.prompt_ignore_length is None and not service.settings.penalize_prompt:
         fields["prompt_ignore_length"] = _WHOLE_PROMPT  # OpenAI's penalties count only what was generated.
     _check_stops(request, len(prompts))
-    params = SamplingParams(**fields | changes)
+    fields |= changes
+    for name, default in service.llm.sampling_defaults.items():
+        is_given = fields[name] is not None if name == "max_tokens" else name in request.model_fields_set
+        if not is_given:
+            fields[name] = default
+    params = SamplingParams(**fields)
     if params.logprobs is None and params.prompt_logprobs is None:
         return params
     service.vocabulary  # noqa: B018  Without a tokenizer, this raises.

@@ -73,6 +73,15 @@ def _cached_file_bytes(cgroup: Path) -> int:
     return sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
 
 
+def total_memory(root: Path = Path("/")) -> int:
+    """The bytes of the host's memory, or of the container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroups("memory", root):
+        fields = _read_fields(folder / "memory.max", folder / "memory.limit_in_bytes")
+        limits += [int(limit) for limit in fields if limit.isdigit()]
+    return min(limits)
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process may still allocate. Cached files count, since the system drops them on demand."""
     limits = [psutil.virtual_memory().available]

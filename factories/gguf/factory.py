@@ -22,6 +22,15 @@ from autodeploy.utils.gc import gc_paused
 
 logger = logging.getLogger(__name__)
 
+# The sampling defaults in a file's metadata, each with its key in generation_config.json.
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
 
 class GgufFactory(AutoModelForCausalLMFactory):
     """The factory for a GGUF file, which holds a model's config, tokenizer and weights.
@@ -86,6 +95,9 @@ class GgufFactory(AutoModelForCausalLMFactory):
         if "eos_token_id" in self.model_kwargs:
             return super().get_eos_token_ids()
         return Vocabulary(self._file).eos_token_ids()
+
+    def get_generation_config(self) -> dict[str, Any]:
+        return {key: self._file.metadata.get(f"general.sampling.{name}") for name, key in _SAMPLING_KEYS.items()}
 
     def get_quant_config(self) -> dict[str, Any]:
         if any(map(has_kernel, self._file.tensors.values())):

@@ -151,7 +151,6 @@ def test_the_stronger_source_wins_under_any_name(configured, tmp_path, file, fla
         (["--backend", "pytorch"], "backend='pytorch'"),
         (["--pp_size", 2], "pipeline_parallel_size"),
         (["--cluster_size", 2], "moe_cluster_parallel_size is not supported"),
-        (["--generation_config", "auto"], "generation_config is not supported"),
         (["--tool_parser", "hermez"], "tool_parser='hermez'"),
         (["--reasoning_parser", "qwen"], "reasoning_parser='qwen'"),
         (["--kv_cache_dtype", "nvfp4"], "kv_cache_config.dtype='nvfp4'"),

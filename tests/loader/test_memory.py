@@ -1,6 +1,7 @@
 """How start-up sizes the KV cache and the batch from the memory and cores that it finds."""
 
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from autodeploy import LLM, DeploymentError
 from autodeploy.utils import resources
 from tests.support import tiny, zoo_models
+from tests.support.gpu.emulated_gpu import EmulatedGpu, emulation
 
 MIB = 2**20
 CONTAINERS = {
@@ -49,6 +51,7 @@ def test_a_containers_limits_count(name, tmp_path):
     assert resources.usable_threads(tmp_path) == 8
     write_files(tmp_path, CONTAINERS[name])
     assert (resources.usable_threads(tmp_path), resources.available_memory(tmp_path)) == (1, 50 * MIB)
+    assert resources.total_memory(tmp_path) == 100 * MIB
 
 
 @pytest.mark.usefixtures("_eight_cpus")
@@ -69,6 +72,27 @@ def test_the_kv_cache_is_sized_from_the_memory_that_is_left(checkpoint, monkeypa
     monkeypatch.setattr(resources, "available_memory", lambda: 3 * MIB)
     with LLM(checkpoint, kv_cache_config={"free_gpu_memory_fraction": 0.25}) as llm:
         assert 0.6 * MIB < llm.report.memory["kv_cache"] < 0.75 * MIB
+
+
+def test_on_a_cpu_gpu_memory_utilization_is_a_bound_on_the_total_memory(checkpoint, monkeypatch):
+    monkeypatch.setattr(resources, "total_memory", lambda: 12 * MIB)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=500 * MIB))
+    with LLM(checkpoint, gpu_memory_utilization=0.25, kv_cache_config={"free_gpu_memory_fraction": 1}) as llm:
+        assert sum(llm.report.memory.values()) == pytest.approx(3 * MIB, rel=0.02)  # Weights are planned unpadded.
+
+
+def test_on_a_gpu_the_cache_fills_the_share_of_the_total_memory(checkpoint, monkeypatch):
+    def loaded(share, **options):
+        with LLM(checkpoint, device="cuda", gpu_memory_utilization=share, **options) as llm:
+            return sum(llm.report.memory.values())
+
+    monkeypatch.setattr(EmulatedGpu, "total_memory", lambda _: 16 * MIB)
+    monkeypatch.setattr(EmulatedGpu, "free_memory", lambda _: 12 * MIB)  # Another program has the rest.
+    monkeypatch.setattr(EmulatedGpu, "peak_memory", lambda *_: 0)
+    with emulation():
+        assert 3.8 * MIB < loaded(0.25, max_num_tokens=24, compile_backend="torch-simple") <= 4 * MIB
+        with pytest.raises(DeploymentError, match=r"utilization=0.9 asks for 14.4 MiB of .*, and 12.0 MiB is free"):
+            loaded(0.9)
 
 
 def test_kv_memory_is_committed_as_it_is_used(tmp_path):

@@ -241,3 +241,11 @@ def test_the_kv_cache_is_fitted_to_the_memory_of_each_start(model, options, monk
     assert sizes(2 * little, max_batch_size=3)[0]  # Although the matrices take less than the first start had planned.
     assert sizes(2**30, max_batch_size=3) == (False, 1248, 400)
     assert sizes(2**30, max_batch_size=3) == (True, 1248, 400)
+
+
+def test_a_snapshot_keeps_the_sampling_defaults(model, options, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    for is_warm in (False, True):
+        with LLM(folder, generation_config="auto", gpu_memory_utilization=0.5, **options) as llm:
+            assert (is_restored(llm), llm.sampling_defaults) == (is_warm, {"temperature": 0.5})

@@ -139,6 +139,10 @@ class Gpu:
         self.fence()()
         return torch.cuda.max_memory_reserved(self.device) - before
 
+    def total_memory(self) -> int:
+        """The bytes of device memory, free or not."""
+        return torch.cuda.mem_get_info(self.device)[1]
+
     def free_memory(self) -> int:
         """The bytes of device memory that are free, once PyTorch has given back what it only caches."""
         self.release()

@@ -49,6 +49,9 @@ class StandInGpu(Gpu):
         function()
         return self.peak
 
+    def total_memory(self):
+        return 1 << 30
+
     def free_memory(self):
         return self.free
 
