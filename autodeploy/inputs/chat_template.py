@@ -164,6 +164,12 @@ class ChatTemplate:
         return "help" in known and known != unknown.replace("stranger", "developer")
 
     @cached_property
+    def moves_system_messages(self) -> bool:
+        """Whether a system message that comes late in a chat may end up at the start of the prompt."""
+        text = self._probe([_SYSTEM, _USER, _ASSISTANT, _USER, _says("system", "Hurry")])
+        return text.rfind("Hurry") <= text.rfind("Hello") or rewrites.one_system_message in self._rewrites
+
+    @cached_property
     def turn_tokens(self) -> frozenset[str]:
         """The added tokens that the template writes around turns. A tokenizer need not call them special."""
         turns = [_USER, _ASSISTANT, _USER]

@@ -5,7 +5,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from autodeploy import LLM, __version__
-from autodeploy.serve import page, responses
+from autodeploy.serve import anthropic, page, responses
 from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.middleware import GuardMiddleware
 from autodeploy.serve.routes import chat, completions, embeddings, lora, status, tokenize
@@ -51,6 +51,7 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     app.include_router(tokenize.router)
     app.include_router(status.router)
     app.include_router(responses.router)
+    app.include_router(anthropic.router)
     app.include_router(page.router)
     return app
 
@@ -58,4 +59,4 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
 async def _error_response(request: Request, error: Exception) -> Response:
     if "route" not in request.scope and isinstance(error, HTTPException) and error.status_code == 404:
         error = ApiError(404, f"There is no route {request.scope['path'][:80]!r}. /openapi.json lists them.")
-    return as_api_error(error).response()
+    return as_api_error(error).response(request.scope["path"])

@@ -1,4 +1,7 @@
-"""Errors as a client sees them: TensorRT-LLM's flat fields, and OpenAI's `error` object beside them."""
+"""Errors as a client sees them: TensorRT-LLM's flat fields, and OpenAI's `error` object beside them.
+
+Anthropic's routes have that API's own shape.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,6 +23,16 @@ _TYPES = {  # By status: TensorRT-LLM's style, and OpenAI's.
     429: ("RateLimitError", "rate_limit_error"),
     500: ("InternalServerError", "server_error"),
     503: ("ServiceUnavailableError", "server_error"),
+}
+ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
 }
 _TOO_LONG = "context_length_exceeded"
 _NO_FIELDS = ("body", "str", "constrained-str")
@@ -50,8 +63,20 @@ class ApiError(Exception):
         nested = shared | {"type": openai_type, "code": self.code}
         return {"object": "error", **shared, "type": flat_type, "code": self.status, "error": nested}
 
-    def response(self) -> JsonResponse:
-        return JsonResponse(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        message = self.message
+        if self.code == _TOO_LONG:  # Agents look for these words, and then shorten their history.
+            message = f"prompt is too long: {message}"
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        error: dict[str, Any] = {"type": kind, "message": message}
+        if self.code:
+            error["details"] = {"error_code": self.code}
+        return {"type": "error", "error": error, "request_id": None}
+
+    def response(self, path: str) -> JsonResponse:
+        """Returns the reply to a request for this path, in the shape of the API that the path belongs to."""
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
+        return JsonResponse(body, self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -40,7 +40,7 @@ class GuardMiddleware:
                 _check_key(headers, self._key_digest)
             body = await self._read_body(scope, headers, receive)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
             return
         if body is None:
             return
@@ -96,7 +96,7 @@ class GuardMiddleware:
         try:
             await self.app(scope, inbox.get, send)
         except Exception as error:
-            await as_api_error(error).response()(scope, inbox.get, send)
+            await as_api_error(error).response(scope["path"])(scope, inbox.get, send)
 
 
 def _digest(key: bytes) -> bytes:
@@ -105,9 +105,15 @@ def _digest(key: bytes) -> bytes:
 
 
 def _check_key(headers: Headers, expected: bytes) -> None:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    if not hmac.compare_digest(_digest(key.strip().encode("latin-1")), expected) or scheme.lower() != "bearer":
-        raise ApiError(401, "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY.")
+    """Accepts the key in OpenAI's header or in Anthropic's. Some clients fill both, one with a placeholder."""
+    keys = headers.getlist("x-api-key")[:1]
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        keys.append(token)
+    if not any(hmac.compare_digest(_digest(key.strip().encode("latin-1")), expected) for key in keys):
+        raise ApiError(
+            401, "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY, or x-api-key: KEY."
+        )
 
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

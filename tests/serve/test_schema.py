@@ -13,6 +13,7 @@ from tests.support import server
 PROMPTS = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "chat_template": None},
     "/v1/completions": {"prompt": "Hi"},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4},
 }
 
 

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from autodeploy.serve.answer_order import Reasoning, in_written_order
 from autodeploy.serve.custom_tools import CustomCallDelta
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import Encoded, to_json
@@ -59,19 +60,16 @@ class ResponseBuilder:
 
     def add(self, delta: ChatDelta) -> None:
         """Adds the reasoning, text and tool calls of one step, in the order in which the model wrote them."""
-        calls = list(delta.tool_calls)
-        while calls and not calls[0].id:  # The rest of the open call was written before any text of this step.
-            self._add_call(calls.pop(0))
-        if delta.reasoning:
-            self._add_text("reasoning", delta.reasoning, summary=[])
-        written = 0
-        for call in calls:
-            if call.place > written:
-                self._add_text("message", delta.content[written : call.place], role="assistant")
-                written = call.place
-            self._add_call(call)
-        if delta.content[written:] or (delta.finish_reason and not self.items):
-            self._add_text("message", delta.content[written:], role="assistant")
+        for piece in in_written_order(delta):
+            match piece:
+                case ToolCallDelta():
+                    self._add_call(piece)
+                case Reasoning():
+                    self._add_text("reasoning", piece.text, summary=[])
+                case str():
+                    self._add_text("message", piece, role="assistant")
+        if delta.finish_reason and not self.items:
+            self._add_text("message", "", role="assistant")
         if delta.finish_reason:
             self._is_cut = delta.finish_reason == "length"
             is_call_cut = delta.finish_reason == "stop" and self._open["type"] in _CALL_TYPES
