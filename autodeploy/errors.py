@@ -25,6 +25,10 @@ class NotEnoughMemoryError(DeploymentError):
     """The model, its KV cache or a step does not fit in memory."""
 
 
+class CacheTooSmallError(OptionError, NotEnoughMemoryError):
+    """The KV cache cannot hold one sequence of the `max_seq_len` that was asked for."""
+
+
 class RankError(AutoDeployError, RuntimeError):
     """A rank has died, hangs or cannot be reached. The LLM that it served is of no further use."""
 

@@ -63,6 +63,7 @@ SETTINGS: Flags = {
     "host": {"help": "the address to listen on"},
     "port": {"type": port, "help": "the port to listen on; 0 takes a free one"},
     "served_model_name": {"metavar": "NAME", "help": "what clients call the model"},
+    "check_model_name": {**SWITCH, "help": "answer 404 to a request that names another model"},
     "api_key": {
         "metavar": "KEY",
         "help": f"the key that clients must send; {KEY_VARIABLE} keeps it out of the process list",

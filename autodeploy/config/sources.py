@@ -50,11 +50,12 @@ def absolute_if_local(name: str | None) -> str | None:
     return name
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
+def read_yaml(path: str | Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> dict[str, Any]:
     """Reads the options in a YAML file.
 
     Args:
         path: The file. It may be in UTF-8, UTF-16 or UTF-32, with or without a BOM, and have any line endings.
+        loader: PyYAML's safe loader, or a stricter one.
 
     Raises:
         OptionError: The file cannot be read or parsed, or does not hold a mapping.
@@ -65,7 +66,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         text = data.decode(json.detect_encoding(data))
         stream = io.StringIO(text)
         stream.name = str(path)  # For PyYAML's messages.
-        options = yaml.safe_load(stream) or {}
+        options = yaml.load(stream, loader) or {}
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding)
         raise _error_after(path, before, f"this is not {error.encoding} text. Save the file as UTF-8") from None

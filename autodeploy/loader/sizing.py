@@ -13,7 +13,7 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Note, size_text
 from autodeploy.engine.scheduler import Budget
 from autodeploy.engine.state_cache import MIN_EXTRA_STATES
-from autodeploy.errors import NotEnoughMemoryError, OptionError
+from autodeploy.errors import CacheTooSmallError, NotEnoughMemoryError, OptionError
 
 if TYPE_CHECKING:
     from autodeploy.platforms import Platform
@@ -139,7 +139,8 @@ def fit_seq_len(args: LlmArgs, seq_len: int, cache_tokens: int) -> tuple[int, li
         return seq_len, []
     advice = "Raise kv_cache_config.max_tokens or kv_cache_config.free_gpu_memory_fraction"
     if args.max_seq_len:
-        raise OptionError(
+        error_type = OptionError if args.kv_cache_config.max_tokens else CacheTooSmallError
+        raise error_type(
             f"max_seq_len={seq_len} exceeds the KV cache's {cache_tokens} tokens. {advice}, or lower max_seq_len."
         )
     text = f"max_seq_len is lowered from {seq_len} to the KV cache's {cache_tokens} tokens. {advice} for more."

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
@@ -15,7 +15,9 @@ from autodeploy.serve.errors import ApiError
 from autodeploy.serve.limits import MAX_DEPTH
 from autodeploy.serve.settings import ServerSettings
 
-_SMALL_BODY = 2**15  # Bytes. The event loop parses these itself.
+Model = TypeVar("Model", bound=BaseModel)
+
+SMALL_BODY = 2**15  # Bytes. The event loop parses these itself.
 _SLICE = 2**16  # Characters that one call scans, during which no other thread runs.
 _MAX_DIGITS = 400  # Any float fits. The time to parse an integer grows with the square of its length.
 _BRACKETS_TO_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # 1 and -1, as signed bytes.
@@ -39,10 +41,11 @@ class BodyRoute(APIRoute):
             request = _ParsedRequest(http_request.scope, http_request.receive)
             data = await request.body()
             parse = partial(parse_body, data, model, service.settings)
-            if len(data) <= _SMALL_BODY:
+            if len(data) <= SMALL_BODY:
                 request.parsed = parse()
             else:
                 request.parsed = await service.parse_in_thread(parse, len(data))
+            service.check_model_name(getattr(request.parsed, "model", None))
             return await handle(request)
 
         return parse_and_handle
@@ -55,7 +58,7 @@ class _ParsedRequest(Request):
         return self.parsed
 
 
-def parse_body(data: bytes, model: type[BaseModel], settings: ServerSettings) -> BaseModel:
+def parse_body(data: bytes, model: type[Model], settings: ServerSettings) -> Model:
     """Parses and validates a body.
 
     Args:

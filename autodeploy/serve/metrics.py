@@ -6,6 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from autodeploy.llmapi.result import RequestOutput
 
+MEDIA_TYPE = "text/plain; version=0.0.4"
+
 _LABELS = ("model_name", "engine_type")
 _REQUEST_BUCKETS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _LONG_BUCKETS = (0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)

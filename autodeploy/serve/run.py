@@ -22,6 +22,8 @@ from autodeploy.serve.settings import ServerSettings
 from autodeploy.utils.heap import trim_heap, use_one_arena
 
 if TYPE_CHECKING:
+    from fastapi import FastAPI
+
     from autodeploy import LLM
 
 logger = logging.getLogger(__name__)
@@ -47,15 +49,21 @@ def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
     with ExitStack() as stack:
         sockets = [stack.enter_context(bound) for bound in bind(settings.host, settings.port)]
         llm = stack.enter_context(make_llm())
-        server = Server(llm, settings)
-        gc.collect()
-        gc.freeze()  # A full collection would walk all that has been loaded, while every stream waits.
-        stack.callback(gc.unfreeze)  # Else Triton reports its objects as leaks when the process ends.
+        return run_to_end(Server(llm, settings), sockets)
+
+
+def run_to_end(server: "DrainingServer", sockets: list[socket.socket]) -> int:
+    """Runs a server on its bound sockets. Returns the exit status."""
+    gc.collect()
+    gc.freeze()  # A full collection would walk all that has been loaded, while every stream waits.
+    try:
         server.run(sockets)
-        if llm.failure:
-            logger.error("The server ends, because its engine has stopped (%s).", describe(llm.failure))
-            return 1
-        return 0
+    finally:
+        gc.unfreeze()  # Else Triton reports its objects as leaks when the process ends.
+    if server.failure:
+        logger.error("The server ends, because its engine has stopped (%s).", describe(server.failure))
+        return 1
+    return 0
 
 
 def bind(host: str, port: int) -> list[socket.socket]:
@@ -107,17 +115,16 @@ def _bind_or_close(new: socket.socket, address: tuple[object, ...]) -> None:
         raise
 
 
-class Server(uvicorn.Server):
-    """The HTTP server around one LLM.
+class DrainingServer(uvicorn.Server):
+    """uvicorn stops listening on a signal, and waits for the open requests. This class gives that wait a deadline.
 
-    uvicorn stops listening on a signal, and waits for the open requests. This class gives that wait a deadline, and
-    also stops when the engine fails.
+    Args:
+        app: What it serves.
+        settings: The server's own options.
+        name: What it announces.
     """
 
-    def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
-        from autodeploy.serve.app import create_app  # It imports PyTorch, and a taken port should show at once.
-
-        app = create_app(llm, settings)
+    def __init__(self, app: "FastAPI", settings: ServerSettings, name: str) -> None:
         logging.getLogger("uvicorn.access").setLevel(logger.getEffectiveLevel())
         super().__init__(
             uvicorn.Config(
@@ -131,36 +138,49 @@ class Server(uvicorn.Server):
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
-        self.llm = llm
+        self.app = app
         self.settings = settings
-        self.service = app.state.service
+        self._name = name
         self._deadline = math.inf  # When the requests that are still open get an error.
+
+    @property
+    def failure(self) -> BaseException | None:
+        """The error after which no request can be answered any more."""
+        return None
+
+    async def end_requests(self) -> None:
+        """Ends every open request with an error."""
+        raise NotImplementedError
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         for bound in sockets:
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # For the next server: see `_bind_or_close`.
         await super().startup(sockets)
+        self.announce(sockets[0])
+
+    def announce(self, listening: socket.socket) -> None:
+        """Tells that the server listens."""
         host = self.settings.host or "localhost"
         if ":" in host:  # IPv6
             host = f"[{host}]"
-        url = f"http://{host}:{sockets[0].getsockname()[1]}"
-        print(f"Serving {self.service.model_name} at {url}", file=sys.stderr, flush=True)
+        print(f"Serving {self._name} at http://{host}:{listening.getsockname()[1]}", file=sys.stderr, flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Starts the drain. A second Ctrl-C ends it at once.
 
         A second SIGTERM does not, because a launcher may pass on a signal that all its processes have already got.
         """
-        deadline = time.monotonic()
         is_second_interrupt = self.should_exit and sig == signal.SIGINT
-        if not is_second_interrupt:
-            deadline += self.settings.drain_seconds
-        self._deadline = min(self._deadline, deadline)
+        self.drain(0 if is_second_interrupt else self.settings.drain_seconds)
+
+    def drain(self, seconds: float) -> None:
+        """Stops listening, and gives the open requests at most so long to finish. Any thread may call it."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        if self.llm.failure:
+        if self.failure:
             await asyncio.sleep(_ERROR_GRACE_SECONDS)  # Meanwhile, /health says why.
             return True
         if counter % _TICKS_PER_TRIM == 0:  # Else the process keeps what its largest body or grammar has needed.
@@ -169,10 +189,29 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
-        while not (draining.done() or self.llm.failure) and time.monotonic() < self._deadline:
+        while not (draining.done() or self.failure) and time.monotonic() < self._deadline:
             await asyncio.wait([draining], timeout=0.1)
-        self.service.stop()
+        await self.end_requests()
         await asyncio.wait([draining], timeout=_ERROR_GRACE_SECONDS)
         for connection in list(self.server_state.connections):  # Their clients do not read, or are still sending.
             connection.transport.abort()
         await draining
+
+
+class Server(DrainingServer):
+    """The HTTP server around one LLM. It also stops when the engine fails."""
+
+    def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
+        from autodeploy.serve.app import create_app  # That takes a while, and a taken port should show at once.
+
+        app = create_app(llm, settings)
+        self.llm = llm
+        self.service = app.state.service
+        super().__init__(app, settings, self.service.model_name)
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self.llm.failure
+
+    async def end_requests(self) -> None:
+        self.service.stop()

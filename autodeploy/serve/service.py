@@ -1,6 +1,7 @@
 """The state that all routes share: the LLM, admission control and the threads that prepare requests."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -18,6 +19,8 @@ from autodeploy.serve.logprobs import Vocabulary
 from autodeploy.serve.metrics import Metrics
 from autodeploy.serve.parsing import AnswerFormat
 from autodeploy.serve.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -41,7 +44,7 @@ class Service:
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self.llm = llm
         self.settings = settings
-        self.model_name = settings.served_model_name or _default_model_name(llm.args.model)
+        self.model_name = settings.served_model_name or default_model_name(llm.args.model)
         for name, path in settings.lora:
             self.load_adapter(name, path)
         self.answer_format = None
@@ -55,6 +58,7 @@ class Service:
         self.num_open = 0
         self._open: dict[Generation, int] = {}  # With the number of sequences of each.
         self._has_stopped = False
+        self._has_logged_mismatch = False
         self._quick_pool = ThreadPoolExecutor(_THREADS, "autodeploy-quick")
         self._slow_pool = ThreadPoolExecutor(_THREADS, "autodeploy-slow")
         self._grammar_pool = ThreadPoolExecutor(_THREADS, "autodeploy-grammar")
@@ -95,17 +99,38 @@ class Service:
             raise OptionError(f"An adapter cannot have the name of the model, {name!r}. Choose another.")
         self.llm.load_adapter(name, path)
 
+    def check_model_name(self, model: object) -> None:
+        """Raises a 404 for a `model` that this server does not have, or else logs the first such name.
+
+        Any name means the base model, unless the setting `check_model_name` is on or `adapter_for` rejects it.
+        """
+        if not isinstance(model, str) or self._is_base_model(model) or model in self.llm.adapters:
+            return
+        if self.settings.check_model_name:
+            raise self._unknown_model(model)
+        if not self._has_logged_mismatch and not self.llm.args.enable_lora:
+            self._has_logged_mismatch = True
+            message = "A request names the model %r, and %r answers it. --check_model_name refuses such requests."
+            logger.warning(message, model[:80], self.model_name)
+
+    def _is_base_model(self, model: str | None) -> bool:
+        return model in (None, "", self.model_name, self.llm.args.model)
+
+    def _unknown_model(self, model: str) -> ApiError:
+        hint = suggestion(model[:256], [self.model_name, *self.llm.adapters])
+        message = f"There is no model or adapter {model!r:.80}. /v1/models lists them.{hint}"
+        return ApiError(404, message, "model", "model_not_found")
+
     def adapter_for(self, model: str | None) -> LoRARequest | None:
         """Returns the LoRA adapter that a request's `model` names, or None for the base model.
 
         Without LoRA, any name means the base model. With it, a misspelt name must not get the base model's answers.
         """
-        if not self.llm.args.enable_lora or model in (None, "", self.model_name, self.llm.args.model):
+        if not self.llm.args.enable_lora or self._is_base_model(model):
             return None
         adapters = self.llm.adapters
         if model not in adapters:
-            hint = suggestion(str(model)[:256], [self.model_name, *adapters])
-            raise ApiError(404, f"There is no model or adapter {model!r:.80}. /v1/models lists them.{hint}", "model")
+            raise self._unknown_model(str(model))
         return adapters[model]
 
     def check_health(self) -> None:
@@ -184,7 +209,8 @@ class Service:
             generation.abort()
 
 
-def _default_model_name(model: str) -> str:
+def default_model_name(model: str) -> str:
+    """Returns the name of a folder or a file, or else the Hub name."""
     path = Path(model)
     if path.exists():
         return path.absolute().name

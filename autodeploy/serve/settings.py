@@ -12,6 +12,7 @@ class ServerSettings:
     host: str = "localhost"
     port: int = 8000  # 0 takes a free one.
     served_model_name: str | None = None
+    check_model_name: bool = False
     api_key: str | None = field(default=None, repr=False)
     chat_template: str | None = None  # Its text.
     allow_request_chat_template: bool = False

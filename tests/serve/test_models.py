@@ -70,3 +70,19 @@ def test_embeddings_in_both_encodings(checkpoint):
             served.post("/v1/embeddings", 400, **body)
         served.post("/v1/load_lora_adapter", 403, lora_name="a", lora_path=str(checkpoint))
         server.wait_for(lambda: not served.server.service.num_open)
+
+
+@pytest.mark.parametrize("llm", ["in turn"], indirect=True)
+def test_another_name_is_logged_once_or_refused(llm, caplog):
+    request = {"prompt": "a", "max_tokens": 1}
+    with server.thread(llm, served_model_name="ours") as served:
+        for name in ("ours", "gpt-4o", "gpt-5"):
+            assert served.openai.completions.create(model=name, **request).model == "ours"
+    (message,) = [message for message in caplog.messages if "--check_model_name" in message]
+    assert "'gpt-4o', and 'ours' answers" in message
+    with server.thread(llm, served_model_name="ours", check_model_name=True) as served:
+        with pytest.raises(openai.NotFoundError, match="Did you mean 'ours'"):
+            served.openai.completions.create(model="our", **request)
+        served.post("/detokenize", 404, model="our", tokens=[1])
+        served.post("/v1/completions", **request)
+        served.post("/v1/completions", model="ours", **request)

@@ -9,6 +9,7 @@ from autodeploy.serve.json_response import JsonResponse
 from autodeploy.serve.service import CurrentService
 
 router = APIRouter(include_in_schema=False)
+files_router = APIRouter(include_in_schema=False)  # It needs no model.
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -30,9 +31,10 @@ def _file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
     return send
 
 
-router.add_api_route("/", _file("index.html", "text/html"))
-router.add_api_route("/page/style.css", _file("style.css", "text/css"))
-router.add_api_route("/page/script.js", _file("script.js", "text/javascript"))
+files_router.add_api_route("/", _file("index.html", "text/html"))
+files_router.add_api_route("/page/style.css", _file("style.css", "text/css"))
+files_router.add_api_route("/page/script.js", _file("script.js", "text/javascript"))
+router.include_router(files_router)
 
 
 @router.get("/report")

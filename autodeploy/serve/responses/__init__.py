@@ -1,5 +1,5 @@
 """OpenAI's Responses API, as a translation to and from a chat. docs/serving/responses.md describes it."""
 
-from autodeploy.serve.responses.routes import router
+from autodeploy.serve.responses.routes import router, stored_router
 
-__all__ = ["router"]
+__all__ = ["router", "stored_router"]

@@ -17,7 +17,8 @@ from autodeploy.serve.routes.chat import Chat, start_chat
 from autodeploy.serve.service import CurrentService, Service
 from autodeploy.serve.streaming import EventStream
 
-router = APIRouter(prefix="/v1/responses", route_class=BodyRoute)
+router = APIRouter(route_class=BodyRoute)
+stored_router = APIRouter(prefix="/v1/responses")  # Its routes need no model.
 
 _MANY_ITEMS = 1000  # Translating more is slow work.
 
@@ -31,7 +32,7 @@ async def _store_of(request: Request) -> ResponseStore:
 CurrentStore = Annotated[ResponseStore, Depends(_store_of)]
 
 
-@router.post("")
+@router.post("/v1/responses")
 async def create_response(request: ResponseRequest, service: CurrentService, store: CurrentStore) -> Response:
     """Generates a response, as a stream of server-sent events or as one JSON body."""
     check_include(request.include)
@@ -90,7 +91,7 @@ async def _count_tokens(service: Service, text: str) -> int:
     return len(tokens)
 
 
-@router.get("/{response_id}")
+@stored_router.get("/{response_id}")
 async def get_response(
     response_id: str,
     store: CurrentStore,
@@ -104,8 +105,11 @@ async def get_response(
     return Response(store.get(response_id).response, media_type="application/json")
 
 
-@router.delete("/{response_id}")
+@stored_router.delete("/{response_id}")
 async def delete_response(response_id: str, store: CurrentStore) -> Response:
     """Deletes a stored response."""
     store.delete(response_id)
     return JsonResponse({"id": response_id, "object": "response", "deleted": True})
+
+
+router.include_router(stored_router)

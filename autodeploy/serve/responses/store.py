@@ -1,5 +1,6 @@
 """The responses that can be read again or continued. They are kept as JSON, whose size is known."""
 
+import threading
 import uuid
 from dataclasses import dataclass, field
 
@@ -38,34 +39,39 @@ class StoredResponse:
 class ResponseStore:
     """Keeps responses up to `MAX_RESPONSES` and `MAX_BYTES`. It evicts the least recently used, but never the newest.
 
-    Only the event loop's thread uses it, so it needs no lock.
+    With several models, each uses it from a thread of its own.
     """
 
     def __init__(self) -> None:
+        self._lock = threading.RLock()
         # The cache would reject an entry that is larger than its limit. Counted as the limit, it evicts all others.
         self._entries: LRUCache[str, StoredResponse] = LRUCache(
             MAX_BYTES, getsizeof=lambda entry: min(entry.size, MAX_BYTES)
         )
 
     def put(self, response_id: str, entry: StoredResponse) -> None:
-        self._entries[response_id] = entry
-        if len(self._entries) > MAX_RESPONSES:
-            self._entries.popitem()
+        with self._lock:
+            self._entries[response_id] = entry
+            if len(self._entries) > MAX_RESPONSES:
+                self._entries.popitem()
 
     def get(self, response_id: str, param: str | None = None) -> StoredResponse:
         """Returns a response, or raises a 404. `param` is the request's field that has named it."""
-        if response_id not in self._entries:
+        with self._lock:
+            entry = self._entries.get(response_id)
+        if entry is None:
             raise ApiError(
                 404,
                 f"There is no response {response_id[:80]!r}. It was not stored, was deleted or has made room for newer"
                 " ones. To go on, send the whole conversation as input.",
                 param,
             )
-        return self._entries[response_id]
+        return entry
 
     def get_item(self, item_id: str) -> str:
         """Returns an output item of a response as JSON, or raises a 404."""
-        entry = self._entries.get("resp_" + item_id.partition("_")[2][:_ID_LENGTH])
+        with self._lock:
+            entry = self._entries.get("resp_" + item_id.partition("_")[2][:_ID_LENGTH])
         if entry is None or item_id not in entry.output:
             raise ApiError(
                 404,
@@ -77,5 +83,6 @@ class ResponseStore:
 
     def delete(self, response_id: str) -> None:
         """Removes a response, or raises a 404."""
-        self.get(response_id)
-        del self._entries[response_id]
+        with self._lock:
+            self.get(response_id)
+            del self._entries[response_id]

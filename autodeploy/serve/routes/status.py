@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from autodeploy import SamplingParams, __version__
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.json_response import JsonResponse
+from autodeploy.serve.metrics import MEDIA_TYPE
 from autodeploy.serve.service import CurrentService, Service
 
 _STARTED = int(time.time())
@@ -72,8 +73,13 @@ async def model(name: str, service: CurrentService) -> Response:
     return JsonResponse(cards[name])
 
 
+def model_card(name: str) -> dict[str, Any]:
+    """Returns the fields that OpenAI lists for a model."""
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "autodeploy"}
+
+
 def _model_cards(service: Service) -> dict[str, dict[str, Any]]:
-    card = {"id": service.model_name, "object": "model", "created": _STARTED, "owned_by": "autodeploy"}
+    card = model_card(service.model_name)
     card["max_model_len"] = service.llm.args.max_seq_len
     adapters = {name: card | {"id": name, "parent": service.model_name} for name in service.llm.adapters}
     return {service.model_name: card} | adapters
@@ -90,4 +96,4 @@ async def metrics(service: CurrentService) -> Response:
 @router.get("/prometheus/metrics")
 async def prometheus_metrics(service: CurrentService) -> Response:
     """Returns request counts and latencies in Prometheus' text format."""
-    return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
+    return Response(service.metrics.render(), media_type=MEDIA_TYPE)
