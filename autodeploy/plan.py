@@ -32,6 +32,7 @@ INPUTS = {
     "indices": Varies.WITH_POSITIONS,  # 0, 1, 2, ... where positions are something else. Only masks may use them.
     "length": Varies.WITH_POSITIONS,  # A number that follows from the length. Only masks may use it.
     "token_ids": Varies.WITH_TOKENS,
+    "token_types": Varies.WITH_TOKENS,
     "batch": Varies.WITH_TOKENS,
     "cache": Varies.WITH_TOKENS,
     "state": Varies.WITH_TOKENS,
@@ -234,6 +235,11 @@ class Plan:
     def position_axes(self) -> int:
         """How many numbers make up the position of a token. M-RoPE has three."""
         return max((node.width for node in self.runtime_nodes() if node.op == "positions"), default=1)
+
+    @property
+    def takes_token_types(self) -> bool:
+        """Whether it reads the step's `token_types`."""
+        return any(node.op == "token_types" for node in self.runtime_nodes())
 
     @property
     def vocab_size(self) -> int | None:

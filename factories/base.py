@@ -40,6 +40,8 @@ class ExportInfo:
     run_piece: RunModuleCall | None = None  # For transformers mode. Without it, `forward` runs with no cache.
     vision: Vision | None = None  # For a model that takes images.
     is_two_way: bool = False  # Attention is bidirectional, as in a model that embeds.
+    takes_token_types: bool = False  # Then `forward` may be given them as a fourth argument, shaped like the ids.
+    reference_forward: Callable[..., Tensor] | None = None  # What verification calls, if that is not `forward`.
 
 
 Part = tuple[int, int, int]  # Of a tensor: an axis, a start and a stop.
@@ -119,7 +121,7 @@ class ModelFactory(ABC):
 
     blueprint: "ExportedModel | None" = None  # The exported model that an artifact holds. See `is_artifact`.
     tokenizer_class: str | None = None  # In transformers. The compile cache keeps it, as finding it takes a second.
-    pooling: Pooling | None = None  # With it, the module gives hidden states in place of logits, and only embeds.
+    pooling: Pooling | None = None  # With it, the module gives hidden states in place of logits, and cannot generate.
 
     def __init__(
         self,

@@ -60,6 +60,7 @@ class Request:
     adapter: Adapter | None = None
     pooling: PoolingState | None = None  # With it, the request ends with an embedding of its prompt.
     is_bidirectional: bool = False
+    token_types: list[int] | None = None  # Of a pair of texts, for a bidirectional model.
     arrival_time: float = field(default_factory=time.monotonic)
 
     @cached_property
@@ -163,6 +164,8 @@ class RequestBuilder:
         Raises:
             InvalidRequestError: If the model cannot serve it. The message names the argument.
         """
+        if self.pooling and self.pooling.head:
+            raise InvalidRequestError(f"{self.config.model!r} cannot generate. Use classify(), score() or rerank().")
         if self.pooling:
             raise InvalidRequestError(f"{self.config.model!r} only embeds, and cannot generate. Use embed().")
         check_ids("The prompt", prompt, self.vocab_size)
@@ -199,8 +202,9 @@ class RequestBuilder:
         pooling: PoolingState,
         send: Callable[[EngineOutput], None],
         adapter: Adapter | None,
+        token_types: list[int] | None = None,
     ) -> Request:
-        """Makes a request that embeds its prompt by `pooling`. The other arguments are those of `build`."""
+        """Makes a request that pools its prompt's rows by `pooling`. The other arguments are those of `Request`."""
         if not prompt:
             raise InvalidRequestError("The text is empty. It needs at least one token.")
         check_ids("The text", prompt, self.vocab_size)
@@ -219,6 +223,7 @@ class RequestBuilder:
             adapter=adapter,
             pooling=pooling,
             is_bidirectional=self.is_bidirectional,
+            token_types=token_types,
         )
 
     def _max_length(self, prompt_length: int, params: SamplingParams) -> int:

@@ -72,6 +72,7 @@ class RemoteRequest:
     adapter: Adapter | None  # Left out if the replica still has the one with that digest.
     pooling: PoolingState | None
     is_bidirectional: bool
+    token_types: list[int] | None
 
 
 @dataclass

@@ -86,6 +86,7 @@ class RemoteExecutor:
             adapter=adapter,
             pooling=request.pooling,
             is_bidirectional=request.is_bidirectional,
+            token_types=request.token_types,
         )
 
     def _deliver(self, message: Output) -> None:
@@ -192,6 +193,7 @@ class ReplicaServer:
             adapter=self._adapter_of(remote),
             pooling=remote.pooling,
             is_bidirectional=remote.is_bidirectional,
+            token_types=remote.token_types,
         )
 
     def _adapter_of(self, remote: RemoteRequest) -> Adapter | None:

@@ -47,13 +47,14 @@ class EmbeddingParams:
         from autodeploy.ops.pooling import MODES, Pooling  # It imports PyTorch.
 
         pooling = pooling or Pooling()
+        if pooling.head:
+            raise InvalidRequestError(
+                'This model classifies or scores texts. It embeds with model_factory="SentenceTransformer".'
+            )
         for name, kind in {"normalize": bool, "truncate": bool, "prompt_name": str}.items():
             value = getattr(self, name)
             if not isinstance(value, kind | None):
                 raise InvalidRequestError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
-        max_tokens = self.truncate_prompt_tokens
-        if max_tokens is not None and not (type(max_tokens) is int and (max_tokens > 0 or max_tokens == -1)):
-            raise InvalidRequestError(f"truncate_prompt_tokens must be -1 or at least 1, not {max_tokens!r}.")
         if self.pooling is not None:
             if self.pooling not in MODES:
                 raise InvalidRequestError(f"pooling must be one of {', '.join(MODES)}, not {self.pooling!r}.")
@@ -79,11 +80,18 @@ class EmbeddingParams:
         Args:
             model_limit: The most tokens that the model takes.
         """
-        if self.truncate_prompt_tokens is None:
-            return model_limit, self.truncate
-        if self.truncate_prompt_tokens == -1:
-            return model_limit, True
-        return min(model_limit, self.truncate_prompt_tokens), True
+        return length_limit(model_limit, self.truncate, self.truncate_prompt_tokens)
+
+
+def length_limit(model_limit: int, truncate: bool, truncate_prompt_tokens: int | None) -> tuple[int, bool]:
+    """Returns the most tokens of an input under a request's options, and whether a longer one is truncated."""
+    if truncate_prompt_tokens is None:
+        return model_limit, truncate
+    if type(truncate_prompt_tokens) is not int or not (truncate_prompt_tokens > 0 or truncate_prompt_tokens == -1):
+        raise InvalidRequestError(f"truncate_prompt_tokens must be -1 or at least 1, not {truncate_prompt_tokens!r}.")
+    if truncate_prompt_tokens == -1:
+        return model_limit, True
+    return min(model_limit, truncate_prompt_tokens), True
 
 
 def tokens_and_pool(
@@ -108,7 +116,7 @@ def tokens_and_pool(
     from autodeploy.ops.pooling import PoolingState
 
     if not isinstance(text, str | list | tuple):
-        raise InvalidRequestError(f"Only a text or its token ids can be embedded, not {type(text).__name__}.")
+        raise InvalidRequestError(f"An input must be a text or its token ids, not {type(text).__name__}.")
 
     def encode(piece: Any) -> list[int]:
         if pooling.lower_case and isinstance(piece, str):

@@ -13,7 +13,6 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import fields, replace
 from functools import partial
-from numbers import Number
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tqdm.auto import tqdm
@@ -35,9 +34,11 @@ from autodeploy.errors import (
 from autodeploy.executor.base import GenerationExecutor
 from autodeploy.inputs.embedding import EmbeddingParams, tokens_and_pool
 from autodeploy.inputs.processor import InputProcessor, Prompt
+from autodeploy.llmapi.batches import as_batch
 from autodeploy.llmapi.chats import Chat, chat_prompts
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.result import OutputQueue, RequestOutput
+from autodeploy.llmapi.scoring import ScoringMixin
 from autodeploy.utils.fork import OwningProcess
 from autodeploy.utils.lazy_torch import torch
 
@@ -54,7 +55,7 @@ _Prepared = tuple[Request, RequestOutput]
 _CheckedParams = dict[int, tuple[SamplingParams, TokenRules]]
 
 
-class TorchLLM:
+class TorchLLM(ScoringMixin):
     """The request API of `LLM`, and the counterpart of TensorRT-LLM's base class.
 
     A subclass loads a model and hands over the parts.
@@ -131,7 +132,7 @@ class TorchLLM:
             disaggregated_params=disaggregated_params,
             scheduling_params=scheduling_params,
         )
-        prompts, is_batch = _as_batch(inputs)
+        prompts, is_batch = as_batch(inputs)
         all_params = _per_prompt("sampling_params", sampling_params, len(prompts))
         salts = _per_prompt("cache_salt", cache_salt, len(prompts))
         loras = _per_prompt("lora_request", lora_request, len(prompts))
@@ -347,7 +348,7 @@ class TorchLLM:
         Raises:
             RequestError: If a text fails, unless `return_errors` is set.
         """
-        texts, is_batch = _as_batch(inputs)
+        texts, is_batch = as_batch(inputs)
         params = EmbeddingParams(**options)
         loras = _per_prompt("lora_request", lora_request, len(texts))
         jobs = [partial(self._prepare_embedding, text, params, lora) for text, lora in zip(texts, loras, strict=True)]
@@ -461,7 +462,7 @@ class TorchLLM:
 
     @property
     def only_embeds(self) -> bool:
-        """Whether the model is one that embeds and cannot generate."""
+        """Whether the model cannot generate. It embeds, or with `labels` it classifies or scores."""
         return bool(self._builder.pooling)
 
     @property
@@ -515,18 +516,6 @@ def _reject_unsupported(**options: Any) -> None:
         is_set = any(value) if isinstance(value, list) else bool(value)
         if is_set:
             raise OptionError(f"{name} is not supported; leave it unset.")
-
-
-def _as_batch(inputs: Any) -> tuple[list[Any], bool]:
-    """Returns the prompts, and whether the caller gave a list of them. A flat list of numbers is one prompt."""
-    if hasattr(inputs, "tolist"):
-        inputs = inputs.tolist()
-    if isinstance(inputs, str | bytes | Mapping) or not hasattr(inputs, "__iter__"):
-        return [inputs], False
-    items = list(inputs)
-    if items and all(isinstance(item, Number) for item in items):
-        return [items], False
-    return items, True
 
 
 def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -1,6 +1,7 @@
-"""Pooling for embedding models: how the hidden states of a text's tokens become one vector."""
+"""Pooling: how the rows that a model gives for a text's tokens become an embedding, or the logits of labels."""
 
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +22,45 @@ class Dense:
 
 
 @dataclass
+class Head:
+    """What the outputs of a classifier or a reranker mean. The head's layers themselves are part of the model."""
+
+    labels: list[str]
+    reads: Literal["first", "last", "all"]  # The tokens whose logits are the result.
+    columns: list[int]  # Where each label's logit lies in a token's row.
+    subtracted_column: int | None = None  # A reranker's logit for "no".
+    label_activation: str | None = None  # "softmax", or a key of `ACTIVATIONS`. It gives the labels' probabilities.
+    score_activation: str | None = None  # It gives the score of a pair.
+    pad_token_id: int | None = None  # The last token that is read is the last that is not this one.
+    num_token_types: int = 1
+    uses_chat_template: bool | None = None  # For a pair. None is yes, if the template shows both texts.
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def start(self, token_ids: list[int]) -> "PoolingState":
+        """Returns the pooling that picks a text's logits out of its rows."""
+        position = 0
+        if self.reads == "last":
+            position = self.last_position(token_ids)
+        columns = self.columns if self.subtracted_column is None else [*self.columns, self.subtracted_column]
+        mode = "all" if self.reads == "all" else "cls"
+        return PoolingState((mode,), position, len(token_ids), columns=columns)
+
+    def last_position(self, token_ids: list[int]) -> int:
+        """Returns the position of the last token that is no padding, or 0 if all are."""
+        positions = reversed(range(len(token_ids)))
+        return next((position for position in positions if token_ids[position] != self.pad_token_id), 0)
+
+    def finish(self, pooled: Tensor, activation: str | None) -> Tensor:
+        """Turns the result of that pooling into a value for each label, or into a row of them for each token."""
+        logits = pooled
+        if self.subtracted_column is not None:
+            logits = pooled[..., :-1] - pooled[..., -1:]
+        if activation == "softmax":
+            return logits.softmax(-1)
+        return activate(logits, activation)
+
+
+@dataclass
 class Pooling:
     """A model's pooling settings, as sentence-transformers has them. The defaults are for a generative model."""
 
@@ -32,6 +72,7 @@ class Pooling:
     default_prompt: str | None = None
     include_prompt: bool = True
     lower_case: bool = False
+    head: Head | None = None  # With it, the model scores texts and does not embed them.
 
     def width(self, hidden_size: int) -> int:
         """The size of the vector, before it is truncated to `dimensions`."""
@@ -60,10 +101,11 @@ class Pooling:
 class PoolingState:
     """The pooling of one text in progress. It takes the rows chunk by chunk, and keeps only what its modes need."""
 
-    modes: tuple[str, ...]
+    modes: tuple[str, ...]  # Of `MODES`, or only "all", which keeps a row for each token.
     first: int  # The position of the first token that counts.
     length: int
     sums: dict[str, Tensor] = field(default_factory=dict)
+    columns: list[int] | None = None  # Only these values of a row are kept.
 
     @property
     def rows_from(self) -> int:
@@ -76,6 +118,8 @@ class PoolingState:
         """Takes in the hidden states of the positions just before `stop`."""
         if not len(rows):
             return
+        if self.columns:
+            rows = rows[:, self.columns]
         for mode in self.modes:
             self.sums[mode] = _accumulate(mode, self.sums.get(mode), rows, stop)
 
@@ -89,6 +133,8 @@ class PoolingState:
 
 def _accumulate(mode: str, before: Tensor | None, rows: Tensor, stop: int) -> Tensor:
     """One mode's running result after these rows. `before` is None for a text's first chunk."""
+    if mode == "all":
+        return rows.clone() if before is None else torch.cat([before, rows])
     if mode == "lasttoken":
         return rows[-1].clone()
     if mode == "cls":

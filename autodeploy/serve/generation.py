@@ -64,6 +64,14 @@ class Generation:
         """Passes a text to `LLM.embed_async`. Call this through `Service.run_in_thread` too."""
         self._start(partial(self._llm.embed_async, text, lora_request=self.lora, **options))
 
+    def submit_classification(self, text: str | list[int], **options: Any) -> None:
+        """Passes a text to `LLM.classify_async`, likewise."""
+        self._start(partial(self._llm.classify_async, text, lora_request=self.lora, **options))
+
+    def submit_pair(self, pair: tuple[str, str], **options: Any) -> None:
+        """Passes a query and a document to `LLM.score_async`, likewise."""
+        self._start(partial(self._llm.score_async, *pair, lora_request=self.lora, **options))
+
     def _start(self, make_request: Callable[[], RequestOutput]) -> None:
         try:
             if not self._is_aborted:

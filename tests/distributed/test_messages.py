@@ -111,6 +111,7 @@ def full_request():
         adapter=ADAPTER,
         pooling=PoolingState(("mean",), 0, 2),
         is_bidirectional=True,
+        token_types=[0, 1],
     )
 
 

@@ -32,8 +32,10 @@ class _Traced(nn.Module):
         self.model = model
         self.call = forward
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-        return self.call(self.model, input_ids, position_ids)
+    def forward(self, input_ids: Tensor, position_ids: Tensor, token_types: Tensor | None = None) -> Tensor:
+        if token_types is None:
+            return self.call(self.model, input_ids, position_ids)
+        return self.call(self.model, input_ids, position_ids, token_types)
 
 
 def capture(
@@ -42,6 +44,7 @@ def capture(
     embedding: nn.Module | None = None,
     position_axes: int = 1,
     keeps_short_rope: bool = False,
+    takes_token_types: bool = False,
 ) -> Plan:
     """Captures a model as a plan of ATen ops and markers, in float32. It reads no weight.
 
@@ -51,12 +54,15 @@ def capture(
         embedding: The module's token embedding, if a step may replace its output, as with images.
         position_axes: The number of axes of a position.
         keeps_short_rope: Holds LongRoPE and dynamic RoPE to their original length.
+        takes_token_types: Whether `forward` is also given the type of each token.
 
     Raises:
         DeploymentError: The model's code cannot be traced.
     """
     input_ids = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.long)
-    example = (input_ids, position_ids(1, _EXAMPLE_TOKENS, position_axes))
+    example: tuple[Tensor, ...] = (input_ids, position_ids(1, _EXAMPLE_TOKENS, position_axes))
+    if takes_token_types:
+        example += (torch.zeros_like(input_ids),)
     dynamic = [{tensor.ndim - 1: Dim.DYNAMIC} for tensor in example]
     with (
         with_placeholders(model) as weight_names,

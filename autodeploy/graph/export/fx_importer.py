@@ -59,7 +59,7 @@ class FxImporter:
     """Copies a traced graph into a plan. On the way it simplifies each node, and merges nodes that are the same.
 
     Args:
-        program: The trace. Its last two inputs are the token ids and the positions.
+        program: The trace. Its own inputs are the token ids, the positions and, if there are three, the token types.
         weight_names: The name of each weight, by the `id` of its placeholder.
     """
 
@@ -70,15 +70,18 @@ class FxImporter:
         self._nodes_by_identity: dict[Any, Node] = {}
         self._length_limits: list[tuple[Node, int]] = []  # Nodes that are right only up to some length.
 
-        *lifted_tensors, ids, positions = program.graph.find_nodes(op="placeholder", sort=False)
-        self._num_lifted_tensors = len(lifted_tensors)
-        self._length_symbols = {ids.meta["val"].shape[-1].node.expr, positions.meta["val"].shape[-1].node.expr}
+        placeholders = program.graph.find_nodes(op="placeholder", sort=False)
+        self._num_lifted_tensors = len(placeholders) - len(program.graph_signature.user_inputs)
+        ids, positions, *token_types = placeholders[self._num_lifted_tensors :]
+        self._length_symbols = {x.meta["val"].shape[-1].node.expr for x in (ids, positions, *token_types)}
         positions_shape = tuple(map(self._import_size, positions.meta["val"].shape))
         position_axes = positions_shape[0] if len(positions_shape) == 3 else 1
         positions_input = Node("positions", (TOKENS, position_axes), torch.int64)
         ids_input = Node("token_ids", (TOKENS, 1), torch.int64)
         self._simplify = Simplifier(positions_input)
         self._inputs = [from_rows(ids_input, (1, TOKENS)), from_rows(positions_input, positions_shape)]
+        if token_types:
+            self._inputs.append(from_rows(Node("token_types", (TOKENS, 1), torch.int64), (1, TOKENS)))
 
     def import_plan(self, known_limits: list[int]) -> Plan:
         """Returns the plan. `known_limits` are lengths beyond which the caller knows the trace to be wrong."""

@@ -69,7 +69,7 @@ class ModelVerifier:
             return read(name)
 
         source = self._weights.model_source
-        forward = source.export_info.forward
+        forward = source.export_info.reference_forward or source.export_info.forward
         multiply = self._weights.kernels.multiply_quantized
         return probe.run_reference(self._probe, source.model.module, forward, checked_read, multiply)
 

@@ -9,11 +9,11 @@ from pydantic import Field
 
 from autodeploy.serve import fields
 from autodeploy.serve.body import BodyRoute
-from autodeploy.serve.conversation import LONG_TEXT
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.generation import Generation
 from autodeploy.serve.json_response import Encoded, LargeJsonResponse
 from autodeploy.serve.limits import Name
+from autodeploy.serve.pooled_inputs import run_inputs
 from autodeploy.serve.protocol import Prompts, RequestBody, as_batch
 from autodeploy.serve.service import CurrentService
 
@@ -55,22 +55,9 @@ async def embeddings(request: EmbeddingRequest, service: CurrentService) -> Resp
     options = request.model_dump(include=_OPTIONS)
     if not all(texts):
         raise ApiError(400, "input is empty, or has an empty item.", "input")
-    # One batch runs while the next is prepared. So many texts neither fill the queue nor keep others waiting in it.
-    batch_size = max(1, min(service.batch_size, service.capacity // 2))
-    generation = service.admit(min(len(texts), 2 * batch_size, service.capacity), request.model)
-    for start in range(0, len(texts), batch_size):
-        batch = texts[start : start + batch_size]
-        is_slow = sum(map(len, batch)) >= LONG_TEXT
-        await service.run_in_thread(partial(_submit, generation, batch, options), is_slow)
-        await generation.wait_for(start)
-    await generation.wait_for(len(texts))
+    generation = await run_inputs(service, request.model, texts, partial(Generation.submit_embedding, **options), len)
     is_slow = len(texts) > _MANY_TEXTS
     return await service.run_in_thread(lambda: _reply(generation, request.encoding_format), is_slow)
-
-
-def _submit(generation: Generation, texts: list[Any], options: dict[str, Any]) -> None:
-    for text in texts:
-        generation.submit_embedding(text, **options)
 
 
 def _reply(generation: Generation, encoding_format: str) -> Response:
