@@ -78,7 +78,7 @@ UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
     **dict.fromkeys(("beam_width_array", "additional_model_outputs", "reasoning_markers"), _EMPTY),
     **dict.fromkeys(("no_repeat_ngram_size", "beam_search_diversity_rate", "apply_batched_logits_processor"), _OFF),
     **dict.fromkeys(("return_generation_logits", "return_encoder_output", "return_perf_metrics"), _OFF),
-    **dict.fromkeys(("bad", "bad_token_ids", "bad_words", "embedding_bias"), Unsupported("Use logit_bias.", ([],))),
+    **dict.fromkeys(("bad", "bad_token_ids", "embedding_bias"), Unsupported("Use bad_words or logit_bias.", ([],))),
     "end_id": Unsupported("Use stop_token_ids."),
     "top_p_decay": Unsupported(neutral=(1,)),
     "top_p_reset_ids": _ANY_VALUE,
@@ -87,12 +87,10 @@ UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
     "return_context_logits": Unsupported("Use /v1/completions.", (False,)),
     "detokenize": Unsupported("Use return_token_ids.", (True,)),
     # vLLM's.
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _USE_RESPONSE_FORMAT),
-    **dict.fromkeys(("structured_outputs", "structural_tag", "guided_whitespace_pattern"), _USE_RESPONSE_FORMAT),
-    **dict.fromkeys(("allowed_token_ids", "logprob_token_ids", "logits_processors", "repetition_detection"), _EMPTY),
+    **dict.fromkeys(("structural_tag", "guided_whitespace_pattern"), _USE_RESPONSE_FORMAT),
+    **dict.fromkeys(("logprob_token_ids", "logits_processors", "repetition_detection"), _EMPTY),
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), _EMPTY),
     **dict.fromkeys(("watermarking", "return_token_offsets", "routed_experts_prompt_start"), _OFF),
-    "return_tokens_as_token_ids": Unsupported("Use return_token_ids.", (False,)),
     "thinking_token_budget": Unsupported(neutral=(-1,)),
     "truncation_side": Unsupported("truncate_prompt_tokens keeps the end of the prompt.", ("left",)),
 }

@@ -21,8 +21,10 @@ MAX_PROMPTS = 2048  # Or texts to embed. It is OpenAI's limit for those.
 MAX_STOPS = 64  # The engine looks for each after every token, while all other requests wait.
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 1024
-MAX_STOP_SIZE = 2**17  # Stop ids and characters of stop strings, times prompts. Each prompt prepares them anew.
-MAX_LOGIT_BIASES = 2**18
+MAX_BAD_WORDS = 1024
+MAX_STOP_SIZE = 2**17  # Stop ids and characters of stops and bad words, times prompts. Each prepares them anew.
+MAX_LOGIT_BIASES = 2**18  # And `allowed_token_ids`.
+MAX_CHOICES = 16_384  # Of `structured_outputs`.
 MAX_CONTEXT_LOGITS = 2**22  # Numbers in one reply. They make about 80 MB of JSON.
 MAX_ADAPTERS = 4096
 

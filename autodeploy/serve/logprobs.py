@@ -35,6 +35,10 @@ class Vocabulary:
             self._known[token] = (name, data)
         return self._known[token]
 
+    def token_name(self, token: int, as_id: bool) -> str:
+        """Returns a token's name. With `as_id` it is vLLM's token_id:123, which no two tokens share."""
+        return f"token_id:{token}" if as_id else self.token_text(token)[0]
+
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
@@ -61,12 +65,13 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 def chat_logprobs(
-    vocabulary: Vocabulary, tokens: list[int], steps: list[TokenLogprobs], top: int
+    vocabulary: Vocabulary, tokens: list[int], steps: list[TokenLogprobs], top: int, as_ids: bool = False
 ) -> list[dict[str, Any]]:
     """Returns a chat's entry for each token, with the `top` likeliest tokens of its step."""
 
     def entry(token: int, step: TokenLogprobs) -> dict[str, Any]:
-        name, data = vocabulary.token_text(token)
+        name = vocabulary.token_name(token, as_ids)
+        _, data = vocabulary.token_text(token)
         return {"token": name, "logprob": max(step[token].logprob, _LOWEST), "bytes": list(data)}
 
     return [
@@ -102,8 +107,9 @@ def _likeliest_first(step: TokenLogprobs) -> list[int]:
 class CompletionLogprobs:
     """Builds the `logprobs` object of one completion, whose tokens may come in several parts."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, as_ids: bool = False) -> None:
         self._vocabulary = vocabulary
+        self._as_ids = as_ids
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text = ""
         self._offset = 0
@@ -123,7 +129,7 @@ class CompletionLogprobs:
             if step:
                 logprob = max(step[token].logprob, _LOWEST)
                 top_logprobs = self._by_name(step)
-            self._columns["tokens"].append(self._vocabulary.token_text(token)[0])
+            self._columns["tokens"].append(self._vocabulary.token_name(token, self._as_ids))
             self._columns["token_logprobs"].append(logprob)
             self._columns["top_logprobs"].append(top_logprobs)
             self._columns["text_offset"].append(min(self._offset, len(self._text)))
@@ -138,7 +144,7 @@ class CompletionLogprobs:
     def _by_name(self, step: TokenLogprobs) -> dict[str, float]:
         named: dict[str, float] = {}
         for token in _likeliest_first(step):  # Of two tokens with one name, the likelier counts.
-            named.setdefault(self._vocabulary.token_text(token)[0], max(step[token].logprob, _LOWEST))
+            named.setdefault(self._vocabulary.token_name(token, self._as_ids), max(step[token].logprob, _LOWEST))
         return named
 
     def _advance_offset(self, token: int) -> None:

@@ -21,6 +21,7 @@ from autodeploy.errors import InvalidRequestError
 from autodeploy.serve import fields, limits
 from autodeploy.serve.fields import Unsupported
 from autodeploy.serve.limits import Name, at_most
+from autodeploy.serve.structured_outputs import Choices, Schema, StructuredOutputs
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # Else a million bad items would make a million errors.
@@ -35,6 +36,7 @@ _TYPES_OF_FORMAT_KEYS = {
     "ebnf": ("ebnf",),
     "format": ("structural_tag",),
 }
+_VLLM_CONSTRAINTS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 _BIASES_AT_ONCE = 1024
 
 
@@ -185,8 +187,16 @@ class GenerationRequest(_Sampling, RequestBody):
     max_completion_tokens: int | None = Field(None, ge=1)
     echo: bool = False
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     logit_bias: Annotated[dict[int, Bias], at_most(limits.MAX_LOGIT_BIASES)] = {}
+    allowed_token_ids: Annotated[TokenIds, at_most(limits.MAX_LOGIT_BIASES)] = []
+    bad_words: Annotated[Items[Stop], at_most(limits.MAX_BAD_WORDS)] = []
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
     cache_salt: Annotated[Name, Field(min_length=1)] | None = None
 
     @field_validator("logit_bias", mode="wrap")
@@ -206,6 +216,20 @@ class GenerationRequest(_Sampling, RequestBody):
         if self.stream and self.prompt_logprobs is not None:
             fields.refuse("prompt_logprobs cannot stream. Leave out one of the two.", context)
             self.prompt_logprobs = None
+        names = self._constraint_fields()
+        if len(names) > 1:
+            raise ValueError(f"{' and '.join(names)} each constrain the answer. Give one of them.")
+
+    def _constraint_fields(self) -> list[str]:
+        names = [name for name in _VLLM_CONSTRAINTS if getattr(self, name) is not None]
+        if self.response_format and self.response_format.type != "text":
+            names.append("response_format")
+        return names
+
+    @property
+    def has_constraint(self) -> bool:
+        """Whether the request asks for structured output."""
+        return bool(self._constraint_fields())
 
     @property
     def max_new_tokens(self) -> int | None:
@@ -219,9 +243,12 @@ class GenerationRequest(_Sampling, RequestBody):
         return count
 
     def guided_decoding(self) -> GuidedDecodingParams | None:
-        if self.response_format is None:
-            return None
-        return self.response_format.guided_decoding()
+        for name in self._constraint_fields():
+            value = getattr(self, name)
+            if name.startswith("guided_"):
+                value = StructuredOutputs.model_validate({name.removeprefix("guided_"): value})
+            return value.guided_decoding()
+        return None
 
     def sampling_fields(self) -> dict[str, Any]:
         """Returns the fields that `SamplingParams` has under the same names, as it takes them."""

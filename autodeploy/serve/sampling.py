@@ -8,6 +8,8 @@ import numpy
 
 from autodeploy import SamplingParams
 from autodeploy.config.sampling_params import FEW_LOGPROBS, MAX_LOGPROBS, as_list
+from autodeploy.engine.token_rules import check_ids
+from autodeploy.errors import InvalidRequestError
 from autodeploy.inputs.processor import Prompt
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.limits import MAX_STOP_SIZE
@@ -33,7 +35,8 @@ def sampling_params(
         OptionError: If a field is out of its range.
     """
     fields = request.sampling_fields()
-    fields["embedding_bias"] = _bias(request.logit_bias, service.llm.num_logits)
+    fields["embedding_bias"] = _bias(request, service.llm.num_logits)
+    fields["bad"] = request.bad_words or None
     fields["return_perf_metrics"] = True
     if request.prompt_ignore_length is None and not service.settings.penalize_prompt:
         fields["prompt_ignore_length"] = _WHOLE_PROMPT  # OpenAI's penalties count only what was generated.
@@ -50,24 +53,29 @@ def sampling_params(
     return _within_logprob_limits(service, prompts, params)
 
 
-def _bias(logit_bias: dict[int, float], num_logits: int) -> numpy.ndarray | None:
-    if not logit_bias:
+def _bias(request: GenerationRequest, num_logits: int) -> numpy.ndarray | None:
+    """Returns what `logit_bias` and `allowed_token_ids` add to each logit, if the request has either."""
+    logit_bias = request.logit_bias
+    allowed = request.allowed_token_ids
+    if not logit_bias and not allowed:
         return None
-    for token in (min(logit_bias), max(logit_bias)):
-        if not 0 <= token < num_logits:
-            message = f"logit_bias has the token id {token}, outside the vocabulary (0 to {num_logits - 1})."
-            raise ApiError(400, message, "logit_bias")
-    bias = numpy.zeros(num_logits, numpy.float32)
-    bias[list(logit_bias)] = list(logit_bias.values())
+    for name, tokens in (("logit_bias", logit_bias), ("allowed_token_ids", allowed)):
+        try:
+            check_ids(name, tokens, num_logits)
+        except InvalidRequestError as error:
+            raise ApiError(400, str(error), name) from None
+    bias = numpy.full(num_logits, -numpy.inf if allowed else 0, numpy.float32)
+    bias[allowed] = 0
+    bias[list(logit_bias)] += list(logit_bias.values())
     return bias
 
 
 def _check_stops(request: GenerationRequest, num_prompts: int) -> None:
-    size = len(request.stop_token_ids) + sum(map(len, as_list(request.stop)))
+    size = len(request.stop_token_ids) + sum(map(len, as_list(request.stop) + request.bad_words))
     if size * num_prompts > MAX_STOP_SIZE:
         raise ApiError(
             400,
-            f"{num_prompts:,} prompts times {size:,} stop_token_ids and characters of stop is more than"
+            f"{num_prompts:,} prompts times {size:,} stop_token_ids and characters of stop and bad_words is more than"
             f" {MAX_STOP_SIZE:,}. Use fewer stops, or send several requests.",
         )
 

@@ -72,6 +72,8 @@ def test_the_server_takes_the_defaults_for_fields_that_are_left_out(model):
             ]
             assert plain == stated == null == longer[:7] != neutral
             assert len(longer) == 9
+        response = served.post("/v1/responses", input="Hello", ignore_eos=True)
+        assert (response["temperature"], response["top_p"], response["usage"]["output_tokens"]) == (0.5, 1, 7)
 
 
 def test_an_artifact_keeps_the_defaults_and_an_older_one_says_that_it_has_none(model, tmp_path):

@@ -346,6 +346,29 @@ def _(route):
     assert route.post(tokens=[64, 65]) == {"prompt": "ab"}
 
 
+@checks("structured_outputs", CHAT, RESPONSES)
+@checks("guided_json", CHAT, RESPONSES)
+@checks("guided_regex", CHAT, RESPONSES)
+@checks("guided_choice", CHAT, RESPONSES)
+@checks("guided_grammar", CHAT, RESPONSES)
+def _(route):
+    fields = {"guided_json": {"const": 7}, "guided_regex": "7", "guided_choice": ["7"], "guided_grammar": 'start: "7"'}
+    for name, value in (fields | {"structured_outputs": {"regex": "7"}}).items():
+        assert route.text(**{name: value}) == "7"
+
+
+@checks("allowed_token_ids", CHAT, RESPONSES)
+@checks("bad_words", CHAT, RESPONSES)
+def _(route):
+    assert set(route.text(allowed_token_ids=[64, 65, 66], bad_words=["a", "c"])) == {"b"}
+
+
+@checks("return_tokens_as_token_ids", CHAT)
+def _(route):
+    (choice,) = route.post(logprobs=True, allowed_token_ids=[64], return_tokens_as_token_ids=True)["choices"]
+    assert choice["logprobs"]["content"][0]["token"] == "token_id:64"
+
+
 @checks("skip_special_tokens", "/detokenize")
 def _(route):
     assert [route.post(skip_special_tokens=skips)["prompt"] for skips in (False, True)] == ["<s>a", "a"]

@@ -68,6 +68,14 @@ OBEYED = {
         "stream": (True, {}),
         "stream_options": ({}, {"stream": True}),
         "response_format": ({"type": "regex", "regex": "x"}, {}),
+        "structured_outputs": ({"regex": "x"}, {}),
+        "guided_json": ({"const": 1}, {}),
+        "guided_regex": ("x", {}),
+        "guided_choice": (["x"], {}),
+        "guided_grammar": ('root ::= "x"', {}),
+        "allowed_token_ids": ([0], {}),
+        "bad_words": (["a"], ALWAYS_A),
+        "return_tokens_as_token_ids": (True, {"logprobs": 0}),
         "cache_salt": ("new", {"prompt": "a long prompt " * 6}),
     },
     EMBEDDINGS: {
@@ -87,20 +95,20 @@ REFUSED = {
     COMPLETIONS: {
         **dict.fromkeys(("use_beam_search", "return_generation_logits", "return_encoder_output"), (True,)),
         **dict.fromkeys(("return_perf_metrics", "apply_batched_logits_processor", "watermarking"), (True,)),
-        **dict.fromkeys(("return_tokens_as_token_ids", "return_token_offsets", "continue_final_message"), (True,)),
+        **dict.fromkeys(("return_token_offsets", "continue_final_message"), (True,)),
         **dict.fromkeys(("length_penalty", "top_p_min", "beam_search_diversity_rate"), (0.5,)),
         **dict.fromkeys(("no_repeat_ngram_size", "routed_experts_prompt_start", "top_logprobs"), (2,)),
         **dict.fromkeys(("end_id", "top_p_reset_ids", "top_p_decay", "thinking_token_budget"), (0, 2)),
-        **dict.fromkeys(("bad_token_ids", "allowed_token_ids", "logprob_token_ids", "prompt_token_ids"), ([0],)),
-        **dict.fromkeys(("bad", "bad_words", "suffix", "prompt_embeds", "reasoning_effort", "chat_template"), ("a",)),
-        **dict.fromkeys(("guided_json", "guided_decoding", "structured_outputs", "web_search_options"), ({},)),
-        **dict.fromkeys(("guided_regex", "guided_grammar", "guided_whitespace_pattern", "structural_tag"), ("",)),
+        **dict.fromkeys(("bad_token_ids", "logprob_token_ids", "prompt_token_ids"), ([0],)),
+        **dict.fromkeys(("bad", "suffix", "prompt_embeds", "reasoning_effort", "chat_template"), ("a",)),
+        **dict.fromkeys(("guided_decoding", "web_search_options"), ({},)),
+        **dict.fromkeys(("guided_whitespace_pattern", "structural_tag"), ("",)),
         **dict.fromkeys(("embedding_bias", "logits_processor", "logits_processors", "beam_width_array"), ANYTHING),
         **dict.fromkeys(("lookahead_config", "additional_model_outputs", "disaggregated_params"), ANYTHING),
         **dict.fromkeys(("lora_request", "kv_transfer_params", "ec_transfer_params", "vllm_xargs"), ANYTHING),
         **dict.fromkeys(("repetition_detection", "mm_processor_kwargs", "media_io_kwargs", "audio"), ANYTHING),
         **dict.fromkeys(("messages", "tools", "tool_choice", "functions", "function_call", "documents"), ANYTHING),
-        **dict.fromkeys(("chat_template_kwargs", "moderation", "modalities", "guided_choice"), ANYTHING),
+        **dict.fromkeys(("chat_template_kwargs", "moderation", "modalities"), ANYTHING),
         "reasoning_markers": [["<a>", "</a>"]],
         "add_generation_prompt": [True],
         "exclude_input_from_output": [False],
@@ -289,7 +297,8 @@ def test_an_echoed_prompt_is_formatted_once_for_all_answers(served, monkeypatch)
     whole = served.post(COMPLETIONS, **body, n=8)["choices"]
     assert len(calls) - num_calls < 1.1 * num_calls
     streamed = [chunk["choices"][0] for chunk in served.stream(COMPLETIONS, **body, n=8)]
-    assert sorted(streamed, key=lambda choice: choice["index"]) == whole
+    nulls = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs"))  # A stream leaves them out.
+    assert [choice | nulls for choice in sorted(streamed, key=lambda choice: choice["index"])] == whole
     for choice in whole:
         assert {name: column[:-1] for name, column in choice["logprobs"].items()} == {
             name: column[:-1] for name, column in alone["logprobs"].items()

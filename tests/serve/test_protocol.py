@@ -352,7 +352,7 @@ def nested(depth):
         (CHAT, {"stop": ["x"] * 65}, "at most 64"),
         (CHAT, {"use_beam_search": True}, "use_beam_search"),
         (CHAT, {"lora_request": {"lora_name": "x"}}, "lora_request"),
-        (CHAT, {"guided_json": SCHEMA}, "Use response_format"),
+        (CHAT, {"guided_decoding": SCHEMA}, "Use response_format"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"tool_choice": "required"}, "tools"),
         (CHAT, {"response_format": {"type": "regex"}}, "needs the key 'regex'"),

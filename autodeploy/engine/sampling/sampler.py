@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 from autodeploy.backends.program import Program
 from autodeploy.core.step_input import future_token_id, future_token_ids
 from autodeploy.engine.logit_rows import LogitRows
+from autodeploy.engine.request import Request
 from autodeploy.engine.sampling.logits_processors import Failures, LogitsProcessors
 from autodeploy.engine.sampling.logprobs import LogprobQuery, PendingLogprobs, compute_logprobs
 from autodeploy.engine.sampling_state import settings_array, settings_table
 from autodeploy.engine.sequence import Chunk
 from autodeploy.engine.sequence_state import SequenceState
-from autodeploy.errors import RequestError
+from autodeploy.errors import InvalidRequestError, RequestError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,7 +68,14 @@ class SamplerOutput:
         for sequence, token in zip(self.sequences, tokens, strict=True):
             if token == _NO_TOKEN and sequence not in self.failures:
                 fault = self.program.fault(sequence.state_slot)
-                self.failures[sequence] = fault or RequestError(_NO_TOKEN_MESSAGE)
+                self.failures[sequence] = fault or _no_token_error(sequence.request)
+
+
+def _no_token_error(request: Request) -> RequestError:
+    """Blames the request if it has rules that can rule out every token. A server then answers 400, and not 500."""
+    if request.bias is not None or request.bad_words:
+        return InvalidRequestError(_NO_TOKEN_MESSAGE)
+    return RequestError(_NO_TOKEN_MESSAGE)
 
 
 class Sampler:

@@ -25,6 +25,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("previous_input_messages", "conversation"), Unsupported("Use previous_response_id.", _NOTHING)),
     "enable_response_messages": Unsupported(neutral=_NOTHING),
     "prompt_logprobs": Unsupported(_USE_CHAT),
+    "return_tokens_as_token_ids": Unsupported(_USE_CHAT, (False,)),
     "logprobs_mode": Unsupported(_USE_CHAT, ("raw", "raw_logprobs")),
     "response_format": Unsupported("Use text.format.", _NOTHING),
     "reasoning_effort": Unsupported("Use reasoning.effort.", _NOTHING),
@@ -132,6 +133,11 @@ class ResponseRequest(RequestBody):
                 refuse("prompt_cache_options.prewarm is not supported. Set max_output_tokens to 1 instead.", context)
         if self.input == [] and self.previous_response_id is None:
             raise ValueError("input is missing or empty. Give a text or a list of items.")
+
+    def with_defaults(self, defaults: dict[str, Any]) -> Self:
+        """Returns a copy with the LLM's sampling defaults in the fields that were left out, for `echo` to repeat."""
+        unset = {"temperature", "top_p"} - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in unset & defaults.keys()})
 
     def items(self) -> list[InputItem]:
         if isinstance(self.input, str):

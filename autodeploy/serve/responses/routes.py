@@ -36,6 +36,7 @@ CurrentStore = Annotated[ResponseStore, Depends(_store_of)]
 async def create_response(request: ResponseRequest, service: CurrentService, store: CurrentStore) -> Response:
     """Generates a response, as a stream of server-sent events or as one JSON body."""
     check_include(request.include)
+    request = request.with_defaults(service.llm.sampling_defaults)
     history = History(request, store, service.settings.max_body_bytes)
     is_slow = history.num_stored_bytes >= LONG_TEXT or len(request.items()) >= _MANY_ITEMS
     conversation = await service.run_in_thread(history.items, is_slow)

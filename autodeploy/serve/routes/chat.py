@@ -26,6 +26,7 @@ from autodeploy.serve.service import CurrentService, Service
 from autodeploy.serve.streaming import EventStream, envelope, sse_chunks
 
 _MANY_VALUES = 2000  # The event loop formats fewer than this itself.
+_NOT_ASKED_FOR = {"prompt_token_ids": None, "prompt_logprobs": None}  # vLLM's clients read these keys anyway.
 
 router = APIRouter(route_class=BodyRoute)
 
@@ -49,7 +50,7 @@ async def chat_completions(request: ChatRequest, service: CurrentService) -> Res
     head = envelope("chatcmpl", "chat.completion", generation.model_name)
     usage = generation.usage()
     may_be_large = bool(of_prompt) or _is_much(request, usage["completion_tokens"])
-    return await json_response(head | {"choices": choices, "usage": usage} | of_prompt, may_be_large)
+    return await json_response(head | {"choices": choices, "usage": usage} | _NOT_ASKED_FOR | of_prompt, may_be_large)
 
 
 async def start_chat(service: Service, request: ChatRequest) -> "Chat":
@@ -79,7 +80,7 @@ async def start_chat(service: Service, request: ChatRequest) -> "Chat":
 
     takes_long = is_slow(request)
     make_plan = partial(_plan_answer, service.answer_format, request)
-    if request.tools or request.response_format:  # Their schemas may be large.
+    if request.tools or request.has_constraint:  # Their schemas may be large.
         answer_plan = await service.run_in_thread(make_plan, takes_long)
     else:
         answer_plan = make_plan()
@@ -182,7 +183,8 @@ class Chat:
         logprobs = None
         if self.request.logprobs:
             vocabulary = self._service.vocabulary
-            logprobs = chat_logprobs(vocabulary, output.token_ids, output.logprobs, self.request.top_logprobs)
+            as_ids = self.request.return_tokens_as_token_ids
+            logprobs = chat_logprobs(vocabulary, output.token_ids, output.logprobs, self.request.top_logprobs, as_ids)
         reason: str | None = output.finish_reason
         if reason == "stop" and arguments and all(_is_json("".join(pieces)) for pieces in arguments.values()):
             reason = "tool_calls"
@@ -262,6 +264,8 @@ def _choice(request: ChatRequest, delta: ChatDelta, key: str, fields: dict[str, 
         choice["stop_reason"] = delta.stop_reason
     if request.return_token_ids:
         choice["token_ids"] = delta.token_ids
+    elif not request.stream:
+        choice["token_ids"] = None
     return choice
 
 

@@ -31,8 +31,7 @@ async def completions(request: CompletionRequest, service: CurrentService) -> Re
     prompts = request.prompts()
     generation = service.admit(len(prompts) * request.num_sequences(service.settings.max_n), request.model)
     is_slow = sum(map(len, prompts)) >= LONG_TEXT
-    has_grammar = request.response_format is not None and request.response_format.type != "text"
-    await service.run_in_thread(lambda: _submit(service, request, generation), is_slow, has_grammar)
+    await service.run_in_thread(lambda: _submit(service, request, generation), is_slow, request.has_constraint)
 
     head = envelope("cmpl", "text_completion", generation.model_name)
     choices = _Choices(service, request, generation)
@@ -143,6 +142,8 @@ class _Choices:
             prompt = self._begin(index)
         text = prompt.text + new.text
         choice: dict[str, Any] = {"index": index, "text": text, "logprobs": None, "finish_reason": new.finish_reason}
+        if not self.request.stream:  # vLLM's clients read these keys whether or not they have asked for them.
+            choice |= dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs"))
         if new.finish_reason:
             choice["stop_reason"] = new.stop_reason
         logprobs = self._logprobs.get(index)
@@ -163,7 +164,7 @@ class _Choices:
             self._prompt_parts[number] = self._encode_prompt(self.generation.results[number])
         prompt = self._prompt_parts[number]
         if self.request.logprobs is not None:
-            self._logprobs[index] = CompletionLogprobs(self.service.vocabulary)
+            self._logprobs[index] = CompletionLogprobs(self.service.vocabulary, self.request.return_tokens_as_token_ids)
             self._logprobs[index].after_prompt(prompt.text)
         return prompt
 
@@ -177,7 +178,7 @@ class _Choices:
         elif request.echo and self._gives_ids:
             parts.token_ids = Encoded.of(result.prompt_token_ids)
         if request.echo and request.logprobs is not None:
-            logprobs = CompletionLogprobs(self.service.vocabulary)
+            logprobs = CompletionLogprobs(self.service.vocabulary, request.return_tokens_as_token_ids)
             logprobs.add(parts.text, result.prompt_token_ids, prompt_steps(result, request.logprobs))
             parts.logprobs = {name: Encoded.of(items) for name, items in logprobs.take().items()}
         if request.prompt_logprobs is not None:

@@ -37,6 +37,7 @@ async def tokenize(request: TokenizeRequest, service: CurrentService) -> Respons
             params = SamplingParams(add_special_tokens=adds_special_tokens, truncate_prompt_tokens=keep)
             tokens = service.encode(prompt, params)[0]
         body: dict[str, Any] = {"tokens": tokens, "count": len(tokens), "max_model_len": service.llm.args.max_seq_len}
+        body["token_strs"] = None
         if request.return_token_strs:
             body["token_strs"] = service.tokenizer.convert_ids_to_tokens(tokens)
         return JsonResponse(body)
