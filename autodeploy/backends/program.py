@@ -115,6 +115,10 @@ class Program(ABC):
     weight_bytes: int
     pytorch_ops: Counter[str]  # The ops of a step that have no kernel, with their counts.
     packed_matrices: Mapping[str, PackedMatrix] = {}  # Its weights, if a later start can take them as they are.
+    # The matrices that a program on the same device can use in place of copies, if its weights have the same names.
+    shared_weights: Mapping[str, Any] = {}
+    # If its plan gives hidden states: a row for each token of the last step, and then rows that mean nothing.
+    hidden_states: Tensor
     gives_arrays = False  # Whether its logits are NumPy arrays, which `sample` takes too, with arrays of settings.
 
     @cached_property

@@ -13,7 +13,7 @@ from autodeploy import ops
 from autodeploy.backends.layer_caches import layer_caches
 from autodeploy.backends.program import Limits, Observer, Program, coarsest, fill_in_sampled
 from autodeploy.core.step_input import StepInput
-from autodeploy.ops import sampling
+from autodeploy.ops import hidden_states, sampling
 from autodeploy.ops.attention import LatentCache
 from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
@@ -23,7 +23,7 @@ from autodeploy.ops.weight_slices import matrix_of
 from autodeploy.plan import INPUTS, CacheSpec, LatentSpec, Node, Plan, map_nodes
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 
-FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows"}  # They compute nothing.
+FREE_OPS = {*INPUTS, "columns", "to_rows", "from_rows", "hidden_input", "hidden_output"}  # They compute nothing.
 _Result = TypeVar("_Result")
 
 
@@ -79,6 +79,10 @@ def count_pytorch_ops(nodes: list[Node]) -> Counter[str]:
     return Counter(node.op for node in nodes if node.op not in FREE_OPS and node.op not in COLLECTIVES)
 
 
+def _is_whole_weight(node: Node) -> bool:
+    return node.op == "weight" and not node["part"]
+
+
 class PyTorchProgram(Program):
     """Runs a plan on the ops' PyTorch definitions. Kernels are tested against it, and `CudaProgram` extends it."""
 
@@ -111,6 +115,8 @@ class PyTorchProgram(Program):
         self.head = plan.head
         self._as_planned = self.nodes, self.last_used  # A subclass may compile the head together with other nodes.
         self.constants = self._load_constants(constants, dtypes or {})
+        self.shared_weights = {x["name"]: held for x, held in self.constants.items() if _is_whole_weight(x)}
+        self.hidden_states = torch.empty(limits.max_tokens, hidden_states.output_width(self.nodes), device=device)
         self.lora_slices = lora_weight_slices(plan)
         self.adapters: list[Any] = [{} for _ in self.lora_slices]
         self.weight_bytes = sum(tensor.nbytes for tensor in self.constants.values())
@@ -126,6 +132,9 @@ class PyTorchProgram(Program):
         needed_in_floats = {x for user, x in uses if x is not matrix_of(user)}
         loaded: dict[Node, Any] = {}
         for node in dict.fromkeys(x for _, x in uses):
+            if _is_whole_weight(node) and node["name"] in constants.packed and node not in needed_in_floats:
+                loaded[node] = constants.packed[node["name"]]
+                continue
             quantized = None if node in needed_in_floats else constants.quantized(node)
             if quantized:
                 loaded[node] = self.hold(quantized)
@@ -204,6 +213,8 @@ class PyTorchProgram(Program):
                 if self.layer_groups and "cache" in args:
                     args["batch"] = once_a_step(Batch.of_group, batch, args["cache"].group)
                 values[node] = run_op(node, args)
+                if node.op == "hidden_output":
+                    self.hidden_states[: len(args["x"]), node["start"] : node["start"] + node.width] = args["x"]
                 if observer:
                     observer(node, args.__getitem__)
             for ended in last_used.get(node, ()):

@@ -80,6 +80,7 @@ class StepInput:
     # Rows of `embeddings` take the place of these tokens' own embeddings.
     embedding_rows: array[int] = field(default_factory=_ints)
     embeddings: Tensor | None = None
+    hidden_states: Tensor | None = None  # A row for each token, for a plan that takes them, as a draft head does.
     # In transformers mode: further arguments of the module, such as pixels, by the sequence's index in this step.
     module_inputs: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 

@@ -94,7 +94,7 @@ class FairScheduler(Scheduler[S]):
         if self.enable_block_reuse and index < sequence.logits_from // self.block_size:
             next_hash = sequence.block_hash(index, self.block_size)
             for other in prefills:
-                will_fill_it = other.num_hashed_blocks <= index < len(other.token_ids) // self.block_size
+                will_fill_it = other.num_hashed_blocks <= index < other.num_hashable_tokens // self.block_size
                 if will_fill_it and other.block_hash(index, self.block_size) == next_hash:
                     return False
         num_tokens = sequence.num_tokens - start

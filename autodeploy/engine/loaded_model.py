@@ -16,8 +16,18 @@ from autodeploy.engine.scheduler import Budget
 from autodeploy.engine.state_cache import MIN_EXTRA_STATES
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from autodeploy.factories.weight_source import WeightSource
     from autodeploy.ops.pooling import Pooling
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    """How a `draft_model` that reads the target's hidden states is joined to the target."""
+
+    input_width: int  # The target's states go in the first of these columns, and the head's own in the last.
+    token_ids: Tensor  # On the host: the target's token for each of the head's logits that may be proposed.
 
 
 @dataclass(kw_only=True)
@@ -49,6 +59,13 @@ class LoadedModel:
     # With speculative decoding.
     draft_costs: StepCosts | None = None
     draft_model: LoadedModel | None = None
+    draft_head: DraftHead | None = None
+
+    @property
+    def num_pages(self) -> int:
+        """The number of ids that a block table may hold."""
+        groups = self.config.layer_groups
+        return self.num_blocks * (groups.count if groups else 1)
 
     @property
     def can_roll_back(self) -> bool:

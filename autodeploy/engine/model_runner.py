@@ -54,6 +54,7 @@ class ModelRunner:
         if config.speculative_config:
             self.draft_planner = DraftPlanner(loaded_model)
             self._model = DraftRunner(loaded_model)
+        self._draft_head = self.draft_planner.head if self.draft_planner else None
         self._input_builder = InputBuilder(config.cache.block_size, loaded_model.position_axes, self.lora_slots.slots)
         self._pooling_runner = PoolingRunner(loaded_model, self._input_builder)
         self._rope = loaded_model.long_context_rope
@@ -66,6 +67,8 @@ class ModelRunner:
         """Registers a sequence before its first step."""
         if self._rope:
             sequence.follow_rope(self._rope)
+        if self._draft_head:
+            sequence.lookahead = 1
         if sequence.request.pooling:
             self._pooling_sequences.add(sequence)
         self._sampler.add(sequence)
@@ -89,7 +92,9 @@ class ModelRunner:
             chunks = sorted(chunks, key=lambda chunk: slots.get(chunk.sequence.request, 0))
         embeddings: list[EmbeddingResult] = []
         if self._pooling_sequences:
-            embeddings = self._pooling_runner.run([chunk for chunk in chunks if chunk.sequence.request.pooling])
+            pooled = [chunk for chunk in chunks if chunk.sequence.request.pooling]
+            embeddings = self._pooling_runner.run(pooled)
+            self._show_to_draft_head(pooled)
             chunks = [chunk for chunk in chunks if not chunk.sequence.request.pooling]
         if not chunks:
             logits = None
@@ -97,7 +102,13 @@ class ModelRunner:
             logits = self._model.forward(self._input_builder.build(chunks, in_flight.sequences), in_flight.tokens)
         else:
             logits = self._model.forward(self._input_builder.build(chunks))
+        self._show_to_draft_head(chunks)
         return ModelOutput(chunks, logits, embeddings)
+
+    def _show_to_draft_head(self, chunks: list[Chunk[SequenceState]]) -> None:
+        """Must follow each forward pass, since any of its blocks may come to be shared."""
+        if self._draft_head and chunks:
+            self._draft_head.record(chunks)
 
     def collect_late_matchers(self, is_idle: bool) -> list[SequenceState]:
         """Returns the sequences whose matcher was pending, and is done. With `is_idle`, waits a moment for one."""

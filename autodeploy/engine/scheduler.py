@@ -147,7 +147,7 @@ class Scheduler(Generic[S]):
 
     def copy_block_hashes(self, source: S, sequence: S) -> None:
         """Gives a new sequence the hashes of its blocks from `source`, which starts with the same prompt."""
-        num_blocks = len(sequence.token_ids) // self.block_size
+        num_blocks = sequence.num_hashable_tokens // self.block_size
         if self.enable_block_reuse and num_blocks and source.rope_length == sequence.rope_length:
             source.block_hash(num_blocks - 1, self.block_size)
             sequence.block_hashes = source.block_hashes[:num_blocks]
@@ -381,7 +381,7 @@ class Scheduler(Generic[S]):
             return []
         block_ids = []
         # Logits are not cached, so the positions that need them are computed even if their block is there.
-        for index in range(min(sequence.logits_from, len(sequence.token_ids)) // self.block_size):
+        for index in range(min(sequence.logits_from, sequence.num_hashable_tokens) // self.block_size):
             block_id = self.pool.get_cached_block(sequence.block_hash(index, self.block_size))
             if block_id is None:
                 break
@@ -423,7 +423,7 @@ class Scheduler(Generic[S]):
         sequence.num_computed_tokens = stop
         sequence.logits_from = max(sequence.logits_from, stop)
         if self.enable_block_reuse:
-            self._cache_full_blocks(sequence, min(stop, len(sequence.token_ids)))
+            self._cache_full_blocks(sequence, min(stop, sequence.num_hashable_tokens))
         return Chunk(sequence, start, stop, max(0, stop - first_logit), num_sampled)
 
     def _cache_full_blocks(self, sequence: S, num_tokens: int) -> None:

@@ -21,6 +21,8 @@ class Sequence:
     salt: bytes = b""
     # What shapes the keys and values from a position on, such as an image.
     extra_hash_keys: dict[int, bytes] = field(default_factory=dict)
+    # So many tokens after a block shape it too. A draft head pairs each position with the next token.
+    lookahead: int = 0
     # Positions with bidirectional attention. The tokens of a span see one another, so they must share a step.
     spans: list[range] = field(default_factory=list)
     draft_token_ids: list[int] = field(default_factory=list)  # Proposed next tokens, which the next step verifies.
@@ -50,6 +52,11 @@ class Sequence:
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids) + self.num_pending_tokens
+
+    @property
+    def num_hashable_tokens(self) -> int:
+        """The blocks that end within so many tokens can be hashed."""
+        return len(self.token_ids) - self.lookahead
 
     def follow_rope(self, rope: LongContextRope) -> None:
         """Chooses the frequencies for its prompt. Call it before any block is hashed."""
@@ -123,7 +130,7 @@ class Sequence:
             parent = hashes[-1] if hashes else self._root_hash()
             start = len(hashes) * block_size
             stop = start + block_size
-            content = parent + array("i", self.token_ids[start:stop]).tobytes()
+            content = parent + array("i", self.token_ids[start : stop + self.lookahead]).tobytes()
             for position, key in self.extra_hash_keys.items():
                 if start <= position < stop:
                     content += b"%d:%s" % (position, key)

@@ -39,6 +39,7 @@ class Probe:
     position_axes: int
     is_bidirectional: bool = False
     rope: LongContextRope | None = None
+    hidden_input_width: int = 0  # Of the `stand_in_states` that each step brings, if the model takes hidden states.
 
     @property
     def rope_length(self) -> int:
@@ -66,6 +67,12 @@ def position_ids(batch: int, length: int, axes: int) -> Tensor:
     if axes > 1:
         return positions.repeat(axes, batch, 1)
     return positions.repeat(batch, 1)
+
+
+def stand_in_states(token_ids: Tensor, width: int) -> Tensor:
+    """Returns made-up hidden states, [..., width], on which a draft head is verified without its target."""
+    columns = torch.arange(1, width + 1)
+    return ((token_ids.unsqueeze(-1) + columns) * columns % 1009).float().sin()
 
 
 def make_probe(vocab_size: int, max_seq_len: int, axes: int, windows: Iterable[int | None] = ()) -> Probe:
@@ -211,6 +218,8 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0, rolls_back:
                 step.set_positions(with_last_positions(range(start, span.stop), probe.rope_length))
             if probe.is_bidirectional:
                 step.make_bidirectional()
+        if probe.hidden_input_width:
+            step.hidden_states = stand_in_states(torch.tensor(step.token_ids), probe.hidden_input_width)
         steps.append(step)
     return steps
 

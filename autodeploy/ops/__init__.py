@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from autodeploy.ops import attention, compressed_attention, dense, indexer, layout, moe, recurrent, sinusoids
+from autodeploy.ops import (
+    attention,
+    compressed_attention,
+    dense,
+    hidden_states,
+    indexer,
+    layout,
+    moe,
+    recurrent,
+    sinusoids,
+)
 from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.plan import Node
 
@@ -24,6 +34,8 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
         layout.gather,
         layout.select_rows,
         layout.overlay,
+        hidden_states.hidden_input,
+        hidden_states.hidden_output,
         dense.embedding,
         dense.linear,
         dense.gated_linear,

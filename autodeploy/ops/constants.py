@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.errors import CheckpointError, DeploymentError
 from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
 from autodeploy.ops.weight_slices import trace_weight_slices
@@ -27,7 +27,8 @@ class Constants:
     read_weight: Callable[..., Tensor | QuantizedWeight] = dict[str, Tensor]().__getitem__
     max_positions: int = 0
     quant_types: Mapping[str, str] = field(default_factory=dict)  # For each quantized weight, as in `Plan.coded`.
-    packed: Mapping[str, PackedMatrix] = field(default_factory=dict)  # `Program.packed_matrices` of an earlier start.
+    # The `Program.packed_matrices` of an earlier start, or the `shared_weights` of another program on the device.
+    packed: Mapping[str, Any] = field(default_factory=dict)
 
     def quantized(self, matrix: Node) -> QuantizedWeight | None:
         """The matrix of a matmul or an embedding in quantized form, or None if it cannot stay quantized.

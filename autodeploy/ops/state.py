@@ -28,13 +28,16 @@ class Batch:
     logit_rows: Tensor
     embedding_rows: Tensor
     embeddings: Tensor | None = None
+    hidden_states: Tensor | None = None
 
     @classmethod
     def of(cls, step: StepInput, device: torch.device) -> Self:
         """Copies a step's arrays to the device."""
         arrays = {name: torch.from_numpy(numpy.array(getattr(step, name), numpy.int32)) for name in INDEX_FIELDS}
         embeddings = None if step.embeddings is None else step.embeddings.to(device)
-        return cls(**{name: values.to(device) for name, values in arrays.items()}, embeddings=embeddings)
+        hidden_states = None if step.hidden_states is None else step.hidden_states.to(device)
+        indices = {name: values.to(device) for name, values in arrays.items()}
+        return cls(**indices, embeddings=embeddings, hidden_states=hidden_states)
 
     def of_group(self, group: int) -> Self:
         """The batch for the layers of one group, where `LayerGroups.spread` has made the step."""
@@ -50,7 +53,7 @@ class Batch:
         return torch.stack([self.state_slots, self.state_slots, torch.zeros_like(self.state_slots)], dim=1)
 
 
-INDEX_FIELDS = tuple(field.name for field in fields(Batch) if field.name != "embeddings")
+INDEX_FIELDS = tuple(field.name for field in fields(Batch) if field.name not in ("embeddings", "hidden_states"))
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch import Tensor
 from autodeploy import ops
 from autodeploy.errors import DeploymentError
 from autodeploy.graph.probe import Probe
+from autodeploy.ops.hidden_states import input_width
 from autodeploy.ops.sinusoids import long_context_rope
 from autodeploy.plan import INPUTS, Plan
 from autodeploy.store.folder import MODEL_FILE, Folder
@@ -28,7 +29,7 @@ _SCALES_GROUP = "input_scales"
 
 _OWN_OPS = {*ops.OPS, *INPUTS, "weight", "tensor", "all_positions", "attention", "compressed_attention", "indexer"}
 _OWN_OPS -= {"cache", "adapters", "select_rows", "write_cache", "paged_attention"}  # Each start adds these.
-_OWN_OPS -= {"paged_compressed_attention", "select_keys"}
+_OWN_OPS -= {"paged_compressed_attention", "select_keys", "hidden_output"}
 
 
 @dataclass
@@ -180,6 +181,7 @@ def _graph_from_record(record: GraphRecord, tensors: dict[str, Tensor], position
     )
     plan = graph.new_plan()  # It raises if a node is malformed, or refers to one that does not exist.
     graph.probe.rope = long_context_rope(plan)
+    graph.probe.hidden_input_width = input_width(plan.runtime_nodes())
     return graph
 
 

@@ -34,7 +34,7 @@ def load_shard(
         return platform.load(plan, constants, limits, communicator), None
     from autodeploy.backends.cuda.reference.baselines import Baselines, DtypeRecordingConstants  # It imports Triton.
 
-    constants = DtypeRecordingConstants(plan.tensors, read, limits.max_seq_len, plan.coded)
+    constants = DtypeRecordingConstants(plan.tensors, read, limits.max_seq_len, plan.coded, packed)
     program: Any = platform.load(plan, constants, limits, communicator)
     if program.precision == torch.float32:
         return program, None

@@ -30,6 +30,11 @@ class TensorParallelProgram(Program):
         self.pytorch_ops = shard.pytorch_ops
         self.logit_kernels = shard.logit_kernels
 
+    @property
+    def hidden_states(self) -> Tensor:  # type: ignore[override]
+        """Every rank has them whole."""
+        return self._shard.hidden_states
+
     @contextmanager
     def _in_lockstep(self) -> Iterator[None]:
         """Times the block out, and fails the group if it raises, since the ranks are then at different points."""

@@ -11,7 +11,12 @@ from autodeploy.plan import INPUTS, Node, Plan
 
 
 def allocate_buffers(
-    plan: Plan, native: Collection[Node], inputs: Mapping[str, Tensor], limits: Limits, arena: Arena
+    plan: Plan,
+    native: Collection[Node],
+    inputs: Mapping[str, Tensor],
+    fixed: Mapping[Node, Tensor],
+    limits: Limits,
+    arena: Arena,
 ) -> dict[Node, Tensor]:
     """Gives a buffer to each value that a kernel reads or writes. Values that are not alive together share one.
 
@@ -19,13 +24,14 @@ def allocate_buffers(
         plan: The graph.
         native: The nodes that run as C kernels.
         inputs: The arrays that each step is copied into, by the name of their input node.
+        fixed: The nodes that have a buffer already, which no other may share.
         limits: Has the number of rows of a buffer.
         arena: The memory.
     """
     nodes = plan.runtime_nodes()
     on_logit_rows = plan.on_logit_rows()
     output = _owner(plan.output)
-    needs_buffer = {output}
+    needs_buffer = {output, *fixed}
     for node in native:
         needs_buffer.update(_owner(x) for x in (node, *node.inputs) if x.shape and not x.is_constant)
     last_use = {_owner(x): node for node in nodes for x in node.inputs}
@@ -36,6 +42,8 @@ def allocate_buffers(
         if _owner(node) in needs_buffer:
             if node.op in INPUTS:
                 buffers[node] = inputs[node.op].view(-1, 1)
+            elif node in fixed:
+                buffers[node] = fixed[node]
             elif node.op == "columns":
                 buffers[node] = buffers[node["x"]][:, node["start"] : node["stop"]]
             else:
@@ -43,7 +51,7 @@ def allocate_buffers(
                 shape = (num_rows, node.width)
                 buffers[node] = free[shape].pop() if free[shape] else arena.take(shape)
         for x in dict.fromkeys(map(_owner, node.inputs)):
-            if last_use[x] is node and x in buffers and x.op not in INPUTS and x is not output:
+            if last_use[x] is node and x in buffers and x.op not in INPUTS and x is not output and x not in fixed:
                 free[tuple(buffers[x].shape)].append(buffers[x])
     return buffers
 

@@ -185,6 +185,10 @@ class Lowering:
         }
         return {"kernel": self._library.enum(node.op), "elementwise": operands}
 
+    def copy(self, node: Node) -> Fields:
+        operands = {"x": self._rows(node["x"]), "repeat": 1, "activation": self._activation(node)}
+        return {"kernel": self._library.c.ACTIVATE, "elementwise": operands}
+
     def embedding(self, node: Node) -> Fields:
         table = node["table"]
         is_tied = table in self._linear_weights
@@ -341,6 +345,7 @@ _LOWERINGS: dict[str, Callable[[Lowering, Node], Fields]] = {
     "mix": Lowering.elementwise,
     "overlay": Lowering.elementwise,
     "select_rows": Lowering.elementwise,
+    "hidden_output": Lowering.copy,
     "embedding": Lowering.embedding,
     "gather": Lowering.gather,
     "route": Lowering.route,

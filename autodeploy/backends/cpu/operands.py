@@ -14,6 +14,7 @@ from autodeploy.plan import INPUTS, Node, Plan
 _NEED_ALL_TOKENS = (
     "select_rows",
     "overlay",
+    "hidden_output",
     "write_cache",
     "paged_attention",
     "paged_compressed_attention",
@@ -244,6 +245,7 @@ _CHECKS: dict[str, Callable[[_OperandChecker], None]] = {
     "add": _OperandChecker.elementwise,
     "mul": _OperandChecker.elementwise,
     "overlay": _OperandChecker.elementwise,
+    "hidden_output": _OperandChecker.elementwise,
     "select_rows": _OperandChecker.elementwise,
     "all_reduce": _OperandChecker.collective,
     "all_gather": _OperandChecker.collective,

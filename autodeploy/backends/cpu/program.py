@@ -26,6 +26,8 @@ from autodeploy.backends.layer_caches import layer_caches
 from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest
 from autodeploy.backends.pytorch import count_pytorch_ops, input_value, last_uses
 from autodeploy.core.step_input import ROUTE_WIDTH, StepInput
+from autodeploy.errors import DeploymentError
+from autodeploy.ops import hidden_states
 from autodeploy.ops.collective import COLLECTIVES, Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
@@ -103,7 +105,8 @@ class CpuProgram(Program):
         check_operands(native, plan, constants)
         self._allocate_step(plan.position_axes)
         self.lora = LoraTables(plan, limits, library, use_int16)
-        self.buffers = allocate_buffers(plan, native, self.indices, limits, self.arena)
+        hidden_buffers = self._allocate_hidden_states(nodes)
+        self.buffers = allocate_buffers(plan, native, self.indices, hidden_buffers, limits, self.arena)
 
         self.weights = CpuWeights(library, constants, use_int16)
         lowering = Lowering(library, nodes, self.weights, self.buffers, self.caches, self.states, self.lora, shm)
@@ -127,6 +130,7 @@ class CpuProgram(Program):
         self.constants = {x: constants(x).to(x.dtype, copy=True) for x in pytorch_constants}
         self.pytorch_ops = count_pytorch_ops(pytorch_nodes)
         self.packed_matrices = self.weights.matrices
+        self.shared_weights = self.weights.matrices
         self.weight_bytes = self.weights.arena.used + self.weights.mapped_bytes
         self.weight_bytes += sum(tensor.nbytes for tensor in self.constants.values())
         self.precision = torch.float32
@@ -143,7 +147,7 @@ class CpuProgram(Program):
 
     def _is_in_place(self, node: Node) -> bool:
         """Whether a node's value is there without running it: it is an input, or a view of a buffer."""
-        return node.op in INPUTS or (node.op == "columns" and node in self.buffers)
+        return node.op in (*INPUTS, "hidden_input") or (node.op == "columns" and node in self.buffers)
 
     def _lower(self, nodes: list[Node], native: set[Node], lowering: Lowering) -> list[_Segment]:
         """Splits the nodes into segments, and gives those of kernels their instructions."""
@@ -180,6 +184,21 @@ class CpuProgram(Program):
         in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
         self.batch_fields = {name: pointer(self.indices[name]) for name in in_header}
 
+    def _allocate_hidden_states(self, nodes: list[Node]) -> dict[Node, Tensor]:
+        """Allocates the hidden states that a step brings and those that it gives. Returns the buffers of their ops."""
+        num_rows = self.limits.max_tokens
+        self._hidden_inputs = self.arena.take((num_rows, hidden_states.input_width(nodes)))
+        self.hidden_states = self.arena.take((num_rows, hidden_states.output_width(nodes)))
+        buffers = {}
+        for node in nodes:
+            if node.op == "hidden_input":
+                buffers[node] = self._hidden_inputs
+            elif node.op == "hidden_output":
+                buffers[node] = self.hidden_states.narrow(1, node["start"], node.width)
+        if any(buffer.shape[1] != node.width for node, buffer in buffers.items()):
+            raise DeploymentError("its inputs of hidden states differ in width")
+        return buffers
+
     def _allocate_workspace(self, shared_floats: int) -> None:
         """Allocates the kernels' scratch: a part that the threads share, and a part for each."""
         threads = self.limits.threads
@@ -209,13 +228,15 @@ class CpuProgram(Program):
         self.lora.set(slot, adapter)
 
     def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
-        """Gives the kernels the step, with its adapters and the embeddings of its images."""
+        """Gives the kernels the step, with its adapters, its hidden states and the embeddings of its images."""
         self._step.stage(step, sampled)
         batch = self.batch
         if self.limits.max_adapters:
             projections = self.lora.projections
             data = self.library.pointer(projections if any(step.adapter_slots) else None)
             batch.projections = [data, projections.shape[1]]
+        if step.hidden_states is not None:
+            self._hidden_inputs[: len(step.token_ids)] = step.hidden_states
         if step.embedding_rows and step.embeddings is not None:
             self._embeddings = step.embeddings.float().contiguous()
             batch.embeddings = self.library.pointer(self._embeddings)

@@ -25,6 +25,7 @@ from autodeploy.backends.program import Limits, LogitKernels, Observer, coarsest
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.core.sampling_settings import Settings
 from autodeploy.core.step_input import StepInput
+from autodeploy.ops import hidden_states
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
@@ -90,6 +91,9 @@ class CudaProgram(PyTorchProgram):
         for op in (*self.functions, *_NEED_NO_TRITON):
             self.pytorch_ops.pop(op, None)
         self.position_axes = plan.position_axes
+        self.hidden_states = self.hidden_states.to(dtype)
+        # A step's hidden states are copied here, where CUDA graphs find them.
+        self.hidden_inputs = self.hidden_states.new_zeros(limits.max_tokens, hidden_states.input_width(self.nodes))
         self.row_dtypes = _row_dtypes(self.nodes, dtype)
         if inductor:
             quantized = {node for node, value in self.constants.items() if isinstance(value, GpuQuantizedWeight)}
@@ -215,6 +219,8 @@ class CudaProgram(PyTorchProgram):
                 return hidden[: len(step.logit_rows)].float()
             if sampled is not None:
                 self.sampled[: sampled.shape[0]].copy_(sampled)
+            if step.hidden_states is not None:
+                self.hidden_inputs[: len(step.token_ids)].copy_(step.hidden_states)
             shape = self._graph_shape(step, exact)
             if shape is None:
                 self.compute(self.staging.batch(step), exact, observer)
@@ -239,7 +245,8 @@ class CudaProgram(PyTorchProgram):
 
         It reads and writes only buffers that never move, and never waits for the device.
         """
-        batch = replace(batch, token_ids=fill_in_sampled(batch.token_ids, self.sampled))
+        token_ids = fill_in_sampled(batch.token_ids, self.sampled)
+        batch = replace(batch, token_ids=token_ids, hidden_states=self.hidden_inputs[: len(token_ids)])
         run_op = partial(self.run_op, exact=True) if exact else self.run_op
         result = self.run(batch, run_op, observer=observer)
         self.logits[: len(result)] = result
@@ -285,6 +292,8 @@ class CudaProgram(PyTorchProgram):
         self.caches = []
         self.states = []
         self.constants = {}
+        self.shared_weights = {}
+        del self.hidden_states, self.hidden_inputs
         del self.logits, self.staging, self.sampled, self.adapters, self.lora_tables
         self.gpu.release()
 
@@ -300,7 +309,7 @@ def _row_dtypes(nodes: list[Node], dtype: torch.dtype) -> dict[Node, torch.dtype
             expert_ids.update(in_order(node["ids"], lambda source: source.op not in {*_ARITHMETIC, "columns"}))
     dtypes = {}
     for node in nodes:
-        if node.op in {*_ARITHMETIC, "to_rows"} and node.dtype.is_floating_point:
+        if node.op in {*_ARITHMETIC, "to_rows", "hidden_input"} and node.dtype.is_floating_point:
             dtypes[node] = torch.float32 if node in expert_ids else dtype
     return dtypes
 

@@ -14,16 +14,12 @@ from autodeploy.engine.sampling_state import settings_table
 from autodeploy.engine.scheduler import Scheduler
 from autodeploy.engine.sequence import Chunk, Sequence
 from autodeploy.engine.sequence_state import SequenceState
-from autodeploy.engine.spec_decode.runner import DraftRunner
+from autodeploy.engine.spec_decode.acceptance import Acceptance
+from autodeploy.engine.spec_decode.runner import DraftRunner, longest_draft_sequence
 from autodeploy.engine.state_cache import StateCache
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_INITIAL_ACCEPTANCE_RATE = 0.75
-_LEARNING_RATE = 0.08
-# Without drafts there is nothing to learn from, so the estimate drifts back up until a draft is tried again.
-_RECOVERY_RATE = 0.01
 
 
 class DraftSequence(Sequence):
@@ -36,21 +32,13 @@ class DraftSequence(Sequence):
         super().__init__([], max_length=0, logits_from=0, salt=target.request.salt)
         self.target = target
         self.bias = bias
-        self.acceptance_rate = _INITIAL_ACCEPTANCE_RATE
+        self.acceptance = Acceptance()
         self.proposed: list[int] = []
 
     def catch_up(self, vocab_size: int) -> None:
         """Appends the target's new tokens, and keeps what was computed for those that it had proposed."""
         new_tokens = self.target.token_ids[len(self.token_ids) :]
-        num_valid = len(self.token_ids)
-        for proposed, token in zip(self.proposed, new_tokens, strict=False):
-            is_accepted = proposed == token
-            self.acceptance_rate += _LEARNING_RATE * (is_accepted - self.acceptance_rate)
-            if not is_accepted:
-                break
-            num_valid += 1
-        if not self.proposed:
-            self.acceptance_rate += _RECOVERY_RATE * (_INITIAL_ACCEPTANCE_RATE - self.acceptance_rate)
+        num_valid = len(self.token_ids) + self.acceptance.update(self.proposed, new_tokens)
         self.token_ids += [token if token < vocab_size else 0 for token in new_tokens]
         self.proposed = []
         self.num_pending_tokens = 0
@@ -84,8 +72,7 @@ class DraftModelProposer:
         self._program = loaded_model.program
         self._runner = DraftRunner(loaded_model)
         self._position_axes = loaded_model.position_axes
-        # Its sequences hold whole blocks, even if it mixes windowed and full layers.
-        self._max_seq_len = min(config.max_seq_len, loaded_model.num_blocks * config.cache.block_size)
+        self._max_seq_len = longest_draft_sequence(loaded_model)
         self._vocab_size = loaded_model.vocab_size
         self._num_logits = min(loaded_model.num_logits, num_target_logits)
         budget = loaded_model.budget
@@ -115,7 +102,7 @@ class DraftModelProposer:
             draft = DraftSequence(sequence, bias)
             self._drafts[sequence] = draft
         draft.catch_up(self._vocab_size)
-        return [draft.acceptance_rate] * min(max_tokens, self._max_seq_len - len(draft.token_ids))
+        return [draft.acceptance.rate] * min(max_tokens, self._max_seq_len - len(draft.token_ids))
 
     def propose(self, lengths: dict[SequenceState, int]) -> dict[SequenceState, list[int]]:
         """Runs a step for each depth. A sequence that spends steps on its prompt gets a shorter draft, or none."""

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.sequence_state import SequenceState
+from autodeploy.engine.spec_decode.draft_head import DraftHeadProposer
 from autodeploy.engine.spec_decode.draft_length import choose_lengths
 from autodeploy.engine.spec_decode.draft_model import DraftModelProposer
 from autodeploy.engine.spec_decode.ngram import NGramProposer
@@ -40,7 +41,11 @@ class DraftPlanner:
         self._max_logit_rows = loaded_model.budget.logit_rows
         self.last_seconds = 0.0  # What the last `propose` took.
         self.proposer: Proposer
-        if loaded_model.draft_model:
+        self.head: DraftHeadProposer | None = None  # It must be shown each step of the target.
+        if loaded_model.draft_head:
+            self.head = DraftHeadProposer(loaded_model, config.max_draft_len)
+            self.proposer = self.head
+        elif loaded_model.draft_model:
             self.proposer = DraftModelProposer(loaded_model.draft_model, loaded_model.num_logits, config.max_draft_len)
         elif config.decoding_type == "Suffix":
             self.proposer = SuffixProposer()
@@ -49,23 +54,26 @@ class DraftPlanner:
 
     def propose(self, running: Collection[SequenceState]) -> None:
         """Sets the `draft_token_ids` of the running sequences. Drafts get the rows that are left once each has one."""
-        config = self._config
         start_time = time.monotonic()
         for sequence in running:
             sequence.draft_token_ids = []
-        if config.max_concurrency and len(running) > config.max_concurrency:
+        max_concurrency = self._config.max_concurrency
+        is_off = bool(max_concurrency and len(running) > max_concurrency)
+        if is_off and not self.head:
             self.last_seconds = 0.0
             return
+        lengths = {} if is_off else self._choose_lengths(running)
+        if lengths or self.head:  # A head keeps its KV cache up to date even while it drafts nothing.
+            for sequence, draft_token_ids in self.proposer.propose(lengths).items():
+                sequence.draft_token_ids = draft_token_ids
+        self.last_seconds = time.monotonic() - start_time
 
+    def _choose_lengths(self, running: Collection[SequenceState]) -> dict[SequenceState, int]:
         rates = {}
         for sequence in running:
             num_tokens = sequence.num_tokens
             is_decoding = sequence.num_generated > 0 and sequence.num_computed_tokens == num_tokens - 1
             if is_decoding and not sequence.is_held:
-                max_tokens = min(config.max_draft_len, sequence.max_length - num_tokens - 1)
+                max_tokens = min(self._config.max_draft_len, sequence.max_length - num_tokens - 1)
                 rates[sequence] = self.proposer.acceptance_rates(sequence, max_tokens)
-        lengths = choose_lengths(rates, self._costs, self._max_logit_rows - len(running))
-        if lengths:
-            for sequence, draft_token_ids in self.proposer.propose(lengths).items():
-                sequence.draft_token_ids = draft_token_ids
-        self.last_seconds = time.monotonic() - start_time
+        return choose_lengths(rates, self._costs, self._max_logit_rows - len(running))

@@ -75,6 +75,16 @@ def _as_decodes(step: StepInput) -> StepInput:
     )
 
 
+def longest_draft_sequence(draft: LoadedModel) -> int:
+    """Returns the length up to which a draft model or a draft head proposes tokens."""
+    config = draft.config
+    # Its sequences hold whole blocks, even if it mixes windowed and full layers.
+    length = min(config.max_seq_len, draft.num_blocks * config.cache.block_size)
+    if draft.long_context_rope:  # Beyond this, its frequencies change, and its keys would have to be computed again.
+        return min(length, draft.long_context_rope.original_length)
+    return length
+
+
 def measure_costs(target: LoadedModel, draft: LoadedModel | None) -> StepCosts:
     """Times a few steps, to learn what a draft token costs.
 

@@ -100,7 +100,8 @@ def _unrounded(program: CudaProgram, constants: DtypeRecordingConstants) -> dict
     originals = {}
     num_bytes = 0
     for node, held in program.constants.items():
-        if isinstance(held, Tensor) and held.dtype not in (node.dtype, constants.dtypes[node]):
+        # A weight that is shared with another program has not been read, so its type is unknown.
+        if isinstance(held, Tensor) and held.dtype not in (node.dtype, constants.dtypes.get(node)):
             value = constants(node).to(node.dtype)
             if not value.equal(held.cpu().to(node.dtype)):
                 originals[node] = value.contiguous()

@@ -19,7 +19,7 @@ from autodeploy.plan import Node, Varies, in_order
 # The ops whose results any 16-bit implementation of a model holds in its own type.
 _ROUNDED_OPS = {"embedding", "linear", "gated_linear", "expert_linear", "mix", "norm", "add_norm", "activate", "add"}
 _ROUNDED_OPS |= {"mul", "rope", "write_cache", "paged_attention", "causal_conv", "scan", "all_reduce"}
-_ROUNDED_OPS |= {"paged_compressed_attention"}
+_ROUNDED_OPS |= {"paged_compressed_attention", "hidden_input"}
 
 
 @dataclass(frozen=True)
