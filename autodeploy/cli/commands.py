@@ -18,8 +18,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def model_command(name: str, summary: str) -> argparse.ArgumentParser:
+    def model_command(name: str, summary: str, **model_settings: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary)
+        options.add_model_argument(subparser, **model_settings)
         options.add_engine_flags(subparser)
         return subparser
 
@@ -34,7 +35,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_file_flags(embed)
     options.add_flags(embed, options.EMBEDDING | options.LORA)
 
-    serve = model_command("serve", "Run an OpenAI-compatible server. It takes the flags and YAML file of trtllm-serve.")
+    summary = "Run an OpenAI-compatible server. It takes the flags and YAML file of trtllm-serve."
+    serve = model_command("serve", summary, nargs="?")
+    serve.add_argument("more_models", nargs="*", metavar="MODEL", help="further models, which requests choose by name")
     serve.allow_abbrev = False
     serve_flags.add_serve_flags(serve)
 
@@ -123,6 +126,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     elif rest:  # Flags are named without their values, since one may be a key.
         flags = [argument.partition("=")[0] for argument in rest if argument.startswith("-")]
         parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
+    if args.command == "serve" and args.model is None and not args.models:
+        parser.error("serve needs a MODEL, or --models FILE")
     return args
 
 
@@ -136,5 +141,7 @@ def run(argv: list[str]) -> int:
         argv = ["serve", *arguments]
     args = _parse(argv)
     logging.getLogger("autodeploy").setLevel(logging.INFO if args.verbose else logging.WARNING)
+    if args.command == "serve" and serve_flags.needs_gateway(args):
+        return importlib.import_module("autodeploy.cli.serve_models").run(args)
     _join_launcher(args.rank_timeout)
     return importlib.import_module(f"autodeploy.cli.{args.command}").run(args)

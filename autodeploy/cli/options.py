@@ -95,11 +95,14 @@ def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
     return {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
 
 
+def add_model_argument(parser: argparse.ArgumentParser, **settings: Any) -> None:
+    """Adds the model's name. The keywords are those of `add_argument`."""
+    summary = "a Hub name, a folder, a GGUF file, or REPO:QUANT for one on the Hub"
+    parser.add_argument("model", metavar="MODEL", help=summary, **settings)
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """Adds the model's name and the flags that stand for options of `LLM`."""
-    parser.add_argument(
-        "model", metavar="MODEL", help="a Hub name, a folder, a GGUF file, or REPO:QUANT for one on the Hub"
-    )
+    """Adds the flags that stand for options of `LLM`."""
     parser.add_argument("-v", "--verbose", action="store_true", help="log each stage of start-up")
     group = parser.add_argument_group("engine")
     config = {"action": "append", "metavar": "FILE", "help": "a YAML file with any options of LLM; flags override it"}

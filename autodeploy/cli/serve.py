@@ -26,11 +26,19 @@ logger = logging.getLogger(__name__)
 
 def run(args: argparse.Namespace) -> int:
     """Serves until a signal comes or the engine fails."""
-    logging.getLogger("autodeploy").setLevel(serve_flags.LOG_LEVELS[args.log_level])
+    set_up_logging(args)
     settings, llm_options = configure(args)
     from autodeploy.serve.run import serve
 
     return serve(lambda: autodeploy.LLM(**llm_options), settings)
+
+
+def set_up_logging(args: argparse.Namespace, model_name: str | None = None) -> None:
+    """Sets the log's level. In the process of one of several models, each line also gets that model's name."""
+    logging.getLogger("autodeploy").setLevel(serve_flags.LOG_LEVELS[args.log_level])
+    if model_name:
+        logging.basicConfig(format=f"autodeploy: {model_name.replace('%', '%%')}: %(message)s")
+        logging.getLogger("uvicorn.access").disabled = True  # The gateway logs each request.
 
 
 def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]:
@@ -48,9 +56,7 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]
     hints = options.given(args, serve_flags.HINTS)
     if hints:
         logger.info("Ignored, as hints for TensorRT-LLM's own engine: %s", _as_flags(hints))
-    for folder in args.custom_module_dirs or ():
-        if folder != PLUGIN_FOLDER:  # That one is for TensorRT-LLM's server.
-            _import_package(folder)
+    import_packages(args)
     llm_args = LlmArgs(**_llm_options(args))
     # With a backend named, the vocabulary is read at the start, and not while streams are open.
     llm_options = {"guided_decoding_backend": "llguidance"} | options.INTERACTIVE_DEFAULTS | explicit_options(llm_args)
@@ -104,6 +110,13 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
             settings[name] = None
     check_parser_names(settings.get("tool_parser"), settings.get("reasoning_parser"))
     return ServerSettings(**settings)
+
+
+def import_packages(args: argparse.Namespace) -> None:
+    """Imports the packages that --custom_module_dirs names."""
+    for folder in args.custom_module_dirs or ():
+        if folder != PLUGIN_FOLDER:  # That one is for TensorRT-LLM's server.
+            _import_package(folder)
 
 
 def _import_package(folder: Path) -> None:

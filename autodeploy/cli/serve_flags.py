@@ -11,6 +11,7 @@ from autodeploy.errors import OptionError
 from autodeploy.serve.settings import ServerSettings
 
 KEY_VARIABLE = "AUTODEPLOY_API_KEY"
+DEFAULT_IDLE_SECONDS = 900
 LOG_LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -40,6 +41,13 @@ def seconds(text: str) -> float:
     """Parses a flag's value as a duration."""
     if not 0 <= float(text) <= 1e6:
         raise argparse.ArgumentTypeError(f"must be from 0 to a million seconds, not {text}")
+    return float(text)
+
+
+def gigabytes(text: str) -> float:
+    """Parses a flag's value as a size."""
+    if not 0 < float(text) <= 1e9:
+        raise argparse.ArgumentTypeError(f"must be a number of gigabytes above 0, not {text}")
     return float(text)
 
 
@@ -99,6 +107,23 @@ SETTINGS: Flags = {
     "image_fetch_seconds": {"type": seconds, "metavar": "S", "help": "how long an image may take to download"},
     "allow_private_image_urls": {**SWITCH, "help": "fetch images from this host and its private networks too"},
     "allowed_image_folder": {"type": folder, "metavar": "DIR", "help": "the folder from which file: URLs may be read"},
+}
+
+# Any of these puts the models behind the gateway, as a second model does.
+SEVERAL_MODELS: Flags = {
+    "models": {"metavar": "FILE", "help": "a YAML file that names models, and gives each its own options"},
+    "idle_seconds": {
+        "type": seconds,
+        "metavar": "S",
+        "help": f"unload a model that has had no request for so long (default: {DEFAULT_IDLE_SECONDS})",
+    },
+    "keep_loaded": {**SWITCH, "help": "load at the start instead of on first use, and never unload"},
+    "max_loaded_models": {"type": count, "metavar": "N", "help": "the most models that are loaded at once"},
+    "max_memory_gb": {
+        "type": gigabytes,
+        "metavar": "GB",
+        "help": "unload idle models while all together hold more of the host's memory",
+    },
 }
 
 # Options of LLM under the same name. LlmArgs rejects what it cannot do.
@@ -206,9 +231,15 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         if default:
             settings[name] = SETTINGS[name] | {"help": f"{SETTINGS[name]['help']} (default: {default})"}
     options.add_flags(parser.add_argument_group("server"), settings)
+    options.add_flags(parser.add_argument_group("several models"), SEVERAL_MODELS)
     options.add_flags(
         parser.add_argument_group("as in trtllm-serve"), ENGINE | KV_CACHE | _OTHERS | HINTS | UNSUPPORTED
     )
+
+
+def needs_gateway(args: argparse.Namespace) -> bool:
+    """Returns whether the command asks for several models, or for one that loads and unloads as they do."""
+    return bool(args.more_models or options.given(args, SEVERAL_MODELS))
 
 
 def check_lora_names(args: argparse.Namespace) -> None:

@@ -28,6 +28,14 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     # A factory's own input processor may lack the attribute. That is safe, since `resolve_images` passes on no path.
     if hasattr(llm.input_processor, "allow_paths"):
         llm.input_processor.allow_paths = False
+    app = model_app(settings)
+    app.state.llm = llm
+    app.state.service = Service(llm, settings)
+    return app
+
+
+def empty_app(settings: ServerSettings) -> FastAPI:
+    """Builds an application with the middleware and the error responses, and with no routes."""
     app = FastAPI(
         title="autodeploy",
         version=__version__,
@@ -40,10 +48,14 @@ def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
             RequestValidationError: _error_response,
         },  # `GuardMiddleware` answers all others.
     )
-    app.state.llm = llm
     app.state.settings = settings
-    app.state.service = Service(llm, settings)
     app.add_middleware(GuardMiddleware, settings=settings)
+    return app
+
+
+def model_app(settings: ServerSettings) -> FastAPI:
+    """Builds the application with all the routes of one model, which is still to be added."""
+    app = empty_app(settings)
     app.include_router(chat.router)
     app.include_router(completions.router)
     app.include_router(embeddings.router)

@@ -57,6 +57,10 @@ class ApiError(Exception):
         self.code = code
         self.headers = dict(_HEADERS.get(status, {}))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets it travel from the gateway's store to the process of a model."""
+        return type(self), (self.status, self.message, self.param, self.code)
+
     def body(self) -> dict[str, Any]:
         flat_type, openai_type = _TYPES.get(self.status, ("BadRequestError", "invalid_request_error"))
         shared = {"message": self.message, "param": self.param}
@@ -73,10 +77,12 @@ class ApiError(Exception):
             error["details"] = {"error_code": self.code}
         return {"type": "error", "error": error, "request_id": None}
 
+    def body_for(self, path: str) -> dict[str, Any]:
+        """Returns the error in the shape of the API that a request's path belongs to."""
+        return self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
+
     def response(self, path: str) -> JsonResponse:
-        """Returns the reply to a request for this path, in the shape of the API that the path belongs to."""
-        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
-        return JsonResponse(body, self.status, self.headers)
+        return JsonResponse(self.body_for(path), self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -1,0 +1,46 @@
+"""The gateway's Prometheus page: the series of all loaded models, and those of the pool."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from autodeploy.serve.gateway.pool import ModelPool
+
+_LABEL = "model_name"
+
+
+@dataclass
+class _Families(Collector):
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def render_metrics(pool: ModelPool, pages: Mapping[str, str]) -> bytes:
+    """Merges the pages of the models, given by name. Prometheus wants all series of one name to stand together."""
+    families = {family.name: family for family in _pool_families(pool)}
+    for name, page in pages.items():
+        for family in text_string_to_metric_families(page):
+            samples = [sample._replace(labels={_LABEL: name} | sample.labels) for sample in family.samples]
+            family.samples = []
+            families.setdefault(family.name, family).samples += samples
+    return generate_latest(_Families(list(families.values())))
+
+
+def _pool_families(pool: ModelPool) -> Iterator[Metric]:
+    loaded = GaugeMetricFamily("autodeploy_model_loaded", "Whether the model is loaded.", labels=[_LABEL])
+    memory = GaugeMetricFamily("autodeploy_model_resident_bytes", "Host memory, over its ranks.", labels=[_LABEL])
+    loads = CounterMetricFamily("autodeploy_model_loads", "Times that it was loaded.", labels=[_LABEL])
+    failures = CounterMetricFamily("autodeploy_model_failures", "Crashes and failed loads.", labels=[_LABEL])
+    for name, model in pool.models.items():
+        process = model.process
+        loaded.add_metric([name], model.status == "loaded")
+        memory.add_metric([name], process.memory().resident if process else 0)
+        loads.add_metric([name], model.num_loads)
+        failures.add_metric([name], model.num_failures)
+    yield from (loaded, memory, loads, failures)
