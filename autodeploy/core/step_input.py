@@ -60,6 +60,8 @@ class StepInput:
     # One entry per token. A negative id is the `future_token_id` of a token that the step before sampled.
     token_ids: array[int] = field(default_factory=_ints)
     positions: array[int] = field(default_factory=_ints)  # [token][axis], where a model has several axes.
+    # Which text of a pair a token belongs to, as in BERT. It may end early or be empty, and the rest are then 0.
+    token_types: array[int] = field(default_factory=_ints)
     slots: array[int] = field(default_factory=_ints)  # block * block_size + offset: where its key and value go.
     adapter_slots: array[int] = field(default_factory=_ints)  # 0 is the model without an adapter.
     # A token's horizon is the last position that it attends to: its own if it is causal, and the end of its span if
@@ -169,6 +171,12 @@ class StepInput:
     def set_positions(self, positions: Sequence[int]) -> None:
         """Gives the tokens that were added last other positions, [token][axis]. Their slots stay."""
         self.positions[-len(positions) :] = array("i", positions)
+
+    def set_token_types(self, token_types: Sequence[int]) -> None:
+        """Gives the tokens that were added last their types."""
+        num_skipped = len(self.token_ids) - len(token_types) - len(self.token_types)
+        self.token_types.extend([0] * num_skipped)
+        self.token_types.extend(token_types)
 
     def make_bidirectional(self) -> None:
         """Lets the tokens that were added last attend to one another."""

@@ -82,6 +82,8 @@ class InputBuilder:
             request.mm_inputs.add_to_step(step)
         if request.is_bidirectional:
             step.make_bidirectional()
+        if request.token_types:
+            step.set_token_types(request.token_types[chunk.start : chunk.stop])
         if sequence.scheduled_time is None:
             sequence.scheduled_time = time.monotonic()
 

@@ -118,7 +118,7 @@ class _OperandChecker:
         shape = self.node["table"].shape
         self.require(len(shape) == 2 and shape[1] == self.node.width, "table")
         ids = self.node["ids"]
-        if ids.op in ("token_ids", "positions"):
+        if ids.op in ("token_ids", "positions", "token_types"):
             self.require(ids.width == 1, "ids")
         else:
             self.needs(ids=1)

@@ -33,7 +33,7 @@ class CudaGraphs:
         """The smallest shape that has a graph and holds the step, or None if the step must run eagerly."""
         tokens = len(step.token_ids)
         only_decodes = tokens == len(step.context_lengths) == len(step.logit_rows)
-        if step.embeddings is not None:
+        if step.embeddings is not None or step.token_types:
             return None
         if step.horizons and not only_decodes:  # A decode has no later tokens to attend to, so its horizon is moot.
             return None
