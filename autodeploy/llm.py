@@ -1,8 +1,8 @@
 """The entry point: a model's name in, a running engine out."""
 
 import os
-from contextlib import ExitStack, closing
-from functools import cached_property
+from collections.abc import Collection
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,12 +13,15 @@ from autodeploy.executor import startup
 from autodeploy.executor.base import GenerationExecutor
 from autodeploy.executor.local import LocalExecutor
 from autodeploy.inputs.processor import ADInputProcessor
+from autodeploy.llmapi.engine_control import EngineControl
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.torch_llm import TorchLLM
+from autodeploy.llmapi.weight_sources import load_source, open_catalog
 from autodeploy.store.folder import is_stored
 
 if TYPE_CHECKING:
     from autodeploy.factories import ModelFactory
+    from autodeploy.loader.weight_update import NamedTensors
 
 
 class LLM(TorchLLM):
@@ -84,6 +87,9 @@ class LLM(TorchLLM):
         self._source = loaded_model.source
         self._snapshot = started.snapshot
         self._takes_images = not loaded_model.multimodal.unsupported_reason
+        find_weights = partial(open_catalog, args, self._source, self._snapshot, config.max_seq_len, self._takes_images)
+        self._control = EngineControl(executor, find_weights, needs_plan=self._snapshot is not None)
+        lora_manager.updated_weights = self._control.updated
         # A YAML file or a variable may ask for the demo, so the class is not known until the options have been read.
         if args.runtime == "demollm" and type(self) is LLM:
             self.__class__ = DemoLLM
@@ -124,22 +130,78 @@ class LLM(TorchLLM):
             The folder's absolute path.
 
         Raises:
-            OptionError: The model needs code that is not in transformers, and an artifact holds none.
+            OptionError: The model needs code that is not in transformers, and an artifact holds none. Or
+                `update_weights` has changed it.
             CheckpointError: The checkpoint has changed since it was loaded, or the folder cannot be written.
         """
         from autodeploy.loader.saving import save_artifact  # It imports PyTorch.
 
+        if self._control.updated:
+            raise OptionError(
+                "An artifact holds the checkpoint's weights, and update_weights has replaced those. Save the"
+                " trainer's model, and build an artifact from that."
+            )
         folder = Path(path).expanduser().resolve()
-        source = self._source
-        with ExitStack() as stack:
-            if self._snapshot:  # It holds no graph.
-                least_memory = {"max_seq_len": min(self.report.max_seq_len, 512), "max_batch_size": 1}
-                args = self._snapshot.pinned_args().model_copy(update=least_memory)
-                cluster = stack.enter_context(closing(startup.start_ranks(args, None)))
-                source = startup.load(cluster).loaded_model.source
-            assert source
-            save_artifact(folder, source, self.input_processor, self._takes_images, self.report)
+        source = load_source(self._snapshot, self.report.max_seq_len) if self._snapshot else self._source
+        assert source
+        save_artifact(folder, source, self.input_processor, self._takes_images, self.report)
         return folder
+
+    def update_weights(self, named_tensors: "NamedTensors") -> None:
+        """Overwrites some or all weights in place, on every rank, and empties the prefix cache.
+
+        Open requests first finish on the old weights. Those that come meanwhile wait, and get the new ones.
+
+        Args:
+            named_tensors: A state dict, or pairs of a name and a tensor, as `named_parameters()` gives them. Each
+                tensor is whole and in floats, on any device. It is copied, and tied, fused, quantized and split as
+                the checkpoint's was.
+
+        Raises:
+            OptionError: A name, shape, type or value is wrong, or a weight cannot be updated. Nothing has changed.
+            CheckpointError: Something must be read from the checkpoint, which has changed. Nothing has changed here.
+        """
+        self._control.update_weights(named_tensors)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees memory for a trainer, once the open requests have ended. Until `wake_up`, new requests fail.
+
+        Args:
+            level: 1 frees the KV cache, and moves the weights from a GPU to the host. 2 frees the weights too.
+        """
+        self._control.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Ends a sleep. After level 2, the weights that were never updated are read from the checkpoint again.
+
+        The others must come from `update_weights`, before or after this call. Requests fail until they have.
+
+        Args:
+            tags: What to wake: "weights", "kv_cache" or, by default, both. Requests need both.
+
+        Raises:
+            DeploymentError: The memory is not free. With one rank to a replica, the call can be repeated.
+        """
+        self._control.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        """Returns whether any part of the model is asleep."""
+        return self._control.is_sleeping
+
+    @property
+    def refusal(self) -> str | None:
+        """Why requests fail for now: the LLM is asleep, or lacks weights after that. None while they are served."""
+        return self._control.refusal
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets all cached prefixes and states, once the open requests have ended. As in vLLM, True means done."""
+        self._control.reset_prefix_cache()
+        return True
+
+    def shutdown(self) -> None:
+        """Fails the open requests and frees the model. Calling it again, or in a fork, does nothing."""
+        super().shutdown()
+        self._control.close()
 
 
 class DemoLLM(LLM):

@@ -171,6 +171,9 @@ class DemoGenerationExecutor:
     def drain_stats(self, timeout: float | None) -> NoReturn:
         raise OptionError("DemoLLM has no scheduler, so get_stats() is not supported. Use return_perf_metrics, or LLM.")
 
+    def run_when_idle(self, commands: object) -> NoReturn:
+        raise OptionError("DemoLLM cannot update weights, sleep or reset a prefix cache. Use LLM.")
+
     def shutdown(self) -> None:
         self._requests.stop(SHUT_DOWN)
         with self._lock:  # A loop in another thread ends after its step.

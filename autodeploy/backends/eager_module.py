@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self
@@ -11,11 +11,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from autodeploy.backends.plan_weights import WeightReader
 from autodeploy.backends.program import Observer, Program
 from autodeploy.core.module_call import ModuleCall, RunModuleCall
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import as_request_error
 from autodeploy.ops import sampling
+from autodeploy.quantization.quantized_weight import as_weight
 
 Attributes = dict[nn.Module, dict[str, Any]]
 
@@ -73,6 +75,7 @@ class ModuleProgram(Program):
         self.pytorch_ops = Counter()
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
         self._slots: dict[int, _Sequence] = {}
+        self._freed_shapes: dict[str, torch.Size] = {}  # Of the parameters that `sleep` has freed.
         self._initial_attributes: Attributes = {part: dict(vars(part)) for part in module.modules()}
         self.width = self.whole_pass([0, 0]).shape[-1]
 
@@ -228,6 +231,29 @@ class ModuleProgram(Program):
         start = time.perf_counter()
         self.forward(step).cpu()
         return {type(self.module).__name__: time.perf_counter() - start}
+
+    def write_weights(self, names: Collection[str], read: WeightReader) -> None:
+        state_dict = self.module.state_dict()
+        for name in names:
+            state_dict[name].copy_(as_weight(read(name)))
+
+    def sleep(self, keeps_weights: bool) -> None:
+        for name, weight in self.module.named_parameters():
+            if keeps_weights:
+                weight.data = weight.data.cpu()
+            else:
+                self._freed_shapes.setdefault(name, weight.shape)
+                weight.data = weight.new_empty(0)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def wake_up(self, with_cache: bool) -> None:
+        for name, weight in self.module.named_parameters():
+            if name in self._freed_shapes:
+                weight.data = weight.new_empty(self._freed_shapes[name], device=self.device)
+                del self._freed_shapes[name]
+            else:
+                weight.data = weight.data.to(self.device)
 
     def forget(self, state_slot: int) -> None:
         self._slots.pop(state_slot, None)

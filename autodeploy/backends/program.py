@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +22,7 @@ from autodeploy.utils.lazy_torch import torch
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from autodeploy.backends.plan_weights import WeightReader
     from autodeploy.ops.lora import Adapter
     from autodeploy.plan import Node
 
@@ -154,6 +155,17 @@ class Program(ABC):
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         """Puts a LoRA adapter in a slot, in place of what that held. Only graph mode takes adapters."""
         raise NotImplementedError
+
+    def write_weights(self, names: Collection[str], read: WeightReader) -> None:
+        """Overwrites these weights with what `read` gives. They must include all that are fused with any of them."""
+        raise NotImplementedError
+
+    def sleep(self, keeps_weights: bool) -> None:
+        """Frees the KV cache and the states, and moves the weights to the host or frees them. It may be repeated."""
+        raise NotImplementedError
+
+    def wake_up(self, with_cache: bool) -> None:  # noqa: B027
+        """Allocates what `sleep` has freed, if that is needed. Weights that were not kept must then be written."""
 
     def forget(self, state_slot: int) -> None:  # noqa: B027
         """Frees what the program keeps for the sequence in this slot, which has ended."""

@@ -2,15 +2,17 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.layer_caches import layer_caches
+from autodeploy.backends.plan_weights import PlanWeights, WeightReader
 from autodeploy.backends.program import Limits, Observer, Program, coarsest, fill_in_sampled
 from autodeploy.core.step_input import StepInput
 from autodeploy.ops import hidden_states, sampling
@@ -83,6 +85,18 @@ def _is_whole_weight(node: Node) -> bool:
     return node.op == "weight" and not node["part"]
 
 
+def _moved(value: Any, device: torch.device) -> Any:
+    """A tensor, or a dataclass of tensors, on this device. What comes from the meta device is zeros."""
+    if not isinstance(value, Tensor):
+        tensors = {name: x for name, x in vars(value).items() if isinstance(x, Tensor)}
+        if all(x.device == device for x in tensors.values()):
+            return value
+        return replace(value, **{name: _moved(x, device) for name, x in tensors.items()})
+    if not value.is_meta:
+        return value.to(device)
+    return torch.zeros_like(value, device=device)
+
+
 class PyTorchProgram(Program):
     """Runs a plan on the ops' PyTorch definitions. Kernels are tested against it, and `CudaProgram` extends it."""
 
@@ -115,6 +129,11 @@ class PyTorchProgram(Program):
         self.head = plan.head
         self._as_planned = self.nodes, self.last_used  # A subclass may compile the head together with other nodes.
         self.constants = self._load_constants(constants, dtypes or {})
+        self._plan_weights = PlanWeights(plan, limits.max_seq_len)
+        self._left_on_device = WeakValueDictionary[Node, Any]()  # In a sleep: the weights that another program shares.
+        self._cache_limits = limits
+        self._has_weights = True
+        self._has_cache = True
         self.shared_weights = {x["name"]: held for x, held in self.constants.items() if _is_whole_weight(x)}
         self.hidden_states = torch.empty(limits.max_tokens, hidden_states.output_width(self.nodes), device=device)
         self.lora_slices = lora_weight_slices(plan)
@@ -154,6 +173,49 @@ class PyTorchProgram(Program):
             if change:
                 on_device = {name: x.to(self.device) for name, x in vars(change).items() if x is not None}
                 by_slot[slot] = LoraWeights(**on_device)
+
+    def write_weights(self, names: Collection[str], read: WeightReader) -> None:
+        constants = self._plan_weights.constants(read)
+        with self.active():
+            for node in self._plan_weights.made_from(names):
+                if isinstance(self.constants[node], Tensor):
+                    self.constants[node].copy_(constants(node))
+                else:
+                    matrix = constants.quantized(node)
+                    assert matrix, "A matrix that is held quantized is made of quantized weights."
+                    self._replace_quantized(node, self.hold(matrix))
+            self.fence()()
+
+    def _replace_quantized(self, node: Node, matrix: Any) -> None:
+        self.constants[node] = matrix
+
+    def sleep(self, keeps_weights: bool) -> None:
+        self._free_cache()
+        self.shared_weights = {}
+        for node in self._plan_weights.names:
+            if self._has_weights:
+                self._left_on_device[node] = self.constants[node]
+            self.constants[node] = _moved(self.constants[node], torch.device("cpu" if keeps_weights else "meta"))
+        self._has_weights = False
+
+    def _free_cache(self) -> None:
+        self._has_cache = False
+        self.caches = []
+        self.states = [state.to("meta") for state in self.states]
+
+    def wake_up(self, with_cache: bool) -> None:
+        for node in self._plan_weights.names:
+            self.constants[node] = _moved(self._left_on_device.get(node, self.constants[node]), self.device)
+        self._left_on_device.clear()
+        self._has_weights = True
+        if with_cache and not self._has_cache:
+            self._free_cache()  # An earlier attempt may have left some of it.
+            self.states = [_moved(state, self.device) for state in self.states]
+            self._allocate_cache_again()
+            self._has_cache = True
+
+    def _allocate_cache_again(self) -> None:
+        self.caches = self.new_caches(self._cache_limits)
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
         """Allocates a KV cache for each layer."""

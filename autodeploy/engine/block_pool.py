@@ -69,6 +69,11 @@ class BlockPool:
             del self._evictable[block_id]
             self._blank.append(block_id)
 
+    def evict_all(self) -> None:
+        """Empties the prefix cache."""
+        for block_hash in list(self._block_by_hash):
+            self.evict(block_hash)
+
     def release(self, block_ids: Sequence[int]) -> None:
         """Drops one sequence's references. A cached block keeps its content until it is evicted."""
         for block_id in reversed(block_ids):  # A prefix is evicted from its end.

@@ -19,6 +19,7 @@ from autodeploy.engine.sequence_state import SequenceState
 from autodeploy.engine.state_cache import StateCache
 from autodeploy.engine.stats import StatsRecorder
 from autodeploy.engine.windowed_pages import WindowedPages
+from autodeploy.errors import RequestError
 
 _MIN_ADDED_PER_STEP = 256  # Sequences. It is also at least a batch.
 
@@ -59,6 +60,7 @@ class Engine:
         self.stats = StatsRecorder(config, self.scheduler, self.runner, self.output_processor)
         self._parallel_sampling = ParallelSampling(config, self.scheduler, self.runner, self.output_processor)
         self._encoder_turns = EncoderTurns(config, self.scheduler, self.runner, self.output_processor)
+        self.refusal: str | None = None  # While it is set, each new request fails for this reason.
         self._backlog: OrderedDict[int, Request] = OrderedDict()  # What `add_all` has left for later steps, by id.
         self._in_flight: SamplerOutput | None = None  # With overlap: the last step's tokens, which are not read yet.
 
@@ -124,6 +126,8 @@ class Engine:
         """Queues a request. Its outputs go to `request.send`, and the last one has `finished` set."""
         state = self.output_processor.add(request)
         with self.output_processor.fail_on_error(state):
+            if self.refusal:
+                raise RequestError(self.refusal)
             self.runner.reuse_image_features(request)
             self.runner.add_sequence(state.make_sequence())
             if request.adapter:

@@ -152,6 +152,14 @@ class Scheduler(Generic[S]):
             source.block_hash(num_blocks - 1, self.block_size)
             sequence.block_hashes = source.block_hashes[:num_blocks]
 
+    def reset_prefix_cache(self) -> None:
+        """Forgets all cached blocks and states. No sequence may be running."""
+        assert not self.running
+        self.pool.evict_all()
+        if self.states:
+            self.states.begin_step()  # It enters the states that the last step has written.
+            self.states.pool.evict_all()
+
     def schedule(self) -> list[Chunk[S]]:
         """Returns the chunks of the next step: of the sequences that decode first, and then of prompts.
 

@@ -1,11 +1,12 @@
 """What all executors share: their interface, and the record of the requests that are owed a final output."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Protocol
 
 from autodeploy.core.outputs import EngineOutput
+from autodeploy.engine.commands import Command
 from autodeploy.engine.request import Request
 from autodeploy.errors import RankError, RequestError
 from autodeploy.utils.fork import OwningProcess
@@ -25,6 +26,13 @@ class GenerationExecutor(Protocol):
 
     def abort(self, request_id: int) -> None:
         """Ends a request with what it has generated. An id that is not open is ignored."""
+
+    def run_when_idle(self, commands: Collection[Command]) -> Callable[[], None]:
+        """Has each engine run these once its open requests have ended. Later requests wait until it has.
+
+        Returns:
+            A function that waits for all that, and raises what a command has raised.
+        """
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         """Returns the records of the steps since the last call. While requests are open, it waits so long for one."""
@@ -59,11 +67,15 @@ class OpenRequests:
         self.process.check()
         with self._lock:
             if self.stop_reason is not None:
-                error_type = RankError if isinstance(self.failure, RankError) else RuntimeError
-                raise error_type(f"{self.stop_reason} Make a new LLM.")
+                raise self.stop_error()
             for request in requests:
                 self._receivers[request.id] = request.send
                 request.send = partial(self._send, request.id)
+
+    def stop_error(self) -> RuntimeError:
+        """Returns the error for whoever asks something of an executor that has stopped."""
+        error_type = RankError if isinstance(self.failure, RankError) else RuntimeError
+        return error_type(f"{self.stop_reason} Make a new LLM.")
 
     def _send(self, request_id: int, output: EngineOutput) -> None:
         receiver = self._receivers[request_id]

@@ -1,13 +1,15 @@
 """Spreads requests over the replicas of a model, by their load and by the prefixes that they have cached."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
 
 from autodeploy.core.outputs import EngineOutput
+from autodeploy.engine.commands import Command, ResetPrefixCache
 from autodeploy.engine.request import Request
 from autodeploy.engine.sequence import Sequence
 from autodeploy.executor.base import GenerationExecutor
@@ -105,6 +107,15 @@ class DataParallelRouter:
         replica = self._replica_of.get(request_id)
         if replica is not None:
             self._replicas[replica].abort(request_id)
+
+    def run_when_idle(self, commands: Collection[Command]) -> Callable[[], None]:
+        waits = ExitStack()  # It calls them all, even if one raises.
+        for replica in self._replicas:
+            waits.callback(replica.run_when_idle(commands))
+        if any(isinstance(command, ResetPrefixCache) for command in commands):
+            with self._lock:
+                self._cached_blocks = [LRUCache(self._num_blocks) for _ in self._replicas]
+        return waits.close
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         records = self._collect_stats(0)

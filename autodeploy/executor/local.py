@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
+from autodeploy.engine.commands import Command, WakeUpError
 from autodeploy.engine.core import Engine
 from autodeploy.engine.request import Request
 from autodeploy.engine.stats import memory_usage
@@ -19,6 +23,14 @@ logger = logging.getLogger(__name__)
 
 # Work for the engine's thread, which runs it between two steps.
 EngineCall = Callable[[Engine], None]
+ENGINE_THREAD = "autodeploy-engine"
+
+
+class _Deferred(NamedTuple):
+    """A call that waits until the engine has no work, or that waits behind such a call."""
+
+    call: EngineCall
+    needs_idle: bool = False
 
 
 class LocalExecutor:
@@ -34,10 +46,13 @@ class LocalExecutor:
         self.on_failure: Callable[[BaseException], None] = lambda error: None
         self._requests = OpenRequests()
         self._calls: SimpleQueue[EngineCall | None] = SimpleQueue()  # None ends the thread.
+        self._deferred = deque[_Deferred]()  # Only the engine's thread uses it.
+        self._unfinished = set[Future[None]]()  # The results of `start_commands`.
+        self._is_running_commands = False
         self._stats = engine.stats.records
         self._progressed = threading.Condition()  # Notified when there may be a new record, or no open request.
         self._num_steps = 0
-        self._thread = threading.Thread(target=self._serve, args=(engine,), name="autodeploy-engine", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(engine,), name=ENGINE_THREAD, daemon=True)
         self._thread.start()
 
     @property
@@ -47,14 +62,48 @@ class LocalExecutor:
     def submit(self, requests: list[Request]) -> None:
         """Passes the requests to the engine together, so that they can share their first step."""
         self._requests.add(requests)
-        self._calls.put(lambda engine: engine.add_all(requests))
+        self._calls.put(partial(self._in_turn, lambda engine: engine.add_all(requests)))
 
     def abort(self, request_id: int) -> None:
-        self._calls.put(lambda engine: engine.abort(request_id))
+        def abort(engine: Engine) -> None:
+            engine.abort(request_id)
+            if self._deferred:  # It may be among those.
+                self._deferred.append(_Deferred(lambda engine: engine.abort(request_id)))
+
+        self._calls.put(abort)
+
+    def _in_turn(self, call: EngineCall, engine: Engine) -> None:
+        if self._deferred:
+            self._deferred.append(_Deferred(call))
+        else:
+            call(engine)
+
+    def run_when_idle(self, commands: Collection[Command]) -> Callable[[], None]:
+        return self.start_commands(commands).result
+
+    def start_commands(self, commands: Collection[Command]) -> Future[None]:
+        """As `run_when_idle`, for a caller that cannot wait."""
+        done = Future[None]()
+        self._unfinished.add(done)
+        self._requests.add([])  # It raises once the executor has stopped.
+        deferred = _Deferred(partial(self._run_commands, commands, done), needs_idle=True)
+        self._calls.put(lambda _: self._deferred.append(deferred))
+        return done
+
+    def _run_commands(self, commands: Collection[Command], done: Future[None], engine: Engine) -> None:
+        self._is_running_commands = True
+        try:
+            for command in commands:
+                command.run(engine)
+            done.set_result(None)
+        except WakeUpError as error:
+            done.set_exception(error.with_traceback(None))
+        self._is_running_commands = False
+        self._unfinished.remove(done)
 
     def progress(self) -> int | None:
-        """Returns the number of steps so far, or None while there is no work."""
-        return self._num_steps if self._requests else None
+        """Returns the number of steps so far, or None while no step is due."""
+        return self._num_steps if self._requests and not self._is_running_commands else None
 
     def fail(self, error: Exception) -> None:
         """Stops the engine with this error, even while it is idle."""
@@ -91,6 +140,9 @@ class LocalExecutor:
         if self.failure:
             self.on_failure(self.failure)
         self._requests.fail_all()
+        self._deferred.clear()
+        for done in list(self._unfinished):
+            done.set_exception(self._requests.stop_error())
         self._notify_progress()
         engine.close()
 
@@ -100,7 +152,9 @@ class LocalExecutor:
         if not engine.program.gives_arrays:  # Such a program does this once it needs PyTorch.
             set_up_thread(config.num_threads if config.device == "cpu" else None)
         while True:
-            if engine.has_work and self._calls.empty():
+            if self._deferred and not (self._deferred[0].needs_idle and engine.has_work):
+                self._deferred.popleft().call(engine)
+            elif engine.has_work and self._calls.empty():
                 engine.step()
                 self._num_steps += 1
             else:

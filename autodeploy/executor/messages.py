@@ -12,10 +12,13 @@ from autodeploy.distributed.messages import protocol
 from autodeploy.distributed.placement import RankPlacement
 from autodeploy.distributed.rendezvous import RendezvousInfo
 from autodeploy.engine.bad_words import BadWords
+from autodeploy.engine.commands import Command, RefuseRequests, ResetPrefixCache, Sleep, WakeUp, WriteWeights
 from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
 from autodeploy.engine.stop_strings import StopStrings
+from autodeploy.errors import AutoDeployError
 from autodeploy.ops.lora import Adapter, LoraWeights
 from autodeploy.ops.pooling import PoolingState
+from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 # Loading.
 
@@ -109,6 +112,25 @@ class Stats:
     records: list[dict[str, Any]]
 
 
+@dataclass
+class QueueCommand:
+    """Gives the replica one of the commands that the next `RunCommands` runs."""
+
+    command: Command
+
+
+@dataclass
+class RunCommands:
+    """Has the replica's engine run the queued commands once it is idle. It then notifies with `CommandsDone`."""
+
+
+@dataclass
+class CommandsDone:
+    """A replica's notification that its engine has run the commands, or has refused one and goes on."""
+
+    error: AutoDeployError | None
+
+
 REPLICA_PROTOCOL = protocol(
     LoadReplica,
     WorkersWanted,
@@ -118,6 +140,9 @@ REPLICA_PROTOCOL = protocol(
     Abort,
     DrainStats,
     Stats,
+    QueueCommand,
+    RunCommands,
+    CommandsDone,
     # What those hold.
     Adapter,
     BadWords,
@@ -127,12 +152,18 @@ REPLICA_PROTOCOL = protocol(
     LoraWeights,
     MultimodalInputs,
     PoolingState,
+    QuantizedWeight,
     RankPlacement,
     RankReport,
+    RefuseRequests,
     RemoteRequest,
     RendezvousInfo,
     Report,
+    ResetPrefixCache,
     SamplingParams,
+    Sleep,
     StopStrings,
     Tile,
+    WakeUp,
+    WriteWeights,
 )

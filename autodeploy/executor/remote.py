@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,12 +15,23 @@ from autodeploy.core.outputs import EngineOutput
 from autodeploy.distributed.client import ControlClient
 from autodeploy.distributed.control import ControlGroup
 from autodeploy.distributed.dispatcher import Dispatcher
+from autodeploy.engine.commands import Command, WakeUpError
 from autodeploy.engine.detokenizer import Decoder
 from autodeploy.engine.request import Request
 from autodeploy.engine.structured_output.grammar import GrammarCompiler
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.executor.local import LocalExecutor
-from autodeploy.executor.messages import Abort, DrainStats, Output, RemoteRequest, Stats, Submit
+from autodeploy.executor.messages import (
+    Abort,
+    CommandsDone,
+    DrainStats,
+    Output,
+    QueueCommand,
+    RemoteRequest,
+    RunCommands,
+    Stats,
+    Submit,
+)
 from autodeploy.ops.lora import Adapter
 
 # Each side has an LRU cache of this size, and uses the same LoRA adapters in the same order. So rank 0 knows which ones
@@ -38,8 +50,10 @@ class RemoteExecutor:
         self._stats_lock = threading.Lock()
         self._stopped = False
         self._sent_adapters: LRUCache[bytes, bool] = LRUCache(_CACHED_ADAPTERS)
+        self._commands_done: Future[None] | None = None
         dispatcher = Dispatcher()
         dispatcher.add(Output, self._deliver)
+        dispatcher.add(CommandsDone, lambda message: self._end_commands(message.error))
         control.on_notification(dispatcher)
         control.on_failure(self._fail_all)
 
@@ -49,15 +63,37 @@ class RemoteExecutor:
 
     def submit(self, requests: list[Request]) -> None:
         with self._lock:
-            self._control.check()
-            if self._stopped:
-                raise RuntimeError("The LLM was shut down. Make a new LLM.")
+            self._check_running()
             self._callbacks |= {request.id: request.send for request in requests}
             try:
                 self._control.broadcast_async(Submit([self._to_remote(request) for request in requests]))
             except BaseException:  # Ctrl-C too. The replica may not have got the adapters.
                 self._sent_adapters = LRUCache(_CACHED_ADAPTERS)
                 raise
+
+    def _check_running(self) -> None:
+        self._control.check()
+        if self._stopped:
+            raise RuntimeError("The LLM was shut down. Make a new LLM.")
+
+    def run_when_idle(self, commands: Collection[Command]) -> Callable[[], None]:
+        """Its caller makes one call at a time, on a thread that Ctrl-C does not reach."""
+        for command in commands:  # One by one, so that only one is being copied.
+            self._control.broadcast(QueueCommand(command))
+        with self._lock:
+            self._check_running()
+            self._commands_done = Future()
+            self._control.broadcast_async(RunCommands())  # It follows the requests that were submitted before.
+            return self._commands_done.result
+
+    def _end_commands(self, error: Exception | None) -> None:
+        with self._lock:
+            done = self._commands_done
+            self._commands_done = None
+        if done and error:
+            done.set_exception(error)
+        elif done:
+            done.set_result(None)
 
     def _to_remote(self, request: Request) -> RemoteRequest:
         adapter = request.adapter
@@ -101,6 +137,7 @@ class RemoteExecutor:
     def _fail_all(self, cause: AutoDeployError | str) -> None:
         with self._lock:
             self._stopped = True
+            self._end_commands(cause if isinstance(cause, Exception) else RuntimeError(cause))
             for request_id in list(self._callbacks):
                 failure = RequestError(str(cause))
                 if isinstance(cause, Exception):
@@ -146,6 +183,7 @@ class ReplicaServer:
         self._decoder = decoder
         self._grammars = grammars
         self._adapters: LRUCache[bytes, Adapter] = LRUCache(_CACHED_ADAPTERS)
+        self._commands: list[Command] = []
 
     def serve(self) -> None:
         """Handles commands until rank 0 disconnects."""
@@ -155,6 +193,8 @@ class ReplicaServer:
         dispatcher.add(Submit, self._submit)
         dispatcher.add(Abort, self._abort)
         dispatcher.add(DrainStats, self._drain_stats)
+        dispatcher.add(QueueCommand, lambda queued: self._commands.append(queued.command))
+        dispatcher.add(RunCommands, self._run_commands)
         for command in self._client.commands():
             dispatcher.dispatch(command)
 
@@ -166,6 +206,15 @@ class ReplicaServer:
 
     def _drain_stats(self, command: DrainStats) -> None:
         self._client.reply(Stats(self._executor.drain_stats(0)))
+
+    def _run_commands(self, command: RunCommands) -> None:
+        self._executor.start_commands(self._commands).add_done_callback(self._report_commands)
+        self._commands = []
+
+    def _report_commands(self, done: Future[None]) -> None:
+        error = done.exception()
+        if isinstance(error, WakeUpError | None):  # Any other has stopped the engine, which rank 0 learns of anyway.
+            self._client.notify(CommandsDone(error))
 
     def _from_remote(self, remote: RemoteRequest) -> Request:
         decoder = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ class LoraManager:
     def __init__(self, config: LoraConfig | None, source: WeightSource | None) -> None:
         self._config = config
         self._source = source
+        self.updated_weights: Collection[str] = ()  # Those that are no longer what `source` has.
         self.named: dict[str, LoRARequest] = {}
         self._paths_by_id: LRUCache[int, str] = LRUCache(_MAX_REMEMBERED_IDS)
         max_bytes = int(config.max_cpu_gb * 1e9) if config else 0
@@ -84,6 +86,13 @@ class LoraManager:
         if self._config and not path:
             raise OptionError(f"The adapter {request.lora_name!r} is not known yet. Give its lora_path.")
         adapter = self.get(path)
+        if self.updated_weights and any(
+            change.gains is not None and name in self.updated_weights for name, change in adapter.changes.items()
+        ):
+            raise OptionError(
+                f"{request.lora_name!r} is a DoRA adapter, whose norms are those of the checkpoint's weights, and"
+                " update_weights has changed these. Merge it into the update."
+            )
         with self._lock:
             self._paths_by_id[request.lora_int_id] = path
         return adapter

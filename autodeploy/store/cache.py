@@ -25,6 +25,12 @@ _being_written: dict[Path, threading.Thread] = {}  # Python waits for these thre
 os.register_at_fork(after_in_child=_being_written.clear)
 
 
+def wait_for_writers() -> None:
+    """Waits until the entries that `add_soon` has begun are written."""
+    for writer in list(_being_written.values()):
+        writer.join()
+
+
 def key_of(inputs: dict[str, Any]) -> str | None:
     """Returns the key for all that shapes an entry, or None if some of that is no plain data."""
     try:

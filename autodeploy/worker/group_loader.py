@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
+from autodeploy.backends.plan_weights import WeightReader
 from autodeploy.backends.program import Limits, Program
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.report import RankReport
-from autodeploy.distributed.dispatcher import Dispatcher
 from autodeploy.errors import RankError
 from autodeploy.factories import ModelFactory
 from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
 from autodeploy.worker import messages, transport_setup
 from autodeploy.worker.group_baselines import GroupBaselines
-from autodeploy.worker.shard import WeightReader, load_shard
+from autodeploy.worker.shard import load_shard
 from autodeploy.worker.tp_group import TensorParallelGroup
 from autodeploy.worker.tp_program import TensorParallelProgram
 
@@ -111,15 +111,11 @@ class GroupLoader:
         communicator = None
         if self._transport:
             communicator = self.tp_group.connect(self.platform, self._transport)
-        if self.tp_group.size > 1:  # A single rank may fall back, and `read` would then keep the graph in memory.
-            dispatcher = Dispatcher()
-            dispatcher.add(messages.ReadWeight, partial(self._send_weight, read))
-            self._control.on_notification(dispatcher)
-        for rank, plan in zip(self.tp_group.ranks[1:], plans[1:], strict=True):
-            self._control.broadcast(messages.LoadShard(plan.to_data(), plan.tensors, limits, rounding), [rank])
-        own_shard, own_baselines = load_shard(self.platform, plans[0], read, limits, communicator, packed)
-        worker_reports = self._collect_reports(own_shard)
-        self._control.on_notification(Dispatcher())  # `read` would keep the checkpoint open.
+        with self.tp_group.sending_weights(read):
+            for rank, plan in zip(self.tp_group.ranks[1:], plans[1:], strict=True):
+                self._control.broadcast(messages.LoadShard(plan.to_data(), plan.tensors, limits, rounding), [rank])
+            own_shard, own_baselines = load_shard(self.platform, plans[0], read, limits, communicator, packed)
+            worker_reports = self._collect_reports(own_shard)
         baselines = None
         if own_baselines:
             baselines = GroupBaselines(self.tp_group, self.platform.device, own_baselines)
@@ -127,9 +123,6 @@ class GroupLoader:
             return LoadedShards(own_shard, own_shard, baselines, worker_reports, transport=None)
         program = TensorParallelProgram(self.tp_group, communicator, own_shard)
         return LoadedShards(program, own_shard, baselines, worker_reports, communicator.name)
-
-    def _send_weight(self, read: WeightReader, request: messages.ReadWeight) -> None:
-        self._control.broadcast(messages.Weight(read(request.name, request.part)), [request.rank])
 
     def _collect_reports(self, own_shard: Program) -> list[RankReport]:
         """Waits until the workers have loaded their shards. If one fails, the driver frees its own."""

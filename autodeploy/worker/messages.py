@@ -187,6 +187,30 @@ class SetAdapter:
     adapter: Adapter
 
 
+# Training loops. The worker replies to each with `Done`.
+
+
+@dataclass
+class WriteWeights:
+    """Has the worker call `Program.write_weights`. It asks for its parts of these weights with `ReadWeight`."""
+
+    names: list[str]
+
+
+@dataclass
+class Sleep:
+    """Has the worker call `Program.sleep`."""
+
+    keeps_weights: bool
+
+
+@dataclass
+class WakeUp:
+    """Has the worker call `Program.wake_up`."""
+
+    with_cache: bool
+
+
 WORKER_PROTOCOL = protocol(
     Done,
     OpenCheckpoint,
@@ -208,6 +232,9 @@ WORKER_PROTOCOL = protocol(
     Forward,
     Profile,
     SetAdapter,
+    WriteWeights,
+    Sleep,
+    WakeUp,
     # What those hold.
     Adapter,
     LayerGroups,

@@ -1,23 +1,21 @@
 """What the driver and the workers do alike, each with its own shard of the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from autodeploy.backends.plan_weights import WeightReader
 from autodeploy.backends.program import Limits, Program
 from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
 from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
-from autodeploy.quantization.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
     from autodeploy.backends.cuda.reference.baselines import Baselines
-
-WeightReader = Callable[..., Tensor | QuantizedWeight]  # Takes a weight's name, and optionally the part of it to read.
 
 
 def load_shard(

@@ -9,8 +9,10 @@ from typing import Self, TypeVar
 import torch
 from torch import nn
 
+from autodeploy.backends.plan_weights import WeightReader
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.distributed.control import ControlGroup
+from autodeploy.distributed.dispatcher import Dispatcher
 from autodeploy.distributed.host import HostResources
 from autodeploy.distributed.placement import RankPlacement, place_ranks
 from autodeploy.distributed.rendezvous import RendezvousInfo
@@ -18,7 +20,7 @@ from autodeploy.errors import RankError, describe
 from autodeploy.ops.collective import Communicator
 from autodeploy.platforms import Platform
 from autodeploy.worker import transport_setup
-from autodeploy.worker.messages import WORKER_PROTOCOL
+from autodeploy.worker.messages import WORKER_PROTOCOL, ReadWeight, Weight
 
 Result = TypeVar("Result")
 Reply = TypeVar("Reply")
@@ -126,6 +128,21 @@ class TensorParallelGroup:
             with self.control.waiting_for(self.late_ranks):
                 result = run_here()
             return result, list(self.control.collect_replies(reply_type).values())
+
+    @contextmanager
+    def sending_weights(self, read: WeightReader) -> Iterator[None]:
+        """Answers the workers that ask for a weight inside the block. Afterwards nothing here holds on to `read`."""
+
+        def send(request: ReadWeight) -> None:
+            self.control.broadcast(Weight(read(request.name, request.part)), [request.rank])
+
+        dispatcher = Dispatcher()
+        dispatcher.add(ReadWeight, send)
+        self.control.on_notification(dispatcher)
+        try:
+            yield
+        finally:
+            self.control.on_notification(Dispatcher())
 
     def late_ranks(self) -> list[int]:
         """Returns the ranks that a collective is waiting for, or all workers if the transport cannot tell."""

@@ -1,16 +1,18 @@
 """The program that the engine runs when a model is sharded over several ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from torch import Tensor
 
+from autodeploy.backends.plan_weights import WeightReader
 from autodeploy.backends.program import Observer, Program
 from autodeploy.core.step_input import StepInput
 from autodeploy.errors import RankError, describe
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.lora import Adapter
-from autodeploy.worker.messages import Forward, Profile, SetAdapter
+from autodeploy.worker.messages import Done, Forward, Profile, SetAdapter, Sleep, WakeUp, WriteWeights
 from autodeploy.worker.shard import share_sampled
 from autodeploy.worker.tp_group import TensorParallelGroup
 
@@ -66,6 +68,20 @@ class TensorParallelProgram(Program):
         with self._tp_group.gpu_turn(self.device), self._in_lockstep():
             self._control.broadcast(SetAdapter(slot, adapter))
             self._shard.set_adapter(slot, adapter)
+
+    def write_weights(self, names: Collection[str], read: WeightReader) -> None:
+        with self._tp_group.sending_weights(read):
+            self._run_on_all(WriteWeights(list(names)), partial(self._shard.write_weights, names, read))
+
+    def sleep(self, keeps_weights: bool) -> None:
+        self._run_on_all(Sleep(keeps_weights), partial(self._shard.sleep, keeps_weights))
+
+    def wake_up(self, with_cache: bool) -> None:
+        self._run_on_all(WakeUp(with_cache), partial(self._shard.wake_up, with_cache))
+
+    def _run_on_all(self, command: object, run_here: Callable[[], None]) -> None:
+        with self._in_lockstep():
+            self._tp_group.run_on_all(self.device, command, Done, run_here)
 
     def sample(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         return self._shard.sample(logits, settings)

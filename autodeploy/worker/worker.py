@@ -27,7 +27,15 @@ if TYPE_CHECKING:
 _BETWEEN_STEPS_SECONDS = 0.002  # The driver samples meanwhile. A core that has slept would hold up the next step.
 
 # An error in one of these leaves the ranks at different points, so it ends the job whatever its type.
-_LOCKSTEP_COMMANDS = messages.Connect | messages.Forward | messages.Profile | messages.SetAdapter
+_LOCKSTEP_COMMANDS = (
+    messages.Connect
+    | messages.Forward
+    | messages.Profile
+    | messages.SetAdapter
+    | messages.WriteWeights
+    | messages.Sleep
+    | messages.WakeUp
+)
 
 
 class Worker:
@@ -72,6 +80,9 @@ class Worker:
         dispatcher.add(messages.Forward, self.forward)
         dispatcher.add(messages.Profile, self.profile)
         dispatcher.add(messages.SetAdapter, self.set_adapter)
+        dispatcher.add(messages.WriteWeights, self.write_weights)
+        dispatcher.add(messages.Sleep, self.sleep)
+        dispatcher.add(messages.WakeUp, self.wake_up)
         return dispatcher
 
     def _close(self) -> None:
@@ -125,8 +136,7 @@ class Worker:
         model = self._model
         is_quantized = name in quant_types
         if model is None or (is_quantized and name not in model.kinds):
-            self._client.notify(messages.ReadWeight(self._client.rank, name, part))
-            return self._client.receive(messages.Weight).value
+            return self._ask_for_weight(name, part)
         self._client.report_progress()
         if is_quantized:
             return model.read_coded(name)
@@ -134,6 +144,10 @@ class Worker:
         if rounding and weight.is_floating_point():
             return weight.to(rounding)
         return weight
+
+    def _ask_for_weight(self, name: str, part: Part | None = None) -> Tensor | QuantizedWeight:
+        self._client.notify(messages.ReadWeight(self._client.rank, name, part))
+        return self._client.receive(messages.Weight).value
 
     def measure_cache_memory(self, command: messages.MeasureCacheMemory) -> None:
         assert self._platform
@@ -181,6 +195,21 @@ class Worker:
     def set_adapter(self, command: messages.SetAdapter) -> None:
         assert self._program
         self._program.set_adapter(command.slot, command.adapter)
+
+    def write_weights(self, command: messages.WriteWeights) -> None:
+        assert self._program
+        self._program.write_weights(command.names, self._ask_for_weight)
+        self._client.reply(messages.Done())
+
+    def sleep(self, command: messages.Sleep) -> None:
+        assert self._program
+        self._program.sleep(command.keeps_weights)
+        self._client.reply(messages.Done())
+
+    def wake_up(self, command: messages.WakeUp) -> None:
+        assert self._program
+        self._program.wake_up(command.with_cache)
+        self._client.reply(messages.Done())
 
 
 def _observe_nothing(*_: object) -> None:

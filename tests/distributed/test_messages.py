@@ -152,6 +152,9 @@ def worker_examples():
     yield worker.Forward(STEP, 2, exact=True, op_by_op=False)
     yield worker.Profile(STEP)
     yield worker.SetAdapter(1, ADAPTER)
+    yield worker.WriteWeights(["weight"])
+    yield worker.Sleep(keeps_weights=True)
+    yield worker.WakeUp(with_cache=False)
 
 
 def replica_examples():
@@ -164,6 +167,13 @@ def replica_examples():
     yield replica.Abort(3)
     yield replica.DrainStats()
     yield job.Reply(replica.Stats([{"iter": 1}]))
+    yield replica.QueueCommand(replica.WriteWeights({"floats": MATRIX, "codes": quantized(MATRIX, "int8")}))
+    yield replica.QueueCommand(replica.Sleep(keeps_weights=True))
+    yield replica.QueueCommand(replica.WakeUp(with_cache=False))
+    yield replica.QueueCommand(replica.ResetPrefixCache())
+    yield replica.QueueCommand(replica.RefuseRequests("why"))
+    yield replica.RunCommands()
+    yield job.Notification(replica.CommandsDone(RequestError("why")))
 
 
 def comparable(value, seen):

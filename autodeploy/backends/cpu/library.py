@@ -47,9 +47,12 @@ class Library:
         """A C pointer to the data of a tensor or an array, or a null pointer for None. The caller keeps that alive."""
         if values is None:
             return ffi.NULL
-        if isinstance(values, numpy.ndarray):
-            return ffi.cast("void *", values.ctypes.data)
-        return ffi.cast("void *", values.data_ptr())
+        return ffi.cast("void *", self.address(values))
+
+    @staticmethod
+    def address(values: Values) -> int:
+        """Where the data of a tensor or an array begins."""
+        return values.ctypes.data if isinstance(values, numpy.ndarray) else values.data_ptr()
 
     def replay(self, instructions: Any, batch: Any, workspace: Any, seconds: Any = ffi.NULL) -> None:
         """Runs instructions on one step, with the arguments of `ad_replay`. Other Python threads run meanwhile."""

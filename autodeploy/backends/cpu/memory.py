@@ -11,7 +11,7 @@ from autodeploy.backends.cpu.library import Library, ffi
 from autodeploy.backends.program import Limits, aligned
 from autodeploy.ops.state import PagedCache
 from autodeploy.plan import CacheSpec
-from autodeploy.utils.pages import zeroed_pages
+from autodeploy.utils.pages import discard_pages, zeroed_pages
 
 _MAPPING_BYTES = 256 << 20
 
@@ -39,6 +39,11 @@ class Arena:
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A contiguous copy of a tensor, in `dtype` if that is given."""
         return self.take(tuple(tensor.shape), dtype or tensor.dtype).copy_(tensor)
+
+    def discard(self) -> None:
+        """Returns its pages to the system. Its tensors stay valid, and lose their values."""
+        for block in self.blocks:
+            discard_pages(block.data_ptr(), block.nbytes)
 
 
 def in_panels(matrix: Tensor, panel_width: int, gated: bool) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autodeploy import ops
 from autodeploy.backends.cpu.buffers import allocate_buffers
+from autodeploy.backends.cpu.held_weights import HeldWeights
 from autodeploy.backends.cpu.library import Fields, Library, ffi
 from autodeploy.backends.cpu.lora import LoraTables
 from autodeploy.backends.cpu.lowering import Lowering, has_kernel
@@ -23,6 +24,7 @@ from autodeploy.backends.cpu.sampler import CpuSampler
 from autodeploy.backends.cpu.shm_collectives import ShmCommunicator
 from autodeploy.backends.cpu.weights import CpuWeights
 from autodeploy.backends.layer_caches import layer_caches
+from autodeploy.backends.plan_weights import PlanWeights, WeightReader
 from autodeploy.backends.program import Limits, Observer, Program, aligned, coarsest
 from autodeploy.backends.pytorch import count_pytorch_ops, input_value, last_uses
 from autodeploy.core.step_input import ROUTE_WIDTH, StepInput
@@ -131,6 +133,8 @@ class CpuProgram(Program):
         self.pytorch_ops = count_pytorch_ops(pytorch_nodes)
         self.packed_matrices = self.weights.matrices
         self.shared_weights = self.weights.matrices
+        held = self.weights.matrices | self.weights.other_constants
+        self._held_weights = HeldWeights(library, PlanWeights(plan, limits.max_seq_len), held, self.constants)
         self.weight_bytes = self.weights.arena.used + self.weights.mapped_bytes
         self.weight_bytes += sum(tensor.nbytes for tensor in self.constants.values())
         self.precision = torch.float32
@@ -226,6 +230,15 @@ class CpuProgram(Program):
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         self.lora.set(slot, adapter)
+
+    def write_weights(self, names: Collection[str], read: WeightReader) -> None:
+        self._held_weights.write(names, read)
+
+    def sleep(self, keeps_weights: bool) -> None:
+        self.arena.discard()
+        self.cache_arena.discard()
+        if not keeps_weights:
+            self._held_weights.discard()
 
     def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
         """Gives the kernels the step, with its adapters, its hidden states and the embeddings of its images."""

@@ -7,7 +7,7 @@ and an offset in it. The pieces are the packed matrices, the other constants, an
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +22,14 @@ from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.step_input import StepInput
 from autodeploy.core.values import Values
 from autodeploy.utils.lazy_torch import set_up_thread, torch
-from autodeploy.utils.pages import zeroed_pages
+from autodeploy.utils.pages import discard_pages, zeroed_pages
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from autodeploy.backends.cpu.held_weights import HeldWeights
+    from autodeploy.backends.plan_weights import WeightReader
+    from autodeploy.plan import Plan
 
 Address = tuple[str, int]
 CACHE = "cache"  # The name of the KV cache's memory.
@@ -83,6 +87,10 @@ class SnapshotProgram(Program):
         self.pytorch_ops = Counter()
         self._library = library
         self._threads = snapshot.workspace["threads"]
+        self._matrices = matrices
+        self._max_seq_len = snapshot.limits.max_seq_len
+        self._held_weights: HeldWeights | None = None  # It needs the plan.
+        self._scratch = [*snapshot.zeroed_bytes, CACHE]
         self._memory: dict[str, Any] = pieces_of(matrices)
         for name, size in (snapshot.zeroed_bytes | {CACHE: num_blocks * snapshot.block_bytes}).items():
             self._memory[name] = numpy.frombuffer(zeroed_pages(size + 1), numpy.uint8)
@@ -145,6 +153,25 @@ class SnapshotProgram(Program):
         if self._sampler is None or self._sampler.logits is not logits:
             self._sampler = CpuSampler(logits, self._library, self._step.workspace)
         return self._sampler.run(settings)
+
+    def attach_plan(self, plan: Plan) -> None:
+        """Takes the plan that the snapshot was taken of. Only with that can it write or free its weights."""
+        from autodeploy.backends.cpu.held_weights import HeldWeights  # These import PyTorch.
+        from autodeploy.backends.plan_weights import PlanWeights
+
+        self._held_weights = HeldWeights(self._library, PlanWeights(plan, self._max_seq_len), self._matrices, {})
+
+    def write_weights(self, names: Collection[str], read: WeightReader) -> None:
+        assert self._held_weights
+        set_up_thread(self._threads)
+        self._held_weights.write(names, read)
+
+    def sleep(self, keeps_weights: bool) -> None:
+        for name in self._scratch:
+            discard_pages(self._library.address(self._memory[name]), self._memory[name].nbytes)
+        if not keeps_weights:
+            assert self._held_weights
+            self._held_weights.discard()
 
     def profile(self, step: StepInput) -> dict[str, float]:
         raise NotImplementedError("A snapshot does not name its ops.")

@@ -14,8 +14,6 @@ from autodeploy.backends.program import StepLimits
 from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.core.values import Values
 
-_CONSTANTS = "constants"
-
 
 def can_take_snapshot(program: CpuProgram) -> bool:
     """Whether a step is one native call, over memory that nothing but the kernels writes, with fixed instructions."""
@@ -26,8 +24,7 @@ def can_take_snapshot(program: CpuProgram) -> bool:
 
 def take_snapshot(program: CpuProgram) -> tuple[ProgramSnapshot, dict[str, PackedMatrix]]:
     """Returns the snapshot, and the constants that it needs besides `program.packed_matrices`."""
-    arrays: dict[str, Values] = {str(index): array for index, array in enumerate(program.weights.other_constants)}
-    constants = {_CONSTANTS: PackedMatrix({}, arrays)}
+    constants = program.weights.other_constants
     scratch = {f"scratch {index}": block for index, block in enumerate(program.arena.blocks)}
     pieces = pieces_of({**program.packed_matrices, **constants}) | scratch
     if program.caches:

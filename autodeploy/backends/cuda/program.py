@@ -25,6 +25,7 @@ from autodeploy.backends.program import Limits, LogitKernels, Observer, coarsest
 from autodeploy.backends.pytorch import PyTorchProgram, last_uses
 from autodeploy.core.sampling_settings import Settings
 from autodeploy.core.step_input import StepInput
+from autodeploy.errors import DeploymentError
 from autodeploy.ops import hidden_states
 from autodeploy.ops.collective import Communicator
 from autodeploy.ops.constants import Constants
@@ -104,6 +105,7 @@ class CudaProgram(PyTorchProgram):
         self.sampled = torch.zeros(limits.max_sequences, dtype=torch.int32, device=self.device)
         self.logits = torch.empty(limits.max_logit_rows, plan.output.width, device=self.device)
         self.graphs = CudaGraphs({})
+        self._cache_sizes: tuple[int, Sequence[int], bool] = (0, (), True)  # The arguments of `allocate_cache`.
         self.spare_block = 0
         self.spare_slot = limits.num_state_slots
         self.sample_kernel: Callable[[Tensor, Tensor | None], Tensor] = sampling.sample
@@ -115,6 +117,28 @@ class CudaProgram(PyTorchProgram):
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         with self.gpu.active():
             self.lora_tables.set(slot, adapter)
+
+    def _replace_quantized(self, node: Node, matrix: GpuQuantizedWeight) -> None:
+        """Copies it into the tensors that the CUDA graphs point at."""
+        held = self.constants[node]
+        if _layout(held) != _layout(matrix):
+            raise DeploymentError("a new weight does not have the layout of the one that it replaces")
+        for name, tensor in vars(held).items():
+            if isinstance(tensor, Tensor):
+                tensor.copy_(getattr(matrix, name))
+
+    def sleep(self, keeps_weights: bool) -> None:
+        self.gpu.fence()()
+        super().sleep(keeps_weights)
+        self.gpu.release()
+
+    def _free_cache(self) -> None:
+        self.graphs = CudaGraphs({})  # They hold the addresses of the cache and the weights, and a step's memory.
+        super()._free_cache()
+        self.gpu.release()
+
+    def _allocate_cache_again(self) -> None:
+        self.allocate_cache(*self._cache_sizes)
 
     def measure_step(self, decodes: int | None = None) -> int:
         """Runs a dummy step at every limit, with its sampling, to find how much temporary memory it needs.
@@ -174,6 +198,7 @@ class CudaProgram(PyTorchProgram):
             graph_sizes: The batch sizes of the graphs for decodes. With none, no graph at all is captured.
             pads: Whether a step may be padded to the size of a larger graph.
         """
+        self._cache_sizes = num_blocks, graph_sizes, pads
         self.caches = self.new_caches(replace(self.limits, num_blocks=num_blocks + 1))
         self.spare_block = num_blocks
         shapes = [StepShape.of_decodes(size) for size in graph_sizes]
@@ -296,6 +321,10 @@ class CudaProgram(PyTorchProgram):
         del self.hidden_states, self.hidden_inputs
         del self.logits, self.staging, self.sampled, self.adapters, self.lora_tables
         self.gpu.release()
+
+
+def _layout(matrix: GpuQuantizedWeight) -> list[object]:
+    return [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in vars(matrix).values()]
 
 
 def _row_dtypes(nodes: list[Node], dtype: torch.dtype) -> dict[Node, torch.dtype]:
