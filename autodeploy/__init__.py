@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from autodeploy.config.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs, LoraConfig
     from autodeploy.config.lora_request import LoRARequest
     from autodeploy.config.sampling_params import SamplingParams
-    from autodeploy.config.speculative import DraftTargetDecodingConfig, NGramDecodingConfig, SpeculativeConfig
+    from autodeploy.config.speculative import (
+        DraftTargetDecodingConfig,
+        Eagle3DecodingConfig,
+        EagleDecodingConfig,
+        MTPDecodingConfig,
+        NGramDecodingConfig,
+        SpeculativeConfig,
+    )
     from autodeploy.core.outputs import CompletionOutput, Logprob
     from autodeploy.core.report import Report
     from autodeploy.errors import (
@@ -50,6 +57,8 @@ __all__ = [
     "DemoLLM",
     "DeploymentError",
     "DraftTargetDecodingConfig",
+    "Eagle3DecodingConfig",
+    "EagleDecodingConfig",
     "EngineArgs",
     "ExportInfo",
     "GuidedDecodingParams",
@@ -59,6 +68,7 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "LoraConfig",
+    "MTPDecodingConfig",
     "ModelFactory",
     "ModelFactoryRegistry",
     "NGramDecodingConfig",
@@ -84,6 +94,9 @@ _MODULE_OF = {
     "LoRARequest": "config.lora_request",
     "SamplingParams": "config.sampling_params",
     "DraftTargetDecodingConfig": "config.speculative",
+    "Eagle3DecodingConfig": "config.speculative",
+    "EagleDecodingConfig": "config.speculative",
+    "MTPDecodingConfig": "config.speculative",
     "NGramDecodingConfig": "config.speculative",
     "SpeculativeConfig": "config.speculative",
     "CompletionOutput": "core.outputs",

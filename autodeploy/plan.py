@@ -5,7 +5,7 @@ Capture makes a plan, the passes rewrite it, and a backend runs it.
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -198,14 +198,17 @@ class Plan:
         tables = {node["table"] for node in self.runtime_nodes() if node.op == "embedding"}
         return 4 * sum(table.width for table in tables if table.token_axis is not None)
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
+    def weight_bytes(self, dtype: torch.dtype, without: Collection[str] = ()) -> int:
         """Estimates the memory of the weights that the plan holds. Tied weights count once.
 
         Args:
             dtype: The dtype of the weights that are not quantized.
+            without: The names of weights to leave out.
         """
 
         def bytes_per_value(weight: Node) -> float:
+            if weight["name"] in without:
+                return 0
             if weight["name"] not in self.coded:
                 return dtype.itemsize
             encoding = ENCODINGS[self.coded[weight["name"]]]

@@ -40,6 +40,7 @@ class ExportInfo:
     run_piece: RunModuleCall | None = None  # For transformers mode. Without it, `forward` runs with no cache.
     vision: Vision | None = None  # For a model that takes images.
     is_two_way: bool = False  # Attention is bidirectional, as in a model that embeds.
+    takes_hidden_states: bool = False  # Each step brings the output of `embedding` whole, as for a draft head.
     takes_token_types: bool = False  # Then `forward` may be given them as a fourth argument, shaped like the ids.
     reference_forward: Callable[..., Tensor] | None = None  # What verification calls, if that is not `forward`.
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Checkpoint:
         model: The transformers module that the weights are for. It may be on the meta device.
         warn_of_unused: Whether to log a warning about tensors that the model does not use.
         quant_format: The format of the quantized weights, if there are any.
+        select: If the model is only a part of the checkpoint: gives the key to use for a tensor of that part, and None
+            for any other. Such a part may be in floats although the checkpoint is quantized.
 
     Attributes:
         dtype: The floating-point type in which most weights are stored.
@@ -47,11 +49,19 @@ class Checkpoint:
     """
 
     def __init__(
-        self, files: WeightFiles, model: Any, warn_of_unused: bool, quant_format: QuantFormat | None = None
+        self,
+        files: WeightFiles,
+        model: Any,
+        warn_of_unused: bool,
+        quant_format: QuantFormat | None = None,
+        select: Callable[[str], str | None] | None = None,
     ) -> None:
         self._folder = str(next(iter(files)).parent)
         self._expected = model.state_dict(keep_vars=True)
-        self._find_entries(files, model, quant_format)
+        stored = list_tensors(files)
+        if select:
+            stored = {new_key: entry for key, entry in stored.items() if (new_key := select(key))}
+        self._find_entries(stored, model, quant_format, is_whole=select is None)
         self._resolve_tied_weights(model)
         self._check_complete()
 
@@ -63,14 +73,15 @@ class Checkpoint:
         if warn_of_unused:
             self._warn_of_unused(model)
 
-    def _find_entries(self, files: WeightFiles, model: Any, quant_format: QuantFormat | None) -> None:
+    def _find_entries(
+        self, stored: dict[str, StoredTensor], model: Any, quant_format: QuantFormat | None, is_whole: bool
+    ) -> None:
         """Sets `dtype`, and lists the stored tensors under the model's names."""
-        stored = list_tensors(files)
         stacks = {}
         if quant_format:
             stacks = take_stacks(stored, quant_format, self._folder, model, key_renamer(model, self._expected))
             stored = with_quantized_weights(stored, quant_format, self._folder, self._expected)
-            if not stacks and not any(entry.quantized for entry in stored.values()):
+            if is_whole and not stacks and not any(entry.quantized for entry in stored.values()):
                 raise CheckpointError(
                     f"The config in {self._folder!r} says that it is quantized ({quant_format.quant_method}), but no"
                     " tensor is. If the weights are floats, delete quantization_config from config.json, and any"

@@ -26,9 +26,8 @@ def map_keys(stored: dict[str, StoredTensor], model: Any) -> dict[str, StoredTen
         CheckpointError: A tensor that must be converted is quantized in an unknown way.
     """
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
-    mapping = get_model_conversion_mapping(model)
+    mapping = _conversions(model)
     expected = model.state_dict()
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
@@ -61,9 +60,8 @@ def key_renamer(model: Any, expected: Mapping[str, Any]) -> Callable[[str], str]
         expected: Has the names of its state dict as keys. They decide whether the base model's prefix is added or cut.
     """
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
-    renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, loading.WeightRenaming)]
+    renamings = [entry for entry in _conversions(model) if isinstance(entry, loading.WeightRenaming)]
     state_dict = dict(expected)
 
     def rename(key: str) -> str:
@@ -71,6 +69,13 @@ def key_renamer(model: Any, expected: Mapping[str, Any]) -> Callable[[str], str]
         return name
 
     return rename
+
+
+def _conversions(model: Any) -> list[Any]:
+    """Returns the model's renamings and converters. Those of an MTP layer come from its main model, and are noted."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
 
 
 @dataclass

@@ -92,9 +92,7 @@ class ModelRunner:
             chunks = sorted(chunks, key=lambda chunk: slots.get(chunk.sequence.request, 0))
         embeddings: list[EmbeddingResult] = []
         if self._pooling_sequences:
-            pooled = [chunk for chunk in chunks if chunk.sequence.request.pooling]
-            embeddings = self._pooling_runner.run(pooled)
-            self._show_to_draft_head(pooled)
+            embeddings = self._pooling_runner.run([chunk for chunk in chunks if chunk.sequence.request.pooling])
             chunks = [chunk for chunk in chunks if not chunk.sequence.request.pooling]
         if not chunks:
             logits = None
@@ -102,13 +100,9 @@ class ModelRunner:
             logits = self._model.forward(self._input_builder.build(chunks, in_flight.sequences), in_flight.tokens)
         else:
             logits = self._model.forward(self._input_builder.build(chunks))
-        self._show_to_draft_head(chunks)
-        return ModelOutput(chunks, logits, embeddings)
-
-    def _show_to_draft_head(self, chunks: list[Chunk[SequenceState]]) -> None:
-        """Must follow each forward pass, since any of its blocks may come to be shared."""
-        if self._draft_head and chunks:
+        if self._draft_head and chunks:  # It need not see texts to embed, whose blocks have a salt of their own.
             self._draft_head.record(chunks)
+        return ModelOutput(chunks, logits, embeddings)
 
     def collect_late_matchers(self, is_idle: bool) -> list[SequenceState]:
         """Returns the sequences whose matcher was pending, and is done. With `is_idle`, waits a moment for one."""

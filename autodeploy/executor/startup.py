@@ -116,7 +116,8 @@ def _may_have_snapshot(args: LlmArgs) -> bool:
     has_gpu = bool(args.devices) or any(map(glob.glob, _GPU_FILES))
     is_on_cpu = args.device == "cpu" or (args.device == "auto" and not has_gpu)
     is_alone = args.tensor_parallel_size == args.data_parallel_size == 1 and args.runtime != "demollm"
-    has_draft_model = args.speculative_config and args.speculative_config.speculative_model
+    drafts = args.speculative_config
+    has_draft_model = drafts and (drafts.speculative_model or drafts.has_draft_head)
     needs_pytorch = args.mode == "transformers" or args.compile_backend == "torch-simple" or args.enable_lora
     has_other_tokenizer = args.tokenizer is not None or args.tokenizer_revision or args.tokenizer_kwargs
     if has_draft_model or needs_pytorch or has_other_tokenizer or args.trust_remote_code:

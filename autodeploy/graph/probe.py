@@ -60,6 +60,11 @@ class Probe:
                 scored += [(sequence, position) for position in span[-_SCORED_PER_CHUNK:]]
         return scored
 
+    def add_hidden_states(self, step: StepInput) -> None:
+        """Gives a step the hidden states that the model's own code takes for its tokens, if it takes any."""
+        if self.hidden_input_width:
+            step.hidden_states = stand_in_states(torch.tensor(step.token_ids), self.hidden_input_width)
+
 
 def position_ids(batch: int, length: int, axes: int) -> Tensor:
     """Returns 0, 1, 2, ... as [batch, length], or as [axes, batch, length] where positions have several axes."""
@@ -218,8 +223,7 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0, rolls_back:
                 step.set_positions(with_last_positions(range(start, span.stop), probe.rope_length))
             if probe.is_bidirectional:
                 step.make_bidirectional()
-        if probe.hidden_input_width:
-            step.hidden_states = stand_in_states(torch.tensor(step.token_ids), probe.hidden_input_width)
+        probe.add_hidden_states(step)
         steps.append(step)
     return steps
 

@@ -37,6 +37,7 @@ def stamp_code(module: "nn.Module") -> dict[str, Any] | None:
     names: set[str] = set()
     for submodule in module.modules():
         names.update(cls.__module__ for cls in type(submodule).__mro__ if cls is not object)
+    names = {name for name in names if top_package(name) != "autodeploy"}  # `source_files` covers these.
     if not all(_is_library(name) for name in names) or _is_patched(names):
         return None
     files = {name: str(sys.modules[name].__file__) for name in sorted(names)}

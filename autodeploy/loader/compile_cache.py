@@ -15,6 +15,7 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import ModelFactory
+from autodeploy.factories.draft_head import DraftHeadFactory
 from autodeploy.factories.model_source import CachedSource, ModelSource
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import passes
@@ -181,6 +182,13 @@ def cache_key(args: LlmArgs, factory: ModelFactory, **further: Any) -> str | Non
     if not (factory.is_cacheable or factory.is_artifact) or has_users_pass:
         return None
     files = _files_of(Path(factory.model))
+    if isinstance(factory, DraftHeadFactory):
+        files += _files_of(Path(factory.target.model))
+    drafts = args.speculative_config
+    if drafts and drafts.has_draft_head:  # The entry then holds the hidden states that are verified.
+        further["draft_head"] = drafts.model_dump(
+            include={"decoding_type", "speculative_model", "eagle3_layers_to_capture"}
+        )
     return _hash(args, factory, {"files": {str(path): stamp(path) for path in files}} | further)
 
 
@@ -196,7 +204,7 @@ def _architecture_key(args: LlmArgs, source: ModelSource) -> str | None:
     module: Any = source.model.module
     factory: Any = source.factory
     code = stamp_code(module)
-    if code is None:
+    if code is None or isinstance(factory, DraftHeadFactory):
         return None
     config = factory.config.to_dict()
     info = source.export_info

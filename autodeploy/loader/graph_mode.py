@@ -32,6 +32,7 @@ from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph.pipeline import ShardedPlans
 from autodeploy.loader import memory_plan, planning, quantization_error, sizing
 from autodeploy.loader.calibration import Calibrator
+from autodeploy.loader.draft_role import DraftRole
 from autodeploy.loader.image_example import ImageExample
 from autodeploy.loader.memory_plan import MemoryPlan
 from autodeploy.loader.packed_entry import PackedEntry
@@ -80,8 +81,15 @@ class GraphLoader:
     """Loads one model in graph mode. It keeps no state between stages: each returns what the later ones need."""
 
     def __init__(
-        self, args: LlmArgs, source: ModelSource, group_loader: GroupLoader, packed: PackedEntry, report: Report
+        self,
+        args: LlmArgs,
+        source: ModelSource,
+        group_loader: GroupLoader,
+        packed: PackedEntry,
+        report: Report,
+        role: DraftRole,
     ) -> None:
+        self._role = role
         self._packed = packed
         self._args = args
         self._source = source
@@ -109,7 +117,7 @@ class GraphLoader:
             if not is_quantized:
                 vision = self._probe_images(example, self._weight_source(self._source.exported, {}))
             exported = planning.export(args, self._source, self._tp_group, self._report)
-            sharded = planning.shard(args, exported, self._tp_group.size, self._report)
+            sharded = planning.shard(args, exported, self._tp_group.size, self._report, self._role.layer_ids)
             weights = self._weight_source(exported, sharded.adaptable)
             if is_quantized:
                 if example.prompt is not None:
@@ -170,6 +178,7 @@ class GraphLoader:
             weight_bytes = max(plan.weight_bytes(platform.held_dtype) for plan in plans) + self._encoder_bytes(example)
         else:
             weight_bytes = self._least_weight_bytes(example)
+        weight_bytes += self._role.head_weight_bytes(platform.held_dtype)
         free_bytes = self._group_loader.free_memory()
         sizing.check_weights_fit(self._args, weight_bytes, free_bytes, platform.can_hold_narrower)
 
@@ -179,12 +188,14 @@ class GraphLoader:
             spare_tokens = self._wanted_seq_len
         elif vision:
             spare_tokens = vision.multimodal.longest_span
-        return memory_plan.plan_memory(self._args, platform, plans, exported, free_bytes - weight_bytes, spare_tokens)
+        free_bytes -= weight_bytes
+        head_plan = self._role.head_plan
+        return memory_plan.plan_memory(self._args, platform, plans, exported, free_bytes, spare_tokens, head_plan)
 
     def _run_reference(self, weights: WeightSource, vision: VisionLoader | None, memory: MemoryPlan) -> _Reference:
         """Computes the reference logits, unless they were stored with the graph."""
         with self._report.stage("reference"):
-            text = ModelVerifier(weights, self._tp_group.control.check)
+            text = ModelVerifier(weights, self._tp_group.control.check, self._role.layer_ids)
         float32_image_steps = None
         if vision and self._platform.name == "cuda":
             with self._report.stage("pictures"):
@@ -204,14 +215,16 @@ class GraphLoader:
         with self._report.stage("load"):
             encoder = vision.load_encoder(self._report) if vision else None
             read = partial(self._read, weights)
-            shards = self._group_loader.load(plans, read, memory.limits, weights.rounding, self._packed.matrices)
+            matrices = self._role.shared_weights or self._packed.matrices
+            shards = self._group_loader.load(plans, read, memory.limits, weights.rounding, matrices)
         on_failure.callback(shards.drop_baselines)
         on_failure.callback(shards.program.close)
 
         with self._report.stage("cache"):
-            reserved_bytes = 0
+            reserved_bytes = self._role.head_weight_bytes(self._platform.held_dtype)
+            reserved_bytes += self._role.head_step_bytes(memory.limits)
             if vision and encoder:
-                reserved_bytes = vision.reserved_bytes(encoder, memory.budget.tokens)
+                reserved_bytes += vision.reserved_bytes(encoder, memory.budget.tokens)
             num_blocks = self._group_loader.allocate_cache(
                 shards, memory.max_blocks, lambda free_bytes: memory.count_kv_blocks(free_bytes - reserved_bytes)
             )
@@ -233,6 +246,7 @@ class GraphLoader:
         rolls_back = memory.limits.extra_states > 0
         with report.stage("verify"), out_of_memory("verifying", "kv_cache_config.free_gpu_memory_fraction"):
             error = reference.text.verify(verifier, self._block_size, rolls_back)
+            reference.text.verify_hidden_states(loaded.shards.program, self._block_size)
 
         example = example.limited_to(loaded.max_seq_len, self._args.model)
         if example.prompt is None:

@@ -22,8 +22,9 @@ from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories import ModelFactory
 from autodeploy.factories.model_source import ModelSource
 from autodeploy.inputs.hf_processor import Processed
-from autodeploy.loader import sizing, speculation
+from autodeploy.loader import draft_head, sizing, speculation
 from autodeploy.loader.compile_cache import CompileCacheEntry
+from autodeploy.loader.draft_role import DraftRole
 from autodeploy.loader.graph_mode import GraphLoader, NoGraphError
 from autodeploy.loader.image_example import ImageExample, make_image_example
 from autodeploy.loader.opening import open_model
@@ -35,6 +36,7 @@ from autodeploy.worker.tp_group import TensorParallelGroup
 logger = logging.getLogger(__name__)
 
 MakeExample = Callable[[], Processed]
+_NO_ROLE = DraftRole()
 
 
 @torch.no_grad()
@@ -58,7 +60,9 @@ def load_model(
         DeploymentError: The model does not fit in memory, or fails verification in every mode that is allowed.
     """
     tp_group = tp_group or TensorParallelGroup.alone(args)
-    if args.speculative_config:
+    if args.speculative_config and args.speculative_config.has_draft_head:
+        loaded_model = _load_with_draft_head(args, factory, make_example, tp_group)
+    elif args.speculative_config:
         loaded_model = _load_with_speculation(args, factory, make_example, tp_group)
     else:
         loaded_model = _load_one_model(args, factory, make_example, tp_group)
@@ -75,6 +79,7 @@ def _load_one_model(
     make_example: MakeExample | None,
     tp_group: TensorParallelGroup,
     taken_bytes: int = 0,
+    role: DraftRole = _NO_ROLE,
 ) -> LoadedModel:
     """Runs the stages of start-up, and begins again if an entry of the compile cache turns out to be bad."""
     cache = CompileCacheEntry(args, factory)
@@ -84,6 +89,8 @@ def _load_one_model(
         with report.stage("build"):
             source = open_model(args, factory, cache)
         report.origin = source.origin
+        if role.known_graph and source.origin == "capture":
+            source.known_graph = role.known_graph
 
         cache_defaults = factory.get_cache_config_updates()
         platform = choose_platform(args, source.exported.dtype, cache_defaults, tp_group.placements[0], taken_bytes)
@@ -96,7 +103,7 @@ def _load_one_model(
         example = make_image_example(args.model, make_example if source.exported.has_vision else None)
 
         try:
-            loaded_model = _load_in_either_mode(args, source, group_loader, packed, example, report)
+            loaded_model = _load_in_either_mode(args, source, group_loader, packed, example, report, role)
             break
         except NoGraphError as error:
             if packed.matrices:
@@ -135,6 +142,7 @@ def _load_in_either_mode(
     packed: PackedEntry,
     example: ImageExample,
     report: Report,
+    role: DraftRole,
 ) -> LoadedModel:
     """Tries graph mode, and falls back to transformers mode where `mode` allows that."""
     platform = group_loader.platform
@@ -142,11 +150,11 @@ def _load_in_either_mode(
     fallback_reason = None
     if source.known_graph:
         with suppress(NoGraphError):
-            return GraphLoader(args, source, group_loader, packed, report).load(example)
+            return GraphLoader(args, source, group_loader, packed, report, role).load(example)
     source.known_graph = None
     if _should_try_graph(args, source, tp_group.size):
         try:
-            return GraphLoader(args, source, group_loader, packed, report).load(example)
+            return GraphLoader(args, source, group_loader, packed, report, role).load(example)
         except NoGraphError as error:
             tp_group.control.check()  # The loss of a rank explains whatever follows it.
             has_stored_graph = source.exported.graph is not None  # It has passed once, so the model is not at fault.
@@ -213,15 +221,43 @@ def _load_with_speculation(
     return target
 
 
+def _load_with_draft_head(
+    args: LlmArgs, factory: ModelFactory, make_example: MakeExample | None, tp_group: TensorParallelGroup
+) -> LoadedModel:
+    """Exports the draft head, loads the target, and then loads the head whole, on the driver's device."""
+    speculation.check_generates(args, factory)
+    with ExitStack() as on_failure, closing(tp_group.driver_alone()) as alone:
+        with draft_head.blaming_the_head(args):
+            opened = draft_head.open_head(args, factory)
+            source = open_model(opened.args, opened.factory, CompileCacheEntry(opened.args, opened.factory))
+            head = draft_head.export_head(opened, source, alone)
+            source.release()
+
+        role = draft_head.target_role(head, tp_group.size)
+        target = _load_for_speculation(args, factory, make_example, tp_group, role=role)
+        on_failure.callback(target.program.close)
+        speculation.check_can_roll_back(target)
+
+        with draft_head.blaming_the_head(args):
+            role = draft_head.head_role(head, target)
+            head_args = draft_head.sized_args(head, target)
+            loaded_head = _load_for_speculation(head_args, head.factory, None, alone, role=role)
+        on_failure.callback(loaded_head.program.close)
+        target = draft_head.joined(target, head, loaded_head)
+        on_failure.pop_all()
+    return target
+
+
 def _load_for_speculation(
     args: LlmArgs,
     factory: ModelFactory,
     make_example: MakeExample | None,
     tp_group: TensorParallelGroup,
     taken_bytes: int = 0,
+    role: DraftRole = _NO_ROLE,
 ) -> LoadedModel:
     """Loads a target or a draft model. Either must be able to roll back the draft tokens that are rejected."""
     try:
-        return _load_one_model(args, factory, make_example, tp_group, taken_bytes)
+        return _load_one_model(args, factory, make_example, tp_group, taken_bytes, role)
     except NoGraphError as error:
         raise OptionError(f"{error} speculative_config needs graph mode. Leave it unset.") from error

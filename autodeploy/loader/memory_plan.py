@@ -33,7 +33,13 @@ class MemoryPlan:
 
 
 def plan_memory(
-    args: LlmArgs, platform: Platform, plans: list[Plan], exported: ExportedModel, free_bytes: int, spare_tokens: int
+    args: LlmArgs,
+    platform: Platform,
+    plans: list[Plan],
+    exported: ExportedModel,
+    free_bytes: int,
+    spare_tokens: int,
+    head_plan: Plan | None = None,
 ) -> MemoryPlan:
     """Chooses the batch size, the size of a step and the size of the KV cache.
 
@@ -44,6 +50,7 @@ def plan_memory(
         exported: The model that the plans were made from.
         free_bytes: What the weights leave on the rank that has the least.
         spare_tokens: How far a step may go beyond its budget.
+        head_plan: That of a draft head, whose KV cache will have a block for each page of this one.
     """
     assert exported.graph
     bytes_per_state = max(plan.state_bytes for plan in plans)
@@ -55,6 +62,8 @@ def plan_memory(
     largest_budget = sizing.step_budget(args, platform, batch_size, seq_len)
     groups = _choose_layer_groups(args, plans, largest_budget.tokens + spare_tokens)
     token_bytes = max(bytes_per_token(plan, platform, groups) for plan in plans)
+    if head_plan:
+        token_bytes += bytes_per_token(head_plan, platform) * (groups.count if groups else 1)
     max_sequences = max(largest_budget.sequences, probe.NUM_SEQUENCES)
     state_bytes = bytes_per_state * (max_sequences + platform.spare_states)
     extra_states = sizing.count_extra_states(

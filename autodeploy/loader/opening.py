@@ -6,7 +6,7 @@ from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import CheckpointError, OptionError
 from autodeploy.factories import ModelFactory, ModelFactoryRegistry, model_kinds
 from autodeploy.factories.model_source import ArtifactSource, CheckpointSource, ModelSource
-from autodeploy.loader import sizing, speculation
+from autodeploy.loader import draft_head, sizing, speculation
 from autodeploy.loader.compile_cache import CompileCacheEntry
 from autodeploy.store import hub
 from autodeploy.utils.packages import top_package
@@ -34,7 +34,9 @@ def check_before_download(args: LlmArgs) -> None:
         except CheckpointError:
             model_kinds.check_format(args.model, Path(factory.model))  # Some formats have no tokenizer files.
             raise
-    if args.speculative_config:
+    if args.speculative_config and args.speculative_config.has_draft_head:
+        draft_head.check_configs(args, factory)
+    elif args.speculative_config:
         speculation.open_draft_model(args, factory)
 
 

@@ -10,6 +10,7 @@ from autodeploy.core.packed_matrix import PackedMatrix
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.errors import CheckpointError
 from autodeploy.factories import ModelFactory
+from autodeploy.factories.draft_head import DraftHeadFactory
 from autodeploy.factories.model_source import ModelSource
 from autodeploy.loader.compile_cache import cache_key, manifest_of
 from autodeploy.platforms import Platform
@@ -43,7 +44,9 @@ class PackedEntry:
 
     def __init__(self, args: LlmArgs, source: ModelSource, platform: Platform, tp_size: int, may_read: bool) -> None:
         library = platform.library
-        self.applies = bool(library) and tp_size == 1 and source.exported.num_weights >= MIN_WEIGHTS
+        is_large = source.exported.num_weights >= MIN_WEIGHTS
+        is_head = isinstance(source.factory, DraftHeadFactory)  # Its largest matrices may be its target's.
+        self.applies = bool(library) and tp_size == 1 and is_large and not is_head
         self.matrices: Mapping[str, PackedMatrix] = {}
         self.quantization_error: dict[str, float] | None = None
         self._model = args.model

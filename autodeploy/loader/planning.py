@@ -1,6 +1,7 @@
 """The stages of graph mode that compile: `export` turns the module into a graph, and `shard` into a plan per rank."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autodeploy.config.llm_args import LlmArgs
@@ -8,11 +9,12 @@ from autodeploy.core.report import Report
 from autodeploy.errors import DeploymentError, OptionError
 from autodeploy.factories import ExportInfo
 from autodeploy.factories.model_source import ModelSource
-from autodeploy.graph import pipeline
+from autodeploy.graph import hidden_states, pipeline
 from autodeploy.graph.passes import weight_targets
 from autodeploy.graph.printer import list_one_layer
 from autodeploy.graph.probe import Probe, make_bidirectional_probe, make_probe
 from autodeploy.loader import sizing
+from autodeploy.ops.hidden_states import input_width
 from autodeploy.ops.sinusoids import long_context_rope
 from autodeploy.plan import Plan
 from autodeploy.store.exported_model import ExportedGraph, ExportedModel
@@ -45,6 +47,8 @@ def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, re
     with report.stage("capture"), export_lock, tp_group.watching(module):
         plan = capture(module, forward, embedding, info.position_axes, info.is_two_way)
     plan.is_two_way = info.is_two_way
+    if info.takes_hidden_states:
+        hidden_states.take_as_input(plan)
     layer_before = list_one_layer(plan)
     with report.stage("passes"):
         matches = pipeline.canonicalize(plan, _disabled_passes(args))
@@ -56,13 +60,18 @@ def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, re
         transposed=sorted(transposed),
         matches=matches,
         layer_before=layer_before,
-        probe=_make_probe(plan, info),
+        probe=replace(_make_probe(plan, info), hidden_input_width=input_width(plan.runtime_nodes())),
     )
     return replace(source.exported, graph=graph)
 
 
-def shard(args: LlmArgs, exported: ExportedModel, tp_size: int, report: Report) -> pipeline.ShardedPlans:
-    """Splits the exported graph over `tp_size` ranks, and runs the remaining passes on each rank's plan."""
+def shard(
+    args: LlmArgs, exported: ExportedModel, tp_size: int, report: Report, layer_ids: Sequence[int] = ()
+) -> pipeline.ShardedPlans:
+    """Splits the exported graph over `tp_size` ranks, and runs the remaining passes on each rank's plan.
+
+    The plans also give the hidden states of `layer_ids`.
+    """
     graph = exported.graph
     assert graph
     disabled = _disabled_passes(args)
@@ -70,7 +79,10 @@ def shard(args: LlmArgs, exported: ExportedModel, tp_size: int, report: Report) 
         if graph.matches.get(name):
             raise OptionError(f"transforms cannot turn {name} off in an artifact. Give it when you build one.")
     with report.stage("passes"):
-        sharded = pipeline.specialize(graph.new_plan(), disabled, tp_size, args.enable_lora)
+        plan = graph.new_plan()
+        if layer_ids:
+            hidden_states.add_outputs(plan, layer_ids)
+        sharded = pipeline.specialize(plan, disabled, tp_size, args.enable_lora)
     report.matches = graph.matches | sharded.matches
     report.sharded = sharded.sharded
     report.replicated = sharded.replicated

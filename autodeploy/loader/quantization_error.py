@@ -30,7 +30,7 @@ def measure(graph: ExportedGraph, program: Program, limits: Limits) -> dict[str,
         DeploymentError: The program's logits are not numbers. No other check runs the kernels that round their inputs.
     """
     if graph.sample:
-        steps = _steps(graph.sample["token_ids"].tolist(), limits, graph.probe.step_axes)
+        steps = _steps(graph.sample["token_ids"].tolist(), limits, graph.probe)
         expected = graph.sample["top_logprobs"]
         ids = graph.sample["top_ids"].long()
     else:
@@ -71,7 +71,7 @@ def _with_rest(logprobs: Tensor) -> Tensor:
     return torch.cat([logprobs.double(), rest.clamp(min=1e-6).log()], -1)
 
 
-def _steps(token_ids: list[int], limits: Limits, axes: int) -> Iterator[StepInput]:
+def _steps(token_ids: list[int], limits: Limits, model_probe: probe.Probe) -> Iterator[StepInput]:
     """Yields the steps that score as much of a text as the program holds."""
     token_ids = token_ids[: min(limits.max_seq_len, limits.num_blocks * limits.block_size)]
     block_table = list(range(math.ceil(len(token_ids) / limits.block_size)))
@@ -79,5 +79,6 @@ def _steps(token_ids: list[int], limits: Limits, axes: int) -> Iterator[StepInpu
     for start in range(0, len(token_ids), size):
         chunk = token_ids[start : start + size]
         step = StepInput(limits.block_size)
-        step.add(chunk, start, block_table, len(chunk), axes)
+        step.add(chunk, start, block_table, len(chunk), model_probe.step_axes)
+        model_probe.add_hidden_states(step)
         yield step

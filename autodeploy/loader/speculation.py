@@ -1,7 +1,7 @@
 """What start-up does for speculative decoding: checks the options, opens the draft model, and times a draft."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,10 +67,10 @@ def open_draft_model(target_args: LlmArgs, target_factory: ModelFactory) -> Draf
         return None
     target_vocabulary = _vocabulary(target_args, target_factory)
     with blaming_the_draft_model():
-        factory = _draft_args(target_args, name, quantize=None).create_factory()
+        factory = draft_args(target_args, name, quantize=None).create_factory()
         if factory.pooling:
             raise OptionError(f"{name!r} only embeds. Choose a model that generates.")
-        args = _draft_args(target_args, name, _draft_quantization(target_args, factory))
+        args = draft_args(target_args, name, _draft_quantization(target_args, factory))
         vocabulary = _vocabulary(args, factory) if target_vocabulary else {}
         if vocabulary:
             _check_same_vocabulary(vocabulary, target_vocabulary, target_args.model)
@@ -78,13 +78,18 @@ def open_draft_model(target_args: LlmArgs, target_factory: ModelFactory) -> Draf
     return DraftModel(args, factory, has_same_tokenizer=bool(vocabulary))
 
 
-@contextmanager
-def blaming_the_draft_model() -> Iterator[None]:
+def blaming_the_draft_model() -> AbstractContextManager[None]:
     """Makes an error in the block say that it is about the draft model."""
+    return blaming("speculative_model cannot be used")
+
+
+@contextmanager
+def blaming(sentence: str) -> Iterator[None]:
+    """Puts a sentence before the message of an error in the block."""
     try:
         yield
     except AutoDeployError as error:
-        error.args = (f"speculative_model cannot be used. {error}",)
+        error.args = (f"{sentence}. {error}",)
         raise
 
 
@@ -117,7 +122,7 @@ def with_suffix_drafts(args: LlmArgs, target: LoadedModel) -> LoadedModel:
     return with_drafts(replace(target, config=config), None)
 
 
-def _draft_args(target: LlmArgs, name: str, quantize: str | None) -> LlmArgs:
+def draft_args(target: LlmArgs, name: str, quantize: str | None) -> LlmArgs:
     """Returns the options of the draft model. Those that are not named here have their defaults."""
     assert target.speculative_config
     cache_size = {
@@ -191,8 +196,9 @@ def _report_speculation(target: LoadedModel, draft: LoadedModel | None, costs: S
     config = target.config.speculative_config
     assert config
     if draft:
+        kind = {"MTP": "the MTP layer of ", "Eagle3": "the EAGLE-3 head "}.get(config.decoding_type, "")
         proposer = (
-            f"{draft.config.model} (verified, largest logprob error {draft.report.max_logprob_error:.2g},"
+            f"{kind}{draft.config.model} (verified, largest logprob error {draft.report.max_logprob_error:.2g},"
             f" max_seq_len {draft.config.max_seq_len:,})"
         )
         report.seconds["draft model"] = sum(draft.report.seconds.values())

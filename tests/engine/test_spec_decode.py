@@ -223,6 +223,15 @@ def test_a_draft_model_that_is_wrong_or_too_short_is_seldom_asked(checkpoint, pl
     assert not any(lengths[200:])
 
 
+@heavy
+def test_a_draft_model_stops_where_its_rope_changes_frequencies(tmp_path):
+    model = tiny.save(tmp_path, "phi3-longrope")  # That is after 128 tokens.
+    with speculating(model, drafted_by(model)) as llm:
+        answers(llm, tiny.prompts(110))
+        drafted, accepted = totals(llm)
+    assert 0 < accepted == drafted < 128 - 110
+
+
 def test_max_concurrency_turns_drafts_off_and_costs_are_measured(checkpoint):
     with LLM(checkpoint, speculative_config=NGRAM | {"max_concurrency": 1}) as llm:
         answers(llm, PROMPTS[:1] * 2, embedding_bias=only(A))
@@ -322,8 +331,8 @@ def test_upstreams_spellings_are_obeyed_and_reach_other_ranks(stated, meant):
     ("options", "message"),
     [
         (
-            {"speculative_config": {"decoding_type": "Eagle3"}},
-            "decoding_type='Eagle3'.*'NGram', 'DraftTarget' or 'Suffix'",
+            {"speculative_config": {"decoding_type": "Medusa"}},
+            "decoding_type='Medusa'.*'NGram', 'DraftTarget', 'Suffix', 'MTP' or 'Eagle3'",
         ),
         ({"speculative_config": {"decoding_type": "DraftTarget"}}, "needs speculative_model"),
         ({"speculative_config": NGRAM | {"speculative_model": "m"}}, "speculative_model needs"),

@@ -1,16 +1,19 @@
 """Verifies a program on the probe: as it is, and with a LoRA adapter."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from autodeploy.backends.program import Program
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.graph import probe
+from autodeploy.graph.hidden_states import find_layers
 from autodeploy.graph.lazy_weights import Weight
+from autodeploy.loader.verification.hidden_states import HiddenStateReference, check_hidden_states
 from autodeploy.loader.verification.logits import ADAPTER_SLOT, LogitsVerifier
 from autodeploy.ops.lora import Adapter, LoraTarget, LoraWeights
 from autodeploy.quantization.quantized_weight import as_weight
@@ -21,6 +24,7 @@ from autodeploy.utils.dtypes import dtype_name
 _SERVED = "served"  # Quantized and rounded, as the program has them.
 _FLOAT = "float"  # As the checkpoint has them, for a model that is quantized at load and has no sample of text.
 _ADAPTED = "adapted"  # The served weights, with the test adapter merged in.
+_HIDDEN = "hidden"  # With their layer ids after it: hidden states in place of logits, from the served weights.
 
 
 class ModelVerifier:
@@ -30,8 +34,16 @@ class ModelVerifier:
         graph: The model's graph with those logits in it. Once that is stored, a later start need not run the module.
     """
 
-    def __init__(self, weights: WeightSource, check_ranks: Callable[[], None]) -> None:
-        """Runs the module for whatever logits were not stored. `check_ranks` raises if a rank has been lost."""
+    def __init__(self, weights: WeightSource, check_ranks: Callable[[], None], layer_ids: Sequence[int] = ()) -> None:
+        """Runs the module for whatever logits were not stored.
+
+        Args:
+            weights: The model.
+            check_ranks: Raises if a rank has been lost.
+            layer_ids: The hidden states that the program gives too.
+        """
+        self._layer_ids = layer_ids
+        self._hidden_key = " ".join([_HIDDEN, *map(str, layer_ids)])
         self._weights = weights
         self._check_ranks = check_ranks
         graph = _without_stale_logits(weights)
@@ -44,6 +56,12 @@ class ModelVerifier:
         expected = dict(graph.expected)
         if not (expected or graph.sample) and weights.quant_types and not weights.model_source.model.kinds:
             expected[_FLOAT] = self._run_module(weights.read_original)
+        if layer_ids and self._hidden_key not in expected:
+            layers = find_layers(graph.new_plan())
+            reference = HiddenStateReference(weights.model_source.export_info.forward, layers, layer_ids)
+            rows = self._run_module(weights.read, reference)
+            expected[self._hidden_key] = rows[:, : reference.width]
+            expected.setdefault(_SERVED, rows[:, reference.width :])
         if _SERVED not in expected:
             expected[_SERVED] = self._run_module(weights.read)
         if self._lora_targets and _ADAPTED not in expected:
@@ -63,13 +81,19 @@ class ModelVerifier:
         run_adapted = partial(self._run_module, self._read_adapted)
         return max(error, verifier.check(steps, self.graph.expected[_ADAPTED], run_adapted, self._adapter))
 
-    def _run_module(self, read: Callable[[str], Weight]) -> Tensor:
+    def verify_hidden_states(self, program: Program, block_size: int) -> None:
+        """Raises `DeploymentError` if the program gives hidden states, and they are not the model's own."""
+        if self._layer_ids:
+            steps = probe.make_steps(self._probe, block_size)
+            check_hidden_states(program, steps, self.graph.expected[self._hidden_key], self._layer_ids)
+
+    def _run_module(self, read: Callable[[str], Weight], forward: probe.Forward | None = None) -> Tensor:
         def checked_read(name: str) -> Weight:
             self._check_ranks()
             return read(name)
 
         source = self._weights.model_source
-        forward = source.export_info.reference_forward or source.export_info.forward
+        forward = forward or source.export_info.reference_forward or source.export_info.forward
         multiply = self._weights.kernels.multiply_quantized
         return probe.run_reference(self._probe, source.model.module, forward, checked_read, multiply)
 
