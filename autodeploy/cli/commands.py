@@ -35,6 +35,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_file_flags(embed)
     options.add_flags(embed, options.EMBEDDING | options.LORA)
 
+    run_batch = model_command("run-batch", "Answer a file of requests in OpenAI's batch format.")
+    _add_run_batch_flags(run_batch)
+
     summary = "Run an OpenAI-compatible server. It takes the flags and YAML file of trtllm-serve."
     serve = model_command("serve", summary, nargs="?")
     serve.add_argument("more_models", nargs="*", metavar="MODEL", help="further models, which requests choose by name")
@@ -77,21 +80,38 @@ def _add_file_flags(parser: argparse.ArgumentParser) -> None:
         "-i",
         "--input",
         metavar="FILE",
-        help="lines of text or JSON, a JSON array, or CSV or TSV with a prompt column; - is standard input",
+        help="lines of text or JSON, a JSON array, CSV, TSV or Parquet; - is standard input",
     )
+    column = {"metavar": "NAME", "help": "the column or key of --input that holds the prompts (default: prompt)"}
+    options.add_flags(parser, {"prompt_column": column})
+    _add_output_flags(parser, "JSON Lines, or by its suffix CSV, TSV or Parquet")
+
+
+def _add_output_flags(parser: argparse.ArgumentParser, forms: str, *other_names: str) -> None:
     parser.add_argument(
         "-o",
         "--output",
+        *other_names,
         metavar="FILE",
-        help="write JSON Lines here, or go on with them if this job was stopped; - is standard output",
+        help=f"write the results here as {forms}, or go on with them if this job was stopped; - is standard output",
     )
     parser.add_argument("--overwrite", action="store_true", help="start anew even if the output is unfinished")
+
+
+def _add_run_batch_flags(parser: argparse.ArgumentParser) -> None:
+    summary = "a request on each line; - is standard input"
+    parser.add_argument("-i", "--input", "--input-file", required=True, metavar="FILE", help=summary)
+    _add_output_flags(parser, "JSON Lines", "--output-file")
+    options.add_flags(parser.add_argument_group("requests"), serve_flags.REQUEST_SETTINGS)
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", nargs="*", metavar="PROMPT")
     _add_file_flags(parser)
     parser.add_argument("--chat", action="store_true", help="send each text as a user's message")
+    parser.add_argument("--system", metavar="TEXT", help="the system message; implies --chat")
+    schema = {"metavar": "FILE", "help": "a JSON schema that each answer follows: its file or its text"}
+    options.add_flags(parser, {"json_schema": schema})
     parser.add_argument(
         "--image", action="append", metavar="FILE", help="send an image with each text; implies --chat; may be repeated"
     )
@@ -144,4 +164,5 @@ def run(argv: list[str]) -> int:
     if args.command == "serve" and serve_flags.needs_gateway(args):
         return importlib.import_module("autodeploy.cli.serve_models").run(args)
     _join_launcher(args.rank_timeout)
-    return importlib.import_module(f"autodeploy.cli.{args.command}").run(args)
+    module = args.command.replace("-", "_")
+    return importlib.import_module(f"autodeploy.cli.{module}").run(args)

@@ -2,41 +2,57 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import autodeploy
-from autodeploy.cli import batch_job, options
-from autodeploy.cli.batch_output import Record, open_output
-from autodeploy.cli.prompt_file import entries_of
-from autodeploy.errors import OptionError, RequestError
+from autodeploy.cli import options
+from autodeploy.cli.batch import row_options, runner
+from autodeploy.cli.batch.prompt_task import PromptTask, unwrapped
+from autodeploy.cli.batch.rows import Record
+from autodeploy.cli.batch.task import Usage
+from autodeploy.errors import OptionError
+from autodeploy.llmapi.result import RequestOutput
 
-_BATCH_SIZE = 256
+_CONVERTERS: dict[str, row_options.Converter] = {
+    **dict.fromkeys(("pooling", "prompt_name"), row_options.text),
+    **dict.fromkeys(("normalize", "truncate"), row_options.switch),
+    **dict.fromkeys(("dimensions", "truncate_prompt_tokens"), row_options.integer),
+}
 
 
 def run(args: argparse.Namespace) -> int:
-    """Writes a line of JSON for each text that the output does not hold yet. It returns 1 if any has failed."""
+    """Writes a record for each text that the output does not hold yet. It returns 1 if any has failed."""
     if bool(args.prompts) == bool(args.input):
         raise OptionError("Give texts on the command line, or a file of them with --input, but not both.")
-    heads = [entry.labels | {"text": entry.unwrapped()} for entry in entries_of(args.prompts, args.input)]
-    settings = options.given(args, options.EMBEDDING)
-    job = batch_job.describe(args, heads, settings)
-    with (
-        open_output(args.output, args.input, job, heads, args.overwrite) as output,
-        autodeploy.LLM(**options.engine_options(args)) as llm,
-    ):
-        lora = options.lora_request(args, llm)
-        output.start(batch_job.with_revision(job, llm))
-        output.write_all(_embed(llm, heads[output.num_done :], lora_request=lora, **settings))
-    return 1 if output.num_failed else 0
+    return runner.run(args, EmbedTask(args))
 
 
-def _embed(llm: "autodeploy.LLM", heads: list[Record], **arguments: Any) -> Iterator[Record]:
-    """Yields each record with the embedding of its text, or with its error."""
-    for start in range(0, len(heads), _BATCH_SIZE):
-        batch = heads[start : start + _BATCH_SIZE]
-        vectors = llm.embed([head["text"] for head in batch], return_errors=True, **arguments)
-        for head, vector in zip(batch, vectors, strict=True):
-            if isinstance(vector, RequestError):
-                yield head | batch_job.failure(llm, vector)
-            else:
-                yield head | {"embedding": vector.tolist()}
+class EmbedTask(PromptTask):
+    """Embeds the text of each row."""
+
+    prompt_field = "text"
+    result_columns = ("embedding", "error")
+    converters = _CONVERTERS
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__(args)
+        self.settings = options.given(args, options.EMBEDDING)
+
+    def request(self, prompt: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return unwrapped(prompt), self.settings | options
+
+    @contextmanager
+    def running(self, llm: "autodeploy.LLM") -> Iterator[None]:
+        self._llm = llm
+        self._lora = options.lora_request(self.args, llm)
+        yield
+
+    def start(self, request: tuple[Any, dict[str, Any]]) -> RequestOutput:
+        text, settings = request
+        return self._llm.embed_async(text, lora_request=self._lora, **settings)
+
+    def finish(self, handle: RequestOutput) -> tuple[Record, Usage]:
+        embedding = handle.result().embedding
+        assert embedding is not None
+        return {"embedding": embedding.tolist()}, Usage(len(handle.prompt_token_ids))

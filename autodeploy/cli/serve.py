@@ -102,6 +102,12 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
         raise OptionError(f"The API key is empty. Give one, or leave out --api-key and {serve_flags.KEY_VARIABLE}.")
     if settings.get("host") == "":
         raise OptionError("--host is empty. Name an address, or 0.0.0.0 for all.")
+    return checked_settings(args, settings)
+
+
+def checked_settings(args: argparse.Namespace, stated: dict[str, Any]) -> ServerSettings:
+    """Makes the settings from the values of their flags. It reads the chat template, and checks the names in them."""
+    settings = dict(stated)
     serve_flags.check_lora_names(args)
     if "chat_template" in settings:
         settings["chat_template"] = read_chat_template(settings["chat_template"])

@@ -125,6 +125,16 @@ SEVERAL_MODELS: Flags = {
         "help": "unload idle models while all together hold more of the host's memory",
     },
 }
+# Those that bear on the answer to a request, wherever it comes from.
+REQUEST_SETTINGS: Flags = {
+    name: SETTINGS[name]
+    for name in (
+        *("served_model_name", "check_model_name", "lora", "chat_template", "allow_request_chat_template"),
+        *("tool_parser", "reasoning_parser", "stop_in_reasoning", "penalize_prompt", "ignore_unsupported_fields"),
+        *("max_body_bytes", "max_body_values", "max_n", "max_reply_logprobs", "max_images", "max_image_bytes"),
+        *("image_fetch_seconds", "allow_private_image_urls", "allowed_image_folder"),
+    )
+}
 
 # Options of LLM under the same name. LlmArgs rejects what it cannot do.
 ENGINE: Flags = {

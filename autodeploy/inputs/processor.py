@@ -28,7 +28,7 @@ InputProcessor = Callable[[Prompt, SamplingParams], tuple[list[int], dict[str, A
 
 _CHAT_KEYS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
 _MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs")
-_KEYS = ("prompt", "prompt_token_ids", "messages", "chat_template_kwargs", *_MEDIA_KEYS, *_CHAT_KEYS)
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "chat_template_kwargs", *_MEDIA_KEYS, *_CHAT_KEYS)
 _TEMPLATE_CACHE_BYTES = 2**22
 _TEMPLATE_FACTS_BYTES = 2**13  # What is learned about one template takes less.
 _NUM_ESCAPERS = 4  # The size of each depends on the tokenizer alone.
@@ -298,9 +298,9 @@ def _as_dict(inputs: Any) -> dict[str, Any]:
 
 def _check_keys(prompt: dict[str, Any]) -> None:
     for key in prompt:
-        if key in _KEYS:
+        if key in PROMPT_KEYS:
             continue
-        hint = suggestion(str(key), _KEYS)
+        hint = suggestion(str(key), PROMPT_KEYS)
         if "role" in prompt:
             hint = " Put messages in a dict: {'messages': [...]}."
         raise InvalidRequestError(f"Unknown key {key!r} in a prompt.{hint}")

@@ -9,7 +9,6 @@ import pytest
 from autodeploy import OptionError, SamplingParams
 from autodeploy.cli import terminal
 from autodeploy.cli.main import main
-from autodeploy.cli.prompt_file import read_prompts
 from autodeploy.config.sources import read_yaml
 from autodeploy.core.outputs import CompletionOutput, EngineOutput
 from autodeploy.llmapi.result import OutputQueue, RequestOutput
@@ -54,37 +53,6 @@ def test_a_file_of_prompts_gives_json_lines_and_a_bad_one_fails_alone(cli, llm, 
     assert records[0]["id"] == "a"
     assert "outside the vocabulary" in records[1]["error"]
     assert "1 of 4 prompts failed" in printed.err
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
-    (tmp_path / "prompts").write_bytes(newline.join(["café ", "", "  ", "{x}", ""]).encode(encoding))
-    assert [(entry.prompt, entry.labels) for entry in read_prompts(str(tmp_path / "prompts"))] == [
-        ("café ", {"line": 1}),
-        ("{x}", {"line": 4}),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("content", "reason"),
-    [
-        (b'"a"\n{"prompt": }', "line 2: Expecting"),
-        (b'"a"\n"caf\xe9"', "line 2.*UTF-8"),
-        (b'\xef\xbb\xbf"a"\r\xe9', "line 2.*UTF-8"),
-        ('"a"\r\n"\u010a"\r\n"b"'.encode("utf-16")[:-1], "line 3.*not utf-16"),
-        (b"\n", "no prompt"),
-    ],
-)
-def test_a_bad_prompt_file_names_the_line(tmp_path, content, reason):
-    (tmp_path / "in.jsonl").write_bytes(content)
-    with pytest.raises(OptionError, match=reason):
-        read_prompts(str(tmp_path / "in.jsonl"))
-
-
-def test_json_lines_are_known_by_their_first_line(tmp_path):
-    (tmp_path / "prompts").write_text('\n{ "prompt": "a" }\n"b"')
-    assert [entry.prompt for entry in read_prompts(str(tmp_path / "prompts"))] == [{"prompt": "a"}, "b"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -11,7 +11,7 @@ import pytest
 
 import autodeploy
 from autodeploy import LLM, OptionError
-from autodeploy.cli.batch_output import open_output
+from autodeploy.cli.batch.output import open_output
 from autodeploy.cli.main import main
 from tests.cli.test_interrupt import command
 from tests.support import jobs
@@ -120,7 +120,7 @@ def test_a_device_is_written_as_a_stream(run):
 
 WRITER = """
 import sys, time
-from autodeploy.cli.batch_output import open_output
+from autodeploy.cli.batch.output import open_output
 
 def records():
     yield {"line": 1, "text": "a"}
@@ -160,6 +160,6 @@ def test_the_command_survives_ctrl_c_and_kill(checkpoint, output, tmp_path):
         assert Path(f"{output}.unfinished").exists()
     with command(*argv, output) as job:
         assert job.status() == 0, job.output
-    assert "of 4000 results" in job.output
+    assert "results already" in job.output
     assert main([*map(str, argv), str(tmp_path / "whole.jsonl")]) == 0
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()

@@ -1,6 +1,7 @@
 """Writes the results of a batch as JSON Lines, so that a run that was stopped can go on where it was.
 
 While `FILE` is unfinished, `FILE.unfinished` says which job it belongs to. The lines themselves say how far that got.
+A table is written from such lines once they are all there. Until then they are in `FILE.part`.
 """
 
 import fcntl
@@ -8,18 +9,17 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from tqdm import tqdm
-
+from autodeploy.cli.batch.rows import Record
+from autodeploy.cli.batch.tables import Exporter
 from autodeploy.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
-Record = dict[str, Any]  # One line of the output. It has an "error" if its prompt has failed.
 Job = dict[str, str]  # A digest of each thing that decides the results, under the name that an error gives it.
 
 
@@ -49,8 +49,11 @@ class Output:
                 raise
             except OSError as error:
                 raise self._write_error(error) from None
-            self.num_done += 1
-            self.num_failed += "error" in record
+            self._count(record)
+
+    def _count(self, record: Record) -> None:
+        self.num_done += 1
+        self.num_failed += record.get("error") is not None
 
     def _append(self, data: bytes) -> None:
         while data:  # A disk that is nearly full takes only a part.
@@ -66,7 +69,7 @@ class OutputFile(Output):
 
     Args:
         file: The file, unbuffered, locked and open for appending.
-        name: Its path.
+        name: The output's path. The file has another if the output is a table.
         job: What is known of the job before the model loads.
         heads: The first fields of each record, which are known from the input alone.
         overwrite: Whether to start from the first record, whatever the file holds.
@@ -75,11 +78,10 @@ class OutputFile(Output):
         OptionError: If the file is unfinished, and is not this job's.
     """
 
-    def __init__(self, file: IO[bytes], name: str, job: Job, heads: Sequence[Record], overwrite: bool) -> None:
+    def __init__(self, file: IO[bytes], name: str, job: Job, heads: Iterable[Record], overwrite: bool) -> None:
         super().__init__(file, name)
-        self._path = Path(name).resolve()
-        self._marker = self._path.with_name(f"{self._path.name}.unfinished")
-        self._num_records = len(heads)
+        self._path = Path(file.name).resolve()
+        self._marker = Path(f"{Path(name).resolve()}.unfinished")
         self._size = 0  # Of the lines that are done, in bytes.
         if overwrite or not os.path.exists(self._marker):
             return
@@ -87,12 +89,12 @@ class OutputFile(Output):
             if lines.readline().endswith(b"\n"):  # Otherwise there is nothing to lose.
                 self._check_job(job)
                 lines.seek(0)
-                self._count_done(lines, heads)
+                self._count_done(lines, iter(heads))
 
     def start(self, job: Job) -> None:
         if self.num_done:
             self._check_job(job)
-            logger.warning("%r has %d of %d results. The run goes on.", self._name, self.num_done, self._num_records)
+            logger.warning("%r has %d results already. The run goes on.", self._name, self.num_done)
         self._file.truncate(self._size)
         if self.num_done:
             return
@@ -110,12 +112,14 @@ class OutputFile(Output):
 
     def write_all(self, records: Iterable[Record]) -> None:
         """Writes the remaining records, and then marks the file as finished."""
-        # With None, only a terminal gets the bar.
-        super().write_all(tqdm(records, total=self._num_records, initial=self.num_done, unit="prompt", disable=None))
+        super().write_all(records)
         try:
             os.fsync(self._file.fileno())
         except OSError as error:
             raise self._write_error(error) from None
+        self._finish()
+
+    def _finish(self) -> None:
         self._remove_marker()
 
     def _append(self, data: bytes) -> None:
@@ -147,17 +151,16 @@ class OutputFile(Output):
                 f"belongs to a job that differs in its {', '.join(differences)}. Run that job again to finish it"
             )
 
-    def _count_done(self, lines: Iterable[bytes], heads: Sequence[Record]) -> None:
+    def _count_done(self, lines: Iterable[bytes], heads: Iterator[Record]) -> None:
         """Counts the lines that are whole. Only the last may be broken, as it is if its writer was killed."""
         is_broken = False
         for line in lines:
             record = _decode(line)
-            if is_broken or (record is not None and not _starts_as(line, heads, self.num_done)):
+            if is_broken or (record is not None and not _starts_as(line, next(heads, None))):
                 raise self._refusal(f"its line {self.num_done + 1} is not what this job wrote")
             is_broken = record is None
             if record is not None:
-                self.num_done += 1
-                self.num_failed += "error" in record
+                self._count(record)
                 self._size += len(line)
 
     def _refusal(self, reason: str) -> OptionError:
@@ -166,9 +169,41 @@ class OutputFile(Output):
         )
 
 
+class TableOutput(OutputFile):
+    """The lines from which `export` writes a table at the end. The other arguments are those of `OutputFile`."""
+
+    def __init__(
+        self, file: IO[bytes], name: str, job: Job, heads: Iterable[Record], overwrite: bool, export: Exporter
+    ) -> None:
+        super().__init__(file, name, job, heads, overwrite)
+        self._export = export
+
+    def _finish(self) -> None:
+        try:
+            self._export(self._read_records)
+            with open(self._name, "ab") as table:
+                os.fsync(table.fileno())
+        except OSError as error:
+            raise OSError(
+                f"Cannot write {self._name!r} ({error.strerror or error}). All results are in {self._path.name!r}."
+                " Mend that, and run the same command again."
+            ) from None
+        super()._finish()
+        self._path.unlink()
+
+    def _read_records(self) -> Iterator[Record]:
+        with open(self._path, "rb") as lines:
+            yield from map(json.loads, lines)
+
+
 @contextmanager
 def open_output(
-    name: str | None, source: str | None, job: Job, heads: Sequence[Record], overwrite: bool
+    name: str | None,
+    source: str | None,
+    job: Job,
+    heads: Iterable[Record],
+    overwrite: bool,
+    export: Exporter | None = None,
 ) -> Iterator[Output]:
     """Opens the output of a batch. Call this before the model loads, so that a mistake shows at once.
 
@@ -178,6 +213,7 @@ def open_output(
         job: What is known of the job so far.
         heads: The first fields of each record.
         overwrite: Whether an unfinished file is replaced too.
+        export: What writes the output, if it is a table.
 
     Raises:
         OptionError: If the file cannot be written, is being written, or is an unfinished one of another job.
@@ -185,20 +221,27 @@ def open_output(
     if name is None or name == "-":
         yield Output(sys.stdout.buffer, "standard output")
         return
-    is_new = not os.path.exists(name)
-    if not is_new and source not in (None, "-") and os.path.samefile(name, str(source)):
-        raise OptionError(f"--output would overwrite the prompts in {source!r}. Name another file.")
-    with _open_to_append(name) as file:
-        if not os.path.isfile(name):  # A pipe or a device.
+    path = f"{name}.part" if export else name
+    for written in filter(os.path.exists, (name, path)):
+        if source not in (None, "-") and os.path.samefile(written, str(source)):
+            raise OptionError(f"--output would overwrite the prompts in {source!r}. Name another file.")
+    if export and os.path.exists(name) and not (os.path.isfile(name) and os.access(name, os.W_OK)):
+        raise OptionError(f"Cannot write {name!r}. A table must be a regular file that may be written.")
+    is_new = not os.path.exists(path)
+    with _open_to_append(path) as file:
+        if not os.path.isfile(path):  # A pipe or a device.
             yield Output(file, repr(name))
             return
         _lock(file, name)
         try:
-            yield OutputFile(file, name, job, heads, overwrite)
+            if export:
+                yield TableOutput(file, name, job, heads, overwrite, export)
+            else:
+                yield OutputFile(file, name, job, heads, overwrite)
         finally:
             with suppress(OSError):
-                if is_new and not os.path.getsize(name):
-                    Path(name).resolve().unlink()
+                if is_new and not os.path.getsize(path):
+                    Path(path).resolve().unlink()
 
 
 def _open_to_append(name: str) -> IO[bytes]:
@@ -236,6 +279,6 @@ def _decode(line: bytes) -> Any:
         return None
 
 
-def _starts_as(line: bytes, heads: Sequence[Record], index: int) -> bool:
-    """Returns whether a line is the record of the input with that index."""
-    return index < len(heads) and line.startswith(_encode(heads[index]).removesuffix(b"}") + b",")
+def _starts_as(line: bytes, head: Record | None) -> bool:
+    """Returns whether a line is the record with this head. Beyond the end of the input there is none."""
+    return head is not None and line.startswith(_encode(head).removesuffix(b"}") + b",")

@@ -9,9 +9,9 @@ from typing import Any
 
 import autodeploy
 from autodeploy.cli import options
-from autodeploy.cli.batch_output import Job, Record
+from autodeploy.cli.batch.output import Job
+from autodeploy.cli.batch.task import Task
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.errors import RequestError
 from autodeploy.store import gguf_files
 
 # These cannot change a result, so a run that was short of memory, say, may go on with other values.
@@ -20,38 +20,27 @@ _YAML_FILES = {"yaml_default", "yaml_extra"}  # What they set is among the optio
 _MODEL_SUFFIXES = {".safetensors", ".bin", ".pt", ".jinja", ".model"}
 
 
-def describe(args: argparse.Namespace, heads: Iterable[Record], settings: dict[str, Any]) -> Job:
+def describe(args: argparse.Namespace, input_digest: str, task: Task) -> Job:
     """Returns what decides the results of a command, as far as that is known before the model loads.
 
     Args:
         args: The command line.
-        heads: The first fields of each record, which hold its prompt.
-        settings: The options of each request.
+        input_digest: The `digest` of its rows.
+        task: What it does with them.
     """
     engine = LlmArgs(**options.engine_options(args)).to_data()  # With what YAML files and variables set.
-    sources = [engine.pop("model"), engine.pop("tokenizer"), args.lora]
+    sources = [engine.pop("model"), engine.pop("tokenizer"), *task.adapters]
     engine = {name: value for name, value in engine.items() if name not in _WITHOUT_EFFECT | _YAML_FILES}
     return {
-        "input": _digest(heads),
-        "model": _digest(map(_identify, sources)),
-        "options": _digest([args.command, settings, engine]),
+        "input": input_digest,
+        "model": digest(map(_identify, sources)),
+        "options": digest([args.command, task.settings, engine]),
     }
 
 
 def with_revision(job: Job, llm: "autodeploy.LLM") -> Job:
     """Adds the commit that a name on the Hub has stood for in this run."""
     return job | {"model's revision": str(llm.factory.source_revision)}
-
-
-def failure(llm: "autodeploy.LLM", error: RequestError) -> Record:
-    """Returns the result of a prompt that has failed.
-
-    Raises:
-        RequestError: If the engine has failed instead. That is no result, and the next run does this prompt again.
-    """
-    if llm.failure:
-        raise error
-    return {"error": str(error)}
 
 
 def _identify(name: str | None) -> Any:
@@ -73,8 +62,9 @@ def _makes_model(file: Path) -> bool:
     return file.suffix in _MODEL_SUFFIXES or file.name.endswith(("config.json", "tokenizer.json"))
 
 
-def _digest(values: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
+def digest(values: Iterable[Any]) -> str:
+    """Hashes JSON values, one at a time."""
+    state = hashlib.sha256()
     for value in values:
-        digest.update(json.dumps(value, default=str).encode() + b"\n")
-    return digest.hexdigest()
+        state.update(json.dumps(value, default=str).encode() + b"\n")
+    return state.hexdigest()

@@ -1,0 +1,125 @@
+"""Splits a row into its prompt, its options and the columns that pass through."""
+
+import argparse
+import difflib
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from autodeploy.cli.batch.row_options import Converter, options_of
+from autodeploy.cli.batch.rows import Record, Row, plain_name, renamed
+from autodeploy.cli.batch.task import Entry, Task
+from autodeploy.errors import OptionError
+from autodeploy.inputs.processor import PROMPT_KEYS
+
+_CONTENT_KEYS = ("prompt", "prompt_token_ids", "messages")
+_MISSPELT = 0.85  # So similar a name is taken for a slip.
+
+
+class PromptTask(Task):
+    """A task whose rows each have one prompt.
+
+    Attributes:
+        prompt_field: The field of a record that repeats the prompt, unless --prompt-column names its column.
+        converters: For each option that a row may set, what reads its value.
+        refused: The names of options that a row may not set, each with what to do instead.
+    """
+
+    prompt_field = "prompt"
+    converters: Mapping[str, Converter]
+    refused: Mapping[str, str] = {}
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.adapters = [args.lora]
+        self.prompt_column = args.prompt_column or "prompt"
+        self.known_columns = {*self.converters, *self.refused}
+        if args.prompt_column and not args.input:
+            raise OptionError("--prompt-column names a column of --input. Leave it out, or give a file.")
+
+    @abstractmethod
+    def request(self, prompt: Any, options: dict[str, Any]) -> Any:
+        """Returns what `start` takes. Raises `OptionError` if the row's options are not valid."""
+
+    def shown(self, prompt: Any) -> Any:
+        """Returns the prompt as its record repeats it."""
+        return unwrapped(prompt)
+
+    def entry(self, row: Row) -> Entry:
+        prompt, columns = self._split(row)
+        head = {} if row.number is None else {"line": row.number}
+        entry = Entry(head | self._repeated(prompt, columns), problem=row.problem)
+        if entry.problem:
+            return entry
+        try:
+            self._check(row, prompt, columns)
+            others = {name: value for name, value in columns.items() if name != self.prompt_column}
+            entry.request = self.request(prompt, options_of(others, self.converters))
+        except OptionError as error:
+            entry.problem = str(error).replace("SamplingParams.", "")
+        return entry
+
+    def _has_one_cell(self, row: Row) -> bool:
+        return row.is_table_row or bool(self.args.prompt_column)
+
+    def _split(self, row: Row) -> tuple[Any, Record]:
+        """Returns the prompt, and the columns. Among those, the prompt has the place of its own column or the last."""
+        if not isinstance(row.value, dict):
+            return row.value, {self.prompt_column: row.value}
+        if self._has_one_cell(row):
+            return row.value.get(self.prompt_column), row.value
+        prompt = {key: value for key, value in row.value.items() if key in PROMPT_KEYS}
+        others = {key: value for key, value in row.value.items() if key not in PROMPT_KEYS}
+        return prompt, others | {"prompt": prompt}
+
+    def _repeated(self, prompt: Any, columns: Record) -> Record:
+        taken = {"line", *self.result_columns}
+        if self.prompt_column != "prompt":
+            return renamed(columns, taken)
+        columns = renamed(columns, (taken | {self.prompt_field}) - {"prompt"})
+        return dict(
+            (self.prompt_field, self.shown(prompt)) if name == "prompt" else (name, value)
+            for name, value in columns.items()
+        )
+
+    def _check(self, row: Row, prompt: Any, columns: Record) -> None:
+        if not isinstance(row.value, dict):
+            if self.args.prompt_column:
+                raise OptionError(f"there is no column {self.prompt_column!r}, which --prompt-column names.")
+            return
+        if "custom_id" in columns and "body" in columns and not (prompt and self._has_one_cell(row)):
+            raise OptionError("this is a request in OpenAI's batch format. Run the file with autodeploy run-batch.")
+        has_prompt = any(key in row.value for key in _CONTENT_KEYS)
+        if self._has_one_cell(row):
+            has_prompt = self.prompt_column in row.value
+        if not has_prompt:
+            raise OptionError(
+                f"there is no {self.prompt_column!r} among {list(row.value)!r:.200}. Name the prompts' column with"
+                " --prompt-column."
+            )
+        if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
+            raise OptionError("the prompt is empty. Fill it in, or remove the row.")
+        for name in columns:
+            if name in self.refused and name != self.prompt_column and columns[name] not in (None, ""):
+                raise OptionError(f"a row cannot set {name}. {self.refused[name]} If it is no option, rename it.")
+
+    def explain(self, columns: Collection[str]) -> list[str]:
+        columns = [name for name in columns if name not in (self.prompt_column, self.prompt_field)]
+        notes = []
+        options = [name for name in columns if name in self.converters]
+        if options:
+            notes.append(f"These columns set options: {', '.join(options)}.")
+        for name in columns:
+            if name in self.known_columns or name in PROMPT_KEYS:
+                continue
+            meant = difflib.get_close_matches(plain_name(name[:80]), [*self.converters, *PROMPT_KEYS], 1, _MISSPELT)
+            if meant:
+                notes.append(f"The column {name!r:.80} only passes through. Did you mean {meant[0]!r}?")
+        return notes
+
+
+def unwrapped(prompt: Any) -> Any:
+    """Returns the value of a prompt that is just `{"prompt": value}`, and any other prompt as it is."""
+    if isinstance(prompt, dict) and [key for key, value in prompt.items() if value is not None] == ["prompt"]:
+        return prompt["prompt"]
+    return prompt
