@@ -162,3 +162,18 @@ def test_an_uploaded_image_reaches_the_model(page, tmp_path):
         expected = tiny.generate(llm, tiny_vision.chat(files[1]["buffer"], "What?"), max_tokens=12, ignore_eos=False)
         assert answer(page).locator(".text").text_content() == expected.outputs[0].text != ""
         expect(page.locator(".user img")).to_be_visible()
+
+
+def test_with_several_models_the_page_offers_each(page, checkpoint, tmp_path):
+    (tmp_path / "models.yaml").write_text(f"models: {{second: {checkpoint}}}")
+    with server.process(checkpoint, "--models", tmp_path / "models.yaml") as served:
+        page.goto(served.url)
+        expect(page.get_by_role("heading", level=1)).to_have_text(checkpoint.name)
+        page.get_by_label("Model").select_option("second")
+        expect(page.get_by_role("heading", level=1)).to_have_text("second")
+        page.get_by_label("Max tokens").fill("2")
+        page.get_by_label("Message").fill("Hello")
+        with page.expect_response("**/v1/chat/completions") as response:
+            page.get_by_label("Message").press("Enter")
+        assert response.value.ok
+        assert response.value.request.post_data_json["model"] == "second"

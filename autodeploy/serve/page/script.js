@@ -31,9 +31,23 @@ async function call(path, options = {}) {
   throw new Error(body.error?.message ?? `The server answers with status ${response.status}.`);
 }
 
+async function listModels() {
+  const { data } = await (await call("v1/models")).json();
+  const names = data.filter((card) => !card.parent).map((card) => card.id);
+  ui.models.replaceChildren(...names.map((name) => element("option", { value: name }, name)));
+  ui.models.hidden = names.length < 2;
+  ui.models.onchange = connect;
+}
+
 async function connect() {
   try {
-    info = await (await call("report")).json();
+    if (!ui.models.length) await listModels();
+    ui.composer.hidden = true;
+    if (!ui.models.hidden) ui.model.textContent = `Loading ${ui.models.value}…`;
+    const name = ui.models.value;
+    const report = await (await call(`report?${new URLSearchParams({ model: name })}`)).json();
+    if (name !== ui.models.value) return; // Another has been chosen meanwhile.
+    info = report;
   } catch (error) {
     return showError(error.message);
   }
@@ -121,7 +135,7 @@ function requestFor(chat) {
 
 function setRunning(controller) {
   running = controller;
-  ui.send.hidden = ui.clear.disabled = Boolean(running);
+  ui.send.hidden = ui.clear.disabled = ui.models.disabled = Boolean(running);
   ui.stop.hidden = !running;
 }
 
