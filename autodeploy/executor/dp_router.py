@@ -6,22 +6,17 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from cachetools import LRUCache
-
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.commands import Command, ResetPrefixCache
 from autodeploy.engine.request import Request
-from autodeploy.engine.sequence import Sequence
 from autodeploy.executor.base import GenerationExecutor
-
-_LIKELY_OUTPUT_TOKENS = 256  # Few outputs run to a limit that is higher.
+from autodeploy.executor.routing import Demand, ReplicaCosts
 
 
 class DataParallelRouter:
     """The `GenerationExecutor` that sends each request to the replica with the lowest cost.
 
-    The cost is the number of tokens that the replica is already working on, plus those of this request that are not in
-    its prefix cache. The router does not ask the replicas: it remembers the blocks of the prompts that it sent to each.
+    It does not ask the replicas: `ReplicaCosts` remembers the blocks of the prompts that it sent to each.
 
     Args:
         replicas: The first is the one in this process.
@@ -33,10 +28,8 @@ class DataParallelRouter:
         self._replicas = replicas
         self._block_size = block_size
         self._num_blocks = num_blocks
-        self._loads = [0] * len(replicas)  # In tokens.
-        self._cached_blocks: list[LRUCache[bytes, None]] = [LRUCache(num_blocks) for _ in replicas]
+        self._costs = ReplicaCosts[int](block_size, num_blocks)
         self._replica_of: dict[int, int] = {}  # By request id.
-        self._last_replica = -1
         self._lock = threading.RLock()
 
     @property
@@ -56,51 +49,23 @@ class DataParallelRouter:
 
     def _route(self, request: Request) -> int:
         """Chooses the request's replica, and counts the request as that one's load until it has finished."""
-        block_hashes = self._block_hashes(request)
-        num_output_tokens = min(request.max_length - len(request.prompt), _LIKELY_OUTPUT_TOKENS)
-        num_tokens = len(request.prompt) + request.params.num_sequences * num_output_tokens
-        with self._lock:
-            new_tokens = {
-                replica: num_tokens - self._count_cached_tokens(replica, block_hashes)
-                for replica in self._candidates(request)
-            }
-            chosen = min(new_tokens, key=lambda replica: self._loads[replica] + new_tokens[replica])
-            self._last_replica = chosen
-            self._loads[chosen] += new_tokens[chosen]
-            self._replica_of[request.id] = chosen
-            for block_hash in reversed(block_hashes):  # As in the block pool, a prefix is evicted from its end.
-                self._cached_blocks[chosen][block_hash] = None
-        request.send = partial(self._send_output, request.id, new_tokens[chosen], request.send)
-        return chosen
-
-    def _block_hashes(self, request: Request) -> list[bytes]:
-        """Returns the hashes of the prompt's blocks that a prefix cache could supply."""
-        extra_hash_keys = request.mm_inputs.extra_hash_keys() if request.mm_inputs else {}
-        sequence = Sequence(request.prompt, request.max_length, 0, request.salt, extra_hash_keys)
-        num_blocks = min(self._num_blocks, (len(request.prompt) - 1) // self._block_size)
-        return [sequence.block_hash(index, self._block_size) for index in range(num_blocks)]
-
-    def _candidates(self, request: Request) -> list[int]:
-        """Returns the replicas that can take the request. Their order rotates, so equals take turns and all fill."""
+        demand = Demand.of(request, self._block_size, self._num_blocks)
+        candidates = list(range(len(self._replicas)))
         if request.params.logits_processor:  # A function cannot leave this process.
-            return [0]
-        count = len(self._replicas)
-        return [(self._last_replica + 1 + offset) % count for offset in range(count)]
-
-    def _count_cached_tokens(self, replica: int, block_hashes: list[bytes]) -> int:
-        cached = self._cached_blocks[replica]
-        for index, block_hash in enumerate(block_hashes):
-            if block_hash not in cached:
-                return index * self._block_size
-        return len(block_hashes) * self._block_size
+            candidates = [0]
+        with self._lock:
+            chosen = self._costs.cheapest(candidates, demand)
+            load = self._costs.add(chosen, demand)
+            self._replica_of[request.id] = chosen
+        request.send = partial(self._send_output, request.id, load, request.send)
+        return chosen
 
     def _send_output(
         self, request_id: int, load: int, send: Callable[[EngineOutput], None], output: EngineOutput
     ) -> None:
         if output.finished:
             with self._lock:
-                replica = self._replica_of.pop(request_id)
-                self._loads[replica] -= load
+                self._costs.release(self._replica_of.pop(request_id), load)
         send(output)
 
     def abort(self, request_id: int) -> None:
@@ -114,7 +79,7 @@ class DataParallelRouter:
             waits.callback(replica.run_when_idle(commands))
         if any(isinstance(command, ResetPrefixCache) for command in commands):
             with self._lock:
-                self._cached_blocks = [LRUCache(self._num_blocks) for _ in self._replicas]
+                self._costs.keep_prefixes_of([])
         return waits.close
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:

@@ -97,33 +97,12 @@ class RemoteExecutor:
 
     def _to_remote(self, request: Request) -> RemoteRequest:
         adapter = request.adapter
-        digest = None
         if adapter:
             digest = adapter.digest
             if digest in self._sent_adapters:
                 adapter = None
             self._sent_adapters[digest] = True
-        return RemoteRequest(
-            id=request.id,
-            prompt=request.prompt,
-            params=_without_lists(request.params),
-            max_length=request.max_length,
-            salt=request.salt,
-            streaming=request.streaming,
-            needs_text=request.decoder is not None,
-            end_ids=request.end_ids,
-            stop_ids=request.stop_ids,
-            stop_words=request.stop_words,
-            bad_words=request.bad_words,
-            bias=request.bias,
-            mm_inputs=request.mm_inputs,
-            grammar_source=request.grammar.lark if request.grammar else None,
-            adapter_digest=digest,
-            adapter=adapter,
-            pooling=request.pooling,
-            is_bidirectional=request.is_bidirectional,
-            token_types=request.token_types,
-        )
+        return to_remote(request, adapter)
 
     def _deliver(self, message: Output) -> None:
         with self._lock:
@@ -163,6 +142,65 @@ class RemoteExecutor:
     def shutdown(self) -> None:
         self._fail_all("The LLM was shut down.")
         self._control.close()
+
+
+def to_remote(request: Request, adapter: Adapter | None) -> RemoteRequest:
+    """Returns a request as it travels to a replica. `adapter` is the request's, or None to send only its digest."""
+    return RemoteRequest(
+        id=request.id,
+        prompt=request.prompt,
+        params=_without_lists(request.params),
+        max_length=request.max_length,
+        salt=request.salt,
+        streaming=request.streaming,
+        needs_text=request.decoder is not None,
+        end_ids=request.end_ids,
+        stop_ids=request.stop_ids,
+        stop_words=request.stop_words,
+        bad_words=request.bad_words,
+        bias=request.bias,
+        mm_inputs=request.mm_inputs,
+        grammar_source=request.grammar.lark if request.grammar else None,
+        adapter_digest=request.adapter.digest if request.adapter else None,
+        adapter=adapter,
+        pooling=request.pooling,
+        is_bidirectional=request.is_bidirectional,
+        token_types=request.token_types,
+    )
+
+
+def from_remote(
+    remote: RemoteRequest,
+    send: Callable[[EngineOutput], None],
+    decoder: Decoder | None,
+    grammars: GrammarCompiler,
+    adapter: Adapter | None,
+) -> Request:
+    """Returns the request for a replica's engine. The other arguments are what the replica has of its own."""
+    grammar = None
+    if remote.grammar_source:
+        grammar = grammars.compile_lark(remote.grammar_source)  # The sender has found that it compiles.
+    return Request(
+        id=remote.id,
+        prompt=remote.prompt,
+        params=remote.params,
+        max_length=remote.max_length,
+        salt=remote.salt,
+        streaming=remote.streaming,
+        send=send,
+        decoder=decoder.for_request(remote.params) if remote.needs_text and decoder else None,
+        end_ids=remote.end_ids,
+        stop_ids=remote.stop_ids,
+        stop_words=remote.stop_words,
+        bad_words=remote.bad_words,
+        bias=remote.bias,
+        mm_inputs=remote.mm_inputs,
+        grammar=grammar,
+        adapter=adapter,
+        pooling=remote.pooling,
+        is_bidirectional=remote.is_bidirectional,
+        token_types=remote.token_types,
+    )
 
 
 def _without_lists(params: SamplingParams) -> SamplingParams:
@@ -217,33 +255,8 @@ class ReplicaServer:
             self._client.notify(CommandsDone(error))
 
     def _from_remote(self, remote: RemoteRequest) -> Request:
-        decoder = None
-        if remote.needs_text and self._decoder:
-            decoder = self._decoder.for_request(remote.params)
-        grammar = None
-        if remote.grammar_source:
-            grammar = self._grammars.compile_lark(remote.grammar_source)  # Rank 0 has found that it compiles.
-        return Request(
-            id=remote.id,
-            prompt=remote.prompt,
-            params=remote.params,
-            max_length=remote.max_length,
-            salt=remote.salt,
-            streaming=remote.streaming,
-            send=partial(self._send_output, remote.id),
-            decoder=decoder,
-            end_ids=remote.end_ids,
-            stop_ids=remote.stop_ids,
-            stop_words=remote.stop_words,
-            bad_words=remote.bad_words,
-            bias=remote.bias,
-            mm_inputs=remote.mm_inputs,
-            grammar=grammar,
-            adapter=self._adapter_of(remote),
-            pooling=remote.pooling,
-            is_bidirectional=remote.is_bidirectional,
-            token_types=remote.token_types,
-        )
+        send = partial(self._send_output, remote.id)
+        return from_remote(remote, send, self._decoder, self._grammars, self._adapter_of(remote))
 
     def _adapter_of(self, remote: RemoteRequest) -> Adapter | None:
         digest = remote.adapter_digest

@@ -47,4 +47,4 @@ def test_short_requests_avoid_a_replica_that_has_a_long_one():
 def test_the_router_forgets_what_a_cache_cannot_hold():
     routed = Routed(num_blocks=3)
     assert [routed.send([token] * 100) for token in (0, 1, 2, 3, 0)] == [0, 1, 2, 0, 1]
-    assert (routed.router._loads, routed.router._replica_of) == ([0, 0, 0], {})
+    assert (routed.router._costs._loads, routed.router._replica_of) == ({}, {})
