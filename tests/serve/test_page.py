@@ -166,7 +166,7 @@ def test_an_uploaded_image_reaches_the_model(page, tmp_path):
 
 def test_with_several_models_the_page_offers_each(page, checkpoint, tmp_path):
     (tmp_path / "models.yaml").write_text(f"models: {{second: {checkpoint}}}")
-    with server.process(checkpoint, "--models", tmp_path / "models.yaml") as served:
+    with server.process(checkpoint, "--host", "127.0.0.1", "--models", tmp_path / "models.yaml") as served:
         page.goto(served.url)
         expect(page.get_by_role("heading", level=1)).to_have_text(checkpoint.name)
         page.get_by_label("Model").select_option("second")
