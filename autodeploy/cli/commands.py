@@ -3,12 +3,14 @@
 import argparse
 import importlib
 import logging
+from typing import Any
 
 from autodeploy import __version__
-from autodeploy.cli import options, serve_flags, trtllm_serve
+from autodeploy.cli import options, serve_flags, trtllm_serve, vllm_flags
 from autodeploy.cli.bench_flags import BENCH_FLAGS
 from autodeploy.cli.triton import TRITON_FLAGS
 from autodeploy.distributed.launchers import find_launcher
+from autodeploy.errors import suggestion
 from autodeploy.shim.trtllm import upstream
 
 
@@ -19,7 +21,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def model_command(name: str, summary: str, **model_settings: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=summary)
+        epilog = "It also takes vLLM's flags, such as --max-model-len. docs/migrating/from-vllm.md lists them."
+        subparser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
         options.add_model_argument(subparser, **model_settings)
         options.add_engine_flags(subparser)
         return subparser
@@ -140,15 +143,45 @@ def _join_launcher(timeout: float | None = None) -> None:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = build_parser()
+    known_flags = _flags_of(parser, argv[0]) if argv else []
+    of_vllm: dict[str, Any] = {}
+    if "--max-seq-len" in known_flags:  # The command loads a model.
+        spellings = vllm_flags.spellings(known_flags, is_server=argv[0] == "serve")
+        of_vllm, arguments = vllm_flags.split(argv[1:], f"{parser.prog} {argv[0]}", spellings)
+        argv = [argv[0], *arguments]
+        known_flags += spellings
     args, rest = parser.parse_known_args(argv)
     if args.command in ("generate", "embed") and not any(argument.startswith("-") for argument in rest):
         args.prompts += rest  # argparse takes no positional argument after a flag.
     elif rest:  # Flags are named without their values, since one may be a key.
         flags = [argument.partition("=")[0] for argument in rest if argument.startswith("-")]
-        parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
+        advice = _advice(flags[0], known_flags) if flags else ""
+        parser.error(f"unrecognized arguments: {' '.join(flags or rest)}.{advice}")
     if args.command == "serve" and args.model is None and not args.models:
         parser.error("serve needs a MODEL, or --models FILE")
+    vllm_flags.apply(of_vllm, args)
     return args
+
+
+def _flags_of(parser: argparse.ArgumentParser, command: str) -> list[str]:
+    """Returns all flags of a subcommand, or none if there is no such subcommand."""
+    (commands,) = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
+    if command not in commands.choices:
+        return []
+    return [flag for action in commands.choices[command]._actions for flag in action.option_strings]
+
+
+def _advice(flag: str, known_flags: list[str]) -> str:
+    """Returns what to type in place of an unknown flag, with a leading space."""
+    from autodeploy.config.llm_args import LlmArgs
+
+    name = flag.lstrip("-").replace("-", "_")
+    if name.partition(".")[0] in LlmArgs.model_fields and "--config" in known_flags:
+        if "--set" in known_flags:
+            return f" Give that option as --set {name}=VALUE."
+        return " Give that option in a YAML file, with --config."
+    dashed_flags = [known for known in known_flags if "_" not in known]
+    return suggestion(flag.replace("_", "-"), dashed_flags) or " --help lists the flags."
 
 
 def run(argv: list[str]) -> int:

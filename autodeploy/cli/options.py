@@ -104,6 +104,7 @@ def add_model_argument(parser: argparse.ArgumentParser, **settings: Any) -> None
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that stand for options of `LLM`."""
     parser.add_argument("-v", "--verbose", action="store_true", help="log each stage of start-up")
+    parser.set_defaults(further_options={})  # Those of vLLM's flags.
     group = parser.add_argument_group("engine")
     config = {"action": "append", "metavar": "FILE", "help": "a YAML file with any options of LLM; flags override it"}
     add_flags(group, {"config": config | {"also": ["extra_llm_api_options"]}} | _ENGINE | _CACHE_DTYPE)
@@ -117,7 +118,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the keyword arguments of `LLM` that the flags have set."""
-    result = {"model": args.model, **given(args, _ENGINE)}
+    result = {"model": args.model, **given(args, _ENGINE), **args.further_options}
     if args.config:
         result["yaml_extra"] = args.config
     if args.kv_cache_dtype:

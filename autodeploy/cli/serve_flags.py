@@ -144,7 +144,10 @@ ENGINE: Flags = {
     "context_parallel_size": {"also": ["cp_size"], "type": int, "help": argparse.SUPPRESS},
     "moe_expert_parallel_size": {"also": ["ep_size"], "type": int, "help": argparse.SUPPRESS},
     "moe_cluster_parallel_size": {"also": ["cluster_size"], "type": int, "help": argparse.SUPPRESS},
-    "generation_config": {"help": argparse.SUPPRESS},
+    "generation_config": {
+        "metavar": "SOURCE",
+        "help": "take sampling defaults from generation_config.json: auto for the model's own, or a folder",
+    },
     "agent_percentage": {"type": float, "help": argparse.SUPPRESS},
     "max_beam_width": {"type": int, "help": argparse.SUPPRESS},
     "enable_chunked_prefill": {

@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
-from autodeploy.config import trtllm_options
+from autodeploy.config import trtllm_options, vllm_options
 from autodeploy.config.sources import (
     YamlFiles,
     absolute_if_local,
@@ -54,9 +54,14 @@ def _parse_devices(value: Any) -> Any:
     return [str(item).strip("\"' ").removeprefix("cuda:") for item in value]
 
 
+def _cache_dtype(value: Any) -> str:
+    """Returns the standard name of a KV cache's type. vLLM has one for each kind of fp8."""
+    return "fp8" if value in ("fp8_e4m3", "fp8_e5m2") else normalize_dtype(value)
+
+
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(normalize_dtype)]
 KvCacheDtype = Annotated[
-    Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(normalize_dtype)
+    Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"], BeforeValidator(_cache_dtype)
 ]
 # In AutoDeploy, 0 means that no fraction is set.
 Share = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda fraction: fraction or None)]
@@ -447,7 +452,8 @@ def _explain(error: Any) -> str:
         owner: type[BaseModel] = LlmArgs
         if len(path) > 1:
             owner = _NESTED.get(path[0], LlmArgs)
-        return f"Unknown option {name!r}.{suggestion(path[-1], owner.model_fields)}"
+        known = [*owner.model_fields, *(vllm_options.TABLE if owner is LlmArgs else ())]
+        return f"Unknown option {name!r}.{suggestion(path[-1], known)}"
     if error["type"] not in ("missing", "value_error"):
         return f"Option {name}={error['input']!r}: {reason}."
     if not reason.endswith((".", "?")):

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from pydantic_settings import InitSettingsSource
 
-from autodeploy.config import trtllm_options
+from autodeploy.config import trtllm_options, vllm_options
 from autodeploy.errors import OptionError
 from autodeploy.utils import dtypes
 
@@ -111,7 +111,7 @@ def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
     Raises:
         OptionError: An option is set to different values under two of its names.
     """
-    options = trtllm_options.normalize_aliases(source)
+    options = trtllm_options.normalize_aliases(vllm_options.normalize_aliases(source))
     if not isinstance(options.get("model_kwargs"), Mapping):
         return options
     model_kwargs = dict(options["model_kwargs"])
@@ -133,7 +133,8 @@ class YamlFiles(InitSettingsSource):
         options: dict[str, Any] = {}
         explicit = self.current_state  # The keywords and environment variables.
         for path in path_list(explicit.get("yaml_default")) + path_list(explicit.get("yaml_extra")):
-            options = merged(options, normalize_aliases(read_yaml(path)))
+            of_file = {name.replace("-", "_"): value for name, value in read_yaml(path).items()}  # vLLM has dashes.
+            options = merged(options, normalize_aliases(of_file))
             for name in ("yaml_default", "yaml_extra"):
                 if name in options:
                     raise OptionError(f"{str(path)!r} sets {name}, but one file cannot include another. List both.")

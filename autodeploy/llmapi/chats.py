@@ -16,8 +16,6 @@ _OPTIONS = (
     "continue_final_message",
     "mm_processor_kwargs",
 )
-# vLLM's. The form of content that a template expects is found from the template.
-_HINTS = ("chat_template_content_format", "priority")
 
 
 def chat_prompts(messages: Chat | Sequence[Chat], options: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -27,12 +25,11 @@ def chat_prompts(messages: Chat | Sequence[Chat], options: Mapping[str, Any]) ->
         OptionError: An option is unknown.
         InvalidRequestError: `messages` is no list.
     """
-    for name in options.keys() - {*_OPTIONS, *_HINTS}:
+    for name in options.keys() - _OPTIONS:
         raise OptionError(f"chat() has no argument {name!r}.{suggestion(name, _OPTIONS)}")
     if not isinstance(messages, list | tuple):
         raise InvalidRequestError(
             "messages must be a list of dicts with 'role' and 'content', or a list of such lists."
         )
     is_batch = all(isinstance(item, list | tuple) for item in messages)
-    shared = {name: options[name] for name in _OPTIONS if name in options}
-    return [{"messages": chat, **shared} for chat in (messages if is_batch else [messages])]
+    return [{"messages": chat, **options} for chat in (messages if is_batch else [messages])]
