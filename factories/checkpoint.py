@@ -58,10 +58,8 @@ class Checkpoint:
     ) -> None:
         self._folder = str(next(iter(files)).parent)
         self._expected = model.state_dict(keep_vars=True)
-        stored = list_tensors(files)
-        if select:
-            stored = {new_key: entry for key, entry in stored.items() if (new_key := select(key))}
-        self._find_entries(stored, model, quant_format, is_whole=select is None)
+        self._select = select
+        self._find_entries(files, model, quant_format)
         self._resolve_tied_weights(model)
         self._check_complete()
 
@@ -73,15 +71,16 @@ class Checkpoint:
         if warn_of_unused:
             self._warn_of_unused(model)
 
-    def _find_entries(
-        self, stored: dict[str, StoredTensor], model: Any, quant_format: QuantFormat | None, is_whole: bool
-    ) -> None:
+    def _find_entries(self, files: WeightFiles, model: Any, quant_format: QuantFormat | None) -> None:
         """Sets `dtype`, and lists the stored tensors under the model's names."""
+        stored = list_tensors(files)
+        if self._select:
+            stored = {new_key: entry for key, entry in stored.items() if (new_key := self._select(key))}
         stacks = {}
         if quant_format:
             stacks = take_stacks(stored, quant_format, self._folder, model, key_renamer(model, self._expected))
             stored = with_quantized_weights(stored, quant_format, self._folder, self._expected)
-            if is_whole and not stacks and not any(entry.quantized for entry in stored.values()):
+            if not self._select and not stacks and not any(entry.quantized for entry in stored.values()):
                 raise CheckpointError(
                     f"The config in {self._folder!r} says that it is quantized ({quant_format.quant_method}), but no"
                     " tensor is. If the weights are floats, delete quantization_config from config.json, and any"
