@@ -8,7 +8,7 @@ TORCHVISION ?= torchvision==0.28.0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-triton soak sanitize zoo zoo-vision gpu-wheels gpu-check gpu-rehearse gpu-compile lint clean
+.PHONY: demo test test-all test-oldest test-triton test-ray soak soak-ray sanitize zoo zoo-vision gpu-wheels gpu-check gpu-rehearse gpu-compile lint clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,7 @@ test-all: .venv/.integrations
 	$(MAKE) soak
 	$(MAKE) sanitize
 	$(MAKE) test-triton
+	$(MAKE) test-ray
 	$(MAKE) gpu-rehearse
 	$(MAKE) zoo
 
@@ -47,6 +48,15 @@ sanitize: .venv/.installed
 TRITON_PYTHON ?= $(PYTHON312)
 test-triton: .venv-pytriton/.installed
 	.venv-pytriton/bin/pytest -m "heavy or not heavy" tests/shim/test_triton_exporter.py tests/shim/test_triton_server.py
+
+# A real Ray cluster. Ray asks outside addresses, so it runs in a network namespace that has nothing but loopback. It has
+# an environment of its own, since it brings uvloop, which every other server would then use.
+ISOLATED := .venv-ray/bin/python -m tests.support.namespace .venv-ray/bin/python
+test-ray: .venv-ray/.installed
+	$(ISOLATED) -m pytest -m "heavy or not heavy" tests/replicas
+
+soak-ray: .venv-ray/.installed
+	$(ISOLATED) -m tests.scripts.ray_soak $(SOAK_FLAGS)
 
 # Every model type of transformers, into the tables in docs/getting-started. For some text types only: make zoo TYPES="mamba qwen3_moe"
 TYPES ?=
@@ -111,6 +121,11 @@ INSTALL_INPUTS := pyproject.toml setup.py autodeploy/backends/cpu/build.py $(wil
 .venv-pytriton/.installed: $(INSTALL_INPUTS)
 	test -x $(@D)/bin/pip || $(TRITON_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet "$(TORCH)" --editable ".[pytriton]" peft pytest
+	touch $@
+
+.venv-ray/.installed: $(INSTALL_INPUTS)
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "$(TORCH)" --editable ".[ray]" openai peft pytest
 	touch $@
 
 .venv-gpu/.installed: benchmarks/gpu_machine.txt

@@ -8,6 +8,7 @@ from typing import Any
 from autodeploy import __version__
 from autodeploy.cli import options, serve_flags, trtllm_serve, vllm_flags
 from autodeploy.cli.bench_flags import BENCH_FLAGS
+from autodeploy.cli.ray_flags import RAY_FLAGS
 from autodeploy.cli.triton import TRITON_FLAGS
 from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import suggestion
@@ -46,6 +47,11 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("more_models", nargs="*", metavar="MODEL", help="further models, which requests choose by name")
     serve.allow_abbrev = False
     serve_flags.add_serve_flags(serve)
+
+    ray_serve = model_command("ray-serve", "Run that server over replicas on a Ray cluster.")
+    ray_serve.allow_abbrev = False
+    options.add_flags(ray_serve.add_argument_group("replicas"), RAY_FLAGS)
+    serve_flags.add_serve_flags(ray_serve)
 
     summary = "Run TensorRT-LLM's server on this engine. Without TensorRT-LLM, this is the same as serve."
     commands.add_parser("trtllm-serve", help=summary)

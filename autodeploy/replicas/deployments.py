@@ -1,0 +1,170 @@
+"""The deployments of Ray Serve, and the front's way to the replicas through a handle."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any, NoReturn
+
+from fastapi import FastAPI
+from ray import cloudpickle, serve
+from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from autodeploy.core.outputs import EngineOutput
+from autodeploy.errors import OptionError, RequestError, describe
+from autodeploy.replicas.front import FrontLLM
+from autodeploy.replicas.messages import ModelDescription, ReplicaLostError
+from autodeploy.replicas.replica import Replica
+from autodeploy.replicas.scaling import ReplicaPlan
+from autodeploy.replicas.ticket import Ticket
+from autodeploy.serve.app import create_app
+from autodeploy.serve.settings import ServerSettings
+from autodeploy.utils.heap import trim_heap
+
+logger = logging.getLogger(__name__)
+
+_ROUTER = "autodeploy.replicas.router:PrefixAndLoadRouter"
+_HEALTH_CHECK_SECONDS = 2  # A dead replica is replaced only after its next check.
+_START_ATTEMPTS = 3
+_STATS_SECONDS = 5
+_FRONT_REQUESTS = 1_000_000  # The server's own queue is the limit, since it answers with 429.
+_QUIET = {"enable_access_log": False}  # Serve would log a line for each call.
+
+
+class Engine:
+    """The deployment whose replicas hold the model."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._replica = Replica(options, on_failure=_exit)
+
+    async def generate(self, ticket: None, *arguments: Any) -> AsyncIterator[list[EngineOutput]]:
+        async with aclosing(self._replica.generate(*arguments)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def describe(self) -> bytes:
+        return await asyncio.to_thread(_pickled, self._replica.description)
+
+    async def check_adapter(self, path: str) -> Exception | None:
+        return await self._replica.check_adapter(path)
+
+    async def drain_stats(self) -> list[dict[str, Any]]:
+        name = serve.get_replica_context().replica_id.unique_id
+        return [record | {"replica": name} for record in self._replica.drain_stats()]
+
+    async def check_health(self) -> None:
+        self._replica.check_health()
+        await asyncio.to_thread(trim_heap)
+
+
+def _exit(error: BaseException) -> NoReturn:
+    """Ends a replica whose engine has stopped. Until its next health check, its low load would attract requests."""
+    logger.error("The replica ends, because its engine has stopped (%s).", describe(error))
+    os._exit(1)
+
+
+def _pickled(description: ModelDescription) -> bytes:
+    """Pickles a description, with any code of the checkpoint's own that it needs, since the front has no files."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("transformers_modules."):
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(description)
+
+
+class HandleReplicas:
+    """The `Replicas` behind a handle of the `Engine` deployment."""
+
+    def __init__(self, handle: DeploymentHandle) -> None:
+        self._handle = handle
+        self._generate: Any = None
+
+    async def generate(self, ticket: Ticket, *arguments: Any) -> AsyncGenerator[list[EngineOutput], None]:
+        with ticket, _translated_errors():
+            batches = self._generate.remote(ticket, *arguments)
+            try:
+                async for batch in batches:
+                    yield batch
+            except BaseException:
+                batches.cancel()
+                raise
+
+    async def describe(self) -> ModelDescription:
+        with _translated_errors():
+            pickled = await self._handle.describe.remote()
+        self._generate = self._handle.options(method_name="generate", stream=True)  # It now shares the router.
+        return cloudpickle.loads(pickled)
+
+    async def check_adapter(self, path: str) -> Exception | None:
+        with _translated_errors():
+            return await self._handle.check_adapter.remote(path)
+
+    async def drain_stats(self) -> list[dict[str, Any]]:
+        try:
+            response = self._handle.broadcast("drain_stats")
+            replies = await response.results_async(timeout_s=_STATS_SECONDS, return_exceptions=True)
+        except (DeploymentUnavailableError, TimeoutError):
+            return []
+        return [record for reply in replies if isinstance(reply, list) for record in reply]
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RayActorError, ObjectLostError) as error:  # A large output lies in the memory of the replica's node.
+        raise ReplicaLostError(type(error).__name__) from None
+    except RayTaskError as error:
+        raise error.cause from None
+    except DeploymentUnavailableError:
+        raise RequestError("No replica can be started. `serve status` says why.") from None
+
+
+@serve.ingress()
+class Front:
+    """The deployment that runs the HTTP server's application."""
+
+    def __init__(self, engine: DeploymentHandle, max_replicas: int, settings: ServerSettings) -> None:
+        if serve.get_replica_context().world_size > 1:
+            raise OptionError(
+                "The deployment Front must have one replica, because it keeps the stored responses and the names of"
+                " adapters. For more, deploy the application several times."
+            )
+        self._app = create_app(FrontLLM(HandleReplicas(engine), max_replicas).as_llm(), settings)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    async def check_health(self) -> None:
+        await asyncio.to_thread(trim_heap)
+
+
+def bind_engine(plan: ReplicaPlan, settings: ServerSettings) -> serve.Application:
+    """Returns the application of the replicas alone."""
+    deployment = serve.deployment(
+        Engine,
+        **plan.deployment_options(),
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        graceful_shutdown_timeout_s=settings.drain_seconds,
+        health_check_period_s=_HEALTH_CHECK_SECONDS,
+        max_constructor_retry_count=_START_ATTEMPTS,
+        logging_config=_QUIET,
+    )
+    return deployment.bind(plan.llm_options)
+
+
+def bind_front(plan: ReplicaPlan, settings: ServerSettings) -> serve.Application:
+    """Returns the application of the front and the replicas."""
+    deployment = serve.deployment(
+        Front,
+        ray_actor_options={"num_cpus": 0},  # So it fits on a head node, which is never scaled down.
+        max_ongoing_requests=_FRONT_REQUESTS,
+        graceful_shutdown_timeout_s=settings.drain_seconds,
+        health_check_period_s=_HEALTH_CHECK_SECONDS,
+        max_constructor_retry_count=_START_ATTEMPTS,
+    )
+    return deployment.bind(bind_engine(plan, settings), plan.scaling.most_replicas, settings)
