@@ -3,6 +3,11 @@
 from autodeploy.core.module_call import ModuleCall
 from autodeploy.factories.base import ExportInfo, ModelFactory, ModelFactoryRegistry, OpenModel
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
+from autodeploy.factories.classification import (
+    CausalLMRerankerFactory,
+    SequenceClassificationFactory,
+    TokenClassificationFactory,
+)
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
 from autodeploy.factories.trtllm_names import register_trtllm_names
@@ -13,6 +18,7 @@ register_trtllm_names()
 __all__ = [
     "AutoModelForCausalLMFactory",
     "AutoModelForImageTextToTextFactory",
+    "CausalLMRerankerFactory",
     "ExportInfo",
     "ModelFactory",
     "ModelFactoryRegistry",
@@ -20,4 +26,6 @@ __all__ = [
     "OpenModel",
     "QuantizedWeight",
     "SentenceTransformerFactory",
+    "SequenceClassificationFactory",
+    "TokenClassificationFactory",
 ]

@@ -1,7 +1,7 @@
 """The factory for artifacts. It runs no code from the folder, and needs no network."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from autodeploy.errors import CheckpointError, DeploymentError, OptionError, describe
 from autodeploy.factories.base import ExportInfo, ModelFactory, OpenModel, Part, narrowed
 from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
+from autodeploy.factories.classification import SequenceClassificationFactory, TokenClassificationFactory
 from autodeploy.factories.image_text import AutoModelForImageTextToTextFactory
 from autodeploy.factories.sentence_transformers import SentenceTransformerFactory
-from autodeploy.ops.pooling import Dense, Pooling
+from autodeploy.ops.pooling import Dense, Head, Pooling
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from autodeploy.store import hub
 from autodeploy.store.exported_model import ExportedModel
@@ -147,8 +148,19 @@ class _ForEmbeddings(ArtifactFactory, SentenceTransformerFactory):
     """An artifact whose module is built as that of a sentence-transformers checkpoint."""
 
 
+class _ForSequenceClassification(ArtifactFactory, SequenceClassificationFactory):
+    """An artifact whose module is built as that of a classifier of texts, or of a cross-encoder."""
+
+
+class _ForTokenClassification(ArtifactFactory, TokenClassificationFactory):
+    """An artifact whose module is built as that of a classifier of tokens."""
+
+
 # By the transformers class that builds the module, which an artifact stores as its "kind".
-FACTORIES = {factory.auto_class: factory for factory in (ArtifactFactory, _WithImages, _ForEmbeddings)}
+FACTORIES = {
+    factory.auto_class: factory
+    for factory in (ArtifactFactory, _WithImages, _ForEmbeddings, _ForSequenceClassification, _ForTokenClassification)
+}
 
 
 def open_artifact(**options: Any) -> ArtifactFactory:
@@ -188,7 +200,8 @@ def _write_pooling(folder: Path, pooling: Pooling) -> dict[str, Any]:
         if layer.bias is not None:
             tensors[f"{index}.bias"] = layer.bias
     save_file(tensors, folder / _DENSE)
-    return vars(pooling) | {"layers": [layer.activation for layer in pooling.layers]}
+    head = asdict(pooling.head) if pooling.head else None
+    return vars(pooling) | {"layers": [layer.activation for layer in pooling.layers], "head": head}
 
 
 def _read_pooling(folder: Folder, fields: dict[str, Any]) -> Pooling:
@@ -197,4 +210,5 @@ def _read_pooling(folder: Folder, fields: dict[str, Any]) -> Pooling:
         layers = []
         for index, activation in enumerate(fields["layers"]):
             layers.append(Dense(tensors[f"{index}.weight"], tensors.get(f"{index}.bias"), activation))
-        return replace(Pooling(**fields), modes=tuple(fields["modes"]), layers=layers)
+        head = Head(**fields["head"]) if fields.get("head") else None
+        return replace(Pooling(**fields), modes=tuple(fields["modes"]), layers=layers, head=head)

@@ -8,7 +8,7 @@ from typing import Any
 from autodeploy.errors import CheckpointError
 from autodeploy.store import gguf_files, hub
 
-_WHAT_RUNS = "Use a decoder-only language model, a vision-language model or a text embedding model."
+_WHAT_RUNS = "Use a decoder-only language model, a vision-language model, or a text embedder or classifier."
 _OTHER_FORMAT = "Use a checkpoint in transformers' format, with config.json and safetensors weights."
 # By a pattern for a file that gives the format away. The first match wins.
 _FORMATS = {
@@ -28,6 +28,7 @@ _MEDIA = {
     "IMAGE|VIDEO|VISUAL|SEGMENTATION|DETECTION|ESTIMATION|BACKBONE|MASK_GENERATION|KEYPOINT|RECOGNITION": "vision",
     "TIME_SERIES": "time series",
 }
+_POOLED_CLASSES = ("AutoModel", "AutoModelForSequenceClassification", "AutoModelForTokenClassification")
 # The end of the name of a class whose head does not predict the next token.
 _OTHER_HEAD = re.compile(
     r"For(\w*Classification|QuestionAnswering\w*|MultipleChoice|\w*Reward\w*|Regression|Retrieval|Decision)$"
@@ -74,11 +75,11 @@ def check_config(name: str, config: Any, auto_class: str) -> None:
     Args:
         name: The model's name, for the message.
         config: Its transformers config.
-        auto_class: The transformers class that would build it. "AutoModel" embeds, and the others generate.
+        auto_class: The transformers class that would build it.
     """
-    if auto_class not in ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText"):
+    if auto_class not in (*_POOLED_CLASSES, "AutoModelForCausalLM", "AutoModelForImageTextToText"):
         return  # A user's factory has chosen a class that it knows how to run.
-    embeds = auto_class == "AutoModel"
+    embeds = auto_class in _POOLED_CLASSES
     architecture = (getattr(config, "architectures", None) or [config.model_type])[0]
     kind = _kind_that_never_runs(config, architecture, embeds)
     if not kind and not embeds:

@@ -1,6 +1,7 @@
 """The factory for models that embed and do not generate. It reads them as sentence-transformers does."""
 
 import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,34 +9,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autodeploy.errors import CheckpointError, OptionError
+from autodeploy.errors import OptionError
 from autodeploy.factories.base import ExportInfo, ModelFactoryRegistry
-from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory, stated_positions
+from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
+from autodeploy.factories.classification import find_scoring_factory
 from autodeploy.factories.image_text import choose_factory
+from autodeploy.factories.pooling_factory import (
+    ACTIVATIONS,
+    GENERAL_SETTINGS,
+    SETTINGS,
+    PoolingFactory,
+    has_modules,
+    is_encoder,
+    list_modules,
+    module_inputs,
+    prompts_of,
+)
 from autodeploy.factories.tensor_index import list_tensors
 from autodeploy.ops.pooling import MODES, Dense, Pooling
 from autodeploy.store import hub
-from autodeploy.utils.gc import gc_paused
 
-_MODULES = "modules.json"
-_SETTINGS = "sentence_bert_config.json"
 # The names of `MODES` in the configs of earlier releases.
 _OLD_MODE_NAMES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
-_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu", "Sigmoid": "sigmoid"}
 # The class of a model that was trained for a task, such as a reranker. Its result is its head's, and no embedding.
 _TASK_HEAD = re.compile(r"For(?!MaskedLM|PreTraining|CausalLM)[A-Z]")
 # Settings that must have these values, if they have any.
-_PLAIN = {
-    "transformer_task": "feature-extraction",
-    "module_output_name": "token_embeddings",
-    **dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion")),
-    **dict.fromkeys(("model_args", "config_args", "tokenizer_args")),
-    **dict.fromkeys(("model_kwargs", "config_kwargs", "processor_kwargs")),
-}
+_PLAIN = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings", "processing_kwargs": None}
 
 
 @ModelFactoryRegistry.register("SentenceTransformer")
-class SentenceTransformerFactory(AutoModelForCausalLMFactory):
+class SentenceTransformerFactory(PoolingFactory):
     """The factory for an embedding model: one that sentence-transformers has saved, or a plain one such as BERT.
 
     If it lists modules, they must be a Transformer, Pooling, any number of Dense and optionally Normalize, in that
@@ -43,26 +46,18 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
     """
 
     auto_class = "AutoModel"
-
-    def _unsupported(self, reason: str) -> CheckpointError:
-        return CheckpointError(f"{self._model!r} cannot be used for embeddings, because {reason}.")
-
-    def _read_if_present(self, name: str) -> dict[str, Any]:
-        self.prefetch_checkpoint(skip_loading_weights=True)
-        path = Path(self.model, name)
-        if not path.exists():
-            return {}
-        return hub.read_json(path)
+    _purpose = "embeddings"
 
     @cached_property
     def pooling(self) -> Pooling:  # type: ignore[override]
         """How the hidden states of a text become its embedding."""
-        if not _has_modules(self):
+        if not has_modules(self):
             mode = "lasttoken" if _is_causal_lm(self.config.to_dict()) else "mean"
             return Pooling((mode,), normalize=False)
-        settings = self._read_if_present(_SETTINGS)
-        general = self._read_if_present("config_sentence_transformers.json")
-        self._check_settings(settings)
+        settings = self._read_settings(_PLAIN)
+        if "message" in (settings.get("modality_config") or ()):
+            raise self._unsupported(f'"message" in the modality_config of its {SETTINGS} puts texts in a chat template')
+        general = self._read_if_present(GENERAL_SETTINGS)
         paths, normalize = self._read_modules()
         pooling_folder, *dense_folders = [hub.fetch_inside(self._model, Path(self.model), path) for path in paths]
         pooling_config = hub.read_json(pooling_folder / "config.json")
@@ -71,30 +66,15 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
             [self._read_dense(folder) for folder in dense_folders],
             normalize=normalize,
             dimensions=general.get("truncate_dim"),
-            prompts={name: text or "" for name, text in (general.get("prompts") or {}).items()},
+            prompts=prompts_of(general),
             default_prompt=general.get("default_prompt_name"),
             include_prompt=pooling_config.get("include_prompt", True),
             lower_case=bool(settings.get("do_lower_case")),
         )
 
-    def _check_settings(self, settings: dict[str, Any]) -> None:
-        for name, supported in _PLAIN.items():
-            if settings.get(name) and settings[name] != supported:
-                raise self._unsupported(f"{name} in its {_SETTINGS} is not supported")
-        if "message" in (settings.get("modality_config") or ()):
-            raise self._unsupported(
-                f'"message" in the modality_config of its {_SETTINGS} puts texts in a chat template'
-            )
-
     def _read_modules(self) -> tuple[list[str], bool]:
         """Returns the subfolders of the Pooling module and of each Dense module, and whether Normalize follows."""
-        file = Path(self.model, _MODULES)
-        try:
-            modules = hub.read_json_list(file)
-            types = [module["type"].rpartition(".")[2] for module in modules]
-            paths = [module["path"] for module in modules]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise hub.damaged(file, error) from None
+        types, paths = list_modules(self)
         normalize = types[-1:] == ["Normalize"]
         end = len(types) - 1 if normalize else len(types)
         if types[:2] != ["Transformer", "Pooling"] or paths[0] != "" or set(types[2:end]) - {"Dense"}:
@@ -119,13 +99,13 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
         config = hub.read_json(folder / "config.json")
         activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
         features = {config.get(name) or "sentence_embedding" for name in ("module_input_name", "module_output_name")}
-        if activation not in _ACTIVATIONS or config.get("use_residual") or features != {"sentence_embedding"}:
+        if activation not in ACTIVATIONS or config.get("use_residual") or features != {"sentence_embedding"}:
             raise self._unsupported(f"its module {folder.name} is more than a linear layer with a common activation")
         stored = list_tensors(hub.weight_files(folder))
         tensors = {key: entry.read().float().clone() for key, entry in stored.items()}
         if "linear.weight" not in tensors:
             raise self._unsupported(f"its module {folder.name} has no linear.weight")
-        return Dense(tensors["linear.weight"], tensors.get("linear.bias"), _ACTIVATIONS[activation])
+        return Dense(tensors["linear.weight"], tensors.get("linear.bias"), ACTIVATIONS[activation])
 
     def _build_model(self, device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         if self.config.is_encoder_decoder:
@@ -139,32 +119,12 @@ class SentenceTransformerFactory(AutoModelForCausalLMFactory):
 
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
         (info,) = super().get_export_infos(model)
-        limit = self._max_length(model, stated_positions(self.config.get_text_config()))
-        has_causal_layers = any(getattr(part, "is_causal", False) for part in model.modules())
-        is_bidirectional = not (has_causal_layers and getattr(self.config, "is_causal", True))
-        return [ExportInfo(_hidden_states, info.embedding, max_positions=limit, is_two_way=is_bidirectional)]
-
-    def _max_length(self, model: Any, max_positions: int | None) -> int | None:
-        """Returns the most tokens of a text: the lower of the checkpoint's setting and the model's own limit."""
-        stated = self._read_if_present(_SETTINGS).get("max_seq_length")
-        if not stated:
-            stated = self._read_if_present("tokenizer_config.json").get("model_max_length")
-        limits = [stated]
-        if max_positions:
-            limits.append(max_positions - _first_position(model))
-        # A tokenizer without a limit states a huge one.
-        return min((int(limit) for limit in limits if limit and limit < 2**31), default=None)
-
-
-def _has_modules(factory: AutoModelForCausalLMFactory) -> bool:
-    """Returns whether sentence-transformers has saved the checkpoint, with its list of modules."""
-    factory.prefetch_checkpoint(skip_loading_weights=True)
-    return Path(factory.model, _MODULES).exists()
+        return [replace(info, forward=_hidden_states, run_piece=None)]
 
 
 def _only_embeds(factory: AutoModelForCausalLMFactory) -> bool:
     """Returns whether a checkpoint is for embeddings, or is a text model that cannot generate."""
-    if _has_modules(factory):
+    if has_modules(factory):
         return True
     saved = hub.read_json(Path(factory.model, "config.json")) | factory.model_kwargs
     if _is_causal_lm(saved) and saved.get("is_decoder", True):  # Most models are settled without a slow import.
@@ -172,28 +132,13 @@ def _only_embeds(factory: AutoModelForCausalLMFactory) -> bool:
     config = factory.config
     if config.is_encoder_decoder or any(_TASK_HEAD.search(name) for name in config.architectures or ()):
         return False
-    return _is_encoder(config) or _is_decoder_without_head(config)
+    return is_encoder(config) or _is_decoder_without_head(config)
 
 
 def _is_causal_lm(config: dict[str, Any]) -> bool:
     """Returns whether a config names a causal language model, by the rule of sentence-transformers."""
     architectures = config.get("architectures") or [""]
     return str(architectures[0]).endswith("ForCausalLM") and bool(config.get("is_causal", True))
-
-
-def _is_encoder(config: Any) -> bool:
-    """Returns whether a model's attention is bidirectional. transformers can build many encoders as decoders too."""
-    with gc_paused():
-        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    if not getattr(config, "is_causal", True):
-        return True
-    if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
-        return False
-    remote_classes = getattr(config, "auto_map", None)
-    if remote_classes and "AutoModelForCausalLM" in remote_classes:
-        return False
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or "AutoModelForMaskedLM" in (remote_classes or ())
 
 
 def _is_decoder_without_head(config: Any) -> bool:
@@ -206,33 +151,21 @@ def _is_decoder_without_head(config: Any) -> bool:
     return is_base_model and not getattr(config, "tie_word_embeddings", False)
 
 
-def _first_position(model: Any) -> int:
-    """Returns the position id of the first token. RoBERTa and similar models count from after their padding index."""
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    padding_index = getattr(table, "padding_idx", None)
-    if padding_index is None:
-        return 0
-    return padding_index + 1
-
-
 def _hidden_states(model: nn.Module, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-    """Runs the model for its last hidden states.
-
-    Only the export is given the positions. The reference counts them itself, so verification shows that they agree.
-    """
-    positions = {}
-    if torch.compiler.is_exporting():
-        positions["position_ids"] = position_ids + _first_position(model)
-    return model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **positions)[0]
+    """Runs the model for its last hidden states."""
+    return model(**module_inputs(model, input_ids, position_ids))[0]
 
 
 def choose_any_factory(**options: Any) -> AutoModelForCausalLMFactory:
-    """Creates the factory for `model_factory="auto"`: for a text, vision-language or embedding model.
+    """Creates the factory for `model_factory="auto"`: for a model that generates, embeds or scores.
 
     Args:
         **options: The arguments of `AutoModelForCausalLMFactory`.
     """
     factory = choose_factory(**options)
+    scoring_factory = find_scoring_factory(factory)
+    if scoring_factory:
+        return scoring_factory(**options)
     if _only_embeds(factory):
         return SentenceTransformerFactory(**options)
     return factory

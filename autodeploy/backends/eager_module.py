@@ -111,11 +111,14 @@ class ModuleProgram(Program):
             start = step.context_lengths[index] - (last - first)
             if start == 0:
                 inputs = {name: self._to_device(value) for name, value in step.module_inputs.get(index, {}).items()}
+                if first < len(step.token_types):
+                    inputs["token_type_ids"] = torch.tensor([step.token_types[first:last]], device=self.device)
                 self._slots[step.state_slots[index]] = _Sequence(inputs=inputs)
             sequence = self._slots[step.state_slots[index]]
             sequence.token_ids[start:] = token_ids[first:last]
-            num_logits = sum(first <= row < last for row in step.logit_rows)
-            rows.append(advance(sequence, num_logits))
+            wanted = [row for row in step.logit_rows if first <= row < last]  # They follow one another.
+            num_logits = last - wanted[0] if wanted else 0
+            rows.append(advance(sequence, num_logits)[: len(wanted)])
         return torch.cat(rows)
 
     def _hidden(self, step: StepInput) -> Tensor:

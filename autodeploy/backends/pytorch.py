@@ -64,6 +64,9 @@ def input_value(node: Node, batch: Batch, **held: Sequence[Any]) -> Any:
         return held[node.op][node["index"]]
     if node.op == "batch":
         return batch
+    if node.op == "token_types":
+        num_missing = len(batch.token_ids) - len(batch.token_types)
+        return torch.cat([batch.token_types, batch.token_ids.new_zeros(num_missing)]).view(-1, 1)
     return getattr(batch, node.op).view(-1, node.width)
 
 

@@ -1,5 +1,7 @@
-"""The forward pass for the texts that are being embedded."""
+"""The forward pass for the texts that are being embedded or scored."""
 
+from array import array
+from itertools import chain
 from typing import NamedTuple
 
 from autodeploy.core.outputs import EngineOutput
@@ -31,7 +33,9 @@ class PoolingRunner:
             return []
         step = self._input_builder.build(chunks)
         step.wants_hidden = self._has_output_head
-        hidden_states = self._program.forward(step).split([chunk.num_logits for chunk in chunks])
+        wanted = [_wanted_rows(chunk, stop) for chunk, stop in zip(chunks, step.query_starts[1:], strict=True)]
+        step.logit_rows = array("i", chain.from_iterable(wanted))
+        hidden_states = self._program.forward(step).split([len(rows) for rows in wanted])
         results = []
         for chunk, rows in zip(chunks, hidden_states, strict=True):
             sequence = chunk.sequence
@@ -52,4 +56,13 @@ class PoolingRunner:
         fault = self._program.fault(sequence.state_slot)
         if isinstance(fault, RequestError):
             return fault
-        return RequestError('The embedding is not finite. If 16 bits overflow, dtype="float32" avoids it.')
+        return RequestError('The result is not finite. If 16 bits overflow, dtype="float32" avoids it.')
+
+
+def _wanted_rows(chunk: Chunk[SequenceState], stop: int) -> range:
+    """Returns the step's rows that a chunk's pooling reads. The others end at the last attention."""
+    rows = range(stop - chunk.num_logits, stop)
+    pooling = chunk.sequence.request.pooling
+    if pooling and pooling.modes == ("cls",):
+        return rows[:1]
+    return rows

@@ -15,7 +15,7 @@ from autodeploy.graph.lazy_weights import Weight, with_streamed_weights
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from autodeploy.quantization.weight_kernels import WeightKernels
 
-Forward = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, input_ids, position_ids) -> logits
+Forward = Callable[..., Tensor]  # (model, input_ids, position_ids) -> logits. Some take the token types too.
 Chunks = list[tuple[int, range]]  # Which sequences run in a step, over which positions.
 
 FLOAT32_TOLERANCE = 1e-3  # Of any logprob.
@@ -39,6 +39,7 @@ class Probe:
     position_axes: int
     is_bidirectional: bool = False
     rope: LongContextRope | None = None
+    has_token_types: bool = False  # A token's type is then the lowest bit of its id.
     hidden_input_width: int = 0  # Of the `stand_in_states` that each step brings, if the model takes hidden states.
 
     @property
@@ -161,7 +162,10 @@ def run_reference(
                 if probe.rope_length and not logits:  # One more token, far out, sets the frequencies of all.
                     batch = functional.pad(batch, (0, 1))
                     positions = functional.pad(positions, (0, 1), value=probe.rope_length - 1)
-                logits.extend(forward(model, batch, positions))
+                token_types = [batch % 2] if probe.has_token_types else []
+                logits.extend(forward(model, batch, positions, *token_types))
+    except DeploymentError:
+        raise
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise DeploymentError(f"its own code fails on a plain batch ({describe(error)})") from error
     expected = torch.stack([logits[sequence][position] for sequence, position in probe.scored])
@@ -221,6 +225,8 @@ def make_steps(probe: Probe, block_size: int, adapter_slot: int = 0, rolls_back:
             )
             if probe.rope_length and sequence == 0:
                 step.set_positions(with_last_positions(range(start, span.stop), probe.rope_length))
+            if probe.has_token_types:
+                step.set_token_types([token % 2 for token in probe.token_ids[sequence][start : span.stop]])
             if probe.is_bidirectional:
                 step.make_bidirectional()
         probe.add_hidden_states(step)

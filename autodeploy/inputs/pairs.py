@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autodeploy.errors import InvalidRequestError, PromptTooLongError, describe
 from autodeploy.inputs.chat import Chat, text_part
@@ -12,10 +12,10 @@ from autodeploy.inputs.length_guard import part_beyond
 from autodeploy.inputs.special_tokens import BREAK, Escaper, special_tokens
 
 if TYPE_CHECKING:
-    from autodeploy.ops.pooling import Head
+    from autodeploy.ops.pooling import Pooling
 
 _PROBES = ("\0query", "\0document")  # Where a template prints a list of parts, the first character is escaped.
-_RECENT_TEXTS = 4  # So the query is tokenized once for all its documents.
+_RECENT_QUERIES = 8  # So a query is tokenized once for all its documents.
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,17 @@ class PairLimits:
     max_document_tokens: int | None = None
 
 
+class _Text(NamedTuple):
+    text: str
+    token_ids: list[int]
+
+
 class PairEncoder:
     """Tokenizes pairs as sentence-transformers does, except that a typed special token is text. Threads may share it.
 
     Args:
         tokenizer: The model's tokenizer.
-        head: The model's settings for pairs.
+        pooling: The model's settings for pairs.
         max_tokens: The most tokens that the model takes.
         allow_special_tokens: Whether a special token that is typed in a text acts as that token.
 
@@ -41,9 +46,11 @@ class PairEncoder:
         InvalidRequestError: If the model needs a chat template for pairs, and has none that shows both texts.
     """
 
-    def __init__(self, tokenizer: Any, head: Head, max_tokens: int, allow_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Any, pooling: Pooling, max_tokens: int, allow_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
-        self._head = head
+        assert pooling.head
+        self._head = pooling.head
+        self._lower_case = pooling.lower_case
         self._max_tokens = max_tokens
         self._takes_parts = False
         probe = self._probe_template()
@@ -54,7 +61,7 @@ class PairEncoder:
             guarded = in_template | special_tokens(tokenizer)
         self._escaper = Escaper(tokenizer, frozenset(), frozenset(guarded), frozenset())
         self._guarded_ids = set(tokenizer.convert_tokens_to_ids(list(guarded))) - {tokenizer.unk_token_id}
-        self._leading_tokens = lru_cache(_RECENT_TEXTS)(self._tokenize_start)
+        self._read_query = lru_cache(_RECENT_QUERIES)(self._read)
 
     def encode(
         self, query: str, document: str, instruction: str, limits: PairLimits
@@ -64,35 +71,49 @@ class PairEncoder:
         The instruction is the chat's system message. Without a chat template, it goes before the query.
 
         Raises:
+            InvalidRequestError: If a text is no string that a tokenizer takes.
             PromptTooLongError: If the pair is too long, and may not or cannot be cut to fit.
         """
-        if not self._uses_template:
-            query = instruction + query
-        texts = (query, document)
-        whole = [self._leading_tokens(text) for text in texts]
-        kept = [whole[0][: limits.max_query_tokens], whole[1][: limits.max_document_tokens]]
+        for name, text in (("query", query), ("document", document)):
+            if not isinstance(text, str):
+                raise InvalidRequestError(f"The {name} must be a string, not {type(text).__name__}.")
+        first = self._read_query(query, "" if self._uses_template else instruction)
+        second = self._read(document)
+        wanted = [first.token_ids[: limits.max_query_tokens], second.token_ids[: limits.max_document_tokens]]
+        num_tokens = sum(map(len, wanted))
+        room = min(num_tokens, limits.max_tokens)
+        if num_tokens > room and not limits.truncate:
+            raise _too_long(num_tokens, limits)
         while True:
+            kept = _longest_first(*wanted, room)
             if self._uses_template:
-                shown = map(self._text_of, texts, whole, kept)
-                token_ids, token_types = self._encode_chat(instruction, *shown), None
+                token_ids = self._encode_chat(instruction, *map(self._text_of, (first, second), kept))
+                token_types = None
             else:
                 token_ids, token_types = self._join(*kept)
             excess = len(token_ids) - limits.max_tokens
             if excess <= 0:
                 return token_ids, token_types
-            room = sum(map(len, kept)) - excess
+            room -= excess
             if not limits.truncate or room < 2:
                 raise _too_long(len(token_ids), limits)
-            kept = _longest_first(*kept, room)
 
-    def _tokenize_start(self, text: str) -> list[int]:
+    def _read(self, text: str, prefix: str = "") -> _Text:
         """Tokenizes a text. Of a huge one, that is only a start with more tokens than the model takes."""
+        text = self._prepared(prefix + text)
         text = part_beyond(self._max_tokens, text, self._tokenize) or text
         token_ids = self._tokenize(text)
-        if self._guarded_ids.isdisjoint(token_ids):
-            return token_ids
-        (escaped,) = self._escape(text)
-        return self._escaper.encode(escaped)
+        if not self._guarded_ids.isdisjoint(token_ids):
+            (escaped,) = self._escape(text)
+            token_ids = self._escaper.encode(escaped)
+        return _Text(text, token_ids)
+
+    def _prepared(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"A text has a lone surrogate at character {error.start}.") from None
+        return text.lower() if self._lower_case else text
 
     def _tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -123,15 +144,16 @@ class PairEncoder:
         length = len(self._tokenize("a"))
         return example, range(positions[0], positions[0] + length), range(positions[length], positions[-1] + 1)
 
-    def _text_of(self, text: str, whole: list[int], kept: list[int]) -> str:
+    def _text_of(self, whole: _Text, kept: list[int]) -> str:
         """Returns the start of a text that these of its tokens stand for."""
-        if len(kept) == len(whole) <= self._max_tokens:
-            return text
+        if len(kept) == len(whole.token_ids):
+            return whole.text
         return self._tokenizer.decode(kept, clean_up_tokenization_spaces=False).rstrip("\ufffd")
 
     def _encode_chat(self, instruction: str, query: str, document: str) -> list[int]:
+        texts = self._escape(self._prepared(instruction), query, document)
         try:
-            text = self._render(*self._escape(instruction, query, document))
+            text = self._render(*texts)
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequestError(f"The chat template rejects this pair ({describe(error)}).") from error
         if instruction and not self._shows_instruction:
@@ -179,6 +201,8 @@ def _is_markup(token: str) -> bool:
 
 def _longest_first(query: list[int], document: list[int], room: int) -> list[list[int]]:
     """Cuts the end of the longer text, and of both if the shorter takes over half of the room."""
+    if len(query) + len(document) <= room:
+        return [query, document]
     shorter = min(len(query), len(document), room // 2)
     if len(query) <= len(document):
         return [query[:shorter], document[: room - shorter]]

@@ -76,7 +76,7 @@ class ScoreParams(ClassifyParams):
     def instruction_for(self, pooling: Pooling) -> str:
         """Returns the instruction, which is empty if neither the request nor the checkpoint has one."""
         if self.instruction is not None:
-            return check_text("instruction", self.instruction)
+            return self.instruction
         if self.prompt_name is not None and self.prompt_name not in pooling.prompts:
             hint = suggestion(self.prompt_name, pooling.prompts)
             raise InvalidRequestError(f"This model has no prompt named {self.prompt_name!r}.{hint}")
@@ -88,17 +88,6 @@ class ScoreParams(ClassifyParams):
         return PairLimits(max_tokens, truncate, self.max_tokens_per_query, self.max_tokens_per_doc)
 
 
-def check_text(name: str, text: Any) -> str:
-    """Returns the text, or raises `InvalidRequestError` if it is none that a tokenizer takes."""
-    if not isinstance(text, str):
-        raise InvalidRequestError(f"The {name} must be a string, not {type(text).__name__}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"The {name} has a lone surrogate at character {error.start}.") from None
-    return text
-
-
 def check_one_label(labels: Sequence[str]) -> None:
     """Raises `InvalidRequestError` for a model that gives a pair more than one score."""
     if len(labels) > 1:
@@ -108,7 +97,7 @@ def check_one_label(labels: Sequence[str]) -> None:
 
 
 def as_texts(texts: Any) -> list[Any]:
-    """Returns a list, given one text or several. `check_text` is for its items."""
+    """Returns a list, given one text or several."""
     if isinstance(texts, str | bytes | Mapping) or not hasattr(texts, "__iter__"):
         return [texts]
     return list(texts)

@@ -20,7 +20,6 @@ from autodeploy.inputs.scoring import (
     ScoreParams,
     as_texts,
     check_one_label,
-    check_text,
     make_pairs,
     token_offsets,
 )
@@ -186,8 +185,8 @@ class ScoringMixin:
     def _pair_encoder(self) -> PairEncoder:
         if self.tokenizer is None:
             raise InvalidRequestError("A pair needs a tokenizer. Start without skip_tokenizer_init.")
-        _, head = self._require_head()
-        return PairEncoder(self.tokenizer, head, self._builder.max_embedding_tokens, self.args.allow_special_tokens)
+        pooling, _ = self._require_head()
+        return PairEncoder(self.tokenizer, pooling, self._builder.max_embedding_tokens, self.args.allow_special_tokens)
 
     def _prepare_text(self, text: Any, params: ClassifyParams, lora: Any) -> _Prepared:
         pooling, head = self._require_head()
@@ -203,8 +202,7 @@ class ScoringMixin:
 
     def _prepare_pair(self, query: Any, document: Any, params: ScoreParams, lora: Any) -> _Prepared:
         pooling, head = self._require_head(for_pairs=True)
-        texts = [check_text("query", query), check_text("document", document), params.instruction_for(pooling)]
-        query, document, instruction = [text.lower() for text in texts] if pooling.lower_case else texts
+        instruction = params.instruction_for(pooling)
         limits = params.limits(self._builder.max_embedding_tokens)
         token_ids, token_types = self._pair_encoder.encode(query, document, instruction, limits)
         if head.num_token_types == 1 or not self._builder.is_bidirectional:

@@ -18,6 +18,8 @@ from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
 from autodeploy.store.exported_model import ExportedModel
 
+_NARROW_ROW = 2**14  # An encoder's rows are hidden states, so unlike logits they need not limit a step.
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -83,6 +85,8 @@ def plan_memory(
     longest_sequence = min(seq_len, most_blocks * block_size)
     longest_probe = max(len(token_ids) for token_ids in exported.graph.probe.token_ids)
     budget = sizing.step_budget(args, platform, batch_size, longest_sequence)
+    if plans[0].is_two_way and plans[0].output.width <= _NARROW_ROW:
+        budget = replace(budget, logit_rows=budget.tokens)
     limits = Limits(
         max_tokens=max(budget.tokens + spare_tokens, probe.NUM_TOKENS),
         max_sequences=max_sequences,

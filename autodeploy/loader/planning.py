@@ -45,7 +45,7 @@ def export(args: LlmArgs, source: ModelSource, tp_group: TensorParallelGroup, re
     if embedding and info.vision and info.vision.deepstack_layers:
         forward, embedding = with_deepstack(forward, embedding, info.vision.deepstack_layers)
     with report.stage("capture"), export_lock, tp_group.watching(module):
-        plan = capture(module, forward, embedding, info.position_axes, info.is_two_way)
+        plan = capture(module, forward, embedding, info.position_axes, info.is_two_way, info.takes_token_types)
     plan.is_two_way = info.is_two_way
     if info.takes_hidden_states:
         hidden_states.take_as_input(plan)
@@ -102,7 +102,8 @@ def _mark_quantized_weights(args: LlmArgs, source: ModelSource, plan: Plan) -> s
         return set()
     if args.quantize not in ("int8", "int4"):
         raise OptionError(f"{args.model!r} says that it is quantized, but its factory names no such weight.")
-    head = None if source.factory.pooling else plan.head
+    pooling = source.factory.pooling
+    head = None if pooling and not pooling.head else plan.head
     kind = "int4_nl" if args.quantize == "int4" else "int8"
     transposed = weight_targets.choose_quantized(plan, kind, head)
     if not plan.coded:
@@ -128,7 +129,7 @@ def _make_probe(plan: Plan, info: ExportInfo) -> Probe:
     vocab_size = plan.vocab_size or plan.output.width
     max_seq_len = min(limit for limit in (info.max_positions, plan.max_positions, sizing.DEFAULT_SEQ_LEN) if limit)
     if plan.is_two_way:
-        return make_bidirectional_probe(vocab_size, max_seq_len)
+        return replace(make_bidirectional_probe(vocab_size, max_seq_len), has_token_types=plan.takes_token_types)
     windows = [node["window"] for node in plan.runtime_nodes() if node.op == "attention"]
     windows += [node.width for node in plan.runtime_nodes() if node.op == "indexer"]
     for node in plan.runtime_nodes():

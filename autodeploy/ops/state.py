@@ -16,6 +16,7 @@ class Batch:
 
     token_ids: Tensor
     positions: Tensor
+    token_types: Tensor
     slots: Tensor
     adapter_slots: Tensor
     horizons: Tensor

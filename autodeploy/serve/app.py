@@ -8,7 +8,7 @@ from autodeploy import LLM, __version__
 from autodeploy.serve import anthropic, page, responses
 from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.middleware import GuardMiddleware
-from autodeploy.serve.routes import chat, completions, embeddings, lora, status, tokenize
+from autodeploy.serve.routes import chat, completions, embeddings, lora, scoring, status, tokenize
 from autodeploy.serve.service import Service
 from autodeploy.serve.settings import ServerSettings
 
@@ -59,6 +59,7 @@ def model_app(settings: ServerSettings) -> FastAPI:
     app.include_router(chat.router)
     app.include_router(completions.router)
     app.include_router(embeddings.router)
+    app.include_router(scoring.router)
     app.include_router(lora.router)
     app.include_router(tokenize.router)
     app.include_router(status.router)

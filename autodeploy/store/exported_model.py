@@ -181,6 +181,7 @@ def _graph_from_record(record: GraphRecord, tensors: dict[str, Tensor], position
     )
     plan = graph.new_plan()  # It raises if a node is malformed, or refers to one that does not exist.
     graph.probe.rope = long_context_rope(plan)
+    graph.probe.has_token_types = plan.takes_token_types
     graph.probe.hidden_input_width = input_width(plan.runtime_nodes())
     return graph
 

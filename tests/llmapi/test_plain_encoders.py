@@ -84,10 +84,10 @@ def test_a_plain_checkpoint_embeds_as_in_sentence_transformers(tmp_path, auto_cl
         assert_as_sentence_transformers(llm, folder)
 
 
-def test_a_classifier_is_refused_unless_its_embeddings_are_asked_for(tmp_path):
+def test_a_classifier_embeds_if_that_is_asked_for(tmp_path):
     folder = save(tmp_path, AutoModelForSequenceClassification, "bert")
     with pytest.raises(CheckpointError, match="head for sequence classification"):
-        LLM(folder)
+        LLM(folder, model_factory="AutoModelForCausalLM")
     with LLM(folder, model_factory="SentenceTransformer", mode="transformers") as llm:
         assert_as_sentence_transformers(llm, folder)
 

@@ -91,6 +91,7 @@ class CpuProgram(Program):
         self.head = plan.head
         self.on_logit_rows = plan.on_logit_rows()
         self.vocab_size = plan.vocab_size or 2**31
+        self._takes_token_types = plan.takes_token_types
         nodes = plan.runtime_nodes()
         self.embedding_width = next((node.width for node in nodes if node.op == "overlay"), None)
 
@@ -185,7 +186,7 @@ class CpuProgram(Program):
             sizes[name] *= limits.num_layer_groups
         sizes["state_routes"] = limits.max_sequences * ROUTE_WIDTH
         self.indices = {name: self.arena.take((size,), torch.int32) for name, size in sizes.items()}
-        in_header = INDEX_FIELDS[2:]  # Instructions point at the ids and the positions themselves.
+        in_header = INDEX_FIELDS[3:]  # Instructions point at the ids, the positions and the types themselves.
         self.batch_fields = {name: pointer(self.indices[name]) for name in in_header}
 
     def _allocate_hidden_states(self, nodes: list[Node]) -> dict[Node, Tensor]:
@@ -243,6 +244,8 @@ class CpuProgram(Program):
     def _stage(self, step: StepInput, sampled: Tensor | None) -> None:
         """Gives the kernels the step, with its adapters, its hidden states and the embeddings of its images."""
         self._step.stage(step, sampled)
+        if self._takes_token_types:
+            self.indices["token_types"][len(step.token_types) :] = 0
         batch = self.batch
         if self.limits.max_adapters:
             projections = self.lora.projections

@@ -39,7 +39,9 @@ async def health_generate(request: Request, service: CurrentService) -> Response
 
 async def _generate_one_token(service: Service) -> None:
     generation = service.admit(0)
-    if service.llm.only_embeds:
+    if service.llm.labels:
+        await service.run_in_thread(lambda: generation.submit_classification([0]), is_slow=False)
+    elif service.llm.only_embeds:
         await service.run_in_thread(lambda: generation.submit_embedding([0]), is_slow=False)
     else:
         await service.run_in_thread(lambda: generation.submit([0], SamplingParams(max_tokens=1), False), is_slow=False)

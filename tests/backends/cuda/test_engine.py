@@ -111,6 +111,18 @@ def test_embeddings_give_what_they_give_on_the_cpu(gpu, checkpoint, tmp_path):
             torch.testing.assert_close(llm.embed(PROMPTS), on_cpu.embed(PROMPTS), atol=1e-4, rtol=0)
 
 
+@pytest.mark.heavy
+def test_scores_are_what_they_are_on_the_cpu(gpu, tmp_path):
+    from tests.support import scoring_models
+
+    scoring_models.save(tmp_path, num_hidden_layers=1)
+    documents = ["A cat.", "x"]
+    with LLM(tmp_path, **SMALL) as llm, LLM(tmp_path) as on_cpu:
+        assert (llm.report.backend, on_cpu.report.backend) == ("cuda", "cpu")
+        torch.testing.assert_close(llm.score("Who?", documents), on_cpu.score("Who?", documents), atol=1e-4, rtol=0)
+        assert llm.classify([5]).probs == pytest.approx(on_cpu.classify([5]).probs, abs=1e-4)
+
+
 def test_sampling_options_give_what_they_give_on_the_cpu(gpu, checkpoint):
     params = [
         SamplingParams(
