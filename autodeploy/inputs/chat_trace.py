@@ -40,6 +40,7 @@ class Trace:
     def __init__(self, chat: Chat, tags_parameters: bool) -> None:
         self._tags_parameters = tags_parameters
         self._subjects: list[Subject] = []
+        self._tagged_ids: dict[str, str] = {}
         *earlier, last = chat.messages
         messages = [self._message(message) for message in earlier]
         if chat.options.get("continue_final_message") in (True, "content"):
@@ -65,6 +66,8 @@ class Trace:
         result = message | {"content": [self._part(part, message["role"]) for part in message["content"]]}
         if "tool_calls" in message:
             result["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        if str(message.get("tool_call_id")) in self._tagged_ids:
+            result["tool_call_id"] = self._tagged_ids[message["tool_call_id"]]
         if isinstance(message.get("function_call"), Mapping):  # OpenAI's older form of a call.
             result["function_call"] = self._call(message["function_call"])
         return result
@@ -90,6 +93,10 @@ class Trace:
         function = dict(function_of(call))
         name = str(function.get("name", ""))
         function["name"] = name + self._tag(f"the call of {name[:40]!r}")
+        call_id = call.get("id")
+        if isinstance(call_id, str) and f".{name}:" in call_id:  # A template may write such an id in place of the name.
+            self._tagged_ids[call_id] = call_id.replace(f".{name}:", f".{function['name']}:")
+            call = {**call, "id": self._tagged_ids[call_id]}
         arguments = function.get("arguments")
         subject = f"an argument in the call of {name[:40]!r}"
         if isinstance(arguments, Mapping | str):

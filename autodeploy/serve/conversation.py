@@ -10,6 +10,7 @@ from autodeploy.inputs.processor_options import check_untrusted_options
 from autodeploy.serve.chat_protocol import Conversation
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.image_fetch import resolve_images
+from autodeploy.serve.parsing.history import CallWriter
 from autodeploy.serve.service import Service
 
 LONG_TEXT = 100_000  # Characters. Tokenizing more is slow work.
@@ -63,7 +64,7 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
     if chat.tools and shows_tools:
         tools = chat.tool_dicts()
     is_long = len(chat.messages) > _MANY_MESSAGES
-    if is_long or _has_developer(chat):
+    if is_long or _has_developer(chat) or _call_writer(service, chat):
         messages = await service.run_in_thread(partial(_messages, service, chat, custom_template, tools), is_long)
     else:
         messages = chat.message_dicts()
@@ -103,11 +104,22 @@ def _check_processor_options(service: Service, options: dict[str, Any]) -> None:
 
 
 def _messages(service: Service, chat: Conversation, custom_template: str | None, tools: Any) -> list[dict[str, Any]]:
-    """Returns the messages, with the developer's as the system's unless the template has a use for that role."""
+    """Returns the messages, with their calls as text and the developer's as the system's if the template needs it."""
     messages = chat.message_dicts()
+    call_writer = _call_writer(service, chat)
+    if call_writer:
+        messages = list(map(call_writer.rewritten, messages))
     if _has_developer(chat) and not _knows_developer(service, custom_template, tools):
         return developer_as_system(messages)
     return messages
+
+
+def _call_writer(service: Service, chat: Conversation) -> CallWriter | None:
+    """Returns what writes the chat's calls, if it has any and the server's template cannot write them."""
+    if chat.chat_template or not service.answer_format or not service.answer_format.call_writer:
+        return None
+    has_calls = any(message.get("tool_calls") for message in chat.message_dicts())
+    return service.answer_format.call_writer if has_calls else None
 
 
 def _has_developer(chat: Conversation) -> bool:

@@ -37,6 +37,8 @@ def written(family, *calls, content=""):
         return "\n".join(
             json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False) for name, arguments in calls
         )
+    if family == "llama3" and len(calls) > 1:  # Its template refuses.
+        return "".join(written(family, call) for call in calls)
     calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     render = tokenizer(family).apply_chat_template
     whole = render([*QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}], tokenize=False)
@@ -335,7 +337,7 @@ def test_what_cannot_work_is_rejected(arguments, message):
 def test_parsers_by_name():
     named = AnswerFormat(tiny.tokenizer(), tool_parser="Qwen3", reasoning_parser="deepseek-r1").plan(tools())
     assert read(named, [f"<think>a</think>{CALL}"]) == ("", "a", [("time", "{}")])
-    for option in {"tool_parser": "kimi_k2"}, {"reasoning_parser": "gpt_oss"}:
+    for option in {"tool_parser": "kimi_k0"}, {"reasoning_parser": "gpt_oss"}:
         with pytest.raises(OptionError, match="{}='{}' is not supported".format(*next(iter(option.items())))):
             AnswerFormat(tiny.tokenizer(), **option)
 

@@ -1,36 +1,34 @@
 """What a real chat template writes for a call reads back as that call."""
 
 import copy
-import itertools
 import json
 import logging
-import random
 import re
-from functools import cache
 
 import pytest
 from tokenizers import AddedToken
 
-from autodeploy import OptionError
+from autodeploy import GuidedDecodingParams, OptionError
 from autodeploy.serve.parsing import AnswerFormat, formats
 from autodeploy.serve.parsing.detection import TemplateProbe
-from tests.support import chat_tokenizers, real_templates, tiny
-from tests.support.chat_tokenizers import both_ways, loaded, read
+from tests.support import chat_tokenizers, real_templates, tiny, written_calls
+from tests.support.chat_tokenizers import both_ways, loaded
+from tests.support.written_calls import QUESTION, allows, at_any_split, base_tokenizer, exchange
 
-QUESTION = [{"role": "user", "content": "Hi"}]
-END = re.compile(r"(<\|(im_end|eot_id|call|return|tool_response)\|?>|</s>|<turn\|>|</assistant>)\s*\Z")
-CALL_FORMATS = {
-    r"qwen2_5(?!_vl)|qwen3(?!_[568]|_coder)|smollm3": formats.HERMES,
-    r"qwen3_[568]|qwen3_coder|nemotron_3|lfm3|minicpmv4_7": formats.QWEN_XML,
-    r"llama3_[12](?!_v2)": formats.LLAMA3,
-    r"mistral_(7b_v0_3|nemo)": formats.MISTRAL,
-    r"mistral_(large|medium)": formats.MISTRAL_NAMED,
-}
-THINKS = (
-    r"deepseek(?!v3_v[34])|glm|laguna|lfm2_(2_5|v3)|lfm3|minicpm(5|v4_7)|nemotron|olmo3_think|smollm3"
-    r"|qwen3(?!_coder|_vl|_instruct_2507(?!_v2))"
+WRITES_CALLS = (
+    r"deepseekv(?!3_v3)|diffusion|gemma4|glm|gptoss|inkling|laguna|lfm(3|2_2_5|2_v2)|llama3_[12](?!_v2)|minicpm|muse"
+    r"|mistral_(7b|large|medium|nemo)|nemotron|olmo3_instruct|qwen(2_5(?!_vl)|3)"
 )
-QUICK = ["qwen3", "qwen3_5_think", "qwen3_coder_v2", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5", "glm4moe"]
+REASONING = {
+    r"deepseek(?!v3_v[34])|glm|laguna|lfm2_(2_5|v3)|lfm3|minicpm(5|v4_7)|nemotron|olmo3_think|smollm3": "<think>",
+    r"qwen3(?!_coder|_vl|_instruct_2507(?!_v2))": "<think>",
+    r"mistral_(large|medium)": "[THINK]",
+    r"diffusion|gemma4": "<|channel>thought\n",
+    r"gptoss": "<|channel|>analysis<|message|>",
+    r"inkling": "<|content_thinking|>",
+    r"muse": " to=self<|message|>",
+}
+QUICK = ["qwen3_5_think", "llama3_1", "mistral_nemo", "glm4moe", "gemma4", "gptoss", "lfm2_2_5", "deepseekv4_1_flash"]
 needs_response_templates = pytest.mark.skipif(
     not hasattr(tiny.PreTrainedTokenizerFast, "get_response_parser"), reason="This transformers has none."
 )
@@ -75,21 +73,15 @@ DEFINITIONS = {
     "Alias": {"$ref": "#/$defs/Text"},
     "Choice": {"anyOf": [{"type": "string"}, {"type": "integer"}, {"type": "null"}, {"$ref": "#/$defs/Choice"}]},
 }
-base_tokenizer = cache(tiny.tokenizer)
 
 
 def cases(names):
     return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.heavy) for name in names]
 
 
-def call_format(name):
-    return next((found for pattern, found in CALL_FORMATS.items() if re.match(pattern, name)), None)
-
-
 def tokenizer_of(name, declares=False):
     """A tokenizer with the template and, if asked, with trl's response template and with its tags as tokens."""
-    tokenizer = copy.deepcopy(base_tokenizer())
-    tokenizer.chat_template = real_templates.template(name)
+    tokenizer = written_calls.tokenizer_of(real_templates.template(name))
     if declares:
         from trl.chat_template_utils import add_response_schema
 
@@ -104,79 +96,135 @@ def offer(properties):
     return [{"type": "function", "function": {"name": "f", "description": "", "parameters": parameters}}]
 
 
-def exchange(tokenizer, *calls, **fields):
-    """The prompt's tokens, and the text that the model would write after them, without its end token."""
-    calls = [{"id": "abcdef123", "type": "function", "function": {"name": "f", "arguments": call}} for call in calls]
-    answer = {"role": "assistant", "content": "", **fields}
-    if calls:
-        answer["tool_calls"] = calls
-    prompt = tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
-    whole = tokenizer.apply_chat_template([*QUESTION, answer], tokenize=False)
-    differences = (at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b)
-    shared = prompt[: next(differences, None)].removesuffix("<")
-    text = END.sub("", whole[len(shared) :])
-    if not text.startswith("</think>"):  # Else the prompt opens a reasoning that the history leaves out.
-        prompt = shared
-    return tokenizer.encode(prompt, add_special_tokens=False), text
-
-
 def check_round_trips(tokenizer, is_single, strings=STRINGS, others=OTHERS, **options):
-    generator = random.Random(0)
     kinds = [(schema, strings) for schema in STRING_SCHEMAS] + others
     properties = {f"p{number}": schema for number, (schema, _) in enumerate(kinds)}
     plan = AnswerFormat(tokenizer, **options).plan(offer(properties))
     for number in range(8):
         call = {f"p{at}": values[(at + number) % len(values)] for at, (_, values) in enumerate(kinds)}
         calls = [call] if is_single else [call, {}]
-        prompt, text = exchange(tokenizer, *calls)
-        cuts = [0, *sorted(generator.choices(range(len(text)), k=len(text) // 3)), len(text)]
-        whole = read(plan, [text], prompt, is_complete=True)
+        prompt, text = exchange(tokenizer, *(("f", call) for call in calls))
+        whole = at_any_split(plan, text, prompt)
         assert (whole[:2], loaded(whole[2])) == (("", ""), [("f", call) for call in calls])
         assert json.dumps(loaded(whole[2])[0][1], sort_keys=True) == json.dumps(call, sort_keys=True)  # 1 == True
-        assert read(plan, [text[a:b] for a, b in itertools.pairwise(cuts)], prompt, is_complete=True) == whole
 
 
 @pytest.mark.parametrize("name", cases(real_templates.NAMES))
 def test_formats_are_found_and_calls_read_back(name):
-    tokenizer = tokenizer_of(name)
+    tokenizer = written_calls.tokenizer_of(real_templates.template(name), has_tokens=True)
     probe = TemplateProbe(tokenizer, tokenizer.chat_template)
-    assert probe.tool_call_format() == call_format(name)
-    reasoning = formats.THINK if re.match(THINKS, name) else None
+    reasoning = next((begin for pattern, begin in REASONING.items() if re.match(pattern, name)), None)
     if name in ("deepseek_r1_distill_v2_training", "deepseekv3_v2_training"):  # Only their comments name the markers.
         reasoning = None
-    if call_format(name) is formats.MISTRAL_NAMED:
-        reasoning = formats.MISTRAL_THINK
-    assert probe.reasoning_format() == reasoning
-    if name.startswith("smollm3"):  # It asks for a format, and writes no calls to read back.
-        assert "abc" not in exchange(tokenizer, {"a": "abc"})[1]
-    elif call_format(name):
-        check_round_trips(tokenizer, call_format(name).is_single)
+    assert (probe.reasoning_format and probe.reasoning_format.begin) == reasoning
+    assert bool(probe.call_format) == bool(re.match(WRITES_CALLS, name))
+    if probe.call_format:
+        written_calls.check_reading(tokenizer)
+        written_calls.check_grammar(tokenizer)
+
+
+@pytest.mark.parametrize(
+    "name",
+    cases(
+        ["qwen3_5_think", "qwen3_coder_v2", "glm5", "gemma4_v5", "minicpm5", "muse_spark", "lfm2_v2", "olmo3_instruct"]
+    ),
+)
+def test_values_read_back_under_any_schema(name):
+    check_round_trips(tokenizer_of(name), is_single=False)
+
+
+@pytest.mark.parametrize("name", cases(["gptoss", "gemma4_v5", "inkling", "muse_spark", "glm5"]))
+def test_reasoning_is_split_from_content_in_a_response_format(name):
+    tokenizer = written_calls.tokenizer_of(real_templates.template(name), has_tokens=True)
+    answer_format = AnswerFormat(tokenizer)
+    guided = GuidedDecodingParams(json={"type": "object", "required": ["n"]})
+    for content, is_allowed in [('{"n": 4}', True), ("4", False)]:
+        prompt, text = exchange(tokenizer, content=content, reasoning_content="Hm", thinking="Hm")
+        text = text.removesuffix("<|end_message|>")  # A grammar leaves only the end token to follow its JSON.
+        for plan in answer_format.plan(guided=guided), answer_format.plan(offer({}), guided=guided):
+            assert allows(tokenizer, plan, text, prompt) == is_allowed
+            assert at_any_split(plan, text, prompt) == (content, "Hm", [])
+        assert at_any_split(answer_format.plan(), text, prompt) == (content, "Hm", [])
+
+
+@pytest.fixture(scope="module")
+def harmony():
+    tokenizer = written_calls.tokenizer_of(real_templates.template("gptoss"), has_tokens=True)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|constrain|>"]})
+    return tokenizer, AnswerFormat(tokenizer), exchange(tokenizer, content="4")[0]
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+TIME = ("get.time", "{}")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<|channel|>final<|message|>4", ("4", "Hm", [])),
+        ("<|channel|>final <|constrain|>json<|message|>4", ("4", "Hm", [])),
+        (f"{THOUGHT}<|channel|>final<|message|>4", ("4", "HmHm", [])),
+        ("<|channel|>commentary to=functions.get.time <|constrain|>json<|message|>{}", ("", "Hm", [TIME])),
+        ("<|channel|>analysis to=functions.get.time code<|message|>{}", ("", "Hm", [TIME])),
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=functions.get.time<|message|>{}",
+            ("Wait.", "Hm", [TIME]),
+        ),
+        ("<|channel|>commentary to=functions.other<|message|>{}", ("commentary to=functions.other{}", "Hm", [])),
+        ("<|channel|>final", ("", "Hm", [])),
+        (" to=functions.get", ("", "Hm", [])),
+    ],
+)
+def test_the_fields_of_a_header_may_have_any_order(harmony, text, expected):
+    _, answer_format, prompt = harmony
+    plan = answer_format.plan(written_calls.tools())
+    assert not plan.skip_special_tokens
+    assert both_ways(plan, THOUGHT + text, prompt) == expected
+
+
+def test_a_grammar_lets_the_model_choose_a_channel(harmony):
+    tokenizer, answer_format, prompt = harmony
+    texts = ["<|channel|>final<|message|>4", "<|channel|>commentary to=functions.get.time json<|message|>{}", "4"]
+    for choice, expected in [("auto", [True, True]), ("required", [False, True]), ("none", [True, False])]:
+        plan = answer_format.plan(written_calls.tools(strict=True), choice)
+        for thought in ("", THOUGHT):
+            assert [allows(tokenizer, plan, thought + text, prompt) for text in texts] == [*expected, False]
+    continued = answer_format.plan(written_calls.tools(strict=True), prefill="It is")
+    assert allows(tokenizer, continued, " 4", prompt)
+    assert continued.parser(prompt).feed(" 4, ", False).content == " 4,"
+
+
+def test_nested_values_are_enforced_in_the_templates_own_syntax():
+    tokenizer = written_calls.tokenizer_of(real_templates.template("gemma4_v5"), has_tokens=True)
+    plan = AnswerFormat(tokenizer).plan(written_calls.tools(strict=True))
+    name, good = written_calls.CALLS[0]
+    for change in [{}, {"who": {}}, {"who": {"name": "Al"}}, {"stops": [1]}, {"who": {"age": "1"}}]:
+        prompt, text = exchange(tokenizer, (name, good | change))
+        assert allows(tokenizer, plan, text, prompt) == (change not in [{"stops": [1]}, {"who": {"age": "1"}}])
 
 
 def test_a_templates_text_does_not_count():
     comment = '{# <tool_call>{"arguments": {}}</tool_call> [TOOL_CALLS] <think></think> #}'
     probe = TemplateProbe(base_tokenizer(), comment + tiny.TEMPLATE)
-    assert (probe.tool_call_format(), probe.reasoning_format()) == (None, None)
+    assert (probe.call_format, probe.reasoning_format) == (None, None)
     template = chat_tokenizers.FAMILIES["qwen3"][0]
     hidden = template.replace("<tool_call>", "{{ '<tool' ~ '_call>' }}").replace("think>", "th' ~ 'ink>")
     probe = TemplateProbe(base_tokenizer(), {"default": tiny.TEMPLATE, "tool_use": hidden, "rag": "[THINK]"})
-    assert (probe.tool_call_format(), probe.reasoning_format()) == (formats.HERMES, None)
-    assert TemplateProbe(base_tokenizer(), hidden).reasoning_format() == formats.THINK
+    assert (probe.call_format, probe.reasoning_format) == (formats.HERMES, None)
+    assert TemplateProbe(base_tokenizer(), hidden).reasoning_format == formats.THINK
 
 
 def test_a_template_that_cannot_write_calls_may_ask_for_a_format():
     asking = '{% if tools %}Answer <tool_call>{"name": ..., "arguments": ...}</tool_call>{% endif %}'
     template = asking + "{% for m in messages %}{{ m.content }}{% endfor %}"
-    assert TemplateProbe(base_tokenizer(), template).tool_call_format() == formats.HERMES
+    assert TemplateProbe(base_tokenizer(), template).asked_call_format(()) == formats.HERMES
 
 
-@pytest.mark.parametrize("name", cases(["glm4moe", "gemma4", "gptoss", "inkling", "lfm2_2_5", "muse_spark"]))
-def test_a_call_in_an_unknown_format_stays_text_with_a_warning(name, caplog):
-    tokenizer = tokenizer_of(name)
-    prompt, text = exchange(tokenizer, {"a": "b"})
-    with caplog.at_level(logging.WARNING):
-        content, _, calls = both_ways(AnswerFormat(tokenizer).plan(offer({})), text, prompt, is_complete=True)
-    assert (content, calls) == (text.rpartition("</think>")[2].lstrip("\n"), [])
+def test_a_call_in_an_unknown_format_stays_text_with_a_warning(caplog):
+    with caplog.at_level(logging.INFO):
+        plan = AnswerFormat(tokenizer_of("lfm2")).plan(offer({}))
+    assert both_ways(plan, "[f()]", is_complete=True) == ("[f()]", "", [])
+    assert "Tool calls: no format was found" in caplog.text
     assert "format is not known" in caplog.text
 
 
@@ -190,12 +238,10 @@ def test_calls_read_back_under_trls_response_templates(name):
     tokenizer = tokenizer_of(name, declares=True)
     is_single = name.startswith(("llama", "gptoss"))
     if name == "lfm2_v2":  # It does not escape its strings.
-        check_round_trips(tokenizer, is_single, STRINGS[:4], OTHERS[:6])
+        check_round_trips(tokenizer, is_single, STRINGS[:4], OTHERS[:6], tool_parser="response_template")
     elif name == "qwen3_6":  # That response template strips values, and ends them at any closing tag.
-        check_round_trips(tokenizer, is_single)
         check_round_trips(tokenizer, is_single, STRINGS[:4], tool_parser="response_template")
     else:
-        check_round_trips(tokenizer, is_single)
         check_round_trips(tokenizer, is_single, tool_parser="response_template")
 
 
@@ -203,7 +249,7 @@ def test_calls_read_back_under_trls_response_templates(name):
 @needs_response_templates
 def test_reasoning_streams_and_may_end_in_a_call_under_a_response_template():
     tokenizer = tokenizer_of("glm5", declares=True)
-    plan = AnswerFormat(tokenizer).plan(offer({"a": {"type": "string"}}))
+    plan = AnswerFormat(tokenizer, tool_parser="response_template").plan(offer({"a": {"type": "string"}}))
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     call = "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
     assert plan.parser(prompt).feed("Hm", False).reasoning == "Hm"
@@ -224,7 +270,7 @@ def test_reasoning_streams_and_may_end_in_a_call_under_a_response_template():
 )
 def test_a_response_template_gives_the_reasoning_markers(name, markers):
     tokenizer = tokenizer_of(name, declares=True)
-    plan = AnswerFormat(tokenizer).plan()
+    plan = AnswerFormat(tokenizer, tool_parser="response_template").plan()
     assert plan.reasoning_markers == markers
     prompt, text = exchange(tokenizer, content="Yes", reasoning_content="Hm", thinking="Hm")
     assert both_ways(plan, text, prompt, is_complete=True) == ("Yes", "Hm", [])

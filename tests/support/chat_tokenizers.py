@@ -23,6 +23,7 @@ _THINK = "{{ {true: '<think>\n', false: '<think>\n\n</think>\n\n'}.get(enable_th
 _LLAMA = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>"
     "{{ m.content }}"
+    "{{ raise_exception('Only one call.') if m.tool_calls and m.tool_calls | length > 1 }}"
     '{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
     "{% endfor %}{% endfor %}{{ '<|start_header_id|>assistant<|end_header_id|>' if add_generation_prompt }}"
 )

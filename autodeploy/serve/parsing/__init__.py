@@ -1,8 +1,9 @@
 """Tool calls and reasoning: how a model writes them, how they are enforced, and how they are parsed from its text.
 
-Start with `answer_format.py`. It learns the model's formats from `detection.py`. For each request, it chooses a grammar
-(built by `structural_tags.py`) and a parser. `reasoning_parser.py` splits off the reasoning, and leaves the rest to
-`stream_parser.py` for the formats in `formats.py`, or to `tokenizer_parsers.py` for one that the tokenizer declares.
+Start with `description.py`, which defines a format. `detection.py` and `learning.py` learn one from the model's chat
+template, and `formats.py` has the names of the options. For each request, `answer_format.py` makes from that format a
+grammar (`call_grammar.py`) and a parser. `reasoning_parser.py` splits off the reasoning, and leaves the rest to
+`stream_parser.py`, or to `tokenizer_parsers.py` for a format that only the tokenizer declares.
 """
 
 from autodeploy.serve.parsing.answer_format import AnswerFormat, AnswerPlan

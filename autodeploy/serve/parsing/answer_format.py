@@ -17,21 +17,17 @@ from autodeploy.config.guided_decoding import (
     reasoning_state,
 )
 from autodeploy.errors import InvalidRequestError, OptionError
-from autodeploy.serve.parsing import structural_tags
+from autodeploy.serve.parsing import call_grammar, structural_tags
 from autodeploy.serve.parsing.deltas import AnswerParser
+from autodeploy.serve.parsing.description import KeywordParameters, MessageFormat, XmlParameters
 from autodeploy.serve.parsing.detection import TemplateProbe
-from autodeploy.serve.parsing.formats import (
-    LLAMA3,
-    PLAIN,
-    PYTHON_TAG,
-    RESPONSE_TEMPLATE,
-    choose_tool_call_format,
-    named_reasoning_format,
-)
+from autodeploy.serve.parsing.formats import PLAIN, RESPONSE_TEMPLATE, named_call_format, named_reasoning_format
+from autodeploy.serve.parsing.history import CallWriter
 from autodeploy.serve.parsing.reader import Pattern, literal
 from autodeploy.serve.parsing.reasoning_parser import ReasoningParser
 from autodeploy.serve.parsing.response_template import ResponseTemplate
-from autodeploy.serve.parsing.stream_parser import ParserConfig, StreamParser, call_openings
+from autodeploy.serve.parsing.spellings import spellings
+from autodeploy.serve.parsing.stream_parser import ParserConfig, StreamParser
 from autodeploy.serve.parsing.structural_tags import Format
 from autodeploy.serve.parsing.tokenizer_parsers import ResponseSchemaParser, ResponseTemplateParser
 from autodeploy.serve.parsing.tools import Tool, ToolPolicy, read_tool_policy
@@ -61,7 +57,7 @@ class AnswerPlan:
 class AnswerFormat:
     """How one model writes tool calls and reasoning.
 
-    A parser that is named wins over a known format that the chat template writes, and that wins over a format that
+    A parser that is named wins over the format that the chat template writes, and that wins over a format that
     the tokenizer declares.
 
     Args:
@@ -70,8 +66,11 @@ class AnswerFormat:
         tool_parser: The name of a tool-call format, or None to detect it.
         reasoning_parser: The name of a reasoning format, or None to detect it.
 
+    Attributes:
+        call_writer: Writes a chat's earlier calls, if the chat template cannot. Otherwise None.
+
     Raises:
-        OptionError: If a name is unknown, or asks for a response template that the tokenizer lacks.
+        OptionError: If a name is unknown, or stands for a format that the template or the tokenizer lacks.
     """
 
     def __init__(
@@ -83,12 +82,6 @@ class AnswerFormat:
     ) -> None:
         probe = TemplateProbe(tokenizer, chat_template or getattr(tokenizer, "chat_template", None) or "")
         self._tokenizer = tokenizer
-        self._known_call_format = choose_tool_call_format(tool_parser, probe.tool_call_format())
-        self._call_format = self._known_call_format or PLAIN
-        if reasoning_parser is None:
-            self._reasoning = probe.reasoning_format()
-        else:
-            self._reasoning = named_reasoning_format(reasoning_parser)
         self._has_warned = False
 
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
@@ -97,9 +90,22 @@ class AnswerFormat:
         self._special_tokens.update(getattr(tokenizer, "all_special_tokens", ()))
         self._special_pattern = literal(*self._special_tokens) if self._special_tokens else None
 
+        wants_response_template = str(tool_parser).lower() == RESPONSE_TEMPLATE
+        self._known_call_format = probe.call_format or probe.asked_call_format(self._added_tokens)
+        if tool_parser is not None and not wants_response_template:
+            self._known_call_format = named_call_format(tool_parser, probe.call_format)
+        self._call_format = self._known_call_format or PLAIN
+        self._messages = probe.message_format
+        self._spellings = spellings(self._call_format, self._messages, self._added_tokens, probe.writes_calls)
+        self.call_writer = None
+        if self._known_call_format and probe.ignores_calls and CallWriter.can_write(self._call_format):
+            self.call_writer = CallWriter(self._call_format, self._added_tokens)
+        self._reasoning = probe.reasoning_format
+        if reasoning_parser is not None:
+            self._reasoning = named_reasoning_format(reasoning_parser, probe.reasoning_format)
+
         self._response_template: ResponseTemplate | None = None  # Only if it is in use.
         self._schema_markers: Pattern | None = None  # Only if the response schema is in use.
-        wants_response_template = str(tool_parser).lower() == RESPONSE_TEMPLATE
         if getattr(tokenizer, "response_template", None) and hasattr(tokenizer, "get_response_parser"):
             declared = ResponseTemplate(tokenizer, self._added_tokens, self._reasoning, probe.pads_values())
             self._reasoning = declared.reasoning
@@ -111,6 +117,17 @@ class AnswerFormat:
         elif getattr(tokenizer, "response_schema", None) and not self._known_call_format:
             self._schema_markers = literal(*self._added_tokens)
         self._uses_tokenizer_parser = bool(self._response_template or self._schema_markers)
+        self._log_formats()
+
+    def _log_formats(self) -> None:
+        calls = "no format was found, so they may come as text (see tool_parser)"
+        if self._uses_tokenizer_parser:
+            calls = "as the tokenizer declares"
+        elif self._known_call_format:
+            calls = repr(str(self._known_call_format))
+        reasoning = repr(str(self._reasoning)) if self._reasoning else "no format was found"
+        content = f" Content: {str(self._messages)!r}." if self._messages else ""
+        logger.info("Tool calls: %s. Reasoning: %s.%s", calls, reasoning, content)
 
     def plan(
         self,
@@ -139,16 +156,22 @@ class AnswerFormat:
         content = as_format(guided) if guided else None
         starts_in_reasoning = self._reasoning is not None and self._reasoning.has_begun_in(prefill)
 
+        messages = self._messages
+        if messages and prefill and not starts_in_reasoning:  # The prompt has the header already.
+            messages = replace(messages, content_begin="", header_end="")
+        if content and messages:
+            content = structural_tags.sequence(messages.content_begin, content)
+
         if guided is not None and guided.structural_tag is not None:
             _check_fits_structural_tag(policy)
             tool_grammars = []
         else:
-            tool_grammars = self._tool_grammars(policy, content)
+            tool_grammars = self._tool_grammars(policy, content, messages)
         self._warn_if_format_is_unknown(policy)
 
         if tool_grammars:
             guided = self._constraint(tool_grammars[0], policy, starts_in_reasoning)
-        elif content and self._reasoning:
+        elif content and (self._reasoning or messages):
             guided = self._constraint(content, policy, starts_in_reasoning)
         elif not content and self._uses_tokenizer_parser:
             parser = partial(self._tokenizer_parser, policy, starts_in_reasoning)
@@ -157,7 +180,9 @@ class AnswerFormat:
             return AnswerPlan(guided, skip_special_tokens=False, parser=parser, reasoning_markers=markers)
 
         looser = [grammar for grammar in tool_grammars[1:] if grammar != tool_grammars[0]]
-        config = ParserConfig(self._call_format, policy.allowed, policy.is_single, has_response_format=bool(content))
+        config = ParserConfig(
+            self._spellings, policy.allowed, policy.is_single, bool(content), messages, self._reasoning
+        )
         needs_special_tokens = self._has_special_markers(config)
         return AnswerPlan(
             guided_decoding=guided,
@@ -171,14 +196,18 @@ class AnswerFormat:
         """Returns the texts before the reasoning and before the content, as `SamplingParams` takes them."""
         if not self._reasoning:
             return None
-        begin = "" if has_begun else self._reasoning.begin
+        begin = "" if has_begun else self._reasoning.begin.lstrip()
+        if self._messages and self._messages.restart:
+            content_begin = self._messages.content_begin
         return begin, content_begin or self._reasoning.end
 
-    def _tool_grammars(self, policy: ToolPolicy, content: Format | None) -> list[Format]:
+    def _tool_grammars(
+        self, policy: ToolPolicy, content: Format | None, messages: MessageFormat | None
+    ) -> list[Format]:
         """Returns the grammar that enforces the policy and then its looser variants, or none if it needs no grammar."""
         if not policy.allowed:
             if policy.has_tools and not content:
-                return self._grammars_without_calls()
+                return self._grammars_without_calls(messages)
             return []
         if not policy.is_required:
             if self._uses_tokenizer_parser and not self._known_call_format:
@@ -190,42 +219,38 @@ class AnswerFormat:
         grammars = []
         for tools in stricter:
             with suppress(GrammarError):
-                grammars.append(self._grammar_with_calls(tools, policy, content))
-        return [*grammars, self._grammar_with_calls(loosest, policy, content)]
+                grammars.append(self._grammar_with_calls(tools, policy, content, messages))
+        return [*grammars, self._grammar_with_calls(loosest, policy, content, messages)]
 
-    def _grammars_without_calls(self) -> list[Format]:
-        """For tool_choice='none', forbids the marker that opens a call, if that is a token of its own."""
-        if self._known_call_format and self._known_call_format.begin in self._added_tokens:
-            return [{"type": "any_text", "excludes": [self._known_call_format.begin]}]
+    def _grammars_without_calls(self, messages: MessageFormat | None) -> list[Format]:
+        """For tool_choice='none', forbids the header of a call, or its opening marker if that is a token."""
+        openings = call_grammar.openings(self._spellings)
+        if messages:
+            return [call_grammar.content_message(messages, openings)]
+        if self._call_format.opening in self._added_tokens:
+            return [structural_tags.any_text(openings)]
         return []
 
-    def _grammar_with_calls(self, tools: list[Tool], policy: ToolPolicy, content: Format | None) -> Format:
-        call_format = self._call_format
-        is_single = policy.is_single or call_format.is_single
-        if not policy.is_required and call_format.body != "xml":
+    def _grammar_with_calls(
+        self, tools: list[Tool], policy: ToolPolicy, content: Format | None, messages: MessageFormat | None
+    ) -> Format:
+        if not policy.is_required and not isinstance(self._call_format.body, XmlParameters | KeywordParameters):
             # Nothing was promised of the arguments of a tool that is not strict, so its schema must not fail a request.
             tools = [tool if tool.is_strict else replace(tool, parameters={}) for tool in tools]
+        is_single = policy.is_single or self._call_format.is_single
+        grammar = call_grammar.CallGrammar(self._spellings, messages, tools, is_single)
         if policy.is_required:
-            options = [structural_tags.calls(call_format, tools, is_single)]
-        elif content:
-            options = [structural_tags.calls(call_format, tools, is_single), content]
-        else:
-            options = [structural_tags.text_or_calls(call_format, tools, is_single)]
-        if call_format is LLAMA3 and PYTHON_TAG in self._added_tokens:
-            options.append(structural_tags.sequence(PYTHON_TAG, structural_tags.calls(call_format, tools, is_single)))
-        return structural_tags.either(*options)
+            return grammar.calls()
+        if content:
+            return structural_tags.either(grammar.calls(), content)
+        return grammar.text_or_calls()
 
     def _constraint(self, grammar: Format, policy: ToolPolicy, starts_in_reasoning: bool) -> GuidedDecodingParams:
         """Makes a structural tag of a grammar. If the model reasons, the grammar applies after the reasoning."""
         if self._reasoning:
-            reasoning: Format = {
-                "type": "reasoning",
-                "begin": self._reasoning.begin,
-                "end": self._reasoning.end,
-                "has_begun": starts_in_reasoning,
-            }
-            if policy.is_strict and self._call_format.begin:  # A call in the reasoning would escape its schema.
-                reasoning["excludes"] = [self._call_format.begin]
+            # A call in the reasoning would escape its schema.
+            excludes = call_grammar.openings(self._spellings) if policy.is_strict else []
+            reasoning = call_grammar.reasoning(self._reasoning, self._messages, starts_in_reasoning, excludes)
             grammar = structural_tags.sequence(reasoning, grammar)
         try:
             tag = json.dumps({"type": "structural_tag", "format": grammar}, ensure_ascii=False, separators=(",", ":"))
@@ -244,9 +269,11 @@ class AnswerFormat:
         """Whether a marker that the parser looks for holds a special token."""
         markers = []
         if config.tools:
-            markers += config.call_format.markers
+            markers += [str(spelling) + spelling.separator for spelling in self._spellings]
         if self._reasoning:
-            markers += [self._reasoning.begin, self._reasoning.end]
+            markers.append(str(self._reasoning))
+        if self._messages:
+            markers.append(str(self._messages))
         return any(token in marker for token in self._special_tokens for marker in markers)
 
     def _stream_parser(
@@ -257,14 +284,12 @@ class AnswerFormat:
         if sees_special_tokens and not config.has_response_format:
             hidden = self._special_pattern
         make_parser: Callable[[], AnswerParser] = partial(AnswerParser, hidden)
-        openings = []
-        if config.tools:
+        if config.tools or config.messages:
             make_parser = partial(StreamParser, config, hidden)
-            openings = call_openings(config.call_format)
         state = self._reasoning_state(starts_in_reasoning, prompt)
         if not self._reasoning or state == "over":
             return make_parser()
-        return ReasoningParser(self._reasoning, state, make_parser, openings, hidden)
+        return ReasoningParser(self._reasoning, state, make_parser, config.call_openings, hidden)
 
     def _tokenizer_parser(self, policy: ToolPolicy, starts_in_reasoning: bool, prompt: list[int]) -> AnswerParser:
         hidden = self._special_pattern

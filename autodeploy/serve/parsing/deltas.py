@@ -110,8 +110,9 @@ class AnswerParser:
     def _add_reasoning(self, text: str) -> None:
         self._reasoning.append(text)
 
-    def _add_call(self, name: str, arguments: str = "") -> None:
-        call_id = _random_id(9) if self._has_short_ids else f"call_{_random_id(24)}"
+    def _add_call(self, name: str, arguments: str = "", call_id: str = "") -> None:
+        if not call_id:
+            call_id = _random_id(9) if self._has_short_ids else f"call_{_random_id(24)}"
         call = ToolCallDelta(self._num_calls, call_id, name, place=self._content.tell())
         self._calls.append((call, [arguments]))
         self._num_calls += 1

@@ -6,7 +6,7 @@ import regex
 
 from autodeploy.config.guided_decoding import ReasoningState
 from autodeploy.serve.parsing.deltas import AnswerParser
-from autodeploy.serve.parsing.formats import ReasoningFormat
+from autodeploy.serve.parsing.description import ReasoningFormat
 from autodeploy.serve.parsing.reader import SPACE, Pattern, Reader, Reading, literal
 
 _LINE_BREAKS = regex.compile(r"\n*")
@@ -55,7 +55,7 @@ class ReasoningParser(AnswerParser):
     def _answer(self, state: ReasoningState) -> Reading[None]:
         reader = self._reader
         if state == "ahead":
-            opening = yield from reader.take(literal(self._markers.begin))
+            opening = yield from reader.take(literal(self._markers.begin.lstrip()))
             state = "open" if opening else "over"
         if state == "open":
             yield from reader.run(SPACE)

@@ -5,7 +5,7 @@ from typing import Any
 
 import regex
 
-from autodeploy.serve.parsing.formats import ReasoningFormat
+from autodeploy.serve.parsing.description import ReasoningFormat
 from autodeploy.serve.parsing.reader import Pattern, literal
 from autodeploy.serve.parsing.value_types import PYTHON_LITERALS, ValueSet
 

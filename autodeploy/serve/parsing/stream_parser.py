@@ -1,45 +1,52 @@
-"""Parses content, and tool calls in the formats of formats.py, from a stream of text."""
+"""Parses content and tool calls from a stream of text, as the description of a format says."""
 
 import json
 from dataclasses import dataclass
 
 import regex
 
+from autodeploy.serve.parsing import layout
+from autodeploy.serve.parsing.call_patterns import CallPatterns, call_patterns, header_fields
 from autodeploy.serve.parsing.deltas import AnswerParser
-from autodeploy.serve.parsing.formats import ARGUMENTS, CALL_ID, PYTHON_TAG, ToolCallFormat
+from autodeploy.serve.parsing.description import (
+    JsonCall,
+    KeywordParameters,
+    MessageFormat,
+    ReasoningFormat,
+    ToolCallFormat,
+    XmlParameters,
+)
 from autodeploy.serve.parsing.json_arguments import read_object
-from autodeploy.serve.parsing.reader import SPACE, Pattern, Reader, Reading, literal
-from autodeploy.serve.parsing.tools import NAME, Tool
+from autodeploy.serve.parsing.keyword_arguments import KeywordArguments
+from autodeploy.serve.parsing.layout import ARGUMENTS, NAME
+from autodeploy.serve.parsing.reader import SPACE, Match, Pattern, Reader, Reading, Sink, literal
+from autodeploy.serve.parsing.tools import Tool
 from autodeploy.serve.parsing.value_types import parse_json
-from autodeploy.serve.parsing.xml_arguments import AFTER_FUNCTION, FUNCTION, FUNCTION_BEGIN, XmlArguments
+from autodeploy.serve.parsing.xml_arguments import XmlArguments, xml_patterns
 
-_OBJECT_HEAD = regex.compile(rf'\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)')
-_OBJECT_TAIL = regex.compile(r'(?:,\s*"id"\s*:\s*"[^"]*"\s*)?\}')
-_OTHER_HEAD = regex.compile(r"""(?=\{\s*["'](?:name|arguments|parameters|type)["'])""")
-_NAMED_HEAD = regex.compile(rf"({NAME})\s*(?:{regex.escape(CALL_ID)}\w*)?{regex.escape(ARGUMENTS)}\s*(?=\{{)")
-_PYTHON_TAG = literal(PYTHON_TAG)
-_SEPARATOR = literal(";", ",")
-_ARRAY_BEGIN = literal("[")
-_ARRAY_END = literal("]")
+_OBJECT_TAIL = regex.compile(r'(?:,\s*"\w+"\s*:\s*"[^"]*"\s*)*\}')
 
 
 @dataclass(frozen=True)
 class ParserConfig:
     """What a `StreamParser` looks for in an answer."""
 
-    call_format: ToolCallFormat
+    spellings: tuple[ToolCallFormat, ...]  # The format of calls, and then its variants.
     tools: dict[str, Tool]  # Those that may be called.
     is_single: bool = False  # Then any call but the first stays text.
     has_response_format: bool = False  # Then the content follows that format, so no call can be inside it.
+    messages: MessageFormat | None = None
+    reasoning: ReasoningFormat | None = None  # For an answer that has more than one message with reasoning.
 
+    @property
+    def patterns(self) -> list[CallPatterns]:
+        header_end = self.messages.header_end if self.messages else ""
+        return [call_patterns(call_format, header_end) for call_format in self.spellings]
 
-def call_openings(call_format: ToolCallFormat) -> list[str]:
-    """Returns the texts with which a call may start in the middle of an answer, also if its marker is left out."""
-    if call_format.body == "xml":
-        return [call_format.begin, FUNCTION_BEGIN]
-    if call_format.end:
-        return [call_format.begin, '{"name"']
-    return [call_format.begin]
+    @property
+    def call_openings(self) -> list[str]:
+        """The texts with which a call may start in the middle of an answer."""
+        return [text for patterns in self.patterns for text in patterns.openings] if self.tools else []
 
 
 class StreamParser(AnswerParser):
@@ -51,13 +58,10 @@ class StreamParser(AnswerParser):
     """
 
     def __init__(self, config: ParserConfig, hidden: "Pattern | None" = None) -> None:
-        super().__init__(hidden, config.call_format.has_short_ids)
+        super().__init__(hidden, config.spellings[0].has_short_ids)
         self._config = config
-        self._format = config.call_format
+        self._spellings = config.patterns
         self._tools = config.tools
-        self._begin = literal(self._format.begin)
-        self._end = literal(self._format.end)
-        self._markers = literal(self._format.begin, self._format.end)
         self._reader = Reader()
         self._tried = 0  # No whole object is read again from before here, which keeps the cost linear.
         self._reading = self._answer()
@@ -72,139 +76,199 @@ class StreamParser(AnswerParser):
             self._add_content(self._reader.rest())
             yield
 
+    @property
+    def _may_call(self) -> bool:
+        return bool(self._tools) and not (self._config.is_single and self._num_calls)
+
     def _content_and_calls(self) -> Reading[None]:
-        """Parses for as long as another call may come."""
+        """Parses for as long as another call or message may come."""
         reader = self._reader
-        openings = literal(*call_openings(self._format))
-        while not (self._config.is_single and self._num_calls):
-            has_calls = yield from self._marked_calls()
+        messages = self._config.messages
+        openings = self._config.call_openings
+        message_end = messages.end if messages else ""
+        any_opening = literal(*openings)
+        text_end = literal(*openings, message_end)
+        spellings = self._spellings
+        while self._may_call or messages:
+            if messages:
+                yield from reader.take(literal(messages.restart))
+            has_calls = yield from self._any_calls(spellings)
             if has_calls:
                 yield from reader.run(SPACE)
+                yield from reader.take(literal(message_end))
                 continue
-            if not self._format.begin or self._config.has_response_format:
+            sink: Sink = self._add_content
+            if messages:
+                sink = yield from self._header(messages)
+            if not (openings or messages) or (self._config.has_response_format and sink == self._add_content):
                 return
             start = reader.position
-            false_start = yield from reader.take(openings)
+            false_start = yield from reader.take(any_opening)
             if false_start:
-                self._add_content(reader.slice(start, reader.position))
-            opening = yield from reader.until(openings, self._add_content)
-            if not opening:
+                sink(reader.slice(start, reader.position))
+            found = yield from reader.until(text_end, sink)
+            if not found:
                 return
+            spellings = self._spellings
+            if found.marker == message_end:
+                reader.position = found.end
+            else:  # In the middle of a text, only a marker opens a call.
+                spellings = [patterns for patterns in spellings if patterns.openings]
 
-    def _marked_calls(self) -> Reading[bool]:
-        """Parses the calls that one marker opens, and returns whether there were any. If not, it consumes nothing."""
+    def _header(self, messages: MessageFormat) -> Reading[Sink]:
+        """Consumes the header of a message that is no call, and returns what takes the message's text."""
         reader = self._reader
-        start = reader.position
-        num_calls_before = self._num_calls
-        if self._format.begin:
-            marker = yield from reader.take(self._begin)
-            if marker:
-                yield from self._call_body()
-            elif not self._config.has_response_format:
-                yield from self._call_without_marker()
-        else:
-            yield from reader.take(_SEPARATOR if num_calls_before else _PYTHON_TAG)
-            yield from self._object_call()
-        if self._num_calls == num_calls_before:
-            reader.position = start
+        if self._config.reasoning:
+            header = yield from reader.take(literal(self._config.reasoning.begin.lstrip()))
+            if header:
+                return self._add_reasoning
+        header = yield from reader.take(literal(messages.content_begin.lstrip()))
+        if header or not messages.header_end:
+            return self._add_content
+        refused_call = yield from reader.peek(self._spellings[0].head)
+        if refused_call:
+            return self._add_content
+        fields = header_fields(messages.header_end)
+        header = yield from reader.take(regex.compile(fields + regex.escape(messages.header_end)))
+        if not header and reader.is_last and not reader.is_complete:  # The answer may be cut short in a header.
+            starts = [layout.pieces(text)[0] for text in (messages.content_begin, str(self._spellings[0].format))]
+            markers = literal(*filter(layout.is_marker, starts), *(f"{start}=" for start in starts))
+            yield from reader.take(regex.compile(rf"(?:{markers.pattern}){fields}\Z"))
+        return self._add_content
+
+    def _any_calls(self, spellings: list[CallPatterns]) -> Reading[bool]:
+        """Parses calls in the first spelling that fits, and returns whether any does. If not, it consumes nothing."""
+        if not self._may_call:
             return False
-        if self._format.body == "array":
-            yield from reader.take(_ARRAY_END)
-        elif self._format.end:
-            yield from reader.take(self._end)
+        start = self._reader.position
+        for patterns in spellings:
+            if self._num_calls:
+                yield from self._reader.take(patterns.separator)
+            has_calls = yield from self._section(patterns)
+            if has_calls:
+                return True
+            self._reader.position = start
+        return False
+
+    def _section(self, patterns: CallPatterns) -> Reading[bool]:
+        """Parses the calls from one `begin` to its `end`, and returns whether there were any."""
+        reader = self._reader
+        is_call = yield from self._call(patterns, patterns.first_head)
+        if not is_call and not self._config.has_response_format:
+            is_call = yield from self._call_without_marker(patterns)
+        if not is_call:
+            return False
+        while is_call:
+            yield from self._take_any_of(patterns.tail)
+            if not self._may_call:
+                break
+            start = reader.position
+            yield from reader.take(patterns.separator)
+            is_call = yield from self._call(patterns, patterns.head)
+            if not is_call:
+                reader.position = start
+        yield from self._take_any_of(patterns.end)
         return True
 
-    def _call_body(self) -> Reading[None]:
-        match self._format.body:
-            case "xml":
-                head = yield from self._reader.take(FUNCTION)
-                if head and head[1] in self._tools:
-                    yield from self._xml_call(head[1])
-            case "named":
-                yield from self._streamed_call(_NAMED_HEAD)
-            case "object":
-                yield from self._object_call()
-            case "array":
-                separator = yield from self._reader.take(_ARRAY_BEGIN)
-                while separator:
-                    is_call = yield from self._object_call()
-                    if not is_call:
-                        break
-                    separator = yield from self._reader.take(_SEPARATOR)
+    def _take_any_of(self, pieces: list[Pattern]) -> Reading[None]:
+        for piece in pieces:
+            yield from self._reader.take(piece)
 
-    def _call_without_marker(self) -> Reading[None]:
+    def _call(self, patterns: CallPatterns, head_pattern: Pattern) -> Reading[bool]:
+        """Parses the head and the body of a call, and returns whether there was one. If not, it consumes nothing."""
+        start = self._reader.position
+        head = yield from self._reader.take(head_pattern)
+        is_call = False
+        if head and isinstance(patterns.format.body, JsonCall):
+            is_call = yield from self._object_call(patterns, patterns.format.body)
+        elif head and head["name"] in self._tools:
+            is_call = True
+            yield from self._named_call(patterns, head)
+        if not is_call:
+            self._reader.position = start
+        return is_call
+
+    def _call_without_marker(self, patterns: CallPatterns) -> Reading[bool]:
         """Parses a call that lacks its opening marker, if the tags after its name or its closing marker prove it."""
         reader = self._reader
-        if self._format.body == "xml":
-            head = yield from reader.take(FUNCTION)
-            if head and self._needs_no_grammar(head[1]):
-                next_tag = yield from reader.peek(AFTER_FUNCTION)
-                if next_tag:
-                    yield from self._xml_call(head[1])
-        elif self._format.end:
-            head = yield from reader.peek(_OBJECT_HEAD)
-            if head and self._needs_no_grammar(head[1]):
-                text = yield from self._whole_object()
-                marker = yield from reader.peek(self._end)
-                if marker:
-                    self._add_whole_call(text)
+        body = patterns.format.body
+        head = yield from reader.take(patterns.unmarked_head)
+        if head and isinstance(body, JsonCall):
+            head = yield from reader.peek(patterns.object_head)
+        if not head or not self._needs_no_grammar(head["name"]):
+            return False
+        if isinstance(body, JsonCall):
+            text = yield from self._whole_object(patterns)
+            closer = yield from reader.peek(literal(*patterns.closers))
+            return bool(closer) and self._add_whole_call(text, body)
+        if isinstance(body, XmlParameters):
+            next_tag = yield from reader.peek(xml_patterns(patterns).next_tag)
+            if not next_tag:
+                return False
+        yield from self._named_call(patterns, head)
+        return True
 
     def _needs_no_grammar(self, name: str) -> bool:
         """Whether a tool may be called without the marker, at which a grammar would start to enforce its schema."""
         return name in self._tools and not self._tools[name].is_strict
 
-    def _xml_call(self, name: str) -> Reading[None]:
-        self._add_call(name)
-        yield from XmlArguments(self._reader, self._tools[name], self._add_arguments, self._add_content).read()
-
-    def _streamed_call(self, head_pattern: Pattern) -> Reading[bool]:
-        """Parses a call whose name comes first, and streams its arguments.
+    def _named_call(self, patterns: CallPatterns, head: Match) -> Reading[None]:
+        """Streams the arguments of a call whose name is known.
 
         A call counts from the moment that its arguments open, so one that is cut short keeps what it has.
         """
-        start = self._reader.position
-        head = yield from self._reader.take(head_pattern)
-        if not head or head[1] not in self._tools:
-            self._reader.position = start
-            return False
-        self._add_call(head[1])
-        yield from read_object(self._reader, self._markers, self._add_arguments)
-        return True
+        tool = self._tools[head["name"]]
+        id_layout = patterns.format.id_layout
+        call_id = id_layout and layout.filled_id(id_layout, tool.name, head["index"])
+        self._add_call(tool.name, call_id=call_id)
+        match patterns.format.body:
+            case XmlParameters():
+                tags = xml_patterns(patterns)
+                yield from XmlArguments(self._reader, tags, tool, self._add_arguments, self._add_content).read()
+            case KeywordParameters() as body:
+                yield from KeywordArguments(self._reader, body, patterns, tool, self._add_arguments).read()
+            case _:
+                yield from read_object(self._reader, patterns.markers, self._add_arguments)
 
-    def _object_call(self) -> Reading[bool]:
+    def _object_call(self, patterns: CallPatterns, body: JsonCall) -> Reading[bool]:
         """Parses a call that is one JSON object, and returns whether there was one."""
-        is_call = yield from self._streamed_call(_OBJECT_HEAD)
-        if is_call:
+        start = self._reader.position
+        head = yield from self._reader.take(patterns.object_head)
+        if head and head["name"] in self._tools:
+            self._add_call(head["name"])
+            yield from read_object(self._reader, patterns.markers, self._add_arguments)
             yield from self._reader.take(_OBJECT_TAIL)
             return True
         # With its keys in another order, a call is known only at its end.
-        start = self._reader.position
-        text = yield from self._whole_object()
-        if self._add_whole_call(text):
-            return True
         self._reader.position = start
-        return False
+        text = yield from self._whole_object(patterns)
+        return self._add_whole_call(text, body)
 
-    def _whole_object(self) -> Reading[str]:
+    def _whole_object(self, patterns: CallPatterns) -> Reading[str]:
         """Consumes an object that may be a call, and returns its JSON. That is empty if there is no such object."""
         reader = self._reader
         pieces: list[str] = []
-        head = yield from reader.take(_OTHER_HEAD)
+        head = yield from reader.take(patterns.any_object)
         if head and reader.position >= self._tried:
-            yield from read_object(reader, self._markers, pieces.append)
+            yield from read_object(reader, patterns.markers, pieces.append)
             self._tried = reader.position
         return "".join(pieces)
 
-    def _add_whole_call(self, text: str) -> bool:
+    def _add_whole_call(self, text: str, body: JsonCall) -> bool:
         """Adds the call that a complete JSON object stands for, and returns whether it is one."""
-        match parse_json(text):
-            case {"name": str(name), **rest} if name in self._tools:
-                arguments = rest.get("arguments", rest.get("parameters", False))
-                if not rest or arguments in (None, ""):
-                    arguments = {}
-                elif isinstance(arguments, str):
-                    arguments = parse_json(arguments)
-                if isinstance(arguments, dict):
-                    self._add_call(name, json.dumps(arguments, ensure_ascii=False))
-                    return True
-        return False
+        fields = parse_json(text)
+        if not isinstance(fields, dict):
+            return False
+        name = fields.pop(body.key_of(NAME), None)
+        if not isinstance(name, str) or name not in self._tools:
+            return False
+        keys = (body.key_of(ARGUMENTS), "arguments", "parameters")
+        arguments = next((fields[key] for key in keys if key in fields), False)
+        if not fields or arguments in (None, ""):
+            arguments = {}
+        elif isinstance(arguments, str):
+            arguments = parse_json(arguments)
+        if not isinstance(arguments, dict):
+            return False
+        self._add_call(name, json.dumps(arguments, ensure_ascii=False))
+        return True

@@ -9,7 +9,7 @@ from autodeploy.config.guided_decoding import MAX_DEPTH, is_too_deep
 from autodeploy.errors import InvalidRequestError, suggestion
 from autodeploy.serve.parsing.value_types import ParameterSchemas
 
-NAME = r"[\w.:/-]{1,128}"
+NAME_PATTERN = r"[\w.:/-]{1,128}"
 NOTES = {"title", "description", "default", "examples"}  # Keywords that constrain nothing.
 _RANGES = {
     "pattern",
@@ -119,7 +119,7 @@ def _read_tools(tools: list[dict[str, Any]] | None) -> dict[str, Tool]:
                 parameters = function.get("parameters") or {"properties": {}}
             case _:
                 raise InvalidRequestError(f"Tool {number} must have the type 'function', and a function with a name.")
-        if not re.fullmatch(NAME, name):
+        if not re.fullmatch(NAME_PATTERN, name):
             raise InvalidRequestError(f"The name of tool {number} must have 1 to 128 letters, digits or signs of _-.:/")
         if name in result:
             raise InvalidRequestError(f"Two tools are named {name!r}. Rename one.")

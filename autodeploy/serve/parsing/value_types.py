@@ -68,7 +68,7 @@ class ValueSet:
 
     def read(self, text: str) -> Any:
         """Returns the value that a bare text stands for. If it can be a string or something else, it is the latter."""
-        value = _parse_literal(text)
+        value = parse_literal(text)
         if text in self:
             if value is INVALID or isinstance(value, str) or value not in self:
                 return text
@@ -86,6 +86,13 @@ class ValueSet:
         if value is INVALID or "string" in self.all_types:
             return text
         return value
+
+    def read_unquoted(self, text: str) -> Any:
+        """Does the same in a format whose strings have quotes, so that a text without them is rather something else."""
+        value = parse_literal(text)
+        if value is not INVALID and (value in self or value is None):
+            return value
+        return self.read(text)
 
     def retyped(self, value: Any) -> Any:
         """Returns a parsed value as it is, unless it is a string where none is allowed. That is read as bare text."""
@@ -132,7 +139,11 @@ class ParameterSchemas:
 
     def values(self, name: str) -> ValueSet:
         """Returns the values that a parameter may have."""
-        return self._values(self.properties.get(name, self._others), MAX_DEPTH)
+        return self.values_of(self.properties.get(name, self._others))
+
+    def values_of(self, schema: Any) -> ValueSet:
+        """Returns the values that a part of the root allows."""
+        return self._values(schema, MAX_DEPTH)
 
     def _applied(self, keywords: tuple[str, ...]) -> list[dict[str, Any]]:
         """Returns the root, and the schemas that it applies to the same object by `$ref` or these keywords."""
@@ -140,13 +151,13 @@ class ParameterSchemas:
         ids = {id(self._root)}
         for schema in result:
             parts = [part for keyword in keywords for part in _list(schema, keyword)]
-            for part in [self._target(schema), *parts]:
+            for part in [self.target(schema), *parts]:
                 if isinstance(part, dict) and id(part) not in ids:
                     ids.add(id(part))
                     result.append(part)
         return result
 
-    def _target(self, schema: dict[str, Any]) -> Any:
+    def target(self, schema: dict[str, Any]) -> Any:
         """Returns the part of the root that a schema's `$ref` points to, or None."""
         reference = schema.get("$ref")
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
@@ -177,7 +188,7 @@ class ParameterSchemas:
             parts.append(_listing([schema["const"]]))
         if _list(schema, "enum"):
             parts.append(_listing(schema["enum"]))
-        parts += [self._values(part, depth) for part in [self._target(schema), *_list(schema, "allOf")]]
+        parts += [self._values(part, depth) for part in [self.target(schema), *_list(schema, "allOf")]]
         for keyword in ("anyOf", "oneOf"):
             if _list(schema, keyword):
                 parts.append(_union([self._values(option, depth) for option in schema[keyword]]))
@@ -194,7 +205,7 @@ def parse_json(text: str) -> Any:
     return INVALID
 
 
-def _parse_literal(text: str) -> Any:
+def parse_literal(text: str) -> Any:
     """Returns the value of a text in JSON or, as some templates write it, in Python's syntax. Else `INVALID`."""
     text = text.strip()
     value = parse_json(PYTHON_LITERALS.get(text, text))
