@@ -20,3 +20,8 @@ def head_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
 def cache_bytes_per_token(caches: list[CacheSpec], dtype: torch.dtype) -> int:
     """The bytes that one token takes in all heads of these layers, in a cache of type `dtype`."""
     return sum(spec.heads * head_bytes(spec, dtype) for spec in caches)
+
+
+def largest_cache(caches: list[CacheSpec], dtype: torch.dtype) -> CacheSpec:
+    """The layer in which a token takes the most bytes."""
+    return max(caches, key=lambda spec: spec.heads * head_bytes(spec, dtype))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autodeploy import ops
-from autodeploy.backends.layer_caches import layer_caches
+from autodeploy.backends.layer_caches import layer_caches, view_heads_as
 from autodeploy.backends.plan_weights import PlanWeights, WeightReader
 from autodeploy.backends.program import Limits, Observer, Program, coarsest, fill_in_sampled
 from autodeploy.core.step_input import StepInput
@@ -222,7 +222,7 @@ class PyTorchProgram(Program):
 
     def new_caches(self, limits: Limits) -> list[PagedCache]:
         """Allocates a KV cache for each layer."""
-        return layer_caches(self._new_caches, self.cache_specs, limits)
+        return layer_caches(self._new_caches, view_heads_as, self.cache_specs, limits)
 
     def _new_caches(self, specs: list[CacheSpec], limits: Limits) -> list[PagedCache]:
         return [self._new_cache(spec, limits) for spec in specs]

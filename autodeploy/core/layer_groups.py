@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from autodeploy.core.step_input import StepInput
 
 _MAX_GROUPS = 8  # Each has a block table, which costs the host time in every step.
-_MAX_UNUSED_SHARE = 0.15  # Of the cache, where the layers do not fill all groups.
+MAX_UNUSED_SHARE = 0.15  # Of the cache, where the layers do not fill all groups, or differ in size.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class LayerGroups:
 
         smallest = max(num_full, -(-len(lengths) // (_MAX_GROUPS - 1)))
         size = min(range(smallest, smallest + 3), key=num_places)
-        if len(windows) < (1 - _MAX_UNUSED_SHARE) * num_places(size):
+        if len(windows) < (1 - MAX_UNUSED_SHARE) * num_places(size):
             return None
         windowed_groups = (1 + index // size for index in range(len(lengths)))
         return cls([next(windowed_groups) if window else 0 for window in windows], max(lengths), step_tokens)

@@ -70,7 +70,7 @@ class Scheduler(Generic[S]):
         window: If no layer attends to more than so many tokens, the blocks before them are freed.
         spare_ratio: The share of the blocks that is kept for the running sequences to grow into.
         states: The state slots of a recurrent model, if it reuses prefixes or verifies drafts.
-        windowed: The pages of the windowed layers, if there are full layers too. It does not go with `states`.
+        windowed: The pages of the windowed layers, if there are full layers too.
     """
 
     def __init__(
@@ -377,11 +377,13 @@ class Scheduler(Generic[S]):
     def _cached_blocks(self, sequence: S) -> list[int]:
         """Returns the blocks of the longest prefix that the sequence can take from the prefix cache."""
         block_ids = self._matching_blocks(sequence)
-        if self.states:
-            del block_ids[self.states.count_usable_blocks(sequence, len(block_ids)) :]
-        if self.windowed:
-            del block_ids[self.windowed.count_usable_blocks(sequence, len(block_ids)) :]
-        return block_ids
+        while True:  # A state and a window must be cached at the same border.
+            if self.states:
+                del block_ids[self.states.count_usable_blocks(sequence, len(block_ids)) :]
+            num_usable = self.windowed.count_usable_blocks(sequence, len(block_ids)) if self.windowed else None
+            if num_usable is None or num_usable == len(block_ids):
+                return block_ids
+            del block_ids[num_usable:]
 
     def _matching_blocks(self, sequence: S) -> list[int]:
         """Returns the blocks of the longest prefix whose keys and values the sequence could take."""

@@ -1,20 +1,21 @@
 """Divides the memory that the weights leave among recurrent states, position tables and the KV cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from autodeploy.backends.cache_size import cache_bytes_per_token
+from autodeploy.backends.cache_size import cache_bytes_per_token, largest_cache
+from autodeploy.backends.layer_caches import can_view_heads_as
 from autodeploy.backends.program import Limits
 from autodeploy.config.engine_config import max_loras
 from autodeploy.config.llm_args import LlmArgs
-from autodeploy.core.layer_groups import LayerGroups
+from autodeploy.core.layer_groups import MAX_UNUSED_SHARE, LayerGroups
 from autodeploy.core.report import Note
 from autodeploy.engine.scheduler import Budget
 from autodeploy.errors import OptionError
 from autodeploy.graph import probe
 from autodeploy.loader import sizing
-from autodeploy.plan import Plan
+from autodeploy.plan import CacheSpec, Plan
 from autodeploy.platforms import Platform
 from autodeploy.store.exported_model import ExportedModel
 
@@ -62,7 +63,7 @@ def plan_memory(
     batch_size, notes = sizing.fit_batch_size(args, platform, bytes_per_state, platform.spare_states, free_bytes)
     seq_len = _wanted_seq_len(args, exported.max_positions, plans[0].max_positions)
     largest_budget = sizing.step_budget(args, platform, batch_size, seq_len)
-    groups = _choose_layer_groups(args, plans, largest_budget.tokens + spare_tokens)
+    groups = _choose_layer_groups(args, platform, plans, largest_budget.tokens + spare_tokens)
     token_bytes = max(bytes_per_token(plan, platform, groups) for plan in plans)
     if head_plan:
         token_bytes += bytes_per_token(head_plan, platform) * (groups.count if groups else 1)
@@ -104,25 +105,36 @@ def plan_memory(
     return MemoryPlan(seq_len, budget, limits, state_bytes, max_blocks, count_kv_blocks, notes)
 
 
-def _choose_layer_groups(args: LlmArgs, plans: list[Plan], step_tokens: int) -> LayerGroups | None:
+def _choose_layer_groups(args: LlmArgs, platform: Platform, plans: list[Plan], step_tokens: int) -> LayerGroups | None:
     """Returns the groups in which windowed layers can free their pages beside full ones, if the model allows that."""
     if args.runtime == "demollm":  # It has no scheduler.
         return None
-    if plans[0].states:  # A prefix would need both a cached state and a cached window at one border.
-        return None
-    for plan in plans:
-        shapes = [replace(spec, window=None) for spec in plan.compact_caches()]
-        if any(shape != shapes[0] for shape in shapes):
-            return None
-    return LayerGroups.choose([spec.window for spec in plans[0].caches], step_tokens)
+    groups = LayerGroups.choose([spec.window for spec in plans[0].caches], step_tokens)
+    return groups if groups and all(_can_share_pages(plan, platform, groups) for plan in plans) else None
+
+
+def _can_share_pages(plan: Plan, platform: Platform, groups: LayerGroups) -> bool:
+    """Whether all layers can use pages that are made for the largest, and leave little of those unused."""
+    if bytes_per_token(plan, platform) < (1 - MAX_UNUSED_SHARE) * bytes_per_token(plan, platform, groups):
+        return False
+    if platform.library:  # The C kernels take any layout within a block.
+        return True
+    caches = _held_caches(plan, platform)
+    largest = largest_cache(caches, platform.cache_dtype)
+    has_scales = not platform.cache_dtype.is_floating_point
+    return all(can_view_heads_as(largest, spec, has_scales) for spec in caches)
+
+
+def _held_caches(plan: Plan, platform: Platform) -> list[CacheSpec]:
+    # The C kernels lay keys and values out in different ways, so only they hold a latent twice.
+    return plan.caches if platform.library else plan.compact_caches()
 
 
 def bytes_per_token(plan: Plan, platform: Platform, groups: LayerGroups | None = None) -> int:
     """Returns the bytes that one token takes in the KV cache, while it is within every window."""
-    # The C kernels lay keys and values out in different ways, so only they hold a latent twice.
-    caches = plan.caches if platform.library else plan.compact_caches()
+    caches = _held_caches(plan, platform)
     if groups:
-        caches = caches[: groups.size] * groups.count
+        caches = [largest_cache(caches, platform.cache_dtype)] * groups.size * groups.count
     return cache_bytes_per_token(caches, platform.cache_dtype)
 
 

@@ -70,3 +70,8 @@ class PagedCache:
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
     group: int = 0  # With `LayerGroups`, the layer's. Its blocks are then pages, which other groups use as well.
+
+    @property
+    def stored_heads(self) -> int:
+        """The heads that a block has room for. They are more than the layer's own if it shares a larger one's pages."""
+        return self.keys.stride(0) // self.keys.shape[2:].numel()

@@ -1,12 +1,13 @@
 """In a model with both windowed and full layers, the windowed ones free their pages, and no answer changes."""
 
 import pytest
+import torch
 
 from autodeploy import LLM, platforms
 from autodeploy.core.layer_groups import LayerGroups
 from autodeploy.core.step_input import StepInput
 from tests.engine.test_spec_decode import CASES, NGRAM, answers, drafted_by, speculating, totals
-from tests.support import tiny
+from tests.support import tiny, zoo_models
 from tests.support.gpu.fake_gpu import slow, some_gpu
 
 heavy = pytest.mark.heavy
@@ -82,6 +83,62 @@ def test_sequences_outgrow_the_cache_and_reuse_their_prefixes(mixed, plain, opti
     tiny.assert_follows(tiny.reference(mixed), second, 1e-3)
 
 
+# As in the larger Gemma 4 models, the full layer has fewer and larger heads, which take half of the bytes.
+UNEQUAL = LAYERS | {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "sliding_window": 9}
+UNEQUAL |= {"head_dim": 32, "global_head_dim": 64, "num_key_value_heads": 4, "num_global_key_value_heads": 1}
+UNEQUAL |= {"num_attention_heads": 4, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+
+
+@pytest.fixture(scope="module")
+def unequal(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("unequal"), "gemma4_text", **UNEQUAL)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """It has short convolutions too."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    with torch.no_grad():
+        zoo_models.save_checkpoint("inkling_text", folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("unequal", {}),
+        pytest.param("unequal", {"dtype": "bfloat16"}, marks=heavy),
+        pytest.param("unequal", {"kv_cache_config": {"dtype": "int8"}}, marks=heavy),
+        pytest.param("unequal", {"compile_backend": "torch-simple"}, marks=heavy),
+        pytest.param("hybrid", {}, marks=heavy),
+    ],
+    ids=str,
+)
+def test_layers_of_other_shapes_and_recurrent_ones_change_no_answer(model, options, request, monkeypatch):
+    cache = options.get("kv_cache_config", {})
+    options = options | {"mode": "graph", "max_num_tokens": 32, "max_batch_size": 4}
+    (first,) = tiny.prompts(200, seed=1)
+    prompts = [first, *tiny.prompts(60, 150, 31, 5)]
+
+    def run(**more):
+        with LLM(request.getfixturevalue(model), **options | more) as llm:
+            results = tiny.generate(llm, prompts, max_tokens=30, logprobs=1)
+            tiny.generate(llm, first, max_tokens=1)
+            results.append(tiny.generate(llm, [*first, 7], max_tokens=9, logprobs=1))
+        assert results[-1].cached_tokens == 192
+        return llm.report.window, [result.outputs[0] for result in results]
+
+    window, found = run(kv_cache_config=cache | {"max_tokens": 192})
+    monkeypatch.setattr(LayerGroups, "choose", lambda *_: None)
+    no_window, expected = run()
+    assert (bool(window), no_window) == (True, None)
+    for one, other in zip(found, expected, strict=True):
+        assert one.token_ids == other.token_ids
+        tolerance = 1e-4 if "compile_backend" in options else 0
+        assert tiny.chosen_logprobs(one) == pytest.approx(tiny.chosen_logprobs(other), abs=tolerance, rel=0)
+
+
 @heavy
 @pytest.mark.parametrize("drafts", ["NGram", "DraftTarget"])
 def test_drafts(mixed, plain, drafts):
@@ -104,12 +161,17 @@ def test_other_ways_to_run(mixed, options):
 
 
 @pytest.mark.parametrize("device", [slow("cuda")])
-def test_cuda_graphs(device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["gemma2", "gemma4_text"])
+def test_cuda_graphs(device, family, tmp_path, monkeypatch):
     gpu = some_gpu()
     monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
-    checkpoint = tiny.save(tmp_path, "gemma2", **sizes)
+    if family == "gemma4_text":
+        sizes = UNEQUAL | sizes | {"head_dim": 16, "global_head_dim": 32, "num_key_value_heads": 4}
+        sizes["num_attention_heads"] = 4
+    checkpoint = tiny.save(tmp_path, family, **sizes)
     with LLM(checkpoint, device=device, max_batch_size=4, **SMALL) as llm:
         results = tiny.generate(llm, tiny.prompts(220, 3, 30), max_tokens=6, logprobs=3)
+    assert llm.report.window
     for result in results:
         tiny.assert_follows(tiny.reference(checkpoint), result, 1e-3)

@@ -57,10 +57,10 @@ class World:
         reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
         scheduler_type = FairScheduler if seed % 4 else Scheduler
         states = None
-        if model == "recurrent":
+        if "recurrent" in model:
             states = StateCache(self.budget.sequences + MIN_EXTRA_STATES + rng.choice([0, 8]), self.size, reuse)
         self.groups, self.capacity, windowed = None, self.pool.num_blocks * self.size, None
-        if model == "mixed windows":
+        if "mixed windows" in model:
             self.budget = replace(self.budget, tokens=rng.randint(1, 8))
             step_tokens = self.budget.tokens + (SPAN - 1) * self.bidirectional
             self.groups = LayerGroups(list(range(rng.randint(2, 4))), rng.randint(1, 6), step_tokens)
@@ -216,8 +216,10 @@ class World:
         ("plain", 400, 200),
         ("recurrent", 150, 15),
         ("mixed windows", 60, 15),
+        ("recurrent, mixed windows", 60, 5),
         pytest.param("recurrent", 700, 200, marks=pytest.mark.heavy),
         pytest.param("mixed windows", 400, 200, marks=pytest.mark.heavy),
+        pytest.param("recurrent, mixed windows", 700, 50, marks=pytest.mark.heavy),
     ],
 )
 def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(model, num_seeds, least_seen, monkeypatch):
@@ -244,7 +246,7 @@ def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(model
             assert not world.scheduler.schedule()
             assert states.pool.num_free == states.pool.num_blocks, seed
         seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_blocks)
-    assert len(seen) == (9 if model == "recurrent" else 7)
+    assert len(seen) == (9 if "recurrent" in model else 7)
     assert min(seen.values()) > least_seen, seen  # The runs did reach the hard cases.
 
 

@@ -97,14 +97,24 @@ def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> lis
     dtype = limits.cache_dtype
     widths = [spec.heads * head_bytes(spec, dtype) * size // dtype.itemsize for spec in specs]
     layers = arena.take((limits.num_blocks, sum(widths)), dtype).split(widths, dim=1)
-    caches = []
-    for spec, layer in zip(specs, layers, strict=True):
-        borders = [spec.key_dim * size, (spec.key_dim + aligned(spec.value_dim)) * size]
-        keys, values, scales = layer.unflatten(1, (spec.heads, -1)).tensor_split(borders, dim=2)
-        keys = keys.unflatten(2, (-1, size)).mT
-        values = values.unflatten(2, (size, aligned(spec.value_dim)))[..., : spec.value_dim]
-        cache = PagedCache(keys, values)
-        if scales.numel():
-            cache.key_scales, cache.value_scales = scales.view(torch.float32).chunk(2, dim=2)
-        caches.append(cache)
-    return caches
+    return [_lay_out(layer, spec, size) for spec, layer in zip(specs, layers, strict=True)]
+
+
+def view_cache_as(cache: PagedCache, spec: CacheSpec) -> PagedCache:
+    """Lays a cache of a shape that is no larger over the front of each block of a layer's."""
+    keys = cache.keys
+    num_blocks, _, size, _ = keys.shape
+    width = spec.heads * head_bytes(spec, keys.dtype) * size // keys.itemsize
+    return _lay_out(keys.as_strided((num_blocks, width), (keys.stride(0), 1)), spec, size)
+
+
+def _lay_out(layer: Tensor, spec: CacheSpec, size: int) -> PagedCache:
+    """Divides each row of `layer` into the heads of a block of `size` tokens."""
+    borders = [spec.key_dim * size, (spec.key_dim + aligned(spec.value_dim)) * size]
+    keys, values, scales = layer.unflatten(1, (spec.heads, -1)).tensor_split(borders, dim=2)
+    keys = keys.unflatten(2, (-1, size)).mT
+    values = values.unflatten(2, (size, aligned(spec.value_dim)))[..., : spec.value_dim]
+    cache = PagedCache(keys, values)
+    if scales.numel():
+        cache.key_scales, cache.value_scales = scales.view(torch.float32).chunk(2, dim=2)
+    return cache

@@ -17,7 +17,7 @@ from autodeploy.backends.cpu.held_weights import HeldWeights
 from autodeploy.backends.cpu.library import Fields, Library, ffi
 from autodeploy.backends.cpu.lora import LoraTables
 from autodeploy.backends.cpu.lowering import Lowering, has_kernel
-from autodeploy.backends.cpu.memory import Arena, allocate_caches
+from autodeploy.backends.cpu.memory import Arena, allocate_caches, view_cache_as
 from autodeploy.backends.cpu.native_step import NativeStep
 from autodeploy.backends.cpu.operands import check_operands
 from autodeploy.backends.cpu.sampler import CpuSampler
@@ -97,7 +97,7 @@ class CpuProgram(Program):
 
         self.arena = Arena()
         self.cache_arena = Arena()
-        self.caches = layer_caches(partial(allocate_caches, self.cache_arena), plan.caches, limits)
+        self.caches = layer_caches(partial(allocate_caches, self.cache_arena), view_cache_as, plan.caches, limits)
         self.states = [self.arena.take((limits.num_state_slots, *shape)) for shape in plan.states]
         shm = None
         if isinstance(communicator, ShmCommunicator):

@@ -71,13 +71,13 @@ def _look_up_blocks(
 @triton.jit
 def _find_cache_rows(
     block_ids: tl.tuple, position: tl.tensor, kv_head: tl.tensor,
-    KV_HEADS: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
+    STORED_HEADS: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The row of the KV cache for each key of the key tile at `position`."""
     lanes = tl.arange(0, BLOCK_KEYS)
     cache_rows = tl.zeros([BLOCK_KEYS], tl.int64)
     for run in tl.static_range(BLOCK_KEYS // RUN):
-        first = (block_ids[run].to(tl.int64) * KV_HEADS + kv_head) * KV_BLOCK_SIZE
+        first = (block_ids[run].to(tl.int64) * STORED_HEADS + kv_head) * KV_BLOCK_SIZE
         first += (position + run * RUN).to(tl.uint32) % KV_BLOCK_SIZE
         cache_rows = tl.where(lanes // RUN == run, first, cache_rows)
     return cache_rows + lanes % RUN
@@ -90,6 +90,7 @@ def _attention_kernel(
     sinks: tl.tensor, sinks_stride: tl.tensor, biases: tl.tensor, biases_stride: tl.tensor,
     slopes: tl.tensor, items: tl.tensor, block_table: tl.tensor,
     horizons: tl.tensor, has_horizons: tl.tensor, scale: tl.tensor,
+    STORED_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     FRONT_DIM: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, RUN: tl.constexpr,
     WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, NUM_BIASES: tl.constexpr,
@@ -153,7 +154,7 @@ def _attention_kernel(
         block_ids = _look_up_blocks(block_table, key_tile * BLOCK_KEYS, stop, KV_BLOCK_SIZE, BLOCK_KEYS, RUN)
         for _ in range(end_tile - first_tile - num_inner if masked else num_inner):
             cache_rows = _find_cache_rows(
-                block_ids, key_tile * BLOCK_KEYS, kv_head, KV_HEADS, KV_BLOCK_SIZE, BLOCK_KEYS, RUN
+                block_ids, key_tile * BLOCK_KEYS, kv_head, STORED_HEADS, KV_BLOCK_SIZE, BLOCK_KEYS, RUN
             )
             key_positions = key_tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
             is_edge = (key_tile < first_inner) | (key_tile >= end_inner)
@@ -288,6 +289,7 @@ def paged_attention(
             out, partials, log_totals, query, query.stride(0), cache.keys, values,
             cache.key_scales, cache.value_scales, *strided(sinks, biases), slopes, items, batch.block_table,
             horizons, int(has_horizons), float(scale),
+            STORED_HEADS=cache.stored_heads,
             KV_HEADS=kv_heads,
             GROUP=group,
             KEY_DIM=key_dim,

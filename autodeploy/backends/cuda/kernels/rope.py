@@ -59,7 +59,7 @@ def _rope_kernel(
     keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     SHARED_DIM: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    STORED_HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rotates queries and keys and writes the KV cache, with one program for each token and tile of heads.
 
@@ -79,7 +79,7 @@ def _rope_kernel(
         tl.store(out + (token * HEADS + heads) * KEY_DIM + dims, rotated, inside)
     if KV_HEADS > 0:
         slot = tl.load(slots + token).to(tl.int64)
-        cache_rows = (slot // KV_BLOCK_SIZE * KV_HEADS + heads) * KV_BLOCK_SIZE + slot % KV_BLOCK_SIZE
+        cache_rows = (slot // KV_BLOCK_SIZE * STORED_HEADS + heads) * KV_BLOCK_SIZE + slot % KV_BLOCK_SIZE
         inside = (heads < KV_HEADS) & (dims < KEY_DIM)
         rotated = _load_rotated(
             key + token * key_stride + heads * KEY_DIM, inside, dims, cos, sin, ROTARY_DIM, INTERLEAVED
@@ -111,12 +111,13 @@ def _launch(
         heads = query.shape[1] // head_dim
         rotary_dim = cos.shape[1]
 
-    kv_heads = block_size = value_dim = shared_dim = 0
+    kv_heads = stored_heads = block_size = value_dim = shared_dim = 0
     if stored:
         key, value, cache, batch = stored
         values = None if value is None else cache.values
         operands = [*strided(key, value), cache.keys, values, cache.key_scales, cache.value_scales, batch.slots]
         kv_heads, block_size, value_dim = cache.values.shape[1:]
+        stored_heads = cache.stored_heads
         if isinstance(cache, LatentCache):
             shared_dim = value_dim
     else:
@@ -134,6 +135,7 @@ def _launch(
         KV_BLOCK_SIZE=block_size,
         ROTARY_DIM=rotary_dim,
         INTERLEAVED=interleaved,
+        STORED_HEADS=stored_heads,
         BLOCK_HEADS=tile_heads,
         BLOCK_DIM=padded_dim,
     )  # fmt: skip

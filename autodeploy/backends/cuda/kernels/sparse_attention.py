@@ -43,10 +43,10 @@ def _load_tile(starts: tl.tensor, exists: tl.tensor, DIM: tl.constexpr, BLOCK_DI
 @triton.jit
 def _cache_rows(
     block_table: tl.tensor, positions: tl.tensor, exists: tl.tensor, kv_head: tl.tensor,
-    KV_HEADS: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr,
+    STORED_HEADS: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     block_ids = tl.load(block_table + positions // KV_BLOCK_SIZE, exists, 0).to(tl.int64)
-    return (block_ids * KV_HEADS + kv_head) * KV_BLOCK_SIZE + positions % KV_BLOCK_SIZE
+    return (block_ids * STORED_HEADS + kv_head) * KV_BLOCK_SIZE + positions % KV_BLOCK_SIZE
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -176,6 +176,7 @@ def _sparse_attention_kernel(
     keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
     positions: tl.tensor, table_starts: tl.tensor, block_table: tl.tensor, scale: tl.tensor,
     WIDTH: tl.constexpr, RECENT: tl.constexpr, COMPRESSION: tl.constexpr,
+    STORED_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     FRONT_DIM: tl.constexpr, KV_BLOCK_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_FRONT_DIM: tl.constexpr, BLOCK_TAIL_DIM: tl.constexpr, BLOCK_VALUE_DIM: tl.constexpr,
@@ -215,7 +216,7 @@ def _sparse_attention_kernel(
             key_positions = tl.where(entries < 0, position + 1 + entries, key_positions)
             key_heads = (entries >= 0).to(tl.int32)
         exists = (key_positions >= 0) & (key_positions <= position)
-        rows = _cache_rows(block_table, tl.maximum(key_positions, 0), exists, key_heads, KV_HEADS, KV_BLOCK_SIZE)
+        rows = _cache_rows(block_table, tl.maximum(key_positions, 0), exists, key_heads, STORED_HEADS, KV_BLOCK_SIZE)
         key_scale = 1.0
         value_scale = 1.0
         if key_scales is not None:
@@ -274,6 +275,7 @@ def sparse_attention(
         WIDTH=0 if selected is None else selected.shape[1],
         RECENT=recent,
         COMPRESSION=group,
+        STORED_HEADS=cache.stored_heads,
         KV_HEADS=kv_heads,
         GROUP=heads.group,
         KEY_DIM=heads.key_dim,
