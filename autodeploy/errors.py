@@ -71,17 +71,18 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return is_out_of_memory(error.__cause__)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Suggests the right spelling of a name, for the end of an error message.
 
     Args:
         name: The name that was not recognized.
         known: The valid names.
+        cutoff: How alike two names must be, from 0 to 1.
 
     Returns:
         " Did you mean ...?" with its leading space, or an empty string if no valid name is close.
     """
-    close = difflib.get_close_matches(name, list(known), n=1)
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     if not close:
         return ""
     return f" Did you mean {close[0]!r}?"

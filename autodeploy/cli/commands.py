@@ -152,7 +152,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     known_flags = _flags_of(parser, argv[0]) if argv else []
     of_vllm: dict[str, Any] = {}
     if "--max-seq-len" in known_flags:  # The command loads a model.
-        spellings = vllm_flags.spellings(known_flags, is_server=argv[0] == "serve")
+        spellings = vllm_flags.spellings(known_flags)
         of_vllm, arguments = vllm_flags.split(argv[1:], f"{parser.prog} {argv[0]}", spellings)
         argv = [argv[0], *arguments]
         known_flags += spellings
@@ -187,7 +187,8 @@ def _advice(flag: str, known_flags: list[str]) -> str:
             return f" Give that option as --set {name}=VALUE."
         return " Give that option in a YAML file, with --config."
     dashed_flags = [known for known in known_flags if "_" not in known]
-    return suggestion(flag.replace("_", "-"), dashed_flags) or " --help lists the flags."
+    # Many flags share a word such as "enable", which alone must not make a match.
+    return suggestion(flag.replace("_", "-"), dashed_flags, cutoff=0.75) or " --help lists the flags."
 
 
 def run(argv: list[str]) -> int:

@@ -14,15 +14,16 @@ from autodeploy.config.vllm_options import TABLE, Entry, Option, Refused, Settin
 from autodeploy.errors import OptionError
 
 
-def spellings(own_flags: Collection[str], is_server: bool) -> dict[str, tuple[str, bool]]:
+def spellings(own_flags: Collection[str]) -> dict[str, tuple[str, bool]]:
     """Returns the flags that a command with these flags of its own takes besides.
 
     Returns:
         For each flag, its name in the table, and whether it turns a switch on rather than off.
     """
+    has_server_flags = "--tool-parser" in own_flags  # Other commands have a --lora too, which means something else.
     flags = {}
     for name, entry in TABLE.items():
-        if isinstance(entry, Setting) and not is_server:
+        if isinstance(entry, Setting) and not (has_server_flags and _flag(entry.target) in own_flags):
             continue
         for flag, is_on in _spellings_of(name, entry):
             if flag not in own_flags:

@@ -8,8 +8,6 @@ import numpy
 
 from autodeploy import SamplingParams
 from autodeploy.config.sampling_params import FEW_LOGPROBS, MAX_LOGPROBS, as_list
-from autodeploy.engine.token_rules import check_ids
-from autodeploy.errors import InvalidRequestError
 from autodeploy.inputs.processor import Prompt
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.limits import MAX_STOP_SIZE
@@ -60,10 +58,10 @@ def _bias(request: GenerationRequest, num_logits: int) -> numpy.ndarray | None:
     if not logit_bias and not allowed:
         return None
     for name, tokens in (("logit_bias", logit_bias), ("allowed_token_ids", allowed)):
-        try:
-            check_ids(name, tokens, num_logits)
-        except InvalidRequestError as error:
-            raise ApiError(400, str(error), name) from None
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < num_logits:
+                message = f"{name} has the token id {token}, outside the vocabulary (0 to {num_logits - 1})."
+                raise ApiError(400, message, name)
     bias = numpy.full(num_logits, -numpy.inf if allowed else 0, numpy.float32)
     bias[allowed] = 0
     bias[list(logit_bias)] += list(logit_bias.values())
