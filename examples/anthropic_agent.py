@@ -1,6 +1,6 @@
 """An agent that runs a tool, with Anthropic's client.
 
-autodeploy serve HuggingFaceTB/SmolLM2-1.7B-Instruct
+autodeploy serve ibm-granite/granite-3.1-1b-a400m-instruct
 python examples/anthropic_agent.py http://localhost:8000
 """
 
