@@ -1,7 +1,7 @@
 """Divides the memory that the weights leave among recurrent states, position tables and the KV cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from autodeploy.backends.cache_size import cache_bytes_per_token, largest_cache

@@ -167,8 +167,7 @@ def test_cuda_graphs(device, family, tmp_path, monkeypatch):
     monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     if family == "gemma4_text":
-        sizes = UNEQUAL | sizes | {"head_dim": 16, "global_head_dim": 32, "num_key_value_heads": 4}
-        sizes["num_attention_heads"] = 4
+        sizes |= UNEQUAL
     checkpoint = tiny.save(tmp_path, family, **sizes)
     with LLM(checkpoint, device=device, max_batch_size=4, **SMALL) as llm:
         results = tiny.generate(llm, tiny.prompts(220, 3, 30), max_tokens=6, logprobs=3)
