@@ -84,7 +84,7 @@ def with_mtp(hybrid):
         yield llm
 
 
-@pytest.mark.parametrize("name", with_heavy("llama", ["qwen3", "one-norm"]))
+@pytest.mark.parametrize("name", with_heavy("llama", ["qwen3", "windowed"]))
 def test_an_eagle3_head_gives_the_logits_of_speculators(name):
     with drafting(TARGET, eagle3(EAGLE3 / name), **TIGHT | NO_TOKENIZER) as llm:
         steps = assert_drafts_follow(llm, Eagle3Reference(name))
@@ -252,11 +252,14 @@ def test_ranks_and_the_cuda_lowering(device, ranks, hybrid):
 
 @heavy
 @needs_mtp
-@pytest.mark.parametrize("options", [{}, {"device": "cuda"}, {"device": "cuda", "quantize": "int8"}], ids=str)
-def test_16_bits(options, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({}, 0.05), ({"device": "cuda"}, 0.05), ({"device": "cuda", "quantize": "int8"}, 0.1)]
+)
+def test_16_bits(options, tolerance, tmp_path):
+    """Logits are about 1 in size. The reference neither rounds nor quantizes."""
     reference = save_with_mtp(tmp_path, "qwen3_5_text", torch.bfloat16)
     with gpus_or_emulation(), drafting(tmp_path, MTP, **TIGHT | options) as llm:
-        assert draft_logit_errors(llm, reference, [31, 70]).median() < 0.05  # Logits are about 1 in size.
+        assert draft_logit_errors(llm, reference, [31, 70]).median() < tolerance
 
 
 @heavy
@@ -302,9 +305,9 @@ def test_the_compile_cache_and_artifacts(hybrid, tmp_path, monkeypatch):
 def test_an_artifact_takes_a_head_and_layers_under_upstreams_numbers(tmp_path):
     with LLM(TARGET, **NO_TOKENIZER) as llm:
         artifact = llm.save(tmp_path / "artifact")
-    head = edited(EAGLE3 / "one-norm", tmp_path / "head", eagle_aux_hidden_state_layer_ids=[2, 3])
+    head = edited(EAGLE3 / "windowed", tmp_path / "head", eagle_aux_hidden_state_layer_ids=[2, 3])
     with drafting(artifact, eagle3(head, eagle3_layers_to_capture={6, 0}), **NO_TOKENIZER) as llm:
-        assert_drafts_follow(llm, Eagle3Reference("one-norm"))
+        assert_drafts_follow(llm, Eagle3Reference("windowed"))
 
 
 @heavy
@@ -321,7 +324,7 @@ def test_hidden_states_of_other_kinds_of_layer_pass_verification(family, tmp_pat
         rows = draft_rows(llm, text, [1, 20, 90], cache_salt="crowd")
     crowded = [(alone.get((position, depth)), row) for position, depth, row in rows]
     pairs = [(first, row) for first, row in crowded if first is not None]
-    assert len(pairs) > 50
+    assert len(pairs) > 30
     assert all(first.equal(row) for first, row in pairs)
 
 

@@ -22,17 +22,17 @@ FOLDER = Path(__file__).parents[1] / "data" / "eagle3"
 VOCAB, NUM_LAYERS, LENGTH, DEPTH = 48, 8, 100, 3
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-WINDOW = {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+WINDOW = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 # Each has the fields of its layers' config, and then its own.
 HEADS = {
     "llama": ({"model_type": "llama", "num_hidden_layers": 1}, {"draft_vocab_size": 20, "norm_before_residual": True}),
     "qwen3": (
-        {"model_type": "qwen3", "num_hidden_layers": 2} | WINDOW,
+        {"model_type": "qwen3", "num_hidden_layers": 2},
         {"draft_vocab_size": VOCAB, "fc_norm": True, "norm_output": True}
         | {"eagle_aux_hidden_state_layer_ids": [0, 3, 6, NUM_LAYERS]},
     ),
-    "one-norm": (
-        {"model_type": "llama", "num_hidden_layers": 1},
+    "windowed": (
+        {"model_type": "llama", "num_hidden_layers": 2} | WINDOW,
         {"draft_vocab_size": 20, "norm_before_fc": True, "eagle_aux_hidden_state_layer_ids": [1, 7]},
     ),
 }

@@ -121,8 +121,13 @@ class Eagle3Reference:
         expected = torch.load(EAGLE3 / name / "expected.pt")
         self.token_ids = expected["token_ids"].tolist()
         self._logits = expected["logits"]
+        config = json.loads((EAGLE3 / name / "config.json").read_text())
+        self._window = config["transformer_layer_config"].get("sliding_window")
 
     def logits(self, position, depth):
+        """None where a draft has moved a window on. In training it stays, and in any engine it slides."""
+        if self._window and depth and position + depth >= self._window:
+            return None
         return self._logits[depth, position]
 
 
@@ -150,7 +155,8 @@ def drafting(model, config, **options):
 def draft_logit_errors(llm, reference, prompt_lengths, **options):
     """Returns the error of each of the `draft_rows` for the reference's text."""
     rows = draft_rows(llm, reference.token_ids, prompt_lengths, **options)
-    return torch.stack([(row - reference.logits(position, depth)).abs().max() for position, depth, row in rows])
+    pairs = [(row, reference.logits(position, depth)) for position, depth, row in rows]
+    return torch.stack([(row - expected).abs().max() for row, expected in pairs if expected is not None])
 
 
 def draft_rows(llm, text, prompt_lengths, cache_salt=None, **options):
