@@ -1,6 +1,7 @@
 """The factory of a checkpoint's multi-token prediction (MTP) layer, which transformers' `MtpModel` defines."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.draft_head import DraftHeadFactory, HeadModule
 from autodeploy.factories.formats import parse_quant_config
+from autodeploy.factories.key_mapping import key_renamer
 from autodeploy.factories.on_meta import parameters_on_meta
 from autodeploy.factories.tensor_index import list_tensors
 from autodeploy.graph.hidden_states import AFTER_NORM
 from autodeploy.store import gguf_files, hub
 
 _COUNT_FIELDS = ("num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers")
+_INDEX = "model.safetensors.index.json"
 _OTHER_TYPE = "Use another decoding_type."
 
 
@@ -71,6 +74,10 @@ class MtpFactory(DraftHeadFactory):
             ) from error
         if type(head.layers[0]) is not modeling_layers.MtpLayer:
             raise OptionError(f"The MTP layer of {config.model_type} has hyper-connections. {_OTHER_TYPE}")
+        _note_conversions(head, target_module)
+        index = Path(self.model, _INDEX)
+        if index.exists() and not self.skip_loading_weights:  # It is downloaded before the weights.
+            self._check_keys(hub.read_json(index).get("weight_map") or (), head, config)
         # With positions, transformers would look for the boundaries of sequences in them. The engine has its own.
         create_masks = head.create_masks_for_mtp_layer
         head.create_masks_for_mtp_layer = lambda index, embeds, cache, _: create_masks(index, embeds, cache, None)
@@ -83,23 +90,27 @@ class MtpFactory(DraftHeadFactory):
         if _stated_count(config) is None and not any("mtp" in pattern for pattern in skipped):
             raise OptionError(f"The config of this {config.model_type} checkpoint names no MTP layer. {_OTHER_TYPE}")
 
-    def _open_checkpoint(self, head: Any, target_module: Any) -> Checkpoint:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
-        self.prefetch_checkpoint()
-        config = target_module.config.get_text_config()
-        if config is not target_module.config:  # Those of the whole model apply only to keys under its text model.
-            target_module._weight_conversions = get_model_conversion_mapping(target_module.get_decoder())
-        head._weight_conversions = head.get_weight_conversions(target_module)
-
-        files = hub.weight_files(Path(self.model))
-        layer_keys = rf"mtp|(^|\.)layers\.{config.num_hidden_layers}\."
-        if not any(re.search(layer_keys, key) for key in list_tensors(files)):
+    def _check_keys(self, keys: Iterable[str], head: Any, config: Any) -> None:
+        """Raises `CheckpointError` unless these keys hold an MTP layer in a layout that transformers knows."""
+        selected = list(filter(None, map(partial(_select, _layer_pattern(config)), keys)))
+        if not selected:
             raise CheckpointError(
                 f"{self.model!r} holds no MTP weights. Fine-tuning and quantizing often drop them. Name a checkpoint"
                 " that has them in speculative_model, or use another decoding_type."
             )
-        wanted = "|".join([layer_keys, *getattr(target_module, "_keys_shared_with_mtp", ())])
+        names = set(map(key_renamer(head, head.state_dict()), selected))
+        if not names >= {"layers.0.enorm.weight", "layers.0.hnorm.weight"}:
+            raise CheckpointError(
+                f"transformers does not know the layout of this {config.model_type} checkpoint's MTP weights, such as"
+                f" {selected[0]}. {_OTHER_TYPE}"
+            )
+
+    def _open_checkpoint(self, head: Any, target_module: Any) -> Checkpoint:
+        self.prefetch_checkpoint()
+        config = target_module.config.get_text_config()
+        files = hub.weight_files(Path(self.model))
+        self._check_keys(list_tensors(files), head, config)
+        wanted = "|".join([_layer_pattern(config), *getattr(target_module, "_keys_shared_with_mtp", ())])
         quant_format = parse_quant_config(self._checkpoint.get_quant_config(), self.model)
         try:
             return Checkpoint(files, head, False, quant_format, select=partial(_select, wanted))
@@ -107,6 +118,21 @@ class MtpFactory(DraftHeadFactory):
             raise CheckpointError(
                 f"Its weights do not fit the MTP layer that transformers builds for {config.model_type}. {error}"
             ) from None
+
+
+def _note_conversions(head: Any, target_module: Any) -> None:
+    """Tells the head how the checkpoint's keys become its own."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if target_module.config.get_text_config() is not target_module.config:
+        # The conversions of the whole model apply only to keys under its text model.
+        target_module._weight_conversions = get_model_conversion_mapping(target_module.get_decoder())
+    head._weight_conversions = head.get_weight_conversions(target_module)
+
+
+def _layer_pattern(config: Any) -> str:
+    """Matches the keys of MTP weights, which say so or are those of a layer after the last."""
+    return rf"mtp|(^|\.)layers\.{config.num_hidden_layers}\."
 
 
 def _stated_count(config: Any) -> int | None:

@@ -20,6 +20,7 @@ from autodeploy import (
     LlmArgs,
     MTPDecodingConfig,
     OptionError,
+    platforms,
 )
 from autodeploy.engine.sequence import Sequence
 from autodeploy.engine.structured_output.grammar import GrammarMatcher
@@ -38,6 +39,8 @@ from tests.support.draft_heads import (
     save_with_mtp,
 )
 from tests.support.gpu.emulated_gpu import gpus_or_emulation
+from tests.support.gpu.engines import count_replays
+from tests.support.gpu.fake_gpu import slow, some_gpu
 from tests.support.mock_hub import mock_hub
 
 heavy = pytest.mark.heavy
@@ -188,7 +191,7 @@ def save_counting_eagle3(folder):
     """A head that is always right about `save_counting_model`, and that knows only the odd tokens."""
     layers = json.loads((EAGLE3 / "llama" / "config.json").read_text())["transformer_layer_config"]
     fields = {"transformer_layer_config": layers | {"vocab_size": 32}, "norm_before_residual": False}
-    edited(EAGLE3 / "llama", folder, draft_vocab_size=16, eagle_aux_hidden_state_layer_ids=[1, 2, 6], **fields)
+    edited(EAGLE3 / "llama", folder, draft_vocab_size=16, eagle_aux_hidden_state_layer_ids=[0, 1, 2], **fields)
     weights = load_file(folder / "model.safetensors")
     weights = {key: torch.full_like(weight, weight.ndim == 1) for key, weight in weights.items() if "t2d" not in key}
     same = torch.eye(32)
@@ -225,17 +228,44 @@ def test_a_head_that_is_rigged_to_be_right_has_every_draft_accepted(device, tmp_
         assert accepted == 0 < drafted < 3 * 58
 
 
-@heavy
-@needs_mtp
-def test_an_mtp_layer_that_is_rigged_to_be_right_has_every_draft_accepted(tmp_path):
-    model = draft_heads.save_counting_model(tmp_path / "model")
-    folder = edited(tmp_path / "model", tmp_path / "with mtp", num_nextn_predict_layers=1)
+def save_counting_mtp(parent):
+    """`save_counting_model`, with an MTP layer that is always right. It reads the hidden state, and not the token."""
+    model = draft_heads.save_counting_model(parent / "model", num_layers=1)
+    folder = edited(parent / "model", parent / "with mtp", num_nextn_predict_layers=1)
     layer = {f"mtp.layers.0.{key}": weight.clone() for key, weight in model.model.layers[0].state_dict().items()}
     layer |= {f"mtp.{name}.weight": torch.ones(32) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     layer["mtp.fc.weight"] = torch.cat([torch.zeros(32, 32), torch.eye(32).roll(2, 0)], dim=1)
     save_file(load_file(folder / "model.safetensors") | layer, folder / "model.safetensors")
-    with speculating(folder, {"decoding_type": "MTP", "num_nextn_predict_layers": 3}, **NO_TOKENIZER) as llm:
+    return folder
+
+
+@heavy
+@needs_mtp
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_rigged_mtp_layer_is_always_right_also_after_a_sleep(device, tmp_path):
+    config = {"decoding_type": "MTP", "num_nextn_predict_layers": 3}
+    with gpus_or_emulation(), speculating(save_counting_mtp(tmp_path), config, device=device, **NO_TOKENIZER) as llm:
         assert_every_draft_is_accepted(llm)
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.update_weights({"lm_head.weight": torch.eye(32).roll(4, 0)})
+        llm.update_weights({"lm_head.weight": torch.eye(32).roll(2, 0)})  # The layer shares this matrix.
+        assert_every_draft_is_accepted(llm)
+
+
+@needs_mtp
+@pytest.mark.parametrize("device", [slow("cuda")])
+def test_a_head_runs_on_the_triton_kernels_in_cuda_graphs(device, tmp_path, monkeypatch):
+    gpu = some_gpu()
+    monkeypatch.setattr(platforms, "open_gpu", lambda *_: gpu)
+    replays = count_replays(monkeypatch, gpu)
+    options = {"device": device, "max_num_tokens": 8, "max_batch_size": 4} | NO_TOKENIZER
+    with speculating(save_counting_mtp(tmp_path), MTP, **options) as llm:
+        replays.clear()
+        (result,) = tiny.generate(llm, [[1, 3]], max_tokens=9)
+        assert totals(llm) == (6, 6)
+    assert result.outputs[0].token_ids == list(range(5, 23, 2))
+    assert replays == [2, 2, 1, 1, 4, 4, 1, 1, 4]  # The prompt, and twice the head's three steps and the target's one.
 
 
 @heavy
@@ -363,11 +393,22 @@ def test_a_head_that_does_not_fit_is_refused_by_name(fields, options, message, t
 
 @needs_mtp
 @pytest.mark.parametrize(
-    ("count", "message", "downloads_weights"),
-    [(None, "names no MTP layer", False), (0, "has no MTP layer", False), (1, "holds no MTP weights", True)],
+    ("count", "indexed_key", "message", "downloads_weights"),
+    [
+        (None, None, "names no MTP layer", False),
+        (0, None, "has no MTP layer", False),
+        (1, None, "holds no MTP weights", True),
+        (1, "lm_head.weight", "holds no MTP weights", False),
+        (1, "model.mtp_layers.0.mixer.weight", "does not know the layout.*mtp_layers.0.mixer", False),
+    ],
 )
-def test_a_checkpoint_without_an_mtp_layer_is_refused(count, message, downloads_weights, tmp_path, monkeypatch):
-    edited(TARGET, tmp_path / "hub" / "model", num_nextn_predict_layers=count)
+def test_a_checkpoint_without_a_known_mtp_layer_is_refused(
+    count, indexed_key, message, downloads_weights, tmp_path, monkeypatch
+):
+    folder = edited(TARGET, tmp_path / "hub" / "model", num_nextn_predict_layers=count)
+    if indexed_key:
+        index = {"weight_map": {indexed_key: "model.safetensors"}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with mock_hub(tmp_path / "hub", tmp_path / "cache", monkeypatch) as hub:
         with pytest.raises((OptionError, CheckpointError), match=f'decoding_type="MTP" cannot draft for.*{message}'):
             LLM("owner/model", speculative_config=MTP, **NO_TOKENIZER)

@@ -197,9 +197,9 @@ def draft_rows(llm, text, prompt_lengths, cache_salt=None, **options):
     return rows
 
 
-def save_counting_model(folder, dtype=torch.float32):
+def save_counting_model(folder, num_layers=2):
     """A model whose token after t is t + 2, modulo 32, and whose hidden states all say only which token they are."""
-    sizes = {"hidden_size": 32, "vocab_size": 32, "bos_token_id": 0, "eos_token_id": 1, "num_hidden_layers": 6}
+    sizes = {"hidden_size": 32, "vocab_size": 32, "bos_token_id": 0, "eos_token_id": 1, "num_hidden_layers": num_layers}
     config = transformers.LlamaConfig(**SIZES | sizes)
     model = transformers.LlamaForCausalLM(config)
     for name, parameter in model.named_parameters():
@@ -207,5 +207,5 @@ def save_counting_model(folder, dtype=torch.float32):
             parameter.data.zero_()
     model.model.embed_tokens.weight.data = torch.eye(32)
     model.lm_head.weight.data = torch.eye(32).roll(2, 0)
-    model.to(dtype).save_pretrained(folder)
+    model.save_pretrained(folder)
     return model
