@@ -74,6 +74,7 @@ class MtpFactory(DraftHeadFactory):
             ) from error
         if type(head.layers[0]) is not modeling_layers.MtpLayer:
             raise OptionError(f"The MTP layer of {config.model_type} has hyper-connections. {_OTHER_TYPE}")
+        head.layers[0].mtp_block.register_forward_hook(_only_hidden_states)
         _note_conversions(head, target_module)
         index = Path(self.model, _INDEX)
         if index.exists() and not self.skip_loading_weights:  # It is downloaded before the weights.
@@ -118,6 +119,11 @@ class MtpFactory(DraftHeadFactory):
             raise CheckpointError(
                 f"Its weights do not fit the MTP layer that transformers builds for {config.model_type}. {error}"
             ) from None
+
+
+def _only_hidden_states(layer: Any, args: Any, output: Any) -> Tensor:
+    """Some decoder layers also return what the next one may reuse, such as the keys that an indexer has chosen."""
+    return output[0] if isinstance(output, tuple) else output
 
 
 def _note_conversions(head: Any, target_module: Any) -> None:

@@ -41,7 +41,7 @@ class Engine:
         if loaded_model.is_recurrent and (config.cache.enable_block_reuse or config.speculative_config):
             states = StateCache(config.num_state_slots, config.cache.block_size, config.cache.enable_block_reuse)
         groups = config.layer_groups
-        pool = BlockPool(loaded_model.num_blocks * (groups.count if groups else 1))
+        pool = BlockPool(loaded_model.num_pages)
         windowed = WindowedPages(pool, config.cache.block_size, groups.count, groups.window) if groups else None
         scheduler_type = FairScheduler if config.scheduling_policy == "fair" else Scheduler
         self.scheduler: Scheduler[SequenceState] = scheduler_type(

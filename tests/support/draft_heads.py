@@ -30,6 +30,8 @@ EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 LATENT |= {"num_key_value_heads": 2}
+# The reference breaks an indexer's ties in another way for each length, so this one keeps every key.
+INDEXED = ROUTED | LATENT | {"index_topk": 128, "index_head_dim": 16, "index_n_heads": 2}
 HYBRID = tiny_vision.GATED_DELTA | {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
 HYBRID |= {"head_dim": 16}
 SHARED = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
@@ -42,6 +44,8 @@ UNDER_MTP |= {"enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hi
 # For each model type: its fields, those keys, and the field that counts its MTP layers.
 MTP_FAMILIES = {
     "deepseek_v3": (ROUTED | LATENT, AFTER_THE_LAST, "num_nextn_predict_layers"),
+    "deepseek_v32": (INDEXED, AFTER_THE_LAST, "num_nextn_predict_layers"),
+    "glm_moe_dsa": (INDEXED, AFTER_THE_LAST, "num_nextn_predict_layers"),
     "glm4_moe": (ROUTED | {"head_dim": 16}, AFTER_THE_LAST, "num_nextn_predict_layers"),
     "mellum": (EXPERTS | WINDOWED | {"head_dim": 16, "num_local_experts": 4}, UNDER_MTP, "num_nextn_predict_layers"),
     "qwen3_next": (HYBRID | SHARED, UNDER_MTP, None),
@@ -77,6 +81,7 @@ def split_off_mtp(folder, model, keys, count_field):
     mtp = modeling_layers.MtpModel(model, 1).eval()
     layer = mtp.layers[0]
     layer.mtp_block = model.get_decoder().layers.pop(2)
+    layer.mtp_block.register_forward_hook(lambda _, __, output: output[0] if isinstance(output, tuple) else output)
     weights = {}
     for key, weight in load_file(folder / "model.safetensors").items():
         prefix, is_last, rest = key.partition("layers.2.")
