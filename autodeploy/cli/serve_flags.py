@@ -88,12 +88,15 @@ SETTINGS: Flags = {
     "ignore_unsupported_fields": {**SWITCH, "help": "answer a request without the fields that cannot be obeyed"},
     "lora": {"type": named_path, "action": "append", "metavar": "NAME=PATH", "help": "a LoRA adapter; may be repeated"},
     "allow_adapter_updates": {**SWITCH, "help": "let clients load adapters from any path or Hub name, and unload them"},
+    "allow_weight_updates": {**SWITCH, "help": "let clients overwrite the weights, also from any path, and use /sleep"},
+    "enable_sleep_mode": {**SWITCH, "help": "let clients use /sleep, /wake_up and /reset_prefix_cache"},
     "max_queued_requests": {
         "type": amount,
         "metavar": "N",
         "help": "how many requests may wait beyond those that run; more get 429",
     },
     "max_body_bytes": {"type": count, "metavar": "N", "help": "the largest request body"},
+    "max_update_bytes": {"type": count, "metavar": "N", "help": "the largest body of /update_weights"},
     "max_body_values": {"type": count, "metavar": "N", "help": "the most JSON values in a request body"},
     "max_n": {"type": count, "metavar": "N", "help": "the largest n or best_of of a request"},
     "max_reply_logprobs": {"type": count, "metavar": "N", "help": "the most logprobs in one reply"},
@@ -227,7 +230,6 @@ UNSUPPORTED: Flags = {
     ),
     **dict.fromkeys(
         [
-            "enable_sleep_mode",
             "enable_visual_gen",
             "grpc",
             "openengine_enable_load_metrics",

@@ -24,7 +24,7 @@ from autodeploy.serve.settings import ServerSettings
 _CACHE_SHARE = 0.9  # Of the free memory, for the KV caches of all models that may be loaded at once.
 # These flags belong to the port or to the pool, so a model cannot have its own.
 _OF_THE_SERVER = {
-    *("host", "port", "api_key", "max_body_bytes", "max_body_values", "drain_seconds"),
+    *("host", "port", "api_key", "max_body_bytes", "max_body_values", "max_update_bytes", "drain_seconds"),
     *("models", "max_loaded_models", "max_memory_gb"),
 }
 
@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
     specs, limits = configure_models(args)
     from autodeploy.serve.gateway.run import serve_models
 
-    return serve_models(specs, specs[0].settings, limits)
+    takes_updates = any(spec.settings.allow_weight_updates for spec in specs)  # Their large bodies pass the gateway.
+    return serve_models(specs, replace(specs[0].settings, allow_weight_updates=takes_updates), limits)
 
 
 def configure_models(args: argparse.Namespace) -> tuple[list[ModelSpec], PoolLimits]:
@@ -183,7 +184,7 @@ def _spec_of(args: argparse.Namespace, name: str, num_at_once: int) -> ModelSpec
 
 def _idle_seconds(args: argparse.Namespace, settings: ServerSettings) -> float | None:
     """Returns None for a model that stays loaded. One that clients may change must, or their changes would be lost."""
-    if args.keep_loaded or settings.allow_adapter_updates:
+    if args.keep_loaded or settings.allow_adapter_updates or settings.allow_weight_updates:
         return None
     if args.idle_seconds is None:
         return serve_flags.DEFAULT_IDLE_SECONDS

@@ -23,7 +23,7 @@ _CACHE_SPELLINGS = {
 _HINTS = """
     allreduce_strategy attention_dp_config batch_wait_max_tokens_ratio batch_wait_timeout_iters batch_wait_timeout_ms
     checkpoint_device disable_flashinfer_sampling enable_attention_dp enable_autotuner enable_iter_req_stats
-    enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_locality_domains enable_min_latency
+    enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_locality_domains enable_min_latency enable_sleep
     fail_fast_on_attention_window_too_large garbage_collection_gen0_threshold gather_generation_logits gpus_per_node
     iter_stats_max_iterations max_stats_len mla_backend moe_config num_postprocess_workers num_serve_frontends
     nvfp4_gemm_config peft_cache_config perf_metrics_max_requests postprocess_tokenizer_dir print_iter_log
@@ -39,7 +39,7 @@ _CACHE_HINTS = """
 _ABSENT: dict[str, tuple[Any, ...]] = dict.fromkeys(
     """
     agent_percentage agent_types batched_logits_processor build_config cache_transceiver_config checkpoint_loader
-    cp_config custom_tokenizer decoding_config disagg_cluster draft_checkpoint_loader enable_sleep env_overrides
+    cp_config custom_tokenizer decoding_config disagg_cluster draft_checkpoint_loader env_overrides
     force_dynamic_quantization kv_connector_config layer_wise_benchmarks_config mm_encoder_only mpi_session
     multimodal_config orchestrator_type otlp_traces_endpoint post_processor_hook pp_partition quant_config
     ray_placement_config ray_worker_extension_cls sleep_config sparse_attention_config visualize

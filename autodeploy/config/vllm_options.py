@@ -178,6 +178,7 @@ TABLE: dict[str, Entry] = {
         enforce_eager enable_auto_tool_choice enable_prompt_tokens_details enable_prompt_token_ids
         exclude_tools_when_tool_choice_none enable_expert_parallel disable_custom_all_reduce disable_log_stats
         disable_log_requests enable_log_requests disable_uvicorn_access_log disable_fastapi_docs use_tqdm_on_load
+        enable_sleep_mode
         """,
         Hint(form="switch"),
     ),

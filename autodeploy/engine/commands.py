@@ -43,6 +43,17 @@ class WriteWeights:
 
 
 @dataclass
+class LoadVisionEncoder:
+    """Loads the vision encoder of graph mode again, from all of its weights."""
+
+    weights: dict[str, Tensor]
+
+    def run(self, engine: Engine) -> None:
+        assert engine.runner.vision_encoder
+        engine.runner.vision_encoder.replace_weights(self.weights.__getitem__)
+
+
+@dataclass
 class Sleep:
     """Frees the KV cache and the states. The weights move to the host, or are freed too."""
 
@@ -93,4 +104,4 @@ class AttachPlan:
         engine.program.attach_plan(self.plan)  # type: ignore[attr-defined]
 
 
-Command = ResetPrefixCache | WriteWeights | Sleep | WakeUp | RefuseRequests | AttachPlan
+Command = ResetPrefixCache | WriteWeights | LoadVisionEncoder | Sleep | WakeUp | RefuseRequests | AttachPlan

@@ -12,7 +12,15 @@ from autodeploy.distributed.messages import protocol
 from autodeploy.distributed.placement import RankPlacement
 from autodeploy.distributed.rendezvous import RendezvousInfo
 from autodeploy.engine.bad_words import BadWords
-from autodeploy.engine.commands import Command, RefuseRequests, ResetPrefixCache, Sleep, WakeUp, WriteWeights
+from autodeploy.engine.commands import (
+    Command,
+    LoadVisionEncoder,
+    RefuseRequests,
+    ResetPrefixCache,
+    Sleep,
+    WakeUp,
+    WriteWeights,
+)
 from autodeploy.engine.multimodal.inputs import MultimodalInputs, Tile
 from autodeploy.engine.stop_strings import StopStrings
 from autodeploy.errors import AutoDeployError
@@ -148,6 +156,7 @@ REPLICA_PROTOCOL = protocol(
     BadWords,
     CompletionOutput,
     EngineOutput,
+    LoadVisionEncoder,
     Logprob,
     LoraWeights,
     MultimodalInputs,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from autodeploy.engine.commands import (
     AttachPlan,
     Command,
+    LoadVisionEncoder,
     RefuseRequests,
     ResetPrefixCache,
     Sleep,
@@ -62,6 +63,7 @@ class EngineControl:
         self._catalog: WeightCatalog | None = None
         self._asleep: set[str] = set()  # Tags.
         self._kept: dict[str, Weight] = {}  # The updated weights that are in a group with others.
+        self._kept_for_encoder: dict[str, Weight] = {}  # Those of the vision encoder, which stays loaded in a sleep.
         self._discarded: set[Group] = set()  # By a sleep at level 2, and not written since.
         self._process = OwningProcess()
         self._lock = threading.Lock()
@@ -95,6 +97,7 @@ class EngineControl:
     def close(self) -> None:
         """Frees the copies of weights."""
         self._kept = {}
+        self._kept_for_encoder = {}
         self._catalog = None
 
     def _call(self, function: Callable[[], T]) -> T:
@@ -126,20 +129,27 @@ class EngineControl:
             self._catalog = catalog
         return self._catalog
 
-    def _update(self, catalog: WeightCatalog, weights: dict[str, Weight]) -> None:
+    def _update(self, catalog: WeightCatalog, given: dict[str, Weight]) -> None:
+        from autodeploy.loader.weight_update import encoder_weights
+
+        weights = {name: weight for name, weight in given.items() if name in catalog.groups}
         known = self._kept | weights
         groups = dict.fromkeys(catalog.groups[name] for name in weights)
         complete = [group for group in groups if self._can_write(group, known)]
         try:
-            writes = list(_write_commands(catalog, complete, known))
+            writes: list[Command] = list(_write_commands(catalog, complete, known))
+            encoder = encoder_weights(catalog, self._kept_for_encoder, given)
         except CheckpointError as error:
             raise CheckpointError(
-                f"The update lacks weights that are fused with some that it has, and they cannot be read: {error}"
-                " An update with all weights needs no checkpoint."
+                "The update lacks weights that are fused or loaded with some that it has, and they cannot be read:"
+                f" {error} An update with all weights needs no checkpoint."
             ) from error
         if "weights" in self._asleep:
             self._run(WakeUp(with_cache=False))
-        self.updated.update(weights)
+        if encoder:
+            writes.append(LoadVisionEncoder(encoder))
+            self._kept_for_encoder |= {name: weight for name, weight in given.items() if name in encoder}
+        self.updated.update(weights, self._kept_for_encoder)
         self._kept |= {name: weight for name, weight in weights.items() if len(catalog.groups[name]) > 1}
         self._discarded.difference_update(complete)
         self._run_and_admit(*writes, ResetPrefixCache())

@@ -1,5 +1,6 @@
 """The part of graph mode that is about images: loads the vision encoder, and verifies the model on an image."""
 
+import copy
 import logging
 from collections.abc import Callable
 
@@ -47,6 +48,20 @@ class VisionLoader:
 
     def load_encoder(self, report: Report) -> VisionEncoder:
         """Loads the encoder that serves: on the kernels if it passes verification there, and else in PyTorch."""
+        encoder = self._load_best_encoder(report)
+        encoder.load_again = self._reading(dict[str, Tensor]().__getitem__)._load_again  # It must not keep `read`.
+        return encoder
+
+    def _reading(self, read: Callable[[str], Tensor]) -> "VisionLoader":
+        loader = copy.copy(self)
+        loader._read = read
+        return loader
+
+    @torch.no_grad()
+    def _load_again(self, read: Callable[[str], Tensor]) -> VisionEncoder:
+        return self._reading(read)._load_best_encoder(Report(self._platform.args.model))
+
+    def _load_best_encoder(self, report: Report) -> VisionEncoder:
         dtype = encoder_dtype(self._platform)
         kernels = self._platform.encoder_kernels()
         reason = "the kernels are not in use"

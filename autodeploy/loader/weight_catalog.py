@@ -17,6 +17,7 @@ from autodeploy.loader.compile_cache import CompileCacheEntry
 from autodeploy.loader.opening import open_model
 from autodeploy.plan import Plan, in_order
 from autodeploy.quantization.quantized_weight import QuantizedWeight
+from autodeploy.utils.tensors import release_freed
 
 Weight = Tensor | QuantizedWeight
 Group = frozenset[str]  # Weights that go into the same constants, such as Q, K and V. They are written together.
@@ -32,8 +33,9 @@ class WeightCatalog:
 
     Attributes:
         plans: The plan of each rank. There is none in transformers mode.
-        placeholders: For each weight of the program, a tensor on the meta device with its shape.
-        groups: The group of each of those weights.
+        placeholders: For each weight that is served, a tensor on the meta device with its shape.
+        groups: The group of each weight of the program.
+        encoder_names: The entries of the state dict that the vision encoder reads, in graph mode.
     """
 
     def __init__(self, args: LlmArgs, source: WeightSource, takes_images: bool) -> None:
@@ -42,17 +44,27 @@ class WeightCatalog:
         self.names = source.exported.names
         self.plans: list[Plan] = []
         graph = source.exported.graph
-        self.has_encoder = takes_images and graph is not None
+        self.encoder_names: list[str] = []
         if graph:
             self.plans = planning.shard(args, source.exported, args.tensor_parallel_size, Report(args.model)).plans
             nodes = [node for node in in_order(graph.new_plan().output) if node.op == "weight"]
             self.placeholders = {x["name"]: torch.empty(x.shape, dtype=x.dtype, device="meta") for x in nodes}
             self.groups = _merged(names for plan in self.plans for names in PlanWeights(plan).names.values())
+            if takes_images:
+                self._add_encoder()
         else:
             state_dict = self.module.state_dict()
             self.placeholders = {name: state_dict[name].to("meta") for name in self.names.values()}
             self.groups = {name: Group([name]) for name in self.placeholders}
         self._stored_dtypes: dict[str, torch.dtype] = {}
+
+    def _add_encoder(self) -> None:
+        (info,) = self.source.factory.get_export_infos(self.module)
+        assert info.vision
+        for name, tensor in self.module.state_dict().items():
+            if name.rpartition(".")[0] in info.vision.encoder_parts:
+                self.encoder_names.append(name)
+                self.placeholders[self.names[name]] = tensor.to("meta")
 
     @cached_property
     def module(self) -> nn.Module:
@@ -69,9 +81,10 @@ class WeightCatalog:
         return {name: self.source.read(name) for name in names}
 
     def release(self) -> None:
-        """Drops the modules, which hold all weights if they come from a user's factory."""
+        """Drops the modules, which hold all weights if they come from a user's factory, and the scratch of updates."""
         self.source.release()
         vars(self).pop("module", None)
+        release_freed()
 
     def stored_dtype(self, name: str) -> torch.dtype | None:
         """Returns the type that a weight has in the checkpoint, or None if that has been overwritten."""

@@ -1,6 +1,8 @@
 """Checks a trainer's tensors, and copies them to the host in the form in which they are served."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -12,7 +14,7 @@ from autodeploy.factories.key_mapping import map_keys
 from autodeploy.factories.tensor_index import FLOAT_DTYPES, StoredTensor
 from autodeploy.loader.weight_catalog import Weight, WeightCatalog
 from autodeploy.quantization.quantize import GROUP_SIZE, quantized
-from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight
+from autodeploy.quantization.quantized_weight import Kind, QuantizedWeight, as_weight
 from autodeploy.utils.dtypes import dtype_name
 from autodeploy.utils.tensors import empty_bytes
 
@@ -44,6 +46,31 @@ def stage_update(catalog: WeightCatalog, named_tensors: NamedTensors) -> dict[st
     return update.finish()
 
 
+def encoder_weights(catalog: WeightCatalog, kept: Mapping[str, Weight], new: Mapping[str, Weight]) -> dict[str, Tensor]:
+    """Returns all weights of the vision encoder after an update, or none if that leaves them as they are.
+
+    A trainer often sends a frozen encoder along, and loading one takes seconds.
+
+    Args:
+        catalog: The model.
+        kept: The weights of earlier updates that have changed the encoder.
+        new: The weights of this update.
+
+    Raises:
+        CheckpointError: A weight is in neither, and the checkpoint has changed.
+    """
+
+    def current(name: str) -> Tensor:
+        return as_weight(kept[name] if name in kept else catalog.read([name])[name])
+
+    first_names = {name: catalog.names[name] for name in catalog.encoder_names}
+    given = {name: as_weight(new[name]) for name in first_names.values() if name in new}
+    with suppress(CheckpointError):
+        if all(tensor.equal(current(name).to(tensor.dtype)) for name, tensor in given.items()):
+            return {}
+    return {name: given[first] if first in given else current(first) for name, first in first_names.items()}
+
+
 def _pairs(named_tensors: Any) -> Iterator[tuple[str, Tensor]]:
     expected = "update_weights takes a state dict, or pairs of a name and a tensor"
     if isinstance(named_tensors, Mapping):
@@ -71,6 +98,8 @@ def _under_module_names(catalog: WeightCatalog, tensors: dict[str, Tensor]) -> I
             entries = map_keys(entries, catalog.module)
         except CheckpointError as error:
             raise OptionError(str(error)) from None
+        for pattern in getattr(catalog.module, "_keys_to_ignore_on_load_unexpected", None) or ():  # As an MTP layer's.
+            entries = {key: x for key, x in entries.items() if key in catalog.names or not re.search(pattern, key)}
     for name, entry in entries.items():
         if name not in catalog.names:
             hint = suggestion(name[:200], catalog.names) or " Use the names of its state_dict()."
@@ -93,9 +122,7 @@ class _Update:
     def add(self, given_name: str, tensor: Tensor) -> None:
         catalog = self._catalog
         name = catalog.names[given_name]
-        if name not in catalog.groups:  # Unless it is the encoder's, nothing reads it.
-            if catalog.has_encoder:
-                self._check_unchanged(name, tensor, "the vision encoder cannot be updated in graph mode")
+        if name not in catalog.placeholders:  # Nothing that is served reads it.
             return
         placeholder = catalog.placeholders[name]
         if tensor.shape != placeholder.shape:
@@ -104,25 +131,23 @@ class _Update:
                 " Pass each weight whole, even if it is split over ranks."
             )
         if not placeholder.is_floating_point():  # The kernels may use it as an index.
-            self._check_unchanged(name, tensor, "it does not hold floats")
+            self._check_unchanged(name, tensor)
             return
         if tensor.dtype not in FLOAT_DTYPES:
             raise OptionError(f"{given_name} is {dtype_name(tensor.dtype)}. Pass it in float32, bfloat16 or float16.")
         copy = _on_host(tensor, self._dtype_for(name, tensor))
         if name in self._tensors:
-            if not _have_same_bits(copy, self._tensors[name]):
+            if not copy.equal(self._tensors[name].to(copy.dtype)):
                 raise OptionError(f"{given_name} is given twice, or is tied to another weight, with different values.")
             return
         if not _is_finite(copy):
             raise OptionError(f"{given_name} has values that are NaN, or infinite in {dtype_name(copy.dtype)}.")
         self._tensors[name] = copy
 
-    def _check_unchanged(self, name: str, tensor: Tensor, reason: str) -> None:
-        (loaded,) = self._catalog.read([name]).values()
-        if isinstance(loaded, QuantizedWeight):
-            loaded = loaded.weight()
+    def _check_unchanged(self, name: str, tensor: Tensor) -> None:
+        loaded = as_weight(self._catalog.read([name])[name])
         if not tensor.to(loaded).equal(loaded):
-            raise OptionError(f"{name} differs from the checkpoint's, but {reason}. Leave it out, or make a new LLM.")
+            raise OptionError(f"{name} does not hold floats, so it cannot be updated. Leave it out, or make a new LLM.")
 
     def _dtype_for(self, name: str, tensor: Tensor) -> torch.dtype:
         """Returns the type that the option `dtype` names, or else the one that the checkpoint has the weight in."""
@@ -184,10 +209,6 @@ class _Update:
 
 def _on_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return empty_bytes(tensor.numel() * dtype.itemsize).view(dtype).view(tensor.shape).copy_(tensor)
-
-
-def _have_same_bits(first: Tensor, second: Tensor) -> bool:
-    return first.to(second.dtype).equal(second)
 
 
 def _is_finite(tensor: Tensor) -> bool:

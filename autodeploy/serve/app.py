@@ -8,7 +8,7 @@ from autodeploy import LLM, __version__
 from autodeploy.serve import anthropic, page, responses
 from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.middleware import GuardMiddleware
-from autodeploy.serve.routes import chat, completions, embeddings, lora, scoring, status, tokenize
+from autodeploy.serve.routes import chat, completions, embeddings, lora, scoring, status, tokenize, training
 from autodeploy.serve.service import Service
 from autodeploy.serve.settings import ServerSettings
 
@@ -62,6 +62,7 @@ def model_app(settings: ServerSettings) -> FastAPI:
     app.include_router(scoring.router)
     app.include_router(lora.router)
     app.include_router(tokenize.router)
+    app.include_router(training.router)
     app.include_router(status.router)
     app.include_router(responses.router)
     app.include_router(anthropic.router)

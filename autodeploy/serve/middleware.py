@@ -13,6 +13,8 @@ from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.settings import ServerSettings
 
 _OPEN_PATHS = re.compile(r"/|/health|/health_generate|/page/[\w.-]+")  # They need no key.
+_UPDATE_PATH = "/update_weights"
+_PATHS_WITHOUT_JSON = (_UPDATE_PATH, "/sleep", "/wake_up", "/reset_prefix_cache")
 
 
 class GuardMiddleware:
@@ -74,11 +76,15 @@ class GuardMiddleware:
 
     async def _read_body(self, scope: Scope, headers: Headers, receive: Receive) -> bytes | None:
         """Returns the whole body, or None if the client has disconnected."""
-        # A browser posts JSON to another site only after a CORS preflight, which fails here. It posts a form without.
-        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if scope["method"] == "POST" and media_type != "application/json":
-            raise ApiError(415, "Send the body as JSON, with the header Content-Type: application/json.")
+        if scope["method"] == "POST":
+            _check_media_type(scope["path"], headers)
         limit = self.settings.max_body_bytes
+        fix = "raise --max_body_bytes"
+        if scope["path"] == _UPDATE_PATH:
+            fix = "start the server with --allow_weight_updates"
+            if self.settings.allow_weight_updates:
+                limit = self.settings.max_update_bytes
+                fix = "raise --max_update_bytes"
         body = bytearray()
         declared = int(headers.get("content-length", 0))
         while max(declared, len(body)) <= limit:
@@ -88,7 +94,7 @@ class GuardMiddleware:
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= limit:
                 return bytes(body)
-        raise ApiError(413, f"The body is larger than {limit:,} bytes. Send less, or raise --max_body_bytes.")
+        raise ApiError(413, f"The body is larger than {limit:,} bytes. Send less, or {fix}.")
 
     async def _run_route(self, scope: Scope, body: bytes, send: Send) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
@@ -97,6 +103,20 @@ class GuardMiddleware:
             await self.app(scope, inbox.get, send)
         except Exception as error:
             await as_api_error(error).response(scope["path"])(scope, inbox.get, send)
+
+
+def _check_media_type(path: str, headers: Headers) -> None:
+    """Rejects what a browser posts to another site without a CORS preflight, which would fail here.
+
+    That is a form, plain text, or a body of no type. A browser always names the page's origin when it posts.
+    """
+    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type == "application/json":
+        return
+    if path not in _PATHS_WITHOUT_JSON:
+        raise ApiError(415, "Send the body as JSON, with the header Content-Type: application/json.")
+    if media_type != "application/octet-stream" and (media_type or "origin" in headers):
+        raise ApiError(415, "Send the header Content-Type: application/octet-stream.")
 
 
 def _digest(key: bytes) -> bytes:

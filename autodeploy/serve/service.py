@@ -157,6 +157,8 @@ class Service:
             ApiError: If there is no room, the model is unknown or the server is not healthy.
         """
         self.check_health()
+        if self.llm.refusal:
+            raise ApiError(503, self.llm.refusal)
         if num_sequences > self.capacity:
             raise ApiError(
                 400, f"The request asks for {num_sequences} answers, and the server holds {self.capacity}. Split it up."

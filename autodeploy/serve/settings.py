@@ -23,9 +23,12 @@ class ServerSettings:
     ignore_unsupported_fields: bool = False
     lora: Sequence[tuple[str, str]] = ()  # Names and paths.
     allow_adapter_updates: bool = False
+    allow_weight_updates: bool = False
+    enable_sleep_mode: bool = False
 
     max_queued_requests: int = 1024  # Beyond those that run.
     max_body_bytes: int = 32 * 2**20
+    max_update_bytes: int = 4 * 2**30  # The embeddings of a 70B model fit, in 16 bits.
     max_body_values: int = 2**20
     max_n: int = 128
     max_reply_logprobs: int = 2**22

@@ -184,3 +184,9 @@ def test_the_commands_on_the_pages_parse(page):
 def test_the_example(capsys):
     runpy.run_path(str(EXAMPLES / "from_vllm.py"))["llm"].shutdown()
     assert re.search(r"Paris.*Tokyo", capsys.readouterr().out, re.DOTALL)
+
+
+def test_sleep_mode_turns_routes_on_and_changes_nothing_of_the_llm():
+    settings, options = served("m --enable-sleep-mode")
+    assert settings.enable_sleep_mode
+    assert options == served("m")[1]

@@ -168,6 +168,7 @@ def replica_examples():
     yield replica.DrainStats()
     yield job.Reply(replica.Stats([{"iter": 1}]))
     yield replica.QueueCommand(replica.WriteWeights({"floats": MATRIX, "codes": quantized(MATRIX, "int8")}))
+    yield replica.QueueCommand(replica.LoadVisionEncoder({"floats": MATRIX}))
     yield replica.QueueCommand(replica.Sleep(keeps_weights=True))
     yield replica.QueueCommand(replica.WakeUp(with_cache=False))
     yield replica.QueueCommand(replica.ResetPrefixCache())

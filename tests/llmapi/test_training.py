@@ -1,6 +1,7 @@
 """Training loops. The oracle is that an updated LLM gives the same bits as a new one on the saved checkpoint."""
 
 import os
+import runpy
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +11,15 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from autodeploy import LLM, CheckpointError, DemoLLM, OptionError, RequestError, SamplingParams
+from autodeploy import LLM, CheckpointError, DemoLLM, LoRARequest, OptionError, RequestError, SamplingParams
 from autodeploy.loader import packed_entry, snapshot_entry
 from autodeploy.quantization.quantized_weight import QuantizedWeight
 from autodeploy.store import cache as compile_cache
 from autodeploy.store import packed_weights
-from tests.support import tiny
+from tests.support import adapters, draft_heads, tiny, tiny_vision, zoo_models
+from tests.support.paths import EXAMPLES, ROOT
 from tests.support.training import Versions, answers, changed
 
 Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
@@ -231,7 +233,7 @@ def test_a_trainer_may_overwrite_the_checkpoint(llama, cached, fresh, tmp_path):
     folder = shutil.copytree(llama.old_folder, tmp_path / "model")
     with LLM(folder, **cached) as llm:
         llama.module.save_pretrained(folder)
-        with pytest.raises(CheckpointError, match=r"lacks weights that are fused.*has changed"):
+        with pytest.raises(CheckpointError, match=r"lacks weights that are fused .*has changed"):
             llm.update_weights({Q_PROJ: llama.new[Q_PROJ]})
         assert answers(llm) == fresh(llama.old_folder)
         llm.sleep(2)
@@ -260,7 +262,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("start", ["snapshot", "mapped", pytest.param("evicted", marks=heavy)])
+@pytest.mark.parametrize("start", ["snapshot", *(pytest.param(x, marks=heavy) for x in ("mapped", "evicted"))])
 def test_an_update_after_a_warm_start_leaves_the_compile_cache_alone(llama, warm, fresh, start):
     LLM(llama.old_folder, **warm).shutdown()
     options = warm | ({"max_batch_size": 7} if start == "mapped" else {})
@@ -281,6 +283,7 @@ def test_an_update_after_a_warm_start_leaves_the_compile_cache_alone(llama, warm
         assert answers(llm) == fresh(llama.old_folder)
 
 
+@heavy
 def test_an_update_waits_until_the_checkpoints_packed_weights_are_stored(llama, warm, fresh, monkeypatch):
     may_write = threading.Event()
 
@@ -309,8 +312,9 @@ MAMBA = {"state_size": 8, "num_hidden_layers": 1}
     ("family", "fields", "options"),
     [
         ("llama", {"num_hidden_layers": 1}, {"quantize": "int8"}),
-        ("llama", {"num_hidden_layers": 1}, {"mode": "transformers"}),
-        ("mamba", MAMBA, {}),  # Its rates are folded from a weight, and its states are cached.
+        pytest.param("llama", {"num_hidden_layers": 1}, {"mode": "transformers"}, marks=heavy),
+        # Its rates are folded from a weight, and its states are cached.
+        pytest.param("mamba", MAMBA, {}, marks=zoo_models.needs_state_functions),
         pytest.param("mixtral", MOE, {}, marks=heavy),  # Its checkpoint has a tensor for each expert.
         pytest.param("mixtral", MOE, {"quantize": "int8"}, marks=heavy),
         pytest.param("gemma2", {}, {"dtype": "float16"}, marks=heavy),  # Its norms add 1 to their weights.
@@ -384,3 +388,93 @@ def test_sleep_returns_the_memory(tmp_path):
         llm.sleep(2)
         assert awake - dozing > 0.9 * 16 * 380 * llm.report.memory["kv_cache"] / llm.report.kv_cache_tokens
         assert dozing - resident() > 0.9 * llm.report.memory["weights"]
+
+
+@heavy
+@pytest.mark.parametrize("mode", ["graph", "transformers"])
+def test_a_vision_encoder_is_updated_too(tmp_path, mode):
+    tiny_vision.save(tmp_path / "old", "llava")
+    old = load_file(tmp_path / "old/model.safetensors")
+    new = changed(old)
+    shutil.copytree(tmp_path / "old", tmp_path / "new")
+    save_file(new, tmp_path / "new/model.safetensors", {"format": "pt"})
+    prompts = [tiny_vision.chat(tiny_vision.make_image(0), "What is it?")]
+    with LLM(tmp_path / "new", mode=mode) as llm:
+        expected = answers(llm, prompts)
+    with LLM(tmp_path / "old", mode=mode) as llm:
+        before = answers(llm, prompts)
+        llm.update_weights({key: tensor for key, tensor in new.items() if "projector" in key})
+        assert answers(llm, prompts) not in (before, expected)
+        llm.sleep(2)
+        llm.update_weights(new)
+        llm.wake_up()
+        assert answers(llm, prompts) == expected
+        if mode == "graph":  # An encoder that stays as it is, is not loaded again.
+            llm._executor._calls.put(lambda engine: setattr(engine.runner.vision_encoder, "load_again", None))
+        llm.update_weights(new)
+        assert answers(llm, prompts) == expected
+
+
+@heavy
+def test_lora_applies_to_the_new_weights_and_dora_is_refused(llama, tmp_path):
+    def answer(llm, request):
+        params = SamplingParams(max_tokens=3, logprobs=2, ignore_eos=True)
+        return llm.generate([5, 6], params, use_tqdm=False, lora_request=request).outputs
+
+    lora = LoRARequest("lora", 1, adapters.save(tmp_path / "lora", llama.old_folder))
+    dora = LoRARequest("dora", 2, adapters.save(tmp_path / "dora", llama.old_folder, use_dora=True))
+    with LLM(llama.new_folder, enable_lora=True) as llm:
+        expected = answer(llm, lora)
+    with LLM(llama.old_folder, enable_lora=True) as llm:
+        assert answer(llm, dora) != answer(llm, lora) != expected
+        llm.sleep(2)
+        llm.update_weights(llama.new)
+        llm.wake_up()
+        assert answer(llm, lora) == expected
+        with pytest.raises(RequestError, match="DoRA adapter, whose norms"):
+            answer(llm, dora)
+
+
+@heavy
+def test_a_checkpoint_that_came_quantized_sleeps_but_takes_only_its_floats():
+    with LLM(ROOT / "tests/data/quantized/gptq-4", skip_tokenizer_init=True) as llm:
+        prompts = [[1, 2, 3]]
+        before = answers(llm, prompts)
+        with pytest.raises(OptionError, match=r"came quantized \(gptq\)"):
+            llm.update_weights({Q_PROJ: llm._source.read_original(Q_PROJ)})
+        llm.sleep(2)
+        llm.wake_up()
+        assert answers(llm, prompts) == before
+        llm.update_weights({NORM: 2 * llm._source.read_original(NORM)})
+        assert answers(llm, prompts) != before
+
+
+@heavy
+def test_the_example_of_grpo_raises_the_reward(llama, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["grpo.py", str(llama.old_folder), "--steps=8", "--learning-rate=0.02"])
+    main = runpy.run_path(str(EXAMPLES / "grpo.py"))["main"]
+    main.__globals__["reward"] = lambda output: -output.length / 24  # A random model never says "the".
+    main()
+    lines = [line for line in capsys.readouterr().out.split("\n") if line.startswith("After ")]
+    rewards = [float(line.partition(" is ")[2].partition(":")[0]) for line in lines]
+    assert len(rewards) == 9
+    assert rewards[-1] > rewards[0] + 0.5
+
+
+@heavy
+def test_a_draft_head_that_shares_the_targets_weights_changes_no_answer(tmp_path):
+    target = draft_heads.EAGLE3 / "target"
+    new = changed(load_file(target / "model.safetensors"))
+    shutil.copytree(target, tmp_path, dirs_exist_ok=True)
+    save_file(new, tmp_path / "model.safetensors", {"format": "pt"})
+    prompts = [list(range(40))]
+    with LLM(tmp_path, skip_tokenizer_init=True) as llm:
+        expected = answers(llm, prompts)
+    with draft_heads.drafting(
+        target, draft_heads.eagle3(draft_heads.EAGLE3 / "llama"), skip_tokenizer_init=True
+    ) as llm:
+        assert answers(llm, prompts) != expected
+        llm.sleep(2)
+        llm.update_weights(new)
+        llm.wake_up()
+        assert answers(llm, prompts) == expected

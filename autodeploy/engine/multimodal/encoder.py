@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -33,9 +34,13 @@ class VisionEncoder:
     """A model's vision encoder, with a cache of the features that it computed last.
 
     It works on one tile at a time, and can pause inside it.
+
+    Attributes:
+        load_again: Loads the same encoder with other weights, which it reads by name. The loader sets it.
     """
 
     def __init__(self, encode: Encode) -> None:
+        self.load_again: Callable[[Callable[[str], Tensor]], VisionEncoder] | None = None
         self._encode = encode
         self._cache: LRUCache[bytes, Tensor] = LRUCache(CACHE_BYTES, getsizeof=lambda features: features.nbytes)
         self._paused: _Encoding | None = None
@@ -80,6 +85,14 @@ class VisionEncoder:
     def drop_paused(self) -> None:
         """Gives up the tile that it has begun, if there is one."""
         self._paused = None
+
+    def replace_weights(self, read: Callable[[str], Tensor]) -> None:
+        """Loads all its weights anew, and forgets the features that it has cached. No tile may be waiting."""
+        assert self.load_again
+        self._paused = None
+        self._cache.clear()
+        del self._encode  # The two need not fit in memory together.
+        self._encode = self.load_again(read)._encode
 
     def _store(self, tiles: list[Tile], features: Tensor) -> None:
         if not features.isfinite().all():

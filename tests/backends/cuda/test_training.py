@@ -5,7 +5,7 @@ import torch
 
 from autodeploy import LLM, DeploymentError, RequestError
 from autodeploy.backends.cuda.program import CudaProgram
-from tests.support import tiny
+from tests.support import tiny, zoo_models
 from tests.support.gpu import emulated_gpu
 from tests.support.gpu.engines import LEAST, SMALL, count_replays
 from tests.support.gpu.fake_gpu import slow
@@ -13,6 +13,7 @@ from tests.support.training import Versions, answers
 
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 WIDE = {"hidden_size": 64, "intermediate_size": 64}  # Narrower matrices are not quantized.
+STATES = {"state_size": 4, "expand": 1}
 PROMPTS = tiny.prompts(5)
 
 
@@ -21,7 +22,7 @@ PROMPTS = tiny.prompts(5)
     [
         slow("llama", HEADS, {}),
         slow("llama", HEADS | WIDE, {"quantize": "int8"}),
-        slow("mamba", {"state_size": 4, "expand": 1}, {}),
+        pytest.param("mamba", STATES, {}, marks=[pytest.mark.heavy, zoo_models.needs_state_functions]),
     ],
     ids=["floats", "int8", "recurrent"],
 )
