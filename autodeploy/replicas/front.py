@@ -27,6 +27,8 @@ class FrontLLM(TorchLLM):
         max_replicas: The most that there can be. The server admits as many requests as those can run.
     """
 
+    refusal = None  # It never sleeps.
+
     def __init__(self, replicas: Replicas, max_replicas: int) -> None:
         executor = FailoverExecutor(replicas)
         model = executor.description
