@@ -13,6 +13,7 @@ from autodeploy.cli.triton import TRITON_FLAGS
 from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import suggestion
 from autodeploy.shim.trtllm import upstream
+from autodeploy.utils import progress
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -200,6 +201,7 @@ def run(argv: list[str]) -> int:
             return trtllm_serve.run_upstream(arguments, _join_launcher)
         argv = ["serve", *arguments]
     args = _parse(argv)
+    progress.show_on_terminal()
     logging.getLogger("autodeploy").setLevel(logging.INFO if args.verbose else logging.WARNING)
     if args.command == "serve" and serve_flags.needs_gateway(args):
         return importlib.import_module("autodeploy.cli.serve_models").run(args)

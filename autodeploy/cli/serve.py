@@ -13,11 +13,13 @@ import yaml
 import autodeploy
 from autodeploy.cli import options, serve_flags
 from autodeploy.cli.chat_template_flag import read_chat_template
+from autodeploy.cli.log_format import FORMATTERS
 from autodeploy.config.llm_args import LlmArgs, explicit_options
 from autodeploy.config.sources import merged, normalize_aliases
 from autodeploy.errors import OptionError, describe
 from autodeploy.serve.parsing.formats import check_parser_names
 from autodeploy.serve.settings import ServerSettings
+from autodeploy.serve.tracing import check_endpoint
 from autodeploy.shim.trtllm import launch
 from autodeploy.shim.trtllm.hooks import PLUGIN_FOLDER
 
@@ -34,11 +36,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def set_up_logging(args: argparse.Namespace, model_name: str | None = None) -> None:
-    """Sets the log's level. In the process of one of several models, each line also gets that model's name."""
+    """Sets the log's level and format. In the process of one of several models, each line also gets its name."""
     logging.getLogger("autodeploy").setLevel(serve_flags.LOG_LEVELS[args.log_level])
     if model_name:
-        logging.basicConfig(format=f"autodeploy: {model_name.replace('%', '%%')}: %(message)s")
-        logging.getLogger("uvicorn.access").disabled = True  # The gateway logs each request.
+        logging.basicConfig()
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.StreamHandler:
+            handler.setFormatter(FORMATTERS[args.log_format](model_name))
 
 
 def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]:
@@ -108,6 +112,12 @@ def _settings(args: argparse.Namespace, llm_args: LlmArgs) -> ServerSettings:
 def checked_settings(args: argparse.Namespace, stated: dict[str, Any]) -> ServerSettings:
     """Makes the settings from the values of their flags. It reads the chat template, and checks the names in them."""
     settings = dict(stated)
+    if "allowed_origins" in settings:
+        settings["allowed_origins"] = [origin for origins in settings["allowed_origins"] for origin in origins]
+    if "*" in settings.get("allowed_origins", ()) and not settings["api_key"]:
+        raise OptionError("--allowed_origins '*' would let any web page use this server. Add --api-key, or name them.")
+    if "otlp_traces_endpoint" in settings:
+        check_endpoint(settings["otlp_traces_endpoint"])
     serve_flags.check_lora_names(args)
     if "chat_template" in settings:
         settings["chat_template"] = read_chat_template(settings["chat_template"])

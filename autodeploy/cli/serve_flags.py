@@ -1,11 +1,14 @@
 """The flags of `autodeploy serve`: those of trtllm-serve, and one for each of the server's settings."""
 
 import argparse
+import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from autodeploy.cli import options
+from autodeploy.cli.log_format import FORMATTERS
 from autodeploy.cli.options import SWITCH, Flags, count
 from autodeploy.errors import OptionError
 from autodeploy.serve.settings import ServerSettings
@@ -58,6 +61,22 @@ def folder(text: str) -> Path:
     return Path(text).resolve()
 
 
+def origins(text: str) -> list[str]:
+    """Parses a flag's value as one origin, or as a JSON list of them, in the form in which browsers send them."""
+    names = json.loads(text) if text.startswith("[") else [text]
+    for name in names:
+        if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/\s*,]+/?", str(name)):
+            raise argparse.ArgumentTypeError(f"must be like https://example.com or http://localhost:3000, not {name!r}")
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", name.lower().rstrip("/")) for name in names]
+
+
+def time_limit(text: str) -> float:
+    """Parses a flag's value as a duration above 0."""
+    if not seconds(text):
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
 def named_path(text: str) -> tuple[str, str]:
     """Parses a flag's value as NAME=PATH."""
     name, _, path = text.partition("=")
@@ -105,6 +124,16 @@ SETTINGS: Flags = {
         "metavar": "S",
         "help": "how long open requests may take to finish after SIGTERM",
     },
+    "read_seconds": {"type": time_limit, "metavar": "S", "help": "how long a client may take to send a request"},
+    "allowed_origins": {
+        "type": origins,
+        "action": "append",
+        "metavar": "ORIGIN",
+        "help": "a site whose pages may call the server (CORS); may be repeated",
+    },
+    "public_metrics": {**SWITCH, "help": "serve /prometheus/metrics without the API key"},
+    "probe_port": {"type": port, "metavar": "PORT", "help": "answer /live and /ready here, also while loading"},
+    "otlp_traces_endpoint": {"metavar": "URL", "help": "send an OpenTelemetry span for each request there"},
     "max_images": {"type": amount, "metavar": "N", "help": "the most images in one request"},
     "max_image_bytes": {"type": count, "metavar": "N", "help": "the largest image file"},
     "image_fetch_seconds": {"type": seconds, "metavar": "S", "help": "how long an image may take to download"},
@@ -173,6 +202,7 @@ _OTHERS: Flags = {
         "help": "any option of LLM, as a.b=YAML; it overrides other flags",
     },
     "custom_module_dirs": {"action": "append", "type": folder, "metavar": "DIR", "help": "a package to import first"},
+    "log_format": {"choices": FORMATTERS, "default": "text", "help": "how each line of the log is written"},
     "log_level": {
         "choices": LOG_LEVELS,
         "default": "info",
@@ -219,7 +249,6 @@ UNSUPPORTED: Flags = {
             "media_io_kwargs",
             "metadata_server_config_file",
             "middleware",
-            "otlp_traces_endpoint",
             "post_processor_hook",
             "report_addr",
             "server_role",

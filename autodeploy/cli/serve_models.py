@@ -25,6 +25,7 @@ _CACHE_SHARE = 0.9  # Of the free memory, for the KV caches of all models that m
 # These flags belong to the port or to the pool, so a model cannot have its own.
 _OF_THE_SERVER = {
     *("host", "port", "api_key", "max_body_bytes", "max_body_values", "max_update_bytes", "drain_seconds"),
+    *("read_seconds", "allowed_origins", "public_metrics", "probe_port", "otlp_traces_endpoint", "log_format"),
     *("models", "max_loaded_models", "max_memory_gb"),
 }
 
@@ -184,7 +185,8 @@ def _spec_of(args: argparse.Namespace, name: str, num_at_once: int) -> ModelSpec
 
 def _idle_seconds(args: argparse.Namespace, settings: ServerSettings) -> float | None:
     """Returns None for a model that stays loaded. One that clients may change must, or their changes would be lost."""
-    if args.keep_loaded or settings.allow_adapter_updates or settings.allow_weight_updates:
+    may_change = settings.allow_adapter_updates or settings.allow_weight_updates or settings.enable_sleep_mode
+    if args.keep_loaded or may_change:
         return None
     if args.idle_seconds is None:
         return serve_flags.DEFAULT_IDLE_SECONDS

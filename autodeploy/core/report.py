@@ -6,8 +6,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from autodeploy.utils import progress
+
 logger = logging.getLogger(__name__)
 
+_STAGES = {
+    "build": "Reading the model's config",
+    "capture": "Capturing the graph",
+    "passes": "Rewriting the graph",
+    "quantize": "Quantizing the weights",
+    "reference": "Running the model's own code",
+    "load": "Loading the weights",
+    "cache": "Allocating the KV cache",
+    "verify": "Verifying the logits",
+    "pictures": "Preparing for images",
+    "speculation": "Preparing for drafts",
+    "store": "Writing the compile cache",
+}
 _Rows = dict[str, object]  # Of the printed table, by label. A row with no value is left out.
 
 
@@ -84,10 +99,13 @@ class Report:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Adds the time that the `with` block takes to `seconds[name]`."""
+        """Shows that a stage runs, and adds the time that the `with` block takes to `seconds[name]`."""
         start = time.perf_counter()
+        description = _STAGES.get(name, name)
+        logger.info("%s.", description)
         try:
-            yield
+            with progress.stage(description):
+                yield
         finally:
             self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
         logger.info("%s took %.2f s", name, self.seconds[name])

@@ -13,6 +13,7 @@ from autodeploy.ops.layout import ATEN_JOINS, ATEN_LAYOUTS
 from autodeploy.ops.weight_slices import trace_weight_slices
 from autodeploy.plan import Node, in_order, map_nodes, sized
 from autodeploy.quantization.quantized_weight import QuantizedWeight, as_weight
+from autodeploy.utils import progress
 
 
 @dataclass
@@ -30,6 +31,11 @@ class Constants:
     # The `Program.packed_matrices` of an earlier start, or the `shared_weights` of another program on the device.
     packed: Mapping[str, Any] = field(default_factory=dict)
 
+    def _read(self, *where: object) -> Tensor | QuantizedWeight:
+        weight = self.read_weight(*where)
+        progress.count_read_bytes(weight.nbytes)
+        return weight
+
     def quantized(self, matrix: Node) -> QuantizedWeight | None:
         """The matrix of a matmul or an embedding in quantized form, or None if it cannot stay quantized.
 
@@ -44,7 +50,7 @@ class Constants:
         if len(quant_types) > 1 or None in quant_types:
             return None
         names = dict.fromkeys(weight_slice.name for weight_slice in slices)
-        weights = {name: self.read_weight(name) for name in names}
+        weights = {name: self._read(name) for name in names}
         parts = []
         for weight_slice in slices:
             part = weights[weight_slice.name]
@@ -63,11 +69,11 @@ class Constants:
     def _weight(self, name: str, part: list[int] | None) -> Tensor:
         """A weight in floats, or the slice (dim, start, stop) of it."""
         if not part:
-            return as_weight(self.read_weight(name))
+            return as_weight(self._read(name))
         if name not in self.quant_types:
-            return as_weight(self.read_weight(name, tuple(part)))
+            return as_weight(self._read(name, tuple(part)))
         dim, start, stop = part
-        return as_weight(self.read_weight(name)).narrow(dim, start, stop - start)
+        return as_weight(self._read(name)).narrow(dim, start, stop - start)
 
     def __call__(self, root: Node) -> Tensor:
         """Computes a constant node.

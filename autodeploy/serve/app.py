@@ -1,16 +1,22 @@
 """Builds the FastAPI application from the routes and the middleware."""
 
+from collections import Counter
+
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from autodeploy import LLM, __version__
 from autodeploy.serve import anthropic, page, responses
 from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.middleware import GuardMiddleware
+from autodeploy.serve.request_log import RequestLogMiddleware
+from autodeploy.serve.request_record import ID_HEADER
 from autodeploy.serve.routes import chat, completions, embeddings, lora, scoring, status, tokenize, training
 from autodeploy.serve.service import Service
 from autodeploy.serve.settings import ServerSettings
+from autodeploy.serve.tracing import Tracing
 
 
 def create_app(llm: LLM, settings: ServerSettings) -> FastAPI:
@@ -49,7 +55,18 @@ def empty_app(settings: ServerSettings) -> FastAPI:
         },  # `GuardMiddleware` answers all others.
     )
     app.state.settings = settings
+    app.state.error_counts = Counter[int]()  # By status.
     app.add_middleware(GuardMiddleware, settings=settings)
+    if settings.allowed_origins:  # It goes around the guard, since a browser's preflight has no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER, "retry-after"],
+        )
+    tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
+    app.add_middleware(RequestLogMiddleware, error_counts=app.state.error_counts, tracing=tracing)
     return app
 
 

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from autodeploy.errors import AutoDeployError, PromptTooLongError
 from autodeploy.serve.json_response import JsonResponse
+from autodeploy.serve.request_record import current_request
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +88,14 @@ class ApiError(Exception):
 
 def as_api_error(error: Exception) -> ApiError:
     """Returns what to tell the client of any exception. An unexpected one is logged, and its text is withheld."""
+    result = _translate(error)
+    record = current_request.get()
+    if record:  # A stream has had its status line already.
+        record.status = result.status
+    return result
+
+
+def _translate(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError | ValidationError):

@@ -38,7 +38,7 @@ class GuardMiddleware:
         try:
             if self._key_digest is None:
                 self._reject_other_sites(scope, headers)
-            elif not _OPEN_PATHS.fullmatch(scope["path"]):
+            elif not self._needs_no_key(scope["path"]):
                 _check_key(headers, self._key_digest)
             body = await self._read_body(scope, headers, receive)
         except ApiError as error:
@@ -57,6 +57,9 @@ class GuardMiddleware:
         if route.done():
             route.result()  # Raises what the task has raised.
 
+    def _needs_no_key(self, path: str) -> bool:
+        return bool(_OPEN_PATHS.fullmatch(path)) or (self.settings.public_metrics and path == "/prometheus/metrics")
+
     def _reject_other_sites(self, scope: Scope, headers: Headers) -> None:
         """Protects a server without an API key from web pages.
 
@@ -71,8 +74,9 @@ class GuardMiddleware:
                 f"This server is for localhost, but the request is for the host {name[:80]!r}. Use localhost in the"
                 " URL, or start the server with --api-key.",
             )
-        if headers.get("sec-fetch-site") in ("cross-site", "same-site") and scope["path"] != "/":
-            raise ApiError(403, "Pages of other sites may not use this server, unless it is started with --api-key.")
+        is_from_other_site = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if is_from_other_site and scope["path"] != "/" and headers.get("origin") not in self.settings.allowed_origins:
+            raise ApiError(403, "Pages of other sites may not use this server, unless --allowed_origins names them.")
 
     async def _read_body(self, scope: Scope, headers: Headers, receive: Receive) -> bytes | None:
         """Returns the whole body, or None if the client has disconnected."""

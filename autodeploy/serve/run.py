@@ -11,15 +11,18 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
 
 from autodeploy.errors import OptionError, describe
+from autodeploy.serve import probes
 from autodeploy.serve.http_protocol import HttpProtocol
 from autodeploy.serve.settings import ServerSettings
 from autodeploy.utils.heap import trim_heap, use_one_arena
+from autodeploy.utils.log_fields import log_fields
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -48,8 +51,22 @@ def serve(make_llm: Callable[[], "LLM"], settings: ServerSettings) -> int:
     use_one_arena()
     with ExitStack() as stack:
         sockets = [stack.enter_context(bound) for bound in bind(settings.host, settings.port)]
+        status = start_probes(settings, stack)
+        logger.info("Loading the model.")
         llm = stack.enter_context(make_llm())
-        return run_to_end(Server(llm, settings), sockets)
+        server = Server(llm, settings)
+        status.state = server.state
+        return run_to_end(server, sockets)
+
+
+def start_probes(settings: ServerSettings, stack: ExitStack) -> probes.Probes:
+    """Answers probes until the stack is closed, if the settings have a port for them."""
+    status = probes.Probes()
+    if settings.probe_port is not None:
+        sockets = bind(settings.host, settings.probe_port, "--probe_port")
+        stack.enter_context(status.serving(sockets))
+        logger.info("/live and /ready are on port %d.", sockets[0].getsockname()[1])
+    return status
 
 
 def run_to_end(server: "DrainingServer", sockets: list[socket.socket]) -> int:
@@ -66,12 +83,13 @@ def run_to_end(server: "DrainingServer", sockets: list[socket.socket]) -> int:
     return 0
 
 
-def bind(host: str, port: int) -> list[socket.socket]:
+def bind(host: str, port: int, flag: str = "--port") -> list[socket.socket]:
     """Binds a port on each address of a host. Connections are refused until the server listens.
 
     Args:
         host: A name or an address.
         port: The port, or 0 for a free one.
+        flag: What an error calls the port.
 
     Returns:
         The bound sockets, which all have the same port.
@@ -100,7 +118,7 @@ def bind(host: str, port: int) -> list[socket.socket]:
         problem = error
     for bound in sockets:
         bound.close()
-    raise OptionError(f"Cannot listen on {host!r}, port {port} ({problem}). Choose another --host or --port.")
+    raise OptionError(f"Cannot listen on {host!r}, port {port} ({problem}). Choose another --host or {flag}.")
 
 
 def _bind_or_close(new: socket.socket, address: tuple[object, ...]) -> None:
@@ -125,14 +143,14 @@ class DrainingServer(uvicorn.Server):
     """
 
     def __init__(self, app: "FastAPI", settings: ServerSettings, name: str) -> None:
-        logging.getLogger("uvicorn.access").setLevel(logger.getEffectiveLevel())
         super().__init__(
             uvicorn.Config(
                 app,
-                http=HttpProtocol,
+                http=partial(HttpProtocol, read_seconds=settings.read_seconds),  # type: ignore[arg-type]
                 ws="none",
                 lifespan="off",
                 log_config=None,
+                access_log=False,
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -147,6 +165,14 @@ class DrainingServer(uvicorn.Server):
     def failure(self) -> BaseException | None:
         """The error after which no request can be answered any more."""
         return None
+
+    def state(self) -> str:
+        """Returns what a probe is told. Any thread may call it."""
+        if self.failure:
+            return probes.FAILED
+        if self.should_exit:
+            return probes.DRAINING
+        return probes.READY if self.started else probes.LOADING
 
     async def end_requests(self) -> None:
         """Ends every open request with an error."""
@@ -208,6 +234,7 @@ class Server(DrainingServer):
         self.llm = llm
         self.service = app.state.service
         super().__init__(app, settings, self.service.model_name)
+        log_fields(logger, logging.INFO, "The model is loaded.", _summary(llm))
 
     @property
     def failure(self) -> BaseException | None:
@@ -215,3 +242,18 @@ class Server(DrainingServer):
 
     async def end_requests(self) -> None:
         self.service.stop()
+
+
+def _summary(llm: "LLM") -> dict[str, object]:
+    report = llm.report
+    return {
+        "device": ",".join(dict.fromkeys(rank.device for rank in report.ranks)) or report.backend,
+        "kernels": report.kernels,
+        "mode": report.mode,
+        "weights": report.quantization or report.weight_dtype,
+        "max_seq_len": report.max_seq_len,
+        "max_batch_size": report.max_batch_size,
+        "kv_cache_dtype": report.kv_cache_dtype,
+        "kv_cache_tokens": report.kv_cache_tokens,
+        "kv_cache_bytes": report.memory.get("kv_cache", 0),
+    }

@@ -18,6 +18,7 @@ from autodeploy.serve.generation import Generation
 from autodeploy.serve.logprobs import Vocabulary
 from autodeploy.serve.metrics import Metrics
 from autodeploy.serve.parsing import AnswerFormat
+from autodeploy.serve.request_record import current_request
 from autodeploy.serve.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -170,6 +171,9 @@ class Service:
         generation = Generation(self.llm, lora, model_name, self.metrics, self.check_health, on_finished=self.release)
         task = asyncio.current_task()
         assert task
+        record = current_request.get()
+        if record:
+            record.generations.append(generation)
         self._open[generation] = num_sequences
         self.num_open += num_sequences
         task.add_done_callback(lambda _: self.release(generation))

@@ -33,6 +33,12 @@ class ServerSettings:
     max_n: int = 128
     max_reply_logprobs: int = 2**22
     drain_seconds: float = 30
+    read_seconds: float | None = None
+
+    allowed_origins: Sequence[str] = ()
+    public_metrics: bool = False
+    probe_port: int | None = None
+    otlp_traces_endpoint: str | None = None
 
     max_images: int = 16
     max_image_bytes: int = 20 * 2**20

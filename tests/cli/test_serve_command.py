@@ -68,6 +68,11 @@ def test_grammars_are_prepared_at_the_start_unless_that_is_turned_off(configured
     assert configured("--set", "guided_decoding_backend=null")[1].guided_decoding_backend is None
 
 
+def test_origins_are_written_as_browsers_send_them(configured):
+    flags = ["--allowed_origins", "HTTPS://Example.com:443/", "--allowed-origins", '["http://a:8080", "app://b"]']
+    assert configured(*flags)[0].allowed_origins == ["https://example.com", "http://a:8080", "app://b"]
+
+
 def test_each_setting_has_a_flag():
     assert serve_flags.SETTINGS.keys() == {field.name for field in dataclasses.fields(ServerSettings)}
 
@@ -147,7 +152,10 @@ def test_the_stronger_source_wins_under_any_name(configured, tmp_path, file, fla
     ("argv", "reason"),
     [
         (["--grpc"], "does not support --grpc"),
-        (["--otlp-traces-endpoint", "x"], "--otlp_traces_endpoint"),
+        (["--otlp-traces-endpoint", "x"], "--otlp_traces_endpoint needs a URL"),
+        (["--allowed_origins", "example.com"], "must be like https://example.com"),
+        (["--allowed-origins", '["*"]'], "any web page"),
+        (["--read_seconds", 0], "must be above 0"),
         (["--backend", "pytorch"], "backend='pytorch'"),
         (["--pp_size", 2], "pipeline_parallel_size"),
         (["--cluster_size", 2], "moe_cluster_parallel_size is not supported"),

@@ -10,8 +10,9 @@ import psutil
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load_file, save
 
-from tests.support import adapters, jobs, server, tiny
+from tests.support import adapters, jobs, scoring_models, server, tiny
 from tests.support.paths import ROOT
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -177,6 +178,44 @@ def test_adapters_ranks_a_broken_checkpoint_and_a_killed_gateway(checkpoint, ref
         assert [name for name, status in statuses(served).items() if status != "loaded"] == ["broken"]
         served.job.process.kill()
         server.wait_for(lambda: not served.job.processes())
+
+
+@pytest.mark.heavy
+def test_the_routes_for_agents_retrieval_and_training(checkpoint, reference, tmp_path):
+    anthropic = pytest.importorskip("anthropic")
+    scoring_models.save(tmp_path / "ranker")
+    models = {"policy": {"model": str(checkpoint), "allow_weight_updates": True}, "ranker": str(tmp_path / "ranker")}
+    with serving(tmp_path, models, "--max_body_bytes", 2000, api_key="secret") as served:
+        client = anthropic.Anthropic(base_url=served.url, api_key="secret", max_retries=0)
+        with client.messages.stream(model="policy", messages=CHAT, max_tokens=3) as stream:
+            message = stream.get_final_message()
+        assert client.messages.count_tokens(model="policy", messages=CHAT).input_tokens == message.usage.input_tokens
+        with pytest.raises(anthropic.NotFoundError) as caught:
+            client.messages.create(model="claude", messages=CHAT, max_tokens=3)
+        assert caught.value.body["error"]["type"] == "not_found_error"
+
+        ranked = served.post("/v1/rerank", model="ranker", query="a", documents=["b", "c"])["results"]
+        scores = served.post("/v1/score", model="ranker", text_1="a", text_2=["b", "c"])["data"]
+        assert ranked[0]["relevance_score"] == max(item["score"] for item in scores)
+        assert served.post("/classify", model="ranker", input="a")["model"] == "ranker"
+
+        assert served.http.post("/sleep?model=policy&level=1").status_code == 200
+        assert served.http.get("/is_sleeping?model=policy").json() == {"is_sleeping": True}
+        assert served.http.post("/sleep?model=ranker").status_code == 403
+        assert served.http.post("/wake_up?model=policy").status_code == 200
+        assert served.http.post("/reset_prefix_cache?model=policy").json() == {"success": True}
+        body = save({name: -tensor for name, tensor in load_file(checkpoint / "model.safetensors").items()})
+        binary = {"Content-Type": "application/octet-stream"}
+        assert served.http.post("/update_weights?model=policy", content=body, headers=binary).status_code == 200
+        assert complete(served, "policy") != expected(reference)
+        served.post("/update_weights_from_disk", model="policy", model_path=str(checkpoint))
+        assert complete(served, "policy") == expected(reference)
+
+        response = served.http.post("/tokenize?model=policy", json={"prompt": "a"}, headers={"X-Request-Id": "mine"})
+        assert response.headers.get_list("x-request-id") == ["mine"]
+        process_of(served, "policy").kill()
+        server.wait_for(lambda: statuses(served) == {"policy": "failed", "ranker": "loaded"})
+        assert "restart the server" in served.post("/v1/completions", 503, model="policy", prompt="a")["message"]
 
 
 @pytest.mark.heavy

@@ -1,6 +1,7 @@
 """The gateway's application. It answers for the server as a whole, and relays every other request to one model."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 
 from fastapi import FastAPI, Request
@@ -35,7 +36,7 @@ def create_gateway(pool: ModelPool, settings: ServerSettings, store: ResponseSto
     app.include_router(status.router)
     app.include_router(responses.stored_router)
     app.include_router(page.files_router)
-    relayed = model_app(settings)  # It never runs. It tells which routes there are.
+    relayed = model_app(replace(settings, otlp_traces_endpoint=None))  # It never runs. It tells which routes there are.
     app.openapi = relayed.openapi  # type: ignore[method-assign]
     app.router.default = partial(_relay_request, relayed)
     return app

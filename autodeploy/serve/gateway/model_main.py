@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -53,7 +54,7 @@ class _ModelServer(Server):
     """The ordinary server, which answers to the gateway instead of a terminal."""
 
     def __init__(self, llm: "LLM", link: _Link) -> None:
-        super().__init__(llm, link.start.spec.settings)
+        super().__init__(llm, replace(link.start.spec.settings, allowed_origins=(), read_seconds=None))
         self.app.state.responses = connect_store(link.start.store)
         self._link = link
 

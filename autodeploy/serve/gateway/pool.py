@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
@@ -242,9 +243,14 @@ class ModelPool:
         has_crashed = model.process is process
         if not has_crashed or time.monotonic() - start_time > _STABLE_SECONDS:
             model.backoff_seconds = 0
-        if has_crashed:
-            self._stop_process(model)
-            model.fail(f"The model {model.name!r} has crashed. {ending}", model.backoff_seconds)
+        if not has_crashed:
+            return
+        self._stop_process(model)
+        reason = f"The model {model.name!r} has crashed. {ending}"
+        if model.spec.settings.allow_weight_updates:  # It would answer with the checkpoint's weights again.
+            model.fail(f"{reason} Its updated weights are lost, so restart the server.", math.inf)
+        else:
+            model.fail(reason, model.backoff_seconds)
             model.next_backoff()
 
 
@@ -257,5 +263,6 @@ def _start_task(work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]])
 
 def _unavailable(model: Model) -> ApiError:
     error = ApiError(503, model.failure or f"The model {model.name!r} is not loaded. Send the request again.")
-    error.headers["Retry-After"] = str(max(1, round(model.retry_time - time.monotonic())))
+    if model.retry_time < math.inf:
+        error.headers["Retry-After"] = str(max(1, round(model.retry_time - time.monotonic())))
     return error

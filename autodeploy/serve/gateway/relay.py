@@ -15,6 +15,7 @@ from starlette.types import Scope, Send
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.gateway.pool import Model
 from autodeploy.serve.json_response import to_json
+from autodeploy.serve.request_record import CLIENT_HEADER, GATEWAY, ID_HEADER, current_request
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -22,7 +23,8 @@ _READ_BYTES = 2**18
 _WRITE_BYTES = 2**20
 # These describe one connection, or are set anew by whoever sends the message on.
 _REQUEST_HOP = {b"host", b"connection", b"content-length", b"transfer-encoding", b"expect", b"upgrade", b"te"}
-_RESPONSE_HOP = {b"connection", b"transfer-encoding", b"date"}
+_REQUEST_HOP |= {b"sec-fetch-site", ID_HEADER.encode(), CLIENT_HEADER.encode()}  # The gateway has checked the first.
+_RESPONSE_HOP = {b"connection", b"transfer-encoding", b"date", ID_HEADER.encode()}
 _BROKEN = (ConnectionError, FileNotFoundError, h11.RemoteProtocolError)
 
 
@@ -36,6 +38,10 @@ async def relay(model: Model, scope: Scope, body: bytes, send: Send) -> None:
     if scope["query_string"]:
         target += b"?" + scope["query_string"]
     headers = _without(scope["headers"], _REQUEST_HOP)
+    record = current_request.get()
+    assert record
+    record.is_relayed = True
+    headers += [(ID_HEADER.encode(), record.id.encode()), (CLIENT_HEADER.encode(), record.client.encode())]
     response = None
     last = b""
     try:
@@ -49,6 +55,8 @@ async def relay(model: Model, scope: Scope, body: bytes, send: Send) -> None:
                     await send({"type": "http.response.start", "status": part.status_code, "headers": headers})
     except _BROKEN:
         error = ApiError(503, f"The model {model.name!r} has crashed. The log has the cause. Send the request again.")
+        record.is_relayed = False
+        record.status = error.status
         if response is None:
             raise error from None
         if not dict(response.headers).get(b"content-type", b"").startswith(b"text/event-stream"):
@@ -59,7 +67,7 @@ async def relay(model: Model, scope: Scope, body: bytes, send: Send) -> None:
 
 async def fetch(model: Model, path: str) -> bytes | None:
     """Returns what a loaded model answers to a GET, or None if it fails. That does not count as a use of the model."""
-    headers = []
+    headers = [(CLIENT_HEADER.encode(), GATEWAY.encode())]
     if model.spec.settings.api_key:
         headers.append((b"authorization", f"Bearer {model.spec.settings.api_key}".encode()))
     try:
