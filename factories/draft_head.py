@@ -153,6 +153,10 @@ class DraftHeadFactory(ModelFactory):
 
         return OpenModel(head, read, target.dtype, read, checkpoint.quant_types, checkpoint.read_quantized)
 
+    def get_cache_config_updates(self) -> dict[str, Any]:
+        """Returns the target's, since the two must have blocks of one size."""
+        return self.target.get_cache_config_updates()
+
     def get_export_infos(self, model: Any) -> list[ExportInfo]:
         return [ExportInfo(embedding=model.stand_in_states, takes_hidden_states=True)]
 

@@ -190,7 +190,8 @@ def _standard_key(key: str) -> str:
 def _add_head_layers(head: Any, config: _HeadConfig, state_width: int, num_states: int) -> None:
     """Turns a plain decoder into a head, under the names that checkpoints have."""
     width = head.config.hidden_size
-    make_norm = partial(type(head.norm), eps=head.config.rms_norm_eps)
+    norm_class: Any = type(head.norm)
+    make_norm = partial(norm_class, eps=head.config.rms_norm_eps)
     first = head.layers[0]
     first.hidden_norm = make_norm(width)
     for name in ("q_proj", "k_proj", "v_proj"):

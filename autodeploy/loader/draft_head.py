@@ -162,7 +162,7 @@ def joined(target: LoadedModel, head: ExportedHead, loaded_head: LoadedModel) ->
     # The blocks behind the target's window stay for as long as the head reads them.
     window = max(target.window, loaded_head.window) if target.window and loaded_head.window else None
     offered = target.program.shared_weights
-    shared = [weight for key, weight in loaded_head.program.shared_weights.items() if weight is offered.get(key)]
-    loaded_head.report.memory["weights"] -= sum(weight.nbytes for weight in shared)
+    shared_keys = [key for key, weight in loaded_head.program.shared_weights.items() if weight is offered.get(key)]
+    loaded_head.report.memory["weights"] -= sum(offered[key].nbytes for key in shared_keys)
     target = replace(target, window=window, draft_head=DraftHead(input_width(head.plan.runtime_nodes()), token_ids))
     return speculation.with_drafts(target, loaded_head)
