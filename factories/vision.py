@@ -134,7 +134,9 @@ class Vision:
         """
         if self._get_positions is None:
             return None, 0
-        positions, offset = self._get_positions(torch.tensor([token_ids]), **_accepted(self._get_positions, data))
+        input_ids = torch.tensor([token_ids])
+        data = data | {"attention_mask": torch.ones_like(input_ids)}
+        positions, offset = self._get_positions(input_ids, **_accepted(self._get_positions, data))
         if token_ids[-1] != self.token_id:
             # Text continues from the position of the last text token. Older releases give an offset that does not.
             offset = positions[-1, 0, -1] + 1 - len(token_ids)

@@ -125,7 +125,7 @@ class GraphLoader:
                 vision = self._probe_images(example, weights)
 
         if vision:
-            vision.has_long_context_rope = long_context_rope(sharded.plans[0]) is not None
+            vision.fit_to(sharded.plans, long_context_rope(sharded.plans[0]) is not None)
         memory = self._plan_memory(exported, sharded.plans, example, vision)
 
         with ExitStack() as on_failure, _as_no_graph_error(args.model):

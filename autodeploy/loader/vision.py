@@ -19,6 +19,7 @@ from autodeploy.inputs.hf_processor import Processed
 from autodeploy.loader import vision_encoder
 from autodeploy.loader.verification.logits import LogitsVerifier
 from autodeploy.loader.verification.multimodal import blaming_the_image, probe_for_graph
+from autodeploy.plan import Plan
 from autodeploy.platforms import Platform
 from autodeploy.platforms.cuda import CudaPlatform
 
@@ -42,9 +43,19 @@ class VisionLoader:
         self._read = read
         self._platform = platform
         self._position_axes = position_axes
-        self.has_long_context_rope = False  # Only the export tells, which comes later.
+        self._has_long_context_rope = False  # Only the export tells, which comes later.
         self._probe = probe_for_graph(vision, prompt, read)
         self.multimodal = self._probe.multimodal
+
+    def fit_to(self, plans: list[Plan], has_long_context_rope: bool) -> None:
+        """Takes in how the export counts positions, and tells each rank's attention which tokens see ahead."""
+        self._has_long_context_rope = has_long_context_rope
+        if not self._probe.full_layers_are_causal:
+            return
+        for plan in plans:
+            for node in plan.runtime_nodes():
+                if node.op == "paged_attention" and not node["window"]:
+                    node.args["always_causal"] = True
 
     def load_encoder(self, report: Report) -> VisionEncoder:
         """Loads the encoder that serves: on the kernels if it passes verification there, and else in PyTorch."""
@@ -115,9 +126,9 @@ class VisionLoader:
         return VisionEncoder(self._vision.load_tower(self._read, self._platform.device, dtype))
 
     def _steps(self, encoder: VisionEncoder, max_tokens: int) -> list[StepInput]:
-        axes = 2 if self.has_long_context_rope else self._position_axes
+        axes = 2 if self._has_long_context_rope else self._position_axes
         steps = self._probe.steps(encoder, self._platform.cache.block_size, max_tokens, axes)
-        if self.has_long_context_rope:  # The reference has run all the tokens in one pass.
+        if self._has_long_context_rope:  # The reference has run all the tokens in one pass.
             for step in steps:
                 step.set_positions(with_last_positions(step.positions[::2], len(self._prompt.token_ids)))
         return steps

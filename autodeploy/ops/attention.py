@@ -115,6 +115,7 @@ def paged_attention(
     slopes: Tensor | None = None,
     biases: Tensor | None = None,
     selected: Tensor | None = None,
+    always_causal: bool = False,
 ) -> Tensor:
     """Causal attention of each token over its sequence's keys and values in the KV cache.
 
@@ -132,6 +133,7 @@ def paged_attention(
             further back get none.
         selected: For each token, the only positions that it attends to, as `select_keys` gives them. Of the other
             options, it goes with `sinks` alone.
+        always_causal: Ignores the horizons.
 
     Returns:
         [tokens, heads * value_dim], in the type of `query`.
@@ -151,7 +153,7 @@ def paged_attention(
         block_ids = batch.block_table[first_block + key_positions // block_size]
         keys, values = read_cache(cache, block_ids, key_positions % block_size)
         query_positions = key_positions[-len(all_queries) :]
-        last_visible = batch.horizons[tokens] if len(batch.horizons) else query_positions
+        last_visible = batch.horizons[tokens] if len(batch.horizons) and not always_causal else query_positions
         all_rows = torch.arange(tokens.start, tokens.stop, device=query.device)
         chunks = [x.split(_QUERIES_AT_ONCE) for x in (all_queries, query_positions, last_visible, all_rows)]
         for queries, positions, last, rows in zip(*chunks, strict=True):

@@ -38,7 +38,8 @@ CONFIGS: dict[str, Config] = {
     "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "sparse"]}
     | {"vision_config.sam_config.downsample_channels": [64, 64]},
     "ernie4_5_vl_moe": {"text_config.rope_parameters.mrope_section": [3, 3, 2]},
-    "gemma4_unified": {"vision_config.output_proj_dims": 64},
+    "gemma4": {"text_config.use_bidirectional_attention": "vision"},  # As in the larger models.
+    "gemma4_unified": {"vision_config.output_proj_dims": 64, "text_config.sliding_window": 512},
     "deepseek_vl(_hybrid)?": {"vision_config.image_size": 384},
     "gemma3": {"vision_config.image_size": 256},
     "glm5_next": {"text_config.index_kpool": 2},

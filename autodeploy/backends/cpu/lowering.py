@@ -255,6 +255,7 @@ class Lowering:
             "heads": heads,
             "window": min(node["window"] or 0, 2**30),
             "chunked": bool(node["chunked"]),
+            "always_causal": bool(node["always_causal"]),
         }
         is_sparse = node["selected"] or node["recent"]
         return {"kernel": c.SPARSE_ATTENTION if is_sparse else c.ATTENTION, "attention": operands}

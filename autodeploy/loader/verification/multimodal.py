@@ -28,6 +28,7 @@ class ImageProbe:
     prompt: Processed
     decoded_ids: list[int]
     expected: Tensor  # The logits of the prompt's last token and of the decoded ones.
+    full_layers_are_causal: bool = False  # Only in the windowed layers do the tokens of an image see one another.
 
     def steps(self, encoder: VisionEncoder | None, block_size: int, max_tokens: int, axes: int) -> list[StepInput]:
         """Returns the steps that the engine would run: the prompt in chunks of `max_tokens`, and then the decodes."""
@@ -80,7 +81,11 @@ def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Te
     _check_positions(decoder_inputs.get("position_ids"), positions, len(token_ids))
     image_spans = consecutive_runs([row for row, token in enumerate(token_ids) if token == vision.token_id])
     longest_span = max(map(len, image_spans)) * 5 // 4  # Some processors give a few more tokens to other shapes.
-    if not _is_bidirectional(decoder_inputs.get("attention_mask"), image_spans):
+    masks: Any = decoder_inputs.get("attention_mask")
+    full_layers_are_causal = False
+    if isinstance(masks, dict) and masks.keys() == {"full_attention", "sliding_attention"}:
+        full_layers_are_causal = not _is_bidirectional(masks["full_attention"], image_spans)
+    if not _is_bidirectional(masks["sliding_attention"] if full_layers_are_causal else masks, image_spans):
         longest_span = 0
 
     # The example's last tokens are taken off the prompt, and run as decodes.
@@ -90,6 +95,7 @@ def probe_for_graph(vision: Vision, example: Processed, read: Callable[[str], Te
         prompt=with_tokens(example, replacements),
         decoded_ids=token_ids[-NUM_DECODED:],
         expected=logits[0, -NUM_DECODED - 1 :].clone(),
+        full_layers_are_causal=full_layers_are_causal and longest_span > 0,
     )
 
 

@@ -59,6 +59,14 @@ def test_attention_is_bidirectional_within_spans(native, name):
     assert_matches(native, case, ATTENTIONS[name](case), [[30, 25], [270, 1], [1, 1]], spans=spans)
 
 
+def test_attention_that_is_always_causal_ignores_spans(native):
+    case = Case()
+    output = case.attention(6, 2, 16, 16, always_causal=True)
+    expected = run(case.program(PyTorchProgram, output), [30])
+    for backend in (native, PyTorchProgram):
+        torch.testing.assert_close(run(case.program(backend, output), [30], spans=[range(3, 20)]), expected)
+
+
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_recurrences(native, name):
     case = Case()

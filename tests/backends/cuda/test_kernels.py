@@ -60,13 +60,13 @@ def test_a_group_that_spans_tiles_with_keys_that_have_a_tail():
     assert_matches(lambda case: case.attention(20, 1, 264, 8), torch.float16, [[2, 1], [1, 1]])
 
 
-@pytest.mark.parametrize("window", [None, 9])
-def test_bidirectional_attention_within_spans(window):
+@pytest.mark.parametrize("options", [{}, {"window": 9}, {"always_causal": True}], ids=str)
+def test_bidirectional_attention_within_spans(options):
     """One span crosses from a tile into the next. The decodes, whose horizons say nothing, are padded and replayed."""
     steps = [[36, 1], [1, 1]]
     spans = [range(3, 6), range(20, 35)]
     assert_matches(
-        lambda case: case.attention(2, 1, 16, 16, window=window), torch.float32, steps, spans=spans, graph_sizes=[2]
+        lambda case: case.attention(2, 1, 16, 16, **options), torch.float32, steps, spans=spans, graph_sizes=[2]
     )
 
 

@@ -191,7 +191,7 @@ static Queries find_item(const Instruction *instruction, const Batch *batch, Cur
           .rows = min(TILE_ROWS, rows - first_row),
           .first_token = batch->query_starts[s],
           .first_position = batch->context_lengths[s] - tokens,
-          .horizons = batch->num_horizons ? batch->horizons : NULL,
+          .horizons = batch->num_horizons && !op->always_causal ? batch->horizons : NULL,
           .blocks_after = batch->block_table + batch->block_table_starts[after],
           .length_after = batch->context_lengths[after],
       };

@@ -166,7 +166,7 @@ typedef struct {
   int32_t num_biases, num_selected; // The first is for each head.
   int32_t recent, group; // With compression: the tokens of the window, and of a group. Otherwise 0 and 1.
   float scale, softcap;
-  int32_t heads, window, chunked;
+  int32_t heads, window, chunked, always_causal;
   int32_t in_int16; // Whether it multiplies as int16, as it must with an INT16 cache, and may with an INT8 one.
 } Attention;
 

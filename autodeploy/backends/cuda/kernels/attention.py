@@ -255,6 +255,7 @@ def paged_attention(
     slopes: Tensor | None = None,
     biases: Tensor | None = None,
     selected: Tensor | None = None,
+    always_causal: bool = False,
     *,
     gpu: Gpu,
     tilings: Callable[[HeadShape, Gpu], tuple[Tiling, Tiling]],
@@ -282,7 +283,7 @@ def paged_attention(
     values = None if is_latent else cache.values
     # Horizons are a run-time flag, and not a variant of the kernel that the first image would have to compile.
     # Without them, the kernel gets another int32 tensor, which it does not read.
-    has_horizons = len(batch.horizons) > 0
+    has_horizons = len(batch.horizons) > 0 and not always_causal
     horizons = batch.horizons if has_horizons else batch.slots
     for tiling, items in work.items.items():
         _attention_kernel[(len(items) * kv_heads,)](
