@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 __all__ = ["build_app"]
 
-_SERVES_OWN = {"port": "http_options.port", "app_name": "the application's name"}
+_SERVES_OWN = {
+    "port": "http_options.port",
+    "app_name": "the application's name",
+    **dict.fromkeys(["log_level", "verbose"], "logging_config"),
+}
 
 
 def build_app(args: Mapping[str, Any]) -> "Application":

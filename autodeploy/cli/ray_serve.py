@@ -40,6 +40,8 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any],
         )
     scaling = Scaling(**options.given(args, SCALING))
     settings, llm_options = serve.configure(args)
+    if settings.enable_sleep_mode or settings.allow_weight_updates:
+        raise OptionError("Replicas on Ray Serve cannot sleep or take new weights, since Ray restarts them from files.")
     return settings, llm_options, scaling
 
 
@@ -60,6 +62,8 @@ def _deploy(
     try:
         handle = ray_serve.run(deployments.bind_engine(plan, settings), name=name, route_prefix=None)
     except RuntimeError as error:
-        cause = str(error).strip().splitlines()[-1]  # Serve gives the replica's traceback.
+        application = ray_serve.status().applications.get(name)
+        messages = [deployment.message for deployment in application.deployments.values()] if application else []
+        cause = "\n".join([str(error), *messages]).strip().splitlines()[-1]  # The end of the replica's traceback.
         raise DeploymentError(f"The replicas cannot start: {cause}") from None
     return FrontLLM(deployments.HandleReplicas(handle), scaling.most_replicas).as_llm()

@@ -213,6 +213,7 @@ class LlmArgs(BaseSettings):
         data_parallel_size: The number of replicas of the model.
         devices: The GPUs for the ranks of a host, as `[0, 1]` or "0,1".
         rank_timeout: The seconds after which a silent rank, or an unfinished step, ends the job.
+        orchestrator_type: With "ray", a Ray cluster starts the ranks besides this process.
         runtime: "demollm" selects `DemoLLM`, the executor for debugging.
 
     Raises:
@@ -285,6 +286,7 @@ class LlmArgs(BaseSettings):
     data_parallel_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
     devices: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_parse_devices), NoDecode] = None
     rank_timeout: Annotated[float, Field(ge=1, le=1e6)] = DEFAULT_RANK_TIMEOUT
+    orchestrator_type: Annotated[Literal["ray"] | None, BeforeValidator(lambda name: name or None)] = None
     runtime: Literal["trtllm", "demollm"] = "trtllm"
 
     pipeline_parallel_size: int = 1

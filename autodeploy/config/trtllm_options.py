@@ -41,7 +41,7 @@ _ABSENT: dict[str, tuple[Any, ...]] = dict.fromkeys(
     agent_percentage agent_types batched_logits_processor build_config cache_transceiver_config checkpoint_loader
     cp_config custom_tokenizer decoding_config disagg_cluster draft_checkpoint_loader env_overrides
     force_dynamic_quantization kv_connector_config layer_wise_benchmarks_config mm_encoder_only mpi_session
-    multimodal_config orchestrator_type otlp_traces_endpoint post_processor_hook pp_partition quant_config
+    multimodal_config otlp_traces_endpoint post_processor_hook pp_partition quant_config
     ray_placement_config ray_worker_extension_cls sleep_config sparse_attention_config visualize
     """.split(),  # noqa: SIM905
     (),

@@ -14,6 +14,7 @@ from autodeploy.distributed.host import HostResources
 from autodeploy.distributed.job import Job, LaunchedJob, SpawnedJob
 from autodeploy.distributed.messages import DescribeHost, StartReplica, StartWorker
 from autodeploy.distributed.placement import place_ranks
+from autodeploy.distributed.ray_job import RayJob
 from autodeploy.distributed.rendezvous import RendezvousInfo
 from autodeploy.engine.core import Engine
 from autodeploy.engine.loaded_model import LoadedModel
@@ -38,8 +39,8 @@ _describe_hosts_lock = threading.Lock()  # A launcher's ranks reply to all LLMs 
 class Cluster:
     """The ranks of one LLM: `data_parallel_size` replicas, each a tensor-parallel group of `world_size` ranks.
 
-    Rank 0 is the driver of the first replica. Without a launcher the other ranks are started here, and get ready while
-    the caller goes on.
+    Rank 0 is the driver of the first replica. Without a launcher the other ranks are started here or by Ray, and get
+    ready while the caller goes on.
 
     Args:
         args: The options. The attribute `args` has them with the launcher's `world_size`, if they give none.
@@ -58,7 +59,9 @@ class Cluster:
         self._tp_group: TensorParallelGroup | None = None  # Rank 0's own.
         self._replicas: list[ControlGroup] = []  # Each holds the driver of another replica.
         self._job: Job | None = None
-        if self._num_ranks > 1:
+        if self._num_ranks > 1 and args.orchestrator_type == "ray":
+            self._job = RayJob(self._num_ranks, args, rank_module)
+        elif self._num_ranks > 1:
             self._job = launched or SpawnedJob(self._num_ranks, args.rank_timeout, rank_module)
 
     def load_model(self, factory: ModelFactory, make_example: Callable[[], Processed] | None) -> LoadedModel:
@@ -86,6 +89,8 @@ class Cluster:
             self._tp_group = TensorParallelGroup.alone(self.args)
             return self._tp_group
         placements = place_ranks(self.args, self._describe_hosts(job))
+        if isinstance(job, RayJob) and job.own_device:
+            placements[0].device = job.own_device
         size = self.args.tensor_parallel_size
         self._tp_group = TensorParallelGroup(placements[:size], self.args.rank_timeout, job.control)
         if self._num_ranks > size:
@@ -162,7 +167,7 @@ class Cluster:
             self._tp_group.close()
         for control in self._replicas:
             control.close()
-        if isinstance(self._job, SpawnedJob):
+        if isinstance(self._job, SpawnedJob | RayJob):
             self._job.close()
 
 
@@ -182,6 +187,8 @@ def _check_sizes(args: LlmArgs, launched: LaunchedJob | None) -> None:
         wanted += f" times data_parallel_size={args.data_parallel_size}"
     if num_ranks > MAX_RANKS:
         raise OptionError(f"{wanted} is more than the {MAX_RANKS} ranks that a job may have.")
+    if launched and args.orchestrator_type:
+        raise OptionError(f"{launched.launcher.name} has started the ranks already. Leave orchestrator_type unset.")
     if launched and num_ranks > launched.size:
         raise OptionError(
             f"{wanted} needs {num_ranks} ranks, and {launched.launcher.name} started {launched.size}."

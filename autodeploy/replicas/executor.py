@@ -107,7 +107,7 @@ class FailoverExecutor:
         if task.cancelled():
             request.send(replay.cancelled(request.params.n))
         else:
-            assert error, "A replica's stream ends with the final output."
+            error = error or RequestError("The replica's stream has ended without the request's final output.")
             request.send(EngineOutput(finished=True, error=as_request_error(error, "The request")))
 
     def abort(self, request_id: int) -> None:

@@ -3,13 +3,15 @@
 import asyncio
 import pickle
 import random
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from itertools import pairwise
 
 import pytest
 
 from autodeploy import LLM, GuidedDecodingParams, OptionError, RequestError, SamplingParams
 from autodeploy.core.outputs import CompletionOutput, EngineOutput
+from autodeploy.distributed.ray_job import device_of
+from autodeploy.errors import RankError
 from autodeploy.ray_serve import build_app
 from autodeploy.replicas.executor import MAX_ATTEMPTS
 from autodeploy.replicas.front import FrontLLM
@@ -17,7 +19,7 @@ from autodeploy.replicas.messages import ReplicaLostError
 from autodeploy.replicas.replay import Replay
 from autodeploy.replicas.replica import Replica
 from autodeploy.replicas.scaling import ReplicaPlan, Scaling
-from tests.support import adapters, server, tiny
+from tests.support import adapters, server, tiny, tiny_vision
 
 OPTIONS = {"enable_lora": True, "max_seq_len": 4096, "num_threads": 1}
 
@@ -187,6 +189,18 @@ def test_the_server_runs_on_the_front_with_adapters_and_stored_responses(replica
     assert answers[0] == answers[1]
 
 
+@pytest.mark.heavy
+def test_a_replica_places_the_images_that_the_front_has_prepared(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "pickle", pytest.importorskip("ray.cloudpickle"))  # A processor has a local class.
+    folder = tiny_vision.save(tmp_path, "qwen2_5_vl")
+    chats = [tiny_vision.chat(tiny_vision.make_image(seed), "What is it?" * 8) for seed in (0, 1, 1)]
+    with closing(Replica({"model": folder}, on_failure=lambda error: None)) as replica, LLM(folder) as alone:
+        with front(replica) as (llm, replicas):
+            answers = [tiny.generate(llm, chat, max_tokens=4, logprobs=0).outputs for chat in chats]
+        assert answers == [tiny.generate(alone, chat, max_tokens=4, logprobs=0).outputs for chat in chats]
+    assert replicas.chosen == ["a", "b", "b"]
+
+
 def test_each_rank_reserves_its_threads_and_its_gpu():
     options = {"model": "m", "device": "auto", "world_size": 8, "num_threads": 2}
     plan = ReplicaPlan(options, Scaling(min_replicas=0, max_replicas=4), has_gpus=True)
@@ -196,6 +210,12 @@ def test_each_rank_reserves_its_threads_and_its_gpu():
     assert deployment["max_ongoing_requests"] > 256
     expected = {"min_replicas": 0, "initial_replicas": 1, "max_replicas": 4, "target_ongoing_requests": 128}
     assert deployment["autoscaling_config"] == expected
+
+
+def test_rank_0_finds_the_gpu_that_ray_has_reserved_for_it():
+    assert [device_of("5", None), device_of("5", "4, 5"), device_of("GPU-b", "GPU-b")] == ["cuda:5", "cuda:1", "cuda:0"]
+    with pytest.raises(RankError, match="CUDA_VISIBLE_DEVICES"):
+        device_of("5", "0,1")
 
 
 @pytest.mark.parametrize(
@@ -209,6 +229,7 @@ def test_each_rank_reserves_its_threads_and_its_gpu():
         ({"num_replicas": 2, "max_replicas": 3}, "not both"),
         ({"min_replicas": 3, "max_replicas": 2}, "is above"),
         ({"keep_loaded": True}, "an application of its own"),
+        ({"allow_weight_updates": True}, "new weights"),
         ({"data_parallel_size": 2}, "takes the place of data_parallel_size"),
         ({"device": "cuda:1"}, "Ray chooses the GPUs"),
     ],

@@ -98,6 +98,18 @@ def test_streams_adapters_and_stored_responses_outlive_a_replica(cluster, plain,
     server.wait_for(lambda: not cluster.replicas())
 
 
+def test_streams_outlive_a_rank(cluster, checkpoint):
+    flags = ["--num_replicas", 2, "--world_size", 2, "--num_threads", 1, "--max_seq_len", 4096, "--log_level", "info"]
+    bodies = [LONG | {"prompt": f"Tale {seed}", "seed": seed, "max_tokens": 300} for seed in range(4)]
+    with ray_cluster.serving(cluster, checkpoint, *flags) as served:
+        ranks = [process for on_node in cluster.actors("ray::_Rank") for process in on_node]
+        assert len(ranks) == 2
+        texts = streams_through(served, bodies, ranks[0].kill)
+        assert ray_cluster.LOST in "".join(served.log)
+        assert texts == streams_through(served, bodies, lambda: None)
+    server.wait_for(lambda: not cluster.replicas() and not any(cluster.actors("ray::_Rank")))
+
+
 def test_a_model_that_cannot_load_gives_its_reason(cluster, tmp_path):
     command = [sys.executable, "-m", "autodeploy", "ray-serve", tmp_path, "--port", 0, "--num_threads", 1]
     with jobs.running(*command, **cluster.variables) as job:
@@ -144,3 +156,16 @@ def test_the_example_config_scales_from_one_replica_to_two_and_back(cluster, pla
             next(response.iter_lines())  # This client hangs up.
         server.wait_for(lambda: len(cluster.replicas()) == 1)
         assert alone(served, [body]) == texts[:1]
+
+
+@pytest.mark.parametrize("scenario", ["ranks", "data"])
+def test_scenario(cluster, checkpoint, scenario):
+    output = jobs.succeeds(
+        sys.executable, "-m", "tests.scripts.ray_scenarios", scenario, checkpoint, **cluster.variables
+    )
+    assert "The scenario has passed." in output
+
+
+def test_the_batch_example(cluster, checkpoint):
+    output = jobs.succeeds(sys.executable, ROOT / "examples/ray/batch.py", checkpoint, **cluster.variables)
+    assert output.count("Answer: ") == 3

@@ -60,6 +60,7 @@ def running(cpus_per_node=2, **variables):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback is then the node's address.
             "RAY_TMPDIR": folder,
+            "RAY_worker_niceness": "0",  # Otherwise any other work on the machine starves the replicas.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_memory_monitor_refresh_ms": "0",
