@@ -8,7 +8,7 @@ TORCHVISION ?= torchvision==0.28.0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-triton test-ray soak soak-ray sanitize zoo zoo-vision gpu-wheels gpu-check gpu-rehearse gpu-compile lint clean
+.PHONY: demo test test-all test-oldest test-triton test-ray soak soak-ray sanitize zoo zoo-vision gpu-wheels gpu-check gpu-rehearse gpu-compile lint wheel clean
 
 demo: .venv/.installed
 	$(BIN)/python examples/quickstart.py
@@ -96,6 +96,15 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# A wheel in dist/ with the kernels of every instruction set, tagged with the oldest glibc that they run on. It holds no
+# OpenMP runtime, because the kernels must share PyTorch's.
+wheel:
+	$(PYTHON) -m venv .venv-wheel
+	.venv-wheel/bin/pip install --quiet auditwheel build patchelf
+	rm -rf build/wheel dist/*.whl
+	AUTODEPLOY_STRICT_BUILD=1 .venv-wheel/bin/python -m build --outdir build/wheel
+	PATH="$(CURDIR)/.venv-wheel/bin:$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 clean:
 	rm -rf .venv .venv-* .gpu-wheels .gpu-site build dist *.egg-info autodeploy/backends/cpu/*.so

@@ -1,5 +1,6 @@
 """Builds the CPU kernels. All else about the package is in pyproject.toml."""
 
+import os
 import runpy
 import subprocess
 from pathlib import Path
@@ -10,6 +11,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 BUILD = runpy.run_path("autodeploy/backends/cpu/build.py")
+# An install from source makes do with the kernels that compile. A wheel for other machines needs all, with threads.
+IS_STRICT = bool(os.environ.get("AUTODEPLOY_STRICT_BUILD"))
 
 
 class BuildKernels(build_ext):
@@ -30,10 +33,12 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
+def kernel_library(name: str) -> Extension:
+    flags = [*BUILD["SET_FLAGS"][name], *(["-fopenmp"] if IS_STRICT else [])]
+    return Extension(f"autodeploy.backends.cpu.lib{name}", [], extra_compile_args=flags, optional=not IS_STRICT)
+
+
 setup(
-    ext_modules=[
-        Extension(f"autodeploy.backends.cpu.lib{name}", [], extra_compile_args=BUILD["SET_FLAGS"][name], optional=True)
-        for name in BUILD["kernel_sets"]()
-    ],
+    ext_modules=[kernel_library(name) for name in BUILD["kernel_sets"]()],
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": WheelForAnyPython},
 )

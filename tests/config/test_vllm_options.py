@@ -123,7 +123,7 @@ def test_a_bad_keyword(keywords, message):
         ("--max-model-length 8", "Did you mean '--max-model-len'"),
         ("--max_num_seq=8", "Did you mean '--max-num-seqs'"),
         ("--spare-blocks-ratio 0.1", "as --set spare_blocks_ratio=VALUE"),
-        ("--zzz secret", "--help lists the flags"),
+        ("--enable-per-request-metrics secret", "--help lists the flags"),
     ],
 )
 def test_a_bad_flag(line, message, capsys):

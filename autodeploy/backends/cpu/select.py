@@ -39,7 +39,10 @@ def select_library() -> Library | None:
                 logger.warning("The kernels run on one thread. Reinstall with CC set to a compiler that has OpenMP.")
             return libraries[name]
         logger.warning("The %s kernels disagree with the baseline on this CPU, and are not used.", name)
-    logger.warning("The C kernels are missing, so the slower PyTorch ops run. Install a C compiler, then reinstall.")
+    logger.warning(
+        "The C kernels are missing or do not load, so the slower PyTorch ops run. Install a C compiler, then reinstall."
+        " The kernels of a wheel need only the library libgomp."
+    )
     return None
 
 

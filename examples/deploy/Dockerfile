@@ -1,0 +1,38 @@
+# From the root of a clone:
+#   docker build -f examples/deploy/Dockerfile -t autodeploy .
+#   docker build -f examples/deploy/Dockerfile -t autodeploy:gpu --target gpu .
+# Neither image has been built yet. docs/serving/deploying.md says what has been checked.
+ARG PYTHON=3.12
+
+FROM python:${PYTHON}-bookworm AS wheel
+WORKDIR /source
+COPY . .
+RUN make wheel
+
+FROM python:${PYTHON}-slim-bookworm AS base
+# KubeRay's probes may run wget.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libgomp1 wget \
+    && rm -rf /var/lib/apt/lists/*
+# Downloads and all that start-up compiles go below the home folder, so one volume keeps them.
+RUN useradd --uid 1000 --create-home --home-dir /cache autodeploy
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+EXPOSE 8000
+ENTRYPOINT ["autodeploy", "serve", "--host", "0.0.0.0"]
+
+# PyPI's build of PyTorch brings CUDA's libraries. Triton needs a C compiler at run time.
+FROM base AS gpu
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+RUN pip install torch==2.13.0 torchvision==0.28.0
+ARG EXTRAS=vision
+RUN --mount=from=wheel,source=/source/dist,target=/dist pip install "$(echo /dist/*.whl)[${EXTRAS}]"
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+
+FROM base AS cpu
+RUN pip install --index-url https://download.pytorch.org/whl/cpu torch==2.13.0 torchvision==0.28.0
+ARG EXTRAS=vision
+RUN --mount=from=wheel,source=/source/dist,target=/dist pip install "$(echo /dist/*.whl)[${EXTRAS}]"
+USER 1000
