@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import BertConfig, BertForSequenceClassification
 
 from autodeploy import LLM, CheckpointError, DemoLLM, LoRARequest, OptionError, RequestError, SamplingParams
 from autodeploy.loader import packed_entry, snapshot_entry
@@ -478,3 +479,21 @@ def test_a_draft_head_that_shares_the_targets_weights_changes_no_answer(tmp_path
         llm.update_weights(new)
         llm.wake_up()
         assert answers(llm, prompts) == expected
+
+
+@heavy
+def test_a_classifier_is_updated_with_its_head(tmp_path):
+    config = BertConfig(vocab_size=tiny.VOCAB, intermediate_size=64, num_labels=3, **tiny.SIZES)
+    for seed, name in enumerate(["old", "new"]):
+        torch.manual_seed(seed)
+        module = BertForSequenceClassification(config)
+        module.save_pretrained(tmp_path / name)
+        tiny.tokenizer().save_pretrained(tmp_path / name)
+    with LLM(tmp_path / "new") as llm:
+        expected = repr(llm.classify("Some text"))
+    with LLM(tmp_path / "old") as llm:
+        assert repr(llm.classify("Some text")) != expected
+        llm.sleep(2)
+        llm.update_weights(module.state_dict())
+        llm.wake_up()
+        assert repr(llm.classify("Some text")) == expected
