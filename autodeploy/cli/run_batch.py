@@ -21,7 +21,6 @@ from autodeploy.cli.batch.rows import Record, Row
 from autodeploy.cli.batch.task import Entry, Task, Usage
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.errors import OptionError, RequestError
-from autodeploy.serve.settings import ServerSettings
 
 _URLS = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"),
@@ -39,10 +38,10 @@ class RequestTask(Task):
     """Answers rows that each hold an HTTP request."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        stated = {"reasoning_parser": LlmArgs(**options.engine_options(args)).reasoning_parser}
+        stated: dict[str, Any] = {"reasoning_parser": LlmArgs(**options.engine_options(args)).reasoning_parser}
         stated |= options.given(args, serve_flags.REQUEST_SETTINGS)
         stated["max_queued_requests"] = sys.maxsize  # The runner decides how many wait.
-        self._server_settings: ServerSettings = serve.checked_settings(args, stated)
+        self._server_settings = serve.checked_settings(args, stated)
         self.settings = asdict(self._server_settings)
         self.adapters = [path for _, path in self._server_settings.lora]
 

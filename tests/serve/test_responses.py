@@ -58,21 +58,6 @@ def served(llm):
         yield served
 
 
-@pytest.fixture
-def prompts(llm, monkeypatch):
-    """The texts that the model was given."""
-    seen = []
-    generate_async = LLM.generate_async
-
-    def watched(*arguments, **options):
-        result = generate_async(*arguments, **options)
-        seen.append(llm.tokenizer.decode(result.prompt_token_ids))
-        return result
-
-    monkeypatch.setattr(LLM, "generate_async", watched)
-    return seen
-
-
 def events_of(served, **body):
     """Each is checked against the package's own types, which the client does not do."""
     reply = served.http.post("/v1/responses", json=body | {"stream": True})

@@ -38,7 +38,7 @@ class MessageBuilder:
         self._pieces: list[str] = []  # Of the open block's text.
         self._events: list[str] = []
         self._has_started = False
-        self.message = {
+        self.message: dict[str, Any] = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",

@@ -42,7 +42,7 @@ class ThinkingOptions(Body):
     """A request's `thinking` field."""
 
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(None, ge=1)
+    budget_tokens: int | None = Field(default=None, ge=1)
     display: Literal["summarized", "omitted"] = "summarized"
 
     @property
