@@ -17,7 +17,9 @@ __all__ = ["build_app"]
 _SERVES_OWN = {
     "port": "http_options.port",
     "app_name": "the application's name",
-    **dict.fromkeys(["log_level", "verbose"], "logging_config"),
+    "probe_port": "the route /-/healthz of the proxy",
+    "read_seconds": "http_options.request_timeout_s",
+    **dict.fromkeys(["log_level", "log_format", "verbose"], "logging_config"),
 }
 
 

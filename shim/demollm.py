@@ -168,6 +168,9 @@ class DemoGenerationExecutor:
     def abort(self, request_id: int) -> None:
         """Does nothing: a request has ended before its caller can ask for this."""
 
+    def counters(self) -> None:
+        """There is no scheduler to ask."""
+
     def drain_stats(self, timeout: float | None) -> NoReturn:
         raise OptionError("DemoLLM has no scheduler, so get_stats() is not supported. Use return_perf_metrics, or LLM.")
 

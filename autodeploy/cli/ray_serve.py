@@ -42,6 +42,8 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any],
     settings, llm_options = serve.configure(args)
     if settings.enable_sleep_mode or settings.allow_weight_updates:
         raise OptionError("Replicas on Ray Serve cannot sleep or take new weights, since Ray restarts them from files.")
+    if llm_options.get("kv_events_config"):
+        raise OptionError("kv_events_config is for a router outside the server. On Ray, the front routes by prefix.")
     return settings, llm_options, scaling
 
 

@@ -5,6 +5,7 @@
 
 from dataclasses import dataclass
 
+from autodeploy.config.kv_events import KvEventsConfig
 from autodeploy.config.llm_args import KvCacheConfig, LlmArgs
 from autodeploy.config.speculative import SpeculativeConfig
 from autodeploy.core.layer_groups import LayerGroups
@@ -20,6 +21,7 @@ class CacheConfig:
     dtype: str  # "auto" leaves the type to the platform.
     enable_block_reuse: bool
     enable_partial_reuse: bool  # Only a hint.
+    max_bytes: int | None = None  # The user's cap in bytes, if any.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class EngineConfig:
     stream_interval: int
     enable_iter_perf_stats: bool
     return_perf_metrics: bool
+    kv_events_config: KvEventsConfig | None = None
 
     # For recurrent states in graph mode. Those beyond `max_batch_size` serve prefix caching and drafts.
     num_state_slots: int = 0
@@ -62,6 +65,7 @@ class EngineConfig:
             tokens_per_block=self.cache.block_size,
             free_gpu_memory_fraction=self.cache.memory_fraction,
             max_tokens=self.cache.max_tokens,
+            max_gpu_total_bytes=self.cache.max_bytes or 0,
             dtype=self.cache.dtype,  # type: ignore[arg-type]
             enable_block_reuse=self.cache.enable_block_reuse,
             enable_partial_reuse=self.cache.enable_partial_reuse,

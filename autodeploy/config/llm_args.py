@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from autodeploy.config import trtllm_options, vllm_options
+from autodeploy.config.kv_events import KvEventsConfig
 from autodeploy.config.sources import (
     YamlFiles,
     absolute_if_local,
@@ -78,6 +79,7 @@ class KvCacheConfig(BaseModel):
         free_gpu_memory_fraction: The fraction of the memory left after the weights that the cache may take. The
             default is 0.9 on a GPU and 0.5 on a CPU.
         max_tokens: A second cap on the cache's size, in tokens.
+        max_gpu_total_bytes: A third, in bytes for each rank, also on a CPU. 0 sets none.
         tokens_per_block: The block size. It is rounded up to a multiple of 32.
         enable_block_reuse: Whether to reuse the blocks of a prefix that was seen before (prefix caching).
         enable_partial_reuse: An ignored hint. Only whole blocks are reused.
@@ -89,6 +91,7 @@ class KvCacheConfig(BaseModel):
 
     free_gpu_memory_fraction: Share | None = None
     max_tokens: PositiveInt | None = None
+    max_gpu_total_bytes: Annotated[int, Field(ge=0)] | None = 0
     tokens_per_block: Annotated[int, Field(gt=0, le=4096)] = 32
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
@@ -139,6 +142,7 @@ class LoraConfig(BaseModel):
 
 _NESTED: dict[str, type[BaseModel]] = {
     "kv_cache_config": KvCacheConfig,
+    "kv_events_config": KvEventsConfig,
     "cuda_graph_config": CudaGraphConfig,
     "lora_config": LoraConfig,
     "speculative_config": SpeculativeConfig,
@@ -191,6 +195,7 @@ class LlmArgs(BaseSettings):
         max_num_tokens: The most tokens in one step.
         kv_cache_config: The size and layout of the KV cache.
         gpu_memory_utilization: The fraction of the device's total memory that the model and its KV cache may take.
+        kv_events_config: Where the changes of the prefix cache are published, for a router.
         spare_blocks_ratio: The fraction of the KV cache that a new request must leave free.
         enable_chunked_prefill: Whether a prompt may be split over several steps.
         scheduling_policy: "fair" shares a step's tokens between the oldest prompt and shorter ones. "fcfs" computes
@@ -265,9 +270,10 @@ class LlmArgs(BaseSettings):
     max_num_tokens: PositiveInt | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    kv_events_config: KvEventsConfig | None = None
     spare_blocks_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     enable_chunked_prefill: bool = True
-    scheduling_policy: Literal["fair", "fcfs"] = "fair"
+    scheduling_policy: Literal["fair", "fcfs", "priority"] = "fair"
     disable_overlap_scheduler: bool | None = None
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = True
@@ -354,6 +360,17 @@ class LlmArgs(BaseSettings):
         if self.spare_blocks_ratio and self.runtime == "demollm":
             raise ValueError(
                 "spare_blocks_ratio is for the scheduler, and DemoLLM has none. Leave it unset, or use LLM"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_kv_events(self) -> Self:
+        if not (self.kv_events_config and self.kv_events_config.enable_kv_cache_events):
+            return self
+        if self.data_parallel_size > 1 or self.runtime == "demollm" or not self.kv_cache_config.enable_block_reuse:
+            raise ValueError(
+                "kv_events_config needs the prefix cache of one replica, so it does not go with data_parallel_size,"
+                " DemoLLM or enable_block_reuse=False. Start a server for each replica"
             )
         return self
 

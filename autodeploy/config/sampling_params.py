@@ -48,6 +48,7 @@ _HUGE = 1e30  # Finite in float32.
 _RANGES: dict[str, tuple[type, float, float]] = {
     **dict.fromkeys(("max_tokens", "n", "best_of", "truncate_prompt_tokens"), (Integral, 1, math.inf)),
     **dict.fromkeys(("min_tokens", "logprobs", "prompt_logprobs"), (Integral, 0, math.inf)),
+    "priority": (Integral, -(2**63), 2**63 - 1),
     **dict.fromkeys(("top_k", "end_id", "pad_id"), (Integral, -1, math.inf)),
     **dict.fromkeys(("seed", "prompt_ignore_length"), (Integral, -math.inf, math.inf)),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), (Real, -_HUGE, _HUGE)),
@@ -107,6 +108,7 @@ class SamplingParams:
         detokenize: Whether to decode the tokens into text.
         skip_special_tokens: Whether to leave special tokens out of the text.
         spaces_between_special_tokens: Read only by tokenizers that are written in Python, as in transformers.
+        priority: Lower values are scheduled first. It needs `scheduling_policy="priority"`.
 
     Raises:
         OptionError: A value is out of range or too long, contradicts another one or asks for an unsupported feature.
@@ -155,6 +157,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
+    priority: int | None = None
 
     use_beam_search: bool = False
     length_penalty: float | None = None

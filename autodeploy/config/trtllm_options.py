@@ -54,7 +54,6 @@ _CACHE_ABSENT: dict[str, tuple[Any, ...]] = {
     "event_buffer_max_size": (),
     "mamba_ssm_cache_dtype": ("auto", "float32"),
     "max_attention_window": (),
-    "max_gpu_total_bytes": (),
     "sink_token_length": (),
 }
 

@@ -1,7 +1,7 @@
 """Which blocks of the KV cache are in use, and which hold a prefix that a later request may want."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 class BlockPool:
@@ -9,10 +9,14 @@ class BlockPool:
 
     It hands out blank blocks first, then blocks that were never used, and last it evicts cached ones. Unused blocks go
     lowest first, so that memory is committed only as it is needed.
+
+    Attributes:
+        on_evicted: Is called with the hash of each block that leaves the prefix cache.
     """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.on_evicted: Callable[[bytes], None] = lambda block_hash: None
         self._ref_counts: list[int] = []  # How many sequences hold each block that was ever handed out.
         self._blank: list[int] = []  # Free, with nothing worth keeping.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Free, but cached. Least recently used first.
@@ -51,6 +55,7 @@ class BlockPool:
         block_id, _ = self._evictable.popitem(last=False)
         block_hash = self._hash_by_block.pop(block_id)
         del self._block_by_hash[block_hash]
+        self.on_evicted(block_hash)
         return block_id
 
     def cache_full_block(self, block_id: int, block_hash: bytes) -> None:
@@ -65,6 +70,7 @@ class BlockPool:
         if block_id is None:
             return
         del self._hash_by_block[block_id]
+        self.on_evicted(block_hash)
         if block_id in self._evictable:
             del self._evictable[block_id]
             self._blank.append(block_id)

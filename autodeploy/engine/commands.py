@@ -22,6 +22,7 @@ class ResetPrefixCache:
 
     def run(self, engine: Engine) -> None:
         engine.scheduler.reset_prefix_cache()
+        engine.publish_kv_events()
 
 
 @dataclass

@@ -6,10 +6,12 @@ from collections import OrderedDict
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.encoder_turns import EncoderTurns
 from autodeploy.engine.fair_scheduler import FairScheduler
+from autodeploy.engine.kv_events import KvEvents
 from autodeploy.engine.loaded_model import LoadedModel
 from autodeploy.engine.model_runner import ModelOutput, ModelRunner
 from autodeploy.engine.output_processor import OutputProcessor
 from autodeploy.engine.parallel_sampling import ParallelSampling
+from autodeploy.engine.priority_scheduler import PriorityScheduler
 from autodeploy.engine.request import Request
 from autodeploy.engine.request_state import RequestState
 from autodeploy.engine.sampling.sampler import SamplerOutput
@@ -22,6 +24,11 @@ from autodeploy.engine.windowed_pages import WindowedPages
 from autodeploy.errors import RequestError
 
 _MIN_ADDED_PER_STEP = 256  # Sequences. It is also at least a batch.
+_SCHEDULERS: dict[str, type[Scheduler[SequenceState]]] = {
+    "fair": FairScheduler,
+    "fcfs": Scheduler,
+    "priority": PriorityScheduler,
+}
 
 
 class Engine:
@@ -43,7 +50,7 @@ class Engine:
         groups = config.layer_groups
         pool = BlockPool(loaded_model.num_pages)
         windowed = WindowedPages(pool, config.cache.block_size, groups.count, groups.window) if groups else None
-        scheduler_type = FairScheduler if config.scheduling_policy == "fair" else Scheduler
+        scheduler_type = _SCHEDULERS[config.scheduling_policy]
         self.scheduler: Scheduler[SequenceState] = scheduler_type(
             pool,
             config.cache.block_size,
@@ -55,6 +62,11 @@ class Engine:
             states=states,
             windowed=windowed,
         )
+        self._kv_events = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            self._kv_events = KvEvents(config.kv_events_config, config.cache.block_size)
+            self.scheduler.on_cached = self._kv_events.on_cached
+            pool.on_evicted = self._kv_events.on_evicted
         self.runner = ModelRunner(loaded_model, may_hold=True)
         self.output_processor = OutputProcessor(config, self.runner, self.scheduler)
         self.stats = StatsRecorder(config, self.scheduler, self.runner, self.output_processor)
@@ -78,6 +90,7 @@ class Engine:
         start_time = time.perf_counter()
         self.stats.start_step()
         chunks = self._schedule()
+        self.publish_kv_events()
         if self.config.disable_overlap_scheduler:
             self._run(chunks)
         else:
@@ -88,6 +101,11 @@ class Engine:
         self._encoder_turns.take_turn(time.perf_counter() - start_time if chunks else None)
         if self._backlog:
             self._add_some(self._backlog)
+
+    def publish_kv_events(self) -> None:
+        """Tells the subscribers, if there may be any, how the prefix cache has changed."""
+        if self._kv_events:
+            self._kv_events.flush()
 
     def _schedule(self) -> list[Chunk[SequenceState]]:
         self._enqueue_lora_requests()
@@ -171,3 +189,5 @@ class Engine:
         """Drops everything that holds memory on the device."""
         self._in_flight = None
         self.runner.close()
+        if self._kv_events:
+            self._kv_events.close()

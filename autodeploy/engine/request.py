@@ -250,6 +250,8 @@ class RequestBuilder:
             raise InvalidRequestError(f"cache_salt must be a string, not {type(cache_salt).__name__}.")
         if cache_salt and len(cache_salt) > MAX_SALT_LENGTH:
             raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH:,} characters.")
+        if params.priority and self.config.scheduling_policy != "priority":
+            raise InvalidRequestError('SamplingParams.priority needs an LLM with scheduling_policy="priority".')
         if streaming and params.num_sequences > params.n:
             raise InvalidRequestError(
                 "best_of above n cannot stream, because the best answers are known only at the end."

@@ -4,6 +4,7 @@ There are no prefill and decode phases: a sequence has tokens, some are computed
 """
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, islice
 from operator import attrgetter
@@ -100,6 +101,8 @@ class Scheduler(Generic[S]):
         self.running: dict[S, None] = {}  # An ordered set, in the order of admission.
         # A sequence that the last `schedule` found waiting for an image, and the position it would start at.
         self.stalled: tuple[S, int] | None = None
+        # Is called with a sequence and the index of its block that the prefix cache has been offered.
+        self.on_cached: Callable[[S, int], None] = lambda sequence, index: None
         self.num_preempted = 0
         self.num_reused_blocks = 0
         self.num_missed_blocks = 0
@@ -446,6 +449,7 @@ class Scheduler(Generic[S]):
             self.pool.cache_full_block(sequence.block_table[index], sequence.block_hash(index, self.block_size))
             if self.windowed:
                 self.windowed.cache_full_block(sequence, index)
+            self.on_cached(sequence, index)
             sequence.num_hashed_blocks += 1
 
     def _trim_draft(self, sequence: S, max_draft_tokens: int) -> None:

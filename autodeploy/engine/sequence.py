@@ -33,6 +33,7 @@ class Sequence:
     num_hashed_blocks: int = 0  # Leading blocks that came from the prefix cache, or were offered to it.
     # Leading blocks that have left the sliding window. Their entries in `block_table` only keep the place.
     num_dropped_blocks: int = 0
+    priority: int = 0  # For `PriorityScheduler`. Lower values go first.
     arrival: int = 0  # The scheduler numbers the sequences as they are added.
     num_overtakers: int = 0  # Sequences that were admitted before it when it was its turn.
     state_slot: int = 0  # For its recurrent state. No other running sequence writes this slot.

@@ -26,6 +26,7 @@ class SequenceState(Sequence):
         params = request.params
         prompt = request.prompt
         super().__init__(list(prompt), request.max_length, logits_from=len(prompt) - 1, salt=request.salt)
+        self.priority = params.priority or 0
         self.request = request
         self.index = index
         self.num_prompt_tokens = len(prompt)

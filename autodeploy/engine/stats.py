@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from autodeploy.config.engine_config import EngineConfig
+from autodeploy.core.counters import Counters
 from autodeploy.engine.model_runner import ModelRunner
 from autodeploy.engine.output_processor import OutputProcessor
 from autodeploy.engine.scheduler import Scheduler
@@ -119,17 +120,35 @@ class StatsRecorder:
         self._draft_planner = runner.draft_planner
         self._output_processor = output_processor
         self._num_steps = 0
+        self._num_draft_tokens = 0
         self._start_time = 0.0
         # The running totals as they stood at the last record.
         self._num_preempted = 0
         self._num_completed = 0
         self._num_accepted = 0
 
+    def counters(self) -> Counters:
+        """Reads the counters as they stand, even in the middle of a step. Any thread may call it."""
+        scheduler = self._scheduler
+        return Counters(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_blocks=scheduler.pool.num_blocks,
+            num_used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free,
+            block_size=scheduler.block_size,
+            num_preemptions=scheduler.num_preempted,
+            num_draft_tokens=self._num_draft_tokens,
+            num_accepted_draft_tokens=self._output_processor.num_accepted_draft_tokens,
+        )
+
     def start_step(self) -> None:
         self._start_time = time.monotonic()
 
     def record_step(self, chunks: list[Chunk[SequenceState]]) -> None:
         """Appends the record of the step that has run these chunks, unless statistics are turned off."""
+        drafts = self._draft_stats(chunks)
+        if drafts:
+            self._num_draft_tokens += drafts.num_draft_tokens
         if not self._is_enabled:
             return
         scheduler = self._scheduler
@@ -152,7 +171,7 @@ class StatsRecorder:
             block_size=scheduler.block_size,
             num_reused_blocks=scheduler.num_reused_blocks,
             num_missed_blocks=scheduler.num_missed_blocks,
-            drafts=self._draft_stats(chunks),
+            drafts=drafts,
         )
         self.records.append(record)
         self._num_preempted = scheduler.num_preempted

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Protocol
 
+from autodeploy.core.counters import Counters
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.commands import Command
 from autodeploy.engine.request import Request
@@ -33,6 +34,9 @@ class GenerationExecutor(Protocol):
         Returns:
             A function that waits for all that, and raises what a command has raised.
         """
+
+    def counters(self) -> Counters | None:
+        """Returns the load and the running totals, without waiting for a step. A stopped executor may have none."""
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         """Returns the records of the steps since the last call. While requests are open, it waits so long for one."""

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from autodeploy.core.counters import Counters
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.commands import Command, ResetPrefixCache
 from autodeploy.engine.request import Request
@@ -81,6 +82,10 @@ class DataParallelRouter:
             with self._lock:
                 self._costs.keep_prefixes_of([])
         return waits.close
+
+    def counters(self) -> Counters | None:
+        found = [counters for replica in self._replicas if (counters := replica.counters())]
+        return sum(found[1:], found[0]) if found else None
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         records = self._collect_stats(0)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import logging
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from autodeploy.core.counters import Counters
 from autodeploy.engine.commands import Command, WakeUpError
 from autodeploy.engine.core import Engine
 from autodeploy.engine.request import Request
@@ -50,6 +53,7 @@ class LocalExecutor:
         self._unfinished = set[Future[None]]()  # The results of `start_commands`.
         self._is_running_commands = False
         self._stats = engine.stats.records
+        self._recorder = weakref.ref(engine.stats)
         self._progressed = threading.Condition()  # Notified when there may be a new record, or no open request.
         self._num_steps = 0
         self._thread = threading.Thread(target=self._serve, args=(engine,), name=ENGINE_THREAD, daemon=True)
@@ -112,6 +116,14 @@ class LocalExecutor:
             raise type(error)(*error.args)
 
         self._calls.put(raise_error)
+
+    def counters(self) -> Counters | None:
+        recorder = self._recorder()
+        if recorder is None:
+            return None
+        counters = recorder.counters()
+        # The scheduler has not seen the requests that have come during this step, or that wait for a LoRA slot.
+        return replace(counters, num_waiting=max(counters.num_waiting, len(self._requests) - counters.num_running))
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         if timeout is not None:

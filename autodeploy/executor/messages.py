@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from autodeploy.config.sampling_params import SamplingParams
+from autodeploy.core.counters import Counters
 from autodeploy.core.outputs import CompletionOutput, EngineOutput, Logprob
 from autodeploy.core.report import RankReport, Report
 from autodeploy.distributed.messages import protocol
@@ -109,6 +110,11 @@ class Abort:
 
 
 @dataclass
+class ReadCounters:
+    """Asks for the replica's `Counters`."""
+
+
+@dataclass
 class DrainStats:
     """Asks for the replica's `Stats`."""
 
@@ -146,6 +152,8 @@ REPLICA_PROTOCOL = protocol(
     Submit,
     Output,
     Abort,
+    ReadCounters,
+    Counters,
     DrainStats,
     Stats,
     QueueCommand,

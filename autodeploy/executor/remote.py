@@ -11,6 +11,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from autodeploy.config.sampling_params import SamplingParams
+from autodeploy.core.counters import Counters
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.distributed.client import ControlClient
 from autodeploy.distributed.control import ControlGroup
@@ -27,6 +28,7 @@ from autodeploy.executor.messages import (
     DrainStats,
     Output,
     QueueCommand,
+    ReadCounters,
     RemoteRequest,
     RunCommands,
     Stats,
@@ -126,6 +128,14 @@ class RemoteExecutor:
     def abort(self, request_id: int) -> None:
         if not self._control.failure:
             self._control.broadcast_async(Abort(request_id))
+
+    def counters(self) -> Counters | None:
+        if self._stopped:
+            return None
+        with self._stats_lock:
+            self._control.broadcast_async(ReadCounters())
+            (counters,) = self._control.collect_replies(Counters, use_timeout=False).values()
+        return counters
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -230,6 +240,7 @@ class ReplicaServer:
         dispatcher = Dispatcher()
         dispatcher.add(Submit, self._submit)
         dispatcher.add(Abort, self._abort)
+        dispatcher.add(ReadCounters, lambda _: self._client.reply(self._executor.counters()))
         dispatcher.add(DrainStats, self._drain_stats)
         dispatcher.add(QueueCommand, lambda queued: self._commands.append(queued.command))
         dispatcher.add(RunCommands, self._run_commands)

@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.config.lora_request import LoRARequest
 from autodeploy.config.sampling_params import SamplingParams
+from autodeploy.core.counters import Counters
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request, RequestBuilder
 from autodeploy.engine.token_rules import TokenRules
@@ -433,6 +434,11 @@ class TorchLLM(ScoringMixin):
     def adapters(self) -> dict[str, LoRARequest]:
         """The adapters that `load_adapter` has loaded, by name."""
         return dict(self._adapters.named)
+
+    def get_counters(self) -> Counters | None:
+        """Returns the engine's load and running totals. `DemoLLM` has none, and a stopped engine may have none."""
+        self._process.check()
+        return self._executor.counters()
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """Returns one record for each step since the last call, up to the latest 1,000.

@@ -42,6 +42,7 @@ def resolve_config(
         stream_interval=args.stream_interval,
         enable_iter_perf_stats=args.enable_iter_perf_stats,
         return_perf_metrics=args.return_perf_metrics,
+        kv_events_config=args.kv_events_config,
     )
 
 

@@ -125,6 +125,12 @@ def count_kv_blocks(cache: CacheConfig, batch_size: int, seq_len: int, bytes_per
             f"Only {size_text(max(0, free_bytes))} is left for the KV cache. Lower max_num_tokens or max_batch_size,"
             " raise kv_cache_config.free_gpu_memory_fraction, or use a smaller model."
         )
+    if cache.max_bytes:
+        if cache.max_bytes < block_bytes:
+            raise OptionError(
+                f"kv_cache_config.max_gpu_total_bytes={cache.max_bytes} is less than one block of {block_bytes} bytes."
+            )
+        affordable = min(affordable, cache.max_bytes // block_bytes)
     if cache.max_tokens:
         return min(affordable, _blocks_for(cache.max_tokens, cache.block_size))
     return min(affordable, batch_size * _blocks_for(seq_len, cache.block_size))
@@ -138,8 +144,11 @@ def fit_seq_len(args: LlmArgs, seq_len: int, cache_tokens: int) -> tuple[int, li
     if seq_len <= cache_tokens:
         return seq_len, []
     advice = "Raise kv_cache_config.max_tokens or kv_cache_config.free_gpu_memory_fraction"
+    if args.kv_cache_config.max_gpu_total_bytes:
+        advice += ", and kv_cache_config.max_gpu_total_bytes"
     if args.max_seq_len:
-        error_type = OptionError if args.kv_cache_config.max_tokens else CacheTooSmallError
+        is_capped = args.kv_cache_config.max_tokens or args.kv_cache_config.max_gpu_total_bytes
+        error_type = OptionError if is_capped else CacheTooSmallError
         raise error_type(
             f"max_seq_len={seq_len} exceeds the KV cache's {cache_tokens} tokens. {advice}, or lower max_seq_len."
         )

@@ -137,6 +137,7 @@ def _resolve_cache(args: LlmArgs, model_defaults: dict[str, Any], default_fracti
         block_size=block_size,
         memory_fraction=options.free_gpu_memory_fraction or default_fraction,
         max_tokens=options.max_tokens,
+        max_bytes=options.max_gpu_total_bytes or None,
         dtype=dtype,
         enable_block_reuse=options.enable_block_reuse,
         enable_partial_reuse=options.enable_partial_reuse,

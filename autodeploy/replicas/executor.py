@@ -127,6 +127,9 @@ class FailoverExecutor:
     def run_when_idle(self, commands: Collection[Any]) -> Callable[[], None]:
         raise OptionError("Replicas on Ray Serve cannot sleep or take new weights. Deploy the new model instead.")
 
+    def counters(self) -> None:
+        """The replicas' counters are not collected."""
+
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         return self._call(self._replicas.drain_stats)
 

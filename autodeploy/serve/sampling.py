@@ -38,6 +38,8 @@ def sampling_params(
     fields["return_perf_metrics"] = True
     if request.prompt_ignore_length is None and not service.settings.penalize_prompt:
         fields["prompt_ignore_length"] = _WHOLE_PROMPT  # OpenAI's penalties count only what was generated.
+    if service.llm.args.scheduling_policy == "priority":  # Otherwise it is a hint.
+        fields["priority"] = (request.model_extra or {}).get("priority")
     _check_stops(request, len(prompts))
     fields |= changes
     for name, default in service.llm.sampling_defaults.items():

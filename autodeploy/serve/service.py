@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from autodeploy import LLM, LoRARequest, OptionError, RequestError, SamplingParams
+from autodeploy import LLM, LoRARequest, OptionError, RankError, RequestError, SamplingParams
 from autodeploy.errors import describe, suggestion
 from autodeploy.inputs.processor import Prompt
 from autodeploy.serve.errors import ApiError
@@ -55,7 +56,7 @@ class Service:
             )
         self.batch_size = llm.report.max_batch_size * llm.args.data_parallel_size
         self.capacity = self.batch_size + settings.max_queued_requests
-        self.metrics = Metrics(self.model_name, lambda: self.num_open)
+        self.metrics = Metrics(self.model_name)
         self.num_open = 0
         self._open: dict[Generation, int] = {}  # With the number of sequences of each.
         self._has_stopped = False
@@ -181,8 +182,18 @@ class Service:
 
     def release(self, generation: Generation) -> None:
         """Gives back a request's room, and aborts what is left of its work. A second call does no harm."""
-        self.num_open -= self._open.pop(generation, 0)
+        if generation in self._open:
+            self.num_open -= self._open.pop(generation)
+            self.metrics.count_tokens(generation.usage())
         generation.abort()
+
+    async def render_metrics(self, error_counts: Mapping[int, int]) -> bytes:
+        """Returns the Prometheus page. `error_counts` has the server's errors by status."""
+        counters = None
+        with suppress(RankError):  # The other series may tell why.
+            counters = await asyncio.to_thread(self.llm.get_counters)
+        open_usages = [generation.usage() for generation in self._open]
+        return self.metrics.render(self.num_open, open_usages, counters, error_counts)
 
     async def run_in_thread(self, work: Callable[[], T], is_slow: bool, has_grammar: bool = False) -> T:
         """Runs blocking work in one of three thread pools, so that ordinary requests never wait behind costly ones.

@@ -165,6 +165,8 @@ def replica_examples():
     yield submit_command(full_request())
     yield job.Notification(replica.Output(3, EngineOutput([completion], True, RequestError("why"))))
     yield replica.Abort(3)
+    yield replica.ReadCounters()
+    yield job.Reply(replica.Counters(**dict.fromkeys(replica.Counters.__annotations__, 1)))
     yield replica.DrainStats()
     yield job.Reply(replica.Stats([{"iter": 1}]))
     yield replica.QueueCommand(replica.WriteWeights({"floats": MATRIX, "codes": quantized(MATRIX, "int8")}))

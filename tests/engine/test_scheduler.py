@@ -9,6 +9,7 @@ import pytest
 from autodeploy.core.layer_groups import LayerGroups
 from autodeploy.engine.block_pool import BlockPool
 from autodeploy.engine.fair_scheduler import FairScheduler
+from autodeploy.engine.priority_scheduler import PriorityScheduler
 from autodeploy.engine.scheduler import Budget, Scheduler
 from autodeploy.engine.sequence import Sequence
 from autodeploy.engine.state_cache import MIN_EXTRA_STATES, StateCache
@@ -55,7 +56,7 @@ class World:
         self.budget = Budget(rng.randint(1, 20), rng.randint(1, 6), rng.randint(1, 8))
         self.window, self.bidirectional = rng.choice([None, rng.randint(1, 6)]), rng.random() < 0.5
         reuse, chunked = rng.random() < 0.8, rng.random() < 0.8
-        scheduler_type = FairScheduler if seed % 4 else Scheduler
+        scheduler_type = {0: Scheduler, 4: PriorityScheduler}.get(seed % 8, FairScheduler)
         states = None
         if "recurrent" in model:
             states = StateCache(self.budget.sequences + MIN_EXTRA_STATES + rng.choice([0, 8]), self.size, reuse)
@@ -88,6 +89,7 @@ class World:
             "from": sequence.logits_from,
             "prompt": len(prompt),
         }
+        sequence.priority = length % 3
         self.scheduler.add(sequence)
 
     def end(self, sequence):
@@ -248,6 +250,29 @@ def test_every_request_ends_with_its_own_answer_and_every_block_comes_back(model
         seen.update(world.seen, preempted=world.scheduler.num_preempted, reused=world.scheduler.num_reused_blocks)
     assert len(seen) == (9 if "recurrent" in model else 7)
     assert min(seen.values()) > least_seen, seen  # The runs did reach the hard cases.
+
+
+def test_urgent_prompts_run_first_and_the_least_urgent_sequence_is_preempted():
+    scheduler = PriorityScheduler(BlockPool(7), 4, Budget(4, 3, 4), enable_block_reuse=False)
+    late, plain, second, urgent = (Sequence([1] * 8, 12, 7, priority=priority) for priority in (5, 0, 0, -1))
+
+    def step():
+        chunks = scheduler.schedule()
+        for chunk in chunks:
+            if chunk.num_sampled:
+                chunk.sequence.commit_tokens([0])
+        return [chunk.sequence for chunk in chunks]
+
+    scheduler.add(late)
+    assert step() == [late]
+    for sequence in (plain, second, urgent):
+        scheduler.add(sequence)
+    assert [step(), step()] == [[urgent], [urgent]]
+    assert step() == [urgent, plain]
+    assert step() == [urgent, plain]
+    assert step() == [urgent, plain, late]  # The batch is full, so `second` waits.
+    assert step() == [plain]  # It has grown into a third block.
+    assert list(scheduler.waiting) == [second, late]
 
 
 def run_alone(scheduler, sequence):

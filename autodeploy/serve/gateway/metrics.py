@@ -1,35 +1,27 @@
 """The gateway's Prometheus page: the series of all loaded models, and those of the pool."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
-from prometheus_client import Metric, generate_latest
+from prometheus_client import Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 
 from autodeploy.serve.gateway.pool import ModelPool
+from autodeploy.serve.metrics import error_family, render
 
 _LABEL = "model_name"
 
 
-@dataclass
-class _Families(Collector):
-    families: list[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.families
-
-
-def render_metrics(pool: ModelPool, pages: Mapping[str, str]) -> bytes:
+def render_metrics(pool: ModelPool, pages: Mapping[str, str], error_counts: Mapping[int, int]) -> bytes:
     """Merges the pages of the models, given by name. Prometheus wants all series of one name to stand together."""
-    families = {family.name: family for family in _pool_families(pool)}
+    own = [*_pool_families(pool), *ProcessCollector(registry=None).collect(), error_family("", error_counts)]
+    families = {family.name: family for family in own}
     for name, page in pages.items():
         for family in text_string_to_metric_families(page):
             samples = [sample._replace(labels={_LABEL: name} | sample.labels) for sample in family.samples]
             family.samples = []
             families.setdefault(family.name, family).samples += samples
-    return generate_latest(_Families(list(families.values())))
+    return render(families.values())
 
 
 def _pool_families(pool: ModelPool) -> Iterator[Metric]:

@@ -63,12 +63,13 @@ async def model(name: str, pool: CurrentPool) -> Response:
 
 
 @router.get("/prometheus/metrics")
-async def prometheus_metrics(pool: CurrentPool) -> Response:
+async def prometheus_metrics(request: Request, pool: CurrentPool) -> Response:
     """Returns the series of the loaded models, and those of the pool."""
     loaded = pool.loaded
     pages = await asyncio.gather(*(_fetch_report(model, "/prometheus/metrics") for model in loaded))
     texts = {model.name: page.decode() for model, page in zip(loaded, pages, strict=True) if page}
-    return Response(await asyncio.to_thread(render_metrics, pool, texts), media_type=MEDIA_TYPE)
+    error_counts = dict(request.app.state.error_counts)
+    return Response(await asyncio.to_thread(render_metrics, pool, texts, error_counts), media_type=MEDIA_TYPE)
 
 
 async def cards_of(model: Model) -> dict[str, dict[str, Any]]:

@@ -96,6 +96,6 @@ async def metrics(service: CurrentService) -> Response:
 
 
 @router.get("/prometheus/metrics")
-async def prometheus_metrics(service: CurrentService) -> Response:
-    """Returns request counts and latencies in Prometheus' text format."""
-    return Response(service.metrics.render(), media_type=MEDIA_TYPE)
+async def prometheus_metrics(request: Request, service: CurrentService) -> Response:
+    """Returns the load, the counts and the latencies in Prometheus' text format."""
+    return Response(await service.render_metrics(request.app.state.error_counts), media_type=MEDIA_TYPE)
