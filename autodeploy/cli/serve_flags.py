@@ -77,6 +77,14 @@ def time_limit(text: str) -> float:
     return float(text)
 
 
+def json_object(text: str) -> dict[str, Any]:
+    """Parses a flag's value as a JSON object."""
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
+    return value
+
+
 def named_path(text: str) -> tuple[str, str]:
     """Parses a flag's value as NAME=PATH."""
     name, _, path = text.partition("=")
@@ -96,6 +104,11 @@ SETTINGS: Flags = {
         "help": f"the key that clients must send; {KEY_VARIABLE} keeps it out of the process list",
     },
     "chat_template": {"metavar": "FILE", "help": "a Jinja template: its file or its text"},
+    "default_chat_template_kwargs": {
+        "type": json_object,
+        "metavar": "JSON",
+        "help": "variables of the chat template, which a request may override",
+    },
     "allow_request_chat_template": {**SWITCH, "help": "run chat templates that come in requests"},
     "tool_parser": {"metavar": "NAME", "help": "the format of tool calls (default: detected from the tokenizer)"},
     "reasoning_parser": {"metavar": "NAME", "help": "the format of reasoning (default: detected from the tokenizer)"},

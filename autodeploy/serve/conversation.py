@@ -68,12 +68,13 @@ async def chat_prompt(service: Service, chat: Conversation, shows_tools: bool = 
         messages = await service.run_in_thread(partial(_messages, service, chat, custom_template, tools), is_long)
     else:
         messages = chat.message_dicts()
+    variables = {**settings.default_chat_template_kwargs, **_style_variables(chat), **chat.chat_template_kwargs}
     return {
         "messages": await resolve_images(messages, settings),
         "tools": tools,
         "documents": chat.documents or None,
         "chat_template": custom_template,
-        "chat_template_kwargs": _style_variables(chat) | chat.chat_template_kwargs,
+        "chat_template_kwargs": variables,
         "mm_processor_kwargs": chat.mm_processor_kwargs or None,
         "add_generation_prompt": chat.add_generation_prompt,
         "continue_final_message": chat.continue_final_message or None,

@@ -1,8 +1,9 @@
 """The server's own options."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class ServerSettings:
     check_model_name: bool = False
     api_key: str | None = field(default=None, repr=False)
     chat_template: str | None = None  # Its text.
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     allow_request_chat_template: bool = False
     tool_parser: str | None = None  # None finds one from the tokenizer.
     reasoning_parser: str | None = None

@@ -90,3 +90,19 @@ def test_keys_that_were_not_asked_for_are_null(served):
     for reply, choice in [(completion, completion), (chat, chat["choices"][0])]:
         assert (reply["prompt_logprobs"], reply["prompt_token_ids"], choice["token_ids"]) == (None, None, None)
     assert served.post("/tokenize", prompt="a")["token_strs"] is None
+
+
+def test_a_request_overrides_the_servers_template_variables(served):
+    settings = {
+        "chat_template": "{{ a }}{{ enable_thinking }}",
+        "default_chat_template_kwargs": {"a": 1, "enable_thinking": 2},
+    }
+    with server.thread(served.server.service.llm, **settings) as other:
+        for body, text in [
+            ({}, "12"),
+            ({"chat_template_kwargs": {"a": 3}}, "32"),
+            ({"reasoning_effort": "none"}, "1False"),
+        ]:
+            assert (
+                "".join(other.post("/tokenize", **PROMPTS[CHAT], **body, return_token_strs=True)["token_strs"]) == text
+            )
