@@ -129,6 +129,7 @@ def test_earlier_calls_are_shown_in_the_format_that_is_parsed(name):
     message = answer_format.call_writer.rewritten({"role": "assistant", "content": None, "tool_calls": written})
     assert message.keys() == {"role", "content"}
     assert "<|im_end|>" not in message["content"]
+    assert "<|tool_call|>" not in message["content"]  # The model may never have learnt that token.
     assert loaded(read(answer_format.plan(tools()), [message["content"]])[2]) == calls
     assert AnswerFormat(tokenizer_of(SLOPPY), tool_parser=name).call_writer is None
 

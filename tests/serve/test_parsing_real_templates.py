@@ -17,7 +17,7 @@ from tests.support.written_calls import QUESTION, allows, at_any_split, base_tok
 
 WRITES_CALLS = (
     r"deepseekv(?!3_v3)|diffusion|gemma4|glm|gptoss|inkling|laguna|lfm(3|2_2_5|2_v2)|llama3_[12](?!_v2)|minicpm|muse"
-    r"|mistral_(7b|large|medium|nemo)|nemotron|olmo3_instruct|qwen(2_5(?!_vl)|3)"
+    r"|mistral_(7b|large|medium|nemo)|nemotron|olmo3_instruct|qwen(2_5(?!_vl)|3)|deepseek.*_training"
 )
 REASONING = {
     r"deepseek(?!v3_v[34])|glm|laguna|lfm2_(2_5|v3)|lfm3|minicpm(5|v4_7)|nemotron|olmo3_think|smollm3": "<think>",

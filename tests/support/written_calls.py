@@ -20,7 +20,7 @@ QUESTION = [{"role": "user", "content": "Hi"}]
 END = re.compile(
     r"(<\|(im_end|eot|eot_id|eom_id|eos|endoftext|end_of_text|call|return|tool_response|message_sep)\|?>|</s>|<turn\|>"
     r"|</assistant>|<｜end▁of▁sentence｜>|<\|content_model_end_sampling\|>|<\|END_OF_TURN_TOKEN\|>|\[e~\[|<seed:eos>"
-    r"|<end_of_(turn|sentence)>|<sep>)(?s:.*)"
+    r"|<end_of_(turn|sentence)>|<sep>|<\|(observation|user)\|>)(?s:.*)"
 )
 EMPTY_MESSAGE = "<|content_text|><|end_message|><|message_model|>"  # One template writes it for the content "".
 TRIP = {

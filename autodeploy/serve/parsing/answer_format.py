@@ -16,17 +16,12 @@ from autodeploy.config.guided_decoding import (
     as_format,
     reasoning_state,
 )
-from autodeploy.errors import InvalidRequestError, OptionError
+from autodeploy.errors import InvalidRequestError
 from autodeploy.serve.parsing import call_grammar, structural_tags
 from autodeploy.serve.parsing.deltas import AnswerParser
 from autodeploy.serve.parsing.description import KeywordParameters, MessageFormat, XmlParameters
-from autodeploy.serve.parsing.detection import TemplateProbe
-from autodeploy.serve.parsing.formats import PLAIN, RESPONSE_TEMPLATE, named_call_format, named_reasoning_format
-from autodeploy.serve.parsing.history import CallWriter
-from autodeploy.serve.parsing.reader import Pattern, literal
+from autodeploy.serve.parsing.model_formats import ModelFormats
 from autodeploy.serve.parsing.reasoning_parser import ReasoningParser
-from autodeploy.serve.parsing.response_template import ResponseTemplate
-from autodeploy.serve.parsing.spellings import spellings
 from autodeploy.serve.parsing.stream_parser import ParserConfig, StreamParser
 from autodeploy.serve.parsing.structural_tags import Format
 from autodeploy.serve.parsing.tokenizer_parsers import ResponseSchemaParser, ResponseTemplateParser
@@ -57,9 +52,6 @@ class AnswerPlan:
 class AnswerFormat:
     """How one model writes tool calls and reasoning.
 
-    A parser that is named wins over the format that the chat template writes, and that wins over a format that
-    the tokenizer declares.
-
     Args:
         tokenizer: The model's tokenizer.
         chat_template: The template in use, or a dict of several. The default is the tokenizer's.
@@ -80,54 +72,10 @@ class AnswerFormat:
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        probe = TemplateProbe(tokenizer, chat_template or getattr(tokenizer, "chat_template", None) or "")
         self._tokenizer = tokenizer
+        self._model = ModelFormats(tokenizer, chat_template, tool_parser, reasoning_parser)
+        self.call_writer = self._model.call_writer
         self._has_warned = False
-
-        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
-        self._added_tokens = {token.content for token in added}
-        self._special_tokens = {token.content for token in added if token.special}
-        self._special_tokens.update(getattr(tokenizer, "all_special_tokens", ()))
-        self._special_pattern = literal(*self._special_tokens) if self._special_tokens else None
-
-        wants_response_template = str(tool_parser).lower() == RESPONSE_TEMPLATE
-        self._known_call_format = probe.call_format or probe.asked_call_format(self._added_tokens)
-        if tool_parser is not None and not wants_response_template:
-            self._known_call_format = named_call_format(tool_parser, probe.call_format)
-        self._call_format = self._known_call_format or PLAIN
-        self._messages = probe.message_format
-        self._spellings = spellings(self._call_format, self._messages, self._added_tokens, probe.writes_calls)
-        self.call_writer = None
-        if self._known_call_format and probe.ignores_calls and CallWriter.can_write(self._call_format):
-            self.call_writer = CallWriter(self._call_format, self._added_tokens)
-        self._reasoning = probe.reasoning_format
-        if reasoning_parser is not None:
-            self._reasoning = named_reasoning_format(reasoning_parser, probe.reasoning_format)
-
-        self._response_template: ResponseTemplate | None = None  # Only if it is in use.
-        self._schema_markers: Pattern | None = None  # Only if the response schema is in use.
-        if getattr(tokenizer, "response_template", None) and hasattr(tokenizer, "get_response_parser"):
-            declared = ResponseTemplate(tokenizer, self._added_tokens, self._reasoning, probe.pads_values())
-            self._reasoning = declared.reasoning
-            is_all_known = self._known_call_format and (self._reasoning or not declared.has_reasoning)
-            if wants_response_template or not (tool_parser or is_all_known):
-                self._response_template = declared
-        elif wants_response_template:
-            raise OptionError(f"tool_parser={tool_parser!r} needs a tokenizer that has one. Leave it unset.")
-        elif getattr(tokenizer, "response_schema", None) and not self._known_call_format:
-            self._schema_markers = literal(*self._added_tokens)
-        self._uses_tokenizer_parser = bool(self._response_template or self._schema_markers)
-        self._log_formats()
-
-    def _log_formats(self) -> None:
-        calls = "no format was found, so they may come as text (see tool_parser)"
-        if self._uses_tokenizer_parser:
-            calls = "as the tokenizer declares"
-        elif self._known_call_format:
-            calls = repr(str(self._known_call_format))
-        reasoning = repr(str(self._reasoning)) if self._reasoning else "no format was found"
-        content = f" Content: {str(self._messages)!r}." if self._messages else ""
-        logger.info("Tool calls: %s. Reasoning: %s.%s", calls, reasoning, content)
 
     def plan(
         self,
@@ -154,9 +102,9 @@ class AnswerFormat:
         """
         policy = read_tool_policy(tools, tool_choice, parallel_tool_calls)
         content = as_format(guided) if guided else None
-        starts_in_reasoning = self._reasoning is not None and self._reasoning.has_begun_in(prefill)
+        starts_in_reasoning = self._model.reasoning is not None and self._model.reasoning.has_begun_in(prefill)
 
-        messages = self._messages
+        messages = self._model.messages
         if messages and prefill and not starts_in_reasoning:  # The prompt has the header already.
             messages = replace(messages, content_begin="", header_end="")
         if content and messages:
@@ -171,17 +119,17 @@ class AnswerFormat:
 
         if tool_grammars:
             guided = self._constraint(tool_grammars[0], policy, starts_in_reasoning)
-        elif content and (self._reasoning or messages):
+        elif content and (self._model.reasoning or messages):
             guided = self._constraint(content, policy, starts_in_reasoning)
-        elif not content and self._uses_tokenizer_parser:
+        elif not content and self._model.uses_tokenizer_parser:
             parser = partial(self._tokenizer_parser, policy, starts_in_reasoning)
-            content_begin = self._response_template.content_begin if self._response_template else ""
+            content_begin = self._model.response_template.content_begin if self._model.response_template else ""
             markers = self._reasoning_markers(starts_in_reasoning, content_begin)
             return AnswerPlan(guided, skip_special_tokens=False, parser=parser, reasoning_markers=markers)
 
         looser = [grammar for grammar in tool_grammars[1:] if grammar != tool_grammars[0]]
         config = ParserConfig(
-            self._spellings, policy.allowed, policy.is_single, bool(content), messages, self._reasoning
+            self._model.spellings, policy.allowed, policy.is_single, bool(content), messages, self._model.reasoning
         )
         needs_special_tokens = self._has_special_markers(config)
         return AnswerPlan(
@@ -194,12 +142,12 @@ class AnswerFormat:
 
     def _reasoning_markers(self, has_begun: bool, content_begin: str = "") -> tuple[str, str] | None:
         """Returns the texts before the reasoning and before the content, as `SamplingParams` takes them."""
-        if not self._reasoning:
+        if not self._model.reasoning:
             return None
-        begin = "" if has_begun else self._reasoning.begin.lstrip()
-        if self._messages and self._messages.restart:
-            content_begin = self._messages.content_begin
-        return begin, content_begin or self._reasoning.end
+        begin = "" if has_begun else self._model.reasoning.begin.lstrip()
+        if self._model.messages and self._model.messages.restart:
+            content_begin = self._model.messages.content_begin
+        return begin, content_begin or self._model.reasoning.end
 
     def _tool_grammars(
         self, policy: ToolPolicy, content: Format | None, messages: MessageFormat | None
@@ -210,7 +158,7 @@ class AnswerFormat:
                 return self._grammars_without_calls(messages)
             return []
         if not policy.is_required:
-            if self._uses_tokenizer_parser and not self._known_call_format:
+            if self._model.uses_tokenizer_parser and not self._model.known_call_format:
                 _check_needs_no_grammar(policy, content)
                 return []
             if not (policy.is_strict or policy.is_single or policy.is_restricted or content):
@@ -224,21 +172,21 @@ class AnswerFormat:
 
     def _grammars_without_calls(self, messages: MessageFormat | None) -> list[Format]:
         """For tool_choice='none', forbids the header of a call, or its opening marker if that is a token."""
-        openings = call_grammar.openings(self._spellings)
+        openings = call_grammar.openings(self._model.spellings)
         if messages:
             return [call_grammar.content_message(messages, openings)]
-        if self._call_format.opening in self._added_tokens:
+        if self._model.call_format.opening in self._model.added_tokens:
             return [structural_tags.any_text(openings)]
         return []
 
     def _grammar_with_calls(
         self, tools: list[Tool], policy: ToolPolicy, content: Format | None, messages: MessageFormat | None
     ) -> Format:
-        if not policy.is_required and not isinstance(self._call_format.body, XmlParameters | KeywordParameters):
+        if not policy.is_required and not isinstance(self._model.call_format.body, XmlParameters | KeywordParameters):
             # Nothing was promised of the arguments of a tool that is not strict, so its schema must not fail a request.
             tools = [tool if tool.is_strict else replace(tool, parameters={}) for tool in tools]
-        is_single = policy.is_single or self._call_format.is_single
-        grammar = call_grammar.CallGrammar(self._spellings, messages, tools, is_single)
+        is_single = policy.is_single or self._model.call_format.is_single
+        grammar = call_grammar.CallGrammar(self._model.spellings, messages, tools, is_single)
         if policy.is_required:
             return grammar.calls()
         if content:
@@ -247,10 +195,12 @@ class AnswerFormat:
 
     def _constraint(self, grammar: Format, policy: ToolPolicy, starts_in_reasoning: bool) -> GuidedDecodingParams:
         """Makes a structural tag of a grammar. If the model reasons, the grammar applies after the reasoning."""
-        if self._reasoning:
+        if self._model.reasoning:
             # A call in the reasoning would escape its schema.
-            excludes = call_grammar.openings(self._spellings) if policy.is_strict else []
-            reasoning = call_grammar.reasoning(self._reasoning, self._messages, starts_in_reasoning, excludes)
+            excludes = call_grammar.openings(self._model.spellings) if policy.is_strict else []
+            reasoning = call_grammar.reasoning(
+                self._model.reasoning, self._model.messages, starts_in_reasoning, excludes
+            )
             grammar = structural_tags.sequence(reasoning, grammar)
         try:
             tag = json.dumps({"type": "structural_tag", "format": grammar}, ensure_ascii=False, separators=(",", ":"))
@@ -259,7 +209,7 @@ class AnswerFormat:
         return GuidedDecodingParams(structural_tag=tag)
 
     def _warn_if_format_is_unknown(self, policy: ToolPolicy) -> None:
-        if self._known_call_format or self._uses_tokenizer_parser or self._has_warned:
+        if self._model.known_call_format or self._model.uses_tokenizer_parser or self._has_warned:
             return
         if policy.allowed and not policy.is_required:
             self._has_warned = True
@@ -269,12 +219,12 @@ class AnswerFormat:
         """Whether a marker that the parser looks for holds a special token."""
         markers = []
         if config.tools:
-            markers += [str(spelling) + spelling.separator for spelling in self._spellings]
-        if self._reasoning:
-            markers.append(str(self._reasoning))
-        if self._messages:
-            markers.append(str(self._messages))
-        return any(token in marker for token in self._special_tokens for marker in markers)
+            markers += [str(spelling) + spelling.separator for spelling in self._model.spellings]
+        if self._model.reasoning:
+            markers.append(str(self._model.reasoning))
+        if self._model.messages:
+            markers.append(str(self._model.messages))
+        return any(token in marker for token in self._model.special_tokens for marker in markers)
 
     def _stream_parser(
         self, config: ParserConfig, starts_in_reasoning: bool, sees_special_tokens: bool, prompt: list[int]
@@ -282,38 +232,38 @@ class AnswerFormat:
         hidden = None
         # Under a response_format, what looks like a special token is text that the format asks for.
         if sees_special_tokens and not config.has_response_format:
-            hidden = self._special_pattern
+            hidden = self._model.special_pattern
         make_parser: Callable[[], AnswerParser] = partial(AnswerParser, hidden)
         if config.tools or config.messages:
             make_parser = partial(StreamParser, config, hidden)
         state = self._reasoning_state(starts_in_reasoning, prompt)
-        if not self._reasoning or state == "over":
+        if not self._model.reasoning or state == "over":
             return make_parser()
-        return ReasoningParser(self._reasoning, state, make_parser, config.call_openings, hidden)
+        return ReasoningParser(self._model.reasoning, state, make_parser, config.call_openings, hidden)
 
     def _tokenizer_parser(self, policy: ToolPolicy, starts_in_reasoning: bool, prompt: list[int]) -> AnswerParser:
-        hidden = self._special_pattern
-        has_short_ids = self._call_format.has_short_ids
-        template = self._response_template
+        hidden = self._model.special_pattern
+        has_short_ids = self._model.call_format.has_short_ids
+        template = self._model.response_template
         if not template:
-            return ResponseSchemaParser(self._tokenizer, self._schema_markers, policy, hidden, has_short_ids)
+            return ResponseSchemaParser(self._tokenizer, self._model.schema_markers, policy, hidden, has_short_ids)
         prefix = self._tokenizer.decode(prompt, skip_special_tokens=False)
         state = self._reasoning_state(starts_in_reasoning, prompt)
-        if self._reasoning and state in ("open", "begun"):
-            prefix += self._reasoning.end  # transformers sees only what follows the reasoning.
+        if self._model.reasoning and state in ("open", "begun"):
+            prefix += self._model.reasoning.end  # transformers sees only what follows the reasoning.
         make_parser = partial(ResponseTemplateParser, template, prefix, policy, hidden, has_short_ids)
-        if not self._reasoning or state == "over":
+        if not self._model.reasoning or state == "over":
             return make_parser()
         openings = template.call_tokens if policy.allowed else []
-        return ReasoningParser(self._reasoning, state, make_parser, openings, hidden)
+        return ReasoningParser(self._model.reasoning, state, make_parser, openings, hidden)
 
     def _reasoning_state(self, starts_in_reasoning: bool, prompt: list[int]) -> ReasoningState:
-        if not self._reasoning:
+        if not self._model.reasoning:
             return "over"
         if starts_in_reasoning:
             return "begun"
         prompt_end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
-        return reasoning_state(prompt_end, self._reasoning.begin, self._reasoning.end)
+        return reasoning_state(prompt_end, self._model.reasoning.begin, self._model.reasoning.end)
 
 
 def _check_fits_structural_tag(policy: ToolPolicy) -> None:

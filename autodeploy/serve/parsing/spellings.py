@@ -29,7 +29,17 @@ def spellings(
         result.append(replace(call_format, head=_FIRST_FIELDS.sub(r"\2\1", call_format.head)))
     if not call_format.opening and _PYTHON_TAG in added_tokens:
         result.append(replace(call_format, begin=_PYTHON_TAG + call_format.begin))
-    if not writes_calls and call_format.opening:
-        # A model that is only told of a marker may spell it as an ordinary tag.
-        result.append(replace(call_format, begin=call_format.begin.replace("|", "")))
+    if not writes_calls:
+        result.append(with_ordinary_tag(call_format))
     return tuple(dict.fromkeys(result))
+
+
+def with_ordinary_tag(call_format: ToolCallFormat) -> ToolCallFormat:
+    """Returns a format whose only marker, such as `<|tool_call|>`, is spelled as an ordinary tag.
+
+    If no template writes that marker, the model may never have learnt its token. It then writes the tag, and is
+    confused by the token in a chat.
+    """
+    if MARKER.search(call_format.end):
+        return call_format
+    return replace(call_format, begin=call_format.begin.replace("|", ""))
