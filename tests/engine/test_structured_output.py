@@ -309,3 +309,10 @@ def test_every_replica_is_guided(checkpoint):
         results = llm.generate(tiny.prompts(5, 5, 5, 5), params({"json": Pet}), use_tqdm=False)
         assert all(Pet.model_validate_json(result.outputs[0].text) for result in results)
         assert {record["replica"] for record in llm.get_stats()} == {0, 1}
+
+
+def test_the_logits_may_be_padded_to_a_multiple_of_32(tmp_path):
+    """As they are in Qwen and gpt-oss."""
+    with LLM(tiny.save(tmp_path, vocab_size=288), mode="transformers") as llm:
+        params = SamplingParams(max_tokens=8, guided_decoding=GuidedDecodingParams(regex="ab[cd]"))
+        assert llm.generate("Hi", params, use_tqdm=False).outputs[0].text in ("abc", "abd")

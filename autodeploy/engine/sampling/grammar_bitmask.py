@@ -100,7 +100,8 @@ class GrammarBitmask:
             return False
         for matcher, row in ready:
             assert matcher.bitmask
-            bitmask[row] = numpy.frombuffer(matcher.bitmask, numpy.uint8)
+            # llguidance keeps a spare bit, which takes a word of its own if the tokens fill all the others.
+            bitmask[row] = numpy.frombuffer(matcher.bitmask, numpy.uint8, count=bitmask.shape[1])
             matcher.bitmask = None
         return True
 
