@@ -8,10 +8,10 @@ import re
 import pytest
 from tokenizers import AddedToken
 
-from autodeploy import GuidedDecodingParams, OptionError
+from autodeploy import LLM, GuidedDecodingParams, OptionError
 from autodeploy.serve.parsing import AnswerFormat, formats
 from autodeploy.serve.parsing.detection import TemplateProbe
-from tests.support import chat_tokenizers, real_templates, tiny, written_calls
+from tests.support import chat_tokenizers, real_templates, server, tiny, written_calls
 from tests.support.chat_tokenizers import both_ways, loaded
 from tests.support.written_calls import QUESTION, allows, at_any_split, base_tokenizer, exchange
 
@@ -118,7 +118,7 @@ def test_formats_are_found_and_calls_read_back(name):
         reasoning = None
     assert (probe.reasoning_format and probe.reasoning_format.begin) == reasoning
     assert bool(probe.call_format) == bool(re.match(WRITES_CALLS, name))
-    if probe.call_format:
+    if probe.call_format and not re.match("deepseek(_r1|v3_v3)", name):  # These write calls only if content is None.
         written_calls.check_reading(tokenizer)
         written_calls.check_grammar(tokenizer)
 
@@ -192,6 +192,20 @@ def test_a_grammar_lets_the_model_choose_a_channel(harmony):
     continued = answer_format.plan(written_calls.tools(strict=True), prefill="It is")
     assert allows(tokenizer, continued, " 4", prompt)
     assert continued.parser(prompt).feed(" 4, ", False).content == " 4,"
+
+
+@pytest.mark.heavy
+def test_channels_over_http(harmony, tmp_path):
+    tokenizer = harmony[0]
+    checkpoint = tiny.save(tmp_path, vocab_size=288, max_position_embeddings=1024)
+    with LLM(checkpoint, tokenizer=tokenizer, mode="transformers") as llm, server.thread(llm) as served:
+        for options in ({}, {"response_format": {"type": "json_object"}}, {"stop": "m"}):
+            with server.saying(llm, THOUGHT + '<|channel|>final<|message|>{"n": 4}'):
+                message = served.post("/v1/chat/completions", messages=QUESTION, **options)["choices"][0]["message"]
+            assert (message["reasoning_content"], message["content"]) == ("Hm", '{"n": 4}')
+        with server.saying(llm, THOUGHT + "<|channel|>commentary to=functions.get.time json<|message|>{}"):
+            reply = served.post("/v1/chat/completions", messages=QUESTION, tools=written_calls.tools(strict=True)[1:])
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"] == {"name": "get.time", "arguments": "{}"}
 
 
 def test_nested_values_are_enforced_in_the_templates_own_syntax():
