@@ -34,6 +34,13 @@ if TYPE_CHECKING:
     from autodeploy.inputs.processor import ADInputProcessor
     from autodeploy.llm import LLM, DemoLLM
     from autodeploy.llmapi.result import RequestOutput
+    from autodeploy.llmapi.scoring_output import (
+        Classification,
+        Entity,
+        RankedDocument,
+        ScoringOutput,
+        TokenClassification,
+    )
     from autodeploy.llmapi.torch_llm import TorchLLM
     from autodeploy.shim.stepwise import (
         AsyncEngineArgs,
@@ -52,6 +59,7 @@ __all__ = [
     "AsyncLLMEngine",
     "AutoDeployError",
     "CheckpointError",
+    "Classification",
     "CompletionOutput",
     "CudaGraphConfig",
     "DemoLLM",
@@ -60,6 +68,7 @@ __all__ = [
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
     "EngineArgs",
+    "Entity",
     "ExportInfo",
     "GuidedDecodingParams",
     "KvCacheConfig",
@@ -74,12 +83,15 @@ __all__ = [
     "NGramDecodingConfig",
     "OptionError",
     "RankError",
+    "RankedDocument",
     "Report",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "SpeculativeConfig",
     "TextPrompt",
+    "TokenClassification",
     "TokensPrompt",
     "TorchLLM",
 ]
@@ -115,6 +127,11 @@ _MODULE_OF = {
     "DemoLLM": "llm",
     "LLM": "llm",
     "RequestOutput": "llmapi.result",
+    "Classification": "llmapi.scoring_output",
+    "Entity": "llmapi.scoring_output",
+    "RankedDocument": "llmapi.scoring_output",
+    "ScoringOutput": "llmapi.scoring_output",
+    "TokenClassification": "llmapi.scoring_output",
     "TorchLLM": "llmapi.torch_llm",
     "AsyncEngineArgs": "shim.stepwise",
     "AsyncLLMEngine": "shim.stepwise",

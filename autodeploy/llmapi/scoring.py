@@ -39,7 +39,7 @@ _Prepared = tuple[Request, ScoringOutput]
 
 
 class ScoringMixin:
-    """The part of `TorchLLM` for classifiers and rerankers."""
+    """The part of `TorchLLM` for classifiers and rerankers. docs/features/retrieval.md lists the options."""
 
     if TYPE_CHECKING:  # What it uses of `TorchLLM`.
         args: LlmArgs

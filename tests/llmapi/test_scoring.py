@@ -17,6 +17,7 @@ from tests.support.scoring_models import DOCUMENTS, MAX_TOKENS, PAIR_TEMPLATE, Q
 
 heavy = pytest.mark.heavy
 LONG = "A long day on the river. " * 9
+RELATIVE_ATTENTION = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 64}
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -141,7 +142,7 @@ def test_token_types_follow_their_tokens_in_a_step():
         pytest.param("xlm-roberta", {"type_vocab_size": 1}, {}, "graph", marks=heavy),
         pytest.param("electra", {}, {}, "graph", marks=heavy),
         pytest.param("albert", {}, {}, "graph", marks=heavy),
-        pytest.param("deberta-v2", {"pooler_hidden_size": 64}, {}, "transformers", marks=heavy),
+        pytest.param("deberta-v2", RELATIVE_ATTENTION, {}, "transformers", marks=heavy),
         pytest.param("modernbert", {"classifier_pooling": "mean"}, {}, "transformers", marks=heavy),
     ],
 )
@@ -156,6 +157,8 @@ def test_a_classifier_agrees_with_transformers(tmp_path, model_type, fields, opt
         assert [result.label for result in results] == ["abc"[index] for index in expected.argmax(-1)]
         expected = torch.stack([logits_of(module, llm.tokenizer, QUERY, text) for text in texts])
         assert_close(llm.score(QUERY, texts, truncate=True), expected)
+        if model_type == "xlm-roberta":  # Its own code gives padding no position, and a graph does.
+            return
         padded = [5, 6, tiny.EOS, tiny.EOS]  # A decoder's head reads the last token before these.
         expected = module(torch.tensor([padded]), attention_mask=torch.ones(1, 4, dtype=torch.long)).logits[0]
         assert_close(llm.classify(padded, use_activation=False).probs, expected.detach())
