@@ -1,5 +1,6 @@
 """The application builder for Ray Serve's config files. docs/serving/ray.md describes how to use it."""
 
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ def build_app(args: Mapping[str, Any]) -> "Application":
 
     Args:
         args: `model`, and any flags of `autodeploy ray-serve` without their dashes. A flag that may be repeated takes
-            a list, and a switch takes true.
+            a list, one for JSON takes a mapping, and a switch takes true.
 
     Raises:
         OptionError: If a flag is unknown or its value is not valid.
@@ -57,6 +58,8 @@ def _parsed(args: Mapping[str, Any]) -> Any:
         for item in value if isinstance(value, list) else [value]:
             if item is True:
                 words.append(f"--{name}")
+            elif isinstance(item, Mapping):
+                words.append(f"--{name}={json.dumps(item)}")
             elif item is not False and item is not None:
                 words.append(f"--{name}={item}")
     try:

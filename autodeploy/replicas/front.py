@@ -54,7 +54,7 @@ class _AdapterNames(LoraManager):
         self._executor = executor
 
     def load(self, name: str, path: str | os.PathLike[str]) -> LoRARequest:
-        full_path = absolute_if_local(os.fspath(path))
+        full_path = str(absolute_if_local(os.fspath(path)))
         self._executor.check_adapter(full_path)
         return super().load(name, full_path)
 

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,7 +68,7 @@ class Replica:
 
     async def generate(
         self, identity: str, remote: RemoteRequest, adapter: AdapterPath | None
-    ) -> AsyncIterator[list[EngineOutput]]:
+    ) -> AsyncGenerator[list[EngineOutput], None]:
         """Runs a request, and yields its outputs. If the caller stops iterating, the request is aborted.
 
         Args:

@@ -230,6 +230,7 @@ def test_rank_0_finds_the_gpu_that_ray_has_reserved_for_it():
         ({"min_replicas": 3, "max_replicas": 2}, "is above"),
         ({"keep_loaded": True}, "an application of its own"),
         ({"allow_weight_updates": True}, "new weights"),
+        ({"speculative_config": {"decoding_type": "Oracle"}}, "Oracle"),
         ({"data_parallel_size": 2}, "takes the place of data_parallel_size"),
         ({"device": "cuda:1"}, "Ray chooses the GPUs"),
     ],
