@@ -102,7 +102,8 @@ class Report:
         """Shows that a stage runs, and adds the time that the `with` block takes to `seconds[name]`."""
         start = time.perf_counter()
         description = _STAGES.get(name, name)
-        logger.info("%s.", description)
+        if name not in self.seconds:
+            logger.info("%s.", description)
         try:
             with progress.stage(description):
                 yield

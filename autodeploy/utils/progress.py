@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -13,7 +14,7 @@ _FORMAT = "{desc} [{elapsed}]"
 _FORMAT_WITH_COUNT = "{desc} [{elapsed}, {n_fmt}B read]"
 
 _is_shown = False
-_bars: list["tqdm[None]"] = []  # That of the running stage is last.
+_bars: list["tqdm[NoReturn]"] = []  # That of the running stage is last.
 
 
 class _ClearingStream:

@@ -7,6 +7,7 @@ import pty
 import socket
 import subprocess
 import sys
+import termios
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -222,7 +223,7 @@ def test_the_log_of_a_start_as_json(llm, checkpoint):
 @pytest.mark.heavy
 def test_a_terminal_shows_the_stage_that_runs(llm, checkpoint):
     ours, theirs = pty.openpty()
-    pty.tty.termios.tcsetwinsize(theirs, (24, 80))
+    termios.tcsetwinsize(theirs, (24, 80))
     command = [sys.executable, "-m", "autodeploy", "generate", checkpoint, "a", "--max-tokens", "1"]
     shown = b""
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs) as process, suppress(OSError):
