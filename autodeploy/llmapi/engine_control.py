@@ -159,8 +159,9 @@ class EngineControl:
 
     def _sleep(self, keeps_weights: bool) -> None:
         catalog = self._catalog if keeps_weights else self._get_catalog()
-        self._run(RefuseRequests(_ASLEEP), ResetPrefixCache(), Sleep(keeps_weights))
-        self.refusal = _ASLEEP
+        wait = self._executor.run_when_idle([RefuseRequests(_ASLEEP), ResetPrefixCache(), Sleep(keeps_weights)])
+        self.refusal = _ASLEEP  # A request that comes while the open ones finish would only wait to be refused.
+        wait()
         self._asleep = set(_TAGS)
         if catalog:
             if not keeps_weights:

@@ -1,12 +1,14 @@
 """The routes of a training loop."""
 
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import save
 
-from autodeploy import LLM
+from autodeploy import LLM, SamplingParams
 from tests.support import server
 from tests.support.training import Versions
 
@@ -81,12 +83,30 @@ def test_sleep_and_wake_up_as_the_clients_of_vllm_call_them(served):
     for tag in ("weights", "kv_cache"):
         assert served.http.get("/is_sleeping").json() == {"is_sleeping": True}
         assert "asleep" in answer(served, 503)
-        assert served.http.get("/health").status_code == 200
+        assert served.http.get("/health").status_code == served.http.get("/health_generate").status_code == 200
         assert served.http.post("/wake_up", params={"tags": [tag]}).status_code == 200
     assert served.http.get("/is_sleeping").json() == {"is_sleeping": False}
     for path in ("/sleep?level=3", "/sleep?mode=abort", "/wake_up?tags=all"):
         assert served.http.post(path).status_code == 400
     assert answer(served) == old
+
+
+def test_a_request_gets_503_while_a_sleep_waits_for_an_open_one(served, llm):
+    may_go_on = threading.Event()
+
+    def pause(*_):
+        may_go_on.wait()
+
+    running = llm.generate_async([1, 2], SamplingParams(max_tokens=2, ignore_eos=True, logits_processor=pause))
+    with ThreadPoolExecutor(1) as pool:
+        sleep = pool.submit(served.http.post, "/sleep")
+        try:
+            server.wait_for(lambda: llm.refusal)
+            assert "asleep" in answer(served, 503)
+        finally:
+            may_go_on.set()
+    assert sleep.result().status_code == 200
+    assert running.result().outputs[0].length == 2
 
 
 def test_a_web_page_cannot_post_without_a_preflight(served):

@@ -29,7 +29,10 @@ async def health_generate(request: Request, service: CurrentService) -> Response
     """Checks the engine by generating one token.
 
     This needs neither an API key nor room in the queue, so all who ask at the same time share that one token.
+    A model that is asleep is healthy without it: a restart would lose its updated weights.
     """
+    if service.llm.refusal:
+        return await health(service)
     state = request.app.state
     if not hasattr(state, "probe") or state.probe.done():
         state.probe = asyncio.create_task(_generate_one_token(service))
