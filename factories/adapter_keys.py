@@ -54,9 +54,7 @@ class AdapterKeys:
     @cached_property
     def _unused_keys(self) -> set[str]:
         factory: Any = self._factory
-        if factory.is_artifact or factory.skip_loading_weights:
-            return set()
-        return set(factory.open_checkpoint(self._module, warns=False).unused_keys())
+        return factory.unused_keys(self._module)
 
     @cached_property
     def _renamed(self) -> Callable[[str], str]:

@@ -248,6 +248,12 @@ class AutoModelForCausalLMFactory(ModelFactory):
         self._warn_of_dequantized(checkpoint)
         return checkpoint
 
+    def unused_keys(self, module: nn.Module) -> set[str]:
+        """Returns the keys of the checkpoint that a module has no use for, as transformers renames them."""
+        if self.is_artifact or self.skip_loading_weights:
+            return set()
+        return set(self.open_checkpoint(module, warns=False).unused_keys())
+
     def _warn_of_dequantized(self, checkpoint: Checkpoint) -> None:
         names = checkpoint.dequantized
         if names:

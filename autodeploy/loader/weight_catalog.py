@@ -1,5 +1,6 @@
 """The weights that a loaded model serves: their names and shapes, which are fused, and how to read the originals."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from autodeploy.backends.plan_weights import PlanWeights
 from autodeploy.config.llm_args import LlmArgs
 from autodeploy.core.report import Report
 from autodeploy.errors import CheckpointError
+from autodeploy.factories.causal_lm import AutoModelForCausalLMFactory
 from autodeploy.factories.weight_source import WeightSource
 from autodeploy.loader import planning
 from autodeploy.loader.compile_cache import CompileCacheEntry
@@ -70,6 +72,21 @@ class WeightCatalog:
     def module(self) -> nn.Module:
         """The model's module, without weights."""
         return self.source.factory.build_model("meta")
+
+    def is_unused(self, key: str) -> bool:
+        """Whether loading skips a key that the module lacks, such as an old buffer's or one of an MTP layer."""
+        patterns = getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or ()
+        return any(re.search(pattern, key) for pattern in patterns) or key in self._unused_keys
+
+    @cached_property
+    def _unused_keys(self) -> set[str]:
+        factory = self.source.factory
+        if not isinstance(factory, AutoModelForCausalLMFactory):
+            return set()
+        try:
+            return factory.unused_keys(self.module)
+        except CheckpointError:  # The trainer has removed it.
+            return set()
 
     def read(self, names: Iterable[str]) -> dict[str, Weight]:
         """Returns these weights as they were loaded.

@@ -1,6 +1,5 @@
 """Checks a trainer's tensors, and copies them to the host in the form in which they are served."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -35,7 +34,7 @@ def stage_update(catalog: WeightCatalog, named_tensors: NamedTensors) -> dict[st
     is_empty = True
     for name, tensor in _pairs(named_tensors):
         is_empty = False
-        if name in catalog.names:
+        if _is_as_in_module(catalog, name, tensor):
             update.add(name, tensor)
         else:
             under_other_keys[name] = tensor.to("cpu", copy=True)
@@ -90,6 +89,14 @@ def _pairs(named_tensors: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor.detach()
 
 
+def _is_as_in_module(catalog: WeightCatalog, name: str, tensor: Tensor) -> bool:
+    """Whether a tensor needs no conversion. Some checkpoints hold a weight under the module's name, but transposed."""
+    if name not in catalog.names:
+        return False
+    placeholder = catalog.placeholders.get(catalog.names[name])
+    return placeholder is None or placeholder.shape == tensor.shape
+
+
 def _under_module_names(catalog: WeightCatalog, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Yields tensors that have a checkpoint's keys as transformers would load them: renamed, or experts stacked."""
     entries = {key: StoredTensor(tensor.detach, tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
@@ -98,8 +105,7 @@ def _under_module_names(catalog: WeightCatalog, tensors: dict[str, Tensor]) -> I
             entries = map_keys(entries, catalog.module)
         except CheckpointError as error:
             raise OptionError(str(error)) from None
-        for pattern in getattr(catalog.module, "_keys_to_ignore_on_load_unexpected", None) or ():  # As an MTP layer's.
-            entries = {key: x for key, x in entries.items() if key in catalog.names or not re.search(pattern, key)}
+        entries = {key: x for key, x in entries.items() if key in catalog.names or not catalog.is_unused(key)}
     for name, entry in entries.items():
         if name not in catalog.names:
             hint = suggestion(name[:200], catalog.names) or " Use the names of its state_dict()."

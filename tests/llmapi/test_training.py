@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import BertConfig, BertForSequenceClassification
+from transformers import AutoConfig, AutoModelForImageTextToText, BertConfig, BertForSequenceClassification
 
 from autodeploy import LLM, CheckpointError, DemoLLM, LoRARequest, OptionError, RequestError, SamplingParams
 from autodeploy.loader import packed_entry, snapshot_entry
@@ -103,6 +103,35 @@ def test_float32_master_weights_from_one_buffer_are_rounded_as_saving_them_would
 def test_a_tied_weight_goes_by_either_name(llm, llama, fresh):
     llm.update_weights({name: tensor for name, tensor in llama.new.items() if "embed_tokens" not in name})
     assert answers(llm) == fresh(llama.new_folder)
+
+
+def test_keys_that_loading_skips_are_skipped_in_an_update(llama, cached, fresh, tmp_path):
+    skipped = {"model.layers.1.eh_proj.weight": torch.ones(2, 2), "model.rotary_emb.inv_freq": torch.ones(8)}
+    folder = shutil.copytree(llama.old_folder, tmp_path / "model")
+    save_file(load_file(folder / "model.safetensors") | skipped, folder / "model.safetensors")
+    with LLM(folder, **cached) as llm:
+        with pytest.raises(OptionError, match=r"no weight 'model\.layers\.1\.enorm"):
+            llm.update_weights({"model.layers.1.enorm.weight": torch.ones(2)})
+        llm.update_weights(llama.new | skipped)
+        assert answers(llm) == fresh(llama.new_folder)
+
+
+@heavy
+def test_experts_that_a_checkpoint_holds_transposed_under_the_modules_names(tmp_path):
+    fields = tiny_vision.FAMILIES["qwen3_vl"][0]
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = AutoConfig.for_model("qwen3_vl_moe", **fields | {"text_config": fields["text_config"] | experts})
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    new = changed({key: tensor for key, tensor in weights.items() if ".experts." in key})
+    with LLM(tmp_path, skip_tokenizer_init=True, mode="transformers") as llm:
+        old = answers(llm)
+        llm.update_weights(new)
+        expected = answers(llm)
+        llm.update_weights(weights)
+        llm.update_weights({key: tensor.mT for key, tensor in new.items()})
+        assert answers(llm) == expected != old
 
 
 def test_a_bad_update_changes_nothing(llm, llama, fresh):
