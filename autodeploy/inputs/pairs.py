@@ -79,13 +79,14 @@ class PairEncoder:
                 raise InvalidRequestError(f"The {name} must be a string, not {type(text).__name__}.")
         first = self._read_query(query, "" if self._uses_template else instruction)
         second = self._read(document)
-        wanted = [first.token_ids[: limits.max_query_tokens], second.token_ids[: limits.max_document_tokens]]
-        num_tokens = sum(map(len, wanted))
+        query_ids = first.token_ids[: limits.max_query_tokens]
+        document_ids = second.token_ids[: limits.max_document_tokens]
+        num_tokens = len(query_ids) + len(document_ids)
         room = min(num_tokens, limits.max_tokens)
         if num_tokens > room and not limits.truncate:
             raise _too_long(num_tokens, limits)
         while True:
-            kept = _longest_first(*wanted, room)
+            kept = _longest_first(query_ids, document_ids, room)
             if self._uses_template:
                 token_ids = self._encode_chat(instruction, *map(self._text_of, (first, second), kept))
                 token_types = None

@@ -148,7 +148,8 @@ class ScoringMixin:
         if top_n is not None and not (type(top_n) is int and top_n > 0):
             raise InvalidRequestError(f"top_n must be at least 1, not {top_n!r}.")
         documents = as_texts(documents)
-        scores = self.score([query], documents, **{"truncate": True} | options).tolist()
+        options.setdefault("truncate", True)
+        scores = self.score([query], documents, **options).tolist()
         return rank(documents, scores, top_n)
 
     def classify_async(

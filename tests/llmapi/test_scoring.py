@@ -309,6 +309,24 @@ def test_ms_marco_minilm_agrees_with_sentence_transformers():
 
 
 @heavy
+def test_a_real_language_model_reranks_as_in_sentence_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = CrossEncoder(name, device="cpu", model_kwargs={"dtype": torch.float32})
+    with LLM(name, model_factory="CausalLMReranker", mode="graph", dtype="float32") as llm:
+        assert_close(llm.score(QUERY, DOCUMENTS), predict(model, QUERY, DOCUMENTS))
+
+
+@heavy
+def test_a_cross_encoder_that_sentence_transformers_has_saved_starts_from_the_cache(folder, tmp_path):
+    model = CrossEncoder(str(folder), device="cpu", activation_fn=torch.nn.Tanh(), max_length=40)
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    for origin in ("capture", "cache"):
+        with LLM(tmp_path / "model", mode="graph", cache_dir=tmp_path / "cache", cache_max_gb=1) as llm:
+            assert llm.report.origin == origin
+            assert_close(llm.score(QUERY, DOCUMENTS, truncate=True), predict(model, QUERY, DOCUMENTS))
+
+
+@heavy
 def test_distilbert_sst2_agrees_with_transformers():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     expected = pipeline("text-classification", name, device="cpu")(REAL_TEXTS, truncation=True)
