@@ -35,7 +35,9 @@ _USE_RUN_BATCH = "A request of autodeploy run-batch may have any field of the se
 _OTHER_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - _CONVERTERS.keys()
 _REFUSED = {
     **dict.fromkeys((*_OTHER_FIELDS, "top_logprobs", "logit_bias", "tool_choice", "reasoning_effort"), _USE_RUN_BATCH),
-    **dict.fromkeys(("max_completion_tokens", "max_new_tokens"), "Use max_tokens."),
+    **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens"), "Use max_tokens."),
+    "stop_sequences": "Use stop.",
+    "system_prompt": "Use system.",
     **dict.fromkeys(("response_format", "guided_decoding", "guided_json", "structured_outputs"), "Use json_schema."),
     "sampling_params": "Give each option a key of its own.",
 }

@@ -48,8 +48,10 @@ class RequestTask(Task):
     def entry(self, row: Row) -> Entry:
         value = row.value if isinstance(row.value, dict) else {}
         entry = Entry({"id": f"batch_req_{row.number}", "custom_id": value.get("custom_id")}, problem=row.problem)
+        if entry.problem:
+            return entry
         try:
-            entry.request = entry.problem or _checked_request(value)
+            entry.request = _checked_request(value)
         except OptionError as error:
             entry.problem = str(error)
         return entry

@@ -16,6 +16,7 @@ from openai.types.chat import ChatCompletion
 import autodeploy
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.batch import csv_file, progress, runner
+from autodeploy.cli.batch.output import OutputFile
 from autodeploy.cli.main import main
 from tests.support import server
 from tests.support.paths import EXAMPLES, ROOT
@@ -103,8 +104,32 @@ def test_bad_rows_are_told_of_first_and_keep_their_place(run, model, tmp_path):
     assert "Expecting" in broken["error"]
     assert "outside the vocabulary" in invalid["error"]
     assert "1 of 3 rows cannot run, and get an error. The first is 'in.jsonl', line 1: Expecting" in printed
-    assert "'temprature' only passes through. Did you mean 'temperature'?" in printed
+    assert "'temprature' has no effect. Did you mean 'temperature'?" in printed
     assert "2 of 3 prompts failed" in printed
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "text", "expected"),
+    [
+        ("generate", "in.jsonl", '{"id": 1, "prompt": "a", "temp": 1, "speed": 2}', "'temp', 'speed'"),
+        ("generate", "in.csv", "prompt,tools,max_tokens\na,[],1", "'tools'"),
+        ("generate --prompt-column text", "in.csv", "prompt,text\na,b", "'prompt'"),
+        ("embed", "in.csv", "prompt,text,max_tokens\na,b,1", "'input_text', 'max_tokens'"),
+    ],
+)
+def test_each_column_without_an_effect_is_named(run, tmp_path, command, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert f"These columns only pass through: {expected}.\n" in run(f"{command} -i {name} -o out.jsonl")
+
+
+def test_an_unfinished_job_does_not_go_on_with_another_prompt_column(run, tmp_path, monkeypatch):
+    (tmp_path / "in.csv").write_text("title,body\na,b\nc,d")
+    command = "generate -i in.csv -o out.jsonl --max-tokens 1 --prompt-column"
+    with monkeypatch.context() as patch:
+        patch.setattr(OutputFile, "_finish", lambda _: None)
+        run(f"{command} title")
+    assert "differs in its options" in run(f"{command} body", status=1)
+    assert "Ran 0 prompts" in run(f"{command} title")
 
 
 def test_csv_output_holds_no_formula(run, model, tmp_path):

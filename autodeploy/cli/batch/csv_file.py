@@ -60,7 +60,7 @@ def read(
     num_named = 1 + max(index for index, cell in enumerate(header) if cell.strip())
     for row in rows:
         cells = row.value
-        if not row.problem and (len(cells) != len(header) or any(cell.strip() for cell in cells[num_named:])):
+        if len(cells) != len(header) or any(cell.strip() for cell in cells[num_named:]):
             row.problem = f"the cells do not fit the header's columns. {_QUOTING}"
         named = zip(columns[:num_named], header, cells, strict=False)
         row.value = {column: cell for column, title, cell in named if cell or title.strip()}
@@ -73,30 +73,19 @@ def _has_content(cells: list[str], delimiter: str) -> bool:
 
 def _split(name: str, lines: Iterable[str], delimiter: str, is_spaced: bool) -> Iterator[Row]:
     """Yields the cells of each row that is not blank."""
-    last_line = ""
-
-    def watched() -> Iterator[str]:
-        nonlocal last_line
-        for last_line in lines:  # noqa: UP028  The variable is read outside.
-            yield last_line
-
     csv.field_size_limit(MAX_CELL_LENGTH)
-    reader = csv.reader(watched(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    while True:
-        row = Row(reader.line_num + 1, [], is_table_row=True)
-        try:
-            row.value = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            row.problem = f"the quotes are wrong ({str(error)!r}). {_QUOTING}"
-            if "field limit" in str(error):
-                row.problem = f"a cell has over {MAX_CELL_LENGTH:,} characters. Close its quote, or shorten it."
-            ends_in_its_line = reader.line_num == row.number and last_line.count('"') % 2 == 0
-            if not ends_in_its_line:
-                raise OptionError(f"{name!r}, line {row.number}: {row.problem}") from None
-        if row.problem or any(cell.strip() for cell in row.value):
-            yield row
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    number = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield Row(number, cells, is_table_row=True)
+            number = reader.line_num + 1
+    except csv.Error as error:  # The cell may go on in the next line, which must not run as a row.
+        problem = f"the quotes are wrong ({str(error)!r}). {_QUOTING}"
+        if "field limit" in str(error):
+            problem = f"a cell has over {MAX_CELL_LENGTH:,} characters. Close its quote, or shorten it."
+        raise OptionError(f"{name!r}, line {number}: {problem}") from None
 
 
 def write(name: str, delimiter: str, columns: Sequence[str], records: Iterable[Record]) -> None:

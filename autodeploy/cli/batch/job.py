@@ -34,7 +34,7 @@ def describe(args: argparse.Namespace, input_digest: str, task: Task) -> Job:
     return {
         "input": input_digest,
         "model": digest(map(_identify, sources)),
-        "options": digest([args.command, task.settings, engine]),
+        "options": digest([args.command, task.prompt_column, task.settings, engine]),
     }
 
 

@@ -2,8 +2,10 @@
 
 import argparse
 import difflib
+import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any
 
 from autodeploy.cli.batch.row_options import Converter, options_of
@@ -13,7 +15,8 @@ from autodeploy.errors import OptionError
 from autodeploy.inputs.processor import PROMPT_KEYS
 
 _CONTENT_KEYS = ("prompt", "prompt_token_ids", "messages")
-_MISSPELT = 0.85  # So similar a name is taken for a slip.
+_MISSPELT = 0.85  # So similar a name may be a slip. It may also be data: speed is that close to seed.
+_MAX_LISTED = 30  # Columns.
 
 
 class PromptTask(Task):
@@ -34,6 +37,7 @@ class PromptTask(Task):
         self.adapters = [args.lora]
         self.prompt_column = args.prompt_column or "prompt"
         self.known_columns = {*self.converters, *self.refused}
+        self._spellings = {_letters(name): name for name in self.known_columns}
         if args.prompt_column and not args.input:
             raise OptionError("--prompt-column names a column of --input. Leave it out, or give a file.")
 
@@ -99,23 +103,43 @@ class PromptTask(Task):
             )
         if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
             raise OptionError("the prompt is empty. Fill it in, or remove the row.")
-        for name in columns:
-            if name in self.refused and name != self.prompt_column and columns[name] not in (None, ""):
-                raise OptionError(f"a row cannot set {name}. {self.refused[name]} If it is no option, rename it.")
+        for name, value in columns.items():
+            if name != self.prompt_column and name not in self.converters and value not in (None, ""):
+                self._check_is_no_option(name)
+
+    def _check_is_no_option(self, name: str) -> None:
+        """Refuses a column that names an option which a row cannot set, or any option in another spelling."""
+        option = self._spellings.get(_letters(name))
+        if option:
+            fix = self.refused.get(option, f"Use {option}.")
+            raise OptionError(f"a row cannot set {name!r:.80}. {fix} If it is no option, rename it.")
 
     def explain(self, columns: Collection[str]) -> list[str]:
-        columns = [name for name in columns if name not in (self.prompt_column, self.prompt_field)]
-        notes = []
+        used = ("line", "id", self.prompt_column, *renamed({self.prompt_column: None}, self.result_columns))
+        if self.prompt_column == "prompt":
+            used += (self.prompt_field,)
+        columns = [name for name in columns if name not in used]
         options = [name for name in columns if name in self.converters]
+        others = [name for name in columns if name not in self.known_columns]
+        notes = []
         if options:
             notes.append(f"These columns set options: {', '.join(options)}.")
-        for name in columns:
-            if name in self.known_columns or name in PROMPT_KEYS:
-                continue
+        if others:
+            listed = [f"{name!r:.80}" for name in others[:_MAX_LISTED]]
+            if len(others) > _MAX_LISTED:
+                listed.append(f"and {len(others) - _MAX_LISTED:,} more")
+            notes.append(f"These columns only pass through: {', '.join(listed)}.")
+        for name in others:
             meant = difflib.get_close_matches(plain_name(name[:80]), [*self.converters, *PROMPT_KEYS], 1, _MISSPELT)
-            if meant:
-                notes.append(f"The column {name!r:.80} only passes through. Did you mean {meant[0]!r}?")
+            if meant and meant[0] != name:
+                notes.append(f"The column {name!r:.80} has no effect. Did you mean {meant[0]!r}?")
         return notes
+
+
+@lru_cache(1024)
+def _letters(name: str) -> str:
+    """Returns what all spellings of a name share, such as max_tokens, Max-Tokens and maxTokens."""
+    return re.sub(r"[\s_-]", "", name.lower())
 
 
 def unwrapped(prompt: Any) -> Any:
