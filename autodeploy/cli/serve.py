@@ -61,7 +61,7 @@ def configure(args: argparse.Namespace) -> tuple[ServerSettings, dict[str, Any]]
     if hints:
         logger.info("Ignored, as hints for TensorRT-LLM's own engine: %s", _as_flags(hints))
     import_packages(args)
-    llm_args = LlmArgs(**_llm_options(args))
+    llm_args = LlmArgs(**stated_options(args))
     # With a backend named, the vocabulary is read at the start, and not while streams are open.
     llm_options = {"guided_decoding_backend": "llguidance"} | options.INTERACTIVE_DEFAULTS | explicit_options(llm_args)
     return _settings(args, llm_args), launch.with_ranks(llm_options)
@@ -71,7 +71,7 @@ def _as_flags(names: dict[str, Any]) -> str:
     return ", ".join(f"--{name}" for name in names)
 
 
-def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
+def stated_options(args: argparse.Namespace) -> dict[str, Any]:
     """Returns only the options that flags set. A default would hide a file's value, or a launcher's rank count."""
     stated = normalize_aliases(options.engine_options(args) | options.given(args, serve_flags.ENGINE))
     cache = options.given(args, serve_flags.KV_CACHE)

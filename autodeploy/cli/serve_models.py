@@ -13,7 +13,7 @@ import yaml
 
 import autodeploy
 from autodeploy.cli import options, serve_flags
-from autodeploy.cli.serve import configure, import_packages, set_up_logging
+from autodeploy.cli.serve import configure, import_packages, set_up_logging, stated_options
 from autodeploy.config.sources import merged, read_yaml
 from autodeploy.distributed.launchers import find_launcher
 from autodeploy.errors import OptionError
@@ -127,15 +127,17 @@ class _EntryParser(argparse.ArgumentParser):
 def _with_entry(args: argparse.Namespace, entry: dict[str, Any]) -> argparse.Namespace:
     """Returns the command's arguments with a model's own on top. A key is a flag, or else an option of `LLM`."""
     parser = _EntryParser()
-    result = deepcopy(args)
+    values: dict[str, Any] = {}  # Those that no flag can express.
     flags = []
     llm_options = {}
     for key, value in entry.items():
         action = parser.action_of(str(key))
         if value is None and (action or key == "model"):
             raise OptionError(f"{key} has no value. Give one, or leave it out.")
+        if (key == "model" or _takes_text(action)) and not isinstance(value, str | list | dict):
+            raise OptionError(f"YAML reads the value of {key} as {value!r}, and not as text. Put it in quotes.")
         if key == "model":
-            result.model = str(value)
+            values["model"] = str(value)
         elif action is None:
             llm_options[key] = value
         elif action.dest in _OF_THE_SERVER:
@@ -145,12 +147,20 @@ def _with_entry(args: argparse.Namespace, entry: dict[str, Any]) -> argparse.Nam
         elif action.nargs == 0 and not isinstance(value, bool):
             raise OptionError(f"{key} must be true or false, and not {value!r}.")
         elif action.nargs == 0 and not value:
-            setattr(result, action.dest, False)
+            values[action.dest] = False
         else:
             flags += _as_flags(str(key), value, action)
-    parser.parse_args(flags, result)
-    result.set = [*(result.set or ()), *(f"{key}={yaml.safe_dump(value)}" for key, value in llm_options.items())]
+    result = parser.parse_args(flags, argparse.Namespace(**deepcopy(vars(args)) | values))
+    # The command's --set, or its flag of another name, would win over the model's flags. A later --set wins over all.
+    of_flags = stated_options(parser.parse_args(flags, argparse.Namespace(**values)))
+    of_flags.pop("yaml_extra", None)  # The model's files are added to the command's.
+    own = [*of_flags.items(), *llm_options.items()]
+    result.set = [*(result.set or ()), *(f"{key}={yaml.safe_dump(value)}" for key, value in own)]
     return result
+
+
+def _takes_text(action: argparse.Action | None) -> bool:
+    return action is not None and action.nargs != 0 and action.type is None and action.dest != "devices"
 
 
 def _as_flags(key: str, value: Any, action: argparse.Action) -> list[str]:

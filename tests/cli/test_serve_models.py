@@ -35,7 +35,7 @@ def configured(monkeypatch, tmp_path):
         if file is not None:
             (tmp_path / "m.yaml").write_text(file, **{"encoding": "utf-8"} | saving)
             argv = [*argv, "--models", tmp_path / "m.yaml"]
-        args = commands.build_parser().parse_args(["serve", *map(str, argv)])
+        args = commands._parse(["serve", *map(str, argv)])
         assert serve_flags.needs_gateway(args)
         specs, limits = serve_models.configure_models(args)
         return {spec.name: (spec, pickle.loads(pickle.dumps(spec)).make_llm()) for spec in specs}, limits
@@ -75,6 +75,22 @@ def test_a_file_gives_each_model_its_own_options(configured, encoding):
 
 
 @pytest.mark.parametrize(
+    ("argv", "entry", "option", "own", "shared"),
+    [
+        ("--set max_seq_len=9", "max_seq_len: 20", "max_seq_len", 20, 9),
+        ("--max-model-len 9", "max_seq_len: 20", "max_seq_len", 20, 9),
+        ("--max_seq_len 9", "max_model_len: 20", "max_seq_len", 20, 9),
+        ("-tp 2", "world_size: 1", "world_size", 1, 2),
+        ("--set trust_remote_code=true", "trust_remote_code: false", "trust_remote_code", False, True),
+        ("--revision main", "revision: '1.10'", "revision", "1.10", "main"),
+    ],
+)
+def test_a_models_option_overrides_the_commands_under_any_name(configured, argv, entry, option, own, shared):
+    models, _ = configured(*argv.split(), file=f"models: {{a: {{{entry}}}, b: org/b}}")
+    assert [getattr(args, option) for _, args in models.values()] == [own, shared]
+
+
+@pytest.mark.parametrize(
     ("argv", "file", "reason"),
     [
         ("a a", None, "2 models or adapters are named 'a'"),
@@ -87,6 +103,8 @@ def test_a_file_gives_each_model_its_own_options(configured, encoding):
         ("", "models: {a: b}\nport: 1", "must hold only 'models:'"),
         ("", "models:\n  a: x\n  a: y", "'a' stands twice.*line 3"),
         ("", "models: {3.10: x}", "Put it in quotes"),
+        ("", "models: {a: {revision: 0123456}}", "revision as 42798, and not as text. Put it in quotes"),
+        ("", "models: {a: {model: 1.10}}", "model as 1.1, and not as text"),
         ("", "models: {a: [x]}", "model 'a': Give its Hub name"),
         ("", "models: {a: {model: }}", "model has no value"),
         ("", "models: {a: {port: 1}}", "whole server"),

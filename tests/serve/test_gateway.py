@@ -174,6 +174,7 @@ def test_adapters_ranks_a_broken_checkpoint_and_a_killed_gateway(checkpoint, ref
         served.post("/v1/load_lora_adapter?model=base", lora_name="second", lora_path=loras[1])
         for name, path in zip(("first", "second"), loras, strict=True):
             assert complete(served, name) == expected(adapters.reference(checkpoint, path))
+            assert "in the body" in served.post(f"/v1/completions?model={name}", 404, prompt="a")["message"]
         assert complete(served, "split") == expected(reference)
         assert [name for name, status in statuses(served).items() if status != "loaded"] == ["broken"]
         served.job.process.kill()

@@ -49,19 +49,26 @@ async def _relay_request(relayed: FastAPI, scope: Scope, receive: Receive, send:
     request = Request(scope, receive)
     pool: ModelPool = request.app.state.pool
     body = await request.body()
-    model = await _find_model(pool, await _name_in(request, body))
+    model = await _find_model(pool, await _name_in_body(request, body) or _name_in_query(request, pool))
     async with pool.use(model):
         await relay(model, scope, body, send)
 
 
-async def _name_in(request: Request, body: bytes) -> str | None:
-    """Returns the `model` of the body, or else that of the query."""
-    in_query = request.query_params.get("model")
+async def _name_in_body(request: Request, body: bytes) -> str | None:
     if not body or "json" not in request.headers.get("content-type", "").lower():
-        return in_query
+        return None
     parse = partial(parse_body, body, _Addressed, request.app.state.settings)
     addressed = parse() if len(body) <= SMALL_BODY else await asyncio.to_thread(parse)
-    return addressed.model or in_query
+    return addressed.model
+
+
+def _name_in_query(request: Request, pool: ModelPool) -> str | None:
+    """The query cannot name an adapter: the model's server reads only the body, and would answer without it."""
+    name = request.query_params.get("model")
+    if name and name not in pool.models and len(pool.models) > 1:
+        message = f"There is no model {name!r:.80}. /v1/models lists them. Name an adapter as model in the body."
+        raise ApiError(404, message + suggestion(name[:256], pool.models), "model", "model_not_found")
+    return name
 
 
 async def _find_model(pool: ModelPool, name: str | None) -> Model:
