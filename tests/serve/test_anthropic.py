@@ -172,6 +172,25 @@ def test_thinking_text_and_calls_come_in_their_order(llm, served, client):
     assert frame == [("message_start", None), *inside, ("message_delta", None), ("message_stop", None)]
 
 
+@pytest.mark.parametrize(
+    ("ending", "arguments"),
+    [
+        ("</parameter></function></tool_call>", {"city": "Oslo", "day": 1}),
+        ("!", {"INVALID_JSON": '{"city": "Oslo", "day": "1'}),
+    ],
+)
+def test_stray_text_in_a_call_comes_after_it(llm, ending, arguments):
+    said = "<tool_call><function=weather><parameter=city>Oslo</parameter>and<parameter=day>1" + ending
+    tool = {"name": "weather", "input_schema": {"properties": {"city": {"type": "string"}, "day": {"type": "integer"}}}}
+    with (
+        server.thread(llm, tool_parser="qwen3_coder", chat_template=TEMPLATE) as served,
+        client_of(served) as client,
+        server.saying(llm, said),
+    ):
+        message = answer(client, tools=[tool], stop_sequences=["!"])
+    assert blocks_of(message) == [{"type": "tool_use", "name": "weather", "input": arguments}, text("and")]
+
+
 def test_omitted_thinking_returns_to_the_model_in_its_signature(llm, client, prompts):
     with server.saying(llm, "<think>Café</think>Yes"):
         first = answer(client, thinking={"type": "adaptive", "display": "omitted"})

@@ -6,12 +6,13 @@ import random
 
 import jsonschema_rs
 import pytest
+import regex
 
 from autodeploy import OptionError
 from autodeploy.engine.structured_output.grammar import GrammarCompiler, GrammarMatcher
 from autodeploy.inputs.chat import Chat, normalize_message
 from autodeploy.inputs.chat_template import ChatTemplate
-from autodeploy.serve.parsing import AnswerFormat
+from autodeploy.serve.parsing import AnswerFormat, layout
 from autodeploy.serve.parsing.reader import Reader
 from tests.support import real_templates, written_calls
 from tests.support.chat_tokenizers import both_ways, loaded, read
@@ -84,6 +85,34 @@ def test_a_template_without_escapes_reads_back():
 def test_python_as_a_model_writes_it(text, city):
     content, _, calls = both_ways(AnswerFormat(tokenizer_of(SLOPPY)).plan(tools()), text, is_complete=True)
     assert (content, loaded(calls)) == ("", [("plan_trip", {"city": city, "days": 2}), ("get.time", {})])
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ('stops=("a", "b")', {"stops": ["a", "b"]}),
+        ("stops=((1, 2), (3,))", {"stops": [[1, 2], [3]]}),
+        ("city=max(1, key=2)", {"city": "max(1, key=2)"}),
+        ("city=(1, 2)", {"city": "(1, 2)"}),
+    ],
+)
+def test_parentheses_in_a_value_do_not_end_the_call(value, expected):
+    plan = AnswerFormat(tokenizer_of(SHAPES["pythonic"])).plan(tools())
+    content, _, calls = both_ways(plan, f"[plan_trip({value}, days=2)]", is_complete=True)
+    assert (content, loaded(calls)) == ("", [("plan_trip", expected | {"days": 2})])
+
+
+def test_text_after_a_call_without_escapes_stays_out_of_its_last_string():
+    plan = AnswerFormat(tokenizer_of(SLOPPY)).plan(tools())
+    text = 'Then I will print("it").'
+    content, _, calls = both_ways(plan, f'[plan_trip(city="Oslo")]\n{text}', is_complete=True)
+    assert (content, loaded(calls)) == (text, [OSLO])
+
+
+def test_the_name_of_a_parameter_does_not_start_with_a_space():
+    """Otherwise the regex tries each of the cubically many ways to divide a run of spaces."""
+    assert not regex.match(layout.pattern("<parameter=$key>"), "<parameter=   >")
+    assert regex.match(layout.pattern("<parameter=$key>"), "<parameter= a b >")["key"] == "a b"
 
 
 def test_what_is_no_python_call_stays_text():
@@ -161,6 +190,18 @@ def test_a_name_is_obeyed_or_refused():
     for option in {"tool_parser": "kimi_k2"}, {"reasoning_parser": "openai_gptoss"}:
         with pytest.raises(OptionError, match="takes its format from the chat template, but this one writes '<t"):
             AnswerFormat(tokenizer, **option)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "text"),
+    [
+        ("glm4moe", "qwen3_coder", "<tool_call><function=plan_trip><parameter=city>Oslo</parameter></function>"),
+        ("llama3_1", "xlam", '[{"name": "plan_trip", "arguments": {"city": "Oslo"}}]'),
+    ],
+)
+def test_a_named_format_wins_over_another_with_the_same_opening(model, name, text):
+    plan = AnswerFormat(tokenizer_of(real_templates.template(model)), tool_parser=name).plan(tools())
+    assert loaded(both_ways(plan, text, is_complete=True)[2]) == [OSLO]
 
 
 def all_templates():

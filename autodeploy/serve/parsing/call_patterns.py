@@ -32,6 +32,7 @@ class CallPatterns:
         end: The same for the end.
         closers: The markers among those pieces.
         markers: Matches the markers at which arguments end, even if their brackets are open.
+        tail_and_end: Matches all that follows the arguments of the last call.
         after_arguments: Matches the tail, and then the next call or a closing marker.
         openings: The texts with which a call may start in the middle of an answer, also without its marker.
     """
@@ -51,6 +52,7 @@ class CallPatterns:
         followers = [rf"{separator}\s*{self.head.pattern}", rf"{end}\s*{separator}\s*{self.first_head.pattern}"]
         if self.closers:
             followers.append(end)
+        self.tail_and_end = regex.compile(layout.pattern(call_format.tail + call_format.end))
         self.after_arguments = regex.compile(rf"{tail}\s*(?:{'|'.join(followers)})")
 
         unmarked = first.removeprefix(call_format.opening).lstrip()

@@ -14,7 +14,7 @@ from autodeploy.serve.parsing.description import (
     ToolCallFormat,
     XmlParameters,
 )
-from autodeploy.serve.parsing.layout import ARGUMENTS, NAME
+from autodeploy.serve.parsing.layout import ARGUMENTS, NAME, pieces
 
 _Format = TypeVar("_Format")
 
@@ -104,9 +104,22 @@ def named_call_format(name: str, learnt: ToolCallFormat | None) -> ToolCallForma
     named = _named("tool_parser", name, _TOOL_PARSERS)
     if isinstance(named, str):
         return _from_template("tool_parser", name, named, learnt)
-    if learnt and learnt.opening == named.opening and (type(learnt.body) is type(named.body) or named is MISTRAL):
+    if learnt and named is MISTRAL and learnt.opening == named.opening:  # That name stands for several formats.
+        return learnt
+    if learnt and _outline(learnt) == _outline(named):
         return learnt
     return named
+
+
+def _outline(call_format: ToolCallFormat) -> tuple[type, list[str]]:
+    """Returns what the variants of a format share: the kind of body, and the pieces up to the first value."""
+    start = call_format.begin + call_format.head
+    match call_format.body:
+        case JsonCall() as body:
+            start += body.key_of(NAME)
+        case XmlParameters() as body:
+            start += body.string_begin
+    return type(call_format.body), pieces(start)
 
 
 def named_reasoning_format(name: str, learnt: ReasoningFormat | None) -> ReasoningFormat:

@@ -1,6 +1,7 @@
 """Reads arguments that are written as a list such as `city="Oslo", days=2`, and streams them as JSON."""
 
 import json
+from typing import Any
 
 import regex
 
@@ -10,7 +11,7 @@ from autodeploy.serve.parsing.description import KeywordParameters
 from autodeploy.serve.parsing.json_arguments import read_object, read_string
 from autodeploy.serve.parsing.reader import SPACE, Found, Reader, Reading, Sink, literal
 from autodeploy.serve.parsing.tools import Tool
-from autodeploy.serve.parsing.value_types import ValueSet, parse_json
+from autodeploy.serve.parsing.value_types import ValueSet, parse_json, parse_literal
 
 _TEXT = regex.compile(r"\S")
 _ESCAPED = regex.compile(r"""(?:[^\\\n]|\\[nrt\\"']|\\u[0-9a-fA-F]{4})*""")
@@ -79,7 +80,7 @@ class KeywordArguments:
         if not quote:
             text, is_whole = yield from self._bare_text()
             if is_whole:
-                self._add_arguments(json.dumps(allowed.read_unquoted(text), ensure_ascii=False))
+                self._add_arguments(json.dumps(_bare_value(text, allowed), ensure_ascii=False))
             return is_whole
         text, is_whole = yield from self._string(quote[0])
         if is_whole:
@@ -92,10 +93,17 @@ class KeywordArguments:
         """Consumes a value that has no quotes. Returns it, and whether all of it came."""
         reader = self._reader
         start = reader.position
+        opener = "(" if self._closer == ")" else ""
+        depth = 0  # Of the value's own parentheses.
+        signs = literal(opener, self._separator, self._closer, *self._patterns.closers)
         while True:
-            found = yield from reader.until(literal(self._separator, self._closer, *self._patterns.closers))
+            found = yield from reader.until(signs)
             if not found:
                 return reader.slice(start, reader.position).strip(), reader.is_complete
+            if found.marker == opener or (depth and found.marker in (self._separator, self._closer)):
+                depth += {opener: 1, self._closer: -1}.get(found.marker, 0)
+                reader.position = found.end
+                continue
             reader.position = found.start
             is_end = found.marker != self._separator
             is_end = is_end or bool((yield from reader.peek(self._next_key)) or (yield from reader.peek(self._last)))
@@ -126,11 +134,12 @@ class KeywordArguments:
     def _closing_quote(self, quote: str) -> Reading[Found | None]:
         """Finds the quote that ends a string without escapes."""
         reader = self._reader
-        last: Found | None = None  # The last quote that the call's tail follows.
+        last: Found | None = None  # The last quote that the start of the call's tail follows.
+        last_with_end: Found | None = None  # The last one that all of the tail and the end follow.
         while True:
             found = yield from reader.until(literal(quote))
             if not found:
-                return last
+                return last_with_end or last
             reader.position = found.end
             key = yield from reader.peek(self._next_key)
             if key and self._may_follow(key["key"]):
@@ -141,10 +150,22 @@ class KeywordArguments:
                 ends_call = yield from reader.peek(self._patterns.after_arguments)
                 if ends_call:
                     return found
+                has_end = yield from reader.peek(self._patterns.tail_and_end)
+                if has_end:
+                    last_with_end = found
 
     def _may_follow(self, name: str) -> bool:
         schemas = self._tool.schemas
         return name not in self._names and (name in schemas.properties or schemas.is_open)
+
+
+def _bare_value(text: str, allowed: ValueSet) -> Any:
+    """Returns the value of a text without quotes. A tuple is a list."""
+    if text.startswith("(") and text.endswith(")"):
+        items = parse_literal(f"[{text[1:-1]}]")
+        if isinstance(items, list) and items in allowed:
+            return items
+    return allowed.read_unquoted(text)
 
 
 def _is_escaped(text: str, quote: str) -> bool:

@@ -21,7 +21,7 @@ NAME_GROUP = rf"(?P<name>{NAME_PATTERN})"
 _PIECE = regex.compile(rf"{MARKER.pattern}|\$?\w+|`+|\S")
 _SLOT_PATTERNS = {
     NAME: NAME_GROUP,
-    KEY: r"(?P<key>[^<>\n]+?)",
+    KEY: r"(?P<key>[^<>\s][^<>\n]*?)",  # If it could start with a space, a run of spaces would take cubic time.
     ID: r"[\w-]+",
     INDEX: r"(?P<index>\d+)",
 }

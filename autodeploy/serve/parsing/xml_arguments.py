@@ -54,7 +54,7 @@ class XmlArguments:
         tags: The format's tags.
         tool: The tool that is called.
         add_arguments: Takes each piece of the JSON.
-        add_content: Takes any stray text between two parameters.
+        add_content: Takes any stray text between two parameters, after the last piece of the JSON.
     """
 
     def __init__(self, reader: Reader, tags: XmlPatterns, tool: Tool, add_arguments: Sink, add_content: Sink) -> None:
@@ -64,9 +64,14 @@ class XmlArguments:
         self._add_arguments = add_arguments
         self._add_content = add_content
         self._names: set[str] = set()  # Of the parameters so far.
+        self._stray_texts: list[str] = []
 
     def read(self) -> Reading[None]:
         """Parses up to the call's tail. A call that is cut short stays open."""
+        yield from self._parameters()
+        self._add_content("".join(self._stray_texts))  # In a stream of blocks, no text can interrupt a call.
+
+    def _parameters(self) -> Reading[None]:
         reader = self._reader
         self._add_arguments("{")
         while True:
@@ -134,7 +139,7 @@ class XmlArguments:
             elif tag.marker == tags.parameter_begin and not self._tool.is_strict:
                 is_next = yield from self._opens_parameter(has_own_lines)
                 if is_next and closing:
-                    self._add_content(reader.slice(closing.end, tag.start).strip())
+                    self._stray_texts.append(reader.slice(closing.end, tag.start).strip())
                     return closing.start
                 if is_next:
                     return tag.start
