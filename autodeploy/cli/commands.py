@@ -162,6 +162,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         args.prompts += rest  # argparse takes no positional argument after a flag.
     elif rest:  # Flags are named without their values, since one may be a key.
         flags = [argument.partition("=")[0] for argument in rest if argument.startswith("-")]
+        if not flags and getattr(args, "api_key", None):
+            parser.error("a value belongs to no flag. --api-key and --served-model-name take one value each.")
         advice = _advice(flags[0], known_flags) if flags else ""
         parser.error(f"unrecognized arguments: {' '.join(flags or rest)}.{advice}")
     if args.command == "serve" and args.model is None and not args.models:

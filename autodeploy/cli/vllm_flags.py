@@ -6,6 +6,7 @@ none of its abbreviations ambiguous.
 
 import argparse
 from collections.abc import Collection, Iterator
+from itertools import pairwise
 from typing import Any
 
 from autodeploy.cli import serve_flags
@@ -67,13 +68,25 @@ def split(argv: list[str], prog: str, flags: dict[str, tuple[str, bool]]) -> tup
             "value": {},
             "values": {"action": "extend", "nargs": "+"},
         }
-        parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, **forms[TABLE[name].form])
+        long_flag = _with_two_dashes(flag, flags)
+        parser.add_argument(long_flag, dest=name, default=argparse.SUPPRESS, **forms[TABLE[name].form])
     end = argv.index("--") if "--" in argv else len(argv)
-    values, rest = parser.parse_known_args(argv[:end])
+    for flag, value in pairwise(argv[:end]):
+        if flag in flags and TABLE[flags[flag][0]].form == "switch" and value.lower() in ("true", "false"):
+            name = flags[flag][0]  # The value would pass for a model or a prompt.
+            parser.error(f"{flag} takes no value. Give {_flag(name)} or {_flag(f'no_{name}')} alone.")
+    values, rest = parser.parse_known_args([_with_two_dashes(argument, flags) for argument in argv[:end]])
     given = vars(values)
     if "model" in given:
         rest.insert(0, given.pop("model"))
     return given, rest + argv[end:]
+
+
+def _with_two_dashes(argument: str, flags: Collection[str]) -> str:
+    """Turns a flag such as -tp into --tp. Given the former, argparse would take -t for it too."""
+    if argument.partition("=")[0] in flags and not argument.startswith("--"):
+        return f"-{argument}"
+    return argument
 
 
 def apply(given: dict[str, Any], args: argparse.Namespace) -> None:

@@ -121,7 +121,15 @@ class Setting(Entry):
 
 @dataclass(frozen=True)
 class Hint(Entry):
-    """Tunes vLLM's own engine or its logs, or turns on what is always on here. It cannot change a result."""
+    """Tunes vLLM's own engine or its logs, or turns on what is always on here. It cannot change a result.
+
+    Attributes:
+        refused: A value that would change one, as text.
+        advice: What to do instead of giving that value, as a sentence.
+    """
+
+    refused: str | None = None
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -178,20 +186,26 @@ TABLE: dict[str, Entry] = {
     **_each(
         """
         enforce_eager enable_auto_tool_choice enable_prompt_tokens_details enable_prompt_token_ids
-        exclude_tools_when_tool_choice_none enable_expert_parallel disable_custom_all_reduce disable_log_stats
+        enable_expert_parallel disable_custom_all_reduce disable_log_stats enable_sleep_mode
         disable_log_requests enable_log_requests disable_uvicorn_access_log disable_fastapi_docs use_tqdm_on_load
-        enable_sleep_mode
         """,
         Hint(form="switch"),
     ),
     **_each(
         """
-        swap_space distributed_executor_backend attention_backend compilation_config optimization_level performance_mode
+        swap_space attention_backend compilation_config optimization_level performance_mode
         model_impl max_logprobs uvicorn_log_level max_log_len api_server_count
         mm_processor_cache_gb max_seq_len_to_capture prefix_caching_hash_algo safetensors_load_strategy
         long_prefill_token_threshold
         """,
         Hint(),
+    ),
+    "exclude_tools_when_tool_choice_none": Hint(
+        "False", "The model is never shown the tools under tool_choice='none'.", form="switch"
+    ),
+    "distributed_executor_backend": Hint(
+        "external_launcher",
+        "Under a launcher, only rank 0 returns from LLM(...). For an LLM in each rank, set AUTODEPLOY_LAUNCHER=none.",
     ),
     "quantization": Refused(
         "A quantized checkpoint is recognized without it. To quantize at load, set quantize to int8 or int4.",
@@ -230,6 +244,11 @@ def check_neutral(entry: Refused, label: str, value: Any) -> None:
         raise OptionError(f"vLLM's {label} is not supported. {entry.advice}")
 
 
+def _check_hint(entry: Hint, name: str, value: Any) -> None:
+    if str(value) == entry.refused:
+        raise OptionError(f"vLLM's {name}={value!r} is not supported. {entry.advice}")
+
+
 def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
     """Gives the options of one source our names, and logs the hints that it drops.
 
@@ -249,7 +268,8 @@ def normalize_aliases(source: Mapping[str, Any]) -> dict[str, Any]:
             case Refused() as entry:
                 check_neutral(entry, name, value)
                 hints.append(name)
-            case Hint():
+            case Hint() as entry:
+                _check_hint(entry, name, value)
                 hints.append(name)
     _log_hints(hints)
     if isinstance(options.get("speculative_config"), Mapping):

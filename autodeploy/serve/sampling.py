@@ -46,6 +46,8 @@ def sampling_params(
         is_given = fields[name] is not None if name == "max_tokens" else name in request.model_fields_set
         if not is_given:
             fields[name] = default
+    if fields["max_tokens"] is not None:
+        fields["max_tokens"] = service.capped(fields["max_tokens"])
     params = SamplingParams(**fields)
     if params.logprobs is None and params.prompt_logprobs is None:
         return params

@@ -72,6 +72,15 @@ class Service:
         processor = getattr(self.llm.input_processor, "processor", None)
         return self.settings.chat_template or getattr(processor, "chat_template", None) or self.tokenizer.chat_template
 
+    def capped(self, max_tokens: int) -> int:
+        """Applies `max_new_tokens` as a cap. As in vLLM, it is only a default if it comes from the model's own file."""
+        args = self.llm.args
+        cap = self.llm.sampling_defaults.get("max_tokens")
+        is_the_models = args.generation_config == "auto" and "max_new_tokens" not in args.override_generation_config
+        if cap is None or is_the_models:
+            return max_tokens
+        return min(max_tokens, cap)
+
     @property
     def tokenizer(self) -> Any:
         if self.llm.tokenizer is None:

@@ -76,6 +76,20 @@ def test_the_server_takes_the_defaults_for_fields_that_are_left_out(model):
         assert (response["temperature"], response["top_p"], response["usage"]["output_tokens"]) == (0.5, 1, 7)
 
 
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_a_max_new_tokens_that_is_not_the_models_own_caps_the_server(model, is_folder):
+    options = {"override_generation_config": {"max_new_tokens": 7}}
+    if is_folder:
+        options = {"generation_config": model.args.model}
+    with LLM(model.args.model, num_threads=1, mode="transformers", **options) as llm, server.thread(llm) as served:
+        for asked, given in [(3, 3), (9, 7)]:
+            body = {"max_tokens": asked, "ignore_eos": True}
+            assert served.post("/v1/completions", prompt="Hello", **body)["usage"]["completion_tokens"] == given
+            message = served.post("/v1/messages", messages=MESSAGES, **body)
+            assert (message["usage"]["output_tokens"], message["stop_reason"]) == (given, "max_tokens")
+        assert len(tiny.generate(llm, "Hello", max_tokens=9).outputs[0].token_ids) == 9
+
+
 def test_an_artifact_keeps_the_defaults_and_an_older_one_says_that_it_has_none(model, tmp_path):
     with LLM(model.save(tmp_path / "artifact"), generation_config="auto") as llm:
         assert llm.sampling_defaults == DEFAULTS

@@ -29,6 +29,7 @@ async def create_message(
     request: MessageRequest, service: CurrentService, anthropic_beta: Annotated[str, Header()] = ""
 ) -> Response:
     """Answers a conversation in Anthropic's shapes, as a stream of server-sent events or as one JSON body."""
+    request.max_tokens = service.capped(request.max_tokens)  # The reason for a stop is told by it.
     chat = await start_chat(service, await _as_chat(service, request))
     chat.generation.discards_output = request.max_tokens == 0
     builder = MessageBuilder(request, chat.generation, _eager_tools(request, anthropic_beta))
