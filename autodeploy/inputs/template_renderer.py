@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, UndefinedError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
@@ -42,7 +42,8 @@ class TemplateRenderer:
         """Returns the text, or None if transformers must render this chat.
 
         Raises:
-            TemplateError: The template has rejected the chat with `raise_exception`.
+            TemplateError: The template has rejected the chat with `raise_exception`, or wants a key that it lacks.
+            TypeError: The template has failed on a value of another type, such as content that is a list.
         """
         variables = self._defaults | options
         if variables.get("continue_final_message") is False:
@@ -58,7 +59,7 @@ class TemplateRenderer:
         try:
             return _compile(template).render(messages=prepared, **variables)
         except Exception as error:
-            if type(error) is TemplateError:
+            if _is_templates_own(error):
                 raise
             return None  # It may use something that only transformers defines.
 
@@ -74,6 +75,17 @@ class TemplateRenderer:
         if not isinstance(reasoning, str) or any(message[key] != reasoning for key in given_keys):
             return None
         return message | {key: reasoning for given in given_keys for key in self._rules.reasoning_keys[given]}
+
+
+def _is_templates_own(error: Exception) -> bool:
+    """Whether the template would fail on this chat under transformers too, whatever that defines."""
+    if type(error) is UndefinedError:
+        return str(error).startswith(
+            ("'dict object' has no", "'list object' has no", "'str object' has no", "'None' has no")
+        )
+    if type(error) is TypeError:
+        return "can only concatenate" in str(error) or "unsupported operand" in str(error)
+    return type(error) is TemplateError
 
 
 def _is_list_of_dicts(value: Any) -> bool:

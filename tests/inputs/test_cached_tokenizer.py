@@ -95,6 +95,17 @@ def test_a_template_cannot_reach_further_than_in_transformers():
     assert (rendered(tokenizer, chat), loads) == (rendered(original, chat), [1])
 
 
+@pytest.mark.parametrize("content", [None, [{"type": "text", "text": "a"}]], ids=str)
+def test_a_chat_that_the_template_fails_on_does_not_load_the_original(content):
+    """The server sends such chats at every start, to learn the format of tool calls."""
+    original = tiny.tokenizer()
+    original.chat_template = "{% for message in messages %}{{ '>' + message['content'] }}{% endfor %}"
+    tokenizer, loads = cached(original)
+    chat = [USER, {"role": "assistant", "content": content}]
+    assert (rendered(tokenizer, chat), loads) == (rendered(original, chat), [])
+    assert isinstance(rendered(original, chat), tuple)
+
+
 def test_a_tokenizer_with_code_of_its_own_has_no_stand_in():
     original = tiny.tokenizer()
     original.encode = lambda text, **options: [1]
