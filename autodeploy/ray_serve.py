@@ -29,7 +29,7 @@ def build_app(args: Mapping[str, Any]) -> "Application":
 
     Args:
         args: `model`, and any flags of `autodeploy ray-serve` without their dashes. A flag that may be repeated takes
-            a list, one for JSON takes a mapping, and a switch takes true.
+            a list, one for JSON takes a mapping, and a switch takes true or false.
 
     Raises:
         OptionError: If a flag is unknown or its value is not valid.
@@ -56,13 +56,17 @@ def _parsed(args: Mapping[str, Any]) -> Any:
         if name not in known:
             raise OptionError(f"The application has no argument {name!r}.{suggestion(name, known)}")
         for item in value if isinstance(value, list) else [value]:
-            if item is True:
+            if isinstance(item, bool):  # The parser thus checks that it is a switch.
                 words.append(f"--{name}")
             elif isinstance(item, Mapping):
                 words.append(f"--{name}={json.dumps(item)}")
-            elif item is not False and item is not None:
+            elif item is not None:
                 words.append(f"--{name}={item}")
     try:
-        return parser.parse_args(["ray-serve", *words, "--", model])
+        parsed = parser.parse_args(["ray-serve", *words, "--", model])
     except SystemExit:
         raise OptionError("The application's args are not valid. The log above names the flag.") from None
+    for name, value in flags.items():
+        if value is False:
+            setattr(parsed, name, False)
+    return parsed

@@ -10,17 +10,18 @@ from typing import Any, NoReturn
 
 from fastapi import FastAPI
 from ray import cloudpickle, serve
-from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
+from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.errors import OptionError, RequestError, describe
+from autodeploy.replicas.behind_proxy import BehindProxyMiddleware, log_through_serve
 from autodeploy.replicas.front import FrontLLM
 from autodeploy.replicas.messages import ModelDescription, ReplicaLostError
 from autodeploy.replicas.replica import Replica
-from autodeploy.replicas.scaling import ReplicaPlan
+from autodeploy.replicas.scaling import ALL_REQUESTS, ReplicaPlan
 from autodeploy.replicas.ticket import Ticket
 from autodeploy.serve.app import create_app
 from autodeploy.serve.settings import ServerSettings
@@ -32,8 +33,13 @@ _ROUTER = "autodeploy.replicas.router:PrefixAndLoadRouter"
 _HEALTH_CHECK_SECONDS = 2  # A dead replica is replaced only after its next check.
 _START_ATTEMPTS = 3
 _STATS_SECONDS = 5
-_FRONT_REQUESTS = 1_000_000  # The server's own queue is the limit, since it answers with 429.
 _QUIET = {"enable_access_log": False}  # Serve would log a line for each call.
+_LOSSES = (
+    RayActorError,
+    NodeDiedError,
+    ObjectLostError,  # A large output lies in the memory of the replica's node.
+    OutOfMemoryError,  # Ray has killed the replica, because its node was nearly full.
+)
 
 
 class Engine:
@@ -116,7 +122,7 @@ class HandleReplicas:
 def _translated_errors() -> Iterator[None]:
     try:
         yield
-    except (RayActorError, ObjectLostError) as error:  # A large output lies in the memory of the replica's node.
+    except _LOSSES as error:
         raise ReplicaLostError(type(error).__name__) from None
     except RayTaskError as error:
         raise error.cause from None
@@ -134,7 +140,9 @@ class Front:
                 "The deployment Front must have one replica, because it keeps the stored responses and the names of"
                 " adapters. For more, deploy the application several times."
             )
+        log_through_serve()
         self._app = create_app(FrontLLM(HandleReplicas(engine), max_replicas).as_llm(), settings)
+        self._app.add_middleware(BehindProxyMiddleware)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -162,7 +170,7 @@ def bind_front(plan: ReplicaPlan, settings: ServerSettings) -> serve.Application
     deployment = serve.deployment(
         Front,
         ray_actor_options={"num_cpus": 0},  # So it fits on a head node, which is never scaled down.
-        max_ongoing_requests=_FRONT_REQUESTS,
+        max_ongoing_requests=ALL_REQUESTS,
         graceful_shutdown_timeout_s=settings.drain_seconds,
         health_check_period_s=_HEALTH_CHECK_SECONDS,
         max_constructor_retry_count=_START_ATTEMPTS,

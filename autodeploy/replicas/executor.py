@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request
-from autodeploy.errors import OptionError, RequestError, as_request_error
+from autodeploy.errors import OptionError, RequestError, as_request_error, describe
 from autodeploy.executor.base import SHUT_DOWN, OpenRequests
 from autodeploy.executor.remote import to_remote
 from autodeploy.replicas.messages import AdapterPath, ModelDescription, ReplicaLostError
@@ -24,7 +24,10 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_ATTEMPTS = 4  # A request that itself makes replicas die must not take all of them.
+# The seconds before each attempt. They outlast the three health checks after which Serve drops a replica that Ray has
+# killed for memory. They are few, because a request that itself makes replicas die must not take all of them.
+_PAUSES = (0, 0, 2, 8)
+MAX_ATTEMPTS = len(_PAUSES)
 
 
 class Replicas(Protocol):
@@ -158,13 +161,16 @@ async def _with_failover(
     function: Callable[[], Coroutine[Any, Any, T]], is_wanted: Callable[[], bool] = lambda: True
 ) -> T:
     """Calls a function again each time that it loses its replica, while its result is still wanted."""
-    for _ in range(MAX_ATTEMPTS):
+    task = asyncio.current_task()
+    assert task
+    for pause in _PAUSES:
+        await asyncio.sleep(pause)
         try:
             return await function()
-        except ReplicaLostError as error:
-            if not is_wanted():
+        except (ReplicaLostError, asyncio.CancelledError) as error:  # Serve raises the second if Ray cancels a call.
+            if task.cancelling() or not is_wanted():
                 raise
-            logger.info("A request has lost its replica (%s).", error)
+            logger.info("A request has lost its replica (%s).", describe(error))
     raise RequestError(f"{MAX_ATTEMPTS} replicas in a row were lost while they ran this request. Ray's log says why.")
 
 

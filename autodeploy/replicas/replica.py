@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -86,7 +87,8 @@ class Replica:
         def send(output: EngineOutput) -> None:
             queue.put(output)
             if output.finished:
-                loop.call_soon_threadsafe(finished.set_result, None)
+                with suppress(RuntimeError):  # An aborted request may outlive the loop, and must not stop the engine.
+                    loop.call_soon_threadsafe(finished.set_result, None)
 
         build = partial(self._build, identity, replace(remote, id=next(self._request_ids)), adapter, send)
         is_slow = adapter or remote.grammar_source or remote.mm_inputs
@@ -124,9 +126,10 @@ class Replica:
         builder = self._builder
         request = from_remote(remote, send, builder.decoder, builder.grammars, adapter=None)
         max_seq_len = builder.config.max_seq_len  # It depends on the node's memory, unless the options give it.
-        if len(request.prompt) >= max_seq_len and not request.pooling:
+        limit = builder.max_embedding_tokens if request.pooling else max_seq_len - (request.params.min_tokens or 1)
+        if len(request.prompt) > limit:
             raise PromptTooLongError(
-                f"The prompt has {len(request.prompt)} tokens, and one replica has memory for only {max_seq_len}."
+                f"The prompt has {len(request.prompt)} tokens, and one replica has memory for only {max(limit, 0)}."
                 " Set max_seq_len, so that all have the same."
             )
         if not request.pooling:

@@ -10,6 +10,7 @@ from autodeploy.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
+ALL_REQUESTS = 1_000_000  # As `max_ongoing_requests`, it leaves the limit to the server, which answers with 429.
 _DEFAULT_BATCH_SIZES = {"cpu": 64, "cuda": 256}  # Those of the platforms, which only a replica may import.
 _AUTOSCALING = ("min_replicas", "target_ongoing_requests", "upscale_delay_s", "downscale_delay_s")
 
@@ -68,6 +69,10 @@ class ReplicaPlan:
         if device == "cpu" and not args.num_threads:
             logger.warning("Each rank reserves one CPU and computes on one thread. --num_threads gives it more.")
         self._batch_size = args.max_batch_size or _DEFAULT_BATCH_SIZES[device]
+        # A few wait in the replica, to fill a slot at once. The rest wait in the front, for whichever has room.
+        self._max_requests = self._batch_size + self._batch_size // 4 + 1
+        if args.scheduling_policy == "priority":  # Serve's queue knows of no priority.
+            self._max_requests = ALL_REQUESTS
         self.llm_options = llm_options | {"device": device}
         if self._num_ranks > 1:
             self.llm_options["orchestrator_type"] = "ray"
@@ -75,8 +80,7 @@ class ReplicaPlan:
     def deployment_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {
             "ray_actor_options": {"num_cpus": self._resources["CPU"], "num_gpus": self._resources.get("GPU", 0)},
-            # A few wait in the replica, to fill a slot at once. The rest wait in the front, for whichever has room.
-            "max_ongoing_requests": self._batch_size + self._batch_size // 4 + 1,
+            "max_ongoing_requests": self._max_requests,
         }
         if self._num_ranks > 1:
             options["placement_group_bundles"] = [self._resources] * self._num_ranks
@@ -85,8 +89,6 @@ class ReplicaPlan:
         if scaling.max_replicas is None:
             return options | {"num_replicas": scaling.most_replicas}
         defaults = {"min_replicas": 1, "target_ongoing_requests": max(1, self._batch_size // 2)}
-        first = {
-            "initial_replicas": scaling.min_replicas or 1
-        }  # Even with a minimum of 0, one must describe the model.
+        first = {"initial_replicas": scaling.min_replicas or 1}  # One must describe the model.
         autoscaling = defaults | scaling.autoscaling() | first | {"max_replicas": scaling.max_replicas}
         return options | {"autoscaling_config": autoscaling}

@@ -34,7 +34,8 @@ class Ledger:
 class Ticket:
     """The first argument of a request's call. Only the router sees it: a replica gets None in its place.
 
-    While it is entered, the request counts as the load of the replica to which it was last assigned.
+    While it is entered, the request counts as the load of the replica to which it was last assigned. It is
+    entered again only if that replica was lost, and then avoids it: Serve may still offer one that has died.
     """
 
     def __init__(self, ledger: Ledger, demand: Demand) -> None:
@@ -43,6 +44,7 @@ class Ticket:
         self._is_open = False
         self._replica: str | None = None
         self._load = 0
+        self._tried: set[str] = set()
 
     def __enter__(self) -> None:
         self._is_open = True
@@ -50,6 +52,8 @@ class Ticket:
     def __exit__(self, *exception: object) -> None:
         with self.ledger.lock:
             self._is_open = False
+            if self._replica is not None:
+                self._tried.add(self._replica)
             self._release()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,7 +63,8 @@ class Ticket:
         """Assigns the request to the replica with the lowest cost, and returns that."""
         with self.ledger.lock:
             self._release()
-            chosen = self.ledger.costs.cheapest(replicas, self._demand)
+            untried = [replica for replica in replicas if replica not in self._tried]
+            chosen = self.ledger.costs.cheapest(untried or replicas, self._demand)
         self.assign(chosen)
         return chosen
 

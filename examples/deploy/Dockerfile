@@ -12,13 +12,14 @@ RUN make wheel
 FROM python:${PYTHON}-slim-bookworm AS base
 # KubeRay's probes may run wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libgomp1 wget \
+    && apt-get install --yes --no-install-recommends libgomp1 tini wget \
     && rm -rf /var/lib/apt/lists/*
 # Downloads and all that start-up compiles go below the home folder, so one volume keeps them.
 RUN useradd --uid 1000 --create-home --home-dir /cache autodeploy
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 EXPOSE 8000
-ENTRYPOINT ["autodeploy", "serve", "--host", "0.0.0.0"]
+# As process 1, the server would ignore SIGTERM until its model has loaded.
+ENTRYPOINT ["tini", "--", "autodeploy", "serve", "--host", "0.0.0.0"]
 
 # PyPI's build of PyTorch brings CUDA's libraries. Triton needs a C compiler at run time.
 FROM base AS gpu

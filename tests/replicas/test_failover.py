@@ -5,20 +5,26 @@ import pickle
 import random
 from contextlib import aclosing, closing, contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
+from starlette.testclient import TestClient
 
-from autodeploy import LLM, GuidedDecodingParams, OptionError, RequestError, SamplingParams
+from autodeploy import LLM, GuidedDecodingParams, LoRARequest, OptionError, RequestError, SamplingParams
+from autodeploy.cli.ray_serve import configure
 from autodeploy.core.outputs import CompletionOutput, EngineOutput
 from autodeploy.distributed.ray_job import device_of
-from autodeploy.errors import RankError
-from autodeploy.ray_serve import build_app
+from autodeploy.errors import PromptTooLongError, RankError
+from autodeploy.ray_serve import _parsed, build_app
+from autodeploy.replicas.behind_proxy import BehindProxyMiddleware
 from autodeploy.replicas.executor import MAX_ATTEMPTS
 from autodeploy.replicas.front import FrontLLM
 from autodeploy.replicas.messages import ReplicaLostError
 from autodeploy.replicas.replay import Replay
 from autodeploy.replicas.replica import Replica
 from autodeploy.replicas.scaling import ReplicaPlan, Scaling
+from autodeploy.serve.app import create_app
+from autodeploy.serve.settings import ServerSettings
 from tests.support import adapters, server, tiny, tiny_vision
 
 OPTIONS = {"enable_lora": True, "max_seq_len": 4096, "num_threads": 1}
@@ -34,6 +40,7 @@ class Pickled:
     def __init__(self, replica, losses=()):
         self.replica = replica
         self.losses = list(losses)
+        self.error = ReplicaLostError
         self.chosen = []
         self.streamed = []
 
@@ -46,7 +53,7 @@ class Pickled:
                 async for batch in batches:
                     for output in batch:
                         if left == 0:
-                            raise ReplicaLostError("lost")
+                            raise self.error("lost")
                         left = left and left - 1
                         self.streamed[-1] += [token for part in output.outputs for token in part.token_ids]
                         yield sent([output])
@@ -60,6 +67,11 @@ class Pickled:
 
     async def drain_stats(self):
         return self.replica.drain_stats()
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("autodeploy.replicas.executor._PAUSES", [0] * MAX_ATTEMPTS)
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +109,76 @@ def test_a_stream_that_loses_its_replica_goes_on_with_the_same_outputs(replica, 
         result = llm.generate_async("The sea", params, streaming=True).result(60)
     assert len(replicas.chosen) == 4
     assert result.outputs == alone.generate("The sea", params, use_tqdm=False).outputs
+
+
+def test_a_stream_with_an_adapter_may_be_lost_anywhere_before_its_stop_string(replica, alone, checkpoint, tmp_path):
+    lora = LoRARequest("red", 1, str(adapters.save(tmp_path, checkpoint)))
+    fields = {"max_tokens": 24, "ignore_eos": True, "temperature": 1, "seed": 6, "n": 2, "logprobs": 1}
+    fields |= {"presence_penalty": 0.5, "frequency_penalty": 0.5}
+    texts = [output.text for output in alone.generate("a", SamplingParams(**fields), False, lora).outputs]
+    params = SamplingParams(**fields, stop=[texts[0][10:14], texts[1][2:8] + "never"])  # Both hold text back.
+    expected = alone.generate("a", params, False, lora).outputs
+    assert [output.finish_reason for output in expected] == ["stop", "length"]
+    for num_outputs in range(20):
+        with front(replica, losses=[num_outputs]) as (llm, replicas):
+            assert llm.generate_async("a", params, lora, streaming=True).result(60).outputs == expected
+        assert replicas.chosen == ["a", "b"]
+
+
+def test_a_request_avoids_the_replica_that_it_has_lost_although_its_prefix_is_there(replica):
+    with front(replica, losses=[0]) as (llm, replicas):
+        tiny.generate(llm, tiny.prompts(100)[0], max_tokens=1)
+    assert replicas.chosen == ["a", "b"]
+
+
+def test_a_call_that_ray_cancels_is_repeated(replica):
+    with front(replica, losses=[2]) as (llm, replicas):
+        replicas.error = asyncio.CancelledError
+        result = llm.generate_async("a", SamplingParams(max_tokens=8, ignore_eos=True), streaming=True).result(60)
+    assert (result.outputs[0].finish_reason, result.outputs[0].length) == ("length", 8)
+
+
+@pytest.mark.parametrize("name", ["RayActorError", "NodeDiedError", "OutOfMemoryError"])
+def test_each_way_in_which_ray_reports_a_death_is_a_loss(name):
+    error = getattr(pytest.importorskip("ray.exceptions"), name)
+    from autodeploy.replicas.deployments import HandleReplicas
+
+    async def die(path):
+        raise error(None)
+
+    replicas = HandleReplicas(SimpleNamespace(check_adapter=SimpleNamespace(remote=die)))
+    with pytest.raises(ReplicaLostError, match=name):
+        asyncio.run(replicas.check_adapter("path"))
+
+
+@pytest.mark.heavy
+def test_a_replica_with_less_memory_than_the_first_refuses_what_it_cannot_hold(replica, checkpoint):
+    options = {"model": checkpoint, **OPTIONS, "max_seq_len": 64}
+    with closing(Replica(options, on_failure=lambda error: None)) as small, front(replica) as (llm, replicas):
+        replicas.replica = small
+        for ask in (
+            lambda: llm.embed_async([1] * 200),
+            lambda: llm.generate_async([1] * 64),
+            lambda: llm.generate_async([1] * 60, SamplingParams(min_tokens=8, max_tokens=8)),
+        ):
+            with pytest.raises(PromptTooLongError, match="one replica has memory"):
+                ask().result(10)
+
+
+def test_behind_serve_s_proxy_a_route_prefix_changes_no_route(replica):
+    with front(replica) as (llm, _):
+        app = create_app(llm, ServerSettings(api_key="key", public_metrics=True))
+        app.add_middleware(BehindProxyMiddleware)
+        client = TestClient(app, root_path="/llm")
+        for path, status in {"/health": 200, "/prometheus/metrics": 200, "/": 200, "/v1/models": 401}.items():
+            response = client.get(f"/llm{path}")
+            assert (response.status_code, "x-request-id" in response.headers) == (status, False)
+        assert client.post("/llm/v1/messages").json()["type"] == "error"  # Anthropic's shape.
+
+
+def test_requests_with_priorities_wait_in_the_replicas_which_order_them():
+    plan = ReplicaPlan({"model": "m", "scheduling_policy": "priority"}, Scaling(), has_gpus=False)
+    assert plan.deployment_options()["max_ongoing_requests"] > 64 + ServerSettings().max_queued_requests
 
 
 def test_a_request_without_a_seed_draws_the_same_tokens_again(replica):
@@ -224,6 +306,7 @@ def test_rank_0_finds_the_gpu_that_ray_has_reserved_for_it():
         ({"model": None}, "need a model"),
         ({"num_replica": 2}, "Did you mean 'num_replicas'"),
         ({"num_replicas": 0}, "not valid"),
+        ({"max_seq_len": False}, "not valid"),
         ({"port": 80}, "http_options.port"),
         ({"min_replicas": 2}, "needs --max_replicas"),
         ({"num_replicas": 2, "max_replicas": 3}, "not both"),
@@ -238,3 +321,9 @@ def test_rank_0_finds_the_gpu_that_ray_has_reserved_for_it():
 def test_a_config_file_s_bad_arguments_are_refused(args, message):
     with pytest.raises(OptionError, match=message):
         build_app({"model": "m"} | args)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_config_file_turns_switches_on_and_off(is_on):
+    settings, options, _ = configure(_parsed({"model": "m", "auto_speculation": is_on, "public_metrics": is_on}))
+    assert (options["auto_speculation"], settings.public_metrics) == (is_on, is_on)

@@ -147,6 +147,8 @@ def test_the_example_config_scales_from_one_replica_to_two_and_back(cluster, pla
     with ray_cluster.serving_config(cluster, config, tmp_path) as served:
         assert len(cluster.replicas()) == 1
         served.post(COMPLETIONS, 400, prompt="a", n=9, temperature=1)
+        assert served.http.get("/version", headers={"X-Request-Id": "mine"}).headers["x-request-id"] == "mine"
+        server.wait_for(lambda: "request id=mine " in "".join(served.log))
         with load(served, 6, body) as texts:
             server.wait_for(lambda: len(texts) >= 6)
             served.post(COMPLETIONS, 429, prompt="a", n=8, temperature=1)
