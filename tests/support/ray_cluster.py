@@ -95,6 +95,8 @@ def serving(cluster, model, *flags):
 @contextmanager
 def serving_config(cluster, config, folder):
     """Deploys a config file of Serve, which must name port 8000, and waits until its API answers."""
+    shut_down = "import ray.serve; ray.init(address='auto'); ray.serve.shutdown()"
+    jobs.succeeds(sys.executable, "-c", shut_down, **cluster.variables)  # `ray-serve` leaves Serve without a proxy.
     path = folder / "serve_config.yaml"
     path.write_text(yaml.safe_dump(config))
     command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", path]
