@@ -232,6 +232,7 @@ def test_other_tokens_are_an_error_and_never_joined(tokens, reason):
 
 def test_an_abort_reaches_the_engine_and_a_shutdown_fails_the_rest(replica):
     params = SamplingParams(max_tokens=4000, ignore_eos=True, n=2, temperature=1)
+    replica.drain_stats()  # Those of earlier tests.
     with front(replica) as (llm, _):
         aborted, left_open = (llm.generate_async("a", params, streaming=True) for _ in range(2))
         next(aborted)
