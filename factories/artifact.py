@@ -24,6 +24,7 @@ from autodeploy.store.weights import StoredWeights
 from autodeploy.utils.gc import gc_paused
 
 _SETTINGS = "factory.json"
+_GENERATION = "generation_config.json"
 _DENSE = "pooling.safetensors"
 
 
@@ -94,7 +95,7 @@ class ArtifactFactory(AutoModelForCausalLMFactory):
         return self._settings["eos_token_ids"]
 
     def get_generation_config(self) -> dict[str, Any] | None:
-        return self._settings.get("generation_config")  # Formats 1 and 2 lack it.
+        return self.folder.json(_GENERATION) if _GENERATION in self.folder.files else None
 
     def get_cache_config_updates(self) -> dict[str, Any]:
         return self._settings["cache_config"]
@@ -183,13 +184,15 @@ def write_settings(folder: Path, auto_class: str | None, factory: ModelFactory) 
     settings: dict[str, Any] = {
         "kind": auto_class,
         "eos_token_ids": factory.get_eos_token_ids(),
-        "generation_config": factory.get_generation_config(),
         "cache_config": factory.get_cache_config_updates(),
         "pooling": None,
     }
     if factory.pooling:
         settings["pooling"] = _write_pooling(folder, factory.pooling)
     (folder / _SETTINGS).write_text(json.dumps(settings))
+    generation_config = factory.get_generation_config()
+    if generation_config is not None:
+        (folder / _GENERATION).write_text(json.dumps(generation_config))
 
 
 def _write_pooling(folder: Path, pooling: Pooling) -> dict[str, Any]:

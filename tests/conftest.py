@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 from importlib.util import find_spec
@@ -38,6 +39,15 @@ def _no_options_from_the_environment():
         patch.setenv("AD_DEVICE", "cpu")
         patch.setenv("AD_CACHE_MAX_GB", "0")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _log_level_is_restored():
+    """A command that runs in this process sets it, which would hide the records of later tests."""
+    logger = logging.getLogger("autodeploy")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -40,13 +40,9 @@ class EncoderKernels(ABC):
     precision: torch.dtype
     weight_bytes: int
 
-    def __init__(self, max_rows: int, chunk_flops: float, block_rows: int = 1) -> None:
-        """A chunk has at most `max_rows` rows, and about `chunk_flops` of arithmetic.
-
-        A matmul reads its weights once for each `block_rows`, so a chunk does not go just beyond a multiple of those.
-        """
+    def __init__(self, max_rows: int, chunk_flops: float) -> None:
+        """A chunk has at most `max_rows` rows, and about `chunk_flops` of arithmetic."""
         self.max_rows = max_rows
-        self._block_rows = block_rows
         self._chunk_flops = chunk_flops
         self._queued_flops = 0
 
@@ -93,7 +89,6 @@ class EncoderKernels(ABC):
         """Yields even chunks of the rows. Whenever a chunk's worth of work has been done, the encoder may pause."""
         most = max(_MIN_ROWS, int(self._chunk_flops / row_flops))
         most = min(most, self.max_rows, max_rows or most)
-        most = most // self._block_rows * self._block_rows or most
         num_chunks = -(-num_rows // most)
         for index in range(num_chunks):
             chunk = slice(num_rows * index // num_chunks, num_rows * (index + 1) // num_chunks)

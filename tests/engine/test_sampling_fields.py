@@ -105,7 +105,7 @@ REFUSED = {
     "lookahead_config": object(),
     "additional_model_outputs": ["hidden_states"],
 }
-WITH_THEIR_OWN_TEST = {"seed", "pad_id", "spaces_between_special_tokens"}
+WITH_THEIR_OWN_TEST = {"seed", "pad_id", "priority", "spaces_between_special_tokens"}
 
 
 def generate(llm, prompt="ba", **params):

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from autodeploy import LLM, OptionError, RankError, RequestError, SamplingParams
+from autodeploy.distributed.control import ControlGroup
 from autodeploy.graph.export import capture as capturing
-from autodeploy.worker.group_loader import GroupLoader
+from autodeploy.worker.messages import Weight
 from tests.support import tiny, tiny_vision
 from tests.support.jobs import launcher, passes, running, scenario, succeeds
 from tests.support.paths import EXAMPLES
@@ -57,13 +58,14 @@ def test_two_ranks_from_a_thread_that_ends_and_then_one_dies(checkpoint, referen
 
 def test_a_worker_gets_the_weights_that_the_driver_has_quantized(checkpoint, monkeypatch):
     requested = []
-    send_weight = GroupLoader._send_weight
+    broadcast = ControlGroup.broadcast
 
-    def record(loader, read, request):
-        requested.append(request.rank)
-        send_weight(loader, read, request)
+    def record(control, message, *ranks, **options):
+        if isinstance(message, Weight):
+            requested.extend(*ranks)
+        return broadcast(control, message, *ranks, **options)
 
-    monkeypatch.setattr(GroupLoader, "_send_weight", record)
+    monkeypatch.setattr(ControlGroup, "broadcast", record)
     with LLM(checkpoint, world_size=2, quantize="int8") as llm:
         assert llm.report.verified
         assert llm.report.quantization_error["kl_divergence"] < 0.05

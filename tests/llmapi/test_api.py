@@ -38,7 +38,8 @@ class Gate:
 
 
 def test_every_exported_name_exists():
-    assert all(getattr(autodeploy, name).__name__ == name for name in autodeploy.__all__)
+    names = {name: getattr(autodeploy, name).__name__ for name in autodeploy.__all__}
+    assert {name: own for name, own in names.items() if own != name} == {"Eagle3DecodingConfig": "EagleDecodingConfig"}
     assert issubclass(LLM, TorchLLM)
 
 

@@ -34,7 +34,7 @@ MAX_VALUES = ServerSettings().max_body_values
 def served(checkpoint):
     with (
         LLM(checkpoint, num_threads=1, mode="transformers") as llm,
-        server.thread(llm, max_body_values=5000, max_reply_logprobs=1200) as served,
+        server.thread(llm, max_body_values=5000, max_reply_logprobs=1200, allow_weight_updates=True) as served,
     ):
         yield served
 
@@ -80,6 +80,7 @@ def test_a_reply_in_parts_is_the_same_json_and_shares_what_it_repeats(monkeypatc
 def test_every_route_limits_its_body_before_it_parses_it(served):
     paths = served.http.get("/openapi.json").json()["paths"]
     posts = [path for path, methods in paths.items() if "requestBody" in methods.get("post", {})]
+    posts.remove("/update_weights")  # Its body is a safetensors file.
     assert {CHAT, COMPLETIONS, EMBEDDINGS} < set(posts)
     for path in posts:
         for content, cause in [
@@ -89,8 +90,11 @@ def test_every_route_limits_its_body_before_it_parses_it(served):
             (b'{"a": %s}' % (b"9" * 401), "400 digits"),
             (json.dumps(dict.fromkeys(range(257))), "at most 256"),
         ]:
-            error = served.http.post(path, content=content, headers=AS_JSON).json()
-            assert cause in server.checked_error(error, 400)["message"], path
+            response = served.http.post(path, content=content, headers=AS_JSON)
+            assert response.status_code == 400, path
+            if not path.startswith("/v1/messages"):  # Anthropic's errors have another shape.
+                server.checked_error(response.json(), 400)
+            assert cause in response.json()["error"]["message"], path
 
 
 def test_a_large_body_is_validated_in_a_thread(served, monkeypatch):

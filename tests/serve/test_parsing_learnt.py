@@ -172,7 +172,7 @@ def test_a_tokenizers_marker_points_to_a_format():
 
 def test_a_format_that_does_not_read_back_is_not_taken(caplog):
     drops_lists = SHAPES["invoke"].replace(BARE, "{{ value if value is string or value is number else value[0] }}")
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "autodeploy"):
         for text in (drops_lists, SHAPES["invoke"]):
             AnswerFormat(tokenizer_of(text))
     assert [message[:40] for message in caplog.messages] == [

@@ -22,7 +22,6 @@ from autodeploy.ops.state import INDEX_FIELDS, PagedCache
 from autodeploy.plan import CacheSpec, Node, Plan, rows
 
 _MAX_ROWS = 1024
-_BLOCK_ROWS = 144  # Of the block of input in linear.c.
 _CHUNK_FLOPS_PER_THREAD = 7e8  # A few milliseconds.
 _BATCH_ARRAYS = set(INDEX_FIELDS) & dict(ffi.typeof("Batch").fields).keys()
 
@@ -37,7 +36,7 @@ class CpuEncoderKernels(EncoderKernels):
     """
 
     def __init__(self, library: Library, threads: int, use_int16: bool) -> None:
-        super().__init__(_MAX_ROWS, _CHUNK_FLOPS_PER_THREAD * threads, _BLOCK_ROWS)
+        super().__init__(_MAX_ROWS, _CHUNK_FLOPS_PER_THREAD * threads)
         self.precision = torch.float16 if use_int16 else torch.float32
         self.weight_bytes = 0
         self._library = library
