@@ -309,20 +309,8 @@ def test_errors_from_outside_the_route_have_the_shape_too(served):
 
 
 def test_a_failure_ends_the_stream(llm, client):
-    def failing():
-        say = tiny.script(llm.tokenizer.encode("abc" * 9, add_special_tokens=False))
-        steps = []
-
-        def step(*arguments):
-            steps.append(say(*arguments))
-            if len(steps) > 8:
-                server.wait_for(lambda: seen)
-                raise RuntimeError("broken")
-
-        return step
-
     seen = []
-    with server.steered(llm, failing), pytest.raises(anthropic.APIStatusError, match="broken") as caught:
+    with server.failing_in_mid_stream(llm, seen), pytest.raises(anthropic.APIStatusError, match="broken") as caught:
         seen.extend(client.messages.create(**ASK, stream=True))
     assert seen[0].type == "message_start"
     assert ErrorResponse.model_validate(caught.value.body).error.type == "api_error"

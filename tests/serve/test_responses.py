@@ -210,20 +210,8 @@ def test_an_empty_answer_is_a_message(served, llm):
 
 
 def test_a_failure_ends_the_stream(llm):
-    def failing():
-        say = tiny.script(llm.tokenizer.encode("abc" * 9)[1:])
-        steps = []
-
-        def step(*arguments):
-            steps.append(say(*arguments))
-            if len(steps) > 8:
-                server.wait_for(lambda: seen)
-                raise RuntimeError("broken")
-
-        return step
-
     seen = []
-    with server.thread(llm) as served, server.steered(llm, failing):
+    with server.thread(llm) as served, server.failing_in_mid_stream(llm, seen):
         with pytest.raises(openai.APIError, match="broken"):
             seen.extend(served.openai.responses.create(model="m", input="Hi", stream=True))
         seen.clear()

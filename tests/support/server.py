@@ -118,3 +118,21 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.01)
     return value
+
+
+def failing_in_mid_stream(llm, seen):
+    """Steers each answer so that it fails with "broken" after some tokens, once the client has put one in `seen`."""
+
+    def failing():
+        say = tiny.script(llm.tokenizer.encode("abc" * 9, add_special_tokens=False))
+        steps = []
+
+        def step(*arguments):
+            steps.append(say(*arguments))
+            if len(steps) > 8:
+                wait_for(lambda: seen)
+                raise RuntimeError("broken")
+
+        return step
+
+    return steered(llm, failing)

@@ -95,7 +95,7 @@ def allocate_caches(arena: Arena, specs: list[CacheSpec], limits: Limits) -> lis
     """
     size = limits.block_size
     dtype = limits.cache_dtype
-    widths = [spec.heads * head_bytes(spec, dtype) * size // dtype.itemsize for spec in specs]
+    widths = [_block_width(spec, dtype, size) for spec in specs]
     layers = arena.take((limits.num_blocks, sum(widths)), dtype).split(widths, dim=1)
     return [_lay_out(layer, spec, size) for spec, layer in zip(specs, layers, strict=True)]
 
@@ -104,8 +104,13 @@ def view_cache_as(cache: PagedCache, spec: CacheSpec) -> PagedCache:
     """Lays a cache of a shape that is no larger over the front of each block of a layer's."""
     keys = cache.keys
     num_blocks, _, size, _ = keys.shape
-    width = spec.heads * head_bytes(spec, keys.dtype) * size // keys.itemsize
+    width = _block_width(spec, keys.dtype, size)
     return _lay_out(keys.as_strided((num_blocks, width), (keys.stride(0), 1)), spec, size)
+
+
+def _block_width(spec: CacheSpec, dtype: torch.dtype, size: int) -> int:
+    """The values of type `dtype` that one layer takes in a block of `size` tokens."""
+    return spec.heads * head_bytes(spec, dtype) * size // dtype.itemsize
 
 
 def _lay_out(layer: Tensor, spec: CacheSpec, size: int) -> PagedCache:
