@@ -4,21 +4,27 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
+import ray
 from fastapi import FastAPI
 from ray import cloudpickle, serve
+from ray.actor import ActorHandle
 from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.errors import OptionError, RequestError, describe
 from autodeploy.replicas.behind_proxy import BehindProxyMiddleware, log_through_serve
+from autodeploy.replicas.counters import ReplicaCounters
 from autodeploy.replicas.front import FrontLLM
+from autodeploy.replicas.mailbox import Ending, Inbox, Mailbox, Outbox
 from autodeploy.replicas.messages import ModelDescription, ReplicaLostError
 from autodeploy.replicas.replica import Replica
 from autodeploy.replicas.scaling import ALL_REQUESTS, ReplicaPlan
@@ -31,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _ROUTER = "autodeploy.replicas.router:PrefixAndLoadRouter"
 _HEALTH_CHECK_SECONDS = 2  # A dead replica is replaced only after its next check.
+_COUNTERS_SECONDS = 1
 _START_ATTEMPTS = 3
 _STATS_SECONDS = 5
 _QUIET = {"enable_access_log": False}  # Serve would log a line for each call.
@@ -47,13 +54,14 @@ class Engine:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._replica = Replica(options, on_failure=_exit)
+        self._outboxes = WeakValueDictionary[ActorHandle[Mailbox], Outbox]()  # Each lasts while a request uses it.
 
-    async def generate(self, ticket: None, *arguments: Any) -> AsyncIterator[list[EngineOutput]]:
+    async def generate(self, ticket: None, mailbox: ActorHandle[Mailbox], key: int, *arguments: Any) -> Ending:
+        outbox = self._outboxes.setdefault(mailbox, Outbox(mailbox.put.remote))
         async with aclosing(self._replica.generate(*arguments)) as batches:
-            async for batch in batches:
-                yield batch
+            return await outbox.send(key, batches)
 
-    async def describe(self) -> bytes:
+    async def describe(self, counters: None) -> bytes:
         return await asyncio.to_thread(_pickled, self._replica.description)
 
     async def check_adapter(self, path: str) -> Exception | None:
@@ -62,6 +70,9 @@ class Engine:
     async def drain_stats(self) -> list[dict[str, Any]]:
         name = serve.get_replica_context().replica_id.unique_id
         return [record | {"replica": name} for record in self._replica.drain_stats()]
+
+    async def record_routing_stats(self) -> dict[str, int]:
+        return self._replica.counters()
 
     async def check_health(self) -> None:
         self._replica.check_health()
@@ -90,20 +101,35 @@ class HandleReplicas:
         self._generate: Any = None
 
     async def generate(self, ticket: Ticket, *arguments: Any) -> AsyncGenerator[list[EngineOutput], None]:
-        with ticket, _translated_errors():
-            batches = self._generate.remote(ticket, *arguments)
+        if self._inbox.is_lost:
+            self._start_mailbox()
+        mailbox = self._mailbox
+
+        async def call(key: int) -> Ending:
+            response = self._generate.remote(ticket, mailbox, key, *arguments)
             try:
-                async for batch in batches:
-                    yield batch
-            except BaseException:
-                batches.cancel()
+                return await response
+            except asyncio.CancelledError:
+                response.cancel()
                 raise
 
-    async def describe(self) -> ModelDescription:
+        with ticket, _translated_errors():
+            async with aclosing(self._inbox.receive(call)) as batches:
+                async for batch in batches:
+                    yield batch
+
+    async def describe(self, counters: ReplicaCounters) -> ModelDescription:
+        self._start_mailbox()
         with _translated_errors():
-            pickled = await self._handle.describe.remote()
-        self._generate = self._handle.options(method_name="generate", stream=True)  # It now shares the router.
+            pickled = await self._handle.describe.remote(counters)
+            await self._mailbox.__ray_ready__.remote()
+        self._generate = self._handle.options(method_name="generate")  # It now shares the router.
         return cloudpickle.loads(pickled)
+
+    def _start_mailbox(self) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+        self._inbox = Inbox(self._mailbox.take.remote)
 
     async def check_adapter(self, path: str) -> Exception | None:
         with _translated_errors():
@@ -156,7 +182,9 @@ def bind_engine(plan: ReplicaPlan, settings: ServerSettings) -> serve.Applicatio
     deployment = serve.deployment(
         Engine,
         **plan.deployment_options(),
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config=RequestRouterConfig(
+            request_router_class=_ROUTER, request_routing_stats_period_s=_COUNTERS_SECONDS
+        ),
         graceful_shutdown_timeout_s=settings.drain_seconds,
         health_check_period_s=_HEALTH_CHECK_SECONDS,
         max_constructor_retry_count=_START_ATTEMPTS,

@@ -11,11 +11,13 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
+from autodeploy.core.counters import Counters
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request
 from autodeploy.errors import OptionError, RequestError, as_request_error, describe
 from autodeploy.executor.base import SHUT_DOWN, OpenRequests
 from autodeploy.executor.remote import to_remote
+from autodeploy.replicas.counters import ReplicaCounters
 from autodeploy.replicas.messages import AdapterPath, ModelDescription, ReplicaLostError
 from autodeploy.replicas.replay import Replay
 from autodeploy.replicas.ticket import Ledger, Ticket
@@ -36,8 +38,8 @@ class Replicas(Protocol):
     def generate(self, ticket: Ticket, *arguments: Any) -> AsyncGenerator[list[EngineOutput], None]:
         """Calls `Replica.generate` on the replica that the ticket chooses."""
 
-    async def describe(self) -> ModelDescription:
-        """Returns the description of any replica."""
+    async def describe(self, counters: ReplicaCounters) -> ModelDescription:
+        """Returns the description of any replica. From then on, `counters` gets the reports of all."""
 
     async def check_adapter(self, path: str) -> Exception | None:
         """Calls `Replica.check_adapter` on any replica."""
@@ -65,7 +67,8 @@ class FailoverExecutor:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="autodeploy-front", daemon=True)
         self._thread.start()
-        self.description = self._call(replicas.describe)
+        self._counters = ReplicaCounters()
+        self.description = self._call(partial(replicas.describe, self._counters))
         self._ledger = Ledger(self.description.limits)
 
     def submit(self, requests: list[Request]) -> None:
@@ -130,8 +133,8 @@ class FailoverExecutor:
     def run_when_idle(self, commands: Collection[Any]) -> Callable[[], None]:
         raise OptionError("Replicas on Ray Serve cannot sleep or take new weights. Deploy the new model instead.")
 
-    def counters(self) -> None:
-        """The replicas' counters are not collected."""
+    def counters(self) -> Counters:
+        return self._counters.read(self.description.limits.config.cache.block_size, len(self._requests))
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         return self._call(self._replicas.drain_stats)

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -28,9 +28,10 @@ from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.result import OutputQueue
 from autodeploy.replicas.messages import AdapterPath, ModelDescription, ModelLimits, ReplicaLostError
 
-# A message through Ray costs far more than a token, so the streams of a busy replica send several tokens at a time.
-_MESSAGES_PER_SECOND = 200
-_LONGEST_PAUSE_SECONDS = 0.1
+# Between their first and last outputs, all streams yield at the same ticks, so that one message holds them.
+_TICK_SECONDS = 0.025
+_BUSY_TICK_SECONDS = 0.1  # The front, and Serve's proxy, pay for each piece of each stream.
+_BUSY_STREAMS = 8
 
 
 class Replica:
@@ -110,8 +111,8 @@ class Replica:
                 yield outputs
                 if outputs[-1].finished:
                     return
-                pause = min(self._num_streams / _MESSAGES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
-                await asyncio.wait([finished], timeout=pause)
+                tick = _BUSY_TICK_SECONDS if self._num_streams > _BUSY_STREAMS else _TICK_SECONDS
+                await asyncio.wait([finished], timeout=tick - loop.time() % tick)
         finally:
             self._num_streams -= request.streaming
             if not queue.closed:
@@ -153,6 +154,11 @@ class Replica:
         except (OptionError, CheckpointError) as error:
             return error
         return None
+
+    def counters(self) -> dict[str, int]:
+        """Returns the fields of the engine's `Counters`, or nothing once it has stopped."""
+        counters = self._executor.counters()
+        return asdict(counters) if counters else {}
 
     def drain_stats(self) -> list[dict[str, Any]]:
         return self._executor.drain_stats(0)

@@ -59,7 +59,8 @@ class Pickled:
                         yield sent([output])
                         await asyncio.sleep(0)
 
-    async def describe(self):
+    async def describe(self, counters):
+        counters.update({"a": self.replica.counters(), "b": self.replica.counters()})
         return sent(self.replica.description)
 
     async def check_adapter(self, path):
@@ -109,6 +110,16 @@ def test_a_stream_that_loses_its_replica_goes_on_with_the_same_outputs(replica, 
         result = llm.generate_async("The sea", params, streaming=True).result(60)
     assert len(replicas.chosen) == 4
     assert result.outputs == alone.generate("The sea", params, use_tqdm=False).outputs
+
+
+def test_a_stream_with_drafts_goes_on_with_the_same_outputs(alone, checkpoint):
+    options = {"model": checkpoint, **OPTIONS, "speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}}
+    params = SamplingParams(max_tokens=60, ignore_eos=True, logprobs=0)
+    with closing(Replica(options, on_failure=lambda error: None)) as drafting, front(drafting, [7]) as (llm, replicas):
+        result = llm.generate_async("a", params, streaming=True).result(60)
+        assert drafting.counters()["num_accepted_draft_tokens"] > 0
+    assert replicas.chosen == ["a", "b"]
+    assert result.outputs == alone.generate("a", params, use_tqdm=False).outputs
 
 
 def test_a_stream_with_an_adapter_may_be_lost_anywhere_before_its_stop_string(replica, alone, checkpoint, tmp_path):
@@ -174,6 +185,12 @@ def test_behind_serve_s_proxy_a_route_prefix_changes_no_route(replica):
             response = client.get(f"/llm{path}")
             assert (response.status_code, "x-request-id" in response.headers) == (status, False)
         assert client.post("/llm/v1/messages").json()["type"] == "error"  # Anthropic's shape.
+
+
+def test_the_front_s_gauges_are_the_sums_of_the_replicas(replica):
+    with front(replica) as (llm, _), server.thread(llm) as served:
+        assert served.series("trtllm_kv_cache_max_blocks") == 2 * replica.counters()["num_blocks"]
+        assert served.series("trtllm_kv_cache_tokens_per_block") == 32
 
 
 def test_requests_with_priorities_wait_in_the_replicas_which_order_them():

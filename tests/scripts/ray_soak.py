@@ -1,6 +1,7 @@
 """The soak's load through Ray Serve, with a replica killed in each round. `make soak-ray` runs it in a namespace.
 
-The oldest replica is spared, so that its memory and the front's can be watched from the first round to the last.
+The oldest replica is spared, so that its memory can be watched from the first round to the last, with that of the
+front and its mailbox.
 """
 
 import argparse
@@ -18,26 +19,27 @@ from tests.scripts.soak_requests import ADAPTERS, MAX_SEQ_LEN, mix
 from tests.support import adapters, ray_cluster, server, tiny
 
 REQUESTS = 100_000
-GROWTH_MIB = 16  # Of each of the two. Ray keeps records of its latest calls.
-
-
-def open_requests(served):
-    lines = served.http.get("/prometheus/metrics").text.splitlines()
-    return float(next(line for line in lines if line.startswith("autodeploy_open_requests")).split()[-1])
+ROUNDS = 20
+GROWTH_MIB = 16  # Of each process. Ray keeps records of its latest calls.
 
 
 def under_load(served, cluster, requests, clients, rounds):
-    """Returns the replies, and the memory of the front and of the spared replica after each round."""
+    """Returns the replies, and the memory of the watched processes after each round."""
     watched = {"front": psutil.Process(served.job.process.pid), "replica": cluster.replicas()[0]}
+    watched["mailbox"] = cluster.mailbox()
     memory = {name: [] for name in watched}
     replies = []
+    began = time.monotonic()
     with ThreadPoolExecutor(1) as pool:
         for number in range(rounds):
             ray_cluster.wait_for_replicas(served, 2)
             (victim,) = set(cluster.replicas()) - {watched["replica"]}
             part = requests[number * len(requests) // rounds : (number + 1) * len(requests) // rounds]
             sending = pool.submit(soak.send_all, served, part, clients)
-            server.wait_for(lambda: open_requests(served) >= clients // 4)
+            server.wait_for(lambda: served.series("autodeploy_open_requests") >= clients // 4)
+            time.sleep(1)
+            victim.suspend()  # Requests then gather on it.
+            time.sleep(1)
             victim.kill()
             replies += sending.result()
             soak.wait_until_idle(served)
@@ -45,7 +47,8 @@ def under_load(served, cluster, requests, clients, rounds):
             for name, process in watched.items():
                 size = process.memory_info()
                 memory[name].append((size.rss - size.shared) / 2**20)
-            print(f"Round {number + 1} is done.", flush=True)
+            sizes = ", ".join(f"{name} {sizes[-1]:.1f} MiB" for name, sizes in memory.items())
+            print(f"Round {number + 1} is done after {time.monotonic() - began:.0f} s: {sizes}.", flush=True)
     return replies, memory
 
 
@@ -67,7 +70,6 @@ def run(folder, count, clients, rounds, seed):
     if not num_moved:
         problems.append("No request was on a replica when it was killed.")
     for name, sizes in memory.items():
-        print(f"Resident MiB of the {name} after each round:", *(f"{size:.1f}" for size in sizes))
         warm = sizes[rounds * soak.WARM_UP_ROUNDS // soak.ROUNDS :]
         if max(warm) - warm[0] > GROWTH_MIB:
             problems.append(f"The memory of the {name} has grown by {max(warm) - warm[0]:.1f} MiB after the warm-up.")
@@ -82,7 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=REQUESTS)
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=soak.ROUNDS)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with TemporaryDirectory() as folder:

@@ -154,11 +154,7 @@ def under_load(served, requests, clients):
 
 
 def wait_until_idle(served):
-    def is_idle():
-        lines = served.http.get("/prometheus/metrics").text.splitlines()
-        return next(line for line in lines if line.startswith("autodeploy_open_requests")).endswith(" 0.0")
-
-    server.wait_for(is_idle)
+    server.wait_for(lambda: served.series("autodeploy_open_requests") == 0)
 
 
 def memory_at_rest(served):

@@ -20,6 +20,8 @@ from tests.support.namespace import NO_NAMESPACE, is_isolated
 ADDRESS = "127.0.0.2:6379"  # For 127.0.0.1, Ray would look for a route to the internet.
 LOST = "has lost its replica"  # What the front logs at the level info.
 _OBJECT_STORE_BYTES = 100 * 2**20
+# It ends its application only on SIGINT, which a background job's processes ignore.
+_SERVE_COMMAND = "import signal, ray.serve.scripts; signal.signal(signal.SIGINT, signal.default_int_handler); ray.serve.scripts.cli()"
 
 
 class Cluster:
@@ -43,10 +45,20 @@ class Cluster:
     def replicas(self):
         return [process for on_node in self.actors(":Engine") for process in on_node]
 
+    def kill_second_node(self):
+        _kill_descendants(self.nodes.pop().process.pid)
+
+    def mailbox(self):
+        (process,) = [process for on_node in self.actors("ray::Mailbox") for process in on_node]
+        return process
+
 
 @contextmanager
-def running(cpus_per_node=2, **variables):
-    """Starts the nodes. Their CPUs are only what Ray hands out, so they need not exist."""
+def running(cpus_per_node=2, is_crowded=True, **variables):
+    """Starts the nodes. Their CPUs are only what Ray hands out, so they need not exist.
+
+    In a crowded cluster, replicas share the real cores, so their threads must not spin.
+    """
     if not is_isolated():
         raise SystemExit(NO_NAMESPACE)
     with TemporaryDirectory(prefix="ray") as folder, ExitStack() as stack:
@@ -55,7 +67,6 @@ def running(cpus_per_node=2, **variables):
             "HOME": folder,
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
             "HF_HUB_OFFLINE": "1",
-            "OMP_WAIT_POLICY": "passive",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback is then the node's address.
@@ -64,6 +75,7 @@ def running(cpus_per_node=2, **variables):
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_memory_monitor_refresh_ms": "0",
+            **({"OMP_WAIT_POLICY": "passive"} if is_crowded else {}),
             **variables,
         }
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
@@ -99,7 +111,7 @@ def serving_config(cluster, config, folder):
     jobs.succeeds(sys.executable, "-c", shut_down, **cluster.variables)  # `ray-serve` leaves Serve without a proxy.
     path = folder / "serve_config.yaml"
     path.write_text(yaml.safe_dump(config))
-    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", path]
+    command = [sys.executable, "-c", _SERVE_COMMAND, "run", path]
     url = "http://127.0.0.1:8000"
     with jobs.running(*command, **cluster.variables) as job, _served(url, job, signal.SIGINT) as served:
 

@@ -38,6 +38,12 @@ class Served:
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
         return events(response.text.splitlines())
 
+    def series(self, name):
+        """The value of the Prometheus series with this name."""
+        lines = self.http.get("/prometheus/metrics").text.splitlines()
+        (line,) = [line for line in lines if line.startswith(name + "{")]
+        return float(line.split()[-1])
+
     def __enter__(self):
         return self
 
