@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from functools import partial
 from types import ModuleType
 
 import pytest
@@ -58,6 +59,12 @@ def test_a_planted_fault_is_rejected(windowed, fault, place):
             windowed.verify()
         errors, fixed_limit = windowed.row_errors()
     assert (errors.max() < fixed_limit) == (fault == "RoPE base * 2")  # That one, no fixed limit would find.
+
+
+def test_a_kernel_s_rope_base_that_is_too_near_for_the_logits_to_show_is_rejected(windowed):
+    fault = partial(planted_faults.rope_base, factor=1.01)
+    with planted_faults.planted(fault, windowed.program, in_plan=False), pytest.raises(DeploymentError, match="sines"):
+        windowed.verify()
 
 
 def test_without_a_fault_it_passes(windowed):

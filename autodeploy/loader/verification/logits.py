@@ -110,5 +110,6 @@ class LogitsVerifier:
         check_share_of_ties(replay.num_differing, replay.num_choices, program.precision)
         logits = probe.run_steps(steps, partial(program.forward, exact=True))
         errors = rounding.compare(logits, exact, map(run_rounded, rounding.SCALES), program.precision)
+        baselines.own.check_rope_angles()
         report.relative_kl = max(report.relative_kl or 0, errors.relative_kl)
         return errors.max_logprob_error

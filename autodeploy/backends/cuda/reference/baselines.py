@@ -7,17 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy import ops
 from autodeploy.backends.cuda.program import CudaProgram
 from autodeploy.backends.cuda.reference import moe_routing
 from autodeploy.backends.cuda.reference.float32_program import Float32Program, SimulatedPrecision
 from autodeploy.backends.program import Observer
 from autodeploy.backends.tf32 import ieee_convolutions, ieee_matmuls
 from autodeploy.core.step_input import StepInput
+from autodeploy.errors import DeploymentError
 from autodeploy.ops.constants import Constants
 from autodeploy.ops.lora import Adapter
-from autodeploy.plan import Node
+from autodeploy.plan import Node, map_nodes
 
 _MAX_UNROUNDED_BYTES = 2**30  # On the host. More would come close to a second copy of the weights.
+_SINE_TOLERANCE = 1e-4
 
 
 @dataclass
@@ -55,6 +58,26 @@ class Baselines:
     def record_choices(self, steps: list[StepInput]) -> None:
         """Runs the program itself on these steps, and records the experts that it routes each token to."""
         self._choices = moe_routing.record_choices(self._program, steps)
+
+    def check_rope_angles(self) -> None:
+        """Raises `DeploymentError` if the program's cosines and sines are wrong at any magnitude of positions.
+
+        An error in a frequency grows with the position. On the short probe it can hide in the rounding of the logits.
+        """
+        program = self._program
+        last = program.limits.max_seq_len - 1
+        positions = torch.tensor([last >> shift for shift in range(last.bit_length() + 1)], device=program.device)
+        # A frequency that is computed, as dynamic RoPE's is, may differ in its last bits.
+        limits = _SINE_TOLERANCE + 4 * torch.finfo(torch.float32).eps * positions
+        for node in program.nodes:
+            if node.op != "sinusoids":
+                continue
+            operands = program.constants | {node["positions"]: positions[:, None].repeat(1, program.position_axes)}
+            args = map_nodes(node.args, operands.__getitem__)
+            with program.gpu.active():
+                errors = (program.run_op(node, args) - ops.run(node, args, None)).abs().amax(-1)
+                if not (errors <= limits).all():
+                    raise DeploymentError(f"verification failed: RoPE's cosines or sines are off by {errors.max():.3g}")
 
     def run(
         self,
