@@ -3,6 +3,8 @@
 import importlib
 import os
 import threading
+import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,8 @@ from autodeploy.distributed.messages import JOB_PROTOCOL
 from autodeploy.distributed.ray_cluster import join_cluster, rank_resources
 from autodeploy.distributed.rendezvous import RendezvousInfo
 from autodeploy.errors import AutoDeployError, RankError
+
+_OWN_NODE_SECONDS = 2  # How long the ranks wait for room beside rank 0, before any node will do.
 
 
 class _Rank:
@@ -29,6 +33,23 @@ class _Rank:
         client = ControlClient(rendezvous, rank, JOB_PROTOCOL)
         client.on_driver_lost = lambda: os._exit(0)
         importlib.import_module(module).serve(client)
+
+
+class _GroupRemover:
+    """An actor that removes a placement group once a rank in it has died, and then exits.
+
+    Ray ends the ranks with the process that has started them, but keeps their group until its whole job ends.
+    """
+
+    def __init__(self, group: Any, rank: Any) -> None:
+        ray = join_cluster()
+        with suppress(ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):
+            while True:
+                with suppress(ray.exceptions.ActorUnavailableError):
+                    ray.get(rank.host.remote())  # A rank that runs never answers.
+                time.sleep(1)
+        ray.util.remove_placement_group(group)
+        ray.actor.exit_actor()
 
 
 class RayJob(Job):
@@ -71,16 +92,32 @@ class RayJob(Job):
         group = util.get_current_placement_group()
         if group and group.bundle_count >= self.size:
             return [self._start_actor(group, bundle) for bundle in range(1, self.size)]
+        here = {"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}
         if "GPU" not in self._resources or self._ray.get_gpu_ids():
-            self._own_group = util.placement_group([self._resources] * (self.size - 1), "PACK")
-            return [self._start_actor(self._own_group, bundle) for bundle in range(self.size - 1)]
+            self._reserve([here] * (self.size - 1))
+            if not self._own_group.wait(_OWN_NODE_SECONDS):
+                util.remove_placement_group(self._own_group)
+                self._reserve([{}] * (self.size - 1))
+            return self._fill_own_group()
         # Ray knows of no GPU that this process uses, and could give that one to another rank.
-        selectors = [{"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}, *[{}] * (self.size - 1)]
-        self._own_group = util.placement_group([self._resources] * self.size, "PACK", bundle_label_selector=selectors)
-        holder, *ranks = [self._start_actor(self._own_group, bundle) for bundle in range(self.size)]
+        self._reserve([here, *[{}] * (self.size - 1)])
+        holder, *ranks = self._fill_own_group()
         (gpu,) = self._get([holder.gpu.remote()])
         self.own_device = device_of(gpu, os.environ.get("CUDA_VISIBLE_DEVICES"))
         return ranks
+
+    def _reserve(self, node_labels: list[dict[str, str]]) -> None:
+        """Makes the job's own group, with a bundle for each entry, on a node that has those labels."""
+        bundles = [self._resources] * len(node_labels)
+        self._own_group = self._ray.util.placement_group(bundles, "PACK", bundle_label_selector=node_labels)
+
+    def _fill_own_group(self) -> list[Any]:
+        group = self._own_group
+        actors = [self._start_actor(group, bundle) for bundle in range(group.bundle_count)]
+        if self._ray.get_runtime_context().get_actor_id():  # An actor may end long before its job, as Ray Data's do.
+            outliving = {"lifetime": "detached", "namespace": "autodeploy", "scheduling_strategy": "DEFAULT"}
+            self._ray.remote(_GroupRemover).options(num_cpus=0, **outliving).remote(group, actors[0])
+        return actors
 
     def _start_actor(self, group: Any, bundle: int) -> Any:
         strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, bundle)

@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -86,6 +87,8 @@ def test_streams_adapters_and_stored_responses_outlive_a_replica(cluster, plain,
         assert ray_cluster.LOST in "".join(served.log)
 
         server.wait_for(lambda: answering_replicas(served, model="red") - first_names)  # Its replacement.
+        assert streams_through(served, bodies, cluster.mailbox().kill) == alone(plain, bodies)
+        assert "mailbox is lost" in "".join(served.log)
         ours, expected = (
             each.post("/v1/responses", input="And?", previous_response_id=previous, **short)["output"][0]["content"]
             for each, previous in zip((served, plain), stored, strict=True)
@@ -108,6 +111,37 @@ def test_streams_outlive_a_rank(cluster, checkpoint):
         assert ray_cluster.LOST in "".join(served.log)
         assert texts == streams_through(served, bodies, lambda: None)
     server.wait_for(lambda: not cluster.replicas() and not any(cluster.actors("ray::_Rank")))
+
+
+def test_the_gauges_of_a_full_replica_are_read_and_a_hung_one_is_replaced(cluster, plain, checkpoint):
+    flags = ["--num_threads", 1, "--max_seq_len", 4096, "--max_batch_size", 2, "--log_level", "info"]
+    bodies = [LONG | {"prompt": f"Tale {seed}", "seed": seed} for seed in range(2)]
+    with ray_cluster.serving(cluster, checkpoint, *flags) as served:
+        num_blocks = server.wait_for(lambda: served.series("trtllm_kv_cache_max_blocks"))
+        with load(served, 8, bodies[0]):
+            server.wait_for(lambda: served.series("trtllm_num_requests_running") == 2)
+            server.wait_for(lambda: served.series("trtllm_num_requests_waiting") == 6)  # The replica holds only one.
+            assert 0 < served.series("trtllm_kv_cache_utilization") < 1
+        server.wait_for(lambda: served.series("trtllm_num_requests_running") == 0)
+
+        (hung,) = cluster.replicas()
+        assert streams_through(served, bodies, hung.suspend) == alone(plain, bodies)
+        hung.kill()  # Ray only asks it to exit.
+        server.wait_for(lambda: served.series("trtllm_kv_cache_max_blocks") == num_blocks)
+
+
+def test_an_idle_application_scales_to_zero_while_it_is_scraped_and_wakes(cluster, plain, checkpoint):
+    flags = ["--num_threads", 1, "--max_seq_len", 4096, "--min_replicas", 0, "--max_replicas", 1]
+    body = LONG | {"prompt": "Tale", "seed": 1}
+    with ray_cluster.serving(cluster, checkpoint, *flags, "--downscale_delay_s", 5) as served:
+
+        def is_at_zero():
+            time.sleep(0.2)
+            served.http.get("/health").raise_for_status()
+            return served.series("trtllm_kv_cache_max_blocks") == 0 and not cluster.replicas()
+
+        server.wait_for(is_at_zero)
+        assert [text_of(served.stream(COMPLETIONS, **body))] == alone(plain, [body])
 
 
 def test_a_model_that_cannot_load_gives_its_reason(cluster, tmp_path):
@@ -160,14 +194,24 @@ def test_the_example_config_scales_from_one_replica_to_two_and_back(cluster, pla
         assert alone(served, [body]) == texts[:1]
 
 
-@pytest.mark.parametrize("scenario", ["ranks", "data"])
+@pytest.mark.parametrize("scenario", ["ranks", "ranks_of_an_actor", "data", "data_on_ranks"])
 def test_scenario(cluster, checkpoint, scenario):
     output = jobs.succeeds(
         sys.executable, "-m", "tests.scripts.ray_scenarios", scenario, checkpoint, **cluster.variables
     )
     assert "The scenario has passed." in output
+    server.wait_for(lambda: not any(cluster.actors("ray::_GroupRemover")))
 
 
 def test_the_batch_example(cluster, checkpoint):
     output = jobs.succeeds(sys.executable, ROOT / "examples/ray/batch.py", checkpoint, **cluster.variables)
     assert output.count("Answer: ") == 3
+
+
+def test_streams_outlive_a_node(cluster, plain, checkpoint):
+    """This must be the last test, since the cluster is then left with one node."""
+    flags = ["--num_replicas", 2, "--num_threads", 2, "--max_seq_len", 4096, "--log_level", "info"]
+    bodies = [LONG | {"prompt": f"Tale {seed}", "seed": seed} for seed in range(8)]
+    with ray_cluster.serving(cluster, checkpoint, *flags) as served:
+        assert streams_through(served, bodies, cluster.kill_second_node) == alone(plain, bodies)
+        assert ray_cluster.LOST in "".join(served.log)

@@ -70,6 +70,35 @@ def data(checkpoint):
     assert any(row["others"] for row in answered)
 
 
+class _Leader:
+    """An actor with an LLM, which Ray may end at any time."""
+
+    def start(self, checkpoint):
+        self.llm = LLM(checkpoint, world_size=2, orchestrator_type="ray", num_threads=1)
+        return ray.get_runtime_context().get_node_id()
+
+
+def ranks_of_an_actor(checkpoint):
+    ray.init(address="auto")
+    leader = ray.remote(_Leader).options(num_cpus=1).remote()
+    node = ray.get(leader.start.remote(checkpoint))
+    assert _reserved_nodes() == {node}  # The other node has more room.
+    ray.kill(leader)
+    server.wait_for(lambda: not _reserved_nodes())
+
+
+def data_on_ranks(checkpoint):
+    prompts = [f"Row {number}" for number in range(20)]
+    options = {"max_seq_len": 256, "num_threads": 1, "world_size": 2}
+    ray.init(address="auto")
+    dataset = ray.data.from_items([{"prompt": prompt} for prompt in prompts])
+    answered = ray_data.generate(dataset, checkpoint, {"max_tokens": 8}, num_replicas=2, **options).take_all()
+    with LLM(checkpoint, **options) as llm:
+        expected = llm.generate(prompts, SamplingParams(max_tokens=8), use_tqdm=False)
+    assert {row["prompt"]: row["generated_text"] for row in answered} == {x.prompt: x.outputs[0].text for x in expected}
+    server.wait_for(lambda: not _reserved_nodes())  # The next stage may need their room.
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
     print("The scenario has passed.")

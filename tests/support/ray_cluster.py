@@ -21,7 +21,11 @@ ADDRESS = "127.0.0.2:6379"  # For 127.0.0.1, Ray would look for a route to the i
 LOST = "has lost its replica"  # What the front logs at the level info.
 _OBJECT_STORE_BYTES = 100 * 2**20
 # It ends its application only on SIGINT, which a background job's processes ignore.
-_SERVE_COMMAND = "import signal, ray.serve.scripts; signal.signal(signal.SIGINT, signal.default_int_handler); ray.serve.scripts.cli()"
+_SERVE_COMMAND = """
+import signal, ray.serve.scripts
+signal.signal(signal.SIGINT, signal.default_int_handler)
+ray.serve.scripts.cli()
+"""
 
 
 class Cluster:
