@@ -11,7 +11,7 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +21,7 @@ import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS, TOKENS_IN, TOKENS_OUT = 32, 128, 128
+BATCHES, IDLE_SECONDS = 2, 4
 REPLICAS, CHATS, CLIENTS, TURNS, DOCUMENT_TOKENS = 4, 48, 8, 4, 1000
 ROUND_ROBIN = "ray.serve.experimental.round_robin_router:RoundRobinRouter"
 
@@ -69,25 +70,22 @@ def spread(shares: list[float]) -> str:
 
 
 @contextmanager
-def contestants(model: str) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Starts the plain server and both ways to run Ray, each with one engine on all cores. Also gives the cluster."""
-    from tests.support import ray_cluster, server
+def on_ray(way: str, model: str, args: dict[str, Any], folder: Path) -> Iterator[tuple[Any, Any]]:
+    """Starts a cluster of its own with one replica. Gives the server and the cluster."""
+    from tests.support import ray_cluster
 
-    threads = len(psutil.Process().cpu_affinity())
-    args = {"max_batch_size": REQUESTS, "max_seq_len": 512, "num_threads": threads}
-    flags = [f"--{name}={value}" for name, value in args.items()]
-    with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory())
-        cluster = stack.enter_context(ray_cluster.running(threads, AD_CACHE_DIR=f"{folder}/cache"))
-        starts = {
-            "plain": server.process(model, *flags, **cluster.variables),
-            "config file": ray_cluster.serving_config(cluster, serve_config({"model": model, **args}), Path(folder)),
-            "ray-serve": ray_cluster.serving(cluster, model, *flags),
-        }
-        servers = {name: stack.enter_context(start) for name, start in starts.items()}
-        for served in servers.values():
-            batch_seconds(served, 4)
-        yield servers, cluster
+    variables = {"AD_CACHE_DIR": str(folder / "cache"), "RAY_SERVE_ENABLE_HA_PROXY": str(int(way == "HAProxy"))}
+    with ray_cluster.running(args["num_threads"], is_crowded=False, **variables) as cluster:
+        if way == "ray-serve":
+            start = ray_cluster.serving(cluster, model, *flags_of(args))
+        else:
+            start = ray_cluster.serving_config(cluster, serve_config({"model": model, **args}), folder)
+        with start as served:
+            yield served, cluster
+
+
+def flags_of(args: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in args.items()]
 
 
 def batch_seconds(served: Any, tokens_out: int) -> float:
@@ -103,40 +101,43 @@ def batch_seconds(served: Any, tokens_out: int) -> float:
     return time.perf_counter() - start
 
 
-def cpu_seconds(pids: list[int]) -> float:
-    """Of these processes and their descendants."""
-    roots = [psutil.Process(pid) for pid in pids]
+def warm_seconds(served: Any) -> float:
+    """The mean time of some batches, after one that is not timed."""
+    batch_seconds(served, TOKENS_OUT // 4)
+    return statistics.mean(batch_seconds(served, TOKENS_OUT) for _ in range(BATCHES))
+
+
+def idle_cores(cluster: Any) -> float:
+    roots = [psutil.Process(node.process.pid) for node in cluster.nodes]
     processes = [process for root in roots for process in (root, *root.children(recursive=True))]
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+    before = sum(map(cpu_seconds, processes))
+    time.sleep(IDLE_SECONDS)
+    return (sum(map(cpu_seconds, processes)) - before) / IDLE_SECONDS
 
 
-def compare(servers: dict[str, Any], cluster: Any, rounds: int) -> None:
-    """Sends the batch to each server in turn. The idle cluster also runs in the plain server's turn."""
-    seconds: dict[str, list[float]] = {name: [] for name in servers}
-    nodes = [node.process.pid for node in cluster.nodes]
-    front = [servers["ray-serve"].job.process.pid]
-    idle_seconds = 0.0
-    front_seconds = 0.0
-    for number in range(rounds):
-        for name in list(servers)[:: -1 if number % 2 else 1]:
-            nodes_before = cpu_seconds(nodes)
-            front_before = cpu_seconds(front)
-            seconds[name].append(batch_seconds(servers[name], TOKENS_OUT))
-            if name == "plain":
-                idle_seconds += cpu_seconds(nodes) - nodes_before
-            if name == "ray-serve":
-                front_seconds += cpu_seconds(front) - front_before
-    tokens = REQUESTS * TOKENS_OUT
-    for name, times in seconds.items():
-        ratios = [plain / own for plain, own in zip(seconds["plain"], times, strict=True)]
-        print(f"{name}: {tokens / statistics.median(times):.0f} tokens/s, {spread(ratios)} of the plain server's.")
-    print(f"The idle cluster takes {idle_seconds / sum(seconds['plain']):.2f} cores.")
-    print(f"The front takes {front_seconds / rounds / tokens * 1e6:.0f} microseconds of CPU for each streamed token.")
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
 
 
-def cost(model: str = MODEL, rounds: str = "5") -> None:
-    with contestants(model) as (servers, cluster):
-        compare(servers, cluster, int(rounds))
+def cost(model: str = MODEL, rounds: str = "3") -> None:
+    """Each turn on Ray lies between two of the plain server, during which no process of Ray exists."""
+    from tests.support import server
+
+    args = {"max_batch_size": REQUESTS, "max_seq_len": 512, "num_threads": len(psutil.Process().cpu_affinity())}
+    ratios: dict[str, list[float]] = {"ray-serve": [], "Serve's proxy": [], "HAProxy": []}
+    with TemporaryDirectory() as name, server.process(model, *flags_of(args), AD_CACHE_DIR=f"{name}/cache") as plain:
+        before = warm_seconds(plain)
+        for way in list(ratios) * int(rounds):
+            with on_ray(way, model, args, Path(name)) as (served, cluster):
+                seconds = warm_seconds(served)
+                idle = idle_cores(cluster)
+            after = warm_seconds(plain)
+            ratios[way].append((before + after) / 2 / seconds)
+            speeds = [f"{REQUESTS * TOKENS_OUT / each:.0f}" for each in (before, seconds, after)]
+            print(f"plain, {way}, plain: {', '.join(speeds)} tokens/s. Idle, Ray takes {idle:.2f} cores.", flush=True)
+            before = after
+    for way, shares in ratios.items():
+        print(f"{way}: {spread(shares)} of the plain server's throughput.")
 
 
 def limits() -> None:

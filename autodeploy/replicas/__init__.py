@@ -2,5 +2,6 @@
 
 The *front* is the usual server around a `front.FrontLLM`, which has the model's tokenizer and no weights. Its
 `executor.FailoverExecutor` sends each request to a `replica.Replica`, which `router.PrefixAndLoadRouter` chooses, and
-repeats it on another if that one is lost. Only `router` and `deployments` import Ray.
+repeats it on another if that one is lost. Streamed tokens come back through the `mailbox`. Only `router` and
+`deployments` import Ray.
 """

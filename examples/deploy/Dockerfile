@@ -1,8 +1,9 @@
 # From the root of a clone:
 #   docker build -f examples/deploy/Dockerfile -t autodeploy .
 #   docker build -f examples/deploy/Dockerfile -t autodeploy:gpu --target gpu .
-# Neither image has been built yet. docs/serving/deploying.md says what has been checked.
+# The GPU image has never been built. docs/serving/deploying.md says what has been checked.
 ARG PYTHON=3.12
+ARG TORCH="torch==2.13.0 torchvision==0.28.0"
 
 FROM python:${PYTHON}-bookworm AS wheel
 WORKDIR /source
@@ -26,14 +27,17 @@ FROM base AS gpu
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-RUN pip install torch==2.13.0 torchvision==0.28.0
+ARG TORCH
+RUN pip install ${TORCH}
 ARG EXTRAS=vision
 RUN --mount=from=wheel,source=/source/dist,target=/dist pip install "$(echo /dist/*.whl)[${EXTRAS}]"
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 
 FROM base AS cpu
-RUN pip install --index-url https://download.pytorch.org/whl/cpu torch==2.13.0 torchvision==0.28.0
+ARG TORCH
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --index-url "${TORCH_INDEX}" ${TORCH}
 ARG EXTRAS=vision
 RUN --mount=from=wheel,source=/source/dist,target=/dist pip install "$(echo /dist/*.whl)[${EXTRAS}]"
 USER 1000
