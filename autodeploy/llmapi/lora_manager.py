@@ -86,16 +86,20 @@ class LoraManager:
         if self._config and not path:
             raise OptionError(f"The adapter {request.lora_name!r} is not known yet. Give its lora_path.")
         adapter = self.get(path)
-        if self.updated_weights and any(
-            change.gains is not None and name in self.updated_weights for name, change in adapter.changes.items()
-        ):
-            raise OptionError(
-                f"{request.lora_name!r} is a DoRA adapter, whose norms are those of the checkpoint's weights, and"
-                " update_weights has changed these. Merge it into the update."
-            )
+        self.check_norms(adapter, repr(request.lora_name))
         with self._lock:
             self._paths_by_id[request.lora_int_id] = path
         return adapter
+
+    def check_norms(self, adapter: Adapter, name: str = "This") -> None:
+        """Raises `OptionError` if this is a DoRA adapter of weights that have been updated."""
+        if self.updated_weights and any(
+            change.gains is not None and weight in self.updated_weights for weight, change in adapter.changes.items()
+        ):
+            raise OptionError(
+                f"{name} is a DoRA adapter, whose norms are those of the checkpoint's weights, and"
+                " update_weights has changed these. Merge it into the update."
+            )
 
     def get(self, path: str) -> Adapter:
         """Returns the adapter in a folder or on the Hub. One whose files have changed is read again."""

@@ -12,7 +12,6 @@ from autodeploy.config.lora_request import LoRARequest
 from autodeploy.core.outputs import EngineOutput
 from autodeploy.engine.request import Request, RequestBuilder
 from autodeploy.errors import InvalidRequestError
-from autodeploy.executor.base import GenerationExecutor
 from autodeploy.inputs.embedding import length_limit, tokens_and_pool
 from autodeploy.inputs.pairs import PairEncoder
 from autodeploy.inputs.scoring import (
@@ -45,13 +44,13 @@ class ScoringMixin:
         args: LlmArgs
         tokenizer: Any
         _builder: RequestBuilder
-        _executor: GenerationExecutor
         _process: OwningProcess
         _request_ids: Iterator[int]
 
         def _run_all(
             self, jobs: Sequence[Callable[[], Any]], is_batch: bool, use_tqdm: bool, return_errors: bool
         ) -> list[Any]: ...
+        def _enqueue(self, requests: list[Request]) -> None: ...
         def _adapter(self, lora: Any) -> Adapter | None: ...
         def _abort(self, request_id: int) -> None: ...
 
@@ -167,7 +166,7 @@ class ScoringMixin:
     def _submit(self, prepare: Callable[[], _Prepared]) -> ScoringOutput:
         self._process.check()
         request, output = prepare()
-        self._executor.submit([request])
+        self._enqueue([request])
         return output
 
     def _require_head(self, for_pairs: bool = False) -> tuple[Pooling, Head]:

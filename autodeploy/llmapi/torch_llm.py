@@ -206,7 +206,7 @@ class TorchLLM(ScoringMixin):
             requests.append(request)
             results.append(result)
         try:
-            self._executor.submit(requests)
+            self._enqueue(requests)
             progress = tqdm(results, desc="Processed requests", unit="request", disable=not use_tqdm)
             return [_wait_for(result, return_errors) for result in progress]
         except BaseException:  # Ctrl-C too: nobody is left to read the answers.
@@ -263,7 +263,7 @@ class TorchLLM(ScoringMixin):
         )
         self._process.check()
         request, result = self._prepare(inputs, sampling_params, {}, cache_salt, lora_request, streaming, on_update)
-        self._executor.submit([request])
+        self._enqueue([request])
         return result
 
     def _prepare(
@@ -373,7 +373,7 @@ class TorchLLM(ScoringMixin):
         """
         self._process.check()
         request, result = self._prepare_embedding(inputs, EmbeddingParams(**options), lora_request)
-        self._executor.submit([request])
+        self._enqueue([request])
         return result
 
     def _prepare_embedding(self, text: Any, params: EmbeddingParams, lora: Any) -> _Prepared:
@@ -392,6 +392,17 @@ class TorchLLM(ScoringMixin):
 
         request = builder.build_embedding(next(self._request_ids), token_ids, pooling_state, send, self._adapter(lora))
         return request, RequestOutput(request.id, _text_of(text), token_ids, 1, queue, self._abort)
+
+    def _enqueue(self, requests: list[Request]) -> None:
+        self._executor.submit(requests)
+        try:
+            for request in requests:
+                if request.adapter:  # Another thread may have updated the weights since the request was prepared.
+                    self._adapters.check_norms(request.adapter)
+        except OptionError as error:
+            for request in requests:
+                self._executor.abort(request.id)
+            raise InvalidRequestError(str(error)) from None
 
     def _adapter(self, lora: Any) -> Adapter | None:
         if lora is None:

@@ -466,6 +466,16 @@ def test_lora_applies_to_the_new_weights_and_dora_is_refused(llama, tmp_path):
 
 
 @heavy
+def test_dora_is_refused_if_the_weights_change_while_its_request_is_prepared(llama, tmp_path, monkeypatch):
+    dora = LoRARequest("dora", 1, adapters.save(tmp_path, llama.old_folder, use_dora=True))
+    with LLM(llama.old_folder, enable_lora=True) as llm:
+        submit = llm._executor.submit
+        monkeypatch.setattr(llm._executor, "submit", lambda requests: [llm.update_weights(llama.new), submit(requests)])
+        with pytest.raises(RequestError, match="DoRA adapter, whose norms"):
+            llm.generate_async([5, 6], SamplingParams(max_tokens=3), dora)
+
+
+@heavy
 def test_a_checkpoint_that_came_quantized_sleeps_but_takes_only_its_floats():
     with LLM(ROOT / "tests/data/quantized/gptq-4", skip_tokenizer_init=True) as llm:
         prompts = [[1, 2, 3]]
