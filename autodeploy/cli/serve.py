@@ -118,6 +118,8 @@ def checked_settings(args: argparse.Namespace, stated: dict[str, Any]) -> Server
         raise OptionError("--allowed_origins '*' would let any web page use this server. Add --api-key, or name them.")
     if "otlp_traces_endpoint" in settings:
         check_endpoint(settings["otlp_traces_endpoint"])
+    if settings.get("probe_port") and settings["probe_port"] == settings.get("port", ServerSettings.port):
+        raise OptionError("--probe_port must differ from --port, since it answers while that one is closed.")
     serve_flags.check_lora_names(args)
     if "chat_template" in settings:
         settings["chat_template"] = read_chat_template(settings["chat_template"])

@@ -6,6 +6,8 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from autodeploy.serve.middleware import IS_LATE
+
 _MAX_EARLY_BYTES = 2**20
 _TIMED_OUT = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
@@ -51,6 +53,12 @@ class HttpProtocol(H11Protocol):
             self._stop_read_timer()
         elif self.conn.their_state is h11.SEND_BODY or self.conn.trailing_data[0]:  # As after a pipelined request.
             self._start_read_timer()
+        elif self.cycle and self.cycle.response_complete:  # Only a line end has come, or the body of a refused request.
+            self._stop_read_timer()
+            self._unset_keepalive_if_required()
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
 
     def _start_read_timer(self) -> None:
         if self._read_seconds is not None and self._read_timer is None:
@@ -62,7 +70,12 @@ class HttpProtocol(H11Protocol):
             self._read_timer = None
 
     def _time_out(self) -> None:
-        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+        if self.conn.our_state is h11.SEND_RESPONSE:  # The application waits for the body, and logs what it answers.
+            self.cycle.scope["state"][IS_LATE] = True
+            self.cycle.keep_alive = False
+            self.cycle.message_event.set()
+            return
+        if self.conn.our_state is h11.IDLE:
             self.transport.write(_TIMED_OUT)
         self.transport.close()
 

@@ -12,6 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from autodeploy.serve.errors import ApiError, as_api_error
 from autodeploy.serve.settings import ServerSettings
 
+IS_LATE = "is_late"  # `HttpProtocol` sets this key of a request's state once `read_seconds` have passed.
+
 _OPEN_PATHS = re.compile(r"/|/health|/health_generate|/page/[\w.-]+")  # They need no key.
 _UPDATE_PATH = "/update_weights"
 _PATHS_WITHOUT_JSON = (_UPDATE_PATH, "/sleep", "/wake_up", "/reset_prefix_cache")
@@ -95,6 +97,10 @@ class GuardMiddleware:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return None
+            if scope.get("state", {}).get(IS_LATE):
+                raise ApiError(
+                    408, f"The request has not arrived within --read_seconds {self.settings.read_seconds:g}."
+                )
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= limit:
                 return bytes(body)

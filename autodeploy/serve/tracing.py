@@ -27,7 +27,11 @@ _ATTRIBUTES = {  # By the keys of `RequestRecord.fields`. Those under gen_ai are
 
 def check_endpoint(endpoint: str) -> None:
     """Raises `OptionError` unless spans can be sent to such an endpoint."""
-    if not endpoint.startswith(("http://", "https://", "grpc://")) or not urlsplit(endpoint).netloc:
+    try:
+        host = urlsplit(endpoint).netloc
+    except ValueError:
+        host = ""
+    if not (host and endpoint.startswith(("http://", "https://", "grpc://"))):
         raise OptionError(
             f"--otlp_traces_endpoint needs a URL, such as http://localhost:4318{_HTTP_PATH} or grpc://localhost:4317."
         )

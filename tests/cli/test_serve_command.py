@@ -153,6 +153,8 @@ def test_the_stronger_source_wins_under_any_name(configured, tmp_path, file, fla
     [
         (["--grpc"], "does not support --grpc"),
         (["--otlp-traces-endpoint", "x"], "--otlp_traces_endpoint needs a URL"),
+        (["--otlp-traces-endpoint", "http://[::1"], "--otlp_traces_endpoint needs a URL"),
+        (["--port", "8123", "--probe-port", "8123"], "--probe_port must differ from --port"),
         (["--allowed_origins", "example.com"], "must be like https://example.com"),
         (["--allowed-origins", '["*"]'], "any web page"),
         (["--read_seconds", 0], "must be above 0"),

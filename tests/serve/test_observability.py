@@ -1,5 +1,6 @@
 """What an operator sees and sets: the log, request ids, spans, probes, CORS and the time limit for reading."""
 
+import http.client
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ import sys
 import termios
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -167,6 +168,20 @@ def test_a_request_that_arrives_too_slowly_gets_408_and_a_slow_answer_does_not(l
             finally:
                 release.set()
             assert answer.result()["choices"]
+        assert served.series("trtllm_request_error_total") == 2  # The two whose headers had come.
+        assert 'http_code="408"' in served.http.get("/prometheus/metrics").text
+
+
+def test_the_read_limit_ends_with_the_body_of_a_refused_request(llm):
+    with server.thread(llm, read_seconds=600, api_key="key") as served:
+        connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
+        with closing(connection):
+            connection.request("POST", "/tokenize", headers={"Content-Length": 2})
+            assert connection.getresponse().status == 401
+            (protocol,) = served.server.server_state.connections
+            assert protocol._read_timer
+            connection.send(b"{}")
+            server.wait_for(lambda: protocol.timeout_keep_alive_task and not protocol._read_timer, 10)
 
 
 def test_the_probes_answer_while_the_server_loads_and_drains(llm, monkeypatch):
@@ -202,11 +217,14 @@ def test_the_probes_answer_while_the_server_loads_and_drains(llm, monkeypatch):
             server.wait_for(lambda: servers[0].service.num_open)
             servers[0].drain(60)
             probe()
+            with monkeypatch.context() as patch:
+                patch.setattr(type(llm), "failure", RuntimeError("The engine has stopped."))
+                probe()
         finally:
             release.set()
             servers[0].drain(60)
     assert answer.result().status_code == 200
-    assert seen == [("loading", 200, 503), ("ready", 200, 200), ("draining", 200, 503)]
+    assert seen == [("loading", 200, 503), ("ready", 200, 200), ("draining", 200, 503), ("failed", 503, 503)]
 
 
 @pytest.mark.heavy
