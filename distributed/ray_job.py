@@ -43,7 +43,7 @@ class _GroupRemover:
 
     def __init__(self, group: Any, rank: Any) -> None:
         ray = join_cluster()
-        with suppress(ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):
+        with suppress(ray.exceptions.RayError):
             while True:
                 with suppress(ray.exceptions.ActorUnavailableError):
                     ray.get(rank.host.remote())  # A rank that runs never answers.
@@ -88,35 +88,30 @@ class RayJob(Job):
 
     def _start_actors(self) -> list[Any]:
         """Returns the actors of all ranks but rank 0."""
-        util = self._ray.util
-        group = util.get_current_placement_group()
+        group = self._ray.util.get_current_placement_group()
         if group and group.bundle_count >= self.size:
             return [self._start_actor(group, bundle) for bundle in range(1, self.size)]
-        here = {"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}
         if "GPU" not in self._resources or self._ray.get_gpu_ids():
-            self._reserve([here] * (self.size - 1))
-            if not self._own_group.wait(_OWN_NODE_SECONDS):
-                util.remove_placement_group(self._own_group)
-                self._reserve([{}] * (self.size - 1))
-            return self._fill_own_group()
+            return self._start_in_own_group(self.size - 1, num_here=0)
         # Ray knows of no GPU that this process uses, and could give that one to another rank.
-        self._reserve([here, *[{}] * (self.size - 1)])
-        holder, *ranks = self._fill_own_group()
+        holder, *ranks = self._start_in_own_group(self.size, num_here=1)
         (gpu,) = self._get([holder.gpu.remote()])
         self.own_device = device_of(gpu, os.environ.get("CUDA_VISIBLE_DEVICES"))
         return ranks
 
-    def _reserve(self, node_labels: list[dict[str, str]]) -> None:
-        """Makes the job's own group, with a bundle for each entry, on a node that has those labels."""
-        bundles = [self._resources] * len(node_labels)
-        self._own_group = self._ray.util.placement_group(bundles, "PACK", bundle_label_selector=node_labels)
-
-    def _fill_own_group(self) -> list[Any]:
-        group = self._own_group
-        actors = [self._start_actor(group, bundle) for bundle in range(group.bundle_count)]
+    def _start_in_own_group(self, count: int, num_here: int) -> list[Any]:
+        """Starts actors on this node if all fit. Otherwise only the first `num_here` must be on it."""
+        util = self._ray.util
+        here = {"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}
+        reserve = partial(util.placement_group, [self._resources] * count, "PACK")
+        group = self._own_group = reserve(bundle_label_selector=[here] * count)
+        if not group.wait(_OWN_NODE_SECONDS):
+            util.remove_placement_group(group)
+            group = self._own_group = reserve(bundle_label_selector=[here] * num_here + [{}] * (count - num_here))
+        actors = [self._start_actor(group, bundle) for bundle in range(count)]
         if self._ray.get_runtime_context().get_actor_id():  # An actor may end long before its job, as Ray Data's do.
             outliving = {"lifetime": "detached", "namespace": "autodeploy", "scheduling_strategy": "DEFAULT"}
-            self._ray.remote(_GroupRemover).options(num_cpus=0, **outliving).remote(group, actors[0])
+            self._ray.remote(_GroupRemover).options(num_cpus=0, max_restarts=-1, **outliving).remote(group, actors[0])
         return actors
 
     def _start_actor(self, group: Any, bundle: int) -> Any:

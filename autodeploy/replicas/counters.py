@@ -42,9 +42,9 @@ class ReplicaCounters:
                     self._sums[name] += report[name] - before.get(name, 0)
                 self._latest[replica] = report
 
-    def read(self, block_size: int, num_open: int) -> Counters:
-        """Returns the sums. Of the front's `num_open` requests, those that no replica runs count as waiting."""
+    def read(self, block_size: int, num_queued: int) -> Counters:
+        """Returns the sums. The `num_queued` requests that wait in the front are added to those in the replicas."""
         with self._lock:
             sums = {name: self._sums[name] for name in (*_GAUGES, *_TOTALS)}
-        sums["num_waiting"] = max(sums["num_waiting"], num_open - sums["num_running"])
+        sums["num_waiting"] += num_queued
         return Counters(block_size=block_size, **sums)

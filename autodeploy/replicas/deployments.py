@@ -23,9 +23,10 @@ from autodeploy.core.outputs import EngineOutput
 from autodeploy.errors import OptionError, RequestError, describe
 from autodeploy.replicas.behind_proxy import BehindProxyMiddleware, log_through_serve
 from autodeploy.replicas.counters import ReplicaCounters
+from autodeploy.replicas.errors import ReplicaLostError
 from autodeploy.replicas.front import FrontLLM
-from autodeploy.replicas.mailbox import Ending, Inbox, Mailbox, Outbox
-from autodeploy.replicas.messages import ModelDescription, ReplicaLostError
+from autodeploy.replicas.mailbox import Inbox, Mailbox, Outbox, Part
+from autodeploy.replicas.messages import ModelDescription
 from autodeploy.replicas.replica import Replica
 from autodeploy.replicas.scaling import ALL_REQUESTS, ReplicaPlan
 from autodeploy.replicas.ticket import Ticket
@@ -56,7 +57,7 @@ class Engine:
         self._replica = Replica(options, on_failure=_exit)
         self._outboxes = WeakValueDictionary[ActorHandle[Mailbox], Outbox]()  # Each lasts while a request uses it.
 
-    async def generate(self, ticket: None, mailbox: ActorHandle[Mailbox], key: int, *arguments: Any) -> Ending:
+    async def generate(self, ticket: None, mailbox: ActorHandle[Mailbox], key: int, *arguments: Any) -> Part:
         outbox = self._outboxes.setdefault(mailbox, Outbox(mailbox.put.remote))
         async with aclosing(self._replica.generate(*arguments)) as batches:
             return await outbox.send(key, batches)
@@ -102,10 +103,11 @@ class HandleReplicas:
 
     async def generate(self, ticket: Ticket, *arguments: Any) -> AsyncGenerator[list[EngineOutput], None]:
         if self._inbox.is_lost:
+            ray.kill(self._mailbox)
             self._start_mailbox()
         mailbox = self._mailbox
 
-        async def call(key: int) -> Ending:
+        async def call(key: int) -> Part:
             response = self._generate.remote(ticket, mailbox, key, *arguments)
             try:
                 return await response

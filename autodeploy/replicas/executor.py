@@ -18,7 +18,8 @@ from autodeploy.errors import OptionError, RequestError, as_request_error, descr
 from autodeploy.executor.base import SHUT_DOWN, OpenRequests
 from autodeploy.executor.remote import to_remote
 from autodeploy.replicas.counters import ReplicaCounters
-from autodeploy.replicas.messages import AdapterPath, ModelDescription, ReplicaLostError
+from autodeploy.replicas.errors import ReplicaLostError
+from autodeploy.replicas.messages import AdapterPath, ModelDescription
 from autodeploy.replicas.replay import Replay
 from autodeploy.replicas.ticket import Ledger, Ticket
 
@@ -134,7 +135,7 @@ class FailoverExecutor:
         raise OptionError("Replicas on Ray Serve cannot sleep or take new weights. Deploy the new model instead.")
 
     def counters(self) -> Counters:
-        return self._counters.read(self.description.limits.config.cache.block_size, len(self._requests))
+        return self._counters.read(self.description.limits.config.cache.block_size, len(self._ledger.unaccepted))
 
     def drain_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         return self._call(self._replicas.drain_stats)

@@ -13,10 +13,6 @@ from autodeploy.inputs.processor import InputProcessor
 from autodeploy.ops.pooling import Pooling
 
 
-class ReplicaLostError(Exception):
-    """The replica has died or failed, so another must take the call."""
-
-
 @dataclass(frozen=True)
 class ModelLimits:
     """The fields of a `LoadedModel` against which `RequestBuilder` checks a request."""

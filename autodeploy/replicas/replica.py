@@ -26,7 +26,8 @@ from autodeploy.executor.messages import RemoteRequest
 from autodeploy.executor.remote import from_remote
 from autodeploy.llmapi.lora_manager import LoraManager
 from autodeploy.llmapi.result import OutputQueue
-from autodeploy.replicas.messages import AdapterPath, ModelDescription, ModelLimits, ReplicaLostError
+from autodeploy.replicas.errors import ReplicaLostError
+from autodeploy.replicas.messages import AdapterPath, ModelDescription, ModelLimits
 
 # Between their first and last outputs, all streams yield at the same ticks, so that one message holds them.
 _TICK_SECONDS = 0.025

@@ -45,7 +45,7 @@ class PrefixAndLoadRouter(RequestRouter):
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         if ticket := _first_argument(pending_request, Ticket):
-            ticket.assign(replica_id.unique_id)
+            ticket.accept(replica_id.unique_id)
         if counters := _first_argument(pending_request, ReplicaCounters):
             self._counters = counters
             self._pass_on_counters()

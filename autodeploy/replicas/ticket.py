@@ -18,6 +18,7 @@ class Ledger:
         cache = limits.config.cache
         self._sizes = (cache.block_size, limits.num_blocks if cache.enable_block_reuse else 0)
         self.costs = ReplicaCosts[str](*self._sizes)
+        self.unaccepted: set[Ticket] = set()  # Those of the requests that wait for a replica with room.
         self.lock = threading.Lock()
 
     def ticket_for(self, request: Request) -> "Ticket":
@@ -48,10 +49,12 @@ class Ticket:
 
     def __enter__(self) -> None:
         self._is_open = True
+        self.ledger.unaccepted.add(self)
 
     def __exit__(self, *exception: object) -> None:
         with self.ledger.lock:
             self._is_open = False
+            self.ledger.unaccepted.discard(self)
             if self._replica is not None:
                 self._tried.add(self._replica)
             self._release()
@@ -65,10 +68,15 @@ class Ticket:
             self._release()
             untried = [replica for replica in replicas if replica not in self._tried]
             chosen = self.ledger.costs.cheapest(untried or replicas, self._demand)
-        self.assign(chosen)
+        self._assign(chosen)
         return chosen
 
-    def assign(self, replica: str) -> None:
+    def accept(self, replica: str) -> None:
+        """Says that a replica has taken the request. It need not be the chosen one."""
+        self.ledger.unaccepted.discard(self)
+        self._assign(replica)
+
+    def _assign(self, replica: str) -> None:
         with self.ledger.lock:
             if self._is_open and replica != self._replica:
                 self._release()

@@ -21,10 +21,10 @@ def test_gauges_follow_the_running_replicas_and_totals_never_fall():
         ({}, counters(blocks=0, total=14)),
     ]:
         sums.update({name: asdict(report) if report else {} for name, report in reports.items()})
-        assert sums.read(32, num_open=0) == expected
+        assert sums.read(32, num_queued=0) == expected
 
 
 def test_requests_that_no_replica_has_room_for_are_waiting():
     sums = ReplicaCounters()
     sums.update({"a": asdict(counters(running=4, waiting=2))})
-    assert sums.read(32, num_open=10) == counters(running=4, waiting=6)
+    assert sums.read(32, num_queued=4) == counters(running=4, waiting=6)

@@ -17,9 +17,9 @@ from autodeploy.distributed.ray_job import device_of
 from autodeploy.errors import PromptTooLongError, RankError
 from autodeploy.ray_serve import _parsed, build_app
 from autodeploy.replicas.behind_proxy import BehindProxyMiddleware
+from autodeploy.replicas.errors import ReplicaLostError
 from autodeploy.replicas.executor import MAX_ATTEMPTS
 from autodeploy.replicas.front import FrontLLM
-from autodeploy.replicas.messages import ReplicaLostError
 from autodeploy.replicas.replay import Replay
 from autodeploy.replicas.replica import Replica
 from autodeploy.replicas.scaling import ReplicaPlan, Scaling

@@ -2,13 +2,15 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 from contextlib import aclosing
 
 import pytest
 
 from autodeploy.core.outputs import CompletionOutput, EngineOutput
+from autodeploy.replicas.errors import ReplicaLostError
 from autodeploy.replicas.mailbox import Inbox, Mailbox, Outbox
-from autodeploy.replicas.messages import ReplicaLostError
 
 
 class Network:
@@ -39,6 +41,8 @@ class Network:
         await self.delay()
         if self.broken == "take":
             raise OSError("gone")
+        if self.broken == "silence":
+            await asyncio.Event().wait()
         return messages
 
     async def generate(self, tokens):
@@ -93,13 +97,43 @@ def test_an_answer_in_one_piece_needs_no_message():
     run(scenario)
 
 
-@pytest.mark.parametrize("end", ["put", "take"])
-def test_all_streams_are_lost_with_the_mailbox(end):
+@pytest.mark.parametrize("end", ["put", "take", "silence"])
+def test_all_streams_are_lost_with_the_mailbox(end, monkeypatch):
+    if end == "silence":
+        monkeypatch.setattr("autodeploy.replicas.mailbox._SILENCE_SECONDS", 0.01)
+
     async def scenario():
         network = Network()
         network.broken = end
         errors = await asyncio.gather(*(network.stream(range(5)) for _ in range(3)), return_exceptions=True)
         assert list(map(type, errors)) == [ReplicaLostError] * 3
-        assert network.inbox.is_lost == (end == "take")
+        assert network.inbox.is_lost == (end != "put")
 
     run(scenario)
+
+
+def test_a_call_that_runs_twice_is_lost_and_never_joined():
+    async def scenario():
+        network = Network()
+
+        async def twice(key):
+            parts = await asyncio.gather(*(network.outbox.send(key, network.generate(range(6))) for _ in range(2)))
+            return parts[0]
+
+        batches = network.inbox.receive(twice)
+        (first,) = await anext(batches)
+        assert first.outputs[0].token_ids == [0]
+        with pytest.raises(ReplicaLostError, match="two replicas"):
+            await anext(batches)
+
+    run(scenario)
+
+
+def test_an_empty_mailbox_answers_a_poll(monkeypatch):
+    monkeypatch.setattr("autodeploy.replicas.mailbox._POLL_SECONDS", 0)
+    assert asyncio.run(Mailbox().take()) == []
+
+
+def test_the_mailbox_s_process_needs_no_pytorch():
+    program = "import sys, autodeploy.replicas.mailbox; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
