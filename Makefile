@@ -54,6 +54,7 @@ test-triton: .venv-pytriton/.installed
 ISOLATED := .venv-ray/bin/python -m tests.support.namespace .venv-ray/bin/python
 test-ray: .venv-ray/.installed
 	$(ISOLATED) -m pytest -m "heavy or not heavy" tests/replicas
+	RAY_SERVE_ENABLE_HA_PROXY=1 $(ISOLATED) -m pytest -m heavy -k example_config tests/replicas
 
 soak-ray: .venv-ray/.installed
 	$(ISOLATED) -m tests.scripts.ray_soak $(SOAK_FLAGS)

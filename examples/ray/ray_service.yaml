@@ -47,6 +47,8 @@ spec:
                     secretKeyRef: {name: autodeploy, key: api-key}
                 - name: RAY_USAGE_STATS_ENABLED
                   value: "0"
+                - name: RAY_SERVE_ENABLE_HA_PROXY # Streams cost less through it than through Serve's own proxy.
+                  value: "1"
               resources:
                 limits: {cpu: "4", memory: 8Gi}
     workerGroupSpecs:
