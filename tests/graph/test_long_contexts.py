@@ -169,6 +169,13 @@ def test_other_backends(kind, options, tmp_path):
 
 @heavy
 @pytest.mark.parametrize("kind", MODELS)
+def test_a_gpu_s_16_bits_pass_verification(kind, tmp_path):
+    with gpus_or_emulation(), LLM(save(tmp_path, kind), mode="graph", device="cuda", dtype="bfloat16") as llm:
+        assert llm.report.relative_kl > 0
+
+
+@heavy
+@pytest.mark.parametrize("kind", MODELS)
 def test_an_artifact_and_a_snapshot_know_the_rope(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(packed_entry, "MIN_WEIGHTS", 0)
     monkeypatch.setattr(snapshot_entry, "_EXTENSIBLE_MODULES", ())
