@@ -9,7 +9,6 @@ import openai
 import psutil
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save
 
 from tests.support import adapters, jobs, scoring_models, server, tiny
@@ -50,8 +49,7 @@ def statuses(served):
 
 
 def series(served, name):
-    families = text_string_to_metric_families(served.http.get("/prometheus/metrics").text)
-    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    samples = [sample for sample in served.samples() if sample.name == name]
     return {sample.labels["model_name"]: sample.value for sample in samples}
 
 

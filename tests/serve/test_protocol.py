@@ -10,7 +10,6 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -414,8 +413,7 @@ def test_status_routes(model, checkpoint):
         assert record["kvCacheStats"]["usedNumBlocks"] == 0
         assert record["cpuMemUsage"] == pytest.approx(psutil.Process().memory_info().rss, rel=0.1)
         assert (record["gpuMemUsage"] > 0) == torch.cuda.is_initialized()
-        families = text_string_to_metric_families(served.http.get("/prometheus/metrics").text)
-    samples = {sample.name: sample for family in families for sample in family.samples}
+        samples = {sample.name: sample for sample in served.samples()}
     labels = {"model_name": checkpoint.name, "engine_type": "undefined", "finished_reason": "length"}
     assert samples["trtllm_request_success_total"][1:3] == (labels, 2)
     for name in ("e2e_request_latency", "time_to_first_token", "time_per_output_token", "request_queue_time"):

@@ -4,16 +4,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from autodeploy import LLM
 from tests.support import server, tiny
 
 
 def scrape(served):
-    families = text_string_to_metric_families(served.http.get("/prometheus/metrics").text)
-    samples = [sample for family in families for sample in family.samples]
-    return {sample.name + sample.labels.get("http_code", ""): sample.value for sample in samples}
+    return {sample.name + sample.labels.get("http_code", ""): sample.value for sample in served.samples()}
 
 
 def test_the_gauges_are_current_in_the_middle_of_a_step_and_the_counters_match_the_usage(checkpoint):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from autodeploy.serve.run import Server, bind
 from autodeploy.serve.settings import ServerSettings
@@ -38,11 +39,15 @@ class Served:
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
         return events(response.text.splitlines())
 
+    def samples(self):
+        """All samples of the Prometheus page."""
+        families = text_string_to_metric_families(self.http.get("/prometheus/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
     def series(self, name):
         """The value of the Prometheus series with this name."""
-        lines = self.http.get("/prometheus/metrics").text.splitlines()
-        (line,) = [line for line in lines if line.startswith(name + "{")]
-        return float(line.split()[-1])
+        (value,) = [sample.value for sample in self.samples() if sample.name == name]
+        return value
 
     def __enter__(self):
         return self
